@@ -1,0 +1,1 @@
+"""Verified copies of fusion experiment archives at distant sites."""

@@ -1,0 +1,1 @@
+"""PostgreSQL, Airflow and the demo, run as subprocesses."""

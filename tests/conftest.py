@@ -1,0 +1,42 @@
+import os
+import uuid
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+from shotrelay import programs
+from shotrelay.embedded import s3 as local_s3
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# Whatever the developer's shell holds, no test may reach AWS or a real catalog.
+for name in list(os.environ):
+    if name.startswith(("AWS_", "AIRFLOW")) or name in ("SHOTRELAY_CONFIG", "SHOTRELAY_CATALOG"):
+        del os.environ[name]
+os.environ.pop("SSH_AUTH_SOCK", None)
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+}
+
+
+@pytest.fixture(scope="session")
+def agent_binary():
+    return programs.agent()
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with local_s3.serve(tmp_path_factory.mktemp("s3") / "log") as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server):
+    """An empty bucket that anyone may read."""
+    bucket = f"test-{uuid.uuid4().hex[:12]}"
+    s3_server.make_public_bucket(bucket)
+    return SimpleNamespace(endpoint=s3_server.endpoint, client=s3_server.client, bucket=bucket)
