@@ -1,0 +1,31 @@
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use shotrelay_agent::protocol;
+
+/// Does shotrelay's file work on a transfer node.
+#[derive(Parser)]
+#[command(name = "shotrelay-agent", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer calls, as JSON lines on stdin and stdout.
+    Serve,
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Serve => protocol::serve(),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("shotrelay-agent: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! The table of operations.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::{RawValue, to_raw_value};
+
+use super::Call;
+use crate::error::{Error, Result};
+use crate::spool;
+
+pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
+    let request = Request { op, args, call };
+    match op {
+        "release" => request.to(spool::release),
+        _ => Err(Error::permanent(format!(
+            "the agent has no operation {op:?}; use the agent that came with this shotrelay"
+        ))),
+    }
+}
+
+struct Request<'a> {
+    op: &'a str,
+    args: &'a str,
+    call: &'a Call,
+}
+
+impl Request<'_> {
+    fn to<A: DeserializeOwned, R: Serialize>(
+        &self,
+        handler: fn(A, &Call) -> Result<R>,
+    ) -> Result<Box<RawValue>> {
+        let op = self.op;
+        let args = serde_json::from_str(self.args)
+            .map_err(|error| Error::permanent(format!("bad arguments for {op}: {error}")))?;
+        to_raw_value(&handler(args, self.call)?)
+            .map_err(|error| Error::permanent(format!("cannot send the result of {op}: {error}")))
+    }
+}

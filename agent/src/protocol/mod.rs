@@ -1,0 +1,12 @@
+//! JSON lines on stdin and stdout, with a thread for each call.
+
+mod call;
+mod dispatch;
+mod server;
+
+pub use call::Call;
+pub use server::serve;
+
+/// The reply of an operation that has nothing to report: `{}`.
+#[derive(Debug, serde::Serialize)]
+pub struct Done {}

@@ -1,0 +1,178 @@
+//! Reads lines, starts and cancels calls, and leaves when the caller is gone.
+
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Read};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::call::{Call, send};
+use super::dispatch::dispatch;
+use crate::error::{Context, Error, Result};
+
+const PROTOCOL: u32 = 1;
+const MAX_LINE: u64 = 256 << 20;
+const SILENCE: Duration = Duration::from_secs(30);
+/// How long cancelled calls get to tidy up before the process ends under them.
+const GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Line {
+    id: Option<u64>,
+    op: Option<String>,
+    args: Option<Box<RawValue>>,
+    cancel: Option<u64>,
+}
+
+/// What the thread that reads stdin tells the main one.
+enum Input {
+    /// Some bytes. A long line on a slow connection keeps heartbeats out, but isn't silence.
+    Bytes,
+    Line(Result<Line>),
+}
+
+pub fn serve() -> Result<()> {
+    send(&serde_json::json!({"protocol": PROTOCOL, "version": env!("CARGO_PKG_VERSION")}));
+    let (sender, inputs) = mpsc::channel();
+    thread::spawn(move || read_lines(&sender));
+    let calls = Calls::default();
+    let outcome = answer(&inputs, &calls);
+    calls.stop();
+    outcome
+}
+
+fn answer(inputs: &mpsc::Receiver<Input>, calls: &Calls) -> Result<()> {
+    let mut patience = Duration::MAX;
+    loop {
+        let line = match inputs.recv_timeout(patience) {
+            Ok(Input::Bytes) => continue,
+            Ok(Input::Line(line)) => line?,
+            Err(RecvTimeoutError::Disconnected) => return Ok(()),
+            Err(RecvTimeoutError::Timeout) => {
+                return Err(Error::passing(format!(
+                    "the caller was silent for {SILENCE:?}"
+                )));
+            }
+        };
+        match (line.id, line.op, line.cancel) {
+            (Some(id), Some(op), None) => calls.start(id, op, line.args)?,
+            (None, None, Some(id)) => calls.running().get(&id).map_or((), Call::cancel),
+            (None, None, None) => patience = SILENCE,
+            _ => {
+                return Err(Error::permanent(
+                    "a line must be a call, a cancel or a heartbeat",
+                ));
+            }
+        }
+    }
+}
+
+fn read_lines(inputs: &mpsc::Sender<Input>) {
+    struct Noticed<'a>(&'a mpsc::Sender<Input>);
+    impl Read for Noticed<'_> {
+        fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+            let count = std::io::stdin().read(buffer)?;
+            let _ = self.0.send(Input::Bytes);
+            Ok(count)
+        }
+    }
+    let mut stdin = BufReader::with_capacity(1 << 16, Noticed(inputs));
+    loop {
+        let mut text = Vec::new();
+        let line = match stdin.by_ref().take(MAX_LINE).read_until(b'\n', &mut text) {
+            Ok(_) if text.ends_with(b"\n") => serde_json::from_slice(&text)
+                .map_err(|error| Error::permanent(format!("not a line of the protocol: {error}"))),
+            Ok(count) if count as u64 == MAX_LINE => Err(Error::permanent(format!(
+                "a line is over the limit of {} MiB; put fewer files into a volume",
+                MAX_LINE >> 20
+            ))),
+            // The caller has gone, perhaps in the middle of a line.
+            _ => return,
+        };
+        let last = line.is_err();
+        if inputs.send(Input::Line(line)).is_err() || last {
+            return;
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+struct Calls(Arc<Mutex<HashMap<u64, Call>>>);
+
+impl Calls {
+    fn running(&self) -> MutexGuard<'_, HashMap<u64, Call>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn start(&self, id: u64, op: String, args: Option<Box<RawValue>>) -> Result<()> {
+        let call = Call::new(Some(id));
+        if self.running().contains_key(&id) {
+            return Err(Error::permanent(format!(
+                "call {id} is still running; use a new id"
+            )));
+        }
+        self.running().insert(id, call.clone());
+        let calls = self.clone();
+        let work = move || {
+            let args = args.as_deref().map_or("{}", RawValue::get);
+            let outcome = without_panic(&op, || dispatch(&op, args, &call));
+            calls.running().remove(&id);
+            reply(id, outcome);
+        };
+        thread::Builder::new()
+            .spawn(work)
+            .map(drop)
+            .context(|| "start a thread")
+    }
+
+    fn stop(&self) {
+        self.running().values().for_each(Call::cancel);
+        let deadline = Instant::now() + GRACE;
+        // Each call's thread holds a clone until it has replied.
+        while Arc::strong_count(&self.0) > 1 && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(2));
+        }
+    }
+}
+
+fn without_panic<T>(op: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text
+            .or(panic.downcast_ref::<&str>().copied())
+            .unwrap_or("a panic");
+        Err(Error::permanent(format!(
+            "{op} met a bug in the agent, please report it: {text}"
+        )))
+    })
+}
+
+fn reply(id: u64, outcome: Result<Box<RawValue>>) {
+    #[derive(Serialize)]
+    #[serde(untagged)]
+    enum Reply {
+        Result { id: u64, result: Box<RawValue> },
+        Error { id: u64, error: Error },
+    }
+    send(&match outcome {
+        Ok(result) => Reply::Result { id, result },
+        Err(error) => Reply::Error { id, error },
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_an_error_with_its_message() {
+        let error = without_panic::<()>("pack", || panic!("out of {}", 7)).unwrap_err();
+        assert!(error.message.contains("out of 7"), "{error}");
+    }
+}

@@ -1,0 +1,7 @@
+//! The spool: a directory for each volume, with one holder at a time.
+
+mod release;
+mod slot;
+
+pub use release::release;
+pub use slot::{Claim, IMAGE, PART, Slot};

@@ -1,0 +1,46 @@
+//! `release`: frees spool space.
+
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::slot::{LEASE, LOCK, STAGED};
+use crate::error::{Context, Result};
+use crate::paths::{Absolute, Name};
+use crate::protocol::{Call, Done};
+use crate::{disk, lock};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Args {
+    spool: Absolute,
+    volumes: Vec<Name>,
+    #[serde(default)]
+    staged_only: bool,
+}
+
+pub fn release(args: Args, call: &Call) -> Result<Done> {
+    for volume in &args.volumes {
+        let directory = args.spool.join(volume);
+        if args.staged_only {
+            // The holder may be sending or publishing the image by now, and is left alone.
+            disk::remove_tree(&directory.join(STAGED))?;
+        } else {
+            remove(&directory, call)?;
+        }
+    }
+    Ok(Done {})
+}
+
+fn remove(directory: &Path, call: &Call) -> Result<()> {
+    let path = directory.join(LOCK);
+    let Some(lock) = disk::if_found(lock::open(&path)).at("open", &path)? else {
+        return Ok(());
+    };
+    call.wait_for(|| {
+        // A holder stops when its lease file is gone.
+        disk::remove_file(&directory.join(LEASE))?;
+        Ok(lock::attempt(&lock, &path)?.then_some(()))
+    })?;
+    disk::remove_tree(directory)
+}
