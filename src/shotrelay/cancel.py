@@ -1,0 +1,51 @@
+"""Cancellation that reaches every thread of a piece of work."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+from shotrelay.errors import CancelledError, ShotrelayError
+
+T = TypeVar("T")
+POLL_SECONDS = 0.2
+
+
+class Cancel:
+    """Once it or its parent is set, `check` raises."""
+
+    def __init__(self, parent: "Cancel | None" = None) -> None:
+        self._parent = parent
+        self._error: ShotrelayError | None = None
+        self._set = threading.Event()
+
+    def set(self, error: ShotrelayError | None = None) -> None:
+        self._error = self._error or error or CancelledError("stopped on request")
+        self._set.set()
+
+    def check(self) -> None:
+        if self._parent:
+            self._parent.check()
+        if self._error:
+            raise self._error
+
+    def sleep(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            self._set.wait(min(left, POLL_SECONDS))
+            self.check()
+
+
+def together(cancel: Cancel, *jobs: Callable[[Cancel], T]) -> list[T]:
+    """Run the jobs at once. The first that fails stops the others, and its error is raised."""
+    shared = Cancel(cancel)
+    with ThreadPoolExecutor(max(1, len(jobs))) as pool:
+        futures = [pool.submit(job, shared) for job in jobs]
+        try:
+            done, _ = wait(futures, return_when=FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+            return [future.result() for future in futures]
+        finally:
+            shared.set()

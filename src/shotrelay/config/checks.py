@@ -1,0 +1,151 @@
+"""What can't work, although each key is fine by itself."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from itertools import combinations
+from pathlib import PurePosixPath
+
+from shotrelay.config.model import S3_SCHEME, Config, Link, Site, Source
+from shotrelay.layouts import LAYOUTS
+
+PLACEHOLDER = re.compile(r"\{([a-z_]+)\}")
+PLACEHOLDERS = (
+    *("source", "target", "size", "from_host", "to_host", "port"),
+    *("rate_bps", "rate_mbps", "rate_kib"),
+)
+_SMALLEST_SPOOL = 2**20
+
+
+class Fault(Exception):
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    choices = list(known)
+    if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
+        return f"did you mean {nearest[0]}?"
+    return f"choose one of {', '.join(choices)}" if choices else "none is configured yet"
+
+
+def references(config: Config) -> None:
+    named = [(f"sources.{name}.origin", source.origin) for name, source in config.sources.items()]
+    for name, source in config.sources.items():
+        named += [(f"sources.{name}.replicate_to", site) for site in source.replicate_to]
+    for index, link in enumerate(config.links):
+        named += [(f"links[{index}].from", link.sender), (f"links[{index}].to", link.receiver)]
+    for key, site in named:
+        if site not in config.sites:
+            raise Fault(key, f"there is no site {site}; {suggestion(site, config.sites)}")
+
+
+def workable(config: Config) -> None:
+    if config.catalog and not re.match(
+        r"postgres(ql)?(\+\w+)?://", config.catalog.get_secret_value()
+    ):
+        raise Fault("catalog", 'write a PostgreSQL URL, like "postgresql://user@host/database"')
+    for name, site in config.sites.items():
+        _site(f"sites.{name}", site)
+    for index, link in enumerate(config.links):
+        _link(f"links[{index}]", link, config)
+    for name, source in config.sources.items():
+        _source(f"sources.{name}", source, config)
+    _apart(config)
+
+
+def _site(key: str, site: Site) -> None:
+    if site.ssh and site.ssh_conn_id:
+        raise Fault(f"{key}.ssh_conn_id", "ssh is set too; keep one of them")
+    if site.is_local:
+        _absent(key, site, ("identity_file", "known_hosts", "ssh_config"), "it needs the key ssh")
+    if site.spool_size and site.spool_size < _SMALLEST_SPOOL:
+        raise Fault(f"{key}.spool_size", "no volume fits: make it 1MiB or more")
+
+
+def _link(key: str, link: Link, config: Config) -> None:
+    if link.sender == link.receiver:
+        raise Fault(f"{key}.to", "a site needs no link to itself; remove this link")
+    if config.link(link.sender, link.receiver) is not link:
+        raise Fault(key, f"{link.name} is there twice; for several routes, give one link paths")
+    if not link.rate:
+        raise Fault(f"{key}.rate", 'this key is required; add it, like rate = "8Gbps"')
+    if link.engine == "native":
+        _absent(
+            key, link, ("command", "run_at", "identity_file"), "the native engine has no use for it"
+        )
+        return
+    _absent(key, link, ("encrypt", "listen", "paths"), "only the native engine has it")
+    if link.engine != "command":
+        _absent(key, link, ("command",), 'it needs engine = "command"')
+        return
+    used = {name for word in link.command for name in PLACEHOLDER.findall(word)}
+    for name in sorted(used - set(PLACEHOLDERS)):
+        raise Fault(f"{key}.command", f"{{{name}}} is unknown; {suggestion(name, PLACEHOLDERS)}")
+    if not {"source", "target"} <= used:
+        raise Fault(f"{key}.command", 'write an argv list like ["cp", "{source}", "{target}"]')
+
+
+def _source(key: str, source: Source, config: Config) -> None:
+    if not source.in_s3:
+        s3_keys = ("region", "endpoint_url", "anonymous", "aws_conn_id", "check_etag")
+        _absent(key, source, s3_keys, "it needs an s3:// url")
+    elif not re.match(r"[\w.-]+(/|$)", source.url.removeprefix(S3_SCHEME)):
+        raise Fault(f"{key}.url", 'it names no bucket: write it like "s3://bucket/prefix"')
+    if source.anonymous and source.aws_conn_id:
+        raise Fault(f"{key}.aws_conn_id", "anonymous is set too; keep one of them")
+    if source.campaigns and not LAYOUTS[source.layout].has_campaigns:
+        raise Fault(f"{key}.campaigns", f"the layout {source.layout} has none; set layout")
+    if source.layout == "lhd" and not all(map(str.isdigit, source.campaigns or ())):
+        raise Fault(f"{key}.campaigns", 'LHD\'s campaigns are cycle numbers, like "7, 19-21"')
+    reachable = config.reachable(source.origin)
+    for site in source.replicate_to:
+        if not config.sites[site].store:
+            raise Fault(f"{key}.replicate_to", f"{site} has no store; set sites.{site}.store")
+        if site not in reachable:
+            raise Fault(
+                f"{key}.replicate_to",
+                f"no route leads to {site}; add [[links]] from {source.origin} to {site}",
+            )
+
+
+def _absent(key: str, table: Site | Link | Source, names: Iterable[str], why: str) -> None:
+    for name in names:
+        if name in table.model_fields_set and getattr(table, name) is not None:
+            raise Fault(f"{key}.{name}", f"{why}; remove it")
+
+
+def _apart(config: Config) -> None:
+    """What shotrelay writes must not land in a source, or in another site's directories."""
+    for (machine, key, path), (other_machine, other_key, other) in combinations(_places(config), 2):
+        if machine != other_machine:
+            continue
+        if key.endswith(".url") and other_key.endswith(".url"):
+            continue
+        for inner_key, inner, outer_key, outer in (
+            (other_key, other, key, path),
+            (key, path, other_key, other),
+        ):
+            harmless = inner != outer and (
+                outer_key == "state_dir"
+                # A spool may share its store's disk, and a store may be the next source.
+                or (outer_key.endswith(".store") and not inner_key.endswith(".store"))
+            )
+            if inner.is_relative_to(outer) and not harmless:
+                raise Fault(inner_key, f"{inner} lies inside {outer_key}; move it elsewhere")
+
+
+def _places(config: Config) -> Iterator[tuple[str | None, str, PurePosixPath]]:
+    def place(site: Site, key: str, path: str) -> tuple[str | None, str, PurePosixPath]:
+        real = os.path.realpath(path) if site.is_local else path
+        return site.ssh or site.ssh_conn_id, key, PurePosixPath(real)
+
+    for name, source in config.sources.items():
+        if not source.in_s3:
+            yield place(config.sites[source.origin], f"sources.{name}.url", source.url)
+    for name, site in config.sites.items():
+        yield place(site, f"sites.{name}.spool", site.spool)
+        if site.store:
+            yield place(site, f"sites.{name}.store", site.store)
+    yield None, "state_dir", PurePosixPath(os.path.realpath(config.state_dir))

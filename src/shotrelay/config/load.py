@@ -1,0 +1,121 @@
+"""Reads the configuration file. Any fault becomes one line that names the key."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import SecretStr, ValidationError
+from pydantic_core import ErrorDetails
+
+from shotrelay.config import checks
+from shotrelay.config.model import S3_SCHEME, Config, Link, LinkPath, Site, Source, Table
+from shotrelay.errors import UsageError
+
+FILE_NAME = "shotrelay.toml"
+
+
+def find(given: str | Path | None = None) -> Path:
+    chosen = given or os.environ.get("SHOTRELAY_CONFIG") or FILE_NAME
+    return Path(chosen).expanduser().absolute()
+
+
+def load(given: str | Path | None = None) -> Config:
+    path = find(given)
+    try:
+        config = Config.model_validate(_read(path))
+        checks.references(config)
+        _resolve(config, path.parent)
+        checks.workable(config)
+    except ValidationError as error:
+        # A misspelt key also shows as a missing one, and the misspelling is the better hint.
+        first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        raise UsageError(f"{path}: {_explain(first)}") from None
+    except checks.Fault as fault:
+        raise UsageError(f"{path}: {fault}") from None
+    return config
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise UsageError(
+            f"{path} doesn't exist: write one with `shotrelay init`, or name it with --config"
+        ) from None
+    except OSError as error:
+        raise UsageError(f"{path} can't be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} isn't UTF-8: save it again as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(
+            f'{path} isn\'t valid TOML: {error}. Text goes in straight quotes: rate = "8Gbps"'
+        ) from None
+
+
+def _explain(fault: ErrorDetails) -> str:
+    location = [part for part in fault["loc"] if part != "[key]"]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)[1:]
+    match fault["type"]:
+        case "extra_forbidden":
+            tables: dict[str | int, type[Table]] = {"sources": Source, "sites": Site, "links": Link}
+            table = {1: Config, 5: LinkPath}.get(len(location)) or tables[location[0]]
+            known = [field.alias or name for name, field in table.model_fields.items()]
+            return f"{key}: unknown key; {checks.suggestion(str(location[-1]), known)}"
+        case "missing":
+            return f"{key}: this key is required; add it"
+        case "list_type" if location == ["links"]:
+            return "links: start each link with [[links]], in double brackets"
+        case "model_type" if location[0] in ("sources", "sites"):
+            return f"{key}: give the table a name, like [{location[0]}.name]"
+        case _:
+            return f"{key}: {fault['msg'].removeprefix('Value error, ')}"
+
+
+def _resolve(config: Config, base: Path) -> None:
+    """Make paths absolute, and fill in what follows from other keys."""
+
+    def here(path: str | Path) -> str:
+        return os.path.normpath(base / os.path.expanduser(path))
+
+    def at(site: Site, key: str, path: str) -> str:
+        if "://" in path:
+            raise checks.Fault(key, f"{path!r} is no directory")
+        if "\0" in path:
+            raise checks.Fault(key, "a path can't hold a NUL: remove it")
+        if site.is_local:
+            return here(path)
+        if not path.startswith(("/", "~/")):
+            raise checks.Fault(key, "a path on another machine starts with / or ~/")
+        return os.path.normpath(path)
+
+    config.state_dir = Path(here(config.state_dir))
+    if url := os.environ.get("SHOTRELAY_CATALOG"):
+        config.catalog = SecretStr(url)
+    for name, site in config.sites.items():
+        for key in ("spool", "store", "tools_dir", "agent_path", "s5cmd_path"):
+            if path := getattr(site, key):
+                setattr(site, key, at(site, f"sites.{name}.{key}", path))
+        for key in ("identity_file", "known_hosts", "ssh_config"):
+            if path := getattr(site, key):
+                setattr(site, key, here(path))
+    for name, source in config.sources.items():
+        if source.url.lower().startswith(S3_SCHEME):
+            source.url = S3_SCHEME + source.url[len(S3_SCHEME) :].rstrip("/")
+        else:
+            directory = source.url.removeprefix("file://")
+            if "://" in directory:
+                raise checks.Fault(
+                    f"sources.{name}.url",
+                    'write "s3://bucket/prefix" or a directory; a server goes in endpoint_url',
+                )
+            source.url = at(config.sites[source.origin], f"sources.{name}.url", directory)
+        source.replicate_to = list(dict.fromkeys(source.replicate_to))
+    for link in config.links:
+        link.rate = link.rate or sum(path.rate for path in link.paths)
+        if link.identity_file and config.sites[_dialler(config, link)].is_local:
+            link.identity_file = here(link.identity_file)
+
+
+def _dialler(config: Config, link: Link) -> str:
+    return link.receiver if config.receiver_dials(link) else link.sender

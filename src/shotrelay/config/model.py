@@ -1,0 +1,184 @@
+"""The configuration's tables and keys. docs/configuration.md describes each."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from croniter import croniter
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+
+from shotrelay import routes
+from shotrelay.config.units import parse_campaigns, parse_rate, parse_size
+from shotrelay.layouts import LAYOUTS
+
+S3_SCHEME = "s3://"
+
+
+def _name(name: str) -> str:
+    # Names become DAG ids, run ids and directories.
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", name):
+        raise ValueError("a name has up to 40 letters, digits, - and _, and starts with no sign")
+    return name
+
+
+def _layout(name: str) -> str:
+    if name not in LAYOUTS:
+        raise ValueError(f"{name!r} is no layout: choose one of {', '.join(LAYOUTS)}")
+    return name
+
+
+def _schedule(cron: str) -> str:
+    five_fields = cron.startswith("@") or len(cron.split()) == 5
+    if cron != "manual" and not (five_fields and croniter.is_valid(cron)):
+        raise ValueError(f'{cron!r} is no schedule: write cron, like "0 2 * * *", or "manual"')
+    return cron
+
+
+def _timezone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(f'{name!r} is no time zone: write it like "Asia/Tokyo"') from None
+    return name
+
+
+def _endpoint(url: str) -> str:
+    if not re.match(r"https?://[^/@]+(/|$)", url):
+        raise ValueError('write an address with no password, like "https://s3.example.org:9000"')
+    return url.rstrip("/")
+
+
+def _ssh(target: str) -> str:
+    split_ssh(target)
+    return target
+
+
+def split_ssh(target: str) -> tuple[str | None, str, int | None]:
+    """User, host and port of `[user@]host[:port]`."""
+    match = re.fullmatch(
+        r"(?:ssh://)?(?:(\w[^\s:]*)@)?(?:\[([0-9A-Fa-f:.]+)\]|(\w[\w.-]*))(?::([0-9]{1,5}))?/?",
+        target,
+    )
+    if not match or int(match[4] or 22) > 65535:
+        raise ValueError('write it like "user@host", "user@host:22" or "user@[2001:db8::7]"')
+    return match[1], match[2] or match[3], int(match[4]) if match[4] else None
+
+
+def _host(host: str) -> str:
+    host = host.strip("[]")
+    if not re.fullmatch(r"\w[\w.-]*|[0-9A-Fa-f.]*(:[0-9A-Fa-f.]*){2,}", host):
+        raise ValueError(f"{host!r} is no host name or IP address: a port goes in the key port")
+    return host
+
+
+def _names(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Host = Annotated[str, AfterValidator(_host)]
+Size = Annotated[int, BeforeValidator(parse_size)]
+Rate = Annotated[int, BeforeValidator(parse_rate)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+
+
+class Source(Table):
+    url: Text
+    origin: Name
+    layout: Annotated[str, AfterValidator(_layout)] = "plain"
+    replicate_to: Annotated[list[Name], BeforeValidator(_names)] = []
+    campaigns: Annotated[frozenset[str], BeforeValidator(parse_campaigns)] | None = None
+    schedule: Annotated[str, AfterValidator(_schedule)] = "0 2 * * *"
+    timezone: Annotated[str, AfterValidator(_timezone)] = "UTC"
+    volume_size: Size = 64 * 2**30
+    confirm_above: Size | None = None
+    region: Text | None = None
+    endpoint_url: Annotated[str, AfterValidator(_endpoint)] | None = None
+    anonymous: bool = False
+    aws_conn_id: Text | None = None
+    check_etag: bool = True
+
+    @property
+    def in_s3(self) -> bool:
+        return self.url.startswith(S3_SCHEME)
+
+
+class Site(Table):
+    spool: Text
+    spool_size: Size | None = None
+    store: Text | None = None
+    store_format: Literal["files"] = "files"
+    ssh: Annotated[str, AfterValidator(_ssh)] | None = None
+    ssh_conn_id: Text | None = None
+    ssh_config: Text | None = None
+    identity_file: Text | None = None
+    known_hosts: Text | None = None
+    address: Host | None = None
+    bind: Host | None = None
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    tools_dir: Text = "~/.cache/shotrelay"
+    agent_path: Text | None = None
+    s5cmd_path: Text | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return self.ssh is None and self.ssh_conn_id is None
+
+
+class LinkPath(Table):
+    sender: Host = Field(alias="from")
+    receiver: Host = Field(alias="to")
+    rate: Rate
+
+
+class Link(Table):
+    sender: Name = Field(alias="from")
+    receiver: Name = Field(alias="to")
+    rate: Rate = 0
+    engine: Literal["native", "command", "rsync"] = "native"
+    encrypt: bool = True
+    listen: Literal["from", "to"] | None = None
+    paths: list[LinkPath] = []
+    command: list[str] = []
+    run_at: Literal["from", "to"] | None = None
+    identity_file: Text | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.sender}>{self.receiver}"
+
+
+class Config(Table):
+    state_dir: Path = Path("state")
+    catalog: SecretStr | None = None
+    sources: dict[Name, Source] = {}
+    sites: dict[Name, Site] = {}
+    links: list[Link] = []
+
+    def link(self, sender: str, receiver: str) -> Link | None:
+        pair = (sender, receiver)
+        return next((link for link in self.links if (link.sender, link.receiver) == pair), None)
+
+    def reachable(self, start: str, avoid: frozenset[str] = frozenset()) -> routes.Route:
+        return routes.reachable(((link.sender, link.receiver) for link in self.links), start, avoid)
+
+    def route(self, source: str) -> routes.Route:
+        """The sites that the source's `replicate_to` involves."""
+        settings = self.sources[source]
+        return routes.leading_to(self.reachable(settings.origin), settings.replicate_to)
+
+    def receiver_dials(self, link: Link) -> bool:
+        """Whether the receiver opens the connections (and runs the command, if there is one)."""
+        if link.engine == "native" and link.listen:
+            return link.listen == "from"
+        if link.run_at:
+            return link.run_at == "to"
+        # A distant sender knows no way to this machine unless it has been given an address.
+        sender, receiver = self.sites[link.sender], self.sites[link.receiver]
+        unreachable = link.engine != "native" or not (receiver.address or link.paths)
+        return receiver.is_local and not sender.is_local and unreachable

@@ -1,0 +1,77 @@
+"""Quantities as people type them. Each parser raises ValueError with the mend."""
+
+import re
+import unicodedata
+from decimal import Decimal
+
+_NUMBER = r"(\d+(?:_\d+)*(?:\.\d+)?|\.\d+)\s*"
+_SIZE = re.compile(_NUMBER + r"([kKmMgGtTpP]?)(i?)(B|b|[bB]ytes?|)")
+_RATE = re.compile(_NUMBER + r"([kKmMgGtT]?)(i?)([bB][iI][tT]s?|[bB]ytes?|b|B)\s*(ps|PS|/s|/sec)")
+_RANGE = re.compile(r"([0-9]+)\s*(?:-|\u2013|\u2014|~|\u301c|\.\.)\s*([0-9]+)")
+_MOST_CAMPAIGNS = 10_000
+
+
+def _typed(value: object) -> str:
+    # NFKC turns full-width digits and no-break spaces into the plain ones.
+    return unicodedata.normalize("NFKC", str(value)).strip()
+
+
+def _scale(number: str, prefix: str, binary: str) -> Decimal:
+    power = " kmgtp".index(prefix.lower() or " ")
+    base = Decimal(1024 if binary else 1000)
+    return Decimal(number) * base**power
+
+
+def parse_size(value: object) -> int:
+    """Bytes."""
+    match = _SIZE.fullmatch(_typed(value))
+    if not match:
+        raise ValueError(f'{value!r} is no size: write it like "64GiB" or "1.5 TB"')
+    number, prefix, binary, unit = match.groups()
+    if not unit and not binary:
+        upper = prefix.upper() or "G"
+        raise ValueError(
+            f'{value!r} has no clear unit: write "{number}{upper}B" or "{number}{upper}iB"'
+        )
+    if unit == "b" and prefix.isupper() and not binary:
+        raise ValueError(f'{value!r} could mean bits: write "{number}{prefix}B" for bytes')
+    return _positive(value, int(_scale(number, prefix, binary)))
+
+
+def parse_rate(value: object) -> int:
+    """Bits a second."""
+    match = _RATE.fullmatch(_typed(value))
+    if not match:
+        raise ValueError(f'{value!r} is no rate: give it a unit, like "8Gbps" or "1GB/s"')
+    number, prefix, binary, unit, per = match.groups()
+    if unit == "B" and per == "PS":
+        raise ValueError(f'{value!r} could mean bits or bytes: write "Gbps" or "GB/s"')
+    bits = 8 if unit == "B" or unit.lower().startswith("byte") else 1
+    return _positive(value, int(_scale(number, prefix, binary) * bits))
+
+
+def _positive(value: object, parsed: int) -> int:
+    if not 0 < parsed < 2**62:
+        raise ValueError(f"{value!r} is out of range: it must be above zero, and of this world")
+    return parsed
+
+
+def parse_campaigns(value: object) -> frozenset[str]:
+    """`7`, `"7, 19-21"` or `[7, "19-21"]`."""
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, bool) or not isinstance(item, int | str) for item in items):
+        raise ValueError(f'{value!r} names no campaigns: write it like "7, 19-21"')
+    campaigns: set[str] = set()
+    for part in re.split(r"[,;\u3001]", ",".join(map(_typed, items))):
+        if span := _RANGE.fullmatch(part := part.strip()):
+            first, last = int(span[1]), int(span[2])
+            if first > last:
+                raise ValueError(f'the range {part!r} runs backwards: write "{last}-{first}"')
+            if last - first > _MOST_CAMPAIGNS:
+                raise ValueError(f"the range {part!r} is too long: leave it out to get everything")
+            campaigns.update(map(str, range(first, last + 1)))
+        elif part:
+            campaigns.add(str(int(part)) if re.fullmatch("[0-9]+", part) else part)
+    if not campaigns:
+        raise ValueError('it names no campaign: write it like "7, 19-21", or leave it out')
+    return frozenset(campaigns)

@@ -1,0 +1,214 @@
+"""The client of docs/agent-protocol.md."""
+
+import contextlib
+import itertools
+import json
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from shotrelay import errors
+from shotrelay.cancel import POLL_SECONDS, Cancel
+from shotrelay.text import printable
+
+PROTOCOL = 1
+Message = dict[str, Any]
+Name = str | dict[str, str]
+
+_HEARTBEAT_SECONDS = 5
+_GREETING_SECONDS = 60
+_CANCEL_SECONDS = 5
+_BUFFERED_EVENTS = 16
+_ERRORS: dict[str, type[errors.ShotrelayError]] = {
+    "passing": errors.PassingError,
+    "damaged": errors.DamagedError,
+    "fenced": errors.FencedError,
+    "cancelled": errors.CancelledError,
+}
+
+
+def to_wire(name: bytes) -> Name:
+    try:
+        return name.decode()
+    except UnicodeDecodeError:
+        return {"hex": name.hex()}
+
+
+def from_wire(name: Name) -> bytes:
+    return name.encode() if isinstance(name, str) else bytes.fromhex(name["hex"])
+
+
+@dataclass(frozen=True)
+class Pipes:
+    """The standard streams of a running agent."""
+
+    write: Callable[[bytes], object]
+    stdout: Iterable[bytes]
+    stderr: Iterable[bytes]
+    close: Callable[[], object]
+
+
+class NoGreetingError(errors.ShotrelayError):
+    """The program didn't start, or isn't the agent."""
+
+
+class Agent:
+    """One agent process. Any number of threads may call it at once."""
+
+    def __init__(self, site: str, pipes: Pipes) -> None:
+        self._site = site
+        self._pipes = pipes
+        self._ids = itertools.count(1)
+        self._inboxes: dict[int, queue.Queue[Message]] = {}
+        self._writing = threading.Lock()
+        self._ended = threading.Event()
+        self._greeting: queue.Queue[Message | None] = queue.Queue()
+        self._last_words: deque[str] = deque(maxlen=3)
+        self._stderr = _spawn(self._read_stderr)
+        _spawn(self._read_stdout)
+        self.version = self._await_greeting()
+        _spawn(self._beat)
+
+    @property
+    def alive(self) -> bool:
+        return not self._ended.is_set()
+
+    def call(
+        self,
+        op: str,
+        cancel: Cancel,
+        on_event: Callable[[Message], object] | None = None,
+        /,
+        **args: Any,
+    ) -> Message:
+        with contextlib.closing(self.stream(op, cancel, **args)) as events:
+            while True:
+                try:
+                    event = next(events)
+                except StopIteration as end:
+                    result: Message = end.value
+                    return result
+                if on_event:
+                    on_event(event)
+
+    def stream(self, op: str, cancel: Cancel, /, **args: Any) -> Generator[Message, None, Message]:
+        """Yields the call's events and returns its result. Leaving early stops the call."""
+        cancel.check()
+        number = next(self._ids)
+        inbox = self._inboxes[number] = queue.Queue[Message](_BUFFERED_EVENTS)
+        running = True
+        try:
+            self._send({"id": number, "op": op, "args": args})
+            while "event" in (message := self._receive(inbox, cancel)):
+                yield message["event"]
+            running = False
+        finally:
+            if running:
+                self._stop(number, inbox)
+            del self._inboxes[number]
+        if error := message.get("error"):
+            kind = _ERRORS.get(error["kind"], errors.ShotrelayError)
+            raise kind(f"{self._site}: {printable(error['message'])}")
+        return message["result"] or {}
+
+    def close(self) -> None:
+        self._ended.set()
+        with contextlib.suppress(OSError, EOFError):
+            self._pipes.close()
+
+    def _await_greeting(self) -> str:
+        try:
+            greeting = self._greeting.get(timeout=_GREETING_SECONDS)
+        except queue.Empty:
+            self.close()
+            raise errors.PassingError(f"{self._site}: the agent doesn't answer") from None
+        if greeting is None:
+            self.close()
+            raise NoGreetingError(f"{self._site}: the agent didn't start{self._why()}")
+        if greeting["protocol"] != PROTOCOL:
+            self.close()
+            raise errors.ShotrelayError(
+                f"{self._site}: the agent speaks protocol {greeting['protocol']}, not {PROTOCOL}: "
+                f"install this version's agent there, or remove sites.{self._site}.agent_path"
+            )
+        return str(greeting["version"])
+
+    def _receive(self, inbox: queue.Queue[Message], cancel: Cancel) -> Message:
+        while True:
+            cancel.check()
+            ended = not self.alive
+            try:
+                return inbox.get(block=not ended, timeout=POLL_SECONDS)
+            except queue.Empty:
+                if ended:
+                    raise self._lost() from None
+
+    def _stop(self, number: int, inbox: queue.Queue[Message]) -> None:
+        """Cancel a call, and give it a moment to let go of its files."""
+        deadline = time.monotonic() + _CANCEL_SECONDS
+        with contextlib.suppress(errors.PassingError):
+            self._send({"cancel": number})
+        while self.alive and time.monotonic() < deadline:
+            with contextlib.suppress(queue.Empty):
+                if "event" not in inbox.get(timeout=POLL_SECONDS):
+                    return
+
+    def _send(self, message: Message) -> None:
+        line = json.dumps(message, separators=(",", ":")).encode() + b"\n"
+        try:
+            with self._writing:
+                self._pipes.write(line)
+        except (OSError, EOFError, ValueError):
+            self._ended.set()
+            raise self._lost() from None
+
+    def _lost(self) -> errors.PassingError:
+        return errors.PassingError(f"{self._site}: lost the connection to the agent{self._why()}")
+
+    def _why(self) -> str:
+        self._stderr.join(POLL_SECONDS)
+        return f" ({'; '.join(self._last_words)})" if self._last_words else ""
+
+    def _read_stdout(self) -> None:
+        lines = iter(self._pipes.stdout)
+        try:
+            # A login shell may print a banner first.
+            for line in lines:
+                if (start := line.find(b'{"protocol"')) >= 0:
+                    self._greeting.put(json.loads(line[start:]))
+                    break
+            for line in lines:
+                self._deliver(json.loads(line))
+        except (OSError, EOFError, ValueError):
+            pass  # Every waiting call reports the loss.
+        finally:
+            self._ended.set()
+            self._greeting.put(None)
+
+    def _deliver(self, message: Message) -> None:
+        # Blocking here holds a listing back while the catalog catches up.
+        while (inbox := self._inboxes.get(message.get("id") or 0)) and self.alive:
+            with contextlib.suppress(queue.Full):
+                inbox.put(message, timeout=POLL_SECONDS)
+                return
+
+    def _read_stderr(self) -> None:
+        with contextlib.suppress(OSError, EOFError, ValueError):
+            for line in self._pipes.stderr:
+                self._last_words.append(printable(line.strip()[:300]))
+
+    def _beat(self) -> None:
+        with contextlib.suppress(errors.PassingError):
+            self._send({})
+            while not self._ended.wait(_HEARTBEAT_SECONDS):
+                self._send({})
+
+
+def _spawn(target: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=target, daemon=True)
+    thread.start()
+    return thread

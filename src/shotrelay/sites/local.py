@@ -1,0 +1,55 @@
+"""This machine as a site."""
+
+import contextlib
+import subprocess
+from collections.abc import Sequence
+
+from shotrelay import programs
+from shotrelay.config import Site
+from shotrelay.errors import ShotrelayError
+from shotrelay.sites.agent import Agent, Pipes
+from shotrelay.sites.node import SshAccess
+
+
+def start_agent(site: str, argv: Sequence[str]) -> Agent:
+    """`argv` ends with the agent's path."""
+    pipe = subprocess.PIPE
+    try:
+        # Its own session keeps Ctrl-C from it: it stops in good order when its stdin closes.
+        process = subprocess.Popen(
+            [*argv, "serve"], stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+        )
+    except OSError as error:
+        raise ShotrelayError(f"{site}: can't run {argv[0]}: {error.strerror}") from None
+    assert process.stdin and process.stdout and process.stderr
+    stdin = process.stdin
+
+    def write(line: bytes) -> None:
+        stdin.write(line)
+        stdin.flush()
+
+    def close() -> None:
+        with contextlib.suppress(BrokenPipeError):
+            stdin.close()
+        try:
+            process.wait(10)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+    return Agent(site, Pipes(write, process.stdout, process.stderr, close))
+
+
+class LocalNode:
+    def __init__(self, name: str, site: Site) -> None:
+        self.name = name
+        self.site = site
+        self.address = site.address or "127.0.0.1"
+        self.ssh: SshAccess | None = None
+        self.agent = start_agent(name, [site.agent_path or str(programs.agent())])
+
+    def s5cmd(self) -> str:
+        return self.site.s5cmd_path or str(programs.s5cmd())
+
+    def close(self) -> None:
+        self.agent.close()

@@ -1,0 +1,221 @@
+"""Logs in over SSH, through jump hosts if need be. Host keys are always checked."""
+
+import contextlib
+import getpass
+import io
+import logging
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import paramiko
+
+from shotrelay.config import Site
+from shotrelay.config.model import split_ssh
+from shotrelay.errors import PassingError, ShotrelayError
+from shotrelay.logins import SshLogin
+from shotrelay.sites.node import SshAccess
+from shotrelay.sites.ssh_config import known_keys, parse_key, read_config
+
+TIMEOUT = 30
+_KEEPALIVE_SECONDS = 10
+_DEAD_PEER_MS = 45_000
+_MOST_JUMPS = 8
+
+# paramiko logs a traceback for each fault that it also raises.
+logging.getLogger("paramiko").setLevel(logging.CRITICAL)
+
+
+@dataclass(frozen=True)
+class Session:
+    transport: paramiko.Transport
+    hostname: str
+    access: SshAccess
+    _clients: contextlib.ExitStack
+
+    def close(self) -> None:
+        self._clients.close()
+
+
+def connect(name: str, site: Site, login: SshLogin | None) -> Session:
+    config_file = Path(site.ssh_config or "~/.ssh/config").expanduser()
+    try:
+        if site.ssh_config and not config_file.exists():
+            raise ShotrelayError(f"{name}: {config_file} doesn't exist: check ssh_config")
+        dialler = _Dialler(name, site, config_file, read_config(config_file))
+    except (OSError, ValueError, paramiko.SSHException) as error:
+        raise ShotrelayError(f"{name}: can't read {config_file}: {error}") from None
+    with contextlib.ExitStack() as clients:
+        hop = dialler.reach(login or _login(str(site.ssh)), clients)
+        return Session(hop.transport, hop.hostname, hop.access, clients.pop_all())
+
+
+def _login(target: str) -> SshLogin:
+    user, host, port = split_ssh(target)
+    return SshLogin(host, user, port)
+
+
+@dataclass(frozen=True)
+class _Hop:
+    transport: paramiko.Transport
+    hostname: str
+    access: SshAccess
+
+
+class _OnlyThese(paramiko.MissingHostKeyPolicy):
+    def __init__(self, keys: list[paramiko.PKey], refusal: str) -> None:
+        self._keys = keys
+        self._refusal = refusal
+
+    def missing_host_key(
+        self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey
+    ) -> None:
+        if key not in self._keys:
+            raise ShotrelayError(self._refusal.replace("{fingerprint}", key.fingerprint))
+
+
+@dataclass(frozen=True)
+class _Dialler:
+    name: str
+    site: Site
+    config_file: Path
+    config: paramiko.SSHConfig
+
+    def reach(
+        self,
+        login: SshLogin,
+        clients: contextlib.ExitStack,
+        jumps: list[str] | None = None,
+        depth: int = 0,
+    ) -> _Hop:
+        options: dict[str, Any] = self.config.lookup(login.host)
+        hostname, port = options["hostname"], login.port or int(options.get("port", 22))
+        user = login.user or options.get("user") or getpass.getuser()
+        if not jumps and options.get("proxyjump", "none").lower() != "none":
+            jumps = options["proxyjump"].split(",")
+        if depth > _MOST_JUMPS:
+            raise ShotrelayError(
+                f"{self.name}: ProxyJump goes in a circle: mend {self.config_file}"
+            )
+        via = self.reach(_login(jumps[-1]), clients, jumps[:-1], depth + 1) if jumps else None
+
+        where = f"{user}@{hostname}:{port}"
+        key_files = self._key_files(login, options)
+        trusted, refusal = self._trust(login, options, hostname, port)
+        client = clients.enter_context(paramiko.SSHClient())
+        client.set_missing_host_key_policy(_OnlyThese(trusted, refusal))
+        try:
+            client.connect(
+                hostname,
+                port,
+                user,
+                password=login.password,
+                pkey=self._private_key(login),
+                key_filename=list(key_files) or None,  # type: ignore[arg-type]
+                passphrase=login.passphrase,
+                look_for_keys=not (key_files or login.private_key or login.password),
+                allow_agent=True,
+                sock=_socket(via, options.get("proxycommand"), hostname, port),
+                compress=True,
+                timeout=TIMEOUT,
+                banner_timeout=TIMEOUT,
+                auth_timeout=TIMEOUT,
+                transport_factory=lambda sock, **more: _transport(sock, trusted, more),
+            )
+        except (paramiko.SSHException, OSError, EOFError, ValueError) as error:
+            raise self._explained(error, client.get_transport(), where) from None
+        transport = client.get_transport()
+        assert transport
+        transport.set_keepalive(_KEEPALIVE_SECONDS)
+        key = transport.get_remote_server_key()
+        config_file = str(self.config_file) if self.config_file.exists() else None
+        host_key = f"{key.get_name()} {key.get_base64()}"
+        access = SshAccess(login.host, user, port, host_key, key_files, config_file)
+        return _Hop(transport, hostname, access)
+
+    def _explained(
+        self, error: Exception, transport: paramiko.Transport | None, where: str
+    ) -> ShotrelayError:
+        # paramiko raises the fault of the last kind of key it tried, which says little.
+        greeted = transport and transport.is_active() and transport.initial_kex_done
+        if isinstance(error, paramiko.BadAuthenticationType) or (
+            greeted and "timeout" not in str(error).lower()
+        ):
+            return ShotrelayError(
+                f"{self.name}: {where} refused the login: add the public key to authorized_keys "
+                f"there, and name the private one in sites.{self.name}.identity_file "
+                "(or load it into ssh-agent, if it has a passphrase)"
+            )
+        return PassingError(
+            f"{self.name}: can't reach {where} over SSH ({error or 'the connection closed'}): "
+            f"check sites.{self.name}.ssh, and that sshd runs and the firewall lets it through"
+        )
+
+    def _key_files(self, login: SshLogin, options: dict[str, Any]) -> tuple[str, ...]:
+        named = [os.path.expanduser(f) for f in (login.key_file, self.site.identity_file) if f]
+        for file in named:
+            if not os.access(file, os.R_OK):
+                raise ShotrelayError(
+                    f"{self.name}: can't read the key {file}: check sites.{self.name}.identity_file"
+                )
+        usual = map(os.path.expanduser, options.get("identityfile", []))
+        return (*named, *filter(os.path.exists, usual))
+
+    def _private_key(self, login: SshLogin) -> paramiko.PKey | None:
+        if not login.private_key:
+            return None
+        for kind in (paramiko.Ed25519Key, paramiko.ECDSAKey, paramiko.RSAKey):
+            with contextlib.suppress(paramiko.SSHException, ValueError):
+                return kind.from_private_key(io.StringIO(login.private_key), login.passphrase)
+        raise ShotrelayError(
+            f"{self.name}: the connection's private_key is no Ed25519, ECDSA or RSA key, "
+            "or its private_key_passphrase is wrong"
+        )
+
+    def _trust(
+        self, login: SshLogin, options: dict[str, Any], hostname: str, port: int
+    ) -> tuple[list[paramiko.PKey], str]:
+        """The host keys to accept, and what to say of any other."""
+        shown = f"{self.name}: the host key of {hostname} ({{fingerprint}})"
+        if login.host_key:
+            typed = login.host_key if " " in login.host_key else f"ssh-rsa {login.host_key}"
+            return parse_key(typed), f"{shown} isn't the connection's host_key: find out why"
+        files = options.get("userknownhostsfile", "~/.ssh/known_hosts").split()
+        files = [self.site.known_hosts] if self.site.known_hosts else files
+        entry = options.get("hostkeyalias") or (hostname if port == 22 else f"[{hostname}]:{port}")
+        if keys := known_keys(entry, [*files, "/etc/ssh/ssh_known_hosts"]):
+            return keys, (
+                f"{shown} differs from the one in {files[0]}: "
+                "ask the site why, before you replace that line"
+            )
+        return [], (
+            f"{shown} is unknown: check it with the site, "
+            f"then run `ssh-keyscan -p {port} {hostname} >> {files[0]}`"
+        )
+
+
+def _socket(via: _Hop | None, proxy_command: str | None, hostname: str, port: int) -> Any:
+    if via:
+        return via.transport.open_channel(
+            "direct-tcpip", (hostname, port), ("", 0), timeout=TIMEOUT
+        )
+    if proxy_command:
+        return paramiko.ProxyCommand(proxy_command)
+    sock = socket.create_connection((hostname, port), TIMEOUT)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # With the keepalives, this notices a cut that sends no reset.
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_PEER_MS)
+    return sock
+
+
+def _transport(sock: Any, trusted: list[paramiko.PKey], more: dict[str, Any]) -> paramiko.Transport:
+    """One that asks the server for a kind of host key that we know."""
+    transport = paramiko.Transport(sock, **more)
+    known = {key.get_name() for key in trusted}
+    if "ssh-rsa" in known:
+        known |= {"rsa-sha2-512", "rsa-sha2-256"}
+    options = transport.get_security_options()
+    options.key_types = sorted(options.key_types, key=lambda kind: kind not in known)
+    return transport

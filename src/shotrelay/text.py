@@ -1,0 +1,47 @@
+"""Values as people read them."""
+
+import os
+from collections.abc import Sequence
+
+
+def printable(text: str | bytes) -> str:
+    """One line in which no key can move the cursor or pose as another log line."""
+    plain = decode(text) if isinstance(text, bytes) else text
+    return "".join(
+        char if char.isprintable() or char == "\u3000" else _escaped(char) for char in plain
+    )
+
+
+def _escaped(char: str) -> str:
+    if "\udc80" <= char <= "\udcff":
+        return f"\\x{ord(char) - 0xDC00:02x}"
+    return char.encode("unicode_escape").decode()
+
+
+def decode(key: bytes) -> str:
+    """Bytes that aren't UTF-8 become lone surrogates, as in Python's file names."""
+    return key.decode(errors="surrogateescape")
+
+
+def encode(key: str | os.PathLike[str]) -> bytes:
+    return os.fspath(key).encode(errors="surrogateescape")
+
+
+def size(count: float) -> str:
+    return _scaled(count, ("B", "kB", "MB", "GB", "TB", "PB"))
+
+
+def rate(bps: float) -> str:
+    return _scaled(bps, ("bps", "kbps", "Mbps", "Gbps", "Tbps"))
+
+
+def _scaled(value: float, units: Sequence[str]) -> str:
+    power = 0
+    while abs(value) >= 999.5 and power < len(units) - 1:
+        value /= 1000
+        power += 1
+    return f"{value:.3g} {units[power]}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
