@@ -1,9 +1,13 @@
 //! Small file operations that spools and stores share.
 
 use std::fs::{self, DirBuilder, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
+
+use rustix::fs::{FallocateFlags, fallocate, statvfs};
+use rustix::io::Errno;
+use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::error::{Context, Result};
 
@@ -41,4 +45,45 @@ pub fn remove_tree(path: &Path) -> Result<()> {
     if_found(fs::remove_dir_all(path))
         .map(drop)
         .at("remove", path)
+}
+
+/// Writes `parts` at `draft`, and renames that to `path` durably.
+pub fn write_whole(draft: &Path, path: &Path, parts: &[&[u8]]) -> Result<()> {
+    let mut file = File::create(draft).at("make", draft)?;
+    parts
+        .iter()
+        .try_for_each(|part| file.write_all(part))
+        .at("write", draft)?;
+    file.sync_all().at("sync", draft)?;
+    fs::rename(draft, path).at("make", path)?;
+    path.parent().map_or(Ok(()), sync)
+}
+
+/// Reserves the space, so that a full disk shows at once and direct writes don't queue to
+/// extend the file.
+pub fn allocate(file: &File, size: u64) -> io::Result<()> {
+    match fallocate(file, FallocateFlags::empty(), 0, size) {
+        Err(Errno::OPNOTSUPP | Errno::INVAL) => file.set_len(size),
+        outcome => Ok(outcome?),
+    }
+}
+
+/// `path` if it exists, or else its nearest parent that does.
+pub fn nearest_existing(path: &Path) -> &Path {
+    path.ancestors()
+        .find(|ancestor| ancestor.exists())
+        .unwrap_or(path)
+}
+
+/// The bytes that may still be written at `path`, once it exists.
+pub fn free_space(path: &Path) -> Result<u64> {
+    let usage = statvfs(nearest_existing(path)).at("measure the free space of", path)?;
+    Ok(usage.f_bavail.saturating_mul(usage.f_frsize))
+}
+
+/// 32 hexadecimal digits.
+pub fn random_id() -> Result<String> {
+    let mut bytes = [0; 16];
+    getrandom(&mut bytes, GetRandomFlags::empty()).context(|| "get random bytes")?;
+    Ok(hex::encode(bytes))
 }

@@ -1,9 +1,18 @@
 //! The program that does shotrelay's file work on a node. docs/agent-protocol.md is its contract.
 
+pub mod beneath;
+pub mod child;
 pub mod direct;
 pub mod disk;
 pub mod error;
+pub mod key;
 pub mod lock;
+pub mod parallel;
 pub mod paths;
 pub mod protocol;
+pub mod scratch;
+pub mod site;
+pub mod source;
 pub mod spool;
+pub mod store;
+pub mod volume;

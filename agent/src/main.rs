@@ -15,11 +15,15 @@ struct Cli {
 enum Command {
     /// Answer calls, as JSON lines on stdin and stdout.
     Serve,
+    /// Kill this process group when stdin closes.
+    #[command(hide = true)]
+    Guard,
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Serve => protocol::serve(),
+        Command::Guard => shotrelay_agent::child::guard(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -49,7 +49,7 @@ pub fn expand_home(text: &str) -> PathBuf {
 /// The name of a volume, a source or a lock, which is safe as one component of a path.
 ///
 /// It never starts with a dot, so the agent's own entries in spools and stores can.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Name(String);
 

@@ -7,10 +7,21 @@ use serde_json::value::{RawValue, to_raw_value};
 use super::Call;
 use crate::error::{Error, Result};
 use crate::spool;
+use crate::{site, source, store, volume};
 
 pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
     let request = Request { op, args, call };
     match op {
+        "prepare" => request.to(site::prepare),
+        "inspect" => request.to(site::inspect),
+        "list" => request.to(source::list),
+        "stage" => request.to(source::stage),
+        "pack" => request.to(volume::pack),
+        "publish" => request.to(store::publish),
+        "expect" => request.to(spool::tool::expect),
+        "arrived" => request.to(spool::tool::arrived),
+        "accept" => request.to(spool::tool::accept),
+        "run" => request.to(spool::tool::run),
         "release" => request.to(spool::release),
         _ => Err(Error::permanent(format!(
             "the agent has no operation {op:?}; use the agent that came with this shotrelay"

@@ -10,3 +10,10 @@ pub use server::serve;
 /// The reply of an operation that has nothing to report: `{}`.
 #[derive(Debug, serde::Serialize)]
 pub struct Done {}
+
+/// One file that an operation could not handle, while it handled the rest.
+#[derive(Debug, serde::Serialize)]
+pub struct Failed {
+    pub id: u64,
+    pub reason: String,
+}

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rustix::process::{Resource, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -39,12 +40,21 @@ enum Input {
 
 pub fn serve() -> Result<()> {
     send(&serde_json::json!({"protocol": PROTOCOL, "version": env!("CARGO_PKG_VERSION")}));
+    raise_file_limit();
     let (sender, inputs) = mpsc::channel();
     thread::spawn(move || read_lines(&sender));
     let calls = Calls::default();
     let outcome = answer(&inputs, &calls);
     calls.stop();
     outcome
+}
+
+/// Many calls at once, deep trees and s5cmd's workers each need more than the usual 1,024 files.
+fn raise_file_limit() {
+    let mut limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.unwrap_or(u64::MAX).min(65_536);
+    limit.current = limit.current.map(|current| current.max(wanted));
+    let _ = setrlimit(Resource::Nofile, limit);
 }
 
 fn answer(inputs: &mpsc::Receiver<Input>, calls: &Calls) -> Result<()> {

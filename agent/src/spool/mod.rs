@@ -2,6 +2,7 @@
 
 mod release;
 mod slot;
+pub mod tool;
 
 pub use release::release;
 pub use slot::{Claim, IMAGE, PART, Slot};

@@ -1,0 +1,124 @@
+//! Resolves paths beneath a directory descriptor, one name at a time, following no symlink.
+//!
+//! Going name by name also lifts the kernel's limit on the length of a path.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::{AtFlags, Mode, OFlags, Stat, mkdirat, openat, statat};
+use rustix::io::{Errno, Result};
+
+/// Remembers the last directory it reached, since sorted paths mostly share theirs.
+pub struct Beneath<'root> {
+    root: BorrowedFd<'root>,
+    last: Option<(Vec<u8>, OwnedFd)>,
+}
+
+impl<'root> Beneath<'root> {
+    pub fn new(root: &'root impl AsFd) -> Self {
+        Self {
+            root: root.as_fd(),
+            last: None,
+        }
+    }
+
+    /// The directory that holds `path`, and the name in it.
+    pub fn parent<'p>(&mut self, path: &'p [u8]) -> Result<(BorrowedFd<'_>, &'p [u8])> {
+        self.reach(path, false)
+    }
+
+    /// As `parent`, making the directories that are missing.
+    pub fn make_parent<'p>(&mut self, path: &'p [u8]) -> Result<(BorrowedFd<'_>, &'p [u8])> {
+        self.reach(path, true)
+    }
+
+    pub fn make_directory(&mut self, path: &[u8]) -> Result<()> {
+        let (parent, name) = self.make_parent(path)?;
+        enter(parent, name, true).map(drop)
+    }
+
+    /// None if nothing is there, also when a file or symlink is in the way.
+    pub fn stat(&mut self, path: &[u8]) -> Result<Option<Stat>> {
+        let found = self.parent(path);
+        match found.and_then(|(parent, name)| statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)) {
+            Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
+    /// Never blocks, even if a FIFO has taken the place of a file.
+    pub fn open(&mut self, path: &[u8], flags: OFlags) -> Result<std::fs::File> {
+        let (parent, name) = self.parent(path)?;
+        let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        openat(parent, name, flags, Mode::RUSR | Mode::WUSR).map(Into::into)
+    }
+
+    fn reach<'p>(&mut self, path: &'p [u8], make: bool) -> Result<(BorrowedFd<'_>, &'p [u8])> {
+        let start = path
+            .iter()
+            .rposition(|&byte| byte == b'/')
+            .map_or(0, |slash| slash + 1);
+        let (directory, name) = (&path[..start], plain(&path[start..])?);
+        if directory.is_empty() {
+            return Ok((self.root, name));
+        }
+        let kept = self
+            .last
+            .take()
+            .filter(|(last, _)| directory.starts_with(last));
+        let (mut reached, mut current) = kept.map_or((vec![], None), |(last, fd)| (last, Some(fd)));
+        for step in directory[reached.len()..].split_inclusive(|&byte| byte == b'/') {
+            let parent = current.as_ref().map_or(self.root, AsFd::as_fd);
+            current = Some(enter(parent, plain(&step[..step.len() - 1])?, make)?);
+            reached.extend_from_slice(step);
+        }
+        self.last = current.map(|fd| (reached, fd));
+        Ok((
+            self.last.as_ref().map_or(self.root, |(_, fd)| fd.as_fd()),
+            name,
+        ))
+    }
+}
+
+fn plain(name: &[u8]) -> Result<&[u8]> {
+    if matches!(name, b"" | b"." | b"..") {
+        Err(Errno::INVAL)
+    } else {
+        Ok(name)
+    }
+}
+
+/// Opens the directory `name` in `parent`, for use as the start of other paths.
+pub fn enter(parent: impl AsFd, name: &[u8], make: bool) -> Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    match openat(&parent, name, flags, Mode::empty()) {
+        Err(Errno::NOENT) if make => match mkdirat(&parent, name, Mode::from_raw_mode(0o777)) {
+            Ok(()) | Err(Errno::EXIST) => openat(&parent, name, flags, Mode::empty()),
+            Err(error) => Err(error),
+        },
+        outcome => outcome,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_path_leads_out_of_the_root() {
+        let outside = tempfile::tempdir().unwrap();
+        std::fs::create_dir(outside.path().join("root")).unwrap();
+        std::fs::write(outside.path().join("secret"), "x").unwrap();
+        std::os::unix::fs::symlink("..", outside.path().join("root/up")).unwrap();
+        std::os::unix::fs::symlink("../secret", outside.path().join("root/link")).unwrap();
+        let root = std::fs::File::open(outside.path().join("root")).unwrap();
+        let absolute = outside.path().join("secret");
+        for path in ["../secret", "up/secret", "link", absolute.to_str().unwrap()] {
+            assert!(
+                Beneath::new(&root)
+                    .open(path.as_bytes(), OFlags::RDONLY)
+                    .is_err(),
+                "{path}"
+            );
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! `prepare` and `inspect`: a site's directories and programs.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Access, access};
+use serde::{Deserialize, Serialize};
+
+use crate::disk;
+use crate::error::Result;
+use crate::paths::{Absolute, expand_home};
+use crate::protocol::Call;
+use crate::store::Identity;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PrepareArgs {
+    spool: Absolute,
+    store: Option<WantedStore>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WantedStore {
+    path: Absolute,
+    site: String,
+    id: Option<String>,
+    #[serde(default)]
+    create: bool,
+}
+
+#[derive(Serialize)]
+pub struct Prepared {
+    spool: PathBuf,
+    spool_free: u64,
+    spool_used: u64,
+    store: Option<PathBuf>,
+    store_id: Option<String>,
+    store_free: Option<u64>,
+}
+
+pub fn prepare(args: PrepareArgs, call: &Call) -> Result<Prepared> {
+    // The store comes first: if its disk is unmounted, the spool's may be too.
+    let identity = match &args.store {
+        None => None,
+        Some(WantedStore {
+            path,
+            site,
+            id: Some(id),
+            ..
+        }) => Some(Identity::check(path, site, id)?),
+        Some(WantedStore {
+            path,
+            site,
+            create: true,
+            ..
+        }) => Some(Identity::create(path, site, call)?),
+        Some(WantedStore { path, site, .. }) => Identity::of_site(path, site)?,
+    };
+    disk::make_private(&args.spool)?;
+    let store = args.store.as_ref().map(|store| &store.path);
+    Ok(Prepared {
+        spool: resolve(&args.spool),
+        spool_free: disk::free_space(&args.spool)?,
+        spool_used: used(&args.spool, call)?,
+        store: store.map(|path| resolve(path)),
+        store_id: identity.map(|identity| identity.id),
+        store_free: store.map(|path| disk::free_space(path)).transpose()?,
+    })
+}
+
+/// The space that files take below `top`. Other calls remove files meanwhile, which is no error.
+fn used(top: &Path, call: &Call) -> Result<u64> {
+    let (mut bytes, mut directories) = (0, vec![top.to_owned()]);
+    while let Some(directory) = directories.pop() {
+        call.check()?;
+        for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+            match entry.metadata() {
+                Ok(found) if found.is_dir() => directories.push(entry.path()),
+                Ok(found) => bytes += found.blocks() * 512,
+                Err(_) => {}
+            }
+        }
+    }
+    Ok(bytes)
+}
+
+/// Resolves the symlinks in as much of `path` as exists.
+fn resolve(path: &Path) -> PathBuf {
+    let existing = disk::nearest_existing(path);
+    match (existing.canonicalize(), path.strip_prefix(existing)) {
+        (Ok(start), Ok(rest)) => start.components().chain(rest.components()).collect(),
+        _ => path.into(),
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct InspectArgs {
+    #[serde(default)]
+    paths: Vec<Absolute>,
+    #[serde(default)]
+    programs: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Inspected {
+    paths: Vec<PathReport>,
+    programs: BTreeMap<String, Option<PathBuf>>,
+}
+
+#[derive(Serialize)]
+struct PathReport {
+    path: PathBuf,
+    exists: bool,
+    is_dir: bool,
+    readable: bool,
+    writable: bool,
+    free: u64,
+    store_id: Option<String>,
+}
+
+pub fn inspect(args: InspectArgs, _: &Call) -> Result<Inspected> {
+    Ok(Inspected {
+        paths: args.paths.iter().map(|path| report(path)).collect(),
+        programs: args
+            .programs
+            .into_iter()
+            .map(|name| (name.clone(), find(&name)))
+            .collect(),
+    })
+}
+
+fn report(path: &Path) -> PathReport {
+    let allows = |path: &Path, wish| {
+        access(
+            path,
+            if path.is_dir() {
+                wish | Access::EXEC_OK
+            } else {
+                wish
+            },
+        )
+        .is_ok()
+    };
+    let existing = disk::nearest_existing(path);
+    PathReport {
+        path: resolve(path),
+        exists: path.exists(),
+        is_dir: path.is_dir(),
+        readable: allows(path, Access::READ_OK),
+        writable: (existing == path || existing.is_dir()) && allows(existing, Access::WRITE_OK),
+        free: disk::free_space(path).unwrap_or(0),
+        store_id: Identity::read(path)
+            .ok()
+            .flatten()
+            .map(|identity| identity.id),
+    }
+}
+
+fn find(program: &str) -> Option<PathBuf> {
+    let runs = |path: &PathBuf| path.is_file() && access(path, Access::EXEC_OK).is_ok();
+    if program.contains('/') {
+        return Some(expand_home(program)).filter(runs);
+    }
+    std::env::split_paths(&std::env::var_os("PATH")?)
+        .map(|path| path.join(program))
+        .find(runs)
+}

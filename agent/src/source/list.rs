@@ -1,0 +1,221 @@
+//! `list`: streams the files below a directory. Memory grows only with the depth.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, statat};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use super::{kind_of, mtime_ns, open_root, token};
+use crate::error::{Context, Error, Result};
+use crate::key::Key;
+use crate::paths::Absolute;
+use crate::protocol::Call;
+use crate::volume::manifest::FileKind;
+
+const BATCH: usize = 2000;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Args {
+    root: Absolute,
+    prefixes: Option<Vec<Key>>,
+    #[serde(default)]
+    top_only: bool,
+}
+
+#[derive(Serialize)]
+pub struct Listed {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    directories: Option<Vec<Key>>,
+}
+
+pub fn list(args: Args, call: &Call) -> Result<Listed> {
+    let root = open_root(&args.root)?;
+    let mut walk = Walk {
+        call,
+        batch: Batch::default(),
+    };
+    let mut directories = Vec::new();
+    let mut visit = |name: &[u8]| {
+        if !args.top_only {
+            return walk.tree(root.as_fd(), name);
+        }
+        match statat(&root, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Ok(stat) if kind_of(&stat) != Some(FileKind::Directory) => {}
+            Err(Errno::NOENT) => {}
+            // What can't be examined is named, so that listing it reports why.
+            _ => directories.push(Key(name.into())),
+        }
+        call.check()
+    };
+    if let Some(mut names) = args.prefixes {
+        names.sort();
+        names.dedup();
+        if let Some(name) = names
+            .iter()
+            .find(|name| is_dots(name) || name.contains(&b'/'))
+        {
+            return Err(Error::permanent(format!(
+                "the prefix {name:?} is not a top-level name"
+            )));
+        }
+        names.iter().try_for_each(|name| visit(name))?;
+    } else {
+        for entry in Dir::read_from(&root).at("list", &args.root)? {
+            let entry = entry.at("list", &args.root)?;
+            if !is_dots(entry.file_name().to_bytes()) {
+                visit(entry.file_name().to_bytes())?;
+            }
+        }
+    }
+    walk.flush();
+    directories.sort();
+    Ok(Listed {
+        directories: args.top_only.then_some(directories),
+    })
+}
+
+fn is_dots(name: &[u8]) -> bool {
+    matches!(name, b"" | b"." | b"..")
+}
+
+#[derive(Default, Serialize)]
+struct Batch {
+    files: Vec<(Key, FileKind, u64, i64, u32, String)>,
+    skipped: Vec<(Key, &'static str)>,
+    unreadable: Vec<(Key, String)>,
+}
+
+impl Batch {
+    fn len(&self) -> usize {
+        self.files.len() + self.skipped.len() + self.unreadable.len()
+    }
+}
+
+/// A directory that is being read.
+struct Level {
+    entries: Dir,
+    /// Ends in `/`.
+    key: Key,
+    stat: Stat,
+    empty: bool,
+}
+
+struct Walk<'a> {
+    call: &'a Call,
+    batch: Batch,
+}
+
+impl Walk<'_> {
+    fn tree(&mut self, root: BorrowedFd, name: &[u8]) -> Result<()> {
+        let mut levels = Vec::from_iter(self.visit(Ok(root), b"", name, FileType::Unknown));
+        loop {
+            self.call.check()?;
+            if self.batch.len() >= BATCH {
+                self.flush();
+            }
+            let Some(mut level) = levels.pop() else {
+                return Ok(());
+            };
+            match level.entries.read() {
+                Some(Ok(entry)) if is_dots(entry.file_name().to_bytes()) => levels.push(level),
+                Some(Ok(entry)) => {
+                    level.empty = false;
+                    let name = entry.file_name().to_bytes();
+                    let below = self.visit(level.entries.fd(), &level.key, name, entry.file_type());
+                    levels.push(level);
+                    levels.extend(below);
+                }
+                Some(Err(error)) => self.unreadable(level.key, error),
+                None if level.empty => self.found(level.key, FileKind::Directory, &level.stat),
+                None => {}
+            }
+        }
+    }
+
+    /// Reports one entry, or returns it if it is a directory to read.
+    fn visit(
+        &mut self,
+        parent: rustix::io::Result<BorrowedFd>,
+        prefix: &[u8],
+        name: &[u8],
+        hint: FileType,
+    ) -> Option<Level> {
+        let mut key = Key([prefix, name].concat());
+        let stat = match parent.and_then(|fd| statat(fd, name, AtFlags::SYMLINK_NOFOLLOW)) {
+            Ok(stat) => stat,
+            Err(error) => {
+                key.0.extend((hint == FileType::Directory).then_some(b'/'));
+                self.unreadable(key, error);
+                return None;
+            }
+        };
+        match kind_of(&stat) {
+            Some(FileKind::Directory) => {
+                key.0.push(b'/');
+                match parent.and_then(|fd| open_directory(fd, name)) {
+                    Ok(entries) => {
+                        return Some(Level {
+                            entries,
+                            key,
+                            stat,
+                            empty: true,
+                        });
+                    }
+                    Err(error) => self.unreadable(key, error),
+                }
+            }
+            Some(kind) => self.found(key, kind, &stat),
+            None => self.batch.skipped.push((
+                key,
+                match FileType::from_raw_mode(stat.st_mode) {
+                    FileType::Fifo => "it is a FIFO",
+                    FileType::Socket => "it is a socket",
+                    _ => "it is a device",
+                },
+            )),
+        }
+        None
+    }
+
+    fn found(&mut self, key: Key, kind: FileKind, stat: &Stat) {
+        let size = if kind == FileKind::Directory {
+            0
+        } else {
+            stat.st_size as u64
+        };
+        self.batch.files.push((
+            key,
+            kind,
+            size,
+            mtime_ns(stat),
+            stat.st_mode & 0o777,
+            token(stat),
+        ));
+    }
+
+    fn unreadable(&mut self, key: Key, error: Errno) {
+        // What was removed during the walk is simply not there.
+        if error != Errno::NOENT {
+            self.batch
+                .unreadable
+                .push((key, Error::io("read it", &io::Error::from(error)).message));
+        }
+    }
+
+    fn flush(&mut self) {
+        if self.batch.len() > 0 {
+            self.call.event(&std::mem::take(&mut self.batch));
+        }
+    }
+}
+
+fn open_directory(parent: BorrowedFd, name: &[u8]) -> rustix::io::Result<Dir> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let directory = openat(parent, name, flags, Mode::empty())?;
+    // A directory that can be listed but not entered is one problem, not one for each file.
+    statat(&directory, ".", AtFlags::empty())?;
+    Dir::new(directory)
+}

@@ -1,0 +1,266 @@
+//! `stage`: has s5cmd download objects into the spool, and judges by what reaches the disk.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::s5cmd::{self, Complaint};
+use super::staged::make_staged;
+use crate::child::{Child, Environment};
+use crate::disk;
+use crate::error::{Context, Error, Kind, Result};
+use crate::key::Key;
+use crate::protocol::{Call, Failed};
+use crate::spool::{Claim, Slot};
+use crate::volume::manifest::check_count;
+
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// s5cmd waits for ever on a connection that has gone quiet.
+const STALL: Duration = Duration::from_secs(60);
+/// This many passing errors with no download finished between them are an outage.
+const OUTAGE: usize = 8;
+/// When every one of at least this many objects is denied, the credentials are at fault.
+const ALL_DENIED: usize = 16;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Args {
+    slot: Slot,
+    s5cmd: String,
+    #[serde(default)]
+    flags: Vec<String>,
+    #[serde(default)]
+    env: Environment,
+    bucket: String,
+    objects: Vec<Object>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Object {
+    id: u64,
+    key: Key,
+    size: u64,
+}
+
+#[derive(Serialize)]
+pub struct Staged {
+    failed: Vec<Failed>,
+}
+
+pub fn stage(args: Args, call: &Call) -> Result<Staged> {
+    check_count(args.objects.len())?;
+    let claim = args.slot.claim(call)?;
+    make_staged(&claim)?;
+    let mut staging = Staging {
+        args: &args,
+        call,
+        downloads: claim.staged().join("downloads"),
+        claim,
+        wanted: HashMap::new(),
+        failed: BTreeMap::new(),
+        denied: 0,
+        done: 0,
+        total: args
+            .objects
+            .iter()
+            .fold(0, |sum, object| sum.saturating_add(object.size)),
+        errors_in_a_row: 0,
+    };
+    staging.take_stock()?;
+    let outcome = staging.fetch();
+    // Also after an error: what has arrived is kept, and s5cmd's temporary files go.
+    let tidied = staging
+        .collect()
+        .and_then(|_| disk::remove_tree(&staging.downloads));
+    outcome.and(tidied)?;
+
+    let with_data = args.objects.iter().filter(|object| object.size > 0).count();
+    if staging.denied >= ALL_DENIED.max(with_data) {
+        return Err(Error::permanent(format!(
+            "access to all {with_data} objects in {} was denied; let the source's credentials \
+             read them",
+            args.bucket
+        )));
+    }
+    Ok(Staged {
+        failed: staging
+            .failed
+            .into_iter()
+            .map(|(id, reason)| Failed { id, reason })
+            .collect(),
+    })
+}
+
+struct Staging<'a> {
+    args: &'a Args,
+    call: &'a Call,
+    claim: Claim,
+    /// s5cmd's working directory. Whole files of the right size move up from it.
+    downloads: PathBuf,
+    /// The sizes of the objects that are neither staged nor failed.
+    wanted: HashMap<u64, u64>,
+    failed: BTreeMap<u64, String>,
+    denied: usize,
+    done: u64,
+    total: u64,
+    errors_in_a_row: usize,
+}
+
+impl Staging<'_> {
+    fn path(&self, id: u64) -> PathBuf {
+        self.claim.staged().join(id.to_string())
+    }
+
+    /// Finds what is still wanted, after whatever an earlier call achieved.
+    fn take_stock(&mut self) -> Result<()> {
+        for &Object { id, ref key, size } in &self.args.objects {
+            self.call.check()?;
+            let path = self.path(id);
+            match disk::if_found(path.metadata()).at("examine", &path)? {
+                Some(found) if found.len() == size => {
+                    self.done += size;
+                    continue;
+                }
+                Some(_) => disk::remove_file(&path)?,
+                None => {}
+            }
+            if size == 0 {
+                File::create(&path).at("make", &path)?;
+            } else if let Some(reason) = s5cmd::refusal(key) {
+                self.failed.insert(id, reason.into());
+            } else {
+                self.wanted.insert(id, size);
+            }
+        }
+        disk::make_private(&self.downloads)?;
+        self.collect()?;
+        disk::remove_tree(&self.downloads)?;
+        disk::make_private(&self.downloads)
+    }
+
+    fn fetch(&mut self) -> Result<()> {
+        let (mut lines, mut listed, mut alone) = (String::new(), Vec::new(), Vec::new());
+        for object in self
+            .args
+            .objects
+            .iter()
+            .filter(|o| self.wanted.contains_key(&o.id))
+        {
+            let words = s5cmd::copy(&self.args.bucket, &object.key, object.id, object.size);
+            if let Some(line) = s5cmd::line(&words) {
+                lines.push_str(&line);
+                listed.push(object.id);
+            } else {
+                alone.push((object.id, words));
+            }
+        }
+        if !listed.is_empty() {
+            let path = self.downloads.join("commands");
+            let commands = fs::write(&path, lines).and_then(|()| File::open(&path));
+            let commands = commands.at("write", &path)?;
+            disk::remove_file(&path)?;
+            self.invoke(vec!["run".into()], commands.into(), &listed)?;
+        }
+        alone
+            .into_iter()
+            .try_for_each(|(id, words)| self.invoke(words, Stdio::null(), &[id]))
+    }
+
+    /// Runs s5cmd once. It succeeds if each of `ids` is then staged, or has failed on its own.
+    fn invoke(&mut self, words: Vec<Vec<u8>>, input: Stdio, ids: &[u64]) -> Result<()> {
+        let mut command = Child::command(&self.args.s5cmd, &self.args.env)?;
+        command.args(s5cmd::FLAGS).args(&self.args.flags);
+        command.args(words.into_iter().map(OsString::from_vec));
+        command.current_dir(&self.downloads).stdin(input);
+        let mut child = Child::spawn(command)?;
+
+        let (mut trouble, mut moved) = (None, (0, Instant::now()));
+        let status = loop {
+            self.claim.check()?;
+            let (lines, status) = child.watch(LOOK_EVERY)?;
+            let bytes = self.collect()?;
+            self.call.progress(bytes.min(self.total), self.total);
+            for complaint in lines.iter().filter_map(|line| s5cmd::complaint(line)) {
+                trouble = self.hear(complaint)?.or(trouble);
+            }
+            if let Some(status) = status {
+                break status;
+            }
+            if bytes != moved.0 || !lines.is_empty() {
+                moved = (bytes, Instant::now());
+            } else if moved.1.elapsed() > STALL {
+                let message = format!("nothing has come from S3 for {STALL:?}; check the endpoint");
+                return Err(trouble.unwrap_or(Error::passing(message)));
+            }
+        };
+        match ids.iter().filter(|id| self.wanted.contains_key(id)).count() {
+            0 => Ok(()),
+            missing => Err(trouble.unwrap_or_else(|| {
+                let output = child.tail();
+                Error::passing(format!(
+                    "s5cmd ended ({status}) without {missing} objects: {output}"
+                ))
+            })),
+        }
+    }
+
+    /// Fails if s5cmd should be stopped. Returns an error that other objects may outlast.
+    fn hear(&mut self, complaint: Complaint) -> Result<Option<Error>> {
+        match complaint {
+            Complaint::Object { id, reason, denied } => {
+                if self.wanted.remove(&id).is_some() {
+                    self.denied += usize::from(denied);
+                    self.failed.insert(id, reason);
+                }
+                Ok(None)
+            }
+            Complaint::General(error) => {
+                self.errors_in_a_row += 1;
+                let hopeless = error.kind != Kind::Passing || self.errors_in_a_row >= OUTAGE;
+                if hopeless {
+                    Err(error)
+                } else {
+                    Ok(Some(error))
+                }
+            }
+        }
+    }
+
+    /// Takes in the finished downloads. Returns the bytes so far, with the unfinished ones.
+    fn collect(&mut self) -> Result<u64> {
+        let mut unfinished = 0;
+        for entry in fs::read_dir(&self.downloads).at("list", &self.downloads)? {
+            let entry = entry.at("list", &self.downloads)?;
+            let path = entry.path();
+            let Some(found) = disk::if_found(entry.metadata()).at("examine", &path)? else {
+                continue;
+            };
+            let Some(id) = entry.file_name().to_str().and_then(s5cmd::whole_id) else {
+                unfinished += found.len();
+                continue;
+            };
+            match self.wanted.remove(&id) {
+                Some(size) if size == found.len() => {
+                    fs::rename(&path, self.path(id)).at("rename", &path)?;
+                    self.done += size;
+                    self.errors_in_a_row = 0;
+                    continue;
+                }
+                Some(size) => {
+                    let reason = format!("its size is {}, but was {size} at the scan", found.len());
+                    self.failed.insert(id, reason);
+                }
+                None => {}
+            }
+            disk::remove_file(&path)?;
+        }
+        Ok(self.done + unfinished)
+    }
+}

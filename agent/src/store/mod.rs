@@ -1,0 +1,64 @@
+//! Stores: permanent, verified copies. docs/volume-format.md has their layout.
+
+mod identity;
+mod place;
+mod publish;
+mod receipt;
+mod supersede;
+mod unpack;
+
+use std::io;
+
+use rustix::fs::{Timespec, Timestamps, UTIME_OMIT};
+use rustix::io::Errno;
+
+pub use self::identity::Identity;
+pub use self::publish::publish;
+use crate::error::{Error, Result};
+use crate::volume::manifest::Revision;
+
+/// Everything in a store that is not a source's file lies in this directory.
+const OWN: &str = ".shotrelay";
+
+/// How one file fared: the error is the reason that it failed.
+type Outcome<T = ()> = Result<T, String>;
+
+/// Tells an error that costs only this file from one that would hit any, such as a full disk.
+fn for_one<T>(file: &Revision, attempt: io::Result<T>) -> Result<Outcome<T>> {
+    let error = match attempt {
+        Ok(value) => return Ok(Ok(value)),
+        Err(error) => match error.downcast::<Error>() {
+            // The call was cancelled or fenced in the middle of this file.
+            Ok(stop) => return Err(stop),
+            Err(error) => error,
+        },
+    };
+    match Errno::from_io_error(&error) {
+        Some(
+            Errno::NAMETOOLONG
+            | Errno::ILSEQ
+            | Errno::INVAL
+            | Errno::FBIG
+            | Errno::ACCESS
+            | Errno::PERM
+            | Errno::OPNOTSUPP
+            | Errno::EXIST
+            | Errno::ISDIR,
+        ) => Ok(Err(Error::io("put it into the store", &error).message)),
+        _ => Err(Error::io(
+            format!("put {:?} into the store", file.key),
+            &error,
+        )),
+    }
+}
+
+fn timestamps(file: &Revision) -> Timestamps {
+    let (tv_sec, tv_nsec) = file.mtime();
+    Timestamps {
+        last_access: Timespec {
+            tv_sec: 0,
+            tv_nsec: UTIME_OMIT,
+        },
+        last_modification: Timespec { tv_sec, tv_nsec },
+    }
+}

@@ -1,0 +1,280 @@
+//! Moves a volume's checked and synced files from out of sight to their paths in the store.
+//!
+//! It runs under the source's lock. Each step is a link or a rename that leaves a valid store,
+//! so after a kill the same volume can simply be placed again.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io;
+
+use rustix::fs::{Mode, OFlags, Stat, fchmod, futimens, renameat, syncfs};
+
+use super::supersede::{Check, Superseded, hash_at};
+use super::unpack::discard;
+use super::{Outcome, for_one, timestamps};
+use crate::beneath::Beneath;
+use crate::error::{Context, Result};
+use crate::key::Key;
+use crate::parallel;
+use crate::source::{kind_of, mtime_ns};
+use crate::volume::manifest::{FileKind, Manifest, Revision};
+use crate::volume::names::{self, Tree};
+
+pub struct Placing<'a> {
+    pub manifest: &'a Manifest,
+    pub tree: &'a Tree,
+    /// The top of the store.
+    pub store: &'a File,
+    /// `<store>/<source>`.
+    pub shown: &'a File,
+    /// Where `tree` was unpacked.
+    pub hidden: &'a File,
+    pub scratch: &'a File,
+    pub check: Check<'a>,
+}
+
+/// What became of a directory of the volume.
+#[derive(Clone, Copy)]
+enum Directory {
+    /// The store has it, so its files go in one by one.
+    Shared,
+    /// It went into the store whole, by one rename.
+    Moved,
+    Failed(rustix::io::Errno),
+}
+
+/// What is at a file's path in the store.
+#[derive(Clone, Copy, PartialEq)]
+enum Occupant {
+    Nothing,
+    Other,
+    /// The same bytes, with another mtime or mode.
+    SameContent,
+    Same,
+}
+
+impl Placing<'_> {
+    /// Places the files whose outcome is good so far, and notes in it those that fail now.
+    /// Returns the keys whose paths differ from them.
+    pub fn place(&self, late: &[bool], outcomes: &mut [Outcome]) -> Result<BTreeMap<Key, Key>> {
+        let files = &self.manifest.files;
+        let mut mover = Mover {
+            shown: Beneath::new(self.shown),
+            hidden: Beneath::new(self.hidden),
+            superseded: Superseded::new(self.store, self.scratch, self.manifest, self.check),
+            placing: self,
+            escaped: BTreeMap::new(),
+        };
+        // Late files leave the hidden tree first, since directories move with all they hold.
+        for index in (0..files.len()).filter(|&index| late[index]) {
+            if outcomes[index].is_ok() && files[index].kind != FileKind::Directory {
+                (self.check)()?;
+                outcomes[index] = for_one(&files[index], mover.set_aside(index))?;
+                discard(&mut mover.hidden, &self.tree.paths[index])
+                    .context(|| format!("set {:?} aside", files[index].key))?;
+            }
+        }
+
+        let directories = mover.move_directories()?;
+        let mut single = Vec::new();
+        for (index, (file, path)) in files.iter().zip(&self.tree.paths).enumerate() {
+            let is_directory = file.kind == FileKind::Directory;
+            match directories[if is_directory {
+                path
+            } else {
+                names::split(path).0
+            }] {
+                _ if outcomes[index].is_err() => {}
+                Directory::Failed(errno) => outcomes[index] = for_one(file, Err(errno.into()))?,
+                Directory::Shared if !is_directory && !late[index] => single.push(index),
+                _ if late[index] && !is_directory => {}
+                _ => mover.note(file, path),
+            }
+        }
+        mover.move_files(&single, outcomes)?;
+
+        // Last, because each rename into a directory changes its mtime.
+        for (index, (file, path)) in files.iter().zip(&self.tree.paths).enumerate() {
+            let wanted = file.kind == FileKind::Directory && !path.is_empty() && !late[index];
+            if wanted && outcomes[index].is_ok() {
+                outcomes[index] = for_one(file, mover.dress_directory(file, path))?;
+            }
+        }
+        Ok(mover.escaped)
+    }
+
+    /// The path of a file in the store, and what is there now.
+    fn survey(&self, shown: &mut Beneath, index: usize) -> io::Result<(Vec<u8>, Occupant)> {
+        let (file, mut path) = (&self.manifest.files[index], self.tree.paths[index].clone());
+        let mut found = shown.stat(&path)?;
+        if found.as_ref().is_some_and(is_directory) {
+            path = names::clash_path(&file.key);
+            found = shown.stat(&path)?;
+        }
+        let Some(found) = found else {
+            return Ok((path, Occupant::Nothing));
+        };
+        let alike = kind_of(&found) == Some(file.kind) && found.st_size as u64 == file.size;
+        // A copy that can't be read is replaced, like any other damaged one.
+        let hash = alike.then(|| hash_at(shown, &path, &found, self.check).ok().flatten());
+        let occupant = if hash.flatten() != Some(file.blake3) {
+            Occupant::Other
+        } else if (mtime_ns(&found), found.st_mode & 0o7777) == (file.mtime_ns, file.permissions())
+        {
+            Occupant::Same
+        } else {
+            Occupant::SameContent
+        };
+        (self.check)().map_err(io::Error::other)?;
+        Ok((path, occupant))
+    }
+}
+
+struct Mover<'a> {
+    placing: &'a Placing<'a>,
+    shown: Beneath<'a>,
+    hidden: Beneath<'a>,
+    superseded: Superseded<'a>,
+    escaped: BTreeMap<Key, Key>,
+}
+
+impl<'a> Mover<'a> {
+    fn note(&mut self, file: &Revision, path: &[u8]) {
+        let slash: &[u8] = if file.kind == FileKind::Directory && !path.is_empty() {
+            b"/"
+        } else {
+            b""
+        };
+        if file.key.strip_suffix(slash) != Some(path) {
+            self.escaped
+                .insert(file.key.clone(), Key([path, slash].concat()));
+        }
+    }
+
+    fn set_aside(&mut self, index: usize) -> io::Result<()> {
+        let (path, occupant) = self.placing.survey(&mut self.shown, index)?;
+        if matches!(occupant, Occupant::Nothing | Occupant::Other) {
+            self.superseded
+                .keep("late", &mut self.hidden, &self.placing.tree.paths[index])?;
+        }
+        self.note(&self.placing.manifest.files[index], &path);
+        Ok(())
+    }
+
+    fn move_directories(&mut self) -> Result<HashMap<&'a [u8], Directory>> {
+        let mut fates = HashMap::from([(&[][..], Directory::Shared)]);
+        for path in &self.placing.tree.directories {
+            let fate = match fates[names::split(path).0] {
+                Directory::Shared => {
+                    (self.placing.check)()?;
+                    self.move_directory(path).unwrap_or_else(|error| {
+                        let errno = rustix::io::Errno::from_io_error(&error);
+                        Directory::Failed(errno.unwrap_or(rustix::io::Errno::IO))
+                    })
+                }
+                inherited => inherited,
+            };
+            fates.insert(path, fate);
+        }
+        Ok(fates)
+    }
+
+    fn move_directory(&mut self, path: &[u8]) -> io::Result<Directory> {
+        let Some(key) = names::key(path) else {
+            // It holds the ends of long names, and a file that gives way may be put into it.
+            self.shown.make_directory(path)?;
+            return Ok(Directory::Shared);
+        };
+        let (found, clash) = (self.shown.stat(path)?, names::clash_path(&key));
+        let shared = found.as_ref().is_some_and(is_directory);
+        if found.is_some() && !shared {
+            if self.shown.stat(&clash)?.is_some() {
+                self.superseded.keep("replaced", &mut self.shown, &clash)?;
+                syncfs(self.placing.store)?;
+            }
+            rename(
+                &mut self.shown,
+                path,
+                &mut Beneath::new(self.placing.shown),
+                &clash,
+            )?;
+        }
+        if self.shown.stat(&clash)?.is_some() {
+            self.escaped.insert(key, Key(clash));
+        }
+        if shared {
+            return Ok(Directory::Shared);
+        }
+        rename(&mut self.hidden, path, &mut self.shown, path)?;
+        Ok(Directory::Moved)
+    }
+
+    fn move_files(&mut self, indexes: &[usize], outcomes: &mut [Outcome]) -> Result<()> {
+        let placing @ Placing { manifest, tree, .. } = self.placing;
+        let files = &manifest.files;
+        let surveys = parallel::map_runs(
+            indexes,
+            || Beneath::new(placing.shown),
+            |shown, &index| for_one(&files[index], placing.survey(shown, index)),
+        )?;
+
+        let mut moves = Vec::new();
+        for (&index, survey) in indexes.iter().zip(surveys) {
+            let kept = match &survey {
+                Ok((path, Occupant::Other)) => {
+                    (placing.check)()?;
+                    for_one(
+                        &files[index],
+                        self.superseded.keep("replaced", &mut self.shown, path),
+                    )?
+                }
+                _ => Ok(()),
+            };
+            match kept.and(survey) {
+                Ok((path, occupant)) => moves.push((index, path, occupant)),
+                Err(reason) => outcomes[index] = Err(reason),
+            }
+        }
+        // The old files' new names must be on the disk before their old names go.
+        if moves
+            .iter()
+            .any(|(_, _, occupant)| *occupant == Occupant::Other)
+        {
+            syncfs(placing.store).context(|| "sync the store")?;
+        }
+
+        for run in moves.chunks(256) {
+            (placing.check)()?;
+            for &(index, ref path, occupant) in run {
+                if occupant != Occupant::Same {
+                    let moved = rename(&mut self.hidden, &tree.paths[index], &mut self.shown, path);
+                    outcomes[index] = for_one(&files[index], moved)?;
+                }
+                if outcomes[index].is_ok() {
+                    self.note(&files[index], path);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn dress_directory(&mut self, file: &Revision, path: &[u8]) -> io::Result<()> {
+        let directory = self.shown.open(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
+        // The store's own setgid bit gives new files their group, and stays.
+        let inherited = rustix::fs::fstat(&directory)?.st_mode & 0o2000;
+        fchmod(
+            &directory,
+            Mode::from_raw_mode(file.permissions() | inherited),
+        )?;
+        Ok(futimens(&directory, &timestamps(file))?)
+    }
+}
+
+fn is_directory(stat: &Stat) -> bool {
+    kind_of(stat) == Some(FileKind::Directory)
+}
+
+fn rename(from: &mut Beneath, path: &[u8], to: &mut Beneath, new_path: &[u8]) -> io::Result<()> {
+    let ((parent, name), (new_parent, new_name)) = (from.parent(path)?, to.make_parent(new_path)?);
+    Ok(renameat(parent, name, new_parent, new_name)?)
+}

@@ -1,0 +1,142 @@
+//! Writes a volume's files into a directory, checking each against the manifest.
+
+use std::fs::File;
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use blake3::hazmat::ChainingValue;
+use rustix::fs::{AtFlags, Mode, OFlags, fchmod, futimens, symlinkat, unlinkat, utimensat};
+use rustix::io::Errno;
+
+use super::{Outcome, for_one, timestamps};
+use crate::beneath::Beneath;
+use crate::direct::{self, BLOCK, Buffer};
+use crate::error::{Context, Result};
+use crate::protocol::Call;
+use crate::spool::Claim;
+use crate::volume::image::Image;
+use crate::volume::manifest::{FileKind, Revision};
+use crate::volume::names::Tree;
+use crate::volume::pieces::{self, BATCH, Piece};
+use crate::{disk, parallel};
+
+/// Smaller files go through the page cache, where the kernel merges their writes.
+const DIRECT_FROM: u64 = 256 << 10;
+
+/// Builds `tree` in `into`, without the files that fail. Nothing is synced.
+pub fn unpack(
+    image: &Image,
+    tree: &Tree,
+    into: &File,
+    claim: &Claim,
+    call: &Call,
+) -> Result<Vec<Outcome>> {
+    let files = &image.manifest.files;
+    let placed: Vec<_> = files.iter().zip(&tree.paths).collect();
+    let batches = pieces::batches(files);
+    let (done, total) = (AtomicU64::new(0), files.iter().map(|file| file.size).sum());
+    direct::set(&image.file, true);
+
+    let start = || (Beneath::new(into), Buffer::new(BATCH));
+    let shares = parallel::map(&batches, start, |(into, buffer), batch| {
+        claim.check()?;
+        let count = direct::read_at(&image.file, &mut buffer[..batch.len], batch.offset);
+        let count = count.at("read", &claim.image())?;
+        buffer[count..batch.len].fill(0);
+        let shares = batch.pieces.iter().map(|piece| {
+            let (file, path) = placed[piece.file];
+            for_one(file, write(into, file, path, piece, buffer))
+        });
+        let shares = shares.collect::<Result<Vec<_>>>()?;
+        let bytes = batch.payload();
+        call.progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
+        Ok(shares)
+    })?;
+
+    let hashes = pieces::hashes(files, shares.into_iter().flatten());
+    let mut into = Beneath::new(into);
+    let judge = |((file, path), hash): ((&Revision, &Vec<u8>), Outcome<_>)| {
+        let outcome = match hash {
+            Ok(hash) if file.blake3 != hash => Err(format!(
+                "its BLAKE3 hash in the image is {hash}, but the manifest says {}",
+                file.blake3
+            )),
+            Ok(_) if pieces::is_split(file) => {
+                let opened = into.open(path, OFlags::WRONLY).map_err(io::Error::from);
+                for_one(file, opened.and_then(|opened| finish(&opened, file, true)))?
+            }
+            outcome => outcome.map(drop),
+        };
+        if outcome.is_err() && file.kind != FileKind::Directory {
+            discard(&mut into, path)
+                .context(|| format!("remove the bad copy of {:?}", file.key))?;
+        }
+        Ok(outcome)
+    };
+    placed.into_iter().zip(hashes).map(judge).collect()
+}
+
+fn write(
+    into: &mut Beneath,
+    file: &Revision,
+    path: &[u8],
+    piece: &Piece,
+    batch: &[u8],
+) -> io::Result<ChainingValue> {
+    let bytes = &batch[piece.bytes.clone()];
+    let share = pieces::share(piece.hasher().update(bytes), file);
+    match file.kind {
+        FileKind::Directory if path.is_empty() => {}
+        FileKind::Directory => into.make_directory(path)?,
+        FileKind::Symlink => {
+            let (parent, name) = into.make_parent(path)?;
+            symlinkat(bytes, parent, name)?;
+            utimensat(parent, name, &timestamps(file), AtFlags::SYMLINK_NOFOLLOW)?;
+        }
+        FileKind::File => {
+            into.make_parent(path)?;
+            // Where names differ only in case, two keys must not end up in one file.
+            let first = if pieces::is_split(file) {
+                OFlags::empty()
+            } else {
+                OFlags::EXCL
+            };
+            let opened = into.open(path, OFlags::WRONLY | OFlags::CREATE | first)?;
+            let direct = file.size >= DIRECT_FROM;
+            if direct {
+                if pieces::is_split(file) && piece.start == 0 {
+                    disk::allocate(&opened, direct::round_up(file.size))?;
+                }
+                direct::set(&opened, true);
+                let blocks = piece.bytes.start..piece.bytes.end.next_multiple_of(BLOCK);
+                direct::write_at(&opened, &batch[blocks], piece.start)?;
+            } else {
+                direct::write_at(&opened, bytes, 0)?;
+            }
+            if !pieces::is_split(file) {
+                finish(&opened, file, direct)?;
+            }
+        }
+    }
+    Ok(share)
+}
+
+/// `padded` says that the file was written in whole blocks.
+fn finish(opened: &File, file: &Revision, padded: bool) -> io::Result<()> {
+    if padded && !file.size.is_multiple_of(BLOCK as u64) {
+        opened.set_len(file.size)?;
+    }
+    fchmod(opened, Mode::from_raw_mode(file.permissions()))?;
+    Ok(futimens(opened, &timestamps(file))?)
+}
+
+/// Removes a file that must not reach the store, if it could be made at all.
+pub fn discard(from: &mut Beneath, path: &[u8]) -> io::Result<()> {
+    match from
+        .parent(path)
+        .and_then(|(parent, name)| unlinkat(parent, name, AtFlags::empty()))
+    {
+        Err(Errno::NOENT | Errno::NAMETOOLONG | Errno::ILSEQ | Errno::INVAL) => Ok(()),
+        outcome => Ok(outcome?),
+    }
+}

@@ -1,0 +1,72 @@
+import os
+
+import pytest
+
+from tests.agent.driver import Refused, eventually, write
+
+
+def keys(listing):
+    return sorted(row[0] for row in listing["files"])
+
+
+def test_files_symlinks_and_only_empty_directories_are_listed(site):
+    write(site.root, {"full/file": b"abc"})
+    (site.root / "full/file").chmod(0o4750)
+    (site.root / "full/empty").mkdir()
+    (site.root / "link").symlink_to("full")
+    os.mkfifo(site.root / "pipe")
+    listing = site.agent.listing(site.root)
+    rows = {row[0]: row[1:] for row in listing["files"]}
+    assert {key: row[:2] for key, row in rows.items()} == {
+        "full/file": ["file", 3],
+        "full/empty/": ["directory", 0],
+        "link": ["symlink", 4],
+    }
+    assert rows["full/file"][2:4] == [(site.root / "full/file").stat().st_mtime_ns, 0o750]
+    assert listing["skipped"] == [["pipe", "it is a FIFO"]]
+
+
+def test_a_name_that_is_not_text_comes_as_hex(site):
+    write(site.root, {"\udcff": b""})
+    assert keys(site.agent.listing(site.root)) == [{"hex": "ff"}]
+
+
+def test_the_token_moves_even_if_size_and_mtime_are_put_back(site):
+    write(site.root, {"a": b"one"})
+    [before] = site.scan()
+
+    def rewritten():
+        write(site.root, {"a": b"two"})
+        os.utime(site.root / "a", ns=(0, before["mtime_ns"]))
+        return site.scan()[0]["token"] != before["token"]
+
+    assert eventually(rewritten)
+
+
+def test_prefixes_select_top_level_names(site):
+    write(site.root, {"a/1": b"", "ab/2": b"", "b/3": b"", "top": b""})
+    assert keys(site.agent.listing(site.root, ["a", "top", "absent", "a"])) == ["a/1", "top"]
+    with pytest.raises(Refused, match="not a top-level name"):
+        site.agent.listing(site.root, [".."])
+
+
+def test_top_only_names_the_directories(site):
+    write(site.root, {"b/1": b"", "a/deep/2": b"", "top": b""})
+    (site.root / "link").symlink_to("a")
+    found = site.agent.call("list", root=site.root, prefixes=None, top_only=True)
+    assert found == {"directories": ["a", "b"]}
+
+
+@pytest.mark.parametrize("mode", [0o000, 0o400])
+def test_an_unreadable_directory_is_reported_and_the_rest_listed(site, plain_agent, mode):
+    write(site.root, {"locked/1": b"", "open/2": b""})
+    (site.root / "locked").chmod(mode)
+    listing = plain_agent.listing(site.root)
+    (site.root / "locked").chmod(0o700)
+    assert keys(listing) == ["open/2"]
+    assert [key for key, _ in listing["unreadable"]] == ["locked/"]
+
+
+def test_a_missing_root_is_a_permanent_error(site):
+    with pytest.raises(Refused, match=r"^permanent: .*does not exist"):
+        site.agent.listing(site.root / "absent")

@@ -1,0 +1,56 @@
+import contextlib
+import subprocess
+
+import pytest
+
+from tests.agent.driver import Refused
+
+
+def test_the_greeting_names_the_protocol_and_the_version(agent, agent_binary):
+    version = subprocess.check_output([agent_binary, "--version"], text=True).split()[1]
+    assert agent.greeting == {"protocol": 1, "version": version}
+
+
+@pytest.mark.parametrize(
+    ("op", "args", "words"),
+    [
+        ("levitate", {}, "no operation"),
+        ("list", {"root": "/", "deep": True}, "unknown field `deep`"),
+        ("list", {"root": "relative"}, "must be absolute"),
+        ("arrived", {"spool": "/", "volume": "../x"}, "letters, digits"),
+    ],
+)
+def test_a_bad_call_is_refused_and_the_agent_carries_on(agent, op, args, words):
+    with pytest.raises(Refused, match=f"^permanent: .*{words}"):
+        agent.call(op, **args)
+    assert agent.call("inspect", paths=[], programs=[]) == {"paths": [], "programs": {}}
+
+
+def test_a_cancelled_call_ends_while_others_are_served(site):
+    waiting = site.agent.start("run", argv=["sleep", "600"], spool=site.spool)
+    assert site.agent.call("arrived", spool=site.spool, volume="v") == {"bytes": 0}
+    site.agent.send({"cancel": waiting})
+    with pytest.raises(Refused, match=r"^cancelled"):
+        site.agent.finish(waiting)
+
+
+def test_closing_stdin_cancels_the_calls_and_ends_the_agent(site):
+    site.agent.start("run", argv=["sleep", "600"], spool=site.spool)
+    output, _ = site.agent.process.communicate()
+    assert b'"cancelled"' in output
+    assert site.agent.process.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("piece", "count", "words"),
+    [(b"hello\n", 1, b"not a line"), (b" " * 2**20, 257, b"limit of 256 MiB")],
+    ids=["garbage", "too long"],
+)
+def test_a_bad_line_ends_the_agent_with_the_reason(agent_binary, piece, count, words):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([agent_binary, "serve"], bufsize=0, **pipes) as process:
+        with contextlib.suppress(BrokenPipeError):
+            for _ in range(count):
+                process.stdin.write(piece)
+        assert words in process.stderr.read()
+    assert process.returncode == 1
