@@ -4,6 +4,7 @@ pub mod beneath;
 pub mod child;
 pub mod direct;
 pub mod disk;
+pub mod engine;
 pub mod error;
 pub mod key;
 pub mod lock;

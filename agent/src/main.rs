@@ -1,7 +1,8 @@
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use shotrelay_agent::protocol;
+use shotrelay_agent::{engine, protocol};
 
 /// Does shotrelay's file work on a transfer node.
 #[derive(Parser)]
@@ -18,12 +19,16 @@ enum Command {
     /// Kill this process group when stdin closes.
     #[command(hide = true)]
     Guard,
+    /// Be the native engine of a spool. `serve` starts this when it is needed.
+    #[command(hide = true)]
+    Engine { spool: PathBuf },
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Serve => protocol::serve(),
         Command::Guard => shotrelay_agent::child::guard(),
+        Command::Engine { spool } => engine::run(&spool),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -6,8 +6,7 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use super::Call;
 use crate::error::{Error, Result};
-use crate::spool;
-use crate::{site, source, store, volume};
+use crate::{engine, site, source, spool, store, volume};
 
 pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
     let request = Request { op, args, call };
@@ -23,6 +22,12 @@ pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
         "accept" => request.to(spool::tool::accept),
         "run" => request.to(spool::tool::run),
         "release" => request.to(spool::release),
+        "engine_open" => request.to(engine::open),
+        "engine_send" => request.to(engine::send),
+        "engine_receive" => request.to(engine::receive),
+        "engine_rate" => request.to(engine::rate),
+        "engine_stop" => request.to(engine::stop),
+        "disk_probe" => request.to(engine::disk_probe),
         _ => Err(Error::permanent(format!(
             "the agent has no operation {op:?}; use the agent that came with this shotrelay"
         ))),

@@ -1,0 +1,98 @@
+//! `disk_probe`: how fast a spool writes and reads an image.
+
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use crate::direct::{self, BLOCK, Buffer};
+use crate::disk;
+use crate::error::{Context, Result};
+use crate::protocol::Call;
+use crate::spool::{Claim, Slot};
+
+const STEP: usize = 4 << 20;
+/// As many requests as the engine keeps before the disk.
+const THREADS: u64 = 4;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Args {
+    slot: Slot,
+    size: u64,
+    #[serde(default)]
+    keep: bool,
+}
+
+#[derive(Serialize)]
+pub struct Speeds {
+    write_bps: u64,
+    read_bps: u64,
+}
+
+pub fn disk_probe(args: Args, call: &Call) -> Result<Speeds> {
+    let claim = args.slot.claim(call)?;
+    let speeds = measure(&claim, args.size);
+    if speeds.is_err() || !args.keep {
+        disk::remove_file(&claim.part())?;
+        disk::remove_file(&claim.image())?;
+    }
+    speeds
+}
+
+fn measure(claim: &Claim, size: u64) -> Result<Speeds> {
+    let bps = |began: Instant| (size as f64 * 8.0 / began.elapsed().as_secs_f64()) as u64;
+    let (part, image) = (claim.part(), claim.image());
+    disk::remove_file(&part)?;
+    let file = direct::create(&part).at("create", &part)?;
+
+    let began = Instant::now();
+    super::receive::reserve(&file, size).at("reserve space for", &part)?;
+    each_step(claim, size, |buffer, offset| {
+        // No two blocks are alike, so that storage which compresses or dedupes gains nothing.
+        for (block, place) in buffer.chunks_mut(BLOCK).zip(offset..) {
+            block[..8].copy_from_slice(&place.to_le_bytes());
+        }
+        direct::write_at(&file, buffer, offset).at("write", &part)
+    })?;
+    file.set_len(size).at("truncate", &part)?;
+    claim.finish()?;
+    let write_bps = bps(began);
+
+    let began = Instant::now();
+    each_step(claim, size, |buffer, offset| {
+        direct::read_at(&file, buffer, offset)
+            .map(drop)
+            .at("read", &image)
+    })?;
+    Ok(Speeds {
+        write_bps,
+        read_bps: bps(began),
+    })
+}
+
+fn each_step(
+    claim: &Claim,
+    size: u64,
+    work: impl Fn(&mut [u8], u64) -> Result<()> + Sync,
+) -> Result<()> {
+    let share = |thread: u64| {
+        let mut buffer = Buffer::new(STEP);
+        let mut noise = blake3::Hasher::new()
+            .update(&thread.to_le_bytes())
+            .finalize_xof();
+        noise.fill(&mut buffer);
+        for offset in (thread * STEP as u64..size).step_by(STEP * THREADS as usize) {
+            claim.check()?;
+            let len = direct::round_up((size - offset).min(STEP as u64));
+            work(&mut buffer[..len as usize], offset)?;
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..THREADS)
+            .map(|n| scope.spawn(move || share(n)))
+            .collect();
+        let mut outcomes = threads.into_iter().map(|thread| thread.join());
+        outcomes.try_for_each(|outcome| outcome.unwrap_or_else(|p| std::panic::resume_unwind(p)))
+    })
+}

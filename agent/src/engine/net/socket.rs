@@ -1,0 +1,130 @@
+//! What is particular to Linux: TCP's options and counters, and the process's own set-up.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::Interest;
+use tokio::net::TcpStream;
+
+/// A connection that hears nothing for this long is closed by the kernel, and then replaced.
+const DEAD_AFTER: Duration = Duration::from_secs(25);
+const KEEPALIVE_AFTER: Duration = Duration::from_secs(10);
+const KEEPALIVE_EVERY: Duration = Duration::from_secs(5);
+
+/// The kernel's view of one connection.
+#[derive(Clone, Copy, Default)]
+pub struct Counters {
+    pub min_rtt: Duration,
+    pub smoothed_rtt: Duration,
+    pub segments: u32,
+    pub retransmitted: u32,
+}
+
+pub fn tune(stream: &TcpStream) -> io::Result<()> {
+    let socket = SockRef::from(stream);
+    socket.set_tcp_nodelay(true)?;
+    let keepalive = TcpKeepalive::new().with_time(KEEPALIVE_AFTER);
+    socket.set_tcp_keepalive(&keepalive.with_interval(KEEPALIVE_EVERY))?;
+    socket.set_tcp_user_timeout(Some(DEAD_AFTER))
+}
+
+/// All zero where the kernel doesn't tell.
+pub fn counters(stream: &TcpStream) -> Counters {
+    // Places in `struct tcp_info`, in 32-bit words. C libraries declare only its oldest part.
+    const RTT: usize = 17;
+    const TOTAL_RETRANS: usize = 25;
+    const MIN_RTT: usize = 37;
+    const DATA_SEGS_OUT: usize = 39;
+    let mut info = [0u32; DATA_SEGS_OUT + 1];
+    let mut len = size_of_val(&info) as libc::socklen_t;
+    let (fd, place) = (stream.as_raw_fd(), info.as_mut_ptr().cast());
+    // SAFETY: the kernel writes at most `len` bytes at `place`.
+    unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, place, &mut len) };
+    let min_rtt = match info[MIN_RTT] {
+        0 | u32::MAX => info[RTT],
+        micros => micros,
+    };
+    Counters {
+        min_rtt: Duration::from_micros(min_rtt.into()),
+        smoothed_rtt: Duration::from_micros(info[RTT].into()),
+        segments: info[DATA_SEGS_OUT],
+        retransmitted: info[TOTAL_RETRANS],
+    }
+}
+
+/// Waits until TCP has put all that was written on the wire.
+///
+/// Data that waits in a socket can't be overtaken or given to another connection, and leaves
+/// later in a burst that the token bucket doesn't see.
+pub async fn drained(stream: &TcpStream) -> io::Result<()> {
+    let mut unsent: libc::c_int = 0;
+    // SAFETY: this request writes one int.
+    unsafe { libc::ioctl(stream.as_raw_fd(), libc::SIOCOUTQNSD as _, &mut unsent) };
+    if unsent == 0 {
+        return Ok(());
+    }
+    // The mark is only set while waiting, because it would also cut writes short.
+    let socket = SockRef::from(stream);
+    socket.set_tcp_notsent_lowat(1)?;
+    // Polling is also what asks the kernel for a wake-up.
+    let writable = || {
+        let mut fds = [PollFd::new(stream, PollFlags::OUT)];
+        match poll(&mut fds, Some(&Timespec::default()))? {
+            0 => Err(io::ErrorKind::WouldBlock.into()),
+            _ => Ok(()),
+        }
+    };
+    stream.async_io(Interest::WRITABLE, writable).await?;
+    socket.set_tcp_notsent_lowat(0)
+}
+
+/// Sends part of a file from the page cache, without copying it.
+pub async fn send_file(stream: &TcpStream, file: &File, offset: u64, len: usize) -> io::Result<()> {
+    let (mut at, end) = (offset, offset + len as u64);
+    while at < end {
+        let send = || {
+            let left = (end - at) as usize;
+            Ok(rustix::fs::sendfile(
+                stream.as_fd(),
+                file,
+                Some(&mut at),
+                left,
+            )?)
+        };
+        if stream.async_io(Interest::WRITABLE, send).await? == 0 {
+            return Err(io::Error::other("the image shrank while it was sent"));
+        }
+    }
+    Ok(())
+}
+
+/// Leaves the agent's session and process tree, and closes what it let us inherit.
+/// Call it before any thread is started.
+pub fn detach() -> io::Result<()> {
+    // SAFETY: the process has one thread, and nothing in it owns a descriptor above stderr.
+    let status = unsafe {
+        libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0);
+        libc::daemon(0, 1)
+    };
+    match status {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// The usual soft limit of 1,024 is less than one long link needs.
+pub fn raise_file_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let current = maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
+}
+
+pub fn file_limit() -> usize {
+    let limit = getrlimit(Resource::Nofile).current;
+    limit.map_or(usize::MAX, |limit| limit as usize)
+}

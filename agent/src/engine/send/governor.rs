@@ -1,0 +1,199 @@
+//! Backs a path off when its set rate is more than it, or the receiver's disk, can take.
+//!
+//! TCP alone would not: hundreds of connections together overflow any queue. The governor does no
+//! I/O, and is given one sample about every round trip.
+
+use super::bottleneck::Bottleneck;
+
+/// The share of retransmitted segments that counts as congestion on a clean path.
+const LOSS: f64 = 0.015;
+const MAX_TOLERANCE: f64 = 0.15;
+/// Bytes a second. Below this the pool is a few connections, which TCP governs well enough.
+const MIN_RATE: f64 = 1e6;
+const CUT: f64 = 0.95;
+/// Samples that still show what happened before a cut.
+const HOLD: u32 = 2;
+const GENTLE_RISES: u32 = 10;
+const FUTILE_CUTS: u32 = 3;
+
+#[derive(Clone, Copy, Default)]
+pub struct Sample {
+    /// Bytes a second that the receiver acknowledged.
+    pub delivered: f64,
+    /// The share of segments that were retransmissions.
+    pub loss: f64,
+    /// Round trips are far above the path's own, so a deep queue is filling.
+    pub queueing: bool,
+    pub receiver_disk_bound: bool,
+    /// The limit was what held the path back, most of the time.
+    pub limited: bool,
+}
+
+pub struct Governor {
+    limit: Option<(f64, Bottleneck)>,
+    delivered: [f64; 4],
+    hold: u32,
+    rises: u32,
+    tolerance: f64,
+    /// The loss before the present row of cuts, and their number.
+    cuts: Option<(f64, u32)>,
+}
+
+impl Default for Governor {
+    fn default() -> Self {
+        Self {
+            limit: None,
+            delivered: [0.0; 4],
+            hold: 0,
+            rises: 0,
+            tolerance: LOSS,
+            cuts: None,
+        }
+    }
+}
+
+impl Governor {
+    pub fn rate(&self, set: f64) -> f64 {
+        self.limit.map_or(set, |(limit, _)| limit.min(set))
+    }
+
+    /// Why the path is held below its set rate, if it is.
+    pub fn cause(&self) -> Option<Bottleneck> {
+        self.limit.map(|(_, cause)| cause)
+    }
+
+    pub fn is_congested(&self, sample: &Sample) -> bool {
+        sample.loss > self.tolerance || sample.queueing
+    }
+
+    pub fn review(&mut self, set: f64, sample: &Sample) {
+        self.delivered.rotate_right(1);
+        self.delivered[0] = sample.delivered;
+        let (rate, best) = (
+            self.rate(set),
+            self.delivered.into_iter().fold(0.0, f64::max),
+        );
+        if self.hold > 0 {
+            self.hold -= 1;
+        } else if self.is_congested(sample) {
+            if best > rate / 2.0 || rate <= MIN_RATE {
+                self.learn_tolerance(sample.loss);
+            }
+            self.cut((best.min(rate) * CUT).max(rate / 2.0), Bottleneck::Network);
+        } else if sample.receiver_disk_bound {
+            // A little above the disk's speed, so that the disk never waits.
+            self.cut(
+                (best * 1.1).clamp(rate / 2.0, rate),
+                Bottleneck::ReceiverDisk,
+            );
+        } else {
+            self.cuts = None;
+            if sample.loss < self.tolerance / 2.0 {
+                self.tolerance = (self.tolerance * 0.95).max(LOSS);
+            }
+            if sample.limited {
+                self.rise();
+            }
+        }
+        self.limit.take_if(|(limit, _)| *limit >= set);
+    }
+
+    fn cut(&mut self, to: f64, cause: Bottleneck) {
+        (self.limit, self.hold, self.rises) = (Some((to.max(MIN_RATE), cause)), HOLD, 0);
+    }
+
+    /// Slowly past the rate that was too much, and then ever faster, since the path has changed.
+    fn rise(&mut self) {
+        self.rises = self.rises.saturating_add(1);
+        let doublings = self.rises.saturating_sub(GENTLE_RISES).min(5);
+        if let Some((limit, _)) = &mut self.limit {
+            *limit *= 1.0 + 0.01 * f64::from(1 << doublings);
+        }
+    }
+
+    /// Loss that cuts don't lessen comes from a bad line, and yielding to it would never end.
+    fn learn_tolerance(&mut self, loss: f64) {
+        let (before, count) = self.cuts.get_or_insert((loss, 0));
+        *count += 1;
+        if *count > FUTILE_CUTS {
+            if loss > *before * 0.7 {
+                self.tolerance = (loss * 1.5).clamp(LOSS, MAX_TOLERANCE);
+            }
+            self.cuts = None;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SET: f64 = 1e9;
+
+    /// Mean goodput and loss over `rounds` on a path that drops what exceeds `capacity`, and
+    /// `noise` of the rest. The governor learns of each round one round late.
+    fn run(governor: &mut Governor, rounds: u32, capacity: f64, noise: f64) -> (f64, f64) {
+        let (mut sent, mut delivered, mut late) = (0.0, 0.0, Sample::default());
+        for _ in 0..rounds {
+            let rate = governor.rate(SET);
+            governor.review(SET, &late);
+            late = Sample {
+                delivered: rate.min(capacity),
+                loss: (1.0 - capacity / rate).max(0.0) + noise,
+                limited: true,
+                ..Sample::default()
+            };
+            (sent, delivered) = (sent + rate, delivered + late.delivered);
+        }
+        (delivered / f64::from(rounds), 1.0 - delivered / sent)
+    }
+
+    #[test]
+    fn a_path_with_room_is_left_at_its_set_rate() {
+        assert_eq!(
+            run(&mut Governor::default(), 100, 2.0 * SET, 0.005),
+            (SET, 0.0)
+        );
+    }
+
+    #[test]
+    fn a_narrow_path_is_filled_but_not_flooded() {
+        for capacity in [SET * 0.9, SET / 4.0, SET / 100.0] {
+            let mut governor = Governor::default();
+            run(&mut governor, 30, capacity, 0.0);
+            let (goodput, loss) = run(&mut governor, 300, capacity, 0.0);
+            assert!(
+                goodput > 0.95 * capacity && loss < 0.015,
+                "{goodput} {loss}"
+            );
+            assert_eq!(governor.cause(), Some(Bottleneck::Network));
+        }
+    }
+
+    #[test]
+    fn the_rate_returns_when_the_path_widens() {
+        let mut governor = Governor::default();
+        run(&mut governor, 100, SET / 10.0, 0.0);
+        run(&mut governor, 30, 2.0 * SET, 0.0);
+        assert_eq!((governor.rate(SET), governor.cause()), (SET, None));
+    }
+
+    #[test]
+    fn steady_random_loss_is_not_taken_for_congestion() {
+        let (goodput, _) = run(&mut Governor::default(), 300, 2.0 * SET, 0.04);
+        assert!(goodput > 0.95 * SET, "{goodput}");
+    }
+
+    #[test]
+    fn a_slow_disk_is_given_a_little_more_than_it_takes() {
+        let mut governor = Governor::default();
+        let sample = Sample {
+            delivered: SET / 10.0,
+            receiver_disk_bound: true,
+            ..Sample::default()
+        };
+        (0..20).for_each(|_| governor.review(SET, &sample));
+        assert_eq!(governor.rate(SET), sample.delivered * 1.1);
+        assert_eq!(governor.cause(), Some(Bottleneck::ReceiverDisk));
+    }
+}

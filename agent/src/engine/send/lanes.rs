@@ -1,0 +1,229 @@
+//! The sender's connections on one path: which is free, and what each has in flight.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use super::queue::Queue;
+use super::source::Chunk;
+use crate::engine::frame::{ConnectionId, Frame, Ticket};
+use crate::engine::net::socket::Counters;
+use crate::engine::net::{Connection, Outbound};
+
+/// A connection that has been stalled for this long is closed, and the dialler makes another.
+const CLOSE_AFTER: Duration = Duration::from_secs(8);
+
+struct Flight {
+    ticket: Ticket,
+    index: u32,
+    len: u32,
+    sent: Instant,
+}
+
+struct Lane {
+    connection: Connection,
+    flights: VecDeque<Flight>,
+    acknowledged: u64,
+    /// When it was last given a chunk while it had none, or last delivered one.
+    moved: Instant,
+    /// Its flights were put back in the queue, and it gets no more until they have all arrived.
+    stalled: bool,
+    /// TCP has sent all that it was given.
+    drained: bool,
+    /// It is closed as soon as its flights have arrived.
+    retiring: bool,
+    counters: Counters,
+}
+
+/// What the kernel counted over all connections since it was last asked.
+#[derive(Default)]
+pub struct Measured {
+    pub segments: u32,
+    pub retransmitted: u32,
+    /// Over the connections that sent something: the lowest round trip ever, and the median now.
+    pub rtts: Option<(Duration, Duration)>,
+}
+
+#[derive(Default)]
+pub struct Lanes {
+    lanes: BTreeMap<ConnectionId, Lane>,
+    /// Taking turns keeps every connection's window open.
+    free: VecDeque<ConnectionId>,
+    spoke_on: ConnectionId,
+    /// Bytes, without those of stalled connections.
+    in_flight: u64,
+}
+
+impl Lanes {
+    pub fn len(&self) -> usize {
+        self.lanes.len()
+    }
+
+    pub fn in_flight(&self) -> u64 {
+        self.in_flight
+    }
+
+    pub fn has_free(&self) -> bool {
+        !self.free.is_empty()
+    }
+
+    pub fn join(&mut self, now: Instant, connection: Connection, queue: &mut Queue) {
+        let id = connection.id;
+        self.leave(id, queue);
+        self.free.push_back(id);
+        let lane = Lane {
+            counters: connection.counters(),
+            connection,
+            flights: VecDeque::new(),
+            acknowledged: 0,
+            moved: now,
+            stalled: false,
+            drained: true,
+            retiring: false,
+        };
+        self.lanes.insert(id, lane);
+    }
+
+    pub fn leave(&mut self, id: ConnectionId, queue: &mut Queue) {
+        if let Some(mut lane) = self.lanes.remove(&id) {
+            self.free.retain(|&free| free != id);
+            self.in_flight -= lane.give_up(queue);
+        }
+    }
+
+    pub fn drained(&mut self, id: ConnectionId) {
+        if let Some(lane) = self.lanes.get_mut(&id) {
+            lane.drained = true;
+            if !lane.stalled && !lane.retiring {
+                self.free.push_back(id);
+            }
+        }
+    }
+
+    /// Gives the chunk to the connection that has been free for longest. There must be one.
+    pub fn send(&mut self, now: Instant, chunk: Chunk) {
+        let lane = self.free.pop_front().and_then(|id| self.lanes.get_mut(&id));
+        let lane = lane.expect("a free connection is one of the lanes");
+        if lane.flights.is_empty() {
+            lane.moved = now;
+        }
+        lane.drained = false;
+        lane.flights.push_back(Flight {
+            ticket: chunk.header.ticket,
+            index: chunk.header.index,
+            len: chunk.header.len,
+            sent: now,
+        });
+        self.in_flight += u64::from(chunk.header.len);
+        lane.connection.send(Outbound::Chunk(chunk));
+    }
+
+    /// Each frame goes on another connection, so that a dead one can't swallow the repeats too.
+    pub fn say(&mut self, frame: Frame) {
+        let after = self.spoke_on.saturating_add(1);
+        let turns = || self.lanes.range(after..).chain(self.lanes.range(..after));
+        let sound = turns().find(|(_, lane)| !lane.stalled && !lane.retiring);
+        if let Some((&id, lane)) = sound.or_else(|| turns().next()) {
+            lane.connection.say(frame);
+            self.spoke_on = id;
+        }
+    }
+
+    /// Connection `id` has brought `count` chunks in all. `arrived` is told each new one's length
+    /// and how long it took.
+    pub fn acknowledge(
+        &mut self,
+        now: Instant,
+        (id, count): (ConnectionId, u64),
+        queue: &mut Queue,
+        mut arrived: impl FnMut(u32, Duration),
+    ) {
+        let Some(lane) = self.lanes.get_mut(&id) else {
+            return;
+        };
+        while lane.acknowledged < count
+            && let Some(flight) = lane.flights.pop_front()
+        {
+            (lane.acknowledged, lane.moved) = (lane.acknowledged + 1, now);
+            if !lane.stalled {
+                self.in_flight -= u64::from(flight.len);
+            }
+            queue.acknowledge(now, flight.ticket, flight.index);
+            arrived(flight.len, now - flight.sent);
+        }
+        if lane.stalled && lane.flights.is_empty() {
+            lane.stalled = false;
+            if lane.drained && !lane.retiring {
+                self.free.push_back(id);
+            }
+        }
+    }
+
+    /// Gives the chunks of connections that have delivered nothing for `patience` to the others,
+    /// and closes those that stay stalled or have retired.
+    pub fn sweep(&mut self, now: Instant, patience: Duration, queue: &mut Queue) {
+        let mut changed = false;
+        self.lanes.retain(|_, lane| {
+            if lane.flights.is_empty() {
+                return !lane.retiring;
+            }
+            let silent = now - lane.moved;
+            if silent > patience && !lane.stalled {
+                self.in_flight -= lane.give_up(queue);
+                changed = true;
+            }
+            !lane.stalled || silent < patience + CLOSE_AFTER
+        });
+        if changed {
+            self.free
+                .retain(|id| self.lanes.get(id).is_some_and(|lane| !lane.stalled));
+        }
+    }
+
+    /// Retires free connections until no more than `size` stay.
+    pub fn shrink_to(&mut self, size: usize) {
+        let staying = self.lanes.values().filter(|lane| !lane.retiring).count();
+        for _ in size..staying {
+            if let Some(lane) = self.free.pop_back().and_then(|id| self.lanes.get_mut(&id)) {
+                lane.retiring = true;
+            }
+        }
+    }
+
+    pub fn measure(&mut self) -> Measured {
+        let (mut measured, mut lowest, mut present) = (Measured::default(), Duration::MAX, vec![]);
+        for lane in self.lanes.values_mut() {
+            let now = lane.connection.counters();
+            let before = std::mem::replace(&mut lane.counters, now);
+            if now.segments != before.segments {
+                let add = |sum: u32, now: u32, before| sum.saturating_add(now.wrapping_sub(before));
+                measured.segments = add(measured.segments, now.segments, before.segments);
+                measured.retransmitted = add(
+                    measured.retransmitted,
+                    now.retransmitted,
+                    before.retransmitted,
+                );
+                lowest = lowest.min(now.min_rtt);
+                present.push(now.smoothed_rtt);
+            }
+        }
+        present.sort_unstable();
+        measured.rtts = present
+            .get(present.len() / 2)
+            .map(|&median| (lowest, median));
+        measured
+    }
+}
+
+impl Lane {
+    /// Puts its flights back in the queue, once, and gives their bytes.
+    fn give_up(&mut self, queue: &mut Queue) -> u64 {
+        if std::mem::replace(&mut self.stalled, true) {
+            return 0;
+        }
+        let put_back = |flight: &Flight| {
+            queue.put_back(flight.ticket, flight.index);
+            u64::from(flight.len)
+        };
+        self.flights.iter().map(put_back).sum()
+    }
+}

@@ -1,0 +1,105 @@
+//! The sending end. `Sender` decides everything without I/O; `Sending` gives it a clock, a lock
+//! and threads to read with; `call` follows one transfer for its caller.
+
+mod bottleneck;
+mod call;
+mod governor;
+mod lanes;
+mod pacer;
+mod path;
+pub mod pool;
+mod queue;
+mod sender;
+#[cfg(test)]
+mod simulation;
+mod source;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+pub use self::call::call;
+pub use self::pacer::Pacer;
+use self::queue::Read;
+use self::sender::Sender;
+pub use self::source::{Chunk, Payload};
+use super::args::Link;
+use super::frame::{ConnectionId, Received, violation};
+use super::load;
+use super::net::Connection;
+
+pub struct Sending {
+    sender: Mutex<Sender>,
+    wake: Notify,
+}
+
+impl Sending {
+    pub fn new(link: &Link, pacer: Arc<Mutex<Pacer>>) -> Self {
+        let sender = Sender::new(Instant::now(), pacer, &link.path_rates(), link.encrypt);
+        Self {
+            sender: sender.into(),
+            wake: Notify::new(),
+        }
+    }
+
+    pub async fn drive(self: Arc<Self>) {
+        loop {
+            let pause = {
+                let mut sender = self.sender.lock();
+                let pause = sender.tick(Instant::now(), load::cpu_bound());
+                while let Some(read) = sender.next_read() {
+                    let this = self.clone();
+                    tokio::task::spawn_blocking(move || this.read(&read));
+                }
+                pause
+            };
+            let _ = tokio::time::timeout(pause, self.wake.notified()).await;
+        }
+    }
+
+    fn read(&self, read: &Read) {
+        let chunks = read.perform();
+        self.change(|sender, _| sender.queue.finish_read(read, chunks));
+    }
+
+    pub fn join(&self, connection: Connection) {
+        self.change(|sender, now| sender.join(now, connection));
+    }
+
+    pub fn leave(&self, path: usize, id: ConnectionId) {
+        self.change(|sender, _| sender.leave(path, id));
+    }
+
+    pub fn drained(&self, path: usize, id: ConnectionId) {
+        self.change(|sender, _| sender.paths[path].lanes.drained(id));
+    }
+
+    pub fn handle(&self, path: usize, received: Received) -> io::Result<()> {
+        match received {
+            Received::Frame(frame) => self.change(|sender, now| sender.handle(now, path, frame)),
+            Received::Chunk(..) => Err(violation("a chunk to the sender")),
+        }
+    }
+
+    pub fn pool(&self, path: usize) -> Option<usize> {
+        self.sender.lock().paths[path].pool()
+    }
+
+    pub fn close(&self) {
+        for path in &mut self.sender.lock().paths {
+            path.lanes = lanes::Lanes::default();
+        }
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut Sender, Instant) -> T) -> T {
+        let mut sender = self.sender.lock();
+        let outcome = change(&mut sender, Instant::now());
+        if !sender.is_pacing() {
+            self.wake.notify_one();
+        }
+        outcome
+    }
+}

@@ -1,0 +1,254 @@
+//! One path of a link, with its own rate, pool and governor. It does no I/O, and is told the time.
+
+use std::time::{Duration, Instant};
+
+use super::bottleneck::{Bottleneck, Tally};
+use super::governor::{Governor, Sample};
+use super::lanes::Lanes;
+use super::pacer::Pacer;
+use super::pool::{Pool, Supply};
+use super::queue::Queue;
+use super::source::Chunk;
+use crate::engine::chunk::CHUNK;
+use crate::engine::frame::{ConnectionId, Frame};
+use crate::engine::net::Connection;
+
+const MIN_REVIEW: Duration = Duration::from_millis(100);
+/// On a slow path a review waits this long for enough segments to judge loss by.
+const MAX_REVIEW: Duration = Duration::from_secs(2);
+const MIN_SEGMENTS: u32 = 400;
+/// Allows for reports being batched, and for either end being off the processor.
+const SLACK: Duration = Duration::from_millis(50);
+const MIN_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Why a path can't take a chunk now.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Block {
+    /// For this long, and below the set rate if there is a cause.
+    Rate(Duration, Option<Bottleneck>),
+    Connections,
+    /// Too much is unacknowledged.
+    Window,
+}
+
+/// What is known of the two ends.
+#[derive(Clone, Copy, Default)]
+pub struct Ends {
+    pub receiver_disk_bound: bool,
+    pub cpu_bound: bool,
+}
+
+/// What happened since the last review. Times are in seconds.
+#[derive(Default)]
+struct Period {
+    delivered: f64,
+    segments: u32,
+    retransmitted: u32,
+    limited: f64,
+    starved: f64,
+    disk_bound: f64,
+    cpu_bound: f64,
+}
+
+pub struct Path {
+    pub lanes: Lanes,
+    /// Bytes a second: the path's own rate, and the lower of that and the link's.
+    pub own_rate: f64,
+    set_rate: f64,
+    pub rtt: Option<Duration>,
+    /// From sending a chunk to hearing of it: the smoothed time, and the least.
+    delay: Duration,
+    least_delay: Option<Duration>,
+    pacer: Pacer,
+    governor: Governor,
+    pool: Pool,
+    period: Period,
+    reviewed: Instant,
+    measured: Instant,
+}
+
+impl Path {
+    pub fn new(now: Instant, own_rate: f64, link_rate: f64) -> Self {
+        let set_rate = own_rate.min(link_rate);
+        Self {
+            lanes: Lanes::default(),
+            own_rate,
+            set_rate,
+            rtt: None,
+            delay: Duration::ZERO,
+            least_delay: None,
+            pacer: Pacer::new(now, set_rate),
+            governor: Governor::default(),
+            pool: Pool::new(now),
+            period: Period::default(),
+            reviewed: now,
+            measured: now,
+        }
+    }
+
+    pub fn set_rate(&self) -> f64 {
+        self.set_rate
+    }
+
+    /// None until the round trip is known.
+    pub fn pool(&self) -> Option<usize> {
+        Some(self.pool.size()).filter(|&size| size > 0)
+    }
+
+    pub fn join(&mut self, now: Instant, connection: Connection, queue: &mut Queue) {
+        let rtt = connection.counters().min_rtt;
+        if self.lanes.len() == 0 {
+            // A new connection's first chunk takes several windows.
+            (self.rtt, self.delay, self.least_delay) = (Some(rtt), rtt * 3, None);
+            self.pool.restart(now);
+        }
+        self.rtt = self.rtt.min(Some(rtt));
+        self.lanes.join(now, connection, queue);
+    }
+
+    pub fn block(&mut self, now: Instant) -> Option<Block> {
+        if let Some(delay) = self.pacer.delay(now) {
+            Some(Block::Rate(delay, self.governor.cause()))
+        } else if self.lanes.in_flight() > self.window() {
+            Some(Block::Window)
+        } else {
+            (!self.lanes.has_free()).then_some(Block::Connections)
+        }
+    }
+
+    /// Bounds what piles up in the sockets of a receiver that can't keep up.
+    fn window(&self) -> u64 {
+        let rtt = self.rtt.max(self.least_delay).unwrap_or_default();
+        let on_the_wire = self.pacer.rate() * (rtt.mul_f64(1.25) + SLACK).as_secs_f64();
+        (on_the_wire as u64).saturating_add((self.lanes.len() * CHUNK) as u64)
+    }
+
+    pub fn send(&mut self, now: Instant, chunk: Chunk) {
+        if self.lanes.in_flight() == 0 {
+            self.pool.restart(now);
+        }
+        self.pacer.spend(chunk.header.len);
+        self.lanes.send(now, chunk);
+    }
+
+    /// Gives the bytes that were newly acknowledged.
+    pub fn acknowledge(
+        &mut self,
+        now: Instant,
+        count: (ConnectionId, u64),
+        queue: &mut Queue,
+    ) -> f64 {
+        let mut bytes = 0.0;
+        self.lanes.acknowledge(now, count, queue, |len, delay| {
+            bytes += f64::from(len);
+            self.delay = (self.delay * 63 + delay) / 64;
+            self.least_delay = Some(self.least_delay.map_or(delay, |least| least.min(delay)));
+        });
+        self.period.delivered += bytes;
+        bytes
+    }
+
+    /// Counts time in which a chunk was waiting for this path.
+    pub fn spend(&mut self, seconds: f64, block: Option<Block>, ends: Ends) {
+        match block {
+            Some(Block::Rate(..)) => self.period.limited += seconds,
+            Some(Block::Connections) => self.period.starved += seconds,
+            Some(Block::Window) | None => {}
+        }
+        self.period.disk_bound += seconds * f64::from(ends.receiver_disk_bound);
+        self.period.cpu_bound += seconds * f64::from(ends.cpu_bound);
+    }
+
+    /// The path's housekeeping, some twenty times a second.
+    pub fn watch(
+        &mut self,
+        now: Instant,
+        link_rate: f64,
+        ends: Ends,
+        queue: &mut Queue,
+        tally: &mut Tally,
+    ) {
+        self.set_rate = self.own_rate.min(link_rate);
+        if let Some(rtt) = self.rtt {
+            // While the receiver's disk holds everything up, a second copy would only queue too.
+            let patience = (self.delay * 2 + rtt / 2).max(MIN_PATIENCE);
+            let patience = patience * if ends.receiver_disk_bound { 10 } else { 1 };
+            self.lanes.sweep(now, patience, queue);
+            let due = now - self.measured >= rtt.max(MIN_REVIEW);
+            let supply = if due {
+                self.review(now, tally)
+            } else {
+                Supply::Unknown
+            };
+            self.resize(now, rtt, supply);
+        }
+        self.pacer.set_rate(now, self.governor.rate(self.set_rate));
+        self.pacer.allow_making_up(self.governor.cause().is_none());
+    }
+
+    /// Adds the kernel's counts to the totals, and tells whether a queue is filling.
+    pub fn measure(&mut self, tally: &mut Tally) -> bool {
+        let measured = self.lanes.measure();
+        self.period.segments = self.period.segments.saturating_add(measured.segments);
+        self.period.retransmitted = self
+            .period
+            .retransmitted
+            .saturating_add(measured.retransmitted);
+        tally.segments += f64::from(measured.segments);
+        tally.retransmitted += f64::from(measured.retransmitted);
+        measured.rtts.is_some_and(|(lowest, median)| {
+            // The kernel forgets its minimum after some minutes, so a longer route shows here.
+            if measured.segments >= MIN_SEGMENTS {
+                self.rtt = Some(lowest);
+            }
+            median > lowest.mul_f64(1.5) + SLACK
+        })
+    }
+
+    fn review(&mut self, now: Instant, tally: &mut Tally) -> Supply {
+        let queueing = self.measure(tally);
+        self.measured = now;
+        if self.period.segments < MIN_SEGMENTS && now - self.reviewed < MAX_REVIEW {
+            return Supply::Unknown;
+        }
+        let seconds = (now - std::mem::replace(&mut self.reviewed, now)).as_secs_f64();
+        let period = std::mem::take(&mut self.period);
+        if period.delivered == 0.0 {
+            // Idle or dead. Neither says what the path can carry.
+            return Supply::Unknown;
+        }
+        let sample = Sample {
+            delivered: period.delivered / seconds,
+            loss: f64::from(period.retransmitted) / f64::from(period.segments.max(MIN_SEGMENTS)),
+            queueing,
+            receiver_disk_bound: period.disk_bound > seconds * 0.75,
+            limited: period.limited > seconds / 2.0,
+        };
+        let excused = self.governor.is_congested(&sample)
+            || period.disk_bound + period.cpu_bound > seconds / 2.0;
+        self.governor.review(self.set_rate, &sample);
+        if period.starved == 0.0 {
+            Supply::Ample
+        } else if period.starved > seconds / 10.0 && !excused {
+            Supply::Short
+        } else {
+            Supply::Unknown
+        }
+    }
+
+    fn resize(&mut self, now: Instant, rtt: Duration, supply: Supply) {
+        let before = self.pool.size();
+        self.pool
+            .review(now, self.governor.rate(self.set_rate), rtt, supply);
+        if self.pool.size() != before {
+            self.announce_pool();
+        }
+        self.lanes.shrink_to(self.pool.size() * 5 / 4 + 2);
+    }
+
+    pub fn announce_pool(&mut self) {
+        if let Some(size) = self.pool() {
+            self.lanes.say(Frame::Pool { size: size as u32 });
+        }
+    }
+}
