@@ -1,0 +1,1 @@
+"""Benchmarks on emulated long links. docs/performance.md has the method and the figures."""
