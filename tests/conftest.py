@@ -1,4 +1,5 @@
 import os
+import shutil
 import uuid
 from types import SimpleNamespace
 
@@ -6,7 +7,11 @@ import pytest
 from hypothesis import settings
 
 from shotrelay import programs
+from shotrelay.cancel import Cancel
 from shotrelay.embedded import s3 as local_s3
+from shotrelay.embedded.postgres import Postgres
+from tests.support import sshd as ssh_server
+from tests.support.world import World
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -40,3 +45,36 @@ def s3(s3_server):
     bucket = f"test-{uuid.uuid4().hex[:12]}"
     s3_server.make_public_bucket(bucket)
     return SimpleNamespace(endpoint=s3_server.endpoint, client=s3_server.client, bucket=bucket)
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    with Postgres(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+@pytest.fixture
+def catalog_url(postgres):
+    name = f"test_{uuid.uuid4().hex}"
+    postgres.create_database(name)
+    return postgres.url(name)
+
+
+@pytest.fixture
+def world(tmp_path, catalog_url):
+    yield World(tmp_path, catalog_url)
+    # Some tests fill it with gigabytes, and an engine ends when its spool goes.
+    shutil.rmtree(tmp_path, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def sshd(tmp_path_factory):
+    with ssh_server.serve(tmp_path_factory.mktemp("sshd")) as server:
+        yield server
+
+
+@pytest.fixture
+def no_waits(monkeypatch):
+    """Retries follow each other at once."""
+    sleep = Cancel.sleep
+    monkeypatch.setattr(Cancel, "sleep", lambda self, seconds: sleep(self, min(seconds, 0.02)))

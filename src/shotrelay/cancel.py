@@ -1,6 +1,5 @@
 """Cancellation that reaches every thread of a piece of work."""
 
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -13,16 +12,14 @@ POLL_SECONDS = 0.2
 
 
 class Cancel:
-    """Once it or its parent is set, `check` raises."""
+    """Once it or its parent is set, `check` raises. It takes no lock, so a signal may set it."""
 
     def __init__(self, parent: "Cancel | None" = None) -> None:
         self._parent = parent
         self._error: ShotrelayError | None = None
-        self._set = threading.Event()
 
     def set(self, error: ShotrelayError | None = None) -> None:
         self._error = self._error or error or CancelledError("stopped on request")
-        self._set.set()
 
     def check(self) -> None:
         if self._parent:
@@ -33,7 +30,7 @@ class Cancel:
     def sleep(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
-            self._set.wait(min(left, POLL_SECONDS))
+            time.sleep(min(left, POLL_SECONDS))
             self.check()
 
 

@@ -1,7 +1,8 @@
 """Values as people read them."""
 
+import difflib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def printable(text: str | bytes) -> str:
@@ -45,3 +46,10 @@ def _scaled(value: float, units: Sequence[str]) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    choices = list(known)
+    if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
+        return f"did you mean {nearest[0]}?"
+    return f"choose one of {', '.join(choices)}" if choices else "none is configured yet"

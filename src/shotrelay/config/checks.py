@@ -1,6 +1,5 @@
 """What can't work, although each key is fine by itself."""
 
-import difflib
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -9,6 +8,7 @@ from pathlib import PurePosixPath
 
 from shotrelay.config.model import S3_SCHEME, Config, Link, Site, Source
 from shotrelay.layouts import LAYOUTS
+from shotrelay.text import suggestion
 
 PLACEHOLDER = re.compile(r"\{([a-z_]+)\}")
 PLACEHOLDERS = (
@@ -21,13 +21,6 @@ _SMALLEST_SPOOL = 2**20
 class Fault(Exception):
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}")
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    choices = list(known)
-    if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
-        return f"did you mean {nearest[0]}?"
-    return f"choose one of {', '.join(choices)}" if choices else "none is configured yet"
 
 
 def references(config: Config) -> None:

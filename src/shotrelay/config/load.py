@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 from shotrelay.config import checks
 from shotrelay.config.model import S3_SCHEME, Config, Link, LinkPath, Site, Source, Table
 from shotrelay.errors import UsageError
+from shotrelay.text import suggestion
 
 FILE_NAME = "shotrelay.toml"
 
@@ -59,9 +60,10 @@ def _explain(fault: ErrorDetails) -> str:
     match fault["type"]:
         case "extra_forbidden":
             tables: dict[str | int, type[Table]] = {"sources": Source, "sites": Site, "links": Link}
-            table = {1: Config, 5: LinkPath}.get(len(location)) or tables[location[0]]
+            by_depth: dict[int, type[Table]] = {1: Config, 5: LinkPath}
+            table = by_depth.get(len(location)) or tables[location[0]]
             known = [field.alias or name for name, field in table.model_fields.items()]
-            return f"{key}: unknown key; {checks.suggestion(str(location[-1]), known)}"
+            return f"{key}: unknown key; {suggestion(str(location[-1]), known)}"
         case "missing":
             return f"{key}: this key is required; add it"
         case "list_type" if location == ["links"]:

@@ -10,7 +10,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from shotrelay import routes
 from shotrelay.config.units import parse_campaigns, parse_rate, parse_size
+from shotrelay.errors import UsageError
 from shotrelay.layouts import LAYOUTS
+from shotrelay.text import suggestion
 
 S3_SCHEME = "s3://"
 
@@ -159,6 +161,16 @@ class Config(Table):
     sources: dict[Name, Source] = {}
     sites: dict[Name, Site] = {}
     links: list[Link] = []
+
+    def source(self, name: str) -> Source:
+        if name not in self.sources:
+            raise UsageError(f"there is no source {name}; {suggestion(name, self.sources)}")
+        return self.sources[name]
+
+    def site(self, name: str) -> Site:
+        if name not in self.sites:
+            raise UsageError(f"there is no site {name}; {suggestion(name, self.sites)}")
+        return self.sites[name]
 
     def link(self, sender: str, receiver: str) -> Link | None:
         pair = (sender, receiver)

@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 
 from shotrelay.config import Config
+from shotrelay.errors import ShotrelayError
 from shotrelay.logins import Connections
 from shotrelay.sites.local import LocalNode
 from shotrelay.sites.node import Node
@@ -30,7 +31,9 @@ class Sites:
             return node
 
     def _connect(self, name: str) -> Node:
-        site = self._config.sites[name]
+        site = self._config.sites.get(name)
+        if site is None:
+            raise ShotrelayError(f"the site {name} is no longer configured")
         if site.is_local:
             return LocalNode(name, site)
         # Imported late, because paramiko is slow to load and many tasks need none.
@@ -38,6 +41,9 @@ class Sites:
 
         login = self._connections.ssh(site.ssh_conn_id) if site.ssh_conn_id else None
         return RemoteNode(name, site, login)
+
+    def opened(self) -> list[Node]:
+        return [node for node in self._nodes.values() if node.agent.alive]
 
     def close(self) -> None:
         while self._nodes:

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import platform
 import shlex
-import socket
 import threading
 import time
 import uuid
@@ -125,7 +124,7 @@ class RemoteNode:
     def _ssh_errors(self) -> Iterator[None]:
         try:
             yield
-        except (paramiko.SSHException, OSError, EOFError, socket.timeout) as error:
+        except (TimeoutError, paramiko.SSHException, OSError, EOFError) as error:
             raise PassingError(f"{self.name}: the SSH connection broke: {error}") from None
 
 

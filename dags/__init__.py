@@ -1,0 +1,1 @@
+"""The folder that Airflow is pointed at."""

@@ -1,0 +1,22 @@
+"""One thin operator for each step. The work itself is in `shotrelay.steps`."""
+
+from shotrelay.operators.delivery import (
+    PackVolumeOperator,
+    PublishOperator,
+    ReleaseOperator,
+    S5cmdStageOperator,
+    TransferOperator,
+)
+from shotrelay.operators.planning import DeliverOperator, PlanOperator, ReportOperator, ScanOperator
+
+__all__ = [
+    "DeliverOperator",
+    "PackVolumeOperator",
+    "PlanOperator",
+    "PublishOperator",
+    "ReleaseOperator",
+    "ReportOperator",
+    "S5cmdStageOperator",
+    "ScanOperator",
+    "TransferOperator",
+]

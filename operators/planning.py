@@ -1,0 +1,97 @@
+"""The tasks of `<source>_sync`: scan >> plan >> deliver >> report."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from airflow.sdk import Context as TaskContext
+
+from shotrelay import text
+from shotrelay.catalog import outcomes, plans
+from shotrelay.errors import ShotrelayError
+from shotrelay.operators import runs
+from shotrelay.operators.base import StepOperator
+from shotrelay.operators.triggers import PlanTrigger
+from shotrelay.steps.context import Context, log
+from shotrelay.steps.deliver import is_finished
+from shotrelay.steps.plan import plan
+from shotrelay.steps.scan import scan
+
+_MOST_PROBLEMS_LOGGED = 100
+
+
+class SourceOperator(StepOperator):
+    """
+    :param source: the source's name in the configuration.
+    """
+
+    template_fields: Sequence[str] = ("source",)
+
+    def __init__(self, *, source: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.source = source
+
+
+class ScanOperator(SourceOperator):
+    """Lists the source into the catalog. Returns how many keys are new, revised and gone."""
+
+    def step(self, ctx: Context, task: TaskContext) -> dict[str, int]:
+        return asdict(scan(ctx, self.source))
+
+
+class PlanOperator(SourceOperator):
+    """Cuts what is missing into volumes. Returns the plan's id."""
+
+    def step(self, ctx: Context, task: TaskContext) -> int:
+        return plan(ctx, self.source)
+
+
+class OfPlanOperator(StepOperator):
+    """
+    :param plan: the plan's id, usually the output of a PlanOperator.
+    """
+
+    template_fields: Sequence[str] = ("plan",)
+
+    def __init__(self, *, plan: Any, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.plan = plan
+
+
+class DeliverOperator(OfPlanOperator):
+    """Starts the plan's deliveries and waits for them, deferred."""
+
+    def step(self, ctx: Context, task: TaskContext) -> None:
+        plan_id = int(self.plan)
+        runs.see_to_unattended(ctx)
+        if is_finished(ctx, plan_id):
+            return
+        runs.start_admitted(ctx)
+        with ctx.catalog.transaction() as db:
+            now = outcomes.standing(db, plans.get(db, plan_id))
+        log.info(
+            f"{now.volumes - now.volumes_left:,} of {text.count(now.volumes, 'volume')} done, "
+            f"{text.size(now.size_left)} to go"
+        )
+        self.defer(trigger=PlanTrigger(plan_id, self.config), method_name="resume")
+
+    def resume(self, context: TaskContext, event: Any = None) -> None:
+        self.execute(context)
+
+
+class ReportOperator(OfPlanOperator):
+    """Says what arrived, and fails unless all that was planned is verified."""
+
+    def step(self, ctx: Context, task: TaskContext) -> dict[str, int]:
+        with ctx.catalog.snapshot() as db:
+            outcome = outcomes.outcome(db, plans.get(db, int(self.plan)))
+        for line in outcome.summary():
+            log.info("%s", line)
+        for problem in outcome.problems[:_MOST_PROBLEMS_LOGGED]:
+            link = ""
+            if problem.volume and problem.site:
+                link = f" ({runs.run_url(problem.source, problem.volume, problem.site)})"
+            (log.error if problem.blocking else log.warning)("%s%s", problem, link)
+        if not outcome.ok:
+            raise ShotrelayError(f"{outcome.shortfall()}; `shotrelay status` lists all problems")
+        return {"files": outcome.files, "bytes": outcome.size, "volumes": outcome.volumes}

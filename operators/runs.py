@@ -1,0 +1,80 @@
+"""Each admitted replica is one run of `<source>_deliver`.
+
+The Task SDK's public ways to start a run or skip a task both end the task that asks, so this
+module, and no other, speaks to the task's supervisor directly.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import quote
+
+from airflow.sdk.configuration import conf
+from airflow.sdk.exceptions import AirflowRuntimeError
+from airflow.sdk.execution_time import comms, task_runner
+
+from shotrelay.catalog import admission
+from shotrelay.catalog.admission import Admitted
+from shotrelay.steps.context import Context, log
+from shotrelay.steps.release import release
+
+_UNATTENDED_SECONDS = 15
+
+
+def deliver_dag_id(source: str) -> str:
+    return f"{source}_deliver"
+
+
+def run_id(volume: str, site: str) -> str:
+    return f"{volume}_at_{site}"
+
+
+def run_url(source: str, volume: str, site: str) -> str:
+    base = conf.get("api", "base_url", fallback="").rstrip("/")
+    return f"{base}/dags/{deliver_dag_id(source)}/runs/{quote(run_id(volume, site))}"
+
+
+def start_admitted(ctx: Context) -> None:
+    """Every step calls this as it ends, so the next volume never waits for a poll."""
+    with ctx.catalog.transaction() as db:
+        admitted = admission.admit(db, ctx.config.sources)
+    for replica in admitted:
+        _start(replica)
+
+
+def see_to_unattended(ctx: Context) -> None:
+    """Start the runs that a dying task admitted, and give up where a run was stopped."""
+    with ctx.catalog.transaction() as db:
+        unattended = admission.unattended(db, ctx.config.sources, _UNATTENDED_SECONDS)
+    for replica in unattended:
+        if not _start(replica) and _has_ended(replica):
+            release(ctx, replica.id)
+
+
+def skip(task_ids: Sequence[str]) -> None:
+    if task_ids:
+        _ask(comms.SkipDownstreamTasks(tasks=list(task_ids)))
+
+
+def _start(replica: Admitted) -> bool:
+    """False if its run exists already."""
+    request = comms.TriggerDagRun(
+        dag_id=deliver_dag_id(replica.source),
+        run_id=run_id(replica.volume, replica.site),
+        conf={"replica": replica.id},
+    )
+    try:
+        if isinstance(_ask(request), comms.ErrorResponse):
+            return False
+        log.info("Started %s at %s", replica.volume, replica.site)
+    except AirflowRuntimeError as error:
+        log.warning("Couldn't start a run of %s, and will try again: %s", request.dag_id, error)
+    return True
+
+
+def _has_ended(replica: Admitted) -> bool:
+    run = (deliver_dag_id(replica.source), run_id(replica.volume, replica.site))
+    return task_runner.RuntimeTaskInstance.get_dagrun_state(*run) in ("success", "failed")
+
+
+def _ask(request: Any) -> Any:
+    return task_runner.SUPERVISOR_COMMS.send(request)

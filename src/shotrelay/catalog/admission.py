@@ -1,0 +1,196 @@
+"""`admit` decides what may start.
+
+A volume reserves spool space along its whole route before it is made. Once started it can
+therefore always finish, so full spools make work wait and can't deadlock it.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from shotrelay.catalog.database import lock, records
+from shotrelay.catalog.models import Plan, Replica, Site, State, Volume
+
+MAKING = 2
+"""Volumes that one site stages and packs at once."""
+SENDING = 3
+"""Transfers handed to one link's engine at once, so that the next is ready when one ends."""
+PUBLISHING = 3
+"""A site that has this many to publish gets no more until it catches up."""
+LEAD = 7
+"""Volumes that are started and have yet to cross a link."""
+
+
+@dataclass(frozen=True)
+class Admitted:
+    id: int
+    source: str
+    volume: str
+    site: str
+
+
+@dataclass
+class _Work:
+    id: int
+    source: str
+    volume: str
+    site: str
+    volume_id: int
+    upstream: str | None
+    state: State
+    priority: int
+    reserved: int
+    needs: int
+    spooled: bool
+    finished: bool
+
+
+def hold_still(db: sa.Connection) -> None:
+    """Keep `admit` out until the transaction ends."""
+    lock(db, "admit")
+
+
+def admit(
+    db: sa.Connection, sources: Collection[str], finishing: Collection[str] = ()
+) -> list[Admitted]:
+    """Admit what may start now, by priority and then by age. The caller must run it.
+
+    Of the `finishing` sources, only volumes that have already started go on.
+    """
+    hold_still(db)
+    board = _Board(
+        _load(db, Replica.reserved_bytes > 0),
+        dict(db.execute(sa.select(Site.name, Site.spool_bytes)).all()),
+    )
+    admitted = list(board.forward({*sources, *finishing}))
+    for route in _waiting_volumes(db, sources):
+        if board.start(route):
+            admitted.append(route[0])
+            for work in route:
+                reserve = sa.update(Replica).values(reserved_bytes=work.reserved)
+                db.execute(reserve.where(Replica.id == work.id))
+    if admitted:
+        now = sa.func.clock_timestamp()
+        db.execute(
+            sa.update(Replica)
+            .where(Replica.id.in_([work.id for work in admitted]))
+            .values(state=State.ADMITTED, in_spool=True, admitted_at=now, lease_until=now)
+        )
+    return [Admitted(work.id, work.source, work.volume, work.site) for work in admitted]
+
+
+class _Board:
+    """Everything that holds spool space. Less urgent work doesn't count against a limit."""
+
+    def __init__(self, started: list[_Work], spools: dict[str, int]) -> None:
+        self._started = started
+        self._spools = spools
+        self._full: set[str] = set()
+
+    def forward(self, sources: Collection[str]) -> Iterator[_Work]:
+        """The replicas whose upstream copy is ready and whose link has room."""
+        ready = {(work.volume_id, work.site) for work in self._started if work.spooled}
+        for work in self._started:
+            if (
+                work.state == State.PLANNED
+                and work.source in sources
+                and (work.volume_id, work.upstream) in ready
+                and self._has_turn(work, SENDING)
+            ):
+                work.state = State.ADMITTED
+                yield work
+
+    def start(self, route: list[_Work]) -> bool:
+        """Reserve a volume's route and admit its first replica, if there is room."""
+        first = route[0]
+        onward = [work for work in route if work.upstream == first.site]
+        if not self._has_turn(first, MAKING):
+            return False
+        if onward and all(self._alike(w, State.PLANNED, State.ADMITTED) >= LEAD for w in onward):
+            return False
+        # Space that an earlier volume waits for isn't given to a later, smaller one.
+        self._full |= {work.site for work in route if not self._fits(work)}
+        if any(work.site in self._full for work in route):
+            return False
+        for work in route:
+            work.reserved = work.needs
+        first.state = State.ADMITTED
+        self._started += route
+        return True
+
+    def _fits(self, work: _Work) -> bool:
+        used = sum(other.reserved for other in self._started if other.site == work.site)
+        # A spool that has shrunk since the plan was made must not stop it for ever.
+        return not used or used + work.needs <= self._spools[work.site]
+
+    def _has_turn(self, work: _Work, most: int) -> bool:
+        publishing = sum(other.state == State.SPOOLED for other in self._rivals(work))
+        return self._alike(work, State.ADMITTED) < most and publishing < PUBLISHING
+
+    def _alike(self, work: _Work, *states: State) -> int:
+        return sum(o.upstream == work.upstream and o.state in states for o in self._rivals(work))
+
+    def _rivals(self, work: _Work) -> Iterator[_Work]:
+        for other in self._started:
+            if other.site == work.site and other.priority >= work.priority and not other.finished:
+                yield other
+
+
+def _load(db: sa.Connection, *which: sa.ColumnElement[bool]) -> list[_Work]:
+    twice = sa.and_(Volume.staged, Replica.upstream.is_(None))
+    query = (
+        sa.select(
+            *(Replica.id, Volume.source, Volume.name, Replica.site, Volume.id, Replica.upstream),
+            *(Replica.state, Plan.priority, Replica.reserved_bytes),
+            Volume.image_size * sa.case((twice, 2), else_=1),
+            *(Replica.spooled_at.is_not(None), Replica.finished_at.is_not(None)),
+        )
+        .join_from(Replica, Volume)
+        .join(Plan)
+        .where(*which)
+        .order_by(Plan.priority.desc(), Volume.id, Replica.upstream.nulls_first())
+    )
+    return records(db, _Work, query)
+
+
+def _waiting_volumes(db: sa.Connection, sources: Collection[str]) -> list[list[_Work]]:
+    """The next few for each plan and route, so that a full route doesn't hide the others."""
+    waiting = (
+        Replica.upstream.is_(None),
+        Replica.finished_at.is_(None),
+        Replica.state == State.PLANNED,
+    )
+    turn = sa.func.row_number().over(
+        partition_by=(Volume.plan_id, Volume.sites), order_by=Volume.id
+    )
+    queue = (
+        sa.select(Replica.id, turn.label("turn"))
+        .join(Volume)
+        .where(*waiting, Volume.source.in_(list(sources)))
+        .subquery()
+    )
+    volumes = db.scalars(
+        sa.select(Replica.volume_id)
+        .where(*waiting, Replica.id.in_(sa.select(queue.c.id).where(queue.c.turn <= MAKING)))
+        # A planner that is taking these back has them locked.
+        .with_for_update(skip_locked=True)
+    ).all()
+    routes: dict[int, list[_Work]] = defaultdict(list)
+    for work in _load(db, Volume.id.in_(volumes), Replica.finished_at.is_(None)):
+        routes[work.volume_id].append(work)
+    return list(routes.values())
+
+
+def unattended(db: sa.Connection, sources: Collection[str], seconds: float) -> list[Admitted]:
+    """Admitted replicas whose lease nobody has held for that long."""
+    idle = sa.extract("epoch", sa.func.clock_timestamp() - Replica.lease_until)
+    found = _load(
+        db,
+        Replica.reserved_bytes > 0,
+        Replica.finished_at.is_(None),
+        Volume.source.in_(list(sources)),
+        idle >= seconds,
+    )
+    return [Admitted(work.id, work.source, work.volume, work.site) for work in found]

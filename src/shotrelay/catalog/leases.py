@@ -1,0 +1,50 @@
+"""One holder at a time works on a replica. The lease's number rises with each holder."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from shotrelay.catalog.models import Replica
+from shotrelay.errors import FencedError
+
+TERM = timedelta(seconds=10)
+
+
+@dataclass(frozen=True)
+class Lease:
+    replica_id: int
+    number: int
+
+
+def take(db: sa.Connection, replica_id: int, holder: str) -> Lease | None:
+    """None while somebody else's lease runs."""
+    now = sa.func.clock_timestamp()
+    number = db.scalar(
+        sa.update(Replica)
+        .where(Replica.id == replica_id)
+        .where(sa.or_(Replica.lease_until.is_(None), Replica.lease_until <= now))
+        .values(lease=Replica.lease + 1, lease_until=now + TERM)
+        # Whoever finished it keeps the credit.
+        .values(holder=sa.case((Replica.finished_at.is_(None), holder), else_=Replica.holder))
+        .returning(Replica.lease)
+    )
+    return None if number is None else Lease(replica_id, number)
+
+
+def renew(db: sa.Connection, lease: Lease) -> None:
+    update(db, lease, lease_until=sa.func.clock_timestamp() + TERM)
+
+
+def give_back(db: sa.Connection, lease: Lease) -> None:
+    db.execute(_while_held(lease).values(lease_until=sa.func.clock_timestamp()))
+
+
+def update(db: sa.Connection, lease: Lease, **values: object) -> None:
+    """Change the replica, unless the lease has been taken over."""
+    if not db.execute(_while_held(lease).values(values)).rowcount:
+        raise FencedError("the replica was cancelled, or another run has taken it over")
+
+
+def _while_held(lease: Lease) -> sa.Update:
+    return sa.update(Replica).where(Replica.id == lease.replica_id, Replica.lease == lease.number)

@@ -1,0 +1,109 @@
+"""How far a plan has got, and what came of it.
+
+A plan answers for its own volumes, and for those of the same work that were still on their way
+when it was made.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from shotrelay import text
+from shotrelay.catalog import models, problems
+from shotrelay.catalog.models import Replica, State, Volume
+from shotrelay.catalog.plans import Plan
+from shotrelay.catalog.problems import Problem
+
+
+@dataclass(frozen=True)
+class Standing:
+    volumes: int
+    volumes_left: int
+    size: int
+    size_left: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    source: str
+    files: int
+    size: int
+    volumes: int
+    sent: dict[tuple[str, str], int]
+    """Bytes, for each link."""
+    problems: list[Problem]
+    volumes_left: int
+
+    @property
+    def ok(self) -> bool:
+        return not self.volumes_left and not any(problem.blocking for problem in self.problems)
+
+    def summary(self) -> Iterator[str]:
+        if self.volumes:
+            files, volumes = text.count(self.files, "file"), text.count(self.volumes, "volume")
+            yield f"{self.source}: verified {files} ({text.size(self.size)}) in {volumes}"
+        else:
+            yield f"{self.source}: nothing {'new to deliver' if self.ok else 'was delivered'}"
+        for (sender, receiver), size in self.sent.items():
+            yield f"{sender}>{receiver}: sent {text.size(size)}"
+
+    def shortfall(self) -> str:
+        blocking = [problem for problem in self.problems if problem.blocking]
+        if not blocking:
+            return f"{text.count(self.volumes_left, 'volume')} still on the way"
+        return f"{text.count(len(blocking), 'problem')}, first: {blocking[0]}"
+
+
+def _replicas(plan: Plan, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
+    since = sa.or_(Replica.finished_at.is_(None), Replica.finished_at >= plan.created_at)
+    query = sa.select(*columns).join_from(Replica, Volume)
+    return query.where(Volume.plan_id.in_(plan.same_work()), since)
+
+
+def has_work_left(db: sa.Connection, plan: Plan) -> bool:
+    return bool(
+        db.scalar(_replicas(plan, Replica.id).where(Replica.finished_at.is_(None)).limit(1))
+    )
+
+
+def standing(db: sa.Connection, plan: Plan) -> Standing:
+    left = sa.func.bool_or(Replica.finished_at.is_(None)).label("left")
+    volumes = _replicas(plan, Volume.size, left).group_by(Volume.id).subquery().c
+    row = db.execute(
+        sa.select(
+            *(sa.func.count(), sa.func.count().filter(volumes.left)),
+            *(sa.func.sum(volumes.size), sa.func.sum(volumes.size).filter(volumes.left)),
+        )
+    ).one()
+    return Standing(*(int(value or 0) for value in row))
+
+
+def open_problems(db: sa.Connection, plan: Plan) -> list[Problem]:
+    table = models.Problem
+    relevant = sa.or_(table.plan_id.is_(None), table.plan_id.in_(plan.same_work()))
+    return problems.read(db, table.source == plan.source, relevant)
+
+
+def outcome(db: sa.Connection, plan: Plan, holder: str | None = None) -> Outcome:
+    """With a `holder`, only what that holder delivered is counted."""
+    mine = Replica.holder == holder if holder else sa.true()
+    most = (sa.func.max(Replica.verified_files), sa.func.max(Replica.verified_bytes))
+    arrived = _replicas(plan, *most).where(mine, Replica.state == State.VERIFIED)
+    files, size = arrived.group_by(Volume.id).subquery().c
+    totals = db.execute(sa.select(sa.func.sum(files), sa.func.sum(size), sa.func.count())).one()
+    links = (
+        _replicas(plan, Replica.upstream, Replica.site, sa.func.sum(Replica.sent_bytes))
+        .where(mine, Replica.upstream.is_not(None), Replica.spooled_at >= plan.created_at)
+        .group_by(Replica.upstream, Replica.site)
+    )
+    return Outcome(
+        plan.source,
+        files=int(totals[0] or 0),
+        size=int(totals[1] or 0),
+        volumes=totals[2],
+        sent={(sender, receiver): int(sent) for sender, receiver, sent in db.execute(links)},
+        problems=open_problems(db, plan),
+        volumes_left=standing(db, plan).volumes_left,
+    )

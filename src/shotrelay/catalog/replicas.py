@@ -1,0 +1,227 @@
+"""A replica's way from admitted to verified, failed or cancelled."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy.orm import aliased
+
+from shotrelay.catalog import admission, coverage, holdings, leases, problems
+from shotrelay.catalog.database import records
+from shotrelay.catalog.leases import Lease
+from shotrelay.catalog.models import (
+    EscapedPath,
+    Exception_,
+    Kind,
+    Member,
+    Plan,
+    Replica,
+    Revision,
+    State,
+    Step,
+    Volume,
+)
+from shotrelay.catalog.problems import Problem
+from shotrelay.errors import ShotrelayError
+from shotrelay.text import printable
+
+_NOW = sa.func.clock_timestamp()
+_UNFINISHED = Replica.finished_at.is_(None)
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A replica, with what the steps need to know of its volume."""
+
+    id: int
+    site: str
+    upstream: str | None
+    publishes: bool
+    state: State
+    reason: str | None
+    failed_step: Step | None
+    volume_id: int
+    volume: str
+    source: str
+    campaign: str
+    files: int
+    size: int
+    image_size: int
+    staged: bool
+    manifest_hash: str | None
+    plan_id: int
+    priority: int
+
+    @property
+    def steps_left(self) -> list[Step]:
+        steps = []
+        if self.state == State.ADMITTED and self.upstream:
+            steps = [Step.TRANSFER]
+        elif self.state == State.ADMITTED:
+            steps = [Step.STAGE, Step.PACK] if self.staged else [Step.PACK]
+        if self.publishes and self.state in (State.ADMITTED, State.SPOOLED):
+            steps.append(Step.PUBLISH)
+        return steps
+
+    def problem(
+        self, step: Step, reason: str, key: bytes | None = None, mendable: bool = False
+    ) -> Problem:
+        return Problem(
+            self.source, step, reason, self.site, key, self.volume, self.plan_id, mendable=mendable
+        )
+
+
+def get(db: sa.Connection, replica_id: int) -> Delivery:
+    query = (
+        sa.select(
+            *(Replica.id, Replica.site, Replica.upstream, Replica.publishes, Replica.state),
+            *(Replica.reason, Replica.failed_step, Volume.id, Volume.name, Volume.source),
+            *(Volume.campaign, Volume.files, Volume.size, Volume.image_size, Volume.staged),
+            *(Volume.manifest_hash, Plan.id, Plan.priority),
+        )
+        .join_from(Replica, Volume)
+        .join(Plan)
+        .where(Replica.id == replica_id)
+    )
+    if not (found := records(db, Delivery, query)):
+        raise ShotrelayError(f"the catalog has no replica {replica_id}: run the source's sync")
+    return found[0]
+
+
+def record_spooled(
+    db: sa.Connection, lease: Lease, delivery: Delivery, sent_bytes: int = 0
+) -> None:
+    leases.update(
+        db,
+        lease,
+        state=State.SPOOLED,
+        spooled_at=_NOW,
+        finished_at=None if delivery.publishes else _NOW,
+        sent_bytes=sent_bytes,
+        reason=None,
+        failed_step=None,
+    )
+
+
+def record_verified(
+    db: sa.Connection,
+    lease: Lease,
+    delivery: Delivery,
+    failed: Mapping[int, str],
+    escaped: Mapping[bytes, bytes],
+) -> None:
+    """All but the `failed` revisions were hashed at the site, and are durable in its store."""
+    keys = sa.select(Revision.id, Revision.key).where(
+        Revision.id == sa.any_(sa.literal(list(failed), sa.ARRAY(sa.BigInteger)))
+    )
+    for revision, key in db.execute(keys).all():
+        reason = printable(failed[revision])
+        db.execute(
+            insert(Exception_).values(replica_id=delivery.id, revision_id=revision, reason=reason)
+        )
+        problems.record(db, [delivery.problem(Step.PUBLISH, reason, key, mendable=True)])
+    if escaped:
+        new = insert(EscapedPath).values(source=delivery.source, site=delivery.site)
+        db.execute(
+            new.on_conflict_do_update("escaped_path_pk", set_={"path": new.excluded.path}),
+            [{"key": key, "path": path} for key, path in escaped.items()],
+        )
+    files, size = delivery.files, delivery.size
+    if failed:
+        files, size = db.execute(
+            holdings.copies(sa.func.count(), sa.func.coalesce(sa.func.sum(Revision.size), 0))
+            .join(Revision, Revision.id == Member.revision_id)
+            .where(Replica.id == delivery.id, Revision.kind != Kind.DIRECTORY)
+        ).one()
+    coverage.add(db, delivery.source, delivery.campaign, delivery.site, delivery.id)
+    leases.update(
+        db,
+        lease,
+        state=State.VERIFIED,
+        finished_at=_NOW,
+        verified_files=files,
+        verified_bytes=size,
+        reason=None,
+        failed_step=None,
+    )
+
+
+def record_fault(db: sa.Connection, lease: Lease, step: Step, reason: str) -> None:
+    """A try failed. This is the replica's reason if no later one succeeds."""
+    leases.update(db, lease, reason=printable(reason), failed_step=step)
+
+
+def fail(
+    db: sa.Connection, lease: Lease, delivery: Delivery, reason: str, *, damaged: bool = False
+) -> None:
+    """Give the replica up, with all that depends on it. The next plan tries again."""
+    admission.hold_still(db)
+    reason = printable(reason)
+    leases.update(db, lease, state=State.FAILED, reason=reason, finished_at=_NOW)
+    step = delivery.failed_step or delivery.steps_left[0]
+    problems.record(db, [delivery.problem(step, reason, mendable=damaged)])
+    if damaged:
+        leases.update(db, lease, spooled_at=None)
+    elif delivery.failed_step:
+        # The same fault awaits the rest, and each would first be fetched and packed in vain.
+        _end(db, State.FAILED, reason, *_next_in_line(delivery, step))
+    _end_what_is_cut_off(db)
+
+
+def _next_in_line(delivery: Delivery, step: Step) -> list[sa.ColumnElement[bool]]:
+    volumes = sa.select(Volume.id).where(Volume.plan_id == delivery.plan_id)
+    same = [Replica.site == delivery.site, Replica.volume_id.in_(volumes)]
+    same.append(Replica.state == State.PLANNED)
+    if step == Step.PUBLISH:
+        return [*same, ~awaited_downstream()]
+    return [*same, Replica.upstream.is_not_distinct_from(delivery.upstream)]
+
+
+def cancel_empty(db: sa.Connection, lease: Lease, delivery: Delivery) -> None:
+    admission.hold_still(db)
+    leases.renew(db, lease)
+    reason = "none of its files could be packed"
+    _end(db, State.CANCELLED, reason, Replica.volume_id == delivery.volume_id)
+
+
+def cancel_other_sources(db: sa.Connection, configured: Collection[str]) -> None:
+    others = Replica.volume_id.in_(sa.select(Volume.id).where(Volume.source.not_in(configured)))
+    _end(db, State.CANCELLED, "its source is no longer configured", others)
+
+
+def awaited_downstream() -> sa.Exists:
+    """Whether another replica has yet to be sent from this one."""
+    child = aliased(Replica)
+    return sa.exists().where(
+        child.volume_id == Replica.volume_id,
+        child.upstream == Replica.site,
+        child.finished_at.is_(None),
+        child.spooled_at.is_(None),
+    )
+
+
+def _end_what_is_cut_off(db: sa.Connection) -> None:
+    parent = aliased(Replica)
+    orphaned = sa.exists().where(
+        parent.volume_id == Replica.volume_id,
+        parent.site == Replica.upstream,
+        parent.finished_at.is_not(None),
+        parent.spooled_at.is_(None),
+    )
+    lost = "the volume didn't reach the site before this one"
+    while _end(db, State.FAILED, lost, orphaned, Replica.state == State.PLANNED):
+        pass
+    unwanted = "no site beyond this one waits for it"
+    while _end(db, State.CANCELLED, unwanted, ~Replica.publishes, ~awaited_downstream()):
+        pass
+
+
+def _end(db: sa.Connection, state: State, reason: str, *which: sa.ColumnElement[bool]) -> int:
+    """The new lease number stops whoever is at work on them."""
+    return db.execute(
+        sa.update(Replica)
+        .where(_UNFINISHED, *which)
+        .values(state=state, reason=reason, finished_at=_NOW, lease=Replica.lease + 1)
+        .values(reserved_bytes=sa.case((Replica.in_spool, Replica.reserved_bytes), else_=0))
+    ).rowcount

@@ -1,0 +1,114 @@
+"""Where a file is, and why it isn't elsewhere."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import compress
+from typing import Any
+
+import sqlalchemy as sa
+
+from shotrelay.catalog import holdings, models, problems, rules
+from shotrelay.catalog.models import EscapedPath, Kind, Member, Replica, Revision, State, Volume
+
+
+@dataclass(frozen=True)
+class Copy:
+    site: str
+    path: bytes
+    """Below `<store>/<source>/`."""
+    volume: str
+    verified_at: datetime
+
+
+@dataclass
+class Whereabouts:
+    key: bytes
+    size: int
+    campaign: str
+    shot: int | None
+    gone: bool
+    wanted_at: list[str]
+    blake3: str | None = None
+    copies: dict[str, Copy] = field(default_factory=dict)
+    absent: dict[str, str] = field(default_factory=dict)
+    """For each other site, why it isn't verified there."""
+
+
+def find(
+    db: sa.Connection, source: str, sites: list[str], *, shot: int | None, key: bytes | None
+) -> list[Whereabouts]:
+    chosen = (
+        Revision.source == source,
+        Revision.current,
+        Revision.key == key if key is not None else Revision.shot == shot,
+    )
+    standing = rules.of_source(db, source)
+    rows = db.execute(
+        sa.select(Revision.id, Revision.key, Revision.size, Revision.campaign, Revision.shot)
+        .add_columns(Revision.gone_at.is_not(None), *(rules.wanted(standing, s) for s in sites))
+        .where(*chosen, Revision.kind != Kind.DIRECTORY if key is None else sa.true())
+        .order_by(Revision.key)
+    )
+    files = {}
+    for revision, its_key, size, campaign, its_shot, gone, *wants in rows:
+        wanted_at = list(compress(sites, wants))
+        files[revision] = Whereabouts(its_key, size, campaign, its_shot, gone, wanted_at)
+    for row in db.execute(_copies(source).where(*chosen)):
+        if file := files.get(row.revision_id):
+            _note(file, row)
+    _explain(db, source, sites, list(files.values()))
+    return list(files.values())
+
+
+def _copies(source: str) -> sa.Select[*tuple[Any, ...]]:
+    escaped = sa.and_(
+        EscapedPath.source == source,
+        EscapedPath.key == Revision.key,
+        EscapedPath.site == Replica.site,
+    )
+    return (
+        holdings.copies(
+            *(Member.revision_id, Member.blake3, Volume.name, EscapedPath.path),
+            *(Replica.site, Replica.state, Replica.reason, Replica.finished_at),
+        )
+        .join(Revision, Revision.id == Member.revision_id)
+        .outerjoin(EscapedPath, escaped)
+        .where(Replica.publishes)
+        .order_by(Replica.id)
+    )
+
+
+def _note(file: Whereabouts, row: sa.Row[*tuple[Any, ...]]) -> None:
+    if row.blake3 and (row.state == State.VERIFIED or not file.copies):
+        file.blake3 = row.blake3.hex()
+    if row.state == State.VERIFIED:
+        file.copies[row.site] = Copy(row.site, row.path or file.key, row.name, row.finished_at)
+    elif row.finished_at:
+        file.absent[row.site] = f"volume {row.name} {row.state}: {row.reason}"
+    else:
+        file.absent[row.site] = f"on its way in volume {row.name} ({row.state})"
+
+
+def _explain(db: sa.Connection, source: str, sites: list[str], files: list[Whereabouts]) -> None:
+    table = models.Problem
+    keys = sa.any_(sa.literal([file.key for file in files], sa.ARRAY(sa.LargeBinary)))
+    general = sa.and_(table.key.is_(None), table.volume.is_(None))
+    reasons: dict[bytes | None, dict[str | None, str]] = defaultdict(dict)
+    for problem in problems.read(db, table.source == source, sa.or_(general, table.key == keys)):
+        reasons[problem.key][problem.site] = problem.reason
+    for file in files:
+        replicas, file.absent = file.absent, {}
+        own = reasons[file.key]
+        for site in (site for site in sites if site not in file.copies):
+            if file.gone:
+                file.absent[site] = "gone from the source"
+            elif site not in file.wanted_at:
+                file.absent[site] = "no rule asks for it there"
+            else:
+                file.absent[site] = (
+                    own.get(site)
+                    or replicas.get(site)
+                    or next(iter(own.values()), None)
+                    or reasons[None].get(site, "not planned yet: the next sync will")
+                )

@@ -1,0 +1,39 @@
+"""`shotrelay doctor`."""
+
+from dataclasses import asdict
+
+from shotrelay import text
+from shotrelay.cli import output
+from shotrelay.config import Config
+from shotrelay.steps import checkup
+
+_STYLES = {"ok": "green", "skipped": "yellow", "failed": "bold red"}
+
+
+def doctor(config: Config, as_json: bool) -> bool:
+    findings = []
+    for finding in checkup.examine(config):
+        findings.append(finding)
+        if not as_json:
+            line = f"{finding.status:<8}{finding.subject}: {finding.detail}"
+            output.show(line, _STYLES[finding.status] if finding.status != "ok" else None)
+    ports = checkup.ports(config)
+    failed = sum(finding.status == "failed" for finding in findings)
+    if as_json:
+        output.show_json(
+            {
+                "ok": not failed,
+                "checks": [asdict(finding) for finding in findings],
+                "ports": [
+                    {"site": p.site, "port": p.port, "from": p.dialler, "use": p.use} for p in ports
+                ],
+            }
+        )
+        return not failed
+    output.show()
+    output.show("Firewalls must let in:" if ports else "No firewall needs a port opened.")
+    for port in ports:
+        number = f"TCP {port.port}" if port.port else "any port"
+        output.show(f"  at {port.site}, {number} from {port.dialler}: {port.use}")
+    output.show(f"{text.count(failed, 'fault')} to mend." if failed else "No faults.", "bold")
+    return not failed

@@ -1,0 +1,58 @@
+"""`shotrelay locate`."""
+
+from shotrelay import text
+from shotrelay.catalog import registry, whereabouts
+from shotrelay.catalog.whereabouts import Copy, Whereabouts
+from shotrelay.cli import output
+from shotrelay.config import Config
+from shotrelay.steps.context import open_catalog
+
+
+def locate(config: Config, source: str, shot: int | None, key: str | None, as_json: bool) -> bool:
+    url = config.source(source).url
+    wanted = None if key is None else text.encode(key.removeprefix(f"{url}/"))
+    stores = {name: site.store for name, site in config.sites.items() if site.store}
+    with open_catalog(config) as catalog:
+        with catalog.transaction() as db:
+            registry.register(db, config)
+        with catalog.snapshot() as db:
+            files = whereabouts.find(db, source, list(stores), shot=shot, key=wanted)
+
+    def path(copy: Copy) -> str:
+        return f"{stores.get(copy.site, '<store>')}/{source}/{text.decode(copy.path)}"
+
+    if as_json:
+        output.show_json(
+            {"files": [_json(f, {s: path(c) for s, c in f.copies.items()}) for f in files]}
+        )
+    for file in () if as_json else files:
+        gone = ", gone from the source" if file.gone else ""
+        output.show(f"{text.decode(file.key)} ({text.size(file.size)}{gone})", style="bold")
+        if file.blake3:
+            output.show(f"  BLAKE3 {file.blake3}")
+        for site, copy in file.copies.items():
+            since = f"{copy.verified_at.astimezone():%Y-%m-%d %H:%M}"
+            output.show(f"  {site}: verified {since}, {path(copy)}")
+        for site, why in file.absent.items():
+            output.show(f"  {site}: not there: {why}")
+    if not files:
+        what = f"shot {shot}" if key is None else f"key {key}"
+        output.say(
+            f"The catalog has no {what} in {source}. It knows what the last scan listed, "
+            "and a scan lists only the campaigns that are wanted somewhere."
+        )
+    return bool(files) and all(f.copies and f.copies.keys() >= set(f.wanted_at) for f in files)
+
+
+def _json(file: Whereabouts, paths: dict[str, str]) -> dict[str, object]:
+    return {
+        "key": text.decode(file.key),
+        "size": file.size,
+        "blake3": file.blake3,
+        "sites": sorted(file.copies),
+        "paths": paths,
+        "absent": file.absent,
+        "campaign": file.campaign or None,
+        "shot": file.shot,
+        "gone": file.gone,
+    }

@@ -1,0 +1,158 @@
+"""The commands and their flags. Each imports its own module when it runs, to start quickly."""
+
+import signal
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shotrelay import config
+from shotrelay.cli import output
+from shotrelay.errors import ShotrelayError, UsageError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
+AnySource = Annotated[str | None, typer.Argument(help="Left out: every source.")]
+Source = Annotated[str, typer.Argument(help="The source's name in the configuration.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"shotrelay {version('shotrelay')}")
+        raise typer.Exit
+
+
+@app.callback()
+def common(
+    cli: typer.Context,
+    path: Annotated[
+        Path | None,
+        typer.Option("--config", help="Left out: $SHOTRELAY_CONFIG, or ./shotrelay.toml."),
+    ] = None,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Keep verified copies of fusion experiment archives at distant sites.
+
+    Exit status 0: all is done and verified. 1: something is not. 2: bad usage or configuration.
+    """
+    cli.obj = config.find(path)
+
+
+@app.command()
+def init(cli: typer.Context) -> None:
+    """Write a commented configuration for LHD's public bucket and a local store."""
+    from shotrelay.cli.init import init
+
+    init(cli.obj)
+
+
+@app.command()
+def doctor(cli: typer.Context, json: Json = False) -> None:
+    """Check every tool, site, source and link, and list the ports to open."""
+    from shotrelay.cli.doctor import doctor
+
+    _exit(doctor(config.load(cli.obj), json))
+
+
+@app.command()
+def up(
+    cli: typer.Context,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="The UI's. Left out: 8080, if it is free.")
+    ] = None,
+) -> None:
+    """Run Airflow on the configuration until Ctrl-C."""
+    from shotrelay.cli.serve import up
+
+    up(cli.obj, port)
+
+
+@app.command()
+def demo(
+    exit: Annotated[bool, typer.Option("--exit", help="Stop when the sync is checked.")] = False,
+) -> None:
+    """Replicate a synthetic archive through Airflow, all on this machine."""
+    from shotrelay.cli.serve import demo
+
+    demo(stay=sys.stdin.isatty() and sys.stdout.isatty() and not exit)
+
+
+@app.command()
+def sync(cli: typer.Context, source: AnySource = None, json: Json = False) -> None:
+    """Scan and deliver now, in the foreground."""
+    from shotrelay.cli.sync import sync
+
+    _exit(sync(config.load(cli.obj), source, json))
+
+
+@app.command()
+def status(cli: typer.Context, source: AnySource = None, json: Json = False) -> None:
+    """Show coverage and problems, as of the last scan."""
+    from shotrelay.cli.status import status
+
+    _exit(status(config.load(cli.obj), source, json))
+
+
+@app.command()
+def locate(
+    cli: typer.Context,
+    source: Source,
+    shot: Annotated[int | None, typer.Option(min=0, max=2**62, help="A shot's number.")] = None,
+    key: Annotated[str | None, typer.Option(help="A key, below the source's url.")] = None,
+    json: Json = False,
+) -> None:
+    """Show where a shot or a file is verified, and why not elsewhere."""
+    from shotrelay.cli.locate import locate
+
+    if (shot is None) == (key is None):
+        raise UsageError("give either --shot or --key")
+    _exit(locate(config.load(cli.obj), source, shot, key, json))
+
+
+@app.command()
+def probe(
+    cli: typer.Context,
+    sender: Annotated[str, typer.Argument(metavar="FROM")],
+    receiver: Annotated[str, typer.Argument(metavar="TO")],
+    size: Annotated[str, typer.Option(help="Of each test volume.")] = "2GB",
+    count: Annotated[int, typer.Option(min=1, max=200, help="Volumes, back to back.")] = 1,
+    rate: Annotated[str | None, typer.Option(help="Left out: the link's.")] = None,
+    disk: Annotated[bool, typer.Option("--disk", help="Spool to spool, not in memory.")] = False,
+    json: Json = False,
+) -> None:
+    """Send test volumes over a link, and measure it."""
+    from shotrelay.cli.probe import probe
+
+    probe(config.load(cli.obj), sender, receiver, size, count, rate, disk, json)
+
+
+def _exit(ok: bool) -> None:
+    raise typer.Exit(0 if ok else 1)
+
+
+def main() -> None:
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        # nohup's wish is kept.
+        if signal.getsignal(stop) != signal.SIG_IGN:
+            signal.signal(stop, signal.default_int_handler)
+    run(sys.argv[1:])
+
+
+def run(argv: list[str]) -> None:
+    """Always ends with SystemExit."""
+    output.show_log()
+    try:
+        app(argv, prog_name="shotrelay")
+    except ShotrelayError as error:
+        output.say(f"shotrelay: {error}", style="red")
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,199 @@
+"""Airflow on one machine: its four services on loopback, with the embedded PostgreSQL."""
+
+import base64
+import fcntl
+import json
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from shotrelay.config import load
+from shotrelay.embedded.postgres import Postgres
+from shotrelay.embedded.process import LOOPBACK, Service, free_port, stop_all
+from shotrelay.errors import ShotrelayError
+
+USER = "admin"
+DEFAULT_PORT = 8080
+# The log servers would listen on every interface, and the logs are on this disk anyway.
+_SERVICES = {
+    "api-server": (),
+    "dag-processor": (),
+    "scheduler": ("--skip-serve-logs",),
+    "triggerer": ("--skip-serve-logs",),
+}
+_TUNING = {
+    "CORE__PARALLELISM": "16",
+    "SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": "0.5",
+    "SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT": "60",
+    "SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL": "30",
+    "DAG_PROCESSOR__PARSING_PROCESSES": "1",
+    # A fault in the configuration shows as its one line.
+    "CORE__DAGBAG_IMPORT_ERROR_TRACEBACKS": "False",
+    "API__INSTANCE_NAME": "shotrelay",
+}
+
+
+def hostname() -> str:
+    return "localhost"
+
+
+@dataclass
+class Airflow:
+    url: str
+    password: str
+    home: Path
+    env: dict[str, str]
+    services: dict[str, Service]
+    _postgres: Postgres
+    _token: str | None = None
+
+    def start(self, name: str) -> None:
+        argv = [sys.executable, "-m", "airflow", name, *_SERVICES[name]]
+        self.services[name] = Service(
+            f"Airflow's {name}", argv, self.home / f"{name}.log", self.env
+        )
+
+    def check(self) -> None:
+        for service in self.services.values():
+            service.check()
+
+    def revive(self) -> list[str]:
+        """Start again whatever has died, and name it."""
+        self._postgres.revive()
+        dead = [name for name, one in self.services.items() if one.process.poll() is not None]
+        for name in dead:
+            self.start(name)
+        return dead
+
+    def api(self, method: str, path: str, **options: Any) -> Any:
+        with httpx.Client(base_url=self.url, trust_env=False, timeout=60) as client:
+            if self._token is None:
+                login = {"username": USER, "password": self.password}
+                answer = client.post("/auth/token", json=login).raise_for_status()
+                self._token = answer.json()["access_token"]
+            headers = {"Authorization": f"Bearer {self._token}"}
+            answer = client.request(method, f"/api/v2{path}", headers=headers, **options)
+        return answer.raise_for_status().json() if answer.content else None
+
+    def knows(self, dag_ids: set[str]) -> bool:
+        self.check()
+        try:
+            health = self.api("GET", "/monitor/health")
+            dags = self.api("GET", "/dags", params={"tags": "shotrelay", "limit": 100})["dags"]
+            errors = self.api("GET", "/importErrors")["import_errors"]
+        except httpx.HTTPError:
+            return False
+        known = {dag["dag_id"] for dag in dags}
+        if errors and not known:
+            raise ShotrelayError(f"Airflow can't load the DAGs: {errors[0]['stack_trace'].strip()}")
+        healthy = all(health[part]["status"] == "healthy" for part in ("scheduler", "triggerer"))
+        return healthy and dag_ids <= known
+
+
+@contextmanager
+def run(config_path: Path, port: int | None = None) -> Iterator[Airflow]:
+    """With no port given, it takes the usual one if that is free."""
+    config = load(config_path)
+    home = config.state_dir / "airflow"
+    with ExitStack() as stack:
+        postgres = stack.enter_context(Postgres(config.state_dir))
+        home.mkdir(mode=0o700, exist_ok=True)
+        try:
+            fcntl.flock(
+                stack.enter_context((home / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB
+            )
+        except BlockingIOError:
+            raise ShotrelayError(f"Airflow already runs in {home}: stop that one first") from None
+        if port and free_port(port) != port:
+            raise ShotrelayError(f"port {port} is in use: choose another with --port")
+        postgres.create_database("airflow")
+        keys = _secrets(home)
+        env = _environment(config_path, home, postgres, keys)
+        _migrate(home, env)
+
+        port = port or free_port(DEFAULT_PORT)
+        url = f"http://{LOOPBACK}:{port}"
+        env.setdefault("AIRFLOW__API__BASE_URL", url)
+        env["AIRFLOW__API__PORT"] = str(port)
+        env["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"] = f"{url}/execution/"
+        airflow = Airflow(url, keys["password"], home, env, {}, postgres)
+        stack.callback(lambda: stop_all(list(airflow.services.values())))
+        for name in _SERVICES:
+            airflow.start(name)
+        dag_ids = {f"{source}_{kind}" for source in config.sources for kind in ("sync", "deliver")}
+        airflow.services["dag-processor"].wait_until(lambda: airflow.knows(dag_ids), 300)
+        yield airflow
+
+
+def _secrets(home: Path) -> dict[str, str]:
+    path = home / "secrets.json"
+    if not path.exists():
+        keys = {
+            "password": secrets.token_urlsafe(12),
+            "fernet": base64.urlsafe_b64encode(secrets.token_bytes(32)).decode(),
+            "jwt": secrets.token_urlsafe(64),
+            "api": secrets.token_urlsafe(32),
+        }
+        _write_private(path, keys)
+    stored: dict[str, str] = json.loads(path.read_text())
+    _write_private(home / "passwords.json", {USER: stored["password"]})
+    return stored
+
+
+def _write_private(path: Path, content: dict[str, str]) -> None:
+    part = path.with_suffix(".part")
+    part.touch(0o600)
+    part.write_text(json.dumps(content))
+    part.rename(path)
+
+
+def _environment(
+    config_path: Path, home: Path, postgres: Postgres, keys: dict[str, str]
+) -> dict[str, str]:
+    """The caller's own AIRFLOW__ variables may change the tuning, but not where things are."""
+    database = postgres.url("airflow").removeprefix("postgresql")
+    fixed = {
+        "CORE__DAGS_FOLDER": os.path.realpath(str(files("shotrelay.dags"))),
+        "CORE__LOAD_EXAMPLES": "False",
+        "CORE__EXECUTOR": "LocalExecutor",
+        "CORE__HOSTNAME_CALLABLE": f"{__name__}.hostname",
+        "CORE__FERNET_KEY": keys["fernet"],
+        "CORE__SIMPLE_AUTH_MANAGER_USERS": f"{USER}:admin",
+        "CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(home / "passwords.json"),
+        "DATABASE__SQL_ALCHEMY_CONN": f"postgresql+psycopg{database}",
+        "DATABASE__SQL_ALCHEMY_CONN_ASYNC": f"postgresql+psycopg_async{database}",
+        "API__HOST": LOOPBACK,
+        "API__SECRET_KEY": keys["api"],
+        "API_AUTH__JWT_SECRET": keys["jwt"],
+    }
+    unproxied = ",".join(filter(None, (os.environ.get("no_proxy"), os.environ.get("NO_PROXY"))))
+    return {
+        **{f"AIRFLOW__{key}": value for key, value in _TUNING.items()},
+        **os.environ,
+        **{f"AIRFLOW__{key}": value for key, value in fixed.items()},
+        **dict.fromkeys(("no_proxy", "NO_PROXY"), f"{LOOPBACK},localhost,{unproxied}".rstrip(",")),
+        "AIRFLOW_HOME": str(home),
+        "AIRFLOW_CONFIG": str(home / "airflow.cfg"),
+        "SHOTRELAY_CONFIG": str(config_path),
+        "DO_NOT_TRACK": "1",
+    }
+
+
+def _migrate(home: Path, env: dict[str, str]) -> None:
+    marker, installed = home / "migrated", version("apache-airflow-core")
+    if marker.exists() and marker.read_text() == installed:
+        return
+    argv = [sys.executable, "-m", "airflow", "db", "migrate"]
+    with Service("airflow db migrate", argv, home / "migrate.log", env) as migration:
+        if migration.process.wait():
+            migration.check()
+    marker.write_text(installed)

@@ -1,0 +1,115 @@
+"""The demo's world: a local S3 server, two sites on this machine, and Airflow."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from shotrelay.embedded import airflow, s3, synthetic
+from shotrelay.errors import ShotrelayError
+
+SOURCE = "lhd"
+_BUCKET = "synthetic-lhd"
+_RUN_SECONDS = 600
+_CONFIG = """\
+[sources.{source}]
+url = "s3://{bucket}"
+endpoint_url = "{endpoint}"
+region = "us-east-1"
+anonymous = true
+layout = "lhd"
+origin = "tokyo"
+replicate_to = ["rec"]
+volume_size = "10MiB"
+
+[sites.tokyo]
+spool = "tokyo/spool"
+
+[sites.rec]
+spool = "rec/spool"
+store = "rec/store"
+
+[[links]]
+from = "tokyo"
+to = "rec"
+rate = "100Mbps"
+"""
+
+
+@dataclass(frozen=True)
+class Demo:
+    config_path: Path
+    s3: s3.LocalS3
+    airflow: airflow.Airflow
+
+    def run_sync(self, on_change: Callable[[str], None]) -> None:
+        """Trigger the nightly DAG, and wait for it and its deliveries."""
+        runs = f"/dags/{SOURCE}_sync/dagRuns"
+        run_id = self.airflow.api("POST", runs, json={"logical_date": None})["dag_run_id"]
+        deadline = time.monotonic() + _RUN_SECONDS
+        ended: dict[str, str] = {}
+        while True:
+            self.airflow.check()
+            every = self.airflow.api("GET", "/dags/~/dagRuns", params={"limit": 100})["dag_runs"]
+            for run in every:
+                if run["state"] in ("success", "failed") and run["dag_run_id"] not in ended:
+                    ended[run["dag_run_id"]] = run["state"]
+                    on_change(f"{run['dag_id']} {run['dag_run_id']}: {run['state']}")
+            if run_id in ended and len(ended) == len(every):
+                break
+            if time.monotonic() > deadline:
+                raise ShotrelayError(f"the sync didn't end within {_RUN_SECONDS} s")
+            time.sleep(1)
+        if ended[run_id] != "success":
+            raise ShotrelayError(f"the sync failed: see {self.airflow.home / 'logs'}")
+
+    def compare(self, store: Path) -> int:
+        """Read the bucket again, byte for byte against the store. Returns the files compared."""
+        root = store / SOURCE
+        copies = {str(path.relative_to(root)) for path in root.rglob("*") if not path.is_dir()}
+        pages = self.s3.client.get_paginator("list_objects_v2").paginate(Bucket=_BUCKET)
+        keys = {found["Key"] for page in pages for found in page["Contents"]}
+        different = sorted(keys ^ copies) + [
+            key
+            for key in keys & copies
+            if self.s3.client.get_object(Bucket=_BUCKET, Key=key)["Body"].read()
+            != (root / key).read_bytes()
+        ]
+        if different:
+            raise ShotrelayError(f"{len(different)} copies differ, first {different[0]!r}")
+        return len(keys)
+
+
+@contextmanager
+def run(say: Callable[[str], None]) -> Iterator[Demo]:
+    """It lives in a temporary directory, which is kept only after a failure."""
+    # Nothing of the caller's own deployment may be touched.
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "AIRFLOW")) or name == "SHOTRELAY_CATALOG":
+            del os.environ[name]
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    home = Path(tempfile.mkdtemp(prefix="shotrelay-demo-"))
+    home.chmod(0o711)
+    failed = False
+    try:
+        say("Starting a local S3 server with a synthetic archive shaped like LHD's")
+        with s3.serve(home / "s3.log") as server:
+            server.make_public_bucket(_BUCKET)
+            for key, content in synthetic.archive():
+                server.client.put_object(Bucket=_BUCKET, Key=key, Body=content)
+            path = home / "shotrelay.toml"
+            path.write_text(_CONFIG.format(source=SOURCE, bucket=_BUCKET, endpoint=server.endpoint))
+            say("Starting PostgreSQL and Airflow (about a minute)")
+            with airflow.run(path) as running:
+                yield Demo(path, server, running)
+    except Exception:
+        failed = True
+        say(f"The logs are kept in {home}")
+        raise
+    finally:
+        if not failed:
+            shutil.rmtree(home, ignore_errors=True)

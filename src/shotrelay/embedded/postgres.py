@@ -1,0 +1,184 @@
+"""The embedded PostgreSQL server: started by its first user, and stopped by its last.
+
+It listens only on a socket in a directory that no other account can enter.
+"""
+
+import contextlib
+import fcntl
+import functools
+import hashlib
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote
+
+import psycopg
+from psycopg import sql
+
+from shotrelay import programs
+from shotrelay.errors import ShotrelayError
+
+_USER = "shotrelay"
+_LONGEST_SOCKET_DIRECTORY = 90
+_NOBODY = 65534
+_START_SECONDS = 120
+_SETTINGS = {
+    "listen_addresses": "",
+    "port": "5432",
+    "max_connections": "300",
+    "shared_buffers": "256MB",
+    "maintenance_work_mem": "128MB",
+    "max_wal_size": "4GB",
+    "random_page_cost": "1.1",
+    "log_checkpoints": "off",
+}
+
+
+class Postgres:
+    def __init__(self, state_dir: Path) -> None:
+        self._home = Path(os.path.realpath(state_dir / "postgres"))
+        self._data = self._home / "data"
+        self._log = self._home / "log"
+        self._sockets = self._home
+        if len(os.fsencode(self._home)) > _LONGEST_SOCKET_DIRECTORY or "," in str(self._home):
+            name = hashlib.sha256(os.fsencode(self._home)).hexdigest()[:16]
+            self._sockets = Path(f"/tmp/shotrelay-{os.geteuid()}-{name}")
+
+    def url(self, database: str = "postgres") -> str:
+        host = quote(str(self._sockets), safe="")
+        return f"postgresql://{_USER}@/{database}?host={host}&port={_SETTINGS['port']}"
+
+    def __enter__(self) -> Self:
+        try:
+            self._home.parent.mkdir(parents=True, exist_ok=True)
+            _private_directory(self._home)
+            # The kernel drops this lock when its process dies, so it counts the living users.
+            self._users = (self._home / "users.lock").open("a")
+        except OSError as error:
+            raise ShotrelayError(
+                f"can't use {self._home}: {error.strerror}: set state_dir to a directory of yours"
+            ) from None
+        with self._control():
+            fcntl.flock(self._users, fcntl.LOCK_SH)
+            self._start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(FileNotFoundError, BlockingIOError), self._control(), self._users:
+            fcntl.flock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._run("pg_ctl", "stop", "--pgdata", self._data, "--mode", "fast")
+            if self._sockets != self._home:
+                shutil.rmtree(self._sockets, ignore_errors=True)
+        self._users.close()
+
+    def revive(self) -> None:
+        with self._control():
+            self._start()
+
+    def create_database(self, name: str) -> None:
+        with (
+            psycopg.connect(self.url(), autocommit=True) as db,
+            contextlib.suppress(psycopg.errors.DuplicateDatabase),
+        ):
+            db.execute(sql.SQL("CREATE DATABASE {}").format(sql.Identifier(name)))
+
+    @contextlib.contextmanager
+    def _control(self) -> Iterator[None]:
+        with (self._home / "control.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _answers(self) -> bool:
+        try:
+            psycopg.connect(self.url(), connect_timeout=15).close()
+        except psycopg.OperationalError:
+            return False
+        return True
+
+    def _start(self) -> None:
+        _private_directory(self._sockets)
+        if self._answers():
+            return
+        if not self._data.exists():
+            self._create()
+        settings = _SETTINGS | {"unix_socket_directories": f'"{self._sockets}"'}
+        lines = ("{} = '{}'\n".format(k, v.replace("'", "''")) for k, v in settings.items())
+        (self._data / "shotrelay.conf").write_text("".join(lines))
+        deadline = time.monotonic() + _START_SECONDS
+        while not self._answers():
+            # After a crash, the old server's children take a moment to go, or it is recovering.
+            self._run("pg_ctl", "start", "--pgdata", self._data, "--log", "log")
+            if self._answers():
+                return
+            if time.monotonic() > deadline or not self._is_busy():
+                raise ShotrelayError(f"the embedded PostgreSQL didn't start: see {self._log}")
+            time.sleep(0.5)
+
+    def _is_busy(self) -> bool:
+        with contextlib.suppress(OSError), self._log.open("rb") as log:
+            log.seek(max(0, self._log.stat().st_size - 600))
+            tail = log.read()
+            return any(
+                s in tail for s in (b"already exists", b"still in use", b"system is", b"redo")
+            )
+        return False
+
+    def _create(self) -> None:
+        fresh = self._home / "data.new"
+        shutil.rmtree(fresh, ignore_errors=True)
+        options = ("--auth=trust", f"--username={_USER}", "--encoding=UTF8", "--locale=C")
+        result = self._run("initdb", "--pgdata", fresh, *options)
+        if result.returncode:
+            why = result.stderr.strip().partition("\n")[0]
+            raise ShotrelayError(
+                f"can't make the embedded catalog ({why}): set state_dir to a local directory, "
+                "or catalog to a PostgreSQL URL"
+            )
+        with (fresh / "postgresql.conf").open("r+") as conf:
+            # First, so that whatever a person writes below it wins.
+            rest = conf.read()
+            conf.seek(0)
+            conf.write("include 'shotrelay.conf'\n")
+            conf.writelines(line for line in rest.splitlines(True) if not _is_ours(line))
+            conf.truncate()
+        fresh.rename(self._data)
+
+    def _run(self, program: str, *args: str | Path) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            [*_without_root(), programs.postgres(program), *args],
+            cwd=self._home,
+            env={"PATH": os.defpath + ":/usr/sbin:/sbin", "LC_ALL": "C"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            start_new_session=True,
+        )
+
+
+def _is_ours(line: str) -> bool:
+    return line.partition("=")[0].strip() in _SETTINGS
+
+
+def _private_directory(path: Path) -> None:
+    path.mkdir(mode=0o700, exist_ok=True)
+    owner = _NOBODY if "setpriv" in _without_root() else os.geteuid()
+    if path.is_symlink() or path.lstat().st_uid not in (os.geteuid(), owner):
+        raise ShotrelayError(f"{path} belongs to another account: run shotrelay as that one")
+    os.chown(path, owner, -1)
+    path.chmod(0o700)
+
+
+@functools.cache
+def _without_root() -> tuple[str, ...]:
+    """PostgreSQL refuses to run as root. In a user namespace it needs no account of its own."""
+    if os.geteuid() != 0:
+        return ()
+    mapped = ("unshare", "--user", "--map-user=1000", "--map-group=1000")
+    with contextlib.suppress(OSError):
+        if subprocess.run([*mapped, "true"], capture_output=True).returncode == 0:
+            return mapped
+    return ("setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups")

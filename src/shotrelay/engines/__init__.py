@@ -1,0 +1,18 @@
+"""What moves an image over a link."""
+
+from shotrelay.cancel import Cancel, together
+from shotrelay.config import Config, Link
+from shotrelay.engines.command import CommandEngine
+from shotrelay.engines.engine import Ends, Engine, Sent, Shipment
+from shotrelay.engines.native import NativeEngine
+from shotrelay.sites import Sites
+
+__all__ = ["Engine", "Sent", "Shipment", "open_engine"]
+
+
+def open_engine(config: Config, sites: Sites, link: Link, cancel: Cancel) -> Engine:
+    sender, receiver = together(
+        cancel, lambda _: sites.open(link.sender), lambda _: sites.open(link.receiver)
+    )
+    ends = Ends(link, sender, receiver, config.receiver_dials(link))
+    return NativeEngine(ends) if link.engine == "native" else CommandEngine(ends)

@@ -1,0 +1,41 @@
+"""The archives that are replicated: S3 prefixes, and directories at a site."""
+
+import threading
+from typing import TYPE_CHECKING
+
+from shotrelay.config import Config
+from shotrelay.logins import Connections
+from shotrelay.sites import Sites
+from shotrelay.sources.archive import Archive
+from shotrelay.sources.directory import Directory
+
+if TYPE_CHECKING:
+    from shotrelay.sources.s3 import Bucket
+
+__all__ = ["Archive", "Sources"]
+
+
+class Sources:
+    def __init__(self, config: Config, sites: Sites, connections: Connections) -> None:
+        self._config = config
+        self._sites = sites
+        self._connections = connections
+        self._buckets: dict[str, Bucket] = {}
+        self._opening = threading.Lock()
+
+    def open(self, name: str) -> Archive:
+        source = self._config.source(name)
+        if source.in_s3:
+            return self.bucket(name)
+        return Directory(source.url, self._sites.open(source.origin))
+
+    def bucket(self, name: str) -> "Bucket":
+        # Imported late, because boto3 is slow to load and many tasks need none.
+        from shotrelay.sources.s3 import Bucket
+
+        with self._opening:
+            if name not in self._buckets:
+                source = self._config.source(name)
+                login = self._connections.aws(source.aws_conn_id) if source.aws_conn_id else None
+                self._buckets[name] = Bucket(name, source, login)
+            return self._buckets[name]

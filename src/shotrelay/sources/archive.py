@@ -1,0 +1,30 @@
+"""What a scan needs from a source."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from shotrelay.cancel import Cancel
+
+Listed = tuple[bytes, str, int, int, int, str]
+"""Key, kind, size, mtime_ns, mode and change token: a plain tuple, since there are millions."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    files: Sequence[Listed]
+    skipped: Sequence[tuple[bytes, str]] = ()
+    """What is no file or symlink, and what it is."""
+    unreadable: Sequence[tuple[bytes, str]] = ()
+    """Keys and folders that couldn't be listed, and why."""
+
+
+class Archive(Protocol):
+    def folders(self, cancel: Cancel) -> list[bytes]:
+        """The names of the top-level folders."""
+
+    def listing(self, folders: Sequence[bytes] | None, cancel: Cancel) -> Iterator[Batch]:
+        """Everything, or everything in these folders. It raises rather than end early."""
+
+    def check(self, cancel: Cancel) -> str:
+        """Look at the source briefly, and say what was found."""

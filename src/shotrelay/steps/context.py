@@ -1,0 +1,86 @@
+"""All that a step needs from whoever runs it."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import tenacity
+
+from shotrelay.cancel import Cancel
+from shotrelay.catalog import Catalog
+from shotrelay.config import Config
+from shotrelay.embedded.postgres import Postgres
+from shotrelay.errors import PassingError
+from shotrelay.logins import Connections, NoConnections
+from shotrelay.sites import Sites
+from shotrelay.sources import Sources
+
+T = TypeVar("T")
+log = logging.getLogger("shotrelay")
+
+
+@dataclass(frozen=True)
+class Progress:
+    label: str
+    done: int
+    total: int | None
+    """Bytes, or None while a scan counts keys."""
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Context:
+    config: Config
+    catalog: Catalog
+    sites: Sites
+    sources: Sources
+    holder: str
+    """The name under which leases are taken."""
+    progress: Callable[[Progress], None]
+    cancel: Cancel
+
+    def retrying(self, work: Callable[[], T], tries: int = 5) -> T:
+        """Try again after a passing error, at doubling intervals from one second."""
+
+        def mention(state: tenacity.RetryCallState) -> None:
+            error = state.outcome and state.outcome.exception()
+            log.warning("%s; trying again in %.0f s", error, state.upcoming_sleep)
+
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(PassingError),
+            stop=tenacity.stop_after_attempt(tries),
+            wait=tenacity.wait_exponential(max=30),
+            sleep=self.cancel.sleep,
+            before_sleep=mention,
+            reraise=True,
+        )(work)
+
+
+@contextmanager
+def open_catalog(config: Config) -> Iterator[Catalog]:
+    with ExitStack() as stack:
+        if config.catalog:
+            catalog = Catalog(config.catalog.get_secret_value())
+        else:
+            server = stack.enter_context(Postgres(config.state_dir))
+            catalog = Catalog(server.url(), server.revive)
+        stack.callback(catalog.close)
+        catalog.prepare()
+        yield catalog
+
+
+@contextmanager
+def open_context(
+    config: Config,
+    holder: str,
+    *,
+    connections: Connections | None = None,
+    progress: Callable[[Progress], None] = lambda _: None,
+    cancel: Cancel | None = None,
+) -> Iterator[Context]:
+    connections = connections or NoConnections()
+    with open_catalog(config) as catalog, closing(Sites(config, connections)) as sites:
+        sources = Sources(config, sites, connections)
+        yield Context(config, catalog, sites, sources, holder, progress, cancel or Cancel())

@@ -1,0 +1,55 @@
+"""Makes sure of each site's spool and store before work is planned for it."""
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from shotrelay.cancel import Cancel, together
+from shotrelay.catalog import registry
+from shotrelay.errors import CancelledError, ShotrelayError
+from shotrelay.sites.agent import Message
+from shotrelay.steps.context import Context
+
+_SPOOL_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Readiness:
+    spool_bytes: int = 0
+    """0 where the site can't be used at all."""
+    fault: ShotrelayError | None = None
+    """With a spool, this is the store's fault: the site can still relay."""
+
+
+def prepare(
+    ctx: Context, sites: Collection[str], destinations: Collection[str]
+) -> dict[str, Readiness]:
+    jobs = (functools.partial(_prepare, ctx, site, site in destinations) for site in sites)
+    return dict(zip(sites, together(ctx.cancel, *jobs), strict=True))
+
+
+def _prepare(ctx: Context, name: str, publishes: bool, cancel: Cancel) -> Readiness:
+    site = ctx.config.sites[name]
+    with ctx.catalog.transaction() as db:
+        known = registry.store_id(db, name)
+
+    def ask(store: Message | None) -> Message:
+        return ctx.sites.open(name).agent.call("prepare", cancel, spool=site.spool, store=store)
+
+    store = {"path": site.store, "site": name, "id": known, "create": True} if publishes else None
+    fault = None
+    try:
+        try:
+            found = ctx.retrying(lambda: ask(store), tries=3)
+        except ShotrelayError as error:
+            if not store or name not in (node.name for node in ctx.sites.opened()):
+                raise
+            found, fault = ask(None), error
+    except CancelledError:
+        raise
+    except ShotrelayError as error:
+        return Readiness(fault=error)
+    room = site.spool_size or int(_SPOOL_SHARE * (found["spool_free"] + found["spool_used"]))
+    with ctx.catalog.transaction() as db:
+        registry.record_site(db, name, room, found["store_id"])
+    return Readiness(max(room, 1), fault)

@@ -1,0 +1,142 @@
+"""Sends test volumes over a link, and measures how they arrive."""
+
+import functools
+import math
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from shotrelay.cancel import Cancel, together
+from shotrelay.config import Config, Link
+from shotrelay.engines import Sent, Shipment, open_engine
+from shotrelay.errors import ShotrelayError, UsageError
+from shotrelay.sites import Node, Sites
+from shotrelay.sites.node import slot
+from shotrelay.steps.context import Progress
+from shotrelay.text import size as shown_size
+
+_STARTED_SHARE = 0.9
+_STARTUP_WINDOW_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class SpoolSpeed:
+    site: str
+    write_bps: float
+    read_bps: float
+
+
+@dataclass(frozen=True)
+class Measurement:
+    rtt_ms: float | None
+    target_bps: int
+    goodput_bps: float
+    startup_s: float | None
+    per_second_bps: list[int]
+    connections: int | None
+    bottleneck: str | None
+    spools: list[SpoolSpeed]
+
+
+def probe(
+    config: Config,
+    sites: Sites,
+    link: Link,
+    size: int,
+    count: int,
+    cancel: Cancel,
+    *,
+    disk: bool = False,
+    patience: int = 30,
+    report: Callable[[Progress], None] = lambda _: None,
+) -> Measurement:
+    """It needs no catalog. Only the native engine can leave the disks out."""
+    disk = disk or link.engine != "native"
+    engine = open_engine(config, sites, link, cancel)
+    names = [f"probe-{secrets.token_hex(4)}-{number}" for number in range(count)]
+    arrived = dict.fromkeys(names, 0)
+
+    def send(name: str, cancel: Cancel) -> Sent:
+        def progress(done: int, remark: str) -> None:
+            arrived[name] = done
+            report(Progress(f"probe {link.name}", sum(arrived.values()), size * count, remark))
+
+        shipment = Shipment(name, size, None, in_memory=not disk, patience=patience)
+        return engine.transfer(shipment, progress, cancel)
+
+    ends = [sites.open(site) for site in (link.sender, link.receiver)]
+    with _test_volumes(cancel, ends, names if disk else [], size) as spools:
+        sent = together(cancel, *(functools.partial(send, name) for name in names))
+    return measure(sent, size * count, link.rate, spools)
+
+
+@contextmanager
+def _test_volumes(
+    cancel: Cancel, ends: Sequence[Node], names: list[str], size: int
+) -> Iterator[list[SpoolSpeed]]:
+    for node in ends:
+        free = node.agent.call("prepare", cancel, spool=node.site.spool, store=None)["spool_free"]
+        if size * len(names) > free:
+            raise UsageError(
+                f"the spool at {node.name} has {shown_size(free)} free: lower --size or --count"
+            )
+
+    def write(node: Node, name: str, keep: bool) -> SpoolSpeed:
+        speed = node.agent.call(
+            "disk_probe", cancel, slot=slot(node, name, 1), size=size, keep=keep
+        )
+        return SpoolSpeed(node.name, speed["write_bps"], speed["read_bps"])
+
+    try:
+        sending = [write(ends[0], name, keep=True) for name in names]
+        yield [sending[0], write(ends[1], names[0], keep=False)] if names else []
+    finally:
+        for node in ends if names else ():
+            with suppress(ShotrelayError):
+                spool = node.site.spool
+                node.agent.call("release", Cancel(), spool=spool, volumes=names, staged_only=False)
+
+
+def measure(sent: Sequence[Sent], size: int, rate: int, spools: list[SpoolSpeed]) -> Measurement:
+    start = min(one.started_at for one in sent)
+    seconds = max(max(one.finished_at for one in sent) - start, 1e-6)
+    arrivals = sorted((time - start, bits * 8) for one in sent for time, bits in one.timeline)
+    per_second = [0] * math.ceil(seconds)
+    for time, bits in arrivals:
+        per_second[min(max(0, int(time)), len(per_second) - 1)] += bits
+    goodput = 8 * size / seconds
+    last = max(sent, key=lambda one: one.finished_at)
+    named = [one.bottleneck for one in sent if one.bottleneck]
+    missed = goodput < _STARTED_SHARE * rate
+    return Measurement(
+        rtt_ms=last.rtt_ms,
+        target_bps=rate,
+        goodput_bps=goodput,
+        startup_s=_startup(arrivals, rate),
+        per_second_bps=per_second,
+        connections=max((one.connections for one in sent if one.connections), default=None),
+        bottleneck=max(named, key=named.count) if named else _slow_spool(spools, rate, missed),
+        spools=spools,
+    )
+
+
+def _startup(arrivals: Sequence[tuple[float, int]], rate: int) -> float | None:
+    """The start of the first half second that carries 90% of the rate."""
+    end, bits = 0, 0
+    for time, first in arrivals:
+        while end < len(arrivals) and arrivals[end][0] < time + _STARTUP_WINDOW_SECONDS - 0.01:
+            bits += arrivals[end][1]
+            end += 1
+        if bits >= _STARTED_SHARE * rate * _STARTUP_WINDOW_SECONDS:
+            return max(0.0, time)
+        bits -= first
+    return None
+
+
+def _slow_spool(spools: Sequence[SpoolSpeed], rate: int, missed: bool) -> str | None:
+    """All that can be said of a tool that doesn't name its own bottleneck."""
+    if not (missed and spools):
+        return None
+    speed, name = min((spools[0].read_bps, "sender disk"), (spools[1].write_bps, "receiver disk"))
+    return name if speed < rate else None

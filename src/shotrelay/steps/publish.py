@@ -1,0 +1,35 @@
+"""publish: checks every file against the manifest, makes it durable in the store, records it."""
+
+from shotrelay import text
+from shotrelay.catalog import registry, replicas
+from shotrelay.catalog.models import Step
+from shotrelay.errors import ShotrelayError
+from shotrelay.sites.agent import from_wire
+from shotrelay.steps.context import log
+from shotrelay.steps.holding import Job, replica_step
+
+
+@replica_step(Step.PUBLISH)
+def publish(job: Job) -> None:
+    ctx, delivery = job.ctx, job.delivery
+    store = ctx.config.site(delivery.site).store
+    if store is None:
+        raise ShotrelayError(f"{delivery.site} no longer has a store")
+    with ctx.catalog.transaction() as db:
+        identity = {
+            "path": store,
+            "site": delivery.site,
+            "id": registry.store_id(db, delivery.site),
+        }
+
+    result = job.call("publish", manifest_hash=delivery.manifest_hash, store=identity)
+
+    failed = {failure["id"]: failure["reason"] for failure in result["failed"]}
+    escaped = {from_wire(file["key"]): from_wire(file["path"]) for file in result["escaped"]}
+    with ctx.catalog.transaction() as db:
+        replicas.record_verified(db, job.lease, delivery, failed, escaped)
+    but = f", but for {text.count(len(failed), 'file')}" if failed else ""
+    log.info(
+        f"Verified {delivery.volume} at {delivery.site}: "
+        f"{text.count(delivery.files, 'file')}, {text.size(delivery.size)}{but}"
+    )

@@ -1,0 +1,97 @@
+"""scan: streams a source's listing into the catalog, and diffs it there."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import sqlalchemy as sa
+
+from shotrelay.catalog import coverage, listing, problems, registry, rules
+from shotrelay.catalog.listing import Changes
+from shotrelay.catalog.models import Step
+from shotrelay.catalog.problems import Problem
+from shotrelay.errors import CancelledError, PassingError, ShotrelayError
+from shotrelay.layouts import LAYOUTS, Layout
+from shotrelay.sources.archive import Batch
+from shotrelay.steps.context import Context, Progress, log
+from shotrelay.text import count
+
+
+def scan(ctx: Context, source: str) -> Changes:
+    """Lists only the campaigns that some rule asks for."""
+    ctx.config.source(source)
+    with ctx.catalog.transaction() as db:
+        registry.register(db, ctx.config)
+        standing = rules.of_source(db, source)
+        if not standing:
+            problems.clear_scan(db, source)
+            log.info(
+                "Nothing of %s is wanted anywhere: set sources.%s.replicate_to", source, source
+            )
+            return Changes(0, 0, 0)
+    try:
+        changes = _scan(ctx, source, rules.campaigns_of(standing))
+    except CancelledError:
+        raise
+    except ShotrelayError as error:
+        with suppress(PassingError), ctx.catalog.transaction() as db:
+            problems.clear_scan(db, source)
+            problems.record(db, [Problem(source, Step.SCAN, str(error))])
+        raise
+    coverage.refresh(ctx.catalog, source)
+    return changes
+
+
+def _scan(ctx: Context, source: str, campaigns: frozenset[str] | None) -> Changes:
+    layout = LAYOUTS[ctx.config.sources[source].layout]
+    keys = 0
+    found: list[Problem] = []
+    with ctx.catalog.connection() as db:
+        _await_turn(ctx, db, source)
+        for batch in _batches(ctx, source, layout, campaigns):
+            fitting = (file for file in batch.files if len(file[0]) <= listing.LONGEST_KEY)
+            listing.add(db, (file + layout.place(file[0]) for file in fitting))
+            found += _problems(source, batch)
+            keys += len(batch.files)
+            ctx.progress(Progress(f"scan {source}", keys, None))
+        unlisted = [problem.key for problem in found if problem.blocking and problem.key]
+        changes = listing.apply(db, source, campaigns, unlisted)
+        problems.clear_scan(db, source)
+        problems.record(db, found)
+        db.commit()
+    log.info(
+        f"Scanned {count(keys, 'key')} of {source}: "
+        f"{changes.new:,} new, {changes.revised:,} revised, {changes.gone:,} gone"
+    )
+    return changes
+
+
+def _await_turn(ctx: Context, db: sa.Connection, source: str) -> None:
+    if not listing.try_begin(db, source):
+        log.info("Waiting for another scan of %s", source)
+        while not listing.try_begin(db, source):
+            ctx.cancel.sleep(0.5)
+
+
+def _batches(
+    ctx: Context, source: str, layout: Layout, campaigns: frozenset[str] | None
+) -> Iterator[Batch]:
+    archive = ctx.sources.open(source)
+    if campaigns is None:
+        return archive.listing(None, ctx.cancel)
+    folders = archive.folders(ctx.cancel)
+    wanted = [folder for folder in folders if layout.campaign_of(folder) in campaigns]
+    if not wanted:
+        there = sorted({layout.campaign_of(folder) for folder in folders} - {""})
+        log.warning("%s has none of the campaigns asked for; it has: %s", source, ", ".join(there))
+    return archive.listing(wanted, ctx.cancel)
+
+
+def _problems(source: str, batch: Batch) -> Iterator[Problem]:
+    for key, reason in batch.skipped:
+        yield Problem(source, Step.SCAN, f"skipped: {reason}", key=key, blocking=False)
+    for key, reason in batch.unreadable:
+        yield Problem(source, Step.SCAN, reason, key=key)
+    for key, *_ in batch.files:
+        if len(key) > listing.LONGEST_KEY:
+            reason = f"its key is over {listing.LONGEST_KEY} bytes long: shorten the path"
+            yield Problem(source, Step.SCAN, reason, key=key)

@@ -1,0 +1,142 @@
+"""The configuration reads as people type and save it, and a fault gets one line."""
+
+import re
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+
+from shotrelay.config import load, model
+from shotrelay.config.units import parse_campaigns, parse_rate, parse_size
+from shotrelay.errors import UsageError
+
+SAMPLE = """\
+[sources.lhd]
+url = "s3://bucket/prefix/"
+layout = "lhd"
+origin = "tokyo"
+replicate_to = ["rec"]
+campaigns = "7, 19-21"
+
+[sites.tokyo]
+spool = "spool/"
+
+[sites.rec]
+ssh = "dtn@rec.invalid:2222"
+spool = "~/spool"
+store = "/archive/"
+
+[[links]]
+from = "tokyo"
+to = "rec"
+rate = "8Gbps"
+"""
+
+
+def loaded(tmp_path, text):
+    path = tmp_path / "shotrelay.toml"
+    path.write_bytes(text.encode())
+    return load(path)
+
+
+@pytest.mark.parametrize("saved", [SAMPLE, "\ufeff" + SAMPLE, SAMPLE.replace("\n", "\r\n")])
+def test_it_reads_the_same_however_it_was_saved(tmp_path, saved):
+    config = loaded(tmp_path, saved)
+
+    assert config.sources["lhd"].url == "s3://bucket/prefix"
+    assert config.sources["lhd"].campaigns == {"7", "19", "20", "21"}
+    assert config.sites["tokyo"].spool == f"{tmp_path}/spool"
+    assert (config.sites["rec"].spool, config.sites["rec"].store) == ("~/spool", "/archive")
+    assert (config.state_dir, config.links[0].rate) == (tmp_path / "state", 8 * 10**9)
+
+
+def test_a_tilde_on_this_machine_is_the_home_directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/someone")
+
+    config = loaded(tmp_path, SAMPLE.replace('"spool/"', '"~/fast"'))
+
+    assert config.sites["tokyo"].spool == "/home/someone/fast"
+
+
+@pytest.mark.parametrize(
+    "typed", ["8Gbps", "8 Gbit/s", "8gbps", "1GB/s", "8 Gb/s", "8000 Mbps", "\uff18\u00a0Gbps"]
+)
+def test_rates(typed):
+    assert parse_rate(typed) == 8 * 10**9
+
+
+@pytest.mark.parametrize(
+    ("typed", "size"),
+    [("32 GiB", 32 * 2**30), ("1.5TB", 15 * 10**11), ("64gb", 64 * 10**9), ("512 B", 512)],
+)
+def test_sizes(typed, size):
+    assert parse_size(typed) == size
+
+
+@pytest.mark.parametrize(
+    ("parse", "typed"),
+    [(parse_rate, typed) for typed in (8, "8", "8G", "8GB", "8 GBPS", "0Gbps", "1,5Gbps", True)]
+    + [(parse_size, typed) for typed in (64, "64G", "64Gb", "1,000GB", "-1GB", "big")]
+    + [(parse_campaigns, typed) for typed in ("21-19", "", [], 7.5, True, "1-999999999")],
+)
+def test_what_is_ambiguous_is_refused(parse, typed):
+    with pytest.raises(ValueError, match=r"write|unit|range"):
+        parse(typed)
+
+
+@pytest.mark.parametrize("typed", ["7-8", "7,8", " 07 , 8 ", [7, 8], ["7", 8], "7 \u2013 8"])
+def test_campaigns(typed):
+    assert parse_campaigns(typed) == {"7", "8"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line"),
+    [
+        ("replicate_to", "replicate_too", "sources.lhd.replicate_too: .*did you mean replicate_to"),
+        ("origin", "orign", "sources.lhd.orign: .*did you mean origin"),
+        ("[sites.rec]", "[site.rec]", "site: .*did you mean sites"),
+        ('["rec"]', '["reck"]', "sources.lhd.replicate_to: .*did you mean rec"),
+        ('["rec"]', '["tokyo"]', "sources.lhd.replicate_to: tokyo has no store"),
+        ('from = "tokyo"\nto = "rec"', 'from = "rec"\nto = "tokyo"', "replicate_to: no route"),
+        ('"8Gbps"', "8", r"links\[0\].rate: .*unit"),
+        ('rate = "8Gbps"', "", r"links\[0\].rate: .*required"),
+        ('"8Gbps"', "8Gbps", "isn't valid TOML: .*line 19"),
+        ("[[links]]", "[links]", r"links: .*double brackets"),
+        ('rate = "8Gbps"', 'rate = "8Gbps"\nengine = "ftp"', r"links\[0\].engine: .*rsync"),
+        ('rate = "8Gbps"', 'rate = "8Gbps"\nengine = "command"', r"links\[0\].command: "),
+        ('rate = "8Gbps"', 'paths = [{form = "a"}]', r"links\[0\].paths\[0\].form: .*mean from"),
+        ('"lhd"\norigin', '"plain"\norigin', "sources.lhd.campaigns: .*layout"),
+        ('"7, 19-21"', '"7 19"', "sources.lhd.campaigns: .*numbers"),
+        ('layout = "lhd"', 'schedule = "nightly"', "sources.lhd.schedule: .*cron"),
+        ('layout = "lhd"', 'timezone = "Tokyo"', "sources.lhd.timezone: "),
+        ("s3://bucket/prefix/", "s3://", "sources.lhd.url: .*no bucket"),
+        ("s3://bucket/prefix/", "https://bucket", "sources.lhd.url: .*endpoint_url"),
+        ("s3://bucket/prefix/", ".", "sites.tokyo.spool: .*inside sources.lhd.url"),
+        ('"~/spool"', '"spool"', "sites.rec.spool: .*starts with /"),
+        ('"/archive/"', '"~/spool/store"', "sites.rec.store: .*inside sites.rec.spool"),
+        ("dtn@rec.invalid:2222", "-oProxyCommand=x", "sites.rec.ssh: "),
+        ("[sources.lhd]", '[sources."a/b"]', "sources.a/b: a name"),
+        ("[sources.lhd]", 'catalog = "sqlite://x"\n[sources.lhd]', "catalog: .*PostgreSQL URL"),
+    ],
+)
+def test_a_fault_gets_one_line_that_names_the_key(tmp_path, old, new, line):
+    assert old in SAMPLE
+    with pytest.raises(UsageError, match=line) as error:
+        loaded(tmp_path, SAMPLE.replace(old, new))
+    assert "\n" not in str(error.value)
+
+
+def test_the_template_pulls_nothing_until_its_comments_are_removed(tmp_path):
+    template = (files("shotrelay.config") / "template.toml").read_text()
+    assert loaded(tmp_path, template).sources["lhd"].replicate_to == []
+
+    config = loaded(tmp_path, re.sub(r"(?m)^# (\[|\w+ = )", r"\1", template))
+
+    assert (config.sources["lhd"].campaigns, config.links[0].name) == ({"1"}, "here>far")
+
+
+def test_the_reference_documents_every_key():
+    reference = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    for table in model.Table.__subclasses__():
+        for name, field in table.model_fields.items():
+            assert f"`{field.alias or name}`" in reference, f"{table.__name__}.{name}"
