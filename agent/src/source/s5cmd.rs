@@ -28,13 +28,10 @@ pub fn refusal(key: &[u8]) -> Option<&'static str> {
 }
 
 /// The words of the command that fetches one object into the current directory.
-pub fn copy(bucket: &str, key: &[u8], id: u64, size: u64) -> Vec<Vec<u8>> {
-    // One request for the whole object: ranges carry no If-Match, and could mix two versions.
-    let part_mib = ((size >> 20) + 1).max(50);
+pub fn copy(bucket: &str, key: &[u8], id: u64) -> Vec<Vec<u8>> {
     vec![
         "cp".into(),
         "--raw".into(),
-        format!("--part-size={part_mib}").into(),
         [b"s3://", bucket.as_bytes(), b"/", key].concat(),
         format!("{id}{WHOLE}").into(),
     ]

@@ -153,7 +153,7 @@ impl Staging<'_> {
             .iter()
             .filter(|o| self.wanted.contains_key(&o.id))
         {
-            let words = s5cmd::copy(&self.args.bucket, &object.key, object.id, object.size);
+            let words = s5cmd::copy(&self.args.bucket, &object.key, object.id);
             if let Some(line) = s5cmd::line(&words) {
                 lines.push_str(&line);
                 listed.push(object.id);

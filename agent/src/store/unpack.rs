@@ -5,7 +5,7 @@ use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use blake3::hazmat::ChainingValue;
-use rustix::fs::{AtFlags, Mode, OFlags, fchmod, futimens, symlinkat, unlinkat, utimensat};
+use rustix::fs::{AtFlags, Mode, OFlags, fchmod, futimens, symlinkat, syncfs, unlinkat, utimensat};
 use rustix::io::Errno;
 
 use super::{Outcome, for_one, timestamps};
@@ -22,8 +22,10 @@ use crate::{disk, parallel};
 
 /// Smaller files go through the page cache, where the kernel merges their writes.
 const DIRECT_FROM: u64 = 256 << 10;
+/// After this many such bytes one thread has them written out, so the disk works meanwhile.
+const FLUSH_EVERY: u64 = 128 << 20;
 
-/// Builds `tree` in `into`, without the files that fail. Nothing is synced.
+/// Builds `tree` in `into`, without the files that fail. The caller syncs it.
 pub fn unpack(
     image: &Image,
     tree: &Tree,
@@ -35,21 +37,28 @@ pub fn unpack(
     let placed: Vec<_> = files.iter().zip(&tree.paths).collect();
     let batches = pieces::batches(files);
     let (done, total) = (AtomicU64::new(0), files.iter().map(|file| file.size).sum());
+    let cached = AtomicU64::new(0);
     direct::set(&image.file, true);
 
     let start = || (Beneath::new(into), Buffer::new(BATCH));
-    let shares = parallel::map(&batches, start, |(into, buffer), batch| {
+    let shares = parallel::map(&batches, start, |(beneath, buffer), batch| {
         claim.check()?;
         let count = direct::read_at(&image.file, &mut buffer[..batch.len], batch.offset);
         let count = count.at("read", &claim.image())?;
         buffer[count..batch.len].fill(0);
         let shares = batch.pieces.iter().map(|piece| {
             let (file, path) = placed[piece.file];
-            for_one(file, write(into, file, path, piece, buffer))
+            for_one(file, write(beneath, file, path, piece, buffer))
         });
         let shares = shares.collect::<Result<Vec<_>>>()?;
         let bytes = batch.payload();
         call.progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
+
+        let sizes = batch.pieces.iter().map(|piece| files[piece.file].size);
+        let small = sizes.filter(|&size| size < DIRECT_FROM).sum();
+        if cached.fetch_add(small, Ordering::Relaxed) % FLUSH_EVERY + small >= FLUSH_EVERY {
+            syncfs(into).context(|| "sync the store")?;
+        }
         Ok(shares)
     })?;
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use blake3::Hash;
 use blake3::hazmat::ChainingValue;
-use md5::{Digest, Md5};
+use fast_md5::Md5;
 use rustix::fs::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 
@@ -78,14 +78,13 @@ pub fn pack(args: Args, call: &Call) -> Result<Packed> {
             None => input.check(file),
         })
     })?;
-    let (mut checks, mut left_out) = (checks.into_iter(), Vec::new());
-    manifest.files.retain(|_| {
-        checks
-            .next()
-            .and_then(Result::err)
-            .map(|l| left_out.push(l))
-            .is_none()
-    });
+    let mut left_out = Vec::new();
+    for (file, check) in std::mem::take(&mut manifest.files).into_iter().zip(checks) {
+        match check {
+            Ok(()) => manifest.files.push(file),
+            Err(reason) => left_out.push(reason),
+        }
+    }
     lay_out(&mut manifest.files)?;
 
     let part = claim.part();
@@ -217,7 +216,7 @@ impl Reader<'_> {
         if let Some(expected) = &file.md5
             && piece.start + piece.bytes.len() as u64 == file.size
         {
-            let found = hex::encode(self.md5.finalize_reset());
+            let found = hex::encode(std::mem::replace(&mut self.md5, Md5::new()).finalize());
             if !found.eq_ignore_ascii_case(expected) {
                 let reason = format!("its MD5 is {found}, but the source says {expected}");
                 return Err(LeftOut::new(file, Cause::Checksum, reason));
