@@ -202,7 +202,7 @@ def test_packing_again_after_the_staged_files_were_released_spares_the_image(sit
 def test_the_image_stays_within_the_documented_bound(site, key):
     objects = {key.format(number): b"x" for number in range(40)}
     bound = 32768 + sum(
-        1 + 10_240 + 64 * len(key) + 4608 * (key.count("/") + len(key) // 64) for key in objects
+        1 + 6144 + 12 * len(key) + 4608 * (key.count("/") + len(key) // 64) for key in objects
     )
     assert site.pack_objects(objects)["image_size"] <= bound
 
