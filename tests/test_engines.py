@@ -9,6 +9,7 @@ import pytest
 
 from shotrelay.cancel import Cancel, together
 from shotrelay.config import load
+from shotrelay.config.units import parse_rate
 from shotrelay.engines import Shipment, open_engine
 from shotrelay.engines.native import idle_engines_stopped
 from shotrelay.errors import CancelledError, DamagedError
@@ -40,8 +41,8 @@ class Bench:
         return Shipment(volume, size, None)
 
     def transfer(self, shipment, progress=lambda *_: None, cancel=None, rate="2Gbps"):
-        self.world.settings["links"][0]["rate"] = rate
-        config = load(self.world.save())
+        config = load(self.world.path)
+        config.links[0].rate = parse_rate(rate)
         engine = open_engine(config, self.sites, config.links[0], Cancel())
         return engine.transfer(shipment, progress, cancel or Cancel())
 

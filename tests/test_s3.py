@@ -82,7 +82,7 @@ def test_a_listing_of_several_pages_is_read_to_its_end(world, s3):
 
 
 def test_keys_that_are_no_paths_are_escaped_and_located(world, s3):
-    files = {"a": b"1", "a/b": b"2", "a//b": b"3", "line\nbreak": b"4", "x" * 300: b"5"}
+    files = {"a": b"1", "a/b": b"2", "a//b": b"3", "carriage\rreturn": b"4", "x" * 300: b"5"}
     world.site("here")
     world.bucket(s3, "here", ["here"], files)
 
@@ -173,7 +173,10 @@ def test_an_archived_object_waits_and_is_never_counted(world, s3):
 
     status = world.json("status", status=1)
     assert [problem["key"] for problem in status["problems"]] == ["cold"]
-    assert (status["coverage"][0]["verified_files"], status["coverage"][0]["wanted_files"]) == (1, 2)
+    assert (status["coverage"][0]["verified_files"], status["coverage"][0]["wanted_files"]) == (
+        1,
+        2,
+    )
 
 
 def test_the_command_line_says_that_it_cannot_see_connections(world, s3):

@@ -1,7 +1,7 @@
 """Every way to a site, against a real OpenSSH server."""
 
-from socket import SHUT_RDWR
 import subprocess
+from socket import SHUT_RDWR
 
 import pytest
 
@@ -100,7 +100,9 @@ def test_a_connections_own_key_and_host_key_log_in(sshd):
 
 def test_the_host_is_asked_for_the_kind_of_key_that_is_known(sshd, tmp_path):
     ecdsa = (sshd.home / "host_ecdsa.pub").read_text()
-    lines = f"# a comment\n@cert-authority * {ecdsa}broken line here\n[127.0.0.*]:{sshd.port} {ecdsa}"
+    lines = (
+        f"# a comment\n@cert-authority * {ecdsa}broken line here\n[127.0.0.*]:{sshd.port} {ecdsa}"
+    )
     (tmp_path / "known").write_text(lines)
 
     assert reach(sshd, known_hosts=str(tmp_path / "known"))
@@ -117,7 +119,9 @@ def test_a_host_key_that_is_not_trusted_is_refused_for_good(sshd, tmp_path, case
     (tmp_path / "known").write_text(lines[case])
     logins = sshd.logins()
 
-    with pytest.raises(ShotrelayError, match="differs" if case == "differs" else "keyscan") as error:
+    with pytest.raises(
+        ShotrelayError, match="differs" if case == "differs" else "keyscan"
+    ) as error:
         reach(sshd, known_hosts=str(tmp_path / "known"))
 
     assert not isinstance(error.value, PassingError)

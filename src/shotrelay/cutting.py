@@ -6,8 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 MOST_ENTRIES = 100_000
-BLOCK = 4096
-EMPTY_IMAGE = 8 * BLOCK
+EMPTY_IMAGE = 32768
 
 
 class Missing(NamedTuple):
@@ -19,8 +18,9 @@ class Missing(NamedTuple):
 
 
 def footprint(file: Missing) -> int:
-    """The most that the file adds to an image: its blocks, metadata and manifest entry."""
-    return file.size + -file.size % BLOCK + 1024 + 12 * len(file.key) + 256 * file.key.count(b"/")
+    """The most that the file adds to an image, as docs/volume-format.md gives it."""
+    directories = file.key.count(b"/") + len(file.key) // 64
+    return file.size + 6144 + 12 * len(file.key) + 4608 * directories
 
 
 @dataclass

@@ -158,12 +158,12 @@ def assert_same_tree(source, copy):
     assert result.returncode == 0, (result.stdout + result.stderr)[:2000]
 
 
-def eventually(condition, seconds=90):
+def eventually(condition, seconds=90, every=0.1):
     """The condition's value, once it is true. The limit only ends a test that hangs."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.1)
+        time.sleep(every)
     return value
 
 

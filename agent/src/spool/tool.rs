@@ -80,9 +80,12 @@ fn size(path: &Path) -> Result<Option<u64>> {
 pub struct AcceptArgs {
     slot: Slot,
     image_size: u64,
-    #[serde(with = "hex_hash")]
-    manifest_hash: Hash,
+    /// None for a test volume, which is no image.
+    manifest_hash: Option<HexHash>,
 }
+
+#[derive(Deserialize)]
+struct HexHash(#[serde(with = "hex_hash")] Hash);
 
 pub fn accept(args: AcceptArgs, call: &Call) -> Result<Done> {
     let claim = args.slot.claim(call)?;
@@ -99,7 +102,11 @@ pub fn accept(args: AcceptArgs, call: &Call) -> Result<Done> {
             path.display(),
             args.image_size
         ),
-        Some(_) => match Image::open(&path, &args.manifest_hash) {
+        Some(_) => match args
+            .manifest_hash
+            .map(|hash| Image::open(&path, &hash.0))
+            .transpose()
+        {
             Ok(_) if fresh => return claim.finish().map(|()| Done {}),
             Ok(_) => return disk::sync(claim.directory()).map(|()| Done {}),
             Err(error) if error.kind == Kind::Damaged => error.message,

@@ -51,6 +51,8 @@ class Catalog:
             connection = psycopg.connect(dsn)
         # A generic plan can't see that one campaign holds ten files and another a million.
         connection.execute("SET plan_cache_mode = force_custom_plan; SET jit = off")
+        # Or the schema would be the default one just when the role has its name.
+        connection.execute("SET search_path = public")
         connection.commit()
         return connection
 

@@ -98,7 +98,6 @@ class Source(Table):
     schedule: Annotated[str, AfterValidator(_schedule)] = "0 2 * * *"
     timezone: Annotated[str, AfterValidator(_timezone)] = "UTC"
     volume_size: Size = 64 * 2**30
-    confirm_above: Size | None = None
     region: Text | None = None
     endpoint_url: Annotated[str, AfterValidator(_endpoint)] | None = None
     anonymous: bool = False

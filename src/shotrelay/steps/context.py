@@ -4,12 +4,13 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tenacity
 
+from shotrelay import stores
 from shotrelay.cancel import Cancel
-from shotrelay.catalog import Catalog
+from shotrelay.catalog import Catalog, registry
 from shotrelay.config import Config
 from shotrelay.embedded.postgres import Postgres
 from shotrelay.errors import PassingError
@@ -36,10 +37,17 @@ class Context:
     catalog: Catalog
     sites: Sites
     sources: Sources
+    connections: Connections
     holder: str
     """The name under which leases are taken."""
     progress: Callable[[Progress], None]
     cancel: Cancel
+
+    def store(self, site: str) -> dict[str, Any]:
+        """The site's store, as its agent takes it."""
+        with self.catalog.transaction() as db:
+            known = registry.store_id(db, site)
+        return stores.describe(self.sites.open(site), known, self.connections)
 
     def retrying(self, work: Callable[[], T], tries: int = 5) -> T:
         """Try again after a passing error, at doubling intervals from one second."""
@@ -83,4 +91,6 @@ def open_context(
     connections = connections or NoConnections()
     with open_catalog(config) as catalog, closing(Sites(config, connections)) as sites:
         sources = Sources(config, sites, connections)
-        yield Context(config, catalog, sites, sources, holder, progress, cancel or Cancel())
+        yield Context(
+            config, catalog, sites, sources, connections, holder, progress, cancel or Cancel()
+        )

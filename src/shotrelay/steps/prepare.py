@@ -30,21 +30,19 @@ def prepare(
 
 def _prepare(ctx: Context, name: str, publishes: bool, cancel: Cancel) -> Readiness:
     site = ctx.config.sites[name]
-    with ctx.catalog.transaction() as db:
-        known = registry.store_id(db, name)
 
-    def ask(store: Message | None) -> Message:
+    def ask(with_store: bool) -> Message:
+        store = ctx.store(name) | {"create": True} if with_store else None
         return ctx.sites.open(name).agent.call("prepare", cancel, spool=site.spool, store=store)
 
-    store = {"path": site.store, "site": name, "id": known, "create": True} if publishes else None
     fault = None
     try:
         try:
-            found = ctx.retrying(lambda: ask(store), tries=3)
+            found = ctx.retrying(lambda: ask(publishes), tries=3)
         except ShotrelayError as error:
-            if not store or name not in (node.name for node in ctx.sites.opened()):
+            if not publishes or name not in (node.name for node in ctx.sites.opened()):
                 raise
-            found, fault = ask(None), error
+            found, fault = ask(with_store=False), error
     except CancelledError:
         raise
     except ShotrelayError as error:

@@ -1,9 +1,8 @@
 """publish: checks every file against the manifest, makes it durable in the store, records it."""
 
 from shotrelay import text
-from shotrelay.catalog import registry, replicas
+from shotrelay.catalog import replicas
 from shotrelay.catalog.models import Step
-from shotrelay.errors import ShotrelayError
 from shotrelay.sites.agent import from_wire
 from shotrelay.steps.context import log
 from shotrelay.steps.holding import Job, replica_step
@@ -12,18 +11,8 @@ from shotrelay.steps.holding import Job, replica_step
 @replica_step(Step.PUBLISH)
 def publish(job: Job) -> None:
     ctx, delivery = job.ctx, job.delivery
-    store = ctx.config.site(delivery.site).store
-    if store is None:
-        raise ShotrelayError(f"{delivery.site} no longer has a store")
-    with ctx.catalog.transaction() as db:
-        identity = {
-            "path": store,
-            "site": delivery.site,
-            "id": registry.store_id(db, delivery.site),
-        }
-
-    result = job.call("publish", manifest_hash=delivery.manifest_hash, store=identity)
-
+    store = ctx.store(delivery.site)
+    result = job.call("publish", manifest_hash=delivery.manifest_hash, store=store)
     failed = {failure["id"]: failure["reason"] for failure in result["failed"]}
     escaped = {from_wire(file["key"]): from_wire(file["path"]) for file in result["escaped"]}
     with ctx.catalog.transaction() as db:

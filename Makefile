@@ -1,0 +1,34 @@
+export PATH := $(CURDIR)/.tools/bin:$(PATH):$(HOME)/.cargo/bin:$(HOME)/.local/bin
+BIN := .venv/bin
+CARGO_ARGS := --manifest-path agent/Cargo.toml --locked
+
+.PHONY: setup demo test lint bench requirements clean
+
+setup:
+	@sh scripts/setup.sh
+
+demo: setup
+	@$(BIN)/shotrelay demo $(ARGS)
+
+test: setup
+	cargo test $(CARGO_ARGS)
+	$(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	cargo fmt --manifest-path agent/Cargo.toml --check
+	cargo clippy $(CARGO_ARGS) --all-targets -- -D warnings
+	$(EXPORT) | diff -q - requirements.txt || { echo "run: make requirements"; exit 1; }
+
+bench: setup
+	$(BIN)/python -m bench $(ARGS)
+
+EXPORT := uv export --quiet --frozen --no-dev --no-emit-project --no-hashes --no-header --no-annotate
+requirements: setup
+	$(EXPORT) > requirements.txt
+
+clean:
+	rm -rf .venv .tools agent/target dist

@@ -1,0 +1,213 @@
+"""The DAGs on a real scheduler. One Airflow serves all these tests, each with its own source."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import uuid
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from shotrelay.embedded import airflow as embedded
+from tests.support.world import World, eventually, read, shots, write
+
+ENDED = ("success", "failed")
+
+
+@dataclass
+class Deployment:
+    world: World
+    airflow: embedded.Airflow
+    s3: SimpleNamespace
+
+    def trigger(self, dag, **conf):
+        body = {"logical_date": None, "conf": conf}
+        return self.airflow.api("POST", f"/dags/{dag}/dagRuns", json=body)["dag_run_id"]
+
+    def runs(self, dag):
+        found = self.airflow.api("GET", f"/dags/{dag}/dagRuns")["dag_runs"]
+        return {run["dag_run_id"]: run["state"] for run in found}
+
+    def tasks(self, dag, run):
+        found = self.airflow.api("GET", f"/dags/{dag}/dagRuns/{run}/taskInstances")
+        return {task["task_id"]: task for task in found["task_instances"]}
+
+    def states(self, dag, run):
+        return {name: task["state"] for name, task in self.tasks(dag, run).items()}
+
+    def log(self, dag, run, task):
+        home = self.airflow.home / f"logs/dag_id={dag}/run_id={run}/task_id={task}"
+        lines = [
+            line for log in sorted(home.glob("*.log")) for line in log.read_text().splitlines()
+        ]
+        return "\n".join(json.loads(line)["event"] for line in lines)
+
+    def finish(self, source, run, kind="sync"):
+        """The run's state, once it and all deliveries have ended."""
+
+        def ended():
+            self.airflow.check()
+            state = self.runs(f"{source}_{kind}")[run]
+            return (
+                all(s in ENDED for s in (state, *self.runs(f"{source}_deliver").values())) and state
+            )
+
+        return eventually(ended, seconds=400, every=1)
+
+    def sync(self, source):
+        run = self.trigger(f"{source}_sync")
+        return run, self.finish(source, run)
+
+
+@pytest.fixture(scope="module")
+def deployment(tmp_path_factory, s3_server, sshd):
+    world = World(tmp_path_factory.mktemp("airflow"))
+    s3 = SimpleNamespace(endpoint=s3_server.endpoint, client=s3_server.client)
+    s3.bucket = f"private-{uuid.uuid4().hex[:8]}"
+    s3.client.create_bucket(Bucket=s3.bucket)
+    world.site("tokyo", store=False)
+    world.site("rec", ssh_conn_id="rec", tools_dir=str(sshd.home / "tools"))
+    world.site("slow")
+    world.site("flaky")
+    world.link("tokyo", "rec")
+    world.link("tokyo", "slow", rate="2Mbps")
+    tool = world.root / "tool"
+    tool.write_text(
+        '#!/bin/sh\nif [ -e "$0.tried" ]; then cp "$1" "$2"; else touch "$0.tried"; exit 9; fi'
+    )
+    tool.chmod(0o755)
+    world.link("tokyo", "flaky", engine="command", command=[str(tool), "{source}", "{target}"])
+    lhd = world.bucket(s3, "tokyo", ["rec"], anonymous=False, aws_conn_id="s3", volume_size="1MB")
+    del lhd["endpoint_url"]
+    for name in ("slow", "flaky"):
+        world.directory("tokyo", [name], name=name, schedule="manual")
+    world.directory("tokyo", ["flaky"], name="broken", schedule="manual").rmdir()
+    connections = {
+        "AIRFLOW_CONN_S3": {
+            "conn_type": "aws",
+            "login": "someone",
+            "password": "hunter2-secret",
+            "extra": {"endpoint_url": s3.endpoint, "region_name": "us-east-1"},
+        },
+        "AIRFLOW_CONN_REC": {
+            "conn_type": "ssh",
+            "host": "127.0.0.1",
+            "port": sshd.port,
+            "login": sshd.user,
+            "extra": {"private_key": sshd.key.read_text(), "host_key": sshd.host_key},
+        },
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, connection in connections.items():
+            patch.setenv(name, json.dumps(connection))
+        with embedded.run(world.save()) as airflow:
+            yield Deployment(world, airflow, s3)
+    shutil.rmtree(world.root)
+
+
+def test_three_nights_from_s3_over_ssh_with_airflow_connections(deployment):
+    world, s3 = deployment.world, deployment.s3
+    files = shots(range(3), size=400_000)
+
+    def night(new):
+        files.update(new)
+        for key, content in new.items():
+            s3.client.put_object(Bucket=s3.bucket, Key=key, Body=content)
+        run, state = deployment.sync("lhd")
+        assert state == "success", deployment.log("lhd_sync", run, "report")
+        assert read(world.store("rec")) == files
+        assert world.spooled() == []
+        return deployment.log("lhd_sync", run, "report")
+
+    assert "verified 6 files (2.4 MB) in 3 volumes" in night(dict(files))
+    assert "verified 2 files (10 B) in 1 volume" in night(
+        {min(files): b"revised", "2025-26th/new": b"new"}
+    )
+    assert "nothing new to deliver" in night({})
+
+    deliveries = deployment.runs("lhd_deliver")
+    assert list(deliveries.values()) == ["success"] * 8
+    at_rec = min(deliveries)
+    at_tokyo = at_rec.replace("_at_rec", "_at_tokyo")
+
+    def ran(run):
+        return {task for task, s in deployment.states("lhd_deliver", run).items() if s == "success"}
+
+    assert ran(at_tokyo) == {"stage", "pack", "release"}
+    assert ran(at_rec) == {"transfer", "publish", "release"}
+    assert "over tokyo>rec in" in deployment.log("lhd_deliver", at_rec, "transfer")
+    logs = (path.read_text() for path in deployment.airflow.home.rglob("*.log"))
+    assert not any("hunter2-secret" in log or "PRIVATE KEY" in log for log in logs)
+
+
+def test_a_passing_error_is_retried_and_a_lasting_one_is_not(deployment):
+    write(deployment.world.root / "flaky-source", {"a": b"a"})
+    broken = deployment.trigger("broken_sync")
+
+    assert deployment.sync("flaky")[1] == "success"
+    assert deployment.finish("broken", broken) == "failed"
+
+    delivery = min(deployment.runs("flaky_deliver"))
+    assert deployment.tasks("flaky_deliver", delivery)["transfer"]["try_number"] == 2
+    assert deployment.tasks("broken_sync", broken)["scan"]["try_number"] == 1
+
+
+def test_a_task_marked_failed_stops_its_transfer_and_turns_the_night_red(deployment):
+    world = deployment.world
+    source = world.root / "slow-source"
+    write(source, {"big": os.urandom(60 * 10**6)})
+    run = deployment.trigger("slow_sync")
+    delivery = eventually(
+        lambda: [r for r in deployment.runs("slow_deliver") if "_at_slow" in r], every=1
+    )[0]
+    eventually(lambda: "MB of 60" in deployment.log("slow_deliver", delivery, "transfer"))
+    assert "Mbps" in deployment.log("slow_deliver", delivery, "transfer")
+    assert deployment.states("slow_sync", run)["deliver"] in (
+        "deferred",
+        "running",
+        "scheduled",
+        "queued",
+    )
+
+    task = f"/dags/slow_deliver/dagRuns/{delivery}/taskInstances/transfer"
+    deployment.airflow.api("PATCH", task, json={"new_state": "failed"})
+
+    assert deployment.finish("slow", run) == "failed"
+    assert f"/dags/slow_deliver/runs/{delivery}" in deployment.log("slow_sync", run, "report")
+    assert world.spooled() == []
+    assert world.json("status", "slow", status=1)["coverage"][0]["verified_files"] == 0
+
+
+def test_every_service_listens_on_loopback_only(deployment):
+    parents = [psutil.Process(one.process.pid) for one in deployment.airflow.services.values()]
+    family = [process for parent in parents for process in (parent, *parent.children(True))]
+    pids = {process.pid for process in family}
+
+    listening = [c for c in psutil.net_connections() if c.status == "LISTEN" and c.pid in pids]
+
+    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+
+
+def test_parsing_opens_no_connection_and_a_bad_configuration_is_its_one_line(world, s3):
+    world.pair()
+    world.bucket(s3, "tokyo", ["rec"])
+    script = (
+        "import socket, psycopg, subprocess, airflow.sdk;"
+        "socket.socket.connect = psycopg.connect = None;"
+        "import shotrelay.dags.replication"
+    )
+
+    def parse():
+        env = {"SHOTRELAY_CONFIG": str(world.save()), "AIRFLOW_HOME": str(world.root / "home")}
+        return subprocess.run(
+            [sys.executable, "-c", script], env=os.environ | env, capture_output=True, text=True
+        )
+
+    assert parse().returncode == 0
+    world.settings["links"][0]["rate"] = 8
+    line = world.run("status", status=2).err.removeprefix("shotrelay: ")
+    assert parse().stderr.endswith(line)
