@@ -1,0 +1,172 @@
+"""A whole deployment across an emulated link: shotrelay runs near, and reaches far over SSH."""
+
+import ctypes
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from bench.link import Link, Site
+from shotrelay import programs
+from shotrelay.embedded.process import Service, listens
+
+SHOTRELAY = Path(sys.executable).with_name("shotrelay")
+S3_PORT = 9000
+BUCKET = "synthetic"
+_CLONE_NEWNET = 0x40000000
+
+
+@contextmanager
+def inside(site: Site) -> Iterator[None]:
+    """This thread, and whatever it starts, is at the site meanwhile."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{site.namespace}") as there:
+        if libc.setns(there.fileno(), _CLONE_NEWNET):
+            raise OSError(ctypes.get_errno(), "setns")
+        try:
+            yield
+        finally:
+            libc.setns(home.fileno(), _CLONE_NEWNET)
+
+
+def write_files(root: Path, count: int, mean_size: int) -> int:
+    """Synthetic, incompressible files in one directory. Returns their bytes."""
+    chance = random.Random(count)
+    noise = memoryview(chance.randbytes(3 * mean_size))
+    root.mkdir(parents=True)
+    total = 0
+    for number in range(count):
+        if number % 2 == 0:
+            spread = chance.randrange(mean_size // 2)
+        size = mean_size + (spread if number % 2 else -spread)
+        start = chance.randrange(mean_size)
+        total += (root / f"Bolometer-{number}-1.zip").write_bytes(noise[start : start + size])
+    return total
+
+
+@dataclass(frozen=True)
+class SshServer:
+    address: str
+    key: Path
+    known_hosts: Path
+
+    def site(self) -> dict[str, str]:
+        return {
+            "ssh": f"root@{self.address}",
+            "identity_file": str(self.key),
+            "known_hosts": str(self.known_hosts),
+            "ssh_config": os.devnull,
+            "tools_dir": str(self.key.with_name("tools")),
+        }
+
+
+@contextmanager
+def ssh_server(site: Site, address: str, home: Path) -> Iterator[SshServer]:
+    home.mkdir(parents=True)
+    os.makedirs("/run/sshd", exist_ok=True)
+    for key in ("host", "id"):
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", home / key], check=True)
+    (home / "known_hosts").write_text(f"{address} {(home / 'host.pub').read_text()}")
+    settings = [
+        *(f"HostKey={home / 'host'}", f"AuthorizedKeysFile={home / 'id.pub'}", "PidFile=none"),
+        *("StrictModes=no", "MaxStartups=1000", "Subsystem=sftp internal-sftp"),
+        f"SetEnv=HOME={home}",
+    ]
+    argv = site.argv("/usr/sbin/sshd", "-De", "-f", os.devnull, *(f"-o{s}" for s in settings))
+    with Service("sshd", argv, home / "log") as server:
+        with inside(site):
+            server.wait_until(lambda: listens(22))
+        yield SshServer(address, home / "id", home / "known_hosts")
+
+
+S3_ENV = {
+    "AWS_ACCESS_KEY_ID": "benchmark",
+    "AWS_SECRET_ACCESS_KEY": "benchmark",
+    "AWS_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
+
+def s5cmd(address: str, *args: str | Path) -> list[str]:
+    endpoint = f"http://{address}:{S3_PORT}"
+    settings = (f"{name}={value}" for name, value in S3_ENV.items())
+    return ["env", *settings, str(programs.s5cmd()), "--endpoint-url", endpoint, *map(str, args)]
+
+
+@contextmanager
+def s3_server(site: Site, home: Path) -> Iterator[None]:
+    """MinIO, with one empty bucket."""
+    env = os.environ | {
+        "MINIO_ROOT_USER": S3_ENV["AWS_ACCESS_KEY_ID"],
+        "MINIO_ROOT_PASSWORD": S3_ENV["AWS_SECRET_ACCESS_KEY"],
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+        "MINIO_CALLHOME_ENABLE": "off",
+        "MINIO_SCANNER_SPEED": "slowest",
+        "MINIO_DRIVE_SYNC": "off",
+        "MINIO_API_ODIRECT": "read",
+        "HOME": str(home),
+    }
+    argv = site.argv("minio", "server", "--quiet", "--address", f":{S3_PORT}", home / "data")
+    with Service("MinIO", argv, home / "log", env) as server:
+        make_bucket = site.argv(*s5cmd("127.0.0.1", "mb", f"s3://{BUCKET}"))
+        server.wait_until(lambda: not subprocess.run(make_bucket, capture_output=True).returncode)
+        yield
+
+
+def upload(site: Site, directory: Path, prefix: str = "") -> None:
+    """In one part each, so that every ETag is an MD5, which shotrelay then checks."""
+    copy = ("cp", "--part-size", "500", f"{directory}/", f"s3://{BUCKET}/{prefix}")
+    argv = s5cmd("127.0.0.1", "--log", "error", "--numworkers", "16", *copy)
+    subprocess.run(site.argv(*argv), check=True)
+
+
+S3_SOURCE = {"url": f"s3://{BUCKET}", "endpoint_url": f"http://127.0.0.1:{S3_PORT}"}
+
+
+@dataclass(frozen=True)
+class Deployment:
+    link: Link
+    far: SshServer
+    home: Path
+
+    def configure(self, source: dict[str, Any], rate_bps: float) -> Path:
+        """A new catalog, with the agent already at the far site, as after `shotrelay doctor`."""
+        settings = {
+            "sources": {"lhd": {"origin": "near", "replicate_to": ["far"], "layout": "lhd"} | source},
+            "sites": {
+                "near": {"spool": "near/spool"},
+                "far": {"spool": f"{self.home}/far/spool", "store": f"{self.home}/far/store"}
+                | self.far.site(),
+            },
+            "links": [{"from": "near", "to": "far", "rate": f"{rate_bps:.0f}bps"}],
+        }
+        self.home.mkdir(exist_ok=True)
+        (self.home / "shotrelay.toml").write_text(tomli_w.dumps(settings))
+        self.shotrelay("doctor")
+        return self.home / "shotrelay.toml"
+
+    def shotrelay(self, *args: str) -> tuple[Any, float]:
+        """The command's JSON, and the seconds from its start to its end."""
+        argv = self.link.near.argv(SHOTRELAY, "--config", self.home / "shotrelay.toml", *args)
+        start = time.monotonic()
+        result = subprocess.run([*argv, "--json"], env=os.environ | S3_ENV, capture_output=True, text=True)
+        if result.returncode:
+            raise RuntimeError(result.stdout + result.stderr)
+        return json.loads(result.stdout), time.monotonic() - start
+
+
+@contextmanager
+def deployment(link: Link, disk: Path) -> Iterator[Deployment]:
+    with ExitStack() as undo:
+        far = undo.enter_context(ssh_server(link.far, link.far_address, disk / "sshd"))
+        yield Deployment(link, far, disk / "shotrelay")
