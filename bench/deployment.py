@@ -74,7 +74,9 @@ def ssh_server(site: Site, address: str, home: Path) -> Iterator[SshServer]:
     home.mkdir(parents=True)
     os.makedirs("/run/sshd", exist_ok=True)
     for key in ("host", "id"):
-        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", home / key], check=True)
+        subprocess.run(
+            ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", home / key], check=True
+        )
     (home / "known_hosts").write_text(f"{address} {(home / 'host.pub').read_text()}")
     settings = [
         *(f"HostKey={home / 'host'}", f"AuthorizedKeysFile={home / 'id.pub'}", "PidFile=none"),
@@ -142,7 +144,9 @@ class Deployment:
     def configure(self, source: dict[str, Any], rate_bps: float) -> Path:
         """A new catalog, with the agent already at the far site, as after `shotrelay doctor`."""
         settings = {
-            "sources": {"lhd": {"origin": "near", "replicate_to": ["far"], "layout": "lhd"} | source},
+            "sources": {
+                "lhd": {"origin": "near", "replicate_to": ["far"], "layout": "lhd"} | source
+            },
             "sites": {
                 "near": {"spool": "near/spool"},
                 "far": {"spool": f"{self.home}/far/spool", "store": f"{self.home}/far/store"}
@@ -159,7 +163,9 @@ class Deployment:
         """The command's JSON, and the seconds from its start to its end."""
         argv = self.link.near.argv(SHOTRELAY, "--config", self.home / "shotrelay.toml", *args)
         start = time.monotonic()
-        result = subprocess.run([*argv, "--json"], env=os.environ | S3_ENV, capture_output=True, text=True)
+        result = subprocess.run(
+            [*argv, "--json"], env=os.environ | S3_ENV, capture_output=True, text=True
+        )
         if result.returncode:
             raise RuntimeError(result.stdout + result.stderr)
         return json.loads(result.stdout), time.monotonic() - start

@@ -67,7 +67,15 @@ def _bytes_in(directory: Path) -> int:
 def rsync(server: SshServer, source: Path, target: Path) -> list[str]:
     ssh = f"ssh -F /dev/null -c aes128-gcm@openssh.com -i {server.key}"
     ssh += f" -oUserKnownHostsFile={server.known_hosts}"
-    return ["rsync", "-a", "--whole-file", "-e", ssh, f"{source}/", f"root@{server.address}:{target}/"]
+    return [
+        "rsync",
+        "-a",
+        "--whole-file",
+        "-e",
+        ssh,
+        f"{source}/",
+        f"root@{server.address}:{target}/",
+    ]
 
 
 def rclone(server: SshServer, source: Path, target: Path, transfers: int) -> list[str]:

@@ -43,4 +43,6 @@ if ! uv --version >/dev/null 2>&1; then
 fi
 
 [ -x .venv/bin/shotrelay ] || echo "Installing the packages and building the agent (a few minutes)"
-UV_PYTHON_DOWNLOADS=never uv sync --quiet --frozen --python "$python"
+export UV_PYTHON_DOWNLOADS=never
+[ -x .venv/bin/python ] || uv venv --quiet --clear --python "$python" .venv
+uv sync --quiet --frozen

@@ -27,7 +27,10 @@ def dag(run: Run) -> Iterator[Figure]:
     size = volumes * deploy.write_files(run.memory / "files", _FILES_IN_A_VOLUME, _MEAN_SIZE)
     with Network() as network:
         link = network.link(network.site("near"), network.site("far"), Shape(_RTT_MS))
-        with deploy.deployment(link, run.disk) as site, deploy.s3_server(link.near, run.disk / "s3"):
+        with (
+            deploy.deployment(link, run.disk) as site,
+            deploy.s3_server(link.near, run.disk / "s3"),
+        ):
             for number in range(volumes):
                 deploy.upload(link.near, run.memory / "files", f"{number:02}/")
             source = {"layout": "plain", "volume_size": "1GB", "schedule": "manual"}

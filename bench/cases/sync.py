@@ -80,7 +80,9 @@ def _from_s3(run: Run, kind: tuple[str, int, int], at_least: float | None) -> It
                 for n in (256, 1024, 4096)
             ]
             direct = peers.best(attempts, target, size, 40 * run.scale)
-    yield Figure(f"s5cmd over the link, files of {name}", direct.bps / 1e9, "Gbps", note=direct.note)
+    yield Figure(
+        f"s5cmd over the link, files of {name}", direct.bps / 1e9, "Gbps", note=direct.note
+    )
     yield Figure(f"shotrelay to s5cmd, files of {name}", ours / direct.bps, "x", at_least)
 
 
