@@ -126,6 +126,34 @@ def test_a_fault_gets_one_line_that_names_the_key(tmp_path, old, new, line):
     assert "\n" not in str(error.value)
 
 
+@pytest.mark.parametrize("typed", ['"640"', '"0640"', '"0o640"', "640", "0o640", '" 640 "'])
+def test_a_store_mode_reads_as_people_type_it(tmp_path, typed):
+    text = SAMPLE.replace('store = "', f'store_mode = {typed}\nstore_group = 100\nstore = "')
+
+    site = loaded(tmp_path, text).sites["rec"]
+
+    assert (site.store_mode, site.store_group) == (0o640, "100")
+
+
+@pytest.mark.parametrize(
+    ("keys", "line"),
+    [
+        ('store = "/a"\nstore_mode = "2750"', "store_mode: .*three octal digits"),
+        ('store = "/a"\nstore_mode = "040"', "store_mode: .*owner"),
+        ('store = "/a"\nstore_group = "a:b"', "store_group: .*name or number"),
+        ('store = "/a"\nstore_region = "eu-west-3"', "store_region: .*s3://"),
+        ('store = "s3://copies"\nstore_mode = "640"', "store_mode: .*policy"),
+        ('store = "s3://"', "store: .*no bucket"),
+        ('store = "s3://copies/a//b"', "store: .*prefix"),
+        ('store = "https://copies"', "store: .*store_endpoint_url"),
+        ('store = "S3://bucket/prefix/copies/"', "store: .*inside sources.lhd.url"),
+    ],
+)
+def test_a_store_that_cannot_work_is_refused(tmp_path, keys, line):
+    with pytest.raises(UsageError, match=f"sites.rec.{line}"):
+        loaded(tmp_path, SAMPLE.replace('store = "/archive/"', keys))
+
+
 def test_the_template_pulls_nothing_until_its_comments_are_removed(tmp_path):
     template = (files("shotrelay.config") / "template.toml").read_text()
     assert loaded(tmp_path, template).sources["lhd"].replicate_to == []

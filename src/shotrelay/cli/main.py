@@ -120,6 +120,25 @@ def locate(
 
 
 @app.command()
+def get(
+    cli: typer.Context,
+    source: Source,
+    shot: Annotated[int, typer.Option(min=0, max=2**62, help="The shot's number.")],
+    into: Annotated[Path, typer.Option(help="A directory on this machine.")],
+    site: Annotated[str | None, typer.Option(help="The site whose store is read.")] = None,
+    store: Annotated[
+        str | None,
+        typer.Option(help="A store's directory or s3:// url. Needs no catalog or configuration."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Copy a shot out of any kind of store to this machine, and check it."""
+    from shotrelay.cli.get import get
+
+    _exit(get(cli.obj, source, shot, site, store, into, json))
+
+
+@app.command()
 def probe(
     cli: typer.Context,
     sender: Annotated[str, typer.Argument(metavar="FROM")],

@@ -55,6 +55,27 @@ def _site(key: str, site: Site) -> None:
         _absent(key, site, ("identity_file", "known_hosts", "ssh_config"), "it needs the key ssh")
     if site.spool_size and site.spool_size < _SMALLEST_SPOOL:
         raise Fault(f"{key}.spool_size", "no volume fits: make it 1MiB or more")
+    _store(key, site)
+
+
+def _store(key: str, site: Site) -> None:
+    access = ("store_group", "store_mode")
+    if site.store is None:
+        _absent(key, site, access, "it needs the key store")
+    if site.store is None or not site.store_in_s3:
+        s3_keys = ("store_endpoint_url", "store_region", "store_conn_id")
+        _absent(key, site, s3_keys, "it needs an s3:// store")
+        return
+    _absent(key, site, access, "in S3 the bucket's policy says who may read")
+    _bucket(f"{key}.store", site.store)
+    _, *prefix = site.store.removeprefix(S3_SCHEME).split("/")
+    if any(part in ("", ".", "..") or re.search(r"[*?\x00-\x1f]", part) for part in prefix):
+        raise Fault(f"{key}.store", "s5cmd can't use this prefix: leave out //, ./, ../, * and ?")
+
+
+def _bucket(key: str, url: str) -> None:
+    if not re.match(r"[\w.-]+(/|$)", url.removeprefix(S3_SCHEME)):
+        raise Fault(key, 'it names no bucket: write it like "s3://bucket/prefix"')
 
 
 def _link(key: str, link: Link, config: Config) -> None:
@@ -84,8 +105,8 @@ def _source(key: str, source: Source, config: Config) -> None:
     if not source.in_s3:
         s3_keys = ("region", "endpoint_url", "anonymous", "aws_conn_id", "check_etag")
         _absent(key, source, s3_keys, "it needs an s3:// url")
-    elif not re.match(r"[\w.-]+(/|$)", source.url.removeprefix(S3_SCHEME)):
-        raise Fault(f"{key}.url", 'it names no bucket: write it like "s3://bucket/prefix"')
+    else:
+        _bucket(f"{key}.url", source.url)
     if source.anonymous and source.aws_conn_id:
         raise Fault(f"{key}.aws_conn_id", "anonymous is set too; keep one of them")
     if source.campaigns and not LAYOUTS[source.layout].has_campaigns:
@@ -134,11 +155,21 @@ def _places(config: Config) -> Iterator[tuple[str | None, str, PurePosixPath]]:
         real = os.path.realpath(path) if site.is_local else path
         return site.ssh or site.ssh_conn_id, key, PurePosixPath(real)
 
+    def in_s3(endpoint: str | None, key: str, url: str) -> tuple[str, str, PurePosixPath]:
+        return f"{S3_SCHEME}{endpoint}", key, PurePosixPath(url.removeprefix(S3_SCHEME))
+
     for name, source in config.sources.items():
-        if not source.in_s3:
+        if source.in_s3:
+            yield in_s3(
+                source.endpoint_url or source.aws_conn_id, f"sources.{name}.url", source.url
+            )
+        else:
             yield place(config.sites[source.origin], f"sources.{name}.url", source.url)
     for name, site in config.sites.items():
         yield place(site, f"sites.{name}.spool", site.spool)
-        if site.store:
+        if site.store and site.store_in_s3:
+            server = site.store_endpoint_url or site.store_conn_id
+            yield in_s3(server, f"sites.{name}.store", site.store)
+        elif site.store:
             yield place(site, f"sites.{name}.store", site.store)
     yield None, "state_dir", PurePosixPath(os.path.realpath(config.state_dir))

@@ -95,7 +95,16 @@ def _resolve(config: Config, base: Path) -> None:
     if url := os.environ.get("SHOTRELAY_CATALOG"):
         config.catalog = SecretStr(url)
     for name, site in config.sites.items():
-        for key in ("spool", "store", "tools_dir", "agent_path", "s5cmd_path"):
+        if site.store and site.store.lower().startswith(S3_SCHEME):
+            site.store = _s3_url(site.store)
+        elif site.store and "://" in site.store.removeprefix("file://"):
+            raise checks.Fault(
+                f"sites.{name}.store",
+                'write "s3://bucket/prefix" or a directory; a server goes in store_endpoint_url',
+            )
+        elif site.store:
+            site.store = at(site, f"sites.{name}.store", site.store.removeprefix("file://"))
+        for key in ("spool", "tools_dir", "agent_path", "s5cmd_path"):
             if path := getattr(site, key):
                 setattr(site, key, at(site, f"sites.{name}.{key}", path))
         for key in ("identity_file", "known_hosts", "ssh_config"):
@@ -103,7 +112,7 @@ def _resolve(config: Config, base: Path) -> None:
                 setattr(site, key, here(path))
     for name, source in config.sources.items():
         if source.url.lower().startswith(S3_SCHEME):
-            source.url = S3_SCHEME + source.url[len(S3_SCHEME) :].rstrip("/")
+            source.url = _s3_url(source.url)
         else:
             directory = source.url.removeprefix("file://")
             if "://" in directory:
@@ -117,6 +126,10 @@ def _resolve(config: Config, base: Path) -> None:
         link.rate = link.rate or sum(path.rate for path in link.paths)
         if link.identity_file and config.sites[_dialler(config, link)].is_local:
             link.identity_file = here(link.identity_file)
+
+
+def _s3_url(typed: str) -> str:
+    return S3_SCHEME + typed[len(S3_SCHEME) :].rstrip("/")
 
 
 def _dialler(config: Config, link: Link) -> str:

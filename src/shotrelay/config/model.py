@@ -9,7 +9,7 @@ from croniter import croniter
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
 from shotrelay import routes
-from shotrelay.config.units import parse_campaigns, parse_rate, parse_size
+from shotrelay.config.units import parse_campaigns, parse_mode, parse_rate, parse_size
 from shotrelay.errors import UsageError
 from shotrelay.layouts import LAYOUTS
 from shotrelay.text import suggestion
@@ -74,6 +74,13 @@ def _host(host: str) -> str:
     return host
 
 
+def _group(value: object) -> str:
+    group = str(value).strip()
+    if type(value) not in (int, str) or not re.fullmatch(r"[^-:/\x00-\x1f][^:/\x00-\x1f]*", group):
+        raise ValueError(f'{value!r} is no group: write its name or number, like "fusion"')
+    return group
+
+
 def _names(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
@@ -83,6 +90,7 @@ Host = Annotated[str, AfterValidator(_host)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Rate = Annotated[int, BeforeValidator(parse_rate)]
 Text = Annotated[str, Field(min_length=1)]
+Endpoint = Annotated[str, AfterValidator(_endpoint)]
 
 
 class Table(BaseModel):
@@ -99,7 +107,7 @@ class Source(Table):
     timezone: Annotated[str, AfterValidator(_timezone)] = "UTC"
     volume_size: Size = 64 * 2**30
     region: Text | None = None
-    endpoint_url: Annotated[str, AfterValidator(_endpoint)] | None = None
+    endpoint_url: Endpoint | None = None
     anonymous: bool = False
     aws_conn_id: Text | None = None
     check_etag: bool = True
@@ -113,7 +121,12 @@ class Site(Table):
     spool: Text
     spool_size: Size | None = None
     store: Text | None = None
-    store_format: Literal["files"] = "files"
+    store_format: Literal["files", "volumes"] = "files"
+    store_group: Annotated[str, BeforeValidator(_group)] | None = None
+    store_mode: Annotated[int, BeforeValidator(parse_mode)] | None = None
+    store_endpoint_url: Endpoint | None = None
+    store_region: Text | None = None
+    store_conn_id: Text | None = None
     ssh: Annotated[str, AfterValidator(_ssh)] | None = None
     ssh_conn_id: Text | None = None
     ssh_config: Text | None = None
@@ -130,6 +143,10 @@ class Site(Table):
     def is_local(self) -> bool:
         return self.ssh is None and self.ssh_conn_id is None
 
+    @property
+    def store_in_s3(self) -> bool:
+        return self.store is not None and self.store.startswith(S3_SCHEME)
+
 
 class LinkPath(Table):
     sender: Host = Field(alias="from")
@@ -141,7 +158,7 @@ class Link(Table):
     sender: Name = Field(alias="from")
     receiver: Name = Field(alias="to")
     rate: Rate = 0
-    engine: Literal["native", "command", "rsync"] = "native"
+    engine: Literal["native", "command", "rsync", "rclone", "gridftp"] = "native"
     encrypt: bool = True
     listen: Literal["from", "to"] | None = None
     paths: list[LinkPath] = []

@@ -56,6 +56,23 @@ def _positive(value: object, parsed: int) -> int:
     return parsed
 
 
+def parse_mode(value: object) -> int:
+    """A file's permission bits."""
+    match = re.fullmatch(r"(?:0o?)?([0-7]{3})", _typed(value))
+    readings = [int(match[1], 8)] if match else []
+    if isinstance(value, int):
+        # TOML gives both 640 and 0o640 as a plain number. Only one reading makes sense as a mode.
+        readings.append(value)
+    for mode in readings:
+        owner, group, others = mode >> 6, mode >> 3 & 7, mode & 7
+        if 4 <= owner <= 7 and not (group | others) & ~owner:
+            return mode
+    raise ValueError(
+        f'{value!r} is no mode for files: write three octal digits, like "640", '
+        "that let the owner read and give nobody more than the owner"
+    )
+
+
 def parse_campaigns(value: object) -> frozenset[str]:
     """`7`, `"7, 19-21"` or `[7, "19-21"]`."""
     items = value if isinstance(value, list) else [value]
