@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 import tomli_w
 
 from bench.link import Link, Site
+from bench.registry import Run
 from shotrelay import programs
 from shotrelay.embedded.process import Service, listens
 
@@ -140,6 +141,7 @@ class Deployment:
     link: Link
     far: SshServer
     home: Path
+    spools: Path
 
     def configure(self, source: dict[str, Any], rate_bps: float) -> Path:
         """A new catalog, with the agent already at the far site, as after `shotrelay doctor`."""
@@ -148,8 +150,8 @@ class Deployment:
                 "lhd": {"origin": "near", "replicate_to": ["far"], "layout": "lhd"} | source
             },
             "sites": {
-                "near": {"spool": "near/spool"},
-                "far": {"spool": f"{self.home}/far/spool", "store": f"{self.home}/far/store"}
+                "near": {"spool": f"{self.spools}/near"},
+                "far": {"spool": f"{self.spools}/far", "store": f"{self.home}/far/store"}
                 | self.far.site(),
             },
             "links": [{"from": "near", "to": "far", "rate": f"{rate_bps:.0f}bps"}],
@@ -172,7 +174,7 @@ class Deployment:
 
 
 @contextmanager
-def deployment(link: Link, disk: Path) -> Iterator[Deployment]:
-    with ExitStack() as undo:
-        far = undo.enter_context(ssh_server(link.far, link.far_address, disk / "sshd"))
-        yield Deployment(link, far, disk / "shotrelay")
+def deployment(link: Link, run: Run) -> Iterator[Deployment]:
+    """The store is on disk. The spools are in memory, since both sites share that one disk."""
+    with ssh_server(link.far, link.far_address, run.disk / "sshd") as far:
+        yield Deployment(link, far, run.disk / "shotrelay", run.memory / "spools")

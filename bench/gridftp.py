@@ -16,7 +16,7 @@ def server(link: Link, home: Path) -> Iterator[None]:
     """Anyone may write through it, but nothing outside the two namespaces can reach it."""
     argv = link.far.argv(
         *("globus-gridftp-server", "-port", str(_PORT), "-disable-usage-stats"),
-        *("-allow-anonymous", "-anonymous-user", "root", "-allow-root", "-connections-max", "0"),
+        *("-allow-anonymous", "-anonymous-user", "root", "-allow-root"),
         *("-data-interface", link.far_address),
     )
     with Service("the GridFTP server", argv, home / "gridftp.log") as service:

@@ -28,7 +28,7 @@ def dag(run: Run) -> Iterator[Figure]:
     with Network() as network:
         link = network.link(network.site("near"), network.site("far"), Shape(_RTT_MS))
         with (
-            deploy.deployment(link, run.disk) as site,
+            deploy.deployment(link, run) as site,
             deploy.s3_server(link.near, run.disk / "s3"),
         ):
             for number in range(volumes):

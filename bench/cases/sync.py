@@ -37,7 +37,7 @@ def _directory(run: Run, kind: tuple[str, int, int], at_least: float) -> Iterato
     size = deploy.write_files(source, int(count * run.scale), mean)
     with Network() as network:
         link = network.link(network.site("near"), network.site("far"), Shape(_RTT_MS))
-        with deploy.deployment(link, run.disk) as site:
+        with deploy.deployment(link, run) as site:
             ours, note = _ours(site, {"url": str(source)}, source, size)
             yield Figure(f"shotrelay sync, files of {name}", ours / 1e9, "Gbps", note=note)
             near, far = link.near.argv, site.far
@@ -67,7 +67,7 @@ def _from_s3(run: Run, kind: tuple[str, int, int], at_least: float | None) -> It
     size = deploy.write_files(source, int(count * run.scale), mean)
     with Network() as network:
         link = network.link(network.site("near"), network.site("far"), Shape(_RTT_MS))
-        with deploy.deployment(link, run.disk) as site, deploy.s3_server(link.near, run.memory):
+        with deploy.deployment(link, run) as site, deploy.s3_server(link.near, run.memory / "s3"):
             deploy.upload(link.near, source)
             ours, note = _ours(site, deploy.S3_SOURCE, source, size)
             yield Figure(f"shotrelay sync from S3, files of {name}", ours / 1e9, "Gbps", note=note)
