@@ -10,10 +10,10 @@ from pathlib import PurePosixPath
 from shotrelay.cancel import Cancel
 from shotrelay.engines import presets
 from shotrelay.engines.engine import Ends, OnProgress, Sent, Shipment
-from shotrelay.errors import DamagedError, PassingError, ShotrelayError
+from shotrelay.engines.part import Part
+from shotrelay.errors import DamagedError
 from shotrelay.sites.agent import Message
 from shotrelay.sites.node import slot
-from shotrelay.text import printable
 
 _WATCH_SECONDS = 0.5
 
@@ -29,16 +29,15 @@ class CommandEngine:
         there = receiver.agent.call("expect", cancel, slot=place)
         if there["whole"]:
             return Sent(0, started_at, time.time())
+        source = self._image(shipment, cancel)
         command = presets.command(
-            self._ends, self._image(shipment, cancel), there["path"], shipment.size
+            presets.Errand(self._ends, source, there["path"], shipment.size, cancel)
         )
-        result, timeline = self._run(command, shipment, there["bytes"], progress, cancel)
-        if status := result["status"]:
-            said = "; ".join(line for line in result["output"].splitlines()[-3:] if line.strip())
-            kind = ShotrelayError if command.is_permanent(status, said) else PassingError
-            program = PurePosixPath(command.argv[0]).name
-            site = self._ends.dialler.name
-            raise kind(f"{site}: {program} ended with status {status}: {printable(said)}")
+        part = Part(receiver, PurePosixPath(there["path"]), cancel)
+        resumed = self._resume(command, part, there["bytes"], shipment.size)
+        result, timeline = self._run(command, shipment, part, resumed, progress, cancel)
+        if result["status"]:
+            raise command.failure(self._ends.dialler.name, result["status"], result["output"])
         receiver.agent.call(
             "accept",
             cancel,
@@ -47,7 +46,6 @@ class CommandEngine:
             manifest_hash=shipment.manifest_hash,
         )
         progress(shipment.size, "")
-        resumed = there["bytes"] if command.resumes else 0
         return Sent(shipment.size - resumed, started_at, time.time(), timeline)
 
     def _image(self, shipment: Shipment, cancel: Cancel) -> str:
@@ -58,10 +56,22 @@ class CommandEngine:
             raise DamagedError(f"{sender.name}: {path} is gone from the spool")
         return str(found["path"])
 
+    def _resume(self, command: presets.Command, part: Part, length: int, size: int) -> int:
+        """The bytes to carry on from. Another engine's part may have holes, so it is removed."""
+        engine = self._ends.link.engine
+        # The native engine leaves a mark in place, but gives the part its full length at once.
+        if command.resumes and 0 < length < size and part.is_marked(engine):
+            return length
+        part.clear()
+        if command.resumes:
+            part.mark(engine)
+        return 0
+
     def _run(
         self,
         command: presets.Command,
         shipment: Shipment,
+        part: Part,
         arrived: int,
         progress: OnProgress,
         cancel: Cancel,
@@ -74,9 +84,7 @@ class CommandEngine:
                 runner.agent.call,
                 "run",
                 running,
-                argv=command.argv,
-                env=command.env,
-                files=command.files,
+                **command.invocation(),
                 spool=runner.site.spool,
                 # Each process would keep to the rate by itself, so only one runs at a time.
                 lock=f"{self._ends.sender.name}_to_{receiver.name}",
@@ -84,10 +92,9 @@ class CommandEngine:
             try:
                 while True:
                     done = wait([call], _WATCH_SECONDS).done
-                    now = receiver.agent.call(
-                        "arrived", cancel, spool=receiver.site.spool, volume=shipment.volume
-                    )["bytes"]
-                    timeline.append((time.time(), max(0, now - arrived)))
+                    # It never falls, although a file may be renamed while it is counted.
+                    now = min(max(arrived, part.written()), shipment.size)
+                    timeline.append((time.time(), now - arrived))
                     progress(arrived := now, "")
                     if done:
                         return call.result(), timeline

@@ -1,0 +1,52 @@
+"""What a tool has written in a volume's directory at the receiver."""
+
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from shotrelay.cancel import Cancel
+from shotrelay.errors import PassingError
+from shotrelay.sites import Node
+from shotrelay.text import printable
+
+_NOT_THE_TOOLS = ("lease", "lock", "image.erofs")
+_BLOCK = 512
+
+
+@dataclass(frozen=True)
+class Part:
+    receiver: Node
+    path: PurePosixPath
+    cancel: Cancel
+
+    def clear(self) -> None:
+        """Remove it, with any engine's journal, mark or temporary file."""
+        self._find("-delete")
+
+    def mark(self, engine: str) -> None:
+        self._run("touch", "--", f"{self.path}.{engine}")
+
+    def is_marked(self, engine: str) -> bool:
+        return bool(self._find("-name", f"{self.path.name}.{engine}"))
+
+    def written(self) -> int:
+        """The bytes that have arrived, under whatever name and in whatever order.
+
+        A file's length counts its holes, and its blocks count room that is only reserved.
+        """
+        files = (line.split() for line in self._find("-printf", r"%s %b\n").splitlines())
+        return sum(min(int(length), int(blocks) * _BLOCK) for length, blocks in files)
+
+    def _find(self, *action: str) -> str:
+        others = [word for name in _NOT_THE_TOOLS for word in ("!", "-name", name)]
+        here = [str(self.path.parent), "-maxdepth", "1", "-ignore_readdir_race", "-type", "f"]
+        return self._run("find", *here, *others, *action)
+
+    def _run(self, *argv: str) -> str:
+        node = self.receiver
+        result = node.agent.call("run", self.cancel, argv=argv, spool=node.site.spool, lock=None)
+        if result["status"]:
+            raise PassingError(
+                f"{node.name}: {argv[0]} failed ({printable(result['output'].strip())}): "
+                "check the spool, and that GNU findutils is installed"
+            )
+        return str(result["output"])

@@ -1,0 +1,131 @@
+"""GridFTP, with a server that SSH starts for one transfer and that listens for no commands.
+
+The data goes over parallel connections, always from the sender to the receiver. They are
+authenticated by a certificate that the client makes for the occasion and hands over through SSH.
+"""
+
+import shlex
+from urllib.parse import quote
+
+from shotrelay.engines.presets.errand import STALL_SECONDS, Command, Errand, Fault
+from shotrelay.engines.presets.login import login
+from shotrelay.errors import PassingError
+
+_SERVER = "globus-gridftp-server"
+# What one connection carries over 400 ms with stock TCP buffers.
+_CONNECTION_BPS = 50 * 10**6
+_FEWEST_CONNECTIONS, _MOST_CONNECTIONS = 4, 128
+# Both ends insist on a directory of authorities, although none is needed. This one holds none.
+_NO_AUTHORITIES = "/"
+# A server whose client vanishes may hang on to the port, so it is killed once it is an orphan.
+_WHILE_SSH_LASTS = (
+    "(while grep -qx PPid:.$PPID /proc/$$/status; do sleep 1; done; kill -9 $$) >/dev/null 2>&1 & "
+    'exec "$@"'
+)
+_PORT_TAKEN = "Address already in use"
+# GridFTP can't bind its port while closed connections linger there, which lasts a minute.
+# The wait is in the script so that it keeps the link's lock, and no other volume takes the port.
+_ONCE_THE_PORT_IS_FREE = f"""\
+tries=0
+until said=$("$@" 2>&1); do
+    status=$? tries=$((tries + 1))
+    case $tries,$said in 25,*) ;; *'{_PORT_TAKEN}'*) sleep 3; continue ;; esac
+    printf '%s\\n' "$said"
+    cat ssh.log 2>/dev/null || :
+    exit $status
+done"""
+
+
+def gridftp(errand: Errand) -> Command:
+    ends = errand.ends
+    errand.need(ends.dialler, "globus-gass-copy-progs", "globus-url-copy")
+    # Quoting also keeps wildcards from being expanded.
+    source, target = (
+        quote(path, errors="surrogateescape") for path in (errand.source, errand.target)
+    )
+    if errand.is_local:
+        return Command(["globus-url-copy", f"file://{source}", f"file://{target}"])
+
+    ssh = login(errand)
+    server = ["env", f"X509_CERT_DIR={_NO_AUTHORITIES}", *_server(errand, ssh.user)]
+    env = {"X509_CERT_DIR": _NO_AUTHORITIES}
+    site = ends.receiver.site
+    ports = f"{site.port},{site.port}" if site.port else None
+    remote = f"sshftp://{ssh.url_host}:{ssh.port}"
+    if ends.receiver_dials:
+        urls = [remote + source, f"file://{target}"]
+        env["GLOBUS_HOSTNAME"] = _receiver_address(errand)
+        env |= {"GLOBUS_TCP_PORT_RANGE": ports} if ports else {}
+    else:
+        urls = [f"file://{source}", remote + target]
+        # Left to itself, the server names the address at which SSH reached it.
+        server += ["-data-interface", site.address] if site.address else []
+        server += ["-port-range", ports] if ports else []
+    # The client puts these words after the host in OpenSSH's argv, where options still count.
+    # It throws OpenSSH's complaints away, so they go to a file.
+    there = shlex.join(["exec", "sh", "-c", _WHILE_SSH_LASTS, "sh", *server])
+    env["GLOBUS_REMOTE_SSHFTP"] = " ".join([*ssh.options, "-E", "ssh.log", there])
+
+    connections = min(
+        max(ends.link.rate // _CONNECTION_BPS, _FEWEST_CONNECTIONS), _MOST_CONNECTIONS
+    )
+    argv = ["globus-url-copy", "-fast", "-parallel", str(connections), "-data-cred", "auto"]
+    argv += ["-data-channel-private"] if ends.link.encrypt else []
+    argv += ["-stall-timeout", str(STALL_SECONDS)]
+    return Command(
+        [*argv, *urls],
+        env,
+        ssh.files,
+        ssh.script + _ONCE_THE_PORT_IS_FREE,
+        faults=(*ssh.faults, *_faults(errand)),
+    )
+
+
+def _server(errand: Errand, user: str) -> list[str]:
+    program = errand.need(
+        errand.ends.listener, "globus-gridftp-server-progs", _SERVER, f"/usr/sbin/{_SERVER}"
+    )
+    argv = [program, "-ssh", "-disable-usage-stats"]
+    # It calls whoever SSH let in anonymous, and must be told when that is root.
+    return [*argv, "-allow-root", "-anonymous-user", user] if user == "root" else argv
+
+
+def _receiver_address(errand: Errand) -> str:
+    sender, receiver = errand.ends.sender, errand.ends.receiver
+    if receiver.ssh or receiver.site.address:
+        return receiver.address
+    # This machine has been given no address, but the sender knows where our login came from.
+    seen = sender.agent.call(
+        "run", errand.cancel, argv=["printenv", "SSH_CLIENT"], spool=sender.site.spool, lock=None
+    )
+    return str(seen["output"]).partition(" ")[0] or receiver.address
+
+
+def _faults(errand: Errand) -> list[Fault]:
+    sender, receiver = errand.ends.sender.name, errand.ends.receiver.name
+    return [
+        Fault(
+            _PORT_TAKEN,
+            f"keep sites.{receiver}.port free of other links and programs, or leave it out",
+            PassingError,
+        ),
+        Fault(
+            "not yet valid|not valid yet",
+            f"set the clocks at {sender} and {receiver} to the same time",
+            PassingError,
+        ),
+        Fault(
+            # A transfer that stalls is "aborted".
+            "Unable to connect|Connection refused|timed out|No route|unreachable|was aborted",
+            f"check that {sender} can reach sites.{receiver}.address and sites.{receiver}.port",
+            PassingError,
+        ),
+        Fault(
+            "globus_url_parse",
+            f"set sites.{errand.ends.listener.name}.address to an IPv4 address or a name with no _",
+        ),
+        Fault(
+            "Login incorrect|support the DCSC|SSH client script not installed",
+            "install the Grid Community Toolkit's GridFTP at both ends, with its stock settings",
+        ),
+    ]

@@ -1,0 +1,130 @@
+"""How the end that runs a tool logs in to the other with OpenSSH."""
+
+import getpass
+import shlex
+from dataclasses import dataclass
+
+from shotrelay.engines.presets.errand import CONNECT_SECONDS, STALL_SECONDS, Errand, Fault
+from shotrelay.errors import PassingError, ShotrelayError
+
+_USUAL_KEYS = ("~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa")
+_OPTIONS = (
+    "-oBatchMode=yes",
+    "-oStrictHostKeyChecking=yes",
+    f"-oConnectTimeout={CONNECT_SECONDS}",
+    f"-oServerAliveInterval={STALL_SECONDS // 3}",
+    # A shared connection was checked against other keys, and would outlive a cancel.
+    "-oControlPath=none",
+)
+
+
+@dataclass(frozen=True)
+class Login:
+    """Every tool splits OpenSSH's options in its own way, so they hold no path but plain names.
+
+    `script` links those names to the real files, in the command's directory.
+    """
+
+    host: str
+    port: int
+    options: list[str]
+    user: str
+    keys: list[str]
+    known_hosts: str
+    files: dict[str, str]
+    script: str
+    faults: list[Fault]
+
+    @property
+    def url_host(self) -> str:
+        return f"[{self.host}]" if ":" in self.host else self.host
+
+
+def login(errand: Errand, *, reads_config: bool = True) -> Login:
+    """`reads_config` is false for a tool with its own SSH client, which knows no aliases."""
+    dialler, listener = errand.ends.dialler, errand.ends.listener
+    errand.need(dialler, "openssh-client", "ssh")
+    peer, host = listener.ssh, listener.address.lower()
+    user, port = (peer.user, peer.port) if peer else (getpass.getuser(), 22)
+    options, files, known_hosts = [*_OPTIONS, "-l", user], {}, "~/.ssh/known_hosts"
+
+    links: dict[str, str] = {}
+    keys = []
+    for number, path in enumerate(_keys(errand)):
+        keys.append(key := f"key{number}")
+        links |= {key: path, f"{key}-cert.pub": f"{path}-cert.pub"}
+        options += ["-i", key]
+
+    if not reads_config:
+        options += ["-F", "/dev/null"]
+    elif peer and dialler.ssh is None and not listener.site.address:
+        host = peer.alias
+        if peer.config_file:
+            links["ssh_config"] = peer.config_file
+            options += ["-F", "ssh_config"]
+
+    if peer:
+        # The host key that our own connection checked is the only one that it trusts.
+        known_hosts = "known_hosts"
+        alias = "shotrelay-peer" if reads_config else f"[{host}]:{port}"
+        files[known_hosts] = f"{alias} {peer.host_key}\n"
+        options += ["-p", str(port), f"-oHostKeyAlias={alias}"]
+        options += [f"-oUserKnownHostsFile={known_hosts}", "-oGlobalKnownHostsFile=/dev/null"]
+    script = "".join(f"ln -s -- {shlex.quote(path)} {name}\n" for name, path in links.items())
+    return Login(host, port, options, user, keys, known_hosts, files, script, _faults(errand))
+
+
+def _keys(errand: Errand) -> list[str]:
+    """The private keys at the end that runs the tool."""
+    ends = errand.ends
+    own = ends.link.identity_file
+    theirs = ends.listener.ssh.identity_files if ends.listener.ssh else ()
+    # A relative name is in the home directory, where the agent starts.
+    named = [
+        key if key.startswith(("/", "~/")) else f"~/{key}" for key in ([own] if own else theirs)
+    ]
+    found = ends.dialler.agent.call(
+        "inspect", errand.cancel, paths=[*named, *_USUAL_KEYS], programs=[]
+    )["paths"]
+    for keys in (found[: len(named)], [] if own else found[len(named) :]):
+        if readable := [key["path"] for key in keys if key["readable"]]:
+            return readable
+    if own:
+        raise ShotrelayError(
+            f"{ends.dialler.name}: can't read the key {own}: "
+            f"check identity_file of the link {ends.link.name}"
+        )
+    return []
+
+
+def _faults(errand: Errand) -> list[Fault]:
+    ends = errand.ends
+    dialler, listener = ends.dialler.name, ends.listener.name
+    return [
+        Fault(
+            r"Permission denied \(|unable to authenticate|Too many authentication failures"
+            "|(parse|read) private key|ssh-agent",
+            f"name a key at {dialler} that has no passphrase in identity_file of the link "
+            f"{ends.link.name}, and add its public half to authorized_keys at {listener}",
+        ),
+        Fault(
+            "Host key verification failed|knownhosts:",
+            f"check that sites.{listener}.address leads from {dialler} to {listener}"
+            if ends.listener.ssh
+            else f"add this machine's host key to ~/.ssh/known_hosts at {dialler}",
+        ),
+        Fault(
+            "ssh: (connect to host|Could not resolve)|dial tcp",
+            f"check sites.{listener}.address, and that SSH gets through from {dialler}",
+            PassingError,
+        ),
+        Fault(
+            "No space left|quota exceeded",
+            f"free space in the spool at {ends.receiver.name}",
+            PassingError,
+        ),
+        Fault(
+            "Permission denied|Read-only file system",
+            f"let the account that logs in from {dialler} use the spool at {listener}",
+        ),
+    ]
