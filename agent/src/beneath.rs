@@ -7,33 +7,47 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{AtFlags, Mode, OFlags, Stat, mkdirat, openat, statat};
 use rustix::io::{Errno, Result};
 
+use crate::access::Access;
+
 /// Remembers the last directory it reached, since sorted paths mostly share theirs.
 pub struct Beneath<'root> {
     root: BorrowedFd<'root>,
     last: Option<(Vec<u8>, OwnedFd)>,
+    access: Access,
 }
 
 impl<'root> Beneath<'root> {
     pub fn new(root: &'root impl AsFd) -> Self {
+        Self::dressing(root, Access::default())
+    }
+
+    /// Gives `access` to the directories that it is asked to make.
+    pub fn dressing(root: &'root impl AsFd, access: Access) -> Self {
         Self {
             root: root.as_fd(),
             last: None,
+            access,
         }
+    }
+
+    pub fn root(&self) -> BorrowedFd<'root> {
+        self.root
     }
 
     /// The directory that holds `path`, and the name in it.
     pub fn parent<'p>(&mut self, path: &'p [u8]) -> Result<(BorrowedFd<'_>, &'p [u8])> {
-        self.reach(path, false)
+        self.reach(path, None)
     }
 
     /// As `parent`, making the directories that are missing.
     pub fn make_parent<'p>(&mut self, path: &'p [u8]) -> Result<(BorrowedFd<'_>, &'p [u8])> {
-        self.reach(path, true)
+        self.reach(path, Some(self.access))
     }
 
     pub fn make_directory(&mut self, path: &[u8]) -> Result<()> {
+        let access = self.access;
         let (parent, name) = self.make_parent(path)?;
-        enter(parent, name, true).map(drop)
+        enter(parent, name, Some(access)).map(drop)
     }
 
     /// None if nothing is there, also when a file or symlink is in the way.
@@ -52,7 +66,11 @@ impl<'root> Beneath<'root> {
         openat(parent, name, flags, Mode::RUSR | Mode::WUSR).map(Into::into)
     }
 
-    fn reach<'p>(&mut self, path: &'p [u8], make: bool) -> Result<(BorrowedFd<'_>, &'p [u8])> {
+    fn reach<'p>(
+        &mut self,
+        path: &'p [u8],
+        make: Option<Access>,
+    ) -> Result<(BorrowedFd<'_>, &'p [u8])> {
         let start = path
             .iter()
             .rposition(|&byte| byte == b'/')
@@ -88,15 +106,24 @@ fn plain(name: &[u8]) -> Result<&[u8]> {
 }
 
 /// Opens the directory `name` in `parent`, for use as the start of other paths.
-pub fn enter(parent: impl AsFd, name: &[u8], make: bool) -> Result<OwnedFd> {
+///
+/// With `make`, it is made if need be. One that is there gets the access too, since a kill may
+/// have come between the two.
+pub fn enter(parent: impl AsFd, name: &[u8], make: Option<Access>) -> Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    match openat(&parent, name, flags, Mode::empty()) {
-        Err(Errno::NOENT) if make => match mkdirat(&parent, name, Mode::from_raw_mode(0o777)) {
+    let opened = openat(&parent, name, flags, Mode::empty());
+    let Some(access) = make else {
+        return opened;
+    };
+    let directory = match opened {
+        Err(Errno::NOENT) => match mkdirat(&parent, name, access.first_mode()) {
             Ok(()) | Err(Errno::EXIST) => openat(&parent, name, flags, Mode::empty()),
             Err(error) => Err(error),
         },
         outcome => outcome,
-    }
+    }?;
+    access.dress_directory(&directory, b".")?;
+    Ok(directory)
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use crate::access::Access;
 use crate::error::{Context, Result};
 
 /// Makes a directory that only the agent's user can enter, and ordinary parents for it.
@@ -21,6 +22,10 @@ pub fn make_private(path: &Path) -> Result<()> {
         .mode(0o700)
         .create(path)
         .at("make", path)
+}
+
+pub fn open(path: &Path) -> Result<File> {
+    File::open(path).at("open", path)
 }
 
 pub fn sync(path: &Path) -> Result<()> {
@@ -49,7 +54,15 @@ pub fn remove_tree(path: &Path) -> Result<()> {
 
 /// Writes `parts` at `draft`, and renames that to `path` durably.
 pub fn write_whole(draft: &Path, path: &Path, parts: &[&[u8]]) -> Result<()> {
+    write_dressed(draft, path, parts, Access::default())
+}
+
+/// As `write_whole`, for a file in a store.
+pub fn write_dressed(draft: &Path, path: &Path, parts: &[&[u8]], access: Access) -> Result<()> {
     let mut file = File::create(draft).at("make", draft)?;
+    access
+        .dress(&file, None)
+        .at("set the group and mode of", draft)?;
     parts
         .iter()
         .try_for_each(|part| file.write_all(part))

@@ -85,6 +85,12 @@ pub trait Context<T>: Sized {
 
 impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     fn context<D: Display>(self, action: impl FnOnce() -> D) -> Result<T> {
-        self.map_err(|cause| Error::io(action(), &cause.into()))
+        // A reader or writer passes an error of ours on inside one of its own.
+        self.map_err(|cause| {
+            cause
+                .into()
+                .downcast()
+                .unwrap_or_else(|cause| Error::io(action(), &cause))
+        })
     }
 }

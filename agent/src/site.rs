@@ -12,23 +12,16 @@ use crate::disk;
 use crate::error::Result;
 use crate::paths::{Absolute, expand_home};
 use crate::protocol::Call;
-use crate::store::Identity;
+use crate::store::{Identity, Place, Store};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct PrepareArgs {
     spool: Absolute,
-    store: Option<WantedStore>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct WantedStore {
-    path: Absolute,
-    site: String,
-    id: Option<String>,
+    store: Option<Store>,
+    /// Whether to put a test object into a store in S3.
     #[serde(default)]
-    create: bool,
+    try_writing: bool,
 }
 
 #[derive(Serialize)]
@@ -42,32 +35,35 @@ pub struct Prepared {
 }
 
 pub fn prepare(args: PrepareArgs, call: &Call) -> Result<Prepared> {
+    let (mut identity, mut store_path, mut store_free) = (None, None, None);
     // The store comes first: if its disk is unmounted, the spool's may be too.
-    let identity = match &args.store {
-        None => None,
-        Some(WantedStore {
-            path,
-            site,
-            id: Some(id),
-            ..
-        }) => Some(Identity::check(path, site, id)?),
-        Some(WantedStore {
-            path,
-            site,
-            create: true,
-            ..
-        }) => Some(Identity::create(path, site, call)?),
-        Some(WantedStore { path, site, .. }) => Identity::of_site(path, site)?,
-    };
+    if let Some(store) = &args.store {
+        store.access(call)?;
+        identity = match store.create {
+            true => Some(store.make(call)?),
+            false => store.identity(call)?,
+        };
+        match &store.place {
+            Place::Directory(path) => {
+                store_path = Some(resolve(path));
+                store_free = Some(disk::free_space(path)?);
+            }
+            Place::S3(bucket) => {
+                store_path = Some(bucket.to_string().into());
+                if args.try_writing {
+                    bucket.client(&|| call.check()).try_writing()?;
+                }
+            }
+        }
+    }
     disk::make_private(&args.spool)?;
-    let store = args.store.as_ref().map(|store| &store.path);
     Ok(Prepared {
         spool: resolve(&args.spool),
         spool_free: disk::free_space(&args.spool)?,
         spool_used: used(&args.spool, call)?,
-        store: store.map(|path| resolve(path)),
+        store: store_path,
         store_id: identity.map(|identity| identity.id),
-        store_free: store.map(|path| disk::free_space(path)).transpose()?,
+        store_free,
     })
 }
 

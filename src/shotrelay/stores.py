@@ -1,14 +1,51 @@
-"""A site's store, as its agent takes it."""
+"""A site's store: as its agent takes it, and where things are in it."""
 
 from typing import Any
+from urllib.parse import quote
 
+from shotrelay import text
+from shotrelay.config import Site
 from shotrelay.errors import ShotrelayError
 from shotrelay.logins import Connections
 from shotrelay.sites import Node
 
+_LONGEST_CAMPAIGN = 200
+
 
 def describe(node: Node, store_id: str | None, connections: Connections) -> dict[str, Any]:
-    """`store_id` is what the catalog knows of its identity."""
-    if node.site.store is None:
+    """`store_id` is what the catalog knows of its identity. The result may hold secrets."""
+    site = node.site
+    if site.store is None:
         raise ShotrelayError(f"{node.name} has no store: set sites.{node.name}.store")
-    return {"path": node.site.store, "site": node.name, "id": store_id}
+    return {
+        "path": site.store,
+        "site": node.name,
+        "id": store_id,
+        "format": site.store_format,
+        "group": site.store_group,
+        "mode": site.store_mode,
+        "s3": _s3(node, connections) if site.store_in_s3 else None,
+    }
+
+
+def _s3(node: Node, connections: Connections) -> dict[str, Any]:
+    # Imported late, because boto3 is slow to load and most stores need none.
+    from shotrelay.sources.s3 import store_access
+
+    site = node.site
+    login = connections.aws(site.store_conn_id) if site.store_conn_id else None
+    flags, env = store_access(site, login)
+    return {"s5cmd": node.s5cmd(), "flags": flags, "env": env, "spool": site.spool}
+
+
+def location(site: Site, source: str, campaign: str | None, volume: str, path: bytes) -> str:
+    """The file or object that holds a revision: in a store of volumes, that is the image.
+
+    `volume` brought it to the site, and `path` is its key, or the escaped path that publish gave.
+    """
+    if site.store_format == "files":
+        return f"{site.store}/{source}/{text.decode(path)}"
+    folder = quote(text.encode(campaign or ""), safe="")
+    if folder.startswith((".", "_")):
+        folder = f"%{ord(folder[0]):02X}{folder[1:]}"
+    return f"{site.store}/{source}/{folder[:_LONGEST_CAMPAIGN] or '_'}/{volume}.erofs"

@@ -1,10 +1,10 @@
 import os
-import random
 import shutil
 
 import pytest
 
-from tests.agent.driver import Agent, Site, write
+from tests.agent.driver import Agent, Site
+from tests.agent.kinds import KINDS, new_site, vary
 from tests.support.needs import need_program
 
 
@@ -44,16 +44,21 @@ def site(agent, tmp_path):
 
 @pytest.fixture
 def varied(site):
-    """A site whose source has every kind of file, size and name."""
-    data = random.Random(1).randbytes(9 << 20)
-    sizes = (0, 1, 4095, 4096, 4097, 300_000, 4 << 20, (4 << 20) + 1, 9 << 20)
-    write(site.root, {f"sizes/{size}": data[:size] for size in sizes})
-    names = (" a b ", "-rf", "!", "q'\"*?#", "new\nline", "cr\r", "核融合", "\udcff", "n" * 255)
-    write(site.root, {f"names/{name}/{name}": os.fsencode(name) for name in names})
-    write(site.root, {".shotrelay/identity.json": b"data", "old": b"", "private": b"p"})
-    os.utime(site.root / "old", ns=(0, -1_500_000_001))
-    (site.root / "private").chmod(0o500)
-    (site.root / "empty/nested").mkdir(parents=True, mode=0o750)
-    (site.root / "to-directory").symlink_to("sizes")
-    (site.root / "dangling").symlink_to("../../\udcfe" + "x" * 3000)
-    return site
+    return vary(site)
+
+
+@pytest.fixture
+def site_of(agent, tmp_path, request):
+    """Makes a site with a store of one of the KINDS."""
+
+    def make(kind, **store):
+        s3 = request.getfixturevalue("s3") if kind.startswith("s3") else None
+        return new_site(agent, tmp_path, kind, s3, **store)
+
+    yield make
+    shutil.rmtree(tmp_path, ignore_errors=True)
+
+
+@pytest.fixture(params=KINDS)
+def any_site(site_of, request):
+    return site_of(request.param)

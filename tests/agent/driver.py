@@ -10,6 +10,12 @@ from pathlib import Path
 
 MARKER = "%shotrelay%"
 MANIFEST = f"{MARKER}manifest.json"
+ENV = {
+    "AWS_ACCESS_KEY_ID": "local",
+    "AWS_SECRET_ACCESS_KEY": "very-secret",
+    "AWS_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 
 
 class Refused(Exception):
@@ -65,14 +71,15 @@ class Agent:
 class Site:
     """A directory source named `src`, a spool and a store, below one directory."""
 
-    def __init__(self, agent, top):
+    def __init__(self, agent, top, **store):
+        """`store` has more keys for the store's description."""
         self.agent = agent
         self.root, self.spool, self.store = top / "root", top / "spool", top / "store"
         self.shown, self.own = self.store / "src", self.store / ".shotrelay"
         self.root.mkdir()
-        wanted = {"path": self.store, "site": "rec", "id": None, "create": True}
-        store_id = agent.call("prepare", spool=self.spool, store=wanted)["store_id"]
-        self.identity = {"path": self.store, "site": "rec", "id": store_id}
+        wanted = {"path": self.store, "site": "rec", "id": None} | store
+        made = agent.call("prepare", spool=self.spool, store=wanted | {"create": True})
+        self.identity = wanted | {"id": made["store_id"]}
 
     def slot(self, volume="v", lease=1):
         return {"spool": self.spool, "volume": volume, "lease": lease}
@@ -194,6 +201,11 @@ def manifest_text(image):
 
 def offsets(image):
     return {file["key"]: file["offset"] for file in json.loads(manifest_text(image))["files"]}
+
+
+def receipt(path):
+    """Its summary and its manifest."""
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
 def flip_bit(path, offset):

@@ -63,7 +63,7 @@ def test_the_receipt_holds_the_manifest_as_it_is(site):
     site.publish(packed)
     [receipt] = receipts(site)
     summary, manifest = receipt.read_bytes().split(b"\n", 1)
-    assert receipt.name == f"{77:020}.v.{packed['manifest_hash'][:16]}.jsonl"
+    assert receipt.name == f"{77:020}.v.{packed['manifest_hash'][:16]}.none.jsonl"
     assert json.loads(summary)["manifest_hash"] == packed["manifest_hash"]
     assert manifest == manifest_text(site.image())
 

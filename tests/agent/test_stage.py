@@ -9,17 +9,10 @@ from urllib.parse import unquote
 import pytest
 
 from shotrelay import programs
-from tests.agent.driver import Refused, alive, contents, eventually, revision
-
-ENV = {
-    "AWS_ACCESS_KEY_ID": "local",
-    "AWS_SECRET_ACCESS_KEY": "very-secret",
-    "AWS_REGION": "us-east-1",
-    "AWS_EC2_METADATA_DISABLED": "true",
-}
+from tests.agent.driver import ENV, Refused, alive, contents, eventually, revision
 
 
-def start(site, endpoint, sizes, bucket="bucket", flags=("--retry-count", "0")):
+def start(site, endpoint, sizes, bucket="bucket", flags=("--retry-count", "0"), **more):
     return site.agent.start(
         "stage",
         slot=site.slot(),
@@ -28,6 +21,7 @@ def start(site, endpoint, sizes, bucket="bucket", flags=("--retry-count", "0")):
         env=ENV,
         bucket=bucket,
         objects=[{"id": n, "key": key, "size": sizes[key]} for n, key in enumerate(sizes, 1)],
+        **more,
     )
 
 
@@ -189,3 +183,16 @@ def test_files_staged_before_a_restart_are_not_trusted(site, scripted):
         site.pack([revision(1, "a", 4)], staged=True)
     stage(site, scripted.endpoint, {"a": 4})
     assert scripted.fetched == ["a", "a"]
+
+
+def test_s5cmd_is_given_no_object_that_the_read_rate_has_not_paid_for(site, s3):
+    for key in ("small", "huge"):
+        s3.client.put_object(Bucket=s3.bucket, Key=key, Body=b"data")
+    rate = {"spool": site.spool, "name": "lhd", "bps": 8000}
+    call = start(site, s3.endpoint, {"small": 4, "huge": 10**12}, s3.bucket, read_rate=rate)
+    eventually((site.spool / "v/staged/1").exists)
+    site.agent.send({"cancel": call})
+    # Had it been fetched, its real size would have failed it and ended the call.
+    with pytest.raises(Refused, match=r"^cancelled"):
+        site.agent.finish(call)
+    assert staged(site) == {"1": b"data"}

@@ -6,7 +6,7 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use super::Call;
 use crate::error::{Error, Result};
-use crate::{engine, site, source, spool, store, volume};
+use crate::{engine, get, site, source, spool, store, volume};
 
 pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
     let request = Request { op, args, call };
@@ -16,7 +16,13 @@ pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
         "list" => request.to(source::list),
         "stage" => request.to(source::stage),
         "pack" => request.to(volume::pack),
+        "hash" => request.to(volume::hash),
         "publish" => request.to(store::publish),
+        "adopt" => request.to(store::adopt),
+        "find" => request.to(store::find),
+        "read" => request.to(store::read),
+        "scratch" => request.to(get::scratch),
+        "keep" => request.to(get::keep),
         "expect" => request.to(spool::tool::expect),
         "arrived" => request.to(spool::tool::arrived),
         "accept" => request.to(spool::tool::accept),

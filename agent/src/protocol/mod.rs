@@ -7,6 +7,9 @@ mod server;
 pub use call::Call;
 pub use server::serve;
 
+/// Stops long work when its call is cancelled or fenced.
+pub type Check<'a> = &'a (dyn Fn() -> crate::error::Result<()> + Sync);
+
 /// The reply of an operation that has nothing to report: `{}`.
 #[derive(Debug, serde::Serialize)]
 pub struct Done {}

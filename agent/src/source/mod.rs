@@ -1,7 +1,6 @@
 //! Where data enters: directories are listed, and objects in S3 are staged.
 
 mod list;
-mod s5cmd;
 mod stage;
 mod staged;
 

@@ -3,20 +3,23 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::io::Write;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::s5cmd::{self, Complaint};
 use super::staged::make_staged;
 use crate::child::{Child, Environment};
 use crate::disk;
 use crate::error::{Context, Error, Kind, Result};
 use crate::key::Key;
 use crate::protocol::{Call, Failed};
+use crate::rate::{ReadRate, Throttle};
+use crate::s5cmd::{self, Complaint};
 use crate::spool::{Claim, Slot};
 use crate::volume::manifest::check_count;
 
@@ -39,6 +42,7 @@ pub struct Args {
     env: Environment,
     bucket: String,
     objects: Vec<Object>,
+    read_rate: Option<ReadRate>,
 }
 
 #[derive(Deserialize)]
@@ -146,7 +150,8 @@ impl Staging<'_> {
     }
 
     fn fetch(&mut self) -> Result<()> {
-        let (mut lines, mut listed, mut alone) = (String::new(), Vec::new(), Vec::new());
+        let throttle = Throttle::open(self.args.read_rate.as_ref())?;
+        let (mut listed, mut alone) = (Vec::new(), Vec::new());
         for object in self
             .args
             .objects
@@ -154,27 +159,54 @@ impl Staging<'_> {
             .filter(|o| self.wanted.contains_key(&o.id))
         {
             let words = s5cmd::copy(&self.args.bucket, &object.key, object.id);
-            if let Some(line) = s5cmd::line(&words) {
-                lines.push_str(&line);
-                listed.push(object.id);
-            } else {
-                alone.push((object.id, words));
+            match s5cmd::line(&words) {
+                Some(line) => listed.push((object, line)),
+                None => alone.push((object, words)),
             }
         }
         if !listed.is_empty() {
-            let path = self.downloads.join("commands");
-            let commands = fs::write(&path, lines).and_then(|()| File::open(&path));
-            let commands = commands.at("write", &path)?;
-            disk::remove_file(&path)?;
-            self.invoke(vec!["run".into()], commands.into(), &listed)?;
+            self.run(&listed, &throttle)?;
         }
-        alone
-            .into_iter()
-            .try_for_each(|(id, words)| self.invoke(words, Stdio::null(), &[id]))
+        alone.into_iter().try_for_each(|(object, words)| {
+            throttle.take(object.size, &|| self.claim.check())?;
+            self.invoke(words, Stdio::null(), &[object.id], &1.into())
+        })
+    }
+
+    /// s5cmd has no limit of its own, so it gets each line when the object has been paid for.
+    fn run(&mut self, listed: &[(&Object, String)], throttle: &Throttle) -> Result<()> {
+        let (input, mut pipe) = std::io::pipe().context(|| "make a pipe")?;
+        let ids: Vec<_> = listed.iter().map(|(object, _)| object.id).collect();
+        let (given, feeding) = (&AtomicUsize::new(0), &Call::detached());
+        std::thread::scope(|scope| {
+            let feeder = scope.spawn(move || {
+                for (object, line) in listed {
+                    throttle.take(object.size, &|| feeding.check())?;
+                    given.fetch_add(1, Ordering::Relaxed);
+                    if pipe.write_all(line.as_bytes()).is_err() {
+                        break;
+                    }
+                }
+                Ok::<_, Error>(())
+            });
+            let outcome = self.invoke(vec!["run".into()], input.into(), &ids, given);
+            feeding.cancel();
+            match feeder.join() {
+                Ok(Err(error)) if error.kind != Kind::Cancelled => Err(error),
+                _ => outcome,
+            }
+        })
     }
 
     /// Runs s5cmd once. It succeeds if each of `ids` is then staged, or has failed on its own.
-    fn invoke(&mut self, words: Vec<Vec<u8>>, input: Stdio, ids: &[u64]) -> Result<()> {
+    /// `given` counts those that s5cmd has been asked for so far.
+    fn invoke(
+        &mut self,
+        words: Vec<Vec<u8>>,
+        input: Stdio,
+        ids: &[u64],
+        given: &AtomicUsize,
+    ) -> Result<()> {
         let mut command = Child::command(&self.args.s5cmd, &self.args.env)?;
         command.args(s5cmd::FLAGS).args(&self.args.flags);
         command.args(words.into_iter().map(OsString::from_vec));
@@ -187,13 +219,18 @@ impl Staging<'_> {
             let (lines, status) = child.watch(LOOK_EVERY)?;
             let bytes = self.collect()?;
             self.call.progress(bytes.min(self.total), self.total);
-            for complaint in lines.iter().filter_map(|line| s5cmd::complaint(line)) {
+            for complaint in lines
+                .iter()
+                .filter_map(|line| s5cmd::complaint(line, &s5cmd::SOURCE))
+            {
                 trouble = self.hear(complaint)?.or(trouble);
             }
             if let Some(status) = status {
                 break status;
             }
-            if bytes != moved.0 || !lines.is_empty() {
+            let asked = &ids[..given.load(Ordering::Relaxed)];
+            let idle = !asked.iter().rev().any(|id| self.wanted.contains_key(id));
+            if bytes != moved.0 || !lines.is_empty() || idle {
                 moved = (bytes, Instant::now());
             } else if moved.1.elapsed() > STALL {
                 let message = format!("nothing has come from S3 for {STALL:?}; check the endpoint");
@@ -214,10 +251,14 @@ impl Staging<'_> {
     /// Fails if s5cmd should be stopped. Returns an error that other objects may outlast.
     fn hear(&mut self, complaint: Complaint) -> Result<Option<Error>> {
         match complaint {
-            Complaint::Object { id, reason, denied } => {
+            Complaint::Object(refusal) => {
+                let Some(id) = refusal.id() else {
+                    let error = Error::passing(format!("s5cmd: {}", refusal.reason));
+                    return self.hear(Complaint::General(error));
+                };
                 if self.wanted.remove(&id).is_some() {
-                    self.denied += usize::from(denied);
-                    self.failed.insert(id, reason);
+                    self.denied += usize::from(refusal.denied);
+                    self.failed.insert(id, refusal.reason);
                 }
                 Ok(None)
             }

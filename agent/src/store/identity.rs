@@ -1,86 +1,165 @@
 //! The identity file, which tells a store from the empty mount point of its disk.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::fs::{self, File};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::OWN;
+use super::settings::{Format, Place, Store};
+use crate::access::Access;
 use crate::disk;
 use crate::error::{Context, Error, Result};
 use crate::lock::Transient;
 use crate::protocol::Call;
 
+const PATH: &str = ".shotrelay/identity.json";
+
 #[derive(Serialize, Deserialize)]
 pub struct Identity {
     pub id: String,
     pub site: String,
-}
-
-fn path(store: &Path) -> PathBuf {
-    store.join(OWN).join("identity.json")
+    #[serde(default)]
+    pub store_format: Format,
 }
 
 impl Identity {
     pub fn read(store: &Path) -> Result<Option<Self>> {
-        let path = path(store);
+        let path = store.join(PATH);
         let text = disk::if_found(fs::read(&path)).at("read", &path)?;
-        text.map(|text| serde_json::from_slice(&text))
+        text.map(|text| Self::parse(&text, store.display()))
             .transpose()
-            .map_err(|error| {
-                Error::permanent(format!(
-                    "{} is not valid ({error}); restore it",
-                    path.display()
-                ))
-            })
     }
 
-    /// As `read`, refusing the store of another site.
-    pub fn of_site(store: &Path, site: &str) -> Result<Option<Self>> {
-        match Self::read(store)? {
-            Some(found) if found.site != site => Err(Error::permanent(format!(
-                "{} is the store of the site {}, not of {site}; give each site its own store",
-                store.display(),
-                found.site
-            ))),
-            found => Ok(found),
-        }
+    fn parse(text: &[u8], store: impl std::fmt::Display) -> Result<Self> {
+        serde_json::from_slice(text).map_err(|error| {
+            Error::permanent(format!("{store}/{PATH} is not valid ({error}); restore it"))
+        })
     }
+}
 
-    /// Fails unless `store` is the very store that the catalog knows.
-    pub fn check(store: &Path, site: &str, id: &str) -> Result<Self> {
-        let flaw = match Self::of_site(store, site)? {
-            Some(found) if found.id == id => return Ok(found),
-            Some(found) => format!("has the identity {} and not {id}", found.id),
-            None => "has no identity file".into(),
+impl Store {
+    /// Fails unless this is the store that was described. None if that is yet to be made.
+    pub fn identity(&self, call: &Call) -> Result<Option<Identity>> {
+        let found = match &self.place {
+            Place::Directory(path) => Identity::read(path)?,
+            Place::S3(bucket) => {
+                let text = bucket.client(&|| call.check()).read_small(PATH)?;
+                text.map(|text| Identity::parse(&text, self)).transpose()?
+            }
         };
-        Err(Error::permanent(format!(
-            "the store {} {flaw}: its disk may be unmounted; mount it, or correct the path",
-            store.display()
-        )))
+        let mend = match self.place {
+            Place::Directory(_) => "its disk may be unmounted; mount it, or correct the path",
+            Place::S3(_) => "it may be another bucket or server; correct the url or the endpoint",
+        };
+        let flaw = match (&found, self) {
+            (
+                Some(found),
+                Self {
+                    site: Some(site), ..
+                },
+            ) if found.site != *site => format!(
+                "{self} is the store of the site {}, not of {site}; give each site its own store",
+                found.site
+            ),
+            (Some(found), Self { id: Some(id), .. }) if found.id != *id => {
+                format!(
+                    "the store {self} has the identity {} and not {id}: {mend}",
+                    found.id
+                )
+            }
+            (None, Self { id: Some(_), .. }) => {
+                format!("the store {self} has no identity file: {mend}")
+            }
+            (
+                Some(found),
+                Self {
+                    format: Some(format),
+                    ..
+                },
+            ) if found.store_format != *format => {
+                format!(
+                    "the store {self} holds {0} and can't change to {format}; set store_format = \
+                     \"{0}\" again, or add another site with a store of its own",
+                    found.store_format
+                )
+            }
+            _ => return Ok(found),
+        };
+        Err(Error::permanent(flaw))
+    }
+
+    /// For reading: any store that fits the description will do.
+    pub fn existing(&self, call: &Call) -> Result<Identity> {
+        self.identity(call)?.ok_or_else(|| {
+            Error::permanent(format!(
+                "{self} is no store, or an empty one: it has no {PATH}; correct the path"
+            ))
+        })
+    }
+
+    /// For writing: it must be the very store that the catalog knows.
+    pub fn known(&self, call: &Call) -> Result<Identity> {
+        if self.id.is_none() {
+            return Err(Error::permanent(format!(
+                "nothing is written into {self} without its id; prepare the store first"
+            )));
+        }
+        self.existing(call)
     }
 
     /// Makes the store, unless it has an identity already.
-    pub fn create(store: &Path, site: &str, call: &Call) -> Result<Self> {
-        if let Some(found) = Self::of_site(store, site)? {
+    pub fn make(&self, call: &Call) -> Result<Identity> {
+        if let Some(found) = self.identity(call)? {
             return Ok(found);
         }
-        let (own, path) = (store.join(OWN), path(store));
-        fs::create_dir_all(&own).at("make", &own)?;
-        let _turn = Transient::wait(&path.with_extension("lock"), call)?;
-        if let Some(found) = Self::of_site(store, site)? {
-            return Ok(found);
-        }
-        let identity = Self {
+        let (access, site) = (self.access(call)?, self.site.clone());
+        let identity = Identity {
             id: disk::random_id()?,
-            site: site.into(),
+            site: site.ok_or_else(|| Error::permanent("a new store needs a site; name it"))?,
+            store_format: self.format.unwrap_or_default(),
         };
-        let text = serde_json::to_vec(&identity).at("write", &path)?;
-        disk::write_whole(&path.with_extension("part"), &path, &[&text, b"\n"])?;
-        // The directories above it may be new too.
-        fs::File::open(store)
-            .and_then(|store| Ok(rustix::fs::syncfs(store)?))
-            .at("sync", store)?;
+        let mut text = serde_json::to_vec(&identity).context(|| "write an identity")?;
+        text.push(b'\n');
+        if let Place::Directory(store) = &self.place {
+            make_directories(store, access)?;
+        }
+        let _turn = self.lock("identity", &|| call.check())?;
+        if let Some(found) = self.identity(call)? {
+            return Ok(found);
+        }
+        match &self.place {
+            Place::Directory(store) => {
+                let path = store.join(PATH);
+                disk::write_dressed(&path.with_extension("part"), &path, &[&text], access)?;
+                // The directories above it may be new too.
+                File::open(store)
+                    .and_then(|store| Ok(rustix::fs::syncfs(store)?))
+                    .at("sync", store)?;
+            }
+            Place::S3(bucket) => bucket.client(&|| call.check()).write_small(PATH, &text)?,
+        }
         Ok(identity)
     }
+
+    /// S3 has no locks, so those of a store there are in the site's spool.
+    pub(super) fn lock(&self, name: &str, check: crate::protocol::Check) -> Result<Transient> {
+        let path = match &self.place {
+            Place::Directory(store) => store.join(OWN).join(format!("{name}.lock")),
+            Place::S3(bucket) => bucket.spool()?.join(format!(".{name}.lock")),
+        };
+        Call::detached().wait_for(|| check().and_then(|()| Transient::attempt(&path)))
+    }
+}
+
+/// A top directory that is there already stays as its administrator made it.
+fn make_directories(store: &Path, access: Access) -> Result<()> {
+    let own = store.join(OWN);
+    let new_top = (!store.exists()).then_some(store);
+    fs::create_dir_all(&own).at("make", &own)?;
+    new_top.into_iter().chain([&*own]).try_for_each(|path| {
+        let name = path.as_os_str().as_encoded_bytes();
+        let dressed = access.dress_directory(rustix::fs::CWD, name);
+        dressed.at("set the group and mode of", path)
+    })
 }

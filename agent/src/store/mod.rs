@@ -1,19 +1,33 @@
 //! Stores: permanent, verified copies. docs/volume-format.md has their layout.
 
+mod adopt;
+mod evidence;
+mod files;
+mod held;
 mod identity;
 mod place;
 mod publish;
+mod read;
 mod receipt;
+mod receipts;
+mod s3;
+mod settings;
 mod supersede;
 mod unpack;
+mod volumes;
 
 use std::io;
 
 use rustix::fs::{Timespec, Timestamps, UTIME_OMIT};
 use rustix::io::Errno;
 
+pub use self::adopt::adopt;
+pub use self::held::{Held, find};
 pub use self::identity::Identity;
 pub use self::publish::publish;
+pub use self::read::read;
+pub use self::settings::{Place, Store};
+pub use self::supersede::hash_at;
 use crate::error::{Error, Result};
 use crate::volume::manifest::Revision;
 
@@ -52,7 +66,7 @@ fn for_one<T>(file: &Revision, attempt: io::Result<T>) -> Result<Outcome<T>> {
     }
 }
 
-fn timestamps(file: &Revision) -> Timestamps {
+pub fn timestamps(file: &Revision) -> Timestamps {
     let (tv_sec, tv_nsec) = file.mtime();
     Timestamps {
         last_access: Timespec {

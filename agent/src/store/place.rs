@@ -7,15 +7,17 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io;
 
-use rustix::fs::{Mode, OFlags, Stat, fchmod, futimens, renameat, syncfs};
+use rustix::fs::{OFlags, Stat, futimens, renameat, syncfs};
 
-use super::supersede::{Check, Superseded, hash_at};
+use super::supersede::{Superseded, hash_at};
 use super::unpack::discard;
 use super::{Outcome, for_one, timestamps};
+use crate::access::Access;
 use crate::beneath::Beneath;
 use crate::error::{Context, Result};
 use crate::key::Key;
 use crate::parallel;
+use crate::protocol::Check;
 use crate::source::{kind_of, mtime_ns};
 use crate::volume::manifest::{FileKind, Manifest, Revision};
 use crate::volume::names::{self, Tree};
@@ -30,6 +32,7 @@ pub struct Placing<'a> {
     /// Where `tree` was unpacked.
     pub hidden: &'a File,
     pub scratch: &'a File,
+    pub access: Access,
     pub check: Check<'a>,
 }
 
@@ -59,9 +62,15 @@ impl Placing<'_> {
     pub fn place(&self, late: &[bool], outcomes: &mut [Outcome]) -> Result<BTreeMap<Key, Key>> {
         let files = &self.manifest.files;
         let mut mover = Mover {
-            shown: Beneath::new(self.shown),
+            shown: Beneath::dressing(self.shown, self.access),
             hidden: Beneath::new(self.hidden),
-            superseded: Superseded::new(self.store, self.scratch, self.manifest, self.check),
+            superseded: Superseded::new(
+                self.store,
+                self.scratch,
+                self.manifest,
+                self.access,
+                self.check,
+            ),
             placing: self,
             escaped: BTreeMap::new(),
         };
@@ -119,8 +128,7 @@ impl Placing<'_> {
         let hash = alike.then(|| hash_at(shown, &path, &found, self.check).ok().flatten());
         let occupant = if hash.flatten() != Some(file.blake3) {
             Occupant::Other
-        } else if (mtime_ns(&found), found.st_mode & 0o7777) == (file.mtime_ns, file.permissions())
-        {
+        } else if mtime_ns(&found) == file.mtime_ns && self.access.fits(file, &found) {
             Occupant::Same
         } else {
             Occupant::SameContent
@@ -195,7 +203,7 @@ impl<'a> Mover<'a> {
             rename(
                 &mut self.shown,
                 path,
-                &mut Beneath::new(self.placing.shown),
+                &mut Beneath::dressing(self.placing.shown, self.placing.access),
                 &clash,
             )?;
         }
@@ -203,6 +211,8 @@ impl<'a> Mover<'a> {
             self.escaped.insert(key, Key(clash));
         }
         if shared {
+            // It may be older than the site's group and mode.
+            self.shown.make_directory(path)?;
             return Ok(Directory::Shared);
         }
         rename(&mut self.hidden, path, &mut self.shown, path)?;
@@ -260,12 +270,9 @@ impl<'a> Mover<'a> {
 
     fn dress_directory(&mut self, file: &Revision, path: &[u8]) -> io::Result<()> {
         let directory = self.shown.open(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
-        // The store's own setgid bit gives new files their group, and stays.
-        let inherited = rustix::fs::fstat(&directory)?.st_mode & 0o2000;
-        fchmod(
-            &directory,
-            Mode::from_raw_mode(file.permissions() | inherited),
-        )?;
+        self.placing
+            .access
+            .dress_open_directory(&directory, Some(file.permissions()))?;
         Ok(futimens(&directory, &timestamps(file))?)
     }
 }

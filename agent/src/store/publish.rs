@@ -1,27 +1,21 @@
-//! `publish`: puts a volume's files into a store. The order is data, names, receipt.
+//! `publish`: puts a volume into a store of any kind. The order is data, names, receipt.
 
-use std::fs::{self, File};
-use std::path::Path;
+use std::collections::BTreeMap;
 
 use blake3::Hash;
-use rustix::fs::syncfs;
 use serde::{Deserialize, Serialize};
 
-use super::place::Placing;
-use super::receipt::Receipts;
-use super::unpack::unpack;
-use super::{Identity, OWN};
-use crate::beneath;
-use crate::error::{Context, Error, Result};
+use super::receipt::Fates;
+use super::receipts::Receipts;
+use super::settings::{Format, Place, Store};
+use super::{Outcome, files, s3, volumes};
+use crate::access::Access;
+use crate::error::{Error, Result};
 use crate::key::Key;
-use crate::lock::Transient;
-use crate::paths::Absolute;
-use crate::protocol::{Call, Failed};
-use crate::scratch::Scratch;
+use crate::protocol::{Call, Check, Failed};
 use crate::spool::Slot;
 use crate::volume::image::Image;
 use crate::volume::manifest::hex_hash;
-use crate::volume::names::Tree;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -32,96 +26,94 @@ pub struct Args {
     store: Store,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Store {
-    path: Absolute,
-    site: String,
-    id: String,
-}
-
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Published {
     failed: Vec<Failed>,
     escaped: Vec<Escaped>,
 }
 
 #[derive(Serialize)]
-struct Escaped {
-    key: Key,
-    path: Key,
+pub struct Escaped {
+    pub key: Key,
+    pub path: Key,
 }
 
 pub fn publish(args: Args, call: &Call) -> Result<Published> {
-    let Store { path, site, id } = &args.store;
-    Identity::check(path, site, id)?;
-    // An open directory keeps its disk mounted, and is told of any write error from now on.
-    let store = open(path)?;
+    let store = &args.store;
+    let (format, access) = (store.known(call)?.store_format, store.access(call)?);
     let claim = args.slot.claim(call)?;
     let image = Image::open(&claim.image(), &args.manifest_hash)?;
-    let (manifest, tree) = (&image.manifest, Tree::of(&image.manifest.files));
-    if manifest.volume != args.slot.volume {
-        let (image, volume) = (claim.image(), &manifest.volume);
+    if image.manifest.volume != args.slot.volume {
+        let (image, volume) = (image.path.display(), &image.manifest.volume);
         return Err(Error::damaged(format!(
-            "{} is another volume, {volume}",
-            image.display()
+            "{image} is another volume, {volume}"
         )));
     }
-
-    let scratch = Scratch::new(&path.join(OWN), call)?;
-    let hidden = scratch.path().join("files");
-    let hidden = fs::create_dir(&hidden)
-        .at("make", &hidden)
-        .and_then(|()| open(&hidden))?;
-    let mut outcomes = unpack(&image, &tree, &hidden, &claim, call)?;
-    syncfs(&store).at("sync", path)?;
-
-    let lock = path
-        .join(OWN)
-        .join(format!("publish-{}.lock", manifest.source));
-    let _turn = call.wait_for(|| claim.check().and_then(|()| Transient::attempt(&lock)))?;
-    Identity::check(path, site, id)?;
-    let receipts = Receipts::open(path, &manifest.source)?;
-    let late = receipts.late(&manifest.files, call)?;
-    let shown = beneath::enter(&store, manifest.source.as_bytes(), true);
-    let placing = Placing {
-        manifest,
-        tree: &tree,
-        store: &store,
-        shown: &shown
-            .at("open the directory", &path.join(&manifest.source))?
-            .into(),
-        hidden: &hidden,
-        scratch: &open(scratch.path())?,
+    let publishing = Publishing {
+        store,
+        image: &image,
+        access,
         check: &|| claim.check(),
+        call,
     };
-    let escaped = placing.place(&late, &mut outcomes)?;
-    syncfs(&store).at("sync", path)?;
-
-    let (mut failed, mut late_ids) = (Vec::new(), Vec::new());
-    for ((file, outcome), late) in manifest.files.iter().zip(outcomes).zip(late) {
-        match outcome {
-            Err(reason) => failed.push(Failed {
-                id: file.id,
-                reason,
-            }),
-            Ok(()) => late_ids.extend(late.then_some(file.id)),
-        }
+    match (&store.place, format) {
+        (Place::Directory(path), Format::Files) => files::publish(&publishing, path),
+        (Place::Directory(path), Format::Volumes) => volumes::publish(&publishing, path),
+        (Place::S3(bucket), Format::Files) => s3::publish_files(&publishing, bucket),
+        (Place::S3(bucket), Format::Volumes) => s3::publish_volume(&publishing, bucket),
     }
-    let failed_ids = failed.iter().map(|failed| failed.id).collect();
-    receipts.write(
-        &image,
-        failed_ids,
-        late_ids,
-        &scratch.path().join("receipt"),
-    )?;
-    let escaped = escaped
-        .into_iter()
-        .map(|(key, path)| Escaped { key, path })
-        .collect();
-    Ok(Published { failed, escaped })
 }
 
-fn open(directory: &Path) -> Result<File> {
-    File::open(directory).at("open", directory)
+/// What every kind of store needs to take a volume.
+pub struct Publishing<'a> {
+    pub store: &'a Store,
+    pub image: &'a Image,
+    pub access: Access,
+    pub check: Check<'a>,
+    pub call: &'a Call,
+}
+
+impl Publishing<'_> {
+    pub fn lock(&self) -> Result<Receipts<'_>> {
+        Receipts::lock(
+            self.store,
+            &self.image.manifest.source,
+            self.check,
+            self.call,
+        )
+    }
+
+    /// Writes the receipt of a volume that is kept whole.
+    pub fn record_volume(&self) -> Result<Published> {
+        let manifest = (&self.image.manifest, &self.image.text[..]);
+        self.lock()?
+            .write(manifest, Format::Volumes, Fates::default(), self.access)?;
+        Ok(Published::default())
+    }
+
+    /// Writes the receipt of a volume whose files are kept one by one.
+    pub fn record_files(
+        &self,
+        receipts: &Receipts,
+        outcomes: Vec<Outcome>,
+        late: &[bool],
+        escaped: BTreeMap<Key, Key>,
+    ) -> Result<Published> {
+        let Image { manifest, text, .. } = self.image;
+        let (mut failed, mut fates) = (Vec::new(), Fates::default());
+        for ((file, outcome), late) in manifest.files.iter().zip(outcomes).zip(late) {
+            let id = file.id;
+            match outcome {
+                Err(reason) => failed.push(Failed { id, reason }),
+                Ok(()) => fates.late.extend(late.then_some(id)),
+            }
+        }
+        fates.failed = failed.iter().map(|failed| failed.id).collect();
+        receipts.write((manifest, text), Format::Files, fates, self.access)?;
+        let escaped = escaped.into_iter().map(|(key, path)| Escaped { key, path });
+        Ok(Published {
+            failed,
+            escaped: escaped.collect(),
+        })
+    }
 }

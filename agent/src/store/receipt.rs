@@ -1,164 +1,138 @@
-//! Receipts: the store's own record of what it holds.
+//! A receipt: the store's own record of one volume.
 //!
-//! A receipt has two lines of JSON: a summary, and the volume's manifest byte for byte. Its name
-//! starts with the highest sequence in it, so most receipts can be ruled out unopened.
+//! It has two lines of JSON: a summary, and the volume's manifest byte for byte. Its name tells
+//! enough for most receipts to be ruled out unopened.
 
-use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
-use std::path::{Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::ops::RangeInclusive;
 
 use blake3::Hash;
 use serde::{Deserialize, Serialize};
 
-use super::OWN;
-use crate::disk;
+use super::evidence::Evidence;
+use super::settings::Format;
 use crate::error::{Context, Error, Result};
 use crate::key::Key;
-use crate::protocol::Call;
-use crate::volume::image::Image;
-use crate::volume::manifest::{FORMAT, Manifest, Revision, check_format, hex_hash};
+use crate::volume::manifest::{Manifest, check_format, hex_hash};
+
+const NAME_MAX: usize = 255;
+const NO_SHOTS: &str = "none";
 
 #[derive(Serialize, Deserialize)]
-struct Summary {
-    format: u32,
-    store_format: String,
+pub struct Summary {
+    pub format: u32,
+    pub store_format: Format,
     #[serde(with = "hex_hash")]
-    manifest_hash: Hash,
-    /// Seconds since 1970.
-    published_at: u64,
-    first_key: Key,
-    last_key: Key,
-    /// The ids in the manifest that the store did not get, in rising order.
-    failed: Vec<u64>,
-    /// The ids that came after a newer revision of their key.
-    late: Vec<u64>,
+    pub manifest_hash: Hash,
+    /// Seconds since 1970. It rises among the receipts of one volume.
+    pub published_at: u64,
+    pub first_key: Key,
+    pub last_key: Key,
+    #[serde(flatten)]
+    pub fates: Fates,
 }
 
-/// The receipts of one source. Use them under that source's lock.
-pub struct Receipts(PathBuf);
+/// What became of a volume's revisions, by id.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Fates {
+    /// Those that the store did not get, in rising order.
+    pub failed: Vec<u64>,
+    /// Those that came after a newer revision of their key.
+    pub late: Vec<u64>,
+    /// Those that were there already, and what showed them to be the source's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub adopted: Vec<(u64, Evidence)>,
+}
 
-impl Receipts {
-    pub fn open(store: &Path, source: &str) -> Result<Self> {
-        let directory = store.join(OWN).join("receipts").join(source);
-        fs::create_dir_all(&directory).at("make", &directory)?;
-        Ok(Self(directory))
+/// `<highest sequence>.<volume>.<hash>.<first shot>_<last shot>.jsonl`
+pub struct ReceiptName {
+    pub text: String,
+    pub highest: u64,
+    pub volume: String,
+    shots: RangeInclusive<i64>,
+}
+
+impl ReceiptName {
+    /// With the hash in the name, a volume that was packed anew keeps both its receipts.
+    pub fn text(manifest: &Manifest, hash: &Hash) -> String {
+        let files = || manifest.files.iter();
+        let highest = files().map(|file| file.sequence).max().unwrap_or(0);
+        let stem = format!("{highest:020}.{}.{}", manifest.volume, &hash.to_hex()[..16]);
+        let shots = || files().filter_map(|file| file.shot);
+        let name = match shots().min().zip(shots().max()) {
+            Some((first, last)) => format!("{stem}.{first}_{last}.jsonl"),
+            None => format!("{stem}.{NO_SHOTS}.jsonl"),
+        };
+        if name.len() > NAME_MAX {
+            return format!("{stem}.jsonl");
+        }
+        name
     }
 
-    /// For each of `files`, whether the store has had a newer revision of its key.
-    pub fn late(&self, files: &[Revision], call: &Call) -> Result<Vec<bool>> {
-        let mut late = vec![false; files.len()];
-        let Some(lowest) = files.iter().map(|file| file.sequence).min() else {
-            return Ok(late);
+    pub fn parse(text: &str) -> Option<Self> {
+        let (highest, rest) = text.strip_suffix(".jsonl")?.split_once('.')?;
+        let (before, last) = rest.rsplit_once('.')?;
+        let (rest, shots) = match last.split_once('_') {
+            Some((first, last)) => (before, first.parse().ok()?..=last.parse().ok()?),
+            None if last == NO_SHOTS => (before, RangeInclusive::new(0, -1)),
+            None => (rest, i64::MIN..=i64::MAX),
         };
-        for entry in fs::read_dir(&self.0).at("list", &self.0)? {
-            call.check()?;
-            let name = entry.at("list", &self.0)?.file_name();
-            let highest = name
-                .to_str()
-                .and_then(|name| name.split('.').next()?.parse().ok());
-            if highest.is_none_or(|highest: u64| highest <= lowest) {
-                continue;
-            }
-            let receipt = Receipt::open(self.0.join(name))?;
-            let Summary {
-                first_key,
-                last_key,
-                ..
-            } = &receipt.summary;
-            let next = files.get(files.partition_point(|file| file.key < *first_key));
-            if next.is_none_or(|file| file.key > *last_key) {
-                continue;
-            }
-            for held in receipt.held()? {
-                if let Ok(index) = files.binary_search_by(|file| file.key.cmp(&held.key)) {
-                    late[index] |= held.sequence > files[index].sequence;
-                }
-            }
-        }
-        Ok(late)
+        Some(Self {
+            text: text.into(),
+            highest: highest.parse().ok()?,
+            volume: rest.rsplit_once('.')?.0.into(),
+            shots,
+        })
     }
 
-    /// Writes the volume's receipt durably, by way of the temporary file `draft`.
-    pub fn write(
-        &self,
-        image: &Image,
-        mut failed: Vec<u64>,
-        late: Vec<u64>,
-        draft: &Path,
-    ) -> Result<()> {
-        let Manifest { volume, files, .. } = &image.manifest;
-        let manifest_hash = blake3::hash(&image.text);
-        let highest = files.iter().map(|file| file.sequence).max().unwrap_or(0);
-        // With the hash in the name, a volume that was packed anew keeps both its receipts.
-        let path = self.0.join(format!(
-            "{highest:020}.{volume}.{}.jsonl",
-            &manifest_hash.to_hex()[..16]
-        ));
-        // What an earlier call delivered is still there, whatever has become of the image.
-        if let Ok(earlier) = Receipt::open(path.clone()) {
-            failed.retain(|id| earlier.summary.failed.binary_search(id).is_ok());
-        }
-        failed.sort_unstable();
-        let key = |file: Option<&Revision>| file.map(|file| file.key.clone()).unwrap_or_default();
-        let summary = Summary {
-            format: FORMAT,
-            store_format: "files".into(),
-            manifest_hash,
-            published_at: SystemTime::now()
-                .duration_since(UNIX_EPOCH)
-                .unwrap_or_default()
-                .as_secs(),
-            first_key: key(files.first()),
-            last_key: key(files.last()),
-            failed,
-            late,
-        };
-        let line = serde_json::to_vec(&summary).at("write", &path)?;
-        disk::write_whole(draft, &path, &[&line, b"\n", &image.text])
+    pub fn may_have(&self, shot: i64) -> bool {
+        self.shots.contains(&shot)
     }
 }
 
 /// A receipt of which only the summary has been read.
-struct Receipt {
-    path: PathBuf,
-    summary: Summary,
-    rest: BufReader<File>,
+pub struct Receipt<'a> {
+    pub summary: Summary,
+    place: String,
+    rest: BufReader<&'a mut dyn Read>,
 }
 
-impl Receipt {
-    fn open(path: PathBuf) -> Result<Self> {
-        let mut rest = BufReader::new(File::open(&path).at("open", &path)?);
-        let mut line = Vec::new();
-        rest.read_until(b'\n', &mut line).at("read", &path)?;
-        let summary: Summary = serde_json::from_slice(&line).map_err(|_| broken(&path))?;
+impl<'a> Receipt<'a> {
+    /// `place` names it in messages.
+    pub fn open(place: String, content: &'a mut dyn Read) -> Result<Self> {
+        let (mut rest, mut line) = (BufReader::new(content), Vec::new());
+        rest.read_until(b'\n', &mut line)
+            .context(|| format!("read {place}"))?;
+        let summary: Summary = serde_json::from_slice(&line).map_err(|_| broken(&place))?;
         check_format(summary.format)?;
         Ok(Self {
-            path,
             summary,
+            place,
             rest,
         })
     }
 
-    /// The revisions that the store got.
-    fn held(mut self) -> Result<Vec<Revision>> {
+    /// The manifest, with only the revisions that the store got.
+    pub fn held(mut self) -> Result<Manifest> {
         let mut text = Vec::new();
-        self.rest.read_to_end(&mut text).at("read", &self.path)?;
+        self.rest
+            .read_to_end(&mut text)
+            .context(|| format!("read {}", self.place))?;
         if blake3::hash(&text) != self.summary.manifest_hash {
-            return Err(broken(&self.path));
+            return Err(broken(&self.place));
         }
-        let mut files = Manifest::parse(&text)
-            .map_err(|_| broken(&self.path))?
-            .files;
-        files.retain(|file| self.summary.failed.binary_search(&file.id).is_err());
-        Ok(files)
+        let mut manifest = Manifest::parse(&text).map_err(|_| broken(&self.place))?;
+        let failed = &self.summary.fates.failed;
+        manifest
+            .files
+            .retain(|file| failed.binary_search(&file.id).is_err());
+        Ok(manifest)
     }
 }
 
 /// Going on without the receipt could put an old revision in the place of a new one.
-fn broken(path: &Path) -> Error {
+fn broken(place: &str) -> Error {
     Error::permanent(format!(
-        "the receipt {} is damaged; restore it, or move it out of the store",
-        path.display()
+        "the receipt {place} is damaged; restore it, or move it out of the store"
     ))
 }

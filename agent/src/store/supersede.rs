@@ -10,13 +10,11 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 use super::OWN;
+use crate::access::Access;
 use crate::beneath::Beneath;
-use crate::error::Result;
+use crate::protocol::Check;
 use crate::source::kind_of;
 use crate::volume::manifest::{FileKind, Manifest};
-
-/// Stops long reads when the call is cancelled or fenced.
-pub type Check<'a> = &'a (dyn Fn() -> Result<()> + Sync);
 
 /// The hash of a file or of a symlink's target. None for anything else.
 pub fn hash_at(
@@ -54,10 +52,16 @@ pub struct Superseded<'a> {
 }
 
 impl<'a> Superseded<'a> {
-    pub fn new(store: &'a File, scratch: &'a File, manifest: &Manifest, check: Check<'a>) -> Self {
+    pub fn new(
+        store: &'a File,
+        scratch: &'a File,
+        manifest: &Manifest,
+        access: Access,
+        check: Check<'a>,
+    ) -> Self {
         let prefix = format!("{OWN}/superseded/{}/{}", manifest.source, manifest.volume);
         Self {
-            store: Beneath::new(store),
+            store: Beneath::dressing(store, access),
             scratch,
             prefix,
             check,

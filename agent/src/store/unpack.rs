@@ -5,16 +5,15 @@ use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use blake3::hazmat::ChainingValue;
-use rustix::fs::{AtFlags, Mode, OFlags, fchmod, futimens, symlinkat, syncfs, unlinkat, utimensat};
+use rustix::fs::{AtFlags, OFlags, futimens, symlinkat, syncfs, unlinkat, utimensat};
 use rustix::io::Errno;
 
+use super::publish::Publishing;
 use super::{Outcome, for_one, timestamps};
+use crate::access::Access;
 use crate::beneath::Beneath;
 use crate::direct::{self, BLOCK, Buffer};
 use crate::error::{Context, Result};
-use crate::protocol::Call;
-use crate::spool::Claim;
-use crate::volume::image::Image;
 use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::names::Tree;
 use crate::volume::pieces::{self, BATCH, Piece};
@@ -26,13 +25,14 @@ const DIRECT_FROM: u64 = 256 << 10;
 const FLUSH_EVERY: u64 = 128 << 20;
 
 /// Builds `tree` in `into`, without the files that fail. The caller syncs it.
-pub fn unpack(
-    image: &Image,
-    tree: &Tree,
-    into: &File,
-    claim: &Claim,
-    call: &Call,
-) -> Result<Vec<Outcome>> {
+pub fn unpack(publishing: &Publishing, tree: &Tree, into: &File) -> Result<Vec<Outcome>> {
+    let &Publishing {
+        image,
+        access,
+        check,
+        call,
+        ..
+    } = publishing;
     let files = &image.manifest.files;
     let placed: Vec<_> = files.iter().zip(&tree.paths).collect();
     let batches = pieces::batches(files);
@@ -40,15 +40,15 @@ pub fn unpack(
     let cached = AtomicU64::new(0);
     direct::set(&image.file, true);
 
-    let start = || (Beneath::new(into), Buffer::new(BATCH));
+    let start = || (Beneath::dressing(into, access), Buffer::new(BATCH));
     let shares = parallel::map(&batches, start, |(beneath, buffer), batch| {
-        claim.check()?;
+        check()?;
         let count = direct::read_at(&image.file, &mut buffer[..batch.len], batch.offset);
-        let count = count.at("read", &claim.image())?;
+        let count = count.at("read", &image.path)?;
         buffer[count..batch.len].fill(0);
         let shares = batch.pieces.iter().map(|piece| {
             let (file, path) = placed[piece.file];
-            for_one(file, write(beneath, file, path, piece, buffer))
+            for_one(file, write(beneath, file, path, piece, buffer, access))
         });
         let shares = shares.collect::<Result<Vec<_>>>()?;
         let bytes = batch.payload();
@@ -72,7 +72,10 @@ pub fn unpack(
             )),
             Ok(_) if pieces::is_split(file) => {
                 let opened = into.open(path, OFlags::WRONLY).map_err(io::Error::from);
-                for_one(file, opened.and_then(|opened| finish(&opened, file, true)))?
+                for_one(
+                    file,
+                    opened.and_then(|opened| finish(&opened, file, true, access)),
+                )?
             }
             outcome => outcome.map(drop),
         };
@@ -91,6 +94,7 @@ fn write(
     path: &[u8],
     piece: &Piece,
     batch: &[u8],
+    access: Access,
 ) -> io::Result<ChainingValue> {
     let bytes = &batch[piece.bytes.clone()];
     let share = pieces::share(piece.hasher().update(bytes), file);
@@ -100,6 +104,7 @@ fn write(
         FileKind::Symlink => {
             let (parent, name) = into.make_parent(path)?;
             symlinkat(bytes, parent, name)?;
+            access.dress_symlink(parent, name)?;
             utimensat(parent, name, &timestamps(file), AtFlags::SYMLINK_NOFOLLOW)?;
         }
         FileKind::File => {
@@ -123,7 +128,7 @@ fn write(
                 direct::write_at(&opened, bytes, 0)?;
             }
             if !pieces::is_split(file) {
-                finish(&opened, file, direct)?;
+                finish(&opened, file, direct, access)?;
             }
         }
     }
@@ -131,11 +136,11 @@ fn write(
 }
 
 /// `padded` says that the file was written in whole blocks.
-fn finish(opened: &File, file: &Revision, padded: bool) -> io::Result<()> {
+fn finish(opened: &File, file: &Revision, padded: bool, access: Access) -> io::Result<()> {
     if padded && !file.size.is_multiple_of(BLOCK as u64) {
         opened.set_len(file.size)?;
     }
-    fchmod(opened, Mode::from_raw_mode(file.permissions()))?;
+    access.dress(opened, Some(file.permissions()))?;
     Ok(futimens(opened, &timestamps(file))?)
 }
 

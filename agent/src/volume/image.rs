@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use blake3::Hash;
 
@@ -40,6 +40,7 @@ impl Locator {
 
 /// An image whose manifest has the hash that the caller expected. Its data is not yet checked.
 pub struct Image {
+    pub path: PathBuf,
     pub file: File,
     pub manifest: Manifest,
     /// The manifest as it is stored.
@@ -73,6 +74,7 @@ impl Image {
             return Err(damaged("has a manifest with the wrong hash"));
         }
         Ok(Self {
+            path: path.into(),
             file,
             manifest: Manifest::parse(&text)?,
             text,

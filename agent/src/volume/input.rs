@@ -1,7 +1,8 @@
-//! Reads the files of a volume from a directory or from the staged files, and notices when one
-//! is not the revision that was asked for.
+//! Reads the files of a volume from a directory, the staged files or a store, and notices when
+//! one is not the revision that was asked for.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 
@@ -25,9 +26,9 @@ pub enum Cause {
     Unreadable,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct LeftOut {
-    id: u64,
+    pub id: u64,
     cause: Cause,
     reason: String,
 }
@@ -40,28 +41,63 @@ impl LeftOut {
             reason: reason.into(),
         }
     }
+
+    pub fn not_stored(file: &Revision) -> Self {
+        Self::new(file, Cause::Gone, "it is missing from the store")
+    }
+
+    pub fn other_size(file: &Revision) -> Self {
+        let reason = "the store's copy has another size or kind";
+        Self::new(file, Cause::Checksum, reason)
+    }
 }
 
-pub struct Input<'root> {
-    beneath: Beneath<'root>,
-    staged: bool,
+/// An open directory, and how revisions are found in it.
+pub enum Origin {
+    /// Under their keys.
+    Source(File),
+    /// Under their ids.
+    Staged(File),
+    /// At their spots, by id.
+    Store(File, HashMap<u64, Result<Spot, LeftOut>>),
 }
 
-impl<'root> Input<'root> {
-    pub fn new(root: &'root File, staged: bool) -> Self {
+impl Origin {
+    pub fn is_store(&self) -> bool {
+        matches!(self, Self::Store(..))
+    }
+}
+
+/// Where a store has a revision.
+pub struct Spot {
+    pub path: Vec<u8>,
+    /// Of its bytes in the file at `path`. None if that is the file or symlink itself.
+    pub offset: Option<u64>,
+}
+
+pub struct Input<'a> {
+    beneath: Beneath<'a>,
+    origin: &'a Origin,
+}
+
+impl<'a> Input<'a> {
+    pub fn new(origin: &'a Origin) -> Self {
+        let (Origin::Source(root) | Origin::Staged(root) | Origin::Store(root, _)) = origin;
         Self {
             beneath: Beneath::new(root),
-            staged,
+            origin,
         }
     }
 
     /// Checks that the revision is there, without opening it.
     pub fn check(&mut self, file: &Revision) -> Result<(), LeftOut> {
-        if file.kind == FileKind::Directory && (self.staged || file.key.is_empty()) {
+        let listed = matches!(self.origin, Origin::Source(_)) && !file.key.is_empty();
+        if file.kind == FileKind::Directory && !listed {
             return Ok(());
         }
-        match self.beneath.stat(&self.path(file)) {
-            Ok(Some(stat)) => self.compare(file, &stat),
+        let (path, offset) = self.spot(file)?;
+        match self.beneath.stat(&path) {
+            Ok(Some(stat)) => self.compare(file, offset, &stat),
             Ok(None) => Err(self.missing(file)),
             Err(error) => Err(unreadable(file, error)),
         }
@@ -75,11 +111,11 @@ impl<'root> Input<'root> {
         buffer: &mut [u8],
         mut hash: impl FnMut(&[u8]),
     ) -> Result<(), LeftOut> {
-        let path = self.path(file);
         if file.kind == FileKind::Directory {
             return Ok(());
         }
-        if file.kind == FileKind::Symlink && !self.staged {
+        let (path, offset) = self.spot(file)?;
+        if file.kind == FileKind::Symlink && offset.is_none() {
             let found = self.beneath.parent(&path);
             let target = found.and_then(|(parent, name)| readlinkat(parent, name, []));
             self.check(file)?;
@@ -98,10 +134,14 @@ impl<'root> Input<'root> {
             Ok(opened) => opened,
             Err(error) => return self.check(file).and(Err(unreadable(file, error))),
         };
-        let unchanged = || self.compare(file, &fstat(&opened).map_err(|e| unreadable(file, e))?);
+        let unchanged = || {
+            let stat = fstat(&opened).map_err(|error| unreadable(file, error))?;
+            self.compare(file, offset, &stat)
+        };
         unchanged()?;
-        for (step, offset) in buffer.chunks_mut(STEP).zip((start..).step_by(STEP)) {
-            let count = direct::read_at(&opened, step, offset).map_err(|e| unreadable(file, e))?;
+        let start = offset.unwrap_or(0) + start;
+        for (step, at) in buffer.chunks_mut(STEP).zip((start..).step_by(STEP)) {
+            let count = direct::read_at(&opened, step, at).map_err(|e| unreadable(file, e))?;
             if count < step.len() {
                 return unchanged().and(Err(short(file)));
             }
@@ -110,37 +150,52 @@ impl<'root> Input<'root> {
         unchanged()
     }
 
-    fn path<'f>(&self, file: &'f Revision) -> Cow<'f, [u8]> {
-        match file.key.strip_suffix(b"/") {
-            _ if self.staged => file.id.to_string().into_bytes().into(),
-            Some(directory) if file.kind == FileKind::Directory => directory.into(),
-            _ => Cow::Borrowed(&file.key),
-        }
+    /// The path and offset, as in a `Spot`.
+    fn spot<'f>(&self, file: &'f Revision) -> Result<(Cow<'f, [u8]>, Option<u64>), LeftOut>
+    where
+        'a: 'f,
+    {
+        Ok(match self.origin {
+            Origin::Source(_) => match file.key.strip_suffix(b"/") {
+                Some(directory) if file.kind == FileKind::Directory => (directory.into(), None),
+                _ => (Cow::Borrowed(&file.key[..]), None),
+            },
+            Origin::Staged(_) => (file.id.to_string().into_bytes().into(), Some(0)),
+            Origin::Store(_, spots) => {
+                let spot = spots.get(&file.id).ok_or_else(|| self.missing(file))?;
+                let spot = spot.as_ref().map_err(Clone::clone)?;
+                (Cow::Borrowed(&spot.path[..]), spot.offset)
+            }
+        })
     }
 
-    fn compare(&self, file: &Revision, stat: &Stat) -> Result<(), LeftOut> {
-        let same_size = file.kind == FileKind::Directory || stat.st_size as u64 == file.size;
-        if self.staged {
-            let reason = "its staged copy has the wrong size";
-            return same_size
-                .then_some(())
-                .ok_or_else(|| LeftOut::new(file, Cause::Unreadable, reason));
+    fn compare(&self, file: &Revision, offset: Option<u64>, stat: &Stat) -> Result<(), LeftOut> {
+        let size = stat.st_size as u64;
+        let same_size = file.kind == FileKind::Directory || size == file.size;
+        let alike = same_size && kind_of(stat) == Some(file.kind);
+        match (self.origin, offset) {
+            (Origin::Source(_), _) if !alike || token(stat) != file.token => {
+                let reason = "it has changed since the scan";
+                Err(LeftOut::new(file, Cause::Changed, reason))
+            }
+            (Origin::Staged(_), _) if !same_size => {
+                let reason = "its staged copy has the wrong size";
+                Err(LeftOut::new(file, Cause::Unreadable, reason))
+            }
+            (Origin::Store(..), None) if !alike => Err(LeftOut::other_size(file)),
+            (Origin::Store(..), Some(offset)) if size < offset.saturating_add(file.size) => {
+                Err(LeftOut::other_size(file))
+            }
+            _ => Ok(()),
         }
-        if same_size && kind_of(stat) == Some(file.kind) && token(stat) == file.token {
-            return Ok(());
-        }
-        Err(LeftOut::new(
-            file,
-            Cause::Changed,
-            "it has changed since the scan",
-        ))
     }
 
     fn missing(&self, file: &Revision) -> LeftOut {
-        if self.staged {
-            return LeftOut::new(file, Cause::Unreadable, "it was not staged");
+        match self.origin {
+            Origin::Source(_) => LeftOut::new(file, Cause::Gone, "it has gone since the scan"),
+            Origin::Staged(_) => LeftOut::new(file, Cause::Unreadable, "it was not staged"),
+            Origin::Store(..) => LeftOut::not_stored(file),
         }
-        LeftOut::new(file, Cause::Gone, "it has gone since the scan")
     }
 }
 

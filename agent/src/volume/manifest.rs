@@ -116,6 +116,16 @@ impl Manifest {
         Ok(bytes)
     }
 
+    /// Sorts the files, and refuses a volume that is too large before any work is done on it.
+    pub fn check_limits(&mut self) -> Result<()> {
+        check_count(self.files.len())?;
+        self.files.sort_by(|a, b| a.key.cmp(&b.key));
+        check_distinct(&self.files)
+            .map_err(|flaw| Error::permanent(format!("bad arguments: {flaw}")))?;
+        lay_out(&mut self.files)?;
+        self.to_bytes().map(drop)
+    }
+
     /// Accepts only what `pack` could have written, so that readers can trust its numbers.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
@@ -172,6 +182,23 @@ impl Manifest {
     }
 }
 
+/// Gives each file its offset.
+pub fn lay_out(files: &mut [Revision]) -> Result<()> {
+    let mut end = DATA_START;
+    for file in files {
+        if file.size > MAX_DATA - end {
+            return Err(Error::permanent(format!(
+                "{:?} takes the volume over the limit of {} TiB; plan smaller volumes",
+                file.key,
+                MAX_DATA >> 40
+            )));
+        }
+        file.offset = if file.size == 0 { 0 } else { end };
+        end += round_up(file.size);
+    }
+    Ok(())
+}
+
 pub fn check_format(format: u32) -> Result<()> {
     if format == FORMAT {
         return Ok(());
@@ -216,6 +243,11 @@ pub mod hex_hash {
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Hash, D::Error> {
         Hash::from_hex(String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+    }
+
+    pub fn optional<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Hash>, D::Error> {
+        let hash = Option::<String>::deserialize(deserializer)?.map(Hash::from_hex);
+        hash.transpose().map_err(serde::de::Error::custom)
     }
 }
 

@@ -1,11 +1,15 @@
 //! Volumes: the manifest, the image around it, and packing. docs/volume-format.md has the format.
 
+pub mod entry;
 mod erofs;
 pub mod image;
-mod input;
+pub mod input;
 pub mod manifest;
 pub mod names;
 mod pack;
 pub mod pieces;
+mod reading;
+mod verify;
 
 pub use pack::pack;
+pub use reading::hash;

@@ -1,4 +1,4 @@
-"""An S3 prefix: listed with boto3 from here, and fetched with s5cmd at the origin."""
+"""An S3 prefix, listed with boto3 from here, and what s5cmd needs at a site to reach S3."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ import botocore.parsers
 import botocore.utils
 
 from shotrelay.cancel import Cancel
-from shotrelay.config import Source
+from shotrelay.config import Site, Source
 from shotrelay.config.model import S3_SCHEME
 from shotrelay.errors import PassingError, ShotrelayError
 from shotrelay.logins import AwsLogin
@@ -112,25 +112,11 @@ class Bucket:
 
     def s5cmd_access(self) -> tuple[list[str], dict[str, str]]:
         """The flags and environment with which s5cmd sees what the scan saw."""
-        flags = []
-        env = {"AWS_EC2_METADATA_DISABLED": "true"}
-        endpoint = self._client.meta.endpoint_url
-        if self._source.endpoint_url or not endpoint.endswith(".amazonaws.com"):
-            flags += ["--endpoint-url", endpoint]
-            env["AWS_REGION"] = self._client.meta.region_name.replace("aws-global", "us-east-1")
-        elif self._source.region:
-            env["AWS_REGION"] = self._source.region
+        flags, env = _s5cmd_server(self._client, self._source.endpoint_url, self._source.region)
         if self._source.anonymous:
             return [*flags, "--no-sign-request"], env
         with self._explained():
-            if (credentials := self._session.get_credentials()) is None:
-                raise boto_errors.NoCredentialsError
-            frozen = credentials.get_frozen_credentials()
-        return flags, env | {
-            "AWS_ACCESS_KEY_ID": frozen.access_key or "",
-            "AWS_SECRET_ACCESS_KEY": frozen.secret_key or "",
-            "AWS_SESSION_TOKEN": frozen.token or "",
-        }
+            return flags, env | _s5cmd_credentials(self._session)
 
     def _pages(self, prefix: str, cancel: Cancel, **options: Any) -> Iterator[Any]:
         with self._explained():
@@ -188,6 +174,48 @@ class Bucket:
             ) from None
         except boto_errors.BotoCoreError as error:
             raise ShotrelayError(f"{url}: {printable(str(error))}") from None
+
+
+def store_access(site: Site, login: AwsLogin | None) -> tuple[list[str], dict[str, str]]:
+    """The flags and environment with which the site's s5cmd reaches its store."""
+    endpoint = site.store_endpoint_url or (login.endpoint_url if login else None)
+    try:
+        session = login.session if login else boto3.Session()
+        # It sends nothing. It only resolves the endpoint and the region, as any AWS tool would.
+        client = session.client("s3", region_name=site.store_region, endpoint_url=endpoint)
+        flags, env = _s5cmd_server(client, endpoint, site.store_region)
+        return flags, env | _s5cmd_credentials(session)
+    except boto_errors.NoCredentialsError:
+        raise ShotrelayError(
+            f"{site.store}: there are no AWS credentials: give some through the AWS chain, "
+            "or the site's store_conn_id"
+        ) from None
+    except _BROKEN_CONNECTION as error:
+        raise PassingError(f"{site.store}: {printable(str(error))[:300]}") from None
+    except (boto_errors.BotoCoreError, boto_errors.ClientError, ValueError) as error:
+        raise ShotrelayError(f"{site.store}: {printable(str(error))}") from None
+
+
+def _s5cmd_server(
+    client: Any, endpoint_url: str | None, region: str | None
+) -> tuple[list[str], dict[str, str]]:
+    env = {"AWS_EC2_METADATA_DISABLED": "true"}
+    endpoint = client.meta.endpoint_url
+    if endpoint_url or not endpoint.endswith(".amazonaws.com"):
+        env["AWS_REGION"] = client.meta.region_name.replace("aws-global", "us-east-1")
+        return ["--endpoint-url", endpoint], env
+    return [], env | ({"AWS_REGION": region} if region else {})
+
+
+def _s5cmd_credentials(session: boto3.Session) -> dict[str, str]:
+    if (credentials := session.get_credentials()) is None:
+        raise boto_errors.NoCredentialsError
+    frozen = credentials.get_frozen_credentials()
+    return {
+        "AWS_ACCESS_KEY_ID": frozen.access_key or "",
+        "AWS_SECRET_ACCESS_KEY": frozen.secret_key or "",
+        "AWS_SESSION_TOKEN": frozen.token or "",
+    }
 
 
 def _token(found: Any) -> str:

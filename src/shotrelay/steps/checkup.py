@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from shotrelay import programs, text
+from shotrelay import programs, stores, text
 from shotrelay.cancel import Cancel
 from shotrelay.catalog import registry
 from shotrelay.config import Config, Link
@@ -43,10 +43,10 @@ class Port:
 def examine(config: Config) -> Iterator[Finding]:
     yield _check("agent", lambda: _version(programs.agent(), "--version"))
     yield _check("s5cmd", lambda: _version(programs.s5cmd(), "version"))
-    stores: dict[str, str | None] = {}
-    yield _check("catalog", lambda: _catalog(config, stores))
+    store_ids: dict[str, str | None] = {}
+    yield _check("catalog", lambda: _catalog(config, store_ids))
     with contextlib.closing(Sites(config, NoConnections())) as sites, idle_engines_stopped(sites):
-        yield from _Doctor(config, sites, stores).examine()
+        yield from _Doctor(config, sites, store_ids).examine()
 
 
 def _check(subject: str, look: Callable[[], str]) -> Finding:
@@ -67,9 +67,9 @@ def _version(program: Path, flag: str) -> str:
         raise ShotrelayError(f"{error}: install shotrelay again") from None
 
 
-def _catalog(config: Config, stores: dict[str, str | None]) -> str:
+def _catalog(config: Config, store_ids: dict[str, str | None]) -> str:
     with open_catalog(config) as catalog, catalog.transaction() as db:
-        stores |= {site: registry.store_id(db, site) for site in config.sites}
+        store_ids |= {site: registry.store_id(db, site) for site in config.sites}
         version = ".".join(map(str, db.dialect.server_version_info or ()))
     return f"PostgreSQL {version}" + ("" if config.catalog else f", embedded in {config.state_dir}")
 
@@ -78,7 +78,7 @@ def _catalog(config: Config, stores: dict[str, str | None]) -> str:
 class _Doctor:
     config: Config
     sites: Sites
-    stores: dict[str, str | None]
+    store_ids: dict[str, str | None]
 
     def examine(self) -> Iterator[Finding]:
         unusable = set()
@@ -125,19 +125,22 @@ class _Doctor:
         return f"{node.site.spool}, {text.size(found['spool_free'])} free"
 
     def _store(self, name: str) -> str:
-        node, known = self.sites.open(name), self.stores.get(name)
-        path = node.site.store
-        found = node.agent.call("inspect", Cancel(), paths=[path], programs=[])["paths"][0]
-        if known or found["store_id"]:
-            store = {"path": path, "site": name, "id": known or found["store_id"], "create": False}
-            node.agent.call("prepare", Cancel(), spool=node.site.spool, store=store)
-        if not found["writable"] or (found["exists"] and not found["is_dir"]):
-            raise ShotrelayError(
-                f"{path} is no directory that this account may write: "
-                f"make it one, or change sites.{name}.store"
-            )
+        node = self.sites.open(name)
+        site, path = node.site, node.site.store
+        store = stores.describe(node, self.store_ids.get(name), NoConnections())
+        if not site.store_in_s3:
+            place = node.agent.call("inspect", Cancel(), paths=[path], programs=[])["paths"][0]
+            if not place["writable"] or (place["exists"] and not place["is_dir"]):
+                raise ShotrelayError(
+                    f"{path} is no directory that this account may write: "
+                    f"mount or make it, or change sites.{name}.store"
+                )
+        found = node.agent.call(
+            "prepare", Cancel(), spool=site.spool, store=store, try_writing=True
+        )
+        room = "can be written" if site.store_in_s3 else f"{text.size(found['store_free'])} free"
         new = "" if found["store_id"] else ", made on first use"
-        return f"{path}, {text.size(found['free'])} free{new}"
+        return f"{path}, {site.store_format}, {room}{new}"
 
     def _source(self, sources: Sources, name: str) -> str:
         return sources.open(name).check(Cancel())

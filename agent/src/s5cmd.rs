@@ -11,6 +11,11 @@ const WHOLE: &str = ".whole";
 /// endpoint takes minutes to show.
 pub const FLAGS: [&str; 5] = ["--json", "--log", "error", "--retry-count", "3"];
 
+/// The name of a file that s5cmd is to write or read.
+pub fn whole(id: u64) -> String {
+    format!("{id}{WHOLE}")
+}
+
 /// The id of a finished download with this file name.
 pub fn whole_id(name: &str) -> Option<u64> {
     name.strip_suffix(WHOLE)?.parse().ok()
@@ -33,14 +38,14 @@ pub fn copy(bucket: &str, key: &[u8], id: u64) -> Vec<Vec<u8>> {
         "cp".into(),
         "--raw".into(),
         [b"s3://", bucket.as_bytes(), b"/", key].concat(),
-        format!("{id}{WHOLE}").into(),
+        whole(id).into(),
     ]
 }
 
 /// The words as a line of a command file. None if they need an invocation of their own.
-pub fn line(words: &[Vec<u8>]) -> Option<String> {
-    let quote = |word: &Vec<u8>| {
-        let word = str::from_utf8(word)
+pub fn line<W: AsRef<[u8]>>(words: &[W]) -> Option<String> {
+    let quote = |word: &W| {
+        let word = str::from_utf8(word.as_ref())
             .ok()
             .filter(|word| !word.contains(['\n', '\r']))?;
         Some(format!("'{}'", word.replace('\'', r"'\''")))
@@ -58,17 +63,58 @@ pub fn line(words: &[Vec<u8>]) -> Option<String> {
 #[derive(Debug)]
 pub enum Complaint {
     /// About one object, and no reason to stop.
-    Object {
-        id: u64,
-        reason: String,
-        denied: bool,
-    },
+    Object(Refusal),
     /// About the endpoint, the credentials or this node.
     General(Error),
 }
 
+#[derive(Debug)]
+pub struct Refusal {
+    command: String,
+    pub reason: String,
+    pub denied: bool,
+    pub missing: bool,
+}
+
+impl Refusal {
+    /// Of the file that was to be written or read.
+    pub fn id(&self) -> Option<u64> {
+        match self.command.strip_prefix("cp ")? {
+            download if download.starts_with("s3://") => whole_id(download.rsplit(' ').next()?),
+            upload => whole_id(upload.split(' ').next()?),
+        }
+    }
+}
+
+/// The mends for a fault in a bucket's settings.
+pub struct Mends {
+    credentials: &'static str,
+    no_credentials: &'static str,
+    bucket: &'static str,
+    region: &'static str,
+    archived: &'static str,
+}
+
+pub const SOURCE: Mends = Mends {
+    credentials: "correct the source's credentials",
+    no_credentials: "give the source credentials, or set anonymous = true",
+    bucket: "correct the source's url",
+    region: "correct the source's region",
+    archived: "restore it at the source",
+};
+
+pub const STORE: Mends = Mends {
+    credentials: "correct the store's credentials",
+    no_credentials: "give the store credentials",
+    bucket: "make the bucket, or correct the site's store",
+    region: "correct store_region",
+    archived: "restore it in the store",
+};
+
+type Mend = fn(&Mends) -> &'static str;
+
 /// Error codes that no retry mends, and what does.
-const PERMANENT: &[(&[&str], &str)] = &[
+const PERMANENT: &[(&[&str], Mend)] = &[
     (
         &[
             "InvalidAccessKeyId",
@@ -79,7 +125,7 @@ const PERMANENT: &[(&[&str], &str)] = &[
             "AccountProblem",
             "AllAccessDisabled",
         ],
-        "correct the source's credentials",
+        |mends| mends.credentials,
     ),
     (
         &[
@@ -87,12 +133,9 @@ const PERMANENT: &[(&[&str], &str)] = &[
             "SharedCredsLoad",
             "EmptyStaticCreds",
         ],
-        "give the source credentials, or set anonymous = true",
+        |mends| mends.no_credentials,
     ),
-    (
-        &["NoSuchBucket", "InvalidBucketName"],
-        "correct the source's url",
-    ),
+    (&["NoSuchBucket", "InvalidBucketName"], |mends| mends.bucket),
     (
         &[
             "AuthorizationHeaderMalformed",
@@ -100,10 +143,13 @@ const PERMANENT: &[(&[&str], &str)] = &[
             "PermanentRedirect",
             "MissingRegion",
         ],
-        "correct the source's region",
+        |mends| mends.region,
     ),
-    (&["RequestTimeTooSkewed"], "set this node's clock"),
-    (&["Incorrect Usage"], "use s5cmd 2.3, and check its flags"),
+    (&["RequestTimeTooSkewed"], |_| "set this node's clock"),
+    (
+        &["Incorrect Usage"],
+        |_| "use s5cmd 2.3, and check its flags",
+    ),
 ];
 
 /// Codes that come with a 4xx status and still pass. A new attempt brings a new token.
@@ -115,7 +161,7 @@ const PASSING: &[&str] = &[
 ];
 
 /// Reads one line of s5cmd's output. None if it isn't an error.
-pub fn complaint(line: &str) -> Option<Complaint> {
+pub fn complaint(line: &str, mends: &Mends) -> Option<Complaint> {
     #[derive(Deserialize)]
     struct Report {
         #[serde(default)]
@@ -132,7 +178,7 @@ pub fn complaint(line: &str) -> Option<Complaint> {
     let mend = PERMANENT
         .iter()
         .find(|(codes, _)| codes.contains(&code))
-        .map(|(_, mend)| *mend);
+        .map(|(_, mend)| mend(mends));
     let mend = mend.or(error
         .contains(" x509: ")
         .then_some("check the endpoint's certificate"));
@@ -146,23 +192,25 @@ pub fn complaint(line: &str) -> Option<Complaint> {
         .rsplit_once("status code: ")
         .and_then(|(_, rest)| rest.parse::<u16>().ok());
     let refused = matches!(status, Some(400..500)) && !matches!(status, Some(408 | 429));
-    Some(match command.rsplit(' ').next().and_then(whole_id) {
-        Some(id) if refused && !PASSING.contains(&code) => {
-            let archived = code == "InvalidObjectState";
-            let mend = if archived {
-                "; it is archived, so restore it at the source"
-            } else {
-                ""
-            };
-            let denied = status == Some(403) && !archived;
-            Complaint::Object {
-                id,
-                reason: format!("{reason}{mend}"),
-                denied,
-            }
-        }
-        _ => Complaint::General(Error::passing(format!("s5cmd: {reason}"))),
-    })
+    // For `ls`, `head` and `cat`, s5cmd has its own words for a 404.
+    let missing = status == Some(404)
+        || error == "no object found"
+        || (error.starts_with("given object ") && error.ends_with(" not found"));
+    if !(refused || missing) || PASSING.contains(&code) {
+        return Some(Complaint::General(Error::passing(format!(
+            "s5cmd: {reason}"
+        ))));
+    }
+    let archived = code == "InvalidObjectState";
+    Some(Complaint::Object(Refusal {
+        command,
+        reason: match archived {
+            true => format!("{reason}; it is archived, so {}", mends.archived),
+            false => reason.into(),
+        },
+        denied: status == Some(403) && !archived,
+        missing,
+    }))
 }
 
 #[cfg(test)]
@@ -172,10 +220,10 @@ mod tests {
 
     fn verdict(error: &str) -> Option<Kind> {
         let line = serde_json::json!({"command": "cp s3://b/a 9.whole 7.whole", "error": error});
-        match complaint(&line.to_string()).unwrap() {
+        match complaint(&line.to_string(), &SOURCE).unwrap() {
             Complaint::General(error) => Some(error.kind),
-            Complaint::Object { id, .. } => {
-                assert_eq!(id, 7);
+            Complaint::Object(refusal) => {
+                assert_eq!(refusal.id(), Some(7));
                 None
             }
         }

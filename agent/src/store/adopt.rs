@@ -1,0 +1,240 @@
+//! `adopt`: writes a receipt for copies that came into a store by other means.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use blake3::Hash;
+use rustix::fs::{OFlags, Stat, fstat, readlinkat, syncfs};
+use serde::{Deserialize, Serialize};
+
+use super::Outcome;
+use super::evidence::{Evidence, Witness};
+use super::held::stored_path;
+use super::publish::Escaped;
+use super::receipt::Fates;
+use super::receipts::Receipts;
+use super::settings::{Format, Place, Store};
+use crate::beneath::{self, Beneath};
+use crate::direct::{self, Buffer};
+use crate::error::{Context, Error, Result};
+use crate::key::Key;
+use crate::paths::Name;
+use crate::protocol::{Call, Failed};
+use crate::source::{kind_of, token};
+use crate::volume::entry::Entry;
+use crate::volume::manifest::{self, FORMAT, FileKind, Manifest, Revision};
+use crate::volume::pieces::BATCH;
+use crate::{disk, parallel};
+
+const CHANGED: &str = "it changed while it was read; adopt it again when nothing writes to it";
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Args {
+    store: Store,
+    source: Name,
+    source_url: String,
+    campaign: Option<Key>,
+    volume: Name,
+    dry_run: bool,
+    files: Vec<Entry>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Adopted {
+    manifest_hash: String,
+    adopted: Vec<(u64, String, Evidence)>,
+    mismatched: Vec<Failed>,
+    missing: Vec<u64>,
+    escaped: Vec<Escaped>,
+}
+
+/// A copy that matches.
+struct Match {
+    hash: Hash,
+    evidence: Evidence,
+    path: Vec<u8>,
+    /// Of the copy, as it was read.
+    token: String,
+}
+
+pub fn adopt(mut args: Args, call: &Call) -> Result<Adopted> {
+    let (store, check) = (&args.store, &|| call.check());
+    let top = check_store(store, args.dry_run, call)?;
+    let access = store.access(call)?;
+    args.files.sort_by(|a, b| a.file.key.cmp(&b.file.key));
+    let mut manifest = Manifest {
+        format: FORMAT,
+        volume: args.volume,
+        source: args.source,
+        source_url: args.source_url,
+        campaign: args.campaign,
+        files: args.files.iter().map(|entry| entry.file.clone()).collect(),
+    };
+    manifest.check_limits()?;
+
+    let shown =
+        File::open(top).and_then(|top| Ok(beneath::enter(top, manifest.source.as_bytes(), None)?));
+    let shown = disk::if_found(shown).at("open the directory", &top.join(&manifest.source))?;
+    let mut findings: Vec<_> = args.files.iter().map(|_| None).collect();
+    let mut receipts = None;
+    if let Some(shown) = shown.map(File::from) {
+        findings = examine_all(&shown, &args.files, call)?;
+        if !args.dry_run {
+            syncfs(disk::open(top)?).at("sync", top)?;
+            receipts = Some(Receipts::lock(store, &manifest.source, check, call)?);
+            recheck(&shown, &mut findings, call)?;
+        }
+    }
+
+    let (mut result, mut fates) = (Adopted::default(), Fates::default());
+    for (file, finding) in std::mem::take(&mut manifest.files)
+        .into_iter()
+        .zip(findings)
+    {
+        let id = file.id;
+        match finding {
+            None => result.missing.push(id),
+            Some(Err(reason)) => result.mismatched.push(Failed { id, reason }),
+            Some(Ok(found)) => {
+                result
+                    .adopted
+                    .push((id, found.hash.to_string(), found.evidence));
+                fates.adopted.push((id, found.evidence));
+                if file.kind != FileKind::Directory && *file.key != found.path {
+                    let (key, path) = (file.key.clone(), Key(found.path));
+                    result.escaped.push(Escaped { key, path });
+                }
+                let blake3 = found.hash;
+                manifest.files.push(Revision { blake3, ..file });
+            }
+        }
+    }
+    manifest::lay_out(&mut manifest.files)?;
+    let text = manifest.to_bytes()?;
+    result.manifest_hash = blake3::hash(&text).to_string();
+    if let Some(receipts) = receipts.filter(|_| !manifest.files.is_empty()) {
+        receipts.write((&manifest, &text), Format::Files, fates, access)?;
+    }
+    Ok(result)
+}
+
+fn check_store<'s>(store: &'s Store, dry_run: bool, call: &Call) -> Result<&'s Path> {
+    let identity = match dry_run {
+        true => store.identity(call)?,
+        false => Some(store.known(call)?),
+    };
+    let format = identity.map(|found| found.store_format).or(store.format);
+    match (&store.place, format.unwrap_or_default()) {
+        (Place::Directory(top), Format::Files) => Ok(top),
+        _ => Err(Error::permanent(format!(
+            "only a directory of plain files can be adopted, and {store} is none; use a backfill"
+        ))),
+    }
+}
+
+/// For each entry, None if the store has nothing at its path.
+type Findings = Vec<Option<Outcome<Match>>>;
+
+fn examine_all(shown: &File, entries: &[Entry], call: &Call) -> Result<Findings> {
+    let total = entries.iter().map(|entry| entry.file.size).sum();
+    let done = AtomicU64::new(0);
+    let advance = |bytes| {
+        call.progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
+        call.check()
+    };
+    let start = || (Beneath::new(shown), Buffer::new(BATCH));
+    parallel::map(entries, start, |(shown, buffer), entry| {
+        let mut left = entry.file.size;
+        let finding = examine(shown, entry, buffer, |bytes| {
+            left = left.saturating_sub(bytes);
+            advance(bytes).map_err(io::Error::other)
+        });
+        advance(left)?;
+        Ok(finding.unwrap_or_else(|error| Some(Err(Error::io("read it", &error).message))))
+    })
+}
+
+fn examine(
+    shown: &mut Beneath,
+    entry: &Entry,
+    buffer: &mut [u8],
+    mut advance: impl FnMut(u64) -> io::Result<()>,
+) -> io::Result<Option<Outcome<Match>>> {
+    let (file, mut witness) = (&entry.file, Witness::new(entry));
+    if let Some(flaw) = file.flaw() {
+        return Ok(Some(Err(flaw)));
+    }
+    let path = stored_path(shown, file)?;
+    let Some(stat) = stat(shown, &path)? else {
+        return Ok(None);
+    };
+    if let Some(difference) = difference(file, &stat) {
+        return Ok(Some(Err(difference)));
+    }
+    match file.kind {
+        FileKind::Directory => {}
+        FileKind::Symlink => {
+            let (parent, name) = shown.parent(&path)?;
+            witness.update(readlinkat(parent, name, [])?.as_bytes());
+        }
+        FileKind::File => {
+            let opened = shown.open(&path, OFlags::RDONLY)?;
+            direct::set(&opened, true);
+            for start in (0..file.size).step_by(BATCH) {
+                let len = direct::round_up(file.size - start).min(BATCH as u64) as usize;
+                let count = direct::read_at(&opened, &mut buffer[..len], start)?;
+                witness.update(&buffer[..count]);
+                advance(count as u64)?;
+            }
+            if token(&fstat(&opened)?) != token(&stat) {
+                return Ok(Some(Err(CHANGED.into())));
+            }
+        }
+    }
+    Ok(Some(witness.verdict().map(|(hash, evidence)| Match {
+        hash,
+        evidence,
+        path,
+        token: token(&stat),
+    })))
+}
+
+/// The empty path is the source's own directory.
+fn stat(shown: &mut Beneath, path: &[u8]) -> rustix::io::Result<Option<Stat>> {
+    match path {
+        [] => fstat(shown.root()).map(Some),
+        _ => shown.stat(path),
+    }
+}
+
+fn difference(file: &Revision, stat: &Stat) -> Option<String> {
+    let (size, expected) = (stat.st_size as u64, file.size);
+    if kind_of(stat) != Some(file.kind) {
+        let kind = format!("{:?}", file.kind).to_lowercase();
+        return Some(format!("it is no {kind}, as it is at the source"));
+    }
+    (file.kind != FileKind::Directory && size != expected)
+        .then(|| format!("it has {size} bytes, but the source's has {expected}"))
+}
+
+/// Under the source's lock: a volume may have been published over a copy since it was read.
+fn recheck(shown: &File, findings: &mut Findings, call: &Call) -> Result<()> {
+    let unchanged = parallel::map_runs(
+        findings,
+        || Beneath::new(shown),
+        |shown, finding| {
+            call.check()?;
+            let Some(Ok(found)) = finding else {
+                return Ok(true);
+            };
+            Ok(matches!(stat(shown, &found.path), Ok(Some(now)) if token(&now) == found.token))
+        },
+    )?;
+    for (finding, _) in findings.iter_mut().zip(unchanged).filter(|(_, same)| !same) {
+        *finding = Some(Err(CHANGED.into()));
+    }
+    Ok(())
+}

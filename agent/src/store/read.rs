@@ -1,0 +1,180 @@
+//! Takes revisions out of any kind of store, for `pack` and for `read`. Neither changes the store.
+
+use std::collections::HashMap;
+use std::fs::OpenOptions;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+
+use super::held::{Held, locate, stored_path};
+use super::s3;
+use super::settings::{Format, Place, Store};
+use crate::beneath::{self, Beneath};
+use crate::error::{Context, Result};
+use crate::paths::{Absolute, Name};
+use crate::protocol::{Call, Check};
+use crate::volume::entry::Entry;
+use crate::volume::input::{Input, LeftOut, Origin, Spot};
+use crate::volume::manifest::{FileKind, Revision};
+use crate::{disk, parallel};
+
+/// The most bytes that a sink is given at once.
+pub const CHUNK: usize = 1 << 20;
+
+/// Takes bytes of a revision, with their place in it. An empty file comes as one empty chunk.
+pub type Sink<'a> = &'a (dyn Fn(&Revision, u64, &[u8]) -> Result<()> + Sync);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Args {
+    store: Store,
+    source: Name,
+    files: Vec<Held>,
+    into: Option<Absolute>,
+}
+
+#[derive(Serialize)]
+pub struct Read {
+    left_out: Vec<LeftOut>,
+}
+
+pub fn read(args: Args, call: &Call) -> Result<Read> {
+    let (store, check) = (&args.store, &|| call.check());
+    let format = store.existing(call)?.store_format;
+    let send = |file: &Revision, start: u64, bytes: &[u8]| {
+        #[derive(Serialize)]
+        struct Chunk {
+            id: u64,
+            start: u64,
+            data: String,
+        }
+        let (id, data) = (file.id, BASE64_STANDARD.encode(bytes));
+        call.event(&Chunk { id, start, data });
+        Ok(())
+    };
+    let write = args
+        .into
+        .as_ref()
+        .map(|into| writer(into, &args.files, call));
+    let sink: Sink = match &write {
+        Some(write) => write,
+        None => &send,
+    };
+    let left_out = match &store.place {
+        Place::Directory(top) => {
+            let origin = in_place(top, &args.source, format, &args.files)?;
+            let start = || (Input::new(&origin), vec![0; CHUNK]);
+            let outcomes = parallel::map(&args.files, start, |(input, buffer), held| {
+                pour(input, buffer, &held.file, sink, check)
+            })?;
+            outcomes.into_iter().flatten().collect()
+        }
+        Place::S3(bucket) => s3::fetch(
+            bucket.client(check),
+            &args.source,
+            format,
+            &args.files,
+            sink,
+        )?,
+    };
+    Ok(Read { left_out })
+}
+
+impl Store {
+    /// Where `pack` reads `entries` from. What S3 holds is first fetched into `room`.
+    pub fn origin(
+        &self,
+        source: &str,
+        entries: &[Entry],
+        room: &Path,
+        check: Check,
+        call: &Call,
+    ) -> Result<Origin> {
+        let format = self.existing(call)?.store_format;
+        let held = locate(self, format, source, entries, check)?;
+        let bucket = match &self.place {
+            Place::Directory(top) => return in_place(top, source, format, &held),
+            Place::S3(bucket) => bucket,
+        };
+        disk::remove_tree(room)?;
+        disk::make_private(room)?;
+        let write = writer(room, &held, call);
+        let left_out = s3::fetch(bucket.client(check), source, format, &held, &write)?;
+        let fetched = held.iter().map(|Held { file, .. }| {
+            let (path, offset) = (file.id.to_string().into(), Some(0));
+            (file.id, Ok(Spot { path, offset }))
+        });
+        let left_out = left_out.into_iter().map(|file| (file.id, Err(file)));
+        Ok(Origin::Store(
+            disk::open(room)?,
+            fetched.chain(left_out).collect(),
+        ))
+    }
+}
+
+fn in_place(top: &Path, source: &str, format: Format, held: &[Held]) -> Result<Origin> {
+    let store = disk::open(top)?;
+    let shown = disk::if_found(beneath::enter(&store, source.as_bytes(), None));
+    let Some(shown) = shown.at("open the directory", &top.join(source))? else {
+        return Ok(Origin::Store(store, HashMap::new()));
+    };
+    let spots = parallel::map_runs(
+        held,
+        || Beneath::new(&shown),
+        |shown, Held { file, path }| {
+            let path = match path {
+                Some(path) => path.to_vec(),
+                // Reading it will meet the same error, and report it.
+                None => stored_path(shown, file)
+                    .unwrap_or_else(|_| crate::volume::names::path(&file.key)),
+            };
+            let offset = (format == Format::Volumes).then_some(file.offset);
+            Ok((file.id, Ok(Spot { path, offset })))
+        },
+    )?;
+    Ok(Origin::Store(shown.into(), spots.into_iter().collect()))
+}
+
+fn pour(
+    input: &mut Input,
+    buffer: &mut [u8],
+    file: &Revision,
+    sink: Sink,
+    check: Check,
+) -> Result<Option<LeftOut>> {
+    if file.kind == FileKind::Directory {
+        return Ok(None);
+    }
+    for start in (0..file.size.max(1)).step_by(CHUNK) {
+        check()?;
+        let chunk = &mut buffer[..(file.size - start).min(CHUNK as u64) as usize];
+        match input.read(file, start, chunk, |_| {}) {
+            Ok(()) => sink(file, start, chunk)?,
+            Err(left_out) => return Ok(Some(left_out)),
+        }
+    }
+    Ok(None)
+}
+
+/// A sink that writes each revision to `<into>/<id>`, and reports progress.
+fn writer<'a>(
+    into: &'a Path,
+    held: &[Held],
+    call: &'a Call,
+) -> impl Fn(&Revision, u64, &[u8]) -> Result<()> + Sync + use<'a> {
+    let (done, total) = (
+        AtomicU64::new(0),
+        held.iter().map(|held| held.file.size).sum(),
+    );
+    move |file, start, bytes| {
+        let (path, count) = (into.join(file.id.to_string()), bytes.len() as u64);
+        let mut options = OpenOptions::new();
+        let opened = options.write(true).create(true).mode(0o600).open(&path);
+        let written = opened.and_then(|opened| opened.write_all_at(bytes, start));
+        call.progress(done.fetch_add(count, Ordering::Relaxed) + count, total);
+        written.at("write", &path)
+    }
+}

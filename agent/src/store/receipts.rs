@@ -1,0 +1,202 @@
+//! The receipts of one source, in any kind of store.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use super::OWN;
+use super::receipt::{Fates, Receipt, ReceiptName, Summary};
+use super::s3::Object;
+use super::settings::{Format, Place, Store};
+use crate::access::Access;
+use crate::beneath::Beneath;
+use crate::error::{Context, Error, Kind, Result};
+use crate::lock::Transient;
+use crate::protocol::{Call, Check};
+use crate::scratch::Scratch;
+use crate::volume::manifest::{FORMAT, Manifest, Revision};
+use crate::{disk, parallel};
+
+/// The receipts that were there when it was made.
+pub struct Receipts<'a> {
+    store: &'a Store,
+    /// Below the store.
+    directory: String,
+    /// With their sizes, which only S3 needs.
+    names: Vec<(ReceiptName, u64)>,
+    check: Check<'a>,
+    _turn: Option<Transient>,
+}
+
+impl<'a> Receipts<'a> {
+    /// For reading only.
+    pub fn list(store: &'a Store, source: &str, check: Check<'a>) -> Result<Self> {
+        let directory = format!("{OWN}/receipts/{source}");
+        let mut names = Vec::new();
+        let mut add = |name: &str, size| names.extend(ReceiptName::parse(name).zip(Some(size)));
+        match &store.place {
+            Place::Directory(top) => {
+                let path = top.join(&directory);
+                let entries = disk::if_found(fs::read_dir(&path)).at("list", &path)?;
+                for entry in entries.into_iter().flatten() {
+                    add(&entry.at("list", &path)?.file_name().to_string_lossy(), 0);
+                }
+            }
+            Place::S3(bucket) => {
+                for (name, size) in bucket.client(check).list(&format!("{directory}/"))? {
+                    add(&name, size);
+                }
+            }
+        }
+        Ok(Self {
+            store,
+            directory,
+            names,
+            check,
+            _turn: None,
+        })
+    }
+
+    /// Takes the source's lock, which every writer of its files and receipts holds.
+    pub fn lock(store: &'a Store, source: &str, check: Check<'a>, call: &Call) -> Result<Self> {
+        let turn = store.lock(&format!("publish-{source}"), check)?;
+        store.known(call)?;
+        Ok(Self {
+            _turn: Some(turn),
+            ..Self::list(store, source, check)?
+        })
+    }
+
+    /// Opens the receipts whose names are `wanted`. A damaged one gives an error of its own.
+    pub fn read<R: Send>(
+        &self,
+        wanted: impl Fn(&ReceiptName) -> bool,
+        read: impl Fn(&ReceiptName, Receipt) -> Result<R> + Sync,
+    ) -> Result<Vec<Result<R>>> {
+        let chosen: Vec<_> = self.names.iter().filter(|(name, _)| wanted(name)).collect();
+        let path = |name: &ReceiptName| format!("{}/{}", self.directory, name.text);
+        let open = |name, content: &mut dyn Read| {
+            let receipt = Receipt::open(format!("{}/{}", self.store, path(name)), content);
+            match receipt.and_then(|receipt| read(name, receipt)) {
+                Err(error) if error.kind != Kind::Permanent => Err(error),
+                outcome => Ok(outcome),
+            }
+        };
+        match &self.store.place {
+            Place::Directory(top) => parallel::map(
+                &chosen,
+                || (),
+                |(), (name, _)| {
+                    (self.check)()?;
+                    let path = top.join(path(name));
+                    open(name, &mut File::open(&path).at("open", &path)?)
+                },
+            ),
+            Place::S3(bucket) => {
+                let object = |&(name, size): &&(ReceiptName, u64)| Object {
+                    path: path(name),
+                    size: *size,
+                };
+                let objects: Vec<_> = chosen.iter().map(object).collect();
+                let client = bucket.client(self.check);
+                let read =
+                    client.read(&objects, |index, content| open(&chosen[index].0, content))?;
+                let explain = |(outcome, object): (Result<_, String>, Object)| {
+                    outcome.unwrap_or_else(|reason| {
+                        let place = format!("{bucket}/{}", object.path);
+                        Err(Error::permanent(format!("cannot read {place}: {reason}")))
+                    })
+                };
+                Ok(read.into_iter().zip(objects).map(explain).collect())
+            }
+        }
+    }
+
+    /// For each of `files`, whether the store has had a newer revision of its key.
+    pub fn late(&self, files: &[Revision]) -> Result<Vec<bool>> {
+        let mut late = vec![false; files.len()];
+        let lowest = files.iter().map(|file| file.sequence).min();
+        let newer = |name: &ReceiptName| lowest.is_some_and(|lowest| name.highest > lowest);
+        let overtaken = self.read(newer, |_, receipt| {
+            let summary = &receipt.summary;
+            let next = files.get(files.partition_point(|file| file.key < summary.first_key));
+            if next.is_none_or(|file| file.key > summary.last_key) {
+                return Ok(Vec::new());
+            }
+            let held = receipt.held()?.files.into_iter().filter_map(|held| {
+                let index = files
+                    .binary_search_by(|file| file.key.cmp(&held.key))
+                    .ok()?;
+                (held.sequence > files[index].sequence).then_some(index)
+            });
+            Ok(held.collect())
+        })?;
+        for indexes in overtaken {
+            indexes?.into_iter().for_each(|index| late[index] = true);
+        }
+        Ok(late)
+    }
+
+    /// Writes a volume's receipt durably. `text` is its manifest as it is stored.
+    pub fn write(
+        &self,
+        (manifest, text): (&Manifest, &[u8]),
+        store_format: Format,
+        mut fates: Fates,
+        access: Access,
+    ) -> Result<()> {
+        let manifest_hash = blake3::hash(text);
+        let now = SystemTime::now().duration_since(UNIX_EPOCH);
+        let mut published_at = now.unwrap_or_default().as_secs();
+        let same_volume = |name: &ReceiptName| name.volume == *manifest.volume;
+        let earlier = self.read(same_volume, |_, receipt| Ok(receipt.summary))?;
+        for earlier in earlier.into_iter().flatten() {
+            if earlier.manifest_hash == manifest_hash {
+                // What an earlier call delivered is still there, whatever has become of the image.
+                let before = &earlier.fates.failed;
+                fates.failed.retain(|id| before.binary_search(id).is_ok());
+            } else {
+                published_at = published_at.max(earlier.published_at + 1);
+            }
+        }
+        fates.failed.sort_unstable();
+        let key = |file: Option<&Revision>| file.map(|file| file.key.clone()).unwrap_or_default();
+        let summary = Summary {
+            format: FORMAT,
+            store_format,
+            manifest_hash,
+            published_at,
+            first_key: key(manifest.files.first()),
+            last_key: key(manifest.files.last()),
+            fates,
+        };
+        let line = serde_json::to_vec(&summary).context(|| "write a receipt")?;
+        let name = ReceiptName::text(manifest, &manifest_hash);
+        self.put(
+            &format!("{}/{name}", self.directory),
+            &[&line, b"\n", text],
+            access,
+        )
+    }
+
+    fn put(&self, path: &str, parts: &[&[u8]], access: Access) -> Result<()> {
+        match &self.store.place {
+            Place::Directory(top) => {
+                let (store, whole) = (File::open(top).at("open", top)?, top.join(path));
+                let made =
+                    Beneath::dressing(&store, access).make_directory(self.directory.as_bytes());
+                made.at("make the directory of", &whole)?;
+                let scratch = Scratch::new(&top.join(OWN), &Call::detached())?;
+                disk::write_dressed(&scratch.path().join("receipt"), &whole, parts, access)?;
+                // Its directories may be new.
+                let above = whole.ancestors().skip(2).take(2);
+                above.into_iter().try_for_each(disk::sync)
+            }
+            Place::S3(bucket) => {
+                let client = bucket.client(self.check);
+                client.write_small(path, &parts.concat())?;
+                client.await_listing(path)
+            }
+        }
+    }
+}

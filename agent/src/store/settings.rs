@@ -1,0 +1,95 @@
+//! A store, as the arguments of a call describe it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::s3::{Bucket, Login};
+use crate::access::Access;
+use crate::error::Result;
+use crate::paths::Absolute;
+use crate::protocol::Call;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    #[default]
+    Files,
+    Volumes,
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Files => "files",
+            Self::Volumes => "volumes",
+        })
+    }
+}
+
+pub enum Place {
+    Directory(Absolute),
+    S3(Bucket),
+}
+
+/// The identity must agree with `site`, `id` and `format`, where those are given.
+#[derive(Deserialize)]
+#[serde(try_from = "Given")]
+pub struct Store {
+    pub place: Place,
+    pub site: Option<String>,
+    pub id: Option<String>,
+    pub format: Option<Format>,
+    /// For `prepare`: make it if it isn't there.
+    pub create: bool,
+    group: Option<String>,
+    mode: Option<u32>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Given {
+    path: String,
+    site: Option<String>,
+    id: Option<String>,
+    format: Option<Format>,
+    #[serde(default)]
+    create: bool,
+    group: Option<String>,
+    mode: Option<u32>,
+    s3: Option<Login>,
+}
+
+impl TryFrom<Given> for Store {
+    type Error = String;
+
+    fn try_from(given: Given) -> Result<Self, String> {
+        Ok(Self {
+            place: match given.s3 {
+                Some(login) => Place::S3(Bucket::new(given.path, login)?),
+                None => Place::Directory(given.path.try_into()?),
+            },
+            site: given.site,
+            id: given.id,
+            format: given.format,
+            create: given.create,
+            group: given.group,
+            mode: given.mode,
+        })
+    }
+}
+
+impl Store {
+    pub fn access(&self, call: &Call) -> Result<Access> {
+        Access::new(self.group.as_deref(), self.mode, call)
+    }
+}
+
+impl fmt::Display for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.place {
+            Place::Directory(path) => path.display().fmt(f),
+            Place::S3(bucket) => bucket.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Publishes into a directory that holds whole images.
+
+use std::path::Path;
+
+use rustix::fs::{CWD, renameat, syncfs};
+
+use super::OWN;
+use super::publish::{Published, Publishing};
+use super::supersede::Superseded;
+use crate::beneath::{self, Beneath};
+use crate::error::{Context, Kind, Result};
+use crate::key::Key;
+use crate::scratch::Scratch;
+use crate::volume::image::Image;
+use crate::{direct, disk};
+
+const LONGEST_CAMPAIGN: usize = 200;
+
+/// Below `<store>/<source>/`. `stores.location` in the core gives the same path.
+pub fn image_path(campaign: Option<&Key>, volume: &str) -> String {
+    let mut folder = String::new();
+    for (index, &byte) in campaign.map_or(&[][..], |key| key).iter().enumerate() {
+        match byte {
+            b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' | b'-' | b'~' => folder.push(byte.into()),
+            b'.' | b'_' if index > 0 => folder.push(byte.into()),
+            _ => folder.push_str(&format!("%{byte:02X}")),
+        }
+    }
+    // Volumes have names of their own, so two campaigns may well share a folder.
+    folder.truncate(LONGEST_CAMPAIGN);
+    let folder = if folder.is_empty() { "_" } else { &folder };
+    format!("{folder}/{volume}.erofs")
+}
+
+pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
+    let &Publishing {
+        image,
+        access,
+        check,
+        call,
+        ..
+    } = publishing;
+    let manifest = &image.manifest;
+    let path = image_path(manifest.campaign.as_ref(), &manifest.volume);
+    let whole = top.join(&manifest.source).join(&path);
+    // An open directory keeps its disk mounted, and is told of any write error from now on.
+    let store = disk::open(top)?;
+    let shown = beneath::enter(&store, manifest.source.as_bytes(), Some(access));
+    let shown = shown.at("open the directory", &top.join(&manifest.source))?;
+    let mut shown = Beneath::dressing(&shown, access);
+    let occupant = shown.stat(path.as_bytes()).at("examine", &whole)?;
+    // Whoever can read the image can read every file in it.
+    let readers = manifest.files.iter();
+    let mode = readers.fold(0o644, |mode, file| mode & (file.permissions() | 0o600));
+
+    let is_file = occupant.is_some() && !whole.is_symlink();
+    if !(is_file && is_published(publishing, &whole)?) {
+        let scratch = Scratch::new(&top.join(OWN), call)?;
+        let draft = scratch.path().join("image");
+        let copy = direct::create(&draft).at("make", &draft)?;
+        let size = image.file.metadata().at("examine", &image.path)?.len();
+        disk::allocate(&copy, size).at("make room for", &draft)?;
+        let write = |blocks: &[u8], at| direct::write_at(&copy, blocks, at).at("write", &draft);
+        image.verify(&write, check, call)?;
+        let dressed = access.dress(&copy, Some(mode));
+        dressed.at("set the group and mode of", &draft)?;
+        copy.sync_all().at("sync", &draft)?;
+
+        publishing.store.known(call)?;
+        if occupant.is_some() {
+            let scratch = disk::open(scratch.path())?;
+            Superseded::new(&store, &scratch, manifest, access, check)
+                .keep("replaced", &mut shown, path.as_bytes())
+                .at("supersede", &whole)?;
+            syncfs(&store).at("sync", top)?;
+        }
+        check()?;
+        shown
+            .make_parent(path.as_bytes())
+            .and_then(|(parent, name)| renameat(CWD, &draft, parent, name))
+            .at("make", &whole)?;
+    }
+    syncfs(&store).at("sync", top)?;
+    publishing.record_volume()
+}
+
+/// Whether an earlier call has put this very image there.
+fn is_published(publishing: &Publishing, path: &Path) -> Result<bool> {
+    let found = Image::open(path, &blake3::hash(&publishing.image.text));
+    match found.and_then(|found| found.verify(&|_, _| Ok(()), publishing.check, publishing.call)) {
+        Err(error) if matches!(error.kind, Kind::Cancelled | Kind::Fenced) => Err(error),
+        // A copy that can't be read is replaced, like any other damaged one.
+        outcome => Ok(outcome.is_ok()),
+    }
+}

@@ -1,0 +1,24 @@
+//! A revision as the arguments of `pack`, `hash` and `adopt` give it.
+
+use blake3::Hash;
+use serde::Deserialize;
+
+use super::manifest::{Revision, hex_hash};
+use crate::key::Key;
+use crate::paths::Name;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Entry {
+    #[serde(flatten)]
+    pub file: Revision,
+    /// What the content must hash to, where that is known.
+    #[serde(default, deserialize_with = "hex_hash::optional")]
+    pub blake3: Option<Hash>,
+    /// That of an upload in parts.
+    pub etag: Option<String>,
+    /// The volume that brought it to a store.
+    pub volume: Option<Name>,
+    /// Below `<store>/<source>/`, if it isn't the key.
+    pub path: Option<Key>,
+}
