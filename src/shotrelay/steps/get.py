@@ -1,0 +1,200 @@
+"""get: copies a shot out of a store to this machine. It goes by the receipts, not the catalog."""
+
+import base64
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shotrelay import stores, text
+from shotrelay.cancel import Cancel
+from shotrelay.config import Config, Site
+from shotrelay.config.model import S3_SCHEME
+from shotrelay.errors import ShotrelayError, UsageError
+from shotrelay.logins import NoConnections
+from shotrelay.sites import Node, Sites
+from shotrelay.sites.agent import Agent, Message, from_wire
+from shotrelay.sites.local import LocalNode
+
+_HERE = "this machine"
+# Files get their names after each round, so a get that is stopped loses no more than one.
+_ROUND_BYTES = 4 * 2**30
+
+
+@dataclass(frozen=True)
+class OpenStore:
+    node: Node
+    described: Message
+    here: Agent
+    """This machine's, which checks what arrives."""
+
+
+@dataclass(frozen=True)
+class Copy:
+    key: bytes
+    path: Path
+    size: int
+    blake3: str
+
+
+@dataclass
+class Got:
+    copies: list[Copy] = field(default_factory=list)
+    problems: dict[bytes, str] = field(default_factory=dict)
+
+
+@contextmanager
+def at_site(config: Config, name: str) -> Iterator[OpenStore]:
+    site = config.site(name)
+    if site.store is None:
+        raise UsageError(f"{name} has no store: name a site that has one")
+    with closing(Sites(config, NoConnections())) as sites:
+        node = sites.open(name)
+        described = stores.describe(node, None, NoConnections())
+        if site.is_local:
+            yield OpenStore(node, described, node.agent)
+            return
+        with closing(LocalNode(_HERE, Site(spool=site.spool))) as here:
+            yield OpenStore(node, described, here.agent)
+
+
+@contextmanager
+def at_path(path: str) -> Iterator[OpenStore]:
+    """A directory on this machine or an s3:// url, whichever site and format it has."""
+    if path.lower().startswith(S3_SCHEME):
+        path = S3_SCHEME + path[len(S3_SCHEME) :].rstrip("/")
+    else:
+        path = str(_absolute(Path(path), "--store"))
+    with (
+        tempfile.TemporaryDirectory(prefix="shotrelay-get-") as spool,
+        closing(LocalNode(_HERE, Site(spool=spool, store=path))) as node,
+    ):
+        described = stores.describe(node, None, NoConnections())
+        yield OpenStore(node, described | {"site": None, "format": None}, node.agent)
+
+
+def get(
+    store: OpenStore,
+    source: str,
+    shot: int,
+    into: Path,
+    progress: Callable[[int, int], None],
+    cancel: Cancel,
+) -> Got:
+    """`progress` takes the bytes so far, and all that are to come."""
+    into = _absolute(into, "--into")
+    found = store.node.agent.call("find", cancel, store=store.described, source=source, shot=shot)
+    held = {entry["file"]["id"]: entry for entry in found["files"]}
+    got = Got()
+    if not held:
+        return got
+    with closing(store.here.stream("scratch", cancel, into=str(into))) as holding:
+        getting = _Getting(store, source, held, into, next(holding)["path"], cancel, got)
+        rounds = _rounds(held[id] for id in getting.keep(held))
+        done, total = 0, sum(map(_size, rounds))
+
+        def advance(count: int) -> None:
+            progress(done + count, total)
+
+        for entries in rounds:
+            for id in getting.keep(getting.fetch(entries, advance)):
+                getting.fail(id, "nothing of it arrived: try again")
+            done += _size(entries)
+    got.copies.sort(key=lambda copy: copy.key)
+    return got
+
+
+@dataclass(frozen=True)
+class _Getting:
+    store: OpenStore
+    source: str
+    held: dict[int, Message]
+    into: Path
+    scratch: str
+    cancel: Cancel
+    got: Got
+
+    def fetch(self, entries: list[Message], progress: Callable[[int], None]) -> set[int]:
+        """Brings the files into the scratch directory, and returns the ids of those that came."""
+        local, received = self.store.node.site.is_local, 0
+
+        def hear(event: Message) -> None:
+            nonlocal received
+            received = event["bytes"] if local else received + self._write(event)
+            progress(received)
+
+        result = self.store.node.agent.call(
+            "read",
+            self.cancel,
+            hear,
+            store=self.store.described,
+            source=self.source,
+            files=entries,
+            into=self.scratch if local else None,
+        )
+        ids = {entry["file"]["id"] for entry in entries}
+        for file in result["left_out"]:
+            self.fail(file["id"], f"{file['reason']}; get it from another site")
+            ids.remove(file["id"])
+        return ids
+
+    def keep(self, ids: Iterable[int]) -> list[int]:
+        """Checks the files and gives them their names. Returns those that are yet to be fetched."""
+        result = self.store.here.call(
+            "keep",
+            self.cancel,
+            scratch=self.scratch,
+            into=str(self.into),
+            files=list(self.held.values()),
+            ids=list(ids),
+        )
+        for id, path in result["kept"]:
+            if (file := self.held[id]["file"])["kind"] != "directory":
+                place = self.into / text.decode(from_wire(path))
+                copy = Copy(from_wire(file["key"]), place, file["size"], file["blake3"])
+                self.got.copies.append(copy)
+        for failure in result["failed"]:
+            self.fail(failure["id"], failure["reason"])
+        return list(result["absent"])
+
+    def fail(self, id: int, reason: str) -> None:
+        self.got.problems[from_wire(self.held[id]["file"]["key"])] = reason
+
+    def _write(self, chunk: Message) -> int:
+        def keeping(path: str, flags: int) -> int:
+            return os.open(path, flags | os.O_CREAT, 0o600)
+
+        try:
+            with open(f"{self.scratch}/{chunk['id']:d}", "r+b", opener=keeping) as file:
+                file.seek(chunk["start"])
+                return file.write(base64.b64decode(chunk["data"]))
+        except OSError as error:
+            raise ShotrelayError(
+                f"can't write into {self.into}: {error.strerror}: free space, or change --into"
+            ) from None
+
+
+def _rounds(entries: Iterable[Message]) -> list[list[Message]]:
+    """An image is never spread over rounds, since S3 sends it from its start each time."""
+    rounds: dict[str | int, list[Message]] = defaultdict(list)
+    size = 0
+    for entry in entries:
+        rounds[entry["path"] or size // _ROUND_BYTES].append(entry)
+        size += entry["file"]["size"]
+    return list(rounds.values())
+
+
+def _size(entries: list[Message]) -> int:
+    return sum(entry["file"]["size"] for entry in entries)
+
+
+def _absolute(path: Path, flag: str) -> Path:
+    path = Path(os.path.expanduser(path)).absolute()
+    try:
+        str(path).encode()
+    except UnicodeEncodeError:
+        raise UsageError(f"{flag}: {path} isn't UTF-8: choose another directory") from None
+    return path
