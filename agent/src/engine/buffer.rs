@@ -6,7 +6,10 @@ use parking_lot::Mutex;
 use rustix::mm::{Advice, madvise};
 
 use super::chunk::CHUNK;
+use crate::direct::BLOCK;
 
+/// Room after a chunk for what surrounds it on the wire.
+pub const SPARE: usize = BLOCK;
 const HUGE_PAGE: usize = 2 << 20;
 const SLAB: usize = 4 * HUGE_PAGE;
 
@@ -22,9 +25,13 @@ impl Buffer {
         loop {
             match free.pop() {
                 Some(memory) => return Self(memory),
-                None => free.extend(slab().chunks_exact_mut(CHUNK).rev()),
+                None => free.extend(slab().chunks_exact_mut(CHUNK + SPARE).rev()),
             }
         }
+    }
+
+    pub fn with_spare(&mut self) -> &mut [u8] {
+        self.0
     }
 }
 
@@ -48,12 +55,12 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        self.0
+        &self.0[..CHUNK]
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        self.0
+        &mut self.0[..CHUNK]
     }
 }

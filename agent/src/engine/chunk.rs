@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use rangemap::RangeSet;
+use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 
 /// Near a new connection's first window, so that a chunk crosses the link as one burst and
 /// neither end holds many half chunks.

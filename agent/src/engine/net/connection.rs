@@ -5,9 +5,10 @@ use std::time::Instant;
 
 use tokio::sync::{mpsc, oneshot};
 
+use super::batching::Distant;
 use super::socket::{self, Counters};
-use super::wire::Wire;
-use crate::engine::frame::{ConnectionId, Decoder, Frame};
+use super::wire::{Reader, Wire, Writer};
+use crate::engine::frame::{ConnectionId, Frame};
 use crate::engine::send::Chunk;
 use crate::engine::session::{End, Session};
 
@@ -66,7 +67,9 @@ impl Connection {
 /// Serves `session` until the connection fails or the session drops it. `dialled` is when the
 /// dialler began to connect the path.
 pub async fn serve(session: &Session, wire: Wire, id: ConnectionId, path: usize, dialled: Instant) {
-    let stream = wire.stream.clone();
+    let (reader, writer) = wire.split(session.key.encrypt || session.key.sends);
+    let stream = reader.stream.clone();
+    let _distant = Distant::new(socket::counters(&stream).min_rtt);
     let (connection, mut orders) = Connection::new(id, path, move || socket::counters(&stream));
     match &session.end {
         End::Sending(sending) => sending.join(connection),
@@ -75,8 +78,8 @@ pub async fn serve(session: &Session, wire: Wire, id: ConnectionId, path: usize,
     let outcome = tokio::select! {
         biased;
         _ = &mut orders.dropped => Ok(()),
-        outcome = write(session, &wire, id, path, &mut orders.outbox) => outcome,
-        outcome = read(session, &wire, id, path) => outcome,
+        outcome = write(session, writer, id, path, &mut orders.outbox) => outcome,
+        outcome = read(session, reader, id, path) => outcome,
     };
     if let Err(error) = outcome {
         session.note_trouble(path, Some(error.to_string()));
@@ -89,17 +92,17 @@ pub async fn serve(session: &Session, wire: Wire, id: ConnectionId, path: usize,
 
 async fn write(
     session: &Session,
-    wire: &Wire,
+    mut writer: Writer,
     id: ConnectionId,
     path: usize,
     outbox: &mut mpsc::UnboundedReceiver<Outbound>,
 ) -> io::Result<()> {
     while let Some(outbound) = outbox.recv().await {
         match outbound {
-            Outbound::Frame(frame) => wire.write_frame(&frame).await?,
+            Outbound::Frame(frame) => writer.write_frame(&frame).await?,
             Outbound::Chunk(chunk) => {
-                wire.write_chunk(chunk).await?;
-                socket::drained(&wire.stream).await?;
+                writer.write_chunk(chunk).await?;
+                socket::drained(&writer.stream).await?;
                 if let End::Sending(sending) = &session.end {
                     sending.drained(path, id);
                 }
@@ -109,18 +112,19 @@ async fn write(
     Ok(())
 }
 
-async fn read(session: &Session, wire: &Wire, id: ConnectionId, path: usize) -> io::Result<()> {
-    let (mut decoder, mut arrived) = (Decoder::default(), Vec::new());
+async fn read(
+    session: &Session,
+    mut reader: Reader,
+    id: ConnectionId,
+    path: usize,
+) -> io::Result<()> {
+    let mut arrived = Vec::new();
     loop {
-        wire.stream.readable().await?;
+        reader.stream.readable().await?;
         if let End::Receiving(receiving) = &session.end {
             receiving.backlog.room().await;
         }
-        if session.key.encrypt || session.key.sends {
-            wire.try_read(&mut decoder, &mut arrived)?;
-        } else {
-            wire.read_step(&mut decoder, &mut arrived).await?;
-        }
+        reader.try_read(&mut arrived)?;
         for received in arrived.drain(..) {
             match &session.end {
                 End::Sending(sending) => sending.handle(path, received)?,

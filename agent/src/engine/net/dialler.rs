@@ -195,7 +195,7 @@ impl Dialler {
                 tell(Event::Reached(socket::counters(&stream).min_rtt));
                 let tls = identity.dial(ends.remote.ip(), key.peer)?;
                 let wire = timeout(HANDSHAKE_TIMEOUT, Wire::handshake(stream, tls)).await;
-                let wire = wire.map_err(|_| io::Error::other("no engine answers"))??;
+                let mut wire = wire.map_err(|_| io::Error::other("no engine answers"))??;
                 let hello = Hello {
                     link: key.link.clone(),
                     dialler_sends: key.sends,
@@ -205,7 +205,10 @@ impl Dialler {
                     connection: id,
                     dialling: began.elapsed(),
                 };
-                wire.write_frame(&Frame::Hello(hello)).await.map(|()| wire)
+                wire.writer
+                    .write_frame(&Frame::Hello(hello))
+                    .await
+                    .map(|()| wire)
             };
             match dial.await {
                 Ok(wire) => {
@@ -241,6 +244,7 @@ async fn connect(ends: Ends) -> io::Result<tokio::net::TcpStream> {
         SocketAddr::V4(_) => TcpSocket::new_v4()?,
         SocketAddr::V6(_) => TcpSocket::new_v6()?,
     };
+    socket::widen(&socket);
     if let Some(local) = ends.local {
         let explain = |e| io::Error::other(format!("cannot use {} as `local`: {e}", local.ip()));
         socket.bind(local).map_err(explain)?;

@@ -4,10 +4,11 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use aws_lc_rs::signature::Ed25519KeyPair;
+use ring::rand::SystemRandom;
+use ring::signature::Ed25519KeyPair;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
-use rustls::crypto::aws_lc_rs::{cipher_suite, default_provider, kx_group, sign};
+use rustls::crypto::ring::{cipher_suite, kx_group, sign};
 use rustls::crypto::{CryptoProvider, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::AlwaysResolvesServerRawPublicKeys;
@@ -68,16 +69,19 @@ impl Identity {
     }
 
     fn try_generate() -> Result<Self, Box<dyn std::error::Error>> {
-        let private = Ed25519KeyPair::generate()?.to_pkcs8v1()?;
+        let private =
+            Ed25519KeyPair::generate_pkcs8(&SystemRandom::new()).map_err(|_| "no random bytes")?;
         let signer = sign::any_eddsa_type(&private.as_ref().into())?;
         let public = signer.public_key().ok_or("no public half")?.to_vec();
         let fingerprint = Fingerprint(blake3::hash(&public));
         let key = Arc::new(CertifiedKey::new(vec![public.into()], signer));
         // A cold start makes a thousand handshakes within a round trip, so they must be cheap.
+        // ring, because its AES-GCM is twice as fast as aws-lc's on processors without AVX-512.
+        #[allow(deprecated, reason = "it only lacks post-quantum key exchange")]
         let provider = Arc::new(CryptoProvider {
             cipher_suites: vec![cipher_suite::TLS13_AES_128_GCM_SHA256],
             kx_groups: vec![kx_group::X25519],
-            ..default_provider()
+            ..rustls::crypto::ring::default_provider()
         });
         let mut server = ServerConfig::builder_with_provider(provider.clone())
             .with_protocol_versions(&[&rustls::version::TLS13])?
@@ -90,6 +94,7 @@ impl Identity {
             )));
         server.alpn_protocols = vec![PROTOCOL.into()];
         server.send_tls13_tickets = 0;
+        server.enable_secret_extraction = true;
         Ok(Self {
             fingerprint,
             key,
@@ -118,6 +123,7 @@ impl Identity {
             .with_client_cert_resolver(Arc::new(key));
         client.alpn_protocols = vec![PROTOCOL.into()];
         client.resumption = Resumption::disabled();
+        client.enable_secret_extraction = true;
         let connection = ClientConnection::new(client.into(), address.into());
         connection.map(Into::into).map_err(io::Error::other)
     }

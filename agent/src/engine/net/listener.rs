@@ -17,7 +17,7 @@ use super::identity::Identity;
 use super::wire::Wire;
 use super::{connection, socket};
 use crate::engine::args::Listen;
-use crate::engine::frame::{Decoder, Frame, Hello, Received, violation};
+use crate::engine::frame::{Frame, Hello, violation};
 use crate::engine::session::{SessionKey, Sessions};
 use crate::error::{Error, Result};
 
@@ -26,6 +26,8 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a connection may wait for the call that it belongs to.
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_LOBBY: usize = 4096;
+/// Bytes that a waiting connection may send. A peer sends only offers before it is answered.
+const MAX_UNASKED: i32 = 32 << 10;
 /// How long an engine that is just leaving may take to free the port.
 const PORT_PATIENCE: Duration = Duration::from_secs(1);
 const RETRY_EVERY: Duration = Duration::from_millis(20);
@@ -129,6 +131,7 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     if address.is_ipv6() {
         socket.set_only_v6(true)?;
     }
+    socket::widen(&socket);
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     TcpListener::from_std(socket.into())
@@ -172,13 +175,17 @@ impl Door {
                 .ok()?;
             let key = SessionKey {
                 link: hello.link.clone(),
-                peer: wire.peer()?,
+                peer: wire.peer,
                 sends: !hello.dialler_sends,
                 dials: false,
                 encrypt: hello.encrypt,
                 paths: hello.paths,
             };
-            let session = timeout(CALL_TIMEOUT, self.sessions.find(&key)).await.ok()?;
+            let session = tokio::select! {
+                biased;
+                found = timeout(CALL_TIMEOUT, self.sessions.find(&key)) => found.ok()?,
+                () = socket::piled_up(&wire.writer.stream, MAX_UNASKED) => return None,
+            };
             Some((session, wire, hello))
         };
         let introduced = tokio::select! {
@@ -191,21 +198,16 @@ impl Door {
             let now = Instant::now();
             let taken = hello
                 .dialling
-                .saturating_add(socket::counters(&wire.stream).min_rtt / 2);
+                .saturating_add(socket::counters(&wire.writer.stream).min_rtt / 2);
             let dialled = now.checked_sub(taken).unwrap_or(now);
             connection::serve(&session, wire, hello.connection, hello.path, dialled).await;
         }
     }
 
     async fn greet(&self, stream: TcpStream) -> io::Result<(Wire, Hello)> {
-        let wire = Wire::handshake(stream, self.identity.accept()?).await?;
-        let mut frames = Vec::new();
-        wire.read_frames(&mut Decoder::default(), &mut frames)
-            .await?;
-        match frames.pop() {
-            Some(Received::Frame(Frame::Hello(hello))) if hello.path < hello.paths => {
-                Ok((wire, hello))
-            }
+        let mut wire = Wire::handshake(stream, self.identity.accept()?).await?;
+        match wire.read_frame().await? {
+            Frame::Hello(hello) if hello.path < hello.paths => Ok((wire, hello)),
             _ => Err(violation("no greeting")),
         }
     }

@@ -15,6 +15,7 @@ use tokio::net::TcpStream;
 const DEAD_AFTER: Duration = Duration::from_secs(25);
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(10);
 const KEEPALIVE_EVERY: Duration = Duration::from_secs(5);
+const FIRST_WINDOW: libc::c_int = 3 << 20;
 
 /// The kernel's view of one connection.
 #[derive(Clone, Copy, Default)]
@@ -31,6 +32,55 @@ pub fn tune(stream: &TcpStream) -> io::Result<()> {
     let keepalive = TcpKeepalive::new().with_time(KEEPALIVE_AFTER);
     socket.set_tcp_keepalive(&keepalive.with_interval(KEEPALIVE_EVERY))?;
     socket.set_tcp_user_timeout(Some(DEAD_AFTER))
+}
+
+/// Starts the receive buffer at the size that autotuning would take many round trips to reach.
+/// TCP then also acknowledges once a read, not once a packet. Call it before connecting or
+/// listening.
+///
+/// `SO_RCVBUF` is capped at 208 kB on a stock kernel. Raising the low-water mark also grows the
+/// buffer, as far as `tcp_rmem` allows.
+pub fn widen(socket: &impl AsRawFd) {
+    set_option(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, FIRST_WINDOW);
+    set_option(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, 1);
+    // The mark has also clamped the window, which would limit its scale for good.
+    set_option(socket, libc::IPPROTO_TCP, libc::TCP_WINDOW_CLAMP, 0);
+}
+
+/// Waits, without reading, until `bytes` have piled up in the socket or it has closed.
+pub async fn piled_up(stream: &TcpStream, bytes: libc::c_int) {
+    struct Marked<'a>(&'a TcpStream);
+    impl Drop for Marked<'_> {
+        fn drop(&mut self) {
+            set_option(self.0, libc::SOL_SOCKET, libc::SO_RCVLOWAT, 1);
+        }
+    }
+    set_option(stream, libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes);
+    let _marked = Marked(stream);
+    let _ = stream
+        .async_io(Interest::READABLE, || poll_now(stream, PollFlags::IN))
+        .await;
+}
+
+/// For options that only tune, so that a kernel which refuses them does no harm.
+fn set_option(socket: &impl AsRawFd, level: libc::c_int, name: libc::c_int, value: libc::c_int) {
+    let (place, len) = (
+        (&raw const value).cast(),
+        size_of_val(&value) as libc::socklen_t,
+    );
+    // SAFETY: the kernel reads at most `len` bytes at `place`.
+    unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, place, len) };
+}
+
+/// Polling is also what asks the kernel for a wake-up.
+fn poll_now(stream: &TcpStream, flags: PollFlags) -> io::Result<()> {
+    match poll(
+        &mut [PollFd::new(stream, flags)],
+        Some(&Timespec::default()),
+    )? {
+        0 => Err(io::ErrorKind::WouldBlock.into()),
+        _ => Ok(()),
+    }
 }
 
 /// All zero where the kernel doesn't tell.
@@ -71,14 +121,7 @@ pub async fn drained(stream: &TcpStream) -> io::Result<()> {
     // The mark is only set while waiting, because it would also cut writes short.
     let socket = SockRef::from(stream);
     socket.set_tcp_notsent_lowat(1)?;
-    // Polling is also what asks the kernel for a wake-up.
-    let writable = || {
-        let mut fds = [PollFd::new(stream, PollFlags::OUT)];
-        match poll(&mut fds, Some(&Timespec::default()))? {
-            0 => Err(io::ErrorKind::WouldBlock.into()),
-            _ => Ok(()),
-        }
-    };
+    let writable = || poll_now(stream, PollFlags::OUT);
     stream.async_io(Interest::WRITABLE, writable).await?;
     socket.set_tcp_notsent_lowat(0)
 }

@@ -58,6 +58,7 @@ pub fn run(spool: &Path) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads((cores / 2).clamp(1, MAX_WORKERS))
         .enable_all()
+        .on_thread_park(net::nap)
         .build()
         .context(starting)?;
     let _entered = runtime.enter();

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
+use ring::rand::{SecureRandom, SystemRandom};
 use serde_json::{Value, json};
 
 use super::Receiving;
@@ -69,7 +70,8 @@ pub fn call(sessions: &Sessions, args: &Move, caller: &mut Caller) -> Result<Val
 fn incoming(args: &Move, part: Option<&Part>) -> Result<Incoming> {
     let transfer = &args.transfer;
     let mut secret = Secret::default();
-    aws_lc_rs::rand::fill(&mut secret)
+    SystemRandom::new()
+        .fill(&mut secret)
         .map_err(|_| Error::passing("the kernel gave no random bytes; try again"))?;
     let missing = match part {
         Some(part) => part.missing(),

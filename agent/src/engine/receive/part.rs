@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,8 +11,9 @@ use super::journal::Journal;
 use super::sink::{self, Sink};
 use crate::engine::args::Transfer;
 use crate::engine::chunk::{self, Chunks};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Kind, Result};
 use crate::spool::Claim;
+use crate::volume::image::Image;
 use crate::{direct, disk};
 
 /// A kill costs about this much of the transfer.
@@ -32,7 +34,7 @@ impl Part {
     pub fn open(claim: Claim, transfer: &Transfer, backlog: Arc<Backlog>) -> Result<Option<Self>> {
         let (image, path, size) = (claim.image(), claim.part(), transfer.size);
         let found = disk::if_found(fs::metadata(&image)).at("read", &image)?;
-        if found.is_some_and(|found| found.len() == size) {
+        if found.is_some_and(|found| found.len() == size) && has_manifest(&image, &transfer.hash)? {
             Journal::remove(claim.directory())?;
             // Whoever renamed it may have been killed before this.
             return disk::sync(claim.directory()).map(|()| None);
@@ -114,5 +116,14 @@ impl Part {
         }
         self.checkpointed = Instant::now();
         Ok(())
+    }
+}
+
+/// A probe's image has no manifest, and no manifest hash to compare.
+fn has_manifest(image: &Path, hash: &str) -> Result<bool> {
+    match blake3::Hash::from_hex(hash).map(|hash| Image::open(image, &hash)) {
+        Ok(Err(error)) if error.kind == Kind::Damaged => Ok(false),
+        Ok(Err(error)) => Err(error),
+        Ok(Ok(_)) | Err(_) => Ok(true),
     }
 }

@@ -13,7 +13,12 @@ const MIN_RATE: f64 = 1e6;
 const CUT: f64 = 0.95;
 /// Samples that still show what happened before a cut.
 const HOLD: u32 = 2;
-const GENTLE_RISES: u32 = 10;
+/// One bad sample may be a hiccup, which TCP gets over by itself.
+const STRIKES: u32 = 2;
+/// No hiccup loses this much.
+const FLOOD: f64 = 0.15;
+const GENTLE_RISES: u32 = 8;
+const SAME_RATE: f64 = 0.15;
 const FUTILE_CUTS: u32 = 3;
 
 #[derive(Clone, Copy, Default)]
@@ -33,7 +38,10 @@ pub struct Governor {
     limit: Option<(f64, Bottleneck)>,
     delivered: [f64; 4],
     hold: u32,
+    strikes: u32,
     rises: u32,
+    /// Where the last row of cuts ended.
+    cut_to: f64,
     tolerance: f64,
     /// The loss before the present row of cuts, and their number.
     cuts: Option<(f64, u32)>,
@@ -45,7 +53,9 @@ impl Default for Governor {
             limit: None,
             delivered: [0.0; 4],
             hold: 0,
+            strikes: 0,
             rises: 0,
+            cut_to: 0.0,
             tolerance: LOSS,
             cuts: None,
         }
@@ -73,20 +83,28 @@ impl Governor {
             self.rate(set),
             self.delivered.into_iter().fold(0.0, f64::max),
         );
+        self.strikes = if self.is_congested(sample) {
+            self.strikes.saturating_add(1)
+        } else {
+            0
+        };
         if self.hold > 0 {
             self.hold -= 1;
-        } else if self.is_congested(sample) {
+        } else if self.strikes >= STRIKES || sample.loss > FLOOD {
             if best > rate / 2.0 || rate <= MIN_RATE {
                 self.learn_tolerance(sample.loss);
             }
-            self.cut((best.min(rate) * CUT).max(rate / 2.0), Bottleneck::Network);
+
+            // While windows open or collapse, less is delivered than the path could carry.
+            let least = rate / if sample.loss > FLOOD { 3.0 } else { 2.0 };
+            self.cut((best.min(rate) * CUT).max(least), Bottleneck::Network);
         } else if sample.receiver_disk_bound {
             // A little above the disk's speed, so that the disk never waits.
             self.cut(
                 (best * 1.1).clamp(rate / 2.0, rate),
                 Bottleneck::ReceiverDisk,
             );
-        } else {
+        } else if self.strikes == 0 {
             self.cuts = None;
             if sample.loss < self.tolerance / 2.0 {
                 self.tolerance = (self.tolerance * 0.95).max(LOSS);
@@ -102,13 +120,21 @@ impl Governor {
         (self.limit, self.hold, self.rises) = (Some((to.max(MIN_RATE), cause)), HOLD, 0);
     }
 
-    /// Slowly past the rate that was too much, and then ever faster, since the path has changed.
+    /// Ever faster, since the cause may have passed. But if cuts have twice ended at about the
+    /// same rate, that is the path's capacity, and it is passed slowly first.
     fn rise(&mut self) {
-        self.rises = self.rises.saturating_add(1);
-        let doublings = self.rises.saturating_sub(GENTLE_RISES).min(5);
-        if let Some((limit, _)) = &mut self.limit {
-            *limit *= 1.0 + 0.01 * f64::from(1 << doublings);
+        let Some((limit, _)) = &mut self.limit else {
+            return;
+        };
+        if self.rises == 0 {
+            let before = std::mem::replace(&mut self.cut_to, *limit);
+            if (*limit - before).abs() > SAME_RATE * *limit {
+                self.rises = GENTLE_RISES;
+            }
         }
+        self.rises = self.rises.saturating_add(1);
+        let doublings = self.rises.saturating_sub(GENTLE_RISES).min(4);
+        *limit *= 1.0 + 0.01 * f64::from(1 << doublings);
     }
 
     /// Loss that cuts don't lessen comes from a bad line, and yielding to it would never end.

@@ -62,6 +62,10 @@ impl Lanes {
         self.in_flight
     }
 
+    pub fn not_free(&self) -> usize {
+        self.lanes.len() - self.free.len()
+    }
+
     pub fn has_free(&self) -> bool {
         !self.free.is_empty()
     }

@@ -47,15 +47,22 @@ impl Sending {
 
     pub async fn drive(self: Arc<Self>) {
         loop {
-            let pause = {
+            let (pause, reads) = {
                 let mut sender = self.sender.lock();
                 let pause = sender.tick(Instant::now(), load::cpu_bound());
-                while let Some(read) = sender.next_read() {
+                (
+                    pause,
+                    Vec::from_iter(std::iter::from_fn(|| sender.next_read())),
+                )
+            };
+            for read in reads {
+                if read.blocks() {
                     let this = self.clone();
                     tokio::task::spawn_blocking(move || this.read(&read));
+                } else {
+                    self.read(&read);
                 }
-                pause
-            };
+            }
             let _ = tokio::time::timeout(pause, self.wake.notified()).await;
         }
     }

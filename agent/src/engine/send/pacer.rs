@@ -8,7 +8,9 @@ const CREDIT: Duration = Duration::from_millis(30);
 /// Making up goes no faster than this times the rate, because switches have small buffers.
 const PEAK: f64 = 1.2;
 /// The longest burst at the interface's own speed.
-const BURST: Duration = Duration::from_millis(6);
+const BURST: Duration = Duration::from_millis(15);
+/// What is made up on a path that is full: little more than the timer's grain.
+const TIGHT_CREDIT: Duration = Duration::from_millis(6);
 
 pub struct Pacer {
     /// Bytes a second.
@@ -42,7 +44,7 @@ impl Pacer {
 
     /// A path that is known to be full has no room for making up.
     pub fn allow_making_up(&mut self, allowed: bool) {
-        self.credit = if allowed { CREDIT } else { BURST };
+        self.credit = if allowed { CREDIT } else { TIGHT_CREDIT };
     }
 
     /// How long until a chunk may go; None if it may go now.
@@ -110,7 +112,7 @@ mod tests {
                 .fold(0.0, f64::max)
         };
         assert!(most(1000) <= RATE * 1.031, "{}", most(1000) / RATE);
-        assert!(most(1) <= RATE * 0.008, "{}", most(1) / RATE);
+        assert!(most(1) <= RATE * 0.019, "{}", most(1) / RATE);
     }
 
     #[test]

@@ -7,7 +7,7 @@ use super::governor::{Governor, Sample};
 use super::lanes::Lanes;
 use super::pacer::Pacer;
 use super::pool::{Pool, Supply};
-use super::queue::Queue;
+use super::queue::{Lack, Queue};
 use super::source::Chunk;
 use crate::engine::chunk::CHUNK;
 use crate::engine::frame::{ConnectionId, Frame};
@@ -18,8 +18,12 @@ const MIN_REVIEW: Duration = Duration::from_millis(100);
 const MAX_REVIEW: Duration = Duration::from_secs(2);
 const MIN_SEGMENTS: u32 = 400;
 /// Allows for reports being batched, and for either end being off the processor.
-const SLACK: Duration = Duration::from_millis(50);
+const SLACK: Duration = Duration::from_millis(40);
+/// A round trip above 1.5 times the path's own, and this much more, means a queue.
+const QUEUE: Duration = Duration::from_millis(50);
 const MIN_PATIENCE: Duration = Duration::from_secs(1);
+/// Below this round trip, a late chunk says more about the processor than about its connection.
+const DISTANT: Duration = Duration::from_millis(50);
 
 /// Why a path can't take a chunk now.
 #[derive(Clone, Copy, PartialEq)]
@@ -59,6 +63,8 @@ pub struct Path {
     /// From sending a chunk to hearing of it: the smoothed time, and the least.
     delay: Duration,
     least_delay: Option<Duration>,
+    /// The share of connections that are repairing a loss, and so need another round trip.
+    repairing: f64,
     pacer: Pacer,
     governor: Governor,
     pool: Pool,
@@ -77,6 +83,7 @@ impl Path {
             rtt: None,
             delay: Duration::ZERO,
             least_delay: None,
+            repairing: 0.0,
             pacer: Pacer::new(now, set_rate),
             governor: Governor::default(),
             pool: Pool::new(now),
@@ -116,11 +123,12 @@ impl Path {
         }
     }
 
-    /// Bounds what piles up in the sockets of a receiver that can't keep up.
+    /// Bounds what piles up on the way, or in the sockets of a receiver that can't keep up.
     fn window(&self) -> u64 {
         let rtt = self.rtt.max(self.least_delay).unwrap_or_default();
-        let on_the_wire = self.pacer.rate() * (rtt.mul_f64(1.25) + SLACK).as_secs_f64();
-        (on_the_wire as u64).saturating_add((self.lanes.len() * CHUNK) as u64)
+        let under_way = rtt.mul_f64(1.1 + self.repairing) + SLACK;
+        let on_the_wire = self.pacer.rate() * under_way.as_secs_f64();
+        (on_the_wire as u64).saturating_add((self.lanes.not_free() * CHUNK) as u64)
     }
 
     pub fn send(&mut self, now: Instant, chunk: Chunk) {
@@ -170,9 +178,7 @@ impl Path {
     ) {
         self.set_rate = self.own_rate.min(link_rate);
         if let Some(rtt) = self.rtt {
-            // While the receiver's disk holds everything up, a second copy would only queue too.
-            let patience = (self.delay * 2 + rtt / 2).max(MIN_PATIENCE);
-            let patience = patience * if ends.receiver_disk_bound { 10 } else { 1 };
+            let patience = self.patience(rtt, ends, queue);
             self.lanes.sweep(now, patience, queue);
             let due = now - self.measured >= rtt.max(MIN_REVIEW);
             let supply = if due {
@@ -184,6 +190,20 @@ impl Path {
         }
         self.pacer.set_rate(now, self.governor.rate(self.set_rate));
         self.pacer.allow_making_up(self.governor.cause().is_none());
+    }
+
+    /// How long a connection may deliver nothing before its chunks go to another.
+    fn patience(&self, rtt: Duration, ends: Ends, queue: &Queue) -> Duration {
+        let usual = (self.delay * 2 + rtt / 2).max(MIN_PATIENCE);
+        if ends.receiver_disk_bound {
+            // Everything is held up, and a second copy would only queue too.
+            usual * 10
+        } else if rtt >= DISTANT && queue.lack() == Some(Lack::Nothing) {
+            // The path has nothing better to do than to cut the tail short.
+            usual.min(self.delay.mul_f64(1.5) + SLACK * 3)
+        } else {
+            usual
+        }
     }
 
     /// Adds the kernel's counts to the totals, and tells whether a queue is filling.
@@ -201,7 +221,7 @@ impl Path {
             if measured.segments >= MIN_SEGMENTS {
                 self.rtt = Some(lowest);
             }
-            median > lowest.mul_f64(1.5) + SLACK
+            median > lowest.mul_f64(1.5) + QUEUE
         })
     }
 
@@ -224,8 +244,14 @@ impl Path {
             receiver_disk_bound: period.disk_bound > seconds * 0.75,
             limited: period.limited > seconds / 2.0,
         };
-        let excused = self.governor.is_congested(&sample)
-            || period.disk_bound + period.cpu_bound > seconds / 2.0;
+        let rounds = seconds / self.rtt.unwrap_or_default().max(SLACK).as_secs_f64();
+        self.repairing =
+            (f64::from(period.retransmitted) / rounds / self.lanes.len().max(1) as f64).min(2.0);
+        if self.governor.is_congested(&sample) {
+            // Windows are small after congestion, and more connections would only bring it back.
+            self.pool.restart(now);
+        }
+        let excused = period.disk_bound + period.cpu_bound > seconds / 2.0;
         self.governor.review(self.set_rate, &sample);
         if period.starved == 0.0 {
             Supply::Ample

@@ -5,6 +5,10 @@ use std::time::{Duration, Instant};
 /// The bytes in flight that one connection is expected to carry. Stock kernels allow ten times
 /// as much, but this much is reached in the third round trip and survives some loss.
 const SHARE: f64 = 360e3;
+/// Below this round trip windows open quickly enough for larger shares, up to `MAX_SHARE`.
+/// They are cheaper, because TCP cuts a faster connection's data into larger packets.
+const FAR: f64 = 0.2;
+const MAX_SHARE: f64 = 1.5e6;
 /// Below this share, more connections only make more loss.
 const MIN_SHARE: f64 = 32e3;
 /// Bytes a second that one connection, and so one core, is expected to carry.
@@ -18,7 +22,8 @@ const MIN_SETTLE: Duration = Duration::from_millis(500);
 
 /// The size that a path starts with. `rate` is in bytes a second.
 pub fn size_for(rate: f64, rtt: Duration) -> usize {
-    let for_distance = rate * rtt.as_secs_f64() / SHARE;
+    let share = (SHARE * FAR / rtt.as_secs_f64()).clamp(SHARE, MAX_SHARE);
+    let for_distance = rate * rtt.as_secs_f64() / share;
     let for_speed = (rate / CONNECTION_RATE).min(32.0);
     (for_distance.max(for_speed).ceil() as usize).clamp(MIN_SIZE, MAX_SIZE)
 }
@@ -35,7 +40,7 @@ pub fn rtt_at_least(waited: Duration) -> Duration {
 /// How the connections coped since the last review.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Supply {
-    /// Chunks waited for a connection, and neither congestion nor either end was the reason.
+    /// Chunks waited for a connection, and neither end was the reason.
     Short,
     Ample,
     Unknown,
@@ -61,7 +66,7 @@ impl Pool {
         self.size
     }
 
-    /// Windows shrink while a path is idle, so what follows says nothing about the size.
+    /// Windows shrink while a path is idle or congested, so what follows says nothing about the size.
     pub fn restart(&mut self, now: Instant) {
         self.changed = now;
     }

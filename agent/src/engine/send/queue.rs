@@ -57,6 +57,10 @@ pub struct Read {
 }
 
 impl Read {
+    pub fn blocks(&self) -> bool {
+        !self.source.is_generated()
+    }
+
     pub fn perform(&self) -> Result<Vec<Chunk>> {
         self.source
             .read(self.run.clone(), self.ticket, &self.hasher)

@@ -23,7 +23,7 @@ const OFFER_EVERY: Duration = Duration::from_secs(1);
 /// What the receiver says of itself is believed for this long.
 const REPORT_LIFE: Duration = Duration::from_millis(300);
 /// Seconds of data that are read ahead, within bounds in chunks.
-const READ_AHEAD: f64 = 0.024;
+const READ_AHEAD: f64 = 0.016;
 const MIN_READ_AHEAD: usize = 16;
 const MAX_READ_AHEAD: usize = 512;
 
