@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.link import Link, Site
+from bench.link import Link, Network, Shape, Site
 from shotrelay import programs
 from shotrelay.cancel import Cancel, together
 from shotrelay.sites.agent import Agent, Message
@@ -120,10 +120,14 @@ class Pair:
 
 
 @contextmanager
-def pair(links: Sequence[Link], near_spool: Path, far_spool: Path) -> Iterator[Pair]:
-    """Fresh engines with no connection yet, at the two ends of `links`."""
-    with (
-        engine(links[0].near, near_spool) as sender,
-        engine(links[0].far, far_spool, [link.far_address for link in links]) as receiver,
-    ):
-        yield Pair(sender, receiver, links)
+def far_apart(near_directory: Path, far_directory: Path, *shapes: Shape) -> Iterator[Pair]:
+    """Fresh engines with no connection yet, at two sites with a path of each shape between."""
+    with Network() as network:
+        near, far = network.site("near"), network.site("far")
+        links = [network.link(near, far, shape) for shape in shapes]
+        addresses = [link.far_address for link in links]
+        with (
+            engine(near, near_directory / "near") as sender,
+            engine(far, far_directory / "far", addresses) as receiver,
+        ):
+            yield Pair(sender, receiver, links)
