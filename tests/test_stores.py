@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from shotrelay.config import load
+from shotrelay.steps import checkup
 from tests.agent.kinds import KINDS
 from tests.support.world import flip, read, shots, write
 
@@ -168,3 +170,20 @@ def test_the_sites_group_and_mode_reach_the_store_and_doctor_checks_the_group(wo
     assert (published.stat().st_mode, published.parent.stat().st_mode) == (0o100440, 0o40750)
     settings["store_group"] = "no-such-group"
     assert "no group no-such-group" in store_check(world, status=1)
+
+
+@pytest.mark.parametrize(
+    ("engine", "wanted"),
+    [
+        ("rclone", {("tokyo", 2201, "rec")}),
+        ("gridftp", {("tokyo", 2201, "rec"), ("rec", 7440, "tokyo")}),
+    ],
+)
+def test_doctor_lists_the_ports_of_a_tool_that_the_receiver_runs(world, engine, wanted):
+    world.site("tokyo", store=False, ssh="tokyo.invalid:2201")
+    world.site("rec", ssh="rec.invalid:2202", port=7440)
+    world.link("tokyo", "rec", engine=engine, run_at="to")
+
+    ports = checkup.ports(load(world.save()))
+
+    assert {(p.site, p.port, p.dialler) for p in ports if "tokyo>rec" in p.use} == wanted

@@ -1,5 +1,6 @@
 //! The near end of `shotrelay get`: checks what came out of a store, and gives it its name.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Read};
 
@@ -51,7 +52,7 @@ pub struct KeepArgs {
     into: Absolute,
     files: Vec<Held>,
     /// The ids to see to. The others only claim their paths.
-    ids: std::collections::HashSet<u64>,
+    ids: HashSet<u64>,
 }
 
 #[derive(Default, Serialize)]

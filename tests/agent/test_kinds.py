@@ -8,9 +8,9 @@ import stat
 
 import pytest
 
-from shotrelay import stores
+from shotrelay import programs, stores
 from shotrelay.config import Site
-from tests.agent.driver import MARKER, Refused, flip_bit, offsets, raw, write
+from tests.agent.driver import MARKER, Refused, eventually, flip_bit, offsets, raw, write
 from tests.agent.kinds import below, vary
 from tests.support.needs import need_root
 
@@ -181,6 +181,39 @@ def test_a_large_object_streams_to_s3_and_back(site_of, kind):
     packed = pack_from_store(site, entries, "x")
 
     assert packed["hashes"] == [[entry["id"], entry["blake3"]] for entry in entries]
+
+
+def test_an_upload_that_is_killed_leaves_no_part_of_an_object(site_of, new_agent):
+    site = site_of("s3 volumes")
+    packed = site.pack_objects({"large": random.Random(1).randbytes(40 << 20)})
+    client, bucket, image = site.s3.client, site.s3.bucket, site.image().read_bytes()
+    doomed = new_agent()
+    doomed.start("publish", **site.publish_args(packed))
+    eventually(
+        lambda: (
+            client.list_multipart_uploads(Bucket=bucket).get("Uploads")
+            or below(site.stored(), "src/")
+        )
+    )
+    doomed.kill()
+
+    assert below(site.stored(), "src/") in ({}, {"26/v.erofs": image})
+    site.publish(packed)
+    assert below(site.stored(), "src/") == {"26/v.erofs": image}
+    assert below(site.stored(), SUPERSEDED) == {}
+
+
+def test_an_object_that_reads_back_wrong_is_not_verified(site_of, tmp_path):
+    site, careless = site_of("s3 files"), tmp_path / "s5cmd"
+    careless.write_text(
+        f'#!/bin/sh\n[ -f 0.whole ] && printf wrong > 0.whole\nexec "{programs.s5cmd()}" "$@"\n'
+    )
+    careless.chmod(0o700)
+    site.identity["s3"]["s5cmd"] = careless
+
+    [failed] = site.deliver({"a": b"right", "b": b"right"})["failed"]
+
+    assert failed["id"] == 1 and "doesn't read back" in failed["reason"]
 
 
 def test_s3_has_no_free_space_to_tell_and_a_missing_bucket_is_named(site_of):

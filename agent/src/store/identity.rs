@@ -11,7 +11,7 @@ use crate::access::Access;
 use crate::disk;
 use crate::error::{Context, Error, Result};
 use crate::lock::Transient;
-use crate::protocol::Call;
+use crate::protocol::{Call, Check};
 
 const PATH: &str = ".shotrelay/identity.json";
 
@@ -143,7 +143,7 @@ impl Store {
     }
 
     /// S3 has no locks, so those of a store there are in the site's spool.
-    pub(super) fn lock(&self, name: &str, check: crate::protocol::Check) -> Result<Transient> {
+    pub(super) fn lock(&self, name: &str, check: Check) -> Result<Transient> {
         let path = match &self.place {
             Place::Directory(store) => store.join(OWN).join(format!("{name}.lock")),
             Place::S3(bucket) => bucket.spool()?.join(format!(".{name}.lock")),

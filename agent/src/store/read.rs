@@ -19,6 +19,7 @@ use crate::protocol::{Call, Check};
 use crate::volume::entry::Entry;
 use crate::volume::input::{Input, LeftOut, Origin, Spot};
 use crate::volume::manifest::{FileKind, Revision};
+use crate::volume::names;
 use crate::{disk, parallel};
 
 /// The most bytes that a sink is given at once.
@@ -128,8 +129,7 @@ fn in_place(top: &Path, source: &str, format: Format, held: &[Held]) -> Result<O
             let path = match path {
                 Some(path) => path.to_vec(),
                 // Reading it will meet the same error, and report it.
-                None => stored_path(shown, file)
-                    .unwrap_or_else(|_| crate::volume::names::path(&file.key)),
+                None => stored_path(shown, file).unwrap_or_else(|_| names::path(&file.key)),
             };
             let offset = (format == Format::Volumes).then_some(file.offset);
             Ok((file.id, Ok(Spot { path, offset })))

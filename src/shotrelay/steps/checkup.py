@@ -174,16 +174,16 @@ def ports(config: Config) -> list[Port]:
         dialler, listener = link.sender, link.receiver
         if config.receiver_dials(link):
             dialler, listener = listener, dialler
-        port = config.sites[listener].port
         if config.sites[dialler].is_local and config.sites[listener].is_local:
             continue
-        if link.engine == "rsync":
-            found.append(
-                Port(
-                    listener, _ssh_port(config, listener), dialler, f"SSH, for rsync on {link.name}"
-                )
-            )
-        else:
+        if link.engine in ("rsync", "rclone", "gridftp"):
+            use = f"SSH, for {link.engine} on {link.name}"
+            found.append(Port(listener, _ssh_port(config, listener), dialler, use))
+        if link.engine == "gridftp":
+            # Its data connections start at the sender, whichever end runs it.
+            dialler, listener = link.sender, link.receiver
+        if link.engine not in ("rsync", "rclone"):
+            port = config.sites[listener].port
             hint = "" if port else f"; set sites.{listener}.port to need only one"
             found.append(Port(listener, port, dialler, f"the data of {link.name}{hint}"))
     return found

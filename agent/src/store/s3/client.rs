@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::Bucket;
 use super::process::{Download, Process, Upload};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Kind, Result};
 use crate::protocol::{Call, Check};
 use crate::s5cmd::{self, Refusal};
 use crate::scratch::Scratch;
@@ -204,9 +204,7 @@ impl Client<'_> {
                 .list(path)
                 .and(self.only_missing(&[refusal]))
                 .map(|()| None),
-            Err(error) if error.kind == crate::error::Kind::Permanent => {
-                self.list(path).and(Err(error))
-            }
+            Err(error) if error.kind == Kind::Permanent => self.list(path).and(Err(error)),
             Err(error) => Err(error),
         }
     }

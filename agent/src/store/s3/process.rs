@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use super::Client;
 use crate::child::Child;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Kind, Result};
 use crate::s5cmd::{self, Complaint, Refusal};
 
 /// s5cmd waits for ever on a connection that has gone quiet. It shows nothing of an object or a
@@ -65,7 +65,11 @@ impl<'a> Process<'a> {
                     }
                     Some(Complaint::Object(refusal)) => refusals.push(refusal),
                     Some(Complaint::General(error)) => {
-                        let message = format!("{}: {error}", self.client.bucket);
+                        let mend = match error.kind {
+                            Kind::Passing => "; check the network and store_endpoint_url",
+                            _ => "",
+                        };
+                        let message = format!("{}: {error}{mend}", self.client.bucket);
                         return Err(Error::new(error.kind, message));
                     }
                 }
