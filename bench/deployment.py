@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -143,18 +144,23 @@ class Deployment:
     home: Path
     spools: Path
 
-    def configure(self, source: dict[str, Any], rate_bps: float) -> Path:
-        """A new catalog, with the agent already at the far site, as after `shotrelay doctor`."""
+    def configure(self, source: dict[str, Any], rate_bps: float, **beyond: dict[str, str]) -> Path:
+        """A new catalog, with the agent already at each site, as after `shotrelay doctor`.
+
+        Further sites follow `far` in a chain.
+        """
+        stores = {
+            name: keys | {"spool": f"{self.spools}/{name}", "store": f"{self.home}/{name}/store"}
+            for name, keys in ({"far": self.far.site()} | beyond).items()
+        }
+        usual = {"origin": "near", "replicate_to": list(stores), "layout": "lhd"}
         settings = {
-            "sources": {
-                "lhd": {"origin": "near", "replicate_to": ["far"], "layout": "lhd"} | source
-            },
-            "sites": {
-                "near": {"spool": f"{self.spools}/near"},
-                "far": {"spool": f"{self.spools}/far", "store": f"{self.home}/far/store"}
-                | self.far.site(),
-            },
-            "links": [{"from": "near", "to": "far", "rate": f"{rate_bps:.0f}bps"}],
+            "sources": {"lhd": usual | source},
+            "sites": {"near": {"spool": f"{self.spools}/near"}} | stores,
+            "links": [
+                {"from": sender, "to": receiver, "rate": f"{rate_bps:.0f}bps"}
+                for sender, receiver in pairwise(["near", *stores])
+            ],
         }
         self.home.mkdir(exist_ok=True)
         (self.home / "shotrelay.toml").write_text(tomli_w.dumps(settings))
@@ -176,5 +182,12 @@ class Deployment:
 @contextmanager
 def deployment(link: Link, run: Run) -> Iterator[Deployment]:
     """The store is on disk. The spools are in memory, since both sites share that one disk."""
-    with ssh_server(link.far, link.far_address, run.disk / "sshd") as far:
-        yield Deployment(link, far, run.disk / "shotrelay", run.memory / "spools")
+    spools = run.disk / "spools"
+    spools.mkdir()
+    # With small pages, handing out memory would take more of the CPU than the transfer does.
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "huge=within_size", "tmpfs", spools], check=True)
+    try:
+        with ssh_server(link.far, link.far_address, run.disk / "sshd") as far:
+            yield Deployment(link, far, run.disk / "shotrelay", spools)
+    finally:
+        subprocess.run(["umount", "--lazy", spools], check=True)

@@ -1,9 +1,14 @@
 """The DAGs of every source in shotrelay.toml."""
 
+from datetime import timedelta
+
 from airflow.sdk import DAG, CronTriggerTimetable
 
-from shotrelay.config import Source, load
+from shotrelay.config import Config, Source, load
 from shotrelay.operators import (
+    ApprovePlanOperator,
+    BackfillPlanOperator,
+    BackfillScanOperator,
     DeliverOperator,
     PackVolumeOperator,
     PlanOperator,
@@ -14,13 +19,24 @@ from shotrelay.operators import (
     ScanOperator,
     TransferOperator,
 )
+from shotrelay.operators.backfill import form, waiting_rules
 from shotrelay.operators.base import RETRIES
+
+# An unanswered question must not hold up the next night.
+NIGHTLY_APPROVAL = timedelta(hours=20)
 
 SYNC_DOC = """
 Scans the source, and delivers its new and revised files to every site that wants them.
 
 **Green means that all it planned is verified.** The log of `report` says what arrived, and links
 to any delivery that failed. To try again, trigger a new run: it moves only what is still missing.
+"""
+BACKFILL_DOC = """
+Adds a standing rule, such as "cycles 7 and 19-21 belong at rec", and delivers what it asks for.
+Trigger it with **Dry run** first: the log of `plan` then forecasts size, time and cost.
+
+It yields to the nightly sync, and starts again by itself while its rule isn't filled. To stop it,
+drop the rule with `shotrelay rules drop`.
 """
 DELIVER_DOC = """
 One run brings one volume to one site, and skips the steps that don't apply there.
@@ -43,12 +59,34 @@ def sync_dag(name: str, source: Source) -> DAG:
         tags={"shotrelay", name},
     ) as dag:
         scan = ScanOperator(task_id="scan", source=name)
-        plan = PlanOperator(task_id="plan", source=name)
-        deliver = DeliverOperator(task_id="deliver", plan=plan.output)
-        report = ReportOperator(task_id="report", plan=plan.output)
-
-        scan >> plan >> deliver >> report
+        scan >> see_through(PlanOperator(task_id="plan", source=name), NIGHTLY_APPROVAL)
     return dag
+
+
+def backfill_dag(name: str, config: Config) -> DAG:
+    with DAG(
+        f"{name}_backfill",
+        schedule=[waiting_rules(name)],
+        params=form(config, name),
+        is_paused_upon_creation=False,
+        default_args=RETRIES,
+        doc_md=BACKFILL_DOC,
+        tags={"shotrelay", name},
+    ) as dag:
+        scan = BackfillScanOperator(task_id="scan", source=name)
+        scan >> see_through(BackfillPlanOperator(task_id="plan", source=name))
+    return dag
+
+
+def see_through(plan: PlanOperator, approve_within: timedelta | None = None) -> PlanOperator:
+    approve = ApprovePlanOperator(
+        task_id="approve", plan=plan.output, response_timeout=approve_within
+    )
+    deliver = DeliverOperator(task_id="deliver", plan=plan.output)
+    report = ReportOperator(task_id="report", plan=plan.output)
+
+    plan >> approve >> deliver >> report
+    return plan
 
 
 def deliver_dag(name: str) -> DAG:
@@ -73,6 +111,8 @@ def deliver_dag(name: str) -> DAG:
     return dag
 
 
-for name, source in load().sources.items():
+config = load()
+for name, source in config.sources.items():
     sync_dag(name, source)
+    backfill_dag(name, config)
     deliver_dag(name)

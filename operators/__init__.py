@@ -1,5 +1,7 @@
 """One thin operator for each step. The work itself is in `shotrelay.steps`."""
 
+from shotrelay.operators.approval import ApprovePlanOperator
+from shotrelay.operators.backfill import BackfillPlanOperator, BackfillScanOperator
 from shotrelay.operators.delivery import (
     PackVolumeOperator,
     PublishOperator,
@@ -10,6 +12,9 @@ from shotrelay.operators.delivery import (
 from shotrelay.operators.planning import DeliverOperator, PlanOperator, ReportOperator, ScanOperator
 
 __all__ = [
+    "ApprovePlanOperator",
+    "BackfillPlanOperator",
+    "BackfillScanOperator",
     "DeliverOperator",
     "PackVolumeOperator",
     "PlanOperator",

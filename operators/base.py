@@ -1,7 +1,11 @@
 """What every operator does around its step: the context, the log, and retries."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 from airflow.sdk import BaseOperator
@@ -10,6 +14,7 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from shotrelay import text
 from shotrelay.cancel import Cancel
+from shotrelay.catalog import backfills
 from shotrelay.config import load
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.operators.hooks import AirflowConnections
@@ -22,31 +27,28 @@ RETRIES = {
     "max_retry_delay": timedelta(minutes=5),
 }
 _LOG_SECONDS = 5
+_SMALLEST_VOLUME = 2**30
 
 
-class StepOperator(BaseOperator):
-    """
-    :param config: the path of shotrelay.toml on the worker; by default `$SHOTRELAY_CONFIG`.
-    """
+class OpensContext(BaseOperator):
+    config: str | None
 
-    def __init__(self, *, config: str | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.config = config
-        self._cancel = Cancel()
+    @cached_property
+    def _cancel(self) -> Cancel:
+        return Cancel()
 
-    def step(self, ctx: Context, task: TaskContext) -> Any:
-        raise NotImplementedError
-
-    def execute(self, context: TaskContext) -> Any:
+    @contextmanager
+    def opened(self, task: TaskContext) -> Iterator[Context]:
+        """Only a passing error leaves Airflow free to retry."""
         try:
             with open_context(
                 load(self.config),
-                f"{self.dag_id}/{context['run_id']}",
+                f"{self.dag_id}/{task['run_id']}",
                 connections=AirflowConnections(),
                 progress=ProgressLog(),
                 cancel=self._cancel,
             ) as ctx:
-                return self.step(ctx, context)
+                yield replace(ctx, smallest_volume=_SMALLEST_VOLUME)
         except (PassingError, CancelledError):
             raise
         except ShotrelayError as error:
@@ -54,6 +56,41 @@ class StepOperator(BaseOperator):
 
     def on_kill(self) -> None:
         self._cancel.set()
+
+
+class StepOperator(OpensContext):
+    """
+    :param config: the path of shotrelay.toml on the worker; by default `$SHOTRELAY_CONFIG`.
+    """
+
+    def __init__(self, *, config: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.config = config
+
+    def step(self, ctx: Context, task: TaskContext) -> Any:
+        raise NotImplementedError
+
+    def execute(self, context: TaskContext) -> Any:
+        with self.opened(context) as ctx:
+            return self.step(ctx, context)
+
+
+@contextmanager
+def seeing_to(ctx: Context, rule_id: int | None) -> Iterator[None]:
+    """Keeps Airflow from starting another run for a backfill's rule, until the next task is due."""
+    if not rule_id:
+        yield
+        return
+    with backfills.attending(ctx.catalog, rule_id):
+        try:
+            yield
+        except ShotrelayError:
+            with suppress(PassingError), ctx.catalog.transaction() as db:
+                backfills.postpone(db, rule_id, backfills.RETRY_AFTER)
+            raise
+        finally:
+            with suppress(PassingError), ctx.catalog.transaction() as db:
+                backfills.keep_attended(db, rule_id)
 
 
 class ProgressLog:

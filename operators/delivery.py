@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
+from airflow.sdk import Asset, AssetAlias, TriggerRule
 from airflow.sdk import Context as TaskContext
-from airflow.sdk import TriggerRule
 from airflow.sdk.exceptions import AirflowSkipException
 
-from shotrelay.catalog import replicas
-from shotrelay.catalog.models import Step
+from shotrelay.catalog import replicas, spools, volumes
+from shotrelay.catalog.models import State, Step
 from shotrelay.errors import ShotrelayError
 from shotrelay.operators import runs
 from shotrelay.operators.base import StepOperator
@@ -16,25 +16,27 @@ from shotrelay.steps.context import Context
 from shotrelay.steps.deliver import STEPS
 from shotrelay.steps.release import release
 
+DELIVERED = AssetAlias("shotrelay_delivered")
+
 
 class ReplicaOperator(StepOperator):
     """
     :param replica: the replica's id; by default, `replica` in the run's conf.
     """
 
-    template_fields: Sequence[str] = ("replica",)
-
-    def __init__(
-        self, *, replica: int | str = "{{ dag_run.conf.get('replica') }}", **kwargs: Any
-    ) -> None:
+    def __init__(self, *, replica: int | str | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.replica = replica
+        # Any template field costs each task a call to the API server.
+        self.template_fields = () if replica is None else ("replica",)
 
-    @property
-    def replica_id(self) -> int:
-        if not str(self.replica).isdigit():
+    def replica_id(self, task: TaskContext) -> int:
+        named = (
+            (task["dag_run"].conf or {}).get("replica") if self.replica is None else self.replica
+        )
+        if not str(named).isdigit():
             raise ShotrelayError("this run names no replica: trigger the source's sync DAG instead")
-        return int(self.replica)
+        return int(str(named))
 
 
 class _StepOfDelivery(ReplicaOperator):
@@ -43,26 +45,30 @@ class _StepOfDelivery(ReplicaOperator):
     def __init__(self, *, trigger_rule: str = TriggerRule.NONE_FAILED, **kwargs: Any) -> None:
         super().__init__(trigger_rule=trigger_rule, **kwargs)
 
+    def perform(self, ctx: Context, task: TaskContext) -> bool:
+        return STEPS[self.performs](ctx, self.replica_id(task))
+
     def step(self, ctx: Context, task: TaskContext) -> None:
-        applied = STEPS[self.performs](ctx, self.replica_id)
+        applied = self.perform(ctx, task)
         if applied:
             runs.start_admitted(ctx)
         with ctx.catalog.transaction() as db:
-            left = replicas.get(db, self.replica_id).steps_left
-        runs.skip(list(self._idle_followers(left)))
+            delivery = replicas.get(db, self.replica_id(task))
+            passed_on = not delivery.steps_left and spools.is_awaited(db, delivery.id)
+        runs.skip(list(self._idle_followers(delivery.steps_left, passed_on)))
         if not applied:
             raise AirflowSkipException(f"this replica needs no {self.performs}")
 
-    def _idle_followers(self, left: Sequence[Step]) -> Iterator[str]:
+    def _idle_followers(self, left: Sequence[Step], passed_on: bool) -> Iterator[str]:
         """The next tasks that would have nothing to do. Skipping saves a process for each."""
         for task in self.downstream_list:
-            if (
-                isinstance(task, _StepOfDelivery)
-                and task.performs not in left
-                and task.upstream_task_ids == {self.task_id}
-            ):
+            if task.upstream_task_ids != {self.task_id}:
+                continue
+            if isinstance(task, _StepOfDelivery) and task.performs not in left:
                 yield task.task_id
-                yield from task._idle_followers(left)
+                yield from task._idle_followers(left, passed_on)
+            elif isinstance(task, ReleaseOperator) and passed_on:
+                yield task.task_id
 
 
 class S5cmdStageOperator(_StepOfDelivery):
@@ -87,15 +93,39 @@ class TransferOperator(_StepOfDelivery):
 
 
 class PublishOperator(_StepOfDelivery):
-    """Verifies every file and puts it into the store."""
+    """Verifies every file, puts it into the store, and emits `shotrelay://<site>/<source>`."""
 
     performs = Step.PUBLISH
     ui_color = "#d5f2dc"
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        # An alias, because only the run knows its site.
+        self.outlets = [*self.outlets, DELIVERED]
+
+    def perform(self, ctx: Context, task: TaskContext) -> bool:
+        """Also where an earlier try verified the volume, and died before it could say so."""
+        super().perform(ctx, task)
+        with ctx.catalog.transaction() as db:
+            delivery = replicas.get(db, self.replica_id(task))
+            shots = volumes.shots(db, delivery.id)
+        if delivery.state != State.VERIFIED:
+            return False
+        about: dict[str, Any] = {
+            "volume": delivery.volume,
+            "campaign": delivery.campaign or None,
+            "shots": shots,
+            "files": delivery.files,
+            "bytes": delivery.size,
+        }
+        asset = Asset(f"shotrelay://{delivery.site}/{delivery.source}")
+        task["outlet_events"][DELIVERED].add(asset, extra=about)
+        return True
 
 
 class ReleaseOperator(ReplicaOperator):
     """Frees the spools, and gives up a replica that didn't finish. Use it `as_teardown()`."""
 
     def step(self, ctx: Context, task: TaskContext) -> None:
-        release(ctx, self.replica_id)
+        release(ctx, self.replica_id(task))
         runs.start_admitted(ctx)

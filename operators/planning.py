@@ -5,12 +5,15 @@ from dataclasses import asdict
 from typing import Any
 
 from airflow.sdk import Context as TaskContext
+from airflow.sdk import TriggerRule
 
 from shotrelay import text
 from shotrelay.catalog import outcomes, plans
+from shotrelay.catalog.rules import Rule
 from shotrelay.errors import ShotrelayError
 from shotrelay.operators import runs
-from shotrelay.operators.base import StepOperator
+from shotrelay.operators.approval import ApprovePlanOperator
+from shotrelay.operators.base import StepOperator, seeing_to
 from shotrelay.operators.triggers import PlanTrigger
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver import is_finished
@@ -43,7 +46,19 @@ class PlanOperator(SourceOperator):
     """Cuts what is missing into volumes. Returns the plan's id."""
 
     def step(self, ctx: Context, task: TaskContext) -> int:
-        return plan(ctx, self.source)
+        return self.make_plan(ctx, None)
+
+    def make_plan(self, ctx: Context, rule: Rule | None) -> int:
+        plan_id = plan(ctx, self.source, rule)
+        with ctx.catalog.transaction() as db:
+            awaits = plans.get(db, plan_id).awaits
+        if not awaits:
+            # The first volumes needn't wait for the next task's process.
+            runs.start_admitted(ctx)
+            runs.skip(
+                [t.task_id for t in self.downstream_list if isinstance(t, ApprovePlanOperator)]
+            )
+        return plan_id
 
 
 class OfPlanOperator(StepOperator):
@@ -61,11 +76,19 @@ class OfPlanOperator(StepOperator):
 class DeliverOperator(OfPlanOperator):
     """Starts the plan's deliveries and waits for them, deferred."""
 
+    def __init__(
+        self, *, trigger_rule: str = TriggerRule.NONE_FAILED_MIN_ONE_SUCCESS, **kwargs: Any
+    ) -> None:
+        super().__init__(trigger_rule=trigger_rule, **kwargs)
+
     def step(self, ctx: Context, task: TaskContext) -> None:
         plan_id = int(self.plan)
-        runs.see_to_unattended(ctx)
-        if is_finished(ctx, plan_id):
-            return
+        with ctx.catalog.transaction() as db:
+            rule_id = plans.get(db, plan_id).rule_id
+        with seeing_to(ctx, rule_id):
+            runs.see_to_unattended(ctx)
+            if is_finished(ctx, plan_id):
+                return
         runs.start_admitted(ctx)
         with ctx.catalog.transaction() as db:
             now = outcomes.standing(db, plans.get(db, plan_id))

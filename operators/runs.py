@@ -36,7 +36,7 @@ def run_url(source: str, volume: str, site: str) -> str:
 def start_admitted(ctx: Context) -> None:
     """Every step calls this as it ends, so the next volume never waits for a poll."""
     with ctx.catalog.transaction() as db:
-        admitted = admission.admit(db, ctx.config.sources)
+        admitted = admission.admit(db, admission.of_sources(ctx.config.sources))
     for replica in admitted:
         _start(replica)
 
@@ -44,7 +44,9 @@ def start_admitted(ctx: Context) -> None:
 def see_to_unattended(ctx: Context) -> None:
     """Start the runs that a dying task admitted, and give up where a run was stopped."""
     with ctx.catalog.transaction() as db:
-        unattended = admission.unattended(db, ctx.config.sources, _UNATTENDED_SECONDS)
+        unattended = admission.unattended(
+            db, admission.of_sources(ctx.config.sources), _UNATTENDED_SECONDS
+        )
     for replica in unattended:
         if not _start(replica) and _has_ended(replica):
             release(ctx, replica.id)

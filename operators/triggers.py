@@ -2,25 +2,42 @@
 
 import asyncio
 import contextlib
+import functools
 import time
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
-from airflow.triggers.base import BaseTrigger, TriggerEvent
+from airflow.triggers.base import BaseEventTrigger, BaseTrigger, TriggerEvent
 
 from shotrelay.cancel import Cancel
-from shotrelay.catalog import admission, outcomes, plans
+from shotrelay.catalog import admission, backfills, outcomes, plans
 from shotrelay.config import load
 from shotrelay.errors import ShotrelayError
 from shotrelay.steps.context import open_catalog
 
+T = TypeVar("T")
+
 _POLL_SECONDS = 0.5
 _PATROL_SECONDS = 60
 _STUCK_SECONDS = 20
+_RULE_POLL_SECONDS = 3
+# Long enough for the scheduler to give each event a run of its own.
+_BETWEEN_RULES_SECONDS = 10
+
+
+async def _in_thread(wait: Callable[[Cancel], T]) -> T:
+    """A thread of its own, since waits of minutes would use up the event loop's few."""
+    cancel, pool = Cancel(), ThreadPoolExecutor(1)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(pool, wait, cancel)
+    finally:
+        cancel.set()
+        pool.shutdown(wait=False)
 
 
 class PlanTrigger(BaseTrigger):
-    """Fires when the plan's volumes are done, when one seems stuck, and once a minute anyway."""
+    """Fires when the plan is done, outdated or seems stuck, and once a minute anyway."""
 
     def __init__(self, plan: int, config: str | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -31,11 +48,7 @@ class PlanTrigger(BaseTrigger):
         return f"{__name__}.{type(self).__name__}", {"plan": self.plan, "config": self.config}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        cancel = Cancel()
-        try:
-            await asyncio.to_thread(self._wait, cancel)
-        finally:
-            cancel.set()
+        await _in_thread(self._wait)
         yield TriggerEvent({"plan": self.plan})
 
     def _wait(self, cancel: Cancel) -> None:
@@ -45,9 +58,41 @@ class PlanTrigger(BaseTrigger):
             while (waited := time.monotonic() - start) < _PATROL_SECONDS:
                 with catalog.transaction() as db:
                     plan = plans.get(db, self.plan)
-                    if not outcomes.has_work_left(db, plan):
+                    if plan.outdated or not outcomes.has_work_left(db, plan):
                         return
                     patient = waited < _STUCK_SECONDS
-                    if not patient and admission.unattended(db, [plan.source], _STUCK_SECONDS):
+                    if not patient and admission.unattended(db, plan.volumes(), _STUCK_SECONDS):
                         return
                 cancel.sleep(_POLL_SECONDS)
+
+
+class RuleTrigger(BaseEventTrigger):
+    """Fires for each backfill's rule that no run is filling."""
+
+    def __init__(self, source: str, config: str | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.source = source
+        self.config = config
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return f"{__name__}.{type(self).__name__}", {"source": self.source, "config": self.config}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        # After a restart of Airflow, the runs that were under way get time to show life.
+        settled = time.monotonic() + backfills.BETWEEN_TASKS.total_seconds()
+        while True:
+            try:
+                rule = await _in_thread(functools.partial(self._wait, settled))
+                yield TriggerEvent({"rule": rule})
+            except ShotrelayError as error:
+                self.log.warning("Can't look for waiting rules: %s", error)
+            await asyncio.sleep(_BETWEEN_RULES_SECONDS)
+
+    def _wait(self, settled: float, cancel: Cancel) -> int:
+        with open_catalog(load(self.config)) as catalog:
+            while True:
+                with catalog.transaction() as db:
+                    lapsed_too = time.monotonic() > settled
+                    if rule := backfills.claim_due(db, self.source, lapsed_too=lapsed_too):
+                        return rule.id
+                cancel.sleep(_RULE_POLL_SECONDS)

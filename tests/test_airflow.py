@@ -86,6 +86,11 @@ def deployment(tmp_path_factory, s3_server, sshd):
     for name in ("slow", "flaky"):
         world.directory("tokyo", [name], name=name, schedule="manual")
     world.directory("tokyo", ["flaky"], name="broken", schedule="manual").rmdir()
+    past = {
+        f"{year}-{n}th/FIR1/0-99/FIR1-{n}-1.zip": bytes(n * 1000)
+        for year, n in ((2003, 7), (2004, 8), (2005, 9))
+    }
+    world.directory("tokyo", [], past, name="past", schedule="manual", confirm_above="7500B")
     connections = {
         "AIRFLOW_CONN_S3": {
             "conn_type": "aws",
@@ -137,7 +142,7 @@ def test_three_nights_from_s3_over_ssh_with_airflow_connections(deployment):
     def ran(run):
         return {task for task, s in deployment.states("lhd_deliver", run).items() if s == "success"}
 
-    assert ran(at_tokyo) == {"stage", "pack", "release"}
+    assert ran(at_tokyo) == {"stage", "pack"}
     assert ran(at_rec) == {"transfer", "publish", "release"}
     assert "over tokyo>rec in" in deployment.log("lhd_deliver", at_rec, "transfer")
     logs = (path.read_text() for path in deployment.airflow.home.rglob("*.log"))
@@ -180,6 +185,47 @@ def test_a_task_marked_failed_stops_its_transfer_and_turns_the_night_red(deploym
     assert f"/dags/slow_deliver/runs/{delivery}" in deployment.log("slow_sync", run, "report")
     assert world.spooled() == []
     assert world.json("status", "slow", status=1)["coverage"][0]["verified_files"] == 0
+
+
+def answer(deployment, run, option):
+    path = f"/dags/past_backfill/dagRuns/{run}/taskInstances/approve/-1/hitlDetails"
+    eventually(
+        lambda: deployment.states("past_backfill", run)["approve"] == "awaiting_input", 200, 1
+    )
+    assert "above confirm_above" in deployment.airflow.api("GET", path)["body"]
+    deployment.airflow.api("PATCH", path, json={"chosen_options": [option], "params_input": {}})
+
+
+def test_backfills_by_form_and_detached_with_dry_run_approval_and_asset_events(deployment):
+    world = deployment.world
+    dry = deployment.trigger("past_backfill", to=["rec"], campaigns="7-9", dry_run=True)
+    refused = deployment.trigger("past_backfill", to=["rec"], campaigns="9")
+    approved = deployment.trigger("past_backfill", to=["rec"], campaigns="8", diagnostics="FIR*")
+    world.run("backfill", "past", "--to", "rec", "--shots", 7, "--detach")
+
+    answer(deployment, refused, "Reject")
+    answer(deployment, approved, "Approve")
+
+    (detached,) = eventually(
+        lambda: deployment.runs("past_backfill").keys() - {dry, refused, approved}, every=1
+    )
+    ends = [
+        deployment.finish("past", run, "backfill") for run in (dry, refused, approved, detached)
+    ]
+    assert ends == ["success", "failed", "success", "success"]
+    assert "would move" in deployment.log("past_backfill", dry, "plan")
+    assert sorted(map(len, read(world.store("rec", "past")).values())) == [7000, 8000]
+    rules = [rule for rule in world.json("rules")["rules"] if rule["source"] == "past"]
+    assert [rule["state"] for rule in rules] == ["filled", "filled"]
+    events = deployment.airflow.api(
+        "GET", "/assets/events", params={"source_dag_id": "past_deliver"}
+    )
+    assert sorted(
+        (e["uri"], e["extra"]["campaign"], e["extra"]["shots"]) for e in events["asset_events"]
+    ) == [
+        ("shotrelay://rec/past", "7", [7]),
+        ("shotrelay://rec/past", "8", [8]),
+    ]
 
 
 def test_every_service_listens_on_loopback_only(deployment):

@@ -13,6 +13,7 @@ from shotrelay.catalog import Catalog, admission, coverage, leases, replicas
 from shotrelay.catalog.models import SCHEMA, Base
 from shotrelay.embedded.postgres import Postgres
 from shotrelay.errors import FencedError, ShotrelayError
+from shotrelay.selection import Selection
 from shotrelay.steps.holding import holding
 from shotrelay.steps.pack import pack
 from shotrelay.steps.plan import plan
@@ -29,7 +30,7 @@ def planned(ctx, source="lhd"):
 
 def admit(ctx):
     with ctx.catalog.transaction() as db:
-        return admission.admit(db, ctx.config.sources)
+        return admission.admit(db, sa.true())
 
 
 def test_the_migrations_build_the_declared_schema(world):
@@ -73,7 +74,7 @@ def test_running_totals_equal_a_fresh_count(world):
     world.run("sync")
     running = world.json("status")["coverage"]
     with world.context() as ctx, ctx.catalog.transaction() as db:
-        coverage.outdate(db, "lhd")
+        coverage.outdate(db, "lhd", Selection())
 
     assert world.json("status")["coverage"] == running
     assert (running[0]["verified_files"], running[0]["verified_bytes"]) == (24, 20_140)

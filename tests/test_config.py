@@ -106,6 +106,13 @@ def test_campaigns(typed):
         ('rate = "8Gbps"', 'rate = "8Gbps"\nengine = "command"', r"links\[0\].command: "),
         ('rate = "8Gbps"', 'paths = [{form = "a"}]', r"links\[0\].paths\[0\].form: .*mean from"),
         ('"lhd"\norigin', '"plain"\norigin', "sources.lhd.campaigns: .*layout"),
+        (
+            'rate = "8Gbps"',
+            'rate = "8Gbps"\ntimetable = [{rate = "1Gbps"}]',
+            r"links\[0\].timezone: ",
+        ),
+        ('rate = "8Gbps"', 'timetable = [{days = "Mo"}]', r"links\[0\].timetable\[0\].days: "),
+        ('layout = "lhd"', "egress_price = 0.09", "sources.lhd.egress_price: .*USD/GB"),
         ('"7, 19-21"', '"7 19"', "sources.lhd.campaigns: .*numbers"),
         ('layout = "lhd"', 'schedule = "nightly"', "sources.lhd.schedule: .*cron"),
         ('layout = "lhd"', 'timezone = "Tokyo"', "sources.lhd.timezone: "),

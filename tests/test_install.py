@@ -40,7 +40,7 @@ def test_the_demo_passes_from_a_wheel_built_from_the_sdist(tmp_path):
     output = run("venv/bin/shotrelay", "demo", "--exit")
 
     assert "synthetic" in output
-    assert "files at rec equal the source's" in output
+    assert all(f"files at {site} equal the source's" in output for site in ("rec", "nii"))
     assert re.search(r"http://127\.0\.0\.1:\d+\nLogin: admin  Password: \S{16}", output)
     assert not list((tmp_path / "tmp").glob("shotrelay-demo-*"))
     commands = (" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))

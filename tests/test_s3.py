@@ -17,7 +17,7 @@ def admitted(ctx):
     scan(ctx, "lhd")
     plan(ctx, "lhd")
     with ctx.catalog.transaction() as db:
-        (replica,) = admission.admit(db, ["lhd"])
+        (replica,) = admission.admit(db, admission.of_sources(["lhd"]))
     return replica
 
 

@@ -301,3 +301,16 @@ def test_a_command_leaves_no_process_behind(world):
         return subprocess.run(["ps", "-eww", "-o", "args"], capture_output=True, text=True).stdout
 
     eventually(lambda: str(world.root) not in ours(), seconds=15)
+
+
+def test_an_empty_mount_point_is_not_taken_for_an_empty_source(world):
+    world.site("here")
+    source = world.directory("here", ["here"], {"a": b"a"})
+    assert "never scanned" in world.run("status", status=1).out
+    world.run("sync")
+    (source / "a").unlink()
+
+    assert "mounted" in world.run("sync", status=1).err
+    assert not world.json("locate", "lhd", "--key", "a")["files"][0]["gone"]
+    world.run("pause", "here")
+    assert "wasn't scanned" in world.run("sync").out

@@ -30,6 +30,11 @@ class Cut:
     size: int = 0
     image_size: int = EMPTY_IMAGE
 
+    @property
+    def likely_image_size(self) -> int:
+        """Half a block of padding and some metadata for each file."""
+        return self.size + 2560 * len(self.revisions)
+
     def add(self, file: Missing) -> None:
         self.revisions.append(file.revision)
         self.files += file.is_file

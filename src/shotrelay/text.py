@@ -53,3 +53,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
         return f"did you mean {nearest[0]}?"
     return f"choose one of {', '.join(choices)}" if choices else "none is configured yet"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.0f} s"

@@ -17,7 +17,7 @@ def test_the_greeting_names_the_protocol_and_the_version(agent, agent_binary):
         ("levitate", {}, "no operation"),
         ("list", {"root": "/", "deep": True}, "unknown field `deep`"),
         ("list", {"root": "relative"}, "must be absolute"),
-        ("arrived", {"spool": "/", "volume": "../x"}, "letters, digits"),
+        ("release", {"spool": "/", "volumes": ["../x"], "staged_only": False}, "letters, digits"),
     ],
 )
 def test_a_bad_call_is_refused_and_the_agent_carries_on(agent, op, args, words):
@@ -28,7 +28,7 @@ def test_a_bad_call_is_refused_and_the_agent_carries_on(agent, op, args, words):
 
 def test_a_cancelled_call_ends_while_others_are_served(site):
     waiting = site.agent.start("run", argv=["sleep", "600"], spool=site.spool)
-    assert site.agent.call("arrived", spool=site.spool, volume="v") == {"bytes": 0}
+    assert site.agent.call("inspect", paths=[], programs=[])["paths"] == []
     site.agent.send({"cancel": waiting})
     with pytest.raises(Refused, match=r"^cancelled"):
         site.agent.finish(waiting)

@@ -25,7 +25,6 @@ def test_an_image_that_a_tool_wrote_is_accepted_once_and_for_all(site, sent):
     image, accept = sent
     part = Path(site.agent.call("expect", slot=site.slot())["path"])
     part.write_bytes(image[:100])
-    assert site.agent.call("arrived", spool=site.spool, volume="v") == {"bytes": 100}
     expected = site.agent.call("expect", slot=site.slot())
     assert (expected["bytes"], expected["whole"]) == (100, False)
     part.write_bytes(image)

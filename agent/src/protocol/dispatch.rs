@@ -24,7 +24,6 @@ pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
         "scratch" => request.to(get::scratch),
         "keep" => request.to(get::keep),
         "expect" => request.to(spool::tool::expect),
-        "arrived" => request.to(spool::tool::arrived),
         "accept" => request.to(spool::tool::accept),
         "run" => request.to(spool::tool::run),
         "release" => request.to(spool::release),

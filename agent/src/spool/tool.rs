@@ -45,24 +45,6 @@ pub fn expect(args: ExpectArgs, call: &Call) -> Result<Expected> {
     })
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ArrivedArgs {
-    spool: Absolute,
-    volume: Name,
-}
-
-#[derive(Serialize)]
-pub struct Arrived {
-    bytes: u64,
-}
-
-pub fn arrived(args: ArrivedArgs, _: &Call) -> Result<Arrived> {
-    Ok(Arrived {
-        bytes: bytes_in(&args.spool.join(&args.volume))?,
-    })
-}
-
 fn bytes_in(directory: &Path) -> Result<u64> {
     Ok(size(&directory.join(PART))?
         .or(size(&directory.join(IMAGE))?)

@@ -23,6 +23,14 @@ LEAD = 7
 """Volumes that are started and have yet to cross a link."""
 
 
+Scope = sa.ColumnElement[bool]
+"""The volumes that a caller is prepared to run."""
+
+
+def of_sources(sources: Collection[str]) -> Scope:
+    return Volume.source.in_(list(sources))
+
+
 @dataclass(frozen=True)
 class Admitted:
     id: int
@@ -45,6 +53,7 @@ class _Work:
     needs: int
     spooled: bool
     finished: bool
+    mine: bool
 
 
 def hold_still(db: sa.Connection) -> None:
@@ -52,20 +61,18 @@ def hold_still(db: sa.Connection) -> None:
     lock(db, "admit")
 
 
-def admit(
-    db: sa.Connection, sources: Collection[str], finishing: Collection[str] = ()
-) -> list[Admitted]:
+def admit(db: sa.Connection, starting: Scope, finishing: Scope | None = None) -> list[Admitted]:
     """Admit what may start now, by priority and then by age. The caller must run it.
 
-    Of the `finishing` sources, only volumes that have already started go on.
+    Of the volumes in `finishing`, only those that have already started go on.
     """
     hold_still(db)
     board = _Board(
-        _load(db, Replica.reserved_bytes > 0),
+        _load(db, starting if finishing is None else finishing, Replica.reserved_bytes > 0),
         dict(db.execute(sa.select(Site.name, Site.spool_bytes)).all()),
     )
-    admitted = list(board.forward({*sources, *finishing}))
-    for route in _waiting_volumes(db, sources):
+    admitted = list(board.forward())
+    for route in _waiting_volumes(db, starting):
         if board.start(route):
             admitted.append(route[0])
             for work in route:
@@ -88,14 +95,15 @@ class _Board:
         self._started = started
         self._spools = spools
         self._full: set[str] = set()
+        self._spoken_for: list[_Work] = []
 
-    def forward(self, sources: Collection[str]) -> Iterator[_Work]:
+    def forward(self) -> Iterator[_Work]:
         """The replicas whose upstream copy is ready and whose link has room."""
         ready = {(work.volume_id, work.site) for work in self._started if work.spooled}
         for work in self._started:
             if (
                 work.state == State.PLANNED
-                and work.source in sources
+                and work.mine
                 and (work.volume_id, work.upstream) in ready
                 and self._has_turn(work, SENDING)
             ):
@@ -105,6 +113,10 @@ class _Board:
     def start(self, route: list[_Work]) -> bool:
         """Reserve a volume's route and admit its first replica, if there is room."""
         first = route[0]
+        if not first.mine:
+            # Another run will start it, and less urgent work must leave it room.
+            self._spoken_for += route
+            return False
         onward = [work for work in route if work.upstream == first.site]
         if not self._has_turn(first, MAKING):
             return False
@@ -122,8 +134,10 @@ class _Board:
 
     def _fits(self, work: _Work) -> bool:
         used = sum(other.reserved for other in self._started if other.site == work.site)
+        urgent = (o for o in self._spoken_for if o.site == work.site and o.priority > work.priority)
+        headroom = max((other.needs for other in urgent), default=0)
         # A spool that has shrunk since the plan was made must not stop it for ever.
-        return not used or used + work.needs <= self._spools[work.site]
+        return not used or used + headroom + work.needs <= self._spools[work.site]
 
     def _has_turn(self, work: _Work, most: int) -> bool:
         publishing = sum(other.state == State.SPOOLED for other in self._rivals(work))
@@ -138,14 +152,14 @@ class _Board:
                 yield other
 
 
-def _load(db: sa.Connection, *which: sa.ColumnElement[bool]) -> list[_Work]:
-    twice = sa.and_(Volume.staged, Replica.upstream.is_(None))
+def _load(db: sa.Connection, mine: Scope, *which: sa.ColumnElement[bool]) -> list[_Work]:
+    twice = sa.and_(Volume.downloaded, Replica.upstream.is_(None))
     query = (
         sa.select(
             *(Replica.id, Volume.source, Volume.name, Replica.site, Volume.id, Replica.upstream),
             *(Replica.state, Plan.priority, Replica.reserved_bytes),
             Volume.image_size * sa.case((twice, 2), else_=1),
-            *(Replica.spooled_at.is_not(None), Replica.finished_at.is_not(None)),
+            *(Replica.spooled_at.is_not(None), Replica.finished_at.is_not(None), mine),
         )
         .join_from(Replica, Volume)
         .join(Plan)
@@ -155,7 +169,7 @@ def _load(db: sa.Connection, *which: sa.ColumnElement[bool]) -> list[_Work]:
     return records(db, _Work, query)
 
 
-def _waiting_volumes(db: sa.Connection, sources: Collection[str]) -> list[list[_Work]]:
+def _waiting_volumes(db: sa.Connection, mine: Scope) -> list[list[_Work]]:
     """The next few for each plan and route, so that a full route doesn't hide the others."""
     waiting = (
         Replica.upstream.is_(None),
@@ -165,12 +179,7 @@ def _waiting_volumes(db: sa.Connection, sources: Collection[str]) -> list[list[_
     turn = sa.func.row_number().over(
         partition_by=(Volume.plan_id, Volume.sites), order_by=Volume.id
     )
-    queue = (
-        sa.select(Replica.id, turn.label("turn"))
-        .join(Volume)
-        .where(*waiting, Volume.source.in_(list(sources)))
-        .subquery()
-    )
+    queue = sa.select(Replica.id, turn.label("turn")).join(Volume).where(*waiting).subquery()
     volumes = db.scalars(
         sa.select(Replica.volume_id)
         .where(*waiting, Replica.id.in_(sa.select(queue.c.id).where(queue.c.turn <= MAKING)))
@@ -178,19 +187,20 @@ def _waiting_volumes(db: sa.Connection, sources: Collection[str]) -> list[list[_
         .with_for_update(skip_locked=True)
     ).all()
     routes: dict[int, list[_Work]] = defaultdict(list)
-    for work in _load(db, Volume.id.in_(volumes), Replica.finished_at.is_(None)):
+    for work in _load(db, mine, Volume.id.in_(volumes), Replica.finished_at.is_(None)):
         routes[work.volume_id].append(work)
     return list(routes.values())
 
 
-def unattended(db: sa.Connection, sources: Collection[str], seconds: float) -> list[Admitted]:
+def unattended(db: sa.Connection, scope: Scope, seconds: float) -> list[Admitted]:
     """Admitted replicas whose lease nobody has held for that long."""
-    idle = sa.extract("epoch", sa.func.clock_timestamp() - Replica.lease_until)
-    found = _load(
-        db,
-        Replica.reserved_bytes > 0,
-        Replica.finished_at.is_(None),
-        Volume.source.in_(list(sources)),
-        idle >= seconds,
-    )
+    idle = sa.extract("epoch", sa.func.clock_timestamp() - Replica.lease_until) >= seconds
+    found = _load(db, scope, scope, Replica.reserved_bytes > 0, Replica.finished_at.is_(None), idle)
     return [Admitted(work.id, work.source, work.volume, work.site) for work in found]
+
+
+def anyone_at_work(db: sa.Connection, seconds: float) -> bool:
+    """Whether an unfinished replica's lease was held within that time."""
+    idle = sa.extract("epoch", sa.func.clock_timestamp() - Replica.lease_until)
+    busy = (Replica.reserved_bytes > 0, Replica.finished_at.is_(None), idle < seconds)
+    return bool(db.scalar(sa.select(sa.exists().where(*busy))))

@@ -15,6 +15,7 @@ from shotrelay.catalog import holdings, rules
 from shotrelay.catalog.database import Catalog
 from shotrelay.catalog.models import Campaign, Coverage, Kind, Member, Replica, Revision
 from shotrelay.layouts import campaign_order
+from shotrelay.selection import Selection
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,19 @@ def read(db: sa.Connection, sources: Iterable[str]) -> list[Totals]:
     return sorted(totals, key=lambda row: (row.source, campaign_order(row.campaign), row.site))
 
 
-def outdate(db: sa.Connection, source: str, campaigns: Iterable[str] | None = None) -> None:
-    if campaigns is None:
-        campaigns = db.scalars(sa.select(Campaign.name).where(Campaign.source == source)).all()
+def campaigns(db: sa.Connection, source: str, selection: Selection) -> list[str]:
+    """Those that a scan has found."""
+    known = db.scalars(sa.select(Campaign.name).where(Campaign.source == source))
+    return sorted(filter(selection.touches, known), key=campaign_order)
+
+
+def outdate(db: sa.Connection, source: str, selection: Selection) -> None:
+    outdate_campaigns(db, source, campaigns(db, source, selection))
+
+
+def outdate_campaigns(db: sa.Connection, source: str, names: Iterable[str]) -> None:
     # In one order, so that two of these can't deadlock.
-    for name in sorted(campaigns):
+    for name in sorted(names):
         new = insert(Campaign).values(source=source, name=name, stale=True)
         db.execute(new.on_conflict_do_update("campaign_pk", set_={"stale": True}))
 
@@ -67,7 +76,7 @@ def lock_campaign(db: sa.Connection, source: str, campaign: str) -> bool:
 
 
 def recount(db: sa.Connection, source: str, campaign: str) -> None:
-    standing = rules.of_source(db, source)
+    standing = rules.in_force(db, source)
     db.execute(sa.delete(Coverage).where(Coverage.source == source, Coverage.campaign == campaign))
     for site in rules.sites_of(standing, campaign):
         present = sa.and_(holdings.VERIFIED, Replica.site == site)
@@ -76,7 +85,7 @@ def recount(db: sa.Connection, source: str, campaign: str) -> None:
         totals = db.execute(
             sa.select(*_sums("wanted", sa.true()), *_sums("verified", verified))
             .outerjoin_from(Revision, held, held.c.revision_id == Revision.id)
-            .where(Revision.source == source, Revision.campaign == campaign)
+            .where(Revision.source == source, Revision.campaign == campaign, Revision.current)
             .where(rules.wanted(standing, site))
         ).one()
         if totals.wanted_files or totals.wanted_directories:
@@ -91,15 +100,10 @@ def add(db: sa.Connection, source: str, campaign: str, site: str, replica_id: in
     if lock_campaign(db, source, campaign):
         return
     brought = holdings.copies(Member.revision_id).where(Replica.id == replica_id).correlate(None)
-    had = (
-        holdings.copies(Member.revision_id)
-        .where(Member.revision_id == Revision.id, Replica.site == site, holdings.VERIFIED)
-        .correlate(Revision)
-    )
     gained = db.execute(
         sa.select(*_sums("verified", sa.true()))
-        .where(Revision.id.in_(brought), ~had.exists())
-        .where(rules.wanted(rules.of_source(db, source), site))
+        .where(Revision.id.in_(brought), ~holdings.verified_at(site))
+        .where(rules.wanted(rules.in_force(db, source), site))
     ).one()
     db.execute(
         sa.update(Coverage)

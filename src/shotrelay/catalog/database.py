@@ -147,6 +147,11 @@ def lock(db: sa.Connection, name: str) -> None:
     db.execute(sa.select(sa.func.pg_advisory_xact_lock(lock_number(name))))
 
 
+def any_of(ids: Iterable[int]) -> sa.ColumnElement[Any]:
+    """For `column == any_of(ids)`: one parameter, however many there are."""
+    return sa.any_(sa.literal(list(ids), sa.ARRAY(sa.BigInteger)))
+
+
 def records(db: sa.Connection, kind: Callable[..., T], query: sa.Executable) -> list[T]:
     """Each row as a `kind`, whose fields are in the order of the query's columns."""
     return [kind(*row) for row in db.execute(query)]

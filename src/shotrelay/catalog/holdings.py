@@ -4,9 +4,22 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from shotrelay.catalog.models import Exception_, Member, Replica, State, Volume
+from shotrelay.catalog.models import (
+    EscapedPath,
+    Exception_,
+    Member,
+    Replica,
+    Revision,
+    State,
+    Volume,
+)
 
 VERIFIED = Replica.state == State.VERIFIED
+ESCAPED = sa.and_(
+    EscapedPath.source == Revision.source,
+    EscapedPath.key == Revision.key,
+    EscapedPath.site == Replica.site,
+)
 ON_ITS_WAY = sa.and_(Replica.publishes, Replica.finished_at.is_(None))
 
 
@@ -24,15 +37,24 @@ def copies(*columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]
     )
 
 
-def by_revision(source: str, campaign: str, state: sa.ColumnElement[bool]) -> sa.Subquery:
-    """`revision_id`, and the `sites` with a replica of it in that state."""
+def verified_at(site: str) -> sa.Exists:
+    """Whether a `revision` row is present at the site."""
+    here = (Member.revision_id == Revision.id, Replica.site == site, VERIFIED)
+    return copies(Member.revision_id).where(*here).correlate(Revision).exists()
+
+
+def by_revision(
+    source: str, campaign: str, state: sa.ColumnElement[bool], *chosen: sa.ColumnElement[bool]
+) -> sa.Subquery:
+    """`revision_id`, the `sites` with a replica of it in that state, and those `chosen` of them."""
+    sites = sa.func.array_agg(Replica.site)
     return (
-        copies(Member.revision_id, sa.func.array_agg(Replica.site).label("sites"))
+        copies(Member.revision_id, sites.label("sites"), sites.filter(*chosen).label("chosen"))
         .where(Volume.source == source, Volume.campaign == campaign, state)
         .group_by(Member.revision_id)
         .subquery("held")
     )
 
 
-def includes(held: sa.Subquery, site: str) -> sa.ColumnElement[bool]:
-    return sa.func.coalesce(sa.any_(held.c.sites) == site, False)
+def among(sites: sa.ColumnElement[Any], site: str) -> sa.ColumnElement[bool]:
+    return sa.func.coalesce(sa.any_(sites) == site, False)

@@ -101,7 +101,9 @@ def apply(
     )
     db.execute(sa.insert(Revision).from_select(["source", "sequence", *_COLUMNS], fresh))
 
-    coverage.outdate(db, source, db.scalars(sa.select(_changes.c.campaign).distinct()).all())
+    coverage.outdate_campaigns(
+        db, source, db.scalars(sa.select(_changes.c.campaign).distinct()).all()
+    )
     counts = (sa.func.count().filter(which) for which in (~known, revised, ~listed))
     changes = records(db, Changes, sa.select(*counts))[0]
     _analyze_if_grown(db, changes.new)

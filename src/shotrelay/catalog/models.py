@@ -39,6 +39,21 @@ class Step(enum.StrEnum):
     PUBLISH = enum.auto()
 
 
+class Work(enum.StrEnum):
+    SYNC = enum.auto()
+    BACKFILL = enum.auto()
+    ADOPTION = enum.auto()
+
+
+class Evidence(enum.StrEnum):
+    """What an adopted copy was found to share with the source's file."""
+
+    BLAKE3 = enum.auto()
+    MD5 = enum.auto()
+    ETAG = enum.auto()
+    SIZE = enum.auto()
+
+
 def _as_text(kind: type[enum.StrEnum]) -> sa.Enum:
     return sa.Enum(kind, native_enum=False, length=16, values_callable=lambda _: list(kind))
 
@@ -67,6 +82,8 @@ class Base(DeclarativeBase):
         State: _as_text(State),
         Kind: _as_text(Kind),
         Step: _as_text(Step),
+        Work: _as_text(Work),
+        Evidence: _as_text(Evidence),
     }
 
 
@@ -86,6 +103,7 @@ class Site(Base):
     name: Mapped[str] = mapped_column(primary_key=True)
     store_id: Mapped[str | None]
     spool_bytes: Mapped[Count]
+    paused: Mapped[Off]
 
 
 class Rule(Base):
@@ -95,6 +113,15 @@ class Rule(Base):
     source: Mapped[str] = mapped_column(sa.ForeignKey(Source.name))
     sites: Mapped[list[str]]
     campaigns: Mapped[list[str] | None]
+    first_shot: Mapped[int | None]
+    last_shot: Mapped[int | None]
+    diagnostics: Mapped[list[str] | None]
+    priority: Mapped[int]
+    configured: Mapped[bool]
+    approved: Mapped[bool]
+    filled: Mapped[Off]
+    attended_until: Mapped[datetime | None]
+    retry_at: Mapped[datetime | None]
     created_at: Mapped[Now]
 
 
@@ -154,9 +181,20 @@ class Plan(Base):
 
     id: Mapped[Id]
     source: Mapped[str] = mapped_column(sa.ForeignKey(Source.name))
-    priority: Mapped[Count]
-    rounds: Mapped[Count]
+    work: Mapped[Work]
+    rule_id: Mapped[int | None]
+    """A backfill's, which may since have been dropped."""
+    priority: Mapped[int]
+    approved: Mapped[Off]
+    awaits: Mapped[str | None]
+    """Why it needs approval, while it does."""
+    mended: Mapped[Off]
+    """It has had its one more round for what a fresh volume may cure."""
+    outdated: Mapped[Off]
+    """A site or a link has come or gone since its last round."""
+    finished: Mapped[Off]
     created_at: Mapped[Now]
+    planned_at: Mapped[Now]
 
 
 class Volume(Base):
@@ -174,7 +212,10 @@ class Volume(Base):
     size: Mapped[int]
     image_size: Mapped[int]
     """An upper bound until it is sealed."""
-    staged: Mapped[bool]
+    from_store: Mapped[Off]
+    """It is packed from the store of its first site, and not from the source."""
+    downloaded: Mapped[Off]
+    """It is packed from S3, and so needs its room twice."""
     manifest_hash: Mapped[str | None]
     """Set when it is sealed."""
 
@@ -185,6 +226,8 @@ class Member(Base):
     volume_id: Mapped[int] = mapped_column(primary_key=True)
     revision_id: Mapped[int] = mapped_column(primary_key=True, index=True)
     blake3: Mapped[bytes | None]
+    evidence: Mapped[Evidence | None]
+    """Set where it was adopted."""
 
 
 class Replica(Base):
@@ -257,4 +300,20 @@ class Problem(Base):
     """False for what is only skipped, such as a socket."""
     mendable: Mapped[bool]
     """A fresh volume may cure it, as after damage in a spool."""
+    campaign: Mapped[str | None]
+    """Set by a scan, which answers only for the campaigns that it listed."""
     found_at: Mapped[Now]
+
+
+class Timing(Base):
+    """The last hundred runs of each step at each site or link, for forecasts."""
+
+    __tablename__ = "timing"
+
+    id: Mapped[Id]
+    step: Mapped[Step]
+    place: Mapped[str]
+    size: Mapped[int]
+    set_bps: Mapped[int | None]
+    started_at: Mapped[datetime]
+    ended_at: Mapped[datetime]

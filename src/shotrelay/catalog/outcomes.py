@@ -11,8 +11,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from shotrelay import text
-from shotrelay.catalog import models, problems
-from shotrelay.catalog.models import Replica, State, Volume
+from shotrelay.catalog import models, problems, rules
+from shotrelay.catalog.models import Replica, State, Step, Volume
 from shotrelay.catalog.plans import Plan
 from shotrelay.catalog.problems import Problem
 
@@ -59,7 +59,7 @@ class Outcome:
 def _replicas(plan: Plan, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
     since = sa.or_(Replica.finished_at.is_(None), Replica.finished_at >= plan.created_at)
     query = sa.select(*columns).join_from(Replica, Volume)
-    return query.where(Volume.plan_id.in_(plan.same_work()), since)
+    return query.where(plan.volumes(), since)
 
 
 def has_work_left(db: sa.Connection, plan: Plan) -> bool:
@@ -83,7 +83,12 @@ def standing(db: sa.Connection, plan: Plan) -> Standing:
 def open_problems(db: sa.Connection, plan: Plan) -> list[Problem]:
     table = models.Problem
     relevant = sa.or_(table.plan_id.is_(None), table.plan_id.in_(plan.same_work()))
-    return problems.read(db, table.source == plan.source, relevant)
+    found = problems.read(db, table.source == plan.source, relevant)
+    wishes = plan.wishes(db)
+    if plan.rule_id and not wishes:
+        return [Problem(plan.source, Step.PLAN, f"rule {plan.rule_id} was dropped")]
+    # What a scan met in other campaigns is not this plan's affair.
+    return [p for p in found if p.campaign is None or rules.sites_of(wishes, p.campaign)]
 
 
 def outcome(db: sa.Connection, plan: Plan, holder: str | None = None) -> Outcome:

@@ -1,119 +1,223 @@
 """Plans: what is missing, and the volumes and replicas that will bring it."""
 
 import secrets
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from datetime import datetime, timedelta
+from itertools import compress
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from shotrelay.catalog import holdings, models, problems, rules
-from shotrelay.catalog.database import copy_rows, lock
-from shotrelay.catalog.models import Kind, Member, Replica, Revision, State, Volume
+from shotrelay.catalog.database import any_of, copy_rows, lock, records
+from shotrelay.catalog.models import (
+    Evidence,
+    Kind,
+    Member,
+    Replica,
+    Revision,
+    State,
+    Step,
+    Volume,
+    Work,
+)
+from shotrelay.catalog.rules import Rule
 from shotrelay.cutting import Cut, Missing
 from shotrelay.errors import ShotrelayError
 from shotrelay.routes import Route
+
+FAULTS_LAST = timedelta(hours=1)
+"""A running plan keeps off a broken link for this long, and then tries it again."""
 
 
 @dataclass(frozen=True)
 class Plan:
     id: int
     source: str
-    rounds: int
+    work: Work
+    rule_id: int | None
+    approved: bool
+    awaits: str | None
+    mended: bool
+    outdated: bool
     created_at: datetime
+    planned_at: datetime
 
     def same_work(self) -> sa.Select[int]:
         """The ids of the plans that this one continues, and that continue it."""
-        return sa.select(models.Plan.id).where(models.Plan.source == self.source)
+        table = models.Plan
+        same_rule = table.rule_id.is_not_distinct_from(self.rule_id)
+        return sa.select(table.id).where(
+            table.source == self.source, table.work == self.work, same_rule
+        )
+
+    def wishes(self, db: sa.Connection) -> list[Rule]:
+        every = rules.of_source(db, self.source)
+        return [r for r in every if (r.id == self.rule_id if self.rule_id else r.nightly)]
+
+    def volumes(self) -> sa.ColumnElement[bool]:
+        return Volume.plan_id.in_(self.same_work())
 
 
-_FIELDS = (models.Plan.id, models.Plan.source, models.Plan.rounds, models.Plan.created_at)
+_FIELDS = [getattr(models.Plan, field.name) for field in fields(Plan)]
 
 
-def create(db: sa.Connection, source: str) -> Plan:
-    return Plan(*db.execute(sa.insert(models.Plan).values(source=source).returning(*_FIELDS)).one())
+def create(db: sa.Connection, source: str, work: Work, rule: Rule | None = None) -> Plan:
+    priority = rule.priority if rule else rules.NIGHTLY_PRIORITY
+    new = sa.insert(models.Plan).values(source=source, work=work, priority=priority)
+    return records(db, Plan, new.values(rule_id=rule and rule.id).returning(*_FIELDS))[0]
 
 
 def get(db: sa.Connection, plan_id: int) -> Plan:
-    row = db.execute(sa.select(*_FIELDS).where(models.Plan.id == plan_id)).one_or_none()
-    if row is None:
-        raise ShotrelayError(f"the catalog has no plan {plan_id}: start a new run")
-    return Plan(*row)
+    for plan in records(db, Plan, sa.select(*_FIELDS).where(models.Plan.id == plan_id)):
+        return plan
+    raise ShotrelayError(f"the catalog has no plan {plan_id}: start a new run")
+
+
+def update(db: sa.Connection, plan_id: int, **values: Any) -> None:
+    db.execute(sa.update(models.Plan).where(models.Plan.id == plan_id).values(values))
+
+
+def ask_for_another_round(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
+    db.execute(sa.update(models.Plan).where(~models.Plan.finished, *which).values(outdated=True))
+
+
+def exclude_planners(db: sa.Connection, *sources: str) -> None:
+    """Until the transaction ends. It comes before the lock on admission, never after."""
+    for source in sorted(sources):
+        lock(db, f"plan {source}")
 
 
 def begin_round(db: sa.Connection, plan: Plan) -> None:
-    """Become the source's only planner, and take back what hasn't started.
-
-    That is planned again from today's rules, routes and files, as is whatever had a problem.
-    """
-    lock(db, f"plan {plan.source}")
+    """Become the source's only planner. Whatever had a problem is tried again."""
+    exclude_planners(db, plan.source)
     db.execute(sa.text("SET LOCAL work_mem = '64MB'"))
-    waiting = db.scalars(
-        sa.select(Replica.volume_id)
-        .join(Volume)
-        .where(Volume.plan_id.in_(plan.same_work()))
+    update(db, plan.id, outdated=False, finished=False, awaits=None, planned_at=sa.func.now())
+    problems.clear(db, models.Problem.plan_id.in_(plan.same_work()))
+    if plan.work == Work.SYNC:
+        # It inherits what the filled backfills left undone.
+        filled = [rule.id for rule in rules.of_source(db, plan.source) if rule.filled]
+        theirs = sa.select(models.Plan.id).where(models.Plan.rule_id.in_(filled))
+        problems.clear(db, models.Problem.plan_id.in_(theirs))
+
+
+def take_back(db: sa.Connection, plan: Plan) -> int:
+    """Remove the volumes that haven't started, to plan them from today's rules, routes and files.
+
+    Returns the bytes of those that were still waiting.
+    """
+    unstarted = db.execute(
+        sa.select(Volume.id, sa.case((Replica.finished_at.is_(None), Volume.size), else_=0))
+        .join_from(Replica, Volume)
+        .where(plan.volumes())
         .where(Replica.upstream.is_(None), Replica.admitted_at.is_(None))
         .with_for_update(of=Replica)
     ).all()
-    ids = sa.any_(sa.literal(list(waiting), sa.ARRAY(sa.BigInteger)))
+    ids = any_of(volume for volume, _ in unstarted)
     db.execute(sa.delete(Member).where(Member.volume_id == ids))
     db.execute(sa.delete(Volume).where(Volume.id == ids))
-    problems.clear(db, models.Problem.plan_id.in_(plan.same_work()))
-    rounds = {"rounds": models.Plan.rounds + 1}
-    db.execute(sa.update(models.Plan).where(models.Plan.id == plan.id).values(rounds))
+    return sum(size for _, size in unstarted)
+
+
+class BrokenLink(NamedTuple):
+    sender: str
+    receiver: str
+    volume: str
+    reason: str
+
+
+def broken_links(db: sa.Connection, plan: Plan) -> list[BrokenLink]:
+    query = (
+        sa.select(Replica.upstream, Replica.site, Volume.name, Replica.reason)
+        .join(Volume)
+        .where(Volume.plan_id == plan.id, Replica.finished_at > sa.func.now() - FAULTS_LAST)
+        .where(Replica.state == State.FAILED, Replica.failed_step == Step.TRANSFER)
+    )
+    return list({link[:2]: link for link in records(db, BrokenLink, query)}.values())
+
+
+class Need(NamedTuple):
+    lacking: tuple[str, ...]
+    holders: tuple[str, ...]
 
 
 def missing(
-    db: sa.Connection, source: str, campaign: str, sites: Sequence[str]
-) -> Iterator[tuple[tuple[str, ...], Missing]]:
-    """Wanted, less present and on its way, with the sites that lack it.
-
-    Ordered by those sites and then by shot.
-    """
-    standing = rules.of_source(db, source)
-    held = holdings.by_revision(source, campaign, sa.or_(holdings.VERIFIED, holdings.ON_ITS_WAY))
-    lacks = [sa.and_(rules.wanted(standing, s), ~holdings.includes(held, s)) for s in sites]
-    lacking = sa.func.concat(*(sa.case((lack, "1"), else_="0") for lack in lacks)).label("lacking")
+    db: sa.Connection,
+    source: str,
+    campaign: str,
+    wishes: Sequence[Rule],
+    stores: Sequence[str],
+    coming: sa.ColumnElement[bool],
+) -> Iterator[tuple[Need, Missing]]:
+    """Wanted, less present and less the replicas that are `coming`, ordered by need and shot."""
+    sites = [site for site in rules.sites_of(wishes, campaign) if site in stores]
+    # A copy that was only adopted by its size must not become the model for others.
+    model = sa.and_(holdings.VERIFIED, Member.evidence.is_distinct_from(Evidence.SIZE))
+    held = holdings.by_revision(source, campaign, sa.or_(holdings.VERIFIED, coming), model)
+    lacks = [sa.and_(rules.wanted(wishes, s), ~holdings.among(held.c.sites, s)) for s in sites]
+    bits = (*lacks, *(holdings.among(held.c.chosen, site) for site in stores))
+    pattern = sa.func.concat(*(sa.case((bit, "1"), else_="0") for bit in bits)).label("pattern")
     query = (
-        sa.select(lacking, Revision.id, Revision.key, Revision.size, Revision.shot)
+        sa.select(pattern, Revision.id, Revision.key, Revision.size, Revision.shot)
         .add_columns(Revision.kind != Kind.DIRECTORY)
         .outerjoin_from(Revision, held, held.c.revision_id == Revision.id)
-        .where(Revision.source == source, Revision.campaign == campaign, sa.or_(*lacks))
-        .order_by(lacking, Revision.shot, Revision.key)
+        .where(Revision.source == source, Revision.campaign == campaign, Revision.current)
+        .where(sa.or_(sa.false(), *lacks))
+        .order_by(pattern, Revision.shot, Revision.key)
     )
-    pattern, named = "", tuple[str, ...]()
+    last, need = "", Need((), ())
     with db.execute(query.execution_options(yield_per=20_000)) as rows:
         for row in rows:
-            if row[0] != pattern:
-                pattern = row[0]
-                named = tuple(s for s, bit in zip(sites, pattern, strict=True) if bit == "1")
-            yield named, Missing(*row[1:])
+            if row[0] != last:
+                last = row[0]
+                on = [bit == "1" for bit in last]
+                need = Need(tuple(compress(sites, on)), tuple(compress(stores, on[len(sites) :])))
+            yield need, Missing(*row[1:])
 
 
-def add_volume(
-    db: sa.Connection,
-    plan: Plan,
-    campaign: str,
-    cut: Cut,
-    route: Route,
-    destinations: Collection[str],
-    staged: bool,
-) -> None:
+def on_its_way(plan: Plan) -> sa.ColumnElement[bool]:
+    """Other work doesn't count, since it may be less urgent, or be dropped."""
+    return sa.and_(holdings.ON_ITS_WAY, plan.volumes())
+
+
+@dataclass(frozen=True)
+class Way:
+    """How a volume is made, and where it goes."""
+
+    route: Route
+    destinations: tuple[str, ...]
+    from_store: bool
+    downloaded: bool
+    """Its files are in the first spool beside its image for a while."""
+
+    @property
+    def start(self) -> str:
+        return next(iter(self.route))
+
+
+def name_volume(db: sa.Connection, source: str) -> tuple[int, str]:
     sequence = sa.func.pg_get_serial_sequence(f"{models.SCHEMA}.volume", "id")
     number = db.execute(sa.select(sa.func.nextval(sequence))).scalar_one()
+    # The random part keeps it apart from a lost catalog's volumes in the same store.
+    return number, f"{source}-{number:06}-{secrets.token_hex(3)}"
+
+
+def add_volume(db: sa.Connection, plan: Plan, campaign: str, cut: Cut, way: Way) -> None:
+    number, name = name_volume(db, plan.source)
     db.execute(
         sa.insert(Volume).values(
             id=number,
-            # The random part keeps it apart from a lost catalog's volumes in the same store.
-            name=f"{plan.source}-{number:06}-{secrets.token_hex(3)}",
+            name=name,
             plan_id=plan.id,
             source=plan.source,
             campaign=campaign,
-            sites=list(route),
+            sites=list(way.route),
             files=cut.files,
             size=cut.size,
             image_size=cut.image_size,
-            staged=staged,
+            from_store=way.from_store,
+            downloaded=way.downloaded,
         )
     )
     members = ((number, revision) for revision in cut.revisions)
@@ -121,7 +225,7 @@ def add_volume(
     db.execute(
         sa.insert(Replica).values(volume_id=number, state=State.PLANNED),
         [
-            {"site": site, "upstream": upstream, "publishes": site in destinations}
-            for site, upstream in route.items()
+            {"site": site, "upstream": upstream, "publishes": site in way.destinations}
+            for site, upstream in way.route.items()
         ],
     )

@@ -1,6 +1,6 @@
 """What a person may need to look at."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, fields
 
 import sqlalchemy as sa
@@ -21,6 +21,7 @@ class Problem:
     plan_id: int | None = None
     blocking: bool = True
     mendable: bool = False
+    campaign: str | None = None
 
     def __str__(self) -> str:
         subject = printable(self.key) if self.key is not None else self.volume
@@ -37,8 +38,11 @@ def clear(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
     db.execute(sa.delete(models.Problem).where(*which))
 
 
-def clear_scan(db: sa.Connection, source: str) -> None:
-    clear(db, models.Problem.source == source, models.Problem.step == Step.SCAN)
+def clear_scan(db: sa.Connection, source: str, campaigns: Collection[str] | None = None) -> None:
+    """Those of the whole source, and those in the campaigns (None: in any)."""
+    table = models.Problem
+    within = sa.true() if campaigns is None else table.campaign.in_(campaigns)
+    clear(db, table.source == source, table.step == Step.SCAN, table.campaign.is_(None) | within)
 
 
 def read(db: sa.Connection, *which: sa.ColumnElement[bool]) -> list[Problem]:

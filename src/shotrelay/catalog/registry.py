@@ -5,12 +5,13 @@ from datetime import datetime
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
-from shotrelay.catalog import coverage
+from shotrelay.catalog import coverage, rules
 from shotrelay.catalog.database import lock
-from shotrelay.catalog.models import Rule, Site, Source
+from shotrelay.catalog.models import Site, Source
+from shotrelay.catalog.rules import Rule
 from shotrelay.config import Config
 from shotrelay.errors import UsageError
-from shotrelay.layouts import campaign_order
+from shotrelay.selection import Selection
 
 
 def register(db: sa.Connection, config: Config) -> None:
@@ -19,8 +20,7 @@ def register(db: sa.Connection, config: Config) -> None:
         db.execute(insert(Site).values(name=name).on_conflict_do_nothing())
     for name, source in config.sources.items():
         _register_source(db, name, source.layout)
-        campaigns = sorted(source.campaigns, key=campaign_order) if source.campaigns else None
-        _register_rule(db, name, sorted(source.replicate_to), campaigns)
+        _register_rule(db, name, tuple(sorted(source.replicate_to)), Selection(source.campaigns))
 
 
 def _register_source(db: sa.Connection, name: str, layout: str) -> None:
@@ -37,16 +37,17 @@ def _register_source(db: sa.Connection, name: str, layout: str) -> None:
 
 
 def _register_rule(
-    db: sa.Connection, source: str, sites: list[str], campaigns: list[str] | None
+    db: sa.Connection, source: str, sites: tuple[str, ...], selection: Selection
 ) -> None:
-    mine = Rule.source == source
-    known = db.execute(sa.select(Rule.sites, Rule.campaigns).where(mine)).all()
-    if list(map(tuple, known)) == ([(sites, campaigns)] if sites else []):
+    known = [rule for rule in rules.of_source(db, source) if rule.configured]
+    if [(rule.sites, rule.selection) for rule in known] == ([(sites, selection)] if sites else []):
         return
-    db.execute(sa.delete(Rule).where(mine))
+    for rule in known:
+        rules.delete(db, rule.id)
     if sites:
-        db.execute(insert(Rule).values(source=source, sites=sites, campaigns=campaigns))
-    coverage.outdate(db, source)
+        priority = rules.NIGHTLY_PRIORITY
+        rules.insert(db, Rule(source, sites, selection, priority, configured=True, approved=True))
+    coverage.outdate(db, source, Selection())
 
 
 def store_id(db: sa.Connection, site: str) -> str | None:

@@ -1,6 +1,6 @@
 """A replica's way from admitted to verified, failed or cancelled."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -8,7 +8,7 @@ from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.orm import aliased
 
 from shotrelay.catalog import admission, coverage, holdings, leases, problems
-from shotrelay.catalog.database import records
+from shotrelay.catalog.database import any_of, records
 from shotrelay.catalog.leases import Lease
 from shotrelay.catalog.models import (
     EscapedPath,
@@ -48,10 +48,15 @@ class Delivery:
     files: int
     size: int
     image_size: int
-    staged: bool
+    from_store: bool
+    downloaded: bool
     manifest_hash: str | None
     plan_id: int
     priority: int
+
+    @property
+    def staged(self) -> bool:
+        return self.downloaded and not self.from_store
 
     @property
     def steps_left(self) -> list[Step]:
@@ -77,8 +82,8 @@ def get(db: sa.Connection, replica_id: int) -> Delivery:
         sa.select(
             *(Replica.id, Replica.site, Replica.upstream, Replica.publishes, Replica.state),
             *(Replica.reason, Replica.failed_step, Volume.id, Volume.name, Volume.source),
-            *(Volume.campaign, Volume.files, Volume.size, Volume.image_size, Volume.staged),
-            *(Volume.manifest_hash, Plan.id, Plan.priority),
+            *(Volume.campaign, Volume.files, Volume.size, Volume.image_size, Volume.from_store),
+            *(Volume.downloaded, Volume.manifest_hash, Plan.id, Plan.priority),
         )
         .join_from(Replica, Volume)
         .join(Plan)
@@ -112,21 +117,16 @@ def record_verified(
     escaped: Mapping[bytes, bytes],
 ) -> None:
     """All but the `failed` revisions were hashed at the site, and are durable in its store."""
-    keys = sa.select(Revision.id, Revision.key).where(
-        Revision.id == sa.any_(sa.literal(list(failed), sa.ARRAY(sa.BigInteger)))
-    )
+    # The replica's lock comes before the campaign's, as where a rule is dropped.
+    leases.renew(db, lease)
+    keys = sa.select(Revision.id, Revision.key).where(Revision.id == any_of(failed))
     for revision, key in db.execute(keys).all():
         reason = printable(failed[revision])
         db.execute(
             insert(Exception_).values(replica_id=delivery.id, revision_id=revision, reason=reason)
         )
         problems.record(db, [delivery.problem(Step.PUBLISH, reason, key, mendable=True)])
-    if escaped:
-        new = insert(EscapedPath).values(source=delivery.source, site=delivery.site)
-        db.execute(
-            new.on_conflict_do_update("escaped_path_pk", set_={"path": new.excluded.path}),
-            [{"key": key, "path": path} for key, path in escaped.items()],
-        )
+    record_escaped(db, delivery.source, delivery.site, escaped)
     files, size = delivery.files, delivery.size
     if failed:
         files, size = db.execute(
@@ -147,6 +147,15 @@ def record_verified(
     )
 
 
+def record_escaped(db: sa.Connection, source: str, site: str, paths: Mapping[bytes, bytes]) -> None:
+    if paths:
+        new = insert(EscapedPath).values(source=source, site=site)
+        db.execute(
+            new.on_conflict_do_update("escaped_path_pk", set_={"path": new.excluded.path}),
+            [{"key": key, "path": path} for key, path in paths.items()],
+        )
+
+
 def record_fault(db: sa.Connection, lease: Lease, step: Step, reason: str) -> None:
     """A try failed. This is the replica's reason if no later one succeeds."""
     leases.update(db, lease, reason=printable(reason), failed_step=step)
@@ -162,11 +171,11 @@ def fail(
     step = delivery.failed_step or delivery.steps_left[0]
     problems.record(db, [delivery.problem(step, reason, mendable=damaged)])
     if damaged:
-        leases.update(db, lease, spooled_at=None)
+        leases.update(db, lease, spooled_at=None, failed_step=None)
     elif delivery.failed_step:
         # The same fault awaits the rest, and each would first be fetched and packed in vain.
         _end(db, State.FAILED, reason, *_next_in_line(delivery, step))
-    _end_what_is_cut_off(db)
+    _end_what_is_cut_off(db, State.FAILED)
 
 
 def _next_in_line(delivery: Delivery, step: Step) -> list[sa.ColumnElement[bool]]:
@@ -181,13 +190,19 @@ def _next_in_line(delivery: Delivery, step: Step) -> list[sa.ColumnElement[bool]
 def cancel_empty(db: sa.Connection, lease: Lease, delivery: Delivery) -> None:
     admission.hold_still(db)
     leases.renew(db, lease)
-    reason = "none of its files could be packed"
-    _end(db, State.CANCELLED, reason, Replica.volume_id == delivery.volume_id)
+    cancel_volumes(db, "no file was left to pack", Volume.id == delivery.volume_id)
 
 
-def cancel_other_sources(db: sa.Connection, configured: Collection[str]) -> None:
-    others = Replica.volume_id.in_(sa.select(Volume.id).where(Volume.source.not_in(configured)))
-    _end(db, State.CANCELLED, "its source is no longer configured", others)
+def cancel_volumes(db: sa.Connection, reason: str, which: sa.ColumnElement[bool]) -> None:
+    admission.hold_still(db)
+    _end(db, State.CANCELLED, reason, Replica.volume_id.in_(sa.select(Volume.id).where(which)))
+
+
+def cancel_site(db: sa.Connection, site: str, reason: str) -> None:
+    admission.hold_still(db)
+    from_there = sa.and_(Replica.upstream == site, Replica.spooled_at.is_(None))
+    _end(db, State.CANCELLED, reason, sa.or_(Replica.site == site, from_there))
+    _end_what_is_cut_off(db, State.CANCELLED)
 
 
 def awaited_downstream() -> sa.Exists:
@@ -201,7 +216,7 @@ def awaited_downstream() -> sa.Exists:
     )
 
 
-def _end_what_is_cut_off(db: sa.Connection) -> None:
+def _end_what_is_cut_off(db: sa.Connection, state: State) -> None:
     parent = aliased(Replica)
     orphaned = sa.exists().where(
         parent.volume_id == Replica.volume_id,
@@ -210,7 +225,7 @@ def _end_what_is_cut_off(db: sa.Connection) -> None:
         parent.spooled_at.is_(None),
     )
     lost = "the volume didn't reach the site before this one"
-    while _end(db, State.FAILED, lost, orphaned, Replica.state == State.PLANNED):
+    while _end(db, state, lost, orphaned, Replica.state == State.PLANNED):
         pass
     unwanted = "no site beyond this one waits for it"
     while _end(db, State.CANCELLED, unwanted, ~Replica.publishes, ~awaited_downstream()):

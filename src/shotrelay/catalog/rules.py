@@ -1,45 +1,121 @@
-"""Standing wishes: this selection of a source belongs at these sites."""
+"""Standing wishes: this selection of a source belongs at these sites.
+
+The configuration gives each source one. A backfill adds another, and sees it through until it is
+filled. From then on the nightly sync keeps it so.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
 
 from shotrelay.catalog import models
 from shotrelay.catalog.models import Revision
+from shotrelay.selection import Selection
+
+NIGHTLY_PRIORITY = 100
+USUAL_PRIORITY = 50
 
 
 @dataclass(frozen=True)
 class Rule:
-    id: int
-    sites: list[str]
-    campaigns: list[str] | None
+    source: str
+    sites: tuple[str, ...]
+    selection: Selection
+    priority: int = USUAL_PRIORITY
+    id: int = 0
+    configured: bool = False
+    approved: bool = False
+    filled: bool = False
 
-    def touches(self, campaign: str) -> bool:
-        return self.campaigns is None or campaign in self.campaigns
+    @property
+    def nightly(self) -> bool:
+        return self.configured or self.filled
 
-    def selects(self) -> sa.ColumnElement[bool]:
-        return sa.true() if self.campaigns is None else Revision.campaign.in_(self.campaigns)
+    @property
+    def state(self) -> str:
+        if self.nightly:
+            return "configured" if self.configured else "filled"
+        return "filling" if self.approved else "waiting for approval"
+
+
+def read(db: sa.Connection, *which: sa.ColumnExpressionArgument[bool]) -> list[Rule]:
+    return [
+        Rule(
+            row.source,
+            tuple(row.sites),
+            Selection(
+                frozenset(row.campaigns) if row.campaigns else None,
+                None if row.first_shot is None else (row.first_shot, row.last_shot),
+                tuple(row.diagnostics) if row.diagnostics else None,
+            ),
+            *(row.priority, row.id, row.configured, row.approved, row.filled),
+        )
+        for row in db.execute(sa.select(models.Rule).where(*which).order_by(models.Rule.id))
+    ]
+
+
+def get(db: sa.Connection, rule_id: int) -> Rule | None:
+    return next(iter(read(db, models.Rule.id == rule_id)), None)
 
 
 def of_source(db: sa.Connection, source: str) -> list[Rule]:
-    table = models.Rule
-    query = sa.select(table.id, table.sites, table.campaigns).where(table.source == source)
-    return [Rule(*row) for row in db.execute(query.order_by(table.id))]
+    return read(db, models.Rule.source == source)
+
+
+def in_force(db: sa.Connection, source: str) -> list[Rule]:
+    return [rule for rule in of_source(db, source) if rule.approved]
+
+
+def insert(db: sa.Connection, rule: Rule) -> int:
+    first, last = rule.selection.shots or (None, None)
+    new = sa.insert(models.Rule).values(
+        source=rule.source,
+        sites=list(rule.sites),
+        campaigns=rule.selection.sorted_campaigns,
+        first_shot=first,
+        last_shot=last,
+        diagnostics=rule.selection.diagnostics and list(rule.selection.diagnostics),
+        priority=rule.priority,
+        configured=rule.configured,
+        approved=rule.approved,
+    )
+    return db.execute(new.returning(models.Rule.id)).scalar_one()
+
+
+def update(db: sa.Connection, rule_id: int, **values: Any) -> None:
+    db.execute(sa.update(models.Rule).where(models.Rule.id == rule_id).values(values))
+
+
+def delete(db: sa.Connection, rule_id: int) -> None:
+    db.execute(sa.delete(models.Rule).where(models.Rule.id == rule_id))
 
 
 def sites_of(rules: Sequence[Rule], campaign: str) -> list[str]:
-    return sorted({site for rule in rules if rule.touches(campaign) for site in rule.sites})
+    return sorted({s for rule in rules if rule.selection.touches(campaign) for s in rule.sites})
 
 
 def campaigns_of(rules: Sequence[Rule]) -> frozenset[str] | None:
     """None if any campaign may be wanted."""
-    if any(rule.campaigns is None for rule in rules):
+    if any(rule.selection.campaigns is None for rule in rules):
         return None
-    return frozenset(campaign for rule in rules for campaign in rule.campaigns or ())
+    return frozenset(name for rule in rules for name in rule.selection.campaigns or ())
+
+
+def selected(selection: Selection) -> sa.ColumnElement[bool]:
+    """Whether a `revision` row is in the selection, and still in the source."""
+    tests = [sa.and_(Revision.current, Revision.gone_at.is_(None))]
+    if selection.campaigns:
+        tests.append(Revision.campaign.in_(selection.campaigns))
+    if selection.shots:
+        tests += [Revision.shot.is_not(None), Revision.shot.between(*selection.shots)]
+    if selection.diagnostics:
+        matches = Revision.diagnostic.regexp_match(selection.diagnostics_regex)
+        tests += [Revision.diagnostic.is_not(None), matches]
+    return sa.and_(*tests)
 
 
 def wanted(rules: Sequence[Rule], site: str) -> sa.ColumnElement[bool]:
     """Whether a `revision` row belongs at the site."""
-    selected = sa.or_(sa.false(), *(rule.selects() for rule in rules if site in rule.sites))
-    return sa.and_(Revision.current, Revision.gone_at.is_(None), selected)
+    return sa.or_(sa.false(), *(selected(rule.selection) for rule in rules if site in rule.sites))

@@ -4,16 +4,18 @@ from collections import defaultdict
 from collections.abc import Collection
 
 import sqlalchemy as sa
+from sqlalchemy.orm import aliased
 
-from shotrelay.catalog.models import Replica, Volume
+from shotrelay.catalog.models import Replica, State, Volume
 from shotrelay.catalog.replicas import awaited_downstream
 
 
 def unneeded(
-    db: sa.Connection, sites: Collection[str], *, leftovers: bool
+    db: sa.Connection, sites: Collection[str], volume_id: int | None, *, leftovers: bool
 ) -> dict[str, dict[int, str]]:
     """For each site, the replicas that nobody waits for, with their volumes' names.
 
+    With a `volume_id`, other volumes are left to their own deliveries, if these went well.
     `leftovers` adds those that an earlier release couldn't reach.
     """
     query = (
@@ -22,11 +24,28 @@ def unneeded(
         .where(Replica.in_spool if leftovers else Replica.reserved_bytes > 0)
         .where(Replica.site.in_(list(sites)), Replica.finished_at.is_not(None))
         .where(~awaited_downstream())
+        # The holder of a cancelled one may not know yet, and could make its directory again.
+        .where(sa.or_(Replica.state != State.CANCELLED, Replica.lease_until <= sa.func.now()))
     )
+    if volume_id:
+        other = aliased(Replica)
+        cut_short = sa.exists().where(
+            other.volume_id == Replica.volume_id, other.state.in_([State.FAILED, State.CANCELLED])
+        )
+        query = query.where(sa.or_(Replica.volume_id == volume_id, cut_short))
     found: dict[str, dict[int, str]] = defaultdict(dict)
     for site, replica_id, volume in db.execute(query):
         found[site][replica_id] = volume
     return found
+
+
+def is_awaited(db: sa.Connection, replica_id: int) -> bool:
+    """Then the deliveries downstream will release it."""
+    return bool(
+        db.scalar(
+            sa.select(awaited_downstream()).select_from(Replica).where(Replica.id == replica_id)
+        )
+    )
 
 
 def record_released(db: sa.Connection, replica_ids: Collection[int], *, removed: bool) -> None:

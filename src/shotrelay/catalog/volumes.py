@@ -1,11 +1,22 @@
-"""A volume's files, until it is sealed."""
+"""A volume's files."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
 
-from shotrelay.catalog.models import Kind, Member, Revision, Volume
+from shotrelay.catalog import coverage, holdings
+from shotrelay.catalog.database import any_of, records
+from shotrelay.catalog.models import (
+    EscapedPath,
+    Exception_,
+    Kind,
+    Member,
+    Replica,
+    Revision,
+    Volume,
+)
 
 
 class File(NamedTuple):
@@ -21,19 +32,65 @@ class File(NamedTuple):
     diagnostic: str | None
 
 
+FILE_COLUMNS = [getattr(Revision, name) for name in File._fields]
+
+
+class Stored(NamedTuple):
+    """How a store has a revision."""
+
+    blake3: bytes
+    volume: str
+    path: bytes | None
+
+
 def files(db: sa.Connection, volume_id: int) -> list[File]:
-    """Those still worth packing: a later scan may have found some revised or gone."""
+    """Those still worth packing. Some may since be revised, gone, or brought by other work."""
+    sites = db.scalars(
+        sa.select(Replica.site).where(Replica.volume_id == volume_id, holdings.ON_ITS_WAY)
+    )
+    mine = sa.select(Member.revision_id).where(Member.volume_id == volume_id)
     query = (
-        sa.select(*(getattr(Revision, name) for name in File._fields))
-        .join(Member, Member.revision_id == Revision.id)
-        .where(Member.volume_id == volume_id, Revision.current, Revision.gone_at.is_(None))
+        sa.select(*FILE_COLUMNS)
+        .where(Revision.id.in_(mine), Revision.current, Revision.gone_at.is_(None))
+        .where(sa.or_(sa.false(), *(~holdings.verified_at(site) for site in sites)))
         .order_by(Revision.shot, Revision.key)
     )
-    return [File(*row) for row in db.execute(query)]
+    return records(db, File, query)
+
+
+def stored(db: sa.Connection, site: str, revisions: Collection[int]) -> dict[int, Stored]:
+    query = (
+        holdings.copies(Member.revision_id, Member.blake3, Volume.name, EscapedPath.path)
+        .join(Revision, Revision.id == Member.revision_id)
+        .outerjoin(EscapedPath, holdings.ESCAPED)
+        .where(Member.revision_id == any_of(revisions), Replica.site == site, holdings.VERIFIED)
+        .order_by(Volume.id)
+    )
+    return {row[0]: Stored(*row[1:]) for row in db.execute(query)}
+
+
+def record_damage(
+    db: sa.Connection, source: str, campaign: str, site: str, damaged: Mapping[int, str]
+) -> None:
+    """The site's store no longer has these revisions as they were verified."""
+    query = holdings.copies(Replica.id, Member.revision_id).where(
+        Member.revision_id == any_of(damaged), Replica.site == site, holdings.VERIFIED
+    )
+    for replica, revision in db.execute(query).all():
+        found = {"replica_id": replica, "revision_id": revision, "reason": damaged[revision]}
+        db.execute(insert(Exception_).values(found).on_conflict_do_nothing())
+    coverage.outdate_campaigns(db, source, [campaign])
+
+
+def shots(db: sa.Connection, replica_id: int) -> list[int]:
+    """Those of which the replica gave its site any file."""
+    query = holdings.copies(Revision.shot).join(Revision, Revision.id == Member.revision_id)
+    query = query.where(Replica.id == replica_id, Revision.shot.is_not(None))
+    return list(db.scalars(query.distinct().order_by(Revision.shot)))
 
 
 def leave_out(db: sa.Connection, volume_id: int, revisions: Collection[int]) -> None:
-    ids = sa.any_(sa.literal(list(revisions), sa.ARRAY(sa.BigInteger)))
+    ids = any_of(revisions)
     db.execute(sa.delete(Member).where(Member.volume_id == volume_id, Member.revision_id == ids))
 
 

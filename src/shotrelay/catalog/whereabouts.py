@@ -9,7 +9,16 @@ from typing import Any
 import sqlalchemy as sa
 
 from shotrelay.catalog import holdings, models, problems, rules
-from shotrelay.catalog.models import EscapedPath, Kind, Member, Replica, Revision, State, Volume
+from shotrelay.catalog.models import (
+    EscapedPath,
+    Evidence,
+    Kind,
+    Member,
+    Replica,
+    Revision,
+    State,
+    Volume,
+)
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,7 @@ class Copy:
     """Below `<store>/<source>/`."""
     volume: str
     verified_at: datetime
+    evidence: Evidence | None
 
 
 @dataclass
@@ -43,7 +53,7 @@ def find(
         Revision.current,
         Revision.key == key if key is not None else Revision.shot == shot,
     )
-    standing = rules.of_source(db, source)
+    standing = rules.in_force(db, source)
     rows = db.execute(
         sa.select(Revision.id, Revision.key, Revision.size, Revision.campaign, Revision.shot)
         .add_columns(Revision.gone_at.is_not(None), *(rules.wanted(standing, s) for s in sites))
@@ -54,26 +64,21 @@ def find(
     for revision, its_key, size, campaign, its_shot, gone, *wants in rows:
         wanted_at = list(compress(sites, wants))
         files[revision] = Whereabouts(its_key, size, campaign, its_shot, gone, wanted_at)
-    for row in db.execute(_copies(source).where(*chosen)):
+    for row in db.execute(_copies().where(*chosen)):
         if file := files.get(row.revision_id):
             _note(file, row)
     _explain(db, source, sites, list(files.values()))
     return list(files.values())
 
 
-def _copies(source: str) -> sa.Select[*tuple[Any, ...]]:
-    escaped = sa.and_(
-        EscapedPath.source == source,
-        EscapedPath.key == Revision.key,
-        EscapedPath.site == Replica.site,
-    )
+def _copies() -> sa.Select[*tuple[Any, ...]]:
     return (
         holdings.copies(
-            *(Member.revision_id, Member.blake3, Volume.name, EscapedPath.path),
+            *(Member.revision_id, Member.blake3, Member.evidence, Volume.name, EscapedPath.path),
             *(Replica.site, Replica.state, Replica.reason, Replica.finished_at),
         )
         .join(Revision, Revision.id == Member.revision_id)
-        .outerjoin(EscapedPath, escaped)
+        .outerjoin(EscapedPath, holdings.ESCAPED)
         .where(Replica.publishes)
         .order_by(Replica.id)
     )
@@ -83,7 +88,9 @@ def _note(file: Whereabouts, row: sa.Row[*tuple[Any, ...]]) -> None:
     if row.blake3 and (row.state == State.VERIFIED or not file.copies):
         file.blake3 = row.blake3.hex()
     if row.state == State.VERIFIED:
-        file.copies[row.site] = Copy(row.site, row.path or file.key, row.name, row.finished_at)
+        file.copies[row.site] = Copy(
+            row.site, row.path or file.key, row.name, row.finished_at, row.evidence
+        )
     elif row.finished_at:
         file.absent[row.site] = f"volume {row.name} {row.state}: {row.reason}"
     else:

@@ -2,11 +2,15 @@
 
 import functools
 import threading
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from shotrelay.catalog import admission, replicas
+import sqlalchemy as sa
+
+from shotrelay.catalog import admission, outcomes, plans, replicas
 from shotrelay.catalog.models import Step
+from shotrelay.catalog.outcomes import Outcome
 from shotrelay.config import Config
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
 from shotrelay.logins import NoConnections
@@ -16,17 +20,27 @@ from shotrelay.steps.release import release
 
 _POLL_SECONDS = 0.5
 _MOST_THREADS = 128
-_ABANDONED_SECONDS = 30
+_ABANDONED_SECONDS = 15
+_REVIEW_SECONDS = 5
 
 
-def deliver(ctx: Context, sources: Collection[str], plan_ids: Collection[int]) -> None:
+def deliver(ctx: Context, plan_ids: Collection[int]) -> list[Outcome]:
+    """Returns what this run made of each plan."""
+    with ctx.catalog.transaction() as db:
+        mine = sa.or_(sa.false(), *(plans.get(db, plan_id).volumes() for plan_id in plan_ids))
     running: dict[int, Future[None]] = {}
     changed = threading.Event()
+    reviewed = time.monotonic()
     with ThreadPoolExecutor(_MOST_THREADS) as pool:
         try:
-            while running or not ctx.retrying(lambda: all(is_finished(ctx, p) for p in plan_ids)):
+            while True:
+                if not running or time.monotonic() - reviewed > _REVIEW_SECONDS:
+                    reviewed = time.monotonic()
+                    done = [ctx.retrying(functools.partial(is_finished, ctx, p)) for p in plan_ids]
+                    if all(done) and not running:
+                        break
                 changed.clear()
-                for replica in ctx.retrying(lambda: _startable(ctx, sources, bool(running))):
+                for replica in ctx.retrying(lambda: _startable(ctx, mine, bool(running))):
                     if replica not in running:
                         running[replica] = pool.submit(_deliver_one, ctx, replica, changed)
                         running[replica].add_done_callback(lambda _: changed.set())
@@ -38,16 +52,19 @@ def deliver(ctx: Context, sources: Collection[str], plan_ids: Collection[int]) -
             # What was admitted stays so, and the next run takes it up where it stopped.
             ctx.cancel.set()
             raise
+    with ctx.catalog.snapshot() as db:
+        return [outcomes.outcome(db, plans.get(db, plan_id), ctx.holder) for plan_id in plan_ids]
 
 
-def _startable(ctx: Context, sources: Collection[str], busy: bool) -> list[int]:
+def _startable(ctx: Context, mine: admission.Scope, busy: bool) -> list[int]:
     with ctx.catalog.transaction() as db:
-        found = admission.admit(db, sources) + admission.unattended(db, sources, 0)
-        if not (found or busy):
-            # Another source's dead run may be what fills the spools.
-            others = [name for name in ctx.config.sources if not refusal(ctx.config, name)]
-            found = admission.admit(db, (), finishing=others)
-            found += admission.unattended(db, others, _ABANDONED_SECONDS)
+        found = admission.admit(db, mine) + admission.unattended(db, mine, 0)
+        if not (found or busy or admission.anyone_at_work(db, _ABANDONED_SECONDS)):
+            # A run that died may be what fills the spools.
+            config = ctx.config
+            possible = (name for name in config.sources if not refusal(config, name, config.sites))
+            others = admission.of_sources(list(possible))
+            found = admission.admit(db, sa.false(), others) + admission.unattended(db, others, 0)
     return [replica.id for replica in found]
 
 
@@ -67,14 +84,24 @@ def _deliver_one(ctx: Context, replica_id: int, changed: threading.Event) -> Non
     ctx.retrying(lambda: release(ctx, replica_id))
 
 
-def refusal(config: Config, source: str) -> UsageError | None:
-    """Why the command line can't deliver the source, if so."""
+def refusal(config: Config, source: str, destinations: Iterable[str]) -> UsageError | None:
+    """Why the command line can't deliver the source there, if so."""
+    sites = [
+        config.sites[site]
+        for site in config.route(source, [config.source(source).origin, *destinations])
+    ]
     try:
-        if conn_id := config.sources[source].aws_conn_id:
+        for conn_id in filter(
+            None, (config.sources[source].aws_conn_id, *(s.store_conn_id for s in sites))
+        ):
             NoConnections().aws(conn_id)
-        for site in config.route(source):
-            if conn_id := config.sites[site].ssh_conn_id:
-                NoConnections().ssh(conn_id)
+        for conn_id in filter(None, (site.ssh_conn_id for site in sites)):
+            NoConnections().ssh(conn_id)
     except UsageError as error:
         return error
     return None
+
+
+def check_runnable(config: Config, source: str, destinations: Iterable[str]) -> None:
+    if error := refusal(config, source, destinations):
+        raise error

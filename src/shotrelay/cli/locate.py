@@ -6,24 +6,27 @@ from shotrelay.catalog.whereabouts import Copy, Whereabouts
 from shotrelay.cli import output
 from shotrelay.config import Config
 from shotrelay.steps.context import open_catalog
+from shotrelay.stores import location
 
 
 def locate(config: Config, source: str, shot: int | None, key: str | None, as_json: bool) -> bool:
     url = config.source(source).url
     wanted = None if key is None else text.encode(key.removeprefix(f"{url}/"))
-    stores = {name: site.store for name, site in config.sites.items() if site.store}
+    stores = [name for name, site in config.sites.items() if site.store]
     with open_catalog(config) as catalog:
         with catalog.transaction() as db:
             registry.register(db, config)
         with catalog.snapshot() as db:
-            files = whereabouts.find(db, source, list(stores), shot=shot, key=wanted)
+            files = whereabouts.find(db, source, stores, shot=shot, key=wanted)
 
-    def path(copy: Copy) -> str:
-        return f"{stores.get(copy.site, '<store>')}/{source}/{text.decode(copy.path)}"
+    def path(file: Whereabouts, copy: Copy) -> str:
+        if copy.site not in stores:
+            return "(the site is no longer configured)"
+        return location(config.sites[copy.site], source, file.campaign, copy.volume, copy.path)
 
     if as_json:
         output.show_json(
-            {"files": [_json(f, {s: path(c) for s, c in f.copies.items()}) for f in files]}
+            {"files": [_json(f, {s: path(f, c) for s, c in f.copies.items()}) for f in files]}
         )
     for file in () if as_json else files:
         gone = ", gone from the source" if file.gone else ""
@@ -32,7 +35,8 @@ def locate(config: Config, source: str, shot: int | None, key: str | None, as_js
             output.show(f"  BLAKE3 {file.blake3}")
         for site, copy in file.copies.items():
             since = f"{copy.verified_at.astimezone():%Y-%m-%d %H:%M}"
-            output.show(f"  {site}: verified {since}, {path(copy)}")
+            how = f" (adopted by its {copy.evidence})" if copy.evidence else ""
+            output.show(f"  {site}: verified {since}{how}, {path(file, copy)}")
         for site, why in file.absent.items():
             output.show(f"  {site}: not there: {why}")
     if not files:
@@ -51,6 +55,7 @@ def _json(file: Whereabouts, paths: dict[str, str]) -> dict[str, object]:
         "blake3": file.blake3,
         "sites": sorted(file.copies),
         "paths": paths,
+        "evidence": {site: copy.evidence for site, copy in file.copies.items() if copy.evidence},
         "absent": file.absent,
         "campaign": file.campaign or None,
         "shot": file.shot,

@@ -19,6 +19,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+rules_app = typer.Typer()
+app.add_typer(rules_app, name="rules")
+
+Yes = Annotated[bool, typer.Option("--yes", help="Approve a plan above confirm_above.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
+Campaigns = Annotated[str | None, typer.Option(help="Like 7,19-21. Left out: all.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
 AnySource = Annotated[str | None, typer.Argument(help="Left out: every source.")]
 Source = Annotated[str, typer.Argument(help="The source's name in the configuration.")]
@@ -88,11 +94,95 @@ def demo(
 
 
 @app.command()
-def sync(cli: typer.Context, source: AnySource = None, json: Json = False) -> None:
+def sync(
+    cli: typer.Context, source: AnySource = None, yes: Yes = False, json: Json = False
+) -> None:
     """Scan and deliver now, in the foreground."""
-    from shotrelay.cli.sync import sync
+    from shotrelay.cli import session
 
-    _exit(sync(config.load(cli.obj), source, json))
+    settings = config.load(cli.obj)
+    sources = session.chosen_sources(settings, source)
+    routes = (settings.route(name, settings.sources[name].replicate_to) for name in sources)
+    with session.foreground(settings, {site for route in routes for site in route}) as ctx:
+        from shotrelay.cli.sync import sync
+
+        ok = sync(ctx, sources, yes=yes, as_json=json)
+    _exit(ok)
+
+
+@app.command()
+def backfill(
+    cli: typer.Context,
+    source: Source,
+    to: Annotated[list[str], typer.Option(help="A site. Repeat it, or write rec,nii.")],
+    campaigns: Campaigns = None,
+    shots: Annotated[str | None, typer.Option(help="Like 90000-90999.")] = None,
+    diagnostics: Annotated[str | None, typer.Option(help="Globs, like 'Bolometer,FIR*'.")] = None,
+    priority: Annotated[int, typer.Option(help="0 to 99. Higher goes first.")] = 50,
+    dry_run: DryRun = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Leave the work to Airflow.")] = False,
+    yes: Yes = False,
+    json: Json = False,
+) -> None:
+    """Add a standing rule for part of a source, and deliver what it asks for."""
+    from shotrelay.cli import backfill
+    from shotrelay.steps.backfill import wish
+
+    settings = config.load(cli.obj)
+    rule = wish(settings, source, to, campaigns, shots, diagnostics, priority)
+    if dry_run:
+        _exit(backfill.dry_run(settings, rule, as_json=json))
+    _exit((backfill.detach if detach else backfill.backfill)(settings, rule, yes=yes, as_json=json))
+
+
+@app.command()
+def adopt(
+    cli: typer.Context,
+    source: Source,
+    site: Annotated[str, typer.Option(help="The site whose store has the copies.")],
+    campaigns: Campaigns = None,
+    dry_run: DryRun = False,
+    json: Json = False,
+) -> None:
+    """Hash the copies that a store already has, so that they needn't be fetched."""
+    from shotrelay.cli.adopt import adopt
+
+    _exit(adopt(config.load(cli.obj), source, site, campaigns, dry_run, json))
+
+
+@rules_app.callback(invoke_without_command=True)
+def rules(cli: typer.Context, json: Json = False) -> None:
+    """List the standing rules, or drop one."""
+    from shotrelay.cli.rules import show
+
+    if cli.invoked_subcommand is None:
+        show(config.load(cli.obj), json)
+
+
+@rules_app.command()
+def drop(
+    cli: typer.Context, rule: Annotated[int, typer.Argument(min=0, max=2**62)], json: Json = False
+) -> None:
+    """Drop a backfill's rule. Its work is cancelled, and what has arrived stays."""
+    from shotrelay.cli.rules import drop
+
+    drop(config.load(cli.obj), rule, json)
+
+
+@app.command()
+def pause(cli: typer.Context, site: str, json: Json = False) -> None:
+    """Stop all work at a site and through it."""
+    from shotrelay.cli.rules import set_paused
+
+    set_paused(config.load(cli.obj), site, True, json)
+
+
+@app.command()
+def resume(cli: typer.Context, site: str, json: Json = False) -> None:
+    """Let a paused site work again."""
+    from shotrelay.cli.rules import set_paused
+
+    set_paused(config.load(cli.obj), site, False, json)
 
 
 @app.command()

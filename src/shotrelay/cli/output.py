@@ -23,6 +23,7 @@ out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 _SILENT_BAR_SECONDS = 5
+_live: list[rich.progress.Progress] = []
 
 
 def say(line: str, style: str | None = None) -> None:
@@ -94,5 +95,19 @@ def progress_bars() -> Iterator[Callable[["Progress"], None]]:
                     bars.remove_task(bar)
                     del shown[label]
 
-    with bars:
-        yield update
+    _live.append(bars)
+    try:
+        with bars:
+            yield update
+    finally:
+        _live.remove(bars)
+
+
+@contextmanager
+def bars_hidden() -> Iterator[None]:
+    """They would draw over a question."""
+    for bars in _live:
+        bars.stop()
+    yield
+    for bars in _live:
+        bars.start()

@@ -1,14 +1,14 @@
 """`shotrelay probe`."""
 
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
+from datetime import UTC, datetime
 
 from shotrelay import text
 from shotrelay.cancel import Cancel
 from shotrelay.cli import output
 from shotrelay.config import Config, Link
-from shotrelay.config.units import parse_rate, parse_size
+from shotrelay.config.units import parse_rate, parse_size, parsed
 from shotrelay.engines.native import idle_engines_stopped
 from shotrelay.errors import UsageError
 from shotrelay.logins import NoConnections
@@ -33,9 +33,11 @@ def probe(
     if link is None:
         links = ", ".join(link.name for link in config.links) or "none"
         raise UsageError(f"there is no link {sender}>{receiver}; the links are: {links}")
-    if rate:
-        link = _at_rate(link, _flag("--rate", parse_rate, rate))
-    volume_size = _flag("--size", parse_size, size)
+    if chosen := parsed("--rate", parse_rate, rate):
+        link = _at_rate(link, chosen)
+    else:
+        link = link.model_copy(update={"rate": link.rate_at(datetime.now(UTC))})
+    volume_size = parsed("--size", parse_size, size) or 0
     with (
         output.progress_bars() as bars,
         closing(Sites(config, NoConnections())) as sites,
@@ -48,13 +50,6 @@ def probe(
         output.show_json(asdict(measured))
     else:
         _show(link, measured)
-
-
-def _flag(name: str, parse: Callable[[object], int], value: str) -> int:
-    try:
-        return parse(value)
-    except ValueError as error:
-        raise UsageError(f"{name}: {error}") from None
 
 
 def _at_rate(link: Link, rate: int) -> Link:

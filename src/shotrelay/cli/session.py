@@ -3,22 +3,32 @@
 import os
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from shotrelay.cli import output
 from shotrelay.config import Config
 from shotrelay.engines.native import idle_engines_stopped
-from shotrelay.steps.context import Context, open_context
+from shotrelay.logins import NoConnections
+from shotrelay.sites import Sites
+
+if TYPE_CHECKING:
+    from shotrelay.steps.context import Context
 
 
 @contextmanager
-def foreground(config: Config) -> Iterator[Context]:
+def foreground(config: Config, soon_needed: Iterable[str] = ()) -> Iterator["Context"]:
+    """The logins at the sites `soon_needed` overlap with loading and starting the catalog."""
+    sites = Sites(config, NoConnections())
+    sites.open_meanwhile(soon_needed)
+    from shotrelay.steps.context import open_context
+
     holder = f"{socket.gethostname()}/{os.getpid()}/{secrets.token_hex(2)}"
     with (
         output.progress_bars() as bars,
-        open_context(config, holder, progress=bars) as ctx,
-        idle_engines_stopped(ctx.sites),
+        open_context(config, holder, progress=bars, sites=sites) as ctx,
+        idle_engines_stopped(sites),
     ):
         yield ctx
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shotrelay import text
-from shotrelay.catalog import coverage, problems, registry
+from shotrelay.catalog import coverage, pauses, problems, registry, rules
 from shotrelay.catalog.coverage import Totals
 from shotrelay.catalog.problems import Problem
 from shotrelay.cli import output, session
@@ -23,12 +23,15 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
         with catalog.snapshot() as db:
             totals = coverage.read(db, sources)
             found = problems.of_sources(db, sources)
+            wanted = [name for name in sources if rules.in_force(db, name)]
+            paused = sorted(pauses.paused(db))
             scans = registry.last_scans(db, sources)
     if as_json:
         output.show_json(
             {
                 "coverage": [_coverage_json(row) for row in totals],
                 "problems": [problem_json(problem) for problem in found],
+                "paused": paused,
                 "sources": [
                     {"source": name, "scanned_at": time and time.isoformat()}
                     for name, time in scans.items()
@@ -42,8 +45,11 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
                 f"last scanned {time.astimezone():%Y-%m-%d %H:%M %Z}" if time else "never scanned"
             )
             output.show(f"{name}: {when}")
+        if paused:
+            output.show(f"Paused: {', '.join(paused)}", style="yellow")
         show_problems(found)
-    return all(row.complete for row in totals) and not any(p.blocking for p in found)
+    scanned = all(scans[name] for name in wanted)
+    return scanned and all(row.complete for row in totals) and not any(p.blocking for p in found)
 
 
 def _coverage_json(row: Totals) -> dict[str, object]:

@@ -1,49 +1,68 @@
 """`shotrelay sync`."""
 
-import contextlib
 import functools
-import threading
+import sys
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 
-from shotrelay.catalog import outcomes, plans
+from rich.prompt import Confirm
+from rich.text import Text
+
+from shotrelay.catalog import backfills, models, plans, registry, rules
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.outcomes import Outcome
 from shotrelay.catalog.problems import Problem
-from shotrelay.cli import foreground, output, session
+from shotrelay.catalog.rules import Rule
+from shotrelay.cli import foreground, output
 from shotrelay.cli.status import problem_json, show_problems
 from shotrelay.config import Config
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.steps.context import Context
-from shotrelay.steps.plan import plan
+from shotrelay.steps.plan import approve, plan, reject
 from shotrelay.steps.scan import scan
 
 
-def sync(config: Config, source: str | None, as_json: bool) -> bool:
-    sources = session.chosen_sources(config, source)
-    for name in sources:
-        if error := foreground.refusal(config, name):
-            raise error
-    with session.foreground(config) as ctx:
-        planned: dict[str, int] = {}
-        results = []
+def sync(ctx: Context, sources: Sequence[str], *, yes: bool, as_json: bool) -> bool:
+    """It also finishes the approved backfills that no other run is seeing to."""
+    config = ctx.config
+    with ExitStack() as attendance:
+        with ctx.catalog.transaction() as db:
+            registry.register(db, config)
+            wanted = {
+                name: {s for r in rules.in_force(db, name) for s in r.sites} for name in sources
+            }
+        for name in sources:
+            foreground.check_runnable(config, name, wanted[name])
+        plan_ids, results = [], []
         for name in sources:
             if failure := _scan(ctx, name):
                 results.append(failure)
-            else:
-                planned[name] = ctx.retrying(functools.partial(plan, ctx, name))
-        foreground.deliver(ctx, planned, planned.values())
-        with ctx.catalog.snapshot() as db:
-            results += [
-                outcomes.outcome(db, plans.get(db, p), ctx.holder) for p in planned.values()
-            ]
+                continue
+            plan_ids.append(make_plan(ctx, name, None, yes=yes))
+            with ctx.catalog.transaction() as db:
+                left = backfills.unattended(db, name, models.Rule.approved)
+            for rule in left:
+                attendance.enter_context(backfills.attending(ctx.catalog, rule.id))
+                plan_ids.append(make_plan(ctx, name, rule, yes=yes))
+        results += foreground.deliver(ctx, plan_ids)
     return report(config, results, as_json)
+
+
+def make_plan(ctx: Context, source: str, rule: Rule | None, *, yes: bool) -> int:
+    """On a terminal, a plan above `confirm_above` is put to the person."""
+    plan_id = ctx.retrying(functools.partial(plan, ctx, source, rule, approved=yes))
+    with ctx.catalog.transaction() as db:
+        question = plans.get(db, plan_id).awaits
+    if question and sys.stdin.isatty() and output.err.is_terminal:
+        with output.bars_hidden():
+            agreed = Confirm.ask(Text(f"{question}. Go on?"), console=output.err, default=False)
+        ctx.retrying(functools.partial(approve if agreed else reject, ctx, plan_id))
+    return plan_id
 
 
 def _scan(ctx: Context, source: str) -> Outcome | None:
     """A source that can't be listed doesn't stop the others."""
-    if ctx.config.sources[source].replicate_to:
-        _connect_meanwhile(ctx, source)
     try:
         ctx.retrying(lambda: scan(ctx, source), tries=3)
     except UsageError:
@@ -53,20 +72,8 @@ def _scan(ctx: Context, source: str) -> Outcome | None:
     return None
 
 
-def _connect_meanwhile(ctx: Context, source: str) -> None:
-    """A login at a distant site takes seconds, which the scan can hide."""
-
-    def connect(site: str) -> None:
-        # The plan reports any fault.
-        with contextlib.suppress(ShotrelayError):
-            ctx.sites.open(site)
-
-    for site in ctx.config.route(source):
-        threading.Thread(target=connect, args=(site,), daemon=True).start()
-
-
-def report(config: Config, results: Sequence[Outcome], as_json: bool) -> bool:
-    found = [problem for result in results for problem in result.problems]
+def report(config: Config, results: Sequence[Outcome], as_json: bool, **more: object) -> bool:
+    found = list(dict.fromkeys(problem for result in results for problem in result.problems))
     if as_json:
         sent = Counter({(link.sender, link.receiver): 0 for link in config.links})
         for result in results:
@@ -79,6 +86,7 @@ def report(config: Config, results: Sequence[Outcome], as_json: bool) -> bool:
                 "links": [{"from": a, "to": b, "sent_bytes": n} for (a, b), n in sent.items()],
                 "problems": [problem_json(problem) for problem in found],
             }
+            | more
         )
     else:
         for result in results:

@@ -85,6 +85,8 @@ def _link(key: str, link: Link, config: Config) -> None:
         raise Fault(key, f"{link.name} is there twice; for several routes, give one link paths")
     if not link.rate:
         raise Fault(f"{key}.rate", 'this key is required; add it, like rate = "8Gbps"')
+    if link.timetable and not link.timezone:
+        raise Fault(f"{key}.timezone", 'a timetable needs one: add it, like "Asia/Tokyo"')
     if link.engine == "native":
         _absent(
             key, link, ("command", "run_at", "identity_file"), "the native engine has no use for it"
@@ -103,7 +105,14 @@ def _link(key: str, link: Link, config: Config) -> None:
 
 def _source(key: str, source: Source, config: Config) -> None:
     if not source.in_s3:
-        s3_keys = ("region", "endpoint_url", "anonymous", "aws_conn_id", "check_etag")
+        s3_keys = (
+            "region",
+            "endpoint_url",
+            "anonymous",
+            "aws_conn_id",
+            "check_etag",
+            "egress_price",
+        )
         _absent(key, source, s3_keys, "it needs an s3:// url")
     else:
         _bucket(f"{key}.url", source.url)

@@ -9,7 +9,7 @@ from pydantic import SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
 from shotrelay.config import checks
-from shotrelay.config.model import S3_SCHEME, Config, Link, LinkPath, Site, Source, Table
+from shotrelay.config.model import S3_SCHEME, Config, Link, LinkPath, Period, Site, Source, Table
 from shotrelay.errors import UsageError
 from shotrelay.text import suggestion
 
@@ -60,7 +60,10 @@ def _explain(fault: ErrorDetails) -> str:
     match fault["type"]:
         case "extra_forbidden":
             tables: dict[str | int, type[Table]] = {"sources": Source, "sites": Site, "links": Link}
-            by_depth: dict[int, type[Table]] = {1: Config, 5: LinkPath}
+            by_depth: dict[int, type[Table]] = {
+                1: Config,
+                5: LinkPath if "paths" in location else Period,
+            }
             table = by_depth.get(len(location)) or tables[location[0]]
             known = [field.alias or name for name, field in table.model_fields.items()]
             return f"{key}: unknown key; {suggestion(str(location[-1]), known)}"

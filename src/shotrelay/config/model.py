@@ -1,6 +1,8 @@
 """The configuration's tables and keys. docs/configuration.md describes each."""
 
 import re
+from collections.abc import Callable, Iterable
+from datetime import datetime, time, timedelta
 from pathlib import Path
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -9,7 +11,15 @@ from croniter import croniter
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
 from shotrelay import routes
-from shotrelay.config.units import parse_campaigns, parse_mode, parse_rate, parse_size
+from shotrelay.config.timetable import EVERY_DAY, parse_days, parse_time
+from shotrelay.config.units import (
+    Price,
+    parse_campaigns,
+    parse_mode,
+    parse_price,
+    parse_rate,
+    parse_size,
+)
 from shotrelay.errors import UsageError
 from shotrelay.layouts import LAYOUTS
 from shotrelay.text import suggestion
@@ -89,6 +99,7 @@ Name = Annotated[str, AfterValidator(_name)]
 Host = Annotated[str, AfterValidator(_host)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Rate = Annotated[int, BeforeValidator(parse_rate)]
+Zone = Annotated[str, AfterValidator(_timezone)]
 Text = Annotated[str, Field(min_length=1)]
 Endpoint = Annotated[str, AfterValidator(_endpoint)]
 
@@ -104,8 +115,11 @@ class Source(Table):
     replicate_to: Annotated[list[Name], BeforeValidator(_names)] = []
     campaigns: Annotated[frozenset[str], BeforeValidator(parse_campaigns)] | None = None
     schedule: Annotated[str, AfterValidator(_schedule)] = "0 2 * * *"
-    timezone: Annotated[str, AfterValidator(_timezone)] = "UTC"
+    timezone: Zone = "UTC"
     volume_size: Size = 64 * 2**30
+    confirm_above: Size | None = None
+    read_rate: Rate | None = None
+    egress_price: Annotated[Price, BeforeValidator(parse_price)] | None = None
     region: Text | None = None
     endpoint_url: Endpoint | None = None
     anonymous: bool = False
@@ -115,6 +129,10 @@ class Source(Table):
     @property
     def in_s3(self) -> bool:
         return self.url.startswith(S3_SCHEME)
+
+    def md5_in(self, etag: str) -> str | None:
+        """The MD5 that an ETag may be. That of an upload in parts is none."""
+        return etag.lower() if self.check_etag and re.fullmatch("[0-9a-fA-F]{32}", etag) else None
 
 
 class Site(Table):
@@ -154,6 +172,23 @@ class LinkPath(Table):
     rate: Rate
 
 
+class Period(Table):
+    """One that runs past midnight belongs to the day on which it starts."""
+
+    days: Annotated[frozenset[int], BeforeValidator(parse_days)] = EVERY_DAY
+    start: Annotated[time, BeforeValidator(parse_time)] = Field(default=time(), alias="from")
+    end: Annotated[time, BeforeValidator(parse_time)] = Field(default=time(), alias="to")
+    rate: Rate
+
+    def covers(self, local: datetime) -> bool:
+        today, now = local.weekday(), local.time()
+        if self.start < self.end:
+            return today in self.days and self.start <= now < self.end
+        if now >= self.start:
+            return today in self.days
+        return now < self.end and (today - 1) % 7 in self.days
+
+
 class Link(Table):
     sender: Name = Field(alias="from")
     receiver: Name = Field(alias="to")
@@ -165,10 +200,31 @@ class Link(Table):
     command: list[str] = []
     run_at: Literal["from", "to"] | None = None
     identity_file: Text | None = None
+    timetable: list[Period] = []
+    timezone: Zone | None = None
 
     @property
     def name(self) -> str:
         return f"{self.sender}>{self.receiver}"
+
+    @property
+    def rates(self) -> set[int]:
+        return {self.rate, *(period.rate for period in self.timetable)}
+
+    def rate_at(self, moment: datetime) -> int:
+        local = moment.astimezone(ZoneInfo(self.timezone or "UTC"))
+        return next((period.rate for period in self.timetable if period.covers(local)), self.rate)
+
+    def seconds_for(self, bits: float, start: datetime, achieved: Callable[[int], float]) -> float:
+        """By the timetable, where `achieved` gives what a set rate really carries."""
+        minutes = range(7 * 24 * 60 if self.timetable else 1)
+        week = [60 * achieved(self.rate_at(start + timedelta(minutes=m))) for m in minutes]
+        weeks, bits = divmod(bits, sum(week))
+        elapsed = weeks * len(week)
+        for carried in week:
+            elapsed += min(1, bits / carried)
+            bits = max(0, bits - carried)
+        return 60 * elapsed
 
 
 class Config(Table):
@@ -192,13 +248,16 @@ class Config(Table):
         pair = (sender, receiver)
         return next((link for link in self.links if (link.sender, link.receiver) == pair), None)
 
-    def reachable(self, start: str, avoid: frozenset[str] = frozenset()) -> routes.Route:
-        return routes.reachable(((link.sender, link.receiver) for link in self.links), start, avoid)
+    def reachable(self, start: str) -> routes.Route:
+        return routes.reachable(((link.sender, link.receiver) for link in self.links), start)
 
-    def route(self, source: str) -> routes.Route:
-        """The sites that the source's `replicate_to` involves."""
-        settings = self.sources[source]
-        return routes.leading_to(self.reachable(settings.origin), settings.replicate_to)
+    def route(self, source: str, destinations: Iterable[str]) -> routes.Route:
+        """The usual way from the source's origin, with every site up."""
+        return routes.leading_to(self.reachable(self.source(source).origin), destinations)
+
+    @property
+    def has_detours(self) -> bool:
+        return len({link.receiver for link in self.links}) < len(self.links)
 
     def receiver_dials(self, link: Link) -> bool:
         """Whether the receiver opens the connections (and runs the command, if there is one)."""

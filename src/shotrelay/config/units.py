@@ -2,7 +2,13 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 from decimal import Decimal
+from typing import NamedTuple, TypeVar
+
+from shotrelay.errors import UsageError
+
+T = TypeVar("T")
 
 _NUMBER = r"(\d+(?:_\d+)*(?:\.\d+)?|\.\d+)\s*"
 _SIZE = re.compile(_NUMBER + r"([kKmMgGtTpP]?)(i?)(B|b|[bB]ytes?|)")
@@ -92,3 +98,46 @@ def parse_campaigns(value: object) -> frozenset[str]:
     if not campaigns:
         raise ValueError('it names no campaign: write it like "7, 19-21", or leave it out')
     return frozenset(campaigns)
+
+
+def parse_shots(value: object) -> tuple[int, int]:
+    """`"90000-90999"`, or one shot."""
+    typed = _typed(value)
+    span = _RANGE.fullmatch(f"{typed}-{typed}" if typed.isdigit() else typed)
+    if not span or int(span[2]) >= 2**62:
+        raise ValueError(f'{value!r} is no range of shots: write it like "90000-90999"')
+    first, last = int(span[1]), int(span[2])
+    if first > last:
+        raise ValueError(f'the range {value!r} runs backwards: write "{last}-{first}"')
+    return first, last
+
+
+def parse_globs(value: object) -> tuple[str, ...]:
+    globs = sorted({glob.strip() for glob in str(value).split(",")} - {""})
+    if not globs or not all(map(str.isprintable, globs)):
+        raise ValueError(f'{value!r} names no diagnostics: write it like "Bolometer, FIR*"')
+    return tuple(globs)
+
+
+class Price(NamedTuple):
+    for_a_byte: float
+    currency: str
+
+    def of(self, size: int) -> float:
+        return round(self.for_a_byte * size, 2)
+
+
+def parse_price(value: object) -> Price:
+    """`"0.114 USD/GB"`, `"$0.114/GB"` or `"90 EUR per TB"`."""
+    pattern = rf"([^\d\s.-]*)\s*{_NUMBER}([^\d\s/]*?)\s*(?:/|\bper\b)\s*([kKMGTP]i?B)"
+    if not (match := re.fullmatch(pattern, _typed(value))):
+        raise ValueError(f'{value!r} is no price: write it with its unit, like "0.114 USD/GB"')
+    return Price(float(match[2]) / parse_size(f"1{match[4]}"), match[1] or match[3])
+
+
+def parsed(name: str, parse: Callable[[object], T], value: object) -> T | None:
+    """For a flag or a field of a form, which may be left out."""
+    try:
+        return None if value is None else parse(value)
+    except ValueError as error:
+        raise UsageError(f"{name}: {error}") from None

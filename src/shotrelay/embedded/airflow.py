@@ -30,14 +30,24 @@ _SERVICES = {
     "scheduler": ("--skip-serve-logs",),
     "triggerer": ("--skip-serve-logs",),
 }
+# Tasks are forked from the scheduler, so what it has loaded, none of them has to.
+_PRELOADED = """
+from airflow.__main__ import main
+import sqlalchemy.orm, shotrelay.operators, shotrelay.sites.remote, shotrelay.sources.s3
+sqlalchemy.orm.configure_mappers()
+main()
+"""
 _TUNING = {
     "CORE__PARALLELISM": "16",
     "SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": "0.5",
     "SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT": "60",
     "SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL": "30",
     "DAG_PROCESSOR__PARSING_PROCESSES": "1",
+    "DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "60",
     # A fault in the configuration shows as its one line.
     "CORE__DAGBAG_IMPORT_ERROR_TRACEBACKS": "False",
+    "LOGGING__UVICORN_LOGGING_LEVEL": "WARNING",
+    "LOGGING__NAMESPACE_LEVELS": "http.access=WARNING",
     "API__INSTANCE_NAME": "shotrelay",
 }
 
@@ -57,7 +67,8 @@ class Airflow:
     _token: str | None = None
 
     def start(self, name: str) -> None:
-        argv = [sys.executable, "-m", "airflow", name, *_SERVICES[name]]
+        program = ("-c", _PRELOADED) if name == "scheduler" else ("-m", "airflow")
+        argv = [sys.executable, *program, name, *_SERVICES[name]]
         self.services[name] = Service(
             f"Airflow's {name}", argv, self.home / f"{name}.log", self.env
         )
@@ -129,7 +140,11 @@ def run(config_path: Path, port: int | None = None) -> Iterator[Airflow]:
         stack.callback(lambda: stop_all(list(airflow.services.values())))
         for name in _SERVICES:
             airflow.start(name)
-        dag_ids = {f"{source}_{kind}" for source in config.sources for kind in ("sync", "deliver")}
+        dag_ids = {
+            f"{source}_{kind}"
+            for source in config.sources
+            for kind in ("sync", "backfill", "deliver")
+        }
         airflow.services["dag-processor"].wait_until(lambda: airflow.knows(dag_ids), 300)
         yield airflow
 

@@ -1,4 +1,4 @@
-"""The demo's world: a local S3 server, two sites on this machine, and Airflow."""
+"""The demo's world: a local S3 server, three sites on this machine, and Airflow."""
 
 import os
 import shutil
@@ -23,8 +23,8 @@ region = "us-east-1"
 anonymous = true
 layout = "lhd"
 origin = "tokyo"
-replicate_to = ["rec"]
-volume_size = "10MiB"
+replicate_to = ["rec", "nii"]
+volume_size = "12MiB"
 
 [sites.tokyo]
 spool = "tokyo/spool"
@@ -33,9 +33,18 @@ spool = "tokyo/spool"
 spool = "rec/spool"
 store = "rec/store"
 
+[sites.nii]
+spool = "nii/spool"
+store = "nii/store"
+
 [[links]]
 from = "tokyo"
 to = "rec"
+rate = "100Mbps"
+
+[[links]]
+from = "rec"
+to = "nii"
 rate = "100Mbps"
 """
 

@@ -2,6 +2,8 @@
 
 import threading
 from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 
 from shotrelay.config import Config
 from shotrelay.errors import ShotrelayError
@@ -42,8 +44,19 @@ class Sites:
         login = self._connections.ssh(site.ssh_conn_id) if site.ssh_conn_id else None
         return RemoteNode(name, site, login)
 
+    def open_meanwhile(self, names: Iterable[str]) -> None:
+        """A login at a distant site takes seconds, which other work can hide."""
+
+        def connect(name: str) -> None:
+            # Whoever needs the site meets the fault again, and reports it.
+            with suppress(ShotrelayError):
+                self.open(name)
+
+        for name in names:
+            threading.Thread(target=connect, args=(name,), daemon=True).start()
+
     def opened(self) -> list[Node]:
-        return [node for node in self._nodes.values() if node.agent.alive]
+        return [node for node in list(self._nodes.values()) if node.agent.alive]
 
     def close(self) -> None:
         while self._nodes:

@@ -1,6 +1,5 @@
 """An S3 prefix, listed with boto3 from here, and what s5cmd needs at a site to reach S3."""
 
-import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -87,11 +86,6 @@ class Bucket:
 
     def whole_key(self, key: bytes) -> str:
         return self._prefix + key.decode()
-
-    def md5(self, token: str) -> str | None:
-        """The MD5 that an ETag may be. That of an upload in parts is none."""
-        usable = self._source.check_etag and re.fullmatch("[0-9a-fA-F]{32}", token)
-        return token.lower() if usable else None
 
     def heads(self, keys: Sequence[bytes], cancel: Cancel) -> list[Head | None]:
         """Each object as it is now, or None where it is gone."""

@@ -42,12 +42,24 @@ class Context:
     """The name under which leases are taken."""
     progress: Callable[[Progress], None]
     cancel: Cancel
+    smallest_volume: int = 128 * 2**20
+    """Below this, what it costs the runner to start a step outweighs the overlap."""
 
     def store(self, site: str) -> dict[str, Any]:
         """The site's store, as its agent takes it."""
         with self.catalog.transaction() as db:
             known = registry.store_id(db, site)
         return stores.describe(self.sites.open(site), known, self.connections)
+
+    def read_rate(self, source: str) -> dict[str, Any] | None:
+        """The limit that all reading of the source shares, as the agent takes it."""
+        settings = self.config.source(source)
+        spool = self.config.sites[settings.origin].spool
+        return (
+            {"spool": spool, "name": source, "bps": settings.read_rate}
+            if settings.read_rate
+            else None
+        )
 
     def retrying(self, work: Callable[[], T], tries: int = 5) -> T:
         """Try again after a passing error, at doubling intervals from one second."""
@@ -87,9 +99,10 @@ def open_context(
     connections: Connections | None = None,
     progress: Callable[[Progress], None] = lambda _: None,
     cancel: Cancel | None = None,
+    sites: Sites | None = None,
 ) -> Iterator[Context]:
     connections = connections or NoConnections()
-    with open_catalog(config) as catalog, closing(Sites(config, connections)) as sites:
+    with open_catalog(config) as catalog, closing(sites or Sites(config, connections)) as sites:
         sources = Sources(config, sites, connections)
         yield Context(
             config, catalog, sites, sources, connections, holder, progress, cancel or Cancel()

@@ -1,7 +1,11 @@
 """What Airflow and `shotrelay sync` share in seeing a plan through."""
 
-from shotrelay.catalog import outcomes, plans
+from datetime import UTC, datetime
+
+from shotrelay.catalog import backfills, outcomes, plans
 from shotrelay.catalog.models import Step
+from shotrelay.catalog.plans import Plan
+from shotrelay.catalog.problems import Problem
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.holding import ReplicaStep
 from shotrelay.steps.pack import pack
@@ -17,19 +21,44 @@ STEPS: dict[Step, ReplicaStep] = {
     Step.TRANSFER: transfer,
     Step.PUBLISH: publish,
 }
-_MOST_ROUNDS = 2
 
 
 def is_finished(ctx: Context, plan_id: int) -> bool:
-    """Whether nothing more will come of the plan. What a fresh volume may cure is planned again."""
-    release_unneeded(ctx)
+    """Whether nothing more will come of the plan. It gets another round where that may help."""
     while True:
         with ctx.catalog.snapshot() as db:
             plan = plans.get(db, plan_id)
-            if outcomes.has_work_left(db, plan):
-                return False
-            mendable = [p for p in outcomes.open_problems(db, plan) if p.mendable]
-        if not mendable or plan.rounds >= _MOST_ROUNDS:
-            return True
-        log.info("Planning again after this: %s", mendable[0])
-        plan_round(ctx, plan)
+            busy = outcomes.has_work_left(db, plan)
+            blocking = [problem for problem in outcomes.open_problems(db, plan) if problem.blocking]
+        if not (why := _reason_to_plan_again(plan, blocking, busy)):
+            break
+        log.info("Planning again: %s", why)
+        plan_round(ctx, plan.id)
+        if not (busy or plan.outdated):
+            with ctx.catalog.transaction() as db:
+                plans.update(db, plan.id, mended=True)
+    if busy:
+        # A delivery that died before its release may be what the rest waits for.
+        release_unneeded(ctx)
+    else:
+        with ctx.catalog.transaction() as db:
+            plans.update(db, plan.id, finished=True)
+            # One that waits for approval is taken up by Airflow, which asks in the UI.
+            if plan.rule_id and not plan.awaits:
+                # Single bad files are left to the nightly sync.
+                whole_sites = any(problem.key is None for problem in blocking)
+                backfills.conclude(db, plan.rule_id, filled=not whole_sites)
+    return not busy
+
+
+def _reason_to_plan_again(plan: Plan, blocking: list[Problem], busy: bool) -> str | None:
+    if plan.outdated:
+        return "a site or a link has come or gone"
+    # Work that runs for weeks must not give a site up for good.
+    overdue = datetime.now(UTC) - plan.planned_at > plans.FAULTS_LAST
+    for problem in blocking:
+        if busy and overdue and problem.key is None and problem.site:
+            return str(problem)
+        if not busy and problem.mendable and not plan.mended:
+            return str(problem)
+    return None

@@ -2,13 +2,14 @@
 
 import functools
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from shotrelay.cancel import Cancel
-from shotrelay.catalog import leases, replicas
+from shotrelay.catalog import leases, replicas, timings
 from shotrelay.catalog.leases import Lease
 from shotrelay.catalog.models import State, Step
 from shotrelay.catalog.replicas import Delivery
@@ -45,15 +46,19 @@ class Job:
         self.ctx.progress(Progress(label, done, total, remark))
 
     def call(self, op: str, **args: Any) -> Message:
-        """Have the site's agent work in the replica's place in the spool."""
-        node = self.node
-        return node.agent.call(
+        """Have the site's agent work in the replica's place in the spool, and note its speed."""
+        node, start = self.node, time.monotonic()
+        result = node.agent.call(
             op,
             self.ctx.cancel,
             lambda event: self.report(event["bytes"], event["total"]),
             slot=slot(node, self.delivery.volume, self.lease.number),
             **args,
         )
+        seconds, set_bps = time.monotonic() - start, (args.get("read_rate") or {}).get("bps")
+        with self.ctx.catalog.transaction() as db:
+            timings.record(db, self.step, node.name, self.delivery.size, seconds, set_bps)
+        return result
 
 
 ReplicaStep = Callable[[Context, int], bool]

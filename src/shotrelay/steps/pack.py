@@ -1,7 +1,8 @@
 """pack: hashes each file, checks the source's checksum and writes the image, in one pass."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 from shotrelay.catalog import problems, replicas, spools, volumes
 from shotrelay.catalog.models import Kind, Step
@@ -11,6 +12,7 @@ from shotrelay.errors import PassingError
 from shotrelay.sites.agent import Message, to_wire
 from shotrelay.steps.holding import Job, replica_step
 from shotrelay.steps.stage import CHANGED, GONE
+from shotrelay.text import printable
 
 
 @replica_step(Step.PACK)
@@ -19,15 +21,16 @@ def pack(job: Job) -> None:
     with ctx.catalog.transaction() as db:
         files = {file.id: file for file in volumes.files(db, delivery.volume_id)}
 
-    image = _write(job, files.values(), opaque=())
-    changed, opaque = _explain_mismatches(job, files, image["left_out"])
-    if opaque:
-        image = _write(job, files.values(), opaque)
+    if not files:
+        with ctx.catalog.transaction() as db:
+            replicas.cancel_empty(db, job.lease, delivery)
+        return
+    image, found = (_from_store if delivery.from_store else _from_source)(job, files)
 
-    hashes = {id: bytes.fromhex(digest) if digest else None for id, digest in image["hashes"]}
+    hashes = {id: bytes.fromhex(digest) for id, digest in image["hashes"]}
     packed = [files[id] for id in hashes]
     with ctx.catalog.transaction() as db:
-        problems.record(db, _problems(job, files, image["left_out"], changed))
+        problems.record(db, found)
         volumes.seal(
             db, delivery.volume_id, packed, hashes, image["manifest_hash"], image["image_size"]
         )
@@ -35,27 +38,66 @@ def pack(job: Job) -> None:
             replicas.cancel_empty(db, job.lease, delivery)
             return
         replicas.record_spooled(db, job.lease, delivery)
-    if delivery.staged:
+    if delivery.downloaded:
         _drop_staged(job, image["image_size"])
 
 
-def _write(job: Job, files: Collection[File], opaque: Collection[int]) -> Message:
+def entry(file: File, md5: str | None = None) -> Message:
+    """A file as the agent takes it."""
+    checked = file.kind == Kind.FILE and file.size
+    return file._asdict() | {"key": to_wire(file.key), "md5": md5 if checked else None}
+
+
+def _write(job: Job, entries: list[Message], **where: Any) -> Message:
     delivery = job.delivery
-    source = job.ctx.config.source(delivery.source)
-    bucket = job.ctx.sources.bucket(delivery.source) if delivery.staged else None
+    url = job.ctx.config.source(delivery.source).url
+    about = {"source": delivery.source, "source_url": url, "campaign": delivery.campaign}
+    return job.call("pack", files=entries, **about, **({"root": None} | where))
 
-    def md5(file: File) -> str | None:
-        checked = file.kind == Kind.FILE and file.size and file.id not in opaque
-        return bucket.md5(file.token) if bucket and checked else None
 
-    return job.call(
-        "pack",
-        source=delivery.source,
-        source_url=source.url,
-        campaign=delivery.campaign,
-        root=None if delivery.staged else source.url,
-        files=[file._asdict() | {"key": to_wire(file.key), "md5": md5(file)} for file in files],
-    )
+def _from_source(job: Job, files: dict[int, File]) -> tuple[Message, list[Problem]]:
+    ctx, source = job.ctx, job.delivery.source
+    if not job.delivery.staged:
+        root, rate = ctx.config.source(source).url, ctx.read_rate(source)
+        image = _write(job, list(map(entry, files.values())), root=root, read_rate=rate)
+        return image, list(_problems(job, files, image["left_out"], {}))
+
+    md5 = ctx.config.source(source).md5_in
+    image = _write(job, [entry(file, md5(file.token)) for file in files.values()])
+    changed, opaque = _explain_mismatches(job, files, image["left_out"])
+    if opaque:
+        image = _write(
+            job, [entry(f, None if f.id in opaque else md5(f.token)) for f in files.values()]
+        )
+    return image, list(_problems(job, files, image["left_out"], changed))
+
+
+def _from_store(job: Job, files: dict[int, File]) -> tuple[Message, list[Problem]]:
+    """A copy that turns out bad stops counting as verified, so the next plan looks elsewhere."""
+    ctx, delivery = job.ctx, job.delivery
+    with ctx.catalog.transaction() as db:
+        stored = volumes.stored(db, delivery.site, files)
+    entries = [
+        entry(files[id])
+        | {
+            "blake3": copy.blake3.hex(),
+            "volume": copy.volume,
+            "path": copy.path and to_wire(copy.path),
+        }
+        for id, copy in stored.items()
+    ]
+    image = _write(job, entries, store=ctx.store(delivery.site))
+    damaged = {file["id"]: printable(file["reason"]) for file in image["left_out"]}
+    if damaged:
+        with ctx.catalog.transaction() as db:
+            volumes.record_damage(db, delivery.source, delivery.campaign, delivery.site, damaged)
+    reasons = dict.fromkeys(files.keys() - stored.keys(), "it is no longer verified") | damaged
+    return image, [
+        delivery.problem(
+            Step.PACK, f"the copy at {delivery.site} is bad: {why}", files[id].key, True
+        )
+        for id, why in reasons.items()
+    ]
 
 
 def _explain_mismatches(

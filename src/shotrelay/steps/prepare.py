@@ -19,28 +19,27 @@ class Readiness:
     """0 where the site can't be used at all."""
     fault: ShotrelayError | None = None
     """With a spool, this is the store's fault: the site can still relay."""
+    store_free: int | None = None
 
 
-def prepare(
-    ctx: Context, sites: Collection[str], destinations: Collection[str]
-) -> dict[str, Readiness]:
-    jobs = (functools.partial(_prepare, ctx, site, site in destinations) for site in sites)
+def prepare(ctx: Context, sites: Collection[str], *, create_stores: bool) -> dict[str, Readiness]:
+    jobs = (functools.partial(_prepare, ctx, site, create_stores) for site in sites)
     return dict(zip(sites, together(ctx.cancel, *jobs), strict=True))
 
 
-def _prepare(ctx: Context, name: str, publishes: bool, cancel: Cancel) -> Readiness:
+def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness:
     site = ctx.config.sites[name]
 
     def ask(with_store: bool) -> Message:
-        store = ctx.store(name) | {"create": True} if with_store else None
+        store = ctx.store(name) | {"create": create} if with_store else None
         return ctx.sites.open(name).agent.call("prepare", cancel, spool=site.spool, store=store)
 
     fault = None
     try:
         try:
-            found = ctx.retrying(lambda: ask(publishes), tries=3)
+            found = ctx.retrying(lambda: ask(bool(site.store)), tries=3)
         except ShotrelayError as error:
-            if not publishes or name not in (node.name for node in ctx.sites.opened()):
+            if not site.store or name not in (node.name for node in ctx.sites.opened()):
                 raise
             found, fault = ask(with_store=False), error
     except CancelledError:
@@ -50,4 +49,4 @@ def _prepare(ctx: Context, name: str, publishes: bool, cancel: Cancel) -> Readin
     room = site.spool_size or int(_SPOOL_SHARE * (found["spool_free"] + found["spool_used"]))
     with ctx.catalog.transaction() as db:
         registry.record_site(db, name, room, found["store_id"])
-    return Readiness(max(room, 1), fault)
+    return Readiness(max(room, 1), fault, found["store_free"])

@@ -3,7 +3,7 @@
 from shotrelay import text
 from shotrelay.catalog import replicas
 from shotrelay.catalog.models import Step
-from shotrelay.sites.agent import from_wire
+from shotrelay.sites.agent import Message, from_wire
 from shotrelay.steps.context import log
 from shotrelay.steps.holding import Job, replica_step
 
@@ -14,7 +14,7 @@ def publish(job: Job) -> None:
     store = ctx.store(delivery.site)
     result = job.call("publish", manifest_hash=delivery.manifest_hash, store=store)
     failed = {failure["id"]: failure["reason"] for failure in result["failed"]}
-    escaped = {from_wire(file["key"]): from_wire(file["path"]) for file in result["escaped"]}
+    escaped = escaped_paths(result)
     with ctx.catalog.transaction() as db:
         replicas.record_verified(db, job.lease, delivery, failed, escaped)
     but = f", but for {text.count(len(failed), 'file')}" if failed else ""
@@ -22,3 +22,7 @@ def publish(job: Job) -> None:
         f"Verified {delivery.volume} at {delivery.site}: "
         f"{text.count(delivery.files, 'file')}, {text.size(delivery.size)}{but}"
     )
+
+
+def escaped_paths(result: Message) -> dict[bytes, bytes]:
+    return {from_wire(file["key"]): from_wire(file["path"]) for file in result["escaped"]}

@@ -3,8 +3,9 @@
 import functools
 
 from shotrelay.cancel import Cancel, together
-from shotrelay.catalog import replicas, spools
-from shotrelay.errors import CancelledError, ShotrelayError
+from shotrelay.catalog import pauses, plans, replicas, spools
+from shotrelay.catalog.models import Step
+from shotrelay.errors import CancelledError, ShotrelayError, UsageError
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.holding import holding
 
@@ -15,14 +16,22 @@ def release(ctx: Context, replica_id: int) -> None:
         if delivery.steps_left:
             reason = delivery.reason or "its delivery was stopped before it finished"
             with ctx.catalog.transaction() as db:
+                plans.exclude_planners(db, delivery.source)
+                if delivery.failed_step == Step.TRANSFER and ctx.config.has_detours:
+                    plans.update(db, delivery.plan_id, outdated=True)
                 replicas.fail(db, lease, delivery, reason)
             log.warning("Gave up %s at %s: %s", delivery.volume, delivery.site, reason)
-    release_unneeded(ctx)
+    release_unneeded(ctx, delivery.volume_id)
 
 
-def release_unneeded(ctx: Context, *, leftovers: bool = False) -> None:
+def release_unneeded(
+    ctx: Context, volume_id: int | None = None, *, leftovers: bool = False
+) -> None:
     with ctx.catalog.transaction() as db:
-        unneeded = spools.unneeded(db, ctx.config.sites, leftovers=leftovers)
+        unneeded = spools.unneeded(db, ctx.config.sites, volume_id, leftovers=leftovers)
+        # A paused site is left in peace, and cleared when it is back.
+        for site in pauses.paused(db) & unneeded.keys():
+            spools.record_released(db, unneeded.pop(site), removed=False)
     together(ctx.cancel, *(functools.partial(_free, ctx, *copies) for copies in unneeded.items()))
 
 
@@ -36,6 +45,8 @@ def _free(ctx: Context, site: str, copies: dict[int, str], cancel: Cancel) -> No
         removed = True
     except CancelledError:
         raise
+    except UsageError:
+        return  # Only Airflow can log in there, and it will.
     except ShotrelayError as error:
         log.warning("The next sync will clear the spool at %s: %s", site, error)
         removed = False

@@ -24,11 +24,13 @@ def stage(job: Job) -> None:
         flags=flags,
         env=env,
         bucket=bucket.name,
+        read_rate=ctx.read_rate(delivery.source),
         objects=[{"id": f.id, "key": bucket.whole_key(f.key), "size": f.size} for f in files],
     )
     failed = {failure["id"]: failure["reason"] for failure in result["failed"]}
     # s5cmd's ranged reads can mix two versions. Where there is an MD5, pack finds that out.
-    unsure = [f for f in files if f.size and f.id not in failed and not bucket.md5(f.token)]
+    md5 = ctx.config.source(delivery.source).md5_in
+    unsure = [f for f in files if f.size and f.id not in failed and not md5(f.token)]
     for file, head in zip(unsure, bucket.heads([f.key for f in unsure], ctx.cancel), strict=True):
         if head is None or head.token != file.token:
             failed[file.id] = CHANGED if head else GONE

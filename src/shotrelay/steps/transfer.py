@@ -1,14 +1,22 @@
 """transfer: the link's engine brings the image from the spool upstream."""
 
 import time
+from datetime import UTC, datetime
 
 from shotrelay import text
-from shotrelay.catalog import replicas
+from shotrelay.cancel import Cancel
+from shotrelay.catalog import replicas, timings
 from shotrelay.catalog.models import Step
-from shotrelay.engines import Shipment, open_engine
+from shotrelay.config import Link
+from shotrelay.engines import Sent, Shipment, open_engine
 from shotrelay.errors import ShotrelayError
 from shotrelay.steps.context import log
 from shotrelay.steps.holding import Job, replica_step
+
+
+class _RateChangedError(ShotrelayError):
+    def __init__(self, arrived: int) -> None:
+        self.arrived = arrived
 
 
 @replica_step(Step.TRANSFER)
@@ -16,21 +24,43 @@ def transfer(job: Job) -> None:
     ctx, delivery = job.ctx, job.delivery
     link = ctx.config.link(str(delivery.upstream), delivery.site)
     if link is None:
-        raise ShotrelayError(
-            f"the link {delivery.upstream}>{delivery.site} is no longer configured"
-        )
-    size = delivery.image_size
-    shipment = Shipment(
-        delivery.volume, size, delivery.manifest_hash, job.lease.number, delivery.priority
-    )
-    engine = open_engine(ctx.config, ctx.sites, link, ctx.cancel)
-    start = time.monotonic()
-    sent = engine.transfer(shipment, lambda done, note: job.report(done, size, note), ctx.cancel)
+        raise ShotrelayError(f"the link {delivery.upstream}>{delivery.site} is not configured")
+    earlier = 0
+    while True:
+        rate, start = link.rate_at(_now()), time.monotonic()
+        try:
+            sent = _send(job, link, rate)
+            break
+        except _RateChangedError as change:
+            # Any engine can be stopped and resumed, so the timetable works with all of them.
+            log.info(f"The timetable sets {link.name} to {text.rate(link.rate_at(_now()))}")
+            earlier = change.arrived
     seconds = time.monotonic() - start
     with ctx.catalog.transaction() as db:
-        replicas.record_spooled(db, job.lease, delivery, sent.size)
+        replicas.record_spooled(db, job.lease, delivery, earlier + sent.size)
+        timings.record(db, Step.TRANSFER, link.name, sent.size, seconds, rate)
     held_back = f", held back by the {sent.bottleneck}" if sent.bottleneck else ""
     log.info(
         f"Sent {text.size(sent.size)} of {delivery.volume} over {link.name} in {seconds:.1f} s "
         f"({text.rate(8 * sent.size / seconds)}, queueing included){held_back}"
     )
+
+
+def _send(job: Job, link: Link, rate: int) -> Sent:
+    ctx, delivery = job.ctx, job.delivery
+    size, cancel = delivery.image_size, Cancel(ctx.cancel)
+
+    def progress(done: int, remark: str) -> None:
+        job.report(done, size, remark)
+        if done < size and link.rate_at(_now()) != rate:
+            cancel.set(_RateChangedError(done))
+
+    shipment = Shipment(
+        delivery.volume, size, delivery.manifest_hash, job.lease.number, delivery.priority
+    )
+    engine = open_engine(ctx.config, ctx.sites, link.model_copy(update={"rate": rate}), cancel)
+    return engine.transfer(shipment, progress, cancel)
+
+
+def _now() -> datetime:
+    return datetime.now(UTC)

@@ -1,0 +1,50 @@
+"""Puts a plan above `confirm_above` to a person, in the Airflow UI."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from airflow.providers.standard.operators.hitl import HITLOperator
+from airflow.sdk import Context as TaskContext
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+
+from shotrelay.catalog import backfills, plans
+from shotrelay.operators.base import OpensContext, seeing_to
+from shotrelay.steps.plan import approve, reject
+
+APPROVE, REJECT = "Approve", "Reject"
+
+
+class ApprovePlanOperator(OpensContext, HITLOperator):
+    """Holds no worker while it waits, and is skipped where the plan needs no approval.
+
+    :param plan: the plan's id, usually the output of a PlanOperator.
+    """
+
+    template_fields: Sequence[str] = ("plan",)
+
+    def __init__(self, *, plan: Any, config: str | None = None, **kwargs: Any) -> None:
+        super().__init__(subject="Approve this plan?", options=[APPROVE, REJECT], **kwargs)
+        self.plan = plan
+        self.config = config
+
+    def execute(self, context: TaskContext) -> Any:
+        with self.opened(context) as ctx, ctx.catalog.transaction() as db:
+            plan = plans.get(db, int(self.plan))
+            if plan.awaits and plan.rule_id:
+                backfills.postpone(db, plan.rule_id, backfills.INDEFINITELY)
+        if not plan.awaits:
+            raise AirflowSkipException("the plan needs no approval")
+        self.body = f"{plan.awaits}."
+        return super().execute(context)
+
+    def execute_complete(self, context: TaskContext, event: dict[str, Any]) -> None:
+        if "error" in event:
+            raise AirflowFailException("nobody approved the plan in time: the next run asks again")
+        approved = super().execute_complete(context, event)["chosen_options"] == [APPROVE]
+        with self.opened(context) as ctx:
+            with ctx.catalog.transaction() as db:
+                rule_id = plans.get(db, int(self.plan)).rule_id
+            with seeing_to(ctx, rule_id):
+                (approve if approved else reject)(ctx, int(self.plan))
+        if not approved:
+            raise AirflowFailException("the plan was rejected, and nothing was moved")

@@ -1,0 +1,108 @@
+"""The first two tasks of `<source>_backfill`, and its form."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from airflow.sdk import Asset, AssetWatcher, Param
+from airflow.sdk import Context as TaskContext
+from airflow.sdk.exceptions import AirflowSkipException
+
+from shotrelay.catalog import backfills, rules
+from shotrelay.catalog.rules import Rule
+from shotrelay.config import Config
+from shotrelay.errors import ShotrelayError, UsageError
+from shotrelay.operators.base import seeing_to
+from shotrelay.operators.planning import PlanOperator, ScanOperator
+from shotrelay.operators.triggers import RuleTrigger
+from shotrelay.steps import backfill
+from shotrelay.steps.context import Context, log
+from shotrelay.steps.forecast import forecast
+from shotrelay.steps.scan import scan
+
+
+def form(config: Config, source: str) -> dict[str, Param]:
+    settings = config.sources[source]
+    stores = [site for site in config.reachable(settings.origin) if config.sites[site].store]
+
+    def optional(title: str, description: str, *more_types: str) -> Param:
+        return Param(
+            None, type=["null", "string", *more_types], title=title, description=description
+        )
+
+    return {
+        "campaigns": optional("Campaigns", "Like 7, 19-21. Empty: all."),
+        "shots": optional("Shots", "Like 90000-90999. Empty: all."),
+        "diagnostics": optional("Diagnostics", "Names or globs, like Bolometer, FIR*. Empty: all."),
+        "to": Param([], type="array", items={"type": "string"}, examples=stores, title="To"),
+        "priority": Param(
+            rules.USUAL_PRIORITY,
+            type="integer",
+            minimum=0,
+            maximum=rules.NIGHTLY_PRIORITY - 1,
+            title="Priority",
+            description="Higher goes first. The nightly sync overtakes every backfill.",
+        ),
+        "dry_run": Param(
+            False,
+            type="boolean",
+            title="Dry run",
+            description="Only forecast size, time and cost, in the log of plan.",
+        ),
+    }
+
+
+def waiting_rules(source: str, config: str | None = None) -> Asset:
+    """Has an event for each rule that no run is filling: a detached one, or one due a retry."""
+    watcher = AssetWatcher(name=f"{source}_rules", trigger=RuleTrigger(source, config))
+    return Asset(f"{source}_backfill_waiting", watchers=[watcher])
+
+
+def _requested(ctx: Context, source: str, task: TaskContext) -> Rule:
+    """The rule that the run was started for, or else the one in its form."""
+    events: Sequence[Any] = [e for some in task["triggering_asset_events"].values() for e in some]
+    if not events:
+        typed = task["params"]
+        parts = {name: typed[name] or None for name in ("campaigns", "shots", "diagnostics")}
+        return backfill.wish(ctx.config, source, typed["to"], **parts, priority=typed["priority"])
+    # Airflow may fold several events into one run. The others' rules come up again.
+    rule_id = min(int(event.extra["payload"]["rule"]) for event in events)
+    with ctx.catalog.transaction() as db:
+        if rule := rules.get(db, rule_id):
+            return rule
+    raise AirflowSkipException(f"rule {rule_id} was dropped")
+
+
+class BackfillScanOperator(ScanOperator):
+    """Lists the campaigns that the backfill needs."""
+
+    def step(self, ctx: Context, task: TaskContext) -> dict[str, int]:
+        wish = _requested(ctx, self.source, task)
+        with seeing_to(ctx, wish.id):
+            return asdict(scan(ctx, self.source, wish.selection))
+
+
+class BackfillPlanOperator(PlanOperator):
+    """Adds the backfill's rule and plans it, or only forecasts it."""
+
+    def step(self, ctx: Context, task: TaskContext) -> int:
+        wish = _requested(ctx, self.source, task)
+        try:
+            backfill.check_matches(ctx, wish)
+        except UsageError:
+            if wish.id and not wish.approved:
+                backfill.drop(ctx, wish.id)
+            elif wish.id:
+                with ctx.catalog.transaction() as db:
+                    backfills.conclude(db, wish.id, filled=True)
+            raise
+        if task["params"]["dry_run"]:
+            expected = forecast(ctx, wish)
+            for line in expected.summary():
+                log.info("%s", line)
+            if not expected.ok:
+                raise ShotrelayError("the backfill wouldn't get through: see the forecast above")
+            raise AirflowSkipException("it was a dry run")
+        rule = wish if wish.id else backfill.add(ctx, wish, attended=True)
+        with seeing_to(ctx, rule.id):
+            return self.make_plan(ctx, rule)

@@ -1,0 +1,21 @@
+"""A paused site gets no work and passes none on."""
+
+import sqlalchemy as sa
+
+from shotrelay.catalog import backfills, plans, replicas
+from shotrelay.catalog.models import Site, Source
+
+
+def paused(db: sa.Connection) -> frozenset[str]:
+    return frozenset(db.scalars(sa.select(Site.name).where(Site.paused)))
+
+
+def set_paused(db: sa.Connection, site: str, pause: bool) -> None:
+    """Running plans are made again, round the site or through it."""
+    plans.exclude_planners(db, *db.scalars(sa.select(Source.name)))
+    plans.ask_for_another_round(db)
+    db.execute(sa.update(Site).where(Site.name == site).values(paused=pause))
+    if pause:
+        replicas.cancel_site(db, site, f"{site} was paused")
+    else:
+        backfills.retry_now(db)

@@ -1,0 +1,124 @@
+"""Finds the way for each volume: from the nearest copy, round what is paused or down."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from shotrelay import routes
+from shotrelay.catalog.models import Step
+from shotrelay.catalog.plans import BrokenLink, Need, Plan, Way
+from shotrelay.catalog.problems import Problem
+from shotrelay.errors import PassingError
+from shotrelay.routes import Route
+from shotrelay.steps.context import Context
+from shotrelay.steps.prepare import Readiness, prepare
+
+
+class Ways:
+    """It calls on a site only when a way leads through it."""
+
+    def __init__(
+        self,
+        ctx: Context,
+        source: str,
+        paused: frozenset[str],
+        broken: Sequence[BrokenLink] = (),
+        *,
+        create_stores: bool = True,
+    ) -> None:
+        self._ctx = ctx
+        self._source = ctx.config.sources[source]
+        self._paused = paused
+        self._broken = broken
+        self._create_stores = create_stores
+        self.sites: dict[str, Readiness] = {}
+        self.unserved: set[str] = set()
+
+    def find(self, need: Need) -> list[Way]:
+        """Usually one. Sites that are nearest to different copies get a way each."""
+        while True:
+            ways = self._best(need)
+            unasked = {site for way in ways for site in way.route} - self.sites.keys()
+            if not unasked:
+                self.unserved |= set(need.lacking) - {s for way in ways for s in way.destinations}
+                return ways
+            self.sites |= prepare(self._ctx, unasked, create_stores=self._create_stores)
+
+    def room(self, way: Way) -> tuple[int, str]:
+        """The largest image that fits through, and the site that sets that limit."""
+        return min(
+            (self.sites[site].spool_bytes // (2 if way.downloaded and not upstream else 1), site)
+            for site, upstream in way.route.items()
+        )
+
+    def _best(self, need: Need) -> list[Way]:
+        down = {name for name, site in self.sites.items() if not site.spool_bytes}
+        faulty = {name for name, site in self.sites.items() if site.fault}
+        links = self._links(without_broken=True)
+        # Any copy is better than reading the source again.
+        starts = [(site, True) for site in need.holders if site not in faulty]
+        starts.append((self._source.origin, False))
+        trees = {start: routes.reachable(links, start[0], down | self._paused) for start in starts}
+        served: dict[tuple[str, bool], list[str]] = defaultdict(list)
+        for site in need.lacking:
+            reaching = [start for start in starts if site in trees[start] and site not in faulty]
+            if reaching:
+                served[min(reaching, key=lambda s: (not s[1], _hops(trees[s], site)))].append(site)
+        return [
+            Way(routes.leading_to(trees[start], sites), tuple(sites), start[1], self._in_s3(*start))
+            for start, sites in served.items()
+        ]
+
+    def _links(self, *, without_broken: bool) -> list[tuple[str, str]]:
+        broken = {link[:2] for link in self._broken if without_broken}
+        pairs = ((link.sender, link.receiver) for link in self._ctx.config.links)
+        return [pair for pair in pairs if pair not in broken]
+
+    def _in_s3(self, site: str, from_store: bool) -> bool:
+        return self._ctx.config.sites[site].store_in_s3 if from_store else self._source.in_s3
+
+    def problems(self, source: str, plan: Plan | None) -> Iterator[Problem]:
+        """A fault that the plan got round, and a pause, don't turn a night red."""
+        plan_id = plan.id if plan else None
+        unpaused = routes.reachable(
+            self._links(without_broken=False), self._source.origin, self._paused
+        )
+        waiting = {site for site in self.unserved if site not in unpaused and self._paused}
+        stranded = self.unserved - waiting
+        for link in self._broken:
+            yield Problem(
+                source,
+                Step.TRANSFER,
+                link.reason,
+                link.receiver,
+                None,
+                link.volume,
+                plan_id,
+                bool(stranded),
+            )
+        for name, site in sorted(self.sites.items()):
+            if site.fault and (name in stranded or not site.spool_bytes):
+                mendable = bool(stranded) and isinstance(site.fault, PassingError)
+                yield Problem(
+                    source,
+                    Step.PLAN,
+                    str(site.fault),
+                    name,
+                    None,
+                    None,
+                    plan_id,
+                    bool(stranded),
+                    mendable,
+                )
+        for name in sorted(stranded):
+            if not self.sites.get(name, Readiness()).fault:
+                reason = f"{name}: no route to it is up; mend the sites and links before it"
+                yield Problem(source, Step.PLAN, reason, name, plan_id=plan_id)
+        for name in sorted(waiting):
+            state = "is paused" if name in self._paused else "lies behind a paused site"
+            reason = f"{name} {state}: it is filled after `shotrelay resume`"
+            backfill = bool(plan and plan.rule_id)
+            yield Problem(source, Step.PLAN, reason, name, plan_id=plan_id, blocking=backfill)
+
+
+def _hops(tree: Route, site: str) -> int:
+    return len(routes.leading_to(tree, [site]))

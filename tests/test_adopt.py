@@ -1,0 +1,106 @@
+"""Copies that reached a store by other means."""
+
+import pytest
+
+from shotrelay.catalog import adoptions
+from shotrelay.errors import ShotrelayError
+from tests.support.world import assert_same_tree, flip, read, shots, write
+from tests.test_s3 import put_in_parts
+
+FILES = shots(range(5))
+ADOPT = ("adopt", "lhd", "--site", "rec")
+
+
+def evidence(world, key):
+    return world.json("locate", "lhd", "--key", key, status=None)["files"][0]["evidence"]
+
+
+def test_only_what_differs_or_is_absent_is_fetched_afterwards(world, sshd):
+    world.site("tokyo", store=False)
+    world.site("rec", sshd=sshd)
+    world.link("tokyo", "rec")
+    source = world.directory("tokyo", ["rec"], FILES)
+    corrupt, short, absent, good, *_ = FILES
+    write(world.store("rec"), FILES | {short: b"short", "stranger": b"?"})
+    flip(world.store("rec") / corrupt, 7)
+    (world.store("rec") / absent).unlink()
+    before = read(world.store("rec").parent)
+
+    trial = world.json(*ADOPT, "--dry-run", status=1)
+    assert read(world.store("rec").parent) == before
+    report = world.json(*ADOPT, status=1)
+
+    assert report == trial
+    assert (report["files"], report["bytes"], report["absent"]) == (7, 14_000, 1)
+    assert report["mismatched"] == sorted([corrupt, short])
+    assert evidence(world, good) == {"rec": "blake3"}
+    assert world.json("status", status=1)["coverage"][0]["verified_files"] == 7
+    assert world.json("sync")["files"] == 3
+    (world.store("rec") / "stranger").unlink()
+    assert_same_tree(source, world.store("rec"))
+
+
+def test_s3_gives_the_best_evidence_that_it_has(world, s3):
+    world.pair()
+    world.bucket(s3, "tokyo", [], {"whole": b"whole", "wrong": b"right"})
+    for key in ("parts", "unprovable"):
+        put_in_parts(s3, key, b"in parts")
+    copies = {"whole": b"whole", "wrong": b"wrong", "parts": b"in parts", "unprovable": b"IN PARTS"}
+    write(world.store("rec"), copies)
+
+    report = world.json(*ADOPT, status=1)
+
+    assert evidence(world, "whole") == {"rec": "md5"}
+    assert evidence(world, "parts") == {"rec": "etag"}
+    assert "wrong" in report["mismatched"]
+    assert evidence(world, "unprovable") in ({}, {"rec": "size"})
+
+
+def test_a_copy_adopted_by_its_size_is_no_model_for_other_sites(world, s3):
+    world.pair()
+    world.site("nii")
+    world.link("rec", "nii")
+    world.bucket(s3, "tokyo", ["rec", "nii"], {"a": b"right"}, check_etag=False)
+    write(world.store("rec"), {"a": b"wrong"})
+
+    assert world.json(*ADOPT)["evidence"] == {"size": 1}
+    world.run("sync")
+
+    assert read(world.store("nii")) == {"a": b"right"}
+
+
+def test_a_stopped_adoption_goes_on_where_it_was(world):
+    world.pair()
+    world.directory("tokyo", ["rec"], FILES, volume_size="4kB")
+    write(world.store("rec"), FILES)
+    record, calls = adoptions.record, iter(range(3))
+
+    def stop_at_the_fourth(*args):
+        if next(calls, None) is None:
+            raise ShotrelayError("stopped")
+        record(*args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(adoptions, "record", stop_at_the_fourth)
+        world.run(*ADOPT, status=1)
+
+    assert world.json(*ADOPT)["files"] == 4
+    assert world.json("sync")["files"] == 0
+
+
+def test_copies_in_the_wrong_place_get_the_right_one(world):
+    world.pair()
+    world.directory("tokyo", [], FILES)
+
+    assert str(world.store("rec")) in world.run(*ADOPT, status=2).err
+
+
+def test_an_older_revision_is_not_adopted_by_its_size(world, s3):
+    world.pair()
+    world.bucket(s3, "tokyo", ["rec"], {"a": b"old"}, check_etag=False)
+    world.run("sync")
+    s3.client.put_object(Bucket=s3.bucket, Key="a", Body=b"new")
+
+    assert world.json(*ADOPT, status=1)["mismatched"] == ["a"]
+    world.run("sync")
+    assert read(world.store("rec")) == {"a": b"new"}
