@@ -126,6 +126,6 @@ impl Receiving {
 
     fn unix_seconds(&self, moment: Instant) -> f64 {
         let (instant, unix) = self.epoch;
-        (unix + (moment - instant) - (instant - moment)).as_secs_f64()
+        unix.as_secs_f64() + (moment - instant).as_secs_f64() - (instant - moment).as_secs_f64()
     }
 }
