@@ -17,7 +17,7 @@ MAKING = 2
 """Volumes that one site stages and packs at once."""
 SENDING = 3
 """Transfers handed to one link's engine at once, so that the next is ready when one ends."""
-PUBLISHING = 3
+PUBLISHING = 5
 """A site that has this many to publish gets no more until it catches up."""
 LEAD = 7
 """Volumes that are started and have yet to cross a link."""
