@@ -17,8 +17,10 @@ const HOLD: u32 = 2;
 const STRIKES: u32 = 2;
 /// No hiccup loses this much.
 const FLOOD: f64 = 0.15;
-const GENTLE_RISES: u32 = 8;
-const SAME_RATE: f64 = 0.15;
+const GENTLE_RISE: f64 = 0.007;
+/// Samples that TCP needs to open its windows again after congestion.
+const RECOVERY: u32 = 20;
+const SAME_RATE: f64 = 0.25;
 const FUTILE_CUTS: u32 = 3;
 
 #[derive(Clone, Copy, Default)]
@@ -40,8 +42,11 @@ pub struct Governor {
     hold: u32,
     strikes: u32,
     rises: u32,
-    /// Where the last row of cuts ended.
-    cut_to: f64,
+    /// The rate that the present row of cuts found too much, and the row before it.
+    overflowing_at: Option<f64>,
+    overflowed_at: f64,
+    gentle_below: f64,
+    recovering: u32,
     tolerance: f64,
     /// The loss before the present row of cuts, and their number.
     cuts: Option<(f64, u32)>,
@@ -55,7 +60,10 @@ impl Default for Governor {
             hold: 0,
             strikes: 0,
             rises: 0,
-            cut_to: 0.0,
+            overflowing_at: None,
+            overflowed_at: 0.0,
+            gentle_below: 0.0,
+            recovering: 0,
             tolerance: LOSS,
             cuts: None,
         }
@@ -72,11 +80,17 @@ impl Governor {
         self.limit.map(|(_, cause)| cause)
     }
 
-    pub fn is_congested(&self, sample: &Sample) -> bool {
+    /// Windows are small after congestion, and more connections would only bring it back.
+    pub fn is_recovering(&self) -> bool {
+        self.recovering > 0 || self.strikes > 0
+    }
+
+    fn is_congested(&self, sample: &Sample) -> bool {
         sample.loss > self.tolerance || sample.queueing
     }
 
     pub fn review(&mut self, set: f64, sample: &Sample) {
+        self.recovering = self.recovering.saturating_sub(1);
         self.delivered.rotate_right(1);
         self.delivered[0] = sample.delivered;
         let (rate, best) = (
@@ -95,6 +109,8 @@ impl Governor {
                 self.learn_tolerance(sample.loss);
             }
 
+            self.overflowing_at = Some(self.overflowing_at.unwrap_or(0.0).max(best.min(rate)));
+            self.recovering = RECOVERY;
             // While windows open or collapse, less is delivered than the path could carry.
             let least = rate / if sample.loss > FLOOD { 3.0 } else { 2.0 };
             self.cut((best.min(rate) * CUT).max(least), Bottleneck::Network);
@@ -120,21 +136,23 @@ impl Governor {
         (self.limit, self.hold, self.rises) = (Some((to.max(MIN_RATE), cause)), HOLD, 0);
     }
 
-    /// Ever faster, since the cause may have passed. But if cuts have twice ended at about the
-    /// same rate, that is the path's capacity, and it is passed slowly first.
+    /// Ever faster, since the cause may have passed. But a rate at which the path has overflowed
+    /// twice is its capacity, and is approached and passed slowly first.
     fn rise(&mut self) {
         let Some((limit, _)) = &mut self.limit else {
             return;
         };
-        if self.rises == 0 {
-            let before = std::mem::replace(&mut self.cut_to, *limit);
-            if (*limit - before).abs() > SAME_RATE * *limit {
-                self.rises = GENTLE_RISES;
-            }
+        if let Some(rate) = self.overflowing_at.take() {
+            let before = std::mem::replace(&mut self.overflowed_at, rate);
+            let again = (rate - before).abs() < SAME_RATE * rate;
+            self.gentle_below = if again { rate * 1.05 } else { 0.0 };
         }
-        self.rises = self.rises.saturating_add(1);
-        let doublings = self.rises.saturating_sub(GENTLE_RISES).min(4);
-        *limit *= 1.0 + 0.01 * f64::from(1 << doublings);
+        if *limit < self.gentle_below {
+            *limit *= 1.0 + GENTLE_RISE;
+        } else {
+            self.rises = (self.rises + 1).min(4);
+            *limit *= 1.0 + 0.01 * f64::from(1 << self.rises);
+        }
     }
 
     /// Loss that cuts don't lessen comes from a bad line, and yielding to it would never end.

@@ -247,12 +247,9 @@ impl Path {
         let rounds = seconds / self.rtt.unwrap_or_default().max(SLACK).as_secs_f64();
         self.repairing =
             (f64::from(period.retransmitted) / rounds / self.lanes.len().max(1) as f64).min(2.0);
-        if self.governor.is_congested(&sample) {
-            // Windows are small after congestion, and more connections would only bring it back.
-            self.pool.restart(now);
-        }
-        let excused = period.disk_bound + period.cpu_bound > seconds / 2.0;
         self.governor.review(self.set_rate, &sample);
+        let excused =
+            self.governor.is_recovering() || period.disk_bound + period.cpu_bound > seconds / 2.0;
         if period.starved == 0.0 {
             Supply::Ample
         } else if period.starved > seconds / 10.0 && !excused {

@@ -40,7 +40,7 @@ pub fn rtt_at_least(waited: Duration) -> Duration {
 /// How the connections coped since the last review.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Supply {
-    /// Chunks waited for a connection, and neither end was the reason.
+    /// Chunks waited for a connection, and neither congestion nor either end was the reason.
     Short,
     Ample,
     Unknown,
@@ -66,7 +66,7 @@ impl Pool {
         self.size
     }
 
-    /// Windows shrink while a path is idle or congested, so what follows says nothing about the size.
+    /// Windows shrink while a path is idle, so what follows says nothing about the size.
     pub fn restart(&mut self, now: Instant) {
         self.changed = now;
     }
