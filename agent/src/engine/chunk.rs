@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use polyval::Polyval;
+use polyval::universal_hash::UniversalHash;
 use rangemap::RangeSet;
-use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 
 /// Near a new connection's first window, so that a chunk crosses the link as one burst and
 /// neither end holds many half chunks.
@@ -12,7 +13,7 @@ pub const MAX_IMAGE: u64 = 256 << 40;
 
 /// A set of chunks, by index.
 pub type Chunks = RangeSet<u32>;
-pub type Secret = [u8; 32];
+pub type Secret = [u8; 16];
 pub type Digest = [u8; 16];
 
 pub fn count(size: u64) -> u32 {
@@ -52,9 +53,10 @@ pub fn one(index: u32) -> Range<u32> {
 pub enum Hasher {
     /// TLS guards the wire, so this only has to catch faults in memory.
     Xxh3,
-    /// The payload travels in clear, so the hash must resist forgery. GMAC does, at three times
-    /// the speed of keyed BLAKE3. Its key and its tags travel inside TLS.
-    Gmac(Box<LessSafeKey>),
+    /// The payload travels in clear, so the hash must resist forgery. A universal hash does, as
+    /// long as its key and its values stay secret, and both travel only inside TLS. Keyed BLAKE3
+    /// would cost more than encrypting.
+    Polyval(Box<Polyval>),
 }
 
 impl Hasher {
@@ -62,8 +64,7 @@ impl Hasher {
         if encrypt {
             return Self::Xxh3;
         }
-        let key = UnboundKey::new(&AES_256_GCM, secret).expect("a secret is an AES-256 key");
-        Self::Gmac(Box::new(LessSafeKey::new(key)))
+        Self::Polyval(Box::new(Polyval::new(&(*secret).into())))
     }
 
     pub fn digest(&self, index: u32, payload: &[u8]) -> Digest {
@@ -71,15 +72,12 @@ impl Hasher {
             Self::Xxh3 => {
                 (twox_hash::XxHash3_128::oneshot(payload) ^ u128::from(index)).to_le_bytes()
             }
-            Self::Gmac(key) => {
-                // A nonce comes again only with the same chunk.
-                let mut nonce = [0; 12];
-                nonce[..4].copy_from_slice(&index.to_le_bytes());
-                let nonce = Nonce::assume_unique_for_key(nonce);
-                let tag = key.seal_in_place_separate_tag(nonce, Aad::from(payload), &mut []);
-                let mut digest = Digest::default();
-                digest.copy_from_slice(tag.expect("a chunk is within GCM's limits").as_ref());
-                digest
+            Self::Polyval(keyed) => {
+                // The index also fixes the length, so padding is no ambiguity.
+                let mut hash = Polyval::clone(keyed);
+                hash.update_padded(payload);
+                hash.update_padded(&index.to_le_bytes());
+                hash.finalize().into()
             }
         }
     }
@@ -100,12 +98,12 @@ mod tests {
     #[test]
     fn a_digest_depends_on_payload_place_and_secret() {
         for encrypt in [true, false] {
-            let hasher = Hasher::new(encrypt, &[1; 32]);
+            let hasher = Hasher::new(encrypt, &[1; 16]);
             assert_eq!(hasher.digest(3, b"abc"), hasher.digest(3, b"abc"));
             assert_ne!(hasher.digest(3, b"abc"), hasher.digest(3, b"abd"));
             assert_ne!(hasher.digest(3, b"abc"), hasher.digest(4, b"abc"));
         }
-        let [ours, theirs] = [1, 2].map(|byte| Hasher::new(false, &[byte; 32]).digest(0, b"abc"));
+        let [ours, theirs] = [1, 2].map(|byte| Hasher::new(false, &[byte; 16]).digest(0, b"abc"));
         assert_ne!(ours, theirs);
     }
 }

@@ -83,7 +83,7 @@ impl World {
         let incoming = Incoming {
             key: [image; 32],
             size,
-            secret: [0; 32],
+            secret: [0; 16],
             hasher: Hasher::Xxh3.into(),
             missing: chunk::missing(size, present),
             sink: None,

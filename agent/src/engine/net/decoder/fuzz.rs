@@ -30,7 +30,7 @@ fn control_frame() -> impl Strategy<Value = Frame> {
     let want = |(key, ticket, missing)| Want {
         key,
         ticket,
-        secret: key,
+        secret: [ticket as u8; 16],
         missing,
     };
     let report = |counts| Report {
