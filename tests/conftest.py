@@ -28,6 +28,15 @@ os.environ |= {
 }
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share a worker, and so do all that need Airflow. Those are the longest."""
+    items.sort(key=lambda test: "deployment" not in test.fixturenames)
+    for test in items:
+        group = "airflow" if "deployment" in test.fixturenames else test.module.__name__
+        test.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session")
 def agent_binary():
     return programs.agent()

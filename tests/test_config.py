@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from shotrelay.config import load, model
+from shotrelay.config import fields, load
 from shotrelay.config.units import parse_campaigns, parse_rate, parse_size
 from shotrelay.errors import UsageError
 
@@ -171,7 +171,7 @@ def test_the_template_pulls_nothing_until_its_comments_are_removed(tmp_path):
 
 
 def test_the_reference_documents_every_key():
-    reference = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
-    for table in model.Table.__subclasses__():
+    reference = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*.md"))
+    for table in fields.Table.__subclasses__():
         for name, field in table.model_fields.items():
             assert f"`{field.alias or name}`" in reference, f"{table.__name__}.{name}"

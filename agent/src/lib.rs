@@ -1,6 +1,7 @@
 //! The program that does shotrelay's file work on a node. docs/agent-protocol.md is its contract.
 
 pub mod access;
+pub mod audit;
 pub mod beneath;
 pub mod child;
 pub mod direct;
@@ -14,6 +15,7 @@ pub mod parallel;
 pub mod paths;
 pub mod protocol;
 pub mod rate;
+pub mod records;
 pub mod s5cmd;
 pub mod scratch;
 pub mod site;

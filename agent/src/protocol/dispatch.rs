@@ -6,7 +6,7 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use super::Call;
 use crate::error::{Error, Result};
-use crate::{engine, get, site, source, spool, store, volume};
+use crate::{audit, engine, get, records, site, source, spool, store, volume};
 
 pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
     let request = Request { op, args, call };
@@ -33,20 +33,27 @@ pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
         "engine_rate" => request.to(engine::rate),
         "engine_stop" => request.to(engine::stop),
         "disk_probe" => request.to(engine::disk_probe),
-        _ => Err(Error::permanent(format!(
-            "the agent has no operation {op:?}; use the agent that came with this shotrelay"
-        ))),
+        _ if op.starts_with("audit") => audit::dispatch(&request),
+        _ if op.starts_with("records") => records::dispatch(&request),
+        _ => request.unknown(),
     }
 }
 
-struct Request<'a> {
-    op: &'a str,
+pub struct Request<'a> {
+    pub op: &'a str,
     args: &'a str,
     call: &'a Call,
 }
 
 impl Request<'_> {
-    fn to<A: DeserializeOwned, R: Serialize>(
+    pub fn unknown(&self) -> Result<Box<RawValue>> {
+        Err(Error::permanent(format!(
+            "the agent has no operation {:?}; use the agent that came with this shotrelay",
+            self.op
+        )))
+    }
+
+    pub fn to<A: DeserializeOwned, R: Serialize>(
         &self,
         handler: fn(A, &Call) -> Result<R>,
     ) -> Result<Box<RawValue>> {

@@ -4,6 +4,7 @@ mod call;
 mod dispatch;
 mod server;
 
+pub use self::dispatch::Request;
 pub use call::Call;
 pub use server::serve;
 

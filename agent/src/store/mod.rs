@@ -1,20 +1,20 @@
 //! Stores: permanent, verified copies. docs/volume-format.md has their layout.
 
-mod adopt;
-mod evidence;
-mod files;
-mod held;
-mod identity;
-mod place;
-mod publish;
-mod read;
-mod receipt;
-mod receipts;
-mod s3;
-mod settings;
-mod supersede;
-mod unpack;
-mod volumes;
+pub(crate) mod adopt;
+pub(crate) mod evidence;
+pub(crate) mod files;
+pub(crate) mod held;
+pub(crate) mod identity;
+pub(crate) mod place;
+pub(crate) mod publish;
+pub(crate) mod read;
+pub(crate) mod receipt;
+pub(crate) mod receipts;
+pub(crate) mod s3;
+pub(crate) mod settings;
+pub(crate) mod supersede;
+pub(crate) mod unpack;
+pub(crate) mod volumes;
 
 use std::io;
 
@@ -32,7 +32,7 @@ use crate::error::{Error, Result};
 use crate::volume::manifest::Revision;
 
 /// Everything in a store that is not a source's file lies in this directory.
-const OWN: &str = ".shotrelay";
+pub(crate) const OWN: &str = ".shotrelay";
 
 /// How one file fared: the error is the reason that it failed.
 type Outcome<T = ()> = Result<T, String>;

@@ -10,6 +10,8 @@ import typer
 
 from shotrelay import config
 from shotrelay.cli import output
+from shotrelay.cli.commands import audit, catalog, problems
+from shotrelay.cli.options import AnySource, Campaigns, DryRun, Json, Source, Yes, finish
 from shotrelay.errors import ShotrelayError, UsageError
 
 app = typer.Typer(
@@ -21,13 +23,6 @@ app = typer.Typer(
 
 rules_app = typer.Typer()
 app.add_typer(rules_app, name="rules")
-
-Yes = Annotated[bool, typer.Option("--yes", help="Approve a plan above confirm_above.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
-Campaigns = Annotated[str | None, typer.Option(help="Like 7,19-21. Left out: all.")]
-Json = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
-AnySource = Annotated[str | None, typer.Argument(help="Left out: every source.")]
-Source = Annotated[str, typer.Argument(help="The source's name in the configuration.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -67,7 +62,7 @@ def doctor(cli: typer.Context, json: Json = False) -> None:
     """Check every tool, site, source and link, and list the ports to open."""
     from shotrelay.cli.doctor import doctor
 
-    _exit(doctor(config.load(cli.obj), json))
+    finish(doctor(config.load(cli.obj), json))
 
 
 @app.command()
@@ -107,7 +102,7 @@ def sync(
         from shotrelay.cli.sync import sync
 
         ok = sync(ctx, sources, yes=yes, as_json=json)
-    _exit(ok)
+    finish(ok)
 
 
 @app.command()
@@ -131,8 +126,10 @@ def backfill(
     settings = config.load(cli.obj)
     rule = wish(settings, source, to, campaigns, shots, diagnostics, priority)
     if dry_run:
-        _exit(backfill.dry_run(settings, rule, as_json=json))
-    _exit((backfill.detach if detach else backfill.backfill)(settings, rule, yes=yes, as_json=json))
+        finish(backfill.dry_run(settings, rule, as_json=json))
+    finish(
+        (backfill.detach if detach else backfill.backfill)(settings, rule, yes=yes, as_json=json)
+    )
 
 
 @app.command()
@@ -147,7 +144,7 @@ def adopt(
     """Hash the copies that a store already has, so that they needn't be fetched."""
     from shotrelay.cli.adopt import adopt
 
-    _exit(adopt(config.load(cli.obj), source, site, campaigns, dry_run, json))
+    finish(adopt(config.load(cli.obj), source, site, campaigns, dry_run, json))
 
 
 @rules_app.callback(invoke_without_command=True)
@@ -190,7 +187,7 @@ def status(cli: typer.Context, source: AnySource = None, json: Json = False) -> 
     """Show coverage and problems, as of the last scan."""
     from shotrelay.cli.status import status
 
-    _exit(status(config.load(cli.obj), source, json))
+    finish(status(config.load(cli.obj), source, json))
 
 
 @app.command()
@@ -206,7 +203,7 @@ def locate(
 
     if (shot is None) == (key is None):
         raise UsageError("give either --shot or --key")
-    _exit(locate(config.load(cli.obj), source, shot, key, json))
+    finish(locate(config.load(cli.obj), source, shot, key, json))
 
 
 @app.command()
@@ -225,7 +222,7 @@ def get(
     """Copy a shot out of any kind of store to this machine, and check it."""
     from shotrelay.cli.get import get
 
-    _exit(get(cli.obj, source, shot, site, store, into, json))
+    finish(get(cli.obj, source, shot, site, store, into, json))
 
 
 @app.command()
@@ -245,8 +242,8 @@ def probe(
     probe(config.load(cli.obj), sender, receiver, size, count, rate, disk, json)
 
 
-def _exit(ok: bool) -> None:
-    raise typer.Exit(0 if ok else 1)
+for more in (audit, catalog, problems):
+    app.add_typer(more.app)
 
 
 def main() -> None:

@@ -2,14 +2,16 @@
 
 import os
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
 from shotrelay.config import checks
-from shotrelay.config.model import S3_SCHEME, Config, Link, LinkPath, Period, Site, Source, Table
+from shotrelay.config.fields import Table
+from shotrelay.config.model import S3_SCHEME, Config, Link, Site
 from shotrelay.errors import UsageError
 from shotrelay.text import suggestion
 
@@ -59,12 +61,7 @@ def _explain(fault: ErrorDetails) -> str:
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)[1:]
     match fault["type"]:
         case "extra_forbidden":
-            tables: dict[str | int, type[Table]] = {"sources": Source, "sites": Site, "links": Link}
-            by_depth: dict[int, type[Table]] = {
-                1: Config,
-                5: LinkPath if "paths" in location else Period,
-            }
-            table = by_depth.get(len(location)) or tables[location[0]]
+            table = _table_at(location[:-1])
             known = [field.alias or name for name, field in table.model_fields.items()]
             return f"{key}: unknown key; {suggestion(str(location[-1]), known)}"
         case "missing":
@@ -75,6 +72,16 @@ def _explain(fault: ErrorDetails) -> str:
             return f"{key}: give the table a name, like [{location[0]}.name]"
         case _:
             return f"{key}: {fault['msg'].removeprefix('Value error, ')}"
+
+
+def _table_at(location: Sequence[str | int]) -> Any:
+    kind: Any = Config
+    for part in location:
+        if isinstance(kind, type) and issubclass(kind, Table):
+            kind = kind.model_fields[str(part)].annotation
+        else:
+            kind = get_args(kind)[-1]
+    return kind
 
 
 def _resolve(config: Config, base: Path) -> None:

@@ -5,116 +5,49 @@ from collections.abc import Callable, Iterable
 from datetime import datetime, time, timedelta
 from pathlib import Path
 from typing import Annotated, Literal
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+from zoneinfo import ZoneInfo
 
-from croniter import croniter
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+from pydantic import BeforeValidator, Field, SecretStr
 
 from shotrelay import routes
+from shotrelay.config.audit import Audit
+from shotrelay.config.backup import Backup
+from shotrelay.config.fields import (
+    Endpoint,
+    Group,
+    Host,
+    LayoutName,
+    Login,
+    Name,
+    Names,
+    Rate,
+    Schedule,
+    Size,
+    Table,
+    Text,
+    Zone,
+)
+from shotrelay.config.notify import Notify
 from shotrelay.config.timetable import EVERY_DAY, parse_days, parse_time
 from shotrelay.config.units import (
     Price,
     parse_campaigns,
     parse_mode,
     parse_price,
-    parse_rate,
-    parse_size,
 )
 from shotrelay.errors import UsageError
-from shotrelay.layouts import LAYOUTS
 from shotrelay.text import suggestion
 
 S3_SCHEME = "s3://"
 
 
-def _name(name: str) -> str:
-    # Names become DAG ids, run ids and directories.
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", name):
-        raise ValueError("a name has up to 40 letters, digits, - and _, and starts with no sign")
-    return name
-
-
-def _layout(name: str) -> str:
-    if name not in LAYOUTS:
-        raise ValueError(f"{name!r} is no layout: choose one of {', '.join(LAYOUTS)}")
-    return name
-
-
-def _schedule(cron: str) -> str:
-    five_fields = cron.startswith("@") or len(cron.split()) == 5
-    if cron != "manual" and not (five_fields and croniter.is_valid(cron)):
-        raise ValueError(f'{cron!r} is no schedule: write cron, like "0 2 * * *", or "manual"')
-    return cron
-
-
-def _timezone(name: str) -> str:
-    try:
-        ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise ValueError(f'{name!r} is no time zone: write it like "Asia/Tokyo"') from None
-    return name
-
-
-def _endpoint(url: str) -> str:
-    if not re.match(r"https?://[^/@]+(/|$)", url):
-        raise ValueError('write an address with no password, like "https://s3.example.org:9000"')
-    return url.rstrip("/")
-
-
-def _ssh(target: str) -> str:
-    split_ssh(target)
-    return target
-
-
-def split_ssh(target: str) -> tuple[str | None, str, int | None]:
-    """User, host and port of `[user@]host[:port]`."""
-    match = re.fullmatch(
-        r"(?:ssh://)?(?:(\w[^\s:]*)@)?(?:\[([0-9A-Fa-f:.]+)\]|(\w[\w.-]*))(?::([0-9]{1,5}))?/?",
-        target,
-    )
-    if not match or int(match[4] or 22) > 65535:
-        raise ValueError('write it like "user@host", "user@host:22" or "user@[2001:db8::7]"')
-    return match[1], match[2] or match[3], int(match[4]) if match[4] else None
-
-
-def _host(host: str) -> str:
-    host = host.strip("[]")
-    if not re.fullmatch(r"\w[\w.-]*|[0-9A-Fa-f.]*(:[0-9A-Fa-f.]*){2,}", host):
-        raise ValueError(f"{host!r} is no host name or IP address: a port goes in the key port")
-    return host
-
-
-def _group(value: object) -> str:
-    group = str(value).strip()
-    if type(value) not in (int, str) or not re.fullmatch(r"[^-:/\x00-\x1f][^:/\x00-\x1f]*", group):
-        raise ValueError(f'{value!r} is no group: write its name or number, like "fusion"')
-    return group
-
-
-def _names(value: object) -> object:
-    return value.replace(",", " ").split() if isinstance(value, str) else value
-
-
-Name = Annotated[str, AfterValidator(_name)]
-Host = Annotated[str, AfterValidator(_host)]
-Size = Annotated[int, BeforeValidator(parse_size)]
-Rate = Annotated[int, BeforeValidator(parse_rate)]
-Zone = Annotated[str, AfterValidator(_timezone)]
-Text = Annotated[str, Field(min_length=1)]
-Endpoint = Annotated[str, AfterValidator(_endpoint)]
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
-
-
 class Source(Table):
     url: Text
     origin: Name
-    layout: Annotated[str, AfterValidator(_layout)] = "plain"
-    replicate_to: Annotated[list[Name], BeforeValidator(_names)] = []
+    layout: LayoutName = "plain"
+    replicate_to: Names = []
     campaigns: Annotated[frozenset[str], BeforeValidator(parse_campaigns)] | None = None
-    schedule: Annotated[str, AfterValidator(_schedule)] = "0 2 * * *"
+    schedule: Schedule = "0 2 * * *"
     timezone: Zone = "UTC"
     volume_size: Size = 64 * 2**30
     confirm_above: Size | None = None
@@ -140,12 +73,12 @@ class Site(Table):
     spool_size: Size | None = None
     store: Text | None = None
     store_format: Literal["files", "volumes"] = "files"
-    store_group: Annotated[str, BeforeValidator(_group)] | None = None
+    store_group: Group | None = None
     store_mode: Annotated[int, BeforeValidator(parse_mode)] | None = None
     store_endpoint_url: Endpoint | None = None
     store_region: Text | None = None
     store_conn_id: Text | None = None
-    ssh: Annotated[str, AfterValidator(_ssh)] | None = None
+    ssh: Login | None = None
     ssh_conn_id: Text | None = None
     ssh_config: Text | None = None
     identity_file: Text | None = None
@@ -233,6 +166,9 @@ class Config(Table):
     sources: dict[Name, Source] = {}
     sites: dict[Name, Site] = {}
     links: list[Link] = []
+    audit: Audit = Audit()
+    backup: Backup = Backup()
+    notify: Notify = Notify()
 
     def source(self, name: str) -> Source:
         if name not in self.sources:

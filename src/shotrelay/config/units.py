@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable
+from datetime import timedelta
 from decimal import Decimal
 from typing import NamedTuple, TypeVar
 
@@ -15,6 +16,19 @@ _SIZE = re.compile(_NUMBER + r"([kKmMgGtTpP]?)(i?)(B|b|[bB]ytes?|)")
 _RATE = re.compile(_NUMBER + r"([kKmMgGtT]?)(i?)([bB][iI][tT]s?|[bB]ytes?|b|B)\s*(ps|PS|/s|/sec)")
 _RANGE = re.compile(r"([0-9]+)\s*(?:-|\u2013|\u2014|~|\u301c|\.\.)\s*([0-9]+)")
 _MOST_CAMPAIGNS = 10_000
+_SECONDS = {
+    unit: seconds
+    for units, seconds in (
+        ("ms", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86_400),
+        ("w week weeks", 7 * 86_400),
+    )
+    for unit in units.split()
+}
+_LONGEST_SECONDS = 36_500 * 86_400
 
 
 def _typed(value: object) -> str:
@@ -54,6 +68,19 @@ def parse_rate(value: object) -> int:
         raise ValueError(f'{value!r} could mean bits or bytes: write "Gbps" or "GB/s"')
     bits = 8 if unit == "B" or unit.lower().startswith("byte") else 1
     return _positive(value, int(_scale(number, prefix, binary) * bits))
+
+
+def parse_duration(value: object) -> timedelta:
+    """`"60s"`, `"1.5 hours"` or `"1h 30min"`."""
+    typed = _typed(value).lower()
+    parts = re.findall(_NUMBER + "([a-z]+)", typed)
+    whole = re.fullmatch(rf"(?:{_NUMBER}[a-z]+\s*)+", typed)
+    if not whole or any(unit not in _SECONDS for _, unit in parts):
+        raise ValueError(f'{value!r} is no length of time: give it a unit, like "60s" or "30 days"')
+    seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
+    if seconds > _LONGEST_SECONDS:
+        raise ValueError(f"{value!r} is too long: write at most 100 years, in days")
+    return timedelta(seconds=seconds)
 
 
 def _positive(value: object, parsed: int) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 import paramiko
 
 from shotrelay.config import Site
-from shotrelay.config.model import split_ssh
+from shotrelay.config.fields import split_ssh
 from shotrelay.errors import PassingError, ShotrelayError
 from shotrelay.logins import SshLogin
 from shotrelay.sites.node import SshAccess

@@ -12,7 +12,7 @@ from shotrelay import programs, stores, text
 from shotrelay.cancel import Cancel
 from shotrelay.catalog import registry
 from shotrelay.config import Config, Link
-from shotrelay.config.model import split_ssh
+from shotrelay.config.fields import split_ssh
 from shotrelay.engines.native import idle_engines_stopped
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.logins import NoConnections

@@ -1,79 +1,18 @@
-"""The DAGs on a real scheduler. One Airflow serves all these tests, each with its own source."""
+"""The sync, backfill and delivery DAGs on a real scheduler."""
 
-import json
 import os
-import shutil
 import subprocess
 import sys
-import uuid
-from dataclasses import dataclass
-from types import SimpleNamespace
 
 import psutil
-import pytest
 
-from shotrelay.embedded import airflow as embedded
-from tests.support.world import World, eventually, read, shots, write
-
-ENDED = ("success", "failed")
+from tests.support.deployment import ENDED
+from tests.support.world import eventually, read, shots, write
 
 
-@dataclass
-class Deployment:
-    world: World
-    airflow: embedded.Airflow
-    s3: SimpleNamespace
-
-    def trigger(self, dag, **conf):
-        body = {"logical_date": None, "conf": conf}
-        return self.airflow.api("POST", f"/dags/{dag}/dagRuns", json=body)["dag_run_id"]
-
-    def runs(self, dag):
-        found = self.airflow.api("GET", f"/dags/{dag}/dagRuns")["dag_runs"]
-        return {run["dag_run_id"]: run["state"] for run in found}
-
-    def tasks(self, dag, run):
-        found = self.airflow.api("GET", f"/dags/{dag}/dagRuns/{run}/taskInstances")
-        return {task["task_id"]: task for task in found["task_instances"]}
-
-    def states(self, dag, run):
-        return {name: task["state"] for name, task in self.tasks(dag, run).items()}
-
-    def log(self, dag, run, task):
-        home = self.airflow.home / f"logs/dag_id={dag}/run_id={run}/task_id={task}"
-        lines = [
-            line for log in sorted(home.glob("*.log")) for line in log.read_text().splitlines()
-        ]
-        return "\n".join(json.loads(line)["event"] for line in lines)
-
-    def finish(self, source, run, kind="sync"):
-        """The run's state, once it and all deliveries have ended."""
-
-        def ended():
-            self.airflow.check()
-            state = self.runs(f"{source}_{kind}")[run]
-            return (
-                all(s in ENDED for s in (state, *self.runs(f"{source}_deliver").values())) and state
-            )
-
-        return eventually(ended, seconds=400, every=1)
-
-    def sync(self, source):
-        run = self.trigger(f"{source}_sync")
-        return run, self.finish(source, run)
-
-
-@pytest.fixture(scope="module")
-def deployment(tmp_path_factory, s3_server, sshd):
-    world = World(tmp_path_factory.mktemp("airflow"))
-    s3 = SimpleNamespace(endpoint=s3_server.endpoint, client=s3_server.client)
-    s3.bucket = f"private-{uuid.uuid4().hex[:8]}"
-    s3.client.create_bucket(Bucket=s3.bucket)
-    world.site("tokyo", store=False)
-    world.site("rec", ssh_conn_id="rec", tools_dir=str(sshd.home / "tools"))
+def configure(world, s3):
     world.site("slow")
     world.site("flaky")
-    world.link("tokyo", "rec")
     world.link("tokyo", "slow", rate="2Mbps")
     tool = world.root / "tool"
     tool.write_text(
@@ -91,27 +30,6 @@ def deployment(tmp_path_factory, s3_server, sshd):
         for year, n in ((2003, 7), (2004, 8), (2005, 9))
     }
     world.directory("tokyo", [], past, name="past", schedule="manual", confirm_above="7500B")
-    connections = {
-        "AIRFLOW_CONN_S3": {
-            "conn_type": "aws",
-            "login": "someone",
-            "password": "hunter2-secret",
-            "extra": {"endpoint_url": s3.endpoint, "region_name": "us-east-1"},
-        },
-        "AIRFLOW_CONN_REC": {
-            "conn_type": "ssh",
-            "host": "127.0.0.1",
-            "port": sshd.port,
-            "login": sshd.user,
-            "extra": {"private_key": sshd.key.read_text(), "host_key": sshd.host_key},
-        },
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        for name, connection in connections.items():
-            patch.setenv(name, json.dumps(connection))
-        with embedded.run(world.save()) as airflow:
-            yield Deployment(world, airflow, s3)
-    shutil.rmtree(world.root)
 
 
 def test_three_nights_from_s3_over_ssh_with_airflow_connections(deployment):

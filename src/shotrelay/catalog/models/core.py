@@ -1,90 +1,25 @@
-"""The catalog's tables. sql/migrations must build exactly these.
+"""Sources, their revisions, and the work that brings them to sites.
 
 `revision` and `member` grow with the archive, so they have few indexes and no foreign keys.
 """
 
-import enum
 from datetime import datetime
-from typing import Annotated, Any, ClassVar
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import ARRAY
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+from sqlalchemy.orm import Mapped, mapped_column
 
-SCHEMA = "shotrelay"
-
-
-class State(enum.StrEnum):
-    PLANNED = enum.auto()
-    ADMITTED = enum.auto()
-    SPOOLED = enum.auto()
-    VERIFIED = enum.auto()
-    FAILED = enum.auto()
-    CANCELLED = enum.auto()
-
-
-class Kind(enum.StrEnum):
-    FILE = enum.auto()
-    SYMLINK = enum.auto()
-    DIRECTORY = enum.auto()
-    """An empty directory or a folder marker. It is replicated, but isn't counted as a file."""
-
-
-class Step(enum.StrEnum):
-    SCAN = enum.auto()
-    PLAN = enum.auto()
-    STAGE = enum.auto()
-    PACK = enum.auto()
-    TRANSFER = enum.auto()
-    PUBLISH = enum.auto()
-
-
-class Work(enum.StrEnum):
-    SYNC = enum.auto()
-    BACKFILL = enum.auto()
-    ADOPTION = enum.auto()
-
-
-class Evidence(enum.StrEnum):
-    """What an adopted copy was found to share with the source's file."""
-
-    BLAKE3 = enum.auto()
-    MD5 = enum.auto()
-    ETAG = enum.auto()
-    SIZE = enum.auto()
-
-
-def _as_text(kind: type[enum.StrEnum]) -> sa.Enum:
-    return sa.Enum(kind, native_enum=False, length=16, values_callable=lambda _: list(kind))
-
-
-Id = Annotated[int, mapped_column(sa.Identity(), primary_key=True)]
-Count = Annotated[int, mapped_column(server_default="0")]
-Off = Annotated[bool, mapped_column(server_default=sa.false())]
-Now = Annotated[datetime, mapped_column(server_default=sa.func.now())]
-
-
-class Base(DeclarativeBase):
-    metadata = sa.MetaData(
-        schema=SCHEMA,
-        naming_convention={
-            "pk": "%(table_name)s_pk",
-            "fk": "%(table_name)s_%(column_0_name)s_fk",
-            "uq": "%(table_name)s_%(column_0_N_name)s_uq",
-            "ix": "%(table_name)s_%(column_0_N_name)s_ix",
-        },
-    )
-    type_annotation_map: ClassVar[dict[Any, Any]] = {
-        int: sa.BigInteger,
-        str: sa.Text(collation="C"),
-        list[str]: ARRAY(sa.Text),
-        datetime: sa.DateTime(timezone=True),
-        State: _as_text(State),
-        Kind: _as_text(Kind),
-        Step: _as_text(Step),
-        Work: _as_text(Work),
-        Evidence: _as_text(Evidence),
-    }
+from shotrelay.catalog.models.base import (
+    Base,
+    Count,
+    Evidence,
+    Id,
+    Kind,
+    Now,
+    Off,
+    State,
+    Step,
+    Work,
+)
 
 
 class Source(Base):
@@ -103,6 +38,8 @@ class Site(Base):
     name: Mapped[str] = mapped_column(primary_key=True)
     store_id: Mapped[str | None]
     spool_bytes: Mapped[Count]
+    ready_at: Mapped[datetime | None]
+    """When its spool and store were last found in order, unless they have failed since."""
     paused: Mapped[Off]
 
 
@@ -268,8 +205,12 @@ class Exception_(Base):
     __tablename__ = "exception"
 
     replica_id: Mapped[int] = mapped_column(sa.ForeignKey(Replica.id), primary_key=True)
-    revision_id: Mapped[int] = mapped_column(primary_key=True)
+    revision_id: Mapped[int] = mapped_column(primary_key=True, index=True)
     reason: Mapped[str]
+    hidden: Mapped[Off]
+    """It has arrived, and waits out of sight for the rest of its shot."""
+    damaged: Mapped[Off]
+    """It was verified there once, so it is repaired whatever the rules and the source say."""
 
 
 class EscapedPath(Base):
@@ -281,28 +222,6 @@ class EscapedPath(Base):
     key: Mapped[bytes] = mapped_column(primary_key=True)
     site: Mapped[str] = mapped_column(primary_key=True)
     path: Mapped[bytes]
-
-
-class Problem(Base):
-    """It stands until the next scan (if a scan found it) or the next plan tries again."""
-
-    __tablename__ = "problem"
-
-    id: Mapped[Id]
-    source: Mapped[str] = mapped_column(index=True)
-    plan_id: Mapped[int | None] = mapped_column(sa.ForeignKey(Plan.id))
-    step: Mapped[Step]
-    site: Mapped[str | None]
-    key: Mapped[bytes | None]
-    volume: Mapped[str | None]
-    reason: Mapped[str]
-    blocking: Mapped[bool]
-    """False for what is only skipped, such as a socket."""
-    mendable: Mapped[bool]
-    """A fresh volume may cure it, as after damage in a spool."""
-    campaign: Mapped[str | None]
-    """Set by a scan, which answers only for the campaigns that it listed."""
-    found_at: Mapped[Now]
 
 
 class Timing(Base):

@@ -1,0 +1,8 @@
+"""Acknowledgements of problems."""
+
+revision = "0003"
+down_revision = "0002"
+
+
+def upgrade() -> None:
+    pass

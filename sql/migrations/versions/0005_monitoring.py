@@ -1,0 +1,8 @@
+"""What the dashboard and the metrics read."""
+
+revision = "0005"
+down_revision = "0004"
+
+
+def upgrade() -> None:
+    pass

@@ -1,0 +1,8 @@
+"""Views for people who write SQL."""
+
+revision = "0006"
+down_revision = "0005"
+
+
+def upgrade() -> None:
+    pass

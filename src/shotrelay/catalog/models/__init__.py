@@ -1,0 +1,49 @@
+"""The catalog's tables. sql/migrations must build exactly these."""
+
+from shotrelay.catalog.models import audit, monitoring
+from shotrelay.catalog.models.base import SCHEMA, Base, Evidence, Kind, State, Step, Work
+from shotrelay.catalog.models.core import (
+    Campaign,
+    Coverage,
+    EscapedPath,
+    Exception_,
+    Member,
+    Plan,
+    Replica,
+    Revision,
+    Rule,
+    Site,
+    Source,
+    Timing,
+    Volume,
+)
+from shotrelay.catalog.models.problems import Problem
+from shotrelay.catalog.models.shots import Shot, ShotCopy
+
+__all__ = [
+    "SCHEMA",
+    "Base",
+    "Campaign",
+    "Coverage",
+    "EscapedPath",
+    "Evidence",
+    "Exception_",
+    "Kind",
+    "Member",
+    "Plan",
+    "Problem",
+    "Replica",
+    "Revision",
+    "Rule",
+    "Shot",
+    "ShotCopy",
+    "Site",
+    "Source",
+    "State",
+    "Step",
+    "Timing",
+    "Volume",
+    "Work",
+    "audit",
+    "monitoring",
+]

@@ -1,0 +1,88 @@
+"""The types that the tables share."""
+
+import enum
+from datetime import datetime
+from typing import Annotated, Any, ClassVar
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY
+from sqlalchemy.orm import DeclarativeBase, mapped_column
+
+SCHEMA = "shotrelay"
+
+
+class State(enum.StrEnum):
+    PLANNED = enum.auto()
+    ADMITTED = enum.auto()
+    SPOOLED = enum.auto()
+    VERIFIED = enum.auto()
+    FAILED = enum.auto()
+    CANCELLED = enum.auto()
+
+
+class Kind(enum.StrEnum):
+    FILE = enum.auto()
+    SYMLINK = enum.auto()
+    DIRECTORY = enum.auto()
+    """An empty directory or a folder marker. It is replicated, but isn't counted as a file."""
+
+
+class Step(enum.StrEnum):
+    SCAN = enum.auto()
+    PLAN = enum.auto()
+    STAGE = enum.auto()
+    PACK = enum.auto()
+    TRANSFER = enum.auto()
+    PUBLISH = enum.auto()
+    AUDIT = enum.auto()
+    DEADLINE = enum.auto()
+
+
+class Work(enum.StrEnum):
+    SYNC = enum.auto()
+    BACKFILL = enum.auto()
+    ADOPTION = enum.auto()
+    LIVE = enum.auto()
+    REPAIR = enum.auto()
+
+
+class Evidence(enum.StrEnum):
+    """What an adopted copy was found to share with the source's file."""
+
+    BLAKE3 = enum.auto()
+    MD5 = enum.auto()
+    ETAG = enum.auto()
+    SIZE = enum.auto()
+
+
+def as_text(kind: type[enum.StrEnum]) -> sa.Enum:
+    return sa.Enum(kind, native_enum=False, length=16, values_callable=lambda _: list(kind))
+
+
+Id = Annotated[int, mapped_column(sa.Identity(), primary_key=True)]
+Count = Annotated[int, mapped_column(server_default="0")]
+Off = Annotated[bool, mapped_column(server_default=sa.false())]
+Now = Annotated[datetime, mapped_column(server_default=sa.func.now())]
+
+
+class Base(DeclarativeBase):
+    metadata = sa.MetaData(
+        schema=SCHEMA,
+        naming_convention={
+            "pk": "%(table_name)s_pk",
+            "fk": "%(table_name)s_%(column_0_name)s_fk",
+            "uq": "%(table_name)s_%(column_0_N_name)s_uq",
+            "ix": "%(table_name)s_%(column_0_N_name)s_ix",
+        },
+    )
+    type_annotation_map: ClassVar[dict[Any, Any]] = {
+        int: sa.BigInteger,
+        str: sa.Text(collation="C"),
+        list[str]: ARRAY(sa.Text),
+        datetime: sa.DateTime(timezone=True),
+        State: as_text(State),
+        Kind: as_text(Kind),
+        Step: as_text(Step),
+        Work: as_text(Work),
+        Evidence: as_text(Evidence),
+    }

@@ -1,0 +1,55 @@
+"""Shots that are delivered whole, or only once they are complete."""
+
+from datetime import datetime
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Mapped, mapped_column
+
+from shotrelay.catalog.models.base import (
+    Base,
+    Id,
+)
+from shotrelay.catalog.models.core import Site, Source
+
+
+class Shot(Base):
+    """There are rows only where the layout has shot folders, or the source waits for shots."""
+
+    __tablename__ = "shot"
+    __table_args__ = (
+        sa.UniqueConstraint("source", "name"),
+        sa.Index(None, "source", "completed_at"),
+        sa.Index("shot_waiting_ix", "source", postgresql_where="waiting IS NOT NULL"),
+    )
+
+    id: Mapped[Id]
+    source: Mapped[str] = mapped_column(sa.ForeignKey(Source.name))
+    name: Mapped[bytes]
+    """Its folder, which ends in `/`. Where the layout has none, its number in digits."""
+    campaign: Mapped[str]
+    number: Mapped[int | None]
+    waiting: Mapped[str | None]
+    """Why what the last scan saw of it isn't in the catalog yet."""
+    digest: Mapped[int | None]
+    """Of what waits."""
+    changed_at: Mapped[datetime]
+    looked_at: Mapped[datetime]
+    sequence: Mapped[int | None]
+    """That of the scan which last found it complete and changed."""
+    completed_at: Mapped[datetime | None]
+    due_at: Mapped[datetime | None]
+    """Its deadline, if it was noticed live."""
+
+
+class ShotCopy(Base):
+    """The newest version of a shot that a site has whole."""
+
+    __tablename__ = "shot_copy"
+
+    shot_id: Mapped[int] = mapped_column(sa.ForeignKey(Shot.id), primary_key=True)
+    site: Mapped[str] = mapped_column(sa.ForeignKey(Site.name), primary_key=True)
+    sequence: Mapped[int]
+    """It is up to date if this is its shot's."""
+    completed_at: Mapped[datetime]
+    verified_at: Mapped[datetime]
+    """The delay runs from `completed_at` to this."""

@@ -1,0 +1,5 @@
+"""The flags of `shotrelay audit`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""The flags of `shotrelay catalog`."""
+
+import typer
+
+app = typer.Typer()

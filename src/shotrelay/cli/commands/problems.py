@@ -1,0 +1,5 @@
+"""The flags of `shotrelay problems`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,7 @@
+"""The table `[audit]`."""
+
+from shotrelay.config.fields import Table
+
+
+class Audit(Table):
+    pass

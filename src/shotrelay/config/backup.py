@@ -1,0 +1,7 @@
+"""The table `[backup]`."""
+
+from shotrelay.config.fields import Table
+
+
+class Backup(Table):
+    pass

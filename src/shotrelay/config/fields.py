@@ -1,0 +1,103 @@
+"""The kinds of value that the configuration's tables share."""
+
+import re
+from datetime import timedelta
+from typing import Annotated
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from croniter import croniter
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from shotrelay.config.units import (
+    parse_duration,
+    parse_rate,
+    parse_size,
+)
+from shotrelay.layouts import LAYOUTS
+
+
+def _name(name: str) -> str:
+    # Names become DAG ids, run ids and directories.
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", name):
+        raise ValueError("a name has up to 40 letters, digits, - and _, and starts with no sign")
+    return name
+
+
+def _layout(name: str) -> str:
+    if name not in LAYOUTS:
+        raise ValueError(f"{name!r} is no layout: choose one of {', '.join(LAYOUTS)}")
+    return name
+
+
+def _schedule(cron: str) -> str:
+    five_fields = cron.startswith("@") or len(cron.split()) == 5
+    if cron != "manual" and not (five_fields and croniter.is_valid(cron)):
+        raise ValueError(f'{cron!r} is no schedule: write cron, like "0 2 * * *", or "manual"')
+    return cron
+
+
+def _timezone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(f'{name!r} is no time zone: write it like "Asia/Tokyo"') from None
+    return name
+
+
+def _endpoint(url: str) -> str:
+    if not re.match(r"https?://[^/@]+(/|$)", url):
+        raise ValueError('write an address with no password, like "https://s3.example.org:9000"')
+    return url.rstrip("/")
+
+
+def _ssh(target: str) -> str:
+    split_ssh(target)
+    return target
+
+
+def split_ssh(target: str) -> tuple[str | None, str, int | None]:
+    """User, host and port of `[user@]host[:port]`."""
+    match = re.fullmatch(
+        r"(?:ssh://)?(?:(\w[^\s:]*)@)?(?:\[([0-9A-Fa-f:.]+)\]|(\w[\w.-]*))(?::([0-9]{1,5}))?/?",
+        target,
+    )
+    if not match or int(match[4] or 22) > 65535:
+        raise ValueError('write it like "user@host", "user@host:22" or "user@[2001:db8::7]"')
+    return match[1], match[2] or match[3], int(match[4]) if match[4] else None
+
+
+def _host(host: str) -> str:
+    host = host.strip("[]")
+    if not re.fullmatch(r"\w[\w.-]*|[0-9A-Fa-f.]*(:[0-9A-Fa-f.]*){2,}", host):
+        raise ValueError(f"{host!r} is no host name or IP address: a port goes in the key port")
+    return host
+
+
+def _group(value: object) -> str:
+    group = str(value).strip()
+    if type(value) not in (int, str) or not re.fullmatch(r"[^-:/\x00-\x1f][^:/\x00-\x1f]*", group):
+        raise ValueError(f'{value!r} is no group: write its name or number, like "fusion"')
+    return group
+
+
+def _names(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Host = Annotated[str, AfterValidator(_host)]
+Size = Annotated[int, BeforeValidator(parse_size)]
+Rate = Annotated[int, BeforeValidator(parse_rate)]
+Zone = Annotated[str, AfterValidator(_timezone)]
+Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
+Schedule = Annotated[str, AfterValidator(_schedule)]
+LayoutName = Annotated[str, AfterValidator(_layout)]
+Login = Annotated[str, AfterValidator(_ssh)]
+Group = Annotated[str, BeforeValidator(_group)]
+Names = Annotated[list[Name], BeforeValidator(_names)]
+Text = Annotated[str, Field(min_length=1)]
+Endpoint = Annotated[str, AfterValidator(_endpoint)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)

@@ -1,0 +1,7 @@
+"""The table `[notify]`."""
+
+from shotrelay.config.fields import Table
+
+
+class Notify(Table):
+    pass

@@ -1,0 +1,55 @@
+"""A running Airflow, driven through its API."""
+
+import json
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+from shotrelay.embedded import airflow as embedded
+from tests.support.world import World, eventually
+
+ENDED = ("success", "failed")
+
+
+@dataclass
+class Deployment:
+    world: World
+    airflow: embedded.Airflow
+    s3: SimpleNamespace
+
+    def trigger(self, dag, **conf):
+        body = {"logical_date": None, "conf": conf}
+        return self.airflow.api("POST", f"/dags/{dag}/dagRuns", json=body)["dag_run_id"]
+
+    def runs(self, dag):
+        found = self.airflow.api("GET", f"/dags/{dag}/dagRuns")["dag_runs"]
+        return {run["dag_run_id"]: run["state"] for run in found}
+
+    def tasks(self, dag, run):
+        found = self.airflow.api("GET", f"/dags/{dag}/dagRuns/{run}/taskInstances")
+        return {task["task_id"]: task for task in found["task_instances"]}
+
+    def states(self, dag, run):
+        return {name: task["state"] for name, task in self.tasks(dag, run).items()}
+
+    def log(self, dag, run, task):
+        home = self.airflow.home / f"logs/dag_id={dag}/run_id={run}/task_id={task}"
+        lines = [
+            line for log in sorted(home.glob("*.log")) for line in log.read_text().splitlines()
+        ]
+        return "\n".join(json.loads(line)["event"] for line in lines)
+
+    def finish(self, source, run, kind="sync"):
+        """The run's state, once it and all deliveries have ended."""
+
+        def ended():
+            self.airflow.check()
+            state = self.runs(f"{source}_{kind}")[run]
+            return (
+                all(s in ENDED for s in (state, *self.runs(f"{source}_deliver").values())) and state
+            )
+
+        return eventually(ended, seconds=400, every=1)
+
+    def sync(self, source):
+        run = self.trigger(f"{source}_sync")
+        return run, self.finish(source, run)
