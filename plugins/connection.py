@@ -1,0 +1,37 @@
+"""The API server's way to the catalog: one pool for the process, opened on first use."""
+
+import atexit
+import os
+import threading
+from contextlib import ExitStack
+
+from shotrelay.catalog import Catalog
+from shotrelay.config import load
+from shotrelay.steps.context import open_catalog
+
+_opening = threading.Lock()
+_opened: Catalog | None = None
+
+
+def catalog() -> Catalog:
+    """A failure isn't remembered, so the next request tries again."""
+    global _opened
+    if _opened is None:
+        # Outside the lock, or requests would queue up behind a server that doesn't answer.
+        with ExitStack() as stack:
+            new = _open(stack)
+            with _opening:
+                if _opened is None:
+                    _opened = new
+                    atexit.register(stack.pop_all().close)
+    return _opened
+
+
+def _open(stack: ExitStack) -> Catalog:
+    # With the URL alone, an API server needs no copy of the configuration.
+    if url := os.environ.get("SHOTRELAY_CATALOG"):
+        named = Catalog(url)
+        stack.callback(named.close)
+        named.prepare()
+        return named
+    return stack.enter_context(open_catalog(load()))
