@@ -74,6 +74,22 @@ def test_keys_are_taken_below_the_prefix(world, s3):
     assert (world.store("here") / "folder").is_dir()
 
 
+def test_folders_are_found_and_listed_at_any_depth(world, s3):
+    keys = ["a/b/c/1", "a/b/c/d/2", "a/b/cc/3", "a/b/file", "a/b//4", "z/5"]
+    world.site("here")
+    objects = {f"lhd/{key}": b"x" for key in keys}
+    world.bucket(s3, "here", ["here"], objects, url=f"s3://{s3.bucket}/lhd")
+
+    with world.context() as ctx:
+        bucket = ctx.sources.bucket("lhd")
+        top, deep = (bucket.children(folder, ctx.cancel) for folder in (b"", b"a/b/"))
+        batches = list(bucket.listing([b"a/b/c"], ctx.cancel))
+
+    assert top == [(b"a", None), (b"z", None)]
+    assert deep == [(b"", None), (b"c", None), (b"cc", None)]
+    assert [file[0] for batch in batches for file in batch.files] == [b"a/b/c/1", b"a/b/c/d/2"]
+
+
 def test_a_listing_of_several_pages_is_read_to_its_end(world, s3):
     world.site("here")
     world.bucket(s3, "here", ["here"], {f"k{number}": b"" for number in range(1005)})

@@ -30,6 +30,8 @@ const STALL: Duration = Duration::from_secs(60);
 const OUTAGE: usize = 8;
 /// When every one of at least this many objects is denied, the credentials are at fault.
 const ALL_DENIED: usize = 16;
+/// Downloads at once, unless the caller's flags say. s5cmd's own 256 thrash beside a near server.
+const WORKERS: usize = 32;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -208,7 +210,10 @@ impl Staging<'_> {
         given: &AtomicUsize,
     ) -> Result<()> {
         let mut command = Child::command(&self.args.s5cmd, &self.args.env)?;
-        command.args(s5cmd::FLAGS).args(&self.args.flags);
+        // Of two equal flags, s5cmd takes the later.
+        command.args(s5cmd::FLAGS);
+        command.args(["--numworkers", &WORKERS.to_string()]);
+        command.args(&self.args.flags);
         command.args(words.into_iter().map(OsString::from_vec));
         command.current_dir(&self.downloads).stdin(input);
         let mut child = Child::spawn(command)?;

@@ -62,10 +62,15 @@ class Bucket:
             )
 
     def folders(self, cancel: Cancel) -> list[bytes]:
+        return [name for name, _ in self.children(b"", cancel)]
+
+    def children(self, folder: bytes, cancel: Cancel) -> list[tuple[bytes, int | None]]:
+        """The folders directly below `folder`, which is empty or ends in /. They have no times."""
+        prefix = self.whole_key(folder)
         return [
-            folder["Prefix"][len(self._prefix) : -1].encode()
-            for page in self._pages(self._prefix, cancel, Delimiter="/")
-            for folder in page.get("CommonPrefixes", ())
+            (child["Prefix"][len(prefix) : -1].encode(), None)
+            for page in self._pages(prefix, cancel, Delimiter="/")
+            for child in page.get("CommonPrefixes", ())
         ]
 
     def listing(self, folders: Sequence[bytes] | None, cancel: Cancel) -> Iterator[Batch]:
