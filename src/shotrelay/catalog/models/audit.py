@@ -1,1 +1,80 @@
-"""What audits have read."""
+"""What audits have read, and what they found."""
+
+import enum
+from datetime import datetime
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Mapped, mapped_column
+
+from shotrelay.catalog.models.base import Base, Count, Id, Now, Off, as_text
+from shotrelay.catalog.models.core import Replica, Site
+
+
+class Flaw(enum.StrEnum):
+    MISSING = enum.auto()
+    CORRUPT = enum.auto()
+    UNKNOWN = enum.auto()
+    RECEIPT = enum.auto()
+    """A volume's receipt is missing or damaged."""
+
+
+class Audit(Base):
+    """One audit of one site's store. A retry continues it."""
+
+    __tablename__ = "audit"
+
+    id: Mapped[Id]
+    site: Mapped[str] = mapped_column(sa.ForeignKey(Site.name), index=True)
+    holder: Mapped[str]
+    full: Mapped[bool]
+    started_at: Mapped[Now]
+    finished_at: Mapped[datetime | None]
+    """Set when its findings were recorded."""
+    awaits: Mapped[str | None]
+    """Why it stopped to ask, until it is approved."""
+    error: Mapped[str | None]
+    """Why its last try failed."""
+    held_files: Mapped[Count]
+    held_bytes: Mapped[Count]
+    read_files: Mapped[Count]
+    read_bytes: Mapped[Count]
+    missing: Mapped[Count]
+    corrupt: Mapped[Count]
+    unknown: Mapped[Count]
+    receipts: Mapped[Count]
+    repaired: Mapped[Count]
+    """Of the missing and corrupt files, by any run since."""
+
+
+class Finding(Base):
+    """An audit finds again what still stands, so those of earlier audits go when it finishes."""
+
+    __tablename__ = "finding"
+    __table_args__ = (sa.UniqueConstraint("audit_id", "revision_id", "replica_id"),)
+
+    id: Mapped[Id]
+    audit_id: Mapped[int] = mapped_column(sa.ForeignKey(Audit.id, ondelete="CASCADE"))
+    source: Mapped[str | None]
+    """None for what lies outside every source's folder."""
+    flaw: Mapped[Flaw] = mapped_column(as_text(Flaw))
+    name: Mapped[bytes]
+    """A key. For an unknown file or a receipt, its path below the store."""
+    reason: Mapped[str]
+    replica_id: Mapped[int | None]
+    revision_id: Mapped[int | None]
+    blake3: Mapped[bytes | None]
+    """Of what is there in its place."""
+    intact: Mapped[Off]
+    """Its own bytes are right, but the image around them isn't."""
+    mended: Mapped[Off]
+
+
+class Reading(Base):
+    """When an audit last read a replica. With no row, its publish was the last to."""
+
+    __tablename__ = "reading"
+
+    replica_id: Mapped[int] = mapped_column(
+        sa.ForeignKey(Replica.id, ondelete="CASCADE"), primary_key=True
+    )
+    read_at: Mapped[datetime]
