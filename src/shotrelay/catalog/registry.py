@@ -5,7 +5,7 @@ from datetime import datetime
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
-from shotrelay.catalog import coverage, rules
+from shotrelay.catalog import coverage, rules, settings
 from shotrelay.catalog.database import lock
 from shotrelay.catalog.models import Site, Source
 from shotrelay.catalog.rules import Rule
@@ -21,6 +21,7 @@ def register(db: sa.Connection, config: Config) -> None:
     for name, source in config.sources.items():
         _register_source(db, name, source.layout)
         _register_rule(db, name, tuple(sorted(source.replicate_to)), Selection(source.campaigns))
+    settings.record(db, config)
 
 
 def _register_source(db: sa.Connection, name: str, layout: str) -> None:
@@ -54,9 +55,19 @@ def store_id(db: sa.Connection, site: str) -> str | None:
     return db.scalar(sa.select(Site.store_id).where(Site.name == site))
 
 
-def record_site(db: sa.Connection, site: str, spool_bytes: int, store: str | None) -> None:
-    values = {"spool_bytes": spool_bytes, "store_id": sa.func.coalesce(Site.store_id, store)}
-    db.execute(sa.update(Site).where(Site.name == site).values(values))
+def record_site(
+    db: sa.Connection, site: str, spool_bytes: int, store: str | None, *, ready: bool
+) -> None:
+    db.execute(
+        sa.update(Site)
+        .where(Site.name == site)
+        .values(spool_bytes=spool_bytes, store_id=sa.func.coalesce(Site.store_id, store))
+        .values(ready_at=sa.func.now() if ready else None)
+    )
+
+
+def record_unready(db: sa.Connection, site: str) -> None:
+    db.execute(sa.update(Site).where(Site.name == site).values(ready_at=None))
 
 
 def last_scans(db: sa.Connection, sources: list[str]) -> dict[str, datetime | None]:

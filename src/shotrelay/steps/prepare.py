@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from shotrelay.cancel import Cancel, together
-from shotrelay.catalog import registry
+from shotrelay.catalog import registry, space
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.sites.agent import Message
 from shotrelay.steps.context import Context
@@ -45,8 +45,15 @@ def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness
     except CancelledError:
         raise
     except ShotrelayError as error:
+        with ctx.catalog.transaction() as db:
+            registry.record_unready(db, name)
+            space.record(db, name, str(error), None)
         return Readiness(fault=error)
     room = site.spool_size or int(_SPOOL_SHARE * (found["spool_free"] + found["spool_used"]))
+    # A store that has yet to be made is no fault, but nothing can be published to it.
+    ready = not fault and bool(found["store_id"] or not site.store)
+    free = (found["spool_free"], found["store_free"])
     with ctx.catalog.transaction() as db:
-        registry.record_site(db, name, room, found["store_id"])
+        registry.record_site(db, name, room, found["store_id"], ready=ready)
+        space.record(db, name, str(fault) if fault else None, free)
     return Readiness(max(room, 1), fault, found["store_free"])

@@ -12,6 +12,7 @@ from shotrelay.engines import Sent, Shipment, open_engine
 from shotrelay.errors import ShotrelayError
 from shotrelay.steps.context import log
 from shotrelay.steps.holding import Job, replica_step
+from shotrelay.steps.meter import metering
 
 
 class _RateChangedError(ShotrelayError):
@@ -51,6 +52,7 @@ def _send(job: Job, link: Link, rate: int) -> Sent:
     size, cancel = delivery.image_size, Cancel(ctx.cancel)
 
     def progress(done: int, remark: str) -> None:
+        meter.progress(done, remark)
         job.report(done, size, remark)
         if done < size and link.rate_at(_now()) != rate:
             cancel.set(_RateChangedError(done))
@@ -59,7 +61,10 @@ def _send(job: Job, link: Link, rate: int) -> Sent:
         delivery.volume, size, delivery.manifest_hash, job.lease.number, delivery.priority
     )
     engine = open_engine(ctx.config, ctx.sites, link.model_copy(update={"rate": rate}), cancel)
-    return engine.transfer(shipment, progress, cancel)
+    with metering(ctx.catalog, (str(delivery.upstream), delivery.site), rate) as meter:
+        sent = engine.transfer(shipment, progress, cancel)
+        meter.finish(sent.size, sent.bottleneck)
+    return sent
 
 
 def _now() -> datetime:

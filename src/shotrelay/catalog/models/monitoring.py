@@ -1,1 +1,161 @@
 """What the dashboard and the metrics show of the deployment and its links."""
+
+from datetime import datetime, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import JSONB
+from sqlalchemy.orm import Mapped, mapped_column
+
+from shotrelay.catalog.models.base import Base, Now
+from shotrelay.catalog.models.core import Plan, Revision
+
+sa.Index(
+    "revision_shotless_ix",
+    *(Revision.source, Revision.campaign),
+    postgresql_where="current AND shot IS NULL",
+)
+
+
+class SourceSetting(Base):
+    """The three `_setting` tables mirror the configuration, and hold nothing that has left it."""
+
+    __tablename__ = "source_setting"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    url: Mapped[str]
+    origin: Mapped[str]
+    schedule: Mapped[str]
+    timezone: Mapped[str]
+    live: Mapped[bool]
+    deadline: Mapped[timedelta | None]
+    scheduled_at: Mapped[Now]
+    """When it got its schedule. No run was due before that."""
+
+
+class SiteSetting(Base):
+    __tablename__ = "site_setting"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    spool: Mapped[str]
+    store: Mapped[str | None]
+    store_format: Mapped[str]
+
+
+class LinkSetting(Base):
+    __tablename__ = "link_setting"
+
+    sender: Mapped[str] = mapped_column(primary_key=True)
+    receiver: Mapped[str] = mapped_column(primary_key=True)
+    engine: Mapped[str]
+    rate_bps: Mapped[int]
+    timetable: Mapped[list[dict[str, Any]]] = mapped_column(JSONB)
+    timezone: Mapped[str | None]
+
+
+class SiteSpace(Base):
+    """What the last look at a site found."""
+
+    __tablename__ = "site_space"
+
+    site: Mapped[str] = mapped_column(primary_key=True)
+    spool_free: Mapped[int | None]
+    store_free: Mapped[int | None]
+    measured_at: Mapped[datetime | None]
+    fault: Mapped[str | None]
+
+
+class LinkSample(Base):
+    """What all transfers together moved from one site to another in a stretch of time."""
+
+    __tablename__ = "link_sample"
+
+    sender: Mapped[str] = mapped_column(primary_key=True)
+    receiver: Mapped[str] = mapped_column(primary_key=True)
+    seconds: Mapped[int] = mapped_column(primary_key=True)
+    started_at: Mapped[datetime] = mapped_column(primary_key=True)
+    size: Mapped[int]
+    set_bps: Mapped[int]
+    busy_from: Mapped[float] = mapped_column(sa.Double)
+    busy_to: Mapped[float] = mapped_column(sa.Double)
+    """Seconds into the stretch. Where samples were merged, only the difference has a meaning."""
+    bottleneck: Mapped[str | None]
+
+
+class PlanRun(Base):
+    __tablename__ = "plan_run"
+
+    plan_id: Mapped[int] = mapped_column(
+        sa.ForeignKey(Plan.id, ondelete="CASCADE"), primary_key=True
+    )
+    holder: Mapped[str]
+    """Who made the plan. In Airflow, `<DAG id>/<run id>`."""
+
+
+class _OfCampaign(Base):
+    __abstract__ = True
+
+    source: Mapped[str] = mapped_column(primary_key=True, sort_order=-1)
+    campaign: Mapped[str] = mapped_column(primary_key=True, sort_order=-1)
+    site: Mapped[str] = mapped_column(primary_key=True, sort_order=1)
+
+
+class _Sums(_OfCampaign):
+    __abstract__ = True
+
+    wanted_files: Mapped[int]
+    wanted_bytes: Mapped[int]
+    verified_files: Mapped[int]
+    verified_bytes: Mapped[int]
+
+
+class _Subtotal(_Sums):
+    """The row whose site is empty has, as wanted, all that the source has."""
+
+    __abstract__ = True
+
+    kept_files: Mapped[int]
+    """Verified at the site, though no rule wants them there."""
+    kept_bytes: Mapped[int]
+
+
+class DiagnosticTotal(_Subtotal):
+    __tablename__ = "diagnostic_total"
+
+    diagnostic: Mapped[str] = mapped_column(primary_key=True)
+    """Empty for the files that have none."""
+    first_shot: Mapped[int | None]
+    last_shot: Mapped[int | None]
+
+
+class ShotTotal(_Subtotal):
+    __tablename__ = "shot_total"
+
+    shot: Mapped[int] = mapped_column(primary_key=True)
+    """-1 for the files that have none."""
+
+
+class RuleCoverage(_Sums):
+    __tablename__ = "rule_coverage"
+
+    rule_id: Mapped[int] = mapped_column(primary_key=True)
+
+
+class Backlog(_OfCampaign):
+    """How many of the files that one scan found a rule still lacks at a site."""
+
+    __tablename__ = "backlog"
+
+    rule_id: Mapped[int] = mapped_column(primary_key=True)
+    sequence: Mapped[int] = mapped_column(primary_key=True)
+    files: Mapped[int]
+
+
+class Notice(Base):
+    """The last message about one kind of failure, and how many have been held back since."""
+
+    __tablename__ = "notice"
+
+    topic: Mapped[str] = mapped_column(primary_key=True)
+    sent_at: Mapped[datetime]
+    held_back: Mapped[int]
