@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from psycopg import sql
 from sqlalchemy.exc import DBAPIError
 
+from shotrelay.catalog.handles import handle_of
 from shotrelay.catalog.models import SCHEMA
 from shotrelay.errors import PassingError, ShotrelayError
 from shotrelay.text import printable
@@ -132,7 +133,7 @@ def migrate(db: sa.Connection) -> None:
 
     if not sa.inspect(db).has_schema(SCHEMA):
         db.execute(sa.schema.CreateSchema(SCHEMA))
-    config = alembic.config.Config(attributes={"connection": db})
+    config = alembic.config.Config(attributes={"connection": db, "handle_of": handle_of})
     config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     alembic.command.upgrade(config, "head")
 

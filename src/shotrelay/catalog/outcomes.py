@@ -4,8 +4,9 @@ A plan answers for its own volumes, and for those of the same work that were sti
 when it was made.
 """
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sqlalchemy as sa
@@ -14,7 +15,7 @@ from shotrelay import text
 from shotrelay.catalog import models, problems, rules
 from shotrelay.catalog.models import Replica, State, Step, Volume
 from shotrelay.catalog.plans import Plan
-from shotrelay.catalog.problems import Problem
+from shotrelay.catalog.problems import Counts, Problem
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,14 @@ class Outcome:
     sent: dict[tuple[str, str], int]
     """Bytes, for each link."""
     problems: list[Problem]
+    """The first of them, with the open ones in front."""
     volumes_left: int
+    unlisted: Counts = field(default_factory=Counts)
+    """The rest of them."""
 
     @property
     def ok(self) -> bool:
-        return not self.volumes_left and not any(problem.blocking for problem in self.problems)
+        return not self.volumes_left and not any(problem.is_open for problem in self.problems)
 
     def summary(self) -> Iterator[str]:
         if self.volumes:
@@ -50,10 +54,10 @@ class Outcome:
             yield f"{sender}>{receiver}: sent {text.size(size)}"
 
     def shortfall(self) -> str:
-        blocking = [problem for problem in self.problems if problem.blocking]
+        blocking = [problem for problem in self.problems if problem.is_open]
         if not blocking:
             return f"{text.count(self.volumes_left, 'volume')} still on the way"
-        return f"{text.count(len(blocking), 'problem')}, first: {blocking[0]}"
+        return f"{text.count(len(blocking) + self.unlisted.open, 'problem')}, first: {blocking[0]}"
 
 
 def _replicas(plan: Plan, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
@@ -80,15 +84,28 @@ def standing(db: sa.Connection, plan: Plan) -> Standing:
     return Standing(*(int(value or 0) for value in row))
 
 
-def open_problems(db: sa.Connection, plan: Plan) -> list[Problem]:
-    table = models.Problem
-    relevant = sa.or_(table.plan_id.is_(None), table.plan_id.in_(plan.same_work()))
-    found = problems.read(db, table.source == plan.source, relevant)
-    wishes = plan.wishes(db)
-    if plan.rule_id and not wishes:
+def open_problems(db: sa.Connection, plan: Plan, most: int = 100) -> list[Problem]:
+    """The first few that concern the plan. Any that calls for action is among them."""
+    if plan.rule_id and not plan.wishes(db):
         return [Problem(plan.source, Step.PLAN, f"rule {plan.rule_id} was dropped")]
+    return problems.read(db, *_concerning(db, plan), most=most)
+
+
+def _concerning(db: sa.Connection, plan: Plan) -> Iterator[sa.ColumnElement[bool]]:
+    table = models.Problem
+    yield table.source == plan.source
+    yield sa.or_(table.plan_id.is_(None), table.plan_id.in_(plan.same_work()))
     # What a scan met in other campaigns is not this plan's affair.
-    return [p for p in found if p.campaign is None or rules.sites_of(wishes, p.campaign)]
+    if (campaigns := rules.campaigns_of(plan.wishes(db))) is not None:
+        yield sa.or_(table.campaign.is_(None), table.campaign.in_(campaigns))
+
+
+def _unlisted(db: sa.Connection, plan: Plan, listed: list[Problem]) -> Counts:
+    if len(listed) < problems.MOST_REPORTED:
+        return Counts()
+    shown = Counter(problem.status for problem in listed)
+    every = problems.count(db, *_concerning(db, plan))
+    return Counts(**{status: getattr(every, status) - shown[status] for status in problems.Status})
 
 
 def outcome(db: sa.Connection, plan: Plan, holder: str | None = None) -> Outcome:
@@ -103,12 +120,14 @@ def outcome(db: sa.Connection, plan: Plan, holder: str | None = None) -> Outcome
         .where(mine, Replica.upstream.is_not(None), Replica.spooled_at >= plan.created_at)
         .group_by(Replica.upstream, Replica.site)
     )
+    found = open_problems(db, plan, problems.MOST_REPORTED)
     return Outcome(
         plan.source,
         files=int(totals[0] or 0),
         size=int(totals[1] or 0),
         volumes=totals[2],
         sent={(sender, receiver): int(sent) for sender, receiver, sent in db.execute(links)},
-        problems=open_problems(db, plan),
+        problems=found,
+        unlisted=_unlisted(db, plan, found),
         volumes_left=standing(db, plan).volumes_left,
     )

@@ -1,4 +1,6 @@
-"""What a person may need to look at."""
+"""What a person may need to look at, and what a person has said about it."""
+
+from datetime import datetime
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Mapped, mapped_column
@@ -27,3 +29,24 @@ class Problem(Base):
     campaign: Mapped[str | None]
     """Set by a scan, which answers only for the campaigns that it listed."""
     found_at: Mapped[Now]
+    handle: Mapped[str] = mapped_column(index=True)
+    """The same each time it is found, and for each volume that meets the same fault."""
+    retried_at: Mapped[datetime | None]
+    """When a person asked for another try, which hasn't happened yet."""
+
+
+class Acknowledgement(Base):
+    """It repeats what the problem is, since it outlives the problem's rows."""
+
+    __tablename__ = "acknowledgement"
+
+    handle: Mapped[str] = mapped_column(primary_key=True)
+    source: Mapped[str]
+    step: Mapped[Step]
+    site: Mapped[str | None]
+    key: Mapped[bytes | None]
+    problem: Mapped[str]
+    reason: Mapped[str]
+    person: Mapped[str]
+    made_at: Mapped[Now]
+    ends_at: Mapped[datetime]

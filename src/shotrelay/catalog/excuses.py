@@ -1,0 +1,92 @@
+"""Which gaps in coverage are explained by acknowledged problems alone."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.orm import aliased
+
+from shotrelay.catalog import holdings, problems, rules
+from shotrelay.catalog.coverage import Totals
+from shotrelay.catalog.models import Member, Problem, Replica, Revision, Shot, State, Step, Volume
+
+# A file that fails in one of these steps reaches no site.
+_BEFORE_THE_LINKS = (Step.SCAN, Step.PLAN, Step.STAGE, Step.PACK)
+
+
+def excused(db: sa.Connection, totals: Iterable[Totals]) -> set[Totals]:
+    """The incomplete rows in which an acknowledged problem accounts for every missing file."""
+    gaps = [row for row in totals if not row.complete]
+    concerned = {source for source in {row.source for row in gaps} if _any(db, source)}
+    return {row for row in gaps if row.source in concerned and _is_excused(db, row)}
+
+
+def _acknowledged(source: str) -> tuple[sa.ColumnElement[bool], ...]:
+    # Being late explains no gap.
+    return Problem.source == source, Problem.step != Step.DEADLINE, problems.ACKNOWLEDGED
+
+
+def _any(db: sa.Connection, source: str, *which: sa.ColumnElement[bool]) -> bool:
+    return bool(db.scalar(sa.select(Problem.id).where(*_acknowledged(source), *which).limit(1)))
+
+
+def _is_excused(db: sa.Connection, row: Totals) -> bool:
+    unreachable = (Problem.step == Step.PLAN, Problem.site == row.site, Problem.key.is_(None))
+    if _any(db, row.source, *unreachable):
+        return True
+    bad = _bad_files(row).cte()
+    explained = sa.union_all(sa.select(bad.c.id), _their_shots(row, bad), _given_up(row))
+    missing = sa.select(sa.func.count()).where(
+        Revision.id.in_(explained),
+        Revision.campaign == row.campaign,
+        rules.wanted(rules.in_force(db, row.source), row.site),
+        ~holdings.verified_at(row.site),
+    )
+    gap = row.wanted_files + row.wanted_directories - row.verified_files - row.verified_directories
+    return db.execute(missing).scalar_one() >= gap
+
+
+def _bad_files(row: Totals) -> sa.Select[*tuple[Any, ...]]:
+    bad = aliased(Revision, name="bad")
+    return (
+        sa.select(bad.id, bad.key, bad.shot)
+        .join_from(Problem, bad, sa.and_(bad.source == Problem.source, bad.key == Problem.key))
+        .where(*_acknowledged(row.source), bad.current, bad.campaign == row.campaign)
+        .where(Problem.step.in_(_BEFORE_THE_LINKS) | (Problem.site == row.site))
+    )
+
+
+def _their_shots(row: Totals, files: sa.CTE) -> sa.Select[int]:
+    """Where shots are folders that appear whole, one bad file holds back the others."""
+    bad, other = files.c, aliased(Revision)
+
+    def holds(
+        folder: sa.SQLColumnExpression[bytes], key: sa.SQLColumnExpression[bytes]
+    ) -> sa.ColumnElement[bool]:
+        return sa.func.substr(key, 1, sa.func.length(folder)) == folder
+
+    shots = (
+        sa.select(Shot.name, Shot.number)
+        .distinct()
+        .where(Shot.source == row.source, Shot.number == bad.shot, holds(Shot.name, bad.key))
+        .where(Shot.name.op("LIKE", is_comparison=True)(b"%/"))
+    ).subquery()
+    return (
+        sa.select(other.id)
+        .join_from(shots, other, other.shot == shots.c.number)
+        .where(other.source == row.source, other.current, holds(shots.c.name, other.key))
+    )
+
+
+def _given_up(row: Totals) -> sa.Select[int]:
+    """A fault of a site or a link also ends the volumes that were next in line."""
+    plans = sa.select(Problem.plan_id).where(
+        *_acknowledged(row.source), Problem.key.is_(None), Problem.volume.is_not(None)
+    )
+    return (
+        sa.select(Member.revision_id)
+        .join(Volume, Volume.id == Member.volume_id)
+        .join(Replica)
+        .where(Volume.plan_id.in_(plans), Volume.campaign == row.campaign)
+        .where(Replica.site == row.site, Replica.state == State.FAILED)
+    )
