@@ -61,15 +61,17 @@ def hold_still(db: sa.Connection) -> None:
     lock(db, "admit")
 
 
-def admit(db: sa.Connection, starting: Scope, finishing: Scope | None = None) -> list[Admitted]:
+def admit(db: sa.Connection, starting: Scope, finishing: Scope | None = None, depth: int = 1) -> list[Admitted]:
     """Admit what may start now, by priority and then by age. The caller must run it.
 
-    Of the volumes in `finishing`, only those that have already started go on.
+    Of the volumes in `finishing`, only those that have already started go on. `depth` multiplies
+    the limits on links and publishing, for a runner to which a waiting step costs next to nothing.
     """
     hold_still(db)
     board = _Board(
         _load(db, starting if finishing is None else finishing, Replica.reserved_bytes > 0),
         dict(db.execute(sa.select(Site.name, Site.spool_bytes)).all()),
+        depth,
     )
     admitted = list(board.forward())
     for route in _waiting_volumes(db, starting):
@@ -91,7 +93,8 @@ def admit(db: sa.Connection, starting: Scope, finishing: Scope | None = None) ->
 class _Board:
     """Everything that holds spool space. Less urgent work doesn't count against a limit."""
 
-    def __init__(self, started: list[_Work], spools: dict[str, int]) -> None:
+    def __init__(self, started: list[_Work], spools: dict[str, int], depth: int) -> None:
+        self._depth = depth
         self._started = started
         self._spools = spools
         self._full: set[str] = set()
@@ -105,7 +108,7 @@ class _Board:
                 work.state == State.PLANNED
                 and work.mine
                 and (work.volume_id, work.upstream) in ready
-                and self._has_turn(work, SENDING)
+                and self._has_turn(work, SENDING * self._depth)
             ):
                 work.state = State.ADMITTED
                 yield work
@@ -120,7 +123,7 @@ class _Board:
         onward = [work for work in route if work.upstream == first.site]
         if not self._has_turn(first, MAKING):
             return False
-        if onward and all(self._alike(w, State.PLANNED, State.ADMITTED) >= LEAD for w in onward):
+        if onward and all(self._alike(w, State.PLANNED, State.ADMITTED) >= LEAD * self._depth for w in onward):
             return False
         # Space that an earlier volume waits for isn't given to a later, smaller one.
         self._full |= {work.site for work in route if not self._fits(work)}
@@ -141,7 +144,7 @@ class _Board:
 
     def _has_turn(self, work: _Work, most: int) -> bool:
         publishing = sum(other.state == State.SPOOLED for other in self._rivals(work))
-        return self._alike(work, State.ADMITTED) < most and publishing < PUBLISHING
+        return self._alike(work, State.ADMITTED) < most and publishing < PUBLISHING * self._depth
 
     def _alike(self, work: _Work, *states: State) -> int:
         return sum(o.upstream == work.upstream and o.state in states for o in self._rivals(work))

@@ -22,6 +22,8 @@ _POLL_SECONDS = 0.5
 _MOST_THREADS = 128
 _ABANDONED_SECONDS = 15
 _REVIEW_SECONDS = 5
+# A small volume spends most of its turn on round trips.
+_DEPTH = 3
 
 
 def deliver(ctx: Context, plan_ids: Collection[int]) -> list[Outcome]:
@@ -58,7 +60,7 @@ def deliver(ctx: Context, plan_ids: Collection[int]) -> list[Outcome]:
 
 def _startable(ctx: Context, mine: admission.Scope, busy: bool) -> list[int]:
     with ctx.catalog.transaction() as db:
-        found = admission.admit(db, mine) + admission.unattended(db, mine, 0)
+        found = admission.admit(db, mine, depth=_DEPTH) + admission.unattended(db, mine, 0)
         if not (found or busy or admission.anyone_at_work(db, _ABANDONED_SECONDS)):
             # A run that died may be what fills the spools.
             config = ctx.config
