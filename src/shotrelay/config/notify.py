@@ -1,7 +1,47 @@
 """The table `[notify]`."""
 
-from shotrelay.config.fields import Table
+from datetime import timedelta
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator
+
+from shotrelay.config.fields import Duration, Schedule, Table, Zone
+
+Occasion = Literal["failure", "summary"]
+
+
+def _import_path(typed: str) -> str:
+    path = typed.replace(":", ".")
+    if "." not in path or not all(part.isidentifier() for part in path.split(".")):
+        raise ValueError(
+            f"{typed!r} is no import path: write it like "
+            '"airflow.providers.smtp.notifications.smtp.SmtpNotifier"'
+        )
+    return path
+
+
+def _occasions(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _tables(value: object) -> object:
+    if not isinstance(value, list) or not all(isinstance(one, dict | Recipient) for one in value):
+        raise ValueError("start each notifier with [[notify.to]], in double brackets")
+    return value
+
+
+class Recipient(Table):
+    notifier: Annotated[str, AfterValidator(_import_path)]
+    arguments: dict[str, Any] = {}
+    on: Annotated[list[Occasion], BeforeValidator(_occasions)] = ["failure", "summary"]
 
 
 class Notify(Table):
-    pass
+    to: Annotated[list[Recipient], BeforeValidator(_tables)] = []
+    schedule: Schedule = "0 8 * * *"
+    timezone: Zone = "UTC"
+    repeat_after: Duration = timedelta(hours=1)
+
+    def recipients(self, occasion: Occasion) -> dict[str, Recipient]:
+        """By their keys in the configuration."""
+        return {f"notify.to[{n}]": one for n, one in enumerate(self.to) if occasion in one.on}

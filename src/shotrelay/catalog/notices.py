@@ -1,0 +1,40 @@
+"""Which messages have gone out, so that many failures of one kind make one message."""
+
+from datetime import timedelta
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+
+from shotrelay.catalog.database import lock
+from shotrelay.catalog.models.monitoring import Notice
+
+
+def claim(db: sa.Connection, topic: str, repeat_after: timedelta) -> int | None:
+    """None if a message on the topic went out too lately. Else, how many were held back since."""
+    lock(db, f"notice {topic}")
+    moment, this = sa.func.clock_timestamp(), Notice.topic == topic
+    recent = (Notice.sent_at > moment - repeat_after).label("recent")
+    last = db.execute(sa.select(Notice.held_back, recent).where(this)).first()
+    if last and last.recent:
+        db.execute(sa.update(Notice).where(this).values(held_back=Notice.held_back + 1))
+        return None
+    sent = {"sent_at": moment, "held_back": 0}
+    new = insert(Notice).values(topic=topic, **sent)
+    db.execute(new.on_conflict_do_update("notice_pk", set_=sent))
+    return last.held_back if last else 0
+
+
+def give_back(db: sa.Connection, topic: str, repeat_after: timedelta, unsent: int) -> None:
+    """The message reached nobody, so the next failure may try at once."""
+    db.execute(
+        sa.update(Notice)
+        .where(Notice.topic == topic)
+        .values(sent_at=Notice.sent_at - repeat_after, held_back=Notice.held_back + unsent)
+    )
+
+
+def held_back(db: sa.Connection, within: timedelta) -> dict[str, int]:
+    """For each topic whose last message is that recent."""
+    recent = (Notice.held_back > 0, Notice.sent_at > sa.func.now() - within)
+    query = sa.select(Notice.topic, Notice.held_back).where(*recent).order_by(Notice.topic)
+    return dict(db.execute(query).all())
