@@ -114,7 +114,7 @@ class ReportOperator(OfPlanOperator):
             link = ""
             if problem.volume and problem.site:
                 link = f" ({runs.run_url(problem.source, problem.volume, problem.site)})"
-            (log.error if problem.blocking else log.warning)("%s%s", problem, link)
+            (log.error if problem.is_open else log.warning)("%s%s", problem, link)
         if not outcome.ok:
-            raise ShotrelayError(f"{outcome.shortfall()}; `shotrelay status` lists all problems")
+            raise ShotrelayError(f"{outcome.shortfall()}; `shotrelay problems` lists them all")
         return {"files": outcome.files, "bytes": outcome.size, "volumes": outcome.volumes}

@@ -6,16 +6,18 @@ the totals in the transaction that records it.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
-from shotrelay.catalog import holdings, rules
+from shotrelay.catalog import rules, subtotals
 from shotrelay.catalog.database import Catalog
-from shotrelay.catalog.models import Campaign, Coverage, Kind, Member, Replica, Revision
+from shotrelay.catalog.models import Campaign, Coverage
 from shotrelay.layouts import campaign_order
 from shotrelay.selection import Selection
+
+_WANTED = ("wanted_files", "wanted_bytes", "wanted_directories")
+_VERIFIED = ("verified_files", "verified_bytes", "verified_directories")
 
 
 @dataclass(frozen=True)
@@ -78,19 +80,9 @@ def lock_campaign(db: sa.Connection, source: str, campaign: str) -> bool:
 def recount(db: sa.Connection, source: str, campaign: str) -> None:
     standing = rules.in_force(db, source)
     db.execute(sa.delete(Coverage).where(Coverage.source == source, Coverage.campaign == campaign))
-    for site in rules.sites_of(standing, campaign):
-        present = sa.and_(holdings.VERIFIED, Replica.site == site)
-        held = holdings.by_revision(source, campaign, present)
-        verified = held.c.revision_id.is_not(None)
-        totals = db.execute(
-            sa.select(*_sums("wanted", sa.true()), *_sums("verified", verified))
-            .outerjoin_from(Revision, held, held.c.revision_id == Revision.id)
-            .where(Revision.source == source, Revision.campaign == campaign, Revision.current)
-            .where(rules.wanted(standing, site))
-        ).one()
-        if totals.wanted_files or totals.wanted_directories:
-            place = {"source": source, "campaign": campaign, "site": site}
-            db.execute(insert(Coverage).values(place | totals._asdict()))
+    for site, counts in subtotals.recount(db, source, campaign, standing).items():
+        place = {"source": source, "campaign": campaign, "site": site}
+        db.execute(insert(Coverage).values(place | {n: counts[n] for n in _WANTED + _VERIFIED}))
     this = (Campaign.source == source, Campaign.name == campaign)
     db.execute(sa.update(Campaign).where(*this).values(stale=False))
 
@@ -99,24 +91,9 @@ def add(db: sa.Connection, source: str, campaign: str, site: str, replica_id: in
     """Count what the replica brings. Call it just before the replica becomes verified."""
     if lock_campaign(db, source, campaign):
         return
-    brought = holdings.copies(Member.revision_id).where(Replica.id == replica_id).correlate(None)
-    gained = db.execute(
-        sa.select(*_sums("verified", sa.true()))
-        .where(Revision.id.in_(brought), ~holdings.verified_at(site))
-        .where(rules.wanted(rules.in_force(db, source), site))
-    ).one()
+    gained = subtotals.add(db, source, campaign, site, replica_id)
     db.execute(
         sa.update(Coverage)
         .where(Coverage.source == source, Coverage.campaign == campaign, Coverage.site == site)
-        .values({name: getattr(Coverage, name) + n for name, n in gained._asdict().items()})
+        .values({name: getattr(Coverage, name) + gained[name] for name in _VERIFIED})
     )
-
-
-def _sums(prefix: str, counted: sa.ColumnElement[bool]) -> list[sa.Label[Any]]:
-    is_file = Revision.kind != Kind.DIRECTORY
-    size = sa.func.coalesce(sa.func.sum(Revision.size).filter(counted), 0)
-    return [
-        sa.func.count().filter(counted, is_file).label(f"{prefix}_files"),
-        sa.cast(size, sa.BigInteger).label(f"{prefix}_bytes"),
-        sa.func.count().filter(counted, ~is_file).label(f"{prefix}_directories"),
-    ]

@@ -48,16 +48,20 @@ class Whereabouts:
 def find(
     db: sa.Connection, source: str, sites: list[str], *, shot: int | None, key: bytes | None
 ) -> list[Whereabouts]:
-    chosen = (
-        Revision.source == source,
-        Revision.current,
-        Revision.key == key if key is not None else Revision.shot == shot,
-    )
+    if key is not None:
+        return among(db, source, sites, Revision.key == key)
+    return among(db, source, sites, Revision.shot == shot, Revision.kind != Kind.DIRECTORY)
+
+
+def among(
+    db: sa.Connection, source: str, sites: list[str], *which: sa.ColumnElement[bool]
+) -> list[Whereabouts]:
+    chosen = (Revision.source == source, Revision.current, *which)
     standing = rules.in_force(db, source)
     rows = db.execute(
         sa.select(Revision.id, Revision.key, Revision.size, Revision.campaign, Revision.shot)
         .add_columns(Revision.gone_at.is_not(None), *(rules.wanted(standing, s) for s in sites))
-        .where(*chosen, Revision.kind != Kind.DIRECTORY if key is None else sa.true())
+        .where(*chosen)
         .order_by(Revision.key)
     )
     files = {}

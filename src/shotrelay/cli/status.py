@@ -1,9 +1,10 @@
 """`shotrelay status`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
 
 from shotrelay import text
-from shotrelay.catalog import coverage, pauses, problems, registry, rules
+from shotrelay.catalog import coverage, excuses, pauses, problems, registry, rules
 from shotrelay.catalog.coverage import Totals
 from shotrelay.catalog.problems import Problem
 from shotrelay.cli import output, session
@@ -23,14 +24,17 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
         with catalog.snapshot() as db:
             totals = coverage.read(db, sources)
             found = problems.of_sources(db, sources)
+            counts = problems.count(db, problems.matching(sources))
+            excused = excuses.excused(db, totals)
             wanted = [name for name in sources if rules.in_force(db, name)]
             paused = sorted(pauses.paused(db))
             scans = registry.last_scans(db, sources)
     if as_json:
         output.show_json(
             {
-                "coverage": [_coverage_json(row) for row in totals],
+                "coverage": [_coverage_json(row, row in excused) for row in totals],
                 "problems": [problem_json(problem) for problem in found],
+                "problem_counts": asdict(counts),
                 "paused": paused,
                 "sources": [
                     {"source": name, "scanned_at": time and time.isoformat()}
@@ -39,7 +43,7 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
             }
         )
     else:
-        _show_coverage(totals)
+        _show_coverage(totals, excused)
         for name, time in scans.items():
             when = (
                 f"last scanned {time.astimezone():%Y-%m-%d %H:%M %Z}" if time else "never scanned"
@@ -47,12 +51,12 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
             output.show(f"{name}: {when}")
         if paused:
             output.show(f"Paused: {', '.join(paused)}", style="yellow")
-        show_problems(found)
+        show_problems(found, counts.total)
     scanned = all(scans[name] for name in wanted)
-    return scanned and all(row.complete for row in totals) and not any(p.blocking for p in found)
+    return scanned and all(row.complete or row in excused for row in totals) and not counts.open
 
 
-def _coverage_json(row: Totals) -> dict[str, object]:
+def _coverage_json(row: Totals, excused: bool) -> dict[str, object]:
     return {
         "source": row.source,
         "campaign": row.campaign or None,
@@ -61,16 +65,21 @@ def _coverage_json(row: Totals) -> dict[str, object]:
         "verified_files": row.verified_files,
         "wanted_bytes": row.wanted_bytes,
         "verified_bytes": row.verified_bytes,
+        "acknowledged": excused,
     }
 
 
-def _show_coverage(totals: Sequence[Totals]) -> None:
+def _show_coverage(totals: Sequence[Totals], excused: Collection[Totals]) -> None:
     rows = [
         (
             *(row.source, row.campaign or "-", row.site),
             f"{row.verified_files:,} of {row.wanted_files:,}",
             f"{text.size(row.verified_bytes)} of {text.size(row.wanted_bytes)}",
-            "complete" if row.complete else "INCOMPLETE",
+            "incomplete, acknowledged"
+            if row in excused
+            else "complete"
+            if row.complete
+            else "INCOMPLETE",
         )
         for row in totals
     ]
@@ -80,21 +89,13 @@ def _show_coverage(totals: Sequence[Totals]) -> None:
 
 
 def problem_json(problem: Problem) -> dict[str, object]:
-    return {
-        "source": problem.source,
-        "key": None if problem.key is None else text.decode(problem.key),
-        "site": problem.site,
-        "reason": problem.reason,
-        "step": problem.step,
-        "volume": problem.volume,
-        "blocking": problem.blocking,
-    }
+    return problem.as_json()
 
 
-def show_problems(found: Sequence[Problem]) -> None:
+def show_problems(found: Sequence[Problem], total: int) -> None:
     if found:
-        output.show(f"{text.count(len(found), 'problem')}:", style="bold")
+        output.show(f"{text.count(total, 'problem')}:", style="bold")
     for problem in found[:_MOST_PROBLEMS_SHOWN]:
-        output.show(f"  {problem.source}: {problem}")
-    if len(found) > _MOST_PROBLEMS_SHOWN:
-        output.show(f"  and {len(found) - _MOST_PROBLEMS_SHOWN:,} more, which --json lists")
+        output.show(f"  {problem.handle}  {problem.source}: {problem}")
+    if total > _MOST_PROBLEMS_SHOWN:
+        output.show(f"  and {total - _MOST_PROBLEMS_SHOWN:,} more: see `shotrelay problems`")

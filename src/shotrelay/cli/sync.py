@@ -92,7 +92,7 @@ def report(config: Config, results: Sequence[Outcome], as_json: bool, **more: ob
         for result in results:
             for line in result.summary():
                 output.show(line)
-        show_problems(found)
+        show_problems(found, len(found) + sum(result.unlisted.total for result in results))
     for result in results:
         if not result.ok:
             output.say(f"{result.source} isn't complete: {result.shortfall()}", style="red")

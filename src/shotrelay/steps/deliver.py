@@ -29,7 +29,7 @@ def is_finished(ctx: Context, plan_id: int) -> bool:
         with ctx.catalog.snapshot() as db:
             plan = plans.get(db, plan_id)
             busy = outcomes.has_work_left(db, plan)
-            blocking = [problem for problem in outcomes.open_problems(db, plan) if problem.blocking]
+            blocking = [problem for problem in outcomes.open_problems(db, plan) if problem.is_open]
         if not (why := _reason_to_plan_again(plan, blocking, busy)):
             break
         log.info("Planning again: %s", why)

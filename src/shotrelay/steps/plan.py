@@ -10,6 +10,7 @@ from shotrelay.catalog import (
     pauses,
     plans,
     problems,
+    progress,
     registry,
     replicas,
     rules,
@@ -37,6 +38,7 @@ def plan(ctx: Context, source: str, rule: Rule | None = None, *, approved: bool 
         replicas.cancel_volumes(db, "its source is no longer configured", unknown)
         new = plans.create(db, source, Work.BACKFILL if rule else Work.SYNC, rule)
         plans.update(db, new.id, approved=approved)
+        progress.record_run(db, new.id, ctx.holder)
     plan_round(ctx, new.id)
     return new.id
 
@@ -68,6 +70,8 @@ def plan_round(ctx: Context, plan_id: int) -> None:
             reason = f"{awaits}: approve it in the Airflow UI, or run the command with --yes"
             problems.record(db, [Problem(plan.source, Step.PLAN, reason, plan_id=plan.id)])
         left = outcomes.standing(db, plan)
+    # Approving a rule outdates its campaigns, and deliveries add nothing to such totals.
+    coverage.refresh(ctx.catalog, plan.source)
     volumes = text.count(left.volumes_left, "volume")
     log.info(
         "%s", awaits or f"{plan.source} has {volumes} to deliver ({text.size(left.size_left)})"

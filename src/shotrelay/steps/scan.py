@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import coverage, listing, pauses, problems, registry, rules
+from shotrelay.catalog import acknowledgements, coverage, listing, pauses, problems, registry, rules
 from shotrelay.catalog.listing import Changes
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Problem
@@ -40,10 +40,16 @@ def scan(ctx: Context, source: str, selection: Selection | None = None) -> Chang
     except CancelledError:
         raise
     except ShotrelayError as error:
+        problem, known = Problem(source, Step.SCAN, str(error)), False
         with suppress(PassingError), ctx.catalog.transaction() as db:
             problems.clear_scan(db, source, ())
-            problems.record(db, [Problem(source, Step.SCAN, str(error))])
-        raise
+            problems.record(db, [problem])
+            # A backfill can't do without its listing.
+            known = not selection and acknowledgements.covers(db, problem)
+        if not known:
+            raise
+        log.warning("%s wasn't scanned, which is acknowledged: %s", source, error)
+        return Changes(0, 0, 0)
     coverage.refresh(ctx.catalog, source)
     return changes
 
