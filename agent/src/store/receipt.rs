@@ -39,6 +39,9 @@ pub struct Fates {
     pub failed: Vec<u64>,
     /// Those that came after a newer revision of their key.
     pub late: Vec<u64>,
+    /// Those that count only once a shot record names them, in rising order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hidden: Vec<u64>,
     /// Those that were there already, and what showed them to be the source's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub adopted: Vec<(u64, Evidence)>,

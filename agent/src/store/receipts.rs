@@ -1,7 +1,6 @@
 //! The receipts of one source, in any kind of store.
 
 use std::fs::{self, File};
-use std::io::Read;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::OWN;
@@ -10,12 +9,12 @@ use super::s3::Object;
 use super::settings::{Format, Place, Store};
 use crate::access::Access;
 use crate::beneath::Beneath;
-use crate::error::{Context, Error, Kind, Result};
+use crate::disk;
+use crate::error::{Context, Result};
 use crate::lock::Transient;
 use crate::protocol::{Call, Check};
 use crate::scratch::Scratch;
 use crate::volume::manifest::{FORMAT, Manifest, Revision};
-use crate::{disk, parallel};
 
 /// The receipts that were there when it was made.
 pub struct Receipts<'a> {
@@ -74,42 +73,14 @@ impl<'a> Receipts<'a> {
         read: impl Fn(&ReceiptName, Receipt) -> Result<R> + Sync,
     ) -> Result<Vec<Result<R>>> {
         let chosen: Vec<_> = self.names.iter().filter(|(name, _)| wanted(name)).collect();
-        let path = |name: &ReceiptName| format!("{}/{}", self.directory, name.text);
-        let open = |name, content: &mut dyn Read| {
-            let receipt = Receipt::open(format!("{}/{}", self.store, path(name)), content);
-            match receipt.and_then(|receipt| read(name, receipt)) {
-                Err(error) if error.kind != Kind::Permanent => Err(error),
-                outcome => Ok(outcome),
-            }
-        };
-        match &self.store.place {
-            Place::Directory(top) => parallel::map(
-                &chosen,
-                || (),
-                |(), (name, _)| {
-                    (self.check)()?;
-                    let path = top.join(path(name));
-                    open(name, &mut File::open(&path).at("open", &path)?)
-                },
-            ),
-            Place::S3(bucket) => {
-                let object = |&(name, size): &&(ReceiptName, u64)| Object {
-                    path: path(name),
-                    size: *size,
-                };
-                let objects: Vec<_> = chosen.iter().map(object).collect();
-                let client = bucket.client(self.check);
-                let read =
-                    client.read(&objects, |index, content| open(&chosen[index].0, content))?;
-                let explain = |(outcome, object): (Result<_, String>, Object)| {
-                    outcome.unwrap_or_else(|reason| {
-                        let place = format!("{bucket}/{}", object.path);
-                        Err(Error::permanent(format!("cannot read {place}: {reason}")))
-                    })
-                };
-                Ok(read.into_iter().zip(objects).map(explain).collect())
-            }
-        }
+        let objects = Vec::from_iter(chosen.iter().map(|(name, size)| Object {
+            path: format!("{}/{}", self.directory, name.text),
+            size: *size,
+        }));
+        self.store.read_own(&objects, self.check, |index, content| {
+            let place = format!("{}/{}", self.store, objects[index].path);
+            read(&chosen[index].0, Receipt::open(place, content)?)
+        })
     }
 
     /// For each of `files`, whether the store has had a newer revision of its key.

@@ -1,6 +1,6 @@
 //! Lists and reads objects. Small ones go in batches through the spool, and large ones stream.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
@@ -86,15 +86,40 @@ impl Client<'_> {
         self.only_missing(&refusals).map(|()| found)
     }
 
+    /// Gives `found` the path below `directory` and the size of all that matches a pattern there.
+    /// One that ends in `/` matches a directory's entries, and `*` matches at any depth.
+    pub fn list_below(
+        self,
+        directory: &str,
+        patterns: &[String],
+        mut found: impl FnMut(&str, u64),
+    ) -> Result<()> {
+        let top = self.url(directory);
+        let ls = |pattern| vec!["ls".into(), format!("{top}{pattern}")];
+        let refusals = self.run(self.scratch()?.path(), patterns.iter().map(ls), |line| {
+            if let Ok(Listed { key, size }) = serde_json::from_str(line)
+                && let Some(path) = key.strip_prefix(&top)
+            {
+                found(path, size);
+            }
+        })?;
+        self.only_missing(&refusals)
+    }
+
     /// s5cmd lists no object that is newer than this node's clock, and the next holder of the
     /// lock must see this one.
     pub fn await_listing(self, path: &str) -> Result<()> {
+        self.await_listed(|| Ok(self.list(path)?.is_empty().then(|| path.into())))
+    }
+
+    /// `unlisted` gives a path that is still to be waited for.
+    fn await_listed(self, mut unlisted: impl FnMut() -> Result<Option<String>>) -> Result<()> {
         let start = Instant::now();
-        while self.list(path)?.is_empty() {
+        while let Some(path) = unlisted()? {
             if start.elapsed() > LISTED_WITHIN {
                 return Err(Error::passing(format!(
                     "{} is not listed after {LISTED_WITHIN:?}; set this node's clock",
-                    self.url(path)
+                    self.url(&path)
                 )));
             }
             std::thread::sleep(Duration::from_millis(200));
@@ -218,10 +243,48 @@ impl Client<'_> {
         if self.read_small(path)?.as_deref() == Some(bytes) {
             return Ok(());
         }
-        Err(Error::passing(format!(
+        Err(self.garbled(path))
+    }
+
+    /// As `write_small` and `await_listing`, for many objects with their paths below `directory`.
+    pub fn write_many(self, directory: &str, texts: &[(String, Vec<u8>)]) -> Result<()> {
+        let objects = Vec::from_iter(texts.iter().map(|(name, text)| Object {
+            path: format!("{directory}{name}"),
+            size: text.len() as u64,
+        }));
+        let (scratch, mut commands) = (self.scratch()?, Vec::new());
+        for (index, ((_, text), object)) in (0..).zip(texts.iter().zip(&objects)) {
+            let (name, url) = (s5cmd::whole(index), self.url(&object.path));
+            let draft = scratch.path().join(&name);
+            fs::write(&draft, text).at("write", &draft)?;
+            commands.push(vec!["cp".into(), "--raw".into(), name, url]);
+        }
+        if let Some(refusal) = self.run(scratch.path(), commands, |_| {})?.first() {
+            return Err(self.refused(refusal));
+        }
+        drop(scratch);
+        let same = self.read(&objects, |index, content| {
+            let mut bytes = Vec::new();
+            let read = content.read_to_end(&mut bytes);
+            read.context(|| format!("read {}", self.url(&objects[index].path)))?;
+            Ok(bytes == texts[index].1)
+        })?;
+        if let Some(index) = same.iter().position(|same| *same != Ok(true)) {
+            return Err(self.garbled(&objects[index].path));
+        }
+        let mut unlisted = BTreeSet::from_iter(texts.iter().map(|(name, _)| name.clone()));
+        self.await_listed(|| {
+            let names = Vec::from_iter(unlisted.iter().cloned());
+            self.list_below(directory, &names, |name, _| drop(unlisted.take(name)))?;
+            Ok(unlisted.first().map(|name| format!("{directory}{name}")))
+        })
+    }
+
+    fn garbled(self, path: &str) -> Error {
+        Error::passing(format!(
             "{} reads back as other bytes than were written; check the server",
             self.url(path)
-        )))
+        ))
     }
 
     /// Shows that objects can be put. Publishing removes none, so that need not be allowed.

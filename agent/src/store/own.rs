@@ -1,0 +1,46 @@
+//! Reads the store's own files, such as receipts, from any kind of store.
+
+use std::fs::File;
+use std::io::Read;
+
+use super::s3::Object;
+use super::settings::{Place, Store};
+use crate::error::{Context, Error, Kind, Result};
+use crate::parallel;
+use crate::protocol::Check;
+
+impl Store {
+    /// Gives `read` the index and the bytes of each. A damaged one gives an error of its own.
+    pub(crate) fn read_own<R: Send>(
+        &self,
+        objects: &[Object],
+        check: Check,
+        read: impl Fn(usize, &mut dyn Read) -> Result<R> + Sync,
+    ) -> Result<Vec<Result<R>>> {
+        let open = |index, content: &mut dyn Read| match read(index, content) {
+            Err(error) if error.kind != Kind::Permanent => Err(error),
+            outcome => Ok(outcome),
+        };
+        match &self.place {
+            Place::Directory(top) => parallel::map(
+                &Vec::from_iter(objects.iter().enumerate()),
+                || (),
+                |(), &(index, object)| {
+                    check()?;
+                    let path = top.join(&object.path);
+                    open(index, &mut File::open(&path).at("open", &path)?)
+                },
+            ),
+            Place::S3(bucket) => {
+                let explain = |(outcome, object): (Result<_, String>, &Object)| {
+                    outcome.unwrap_or_else(|reason| {
+                        let place = format!("{bucket}/{}", object.path);
+                        Err(Error::permanent(format!("cannot read {place}: {reason}")))
+                    })
+                };
+                let read = bucket.client(check).read(objects, open)?;
+                Ok(read.into_iter().zip(objects).map(explain).collect())
+            }
+        }
+    }
+}
