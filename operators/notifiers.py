@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 
 from airflow.sdk import BaseNotifier
 from airflow.sdk import Context as TaskContext
-from airflow.sdk.execution_time.secrets_masker import redact
+from airflow.sdk._shared.secrets_masker import redact
 from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import SandboxedEnvironment
 
@@ -98,7 +98,7 @@ def _imported(path: str) -> type[BaseNotifier]:
         found = pkgutil.resolve_name(":".join(path.rsplit(".", 1)))
     except (ImportError, AttributeError) as error:
         raise UsageError(
-            f"it can't be imported ({error}): check the path, and install its provider on the workers"
+            f"it can't be imported ({error}): check the path, or install its provider"
         ) from None
     if not (isinstance(found, type) and issubclass(found, BaseNotifier)):
         raise UsageError("it is no notifier: name a subclass of Airflow's BaseNotifier")
