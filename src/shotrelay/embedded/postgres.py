@@ -11,7 +11,7 @@ import os
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote
@@ -110,6 +110,7 @@ class Postgres:
         (self._data / "shotrelay.conf").write_text("".join(lines))
         deadline = time.monotonic() + _START_SECONDS
         while not self._answers():
+            self._forget_dead_server()
             # After a crash, the old server's children take a moment to go, or it is recovering.
             self._run("pg_ctl", "start", "--pgdata", self._data, "--log", "log")
             if self._answers():
@@ -117,6 +118,17 @@ class Postgres:
             if time.monotonic() > deadline or not self._is_busy():
                 raise ShotrelayError(f"the embedded PostgreSQL didn't start: see {self._log}")
             time.sleep(0.5)
+
+    def _forget_dead_server(self) -> None:
+        """PostgreSQL takes any process with the old number for itself, even a zombie."""
+        pid_file = self._data / "postmaster.pid"
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            # The number is negative for a server in single-user mode.
+            pid = abs(int(pid_file.read_text().split()[0]))
+            program = Path(f"/proc/{pid}/cmdline").read_bytes().partition(b"\0")[0]
+            if not program.endswith(b"postgres"):
+                pid_file.unlink()
+                (self._sockets / f".s.PGSQL.{_SETTINGS['port']}.lock").unlink()
 
     def _is_busy(self) -> bool:
         with contextlib.suppress(OSError), self._log.open("rb") as log:
@@ -129,9 +141,12 @@ class Postgres:
 
     def _create(self) -> None:
         fresh = self._home / "data.new"
-        shutil.rmtree(fresh, ignore_errors=True)
         options = ("--auth=trust", f"--username={_USER}", "--encoding=UTF8", "--locale=C")
-        result = self._run("initdb", "--pgdata", fresh, *options)
+        with (self._home / "initdb.lock").open("a") as lock:
+            # An initdb outlives a caller that is killed, and holds this until it is done.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            shutil.rmtree(fresh, ignore_errors=True)
+            result = self._run("initdb", "--pgdata", fresh, *options, holding=[lock.fileno()])
         if result.returncode:
             why = result.stderr.strip().partition("\n")[0]
             raise ShotrelayError(
@@ -147,7 +162,9 @@ class Postgres:
             conf.truncate()
         fresh.rename(self._data)
 
-    def _run(self, program: str, *args: str | Path) -> subprocess.CompletedProcess[str]:
+    def _run(
+        self, program: str, *args: str | Path, holding: Sequence[int] = ()
+    ) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
             [*_without_root(), programs.postgres(program), *args],
             cwd=self._home,
@@ -156,6 +173,7 @@ class Postgres:
             capture_output=True,
             text=True,
             start_new_session=True,
+            pass_fds=holding,
         )
 
 

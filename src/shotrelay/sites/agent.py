@@ -20,9 +20,12 @@ Message = dict[str, Any]
 Name = str | dict[str, str]
 
 _HEARTBEAT_SECONDS = 5
+# Beats and not seconds, so that a caller that was itself asleep doesn't blame the agent.
+_MOST_SILENT_BEATS = 12
 _GREETING_SECONDS = 60
 _CANCEL_SECONDS = 5
 _BUFFERED_EVENTS = 16
+_PIECE = 2**16
 _ERRORS: dict[str, type[errors.ShotrelayError]] = {
     "passing": errors.PassingError,
     "damaged": errors.DamagedError,
@@ -66,12 +69,14 @@ class Agent:
         self._inboxes: dict[int, queue.Queue[Message]] = {}
         self._writing = threading.Lock()
         self._ended = threading.Event()
+        self._silent_beats = 0
         self._greeting: queue.Queue[Message | None] = queue.Queue()
         self._last_words: deque[str] = deque(maxlen=3)
         self._stderr = _spawn(self._read_stderr)
         _spawn(self._read_stdout)
         self.version = self._await_greeting()
         _spawn(self._beat)
+        _spawn(self._watch)
 
     @property
     def alive(self) -> bool:
@@ -161,12 +166,21 @@ class Agent:
         line = json.dumps(message, separators=(",", ":")).encode() + b"\n"
         try:
             with self._writing:
-                self._pipes.write(line)
+                self._pipes.write(line[:_PIECE])
+                for start in range(_PIECE, len(line), _PIECE):
+                    # No answer can come while a long line is on a slow way.
+                    self._note_life()
+                    self._pipes.write(line[start : start + _PIECE])
         except (OSError, EOFError, ValueError):
             self._ended.set()
             raise self._lost() from None
 
     def _lost(self) -> errors.PassingError:
+        if self._silent_beats >= _MOST_SILENT_BEATS:
+            return errors.PassingError(
+                f"{self._site}: the agent has been silent for "
+                f"{_MOST_SILENT_BEATS * _HEARTBEAT_SECONDS} s: check the node and the way to it"
+            )
         return errors.PassingError(f"{self._site}: lost the connection to the agent{self._why()}")
 
     def _why(self) -> str:
@@ -182,6 +196,7 @@ class Agent:
                     self._greeting.put(json.loads(line[start:]))
                     break
             for line in lines:
+                self._note_life()
                 self._deliver(json.loads(line))
         except (OSError, EOFError, ValueError):
             pass  # Every waiting call reports the loss.
@@ -192,6 +207,7 @@ class Agent:
     def _deliver(self, message: Message) -> None:
         # Blocking here holds a listing back while the catalog catches up.
         while (inbox := self._inboxes.get(message.get("id") or 0)) and self.alive:
+            self._note_life()
             with contextlib.suppress(queue.Full):
                 inbox.put(message, timeout=POLL_SECONDS)
                 return
@@ -206,6 +222,20 @@ class Agent:
             self._send({})
             while not self._ended.wait(_HEARTBEAT_SECONDS):
                 self._send({})
+                if self._silent_beats > 1:
+                    nothing: Message = {"paths": [], "programs": []}
+                    self._send({"id": next(self._ids), "op": "inspect", "args": nothing})
+
+    def _watch(self) -> None:
+        """TCP notices neither a node that hangs nor a cut behind a jump host."""
+        while not self._ended.wait(_HEARTBEAT_SECONDS):
+            self._silent_beats += 1
+            if self._silent_beats >= _MOST_SILENT_BEATS:
+                self.close()
+
+    def _note_life(self) -> None:
+        if self.alive:
+            self._silent_beats = 0
 
 
 def _spawn(target: Callable[[], None]) -> threading.Thread:

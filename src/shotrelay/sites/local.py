@@ -1,6 +1,6 @@
 """This machine as a site."""
 
-import contextlib
+import os
 import subprocess
 from collections.abc import Sequence
 
@@ -25,12 +25,13 @@ def start_agent(site: str, argv: Sequence[str]) -> Agent:
     stdin = process.stdin
 
     def write(line: bytes) -> None:
-        stdin.write(line)
-        stdin.flush()
+        # Past the buffer, whose lock would keep `close` waiting for an agent that hangs.
+        rest = memoryview(line)
+        while rest:
+            rest = rest[os.write(stdin.fileno(), rest) :]
 
     def close() -> None:
-        with contextlib.suppress(BrokenPipeError):
-            stdin.close()
+        stdin.close()
         try:
             process.wait(10)
         except subprocess.TimeoutExpired:
