@@ -2,7 +2,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH):$(HOME)/.cargo/bin:$(HOME)/.local/bi
 BIN := .venv/bin
 CARGO_ARGS := --manifest-path agent/Cargo.toml --locked
 
-.PHONY: setup demo test lint bench requirements clean
+.PHONY: setup demo test chaos lint bench requirements clean
 
 setup:
 	@sh scripts/setup.sh
@@ -13,6 +13,9 @@ demo: setup
 test: setup
 	cargo test $(CARGO_ARGS)
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
+
+chaos: setup
+	$(BIN)/pytest tests/chaos --chaos $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

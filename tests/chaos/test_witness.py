@@ -1,0 +1,61 @@
+"""The suite's own checks can fail: each is shown a wrong that it must find."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support.world import eventually, flip
+
+
+def test_a_false_verified_is_caught_while_the_run_goes_on(rig):
+    rig.lay_out()
+    rig.source(files := rig.files(2, 1000))
+    run = rig.start()
+    run.until("after", "publish")
+    (rig.store() / "lhd" / min(files)).unlink()
+    run.until("before", "release")
+
+    eventually(lambda: rig.witness.findings)
+    assert run.running
+    with pytest.raises(AssertionError, match="is verified at rec, and isn't so in the store"):
+        rig.witness.testify()
+
+
+def test_each_wrong_in_a_finished_deployment_is_caught(rig):
+    rig.lay_out("rec", ("nii", "volumes"), every=3600)
+    rig.source(old := rig.files(2, 1000))
+    rig.run("sync")
+    rig.put({(key := min(old)): b"newer"})
+    rig.settle()
+    file, (image, _) = rig.store() / "lhd" / key, sorted(rig.store("nii").rglob("*.erofs"))
+    own = rig.store() / ".shotrelay"
+    shutil.copytree(rig.store(), good := rig.root / "good")
+
+    def caught(wrong, finding, check=rig.witness.testify):
+        wrong()
+        with pytest.raises(AssertionError, match=finding):
+            check()
+        shutil.rmtree(rig.store())
+        shutil.copytree(good, rig.store())
+        rig.witness.findings.clear()
+
+    def tidy():
+        rig.assert_tidy(seconds=0)
+
+    caught(lambda: flip(file, 2), "isn't so in the store")
+    caught(lambda: file.write_bytes(old[key]), r"\(5 B\) is verified at rec")
+    caught(lambda: shutil.rmtree(own / "superseded"), r"\(1000 B\) is verified at rec")
+    caught(lambda: shutil.rmtree(own / "receipts"), "has no receipt")
+    caught(lambda: file.with_name("half").write_bytes(b"new"), "a reader finds")
+    caught(lambda: flip(image, 4100), "is verified at nii")
+    flip(image, 4100)
+    caught((own / ".scratch-1").mkdir, "files are left", tidy)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, cwd=rig.root):
+        caught(lambda: None, "processes are left", tidy)
+    rig.assert_whole()
+
+    rig.links["rec"].forth += 200_000
+    caught(lambda: None, "went to rec", rig.settle)
+    caught(lambda: rig.put({"unsent": b"x"}), "rec differs from the source", rig.assert_whole)
+    caught(lambda: rig.world.sql("UPDATE coverage SET verified_files = 3"), "status shows 3")
