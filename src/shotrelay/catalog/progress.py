@@ -7,16 +7,17 @@ from zoneinfo import ZoneInfo
 import sqlalchemy as sa
 from croniter import croniter
 
-from shotrelay.catalog import holdings, models, pauses, rules
+from shotrelay.catalog import holdings, models, pauses, problems, rules
 from shotrelay.catalog.clock import now
 from shotrelay.catalog.database import records
-from shotrelay.catalog.models import Campaign, Plan, Replica, Source, Volume, Work
+from shotrelay.catalog.models import Campaign, Plan, Replica, Revision, Source, Step, Volume, Work
 from shotrelay.catalog.models.monitoring import Backlog, PlanRun, RuleCoverage, SourceSetting
 from shotrelay.catalog.rules import Rule
 
 GRACE = timedelta(hours=2)
 """How long a scheduled run may take to scan its source and plan."""
 _RECENT_VOLUMES = 50
+_AT_ONE_SITE = (Step.TRANSFER, Step.PUBLISH, Step.AUDIT)
 _FORESEEABLE = timedelta(days=36_500)
 
 
@@ -24,7 +25,7 @@ _FORESEEABLE = timedelta(days=36_500)
 class Lag:
     site: str
     files: int
-    """Those that the nightly sync should bring, and that aren't verified."""
+    """Unverified ones that the nightly sync should bring, less those with acknowledged problems."""
     seconds: float
     """How long the oldest has waited since it was both found and wanted. 0 if none waits."""
 
@@ -105,23 +106,39 @@ def _next_run(schedule: str, timezone: str, after: datetime) -> datetime | None:
 
 def _lags(db: sa.Connection, source: str, moment: datetime) -> list[Lag]:
     nightly = [rule for rule in rules.in_force(db, source) if rule.nightly]
+    sites = sorted({site for rule in nightly for site in rule.sites})
+    return [_lag(db, source, site, nightly, moment) for site in sites]
+
+
+def _lag(db: sa.Connection, source: str, site: str, nightly: list[Rule], moment: datetime) -> Lag:
     found_at = sa.func.to_timestamp(Backlog.sequence / 1e6)
     # Rules may overlap. The most that one lacks of a scan's files is then a lower bound.
     scans = (
-        sa.select(Backlog.site, sa.func.max(Backlog.files).label("files"))
+        sa.select(Backlog.campaign, Backlog.sequence, sa.func.max(Backlog.files).label("files"))
         .add_columns(sa.func.min(sa.func.greatest(found_at, models.Rule.created_at)).label("since"))
         .join(models.Rule, models.Rule.id == Backlog.rule_id)
-        .where(Backlog.source == source, Backlog.rule_id.in_([rule.id for rule in nightly]))
-        .group_by(Backlog.site, Backlog.campaign, Backlog.sequence)
+        .where(Backlog.source == source, Backlog.site == site)
+        .where(Backlog.rule_id.in_([rule.id for rule in nightly]))
+        .group_by(Backlog.campaign, Backlog.sequence)
         .subquery()
-    ).c
-    query = sa.select(scans.site, sa.func.sum(scans.files), sa.func.min(scans.since))
-    waiting = {
-        site: Lag(site, int(files), max(0, (moment - since).total_seconds()))
-        for site, files, since in db.execute(query.group_by(scans.site))
-    }
-    sites = sorted({site for rule in nightly for site in rule.sites})
-    return [waiting.get(site, Lag(site, 0, 0)) for site in sites]
+    )
+    problem = models.Problem
+    keys = sa.select(problem.key).where(
+        problem.source == source, problems.ACKNOWLEDGED, problem.step != Step.DEADLINE
+    )
+    keys = keys.where(problem.step.not_in(_AT_ONE_SITE) | (problem.site == site))
+    excused = (
+        sa.select(Revision.campaign, Revision.sequence, sa.func.count().label("files"))
+        .where(Revision.source == source, Revision.key.in_(keys), Revision.current)
+        .where(rules.wanted(nightly, site), ~holdings.verified_at(site))
+        .group_by(Revision.campaign, Revision.sequence)
+        .subquery()
+    )
+    same = (scans.c.campaign == excused.c.campaign) & (scans.c.sequence == excused.c.sequence)
+    left = scans.c.files - sa.func.coalesce(excused.c.files, 0)
+    query = sa.select(sa.func.sum(left), sa.func.min(scans.c.since)).where(left > 0)
+    files, since = db.execute(query.outerjoin_from(scans, excused, same)).one()
+    return Lag(site, int(files or 0), max(0, (moment - (since or moment)).total_seconds()))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from shotrelay.cancel import Cancel, together
 from shotrelay.catalog import registry, space
-from shotrelay.errors import CancelledError, ShotrelayError
+from shotrelay.errors import CancelledError, ShotrelayError, UsageError
 from shotrelay.sites.agent import Message
 from shotrelay.steps.context import Context
 
@@ -44,6 +44,9 @@ def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness
             found, fault = ask(with_store=False), error
     except CancelledError:
         raise
+    except UsageError as error:
+        # Only Airflow can log in there, so nothing was learnt of the site.
+        return Readiness(fault=error)
     except ShotrelayError as error:
         with ctx.catalog.transaction() as db:
             registry.record_unready(db, name)
@@ -55,5 +58,6 @@ def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness
     free = (found["spool_free"], found["store_free"])
     with ctx.catalog.transaction() as db:
         registry.record_site(db, name, room, found["store_id"], ready=ready)
-        space.record(db, name, str(fault) if fault else None, free)
+        if not isinstance(fault, UsageError):
+            space.record(db, name, str(fault) if fault else None, free)
     return Readiness(max(room, 1), fault, found["store_free"])
