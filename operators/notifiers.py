@@ -48,7 +48,24 @@ def send(
                 faults[key] = f"{describe(raised)}: check its arguments and its connection"
         except TimeoutError:
             faults[key] = f"no answer within {seconds:.0f} s: check its connection"
-    return [f"{key} ({recipients[key].notifier}): {faults[key]}" for key in sorted(faults)]
+    return _lines(recipients, faults)
+
+
+def check(recipients: Mapping[str, Recipient], message: Message, task: TaskContext) -> list[str]:
+    """All that `send` can tell without sending."""
+    faults = {}
+    for key, recipient in recipients.items():
+        try:
+            _make(recipient, message, task)
+        except Exception as error:
+            faults[key] = describe(error)
+    return _lines(recipients, faults)
+
+
+def _lines(recipients: Mapping[str, Recipient], faults: Mapping[str, str]) -> list[str]:
+    return [
+        f"{key} ({one.notifier}): {faults[key]}" for key, one in recipients.items() if key in faults
+    ]
 
 
 def describe(error: BaseException | str) -> str:

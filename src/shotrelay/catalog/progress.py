@@ -123,9 +123,7 @@ def _lag(db: sa.Connection, source: str, site: str, nightly: list[Rule], moment:
         .subquery()
     )
     problem = models.Problem
-    keys = sa.select(problem.key).where(
-        problem.source == source, problems.ACKNOWLEDGED, problem.step != Step.DEADLINE
-    )
+    keys = sa.select(problem.key).where(problem.source == source, problems.ACKNOWLEDGED)
     keys = keys.where(problem.step.not_in(_AT_ONE_SITE) | (problem.site == site))
     excused = (
         sa.select(Revision.campaign, Revision.sequence, sa.func.count().label("files"))

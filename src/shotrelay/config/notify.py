@@ -3,11 +3,12 @@
 from datetime import timedelta
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from shotrelay.config.fields import Duration, Schedule, Table, Zone
 
 Occasion = Literal["failure", "summary"]
+_ONE_TABLE_EACH = "start each notifier with [[notify.to]], in double brackets"
 
 
 def _import_path(typed: str) -> str:
@@ -26,7 +27,7 @@ def _occasions(value: object) -> object:
 
 def _tables(value: object) -> object:
     if not isinstance(value, list) or not all(isinstance(one, dict | Recipient) for one in value):
-        raise ValueError("start each notifier with [[notify.to]], in double brackets")
+        raise ValueError(_ONE_TABLE_EACH)
     return value
 
 
@@ -41,6 +42,13 @@ class Notify(Table):
     schedule: Schedule = "0 8 * * *"
     timezone: Zone = "UTC"
     repeat_after: Duration = timedelta(hours=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_stray_notifier(cls, table: object) -> object:
+        if isinstance(table, list) or (isinstance(table, dict) and "notifier" in table):
+            raise ValueError(_ONE_TABLE_EACH)
+        return table
 
     def recipients(self, occasion: Occasion) -> dict[str, Recipient]:
         """By their keys in the configuration."""
