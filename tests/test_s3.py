@@ -10,6 +10,7 @@ from shotrelay.steps.pack import pack
 from shotrelay.steps.plan import plan
 from shotrelay.steps.scan import scan
 from shotrelay.steps.stage import stage
+from tests.support.s3_proxy import put_in_parts
 from tests.support.world import assert_same_tree, flip, read, shots, write
 
 
@@ -19,14 +20,6 @@ def admitted(ctx):
     with ctx.catalog.transaction() as db:
         (replica,) = admission.admit(db, admission.of_sources(["lhd"]))
     return replica
-
-
-def put_in_parts(s3, key, content):
-    target = {"Bucket": s3.bucket, "Key": key}
-    upload = s3.client.create_multipart_upload(**target)["UploadId"]
-    part = s3.client.upload_part(**target, UploadId=upload, PartNumber=1, Body=content)
-    parts = {"Parts": [{"ETag": part["ETag"], "PartNumber": 1}]}
-    s3.client.complete_multipart_upload(**target, UploadId=upload, MultipartUpload=parts)
 
 
 def test_the_synthetic_bucket_arrives_over_ssh_and_the_native_engine(world, s3, sshd):
@@ -97,19 +90,6 @@ def test_a_listing_of_several_pages_is_read_to_its_end(world, s3):
     assert world.json("sync")["files"] == 1005
 
 
-def test_keys_that_are_no_paths_are_escaped_and_located(world, s3):
-    files = {"a": b"1", "a/b": b"2", "a//b": b"3", "carriage\rreturn": b"4", "x" * 300: b"5"}
-    world.site("here")
-    world.bucket(s3, "here", ["here"], files)
-
-    world.run("sync")
-
-    for key, content in files.items():
-        (file,) = world.json("locate", "lhd", "--key", key)["files"]
-        with open(file["paths"]["here"], "rb") as copy:
-            assert copy.read() == content
-
-
 def test_a_private_bucket_is_read_through_the_aws_chain(world, s3, monkeypatch):
     s3.client.delete_bucket_policy(Bucket=s3.bucket)
     world.site("here")
@@ -178,21 +158,6 @@ def test_a_download_that_does_not_match_its_etag_is_fetched_again(world, s3):
 
     assert (report["files"], report["volumes"]) == (2, 2)
     assert read(world.store("here")) == {"a": b"aaaa", "b": b"bbbb"}
-
-
-def test_an_archived_object_waits_and_is_never_counted(world, s3):
-    world.site("here")
-    world.bucket(s3, "here", ["here"], {"warm": b"w"})
-    s3.client.put_object(Bucket=s3.bucket, Key="cold", Body=b"c", StorageClass="GLACIER")
-
-    world.run("sync", status=1)
-
-    status = world.json("status", status=1)
-    assert [problem["key"] for problem in status["problems"]] == ["cold"]
-    assert (status["coverage"][0]["verified_files"], status["coverage"][0]["wanted_files"]) == (
-        1,
-        2,
-    )
 
 
 def test_the_command_line_says_that_it_cannot_see_connections(world, s3):

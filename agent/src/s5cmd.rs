@@ -21,15 +21,9 @@ pub fn whole_id(name: &str) -> Option<u64> {
     name.strip_suffix(WHOLE)?.parse().ok()
 }
 
-/// Why s5cmd can't fetch this key in any way, if that is so.
-pub fn refusal(key: &[u8]) -> Option<&'static str> {
-    if key.last().is_none_or(|&last| last == b'/') {
-        Some("s5cmd can't fetch an object that has data and a key that ends in /; rename it")
-    } else if key.contains(&0) {
-        Some("s5cmd can't fetch a key that has a NUL byte; rename it")
-    } else {
-        None
-    }
+/// s5cmd takes a key that ends in `/` for a folder, and no argument can hold a NUL.
+pub fn can_fetch(key: &[u8]) -> bool {
+    key.last().is_some_and(|&last| last != b'/') && !key.contains(&0)
 }
 
 /// The words of the command that fetches one object into the current directory.
@@ -79,11 +73,39 @@ pub struct Refusal {
 impl Refusal {
     /// Of the file that was to be written or read.
     pub fn id(&self) -> Option<u64> {
-        match self.command.strip_prefix("cp ")? {
-            download if download.starts_with("s3://") => whole_id(download.rsplit(' ').next()?),
-            upload => whole_id(upload.split(' ').next()?),
-        }
+        id_in(&self.command)
     }
+}
+
+fn id_in(command: &str) -> Option<u64> {
+    match command.strip_prefix("cp ")? {
+        download if download.starts_with("s3://") => whole_id(download.rsplit(' ').next()?),
+        upload => whole_id(upload.split(' ').next()?),
+    }
+}
+
+#[derive(Deserialize)]
+struct Report {
+    #[serde(default)]
+    command: String,
+    error: Option<String>,
+}
+
+/// The id in a line that tells of a 5xx answer or a body cut short. The server is there, so the
+/// fault may be that object's alone.
+pub fn botched(line: &str) -> Option<u64> {
+    let Report { command, error } = serde_json::from_str(line).ok()?;
+    let error = error?;
+    let answered = matches!(status(reason(&error)), Some(500..)) || error == "unexpected EOF";
+    id_in(&command).filter(|_| answered)
+}
+
+fn reason(error: &str) -> &str {
+    error.split(", request id:").next().unwrap_or_default()
+}
+
+fn status(reason: &str) -> Option<u16> {
+    reason.rsplit_once("status code: ")?.1.parse().ok()
 }
 
 /// The mends for a fault in a bucket's settings.
@@ -162,19 +184,13 @@ const PASSING: &[&str] = &[
 
 /// Reads one line of s5cmd's output. None if it isn't an error.
 pub fn complaint(line: &str, mends: &Mends) -> Option<Complaint> {
-    #[derive(Deserialize)]
-    struct Report {
-        #[serde(default)]
-        command: String,
-        error: Option<String>,
-    }
     let (command, error) = match serde_json::from_str(line) {
         Ok(Report { command, error }) => (command, error?),
         Err(_) if line.starts_with("Incorrect Usage") => (String::new(), line.trim().to_owned()),
         Err(_) => return None,
     };
     let code = error.split(':').next().unwrap_or_default();
-    let reason = error.split(", request id:").next().unwrap_or_default();
+    let reason = reason(&error);
     let mend = PERMANENT
         .iter()
         .find(|(codes, _)| codes.contains(&code))
@@ -188,9 +204,7 @@ pub fn complaint(line: &str, mends: &Mends) -> Option<Complaint> {
         ))));
     }
 
-    let status = reason
-        .rsplit_once("status code: ")
-        .and_then(|(_, rest)| rest.parse::<u16>().ok());
+    let status = status(reason);
     let refused = matches!(status, Some(400..500)) && !matches!(status, Some(408 | 429));
     // For `ls`, `head` and `cat`, s5cmd has its own words for a 404.
     let missing = status == Some(404)

@@ -1,3 +1,4 @@
+import base64
 import contextlib
 import os
 import socket
@@ -12,7 +13,7 @@ from shotrelay import programs
 from tests.agent.driver import ENV, Refused, alive, contents, eventually, revision
 
 
-def start(site, endpoint, sizes, bucket="bucket", flags=("--retry-count", "0"), **more):
+def start(site, endpoint, sizes, bucket="bucket", flags=("--retry-count", "0"), each=(), **more):
     return site.agent.start(
         "stage",
         slot=site.slot(),
@@ -20,14 +21,16 @@ def start(site, endpoint, sizes, bucket="bucket", flags=("--retry-count", "0"), 
         flags=["--endpoint-url", endpoint, *flags],
         env=ENV,
         bucket=bucket,
-        objects=[{"id": n, "key": key, "size": sizes[key]} for n, key in enumerate(sizes, 1)],
+        objects=[dict(each, id=n, key=key, size=sizes[key]) for n, key in enumerate(sizes, 1)],
         **more,
     )
 
 
 def stage(site, *args, **kwargs):
-    failed = site.agent.finish(start(site, *args, **kwargs))["failed"]
-    return {entry["id"]: entry["reason"] for entry in failed}
+    result = site.agent.finish(start(site, *args, **kwargs))
+    failed = {entry["id"]: entry["reason"] for entry in result["failed"]}
+    botched = {entry["id"]: f"botched: {entry['reason']}" for entry in result["botched"]}
+    return failed | botched | dict.fromkeys(result["unaskable"], "unaskable")
 
 
 def staged(site):
@@ -108,9 +111,25 @@ def test_a_bad_object_costs_only_itself(site, s3):
     s3.client.put_object(Bucket=s3.bucket, Key="cold", Body=b"data", StorageClass="GLACIER")
     sizes = {"good": 4, "resized": 3, "slash/": 4, "cold": 4, "absent": 4, "nul\0": 4}
     failed = stage(site, s3.endpoint, sizes, s3.bucket)
-    words = {2: "size is 4", 3: "ends in /", 4: "archived", 5: "NoSuchKey", 6: "NUL"}
+    words = {2: "size is 4", 3: "unaskable", 4: "archived", 5: "vanished", 6: "unaskable"}
     assert set(failed) == set(words)
     assert all(words[number] in reason for number, reason in failed.items())
+    assert staged(site) == {"1": b"data"}
+
+
+def test_an_object_that_comes_in_pieces_is_staged_only_when_it_is_whole(site):
+    def bring(start, data):
+        piece = {"start": start, "data": base64.b64encode(data).decode()}
+        return stage(site, "http://127.0.0.1:0", {"slash/": 4}, each={"piece": piece})
+
+    bring(0, b"old")
+    bring(0, b"da")
+    with pytest.raises(Refused, match=r"^passing: .*lost a piece"):
+        bring(3, b"a")
+    with pytest.raises(Refused, match=r"^permanent: .*within its object"):
+        bring(2, b"ta!")
+    assert "1" not in staged(site)
+    assert bring(2, b"ta") == {}
     assert staged(site) == {"1": b"data"}
 
 
@@ -135,8 +154,8 @@ def test_a_passing_fault_keeps_what_arrived_and_only_the_rest_is_fetched_again(
     site, scripted, fault
 ):
     scripted.faults, sizes = {"bad": fault}, {"good": 4, "bad": 4, "empty": 0}
-    with pytest.raises(Refused, match=r"^passing"):
-        stage(site, scripted.endpoint, sizes)
+    [(number, reason)] = stage(site, scripted.endpoint, sizes).items()
+    assert (number, reason.startswith("botched")) == (2, True)
     assert staged(site) == {"1": b"data", "3": b""}
     scripted.faults, scripted.fetched = {}, []
     assert stage(site, scripted.endpoint, sizes) == {}

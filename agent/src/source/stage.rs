@@ -1,6 +1,6 @@
 //! `stage`: has s5cmd download objects into the spool, and judges by what reaches the disk.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Write;
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::staged::make_staged;
+use super::staged::{Piece, make_staged};
 use crate::child::{Child, Environment};
 use crate::disk;
 use crate::error::{Context, Error, Kind, Result};
@@ -28,6 +28,8 @@ const LOOK_EVERY: Duration = Duration::from_millis(250);
 const STALL: Duration = Duration::from_secs(60);
 /// This many passing errors with no download finished between them are an outage.
 const OUTAGE: usize = 8;
+/// The same for bad answers. It is higher, so that a few broken objects don't stop the rest.
+const BOTCHED_OUTAGE: usize = 2 * WORKERS;
 /// When every one of at least this many objects is denied, the credentials are at fault.
 const ALL_DENIED: usize = 16;
 /// Downloads at once, unless the caller's flags say. s5cmd's own 256 thrash beside a near server.
@@ -53,11 +55,19 @@ struct Object {
     id: u64,
     key: Key,
     size: u64,
+    /// What is staged of it doesn't count.
+    #[serde(default)]
+    afresh: bool,
+    piece: Option<Piece>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Staged {
     failed: Vec<Failed>,
+    /// S3 answered badly, and may do better another time.
+    botched: Vec<Failed>,
+    /// s5cmd can't ask for these keys, so the caller must bring their pieces.
+    unaskable: Vec<u64>,
 }
 
 pub fn stage(args: Args, call: &Call) -> Result<Staged> {
@@ -70,7 +80,7 @@ pub fn stage(args: Args, call: &Call) -> Result<Staged> {
         downloads: claim.staged().join("downloads"),
         claim,
         wanted: HashMap::new(),
-        failed: BTreeMap::new(),
+        staged: Staged::default(),
         denied: 0,
         done: 0,
         total: args
@@ -78,9 +88,11 @@ pub fn stage(args: Args, call: &Call) -> Result<Staged> {
             .iter()
             .fold(0, |sum, object| sum.saturating_add(object.size)),
         errors_in_a_row: 0,
+        botched_in_a_row: 0,
     };
-    staging.take_stock()?;
-    let outcome = staging.fetch();
+    let throttle = Throttle::open(args.read_rate.as_ref())?;
+    staging.take_stock(&throttle)?;
+    let outcome = staging.fetch(&throttle);
     // Also after an error: what has arrived is kept, and s5cmd's temporary files go.
     let tidied = staging
         .collect()
@@ -95,13 +107,8 @@ pub fn stage(args: Args, call: &Call) -> Result<Staged> {
             args.bucket
         )));
     }
-    Ok(Staged {
-        failed: staging
-            .failed
-            .into_iter()
-            .map(|(id, reason)| Failed { id, reason })
-            .collect(),
-    })
+    staging.staged.failed.sort_by_key(|failed| failed.id);
+    Ok(staging.staged)
 }
 
 struct Staging<'a> {
@@ -112,11 +119,12 @@ struct Staging<'a> {
     downloads: PathBuf,
     /// The sizes of the objects that are neither staged nor failed.
     wanted: HashMap<u64, u64>,
-    failed: BTreeMap<u64, String>,
+    staged: Staged,
     denied: usize,
     done: u64,
     total: u64,
     errors_in_a_row: usize,
+    botched_in_a_row: usize,
 }
 
 impl Staging<'_> {
@@ -125,12 +133,16 @@ impl Staging<'_> {
     }
 
     /// Finds what is still wanted, after whatever an earlier call achieved.
-    fn take_stock(&mut self) -> Result<()> {
-        for &Object { id, ref key, size } in &self.args.objects {
+    fn take_stock(&mut self, throttle: &Throttle) -> Result<()> {
+        for object in &self.args.objects {
             self.call.check()?;
-            let path = self.path(id);
+            let (id, size, path) = (object.id, object.size, self.path(object.id));
+            if let Some(piece) = &object.piece {
+                piece.add(&path, size, throttle, &|| self.claim.check())?;
+                continue;
+            }
             match disk::if_found(path.metadata()).at("examine", &path)? {
-                Some(found) if found.len() == size => {
+                Some(found) if found.len() == size && !object.afresh => {
                     self.done += size;
                     continue;
                 }
@@ -139,10 +151,10 @@ impl Staging<'_> {
             }
             if size == 0 {
                 File::create(&path).at("make", &path)?;
-            } else if let Some(reason) = s5cmd::refusal(key) {
-                self.failed.insert(id, reason.into());
-            } else {
+            } else if s5cmd::can_fetch(&object.key) {
                 self.wanted.insert(id, size);
+            } else {
+                self.staged.unaskable.push(id);
             }
         }
         disk::make_private(&self.downloads)?;
@@ -151,8 +163,7 @@ impl Staging<'_> {
         disk::make_private(&self.downloads)
     }
 
-    fn fetch(&mut self) -> Result<()> {
-        let throttle = Throttle::open(self.args.read_rate.as_ref())?;
+    fn fetch(&mut self, throttle: &Throttle) -> Result<()> {
         let (mut listed, mut alone) = (Vec::new(), Vec::new());
         for object in self
             .args
@@ -167,7 +178,7 @@ impl Staging<'_> {
             }
         }
         if !listed.is_empty() {
-            self.run(&listed, &throttle)?;
+            self.run(&listed, throttle)?;
         }
         alone.into_iter().try_for_each(|(object, words)| {
             throttle.take(object.size, &|| self.claim.check())?;
@@ -224,11 +235,10 @@ impl Staging<'_> {
             let (lines, status) = child.watch(LOOK_EVERY)?;
             let bytes = self.collect()?;
             self.call.progress(bytes.min(self.total), self.total);
-            for complaint in lines
-                .iter()
-                .filter_map(|line| s5cmd::complaint(line, &s5cmd::SOURCE))
-            {
-                trouble = self.hear(complaint)?.or(trouble);
+            for line in &lines {
+                if let Some(complaint) = s5cmd::complaint(line, &s5cmd::SOURCE) {
+                    trouble = self.hear(complaint, s5cmd::botched(line))?.or(trouble);
+                }
             }
             if let Some(status) = status {
                 break status;
@@ -254,20 +264,35 @@ impl Staging<'_> {
     }
 
     /// Fails if s5cmd should be stopped. Returns an error that other objects may outlast.
-    fn hear(&mut self, complaint: Complaint) -> Result<Option<Error>> {
-        match complaint {
-            Complaint::Object(refusal) => {
+    fn hear(&mut self, complaint: Complaint, botched: Option<u64>) -> Result<Option<Error>> {
+        match (complaint, botched) {
+            (Complaint::Object(refusal), _) => {
                 let Some(id) = refusal.id() else {
                     let error = Error::passing(format!("s5cmd: {}", refusal.reason));
-                    return self.hear(Complaint::General(error));
+                    return self.hear(Complaint::General(error), None);
                 };
                 if self.wanted.remove(&id).is_some() {
                     self.denied += usize::from(refusal.denied);
-                    self.failed.insert(id, refusal.reason);
+                    let reason = match refusal.missing {
+                        true => format!("it vanished after the scan ({})", refusal.reason),
+                        false => refusal.reason,
+                    };
+                    self.staged.failed.push(Failed { id, reason });
                 }
                 Ok(None)
             }
-            Complaint::General(error) => {
+            (Complaint::General(error), Some(id)) if error.kind == Kind::Passing => {
+                self.botched_in_a_row += 1;
+                if self.botched_in_a_row >= BOTCHED_OUTAGE {
+                    return Err(error);
+                }
+                if self.wanted.remove(&id).is_some() {
+                    let reason = error.message;
+                    self.staged.botched.push(Failed { id, reason });
+                }
+                Ok(None)
+            }
+            (Complaint::General(error), _) => {
                 self.errors_in_a_row += 1;
                 let hopeless = error.kind != Kind::Passing || self.errors_in_a_row >= OUTAGE;
                 if hopeless {
@@ -296,12 +321,12 @@ impl Staging<'_> {
                 Some(size) if size == found.len() => {
                     fs::rename(&path, self.path(id)).at("rename", &path)?;
                     self.done += size;
-                    self.errors_in_a_row = 0;
+                    (self.errors_in_a_row, self.botched_in_a_row) = (0, 0);
                     continue;
                 }
                 Some(size) => {
                     let reason = format!("its size is {}, but was {size} at the scan", found.len());
-                    self.failed.insert(id, reason);
+                    self.staged.failed.push(Failed { id, reason });
                 }
                 None => {}
             }

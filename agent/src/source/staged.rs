@@ -4,10 +4,16 @@
 //! a power cut they could have the right size and the wrong bytes, so a restart voids them.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Deserialize;
 
 use crate::disk;
 use crate::error::{Context, Error, Result};
+use crate::protocol::Check;
+use crate::rate::Throttle;
 use crate::spool::Claim;
 use crate::volume::manifest::{FileKind, Revision};
 
@@ -38,6 +44,49 @@ pub fn open_staged(claim: &Claim, files: &[Revision]) -> Result<File> {
             "{} is missing, or was written before the node restarted; stage the volume again",
             path.display()
         ))),
+    }
+}
+
+/// Bytes of an object that the caller has fetched. Its pieces come in order.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Piece {
+    start: u64,
+    /// In base64.
+    data: String,
+}
+
+impl Piece {
+    /// The file appears at `path` once it has all of its `size` bytes.
+    pub(super) fn add(
+        &self,
+        path: &Path,
+        size: u64,
+        throttle: &Throttle,
+        check: Check,
+    ) -> Result<()> {
+        let data = BASE64_STANDARD.decode(&self.data).ok();
+        let data = data.filter(|data| self.start.saturating_add(data.len() as u64) <= size);
+        let data = data.ok_or_else(|| {
+            Error::permanent("bad arguments: a piece must be base64, and lie within its object")
+        })?;
+        throttle.take(data.len() as u64, check)?;
+
+        let part = path.with_extension("part");
+        if self.start == 0 {
+            disk::remove_file(&part)?;
+        }
+        let opened = File::options().append(true).create(true).open(&part);
+        let mut file = opened.at("open", &part)?;
+        if file.metadata().at("examine", &part)?.len() != self.start {
+            let message = format!("{} has lost a piece; stage it again", part.display());
+            return Err(Error::passing(message));
+        }
+        file.write_all(&data).at("write", &part)?;
+        if self.start + data.len() as u64 == size {
+            fs::rename(&part, path).at("rename", &part)?;
+        }
+        Ok(())
     }
 }
 

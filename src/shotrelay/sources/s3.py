@@ -1,17 +1,20 @@
 """An S3 prefix, listed with boto3 from here, and what s5cmd needs at a site to reach S3."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
+from urllib.parse import quote
 
 import boto3
 import botocore.config
 import botocore.exceptions as boto_errors
 import botocore.parsers
 import botocore.utils
+import tenacity
 
 from shotrelay.cancel import Cancel
 from shotrelay.config import Site, Source
@@ -19,12 +22,21 @@ from shotrelay.config.model import S3_SCHEME
 from shotrelay.errors import PassingError, ShotrelayError
 from shotrelay.logins import AwsLogin
 from shotrelay.sources.archive import Batch, Listed
+from shotrelay.sources.refusals import CHANGED, GONE, BotchedError, ObjectError
 from shotrelay.text import printable
 
 _MODE = 0o644
 _DIRECTORY_MODE = 0o755
 _HEADS_AT_ONCE = 16
+_PAGE_TRIES = 6
 _PASSING_CODES = {"SlowDown", "RequestTimeout", "Throttling", "ExpiredToken"}
+_UNSAFE_IN_XML = re.compile(rb"&#x([0-9A-Fa-f]{1,4});|&#([0-9]{1,5});|[%+]|[^ -~]")
+_CUT_SHORT = "S3's answer was cut short or damaged"
+_BROKEN_BODY = (
+    boto_errors.IncompleteReadError,
+    boto_errors.ResponseStreamingError,
+    boto_errors.FlexibleChecksumError,
+)
 _BROKEN_CONNECTION = (
     boto_errors.ConnectionError,
     boto_errors.HTTPClientError,
@@ -38,6 +50,11 @@ class Head:
     token: str
     etag_is_opaque: bool
     """Encryption with KMS or a customer's key gives an ETag that only looks like an MD5."""
+    mtime_ns: int
+
+    def has(self, token: str) -> bool:
+        """Some servers send an ETag with an object, but none in a listing."""
+        return token in (self.token, _time_token(self.mtime_ns))
 
 
 class Bucket:
@@ -60,6 +77,7 @@ class Bucket:
                     max_pool_connections=_HEADS_AT_ONCE,
                 ),
             )
+        self._client.meta.events.register("before-parse.s3.ListObjectsV2", _encode_keys)
 
     def folders(self, cancel: Cancel) -> list[bytes]:
         return [name for name, _ in self.children(b"", cancel)]
@@ -77,8 +95,11 @@ class Bucket:
         below = [""] if folders is None else [f"{folder.decode()}/" for folder in folders]
         for folder in below:
             for page in self._pages(self._prefix + folder, cancel):
+                # The marker of the source's own folder is nothing to copy, unless it has data.
                 objects = page.get("Contents", ())
-                yield Batch([self._listed(o) for o in objects if o["Key"] != self._prefix])
+                yield Batch(
+                    [self._listed(o) for o in objects if o["Key"] != self._prefix or o["Size"]]
+                )
 
     def check(self, cancel: Cancel) -> str:
         first = next(self._pages(self._prefix, cancel, MaxKeys=20))
@@ -88,6 +109,10 @@ class Bucket:
         with self._explained():
             self._client.head_object(Bucket=self.name, Key=files[0]["Key"])
         return f"{self._source.url} can be listed and read"
+
+    def ping(self, cancel: Cancel) -> None:
+        """Raises unless the server is up."""
+        next(self._pages(self._prefix, cancel, MaxKeys=1))
 
     def whole_key(self, key: bytes) -> str:
         return self._prefix + key.decode()
@@ -103,11 +128,25 @@ class Bucket:
                 if _status(error) == 404:
                     return None
                 raise
-            kms = found.get("ServerSideEncryption", "").startswith("aws:kms")
-            return Head(_token(found), kms or "SSECustomerAlgorithm" in found)
+            return _head(found)
 
         with self._explained(), ThreadPoolExecutor(_HEADS_AT_ONCE) as pool:
             return list(pool.map(head, keys))
+
+    def read(self, key: bytes, token: str, size: int, piece: int) -> Generator[bytes, None, None]:
+        """An object's bytes, `piece` at a time. They come from one answer, so of one version."""
+        with self._explained(), _blamed_on_the_object():
+            found = self._client.get_object(Bucket=self.name, Key=self.whole_key(key))
+            with closing(found["Body"]) as body:
+                if not _head(found).has(token) or found.get("ContentLength", size) != size:
+                    raise ObjectError(CHANGED)
+                left = size
+                while data := body.read(piece):
+                    if (left := left - len(data)) < 0:
+                        raise ObjectError(CHANGED)
+                    yield data
+                if left:
+                    raise BotchedError(_CUT_SHORT)
 
     def s5cmd_access(self) -> tuple[list[str], dict[str, str]]:
         """The flags and environment with which s5cmd sees what the scan saw."""
@@ -118,26 +157,42 @@ class Bucket:
             return flags, env | _s5cmd_credentials(self._session)
 
     def _pages(self, prefix: str, cancel: Cancel, **options: Any) -> Iterator[Any]:
+        # A listing can take hours, so a fault in its middle is waited out.
+        patiently = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(PassingError),
+            stop=tenacity.stop_after_attempt(_PAGE_TRIES),
+            wait=tenacity.wait_exponential(),
+            sleep=cancel.sleep,
+            reraise=True,
+        )
+        cancel.check()
+        page = self._page(prefix, options)
+        yield page
+        while page["IsTruncated"]:
+            cancel.check()
+            options["ContinuationToken"] = page["NextContinuationToken"]
+            page = patiently(self._page, prefix, options)
+            yield page
+
+    def _page(self, prefix: str, options: dict[str, Any]) -> Any:
         with self._explained():
-            while True:
-                cancel.check()
-                page = self._client.list_objects_v2(Bucket=self.name, Prefix=prefix, **options)
-                if "IsTruncated" not in page or (
-                    page["IsTruncated"] and not page.get("NextContinuationToken")
-                ):
-                    # Taking this for the end would mark the rest of the archive as gone.
-                    raise PassingError(
-                        f"{self._source.url}: the answer is no whole S3 listing: "
-                        f"check {self._key}.endpoint_url"
-                    )
-                yield page
-                if not page["IsTruncated"]:
-                    return
-                options["ContinuationToken"] = page["NextContinuationToken"]
+            page = self._client.list_objects_v2(Bucket=self.name, Prefix=prefix, **options)
+        leads_on = page.get("NextContinuationToken") not in (
+            None,
+            "",
+            options.get("ContinuationToken"),
+        )
+        if "IsTruncated" not in page or (page["IsTruncated"] and not leads_on):
+            # Taking this for the end would mark the rest of the archive as gone.
+            raise PassingError(
+                f"{self._source.url}: the answer is no whole S3 listing: "
+                f"check {self._key}.endpoint_url"
+            )
+        return page
 
     def _listed(self, found: Any) -> Listed:
         key, size = found["Key"][len(self._prefix) :].encode(), found["Size"]
-        mtime_ns = int(found["LastModified"].timestamp()) * 10**9
+        mtime_ns = _mtime_ns(found)
         if not size and key.endswith(b"/"):
             return key, "directory", 0, mtime_ns, _DIRECTORY_MODE, _token(found)
         return key, "file", size, mtime_ns, _MODE, _token(found)
@@ -148,10 +203,9 @@ class Bucket:
         try:
             yield
         except boto_errors.ClientError as error:
-            code = error.response.get("Error", {}).get("Code", "")
-            status = _status(error)
+            status, code = _status(error), _code(error)
             answer = f"{url}: S3 answers {status} {printable(code)}"
-            if status >= 500 or status == 429 or code in _PASSING_CODES:
+            if _is_passing(error):
                 raise PassingError(answer) from None
             if status == 404:
                 mend = f"check the bucket's name in {key}.url"
@@ -217,12 +271,79 @@ def _s5cmd_credentials(session: boto3.Session) -> dict[str, str]:
     }
 
 
+def _head(found: Any) -> Head:
+    kms = found.get("ServerSideEncryption", "").startswith("aws:kms")
+    return Head(_token(found), kms or "SSECustomerAlgorithm" in found, _mtime_ns(found))
+
+
 def _token(found: Any) -> str:
-    return printable(found.get("ETag", "").strip('"')) or str(found["LastModified"].timestamp())
+    # A proxy that may compress an answer marks its ETag as weak.
+    etag = found.get("ETag", "").removeprefix("W/").strip('"')
+    return printable(etag) or _time_token(_mtime_ns(found))
+
+
+def _time_token(mtime_ns: int) -> str:
+    return f"{mtime_ns // 10**9}.0"
+
+
+def _mtime_ns(found: Any) -> int:
+    """In whole seconds, since a listing may have finer times than an object's headers."""
+    return int(found["LastModified"].timestamp()) * 10**9 if "LastModified" in found else 0
+
+
+@contextmanager
+def _blamed_on_the_object() -> Iterator[None]:
+    try:
+        yield
+    except _BROKEN_BODY:
+        raise BotchedError(_CUT_SHORT) from None
+    except boto_errors.ClientError as error:
+        status, code = _status(error), _code(error)
+        answer = f"S3 answers {status} {printable(code)}"
+        if status >= 500:
+            raise BotchedError(answer) from None
+        if code == "NoSuchKey":
+            raise ObjectError(GONE) from None
+        if code == "InvalidObjectState":
+            raise ObjectError(f"{answer}; it is archived, so restore it at the source") from None
+        if _is_passing(error):
+            raise
+        raise ObjectError(f"{answer}: check that the source's credentials may read it") from None
+
+
+def _is_passing(error: boto_errors.ClientError) -> bool:
+    return _status(error) >= 500 or _status(error) in (408, 429) or _code(error) in _PASSING_CODES
+
+
+def _code(error: boto_errors.ClientError) -> str:
+    return error.response.get("Error", {}).get("Code", "")
 
 
 def _status(error: boto_errors.ClientError) -> int:
     return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+
+
+def _encode_keys(response_dict: dict[str, Any], **_: Any) -> None:
+    """Does what boto3 asked for, where a server ignores `encoding-type=url`.
+
+    An XML parser would refuse a whole page for one control character, and read CR as LF.
+    """
+
+    def encoded(match: re.Match[bytes]) -> bytes:
+        if match[1] or match[2]:
+            char = chr(int(match[1], 16) if match[1] else int(match[2]))
+            return quote(char, errors="replace").encode()
+        return quote(match[0]).encode()
+
+    def element(match: re.Match[bytes]) -> bytes:
+        return match[1] + _UNSAFE_IN_XML.sub(encoded, match[2])
+
+    body, end = response_dict["body"], b"</ListBucketResult>"
+    if b"<EncodingType>url<" not in body and end in body:
+        body = re.sub(rb"(<Key>|<Prefix>)([^<]*)", element, body)
+        response_dict["body"] = body.replace(end, b"<EncodingType>url</EncodingType>" + end)
+        # botocore has just taken a body that it couldn't parse for a 500.
+        response_dict["status_code"] = 200
 
 
 def _parse_times_quickly(session: boto3.Session) -> None:

@@ -1,0 +1,14 @@
+"""Why one file of a source can't be read as it was listed."""
+
+from shotrelay.errors import PassingError, ShotrelayError
+
+CHANGED = "it changed while it was read: the next scan picks it up"
+GONE = "it vanished before it was read: the next scan notes that"
+
+
+class ObjectError(ShotrelayError):
+    """The rest of the bucket may be fine."""
+
+
+class BotchedError(PassingError):
+    """The server answered badly for one object, and may do better another time."""
