@@ -18,6 +18,8 @@ GRACE = timedelta(hours=2)
 """How long a scheduled run may take to scan its source and plan."""
 _RECENT_VOLUMES = 50
 _AT_ONE_SITE = (Step.TRANSFER, Step.PUBLISH, Step.AUDIT)
+_MOST_EXCUSED = 5000
+"""Each costs a look-up, on every page and scrape."""
 _FORESEEABLE = timedelta(days=36_500)
 
 
@@ -127,7 +129,7 @@ def _lag(db: sa.Connection, source: str, site: str, nightly: list[Rule], moment:
     keys = keys.where(problem.step.not_in(_AT_ONE_SITE) | (problem.site == site))
     excused = (
         sa.select(Revision.campaign, Revision.sequence, sa.func.count().label("files"))
-        .where(Revision.source == source, Revision.key.in_(keys), Revision.current)
+        .where(Revision.source == source, Revision.key.in_(keys.limit(_MOST_EXCUSED)), Revision.current)
         .where(rules.wanted(nightly, site), ~holdings.verified_at(site))
         .group_by(Revision.campaign, Revision.sequence)
         .subquery()

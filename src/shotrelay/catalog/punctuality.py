@@ -11,11 +11,13 @@ from shotrelay.catalog.models import Shot, ShotCopy
 from shotrelay.catalog.rules import Rule
 
 LATELY = timedelta(hours=24)
+_REMEMBERED = timedelta(days=7)
+"""An older shot that is still missing shows as lag."""
 
 
 @dataclass(frozen=True)
 class Punctuality:
-    """Of the shots that were noticed live."""
+    """Of the shots that were noticed live in the last week."""
 
     site: str
     delivered: int
@@ -23,7 +25,7 @@ class Punctuality:
     late: int
     """Of those."""
     overdue: int
-    """Past their deadline and still not verified, however old."""
+    """Past their deadline and still not verified."""
     last_seconds: float | None
     """The delay of the last that was delivered."""
     worst_seconds: float | None
@@ -56,6 +58,7 @@ def _at(db: sa.Connection, source: str, site: str, wishes: list[Rule]) -> Punctu
         )
         .outerjoin_from(Shot, ShotCopy, its_copy)
         .where(Shot.source == source, Shot.due_at.is_not(None))
+        .where(Shot.completed_at > sa.func.now() - _REMEMBERED)
     )
     return Punctuality(site, *db.execute(query).one())
 
