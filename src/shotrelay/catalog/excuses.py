@@ -22,8 +22,7 @@ def excused(db: sa.Connection, totals: Iterable[Totals]) -> set[Totals]:
 
 
 def _acknowledged(source: str) -> tuple[sa.ColumnElement[bool], ...]:
-    # Being late explains no gap.
-    return Problem.source == source, Problem.step != Step.DEADLINE, problems.ACKNOWLEDGED
+    return Problem.source == source, problems.ACKNOWLEDGED
 
 
 def _any(db: sa.Connection, source: str, *which: sa.ColumnElement[bool]) -> bool:

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from shotrelay import text
 from shotrelay.catalog import models, problems, rules
-from shotrelay.catalog.models import Replica, State, Step, Volume
+from shotrelay.catalog.models import Replica, State, Step, Volume, Work
 from shotrelay.catalog.plans import Plan
 from shotrelay.catalog.problems import Counts, Problem
 
@@ -94,7 +94,8 @@ def open_problems(db: sa.Connection, plan: Plan, most: int = 100) -> list[Proble
 def _concerning(db: sa.Connection, plan: Plan) -> Iterator[sa.ColumnElement[bool]]:
     table = models.Problem
     yield table.source == plan.source
-    yield sa.or_(table.plan_id.is_(None), table.plan_id.in_(plan.same_work()))
+    its_own = table.plan_id.in_(plan.same_work())
+    yield its_own if plan.work in (Work.LIVE, Work.REPAIR) else its_own | table.plan_id.is_(None)
     # What a scan met in other campaigns is not this plan's affair.
     if (campaigns := rules.campaigns_of(plan.wishes(db))) is not None:
         yield sa.or_(table.campaign.is_(None), table.campaign.in_(campaigns))
