@@ -2,9 +2,10 @@
 //!
 //! Going name by name also lifts the kernel's limit on the length of a path.
 
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::{AtFlags, Mode, OFlags, Stat, mkdirat, openat, statat};
+use rustix::fs::{AtFlags, Mode, OFlags, Stat, mkdirat, openat, renameat, statat};
 use rustix::io::{Errno, Result};
 
 use crate::access::Access;
@@ -64,6 +65,21 @@ impl<'root> Beneath<'root> {
         let (parent, name) = self.parent(path)?;
         let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         openat(parent, name, flags, Mode::RUSR | Mode::WUSR).map(Into::into)
+    }
+
+    /// Makes the directories above `new_path` that are missing.
+    pub fn rename(&mut self, path: &[u8], to: &mut Beneath, new_path: &[u8]) -> io::Result<()> {
+        let (parent, name) = self.parent(path)?;
+        let (new_parent, new_name) = to.make_parent(new_path)?;
+        Ok(renameat(parent, name, new_parent, new_name)?)
+    }
+
+    /// Another way into the same root, for the other end of a rename.
+    pub fn twin(&self) -> Self {
+        Self {
+            last: None,
+            ..*self
+        }
     }
 
     fn reach<'p>(

@@ -76,6 +76,7 @@ class Site:
         self.agent = agent
         self.root, self.spool, self.store = top / "root", top / "spool", top / "store"
         self.shown, self.own = self.store / "src", self.store / ".shotrelay"
+        self.ids = {}
         self.root.mkdir()
         wanted = {"path": self.store, "site": "rec", "id": None} | store
         made = agent.call("prepare", spool=self.spool, store=wanted | {"create": True})

@@ -55,11 +55,11 @@ def below(stored, prefix):
     }
 
 
-def vary(site):
+def vary(site, largest=9 << 20):
     """Gives the site's source every kind of file, size and name."""
     data = random.Random(1).randbytes(9 << 20)
     sizes = (0, 1, 4095, 4096, 4097, 300_000, 4 << 20, (4 << 20) + 1, 9 << 20)
-    write(site.root, {f"sizes/{size}": data[:size] for size in sizes})
+    write(site.root, {f"sizes/{size}": data[:size] for size in sizes if size <= largest})
     names = (" a b ", "-rf", "!", "q'\"*?#", "new\nline", "cr\r", "核融合", "\udcff", "n" * 255)
     write(site.root, {f"names/{name}/{name}": os.fsencode(name) for name in names})
     write(site.root, {".shotrelay/identity.json": b"data", "old": b"", "private": b"p"})

@@ -18,6 +18,7 @@ pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
         "pack" => request.to(volume::pack),
         "hash" => request.to(volume::hash),
         "publish" => request.to(store::publish),
+        "reveal" => request.to(store::reveal),
         "adopt" => request.to(store::adopt),
         "find" => request.to(store::find),
         "read" => request.to(store::read),

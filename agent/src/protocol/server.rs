@@ -17,7 +17,8 @@ use super::dispatch::dispatch;
 use crate::error::{Context, Error, Result};
 
 const PROTOCOL: u32 = 1;
-const MAX_LINE: u64 = 256 << 20;
+/// It has room for the largest shot.
+const MAX_LINE: u64 = 512 << 20;
 const SILENCE: Duration = Duration::from_secs(30);
 /// How long cancelled calls get to tidy up before the process ends under them.
 const GRACE: Duration = Duration::from_secs(5);

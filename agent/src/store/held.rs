@@ -1,11 +1,14 @@
-//! Which revisions a store holds and where, by its receipts. `find` asks that for a shot.
+//! Which revisions a store holds and where, by its receipts and shot records. `find` asks that
+//! for a shot.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use super::receipts::Receipts;
 use super::settings::{Format, Store};
+use super::shots::record::Record;
+use super::shots::records::Records;
 use super::volumes::image_path;
 use crate::beneath::Beneath;
 use crate::error::{Error, Result};
@@ -30,11 +33,7 @@ pub struct Held {
 /// Where a directory store has, or would have, a revision.
 pub fn stored_path(shown: &mut Beneath, file: &Revision) -> rustix::io::Result<Vec<u8>> {
     if file.kind == FileKind::Directory {
-        return Ok(file
-            .key
-            .strip_suffix(b"/")
-            .map(names::path)
-            .unwrap_or_default());
+        return Ok(names::folder_path(&file.key));
     }
     let (plain, clash) = (names::path(&file.key), names::clash_path(&file.key));
     let taken = shown.stat(&plain)?.as_ref().and_then(kind_of) == Some(FileKind::Directory);
@@ -56,16 +55,29 @@ pub struct Args {
 #[derive(Serialize)]
 pub struct Found {
     files: Vec<Held>,
+    /// Those whose files are an exact set.
+    folders: Vec<Key>,
 }
 
 pub fn find(args: Args, call: &Call) -> Result<Found> {
     let (format, check) = (args.store.existing(call)?.store_format, || call.check());
+    let records = Records::of_shots(&args.store, &args.source, [Some(args.shot)], &check)?;
+    let records = records.newest().read(|_| true, Ok)?;
+    let records = records.into_iter().collect::<Result<Vec<_>>>()?;
+    let mut folders = Vec::from_iter(records.iter().map(|record| record.folder.clone()));
+    folders.sort();
+    // After the records, so that it has the receipts of all that they name.
     let receipts = Receipts::list(&args.store, &args.source, &check)?;
     let of_shot = receipts.read(
         |name| name.may_have(args.shot),
-        |_, receipt| {
+        |_, mut receipt| {
+            let hidden = std::mem::take(&mut receipt.summary.fates.hidden);
             let (published_at, mut manifest) = (receipt.summary.published_at, receipt.held()?);
-            manifest.files.retain(|file| file.shot == Some(args.shot));
+            manifest.files.retain(|file| {
+                file.shot == Some(args.shot)
+                    && hidden.binary_search(&file.id).is_err()
+                    && !folders.iter().any(|folder| file.key.starts_with(folder))
+            });
             manifest.files.shrink_to_fit();
             Ok((published_at, manifest))
         },
@@ -85,12 +97,36 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
             }
         }
     }
-    let mut files: Vec<_> = newest.into_values().collect();
+    let mut files = recorded(&receipts, format, records)?;
+    files.extend(newest.into_values());
+    files.sort_by(|a, b| a.file.key.cmp(&b.file.key));
     // Two catalogs may have given out the same id.
     (1..)
         .zip(&mut files)
         .for_each(|(id, held)| held.file.id = id);
-    Ok(Found { files })
+    Ok(Found { files, folders })
+}
+
+/// A file whose image no receipt knows gets no path, and so is missing when it is read.
+fn recorded(receipts: &Receipts, format: Format, records: Vec<Record>) -> Result<Vec<Held>> {
+    let members = Vec::from_iter(records.into_iter().flat_map(|record| record.files));
+    let mut brought = match format {
+        Format::Files => Vec::new(),
+        Format::Volumes => {
+            receipts.brought(members.iter().map(|m| (&m.file, m.volume.as_deref())))?
+        }
+    }
+    .into_iter();
+    let held = members
+        .into_iter()
+        .map(|member| match brought.next().flatten() {
+            Some(brought) => brought.held(member.file, format),
+            None => Held {
+                file: member.file,
+                path: None,
+            },
+        });
+    Ok(held.collect())
 }
 
 /// Where the store has `pack`'s entries. Those that no receipt of a store of volumes knows are
@@ -122,28 +158,9 @@ pub fn locate(
         return Ok(held.collect());
     }
 
-    let volumes: HashSet<&str> = entries.iter().flat_map(|e| e.volume.as_deref()).collect();
-    let by_key: HashMap<_, _> = entries.iter().map(|e| (&e.file.key, e)).collect();
-    let found = Receipts::list(store, source, check)?.read(
-        |name| volumes.contains(&*name.volume),
-        |_, receipt| {
-            let (published_at, manifest) = (receipt.summary.published_at, receipt.held()?);
-            let image = image_path(manifest.campaign.as_ref(), &manifest.volume);
-            let held = manifest.files.iter().filter_map(|stored| {
-                let entry = by_key.get(&stored.key)?;
-                let (file, offset) = (entry.file.clone(), stored.offset);
-                (entry.volume.as_ref() == Some(&manifest.volume)).then(|| Held {
-                    file: Revision { offset, ..file },
-                    path: Some(Key(image.clone().into())),
-                })
-            });
-            Ok((published_at, held.collect::<Vec<_>>()))
-        },
-    )?;
-    // A damaged receipt costs only its files. Of a volume that was packed anew, the last counts.
-    let mut found: Vec<_> = found.into_iter().flatten().collect();
-    found.sort_by_key(|(published_at, _)| *published_at);
-    let held = found.into_iter().flat_map(|(_, held)| held);
-    let by_id: BTreeMap<_, _> = held.map(|held| (held.file.id, held)).collect();
-    Ok(by_id.into_values().collect())
+    let wanted = entries.iter().map(|e| (&e.file, e.volume.as_deref()));
+    let brought = Receipts::list(store, source, check)?.brought(wanted)?;
+    let found = entries.iter().zip(brought);
+    let held = found.filter_map(|(entry, brought)| Some(brought?.held(entry.file.clone(), format)));
+    Ok(held.collect())
 }

@@ -30,12 +30,15 @@ pub use self::publish::publish;
 pub use self::read::read;
 pub use self::settings::{Place, Store};
 pub use self::shots::records::Records;
+pub use self::shots::reveal;
 pub use self::supersede::hash_at;
 use crate::error::{Error, Result};
 use crate::volume::manifest::Revision;
 
 /// Everything in a store that is not a source's file lies in this directory.
 pub(crate) const OWN: &str = ".shotrelay";
+
+pub(crate) const DAMAGED: &str = "the store's copy is damaged: its BLAKE3 hash isn't the receipt's";
 
 /// How one file fared: the error is the reason that it failed.
 type Outcome<T = ()> = Result<T, String>;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io;
 
-use rustix::fs::{OFlags, Stat, futimens, renameat, syncfs};
+use rustix::fs::{OFlags, Stat, futimens, syncfs};
 
 use super::supersede::{Superseded, hash_at};
 use super::unpack::discard;
@@ -24,13 +24,15 @@ use crate::volume::names::{self, Tree};
 
 pub struct Placing<'a> {
     pub manifest: &'a Manifest,
+    /// Those of its revisions that are not hidden, and their tree.
+    pub files: &'a [&'a Revision],
     pub tree: &'a Tree,
     /// The top of the store.
     pub store: &'a File,
     /// `<store>/<source>`.
     pub shown: &'a File,
     /// Where `tree` was unpacked.
-    pub hidden: &'a File,
+    pub unpacked: &'a File,
     pub scratch: &'a File,
     pub access: Access,
     pub check: Check<'a>,
@@ -60,10 +62,10 @@ impl Placing<'_> {
     /// Places the files whose outcome is good so far, and notes in it those that fail now.
     /// Returns the keys whose paths differ from them.
     pub fn place(&self, late: &[bool], outcomes: &mut [Outcome]) -> Result<BTreeMap<Key, Key>> {
-        let files = &self.manifest.files;
+        let files = self.files;
         let mut mover = Mover {
             shown: Beneath::dressing(self.shown, self.access),
-            hidden: Beneath::new(self.hidden),
+            unpacked: Beneath::new(self.unpacked),
             superseded: Superseded::new(
                 self.store,
                 self.scratch,
@@ -74,12 +76,12 @@ impl Placing<'_> {
             placing: self,
             escaped: BTreeMap::new(),
         };
-        // Late files leave the hidden tree first, since directories move with all they hold.
+        // Late files leave the unpacked tree first, since directories move with all they hold.
         for index in (0..files.len()).filter(|&index| late[index]) {
             if outcomes[index].is_ok() && files[index].kind != FileKind::Directory {
                 (self.check)()?;
-                outcomes[index] = for_one(&files[index], mover.set_aside(index))?;
-                discard(&mut mover.hidden, &self.tree.paths[index])
+                outcomes[index] = for_one(files[index], mover.set_aside(index))?;
+                discard(&mut mover.unpacked, &self.tree.paths[index])
                     .context(|| format!("set {:?} aside", files[index].key))?;
             }
         }
@@ -106,7 +108,10 @@ impl Placing<'_> {
         for (index, (file, path)) in files.iter().zip(&self.tree.paths).enumerate() {
             let wanted = file.kind == FileKind::Directory && !path.is_empty() && !late[index];
             if wanted && outcomes[index].is_ok() {
-                outcomes[index] = for_one(file, mover.dress_directory(file, path))?;
+                outcomes[index] = for_one(
+                    file,
+                    dress_directory(&mut mover.shown, file, path, self.access),
+                )?;
             }
         }
         Ok(mover.escaped)
@@ -114,7 +119,7 @@ impl Placing<'_> {
 
     /// The path of a file in the store, and what is there now.
     fn survey(&self, shown: &mut Beneath, index: usize) -> io::Result<(Vec<u8>, Occupant)> {
-        let (file, mut path) = (&self.manifest.files[index], self.tree.paths[index].clone());
+        let (file, mut path) = (self.files[index], self.tree.paths[index].clone());
         let mut found = shown.stat(&path)?;
         if found.as_ref().is_some_and(is_directory) {
             path = names::clash_path(&file.key);
@@ -141,31 +146,23 @@ impl Placing<'_> {
 struct Mover<'a> {
     placing: &'a Placing<'a>,
     shown: Beneath<'a>,
-    hidden: Beneath<'a>,
+    unpacked: Beneath<'a>,
     superseded: Superseded<'a>,
     escaped: BTreeMap<Key, Key>,
 }
 
 impl<'a> Mover<'a> {
     fn note(&mut self, file: &Revision, path: &[u8]) {
-        let slash: &[u8] = if file.kind == FileKind::Directory && !path.is_empty() {
-            b"/"
-        } else {
-            b""
-        };
-        if file.key.strip_suffix(slash) != Some(path) {
-            self.escaped
-                .insert(file.key.clone(), Key([path, slash].concat()));
-        }
+        self.escaped.extend(escaped(file, path));
     }
 
     fn set_aside(&mut self, index: usize) -> io::Result<()> {
         let (path, occupant) = self.placing.survey(&mut self.shown, index)?;
         if matches!(occupant, Occupant::Nothing | Occupant::Other) {
             self.superseded
-                .keep("late", &mut self.hidden, &self.placing.tree.paths[index])?;
+                .keep("late", &mut self.unpacked, &self.placing.tree.paths[index])?;
         }
-        self.note(&self.placing.manifest.files[index], &path);
+        self.note(self.placing.files[index], &path);
         Ok(())
     }
 
@@ -188,44 +185,28 @@ impl<'a> Mover<'a> {
     }
 
     fn move_directory(&mut self, path: &[u8]) -> io::Result<Directory> {
-        let Some(key) = names::key(path) else {
-            // It holds the ends of long names, and a file that gives way may be put into it.
-            self.shown.make_directory(path)?;
-            return Ok(Directory::Shared);
-        };
-        let (found, clash) = (self.shown.stat(path)?, names::clash_path(&key));
-        let shared = found.as_ref().is_some_and(is_directory);
-        if found.is_some() && !shared {
-            if self.shown.stat(&clash)?.is_some() {
-                self.superseded.keep("replaced", &mut self.shown, &clash)?;
-                syncfs(self.placing.store)?;
-            }
-            rename(
-                &mut self.shown,
-                path,
-                &mut Beneath::dressing(self.placing.shown, self.placing.access),
-                &clash,
-            )?;
-        }
-        if self.shown.stat(&clash)?.is_some() {
-            self.escaped.insert(key, Key(clash));
-        }
-        if shared {
+        let taken = give_way(
+            &mut self.shown,
+            path,
+            &mut self.superseded,
+            &mut self.escaped,
+        )?;
+        // One with no key holds the ends of long names, and a file that gives way may be put there.
+        if taken || names::key(path).is_none() {
             // It may be older than the site's group and mode.
             self.shown.make_directory(path)?;
             return Ok(Directory::Shared);
         }
-        rename(&mut self.hidden, path, &mut self.shown, path)?;
+        self.unpacked.rename(path, &mut self.shown, path)?;
         Ok(Directory::Moved)
     }
 
     fn move_files(&mut self, indexes: &[usize], outcomes: &mut [Outcome]) -> Result<()> {
-        let placing @ Placing { manifest, tree, .. } = self.placing;
-        let files = &manifest.files;
+        let placing @ Placing { files, tree, .. } = self.placing;
         let surveys = parallel::map_runs(
             indexes,
             || Beneath::new(placing.shown),
-            |shown, &index| for_one(&files[index], placing.survey(shown, index)),
+            |shown, &index| for_one(files[index], placing.survey(shown, index)),
         )?;
 
         let mut moves = Vec::new();
@@ -234,7 +215,7 @@ impl<'a> Mover<'a> {
                 Ok((path, Occupant::Other)) => {
                     (placing.check)()?;
                     for_one(
-                        &files[index],
+                        files[index],
                         self.superseded.keep("replaced", &mut self.shown, path),
                     )?
                 }
@@ -257,31 +238,68 @@ impl<'a> Mover<'a> {
             (placing.check)()?;
             for &(index, ref path, occupant) in run {
                 if occupant != Occupant::Same {
-                    let moved = rename(&mut self.hidden, &tree.paths[index], &mut self.shown, path);
-                    outcomes[index] = for_one(&files[index], moved)?;
+                    let moved = self
+                        .unpacked
+                        .rename(&tree.paths[index], &mut self.shown, path);
+                    outcomes[index] = for_one(files[index], moved)?;
                 }
                 if outcomes[index].is_ok() {
-                    self.note(&files[index], path);
+                    self.note(files[index], path);
                 }
             }
         }
         Ok(())
     }
+}
 
-    fn dress_directory(&mut self, file: &Revision, path: &[u8]) -> io::Result<()> {
-        let directory = self.shown.open(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
-        self.placing
-            .access
-            .dress_open_directory(&directory, Some(file.permissions()))?;
-        Ok(futimens(&directory, &timestamps(file))?)
+/// The key and its path, if they differ.
+pub fn escaped(file: &Revision, path: &[u8]) -> Option<(Key, Key)> {
+    let slash: &[u8] = if file.kind == FileKind::Directory && !path.is_empty() {
+        b"/"
+    } else {
+        b""
+    };
+    (file.key.strip_suffix(slash) != Some(path))
+        .then(|| (file.key.clone(), Key([path, slash].concat())))
+}
+
+/// Renames a file or symlink that has a directory's path. Tells whether the directory is there.
+pub fn give_way(
+    shown: &mut Beneath,
+    path: &[u8],
+    superseded: &mut Superseded,
+    escaped: &mut BTreeMap<Key, Key>,
+) -> io::Result<bool> {
+    let found = shown.stat(path)?;
+    let there = found.as_ref().is_some_and(is_directory);
+    let Some(key) = names::key(path) else {
+        return Ok(there);
+    };
+    let clash = names::clash_path(&key);
+    if found.is_some() && !there {
+        if shown.stat(&clash)?.is_some() {
+            superseded.keep("replaced", shown, &clash)?;
+            superseded.sync()?;
+        }
+        shown.rename(path, &mut shown.twin(), &clash)?;
     }
+    if shown.stat(&clash)?.is_some() {
+        escaped.insert(key, Key(clash));
+    }
+    Ok(there)
+}
+
+pub fn dress_directory(
+    root: &mut Beneath,
+    file: &Revision,
+    path: &[u8],
+    access: Access,
+) -> io::Result<()> {
+    let directory = root.open(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
+    access.dress_open_directory(&directory, Some(file.permissions()))?;
+    Ok(futimens(&directory, &timestamps(file))?)
 }
 
 fn is_directory(stat: &Stat) -> bool {
     kind_of(stat) == Some(FileKind::Directory)
-}
-
-fn rename(from: &mut Beneath, path: &[u8], to: &mut Beneath, new_path: &[u8]) -> io::Result<()> {
-    let ((parent, name), (new_parent, new_name)) = (from.parent(path)?, to.make_parent(new_path)?);
-    Ok(renameat(parent, name, new_parent, new_name)?)
 }

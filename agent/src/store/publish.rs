@@ -1,6 +1,6 @@
 //! `publish`: puts a volume into a store of any kind. The order is data, names, receipt.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use blake3::Hash;
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,9 @@ pub struct Args {
     #[serde(with = "hex_hash")]
     manifest_hash: Hash,
     store: Store,
+    /// The ids of the revisions that count only once their shot is revealed.
+    #[serde(default)]
+    hidden: HashSet<u64>,
 }
 
 #[derive(Default, Serialize)]
@@ -38,6 +41,12 @@ pub struct Escaped {
     pub path: Key,
 }
 
+impl Escaped {
+    pub fn list(paths: BTreeMap<Key, Key>) -> Vec<Self> {
+        Vec::from_iter(paths.into_iter().map(|(key, path)| Self { key, path }))
+    }
+}
+
 pub fn publish(args: Args, call: &Call) -> Result<Published> {
     let store = &args.store;
     let (format, access) = (store.known(call)?.store_format, store.access(call)?);
@@ -49,7 +58,9 @@ pub fn publish(args: Args, call: &Call) -> Result<Published> {
             "{image} is another volume, {volume}"
         )));
     }
+    let files = image.manifest.files.iter();
     let publishing = Publishing {
+        hidden: &Vec::from_iter(files.map(|file| args.hidden.contains(&file.id))),
         store,
         image: &image,
         access,
@@ -68,6 +79,8 @@ pub fn publish(args: Args, call: &Call) -> Result<Published> {
 pub struct Publishing<'a> {
     pub store: &'a Store,
     pub image: &'a Image,
+    /// For each of the manifest's revisions.
+    pub hidden: &'a [bool],
     pub access: Access,
     pub check: Check<'a>,
     pub call: &'a Call,
@@ -87,7 +100,7 @@ impl Publishing<'_> {
     pub fn record_volume(&self) -> Result<Published> {
         let manifest = (&self.image.manifest, &self.image.text[..]);
         self.lock()?
-            .write(manifest, Format::Volumes, Fates::default(), self.access)?;
+            .write(manifest, Format::Volumes, self.fates(), self.access)?;
         Ok(Published::default())
     }
 
@@ -100,7 +113,7 @@ impl Publishing<'_> {
         escaped: BTreeMap<Key, Key>,
     ) -> Result<Published> {
         let Image { manifest, text, .. } = self.image;
-        let (mut failed, mut fates) = (Vec::new(), Fates::default());
+        let (mut failed, mut fates) = (Vec::new(), self.fates());
         for ((file, outcome), late) in manifest.files.iter().zip(outcomes).zip(late) {
             let id = file.id;
             match outcome {
@@ -110,10 +123,18 @@ impl Publishing<'_> {
         }
         fates.failed = failed.iter().map(|failed| failed.id).collect();
         receipts.write((manifest, text), Format::Files, fates, self.access)?;
-        let escaped = escaped.into_iter().map(|(key, path)| Escaped { key, path });
-        Ok(Published {
-            failed,
-            escaped: escaped.collect(),
-        })
+        let escaped = Escaped::list(escaped);
+        Ok(Published { failed, escaped })
+    }
+
+    fn fates(&self) -> Fates {
+        let files = self.image.manifest.files.iter().zip(self.hidden);
+        let mut hidden =
+            Vec::from_iter(files.filter_map(|(file, hidden)| hidden.then_some(file.id)));
+        hidden.sort_unstable();
+        Fates {
+            hidden,
+            ..Fates::default()
+        }
     }
 }

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::held::{Held, locate, stored_path};
 use super::s3;
 use super::settings::{Format, Place, Store};
+use super::shots::assembly;
 use crate::beneath::{self, Beneath};
 use crate::error::{Context, Result};
 use crate::paths::{Absolute, Name};
@@ -74,11 +75,12 @@ pub fn read(args: Args, call: &Call) -> Result<Read> {
             outcomes.into_iter().flatten().collect()
         }
         Place::S3(bucket) => s3::fetch(
-            bucket.client(check),
+            (store, bucket),
             &args.source,
             format,
             &args.files,
             sink,
+            check,
         )?,
     };
     Ok(Read { left_out })
@@ -103,10 +105,17 @@ impl Store {
         disk::remove_tree(room)?;
         disk::make_private(room)?;
         let write = writer(room, &held, call);
-        let left_out = s3::fetch(bucket.client(check), source, format, &held, &write)?;
+        let left_out = s3::fetch((self, bucket), source, format, &held, &write, check)?;
         let fetched = held.iter().map(|Held { file, .. }| {
             let (path, offset) = (file.id.to_string().into(), Some(0));
-            (file.id, Ok(Spot { path, offset }))
+            (
+                file.id,
+                Ok(Spot {
+                    path,
+                    offset,
+                    hidden: None,
+                }),
+            )
         });
         let left_out = left_out.into_iter().map(|file| (file.id, Err(file)));
         Ok(Origin::Store(
@@ -124,18 +133,25 @@ fn in_place(top: &Path, source: &str, format: Format, held: &[Held]) -> Result<O
     };
     let spots = parallel::map_runs(
         held,
-        || Beneath::new(&shown),
-        |shown, Held { file, path }| {
+        || (Beneath::new(&store), Beneath::new(&shown)),
+        |(store, shown), Held { file, path }| {
+            let is_image = format == Format::Volumes;
             let path = match path {
-                Some(path) => path.to_vec(),
+                // A new version of a shot may have given the file its plain name back.
+                Some(path) if is_image || !matches!(shown.stat(path), Ok(None)) => path.to_vec(),
                 // Reading it will meet the same error, and report it.
-                None => stored_path(shown, file).unwrap_or_else(|_| names::path(&file.key)),
+                _ => stored_path(shown, file).unwrap_or_else(|_| names::path(&file.key)),
             };
-            let offset = (format == Format::Volumes).then_some(file.offset);
-            Ok((file.id, Ok(Spot { path, offset })))
+            let hidden = (!is_image).then(|| assembly::path(source, file));
+            let spot = Spot {
+                path: [source.as_bytes(), b"/", &path].concat(),
+                offset: is_image.then_some(file.offset),
+                hidden: hidden.filter(|path| matches!(store.stat(path), Ok(Some(_)))),
+            };
+            Ok((file.id, Ok(spot)))
         },
     )?;
-    Ok(Origin::Store(shown.into(), spots.into_iter().collect()))
+    Ok(Origin::Store(store, spots.into_iter().collect()))
 }
 
 fn pour(

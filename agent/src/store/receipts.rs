@@ -1,20 +1,43 @@
 //! The receipts of one source, in any kind of store.
 
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::{self, File};
+use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::OWN;
+use blake3::Hash;
+
 use super::receipt::{Fates, Receipt, ReceiptName, Summary};
 use super::s3::Object;
 use super::settings::{Format, Place, Store};
+use super::volumes::image_path;
+use super::{Held, OWN};
 use crate::access::Access;
 use crate::beneath::Beneath;
 use crate::disk;
 use crate::error::{Context, Result};
+use crate::key::Key;
 use crate::lock::Transient;
 use crate::protocol::{Call, Check};
 use crate::scratch::Scratch;
 use crate::volume::manifest::{FORMAT, Manifest, Revision};
+
+/// A revision as its volume's receipt has it.
+pub struct Brought {
+    pub blake3: Hash,
+    image: Arc<str>,
+    offset: u64,
+}
+
+impl Brought {
+    pub fn held(self, file: Revision, format: Format) -> Held {
+        let offset = self.offset;
+        Held {
+            file: Revision { offset, ..file },
+            path: (format == Format::Volumes).then(|| Key(self.image.as_bytes().into())),
+        }
+    }
+}
 
 /// The receipts that were there when it was made.
 pub struct Receipts<'a> {
@@ -84,7 +107,7 @@ impl<'a> Receipts<'a> {
     }
 
     /// For each of `files`, whether the store has had a newer revision of its key.
-    pub fn late(&self, files: &[Revision]) -> Result<Vec<bool>> {
+    pub fn late(&self, files: &[&Revision]) -> Result<Vec<bool>> {
         let mut late = vec![false; files.len()];
         let lowest = files.iter().map(|file| file.sequence).min();
         let newer = |name: &ReceiptName| lowest.is_some_and(|lowest| name.highest > lowest);
@@ -106,6 +129,70 @@ impl<'a> Receipts<'a> {
             indexes?.into_iter().for_each(|index| late[index] = true);
         }
         Ok(late)
+    }
+
+    /// For each revision, what the receipt of the volume beside it says of its key. A damaged
+    /// receipt costs only its files.
+    pub fn brought<'f>(
+        &self,
+        files: impl Iterator<Item = (&'f Revision, Option<&'f str>)>,
+    ) -> Result<Vec<Option<Brought>>> {
+        let (mut by_volume, mut brought) = (HashMap::<_, Vec<_>>::new(), Vec::new());
+        for (index, (file, volume)) in files.enumerate() {
+            by_volume
+                .entry(volume)
+                .or_default()
+                .push((index, &file.key));
+            brought.push(None);
+        }
+        let wanted = |name: &ReceiptName| by_volume.contains_key(&Some(&*name.volume));
+        let found = self.read(wanted, |name, receipt| {
+            let (published_at, manifest) = (receipt.summary.published_at, receipt.held()?);
+            let image = Arc::from(image_path(manifest.campaign.as_ref(), &manifest.volume));
+            let asked = by_volume.get(&Some(&*name.volume)).into_iter().flatten();
+            let found = asked.filter_map(|&(index, key)| {
+                let at = manifest.files.binary_search_by(|file| file.key.cmp(key));
+                let Revision { blake3, offset, .. } = manifest.files[at.ok()?];
+                let image = Arc::clone(&image);
+                Some((
+                    index,
+                    Brought {
+                        blake3,
+                        image,
+                        offset,
+                    },
+                ))
+            });
+            Ok((published_at, found.collect::<Vec<_>>()))
+        })?;
+        // Of a volume that was packed anew, the last counts.
+        let mut found: Vec<_> = found.into_iter().flatten().collect();
+        found.sort_by_key(|(published_at, _)| *published_at);
+        for (index, found) in found.into_iter().flat_map(|(_, found)| found) {
+            brought[index] = Some(found);
+        }
+        Ok(brought)
+    }
+
+    /// The ids that the store did not get when it was last given this very manifest, if it was.
+    pub fn failed_before(&self, volume: &str, text: &[u8]) -> Result<Option<Vec<u64>>> {
+        let summaries = self.read(
+            |name| name.volume == volume,
+            |_, receipt| Ok(receipt.summary),
+        )?;
+        let (mut summaries, hash) = (summaries.into_iter().flatten(), blake3::hash(text));
+        let same = summaries.find(|summary| summary.manifest_hash == hash);
+        Ok(same.map(|summary| summary.fates.failed))
+    }
+
+    /// The volumes whose receipts rule out all of these shots.
+    pub fn without(&self, shots: &BTreeSet<i64>) -> HashSet<&str> {
+        let names = || self.names.iter().map(|(name, _)| name);
+        let mut volumes = HashSet::from_iter(names().map(|name| &*name.volume));
+        for name in names().filter(|name| shots.iter().any(|&shot| name.may_have(shot))) {
+            volumes.remove(&*name.volume);
+        }
+        volumes
     }
 
     /// Writes a volume's receipt durably. `text` is its manifest as it is stored.

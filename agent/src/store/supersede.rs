@@ -5,7 +5,8 @@ use std::io::{self, Read};
 
 use blake3::{Hash, Hasher};
 use rustix::fs::{
-    AtFlags, OFlags, Stat, Timespec, Timestamps, linkat, readlinkat, renameat, symlinkat, utimensat,
+    AtFlags, OFlags, Stat, Timespec, Timestamps, linkat, readlinkat, renameat, symlinkat, syncfs,
+    utimensat,
 };
 use rustix::io::Errno;
 
@@ -42,7 +43,7 @@ pub fn hash_at(
     }
 }
 
-/// What one volume has superseded.
+/// What one volume, or one version of a shot, has superseded.
 pub struct Superseded<'a> {
     store: Beneath<'a>,
     /// For copies, where there are no hard links.
@@ -59,11 +60,22 @@ impl<'a> Superseded<'a> {
         access: Access,
         check: Check<'a>,
     ) -> Self {
-        let prefix = format!("{OWN}/superseded/{}/{}", manifest.source, manifest.volume);
+        let by = format!("{}/{}", manifest.source, manifest.volume);
+        Self::below(store, scratch, &by, access, check)
+    }
+
+    /// `by` is its path in `superseded/`.
+    pub fn below(
+        store: &'a File,
+        scratch: &'a File,
+        by: &str,
+        access: Access,
+        check: Check<'a>,
+    ) -> Self {
         Self {
             store: Beneath::dressing(store, access),
             scratch,
-            prefix,
+            prefix: format!("{OWN}/superseded/{by}"),
             check,
         }
     }
@@ -71,23 +83,50 @@ impl<'a> Superseded<'a> {
     /// Keeps the file at `path` as `<why>/<path>`. It also stays where it is, so that the path
     /// has a file until a rename replaces it.
     pub fn keep(&mut self, why: &str, from: &mut Beneath, path: &[u8]) -> io::Result<()> {
+        self.keep_as(why, from, path, path)
+    }
+
+    /// As `keep`, but as `<why>/<name>`.
+    pub fn keep_as(
+        &mut self,
+        why: &str,
+        from: &mut Beneath,
+        path: &[u8],
+        name: &[u8],
+    ) -> io::Result<()> {
         let stat = from.stat(path)?.ok_or(Errno::NOENT)?;
-        let mut folder = why.to_owned();
         // An earlier call may have kept this very file, or another one from the same path.
-        for round in 2.. {
-            let kept = [self.prefix.as_bytes(), b"/", folder.as_bytes(), b"/", path].concat();
+        for kept in places(&self.prefix.clone(), why, name) {
             match self.store.stat(&kept)? {
                 Some(found) if found.st_ino == stat.st_ino => break,
                 Some(found) if self.same(from, path, &stat, &kept, &found)? => break,
                 Some(_) => {}
-                None => match self.link(from, path, &stat, &kept) {
-                    Err(error) if error.kind() == io::ErrorKind::NotADirectory => {}
-                    outcome => return outcome,
-                },
+                None => {
+                    let as_it_is = Access::default();
+                    match link(from, path, &mut self.store, &kept, self.scratch, as_it_is) {
+                        Err(error) if error.kind() == io::ErrorKind::NotADirectory => {}
+                        outcome => return outcome,
+                    }
+                }
             }
-            folder = format!("{why}-{round}");
         }
         Ok(())
+    }
+
+    /// Keeps that there was an empty directory at `path`.
+    pub fn keep_directory(&mut self, why: &str, path: &[u8]) -> io::Result<()> {
+        for kept in places(&self.prefix, why, path) {
+            match self.store.make_directory(&kept) {
+                Err(error) if error == Errno::NOTDIR => {}
+                outcome => return Ok(outcome?),
+            }
+        }
+        Ok(())
+    }
+
+    /// What was kept must be on the disk before its old name goes.
+    pub fn sync(&self) -> io::Result<()> {
+        Ok(syncfs(self.store.root())?)
     }
 
     fn same(
@@ -104,41 +143,53 @@ impl<'a> Superseded<'a> {
                     == hash_at(&mut self.store, kept, found, self.check)?,
         )
     }
+}
 
-    fn link(
-        &mut self,
-        from: &mut Beneath,
-        path: &[u8],
-        stat: &Stat,
-        kept: &[u8],
-    ) -> io::Result<()> {
-        let (new_parent, new_name) = self.store.make_parent(kept)?;
-        let (parent, name) = from.parent(path)?;
-        match linkat(parent, name, new_parent, new_name, AtFlags::empty()) {
-            // The file system has no hard links, or the file is another user's.
-            Err(Errno::PERM | Errno::OPNOTSUPP | Errno::MLINK | Errno::XDEV) => {
-                let copy = copy(from, path, stat, self.scratch)?;
-                Ok(renameat(self.scratch, copy, new_parent, new_name)?)
-            }
-            outcome => Ok(outcome?),
+/// The paths below the store that `name` may be kept at, in the order in which they are taken.
+fn places(prefix: &str, why: &str, name: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    (1..).map(move |round| {
+        let folder = match round {
+            1 => format!("{prefix}/{why}/"),
+            _ => format!("{prefix}/{why}-{round}/"),
+        };
+        [folder.as_bytes(), name].concat()
+    })
+}
+
+/// Gives a file or symlink a second path. Where that takes a copy, the copy gets `access`.
+pub fn link(
+    from: &mut Beneath,
+    path: &[u8],
+    to: &mut Beneath,
+    new_path: &[u8],
+    scratch: &File,
+    access: Access,
+) -> io::Result<()> {
+    let (new_parent, new_name) = to.make_parent(new_path)?;
+    let (parent, name) = from.parent(path)?;
+    match linkat(parent, name, new_parent, new_name, AtFlags::empty()) {
+        // The file system has no hard links, or the file is another user's.
+        Err(Errno::PERM | Errno::OPNOTSUPP | Errno::MLINK | Errno::XDEV) => {
+            let copy = copy(from, path, scratch, access)?;
+            Ok(renameat(scratch, copy, new_parent, new_name)?)
         }
+        outcome => Ok(outcome?),
     }
 }
 
 /// Copies a file or symlink into `scratch`, and returns its name there.
-fn copy(from: &mut Beneath, path: &[u8], stat: &Stat, scratch: &File) -> io::Result<String> {
+fn copy(from: &mut Beneath, path: &[u8], scratch: &File, access: Access) -> io::Result<String> {
+    let stat = &from.stat(path)?.ok_or(Errno::NOENT)?;
     let name = crate::disk::random_id().map_err(io::Error::other)?;
     if kind_of(stat) == Some(FileKind::Symlink) {
         let (parent, link) = from.parent(path)?;
         symlinkat(readlinkat(parent, link, [])?, scratch, &name)?;
+        access.dress_symlink(scratch, name.as_bytes())?;
     } else {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
         let mut copy = Beneath::new(scratch).open(name.as_bytes(), flags)?;
         io::copy(&mut from.open(path, OFlags::RDONLY)?, &mut copy)?;
-        rustix::fs::fchmod(
-            &copy,
-            rustix::fs::Mode::from_raw_mode(stat.st_mode & 0o777 | 0o400),
-        )?;
+        access.dress(&copy, Some(stat.st_mode & 0o777 | 0o400))?;
         copy.sync_all()?;
     }
     let mtime = Timespec {

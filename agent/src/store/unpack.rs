@@ -15,7 +15,6 @@ use crate::beneath::Beneath;
 use crate::direct::{self, BLOCK, Buffer};
 use crate::error::{Context, Result};
 use crate::volume::manifest::{FileKind, Revision};
-use crate::volume::names::Tree;
 use crate::volume::pieces::{self, BATCH, Piece};
 use crate::{disk, parallel};
 
@@ -24,8 +23,8 @@ const DIRECT_FROM: u64 = 256 << 10;
 /// After this many such bytes one thread has them written out, so the disk works meanwhile.
 const FLUSH_EVERY: u64 = 128 << 20;
 
-/// Builds `tree` in `into`, without the files that fail. The caller syncs it.
-pub fn unpack(publishing: &Publishing, tree: &Tree, into: &File) -> Result<Vec<Outcome>> {
+/// Gives each file its path in `into`, but for those that fail. The caller syncs it.
+pub fn unpack(publishing: &Publishing, paths: &[Vec<u8>], into: &File) -> Result<Vec<Outcome>> {
     let &Publishing {
         image,
         access,
@@ -34,7 +33,7 @@ pub fn unpack(publishing: &Publishing, tree: &Tree, into: &File) -> Result<Vec<O
         ..
     } = publishing;
     let files = &image.manifest.files;
-    let placed: Vec<_> = files.iter().zip(&tree.paths).collect();
+    let placed: Vec<_> = files.iter().zip(paths).collect();
     let batches = pieces::batches(files);
     let (done, total) = (AtomicU64::new(0), files.iter().map(|file| file.size).sum());
     let cached = AtomicU64::new(0);

@@ -13,13 +13,13 @@ use crate::error::{Context, Error, Result};
 const MAGIC: &[u8; 16] = b"shotrelay volume";
 
 /// Where the manifest is. It starts the image, in the space that EROFS leaves for boot code.
-pub(super) struct Locator {
+pub(crate) struct Locator {
     pub offset: u64,
     pub len: u64,
 }
 
 impl Locator {
-    const SIZE: usize = 40;
+    pub const SIZE: usize = 40;
 
     pub fn to_bytes(&self) -> Vec<u8> {
         let numbers = [u64::from(FORMAT), self.offset, self.len].map(u64::to_le_bytes);
@@ -27,7 +27,7 @@ impl Locator {
     }
 
     /// The format is left to the manifest, where the hash tells a later one from a flipped bit.
-    fn parse(bytes: &[u8; Self::SIZE]) -> Option<Self> {
+    pub fn parse(bytes: &[u8; Self::SIZE]) -> Option<Self> {
         let ([_format, offset, len], []) = bytes.strip_prefix(MAGIC)?.as_chunks() else {
             return None;
         };

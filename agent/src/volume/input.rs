@@ -73,6 +73,8 @@ pub struct Spot {
     pub path: Vec<u8>,
     /// Of its bytes in the file at `path`. None if that is the file or symlink itself.
     pub offset: Option<u64>,
+    /// Its path in the assembly, which comes first for as long as it is there.
+    pub hidden: Option<Vec<u8>>,
 }
 
 pub struct Input<'a> {
@@ -95,8 +97,18 @@ impl<'a> Input<'a> {
         if file.kind == FileKind::Directory && !listed {
             return Ok(());
         }
-        let (path, offset) = self.spot(file)?;
-        match self.beneath.stat(&path) {
+        self.at_spot(file, |input, path, offset| {
+            input.check_at(file, path, offset)
+        })
+    }
+
+    fn check_at(
+        &mut self,
+        file: &Revision,
+        path: &[u8],
+        offset: Option<u64>,
+    ) -> Result<(), LeftOut> {
+        match self.beneath.stat(path) {
             Ok(Some(stat)) => self.compare(file, offset, &stat),
             Ok(None) => Err(self.missing(file)),
             Err(error) => Err(unreadable(file, error)),
@@ -114,11 +126,42 @@ impl<'a> Input<'a> {
         if file.kind == FileKind::Directory {
             return Ok(());
         }
+        self.at_spot(file, |input, path, offset| {
+            input.read_at(file, (path, offset), start, buffer, &mut hash)
+        })
+    }
+
+    fn at_spot(
+        &mut self,
+        file: &Revision,
+        mut work: impl FnMut(&mut Self, &[u8], Option<u64>) -> Result<(), LeftOut>,
+    ) -> Result<(), LeftOut> {
+        if let Origin::Store(_, spots) = self.origin
+            && let Some(Ok(spot)) = spots.get(&file.id)
+            && let Some(hidden) = &spot.hidden
+        {
+            match work(self, hidden, None) {
+                // Its shot has been revealed meanwhile.
+                Err(left_out) if matches!(left_out.cause, Cause::Gone) => {}
+                outcome => return outcome,
+            }
+        }
         let (path, offset) = self.spot(file)?;
+        work(self, &path, offset)
+    }
+
+    fn read_at(
+        &mut self,
+        file: &Revision,
+        (path, offset): (&[u8], Option<u64>),
+        start: u64,
+        buffer: &mut [u8],
+        mut hash: impl FnMut(&[u8]),
+    ) -> Result<(), LeftOut> {
         if file.kind == FileKind::Symlink && offset.is_none() {
-            let found = self.beneath.parent(&path);
+            let found = self.beneath.parent(path);
             let target = found.and_then(|(parent, name)| readlinkat(parent, name, []));
-            self.check(file)?;
+            self.check_at(file, path, offset)?;
             let target = target
                 .map_err(|error| unreadable(file, error))?
                 .into_bytes();
@@ -130,9 +173,13 @@ impl<'a> Input<'a> {
             return Ok(());
         }
 
-        let opened = match self.beneath.open(&path, OFlags::RDONLY) {
+        let opened = match self.beneath.open(path, OFlags::RDONLY) {
             Ok(opened) => opened,
-            Err(error) => return self.check(file).and(Err(unreadable(file, error))),
+            Err(error) => {
+                return self
+                    .check_at(file, path, offset)
+                    .and(Err(unreadable(file, error)));
+            }
         };
         let unchanged = || {
             let stat = fstat(&opened).map_err(|error| unreadable(file, error))?;

@@ -209,18 +209,17 @@ pub fn check_format(format: u32) -> Result<()> {
 }
 
 /// Checks that the keys rise and that no id comes twice.
-pub fn check_distinct(files: &[Revision]) -> Result<(), String> {
-    if let Some(pair) = files.windows(2).find(|pair| pair[0].key >= pair[1].key) {
-        return Err(format!(
-            "the key {:?} is repeated or out of order",
-            pair[1].key
-        ));
+pub fn check_distinct<'a>(files: impl IntoIterator<Item = &'a Revision>) -> Result<(), String> {
+    let (mut ids, mut last) = (HashSet::new(), None);
+    for Revision { id, key, .. } in files {
+        if last.replace(key) >= Some(key) {
+            return Err(format!("the key {key:?} is repeated or out of order"));
+        }
+        if !ids.insert(id) {
+            return Err(format!("the id {id} is repeated"));
+        }
     }
-    let mut ids = HashSet::with_capacity(files.len());
-    match files.iter().find(|file| !ids.insert(file.id)) {
-        Some(file) => Err(format!("the id {} is repeated", file.id)),
-        None => Ok(()),
-    }
+    Ok(())
 }
 
 pub fn check_count(files: usize) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Volumes: the manifest, the image around it, and packing. docs/volume-format.md has the format.
 
 pub mod entry;
-mod erofs;
+pub(crate) mod erofs;
 pub mod image;
 pub mod input;
 pub mod manifest;

@@ -24,6 +24,11 @@ pub fn path(key: &[u8]) -> Vec<u8> {
     encode(key, false)
 }
 
+/// The path of the directory whose key, with its `/`, this is. The source's own has the empty one.
+pub fn folder_path(key: &[u8]) -> Vec<u8> {
+    key.strip_suffix(b"/").map(path).unwrap_or_default()
+}
+
 /// The path of a file when a directory has `path(key)`.
 pub fn clash_path(key: &[u8]) -> Vec<u8> {
     encode(key, true)
@@ -123,14 +128,14 @@ pub struct Tree {
 }
 
 impl Tree {
-    pub fn of(files: &[Revision]) -> Self {
+    pub fn of<'a>(files: impl IntoIterator<Item = &'a Revision> + Clone) -> Self {
         let mut tree = Self {
-            paths: Vec::with_capacity(files.len()),
+            paths: Vec::new(),
             directories: [].into(),
         };
-        for file in files {
+        for file in files.clone() {
             let path = match file.kind {
-                FileKind::Directory => file.key.strip_suffix(b"/").map(path).unwrap_or_default(),
+                FileKind::Directory => folder_path(&file.key),
                 _ => path(&file.key),
             };
             tree.add(if file.kind == FileKind::Directory {
@@ -140,7 +145,7 @@ impl Tree {
             });
             tree.paths.push(path);
         }
-        for (index, file) in files.iter().enumerate() {
+        for (index, file) in files.into_iter().enumerate() {
             if file.kind != FileKind::Directory && tree.directories.contains(&tree.paths[index]) {
                 let path = clash_path(&file.key);
                 tree.add(split(&path).0);

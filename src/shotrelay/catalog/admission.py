@@ -61,7 +61,9 @@ def hold_still(db: sa.Connection) -> None:
     lock(db, "admit")
 
 
-def admit(db: sa.Connection, starting: Scope, finishing: Scope | None = None, depth: int = 1) -> list[Admitted]:
+def admit(
+    db: sa.Connection, starting: Scope, finishing: Scope | None = None, depth: int = 1
+) -> list[Admitted]:
     """Admit what may start now, by priority and then by age. The caller must run it.
 
     Of the volumes in `finishing`, only those that have already started go on. `depth` multiplies
@@ -123,7 +125,9 @@ class _Board:
         onward = [work for work in route if work.upstream == first.site]
         if not self._has_turn(first, MAKING):
             return False
-        if onward and all(self._alike(w, State.PLANNED, State.ADMITTED) >= LEAD * self._depth for w in onward):
+        if onward and all(
+            self._alike(w, State.PLANNED, State.ADMITTED) >= LEAD * self._depth for w in onward
+        ):
             return False
         # Space that an earlier volume waits for isn't given to a later, smaller one.
         self._full |= {work.site for work in route if not self._fits(work)}

@@ -1,41 +1,127 @@
 //! Takes revisions out of a store in S3.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::{self, Read};
 
+use blake3::Hasher;
+
+use super::Bucket;
 use super::client::{Client, Object};
-use super::paths::object_path;
+use super::paths::{long_name, object_path};
 use crate::error::{Context, Result};
-use crate::store::Held;
+use crate::protocol::Check;
 use crate::store::read::{CHUNK, Sink};
-use crate::store::settings::Format;
+use crate::store::receipts::Receipts;
+use crate::store::settings::{Format, Store};
+use crate::store::{DAMAGED, Held, OWN};
 use crate::volume::input::{Cause, LeftOut};
 use crate::volume::manifest::{FileKind, Revision};
 
-/// Gives `sink` the revisions' bytes, unchecked. Returns those that it could not.
+/// Objects by their paths below the store, each with the revisions in it and their offsets.
+type Wanted<'a> = BTreeMap<String, Vec<(u64, &'a Revision)>>;
+
+/// Of the image or object that has a revision, below `<store>/<source>/`.
+pub fn path_of(held: &Held, format: Format) -> String {
+    match (format, &held.path) {
+        (Format::Volumes, Some(image)) => String::from_utf8_lossy(image).into(),
+        _ => object_path(&held.file.key),
+    }
+}
+
+/// Gives `sink` the revisions' bytes, and returns those that it could not. Where an object turns
+/// out to be another revision, `sink` gets the right bytes afterwards, for the same places.
 pub fn fetch(
-    client: Client,
+    (store, bucket): (&Store, &Bucket),
     source: &str,
     format: Format,
     held: &[Held],
     sink: Sink,
+    check: Check,
 ) -> Result<Vec<LeftOut>> {
-    // Each object, with the revisions in it and their offsets.
-    let mut wanted = BTreeMap::<String, Vec<(u64, &Revision)>>::new();
-    for Held { file, path } in held
-        .iter()
-        .filter(|held| held.file.kind != FileKind::Directory)
-    {
-        let (path, offset) = match (format, path) {
-            (Format::Volumes, Some(image)) => (String::from_utf8_lossy(image).into(), file.offset),
-            _ => (object_path(&file.key), 0),
+    let (client, mut wanted) = (bucket.client(check), Wanted::new());
+    let with_data = || {
+        held.iter()
+            .filter(|held| held.file.kind != FileKind::Directory)
+    };
+    for held @ Held { file, .. } in with_data() {
+        let offset = if format == Format::Volumes {
+            file.offset
+        } else {
+            0
         };
-        wanted
-            .entry(format!("{source}/{path}"))
-            .or_default()
-            .push((offset, file));
+        let path = format!("{source}/{}", path_of(held, format));
+        wanted.entry(path).or_default().push((offset, file));
+    }
+    let left_out = take(client, format, wanted, sink)?;
+    if format == Format::Volumes || left_out.is_empty() {
+        return Ok(left_out);
     }
 
+    // A shot's newer version takes the paths before its record is written.
+    let mut left_out = BTreeMap::from_iter(left_out.into_iter().map(|file| (file.id, file)));
+    let files = with_data().map(|held| &held.file);
+    let files = Vec::from_iter(files.filter(|file| left_out.contains_key(&file.id)));
+    let mut places = superseded(
+        client,
+        &Receipts::list(store, source, check)?,
+        source,
+        &files,
+    )?;
+    loop {
+        let open = files.iter().zip(&mut places);
+        let open = open.filter(|(file, _)| left_out.contains_key(&file.id));
+        let next = open.filter_map(|(&file, places)| Some((places.pop()?, vec![(0, file)])));
+        let next = Wanted::from_iter(next);
+        if next.is_empty() {
+            return Ok(left_out.into_values().collect());
+        }
+        let mut found = BTreeSet::from_iter(next.values().map(|files| files[0].1.id));
+        for wrong in take(client, format, next, sink)? {
+            found.remove(&wrong.id);
+        }
+        left_out.retain(|id, _| !found.contains(id));
+    }
+}
+
+/// For each file, the objects in `superseded/` that have had its path and have its size.
+fn superseded(
+    client: Client,
+    receipts: &Receipts,
+    source: &str,
+    files: &[&Revision],
+) -> Result<Vec<Vec<String>>> {
+    let top = format!("{OWN}/superseded/{source}/");
+    // A volume whose publish was killed has no receipt, so receipts can only rule volumes out.
+    let shots: Option<BTreeSet<_>> = files.iter().map(|file| file.shot).collect();
+    let unrelated = shots
+        .map(|shots| receipts.without(&shots))
+        .unwrap_or_default();
+    let mut patterns = Vec::new();
+    client.list_below(&top, &[String::new()], |name, _| {
+        let volume = name.strip_suffix('/').filter(|v| !unrelated.contains(v));
+        patterns.extend(volume.map(|volume| format!("{volume}/*")));
+    })?;
+
+    let mut indexes = HashMap::new();
+    for (index, file) in files.iter().enumerate() {
+        let path = object_path(&file.key);
+        indexes.extend([(long_name(&path), index), (path, index)]);
+    }
+    let mut places = vec![Vec::new(); files.len()];
+    client.list_below(&top, &patterns, |kept, size| {
+        if let Some(&index) = kept
+            .splitn(3, '/')
+            .nth(2)
+            .and_then(|path| indexes.get(path))
+            && size == files[index].size
+        {
+            places[index].push(format!("{top}{kept}"));
+        }
+    })?;
+    Ok(places)
+}
+
+fn take(client: Client, format: Format, wanted: Wanted, sink: Sink) -> Result<Vec<LeftOut>> {
     let sizes = client.sizes(&Vec::from_iter(wanted.keys().map(String::as_str)))?;
     let (mut objects, mut contents, mut left_out) = (Vec::new(), Vec::new(), Vec::new());
     for ((path, mut files), size) in wanted.into_iter().zip(sizes) {
@@ -68,15 +154,21 @@ fn pour(object: &mut dyn Read, files: &[(u64, &Revision)], sink: Sink) -> Result
         let reading = || format!("read {:?} from the store", file.key);
         let mut before = object.take(offset.saturating_sub(position));
         position += io::copy(&mut before, &mut io::sink()).context(reading)?;
+        let mut hasher = Hasher::new();
         for start in (0..file.size.max(1)).step_by(CHUNK) {
             let len = (file.size - start).min(CHUNK as u64);
             chunk.clear();
             position += object.take(len).read_to_end(&mut chunk).context(reading)? as u64;
             if (chunk.len() as u64) < len {
-                left_out.push(LeftOut::other_size(file));
                 break;
             }
+            hasher.update(&chunk);
             sink(file, start, &chunk)?;
+        }
+        if hasher.count() < file.size {
+            left_out.push(LeftOut::other_size(file));
+        } else if hasher.finalize() != file.blake3 {
+            left_out.push(LeftOut::new(file, Cause::Checksum, DAMAGED));
         }
     }
     Ok(left_out)

@@ -13,7 +13,8 @@ use std::path::Path;
 use serde::Deserialize;
 
 pub use self::client::{Client, Object};
-pub use self::fetch::fetch;
+pub use self::fetch::{fetch, path_of};
+pub use self::paths::{object_key, object_path};
 pub use self::publish::{publish_files, publish_volume};
 use crate::child::Environment;
 use crate::disk;

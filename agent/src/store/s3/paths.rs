@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use crate::key::Key;
 use crate::volume::names;
 
 /// No key's path has this, because a component that starts with the marker is escaped.
@@ -24,4 +25,28 @@ pub fn object_path(key: &[u8]) -> String {
             }),
         });
     names.collect::<Vec<_>>().join("/")
+}
+
+/// What stands for a path in `superseded/` where S3 has no room for it.
+pub fn long_name(path: &str) -> String {
+    format!("%shotrelay%long-{}", blake3::hash(path.as_bytes()))
+}
+
+/// Reverses `object_path`. None for a path that no key has.
+pub fn object_key(path: &str) -> Option<Key> {
+    let decode = |name: &str| {
+        let Some(code) = name.strip_prefix(CODE) else {
+            return Some(Vec::from(name));
+        };
+        let mut parts = code.split('%');
+        let mut bytes = Vec::from(parts.next()?);
+        for part in parts {
+            let (digits, rest) = part.split_at_checked(2)?;
+            bytes.push(u8::from_str_radix(digits, 16).ok()?);
+            bytes.extend(rest.bytes());
+        }
+        Some(bytes)
+    };
+    let names = path.split('/').map(decode).collect::<Option<Vec<_>>>()?;
+    names::key(&names.join(&b'/')).filter(|key| object_path(key) == path)
 }

@@ -24,7 +24,7 @@ pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Publish
         .collect();
 
     let receipts = publishing.lock()?;
-    let late = receipts.late(files)?;
+    let late = receipts.late(&Vec::from_iter(files))?;
     // s5cmd can't put a folder marker, so an empty directory is only in the receipt.
     let sent = |&index: &usize| right[index] && files[index].kind != FileKind::Directory;
     let indexes: Vec<_> = (0..files.len()).filter(sent).collect();

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use blake3::{Hash, Hasher};
 
 use super::client::{Client, Object, batches};
+use super::paths::long_name;
 use super::process::{Download, Upload};
 use crate::error::{Context, Result};
 use crate::protocol::Call;
@@ -139,10 +140,7 @@ impl<'a> Putting<'a> {
             }
             let path = |(_, item): &(usize, Item)| match format!("{top}/{folder}/{}", item.path) {
                 path if self.fits(&path) => path,
-                _ => format!(
-                    "{top}/{folder}/%shotrelay%long-{}",
-                    blake3::hash(item.path.as_bytes())
-                ),
+                _ => format!("{top}/{folder}/{}", long_name(&item.path)),
             };
             let paths: Vec<_> = items.iter().map(path).collect();
             let (mut indexes, mut targets, mut taken) = (Vec::new(), Vec::new(), Vec::new());

@@ -12,6 +12,7 @@ use crate::error::{Context, Error, Result};
 use crate::key::Key;
 use crate::paths::Name;
 use crate::volume::manifest::{FORMAT, Revision, check_format, hex_hash};
+use crate::volume::names;
 
 const NO_SHOT: &str = "none";
 
@@ -92,6 +93,17 @@ impl Record {
             folder_hash: folder_hash(&self.folder),
             sequence: self.sequence,
         }
+    }
+
+    /// Of the folder, below `<store>/<source>/`.
+    pub fn path(&self) -> Vec<u8> {
+        names::folder_path(&self.folder)
+    }
+
+    /// A revision with a lower sequence that this version lacks belongs to an older one.
+    pub fn newest(&self) -> u64 {
+        let sequences = self.files.iter().map(|member| member.file.sequence);
+        sequences.fold(self.sequence, u64::max)
     }
 
     pub fn member(&self, key: &[u8]) -> Option<&Member> {

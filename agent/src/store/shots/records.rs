@@ -141,6 +141,9 @@ impl<'a> Records<'a> {
             drafts.push((draft, format!("{}{name}", self.directory)));
         }
         syncfs(&store).at("sync", top)?;
+        if drafts.is_empty() {
+            return Ok(());
+        }
         let mut beneath = Beneath::dressing(&store, access);
         for (draft, path) in drafts {
             beneath
