@@ -43,7 +43,7 @@ def test_closing_stdin_cancels_the_calls_and_ends_the_agent(site):
 
 @pytest.mark.parametrize(
     ("piece", "count", "words"),
-    [(b"hello\n", 1, b"not a line"), (b" " * 2**20, 257, b"limit of 256 MiB")],
+    [(b"hello\n", 1, b"not a line"), (b" " * 2**20, 513, b"limit of 512 MiB")],
     ids=["garbage", "too long"],
 )
 def test_a_bad_line_ends_the_agent_with_the_reason(agent_binary, piece, count, words):

@@ -37,11 +37,14 @@ pub struct Client<'a> {
 }
 
 /// A line of `ls` or `head`.
-#[derive(Deserialize)]
-struct Listed {
+#[derive(Clone, Deserialize)]
+pub struct Listed {
     key: String,
     #[serde(default)]
-    size: u64,
+    pub size: u64,
+    /// RFC 3339. From `head` it is whole seconds in UTC, and so sorts as text.
+    #[serde(default)]
+    pub last_modified: String,
 }
 
 impl Client<'_> {
@@ -79,7 +82,7 @@ impl Client<'_> {
         let command = Process::command(self, &["ls", &self.url(prefix)])?;
         let mut found = Vec::new();
         let refusals = Process::start(self, command, None)?.finish(|line| {
-            if let Ok(Listed { key, size }) = serde_json::from_str(line) {
+            if let Ok(Listed { key, size, .. }) = serde_json::from_str(line) {
                 found.push((key.rsplit('/').next().unwrap_or_default().into(), size));
             }
         })?;
@@ -97,7 +100,7 @@ impl Client<'_> {
         let top = self.url(directory);
         let ls = |pattern| vec!["ls".into(), format!("{top}{pattern}")];
         let refusals = self.run(self.scratch()?.path(), patterns.iter().map(ls), |line| {
-            if let Ok(Listed { key, size }) = serde_json::from_str(line)
+            if let Ok(Listed { key, size, .. }) = serde_json::from_str(line)
                 && let Some(path) = key.strip_prefix(&top)
             {
                 found(path, size);
@@ -129,26 +132,32 @@ impl Client<'_> {
 
     /// The size of each object, or None where there is none.
     pub fn sizes(self, paths: &[&str]) -> Result<Vec<Option<u64>>> {
+        let heads = self.heads(paths)?.into_iter();
+        Ok(heads.map(|head| head.map(|head| head.size)).collect())
+    }
+
+    /// None where there is no object.
+    pub fn heads(self, paths: &[&str]) -> Result<Vec<Option<Listed>>> {
         let head = |path: &&str| vec!["head".into(), "--raw".into(), self.url(path)];
-        let mut sizes = HashMap::new();
+        let mut heads = HashMap::new();
         let refusals = self.run(self.scratch()?.path(), paths.iter().map(head), |line| {
-            if let Ok(Listed { key, size }) = serde_json::from_str(line) {
-                sizes.insert(key, size);
+            if let Ok(head) = serde_json::from_str::<Listed>(line) {
+                heads.insert(head.key.clone(), head);
             }
         })?;
         self.only_missing(&refusals)?;
-        let sizes: Vec<_> = paths
+        let heads: Vec<_> = paths
             .iter()
-            .map(|path| sizes.get(&self.url(path)).copied())
+            .map(|path| heads.get(&self.url(path)).cloned())
             .collect();
         // Taking silence for absence could overwrite an object.
-        if sizes.iter().flatten().count() + refusals.len() != paths.len() {
+        if heads.iter().flatten().count() + refusals.len() != paths.len() {
             return Err(Error::passing(format!(
                 "s5cmd did not tell of every object in {}; try again, and use s5cmd 2.3",
                 self.bucket
             )));
         }
-        Ok(sizes)
+        Ok(heads)
     }
 
     fn only_missing(self, refusals: &[Refusal]) -> Result<()> {
