@@ -55,6 +55,7 @@ def upgrade() -> None:
         ),
         schema=SCHEMA,
     )
+    op.create_index("finding_name_ix", "finding", ["name"], schema=SCHEMA, postgresql_using="hash")
     op.create_table(
         "reading",
         sa.Column("replica_id", sa.BigInteger(), nullable=False),

@@ -50,7 +50,11 @@ class Finding(Base):
     """An audit finds again what still stands, so those of earlier audits go when it finishes."""
 
     __tablename__ = "finding"
-    __table_args__ = (sa.UniqueConstraint("audit_id", "revision_id", "replica_id"),)
+    __table_args__ = (
+        sa.UniqueConstraint("audit_id", "revision_id", "replica_id"),
+        # A path may be too long for a B-tree.
+        sa.Index(None, "name", postgresql_using="hash"),
+    )
 
     id: Mapped[Id]
     audit_id: Mapped[int] = mapped_column(sa.ForeignKey(Audit.id, ondelete="CASCADE"))

@@ -1,0 +1,134 @@
+//! `shotrelay-agent check`, for a node that has nothing else of shotrelay's.
+
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::{Finding, Report, run};
+use crate::audit::Flaw;
+use crate::disk;
+use crate::error::{Context, Error, Result};
+use crate::protocol::Call;
+use crate::store::Store;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// The store's top directory, or its s3:// url.
+    store: String,
+    /// Print a list for `b3sum --check` instead, with paths below the store.
+    #[arg(long)]
+    b3sum: bool,
+    /// For a store in S3. The AWS chain gives the credentials.
+    #[arg(long, default_value = "s5cmd", value_name = "PATH")]
+    s5cmd: String,
+    /// For a store in S3. Left out: $AWS_ENDPOINT_URL, or AWS itself.
+    #[arg(long, value_name = "URL")]
+    endpoint_url: Option<String>,
+}
+
+/// Fails if anything is missing or damaged.
+pub fn check(flags: &Flags) -> Result<()> {
+    let call = Call::detached();
+    let (store, _spool) = describe(flags)?;
+    let mut out = BufWriter::new(io::stdout().lock());
+    let (mut damaged, mut unknown) = (0u64, 0u64);
+    let totals = run(&store, flags.b3sum, &call, &mut |report| {
+        match report {
+            Report::Line(line) => writeln!(out, "{line}"),
+            Report::Unlisted(path, why) => {
+                writeln!(io::stderr(), "left out {}: {why}", printable(&path))
+            }
+            Report::Finding(finding) => {
+                *match finding.flaw {
+                    Flaw::Unknown => &mut unknown,
+                    _ => &mut damaged,
+                } += 1;
+                let to: &mut dyn Write = match flags.b3sum {
+                    true => &mut io::stderr(),
+                    false => &mut out,
+                };
+                writeln!(to, "{}", line(&finding))
+            }
+        }
+        .context(|| "print the result")
+    })?;
+    out.flush().context(|| "print the result")?;
+    if !flags.b3sum {
+        let (files, bytes) = (totals.files, totals.bytes);
+        eprintln!("Checked {files} files, {bytes} bytes: {damaged} damaged, {unknown} unknown.");
+    }
+    if damaged > 0 {
+        return Err(Error::damaged(format!(
+            "{store} is damaged; `shotrelay audit SITE --full --repair` mends it"
+        )));
+    }
+    if unknown > 0 && totals.files == 0 {
+        return Err(Error::damaged(format!(
+            "{store} has no receipts to check its files by; `shotrelay audit SITE --repair` \
+             writes them anew"
+        )));
+    }
+    Ok(())
+}
+
+/// For the objects that pass through from a store in S3.
+struct Spool(PathBuf);
+
+impl Drop for Spool {
+    fn drop(&mut self) {
+        let _ = disk::remove_tree(&self.0);
+    }
+}
+
+fn describe(flags: &Flags) -> Result<(Store, Option<Spool>)> {
+    let (given, spool) = if flags.store.starts_with("s3://") {
+        let name = format!("shotrelay-{}", disk::random_id()?);
+        let spool = Spool(absolute(std::env::temp_dir().join(name))?);
+        let endpoint = flags.endpoint_url.clone();
+        let endpoint = endpoint.or(std::env::var("AWS_ENDPOINT_URL").ok());
+        let options = Vec::from_iter(endpoint.iter().flat_map(|url| ["--endpoint-url", url]));
+        let login = json!({
+            "s5cmd": flags.s5cmd, "flags": options, "env": {},
+            "spool": spool.0.to_string_lossy(),
+        });
+        let path = flags.store.trim_end_matches('/');
+        (json!({"path": path, "s3": login}), Some(spool))
+    } else {
+        let path = absolute(crate::paths::expand_home(&flags.store))?;
+        (json!({"path": path.to_string_lossy()}), None)
+    };
+    let store = serde_json::from_value(given);
+    Ok((store.map_err(|e| Error::permanent(e.to_string()))?, spool))
+}
+
+fn absolute(path: PathBuf) -> Result<PathBuf> {
+    std::path::absolute(&path).at("find", &path)
+}
+
+fn line(finding: &Finding) -> String {
+    let (flaw, folder) = match finding.flaw {
+        Flaw::Missing => ("missing", finding.source.as_ref()),
+        Flaw::Corrupt => ("corrupt", finding.source.as_ref()),
+        Flaw::Unknown => ("unknown", None),
+        Flaw::Receipt => ("receipt", None),
+    };
+    let folder = folder.map_or(String::new(), |source| format!("{source}/"));
+    let name = printable(&finding.name);
+    format!("{flaw} {folder}{name}: {}", finding.reason)
+}
+
+/// One line in which no name can move the cursor.
+fn printable(name: &[u8]) -> String {
+    let mut text = String::new();
+    for chunk in name.utf8_chunks() {
+        for char in chunk.valid().chars() {
+            match char.is_control() {
+                true => text.extend(char.escape_default()),
+                false => text.push(char),
+            }
+        }
+        text.push_str(&chunk.invalid().escape_ascii().to_string());
+    }
+    text
+}

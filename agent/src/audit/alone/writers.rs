@@ -1,0 +1,80 @@
+//! What was published while a check ran, and so is not held against the store.
+
+use std::collections::HashSet;
+use std::fs::File;
+
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::Errno;
+
+use super::Finding;
+use crate::audit::shelf::Shelf;
+use crate::audit::{Flaw, image, receipt};
+use crate::error::Result;
+use crate::key::Key;
+use crate::store::shots::record::RecordName;
+use crate::store::{OWN, Place, Records};
+
+#[derive(Default)]
+pub struct Changes {
+    keys: HashSet<Key>,
+    images: HashSet<Vec<u8>>,
+    folders: HashSet<Key>,
+}
+
+impl Changes {
+    /// Since the store had these `receipts` and `records`.
+    pub fn since(
+        shelf: &Shelf,
+        source: &str,
+        receipts: &HashSet<String>,
+        records: &[RecordName],
+    ) -> Result<Self> {
+        await_writer(shelf, source)?;
+        let mut changes = Self::default();
+        let names = receipt::names(shelf, source)?;
+        for name in names.iter().filter(|name| !receipts.contains(&name.text)) {
+            let read = receipt::read(shelf, source, &[&name.text])?;
+            for manifest in read.into_iter().flatten().map(|new| new.sealed.manifest) {
+                let campaign = manifest.campaign.as_ref();
+                let path = image::path(source, campaign, &manifest.volume);
+                changes.images.insert(path);
+                let keys = manifest.files.into_iter().map(|file| file.key);
+                changes.keys.extend(keys);
+            }
+        }
+        let check = || shelf.call.check();
+        let folders = Records::list(shelf.store, source, &check)?.newest().read(
+            |name| records.binary_search(name).is_err(),
+            |record| Ok(record.folder),
+        )?;
+        changes.folders.extend(folders.into_iter().flatten());
+        Ok(changes)
+    }
+
+    /// `key` is the finding's own, or that which its path has.
+    pub fn explain(&self, finding: &Finding, key: Option<&Key>) -> bool {
+        let changed = |key| self.keys.contains(key) || is_within(&self.folders, key);
+        key.is_some_and(changed)
+            || (finding.flaw == Flaw::Unknown && self.images.contains(&finding.name.0))
+    }
+}
+
+pub fn is_within(folders: &HashSet<Key>, key: &Key) -> bool {
+    let ends = (0..key.len()).filter(|&at| key[at] == b'/');
+    !folders.is_empty()
+        && ends
+            .map(|at| Key(key[..=at].into()))
+            .any(|folder| folders.contains(&folder))
+}
+
+/// A publish writes its receipt before it frees the lock. A reader may be unable to open that.
+fn await_writer(shelf: &Shelf, source: &str) -> Result<()> {
+    let Place::Directory(top) = &shelf.store.place else {
+        return Ok(());
+    };
+    let Ok(lock) = File::open(top.join(OWN).join(format!("publish-{source}.lock"))) else {
+        return Ok(());
+    };
+    let held = || flock(&lock, FlockOperation::NonBlockingLockShared) == Err(Errno::WOULDBLOCK);
+    shelf.call.wait_for(|| Ok((!held()).then_some(())))
+}

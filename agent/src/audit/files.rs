@@ -1,0 +1,88 @@
+//! Checks copies in a store of files.
+
+use std::io;
+
+use blake3::{Hash, Hasher};
+use serde::{Deserialize, Serialize};
+
+use super::Damage;
+use super::shelf::{Content, Shelf};
+use crate::error::Result;
+use crate::key::Key;
+use crate::volume::manifest::{FileKind, hex_hash};
+use crate::volume::names;
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Expected {
+    pub key: Key,
+    pub kind: FileKind,
+    pub size: u64,
+    #[serde(with = "hex_hash")]
+    pub blake3: Hash,
+}
+
+/// For each of `files`, what is wrong with it.
+pub fn check(shelf: &Shelf, source: &str, files: &[&Expected]) -> Result<Vec<Option<Damage>>> {
+    let mut damage = vec![None; files.len()];
+    // In S3 an empty directory is only in its receipt.
+    let stored = |&index: &usize| !shelf.in_s3() || files[index].kind != FileKind::Directory;
+    let look = |indexes: &[usize], path_of: &dyn Fn(&Expected) -> Vec<u8>| {
+        let paths = indexes.iter().map(|&at| below(source, &path_of(files[at])));
+        shelf.read(&Vec::from_iter(paths), |at, content| {
+            compare(files[indexes[at]], content)
+        })
+    };
+    let indexes = Vec::from_iter((0..files.len()).filter(stored));
+    let plain = |file: &Expected| match (file.kind, file.key.strip_suffix(b"/")) {
+        (FileKind::Directory, key) => key.map(names::path).unwrap_or_default(),
+        _ => shelf.path_of(&file.key),
+    };
+    for (&index, outcome) in indexes.iter().zip(look(&indexes, &plain)?) {
+        damage[index] = outcome.unwrap_or_else(Some);
+    }
+    if shelf.in_s3() {
+        return Ok(damage);
+    }
+
+    // A file gives way to a directory of its name, perhaps just now.
+    let absent = |&index: &usize| {
+        let unread = |damage: &Damage| damage.blake3.is_none();
+        files[index].kind != FileKind::Directory && damage[index].as_ref().is_some_and(unread)
+    };
+    let indexes = Vec::from_iter((0..files.len()).filter(absent));
+    let outcomes = look(&indexes, &|file| names::clash_path(&file.key))?;
+    for (&index, outcome) in indexes.iter().zip(outcomes) {
+        if let Ok(found) = outcome {
+            damage[index] = found;
+        }
+    }
+    Ok(damage)
+}
+
+pub fn below(source: &str, path: &[u8]) -> Vec<u8> {
+    let slash: &[u8] = if path.is_empty() { b"" } else { b"/" };
+    [source.as_bytes(), slash, path].concat()
+}
+
+fn compare(file: &Expected, content: &mut Content) -> io::Result<Option<Damage>> {
+    let kind = content.kind.unwrap_or(file.kind);
+    if kind == FileKind::Directory {
+        return Ok((file.kind != kind).then(Damage::missing));
+    }
+    // One of another size is hashed too, since it may be a newer revision.
+    let mut hasher = Hasher::new();
+    let size = content.pour(u64::MAX, |bytes| _ = hasher.update(bytes))?;
+    let hash = hasher.finalize();
+    let reason = match kind {
+        FileKind::Symlink if file.kind != kind => "a symlink is in its place".into(),
+        FileKind::File if file.kind != kind => "a plain file is in its place".into(),
+        _ if size != file.size => format!("it has {size} bytes, not {}", file.size),
+        _ if hash != file.blake3 => "its bytes aren't those that were verified".into(),
+        _ => return Ok(None),
+    };
+    Ok(Some(Damage {
+        blake3: Some(hash.to_string()),
+        ..Damage::corrupt(reason)
+    }))
+}

@@ -1,0 +1,144 @@
+//! Checks every byte of an image in one pass, which is all that S3 allows.
+
+use std::io;
+
+use blake3::{Hash, Hasher};
+use serde::Serialize;
+
+use super::receipt::Sealed;
+use super::shelf::{Content, Shelf};
+use super::{Damage, Flaw};
+use crate::error::Result;
+use crate::key::Key;
+use crate::store::volumes::image_path;
+use crate::volume::erofs;
+use crate::volume::image::Locator;
+use crate::volume::manifest::MAX_MANIFEST;
+
+#[derive(Default, Serialize)]
+pub struct Verdict {
+    /// Files whose own bytes are wrong, in the order of their keys.
+    pub files: Vec<(Key, Damage)>,
+    /// What is wrong with all the others.
+    pub rest: Option<Damage>,
+    /// Of the whole image, if that was asked for.
+    #[serde(skip)]
+    pub blake3: Option<Hash>,
+}
+
+impl Verdict {
+    pub fn of_all(damage: Damage) -> Self {
+        let reason = match damage.flaw {
+            Flaw::Missing => "its image is missing from the store".into(),
+            _ => format!("its image is damaged: {}", damage.reason),
+        };
+        Self {
+            rest: Some(Damage { reason, ..damage }),
+            ..Self::default()
+        }
+    }
+
+    pub fn on(&self, key: &Key) -> Option<&Damage> {
+        let own = self.files.binary_search_by(|(other, _)| other.cmp(key));
+        own.ok().map(|at| &self.files[at].1).or(self.rest.as_ref())
+    }
+}
+
+/// Below the store.
+pub fn path(source: &str, campaign: Option<&Key>, volume: &str) -> Vec<u8> {
+    format!("{source}/{}", image_path(campaign, volume)).into()
+}
+
+pub fn check(shelf: &Shelf, source: &str, images: &[&Sealed], hash: bool) -> Result<Vec<Verdict>> {
+    let paths = images
+        .iter()
+        .map(|Sealed { manifest, .. }| path(source, manifest.campaign.as_ref(), &manifest.volume));
+    let verdicts = shelf.read(&Vec::from_iter(paths), |index, content| {
+        let whole = hash.then(Hasher::new);
+        Pass { content, whole }.over(images[index])
+    })?;
+    let verdicts = verdicts.into_iter();
+    Ok(Vec::from_iter(
+        verdicts.map(|verdict| verdict.unwrap_or_else(Verdict::of_all)),
+    ))
+}
+
+/// The manifest inside an image, for a volume that has lost its receipt.
+pub fn manifest_in(shelf: &Shelf, path: Vec<u8>, hash: &Hash) -> Result<Result<Sealed, Damage>> {
+    let mut found = shelf.read(&[path], |_, content| {
+        let (mut start, mut text) = (Vec::new(), Vec::new());
+        let read = content.pour(Locator::SIZE as u64, |bytes| start.extend(bytes))?;
+        if let Some(locator) = start.first_chunk().and_then(Locator::parse) {
+            content.pour(locator.offset.saturating_sub(read), |_| {})?;
+            content.pour(locator.len.min(MAX_MANIFEST), |bytes| text.extend(bytes))?;
+        }
+        Ok(text)
+    })?;
+    Ok(match found.remove(0) {
+        Ok(text) => Sealed::of(text, hash)?
+            .ok_or_else(|| Damage::corrupt("neither it nor a receipt has the manifest")),
+        Err(damage) => Err(damage),
+    })
+}
+
+struct Pass<'a, 'b> {
+    content: &'a mut Content<'b>,
+    whole: Option<Hasher>,
+}
+
+impl Pass<'_, '_> {
+    fn over(mut self, Sealed { manifest, text }: &Sealed) -> io::Result<Verdict> {
+        let frame = erofs::frame(manifest, text);
+        let (mut sound, mut at) = (self.has(&frame.head)?, frame.head.len() as u64);
+        let mut files = Vec::new();
+        for file in manifest.files.iter().filter(|file| file.size > 0) {
+            sound &= self.has_zeros(file.offset - at)?;
+            let mut hasher = Hasher::new();
+            let whole = self.take(file.size, |bytes| _ = hasher.update(bytes))?;
+            at = file.offset + file.size;
+            let reason = match hasher.finalize() == file.blake3 {
+                true => continue,
+                false if whole => "its bytes in the image aren't those that were verified",
+                false => "its image is cut short",
+            };
+            files.push((file.key.clone(), Damage::corrupt(reason)));
+        }
+        sound &= self.has_zeros(manifest.data_end() - at)?;
+        sound &= self.has(&frame.tail)? && !self.take(1, |_| {})?;
+        let rest = (!sound).then(|| Damage {
+            intact: true,
+            ..Damage::corrupt("its image is damaged outside the file's own data")
+        });
+        let blake3 = self.whole.map(|hasher| hasher.finalize());
+        Ok(Verdict {
+            files,
+            rest,
+            blake3,
+        })
+    }
+
+    /// Whether that many bytes were left.
+    fn take(&mut self, count: u64, mut take: impl FnMut(&[u8])) -> io::Result<bool> {
+        let taken = self.content.pour(count, |bytes| {
+            if let Some(whole) = &mut self.whole {
+                whole.update(bytes);
+            }
+            take(bytes);
+        })?;
+        Ok(taken == count)
+    }
+
+    fn has(&mut self, mut expected: &[u8]) -> io::Result<bool> {
+        let mut same = true;
+        let whole = self.take(expected.len() as u64, |bytes| {
+            same &= expected.split_off(..bytes.len()) == Some(bytes);
+        })?;
+        Ok(whole && same)
+    }
+
+    fn has_zeros(&mut self, count: u64) -> io::Result<bool> {
+        let mut zero = true;
+        let whole = self.take(count, |bytes| zero &= bytes.iter().all(|&byte| byte == 0))?;
+        Ok(whole && zero)
+    }
+}

@@ -1,0 +1,87 @@
+//! Checks receipts, and keeps the manifest's very bytes, which an image is compared with.
+
+use blake3::Hash;
+
+use super::shelf::Shelf;
+use super::{Damage, Flaw};
+use crate::error::{Kind, Result};
+use crate::store::OWN;
+use crate::store::receipt::{ReceiptName, Summary};
+use crate::volume::manifest::{MAX_MANIFEST, Manifest};
+
+pub struct Sealed {
+    pub manifest: Manifest,
+    pub text: Vec<u8>,
+}
+
+impl Sealed {
+    /// None unless `text` is a manifest with this hash.
+    pub fn of(text: Vec<u8>, hash: &Hash) -> Result<Option<Self>> {
+        if blake3::hash(&text) != *hash {
+            return Ok(None);
+        }
+        match Manifest::parse(&text) {
+            Ok(manifest) => Ok(Some(Self { manifest, text })),
+            Err(error) if error.kind == Kind::Damaged => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+pub struct Intact {
+    pub summary: Summary,
+    pub sealed: Sealed,
+}
+
+/// Below the store, with a slash at its end.
+pub fn directory(source: &str) -> String {
+    format!("{OWN}/receipts/{source}/")
+}
+
+pub fn names(shelf: &Shelf, source: &str) -> Result<Vec<ReceiptName>> {
+    let names = shelf.names(&directory(source))?;
+    let parse = |name: &[u8]| ReceiptName::parse(str::from_utf8(name).ok()?);
+    Ok(names.iter().filter_map(|name| parse(name)).collect())
+}
+
+pub fn read(shelf: &Shelf, source: &str, names: &[&str]) -> Result<Vec<Result<Intact, Damage>>> {
+    let path = |name: &&str| format!("{}{name}", directory(source)).into();
+    let paths = Vec::from_iter(names.iter().map(path));
+    let outcomes = shelf.read(&paths, |index, content| {
+        let mut text = Vec::new();
+        content.pour(2 * MAX_MANIFEST, |bytes| text.extend(bytes))?;
+        Ok(parse(names[index], text))
+    })?;
+    let judge = |outcome: Result<Result<Option<Intact>>, Damage>| {
+        let reason = match outcome {
+            Ok(parsed) => match parsed? {
+                Some(intact) => return Ok(Ok(intact)),
+                None => "the receipt is damaged",
+            },
+            Err(damage) if damage.flaw == Flaw::Missing => "the receipt is missing",
+            Err(_) => "the receipt can't be read",
+        };
+        Ok(Err(Damage::new(Flaw::Receipt, reason)))
+    };
+    outcomes.into_iter().map(judge).collect()
+}
+
+fn parse(name: &str, mut text: Vec<u8>) -> Result<Option<Intact>> {
+    let Some(end) = text.iter().position(|&byte| byte == b'\n') else {
+        return Ok(None);
+    };
+    let Ok(summary) = serde_json::from_slice::<Summary>(&text[..end]) else {
+        return Ok(None);
+    };
+    text.drain(..=end);
+    let Some(sealed) = Sealed::of(text, &summary.manifest_hash)? else {
+        return Ok(None);
+    };
+    // No hash covers the summary, so it is held against the manifest.
+    let (manifest, files) = (&sealed.manifest, &sealed.manifest.files);
+    let agrees = summary.format == manifest.format
+        && files.first().is_none_or(|f| f.key == summary.first_key)
+        && files.last().is_none_or(|f| f.key == summary.last_key)
+        && ReceiptName::parse(name).is_some_and(|name| name.volume == *manifest.volume);
+    Ok(agrees.then_some(Intact { summary, sealed }))
+}

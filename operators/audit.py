@@ -1,0 +1,151 @@
+"""The tasks of `shotrelay_audit`, for each site: audit >> approve >> repair."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from airflow.providers.standard.operators.hitl import HITLOperator
+from airflow.sdk import Context as TaskContext
+from airflow.sdk import TriggerRule
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+
+from shotrelay import text
+from shotrelay.catalog import audits, findings, problems
+from shotrelay.catalog.audits import Audit
+from shotrelay.errors import ShotrelayError
+from shotrelay.operators import runs
+from shotrelay.operators.approval import APPROVE, REJECT
+from shotrelay.operators.base import OpensContext, StepOperator
+from shotrelay.steps import audit as step
+from shotrelay.steps.context import Context, log
+from shotrelay.steps.examine import SkippedError
+from shotrelay.steps.repair import repair
+
+_MOST_LOGGED = 100
+_COUNTS = ("read_files", "read_bytes", "missing", "corrupt", "unknown", "receipts")
+
+
+class _OfSite(StepOperator):
+    template_fields: Sequence[str] = ("site",)
+
+    def __init__(self, *, site: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.site = site
+
+
+class AuditOperator(_OfSite):
+    """Compares a store with the catalog, and records the damage. Returns what it counted.
+
+    It fails on a loss that needs approval unless an ApproveAuditOperator follows it, and on damage
+    unless a RepairOperator does.
+
+    :param site: the site's name in the configuration.
+    :param full: read everything; by default, `full` in the run's form, or else only a slice.
+    """
+
+    ui_color = "#e6dcf5"
+
+    def __init__(self, *, full: bool | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.full = full
+
+    def step(self, ctx: Context, task: TaskContext) -> dict[str, int]:
+        full = bool(task["params"].get("full")) if self.full is None else self.full
+        found = _audit(ctx, self.site, full, approved=False)
+        following = self.get_flat_relatives(upstream=False)
+        askers = [t.task_id for t in following if isinstance(t, ApproveAuditOperator)]
+        menders = [t.task_id for t in following if isinstance(t, RepairOperator)]
+        if found.awaits and not askers:
+            raise ShotrelayError(f"{found.awaits}: check its disks, or audit it with --yes")
+        if not found.awaits:
+            if not menders:
+                _fail_if_damaged(ctx, self.site)
+            damaged = found.missing + found.corrupt + found.receipts > found.repaired
+            runs.skip(askers if damaged else askers + menders)
+        return {name: getattr(found, name) for name in _COUNTS}
+
+
+class ApproveAuditOperator(OpensContext, HITLOperator):
+    """Asks in the UI where too much of a store seems gone, and then lets the audit go on.
+
+    :param site: the site's name in the configuration.
+    """
+
+    template_fields: Sequence[str] = ("site",)
+
+    def __init__(self, *, site: str, config: str | None = None, **kwargs: Any) -> None:
+        super().__init__(subject="Are these files lost?", options=[APPROVE, REJECT], **kwargs)
+        self.site = site
+        self.config = config
+
+    def execute(self, context: TaskContext) -> Any:
+        with self.opened(context) as ctx:
+            audit = self._unfinished(ctx)
+            if not audit.awaits:
+                # It was approved, and then the try failed.
+                _audit(ctx, self.site, audit.full, approved=True)
+                return None
+        self.body = (
+            f"{audit.awaits}. Check its disks and mounts first. If you approve, the store is "
+            "looked at again, and what is still gone counts as lost and is repaired."
+        )
+        return super().execute(context)
+
+    def execute_complete(self, context: TaskContext, event: dict[str, Any]) -> None:
+        if "error" in event:
+            raise AirflowFailException("nobody answered in time: the next audit asks again")
+        if super().execute_complete(context, event)["chosen_options"] != [APPROVE]:
+            raise AirflowFailException("the loss was rejected, and nothing was recorded or moved")
+        with self.opened(context) as ctx:
+            _audit(ctx, self.site, self._unfinished(ctx).full, approved=True)
+
+    def _unfinished(self, ctx: Context) -> Audit:
+        with ctx.catalog.transaction() as db:
+            audit = audits.latest(db, self.site)
+        if not audit or audit.finished_at:
+            raise AirflowSkipException("the site's last audit needs no approval")
+        if audit.holder != ctx.holder:
+            raise ShotrelayError(f"a later audit of {self.site} has taken this one's place")
+        return audit
+
+
+class RepairOperator(_OfSite):
+    """Writes damaged receipts anew, and plans the repair of files. Returns the plans' ids.
+
+    :param site: the site's name in the configuration.
+    """
+
+    def __init__(
+        self, *, trigger_rule: str = TriggerRule.NONE_FAILED_MIN_ONE_SUCCESS, **kwargs: Any
+    ) -> None:
+        super().__init__(trigger_rule=trigger_rule, **kwargs)
+
+    def step(self, ctx: Context, task: TaskContext) -> list[int]:
+        plans = repair(ctx, self.site) if task["params"].get("repair", True) else []
+        if plans:
+            runs.start_admitted(ctx)
+        else:
+            _fail_if_damaged(ctx, self.site)
+        return plans
+
+
+def _audit(ctx: Context, site: str, full: bool, *, approved: bool) -> Audit:
+    try:
+        found = step.audit(ctx, site, full=full, approved=approved)
+    except SkippedError as reason:
+        raise AirflowSkipException(str(reason)) from None
+    for line in step.summary(found):
+        log.info("%s", line)
+    with ctx.catalog.transaction() as db:
+        for problem in problems.read(db, findings.of_site(site), most=_MOST_LOGGED):
+            (log.error if problem.is_open else log.warning)("%s", problem)
+    return found
+
+
+def _fail_if_damaged(ctx: Context, site: str) -> None:
+    with ctx.catalog.transaction() as db:
+        standing = problems.count(db, findings.of_site(site)).open
+    if standing:
+        raise ShotrelayError(
+            f"{site} has {text.count(standing, 'open problem')}: `shotrelay problems` lists them, "
+            f"and `shotrelay audit {site} --repair` mends what it can"
+        )

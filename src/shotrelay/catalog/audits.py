@@ -1,0 +1,90 @@
+"""Each audit's own record, and when each replica was last read."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+
+from shotrelay.catalog.database import any_of, lock_number, records
+from shotrelay.catalog.models import Replica, Site
+from shotrelay.catalog.models import audit as models
+from shotrelay.catalog.models.audit import Finding, Reading
+
+_TABLE = models.Audit
+
+
+@dataclass(frozen=True)
+class Audit:
+    id: int
+    site: str
+    holder: str
+    full: bool
+    started_at: datetime
+    finished_at: datetime | None
+    awaits: str | None
+    held_files: int
+    held_bytes: int
+    read_files: int
+    read_bytes: int
+    missing: int
+    corrupt: int
+    unknown: int
+    receipts: int
+    repaired: int
+
+
+_FIELDS = [getattr(_TABLE, field.name) for field in fields(Audit)]
+
+
+def try_turn(db: sa.Connection, site: str) -> bool:
+    """Become the site's only auditor for as long as the connection lasts."""
+    return bool(db.scalar(sa.select(sa.func.pg_try_advisory_lock(lock_number(f"audit {site}")))))
+
+
+def get(db: sa.Connection, audit_id: int) -> Audit:
+    return records(db, Audit, sa.select(*_FIELDS).where(_TABLE.id == audit_id))[0]
+
+
+def latest(db: sa.Connection, site: str, *, finished: bool = False) -> Audit | None:
+    query = sa.select(*_FIELDS).where(_TABLE.site == site).order_by(_TABLE.id.desc()).limit(1)
+    if finished:
+        query = query.where(_TABLE.finished_at.is_not(None))
+    return next(iter(records(db, Audit, query)), None)
+
+
+def begin(db: sa.Connection, site: str, holder: str, full: bool) -> Audit:
+    """A holder that tries again keeps what it has read. Findings are always made anew."""
+    unfinished = sa.select(_TABLE.id).where(_TABLE.site == site, _TABLE.finished_at.is_(None))
+    db.execute(sa.delete(Finding).where(Finding.audit_id.in_(unfinished)))
+    last = latest(db, site)
+    if last and last.holder == holder and not last.finished_at:
+        update(db, last.id, full=full, awaits=None, error=None)
+        return get(db, last.id)
+    new = sa.insert(_TABLE).values(site=site, holder=holder, full=full)
+    return records(db, Audit, new.returning(*_FIELDS))[0]
+
+
+def update(db: sa.Connection, audit_id: int, **values: Any) -> None:
+    db.execute(sa.update(_TABLE).where(_TABLE.id == audit_id).values(values))
+
+
+def record_read(db: sa.Connection, audit_id: int, replicas: Collection[int]) -> None:
+    chosen = Replica.id == any_of(replicas)
+    rows = sa.select(Replica.id, sa.func.clock_timestamp()).where(chosen)
+    new = insert(Reading).from_select(["replica_id", "read_at"], rows)
+    db.execute(new.on_conflict_do_update("reading_pk", set_={"read_at": new.excluded.read_at}))
+    files, size = db.execute(sa.select(*totals()).where(chosen)).one()
+    update(db, audit_id, read_files=_TABLE.read_files + files, read_bytes=_TABLE.read_bytes + size)
+
+
+def totals() -> list[sa.ColumnElement[int]]:
+    """The files and bytes that replicas brought."""
+    columns = (Replica.verified_files, Replica.verified_bytes)
+    return [sa.cast(sa.func.coalesce(sa.func.sum(c), 0), sa.BigInteger) for c in columns]
+
+
+def accept_store(db: sa.Connection, site: str, store_id: str) -> None:
+    db.execute(sa.update(Site).where(Site.name == site).values(store_id=store_id))

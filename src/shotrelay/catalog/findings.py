@@ -1,0 +1,163 @@
+"""What an audit has recorded. Each finding is a problem until it is mended."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from shotrelay.catalog import audits, holdings, models, problems
+from shotrelay.catalog.audits import Audit
+from shotrelay.catalog.database import lock
+from shotrelay.catalog.models import Exception_, Member, Revision, Step
+from shotrelay.catalog.models import audit as tables
+from shotrelay.catalog.models.audit import Finding, Flaw
+from shotrelay.catalog.problems import Problem
+
+MOST_UNKNOWN = 1000
+"""No more unknown files become problems. A store that awaits adoption has millions."""
+
+_PAGE = 10_000
+_COUNTS = {
+    "missing": Flaw.MISSING,
+    "corrupt": Flaw.CORRUPT,
+    "unknown": Flaw.UNKNOWN,
+    "receipts": Flaw.RECEIPT,
+}
+
+
+class Found(NamedTuple):
+    source: str | None
+    flaw: Flaw
+    name: bytes
+    """A key. For an unknown file or a receipt, its path below the store."""
+    reason: str
+    mended: bool = False
+
+    def problem(self, site: str) -> Problem:
+        blocking = self.flaw != Flaw.UNKNOWN
+        reason = f"{self.flaw} at {site}: {self.reason}" if self.flaw in DAMAGE else self.reason
+        return Problem(self.source or "", Step.AUDIT, reason, site, self.name, blocking=blocking)
+
+
+DAMAGE = (Flaw.MISSING, Flaw.CORRUPT)
+_FIELDS = [getattr(Finding, name) for name in Found._fields]
+
+
+def read(db: sa.Connection, audit_id: int, *which: sa.ColumnElement[bool]) -> Iterator[Found]:
+    query = sa.select(*_FIELDS).where(Finding.audit_id == audit_id, *which)
+    query = query.order_by(Finding.source, Finding.name).execution_options(yield_per=_PAGE)
+    with db.execute(query) as rows:
+        yield from (Found(*row) for row in rows)
+
+
+def of_site(site: str) -> sa.ColumnElement[bool]:
+    """A choice of problems."""
+    return problems.matching(site=site, step=Step.AUDIT)
+
+
+def count(db: sa.Connection, audit: Audit) -> None:
+    counts = (sa.func.count().filter(Finding.flaw == flaw) for flaw in _COUNTS.values())
+    row = db.execute(sa.select(*counts).where(Finding.audit_id == audit.id)).one()
+    audits.update(db, audit.id, **dict(zip(_COUNTS, row, strict=True)))
+
+
+def stop(db: sa.Connection, audit: Audit, sources: list[str], why: str, mend: str) -> None:
+    """The audit waits for a person. Nothing that it found is recorded as damage."""
+    count(db, audit)
+    audits.update(db, audit.id, awaits=why)
+    problems.clear(db, of_site(audit.site), models.Problem.key.is_(None))
+    problems.record(db, (Problem(s, Step.AUDIT, f"{why}: {mend}", audit.site) for s in sources))
+
+
+def finish(db: sa.Connection, audit: Audit) -> None:
+    """Its findings take the place of the last audit's."""
+    _take_turn(db, audit.site)
+    earlier = sa.select(tables.Audit.id).where(tables.Audit.site == audit.site)
+    db.execute(
+        sa.delete(Finding).where(Finding.audit_id.in_(earlier), Finding.audit_id != audit.id)
+    )
+    count(db, audit)
+    audits.update(db, audit.id, finished_at=sa.func.clock_timestamp())
+    # A store of volumes may have had a second copy all along.
+    _mend(db, audit, _is_mended(audit.site))
+
+    table = models.Problem
+    standing = (Finding.audit_id == audit.id, ~Finding.mended, Finding.source.is_not(None))
+    same = (table.source == Finding.source, table.key == Finding.name)
+    unchanged = sa.func.strpos(table.reason, Finding.reason) > 0
+    problems.clear(db, of_site(audit.site), ~sa.exists().where(*standing, *same, unchanged))
+    unknown = sa.select(Finding.id).where(*standing, Finding.flaw == Flaw.UNKNOWN)
+    first_unknown = unknown.order_by(Finding.name).limit(MOST_UNKNOWN).correlate(None)
+    new = (
+        ~sa.exists().where(of_site(audit.site), *same),
+        (Finding.flaw != Flaw.UNKNOWN) | Finding.id.in_(first_unknown),
+    )
+    query = sa.select(*_FIELDS).where(*standing, *new).execution_options(yield_per=_PAGE)
+    with db.execute(query) as rows:
+        for page in rows.partitions():
+            problems.record(db, (Found(*row).problem(audit.site) for row in page))
+
+
+def note_mended(db: sa.Connection, site: str, volume_id: int | None = None) -> None:
+    """Call it when revisions have become verified at the site: the volume's, or any."""
+    _take_turn(db, site)
+    audit = audits.latest(db, site, finished=True)
+    if not audit or audit.repaired >= audit.missing + audit.corrupt:
+        return
+    which = [_is_mended(site)]
+    if volume_id is not None:
+        keys = sa.select(Revision.key).join(Member, Member.revision_id == Revision.id)
+        which.append(Finding.name.in_(keys.where(Member.volume_id == volume_id)))
+    _mend(db, audit, *which)
+
+
+def note_receipt_written(db: sa.Connection, audit: Audit, replica_id: int) -> None:
+    _take_turn(db, audit.site)
+    _mend(db, audit, Finding.flaw == Flaw.RECEIPT, Finding.replica_id == replica_id)
+
+
+def bad_receipts(db: sa.Connection, audit: Audit) -> list[int]:
+    """Their replicas."""
+    query = sa.select(Finding.replica_id).where(Finding.audit_id == audit.id, ~Finding.mended)
+    found = db.scalars(query.where(Finding.flaw == Flaw.RECEIPT).distinct())
+    return sorted(filter(None, found))
+
+
+def damaged_sources(db: sa.Connection, audit: Audit) -> list[str]:
+    query = sa.select(Finding.source).where(Finding.audit_id == audit.id, ~Finding.mended)
+    return sorted(filter(None, db.scalars(query.where(Finding.flaw.in_(DAMAGE)).distinct())))
+
+
+def _take_turn(db: sa.Connection, site: str) -> None:
+    """Or a repair that lands while an audit finishes would be seen by neither.
+
+    It comes after the lock on a campaign, never before.
+    """
+    lock(db, f"findings {site}")
+
+
+def _is_mended(site: str) -> sa.ColumnElement[bool]:
+    """The site has that revision again, or the key's newest, or no longer needs either."""
+    damaged = sa.exists().where(
+        Exception_.replica_id == Finding.replica_id,
+        Exception_.revision_id == Finding.revision_id,
+        Exception_.damaged,
+    )
+    present = sa.select(Revision.id).where(holdings.verified_at(site)).correlate(Finding)
+    again = present.where(Revision.id == Finding.revision_id)
+    newest = present.where(
+        Revision.source == Finding.source, Revision.key == Finding.name, Revision.current
+    )
+    return Finding.flaw.in_(DAMAGE) & (~damaged | again.exists() | newest.exists())
+
+
+def _mend(db: sa.Connection, audit: Audit, *which: sa.ColumnElement[bool]) -> None:
+    table = tables.Audit
+    ids = sa.select(Finding.id).where(Finding.audit_id == audit.id, ~Finding.mended, *which)
+    page = Finding.id.in_(ids.limit(_PAGE).correlate(None))
+    change = sa.update(Finding).where(page).values(mended=True).returning(*_FIELDS)
+    while mended := [Found(*row) for row in db.execute(change)]:
+        handles = (found.problem(audit.site).handle for found in mended)
+        problems.clear(db, problems.matching(handles=handles))
+        repaired = sum(found.flaw in DAMAGE for found in mended)
+        audits.update(db, audit.id, repaired=table.repaired + repaired)

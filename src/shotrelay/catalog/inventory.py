@@ -1,0 +1,299 @@
+"""What a store should hold, against what it lists. An audit's session keeps the temporary tables.
+
+A store **answers for** the newest revision of each key that was verified there. That includes one
+which was found damaged and isn't repaired yet, since it may be found good again.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy.orm import aliased
+
+from shotrelay.catalog import audits, holdings
+from shotrelay.catalog.audits import Audit
+from shotrelay.catalog.database import any_of, copy_rows, records
+from shotrelay.catalog.models import (
+    Exception_,
+    Kind,
+    Member,
+    Replica,
+    Revision,
+    Source,
+    Volume,
+)
+from shotrelay.catalog.models.audit import Finding, Flaw, Reading
+
+UNKNOWN = "the catalog doesn't know it: remove it, or `shotrelay adopt` it if it is the source's"
+
+_temporary = sa.MetaData()
+
+
+def _table(name: str, *columns: sa.Column[Any]) -> sa.Table:
+    return sa.Table(name, _temporary, *columns, prefixes=["TEMPORARY"])
+
+
+def _id(name: str) -> sa.Column[int]:
+    return sa.Column(name, sa.BigInteger, primary_key=True, autoincrement=False)
+
+
+_listed = _table(
+    "listed",
+    *(sa.Column("path", sa.LargeBinary), sa.Column("key", sa.LargeBinary)),
+    *(sa.Column("kind", sa.Text), sa.Column("size", sa.BigInteger)),
+)
+_receipts = _table(
+    "receipts",
+    *(sa.Column("source", sa.Text), sa.Column("name", sa.Text)),
+    sa.Column("volume", sa.Text(collation="C"), index=True),
+)
+_overtaken = _table("overtaken", _id("revision_id"))
+_suspects = _table("suspects", _id("replica_id"), _id("revision_id"))
+# The replicas that were verified before the listing began, and so must be in it.
+_covered = _table(
+    "covered",
+    _id("replica_id"),
+    sa.Column("source", sa.Text(collation="C")),
+    sa.Column("read_at", sa.DateTime(timezone=True)),
+    sa.Column("examined", sa.Boolean, server_default=sa.false()),
+)
+_queue = _table("queue", _id("place"), sa.Column("replica_id", sa.BigInteger))
+
+_EXCEPTION = sa.and_(
+    Exception_.replica_id == Replica.id, Exception_.revision_id == Member.revision_id
+)
+GOOD = Exception_.replica_id.is_(None)
+SENT = sa.and_(Replica.publishes, holdings.VERIFIED | Replica.admitted_at.is_not(None))
+"""It may have put files into the store, whatever became of it."""
+
+
+class Copy(NamedTuple):
+    replica_id: int
+    revision_id: int
+    key: bytes
+    kind: Kind
+    size: int
+    blake3: bytes
+    damaged: bool
+
+
+@dataclass(frozen=True)
+class Held:
+    """A verified replica."""
+
+    id: int
+    source: str
+    campaign: str
+    volume: str
+    manifest_hash: str
+    files: int
+    size: int
+    receipts: list[str] | None
+
+
+def members(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
+    """A query over each revision in each of the site's replicas, with its exception if any."""
+    return (
+        sa.select(*columns)
+        .select_from(Member)
+        .join(Replica, Replica.volume_id == Member.volume_id)
+        .join(Revision, Revision.id == Member.revision_id)
+        .outerjoin(Exception_, _EXCEPTION)
+        .where(Replica.site == site)
+    )
+
+
+def answered_for(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
+    unrepaired = sa.case((Exception_.damaged, ~holdings.verified_at(site)), else_=False)
+    overtaken = sa.exists().where(_overtaken.c.revision_id == Member.revision_id)
+    return members(site, *columns).where(holdings.VERIFIED, GOOD | unrepaired, ~overtaken)
+
+
+class Inventory:
+    """Every method commits: an audit takes hours, and would hold up every vacuum."""
+
+    def __init__(self, db: sa.Connection, audit: Audit) -> None:
+        self.db, self.audit, self.site = db, audit, audit.site
+        db.execute(sa.text("SET work_mem = '64MB'"))
+        _temporary.create_all(db, checkfirst=False)
+        read_at = sa.func.coalesce(Reading.read_at, Replica.finished_at)
+        replicas = sa.select(Replica.id, Volume.source, read_at).join_from(Replica, Volume)
+        replicas = replicas.outerjoin(Reading).where(Replica.site == self.site, holdings.VERIFIED)
+        self._fill(_covered, replicas)
+        self.note_overtaken()
+
+    def note_overtaken(self) -> None:
+        """Finds the revisions whose place a newer one has taken by now."""
+        older = aliased(Revision)
+        same_key = (older.source == Revision.source) & (older.key == Revision.key)
+        query = members(self.site, older.id).where(holdings.VERIFIED, GOOD | Exception_.damaged)
+        query = query.join(older, same_key & ~older.current & (older.sequence < Revision.sequence))
+        self._fill(_overtaken, query.distinct())
+
+    def sources(self) -> dict[str, bool]:
+        """Every source, and whether the site has had any of it."""
+        has = Source.name.in_(sa.select(_covered.c.source))
+        return dict(self.db.execute(sa.select(Source.name, has).order_by(Source.name)).all())
+
+    def held(self, source: str) -> tuple[int, int]:
+        """The files and bytes that the store answers for."""
+        each = answered_for(self.site, Revision.id, Revision.size).distinct()
+        files = each.where(Revision.source == source, Revision.kind != Kind.DIRECTORY).subquery()
+        totals = sa.select(sa.func.count(), sa.func.coalesce(sa.func.sum(files.c.size), 0))
+        count, size = self.db.execute(totals).one()
+        return count, int(size)
+
+    def begin_listing(self) -> None:
+        self.db.execute(sa.text("TRUNCATE listed"))
+
+    def add_listed(
+        self, source: str, files: Iterable[Sequence[Any]], receipts: Iterable[Sequence[str]]
+    ) -> None:
+        """Rows of path, key, kind and size, and rows of a receipt's name and volume."""
+        types = {"path": "bytea", "key": "bytea", "kind": "text", "size": "int8"}
+        copy_rows(self.db, _listed, types, files)
+        types = dict.fromkeys(("source", "name", "volume"), "text")
+        copy_rows(self.db, _receipts, types, ((source, *row) for row in receipts))
+        self.db.commit()
+
+    def compare_files(self, source: str, with_kinds: bool) -> Iterator[list[Copy]]:
+        """Records the unknown files. Yields the copies that the listing doesn't bear out."""
+        self.db.execute(sa.text("ANALYZE listed, receipts"))
+        mine = Revision.source == source
+        sent = members(self.site, Member.revision_id).where(SENT, mine)
+        self._record_unknown(source, sent.where(Revision.key == _listed.c.key).exists())
+        kind = sa.cast(Revision.kind, sa.Text)
+        alike = sa.exists().where(
+            _listed.c.key == Revision.key,
+            _listed.c.size == Revision.size,
+            _listed.c.kind == kind if with_kinds else sa.true(),
+            GOOD,
+        )
+        pairs = answered_for(self.site, Replica.id, Revision.id)
+        self._fill(_suspects, pairs.where(mine, ~alike))
+        pair, last = sa.tuple_(*_suspects.c), (0, 0)
+        while page := self.db.execute(
+            sa.select(_suspects).where(pair > last).order_by(*_suspects.c).limit(10_000)
+        ).all():
+            within = sa.select(_suspects).where(pair > last, pair <= tuple(page[-1]))
+            yield self._copies(sa.tuple_(Replica.id, Member.revision_id).in_(within))
+            last = (page[-1].replica_id, page[-1].revision_id)
+
+    def compare_images(self, source: str, folder_of: Callable[[str], str]) -> sa.Select[int]:
+        """Records the unknown files. Selects the replicas that the listing doesn't bear out."""
+        self.db.execute(sa.text("ANALYZE listed, receipts"))
+        campaigns = sa.select(Volume.campaign).where(Volume.source == source).distinct()
+        folders = {campaign: folder_of(campaign) for campaign in self.db.scalars(campaigns)}
+        folder = sa.case(folders, value=Volume.campaign) if folders else sa.literal("")
+        path = sa.func.convert_to(sa.func.concat(folder, "/", Volume.name, ".erofs"), "UTF8")
+        here = sa.select(Replica.id).join(Volume)
+        here = here.where(Replica.site == self.site, Volume.source == source)
+        self._record_unknown(source, here.where(SENT, path == _listed.c.path).exists())
+        # An adopted or rebuilt volume may not know the size of its image.
+        sized = (_listed.c.size == Volume.image_size) | (Volume.image_size == 0)
+        alike = sa.exists().where(_listed.c.path == path, sized)
+        damaged = answered_for(self.site, Replica.id).where(Exception_.damaged).correlate(None)
+        return here.where(~alike | Replica.id.in_(damaged))
+
+    def doubtful_receipts(self, source: str) -> sa.Select[int]:
+        """Selects the replicas that have no receipt listed, or a damaged one at the last audit."""
+        last = audits.latest(self.db, self.site, finished=True)
+        damaged = sa.select(Finding.replica_id).where(
+            Finding.audit_id == (last.id if last else 0), Finding.flaw == Flaw.RECEIPT
+        )
+        listed = sa.exists().where(_receipts.c.volume == Volume.name)
+        here = sa.select(Replica.id).join(Volume)
+        here = here.where(Replica.site == self.site, Volume.source == source)
+        return here.where(~listed | Replica.id.in_(damaged))
+
+    def enqueue(self, replicas: sa.Select[int]) -> None:
+        chosen = _covered.c.replica_id.in_(replicas), ~_covered.c.examined
+        place = sa.func.row_number().over(order_by=_covered.c.replica_id)
+        self._fill(_queue, sa.select(place, _covered.c.replica_id).where(*chosen))
+
+    def enqueue_slice(self, share: float, least: int, overdue_after: timedelta) -> int:
+        """Those read longest ago: this share of the bytes, and all that are overdue.
+
+        Returns their bytes.
+        """
+        replicas = _covered.join(Replica, Replica.id == _covered.c.replica_id)
+        _, total = self.db.execute(sa.select(*audits.totals()).select_from(replicas)).one()
+        budget = max(least, share * total) - self.audit.read_bytes
+        order = (_covered.c.read_at, _covered.c.replica_id)
+        read_by_now = sa.exists().where(
+            Reading.replica_id == Replica.id, Reading.read_at >= self.audit.started_at
+        )
+        size = Replica.verified_bytes
+        ranked = (
+            sa.select(sa.func.row_number().over(order_by=order).label("place"), *order)
+            .add_columns((sa.func.sum(size).over(order_by=order) - size).label("before"))
+            .select_from(replicas)
+            .where(~_covered.c.examined, ~read_by_now)
+            .subquery()
+        ).c
+        due = (ranked.before < budget) | (ranked.read_at <= sa.func.now() - overdue_after)
+        everything = sa.true() if share >= 1 else due
+        self._fill(_queue, sa.select(ranked.place, ranked.replica_id).where(everything))
+        queued = Replica.id.in_(sa.select(_queue.c.replica_id))
+        return int(self.db.execute(sa.select(*audits.totals()).where(queued)).one()[1])
+
+    def queued(self) -> Iterator[Held]:
+        names = sa.select(sa.func.array_agg(_receipts.c.name)).where(
+            _receipts.c.volume == Volume.name, _receipts.c.source == Volume.source
+        )
+        query = (
+            sa.select(_queue.c.place, Replica.id, Volume.source, Volume.campaign, Volume.name)
+            .add_columns(Volume.manifest_hash, Volume.files, Replica.verified_bytes)
+            .add_columns(names.scalar_subquery())
+            .join_from(_queue, Replica, Replica.id == _queue.c.replica_id)
+            .join(Volume)
+            .order_by(_queue.c.place)
+            .limit(1000)
+        )
+        last = 0
+        while page := self.db.execute(query.where(_queue.c.place > last)).all():
+            yield from (Held(*row[1:]) for row in page)
+            last = page[-1].place
+
+    def copies_in(self, replicas: Collection[int]) -> list[Copy]:
+        return self._copies(Replica.id == any_of(replicas))
+
+    def note_examined(self, replicas: Collection[int], sound: Collection[int]) -> None:
+        """The others count as read only once what was found in them is recorded."""
+        audits.record_read(self.db, self.audit.id, sound)
+        chosen = _covered.c.replica_id == any_of(replicas)
+        self.db.execute(sa.update(_covered).where(chosen).values(examined=True))
+        self.db.execute(
+            sa.update(_covered).where(_covered.c.replica_id == any_of(sound)).values(read_at=None)
+        )
+        self.db.commit()
+
+    def unsound(self) -> list[int]:
+        """The replicas that were read, and don't count as read yet."""
+        waiting = (_covered.c.examined, _covered.c.read_at.is_not(None))
+        return list(self.db.scalars(sa.select(_covered.c.replica_id).where(*waiting)))
+
+    def _copies(self, which: sa.ColumnElement[bool]) -> list[Copy]:
+        columns = (Replica.id, Revision.id, Revision.key, Revision.kind, Revision.size)
+        query = answered_for(self.site, *columns, Member.blake3, ~GOOD).where(which)
+        found = records(self.db, Copy, query.order_by(Replica.id, Revision.key))
+        self.db.commit()
+        return found
+
+    def _record_unknown(self, source: str, known: sa.Exists) -> None:
+        path = sa.literal(f"{source}/".encode()).op("||")(_listed.c.path)
+        about = {"audit_id": self.audit.id, "source": source, "flaw": str(Flaw.UNKNOWN)}
+        values = map(sa.literal, (*about.values(), UNKNOWN))
+        rows = sa.select(*values, path).where(~known.correlate(_listed))
+        self.db.execute(insert(Finding).from_select([*about, "reason", "name"], rows))
+        self.db.commit()
+
+    def _fill(self, table: sa.Table, rows: sa.Select[*tuple[Any, ...]]) -> None:
+        self.db.execute(sa.text(f"TRUNCATE {table.name}"))
+        names = [column.name for column in table.c][: len(rows.selected_columns)]
+        self.db.execute(sa.insert(table).from_select(names, rows))
+        self.db.execute(sa.text(f"ANALYZE {table.name}"))
+        self.db.commit()

@@ -1,0 +1,30 @@
+"""What a replica's receipt must say, for when the store has lost it."""
+
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from shotrelay.catalog import holdings, inventory
+from shotrelay.catalog.models import Evidence, Exception_, Member, Replica, Revision
+from shotrelay.catalog.volumes import FILE_COLUMNS, File
+
+
+class Line(NamedTuple):
+    file: File
+    blake3: bytes
+    evidence: Evidence | None
+    hidden: bool
+    failed: bool
+
+
+def lines(db: sa.Connection, site: str, replica_id: int) -> list[Line]:
+    hidden = sa.func.coalesce(Exception_.hidden, False)
+    # A damaged copy that another has replaced must not be taken for the later of the two.
+    failed = sa.case(
+        (inventory.GOOD | hidden, False),
+        (Exception_.damaged, holdings.verified_at(site)),
+        else_=True,
+    )
+    query = inventory.members(site, *FILE_COLUMNS, Member.blake3, Member.evidence, hidden, failed)
+    rows = db.execute(query.where(Replica.id == replica_id).order_by(Revision.id))
+    return [Line(File(*row[:-4]), *row[-4:]) for row in rows]

@@ -1,0 +1,95 @@
+"""`shotrelay audit SITE`."""
+
+import sys
+from collections.abc import Sequence
+
+from rich.prompt import Confirm
+from rich.text import Text
+
+from shotrelay import text
+from shotrelay.catalog import audits, findings, problems
+from shotrelay.catalog.audits import Audit
+from shotrelay.catalog.outcomes import Outcome
+from shotrelay.cli import findings as printing
+from shotrelay.cli import foreground, output, session
+from shotrelay.config import Config
+from shotrelay.steps import audit as step
+from shotrelay.steps.context import Context
+from shotrelay.steps.examine import SkippedError
+from shotrelay.steps.repair import repair as begin_repair
+
+
+def audit(
+    config: Config, site: str, *, full: bool, repair: bool, yes: bool, accept: bool, as_json: bool
+) -> bool:
+    store = config.site(site).store or ""
+    with session.foreground(config) as ctx:
+        try:
+            if accept:
+                ctx.retrying(lambda: step.accept_new_store(ctx, site))
+            found = _audit(ctx, site, full or accept, yes or accept)
+        except SkippedError as reason:
+            output.say(f"Skipped: {reason}")
+            if as_json:
+                printing.show_json(store, tuple, {"site": site, "skipped": str(reason)})
+            return True
+        repairs = []
+        if repair and not found.awaits:
+            repairs = foreground.deliver(ctx, ctx.retrying(lambda: begin_repair(ctx, site)))
+        with ctx.catalog.snapshot() as db:
+            found = audits.get(db, found.id)
+            standing = problems.count(db, findings.of_site(site)).open
+            if as_json:
+                printing.show_json(store, lambda: findings.read(db, found.id), _json(found, repairs))
+            else:
+                printing.show(store, lambda: findings.read(db, found.id))
+                for line in step.summary(found):
+                    output.show(line)
+    _say_what_is_left(found, standing, repairs if repair else None)
+    return not standing and not found.awaits
+
+
+def _audit(ctx: Context, site: str, full: bool, yes: bool) -> Audit:
+    """On a terminal, a loss that is too large to believe is put to the person."""
+    found = ctx.retrying(lambda: step.audit(ctx, site, full=full, approved=yes))
+    if found.awaits and sys.stdin.isatty() and output.err.is_terminal:
+        with output.bars_hidden():
+            question = Text(f"{found.awaits}. Are its disks mounted, and the files really lost?")
+            agreed = Confirm.ask(question, console=output.err, default=False)
+        if agreed:
+            return _audit(ctx, site, full, yes=True)
+    return found
+
+
+def _say_what_is_left(found: Audit, standing: int, repairs: Sequence[Outcome] | None) -> None:
+    if found.awaits:
+        output.say(
+            f"{found.awaits}, so nothing was recorded or moved: check its disks and mounts. "
+            "If they are really lost, run it again with --yes",
+            style="red",
+        )
+    elif standing:
+        for outcome in repairs or ():
+            for problem in outcome.problems[:10]:
+                if problem.is_open and problem.plan_id:
+                    output.say(f"{outcome.source}: {problem}", style="red")
+        mend = (
+            f"`shotrelay audit {found.site} --repair` mends it"
+            if repairs is None
+            else "`shotrelay problems` lists what couldn't be repaired"
+        )
+        output.say(f"{found.site} has {text.count(standing, 'open problem')}: {mend}", style="red")
+
+
+def _json(found: Audit, repairs: Sequence[Outcome]) -> dict[str, object]:
+    fields = ("site", "full", "awaits", "held_files", "held_bytes", "read_files", "read_bytes")
+    return {name: getattr(found, name) for name in fields} | {
+        "skipped": None,
+        "moved_files": sum(outcome.files for outcome in repairs),
+        "moved_bytes": sum(outcome.size for outcome in repairs),
+        "links": [
+            {"from": sender, "to": receiver, "sent_bytes": size}
+            for outcome in repairs
+            for (sender, receiver), size in outcome.sent.items()
+        ],
+    }

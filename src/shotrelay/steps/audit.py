@@ -1,0 +1,155 @@
+"""audit: compares a site's store with the catalog, and records the damage that it finds."""
+
+from collections.abc import Iterator, Mapping
+
+import sqlalchemy as sa
+
+from shotrelay import text
+from shotrelay.catalog import audits, coverage, findings, pauses, registry, suspicions
+from shotrelay.catalog.audits import Audit
+from shotrelay.catalog.inventory import Inventory
+from shotrelay.errors import PassingError, ShotrelayError, UsageError
+from shotrelay.steps.context import Context
+from shotrelay.steps.examine import Examiner, SkippedError
+
+MOST_LOST = 0.1
+"""Where more of a store seems gone, the fault is likely not in its files."""
+FEW_FILES = 4
+"""So few are repaired unasked, unless they are most of the store."""
+
+
+def audit(ctx: Context, site: str, *, full: bool = False, approved: bool = False) -> Audit:
+    """Unless it is `approved`, one that finds too much gone records nothing, and `awaits`.
+
+    Called again by the same holder, it goes on where it stopped.
+    """
+    _admit(ctx, site)
+    with ctx.catalog.connection() as db:
+        if not audits.try_turn(db, site):
+            raise PassingError(f"another audit of {site} is running: wait until it ends")
+        begun = audits.begin(db, site, ctx.holder, full)
+        db.commit()
+        try:
+            sources = _audit(ctx, db, begun, approved)
+        except ShotrelayError as error:
+            db.rollback()
+            explained = _explained(site, error)
+            audits.update(db, begun.id, error=str(explained))
+            db.commit()
+            raise explained from None
+        ended = audits.get(db, begun.id)
+    for source in sources:
+        coverage.refresh(ctx.catalog, source)
+    return ended
+
+
+def accept_new_store(ctx: Context, site: str) -> None:
+    """Whatever is at the store's path is the site's store from now on, however empty it is."""
+    _admit(ctx, site)
+    store = ctx.store(site) | {"id": None, "create": True}
+    spool = ctx.config.sites[site].spool
+    found = ctx.sites.open(site).agent.call("prepare", ctx.cancel, spool=spool, store=store)
+    with ctx.catalog.transaction() as db:
+        audits.accept_store(db, site, found["store_id"])
+
+
+def summary(found: Audit) -> Iterator[str]:
+    held = f"{text.count(found.held_files, 'file')} ({text.size(found.held_bytes)})"
+    yield f"{found.site}: looked for {held}, and read {text.size(found.read_bytes)} again"
+    counts = {
+        "missing": found.missing,
+        "corrupt": found.corrupt,
+        "repaired": found.repaired,
+        "unknown": found.unknown,
+        "with a bad receipt": found.receipts,
+    }
+    flaws = ", ".join(f"{count:,} {flaw}" for flaw, count in counts.items() if count)
+    yield f"{found.site}: {flaws or 'nothing is wrong'}"
+
+
+def _admit(ctx: Context, site: str) -> None:
+    if not ctx.config.site(site).store:
+        raise UsageError(f"{site} has no store: name a site that has one")
+    with ctx.catalog.transaction() as db:
+        registry.register(db, ctx.config)
+        paused, known = pauses.paused(db), registry.store_id(db, site)
+    if site in paused:
+        raise SkippedError(f"{site} is paused")
+    if not known:
+        raise SkippedError(f"the catalog knows of nothing at {site} yet")
+
+
+def _audit(ctx: Context, db: sa.Connection, audit: Audit, approved: bool) -> list[str]:
+    """Returns the sources that it looked at."""
+    inventory = Inventory(db, audit)
+    examiner = Examiner(ctx, inventory)
+    sources = inventory.sources()
+    present = examiner.list_top(sources)
+    held = {name: inventory.held(name) for name, has in sources.items() if has or name in present}
+    files, size = (sum(totals[at] for totals in held.values()) for at in (0, 1))
+    audits.update(db, audit.id, held_files=files, held_bytes=size)
+    for source in held:
+        examiner.compare(source)
+
+    def must_ask() -> bool:
+        if suspicions.any_about_copies(db, audit):
+            inventory.note_overtaken()
+            suspicions.dismiss_work_in_flight(db, audit, in_place=examiner.in_place)
+        lost = {} if approved else suspicions.newly_lost(db, audit)
+        if why := too_much(audit.site, lost, {name: totals[0] for name, totals in held.items()}):
+            mend = (
+                "check its disks and mounts. If they are really lost, approve the audit in the "
+                f"Airflow UI, or run `shotrelay audit {audit.site} --repair --yes`"
+            )
+            findings.stop(db, audit, sorted(lost), why, mend)
+        db.commit()
+        return bool(why)
+
+    # Hours of reading would only put the question off.
+    if not must_ask():
+        examiner.read_queue(_choose_slice(ctx, inventory))
+        if not must_ask():
+            suspicions.record_damage(db, audit, in_place=examiner.in_place)
+            audits.record_read(db, audit.id, inventory.unsound())
+            findings.finish(db, audit)
+            db.commit()
+    return list(held)
+
+
+def _choose_slice(ctx: Context, inventory: Inventory) -> int:
+    settings, now = ctx.config.audit, inventory.audit.started_at
+    interval = settings.interval(now)
+    last = audits.latest(inventory.db, inventory.site, finished=True)
+    # The share of the nights that were missed is made up for.
+    share = max(interval, now - last.started_at if last else interval) / settings.period
+    return inventory.enqueue_slice(
+        1 if inventory.audit.full else share, settings.min_slice, settings.period - interval
+    )
+
+
+def too_much(site: str, lost: Mapping[str, int], held: Mapping[str, int]) -> str | None:
+    """What to ask about, given each source's files. One source may have a disk of its own."""
+
+    def many(gone: int, of: int) -> bool:
+        return gone > MOST_LOST * of and gone > FEW_FILES
+
+    def phrase(gone: int, of: int, whose: str = "") -> str:
+        files = text.count(of, "file")
+        return f"{gone:,} of the {files}{whose} at {site} seem to be missing or corrupt"
+
+    gone, of = sum(lost.values()), sum(held.values())
+    if many(gone, of) or 2 * gone > of:
+        return phrase(gone, of)
+    for source, count in sorted(lost.items()):
+        if many(count, held[source]):
+            return phrase(count, held[source], f" of {source}")
+    return None
+
+
+def _explained(site: str, error: ShotrelayError) -> ShotrelayError:
+    if "has no identity file" not in str(error) and "has the identity" not in str(error):
+        return error
+    return ShotrelayError(
+        f"{error}. Nothing was marked. If the store was replaced for good, "
+        f"`shotrelay audit {site} --accept-new-store --repair` fills it again"
+    )
