@@ -2,9 +2,11 @@
 
 import shutil
 import subprocess
+import sys
 
 import pytest
 
+from tests.chaos.gauge import Gauge
 from tests.support.world import eventually, flip
 
 
@@ -59,3 +61,20 @@ def test_each_wrong_in_a_finished_deployment_is_caught(rig):
     caught(lambda: None, "went to rec", rig.settle)
     caught(lambda: rig.put({"unsent": b"x"}), "rec differs from the source", rig.assert_whole)
     caught(lambda: rig.world.sql("UPDATE coverage SET verified_files = 3"), "status shows 3")
+
+
+@pytest.mark.parametrize(
+    ("step", "leaks"),
+    [("b'x' * 10**6", ["it: memory"]), ("os.pipe(), os.pipe()", ["it: descriptors"]), ("0", [])],
+)
+def test_a_leak_is_caught(step, leaks):
+    script = f"import os, sys\nkept = [(({step}), print(flush=True)) for _ in sys.stdin]"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-S", "-c", script], **pipes) as process:
+        gauge = Gauge("it", process.pid)
+        for _ in range(15):
+            process.stdin.write(b"\n")
+            process.stdout.readline()
+            gauge.read()
+
+    assert gauge.leaks == leaks

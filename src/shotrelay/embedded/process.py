@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -53,6 +54,7 @@ class Service:
                 env=env,
                 start_new_session=True,
             )
+        threading.Thread(target=_end_orphans, args=(self.process.pid,), daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
@@ -74,6 +76,16 @@ class Service:
 
     def stop(self) -> None:
         stop_all([self])
+
+
+def _end_orphans(leader: int) -> None:
+    """When a server dies, its workers would wait for it for ever. They share its session."""
+    with contextlib.suppress(ChildProcessError):
+        os.waitid(os.P_PID, leader, os.WEXITED | os.WNOWAIT)
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) == leader:
+                os.kill(pid, signal.SIGKILL)
 
 
 def stop_all(services: Sequence[Service], patience: float = 10) -> None:

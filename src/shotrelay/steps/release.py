@@ -17,7 +17,9 @@ def release(ctx: Context, replica_id: int) -> None:
             reason = delivery.reason or "its delivery was stopped before it finished"
             with ctx.catalog.transaction() as db:
                 plans.exclude_planners(db, delivery.source)
-                if delivery.failed_step == Step.TRANSFER and ctx.config.has_detours:
+                # What went over a link backwards can also come from the source.
+                backwards = ctx.config.link(str(delivery.upstream), delivery.site) is None
+                if delivery.failed_step == Step.TRANSFER and (ctx.config.has_detours or backwards):
                     plans.update(db, delivery.plan_id, outdated=True)
                 replicas.fail(db, lease, delivery, reason)
             log.warning("Gave up %s at %s: %s", delivery.volume, delivery.site, reason)
