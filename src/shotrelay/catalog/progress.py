@@ -129,7 +129,9 @@ def _lag(db: sa.Connection, source: str, site: str, nightly: list[Rule], moment:
     keys = keys.where(problem.step.not_in(_AT_ONE_SITE) | (problem.site == site))
     excused = (
         sa.select(Revision.campaign, Revision.sequence, sa.func.count().label("files"))
-        .where(Revision.source == source, Revision.key.in_(keys.limit(_MOST_EXCUSED)), Revision.current)
+        .where(
+            Revision.source == source, Revision.key.in_(keys.limit(_MOST_EXCUSED)), Revision.current
+        )
         .where(rules.wanted(nightly, site), ~holdings.verified_at(site))
         .group_by(Revision.campaign, Revision.sequence)
         .subquery()

@@ -3,16 +3,12 @@
 import re
 from datetime import timedelta
 from typing import Annotated
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
-from croniter import croniter
+from croniter import CroniterBadDateError, croniter
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from shotrelay.config.units import (
-    parse_duration,
-    parse_rate,
-    parse_size,
-)
+from shotrelay.config.units import as_typed, parse_duration, parse_rate, parse_size
 from shotrelay.layouts import LAYOUTS
 
 
@@ -29,10 +25,17 @@ def _layout(name: str) -> str:
     return name
 
 
-def _schedule(cron: str) -> str:
+def _schedule(typed: str) -> str:
+    cron = " ".join(as_typed(typed).split())
+    if cron.lower() == "manual":
+        return "manual"
     five_fields = cron.startswith("@") or len(cron.split()) == 5
-    if cron != "manual" and not (five_fields and croniter.is_valid(cron)):
-        raise ValueError(f'{cron!r} is no schedule: write cron, like "0 2 * * *", or "manual"')
+    if not (five_fields and croniter.is_valid(cron)):
+        raise ValueError(f'{typed!r} is no schedule: write cron, like "0 2 * * *", or "manual"')
+    try:
+        croniter(cron).get_next()
+    except CroniterBadDateError:
+        raise ValueError(f'{typed!r} never comes: correct its day, or write "manual"') from None
     return cron
 
 
@@ -40,14 +43,23 @@ def _timezone(name: str) -> str:
     try:
         ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise ValueError(f'{name!r} is no time zone: write it like "Asia/Tokyo"') from None
+        typed = "/" + name.lower().replace(" ", "_")
+        alike = (
+            zone for zone in sorted(available_timezones()) if f"/{zone.lower()}".endswith(typed)
+        )
+        example = next(alike, "Asia/Tokyo")
+        raise ValueError(f'{name!r} is no time zone: write it like "{example}"') from None
     return name
 
 
 def _endpoint(url: str) -> str:
-    if not re.match(r"https?://[^/@]+(/|$)", url):
+    match = re.fullmatch(
+        r"(?i:https?)://(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?(/\S*)?", url
+    )
+    if not match or int(match[1] or 1) > 65535:
         raise ValueError('write an address with no password, like "https://s3.example.org:9000"')
-    return url.rstrip("/")
+    scheme, rest = url.rstrip("/").split(":", 1)
+    return f"{scheme.lower()}:{rest}"
 
 
 def _ssh(target: str) -> str:

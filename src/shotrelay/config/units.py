@@ -12,9 +12,12 @@ from shotrelay.errors import UsageError
 T = TypeVar("T")
 
 _NUMBER = r"(\d+(?:_\d+)*(?:\.\d+)?|\.\d+)\s*"
-_SIZE = re.compile(_NUMBER + r"([kKmMgGtTpP]?)(i?)(B|b|[bB]ytes?|)")
-_RATE = re.compile(_NUMBER + r"([kKmMgGtT]?)(i?)([bB][iI][tT]s?|[bB]ytes?|b|B)\s*(ps|PS|/s|/sec)")
-_RANGE = re.compile(r"([0-9]+)\s*(?:-|\u2013|\u2014|~|\u301c|\.\.)\s*([0-9]+)")
+_SIZE = re.compile(_NUMBER + r"([kKmMgGtTpP]?)([iI]?)(B|b|(?i:bytes?)|)")
+_RATE = re.compile(
+    _NUMBER + r"([kKmMgGtT]?)([iI]?)((?i:bits?|bytes?|b))\s*((?i:ps|(?:/|per)\s*s(?:ec|econd)?)|)"
+)
+DASH = r"(?:[-~\u2010-\u2015\u2212\u301c\u30fc]|\.\.)"
+_RANGE = re.compile(rf"([0-9]+)\s*(?:{DASH}|to)\s*([0-9]+)")
 _MOST_CAMPAIGNS = 10_000
 _SECONDS = {
     unit: seconds
@@ -31,9 +34,17 @@ _SECONDS = {
 _LONGEST_SECONDS = 36_500 * 86_400
 
 
-def _typed(value: object) -> str:
+def as_typed(value: object) -> str:
     # NFKC turns full-width digits and no-break spaces into the plain ones.
     return unicodedata.normalize("NFKC", str(value)).strip()
+
+
+def _quantity(value: object) -> str:
+    if re.search(r"\d,\d", typed := as_typed(value)):
+        raise ValueError(
+            f"the comma in {value!r} could mark decimals or thousands: write 1.5 or 1500"
+        )
+    return typed
 
 
 def _scale(number: str, prefix: str, binary: str) -> Decimal:
@@ -44,12 +55,14 @@ def _scale(number: str, prefix: str, binary: str) -> Decimal:
 
 def parse_size(value: object) -> int:
     """Bytes."""
-    match = _SIZE.fullmatch(_typed(value))
+    match = _SIZE.fullmatch(_quantity(value))
     if not match:
         raise ValueError(f'{value!r} is no size: write it like "64GiB" or "1.5 TB"')
     number, prefix, binary, unit = match.groups()
+    if not prefix and (binary or not unit):
+        raise ValueError(f'{value!r} has no unit: write it like "64GiB" or "1.5 TB"')
     if not unit and not binary:
-        upper = prefix.upper() or "G"
+        upper = prefix.upper()
         raise ValueError(
             f'{value!r} has no clear unit: write "{number}{upper}B" or "{number}{upper}iB"'
         )
@@ -60,11 +73,12 @@ def parse_size(value: object) -> int:
 
 def parse_rate(value: object) -> int:
     """Bits a second."""
-    match = _RATE.fullmatch(_typed(value))
-    if not match:
+    match = _RATE.fullmatch(_quantity(value))
+    # "8Gbit" is how tc writes a rate, but "8GB" is a size.
+    if not match or not (match[5] or match[4].lower().startswith("bit")):
         raise ValueError(f'{value!r} is no rate: give it a unit, like "8Gbps" or "1GB/s"')
     number, prefix, binary, unit, per = match.groups()
-    if unit == "B" and per == "PS":
+    if unit == "B" and per.isupper():
         raise ValueError(f'{value!r} could mean bits or bytes: write "Gbps" or "GB/s"')
     bits = 8 if unit == "B" or unit.lower().startswith("byte") else 1
     return _positive(value, int(_scale(number, prefix, binary) * bits))
@@ -72,7 +86,13 @@ def parse_rate(value: object) -> int:
 
 def parse_duration(value: object) -> timedelta:
     """`"60s"`, `"1.5 hours"` or `"1h 30min"`."""
-    typed = _typed(value).lower()
+    if re.search(r"\d\s*M(?![A-Za-z])", typed := _quantity(value)):
+        raise ValueError(
+            f'{value!r} could mean minutes or months: write "min", or a number of days'
+        )
+    typed = typed.lower()
+    if re.search(r"\d\s*(months?|mo|years?|yrs?|y)\b", typed):
+        raise ValueError(f'months and years differ in length: write {value!r} like "90 days"')
     parts = re.findall(_NUMBER + "([a-z]+)", typed)
     whole = re.fullmatch(rf"(?:{_NUMBER}[a-z]+\s*)+", typed)
     if not whole or any(unit not in _SECONDS for _, unit in parts):
@@ -91,7 +111,7 @@ def _positive(value: object, parsed: int) -> int:
 
 def parse_mode(value: object) -> int:
     """A file's permission bits."""
-    match = re.fullmatch(r"(?:0o?)?([0-7]{3})", _typed(value))
+    match = re.fullmatch(r"(?:0o?)?([0-7]{3})", as_typed(value))
     readings = [int(match[1], 8)] if match else []
     if isinstance(value, int):
         # TOML gives both 640 and 0o640 as a plain number. Only one reading makes sense as a mode.
@@ -112,7 +132,7 @@ def parse_campaigns(value: object) -> frozenset[str]:
     if any(isinstance(item, bool) or not isinstance(item, int | str) for item in items):
         raise ValueError(f'{value!r} names no campaigns: write it like "7, 19-21"')
     campaigns: set[str] = set()
-    for part in re.split(r"[,;\u3001]", ",".join(map(_typed, items))):
+    for part in re.split(r"[,;\u3001]", ",".join(map(as_typed, items))):
         if span := _RANGE.fullmatch(part := part.strip()):
             first, last = int(span[1]), int(span[2])
             if first > last:
@@ -129,7 +149,7 @@ def parse_campaigns(value: object) -> frozenset[str]:
 
 def parse_shots(value: object) -> tuple[int, int]:
     """`"90000-90999"`, or one shot."""
-    typed = _typed(value)
+    typed = as_typed(value)
     span = _RANGE.fullmatch(f"{typed}-{typed}" if typed.isdigit() else typed)
     if not span or int(span[2]) >= 2**62:
         raise ValueError(f'{value!r} is no range of shots: write it like "90000-90999"')
@@ -157,7 +177,7 @@ class Price(NamedTuple):
 def parse_price(value: object) -> Price:
     """`"0.114 USD/GB"`, `"$0.114/GB"` or `"90 EUR per TB"`."""
     pattern = rf"([^\d\s.-]*)\s*{_NUMBER}([^\d\s/]*?)\s*(?:/|\bper\b)\s*([kKMGTP]i?B)"
-    if not (match := re.fullmatch(pattern, _typed(value))):
+    if not (match := re.fullmatch(pattern, as_typed(value))):
         raise ValueError(f'{value!r} is no price: write it with its unit, like "0.114 USD/GB"')
     return Price(float(match[2]) / parse_size(f"1{match[4]}"), match[1] or match[3])
 

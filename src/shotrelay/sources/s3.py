@@ -19,7 +19,7 @@ import tenacity
 from shotrelay.cancel import Cancel
 from shotrelay.config import Site, Source
 from shotrelay.config.model import S3_SCHEME
-from shotrelay.errors import PassingError, ShotrelayError
+from shotrelay.errors import PassingError, ShotrelayError, UsageError
 from shotrelay.logins import AwsLogin
 from shotrelay.sources.archive import Batch, Listed
 from shotrelay.sources.refusals import CHANGED, GONE, BotchedError, ObjectError
@@ -63,7 +63,7 @@ class Bucket:
         self._source = source
         self.name, _, prefix = source.url.removeprefix(S3_SCHEME).partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
-        with self._explained():
+        with self._explained(), self._refusing_settings():
             self._session = login.session if login else boto3.Session()
             _parse_times_quickly(self._session)
             self._client = self._session.client(
@@ -196,6 +196,17 @@ class Bucket:
         if not size and key.endswith(b"/"):
             return key, "directory", 0, mtime_ns, _DIRECTORY_MODE, _token(found)
         return key, "file", size, mtime_ns, _MODE, _token(found)
+
+    @contextmanager
+    def _refusing_settings(self) -> Iterator[None]:
+        try:
+            yield
+        except boto_errors.InvalidRegionError:
+            raise UsageError(f'{self._key}.region: write it like "ap-northeast-1"') from None
+        except ValueError:
+            raise UsageError(
+                f"{self._key}.endpoint_url: a host's name has only letters, digits, - and ."
+            ) from None
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
