@@ -25,6 +25,7 @@ from shotrelay.catalog.models import (
     Volume,
 )
 from shotrelay.catalog.models.audit import Finding, Flaw
+from shotrelay.catalog.prefixes import below
 
 NO_RECEIPT = "the receipt is missing"
 
@@ -94,12 +95,13 @@ def dismiss_work_in_flight(db: sa.Connection, audit: Audit, *, in_place: bool) -
         .where(arriving | (Member.blake3 == Finding.blake3))
     )
     db.execute(sa.delete(Finding).where(Finding.id.in_(replaced.correlate(None))))
+    # A file that the next version of its shot lacks leaves when the folders are exchanged.
     exchanged = (
         sa.select(Shot.id)
         .join(ShotCopy)
         .join(its, (its.source == Shot.source) & (its.shot.is_not_distinct_from(Shot.number)))
-        .where(its.id == Finding.revision_id, its.gone_at.is_not(None) | ~its.current)
-        .where(sa.func.substr(its.key, 1, sa.func.length(Shot.name)) == Shot.name)
+        .where(its.id == Finding.revision_id, its.gone_at.is_not(None))
+        .where(below(its.key, Shot.name))
         .where(ShotCopy.site == audit.site, ShotCopy.sequence < Shot.sequence)
     )
     missing = Finding.flaw == Flaw.MISSING

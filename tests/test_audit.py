@@ -1,0 +1,386 @@
+"""Audit and repair, through the command line."""
+
+import os
+import pty
+import shutil
+import subprocess
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from shotrelay.catalog import replicas
+from shotrelay.config.audit import Audit
+from shotrelay.steps import examine
+from shotrelay.steps.audit import too_much
+from tests.agent.kinds import KINDS
+from tests.support import stores
+from tests.support.world import SHOTRELAY, assert_same_tree, flip, read, shots, write
+
+ARCHIVE = shots(range(948600, 948606))
+KEYS = sorted(ARCHIVE)
+LISTS = ("missing", "corrupt", "repaired", "unknown", "receipts")
+
+
+def audit(world, *flags, site="rec", status=0):
+    """The lists that aren't empty."""
+    found = world.json("audit", site, *flags, status=status)
+    return {name: found[name] for name in LISTS if found[name]}
+
+
+def fill(world, request=None, kind="files", files=ARCHIVE, **keys):
+    store = stores.configure(world, request, kind)
+    source = world.directory("rec", ["rec"], files, **keys)
+    world.run("sync")
+    return source, store
+
+
+def verified(world, site="rec"):
+    coverage = world.run("status", "--json", status=None).json["coverage"]
+    return sum(row["verified_files"] for row in coverage if row["site"] == site)
+
+
+def problems(world):
+    return world.sql("SELECT key, blocking FROM problem WHERE step = 'audit' ORDER BY key")
+
+
+@pytest.mark.parametrize("kind", ["files", "s3 files"])
+def test_only_the_damaged_files_move_and_the_bad_copies_are_kept(world, request, kind):
+    _, store = fill(world, request, kind)
+    lost, flipped, cut = KEYS[:3]
+    store.remove(f"lhd/{lost}")
+    store.flip(f"lhd/{flipped}", 1000)
+    store.put(f"lhd/{cut}", b"short")
+    store.put("lhd/2025-26th/stray\tfile", b"mine")
+    store.put("notes.txt", b"mine")
+    bad = store.contents()[f"lhd/{flipped}"]
+    unknown = [f"{store.top}/lhd/2025-26th/stray\tfile", f"{store.top}/notes.txt"]
+    damage = {"missing": [lost], "corrupt": [flipped, cut], "unknown": unknown}
+
+    assert audit(world, "--full", status=1) == damage
+    assert verified(world) == 9
+    assert [blocking for _, blocking in problems(world)] == [True, True, True, False]
+
+    found = world.json("audit", "rec", "--repair")
+
+    assert {name: found[name] for name in damage} == damage
+    assert (found["repaired"], found["moved_files"], found["moved_bytes"]) == (KEYS[:3], 3, 6000)
+    contents = store.contents()
+    assert all(contents[f"lhd/{key}"] == data for key, data in ARCHIVE.items())
+    assert {contents[path] for path in store.paths("/superseded/")} == {bad, b"short"}
+    assert problems(world) == [(b"lhd/2025-26th/stray\tfile", False)]
+    assert verified(world) == 12
+    assert audit(world, "--full") == {"unknown": unknown}
+
+
+@pytest.mark.parametrize("kind", ["volumes", "s3 volumes"])
+def test_a_damaged_image_is_not_reported_again_once_its_file_is_repaired(world, request, kind):
+    _, store = fill(world, request, kind)
+    store.spoil(ARCHIVE[KEYS[0]])
+    store.put("lhd/26/lhd-000099-abcdef.erofs", b"no volume of ours")
+    unknown = {"unknown": [f"{store.top}/lhd/26/lhd-000099-abcdef.erofs"]}
+
+    found = world.json("audit", "rec", "--full", "--repair")
+
+    assert (found["corrupt"], found["repaired"], found["moved_files"]) == (KEYS[:1], KEYS[:1], 1)
+    assert audit(world, "--full") == unknown
+    assert world.json("audit", "--store", store.top)["corrupt"] == []
+    world.run("get", "lhd", "--shot", 948600, "--site", "rec", "--into", world.root / "got")
+    assert read(world.root / "got")[KEYS[0]] == ARCHIVE[KEYS[0]]
+
+
+def test_every_byte_of_an_image_counts_and_a_copy_found_good_is_verified_again(world):
+    _, store = fill(world, kind="volumes")
+    [image] = store.paths(".erofs")
+    whole = store.contents()[image]
+    padding, manifest = 4096 + 2000, whole.index(b'{"format"') + 20
+
+    for offset in (1024, padding, manifest, len(whole) - 1):
+        store.flip(image, offset)
+        assert audit(world, "--full", status=1) == {"corrupt": KEYS}, offset
+        store.put(image, whole)
+        assert audit(world) == {}
+    assert (verified(world), problems(world)) == (12, [])
+
+    store.put(image, whole + b"\0")
+    assert audit(world, "--repair") == {"corrupt": KEYS, "repaired": KEYS}
+    assert audit(world, "--full") == {}
+
+
+def test_a_lost_image_shows_without_reading_and_comes_back_in_a_new_volume(world):
+    world.settings["audit"] = {"min_slice": "1B"}
+    source, store = fill(world, kind="volumes")
+    write(source, {"2025-26th/new": b"new"})
+    world.run("sync")
+    store.remove(store.paths(".erofs")[1])
+
+    new = ["2025-26th/new"]
+    assert audit(world, "--repair") == {"missing": new, "repaired": new}
+    assert audit(world, "--full") == {}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_odd_names_raise_no_false_alarm_and_receipts_are_written_anew(world, request, kind):
+    store = stores.configure(world, request, kind)
+    source = world.directory("rec", ["rec"], {"clash": b"a file"}, layout="plain")
+    stores.odd_files(source)
+    world.run("sync")
+    (source / "clash").unlink()
+    write(source, {"clash/within": b"a directory now", "a b": b"revised"})
+    world.run("sync")
+    first, second = store.paths("/receipts/")
+    before = store.contents()
+    store.flip(first, -50)
+    store.remove(second)
+    bad = store.contents()[first]
+
+    found = audit(world, "--full", "--repair")
+
+    assert list(found) == ["receipts"]
+    assert f"{store.top}/{first}" in found["receipts"] and len(found["receipts"]) == 2
+    after = store.contents()
+    for receipt in (first, second):
+        assert after[receipt].split(b"\n")[1] == before[receipt].split(b"\n")[1]
+    assert [after[path] for path in store.paths("/superseded/") if "receipt" in path] == [bad]
+    alone = world.json("audit", "--store", store.top)
+    assert (alone["findings"], alone["read_files"]) == ([], 13)
+
+
+def test_symlinks_directories_and_escaped_names_are_checked_and_repaired(world):
+    world.site("rec")
+    source = world.directory("rec", ["rec"], ARCHIVE, layout="plain")
+    odd = stores.odd_files(source)[-1]
+    world.run("sync")
+    copy = world.store("rec")
+    (copy / "link").unlink()
+    (copy / "link").symlink_to("b a")
+    (copy / "hollow").rmdir()
+    (copy / "nothing").unlink()
+    os.mkfifo(copy / "nothing")
+    flip(copy / odd, 0)
+    (copy / "%shotrelay%name-%25shotrelay%25x").unlink()
+
+    found = audit(world, "--full", "--repair")
+
+    assert found["missing"] == ["%shotrelay%x", "hollow/"]
+    assert found["corrupt"] == ["link", odd, "nothing"]
+    assert audit(world, "--full") == {}
+
+
+def test_adopted_copies_are_audited(world):
+    world.site("rec")
+    world.directory("rec", ["rec"], ARCHIVE)
+    write(world.store("rec"), ARCHIVE)
+    world.run("adopt", "lhd", "--site", "rec")
+    flip(world.store("rec") / KEYS[0], 5)
+
+    assert audit(world, "--full", "--repair") == {"corrupt": KEYS[:1], "repaired": KEYS[:1]}
+    assert read(world.store("rec")) == ARCHIVE
+
+
+def chain(world):
+    world.pair()
+    world.site("nii", store_format="volumes")
+    world.link("rec", "nii")
+    source = world.directory("tokyo", ["rec", "nii"], ARCHIVE)
+    world.run("sync")
+    return source
+
+
+def test_repair_goes_backwards_over_a_link_when_the_source_has_lost_the_file(world):
+    source = chain(world)
+    (source / KEYS[0]).unlink()
+    world.run("sync")
+    assert audit(world, "--full") == {}
+    flip(world.store("rec") / KEYS[0], 5)
+    (world.store("rec") / KEYS[1]).unlink()
+    shutil.rmtree(source)
+
+    found = world.json("audit", "rec", "--full", "--repair")
+
+    assert (found["repaired"], found["moved_files"]) == (KEYS[:2], 2)
+    assert [(link["from"], link["to"]) for link in found["links"]] == [("nii", "rec")]
+    assert read(world.store("rec")) == ARCHIVE
+
+
+def test_the_next_sync_repairs_from_the_nearest_good_copy(world):
+    chain(world)
+    stores.DirectoryStore(world.store("nii").parent).spoil(ARCHIVE[KEYS[0]])
+    assert audit(world, "--full", site="nii", status=1) == {"corrupt": KEYS[:1]}
+
+    moved = world.json("sync")
+
+    assert moved["files"] == 1
+    assert [link["from"] for link in moved["links"] if link["sent_bytes"]] == ["rec"]
+    assert problems(world) == []
+    assert world.sql("SELECT corrupt, repaired FROM audit") == [(1, 1)]
+
+
+def test_what_has_no_good_copy_stands_as_one_problem_until_it_is_back(world):
+    source, store = fill(world)
+    (source / KEYS[0]).unlink()
+    world.run("sync")
+    store.remove(f"lhd/{KEYS[0]}")
+
+    assert audit(world, "--repair", status=1) == {"missing": KEYS[:1]}
+    first = world.sql("SELECT id FROM problem WHERE step = 'audit'")
+    assert "missing lhd/2025-26th" in world.run("audit", "rec", status=1).out
+    assert world.sql("SELECT id FROM problem WHERE step = 'audit'") == first != []
+
+    store.put(f"lhd/{KEYS[0]}", ARCHIVE[KEYS[0]])
+    assert audit(world) == {}
+    assert world.json("locate", "lhd", "--key", KEYS[0])["files"][0]["sites"] == ["rec"]
+    world.run("sync")
+
+
+def test_an_older_revision_is_held_until_the_newer_one_arrives(world):
+    source, _ = fill(world)
+    write(source, {KEYS[0]: b"revised"})
+    world.settings["sources"]["lhd"]["confirm_above"] = "1B"
+    world.run("sync", status=1)
+    assert audit(world, "--full") == {}
+
+    flip(world.store("rec") / KEYS[0], 5)
+    assert audit(world, "--full", status=1) == {"corrupt": KEYS[:1]}
+    world.run("sync", "--yes")
+    assert problems(world) == []
+    assert audit(world, "--full") == {}
+
+
+@pytest.mark.parametrize("moment", ["_list", "_read"])
+def test_a_sync_in_the_middle_of_an_audit_raises_no_false_alarm(world, monkeypatch, moment):
+    source, _ = fill(world)
+    work, waiting = getattr(examine.Examiner, moment), [world]
+
+    def after_a_sync(*args):
+        if waiting:
+            write(source, {KEYS[0]: bytes(2000), KEYS[1]: b"shorter", "2025-26th/new": b"new"})
+            waiting.pop().run("sync")
+        return work(*args)
+
+    monkeypatch.setattr(examine.Examiner, moment, after_a_sync)
+
+    assert audit(world, "--full") == {}
+    assert not waiting
+
+
+def test_a_publish_that_the_catalog_never_heard_of_raises_no_false_alarm(world, monkeypatch):
+    source, _ = fill(world)
+    write(source, {KEYS[0]: b"revised", KEYS[1]: b"revised", "2025-26th/new": b"new"})
+
+    def die(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(replicas, "record_verified", die)
+        world.run("sync", status=None)
+    assert read(world.store("rec"))[KEYS[0]] == b"revised"
+    assert audit(world, "--full") == {}
+
+    world.sql("UPDATE replica SET state = 'failed', finished_at = now() WHERE state = 'spooled'")
+    flip(world.store("rec") / KEYS[1], 0)
+    assert audit(world, "--full", status=1) == {"corrupt": KEYS[1:2]}
+
+
+def test_each_night_reads_the_oldest_slice_and_missed_nights_are_made_up_for(world):
+    world.settings["audit"] = {"period": "6 days", "min_slice": "1B"}
+    world.site("rec")
+    cycles = [shots([n], folder=f"200{n}-{n}th") for n in range(4, 10)]
+    world.directory("rec", ["rec"], {k: v for files in cycles for k, v in files.items()})
+    world.run("sync")
+
+    def night(days=1, status=0):
+        for table, column in (("audit", "started"), ("reading", "read"), ("replica", "finished")):
+            world.sql(f"UPDATE {table} SET {column}_at = {column}_at - :d", d=timedelta(days - 0.01))
+        return world.json("audit", "rec", status=status)
+
+    assert [night(days)["read_files"] for days in (0.01, 1, 3, 1)] == [2, 2, 6, 2]
+    assert world.sql("SELECT count(*) FROM reading") == [(6,)]
+    assert night(10)["read_files"] == 12
+
+    [(last,)] = world.sql(
+        "SELECT campaign FROM volume JOIN replica ON volume_id = volume.id "
+        "JOIN reading ON replica_id = replica.id ORDER BY read_at DESC, replica.id DESC LIMIT 1"
+    )
+    flipped, cut = sorted(cycles[int(last) - 4])
+    flip(world.store("rec") / flipped, 0)
+    os.truncate(world.store("rec") / cut, 10)
+    assert night(status=1)["corrupt"] == [cut]
+    assert night(4, status=1)["corrupt"] == [flipped, cut]
+
+
+def test_the_interval_is_the_longest_gap_around_an_audit():
+    friday = datetime(2026, 12, 25, 5, 1, tzinfo=UTC)
+    days = {"0 5 * * *": 1, "0 5 * * 1-5": 3, "@weekly": 7, "manual": 1}
+    assert {cron: Audit(schedule=cron).interval(friday).days for cron in days} == days
+
+
+@pytest.mark.parametrize(
+    ("lost", "held", "asks"),
+    [
+        *((2, 10, False), (2, 20, False), (4, 12, False), (10, 100, False), (0, 0, False)),
+        *((11, 100, True), (5, 20, True), (3, 4, True), (1, 1, True)),
+    ],
+)
+def test_a_few_lost_files_need_no_approval_and_many_do(lost, held, asks):
+    assert bool(too_much("rec", {"lhd": lost}, {"lhd": held})) == asks
+
+
+def test_a_small_source_that_is_gone_needs_approval_in_a_large_store():
+    assert "of iter at rec" in too_much("rec", {"iter": 50}, {"iter": 50, "lhd": 10**6})
+
+
+def test_a_large_loss_is_not_recorded_until_a_person_agrees(world):
+    source, store = fill(world)
+    store.remove("lhd/2025-26th/FIR1")
+
+    refused = world.run("audit", "rec", "--repair", "--json", status=1)
+
+    assert refused.json["missing"] == KEYS[6:] and refused.json["repaired"] == []
+    assert "6 of the 12 files at rec" in refused.err and "--yes" in refused.err
+    assert (verified(world), problems(world)) == (12, [(None, True)])
+    assert len(read(world.store("rec"))) == 6
+
+    ours, theirs = pty.openpty()
+    os.write(ours, b"y\n")
+    argv = [SHOTRELAY, "--config", world.path, "audit", "rec", "--repair"]
+    asked = subprocess.run(argv, stdin=theirs, stderr=theirs, stdout=subprocess.PIPE, text=True)
+    os.close(theirs)
+    assert b"really lost?" in os.read(ours, 2**16)
+    os.close(ours)
+    assert asked.returncode == 0 and "6 missing, 6 repaired" in asked.stdout
+    assert_same_tree(source, world.store("rec"))
+    assert problems(world) == []
+
+
+@pytest.mark.parametrize("kind", ["files", "volumes"])
+def test_a_wiped_store_marks_nothing_until_it_is_accepted(world, kind):
+    _, store = fill(world, kind=kind)
+    shutil.rmtree(store.top)
+    os.mkdir(store.top)
+
+    error = world.run("audit", "rec", "--full", "--repair", "--yes", status=1).err
+
+    assert "may be unmounted" in error and "--accept-new-store" in error
+    assert (verified(world), os.listdir(store.top)) == (12, [])
+    assert "unmounted" in world.sql("SELECT error FROM audit")[0][0]
+
+    assert audit(world, "--accept-new-store", "--repair") == {"missing": KEYS, "repaired": KEYS}
+    assert audit(world, "--full") == {}
+    assert world.json("audit", "--store", store.top)["read_files"] == 12
+    assert world.json("sync")["files"] == 0
+
+
+def test_what_cannot_be_audited_is_skipped_or_refused(world):
+    world.pair()
+    world.directory("tokyo", ["rec"], ARCHIVE)
+    assert "nothing at rec" in world.json("audit", "rec")["skipped"]
+    world.run("pause", "rec")
+    assert world.json("audit", "rec")["skipped"] == "rec is paused"
+    assert world.sql("SELECT count(*) FROM audit") == [(0,)]
+
+    assert "has no store" in world.run("audit", "tokyo", status=2).err
+    assert "did you mean rec" in world.run("audit", "rek", status=2).err
+    assert "either a site or --store" in world.run("audit", status=2).err
+    assert "change nothing" in world.run("audit", "--store", "x", "--repair", status=2).err
+    world.settings["audit"] = {"period": "0 days"}
+    assert "audit.period" in world.run("audit", "rec", status=2).err
