@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 from shotrelay.catalog import Catalog
 from shotrelay.config import load
+from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.steps.context import open_catalog
 
 _opening = threading.Lock()
@@ -34,4 +35,11 @@ def _open(stack: ExitStack) -> Catalog:
         stack.callback(named.close)
         named.prepare()
         return named
-    return stack.enter_context(open_catalog(load()))
+    try:
+        config = load()
+    except UsageError as error:
+        # The server's fault, and not that of whoever asks.
+        raise ShotrelayError(
+            f"Airflow's API server needs SHOTRELAY_CATALOG or SHOTRELAY_CONFIG: {error}"
+        ) from None
+    return stack.enter_context(open_catalog(config))

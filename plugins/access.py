@@ -1,0 +1,106 @@
+"""Who may read and act. A source's rights are those on its `<source>_sync` DAG."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import sqlalchemy as sa
+from airflow.api_fastapi.app import get_auth_manager
+from airflow.api_fastapi.auth.managers.models.resource_details import DagDetails
+from airflow.api_fastapi.core_api.security import get_user
+from airflow.configuration import conf
+from airflow.models.dag import DagModel
+from fastapi import Depends, HTTPException, Request
+
+from shotrelay.catalog import patience, settings
+from shotrelay.plugins import connection
+
+OWN_HEADER = "X-Shotrelay"
+_PATIENCE_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Visitor:
+    user: Any
+
+    @property
+    def name(self) -> str:
+        return str(self.user.get_name())
+
+    def may(self, method: Any, dag_id: str | None) -> bool:
+        team = None
+        if dag_id and conf.getboolean("core", "multi_team"):
+            team = DagModel.get_team_name(dag_id)
+        details = DagDetails(id=dag_id, team_name=team)
+        return get_auth_manager().is_authorized_dag(method=method, details=details, user=self.user)
+
+
+def visitor(user: Annotated[Any, Depends(get_user)]) -> Visitor:
+    return Visitor(user)
+
+
+Someone = Annotated[Visitor, Depends(visitor)]
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One request's view of the catalog."""
+
+    db: sa.Connection
+    visitor: Visitor
+    sources: list[str]
+    """Those that the visitor may read."""
+    editable: list[str]
+    may_pause: bool
+    """A pause stops every source, so it takes the right to edit them all."""
+
+    def source(self, name: str) -> str:
+        if name not in self.sources:
+            raise HTTPException(404, f"there is no source {name} that you may read")
+        return name
+
+    def chosen(self, source: str | None) -> list[str]:
+        return [self.source(source)] if source else self.sources
+
+    def may_backfill(self, source: str) -> bool:
+        return self.visitor.may("PUT", f"{source}_backfill")
+
+
+@contextmanager
+def visit(who: Visitor, *, acting: bool = False) -> Iterator[Visit]:
+    catalog = connection.catalog()
+    with (
+        catalog.transaction() if acting else catalog.snapshot() as db,
+        patience.limited(db, _PATIENCE_SECONDS),
+    ):
+        every = settings.source_names(db)
+        readable = [name for name in every if who.may("GET", f"{name}_sync")]
+        editable = [name for name in readable if who.may("PUT", f"{name}_sync")]
+        if not readable and (every or not who.may("GET", None)):
+            raise HTTPException(403, "you may read no source's sync DAG: ask an administrator")
+        if acting and not editable:
+            raise HTTPException(403, "this takes the right to edit a source's sync DAG")
+        yield Visit(db, who, readable, editable, may_pause=bool(every) and editable == every)
+
+
+def refuse_other_sites(request: Request) -> None:
+    """Airflow's cookie also comes with requests from other ports and from sibling hosts.
+
+    A form can't set our header. A script can where Airflow's CORS settings let it, and then
+    the browser says where it is from.
+    """
+    headers = request.headers
+    if "Sec-Fetch-Site" in headers:
+        ours = headers["Sec-Fetch-Site"] == "same-origin"
+    elif "Origin" in headers:
+        # Browsers send Sec-Fetch-Site only over HTTPS and to loopback.
+        hosts = headers.get("Host"), urlsplit(conf.get("api", "base_url", fallback="")).netloc
+        ours = headers["Origin"].partition("://")[2] in filter(None, hosts)
+    else:
+        ours = True
+    if not ours or OWN_HEADER not in headers:
+        raise HTTPException(
+            403, f"an action must come from Airflow's own address, with the header {OWN_HEADER}"
+        )

@@ -1,0 +1,139 @@
+"""What the buttons do. They write to the catalog, and name the runs that are to be started.
+
+The browser starts those through Airflow's own API, which checks the right to and logs it.
+"""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+from zoneinfo import ZoneInfo
+
+import sqlalchemy as sa
+from fastapi import APIRouter, Depends, HTTPException
+from pydantic import AwareDatetime, BaseModel, Field
+
+from shotrelay import text
+from shotrelay.catalog import acknowledgements, models, pauses, retries, rules, space
+from shotrelay.config.units import parse_campaigns, parse_globs, parse_shots, parsed
+from shotrelay.errors import UsageError
+from shotrelay.plugins.access import Someone, Visit, refuse_other_sites, visit
+from shotrelay.plugins.inputs import ProblemChoice, Text
+
+log = logging.getLogger(__name__)
+router = APIRouter(prefix="/actions", dependencies=[Depends(refuse_other_sites)])
+
+
+@dataclass(frozen=True)
+class Run:
+    dag_id: str
+    conf: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Done:
+    message: str
+    runs: list[Run] = field(default_factory=list)
+
+
+class SiteChoice(BaseModel):
+    site: Text
+
+
+class SeenProblems(ProblemChoice):
+    seen_at: AwareDatetime | None = None
+    """Problems that were found later are left alone, since nobody has looked at them."""
+
+
+class Excuse(SeenProblems):
+    reason: Text
+    until: Text
+    timezone: ZoneInfo = ZoneInfo("UTC")
+
+
+class Withdrawal(BaseModel):
+    handle: Text
+
+
+class Wish(BaseModel):
+    source: Text
+    to: list[Text] = []
+    campaigns: Text = ""
+    shots: Text = ""
+    diagnostics: Text = ""
+    priority: Annotated[int, Field(ge=0, lt=rules.NIGHTLY_PRIORITY)] = rules.USUAL_PRIORITY
+    dry_run: bool = False
+
+
+@router.post("/pause")
+def pause(who: Someone, choice: SiteChoice) -> Done:
+    _set_paused(who, choice.site, True)
+    return Done(f"{choice.site} is paused. Work goes round it, or waits until it is resumed.")
+
+
+@router.post("/resume")
+def resume(who: Someone, choice: SiteChoice) -> Done:
+    _set_paused(who, choice.site, False)
+    return Done(f"{choice.site} is back. Backfills go on at once, and the rest with the next sync.")
+
+
+def _set_paused(who: Someone, site: str, paused: bool) -> None:
+    with visit(who, acting=True) as here:
+        if not here.may_pause:
+            raise HTTPException(403, "this takes the right to edit every source's sync DAG")
+        known = [state.name for state in space.sites(here.db)]
+        if site not in known:
+            raise UsageError(f"site: there is none of that name; {text.suggestion(site, known)}")
+        pauses.set_paused(here.db, site, paused)
+    log.info("%s %s %s", text.printable(who.name), "paused" if paused else "resumed", site)
+
+
+@router.post("/retry")
+def retry(who: Someone, choice: SeenProblems) -> Done:
+    with visit(who, acting=True) as here:
+        asked = retries.ask(here.db, _problems(here, choice))
+    runs = [Run(f"{source}_sync") for source in asked.sources]
+    return Done(f"Asked for another try at {text.count(asked.problems, 'problem')}.", runs)
+
+
+@router.post("/acknowledge")
+def acknowledge(who: Someone, excuse: Excuse) -> Done:
+    with visit(who, acting=True) as here:
+        until = acknowledgements.parse_end(excuse.until, excuse.timezone)
+        count = acknowledgements.acknowledge(
+            here.db, _problems(here, excuse), reason=excuse.reason, until=until, person=who.name
+        )
+    return Done(f"Acknowledged {text.count(count, 'problem')}.")
+
+
+@router.post("/withdraw")
+def withdraw(who: Someone, choice: Withdrawal) -> Done:
+    with visit(who, acting=True) as here:
+        acknowledgements.withdraw(here.db, [choice.handle], here.editable)
+    return Done("Withdrew the acknowledgement.")
+
+
+def _problems(here: Visit, choice: SeenProblems) -> sa.ColumnElement[bool]:
+    if choice.source and here.source(choice.source) not in here.editable:
+        raise HTTPException(403, f"this takes the right to edit {choice.source}_sync")
+    if choice.handle is None and choice.seen_at is None:
+        raise UsageError("handle: name a problem, or give seen_at for all that match")
+    which = choice.among([choice.source] if choice.source else here.editable)
+    if choice.handle is not None:
+        retries.require(here.db, [choice.handle], which)
+    return which & (models.Problem.found_at <= choice.seen_at) if choice.seen_at else which
+
+
+@router.post("/backfill")
+def backfill(who: Someone, wish: Wish) -> Done:
+    """Only checks the form, so that a slip shows here and not in a failed run's log."""
+    with visit(who) as here:
+        if not here.may_backfill(here.source(wish.source)):
+            raise HTTPException(403, f"this takes the right to edit {wish.source}_backfill")
+    if not wish.to:
+        raise UsageError("to: choose at least one site")
+    conf = wish.model_dump(exclude={"source"})
+    parsers = {"campaigns": parse_campaigns, "shots": parse_shots, "diagnostics": parse_globs}
+    for name, parse in parsers.items():
+        conf[name] = conf[name].strip() or None
+        parsed(name, parse, conf[name])
+    return Done("", [Run(f"{wish.source}_backfill", conf)])

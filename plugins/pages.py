@@ -1,0 +1,295 @@
+"""The pages. Each is an empty frame, which fetches its content from `parts/` and keeps it fresh."""
+
+import enum
+from collections import Counter
+from datetime import timedelta
+from typing import Annotated, Any
+
+from fastapi import APIRouter, HTTPException, Query
+from fastapi.responses import HTMLResponse, RedirectResponse
+from pydantic import Field
+
+from shotrelay import routes, stores, text
+from shotrelay.catalog import (
+    browsing,
+    grid,
+    last_audits,
+    live_shots,
+    nights,
+    problems,
+    progress,
+    rules,
+    settings,
+    space,
+    traffic,
+)
+from shotrelay.catalog.clock import now
+from shotrelay.catalog.nights import Verdict
+from shotrelay.catalog.problems import Status
+from shotrelay.catalog.progress import SourceState
+from shotrelay.catalog.subtotals import NO_SHOT
+from shotrelay.catalog.whereabouts import Copy, Whereabouts
+from shotrelay.config import Site
+from shotrelay.plugins.access import Someone, Visit, visit
+from shotrelay.plugins.inputs import Hex, Number, ProblemChoice, Text
+from shotrelay.plugins.rendering import render
+from shotrelay.plugins.search import search
+
+router = APIRouter(default_response_class=HTMLResponse)
+
+_PROBLEMS_A_PAGE = 50
+_PROBLEMS_AT_A_GLANCE = 4
+_LIVE_SHOTS_A_PAGE = 10
+_LIVE_SHOTS_AT_A_GLANCE = 48
+
+
+class Span(enum.StrEnum):
+    QUARTER = "15m"
+    HOUR = "1h"
+    DAY = "24h"
+    WEEK = "7d"
+    MONTH = "30d"
+
+    @property
+    def length(self) -> timedelta:
+        unit = {"m": "minutes", "h": "hours", "d": "days"}[self[-1]]
+        return timedelta(**{unit: int(self[:-1])})
+
+
+@router.get("/")
+def start() -> RedirectResponse:
+    return RedirectResponse("overview")
+
+
+@router.get("/overview")
+@router.get("/coverage")
+@router.get("/transfers")
+@router.get("/problems")
+@router.get("/search")
+def frame() -> HTMLResponse:
+    return render("frame")
+
+
+class _Part:
+    """What every part starts from."""
+
+    def __init__(self, here: Visit) -> None:
+        self.here = here
+        self.sources = {s.name: s for s in progress.sources(here.db) if s.name in here.sources}
+        self.sites = {site.name: site for site in space.sites(here.db)}
+        self.stores = [site for site in self.sites.values() if site.store]
+        self._links = [(link.sender, link.receiver) for link in settings.links(here.db)]
+
+    def route(self, origin: str) -> routes.Route:
+        return routes.reachable(self._links, origin)
+
+    def wanted_route(self, sources: list[SourceState]) -> routes.Route:
+        """The part of their origin's route that their rules use."""
+        origin = sources[0].origin
+        standing = (rule for s in sources for rule in rules.in_force(self.here.db, s.name))
+        wanting = {site for rule in standing for site in rule.sites}
+        return routes.leading_to(self.route(origin), {origin, *wanting})
+
+    def destinations(self, source: str) -> list[str]:
+        """The stores that a backfill of the source can fill, nearest first."""
+        route = self.route(self.sources[source].origin)
+        return [site for site in route if site in self.sites and self.sites[site].store]
+
+    def columns(self, source: str, totals: grid.Row[Any]) -> list[str]:
+        """Those, and any other site that wants or has some of it."""
+        return list(dict.fromkeys([*self.destinations(source), *filter(None, totals.counts)]))
+
+    def path(self, source: str, file: Whereabouts, copy: Copy) -> str | None:
+        state = self.sites.get(copy.site)
+        if state is None or state.store is None:
+            return None
+        site = Site.model_construct(store=state.store, store_format=state.store_format)  # type: ignore[call-arg,arg-type]
+        return stores.location(site, source, file.campaign, copy.volume, copy.path)
+
+    def render(self, template: str, /, **values: object) -> HTMLResponse:
+        if not self.sources:
+            return render("empty")
+        return render(template, part=self, here=self.here, now=now(self.here.db), **values)
+
+
+@router.get("/parts/overview")
+def overview(who: Someone) -> HTMLResponse:
+    with visit(who) as here:
+        part, db = _Part(here), here.db
+        last_nights = [nights.last(db, source) for source in part.sources.values()]
+        campaigns = {name: grid.campaigns(db, name) for name in part.sources}
+        totals = {name: grid.total(rows) for name, rows in campaigns.items()}
+        is_open = problems.matching(here.sources, status=Status.OPEN)
+        first = problems.read(db, is_open, most=_PROBLEMS_AT_A_GLANCE)
+        everything = grid.total(totals.values())
+        verdicts = Counter(night.verdict for night in last_nights)
+        return part.render(
+            "overview",
+            nights=last_nights,
+            worst=next((verdict for verdict in Verdict if verdicts[verdict]), None),
+            campaigns=campaigns,
+            totals=totals,
+            cells=[everything.at(site) for site in everything.counts if site],
+            counts=problems.count(db, problems.matching(here.sources)),
+            problems=first,
+            holders=nights.holders(db, first),
+            audits=last_audits.of_sites(db, [site.name for site in part.stores]),
+            **_moving(part, Span.HOUR, _LIVE_SHOTS_AT_A_GLANCE),
+        )
+
+
+@router.get("/parts/transfers")
+def transfers(
+    who: Someone, span: Span = Span.HOUR, source: Text | None = None, before: Number | None = None
+) -> HTMLResponse:
+    """`source` and `before` turn the pages of one source's live shots."""
+    with visit(who) as here:
+        part = _Part(here)
+        moving = _moving(part, span, _LIVE_SHOTS_A_PAGE + 1)
+        if source:
+            older = live_shots.newest(here.db, here.source(source), _LIVE_SHOTS_A_PAGE + 1, before)
+            moving["live"][source] = older
+        return part.render(
+            "transfers",
+            span=span,
+            spans=list(Span),
+            turned=source,
+            page_length=_LIVE_SHOTS_A_PAGE,
+            waiting={name: live_shots.waiting(here.db, name, 5) for name in moving["live"]},
+            **moving,
+        )
+
+
+def _moving(part: _Part, span: Span, shots: int) -> dict[str, Any]:
+    db = part.here.db
+    links = {(link.sender, link.receiver): link for link in traffic.links(db)}
+    live = (name for name, source in part.sources.items() if source.live)
+    return {
+        "links": links,
+        "history": {ends: traffic.history(db, *ends, span.length) for ends in links},
+        "backfills": [one for one in progress.backfills(db) if one.rule.source in part.sources],
+        "live": {name: live_shots.newest(db, name, shots) for name in live},
+    }
+
+
+@router.get("/parts/coverage")
+def coverage(
+    who: Someone,
+    source: Text | None = None,
+    campaign: Text | None = None,
+    diagnostic: Text | None = None,
+    shot: Number | None = None,
+    by_shot: bool = False,
+    incomplete: bool = False,
+    after_diagnostic: Text | None = None,
+    after_shot: Number | None = None,
+    after_key: Hex | None = None,
+) -> HTMLResponse:
+    """Each of campaign, diagnostic and shot narrows it, and the next level down is listed."""
+    with visit(who) as here:
+        part, db = _Part(here), here.db
+        campaigns = {name: grid.campaigns(db, name) for name in here.chosen(source)}
+        if not source or campaign is None:
+            totals = {name: grid.total(rows) for name, rows in campaigns.items()}
+            return part.render("coverage", campaigns=campaigns, totals=totals, source=source)
+        whole = next((row for row in campaigns[source] if row.name == campaign), None)
+        if whole is None:
+            raise HTTPException(404, f"{source} has no campaign {text.printable(campaign)}")
+        if shot is None and grid.shot(db, source, NO_SHOT, campaign).files == whole.files:
+            shot = NO_SHOT
+        summary: grid.Row[Any] | None = whole
+        listed: grid.Page[Any] | browsing.Files
+        if shot is not None:
+            level, after = "files", None if after_key is None else bytes.fromhex(after_key)
+            browser = browsing.Browser(db, source, [site.name for site in part.stores], after)
+            listed = browser.of_shot(shot, campaign, diagnostic, incomplete=incomplete)
+            summary = grid.shot(db, source, shot, campaign)
+        elif diagnostic is not None:
+            level, summary = "shots", grid.diagnostic(db, source, campaign, diagnostic)
+            listed = grid.shots_of_diagnostic(
+                db, source, campaign, diagnostic, after=after_shot, incomplete=incomplete
+            )
+        elif by_shot:
+            level = "shots"
+            listed = grid.shots(db, source, campaign, after=after_shot, incomplete=incomplete)
+        else:
+            level = "diagnostics"
+            listed = grid.diagnostics(
+                db, source, campaign, after=after_diagnostic, incomplete=incomplete
+            )
+        if summary is None:
+            raise HTTPException(404, "the campaign has no such diagnostic")
+        return part.render(
+            "campaign",
+            place={"source": source, "campaign": campaign, "diagnostic": diagnostic, "shot": shot},
+            level=level,
+            whole=whole,
+            summary=summary,
+            listed=listed,
+            incomplete=incomplete,
+            can_sift=level != "files" or summary.files <= browsing.MOST_FILES_SIFTED,
+            turned=(after_diagnostic, after_shot, after_key) != (None, None, None),
+        )
+
+
+@router.get("/parts/search")
+def found(
+    who: Someone, q: Text = "", source: Text | None = None, after_key: Hex | None = None
+) -> HTMLResponse:
+    with visit(who) as here:
+        part, after = _Part(here), None if after_key is None else bytes.fromhex(after_key)
+        sources = here.chosen(source)
+        tried = (search(here.db, part.sources[name], part.stores, q, after) for name in sources)
+        hits, listed = list(filter(None, tried)), []
+        if q and not hits:
+            # What a scan couldn't list is known only as a problem.
+            mentioning = problems.matching(sources, containing=q)
+            listed = problems.read(here.db, mentioning, most=_PROBLEMS_AT_A_GLANCE)
+        return part.render(
+            "search",
+            q=q,
+            hits=hits,
+            turned=after is not None,
+            problems=listed,
+            holders=nights.holders(here.db, listed),
+        )
+
+
+class _ProblemPage(ProblemChoice):
+    page: Annotated[int, Field(ge=1, le=10**9)] = 1
+
+
+@router.get("/parts/problems")
+def attention(who: Someone, choice: Annotated[_ProblemPage, Query()]) -> HTMLResponse:
+    with visit(who) as here:
+        part, db, sources = _Part(here), here.db, here.chosen(choice.source)
+        status = choice.status or Status.OPEN
+        any_status = choice.model_copy(update={"status": None}).among(sources)
+        counts = problems.count(db, any_status)
+        pages = max(1, -(-getattr(counts, status) // _PROBLEMS_A_PAGE))
+        page = min(choice.page, pages)
+        listed = problems.read(
+            db,
+            *(any_status, problems.matching(status=status)),
+            most=_PROBLEMS_A_PAGE,
+            skip=(page - 1) * _PROBLEMS_A_PAGE,
+        )
+        audits = last_audits.of_sites(db, [site.name for site in part.stores])
+        return part.render(
+            "problems",
+            filters={"source": choice.source or None, "containing": choice.containing or None},
+            status=status,
+            counts=counts,
+            page=page,
+            pages=pages,
+            problems=listed,
+            may_edit_all=set(sources) <= set(here.editable),
+            holders=nights.holders(db, listed),
+            audits=audits,
+            most_findings=last_audits.MOST_FINDINGS,
+            findings={
+                audit.site: last_audits.findings(db, audit.finished.id, sources)
+                for audit in audits
+                if audit.finished
+            },
+        )
