@@ -2,14 +2,17 @@
 
 from datetime import timedelta
 
-from airflow.sdk import DAG, CronTriggerTimetable
+from airflow.sdk import DAG, CronTriggerTimetable, Param
 
 from shotrelay.config import Config, Source, load
+from shotrelay.config.model import LIVE_POOL
 from shotrelay.operators import (
     ApprovePlanOperator,
     BackfillPlanOperator,
     BackfillScanOperator,
+    DeadlineOperator,
     DeliverOperator,
+    LivePlanOperator,
     PackVolumeOperator,
     PlanOperator,
     PublishOperator,
@@ -20,10 +23,20 @@ from shotrelay.operators import (
     TransferOperator,
 )
 from shotrelay.operators.backfill import form, waiting_rules
-from shotrelay.operators.base import RETRIES
+from shotrelay.operators.failures import TASK_DEFAULTS
+from shotrelay.operators.live import complete_shots
+from shotrelay.operators.runs import deliver_dag_id
 
 # An unanswered question must not hold up the next night.
 NIGHTLY_APPROVAL = timedelta(hours=20)
+
+ACCEPT_GONE = Param(
+    False,
+    type="boolean",
+    title="Accept what is gone",
+    description="Go on although over a tenth of the source seems gone. The copies are kept.",
+)
+LIVE_DEFAULTS = TASK_DEFAULTS | {"pool": LIVE_POOL, "priority_weight": 1000}
 
 SYNC_DOC = """
 Scans the source, and delivers its new and revised files to every site that wants them.
@@ -37,6 +50,12 @@ Trigger it with **Dry run** first: the log of `plan` then forecasts size, time a
 
 It yields to the nightly sync, and starts again by itself while its rule isn't filled. To stop it,
 drop the rule with `shotrelay rules drop`.
+"""
+LIVE_DOC = """
+Starts by itself when shots are complete, and delivers them ahead of all other work.
+
+**Green means that they are verified at every site, in time.** `deadline` fails the moment that one
+is late, while the delivery goes on. A shot that didn't arrive gets a new run by itself.
 """
 DELIVER_DOC = """
 One run brings one volume to one site, and skips the steps that don't apply there.
@@ -52,9 +71,10 @@ def sync_dag(name: str, source: Source) -> DAG:
         schedule=None
         if manual
         else CronTriggerTimetable(source.schedule, timezone=source.timezone),
+        params={"accept_gone": ACCEPT_GONE},
         max_active_runs=1,
         is_paused_upon_creation=False,
-        default_args=RETRIES,
+        default_args=TASK_DEFAULTS,
         doc_md=SYNC_DOC,
         tags={"shotrelay", name},
     ) as dag:
@@ -69,12 +89,32 @@ def backfill_dag(name: str, config: Config) -> DAG:
         schedule=[waiting_rules(name)],
         params=form(config, name),
         is_paused_upon_creation=False,
-        default_args=RETRIES,
+        default_args=TASK_DEFAULTS,
         doc_md=BACKFILL_DOC,
         tags={"shotrelay", name},
     ) as dag:
         scan = BackfillScanOperator(task_id="scan", source=name)
         scan >> see_through(BackfillPlanOperator(task_id="plan", source=name))
+    return dag
+
+
+def live_dag(name: str, source: Source) -> DAG:
+    with DAG(
+        f"{name}_live",
+        schedule=[complete_shots(name)],
+        max_active_runs=256,
+        is_paused_upon_creation=False,
+        default_args=LIVE_DEFAULTS,
+        doc_md=LIVE_DOC,
+        tags={"shotrelay", name, "live"},
+    ) as dag:
+        plan = LivePlanOperator(task_id="plan", source=name)
+        deliver = DeliverOperator(task_id="deliver", plan=plan.output)
+        report = ReportOperator(task_id="report", plan=plan.output)
+
+        plan >> deliver >> report
+        if source.deadline:
+            plan >> DeadlineOperator(task_id="deadline", plan=plan.output)
     return dag
 
 
@@ -89,15 +129,15 @@ def see_through(plan: PlanOperator, approve_within: timedelta | None = None) -> 
     return plan
 
 
-def deliver_dag(name: str) -> DAG:
+def deliver_dag(name: str, *, live: bool = False) -> DAG:
     with DAG(
-        f"{name}_deliver",
+        deliver_dag_id(name, live),
         # The catalog's `admit` is the real limit.
         max_active_runs=256,
         max_active_tasks=256,
         is_paused_upon_creation=False,
         # Finishing a volume comes before starting another.
-        default_args=RETRIES | {"weight_rule": "upstream"},
+        default_args=(LIVE_DEFAULTS if live else TASK_DEFAULTS) | {"weight_rule": "upstream"},
         doc_md=DELIVER_DOC,
         tags={"shotrelay", name},
     ) as dag:
@@ -116,3 +156,6 @@ for name, source in config.sources.items():
     sync_dag(name, source)
     backfill_dag(name, config)
     deliver_dag(name)
+    if source.live:
+        live_dag(name, source)
+        deliver_dag(name, live=True)

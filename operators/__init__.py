@@ -9,13 +9,16 @@ from shotrelay.operators.delivery import (
     S5cmdStageOperator,
     TransferOperator,
 )
+from shotrelay.operators.live import DeadlineOperator, LivePlanOperator
 from shotrelay.operators.planning import DeliverOperator, PlanOperator, ReportOperator, ScanOperator
 
 __all__ = [
     "ApprovePlanOperator",
     "BackfillPlanOperator",
     "BackfillScanOperator",
+    "DeadlineOperator",
     "DeliverOperator",
+    "LivePlanOperator",
     "PackVolumeOperator",
     "PlanOperator",
     "PublishOperator",

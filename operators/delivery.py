@@ -109,8 +109,12 @@ class PublishOperator(_StepOfDelivery):
         with ctx.catalog.transaction() as db:
             delivery = replicas.get(db, self.replica_id(task))
             shots = volumes.shots(db, delivery.id)
+            shown = volumes.shows_any(db, delivery.id)
         if delivery.state != State.VERIFIED:
             return False
+        if not shown:
+            # The publish that completes its shot will tell.
+            return True
         about: dict[str, Any] = {
             "volume": delivery.volume,
             "campaign": delivery.campaign or None,

@@ -9,6 +9,7 @@ from airflow.sdk import TriggerRule
 
 from shotrelay import text
 from shotrelay.catalog import outcomes, plans
+from shotrelay.catalog.models import Work
 from shotrelay.catalog.rules import Rule
 from shotrelay.errors import ShotrelayError
 from shotrelay.operators import runs
@@ -36,10 +37,13 @@ class SourceOperator(StepOperator):
 
 
 class ScanOperator(SourceOperator):
-    """Lists the source into the catalog. Returns how many keys are new, revised and gone."""
+    """Lists the source into the catalog. Returns how many keys are new, revised and gone.
+
+    It fails if over a tenth of the source seems gone, unless the run's `accept_gone` is set.
+    """
 
     def step(self, ctx: Context, task: TaskContext) -> dict[str, int]:
-        return asdict(scan(ctx, self.source))
+        return asdict(scan(ctx, self.source, accept_gone=bool(task["params"].get("accept_gone"))))
 
 
 class PlanOperator(SourceOperator):
@@ -107,13 +111,15 @@ class ReportOperator(OfPlanOperator):
 
     def step(self, ctx: Context, task: TaskContext) -> dict[str, int]:
         with ctx.catalog.snapshot() as db:
-            outcome = outcomes.outcome(db, plans.get(db, int(self.plan)))
+            plan = plans.get(db, int(self.plan))
+            outcome = outcomes.outcome(db, plan)
         for line in outcome.summary():
             log.info("%s", line)
         for problem in outcome.problems[:_MOST_PROBLEMS_LOGGED]:
             link = ""
             if problem.volume and problem.site:
-                link = f" ({runs.run_url(problem.source, problem.volume, problem.site)})"
+                where = (problem.source, problem.volume, problem.site)
+                link = f" ({runs.run_url(*where, live=plan.work == Work.LIVE)})"
             (log.error if problem.is_open else log.warning)("%s%s", problem, link)
         if not outcome.ok:
             raise ShotrelayError(f"{outcome.shortfall()}; `shotrelay problems` lists them all")

@@ -20,17 +20,18 @@ from shotrelay.steps.release import release
 _UNATTENDED_SECONDS = 15
 
 
-def deliver_dag_id(source: str) -> str:
-    return f"{source}_deliver"
+def deliver_dag_id(source: str, live: bool = False) -> str:
+    """Live deliveries have their own DAG, since a pool is given to a task and not to a run."""
+    return f"{source}_live_deliver" if live else f"{source}_deliver"
 
 
 def run_id(volume: str, site: str) -> str:
     return f"{volume}_at_{site}"
 
 
-def run_url(source: str, volume: str, site: str) -> str:
+def run_url(source: str, volume: str, site: str, live: bool = False) -> str:
     base = conf.get("api", "base_url", fallback="").rstrip("/")
-    return f"{base}/dags/{deliver_dag_id(source)}/runs/{quote(run_id(volume, site))}"
+    return f"{base}/dags/{deliver_dag_id(source, live)}/runs/{quote(run_id(volume, site))}"
 
 
 def start_admitted(ctx: Context) -> None:
@@ -60,7 +61,7 @@ def skip(task_ids: Sequence[str]) -> None:
 def _start(replica: Admitted) -> bool:
     """False if its run exists already."""
     request = comms.TriggerDagRun(
-        dag_id=deliver_dag_id(replica.source),
+        dag_id=deliver_dag_id(replica.source, replica.live),
         run_id=run_id(replica.volume, replica.site),
         conf={"replica": replica.id},
     )
@@ -74,7 +75,7 @@ def _start(replica: Admitted) -> bool:
 
 
 def _has_ended(replica: Admitted) -> bool:
-    run = (deliver_dag_id(replica.source), run_id(replica.volume, replica.site))
+    run = (deliver_dag_id(replica.source, replica.live), run_id(replica.volume, replica.site))
     return task_runner.RuntimeTaskInstance.get_dagrun_state(*run) in ("success", "failed")
 
 

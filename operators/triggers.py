@@ -26,7 +26,7 @@ _RULE_POLL_SECONDS = 3
 _BETWEEN_RULES_SECONDS = 10
 
 
-async def _in_thread(wait: Callable[[Cancel], T]) -> T:
+async def in_thread(wait: Callable[[Cancel], T]) -> T:
     """A thread of its own, since waits of minutes would use up the event loop's few."""
     cancel, pool = Cancel(), ThreadPoolExecutor(1)
     try:
@@ -48,7 +48,7 @@ class PlanTrigger(BaseTrigger):
         return f"{__name__}.{type(self).__name__}", {"plan": self.plan, "config": self.config}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        await _in_thread(self._wait)
+        await in_thread(self._wait)
         yield TriggerEvent({"plan": self.plan})
 
     def _wait(self, cancel: Cancel) -> None:
@@ -82,7 +82,7 @@ class RuleTrigger(BaseEventTrigger):
         settled = time.monotonic() + backfills.BETWEEN_TASKS.total_seconds()
         while True:
             try:
-                rule = await _in_thread(functools.partial(self._wait, settled))
+                rule = await in_thread(functools.partial(self._wait, settled))
                 yield TriggerEvent({"rule": rule})
             except ShotrelayError as error:
                 self.log.warning("Can't look for waiting rules: %s", error)

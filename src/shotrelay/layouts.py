@@ -4,9 +4,13 @@ Every key has a place: one that fits no pattern has no shot, and perhaps no camp
 """
 
 import re
-from typing import NamedTuple, Protocol
+from collections.abc import Collection
+from typing import NamedTuple
+
+from shotrelay import text
 
 NO_CAMPAIGN = ""
+GROUPS = ("campaign", "shot", "diagnostic")
 
 
 class Place(NamedTuple):
@@ -15,29 +19,40 @@ class Place(NamedTuple):
     diagnostic: str | None = None
 
 
-class Layout(Protocol):
-    has_campaigns: bool
+class Layout:
+    """By itself it is `plain`, which reads nothing into a key."""
 
-    def place(self, key: bytes) -> Place: ...
-
-    def campaign_of(self, folder: bytes) -> str:
-        """The campaign of every key below this top-level folder."""
-
-
-class Plain:
     has_campaigns = False
+    has_folders = False
+    """Each shot is the exact set of files below one folder."""
+    can_be_watched = False
+    splits_shots_by_diagnostic = False
+    """Some diagnostics are only part of a shot's folder."""
 
     def place(self, key: bytes) -> Place:
         return Place()
 
+    def folder(self, key: bytes) -> bytes | None:
+        """That of the key's shot, with its `/`. It alone decides, so folders never nest."""
+        return None
+
     def campaign_of(self, folder: bytes) -> str:
+        """The campaign of every key below this top-level folder, where that tells it."""
         return NO_CAMPAIGN
 
+    def may_hold(self, folder: bytes, campaigns: Collection[str]) -> bool:
+        """Whether keys of these campaigns can lie below this top-level folder."""
+        return self.has_campaigns
 
-class Lhd:
+    def is_leaf(self, folder: bytes) -> bool:
+        """Whether it holds a few shots at most. A watcher passes through the folders above."""
+        return self.folder(folder) is not None
+
+
+class Lhd(Layout):
     """`2025-26th/Bolometer/948600-948699/Bolometer-948609-1.zip`. The campaign is the cycle."""
 
-    has_campaigns = True
+    has_campaigns = can_be_watched = True
 
     _CYCLE = re.compile(rb"\d{4}[-_](\d{1,4})(?:st|nd|rd|th)")
     # Diagnostics end in digits and hold dashes, so both forms are anchored on the right.
@@ -58,13 +73,106 @@ class Lhd:
         cycle = self._CYCLE.fullmatch(folder)
         return str(int(cycle[1])) if cycle else NO_CAMPAIGN
 
+    def may_hold(self, folder: bytes, campaigns: Collection[str]) -> bool:
+        return self.campaign_of(folder) in campaigns
+
+    def is_leaf(self, folder: bytes) -> bool:
+        return folder.count(b"/") >= 3
+
+
+class Imas(Layout):
+    """`iter/3/134173/106/equilibrium.h5`: database, version, pulse, run and IDS."""
+
+    has_campaigns = has_folders = can_be_watched = splits_shots_by_diagnostic = True
+
+    _PULSE = rb"(?:[^/]*/)*?\d{1,2}(?:\.\d+)*/(\d{1,18})/"
+    _ABOVE_RUN = re.compile(_PULSE)
+    _RUN = re.compile(_PULSE + rb"\d+/")
+
+    def place(self, key: bytes) -> Place:
+        if not (run := self._RUN.match(key)):
+            pulse = self._ABOVE_RUN.match(key)
+            return Place(self._database(pulse[0].split(b"/")[:-3]) if pulse else NO_CAMPAIGN)
+        name = key[run.end() :]
+        is_ids = name.endswith(b".h5") and name != b"master.h5"
+        database = self._database(run[0].split(b"/")[:-4])
+        return Place(database, int(run[1]), _label(name[:-3]) if is_ids else None)
+
+    def _database(self, above_version: list[bytes]) -> str:
+        return _label(above_version[-1]) if above_version else NO_CAMPAIGN
+
+    def folder(self, key: bytes) -> bytes | None:
+        run = self._RUN.match(key)
+        return run[0] if run else None
+
+    def is_leaf(self, folder: bytes) -> bool:
+        return self._ABOVE_RUN.match(folder) is not None
+
+
+class Zarr(Layout):
+    """`level2/shots/30421.zarr/summary/ip/c/0`. The diagnostic is the top-level group."""
+
+    has_folders = can_be_watched = splits_shots_by_diagnostic = True
+
+    _STORE = re.compile(rb"(?:[^/]*/)*?([^/]*)\.zarr/")
+    _NUMBER = re.compile(rb"(?<!\d)\d{1,18}(?!\d)")
+
+    def place(self, key: bytes) -> Place:
+        if not (store := self._STORE.match(key)):
+            return Place()
+        group, slash, _ = key[store.end() :].partition(b"/")
+        number = max(self._NUMBER.findall(store[1]), key=len, default=None)
+        return Place(NO_CAMPAIGN, number and int(number), _label(group) if slash else None)
+
+    def folder(self, key: bytes) -> bytes | None:
+        store = self._STORE.match(key)
+        return store[0] if store else None
+
+
+class Pattern(Layout):
+    """A regular expression with named groups. One that ends in `/` matches a shot's folder."""
+
+    def __init__(self, pattern: str) -> None:
+        """Raises ValueError, with the mend."""
+        example = r"write it in single quotes, like '(?P<campaign>[^/]+)/E(?P<shot>\d+)/'"
+        try:
+            self._regex = re.compile(pattern, re.DOTALL)
+        except (re.error, OverflowError) as error:
+            raise ValueError(f"it is no regular expression ({error}): {example}") from None
+        groups = self._regex.groupindex
+        for name in sorted(groups.keys() - set(GROUPS)):
+            raise ValueError(f"the group {name} is unknown; {text.suggestion(name, GROUPS)}")
+        if not groups:
+            raise ValueError(f"it has no named group: {example}")
+        self.has_campaigns = "campaign" in groups
+        self.has_folders = self.can_be_watched = pattern.endswith("/")
+
+    def _match(self, key: bytes) -> re.Match[str] | None:
+        name = text.decode(key)
+        if not self.has_folders:
+            return self._regex.search(name)
+        ends = (slash.end() for slash in re.finditer("/", name))
+        return next(filter(None, (self._regex.search(name, 0, end) for end in ends)), None)
+
+    def place(self, key: bytes) -> Place:
+        found = match.groupdict() if (match := self._match(key)) else {}
+        campaign, shot, diagnostic = (_label(text.encode(found.get(g) or "")) for g in GROUPS)
+        digits = re.search(r"(?<![0-9])[0-9]{1,18}(?![0-9])", shot)
+        if re.fullmatch("[0-9]{1,18}", campaign):
+            campaign = str(int(campaign))
+        return Place(campaign, int(digits[0]) if digits else None, diagnostic or None)
+
+    def folder(self, key: bytes) -> bytes | None:
+        match = self._match(key) if self.has_folders else None
+        return text.encode(match.string[: match.endpos]) if match else None
+
 
 def _label(name: bytes) -> str:
     # The catalog's text columns take neither NUL nor broken UTF-8.
     return name.decode(errors="replace").replace("\0", "\ufffd")
 
 
-LAYOUTS: dict[str, Layout] = {"lhd": Lhd(), "plain": Plain()}
+LAYOUTS: dict[str, Layout] = {"lhd": Lhd(), "imas": Imas(), "zarr": Zarr(), "plain": Layout()}
 
 
 def campaign_order(campaign: str) -> tuple[bool, int, str]:

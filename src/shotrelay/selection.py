@@ -18,6 +18,11 @@ class Selection:
     def touches(self, campaign: str) -> bool:
         return self.campaigns is None or campaign in self.campaigns
 
+    def has_shot(self, number: int | None) -> bool:
+        """All of it, whatever its campaign."""
+        within = not self.shots or (number is not None and self.shots[0] <= number <= self.shots[1])
+        return within and not self.diagnostics
+
     @property
     def sorted_campaigns(self) -> list[str] | None:
         return None if self.campaigns is None else sorted(self.campaigns, key=campaign_order)

@@ -46,7 +46,7 @@ def test_the_token_moves_even_if_size_and_mtime_are_put_back(site):
 def test_prefixes_select_top_level_names(site):
     write(site.root, {"a/1": b"", "ab/2": b"", "b/3": b"", "top": b""})
     assert keys(site.agent.listing(site.root, ["a", "top", "absent", "a"])) == ["a/1", "top"]
-    with pytest.raises(Refused, match="not a top-level name"):
+    with pytest.raises(Refused, match="not a path below the source"):
         site.agent.listing(site.root, [".."])
 
 
@@ -70,3 +70,16 @@ def test_an_unreadable_directory_is_reported_and_the_rest_listed(site, plain_age
 def test_a_missing_root_is_a_permanent_error(site):
     with pytest.raises(Refused, match=r"^permanent: .*does not exist"):
         site.agent.listing(site.root / "absent")
+
+
+def test_prefixes_and_children_go_deep_and_follow_no_symlink(site):
+    write(site.root, {"a/b/c/1": b"", "a/b/file": b"", "a/bb/2": b""})
+    (site.root / "link").symlink_to("a")
+
+    def children(folder):
+        return dict(site.agent.call("children", root=site.root, folder=folder)["directories"])
+
+    assert keys(site.agent.listing(site.root, ["a/b/c", "link/bb", "a/no/x"])) == ["a/b/c/1"]
+    assert children("a/b/") == {"c": (site.root / "a/b/c").stat().st_ctime_ns}
+    assert children("").keys() == {"a"}
+    assert children("link/") == children("a/../") == children("absent/") == {}

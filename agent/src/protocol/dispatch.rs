@@ -14,6 +14,7 @@ pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
         "prepare" => request.to(site::prepare),
         "inspect" => request.to(site::inspect),
         "list" => request.to(source::list),
+        "children" => request.to(source::children),
         "stage" => request.to(source::stage),
         "pack" => request.to(volume::pack),
         "hash" => request.to(volume::hash),

@@ -7,7 +7,8 @@ use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, statat};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::{kind_of, mtime_ns, open_root, token};
+use super::{ctime_ns, kind_of, mtime_ns, open_root, token};
+use crate::beneath::Beneath;
 use crate::error::{Context, Error, Result};
 use crate::key::Key;
 use crate::paths::Absolute;
@@ -53,12 +54,9 @@ pub fn list(args: Args, call: &Call) -> Result<Listed> {
     if let Some(mut names) = args.prefixes {
         names.sort();
         names.dedup();
-        if let Some(name) = names
-            .iter()
-            .find(|name| is_dots(name) || name.contains(&b'/'))
-        {
+        if let Some(name) = names.iter().find(|name| has_dots(name)) {
             return Err(Error::permanent(format!(
-                "the prefix {name:?} is not a top-level name"
+                "the prefix {name:?} is not a path below the source"
             )));
         }
         names.iter().try_for_each(|name| visit(name))?;
@@ -75,6 +73,58 @@ pub fn list(args: Args, call: &Call) -> Result<Listed> {
     Ok(Listed {
         directories: args.top_only.then_some(directories),
     })
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ChildrenArgs {
+    root: Absolute,
+    /// Empty, or ending in `/`.
+    folder: Key,
+}
+
+#[derive(Serialize)]
+pub struct Children {
+    directories: Vec<(Key, i64)>,
+}
+
+/// `children`: the directories in one, each with its ctime. What can't be read has none.
+pub fn children(args: ChildrenArgs, call: &Call) -> Result<Children> {
+    let root = open_root(&args.root)?;
+    let mut directories = Vec::new();
+    let path = args.folder.strip_suffix(b"/").unwrap_or(&args.folder);
+    let mut beneath = Beneath::new(&root);
+    let opened = match path {
+        b"" => Dir::read_from(&root),
+        _ if has_dots(path) => Err(Errno::INVAL),
+        _ => beneath
+            .parent(path)
+            .and_then(|(parent, name)| open_directory(parent, name)),
+    };
+    let Ok(mut entries) = opened else {
+        return Ok(Children { directories });
+    };
+    while let Some(entry) = entries.read() {
+        call.check()?;
+        let entry = entry.at("list", &args.root)?;
+        let name = entry.file_name().to_bytes();
+        if is_dots(name) || !matches!(entry.file_type(), FileType::Directory | FileType::Unknown) {
+            continue;
+        }
+        let stat = entries
+            .fd()
+            .and_then(|fd| statat(fd, name, AtFlags::SYMLINK_NOFOLLOW));
+        if let Ok(stat) = stat
+            && kind_of(&stat) == Some(FileKind::Directory)
+        {
+            directories.push((Key(name.into()), ctime_ns(&stat)));
+        }
+    }
+    Ok(Children { directories })
+}
+
+fn has_dots(path: &[u8]) -> bool {
+    path.split(|&byte| byte == b'/').any(is_dots)
 }
 
 fn is_dots(name: &[u8]) -> bool {
@@ -109,8 +159,15 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    fn tree(&mut self, root: BorrowedFd, name: &[u8]) -> Result<()> {
-        let mut levels = Vec::from_iter(self.visit(Ok(root), b"", name, FileType::Unknown));
+    fn tree(&mut self, root: BorrowedFd, path: &[u8]) -> Result<()> {
+        let start = path.iter().rposition(|&byte| byte == b'/');
+        let (prefix, name) = path.split_at(start.map_or(0, |slash| slash + 1));
+        let mut beneath = Beneath::new(&root);
+        let parent = match beneath.parent(path) {
+            Err(Errno::NOTDIR | Errno::LOOP) => Err(Errno::NOENT),
+            found => found.map(|(parent, _)| parent),
+        };
+        let mut levels = Vec::from_iter(self.visit(parent, prefix, name, FileType::Unknown));
         loop {
             self.call.check()?;
             if self.batch.len() >= BATCH {

@@ -10,7 +10,7 @@ use std::path::Path;
 use rustix::fs::{FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
-pub use self::list::list;
+pub use self::list::{children, list};
 pub use self::stage::stage;
 pub use self::staged::open_staged;
 use crate::error::{Context, Error, Result};
@@ -43,8 +43,11 @@ pub fn token(stat: &Stat) -> String {
     if kind_of(stat) == Some(FileKind::Directory) {
         return "directory".into();
     }
-    let ctime_ns = nanoseconds(stat.st_ctime, stat.st_ctime_nsec as i64);
-    format!("{}:{}:{ctime_ns}", stat.st_size, mtime_ns(stat))
+    format!("{}:{}:{}", stat.st_size, mtime_ns(stat), ctime_ns(stat))
+}
+
+fn ctime_ns(stat: &Stat) -> i64 {
+    nanoseconds(stat.st_ctime, stat.st_ctime_nsec as i64)
 }
 
 pub fn mtime_ns(stat: &Stat) -> i64 {

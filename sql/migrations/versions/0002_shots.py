@@ -13,6 +13,18 @@ TIME = sa.DateTime(timezone=True)
 
 def upgrade() -> None:
     op.add_column("site", sa.Column("ready_at", TIME), schema=SCHEMA)
+    op.add_column(
+        "site",
+        sa.Column("live_bytes", sa.BigInteger(), server_default="0", nullable=False),
+        schema=SCHEMA,
+    )
+    op.create_index(
+        "revision_older_ix",
+        "revision",
+        ["source", "key"],
+        schema=SCHEMA,
+        postgresql_where="NOT current",
+    )
     for name in ("hidden", "damaged"):
         op.add_column(
             "exception",
@@ -30,10 +42,12 @@ def upgrade() -> None:
         sa.Column("waiting", TEXT),
         sa.Column("digest", sa.BigInteger()),
         sa.Column("changed_at", TIME, nullable=False),
-        sa.Column("looked_at", TIME, nullable=False),
+        sa.Column("found_at", TIME),
         sa.Column("sequence", sa.BigInteger()),
         sa.Column("completed_at", TIME),
         sa.Column("due_at", TIME),
+        sa.Column("live", sa.Boolean(), server_default=sa.false(), nullable=False),
+        sa.Column("plan_id", sa.BigInteger()),
         sa.ForeignKeyConstraint(["source"], ["shotrelay.source.name"], name="shot_source_fk"),
         sa.PrimaryKeyConstraint("id", name="shot_pk"),
         sa.UniqueConstraint("source", "name", name="shot_source_name_uq"),
@@ -45,6 +59,8 @@ def upgrade() -> None:
     op.create_index(
         "shot_waiting_ix", "shot", ["source"], schema=SCHEMA, postgresql_where="waiting IS NOT NULL"
     )
+    op.create_index("shot_live_ix", "shot", ["source"], schema=SCHEMA, postgresql_where="live")
+    op.create_index("shot_plan_id_ix", "shot", ["plan_id"], schema=SCHEMA)
     op.create_table(
         "shot_copy",
         sa.Column("shot_id", sa.BigInteger(), nullable=False),

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from shotrelay.catalog.database import lock, records
-from shotrelay.catalog.models import Plan, Replica, Site, State, Volume
+from shotrelay.catalog.models import Plan, Replica, Site, State, Volume, Work
+from shotrelay.config import Config
 
 MAKING = 2
 """Volumes that one site stages and packs at once."""
@@ -37,6 +38,7 @@ class Admitted:
     source: str
     volume: str
     site: str
+    live: bool
 
 
 @dataclass
@@ -54,6 +56,16 @@ class _Work:
     spooled: bool
     finished: bool
     mine: bool
+    live: bool
+
+    def admitted(self) -> Admitted:
+        return Admitted(self.id, self.source, self.volume, self.site, self.live)
+
+
+def keep_for_live(db: sa.Connection, config: Config) -> None:
+    for site in db.execute(sa.select(Site)).all():
+        if (kept := config.kept_for_live(site.name, site.spool_bytes)) != site.live_bytes:
+            db.execute(sa.update(Site).where(Site.name == site.name).values(live_bytes=kept))
 
 
 def hold_still(db: sa.Connection) -> None:
@@ -72,7 +84,7 @@ def admit(
     hold_still(db)
     board = _Board(
         _load(db, starting if finishing is None else finishing, Replica.reserved_bytes > 0),
-        dict(db.execute(sa.select(Site.name, Site.spool_bytes)).all()),
+        {site.name: (site.spool_bytes, site.live_bytes) for site in db.execute(sa.select(Site))},
         depth,
     )
     admitted = list(board.forward())
@@ -89,13 +101,15 @@ def admit(
             .where(Replica.id.in_([work.id for work in admitted]))
             .values(state=State.ADMITTED, in_spool=True, admitted_at=now, lease_until=now)
         )
-    return [Admitted(work.id, work.source, work.volume, work.site) for work in admitted]
+    return [work.admitted() for work in admitted]
 
 
 class _Board:
     """Everything that holds spool space. Less urgent work doesn't count against a limit."""
 
-    def __init__(self, started: list[_Work], spools: dict[str, int], depth: int) -> None:
+    def __init__(
+        self, started: list[_Work], spools: dict[str, tuple[int, int]], depth: int
+    ) -> None:
         self._depth = depth
         self._started = started
         self._spools = spools
@@ -140,11 +154,16 @@ class _Board:
         return True
 
     def _fits(self, work: _Work) -> bool:
-        used = sum(other.reserved for other in self._started if other.site == work.site)
+        here = [other for other in self._started if other.site == work.site]
+        used = sum(other.reserved for other in here)
+        live = sum(other.reserved for other in here if other.live)
+        size, kept = self._spools[work.site]
         urgent = (o for o in self._spoken_for if o.site == work.site and o.priority > work.priority)
         headroom = max((other.needs for other in urgent), default=0)
+        if not work.live:
+            headroom = max(headroom, kept - live)
         # A spool that has shrunk since the plan was made must not stop it for ever.
-        return not used or used + headroom + work.needs <= self._spools[work.site]
+        return not used or used + headroom + work.needs <= size
 
     def _has_turn(self, work: _Work, most: int) -> bool:
         publishing = sum(other.state == State.SPOOLED for other in self._rivals(work))
@@ -167,6 +186,7 @@ def _load(db: sa.Connection, mine: Scope, *which: sa.ColumnElement[bool]) -> lis
             *(Replica.state, Plan.priority, Replica.reserved_bytes),
             Volume.image_size * sa.case((twice, 2), else_=1),
             *(Replica.spooled_at.is_not(None), Replica.finished_at.is_not(None), mine),
+            Plan.work == Work.LIVE,
         )
         .join_from(Replica, Volume)
         .join(Plan)
@@ -203,7 +223,7 @@ def unattended(db: sa.Connection, scope: Scope, seconds: float) -> list[Admitted
     """Admitted replicas whose lease nobody has held for that long."""
     idle = sa.extract("epoch", sa.func.clock_timestamp() - Replica.lease_until) >= seconds
     found = _load(db, scope, scope, Replica.reserved_bytes > 0, Replica.finished_at.is_(None), idle)
-    return [Admitted(work.id, work.source, work.volume, work.site) for work in found]
+    return [work.admitted() for work in found]
 
 
 def anyone_at_work(db: sa.Connection, seconds: float) -> bool:

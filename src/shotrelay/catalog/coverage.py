@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
-from shotrelay.catalog import rules, subtotals
+from shotrelay.catalog import holdings, rules, subtotals
 from shotrelay.catalog.database import Catalog
-from shotrelay.catalog.models import Campaign, Coverage
+from shotrelay.catalog.models import Campaign, Coverage, Member, Replica
 from shotrelay.layouts import campaign_order
 from shotrelay.selection import Selection
 
@@ -89,9 +89,16 @@ def recount(db: sa.Connection, source: str, campaign: str) -> None:
 
 def add(db: sa.Connection, source: str, campaign: str, site: str, replica_id: int) -> None:
     """Count what the replica brings. Call it just before the replica becomes verified."""
+    brought = holdings.copies(Member.revision_id).where(Replica.id == replica_id).correlate(None)
+    add_revisions(db, source, campaign, site, brought)
+
+
+def add_revisions(
+    db: sa.Connection, source: str, campaign: str, site: str, brought: sa.Select[int]
+) -> None:
     if lock_campaign(db, source, campaign):
         return
-    gained = subtotals.add(db, source, campaign, site, replica_id)
+    gained = subtotals.add(db, source, campaign, site, brought)
     db.execute(
         sa.update(Coverage)
         .where(Coverage.source == source, Coverage.campaign == campaign, Coverage.site == site)

@@ -23,11 +23,18 @@ ESCAPED = sa.and_(
 ON_ITS_WAY = sa.and_(Replica.publishes, Replica.finished_at.is_(None))
 
 
-def copies(*columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
-    """A query over each revision in each replica that has no exception for it."""
+def copies(
+    *columns: sa.SQLColumnExpression[Any], hidden_too: bool = False
+) -> sa.Select[*tuple[Any, ...]]:
+    """A query over each revision in each replica that has no exception for it.
+
+    `hidden_too` adds those that only wait for the rest of their shot.
+    """
     excepted = sa.exists().where(
         Exception_.replica_id == Replica.id, Exception_.revision_id == Member.revision_id
     )
+    if hidden_too:
+        excepted = excepted.where(~Exception_.hidden)
     return (
         sa.select(*columns)
         .select_from(Member)
@@ -43,13 +50,30 @@ def verified_at(site: str) -> sa.Exists:
     return copies(Member.revision_id).where(*here).correlate(Revision).exists()
 
 
+def arrived_at(site: str) -> sa.Exists:
+    """Whether it is present, or waits there for the rest of its shot."""
+    here = (Member.revision_id == Revision.id, Replica.site == site, VERIFIED)
+    return copies(Member.revision_id, hidden_too=True).where(*here).correlate(Revision).exists()
+
+
+def damaged(*where: sa.ColumnElement[bool]) -> sa.Select[int]:
+    """The revisions that were verified and then found bad, whether or not they are mended."""
+    query = sa.select(Exception_.revision_id).join(Replica).where(Exception_.damaged, *where)
+    return query.correlate(None)
+
+
 def by_revision(
-    source: str, campaign: str, state: sa.ColumnElement[bool], *chosen: sa.ColumnElement[bool]
+    source: str,
+    campaign: str,
+    state: sa.ColumnElement[bool],
+    *chosen: sa.ColumnElement[bool],
+    hidden_too: bool = False,
 ) -> sa.Subquery:
     """`revision_id`, the `sites` with a replica of it in that state, and those `chosen` of them."""
     sites = sa.func.array_agg(Replica.site)
+    columns = (Member.revision_id, sites.label("sites"), sites.filter(*chosen).label("chosen"))
     return (
-        copies(Member.revision_id, sites.label("sites"), sites.filter(*chosen).label("chosen"))
+        copies(*columns, hidden_too=hidden_too)
         .where(Volume.source == source, Volume.campaign == campaign, state)
         .group_by(Member.revision_id)
         .subquery("held")

@@ -1,32 +1,28 @@
 """Plans: what is missing, and the volumes and replicas that will bring it."""
 
 import secrets
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
-from itertools import compress
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import holdings, models, problems, rules
+from shotrelay.catalog import models, problems, rules
 from shotrelay.catalog.database import any_of, copy_rows, lock, records
 from shotrelay.catalog.models import (
-    Evidence,
-    Kind,
     Member,
     Replica,
-    Revision,
     State,
     Step,
     Volume,
     Work,
 )
 from shotrelay.catalog.rules import Rule
-from shotrelay.cutting import Cut, Missing
+from shotrelay.cutting import Cut
 from shotrelay.errors import ShotrelayError
 from shotrelay.routes import Route
 
+LIVE_PRIORITY = 2 * rules.NIGHTLY_PRIORITY
 FAULTS_LAST = timedelta(hours=1)
 """A running plan keeps off a broken link for this long, and then tries it again."""
 
@@ -47,6 +43,8 @@ class Plan:
     def same_work(self) -> sa.Select[int]:
         """The ids of the plans that this one continues, and that continue it."""
         table = models.Plan
+        if self.work == Work.LIVE:
+            return sa.select(table.id).where(table.id == self.id)
         same_rule = table.rule_id.is_not_distinct_from(self.rule_id)
         return sa.select(table.id).where(
             table.source == self.source, table.work == self.work, same_rule
@@ -65,6 +63,8 @@ _FIELDS = [getattr(models.Plan, field.name) for field in fields(Plan)]
 
 def create(db: sa.Connection, source: str, work: Work, rule: Rule | None = None) -> Plan:
     priority = rule.priority if rule else rules.NIGHTLY_PRIORITY
+    if work == Work.LIVE:
+        priority = LIVE_PRIORITY
     new = sa.insert(models.Plan).values(source=source, work=work, priority=priority)
     return records(db, Plan, new.values(rule_id=rule and rule.id).returning(*_FIELDS))[0]
 
@@ -96,9 +96,13 @@ def begin_round(db: sa.Connection, plan: Plan) -> None:
     update(db, plan.id, outdated=False, finished=False, awaits=None, planned_at=sa.func.now())
     problems.clear(db, models.Problem.plan_id.in_(plan.same_work()))
     if plan.work == Work.SYNC:
-        # It inherits what the filled backfills left undone.
+        # It inherits what the filled backfills, the repairs and the live plans left undone.
+        table = models.Plan
         filled = [rule.id for rule in rules.of_source(db, plan.source) if rule.filled]
-        theirs = sa.select(models.Plan.id).where(models.Plan.rule_id.in_(filled))
+        ended = sa.and_(table.work.in_([Work.LIVE, Work.REPAIR]), table.finished)
+        theirs = sa.select(table.id).where(
+            table.source == plan.source, table.rule_id.in_(filled) | ended
+        )
         problems.clear(db, models.Problem.plan_id.in_(theirs))
 
 
@@ -135,50 +139,6 @@ def broken_links(db: sa.Connection, plan: Plan) -> list[BrokenLink]:
         .where(Replica.state == State.FAILED, Replica.failed_step == Step.TRANSFER)
     )
     return list({link[:2]: link for link in records(db, BrokenLink, query)}.values())
-
-
-class Need(NamedTuple):
-    lacking: tuple[str, ...]
-    holders: tuple[str, ...]
-
-
-def missing(
-    db: sa.Connection,
-    source: str,
-    campaign: str,
-    wishes: Sequence[Rule],
-    stores: Sequence[str],
-    coming: sa.ColumnElement[bool],
-) -> Iterator[tuple[Need, Missing]]:
-    """Wanted, less present and less the replicas that are `coming`, ordered by need and shot."""
-    sites = [site for site in rules.sites_of(wishes, campaign) if site in stores]
-    # A copy that was only adopted by its size must not become the model for others.
-    model = sa.and_(holdings.VERIFIED, Member.evidence.is_distinct_from(Evidence.SIZE))
-    held = holdings.by_revision(source, campaign, sa.or_(holdings.VERIFIED, coming), model)
-    lacks = [sa.and_(rules.wanted(wishes, s), ~holdings.among(held.c.sites, s)) for s in sites]
-    bits = (*lacks, *(holdings.among(held.c.chosen, site) for site in stores))
-    pattern = sa.func.concat(*(sa.case((bit, "1"), else_="0") for bit in bits)).label("pattern")
-    query = (
-        sa.select(pattern, Revision.id, Revision.key, Revision.size, Revision.shot)
-        .add_columns(Revision.kind != Kind.DIRECTORY)
-        .outerjoin_from(Revision, held, held.c.revision_id == Revision.id)
-        .where(Revision.source == source, Revision.campaign == campaign, Revision.current)
-        .where(sa.or_(sa.false(), *lacks))
-        .order_by(pattern, Revision.shot, Revision.key)
-    )
-    last, need = "", Need((), ())
-    with db.execute(query.execution_options(yield_per=20_000)) as rows:
-        for row in rows:
-            if row[0] != last:
-                last = row[0]
-                on = [bit == "1" for bit in last]
-                need = Need(tuple(compress(sites, on)), tuple(compress(stores, on[len(sites) :])))
-            yield need, Missing(*row[1:])
-
-
-def on_its_way(plan: Plan) -> sa.ColumnElement[bool]:
-    """Other work doesn't count, since it may be less urgent, or be dropped."""
-    return sa.and_(holdings.ON_ITS_WAY, plan.volumes())
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def register(db: sa.Connection, config: Config) -> None:
     for name in config.sites:
         db.execute(insert(Site).values(name=name).on_conflict_do_nothing())
     for name, source in config.sources.items():
-        _register_source(db, name, source.layout)
+        _register_source(db, name, source.layout_id)
         _register_rule(db, name, tuple(sorted(source.replicate_to)), Selection(source.campaigns))
     settings.record(db, config)
 

@@ -1,6 +1,6 @@
 """A replica's way from admitted to verified, failed or cancelled."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -18,14 +18,17 @@ from shotrelay.catalog.models import (
     Plan,
     Replica,
     Revision,
+    Site,
     State,
     Step,
     Volume,
+    Work,
 )
 from shotrelay.catalog.problems import Problem
 from shotrelay.errors import ShotrelayError
 from shotrelay.text import printable
 
+_HIDDEN = "it has arrived, and waits for the rest of its shot"
 _NOW = sa.func.clock_timestamp()
 _UNFINISHED = Replica.finished_at.is_(None)
 
@@ -53,6 +56,7 @@ class Delivery:
     manifest_hash: str | None
     plan_id: int
     priority: int
+    work: Work
 
     @property
     def staged(self) -> bool:
@@ -83,7 +87,7 @@ def get(db: sa.Connection, replica_id: int) -> Delivery:
             *(Replica.id, Replica.site, Replica.upstream, Replica.publishes, Replica.state),
             *(Replica.reason, Replica.failed_step, Volume.id, Volume.name, Volume.source),
             *(Volume.campaign, Volume.files, Volume.size, Volume.image_size, Volume.from_store),
-            *(Volume.downloaded, Volume.manifest_hash, Plan.id, Plan.priority),
+            *(Volume.downloaded, Volume.manifest_hash, Plan.id, Plan.priority, Plan.work),
         )
         .join_from(Replica, Volume)
         .join(Plan)
@@ -115,8 +119,12 @@ def record_verified(
     delivery: Delivery,
     failed: Mapping[int, str],
     escaped: Mapping[bytes, bytes],
+    hidden: Collection[int] = (),
 ) -> None:
-    """All but the `failed` revisions were hashed at the site, and are durable in its store."""
+    """All but the `failed` revisions were hashed at the site, and are durable in its store.
+
+    The `hidden` ones don't count until their shots appear.
+    """
     # The replica's lock comes before the campaign's, as where a rule is dropped.
     leases.renew(db, lease)
     keys = sa.select(Revision.id, Revision.key).where(Revision.id == any_of(failed))
@@ -126,9 +134,16 @@ def record_verified(
             insert(Exception_).values(replica_id=delivery.id, revision_id=revision, reason=reason)
         )
         problems.record(db, [delivery.problem(Step.PUBLISH, reason, key, mendable=True)])
+    if hidden:
+        waiting = sa.func.unnest(sa.literal(list(hidden), sa.ARRAY(sa.BigInteger))).column_valued()
+        rows = sa.select(sa.literal(delivery.id), waiting, sa.literal(_HIDDEN), sa.true())
+        new = insert(Exception_).from_select(
+            ["replica_id", "revision_id", "reason", "hidden"], rows
+        )
+        db.execute(new.on_conflict_do_nothing())
     record_escaped(db, delivery.source, delivery.site, escaped)
     files, size = delivery.files, delivery.size
-    if failed:
+    if failed or hidden:
         files, size = db.execute(
             holdings.copies(sa.func.count(), sa.func.coalesce(sa.func.sum(Revision.size), 0))
             .join(Revision, Revision.id == Member.revision_id)
@@ -173,6 +188,7 @@ def fail(
     if damaged:
         leases.update(db, lease, spooled_at=None, failed_step=None)
     elif delivery.failed_step:
+        db.execute(sa.update(Site).where(Site.name == delivery.site).values(ready_at=None))
         # The same fault awaits the rest, and each would first be fetched and packed in vain.
         _end(db, State.FAILED, reason, *_next_in_line(delivery, step))
     _end_what_is_cut_off(db, State.FAILED)

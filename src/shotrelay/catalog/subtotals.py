@@ -94,10 +94,11 @@ def recount(
     }
 
 
-def add(db: sa.Connection, source: str, campaign: str, site: str, replica_id: int) -> Counter[str]:
-    """Count what the replica is about to bring. Returns what the campaign gains at the site."""
+def add(
+    db: sa.Connection, source: str, campaign: str, site: str, brought: sa.Select[int]
+) -> Counter[str]:
+    """Count what is about to be verified. Returns what the campaign gains at the site."""
     here = [rule for rule in rules.in_force(db, source) if site in rule.sites]
-    brought = holdings.copies(Member.revision_id).where(Replica.id == replica_id).correlate(None)
     files = _files(sa.literal_column("true"), here)
     files = files.where(Revision.id.in_(brought), ~holdings.verified_at(site))
     tally = _Tally()

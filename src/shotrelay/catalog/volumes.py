@@ -49,18 +49,22 @@ def files(db: sa.Connection, volume_id: int) -> list[File]:
         sa.select(Replica.site).where(Replica.volume_id == volume_id, holdings.ON_ITS_WAY)
     )
     mine = sa.select(Member.revision_id).where(Member.volume_id == volume_id)
+    from_store = sa.select(Volume.from_store).where(Volume.id == volume_id).scalar_subquery()
     query = (
         sa.select(*FILE_COLUMNS)
-        .where(Revision.id.in_(mine), Revision.current, Revision.gone_at.is_(None))
-        .where(sa.or_(sa.false(), *(~holdings.verified_at(site) for site in sites)))
+        .where(Revision.id.in_(mine), Revision.current, Revision.gone_at.is_(None) | from_store)
+        .where(sa.or_(sa.false(), *(~holdings.arrived_at(site) for site in sites)))
         .order_by(Revision.shot, Revision.key)
     )
     return records(db, File, query)
 
 
-def stored(db: sa.Connection, site: str, revisions: Collection[int]) -> dict[int, Stored]:
+def stored(
+    db: sa.Connection, site: str, revisions: Collection[int], *, hidden_too: bool = False
+) -> dict[int, Stored]:
+    columns = (Member.revision_id, Member.blake3, Volume.name, EscapedPath.path)
     query = (
-        holdings.copies(Member.revision_id, Member.blake3, Volume.name, EscapedPath.path)
+        holdings.copies(*columns, hidden_too=hidden_too)
         .join(Revision, Revision.id == Member.revision_id)
         .outerjoin(EscapedPath, holdings.ESCAPED)
         .where(Member.revision_id == any_of(revisions), Replica.site == site, holdings.VERIFIED)
@@ -70,15 +74,27 @@ def stored(db: sa.Connection, site: str, revisions: Collection[int]) -> dict[int
 
 
 def record_damage(
-    db: sa.Connection, source: str, campaign: str, site: str, damaged: Mapping[int, str]
+    db: sa.Connection,
+    source: str,
+    campaign: str,
+    site: str,
+    damaged: Mapping[int, str],
+    replica_id: int | None = None,
 ) -> None:
-    """The site's store no longer has these revisions as they were verified."""
+    """The site's store no longer has these revisions as they were verified.
+
+    In a store of volumes, `replica_id` names the one image that is bad.
+    """
     query = holdings.copies(Replica.id, Member.revision_id).where(
         Member.revision_id == any_of(damaged), Replica.site == site, holdings.VERIFIED
     )
-    for replica, revision in db.execute(query).all():
-        found = {"replica_id": replica, "revision_id": revision, "reason": damaged[revision]}
-        db.execute(insert(Exception_).values(found).on_conflict_do_nothing())
+    if replica_id:
+        query = query.where(Replica.id == replica_id)
+    if rows := [
+        {"replica_id": replica, "revision_id": revision, "reason": damaged[revision]}
+        for replica, revision in db.execute(query).all()
+    ]:
+        db.execute(insert(Exception_).values(damaged=True).on_conflict_do_nothing(), rows)
     coverage.outdate_campaigns(db, source, [campaign])
 
 
@@ -87,6 +103,11 @@ def shots(db: sa.Connection, replica_id: int) -> list[int]:
     query = holdings.copies(Revision.shot).join(Revision, Revision.id == Member.revision_id)
     query = query.where(Replica.id == replica_id, Revision.shot.is_not(None))
     return list(db.scalars(query.distinct().order_by(Revision.shot)))
+
+
+def shows_any(db: sa.Connection, replica_id: int) -> bool:
+    query = holdings.copies(Member.revision_id).where(Replica.id == replica_id)
+    return bool(db.scalar(sa.select(query.exists())))
 
 
 def leave_out(db: sa.Connection, volume_id: int, revisions: Collection[int]) -> None:

@@ -9,9 +9,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from shotrelay.catalog import holdings, models, problems, rules
+from shotrelay.catalog.database import any_of
 from shotrelay.catalog.models import (
     EscapedPath,
     Evidence,
+    Exception_,
     Kind,
     Member,
     Replica,
@@ -71,6 +73,10 @@ def among(
     for row in db.execute(_copies().where(*chosen)):
         if file := files.get(row.revision_id):
             _note(file, row)
+    excepted = sa.select(Exception_.revision_id, Replica.site, Exception_.reason).join(Replica)
+    excepted = excepted.where(Exception_.revision_id == any_of(files))
+    for revision, site, reason in db.execute(excepted.order_by(Replica.id.desc())):
+        files[revision].absent.setdefault(site, reason)
     _explain(db, source, sites, list(files.values()))
     return list(files.values())
 
@@ -113,7 +119,7 @@ def _explain(db: sa.Connection, source: str, sites: list[str], files: list[Where
         own = reasons[file.key]
         for site in (site for site in sites if site not in file.copies):
             if file.gone:
-                file.absent[site] = "gone from the source"
+                file.absent[site] = "gone from the source, or excluded"
             elif site not in file.wanted_at:
                 file.absent[site] = "no rule asks for it there"
             else:

@@ -40,7 +40,9 @@ def audit(
             found = audits.get(db, found.id)
             standing = problems.count(db, findings.of_site(site)).open
             if as_json:
-                printing.show_json(store, lambda: findings.read(db, found.id), _json(found, repairs))
+                printing.show_json(
+                    store, lambda: findings.read(db, found.id), _json(found, repairs)
+                )
             else:
                 printing.show(store, lambda: findings.read(db, found.id))
                 for line in step.summary(found):

@@ -16,7 +16,9 @@ from shotrelay.sites.agent import Message, from_wire
 from shotrelay.steps import get
 
 
-def check(config_path: Path, site: str | None, path: str | None, b3sum: bool, as_json: bool) -> bool:
+def check(
+    config_path: Path, site: str | None, path: str | None, b3sum: bool, as_json: bool
+) -> bool:
     opened = get.at_site(config.load(config_path), site) if site else get.at_path(path or "")
     counts = Counter[str]()
     with opened as store, tempfile.TemporaryFile("w+") as kept:

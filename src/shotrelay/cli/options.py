@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-Yes = Annotated[bool, typer.Option("--yes", help="Approve a plan above confirm_above.")]
+Yes = Annotated[
+    bool, typer.Option("--yes", help="Approve a plan above confirm_above, and large losses.")
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
 Campaigns = Annotated[str | None, typer.Option(help="Like 7,19-21. Left out: all.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]

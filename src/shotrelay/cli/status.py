@@ -2,16 +2,21 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
+from datetime import timedelta
 
 from shotrelay import text
-from shotrelay.catalog import coverage, excuses, pauses, problems, registry, rules
+from shotrelay.catalog import clock, coverage, delays, excuses, pauses, problems, registry, rules
 from shotrelay.catalog.coverage import Totals
+from shotrelay.catalog.delays import Delay, Waiting
 from shotrelay.catalog.problems import Problem
 from shotrelay.cli import output, session
 from shotrelay.config import Config
 from shotrelay.steps.context import open_catalog
 
 _MOST_PROBLEMS_SHOWN = 50
+_LAST_SHOTS = 5
+_MOST_WAITING = 1000
+_MISSES_SHOWN_FOR = timedelta(days=1)
 
 
 def status(config: Config, source: str | None, as_json: bool) -> bool:
@@ -28,6 +33,9 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
             excused = excuses.excused(db, totals)
             wanted = [name for name in sources if rules.in_force(db, name)]
             paused = sorted(pauses.paused(db))
+            since = clock.now(db) - _MISSES_SHOWN_FOR
+            shots = [d for name in sources for d in delays.recent(db, name, _LAST_SHOTS, since)]
+            waiting = delays.waiting(db, sources, _MOST_WAITING)
             scans = registry.last_scans(db, sources)
     if as_json:
         output.show_json(
@@ -35,6 +43,8 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
                 "coverage": [_coverage_json(row, row in excused) for row in totals],
                 "problems": [problem_json(problem) for problem in found],
                 "problem_counts": asdict(counts),
+                "shots": [_delay_json(delay) for delay in shots],
+                "waiting_shots": [_waiting_json(shot) for shot in waiting],
                 "paused": paused,
                 "sources": [
                     {"source": name, "scanned_at": time and time.isoformat()}
@@ -49,6 +59,7 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
                 f"last scanned {time.astimezone():%Y-%m-%d %H:%M %Z}" if time else "never scanned"
             )
             output.show(f"{name}: {when}")
+        _show_shots([delay for delay in shots if config.sources[delay.source].live], waiting)
         if paused:
             output.show(f"Paused: {', '.join(paused)}", style="yellow")
         show_problems(found, counts.total)
@@ -86,6 +97,35 @@ def _show_coverage(totals: Sequence[Totals], excused: Collection[Totals]) -> Non
     if rows:
         headings = ("source", "campaign", "site", "files verified", "bytes verified", "")
         output.show_table(headings, rows, numbers=range(3, 5))
+
+
+def _shot_json(shot: Delay | Waiting) -> dict[str, object]:
+    folder = text.decode(shot.name) if shot.name.endswith(b"/") else None
+    return {"source": shot.source, "shot": shot.number, "folder": folder}
+
+
+def _delay_json(delay: Delay) -> dict[str, object]:
+    times = {name: getattr(delay, name) for name in ("completed_at", "due_at", "verified_at")}
+    return {
+        **_shot_json(delay),
+        "site": delay.site,
+        **{name: time and time.isoformat() for name, time in times.items()},
+        "delay_s": round(delay.seconds, 3),
+        "missed_deadline": delay.missed,
+    }
+
+
+def _waiting_json(shot: Waiting) -> dict[str, object]:
+    return _shot_json(shot) | {"reason": shot.reason, "changed_at": shot.changed_at.isoformat()}
+
+
+def _show_shots(shots: Sequence[Delay], waiting: Sequence[Waiting]) -> None:
+    for shot in waiting[:_LAST_SHOTS]:
+        output.show(f"{shot.source}: {shot}")
+    if len(waiting) > _LAST_SHOTS:
+        output.show("More shots wait, which --json lists")
+    for delay in shots[:_MOST_PROBLEMS_SHOWN]:
+        output.show(f"{delay.source}: {delay}", style="red" if delay.missed else None)
 
 
 def problem_json(problem: Problem) -> dict[str, object]:

@@ -20,7 +20,7 @@ from shotrelay.config import Config
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.steps.context import Context
 from shotrelay.steps.plan import approve, plan, reject
-from shotrelay.steps.scan import scan
+from shotrelay.steps.scan import MassLossError, scan
 
 
 def sync(ctx: Context, sources: Sequence[str], *, yes: bool, as_json: bool) -> bool:
@@ -36,7 +36,7 @@ def sync(ctx: Context, sources: Sequence[str], *, yes: bool, as_json: bool) -> b
             foreground.check_runnable(config, name, wanted[name])
         plan_ids, results = [], []
         for name in sources:
-            if failure := _scan(ctx, name):
+            if failure := _scan(ctx, name, yes):
                 results.append(failure)
                 continue
             plan_ids.append(make_plan(ctx, name, None, yes=yes))
@@ -54,20 +54,29 @@ def make_plan(ctx: Context, source: str, rule: Rule | None, *, yes: bool) -> int
     plan_id = ctx.retrying(functools.partial(plan, ctx, source, rule, approved=yes))
     with ctx.catalog.transaction() as db:
         question = plans.get(db, plan_id).awaits
-    if question and sys.stdin.isatty() and output.err.is_terminal:
-        with output.bars_hidden():
-            agreed = Confirm.ask(Text(f"{question}. Go on?"), console=output.err, default=False)
-        ctx.retrying(functools.partial(approve if agreed else reject, ctx, plan_id))
+    if question and _can_ask():
+        ctx.retrying(functools.partial(approve if _agrees(question) else reject, ctx, plan_id))
     return plan_id
 
 
-def _scan(ctx: Context, source: str) -> Outcome | None:
+def _can_ask() -> bool:
+    return sys.stdin.isatty() and output.err.is_terminal
+
+
+def _agrees(question: str) -> bool:
+    with output.bars_hidden():
+        return Confirm.ask(Text(f"{question}. Go on?"), console=output.err, default=False)
+
+
+def _scan(ctx: Context, source: str, yes: bool) -> Outcome | None:
     """A source that can't be listed doesn't stop the others."""
     try:
-        ctx.retrying(lambda: scan(ctx, source), tries=3)
+        ctx.retrying(lambda: scan(ctx, source, accept_gone=yes), tries=3)
     except UsageError:
         raise
     except ShotrelayError as error:
+        if isinstance(error, MassLossError) and _can_ask() and _agrees(error.question):
+            return _scan(ctx, source, yes=True)
         return Outcome(source, 0, 0, 0, {}, [Problem(source, Step.SCAN, str(error))], 0)
     return None
 

@@ -7,7 +7,6 @@ from itertools import combinations
 from pathlib import PurePosixPath
 
 from shotrelay.config.model import S3_SCHEME, Config, Link, Site, Source
-from shotrelay.layouts import LAYOUTS
 from shotrelay.text import suggestion
 
 PLACEHOLDER = re.compile(r"\{([a-z_]+)\}")
@@ -16,6 +15,7 @@ PLACEHOLDERS = (
     *("rate_bps", "rate_mbps", "rate_kib"),
 )
 _SMALLEST_SPOOL = 2**20
+_FOLDERS = "a layout with a folder for each shot: imas, zarr, or a pattern that ends in /"
 
 
 class Fault(Exception):
@@ -55,6 +55,8 @@ def _site(key: str, site: Site) -> None:
         _absent(key, site, ("identity_file", "known_hosts", "ssh_config"), "it needs the key ssh")
     if site.spool_size and site.spool_size < _SMALLEST_SPOOL:
         raise Fault(f"{key}.spool_size", "no volume fits: make it 1MiB or more")
+    if site.spool_size and site.spool_size - (site.live_spool or 0) < _SMALLEST_SPOOL:
+        raise Fault(f"{key}.live_spool", "it leaves no room for other work: make it smaller")
     _store(key, site)
 
 
@@ -118,7 +120,9 @@ def _source(key: str, source: Source, config: Config) -> None:
         _bucket(f"{key}.url", source.url)
     if source.anonymous and source.aws_conn_id:
         raise Fault(f"{key}.aws_conn_id", "anonymous is set too; keep one of them")
-    if source.campaigns and not LAYOUTS[source.layout].has_campaigns:
+    _layout(key, source)
+    _live(key, source, config)
+    if source.campaigns and not source.keys.has_campaigns:
         raise Fault(f"{key}.campaigns", f"the layout {source.layout} has none; set layout")
     if source.layout == "lhd" and not all(map(str.isdigit, source.campaigns or ())):
         raise Fault(f"{key}.campaigns", 'LHD\'s campaigns are cycle numbers, like "7, 19-21"')
@@ -131,6 +135,32 @@ def _source(key: str, source: Source, config: Config) -> None:
                 f"{key}.replicate_to",
                 f"no route leads to {site}; add [[links]] from {source.origin} to {site}",
             )
+
+
+def _layout(key: str, source: Source) -> None:
+    if source.pattern and "layout" not in source.model_fields_set:
+        source.layout = "pattern"
+    if source.layout != "pattern":
+        _absent(key, source, ("pattern",), 'it needs layout = "pattern"')
+    elif not source.pattern:
+        example = r"'(?P<campaign>[^/]+)/E(?P<shot>\d+)/'"
+        raise Fault(f"{key}.pattern", f"this layout needs it; add it, like pattern = {example}")
+    if source.marker and not source.keys.has_folders:
+        raise Fault(f"{key}.marker", f"it needs {_FOLDERS}; or use settle")
+
+
+def _live(key: str, source: Source, config: Config) -> None:
+    if not source.live:
+        _absent(key, source, ("deadline",), "it needs live = true")
+        return
+    if not source.keys.can_be_watched:
+        raise Fault(f"{key}.live", f"it needs the layout lhd, or {_FOLDERS}")
+    if source.settle is None and not source.marker:
+        raise Fault(f"{key}.live", 'say when a shot is complete: add settle = "60s", or a marker')
+    if not source.replicate_to:
+        raise Fault(f"{key}.replicate_to", "a live source needs it: name the sites")
+    if (twin := f"{key.removeprefix('sources.')}_live") in config.sources:
+        raise Fault(f"sources.{twin}", f"its DAGs would clash with those of {key}; rename it")
 
 
 def _absent(key: str, table: Site | Link | Source, names: Iterable[str], why: str) -> None:

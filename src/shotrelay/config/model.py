@@ -3,20 +3,21 @@
 import re
 from collections.abc import Callable, Iterable
 from datetime import datetime, time, timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
-from pydantic import BeforeValidator, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
-from shotrelay import routes
+from shotrelay import exclusion, routes
 from shotrelay.config.audit import Audit
 from shotrelay.config.backup import Backup
 from shotrelay.config.fields import (
+    Duration,
     Endpoint,
     Group,
     Host,
-    LayoutName,
     Login,
     Name,
     Names,
@@ -36,15 +37,49 @@ from shotrelay.config.units import (
     parse_price,
 )
 from shotrelay.errors import UsageError
+from shotrelay.layouts import LAYOUTS, Layout, Pattern
 from shotrelay.text import suggestion
 
 S3_SCHEME = "s3://"
+LIVE_POOL = "shotrelay_live"
+"""The Airflow pool of live work."""
+_LIVE_SHARE = 0.25
+_MOST_LIVE_SHARE = 0.9
+
+
+def _layout(name: str) -> str:
+    if name not in (*LAYOUTS, "pattern"):
+        raise ValueError(f"{name!r} is no layout: choose one of {', '.join(LAYOUTS)}, pattern")
+    return name
+
+
+def _pattern(regex: str) -> str:
+    Pattern(regex)
+    return regex
+
+
+def _marker(name: str) -> str:
+    if {"", ".", ".."} & set(name.split("/")) or re.search(r"[*?\0]", name):
+        raise ValueError(
+            'write the name of a file in the shot\'s folder, like "DONE", with no glob'
+        )
+    return name
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
 
 
 class Source(Table):
     url: Text
     origin: Name
-    layout: LayoutName = "plain"
+    layout: Annotated[str, AfterValidator(_layout)] = "plain"
+    pattern: Annotated[Text, AfterValidator(_pattern)] | None = None
+    exclude: Annotated[list[Text], BeforeValidator(_listed)] = []
+    live: bool = False
+    settle: Duration | None = None
+    marker: Annotated[Text, AfterValidator(_marker)] | None = None
+    deadline: Duration | None = None
     replicate_to: Names = []
     campaigns: Annotated[frozenset[str], BeforeValidator(parse_campaigns)] | None = None
     schedule: Schedule = "0 2 * * *"
@@ -63,6 +98,33 @@ class Source(Table):
     def in_s3(self) -> bool:
         return self.url.startswith(S3_SCHEME)
 
+    @cached_property
+    def keys(self) -> Layout:
+        return Pattern(self.pattern) if self.pattern else LAYOUTS[self.layout]
+
+    @property
+    def layout_id(self) -> str:
+        return f"pattern {self.pattern}" if self.pattern else self.layout
+
+    @property
+    def tracks_shots(self) -> bool:
+        return self.keys.has_folders or self.settle is not None
+
+    def shot_name(self, key: bytes, number: int | None) -> bytes | None:
+        """Its shot's folder or, where the layout has none, its number."""
+        if self.keys.has_folders:
+            return self.keys.folder(key)
+        return None if number is None else b"%d" % number
+
+    @cached_property
+    def _excluded(self) -> Callable[[bytes], bool]:
+        return exclusion.matcher(self.exclude)
+
+    def excludes(self, key: bytes) -> bool:
+        """Never a marker, without which no shot would be complete."""
+        is_marker = self.marker and key.endswith(f"/{self.marker}".encode())
+        return self._excluded(key) and not is_marker
+
     def md5_in(self, etag: str) -> str | None:
         """The MD5 that an ETag may be. That of an upload in parts is none."""
         return etag.lower() if self.check_etag and re.fullmatch("[0-9a-fA-F]{32}", etag) else None
@@ -71,6 +133,7 @@ class Source(Table):
 class Site(Table):
     spool: Text
     spool_size: Size | None = None
+    live_spool: Size | None = None
     store: Text | None = None
     store_format: Literal["files", "volumes"] = "files"
     store_group: Group | None = None
@@ -144,6 +207,19 @@ class Link(Table):
     def rates(self) -> set[int]:
         return {self.rate, *(period.rate for period in self.timetable)}
 
+    def backwards(self, receiver_dials: bool) -> "Link":
+        """For a repair. The same site dials, so no firewall has to change."""
+        turned: dict[str, object] = {"sender": self.receiver, "receiver": self.sender}
+        turned["paths"] = [
+            path.model_copy(update={"sender": path.receiver, "receiver": path.sender})
+            for path in self.paths
+        ]
+        if self.engine == "native":
+            turned["listen"] = "to" if receiver_dials else "from"
+        elif self.engine != "command":
+            turned["run_at"] = "from" if receiver_dials else "to"
+        return self.model_copy(update=turned)
+
     def rate_at(self, moment: datetime) -> int:
         local = moment.astimezone(ZoneInfo(self.timezone or "UTC"))
         return next((period.rate for period in self.timetable if period.covers(local)), self.rate)
@@ -183,6 +259,19 @@ class Config(Table):
     def link(self, sender: str, receiver: str) -> Link | None:
         pair = (sender, receiver)
         return next((link for link in self.links if (link.sender, link.receiver) == pair), None)
+
+    def link_either_way(self, sender: str, receiver: str) -> Link | None:
+        if (link := self.link(sender, receiver)) or not (other := self.link(receiver, sender)):
+            return link
+        return other.backwards(self.receiver_dials(other))
+
+    def kept_for_live(self, site: str, spool_bytes: int) -> int:
+        """The part of the site's spool that other work must leave free."""
+        live = (name for name, source in self.sources.items() if source.live)
+        if not any(site in self.route(name, self.sources[name].replicate_to) for name in live):
+            return 0
+        asked = self.sites[site].live_spool or int(_LIVE_SHARE * spool_bytes)
+        return min(asked, int(_MOST_LIVE_SHARE * spool_bytes))
 
     def reachable(self, start: str) -> routes.Route:
         return routes.reachable(((link.sender, link.receiver) for link in self.links), start)

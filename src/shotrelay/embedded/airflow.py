@@ -17,6 +17,7 @@ from typing import Any
 import httpx
 
 from shotrelay.config import load
+from shotrelay.config.model import LIVE_POOL
 from shotrelay.embedded.postgres import Postgres
 from shotrelay.embedded.process import LOOPBACK, Service, free_port, stop_all
 from shotrelay.errors import ShotrelayError
@@ -37,8 +38,10 @@ import sqlalchemy.orm, shotrelay.operators, shotrelay.sites.remote, shotrelay.so
 sqlalchemy.orm.configure_mappers()
 main()
 """
+# The executor has a worker for every slot, so that the others can't take those of live work.
+_POOLS = {"default_pool": 16, LIVE_POOL: 16}
 _TUNING = {
-    "CORE__PARALLELISM": "16",
+    "CORE__PARALLELISM": str(sum(_POOLS.values())),
     "SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": "0.5",
     "SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT": "60",
     "SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL": "30",
@@ -95,6 +98,14 @@ class Airflow:
             answer = client.request(method, f"/api/v2{path}", headers=headers, **options)
         return answer.raise_for_status().json() if answer.content else None
 
+    def make_pools(self) -> None:
+        """Once, so that a person may resize them."""
+        known = {pool["name"] for pool in self.api("GET", "/pools")["pools"]}
+        if LIVE_POOL not in known:
+            usual = {"slots": _POOLS["default_pool"], "include_deferred": False}
+            self.api("PATCH", "/pools/default_pool", params={"update_mask": "slots"}, json=usual)
+            self.api("POST", "/pools", json={"name": LIVE_POOL, "slots": _POOLS[LIVE_POOL]})
+
     def knows(self, dag_ids: set[str]) -> bool:
         self.check()
         try:
@@ -142,10 +153,11 @@ def run(config_path: Path, port: int | None = None) -> Iterator[Airflow]:
             airflow.start(name)
         dag_ids = {
             f"{source}_{kind}"
-            for source in config.sources
-            for kind in ("sync", "backfill", "deliver")
+            for source, settings in config.sources.items()
+            for kind in ("sync", "backfill", "deliver", *["live", "live_deliver"] * settings.live)
         }
         airflow.services["dag-processor"].wait_until(lambda: airflow.knows(dag_ids), 300)
+        airflow.make_pools()
         yield airflow
 
 

@@ -23,8 +23,11 @@ class Archive(Protocol):
     def folders(self, cancel: Cancel) -> list[bytes]:
         """The names of the top-level folders."""
 
+    def children(self, folder: bytes, cancel: Cancel) -> list[tuple[bytes, int | None]]:
+        """The folders in one that is empty or ends in `/`, and when their own entries changed."""
+
     def listing(self, folders: Sequence[bytes] | None, cancel: Cancel) -> Iterator[Batch]:
-        """Everything, or everything in these folders. It raises rather than end early."""
+        """Everything, or all below these folders of any depth. It raises rather than end early."""
 
     def check(self, cancel: Cancel) -> str:
         """Look at the source briefly, and say what was found."""

@@ -18,6 +18,10 @@ class Directory:
         top = self._agent.call("list", cancel, root=self._root, prefixes=None, top_only=True)
         return [from_wire(name) for name in top["directories"]]
 
+    def children(self, folder: bytes, cancel: Cancel) -> list[tuple[bytes, int | None]]:
+        found = self._agent.call("children", cancel, root=self._root, folder=to_wire(folder))
+        return [(from_wire(name), changed_ns) for name, changed_ns in found["directories"]]
+
     def listing(self, folders: Sequence[bytes] | None, cancel: Cancel) -> Iterator[Batch]:
         prefixes = None if folders is None else [to_wire(folder) for folder in folders]
         events = self._agent.stream(

@@ -79,7 +79,7 @@ class Context:
 
 
 @contextmanager
-def open_catalog(config: Config) -> Iterator[Catalog]:
+def open_catalog(config: Config, *, any_version: bool = False) -> Iterator[Catalog]:
     with ExitStack() as stack:
         if config.catalog:
             catalog = Catalog(config.catalog.get_secret_value())
@@ -87,7 +87,8 @@ def open_catalog(config: Config) -> Iterator[Catalog]:
             server = stack.enter_context(Postgres(config.state_dir))
             catalog = Catalog(server.url(), server.revive)
         stack.callback(catalog.close)
-        catalog.prepare()
+        if not any_version:
+            catalog.prepare()
         yield catalog
 
 

@@ -1,17 +1,22 @@
 """What Airflow and `shotrelay sync` share in seeing a plan through."""
 
+import functools
 from datetime import UTC, datetime
 
-from shotrelay.catalog import backfills, outcomes, plans
-from shotrelay.catalog.models import Step
+import sqlalchemy as sa
+
+from shotrelay.catalog import backfills, coverage, live, outcomes, pauses, plans, problems
+from shotrelay.catalog.models import Step, Work
 from shotrelay.catalog.plans import Plan
 from shotrelay.catalog.problems import Problem
+from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.holding import ReplicaStep
 from shotrelay.steps.pack import pack
 from shotrelay.steps.plan import plan_round
 from shotrelay.steps.publish import publish
 from shotrelay.steps.release import release_unneeded
+from shotrelay.steps.reveal import reveal
 from shotrelay.steps.stage import stage
 from shotrelay.steps.transfer import transfer
 
@@ -29,6 +34,9 @@ def is_finished(ctx: Context, plan_id: int) -> bool:
         with ctx.catalog.snapshot() as db:
             plan = plans.get(db, plan_id)
             busy = outcomes.has_work_left(db, plan)
+        if not (busy or plan.awaits):
+            _reveal_the_rest(ctx, plan)
+        with ctx.catalog.snapshot() as db:
             blocking = [problem for problem in outcomes.open_problems(db, plan) if problem.is_open]
         if not (why := _reason_to_plan_again(plan, blocking, busy)):
             break
@@ -43,12 +51,35 @@ def is_finished(ctx: Context, plan_id: int) -> bool:
     else:
         with ctx.catalog.transaction() as db:
             plans.update(db, plan.id, finished=True)
+            if plan.work == Work.LIVE and not blocking:
+                live.conclude(db, plan.id)
             # One that waits for approval is taken up by Airflow, which asks in the UI.
             if plan.rule_id and not plan.awaits:
                 # Single bad files are left to the nightly sync.
                 whole_sites = any(problem.key is None for problem in blocking)
                 backfills.conclude(db, plan.rule_id, filled=not whole_sites)
+        coverage.refresh(ctx.catalog, plan.source)
     return not busy
+
+
+def _reveal_the_rest(ctx: Context, plan: Plan) -> None:
+    """A shot that only lost files needs no volume, and a publish may die before its reveal."""
+    if not ctx.config.source(plan.source).tracks_shots:
+        return
+    with ctx.catalog.transaction() as db:
+        wanting = {site for rule in plan.wishes(db) for site in rule.sites}
+        stores = {name for name, site in ctx.config.sites.items() if site.store} - pauses.paused(db)
+    which = live.in_plan(plan.id) if plan.work == Work.LIVE else sa.true()
+    for site in sorted(stores & wanting if plan.rule_id else stores):
+        try:
+            ctx.retrying(functools.partial(reveal, ctx, plan.source, site, which, plan.id), tries=3)
+        except CancelledError:
+            raise
+        except ShotrelayError as error:
+            problem = Problem(plan.source, Step.PUBLISH, str(error), site, plan_id=plan.id)
+            with ctx.catalog.transaction() as db:
+                if problem not in outcomes.open_problems(db, plan):
+                    problems.record(db, [problem])
 
 
 def _reason_to_plan_again(plan: Plan, blocking: list[Problem], busy: bool) -> str | None:

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from shotrelay.catalog import problems, replicas, spools, volumes
-from shotrelay.catalog.models import Kind, Step
+import sqlalchemy as sa
+
+from shotrelay.catalog import models, problems, replicas, shots, spools, volumes
+from shotrelay.catalog.models import Kind, Step, Work
 from shotrelay.catalog.problems import Problem
-from shotrelay.catalog.volumes import File
+from shotrelay.catalog.volumes import File, Stored
 from shotrelay.errors import PassingError
 from shotrelay.sites.agent import Message, to_wire
 from shotrelay.steps.holding import Job, replica_step
@@ -24,6 +26,7 @@ def pack(job: Job) -> None:
     if not files:
         with ctx.catalog.transaction() as db:
             replicas.cancel_empty(db, job.lease, delivery)
+            _send_shots_back(db, job)
         return
     image, found = (_from_store if delivery.from_store else _from_source)(job, files)
 
@@ -31,6 +34,7 @@ def pack(job: Job) -> None:
     packed = [files[id] for id in hashes]
     with ctx.catalog.transaction() as db:
         problems.record(db, found)
+        _send_shots_back(db, job)
         volumes.seal(
             db, delivery.volume_id, packed, hashes, image["manifest_hash"], image["image_size"]
         )
@@ -46,6 +50,30 @@ def entry(file: File, md5: str | None = None) -> Message:
     """A file as the agent takes it."""
     checked = file.kind == Kind.FILE and file.size
     return file._asdict() | {"key": to_wire(file.key), "md5": md5 if checked else None}
+
+
+def stored_entry(file: File, copy: Stored) -> Message:
+    path = copy.path and to_wire(copy.path)
+    return entry(file) | {"blake3": copy.blake3.hex(), "volume": copy.volume, "path": path}
+
+
+def _send_shots_back(db: sa.Connection, job: Job) -> None:
+    """A shot with a file that changed under stage or pack wasn't complete after all."""
+    delivery, table = job.delivery, models.Problem
+    source = job.ctx.config.source(delivery.source)
+    if not source.tracks_shots:
+        return
+    moved = (
+        table.source == delivery.source,
+        table.volume == delivery.volume,
+        table.reason.in_([CHANGED, GONE]),
+    )
+    keys = [problem.key or b"" for problem in problems.read(db, *moved)]
+    names = {source.shot_name(key, source.keys.place(key).shot) for key in keys}
+    shots.send_back(db, delivery.source, set(filter(None, names)), "it changed while it was read")
+    if delivery.work == Work.LIVE:
+        # The watcher brings it again, so nobody needs to look at this.
+        problems.clear(db, *moved)
 
 
 def _write(job: Job, entries: list[Message], **where: Any) -> Message:
@@ -77,15 +105,7 @@ def _from_store(job: Job, files: dict[int, File]) -> tuple[Message, list[Problem
     ctx, delivery = job.ctx, job.delivery
     with ctx.catalog.transaction() as db:
         stored = volumes.stored(db, delivery.site, files)
-    entries = [
-        entry(files[id])
-        | {
-            "blake3": copy.blake3.hex(),
-            "volume": copy.volume,
-            "path": copy.path and to_wire(copy.path),
-        }
-        for id, copy in stored.items()
-    ]
+    entries = [stored_entry(files[id], copy) for id, copy in stored.items()]
     image = _write(job, entries, store=ctx.store(delivery.site))
     damaged = {file["id"]: printable(file["reason"]) for file in image["left_out"]}
     if damaged:

@@ -4,8 +4,10 @@ import sqlalchemy as sa
 
 from shotrelay import text
 from shotrelay.catalog import (
+    admission,
     backfills,
     coverage,
+    live,
     outcomes,
     pauses,
     plans,
@@ -30,16 +32,45 @@ def plan(ctx: Context, source: str, rule: Rule | None = None, *, approved: bool 
 
     A plan above `confirm_above` gets no volumes until it is approved.
     """
+    return _start(ctx, source, Work.BACKFILL if rule else Work.SYNC, rule, approved)
+
+
+def plan_repair(ctx: Context, source: str) -> int:
+    """For the damaged copies alone."""
+    return _start(ctx, source, Work.REPAIR, None, approved=True)
+
+
+def plan_live(ctx: Context, source: str) -> int:
+    """For the complete shots that no live plan has taken up yet."""
+    ctx.config.source(source)
+    with ctx.catalog.transaction() as db:
+        registry.register(db, ctx.config)
+    with ctx.catalog.transaction() as db:
+        plan_id = live.plan_of(db, source, ctx.holder)
+        plan_id = plan_id or _create(ctx, db, source, Work.LIVE, None, approved=True)
+        live.claim(db, source, plan_id)
+    plan_round(ctx, plan_id)
+    return plan_id
+
+
+def _start(ctx: Context, source: str, work: Work, rule: Rule | None, approved: bool) -> int:
     ctx.config.source(source)
     with ctx.catalog.transaction() as db:
         registry.register(db, ctx.config)
     with ctx.catalog.transaction() as db:
         unknown = Volume.source.not_in(list(ctx.config.sources))
         replicas.cancel_volumes(db, "its source is no longer configured", unknown)
-        new = plans.create(db, source, Work.BACKFILL if rule else Work.SYNC, rule)
-        plans.update(db, new.id, approved=approved)
-        progress.record_run(db, new.id, ctx.holder)
-    plan_round(ctx, new.id)
+        plan_id = _create(ctx, db, source, work, rule, approved)
+    plan_round(ctx, plan_id)
+    return plan_id
+
+
+def _create(
+    ctx: Context, db: sa.Connection, source: str, work: Work, rule: Rule | None, approved: bool
+) -> int:
+    new = plans.create(db, source, work, rule)
+    plans.update(db, new.id, approved=approved)
+    progress.record_run(db, new.id, ctx.holder)
     return new.id
 
 
@@ -59,19 +90,23 @@ def reject(ctx: Context, plan_id: int) -> None:
 
 
 def plan_round(ctx: Context, plan_id: int) -> None:
-    release_unneeded(ctx, leftovers=True)
     with ctx.catalog.transaction() as db:
         plan = plans.get(db, plan_id)
-    coverage.refresh(ctx.catalog, plan.source)
+    # A live shot doesn't wait for housekeeping.
+    if leisurely := plan.work != Work.LIVE:
+        release_unneeded(ctx, leftovers=True)
+        coverage.refresh(ctx.catalog, plan.source)
     with ctx.catalog.transaction() as db:
         plans.begin_round(db, plan)
         if awaits := _add_volumes(ctx, db, plan):
             plans.update(db, plan.id, awaits=awaits)
             reason = f"{awaits}: approve it in the Airflow UI, or run the command with --yes"
             problems.record(db, [Problem(plan.source, Step.PLAN, reason, plan_id=plan.id)])
+        admission.keep_for_live(db, ctx.config)
         left = outcomes.standing(db, plan)
-    # Approving a rule outdates its campaigns, and deliveries add nothing to such totals.
-    coverage.refresh(ctx.catalog, plan.source)
+    if leisurely:
+        # Approving a rule outdates its campaigns, and deliveries add nothing to such totals.
+        coverage.refresh(ctx.catalog, plan.source)
     volumes = text.count(left.volumes_left, "volume")
     log.info(
         "%s", awaits or f"{plan.source} has {volumes} to deliver ({text.size(left.size_left)})"
@@ -84,7 +119,8 @@ def _add_volumes(ctx: Context, db: sa.Connection, plan: Plan) -> str | None:
     most = ctx.config.sources[plan.source].confirm_above
     if plan.approved or (plan.rule_id and all(_is_allowed(db, rule, most) for rule in wishes)):
         most = None
-    ways = Ways(ctx, plan.source, pauses.paused(db), plans.broken_links(db, plan))
+    ready = live.ready_spools(db) if plan.work == Work.LIVE else None
+    ways = Ways(ctx, plan.source, pauses.paused(db), plans.broken_links(db, plan), live=ready)
     proposal = Proposal(ctx, db, plan.source, ways, plan)
     files = size = 0
     with db.begin_nested() as draft:

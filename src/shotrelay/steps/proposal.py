@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, product
 
 import sqlalchemy as sa
 
 from shotrelay import cutting, text
-from shotrelay.catalog import backfills, coverage, plans, rules
-from shotrelay.catalog.models import Step
+from shotrelay.catalog import backfills, coverage, live, needs, rules, shots
+from shotrelay.catalog.models import Step, Work
+from shotrelay.catalog.needs import Need
 from shotrelay.catalog.plans import Plan, Way
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.rules import Rule
@@ -18,7 +19,8 @@ from shotrelay.steps.ways import Ways
 
 # Even a small plan is cut into this many volumes, so that its steps overlap.
 _FEWEST_VOLUMES = 16
-_VOLUMES_IN_A_SPOOL = 3
+_SMALLEST_LIVE_VOLUME = 512 * 2**20
+_LOST = "no good copy is left, in any store or at the source: restore it from a backup, and audit"
 
 
 @dataclass
@@ -32,24 +34,31 @@ class Proposal:
 
     def volumes(self, wishes: Sequence[Rule]) -> Iterator[tuple[str, Cut, Way]]:
         """Each with its campaign."""
-        campaigns, expected = self._where_to_look(wishes)
-        size = max(expected // _FEWEST_VOLUMES, self.ctx.smallest_volume)
-        size = min(size, self.ctx.config.sources[self.source].volume_size)
+        settings, work = self.ctx.config.sources[self.source], self.plan and self.plan.work
+        only = self._narrowing()
+        campaigns, expected = self._where_to_look(wishes, only)
+        smallest = _SMALLEST_LIVE_VOLUME if work == Work.LIVE else self.ctx.smallest_volume
+        size = min(max(expected // _FEWEST_VOLUMES, smallest), settings.volume_size)
+        if work == Work.REPAIR:
+            wishes = ()
         stores = [name for name, site in self.ctx.config.sites.items() if site.store]
         for site in sorted({site for rule in wishes for site in rule.sites} - set(stores)):
             reason = (
                 f"a rule asks for {site}, which has no store: set sites.{site}.store, or drop it"
             )
             self._note(reason, site, None)
-        coming = plans.on_its_way(self.plan) if self.plan else sa.false()
         for campaign in campaigns:
-            missing = plans.missing(self.db, self.source, campaign, wishes, stores, coming)
-            for need, group in groupby(missing, key=lambda pair: pair[0]):
+            missing = needs.missing(self.db, self.source, campaign, wishes, stores, self.plan, only)
+            for need, group in groupby(self._complete(missing), key=lambda pair: pair[0]):
+                if need.gone and not need.holders:
+                    for (_, file), site in product(group, need.lacking):
+                        self._note(_LOST, site, file.key)
+                    continue
                 if not (ways := self.ways.find(need)):
                     continue
                 room, tightest = min(map(self.ways.room, ways))
                 files = self._fitting((file for _, file in group), room, tightest)
-                for cut in cutting.cut(files, Limits(size, room // _VOLUMES_IN_A_SPOOL)):
+                for cut in cutting.cut(files, Limits(size, min(map(self.ways.portion, ways)))):
                     self.ctx.cancel.check()
                     for way in ways:
                         yield campaign, cut, way
@@ -58,8 +67,28 @@ class Proposal:
         """Those that the volumes so far ran into."""
         return [*self.ways.problems(self.source, self.plan), *self._found]
 
-    def _where_to_look(self, wishes: Sequence[Rule]) -> tuple[list[str], int]:
+    def _narrowing(self) -> sa.ColumnElement[bool] | None:
+        """The few files that a live plan or a repair is about."""
+        if self.plan and self.plan.work == Work.LIVE:
+            exact = self.ctx.config.sources[self.source].keys.has_folders
+            return live.files_of(self.db, self.source, self.plan.id, exact)
+        return needs.damaged() if self.plan and self.plan.work == Work.REPAIR else None
+
+    def _complete(self, missing: Iterator[tuple[Need, Missing]]) -> Iterator[tuple[Need, Missing]]:
+        """The source no longer has a shot that is changing again as the catalog knows it."""
+        settings = self.ctx.config.sources[self.source]
+        waiting = shots.waiting(self.db, self.source) if settings.keys.has_folders else None
+        if not waiting:
+            return missing
+        return (p for p in missing if p[0].holders or settings.keys.folder(p[1].key) not in waiting)
+
+    def _where_to_look(
+        self, wishes: Sequence[Rule], only: sa.ColumnElement[bool] | None
+    ) -> tuple[list[str], int]:
         """The campaigns that may lack something, and roughly how many bytes."""
+        if only is not None:
+            sizes = needs.sizes(self.db, self.source, only)
+            return list(sizes), sum(sizes.values())
         if all(rule.nightly for rule in wishes):
             gaps = [
                 row
@@ -70,6 +99,8 @@ class Proposal:
             for gap in gaps:
                 size = gap.wanted_bytes - gap.verified_bytes
                 lacking[gap.campaign] = max(size, lacking.get(gap.campaign, 0))
+            # Coverage doesn't count a damaged copy that is gone from the source.
+            lacking = lacking | needs.sizes(self.db, self.source, needs.damaged()) | lacking
             return list(lacking), sum(lacking.values())
         (rule,) = wishes
         campaigns = coverage.campaigns(self.db, self.source, rule.selection)

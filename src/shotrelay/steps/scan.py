@@ -1,24 +1,51 @@
 """scan: streams a source's listing into the catalog, and diffs it there."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import acknowledgements, coverage, listing, pauses, problems, registry, rules
-from shotrelay.catalog.listing import Changes
+from shotrelay.catalog import (
+    acknowledgements,
+    coverage,
+    listing,
+    pauses,
+    problems,
+    registry,
+    rules,
+    sightings,
+)
+from shotrelay.catalog.listing import Changes, Scope
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Problem
+from shotrelay.config import Source
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
-from shotrelay.layouts import LAYOUTS, Layout
 from shotrelay.selection import Selection
-from shotrelay.sources.archive import Batch
+from shotrelay.sources.archive import Batch, Listed
 from shotrelay.steps.context import Context, Progress, log
 from shotrelay.text import count
 
+_SUSPICIOUS_SHARE = 0.1
+_FEWEST_SUSPICIOUS = 5
 
-def scan(ctx: Context, source: str, selection: Selection | None = None) -> Changes:
+
+class MassLossError(ShotrelayError):
+    """So much seems gone from the source that a person must say whether it is."""
+
+    def __init__(self, question: str) -> None:
+        self.question = question
+        super().__init__(
+            f"{question}, so nothing was changed. Check that it is whole and mounted. If they are "
+            "gone or excluded, run `shotrelay sync --yes`, or the sync DAG with accept_gone"
+        )
+
+
+def scan(
+    ctx: Context, source: str, selection: Selection | None = None, *, accept_gone: bool = False
+) -> Changes:
     """Lists only the campaigns of the selection, or else those that some rule asks for."""
     settings = ctx.config.source(source)
     with ctx.catalog.transaction() as db:
@@ -33,10 +60,9 @@ def scan(ctx: Context, source: str, selection: Selection | None = None) -> Chang
             problems.clear_scan(db, source, ())
             problems.record(db, [Problem(source, Step.SCAN, reason, blocking=False)])
             return Changes(0, 0, 0)
+    campaigns = selection.campaigns if selection else rules.campaigns_of(standing)
     try:
-        changes = _scan(
-            ctx, source, selection.campaigns if selection else rules.campaigns_of(standing)
-        )
+        changes = _scan(ctx, source, campaigns, accept_gone)
     except CancelledError:
         raise
     except ShotrelayError as error:
@@ -54,57 +80,129 @@ def scan(ctx: Context, source: str, selection: Selection | None = None) -> Chang
     return changes
 
 
-def _scan(ctx: Context, source: str, campaigns: frozenset[str] | None) -> Changes:
-    layout = LAYOUTS[ctx.config.sources[source].layout]
-    url, keys = ctx.config.sources[source].url, 0
-    found: list[Problem] = []
+def _scan(
+    ctx: Context, source: str, campaigns: frozenset[str] | None, accept_gone: bool
+) -> Changes:
+    settings = ctx.config.sources[source]
     with ctx.catalog.connection() as db:
         _await_turn(ctx, db, source)
-        for batch in _batches(ctx, source, layout, campaigns):
-            fitting = (file for file in batch.files if len(file[0]) <= listing.LONGEST_KEY)
-            listing.add(db, (file + layout.place(file[0]) for file in fitting))
-            found += (
-                replace(p, campaign=layout.place(p.key or b"").campaign)
-                for p in _problems(source, batch)
-            )
-            keys += len(batch.files)
-            ctx.progress(Progress(f"scan {source}", keys, None))
-        unlisted = [problem.key for problem in found if problem.blocking and problem.key]
-        changes = listing.apply(db, source, campaigns, unlisted)
-        if not keys and changes.gone:
+        taken = _Intake(ctx, db, settings, listing.begin(db, source, campaigns))
+        archive, folders = ctx.sources.open(source), None
+        if campaigns is not None:
+            tops = archive.folders(ctx.cancel)
+            folders = [top for top in tops if settings.keys.may_hold(top, campaigns)]
+        taken.add(archive.listing(folders, ctx.cancel))
+        sequence, waiting = taken.compare(since=None)
+        if not accept_gone and taken.keys:
+            _question_losses(db, taken.scope, settings.url)
+        changes = listing.record(db, taken.scope, sequence)
+        if not taken.keys and changes.gone:
             raise ShotrelayError(
-                f"{url} lists nothing, but had {count(changes.gone, 'file')}: check that it is "
-                "mounted. Nothing is marked as gone until it holds some file again"
+                f"{settings.url} lists nothing, but had {count(changes.gone, 'file')}: check that "
+                "it is mounted. Nothing is marked as gone until it holds some file again"
             )
-        if not keys and campaigns:
-            reason = f"{url} has nothing in {Selection(campaigns)}: check the numbers"
-            found.append(Problem(source, Step.SCAN, reason, blocking=False))
         problems.clear_scan(db, source, campaigns)
-        problems.record(db, found)
+        problems.record(db, [*taken.found, *taken.remarks()])
         db.commit()
     log.info(
-        f"Scanned {count(keys, 'key')} of {source}: "
+        f"Scanned {count(taken.keys, 'key')} of {source}: "
         f"{changes.new:,} new, {changes.revised:,} revised, {changes.gone:,} gone"
+        + (f", and {count(waiting, 'shot')} not yet complete" if waiting else "")
     )
     return changes
 
 
+def scan_folders(
+    ctx: Context, source: str, folders: Sequence[bytes], since: datetime | None
+) -> None:
+    """For a watcher, which last looked `since` then. It needn't wait for a scan of the whole.
+
+    What is gone outside a shot, and what can't be read, is left to the nightly scan.
+    """
+    settings = ctx.config.sources[source]
+    with ctx.catalog.connection() as db:
+        taken = _Intake(ctx, db, settings, listing.begin(db, source, settings.campaigns, folders))
+        taken.add(ctx.sources.open(source).listing([f[:-1] for f in folders], ctx.cancel))
+        sequence, _ = taken.compare(since)
+        listing.ignore_losses(db)
+        listing.record(db, taken.scope, sequence)
+        db.commit()
+
+
+@dataclass
+class _Intake:
+    ctx: Context
+    db: sa.Connection
+    settings: Source
+    scope: Scope
+    keys: int = 0
+    in_shots: bool = False
+    found: list[Problem] = field(default_factory=list)
+
+    def add(self, batches: Iterator[Batch]) -> None:
+        source, layout = self.scope.source, self.settings.keys
+        for batch in batches:
+            listing.add(self.db, self._rows(batch.files))
+            for problem in _problems(source, batch):
+                campaign = layout.place(problem.key or b"").campaign
+                if self._wants(campaign) and not self.settings.excludes(problem.key or b""):
+                    self.found.append(replace(problem, campaign=campaign))
+            self.ctx.progress(Progress(f"scan {source}", self.keys, None))
+
+    def _wants(self, campaign: str) -> bool:
+        return self.scope.campaigns is None or campaign in self.scope.campaigns
+
+    def _rows(self, files: Sequence[Listed]) -> Iterator[tuple[Any, ...]]:
+        settings = self.settings
+        layout, named = settings.keys, settings.tracks_shots
+        for file in files:
+            key = file[0]
+            place = layout.place(key)
+            if not self._wants(place.campaign):
+                continue
+            self.keys += 1
+            if len(key) > listing.LONGEST_KEY or (settings.exclude and settings.excludes(key)):
+                continue
+            name = settings.shot_name(key, place.shot) if named else None
+            self.in_shots |= place.shot is not None or name is not None
+            yield (*file, *place, name)
+
+    def compare(self, since: datetime | None) -> tuple[int, int]:
+        """Returns the scan's sequence number, and how many shots must wait."""
+        db, scope = self.db, self.scope
+        unlisted = [problem.key for problem in self.found if problem.blocking and problem.key]
+        sequence = listing.compare(db, scope, unlisted)
+        if not self.settings.tracks_shots:
+            return sequence, 0
+        return sequence, sightings.hold_back(db, scope, sequence, self.settings, since, unlisted)
+
+    def remarks(self) -> Iterator[Problem]:
+        source, settings, campaigns = self.scope.source, self.settings, self.scope.campaigns
+        if not self.keys and campaigns:
+            chosen = Selection(frozenset(campaigns))
+            reason = f"{settings.url} has nothing in {chosen}: check the numbers"
+            yield Problem(source, Step.SCAN, reason, blocking=False)
+        if self.keys and not self.in_shots and (settings.keys.has_folders or settings.pattern):
+            reason = (
+                f"no key below {settings.url} fits the layout {settings.layout}, so its files are "
+                f"copied one by one and not as shots: check sources.{source}.url and the layout"
+            )
+            yield Problem(source, Step.SCAN, reason, blocking=False)
+
+
+def _question_losses(db: sa.Connection, scope: Scope, url: str) -> None:
+    wishes = rules.in_force(db, scope.source)
+    wanted = sa.or_(sa.false(), *(rules.selected(rule.selection) for rule in wishes))
+    lost, of = listing.losses(db, scope, wanted)
+    if lost >= _FEWEST_SUSPICIOUS and lost > _SUSPICIOUS_SHARE * of:
+        raise MassLossError(f"{lost:,} of {count(of, 'file')} seem gone from {url}")
+
+
 def _await_turn(ctx: Context, db: sa.Connection, source: str) -> None:
-    if not listing.try_begin(db, source):
+    if not listing.take_turn(db, source):
         log.info("Waiting for another scan of %s", source)
-        while not listing.try_begin(db, source):
+        while not listing.take_turn(db, source):
             ctx.cancel.sleep(0.5)
-
-
-def _batches(
-    ctx: Context, source: str, layout: Layout, campaigns: frozenset[str] | None
-) -> Iterator[Batch]:
-    archive = ctx.sources.open(source)
-    if campaigns is None:
-        return archive.listing(None, ctx.cancel)
-    folders = archive.folders(ctx.cancel)
-    wanted = [folder for folder in folders if layout.campaign_of(folder) in campaigns]
-    return archive.listing(wanted, ctx.cancel)
 
 
 def _problems(source: str, batch: Batch) -> Iterator[Problem]:

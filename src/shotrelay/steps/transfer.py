@@ -23,7 +23,7 @@ class _RateChangedError(ShotrelayError):
 @replica_step(Step.TRANSFER)
 def transfer(job: Job) -> None:
     ctx, delivery = job.ctx, job.delivery
-    link = ctx.config.link(str(delivery.upstream), delivery.site)
+    link = ctx.config.link_either_way(str(delivery.upstream), delivery.site)
     if link is None:
         raise ShotrelayError(f"the link {delivery.upstream}>{delivery.site} is not configured")
     earlier = 0

@@ -1,16 +1,19 @@
 """Finds the way for each volume: from the nearest copy, round what is paused or down."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from shotrelay import routes
 from shotrelay.catalog.models import Step
-from shotrelay.catalog.plans import BrokenLink, Need, Plan, Way
+from shotrelay.catalog.needs import Need
+from shotrelay.catalog.plans import BrokenLink, Plan, Way
 from shotrelay.catalog.problems import Problem
 from shotrelay.errors import PassingError
 from shotrelay.routes import Route
 from shotrelay.steps.context import Context
 from shotrelay.steps.prepare import Readiness, prepare
+
+_VOLUMES_IN_A_SPOOL = 3
 
 
 class Ways:
@@ -24,13 +27,16 @@ class Ways:
         broken: Sequence[BrokenLink] = (),
         *,
         create_stores: bool = True,
+        live: Mapping[str, int] | None = None,
     ) -> None:
+        """A `live` plan gives the spools of the sites that were lately in order, to save asking."""
+        self._live = live is not None
         self._ctx = ctx
         self._source = ctx.config.sources[source]
         self._paused = paused
         self._broken = broken
         self._create_stores = create_stores
-        self.sites: dict[str, Readiness] = {}
+        self.sites = {site: Readiness(spool) for site, spool in (live or {}).items()}
         self.unserved: set[str] = set()
 
     def find(self, need: Need) -> list[Way]:
@@ -46,21 +52,36 @@ class Ways:
     def room(self, way: Way) -> tuple[int, str]:
         """The largest image that fits through, and the site that sets that limit."""
         return min(
-            (self.sites[site].spool_bytes // (2 if way.downloaded and not upstream else 1), site)
-            for site, upstream in way.route.items()
+            ((size - (0 if self._live else kept)) // copies, site)
+            for site, size, kept, copies in self._spools(way)
         )
+
+    def portion(self, way: Way) -> int:
+        """The largest image with which steps overlap, even in the space kept for live work."""
+        portion = self.room(way)[0] // _VOLUMES_IN_A_SPOOL
+        own = (kept // copies // 2 for _, _, kept, copies in self._spools(way) if kept)
+        return min([portion, *own]) if self._live else portion
+
+    def _spools(self, way: Way) -> Iterator[tuple[str, int, int, int]]:
+        for site, upstream in way.route.items():
+            size = self.sites[site].spool_bytes
+            copies = 2 if way.downloaded and not upstream else 1
+            yield site, size, self._ctx.config.kept_for_live(site, size), copies
 
     def _best(self, need: Need) -> list[Way]:
         down = {name for name, site in self.sites.items() if not site.spool_bytes}
         faulty = {name for name, site in self.sites.items() if site.fault}
-        links = self._links(without_broken=True)
+        avoid, links = down | self._paused, self._links(without_broken=True)
+        trees = {}
         # Any copy is better than reading the source again.
-        starts = [(site, True) for site in need.holders if site not in faulty]
-        starts.append((self._source.origin, False))
-        trees = {start: routes.reachable(links, start[0], down | self._paused) for start in starts}
+        for site in (site for site in need.holders if site not in faulty):
+            either_way = links + self._backwards() if need.repair else links
+            trees[site, True] = routes.reachable(either_way, site, avoid)
+        if not need.gone:
+            trees[self._source.origin, False] = routes.reachable(links, self._source.origin, avoid)
         served: dict[tuple[str, bool], list[str]] = defaultdict(list)
         for site in need.lacking:
-            reaching = [start for start in starts if site in trees[start] and site not in faulty]
+            reaching = [start for start in trees if site in trees[start] and site not in faulty]
             if reaching:
                 served[min(reaching, key=lambda s: (not s[1], _hops(trees[s], site)))].append(site)
         return [
@@ -71,6 +92,11 @@ class Ways:
     def _links(self, *, without_broken: bool) -> list[tuple[str, str]]:
         broken = {link[:2] for link in self._broken if without_broken}
         pairs = ((link.sender, link.receiver) for link in self._ctx.config.links)
+        return [pair for pair in pairs if pair not in broken]
+
+    def _backwards(self) -> list[tuple[str, str]]:
+        broken = {link[:2] for link in self._broken}
+        pairs = ((link.receiver, link.sender) for link in self._ctx.config.links)
         return [pair for pair in pairs if pair not in broken]
 
     def _in_s3(self, site: str, from_store: bool) -> bool:

@@ -38,6 +38,8 @@ class Site(Base):
     name: Mapped[str] = mapped_column(primary_key=True)
     store_id: Mapped[str | None]
     spool_bytes: Mapped[Count]
+    live_bytes: Mapped[Count]
+    """The part of its spool that only live work may take."""
     ready_at: Mapped[datetime | None]
     """When its spool and store were last found in order, unless they have failed since."""
     paused: Mapped[Off]
@@ -66,6 +68,7 @@ class Revision(Base):
     __tablename__ = "revision"
     __table_args__ = (
         sa.Index(None, "source", "key", unique=True, postgresql_where="current"),
+        sa.Index("revision_older_ix", "source", "key", postgresql_where="NOT current"),
         sa.Index(None, "source", "campaign", postgresql_where="current"),
         sa.Index(None, "source", "shot", postgresql_where="current AND shot IS NOT NULL"),
     )

@@ -8,6 +8,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 from shotrelay.catalog.models.base import (
     Base,
     Id,
+    Off,
 )
 from shotrelay.catalog.models.core import Site, Source
 
@@ -19,6 +20,7 @@ class Shot(Base):
     __table_args__ = (
         sa.UniqueConstraint("source", "name"),
         sa.Index(None, "source", "completed_at"),
+        sa.Index("shot_live_ix", "source", postgresql_where="live"),
         sa.Index("shot_waiting_ix", "source", postgresql_where="waiting IS NOT NULL"),
     )
 
@@ -33,12 +35,17 @@ class Shot(Base):
     digest: Mapped[int | None]
     """Of what waits."""
     changed_at: Mapped[datetime]
-    looked_at: Mapped[datetime]
     sequence: Mapped[int | None]
     """That of the scan which last found it complete and changed."""
+    found_at: Mapped[datetime | None]
+    """When that scan was. What has gone from the source since is still part of it."""
     completed_at: Mapped[datetime | None]
     due_at: Mapped[datetime | None]
     """Its deadline, if it was noticed live."""
+    live: Mapped[Off]
+    """It is for a live plan to deliver, until one has."""
+    plan_id: Mapped[int | None] = mapped_column(index=True)
+    """The last live plan that took it up."""
 
 
 class ShotCopy(Base):

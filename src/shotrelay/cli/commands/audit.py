@@ -51,7 +51,9 @@ def audit(
         from shotrelay.cli.audit import audit
 
         settings = config.load(cli.obj)
-        finish(audit(settings, site, full=full, repair=repair, yes=yes, accept=accept, as_json=json))
+        finish(
+            audit(settings, site, full=full, repair=repair, yes=yes, accept=accept, as_json=json)
+        )
     if repair or accept:
         raise UsageError("--store and --b3sum change nothing: to repair, give only the site")
     from shotrelay.cli.check import check

@@ -1,0 +1,138 @@
+"""What `<source>_live` has of its own: its event, its plan and its deadline."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator
+from typing import Any
+
+from airflow.sdk import Asset, AssetWatcher
+from airflow.sdk import Context as TaskContext
+from airflow.triggers.base import BaseEventTrigger, BaseTrigger, TriggerEvent
+
+from shotrelay.cancel import Cancel
+from shotrelay.catalog import delays, live, plans
+from shotrelay.config import find, load
+from shotrelay.errors import ShotrelayError
+from shotrelay.operators import runs
+from shotrelay.operators.hooks import AirflowConnections
+from shotrelay.operators.planning import OfPlanOperator, PlanOperator
+from shotrelay.operators.triggers import in_thread
+from shotrelay.steps.context import Context, log, open_catalog, open_context
+from shotrelay.steps.plan import plan_live
+from shotrelay.steps.watch import Announce, watch
+
+_POLL_SECONDS = 1
+_RESTART_SECONDS = 10
+
+
+def complete_shots(source: str, config: str | None = None) -> Asset:
+    """Has an event whenever shots are complete that no run is delivering."""
+    watcher = AssetWatcher(name=f"{source}_shots", trigger=ShotTrigger(source, config))
+    return Asset(f"{source}_shots_complete", watchers=[watcher])
+
+
+class ShotTrigger(BaseEventTrigger):
+    """Watches the source from the triggerer, and scans what changes."""
+
+    def __init__(self, source: str, config: str | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.source = source
+        self.config = config
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return f"{__name__}.{type(self).__name__}", {"source": self.source, "config": self.config}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        events: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def announce(event: dict[str, Any]) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
+        watching = asyncio.create_task(self._keep_watching(announce))
+        try:
+            while True:
+                yield TriggerEvent(await events.get())
+        finally:
+            watching.cancel()
+
+    async def _keep_watching(self, announce: Announce) -> None:
+        while True:
+            try:
+                await in_thread(functools.partial(self._watch, announce))
+            except Exception as error:
+                self.log.warning("Can't watch %s, and will try again: %s", self.source, error)
+                await asyncio.sleep(_RESTART_SECONDS)
+
+    def _watch(self, announce: Announce, cancel: Cancel) -> None:
+        """Until the configuration changes."""
+        path, config = find(self.config), load(self.config)
+        read = path.read_bytes()
+        with open_context(
+            config, "watcher", connections=AirflowConnections(), cancel=cancel
+        ) as ctx:
+            watch(ctx, self.source, announce, until=lambda: path.read_bytes() != read)
+
+
+class LivePlanOperator(PlanOperator):
+    """Plans the complete shots, ahead of all other work. Returns the plan's id."""
+
+    def step(self, ctx: Context, task: TaskContext) -> int:
+        events = [event for some in task["triggering_asset_events"].values() for event in some]
+        faults = [event.extra["payload"].get("fault") for event in events]
+        if faults and all(faults):
+            raise ShotrelayError(str(faults[-1]))
+        plan_id = plan_live(ctx, self.source)
+        runs.start_admitted(ctx)
+        return plan_id
+
+
+class DeadlineOperator(OfPlanOperator):
+    """Waits, deferred, and fails the moment that one of the plan's shots is late at a site."""
+
+    def step(self, ctx: Context, task: TaskContext) -> dict[str, float]:
+        with ctx.catalog.snapshot() as db:
+            found = delays.read(
+                db, plans.get(db, int(self.plan)).source, live.in_plan(int(self.plan))
+            )
+        if missed := [delay for delay in found if delay.missed]:
+            raise ShotrelayError("; ".join(map(str, missed[:10])))
+        if any(delay.awaited for delay in found):
+            self.defer(trigger=DeadlineTrigger(int(self.plan), self.config), method_name="resume")
+        slowest: dict[str, float] = {}
+        for delay in found:
+            log.info("%s", delay)
+            slowest[delay.site] = max(delay.seconds, slowest.get(delay.site, 0))
+        return slowest
+
+    def resume(self, context: TaskContext, event: Any = None) -> Any:
+        return self.execute(context)
+
+
+class DeadlineTrigger(BaseTrigger):
+    """Fires when each of the plan's shots is verified, or one is late."""
+
+    def __init__(self, plan: int, config: str | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.plan = plan
+        self.config = config
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return f"{__name__}.{type(self).__name__}", {"plan": self.plan, "config": self.config}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        await in_thread(self._wait)
+        yield TriggerEvent({"plan": self.plan})
+
+    def _wait(self, cancel: Cancel) -> None:
+        # The task meets the same fault when it wakes, and reports it where people look.
+        with contextlib.suppress(ShotrelayError), open_catalog(load(self.config)) as catalog:
+            while True:
+                with catalog.snapshot() as db:
+                    found = delays.read(
+                        db, plans.get(db, self.plan).source, live.in_plan(self.plan)
+                    )
+                if any(delay.missed for delay in found) or not any(d.awaited for d in found):
+                    return
+                cancel.sleep(_POLL_SECONDS)

@@ -1,0 +1,22 @@
+"""Keys below a folder, as SQL that an index can serve."""
+
+from collections.abc import Iterable, Sequence
+
+import sqlalchemy as sa
+
+Key = sa.SQLColumnExpression[bytes]
+
+
+def below(key: Key, folder: Key) -> sa.ColumnElement[bool]:
+    """`folder` ends in `/`, and `0` is the byte after that."""
+    end = sa.func.set_byte(folder, sa.func.length(folder) - 1, ord("0"))
+    return sa.and_(key >= folder, key < end)
+
+
+def below_any(key: Key, folders: Iterable[bytes]) -> sa.ColumnElement[bool]:
+    return sa.or_(sa.false(), *(sa.and_(key >= f, key < f[:-1] + b"0") for f in folders))
+
+
+def starts_with_any(key: Key, prefixes: Sequence[bytes]) -> sa.ColumnElement[bool]:
+    prefix = sa.func.unnest(sa.literal(list(prefixes), sa.ARRAY(sa.LargeBinary))).column_valued()
+    return sa.exists().where(sa.func.substr(key, 1, sa.func.length(prefix)) == prefix)

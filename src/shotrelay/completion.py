@@ -1,0 +1,65 @@
+"""When a shot is complete: by a marker, by having been quiet, or by both."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from shotrelay import text
+
+REWRITE_SETTLE = timedelta(seconds=10)
+"""For a shot that a watcher sees changing under its old marker, where no `settle` is set."""
+
+
+class Sighting(NamedTuple):
+    """What a scan saw of a shot that differs from the catalog's."""
+
+    name: bytes
+    campaign: str
+    number: int | None
+    digest: int
+    """Of the differences."""
+    written_at: datetime | None
+    """The newest mtime of its files, the marker aside."""
+    marked_at: datetime | None
+    newly_marked: bool
+    unreadable: bool
+    known_digest: int | None
+    known_changed_at: datetime | None
+
+
+class Verdict(NamedTuple):
+    changed_at: datetime
+    waiting: str | None = None
+    completed_at: datetime | None = None
+
+
+@dataclass(frozen=True)
+class Completion:
+    settle: timedelta | None = None
+    marker: str | None = None
+    since: datetime | None = None
+    """When a watcher last looked. What is new changed after that, whatever its mtime says."""
+
+    @property
+    def waits(self) -> bool:
+        return self.settle is not None or self.marker is not None
+
+    def judge(self, seen: Sighting, now: datetime) -> Verdict:
+        times = filter(None, (seen.written_at, seen.marked_at, self.since))
+        changed_at = min(now, max(times, default=now))
+        if seen.digest == seen.known_digest and seen.known_changed_at:
+            changed_at = seen.known_changed_at
+        if seen.unreadable:
+            return Verdict(changed_at, "part of it can't be listed")
+        quiet = self.settle
+        if self.marker:
+            if seen.marked_at is None:
+                return Verdict(changed_at, f"it has no {self.marker} yet")
+            if seen.newly_marked and (seen.written_at or seen.marked_at) <= seen.marked_at:
+                quiet = None
+            elif quiet is None and self.since:
+                quiet = REWRITE_SETTLE
+        if quiet and now < changed_at + quiet:
+            length = text.duration(quiet.total_seconds())
+            return Verdict(changed_at, f"it hasn't been quiet for {length} yet")
+        return Verdict(changed_at, None, changed_at + (quiet or timedelta()))

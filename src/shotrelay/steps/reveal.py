@@ -1,0 +1,110 @@
+"""The end of publish: a shot whose last file has arrived appears in the store, all at once."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from shotrelay import text
+from shotrelay.catalog import delays, models, problems, replicas, shots, volumes
+from shotrelay.catalog.models import Step
+from shotrelay.catalog.problems import Problem
+from shotrelay.catalog.shots import Version
+from shotrelay.catalog.volumes import File
+from shotrelay.sites.agent import Message, from_wire, to_wire
+from shotrelay.steps.context import Context, log
+from shotrelay.steps.pack import stored_entry
+
+_SHOTS_AT_ONCE = 2000
+_FILES_AT_ONCE = 50_000
+_MOST_LOGGED = 10
+
+
+class _Whole(NamedTuple):
+    version: Version
+    files: list[File]
+    request: Message
+
+
+def reveal(
+    ctx: Context, source: str, site: str, which: sa.ColumnElement[bool], plan_id: int
+) -> None:
+    """Of the shots that `which` chooses, show those that the site has whole."""
+    layout = ctx.config.source(source).keys
+    with ctx.catalog.transaction() as db:
+        assembling = set(filter(None, map(layout.folder, shots.hidden_keys(db, source, site))))
+        due = shots.due(db, source, site, layout.has_folders, which, assembling)
+        if not layout.has_folders:
+            shots.record_copies(db, site, shots.versions(db, due))
+            return
+    for start in range(0, len(due), _SHOTS_AT_ONCE):
+        for batch in _batches(ctx, site, due[start : start + _SHOTS_AT_ONCE]):
+            _show(ctx, source, site, batch, plan_id)
+
+
+def _batches(ctx: Context, site: str, ids: Collection[int]) -> Iterator[list[_Whole]]:
+    left = sorted(ids, reverse=True)
+    while left:
+        batch: list[_Whole] = []
+        with ctx.catalog.snapshot() as db:
+            versions, size = {version.id: version for version in shots.versions(db, left)}, 0
+            while left and size < _FILES_AT_ONCE:
+                if whole := _whole(db, site, versions[left.pop()]):
+                    batch.append(whole)
+                    size += len(whole.files)
+        if batch:
+            yield batch
+
+
+def _whole(db: sa.Connection, site: str, version: Version) -> _Whole | None:
+    """None if a scan has changed the shot meanwhile."""
+    files = shots.files(db, version.id)
+    stored = volumes.stored(db, site, [file.id for file in files], hidden_too=True)
+    if not files or len(stored) < len(files):
+        return None
+    request = {
+        "folder": to_wire(version.name),
+        "sequence": version.sequence,
+        "shot": version.number,
+        "files": [stored_entry(file, stored[file.id]) for file in files],
+    }
+    return _Whole(version, files, request)
+
+
+def _show(ctx: Context, source: str, site: str, batch: Sequence[_Whole], plan_id: int) -> None:
+    requests = [whole.request for whole in batch]
+    agent = ctx.sites.open(site).agent
+    result = agent.call("reveal", ctx.cancel, store=ctx.store(site), source=source, shots=requests)
+    shown: dict[Version, list[File]] = {}
+    found = []
+    with ctx.catalog.transaction() as db:
+        for (version, files, _), fate in zip(batch, result["shots"], strict=True):
+            lacking = {file["id"]: text.printable(file["reason"]) for file in fate["lacking"]}
+            if lacking:
+                shots.record_lacking(db, source, version.campaign, site, lacking)
+                reason = (
+                    f"{text.count(len(lacking), 'file')} must come again: {min(lacking.values())}"
+                )
+            elif fate["stale"]:
+                if shots.versions(db, [version.id]) != [version]:
+                    continue
+                reason = "the store has a newer version of it: sync again"
+            elif not (reason := fate["failed"]):
+                shown[version] = files
+                continue
+            about = (site, version.name, None, plan_id)
+            found.append(Problem(source, Step.PUBLISH, reason, *about, mendable=bool(lacking)))
+        shots.record_revealed(db, source, site, shown)
+        replicas.record_escaped(db, source, site, escaped_paths(result))
+        table = models.Problem
+        tried = table.key.in_([whole.version.name for whole in batch])
+        problems.clear(
+            db, table.source == source, table.site == site, table.step == Step.PUBLISH, tried
+        )
+        problems.record(db, found)
+    for version in list(shown)[:_MOST_LOGGED]:
+        log.info("%s is whole at %s", delays.label(version.name, version.number), site)
+
+
+def escaped_paths(result: Message) -> dict[bytes, bytes]:
+    return {from_wire(file["key"]): from_wire(file["path"]) for file in result["escaped"]}

@@ -1,0 +1,208 @@
+"""Notices a live source's new and changed shots, without walking the archive.
+
+It reads only the names in the folders above the shots. A leaf, which holds a few shots at most, is
+listed once it is new or has changed, and then less and less often. The nightly scan finds the rest.
+"""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from shotrelay.catalog import clock, live, pauses, problems, registry
+from shotrelay.catalog.models import Step
+from shotrelay.catalog.problems import Problem
+from shotrelay.catalog.sightings import LIVE_FOR
+from shotrelay.completion import REWRITE_SETTLE
+from shotrelay.errors import CancelledError, ShotrelayError
+from shotrelay.steps.context import Context, log
+from shotrelay.steps.scan import scan_folders
+
+Announce = Callable[[dict[str, Any]], object]
+
+_POLL_SECONDS = 0.5
+_RETRY_SECONDS = 10
+_FAULTS_BEFORE_ALARM = 3
+# An announcement that no plan has answered by then is made again.
+_ANSWER_SECONDS = 60
+_FAULT = "the live watcher is blind: "
+# No folder is read for more than this share of the time.
+_DUTY = 0.2
+# A leaf that has been idle for an hour is listed every three minutes.
+_IDLE_SHARE = 0.05
+# One with a shot that waits keeps the full pace for this long.
+_LONGEST_PULSE_SECONDS = 3600
+_NEWEST_AT_START = 20
+_LEAVES_AT_ONCE = 200
+
+
+def watch(ctx: Context, source: str, announce: Announce, until: Callable[[], bool]) -> None:
+    """Announces `shots` that need a live plan, and once for each outage its `fault`."""
+    watcher, faults = Watcher(ctx, source), None
+    announced: dict[tuple[int, int | None], float] = {}
+    while not until():
+        try:
+            watcher.look()
+            if faults != 0:
+                _record_fault(ctx, source, None)
+            faults = 0
+        except CancelledError:
+            raise
+        except ShotrelayError as error:
+            faults = (faults or 0) + 1
+            log.warning("%s", fault := f"{_FAULT}{error}")
+            if faults >= _FAULTS_BEFORE_ALARM:
+                _record_fault(ctx, source, fault)
+            if faults == _FAULTS_BEFORE_ALARM:
+                announce({"fault": fault})
+        with ctx.catalog.transaction() as db:
+            unclaimed = live.unclaimed(db, source)
+        now = time.monotonic()
+        announced = {
+            s: t for s, t in announced.items() if s in unclaimed and now - t < _ANSWER_SECONDS
+        }
+        if unclaimed - announced.keys():
+            announced = dict.fromkeys(unclaimed, now)
+            announce({"shots": len(unclaimed)})
+        ctx.cancel.sleep(_RETRY_SECONDS if faults else _POLL_SECONDS)
+
+
+def _record_fault(ctx: Context, source: str, fault: str | None) -> None:
+    with ctx.catalog.transaction() as db:
+        problems.clear(db, problems.matching([source], step=Step.SCAN, containing=_FAULT))
+        problems.record(db, [Problem(source, Step.SCAN, fault)] if fault else [])
+
+
+@dataclass
+class _Branch:
+    children: dict[bytes, int | None] | None = None
+    """With the times at which they last changed, which S3 doesn't have."""
+    branches: dict[bytes, "_Branch"] = field(default_factory=dict)
+    due: float = 0
+
+
+@dataclass
+class _Leaf:
+    active_at: float
+    digest: int | None = None
+    due: float = 0
+    settles: list[float] = field(default_factory=list)
+    """When what was seen to change will have been quiet for long enough."""
+
+
+class Watcher:
+    def __init__(self, ctx: Context, source: str) -> None:
+        self._ctx = ctx
+        self._name = source
+        self._source = ctx.config.source(source)
+        self._top = _Branch()
+        self._leaves: dict[bytes, _Leaf] = {}
+        self._looked_at: datetime | None = None
+        with ctx.catalog.transaction() as db:
+            registry.register(db, ctx.config)
+
+    def look(self) -> None:
+        """Put what has become complete into the catalog."""
+        with self._ctx.catalog.transaction() as db:
+            began_at = clock.now(db)
+            if not self._source.in_s3 and self._source.origin in pauses.paused(db):
+                return
+            pending = live.unfinished(db, self._name)
+        for name in pending:
+            if above := self._leaf_above(name):
+                self._leaves.setdefault(above, _Leaf(time.monotonic()))
+        self._read_branches()
+        changed = self._read_leaves({self._leaf_above(name) for name in pending})
+        now = time.monotonic()
+        unsettled = {name: leaf for name, leaf in self._leaves.items() if leaf.settles}
+        due = changed | {name for name, leaf in unsettled.items() if leaf.settles[0] <= now}
+        if due and not self._source.keys.has_folders:
+            # Such a shot is spread over many leaves, and is quiet only if all of them are.
+            due |= unsettled.keys()
+        if due:
+            scan_folders(self._ctx, self._name, sorted(due), self._looked_at)
+        quiet = (self._source.settle or REWRITE_SETTLE).total_seconds()
+        for name in due:
+            leaf = self._leaves[name]
+            leaf.settles = [moment for moment in leaf.settles if moment > now]
+            if name in changed:
+                leaf.settles.append(time.monotonic() + quiet)
+        self._looked_at = began_at
+
+    def _leaf_above(self, folder: bytes) -> bytes | None:
+        above = (folder[: slash.end()] for slash in re.finditer(b"/", folder))
+        return next(filter(self._source.keys.is_leaf, above), None)
+
+    def _read_branches(self) -> None:
+        queue = [(b"", self._top)]
+        while queue:
+            folder, branch = queue.pop()
+            if (start := time.monotonic()) >= branch.due:
+                self._read_branch(folder, branch)
+                branch.due = start + (time.monotonic() - start) / _DUTY
+            queue += branch.branches.items()
+
+    def _read_branch(self, folder: bytes, branch: _Branch) -> None:
+        listed = self._ctx.sources.open(self._name).children(folder, self._ctx.cancel)
+        before, branch.children = branch.children, {folder + n + b"/": t for n, t in listed}
+        for gone in branch.branches.keys() - branch.children.keys():
+            del branch.branches[gone]
+        leaves = {}
+        for child, changed_ns in branch.children.items():
+            if (before and before.get(child, -1) == changed_ns) or not self._wanted(child):
+                continue
+            if self._source.keys.is_leaf(child):
+                leaves[child] = changed_ns
+            else:
+                # Its own time has moved, so it has a new name in it.
+                branch.branches.setdefault(child, _Branch()).due = 0
+        at_start = before is None and self._looked_at is None
+        for child in self._latest(leaves) if at_start else leaves:
+            leaf = self._leaves.setdefault(child, _Leaf(0))
+            leaf.active_at, leaf.due = time.monotonic(), 0
+
+    def _wanted(self, folder: bytes) -> bool:
+        source = self._source
+        top = folder.partition(b"/")[0]
+        chosen = source.campaigns is None or source.keys.may_hold(top, source.campaigns)
+        return chosen and not source.excludes(folder)
+
+    def _latest(self, leaves: dict[bytes, int | None]) -> Iterator[bytes]:
+        """Those that may have changed while nobody watched. In S3 only their names can tell."""
+        newest = sorted(leaves, key=lambda name: (leaves[name] or 0, len(name), name), reverse=True)
+        oldest_ns = time.time_ns() - LIVE_FOR.total_seconds() * 1e9
+        with self._ctx.catalog.transaction() as db:
+            for rank, name in enumerate(newest[:_LEAVES_AT_ONCE]):
+                changed_ns = leaves[name]
+                if changed_ns is not None and changed_ns < oldest_ns:
+                    return
+                if rank < _NEWEST_AT_START or (changed_ns and not live.knows(db, self._name, name)):
+                    yield name
+
+    def _read_leaves(self, pending: set[bytes | None]) -> set[bytes]:
+        """Returns those whose listing has changed."""
+        start = time.monotonic()
+        for name, leaf in list(self._leaves.items()):
+            if start - leaf.active_at > LIVE_FOR.total_seconds() and name not in pending:
+                del self._leaves[name]
+        queue = sorted(self._leaves.items(), key=lambda pair: (pair[1].due, -pair[1].active_at))
+        digests = {name: 0 for name, leaf in queue[:_LEAVES_AT_ONCE] if leaf.due <= start}
+        if not digests:
+            return set()
+        archive = self._ctx.sources.open(self._name)
+        for batch in archive.listing([name[:-1] for name in digests], self._ctx.cancel):
+            for file in batch.files:
+                if (above := self._leaf_above(file[0])) in digests:
+                    digests[above] += hash(file)
+        now, changed = time.monotonic(), set()
+        for name, digest in digests.items():
+            leaf = self._leaves[name]
+            if digest != leaf.digest:
+                changed.add(name)
+                leaf.digest, leaf.active_at = digest, now
+            idle = now - leaf.active_at
+            alert = name in pending and idle < _LONGEST_PULSE_SECONDS
+            leaf.due = start + max((now - start) / _DUTY, 0 if alert else idle * _IDLE_SHARE)
+        return changed

@@ -1,0 +1,270 @@
+"""Shots that are exact sets of files, and wait until they are complete."""
+
+import os
+import shutil
+import threading
+
+import pytest
+
+from shotrelay.catalog import admission
+from shotrelay.cli import foreground
+from shotrelay.layouts import LAYOUTS, Pattern
+from shotrelay.steps.pack import pack
+from shotrelay.steps.plan import plan
+from shotrelay.steps.scan import scan
+from tests.support.pulses import MARKER, age, folder, mark, pulse
+from tests.support.world import assert_same_tree, read, shots, write
+
+JT60 = r"(?P<campaign>[^/]+)/E(?P<shot>\d+)/"
+
+
+@pytest.mark.parametrize(
+    ("layout", "key", "place", "its_folder"),
+    [
+        ("imas", "iter/3/134173/106/master.h5", ("iter", 134173, None), "iter/3/134173/106/"),
+        ("imas", "imasdb/iter/4/7/0/nbi.h5", ("iter", 7, "nbi"), "imasdb/iter/4/7/0/"),
+        ("imas", "3.39.0/7/1/ids_001.tree", ("", 7, None), "3.39.0/7/1/"),
+        ("imas", "2025/3/7/1/3/8/2/x", ("2025", 7, None), "2025/3/7/1/"),
+        ("imas", "iter/3/7/1/", ("iter", 7, None), "iter/3/7/1/"),
+        ("imas", "iter/3/0/ids_70001.tree", ("iter", None, None), None),
+        ("imas", "README", ("", None, None), None),
+        ("zarr", "level2/30421.zarr/zarr.json", ("", 30421, None), "level2/30421.zarr/"),
+        ("zarr", "v2_30454.zarr/summary/a.zarr/0", ("", 30454, "summary"), "v2_30454.zarr/"),
+        ("zarr", "0.zarr/zarr.json", ("", 0, None), "0.zarr/"),
+        ("zarr", "index.zarr/zarr.json", ("", None, None), "index.zarr/"),
+        ("zarr", "30421.zarr", ("", None, None), None),
+        (JT60, "op1/E100123/mag/E7/ip", ("op1", 100123, None), "op1/E100123/"),
+        (JT60, "07/E1/x", ("7", 1, None), "07/E1/"),
+        (JT60, "op1/notes", ("", None, None), None),
+        (r"(?P<diagnostic>\w+)\.(?P<shot>\w+)$", "a/ip.E12", ("", 12, "ip"), None),
+    ],
+)
+def test_a_key_gives_its_place_and_its_shots_folder(layout, key, place, its_folder):
+    keys = LAYOUTS.get(layout) or Pattern(layout)
+
+    assert keys.place(key.encode()) == place
+    assert keys.folder(key.encode()) == (its_folder and its_folder.encode())
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"layout": "pattern"}, "pattern: this layout needs it"),
+        ({"layout": "pattern", "pattern": "(?P<pulse>x)"}, "the group pulse is unknown"),
+        ({"layout": "pattern", "pattern": "("}, "no regular expression"),
+        ({"pattern": JT60}, 'it needs layout = "pattern"'),
+        ({"marker": "DONE"}, "marker: it needs a layout with a folder"),
+        ({"layout": "imas", "marker": "*.done"}, "with no glob"),
+        ({"layout": "imas", "live": True}, "say when a shot is complete"),
+        ({"layout": "plain", "live": True, "settle": "1s"}, "live: it needs the layout"),
+        ({"settle": 60}, "give it a unit"),
+        ({"deadline": "5min"}, "it needs live = true"),
+    ],
+)
+def test_what_cant_work_is_refused(world, keys, named):
+    world.site("here")
+    world.directory("here", ["here"], **keys)
+
+    assert named in world.run("status", status=2).err
+
+
+def iter_source(world, files, to=("rec",), **keys):
+    return world.directory("tokyo", list(to), files, name="iter", layout="imas", **keys)
+
+
+def verified(world):
+    return [row["verified_files"] for row in world.json("status", status=None)["coverage"]]
+
+
+def test_real_imas_and_zarr_data_open_at_a_relayed_site_with_the_same_values(world):
+    import imas
+    import numpy
+    import zarr
+
+    world.pair()
+    world.site("nii")
+    world.link("rec", "nii")
+    values = numpy.random.default_rng(1).random((300, 200))
+    entries = iter_source(world, {}, ["rec", "nii"], volume_size="100kB")
+    with imas.DBEntry(f"imas:hdf5?path={entries / folder(134173, 106)}", "w") as entry:
+        ids = entry.factory.magnetics()
+        ids.ids_properties.homogeneous_time = imas.ids_defs.IDS_TIME_MODE_HOMOGENEOUS
+        ids.time = numpy.arange(values.size, dtype=float)
+        ids.ip.resize(1)
+        ids.ip[0].data = values.ravel()
+        entry.put(ids)
+    stores = world.directory(
+        "tokyo", ["rec", "nii"], name="mast", layout="zarr", volume_size="200kB"
+    )
+    group = zarr.open_group(stores / "shots/30421.zarr", mode="w")
+    group.create_array("summary/ip", data=values, chunks=(50, 50))
+
+    assert world.json("sync")["volumes"] >= 5
+
+    far = world.store("nii", "iter") / folder(134173, 106)
+    with imas.DBEntry(f"imas:hdf5?path={far}", "r") as entry:
+        assert numpy.array_equal(entry.get("magnetics").ip[0].data, values.ravel())
+    copy = zarr.open_group(world.store("nii", "mast") / "shots/30421.zarr", mode="r")
+    assert numpy.array_equal(copy["summary/ip"][:], values)
+    located = world.json("locate", "iter", "--shot", 134173)["files"]
+    assert [sorted(file["sites"]) for file in located] == [["nii", "rec"]] * 2
+
+
+def test_a_reader_sees_only_whole_versions_of_a_shot_larger_than_the_spool(world):
+    world.pair(rate="100Mbps")
+    world.settings["sites"]["rec"]["spool_size"] = "1MiB"
+    names = [f"ids{number}" for number in range(8)]
+    first = pulse(7, 250_000, names=names)
+    changed = pulse(7, 250_000, seed=1, names=names[:3])
+    second = dict(list(first.items())[:6]) | changed
+    source = iter_source(world, first)
+    shot, seen, done = world.store("rec", "iter") / folder(7), set(), threading.Event()
+
+    def version(files):
+        return frozenset((os.path.basename(key), content) for key, content in files.items())
+
+    def poll():
+        while not done.wait(0.002):
+            try:
+                before, files = shot.stat().st_ino, read(shot)
+                # Paths lead into the new folder the moment that it is exchanged.
+                if shot.stat().st_ino == before:
+                    seen.add(version(files))
+            except FileNotFoundError:
+                pass
+
+    reader = threading.Thread(target=poll)
+    reader.start()
+    try:
+        assert world.json("sync")["volumes"] == 8
+        write(source, changed)
+        for key in first.keys() - second.keys():
+            (source / key).unlink()
+        assert world.json("sync")["files"] == 3
+    finally:
+        done.set()
+        reader.join()
+
+    assert seen | {version(read(shot))} == {version(first), version(second)}
+    kept = read(world.root / "rec/store/.shotrelay/superseded").values()
+    assert sorted(kept) == sorted(set(first.values()) - set(second.values()))
+    assert verified(world) == [6]
+
+
+@pytest.mark.parametrize("store_format", ["files", "volumes"])
+def test_a_rewrite_that_only_removes_a_file_needs_no_volume(world, store_format):
+    world.pair()
+    world.settings["sites"]["rec"]["store_format"] = store_format
+    source = iter_source(world, pulse(7) | pulse(7, run=2))
+    world.run("sync")
+    dropped = f"{folder(7)}/magnetics.h5"
+    (source / dropped).unlink()
+
+    assert world.json("sync")["volumes"] == 0
+
+    world.run("get", "iter", "--shot", 7, "--site", "rec", "--into", world.root / "got")
+    assert read(world.root / "got") == read(source)
+    assert world.json("locate", "iter", "--key", dropped, status=None)["files"][0]["sites"] == []
+
+
+def test_a_shot_that_is_gone_from_the_source_is_kept(world):
+    world.pair()
+    source = iter_source(world, pulse(7) | pulse(8))
+    world.run("sync")
+    shutil.rmtree(source / "iter/3/7")
+
+    world.run("sync")
+
+    assert read(world.store("rec", "iter")) == pulse(7) | pulse(8)
+
+
+def test_one_bad_file_costs_its_shot_alone_and_the_rest_is_not_sent_twice(world):
+    world.pair()
+    world.settings["sites"]["rec"]["spool_size"] = "1MiB"
+    source = iter_source(world, pulse(7) | pulse(8) | pulse(7, 2_000_000, names=["big"]))
+
+    assert world.json("sync", status=1)["files"] == 3
+
+    assert (read(world.store("rec", "iter")), verified(world)) == (pulse(8), [3])
+    assert (
+        "waits for the rest of its shot" in world.run("locate", "iter", "--shot", 7, status=1).out
+    )
+    world.settings["sites"]["rec"]["spool_size"] = "20MB"
+    world.run("sync")
+    assert_same_tree(source, world.store("rec", "iter"))
+    assert (verified(world), world.sql("SELECT count(*) FROM member")) == ([7], [(7,)])
+
+
+def test_a_marker_lets_a_shot_go_and_its_removal_keeps_the_old_version(world):
+    world.pair()
+    source = iter_source(world, pulse(7) | pulse(8), marker=MARKER)
+    mark(source, 7)
+    whole = {key: content for key, content in read(source).items() if "/7/" in key}
+
+    world.run("sync")
+
+    assert read(world.store("rec", "iter")) == whole
+    (waiting,) = world.json("status")["waiting_shots"]
+    assert (waiting["shot"], waiting["reason"]) == (8, "it has no DONE yet")
+    (source / folder(7) / MARKER).unlink()
+    write(source, pulse(7, seed=1))
+    world.run("sync")
+    assert read(world.store("rec", "iter")) == whole
+    mark(source, 7)
+    mark(source, 8)
+    world.run("sync")
+    assert_same_tree(source, world.store("rec", "iter"))
+    assert world.json("status")["waiting_shots"] == []
+
+
+@pytest.mark.parametrize(("layout", "make"), [("imas", pulse), ("lhd", lambda n: shots([n]))])
+def test_settle_holds_back_all_of_a_shot_of_which_one_file_is_young(world, layout, make):
+    world.pair()
+    source = world.directory("tokyo", ["rec"], make(7) | make(8), layout=layout, settle="1h")
+    age(source, 7200)
+    os.utime(source / min(make(8)))
+    write(source, {"notes": b"young"})
+
+    world.run("sync")
+
+    assert read(world.store("rec")) == make(7)
+    age(source, 7200)
+    world.run("sync")
+    assert_same_tree(source, world.store("rec"))
+    assert {row["shot"] for row in world.json("status")["shots"] if row["verified_at"]} == {7, 8}
+
+
+def test_a_file_that_changes_under_pack_sends_its_shot_back_to_waiting(world):
+    world.pair()
+    source = iter_source(world, pulse(7), settle="1h")
+    age(source, 7200)
+    with world.context() as ctx:
+        scan(ctx, "iter")
+        plan_id = plan(ctx, "iter")
+        write(source, pulse(7, seed=1, names=["magnetics"]))
+        with ctx.catalog.transaction() as db:
+            (first,) = admission.admit(db, admission.of_sources(["iter"]))
+        pack(ctx, first.id)
+        foreground.deliver(ctx, [plan_id])
+
+    assert (
+        "changed while it was read" in world.json("status", status=1)["waiting_shots"][0]["reason"]
+    )
+    assert world.json("sync")["volumes"] == 0
+    assert read(world.store("rec", "iter")) == {}
+    age(source, 7200)
+    world.run("sync")
+    assert_same_tree(source, world.store("rec", "iter"))
+
+
+def test_a_pattern_selects_by_campaign_and_a_layout_that_fits_nothing_says_so(world):
+    world.pair()
+    files = {"op1/E100/mag/ip": b"1", "op2/E200/mag/ip": b"2"}
+    world.directory("tokyo", ["rec"], files, layout="pattern", pattern=JT60, campaigns="op2")
+    world.directory("tokyo", ["rec"], files, name="wrong", layout="imas")
+
+    (remark,) = world.json("sync")["problems"]
+
+    assert (remark["source"], "fits the layout imas" in remark["reason"]) == ("wrong", True)
+    assert read(world.store("rec")) == {"op2/E200/mag/ip": b"2"}
+    assert world.json("locate", "lhd", "--shot", 200)["files"][0]["sites"] == ["rec"]
