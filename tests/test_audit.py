@@ -290,7 +290,9 @@ def test_each_night_reads_the_oldest_slice_and_missed_nights_are_made_up_for(wor
 
     def night(days=1, status=0):
         for table, column in (("audit", "started"), ("reading", "read"), ("replica", "finished")):
-            world.sql(f"UPDATE {table} SET {column}_at = {column}_at - :d", d=timedelta(days - 0.01))
+            world.sql(
+                f"UPDATE {table} SET {column}_at = {column}_at - :d", d=timedelta(days - 0.01)
+            )
         return world.json("audit", "rec", status=status)
 
     assert [night(days)["read_files"] for days in (0.01, 1, 3, 1)] == [2, 2, 6, 2]

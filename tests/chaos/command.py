@@ -153,6 +153,7 @@ def _main(config, args, address, output):
     os.chdir(config.parent)
     for number, stream in enumerate(("out", "err"), 1):
         os.dup2(os.open(f"{output}.{stream}", os.O_WRONLY | os.O_CREAT), number)
+    os.environ |= dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "local")
     _announce_calls(address)
     sys.argv = ["shotrelay", "--config", str(config), *args]
     main.main()

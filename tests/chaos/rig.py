@@ -70,17 +70,37 @@ class Rig(contextlib.ExitStack):
     def _wire(self, *target):
         return self.enter_context(contextlib.closing(Wire(*target)))
 
+    def _s3_endpoint(self):
+        port = int(self._servers.s3.endpoint.rpartition(":")[2])
+        self.s3 = self.s3 or self._wire("127.0.0.1", port)
+        return f"http://{HOST}:{self.s3.port}"
+
     def source(self, files, name="lhd", *, in_s3=False, **keys):
         if in_s3:
             server = self._servers.s3
-            self.s3 = self.s3 or self._wire("127.0.0.1", int(server.endpoint.rpartition(":")[2]))
             server.make_public_bucket(bucket := f"chaos-{uuid.uuid4().hex[:12]}")
             self._buckets[name] = bucket
-            where = SimpleNamespace(bucket=bucket, endpoint=f"http://{HOST}:{self.s3.port}")
+            where = SimpleNamespace(bucket=bucket, endpoint=self._s3_endpoint())
             self.world.bucket(where, "tokyo", list(self.links), name=name, **keys)
         else:
             self.world.directory("tokyo", list(self.links), name=name, **keys)
         self.put(files, name)
+
+    def store_in_s3(self, site="rec"):
+        s3, bucket = self._servers.s3, f"chaos-{uuid.uuid4().hex[:12]}"
+        s3.client.create_bucket(Bucket=bucket)
+        keys = {"store": f"s3://{bucket}", "store_endpoint_url": self._s3_endpoint()}
+        self.world.settings["sites"][site] |= keys | {"s5cmd_path": str(self.root / "s5cmd")}
+        fetched = {}
+
+        def fetch():
+            for found in s3.client.list_objects_v2(Bucket=bucket).get("Contents", ()):
+                if fetched.get(key := found["Key"]) != found["ETag"]:
+                    body = s3.client.get_object(Bucket=bucket, Key=key)["Body"]
+                    write(self.store(site), {key: body.read()})
+                    fetched[key] = found["ETag"]
+
+        self.witness.fetch = fetch
 
     def put(self, files, source="lhd"):
         for key, content in files.items():

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from tests.support.needs import need_program
 from tests.support.world import eventually
 
 slow = pytest.mark.slow
@@ -244,3 +245,65 @@ def test_an_old_revision_whose_run_was_killed_arrives_after_the_new(rig):
 
     late = rig.store().glob(".shotrelay/superseded/lhd/*/late/**/*.zip")
     assert sorted(path.read_bytes() for path in late) == sorted(old.values())
+
+
+@slow
+def test_of_two_runs_at_once_the_survivor_finishes_what_the_other_began(rig):
+    rig.lay_out(rate="8Mbps")
+    rig.source(rig.files(24, 250_000), volume_size="1MB")
+    victim = rig.start()
+    victim.until("progress", "engine_send")
+    survivor = rig.start()
+    survivor.until("after", "list")
+    survivor.let_go()
+    victim.close()
+    rig.witness.testify()
+    survivor.finish()
+
+    rig.assert_whole()
+    rig.settle(twice=RESENT)
+
+
+@slow
+@pytest.mark.parametrize("store_format", ["files", "volumes"])
+def test_an_upload_outlives_s5cmd_and_its_agent(rig, store_format):
+    rig.lay_out(("rec", store_format), every=2)
+    rig.store_in_s3()
+    rig.source(rig.files(6, 100_000))
+    rig.run("sync")
+    rig.put(rig.files(6, 101_000))
+    run = rig.start()
+    for victim in "s5cmd", "agent":
+        run.until("before", "publish")
+        rig.s3.freeze_at = rig.s3.forth + 60_000
+        call = run.until("sent", "publish")
+        eventually(lambda: rig.s3.freeze_at is None)
+        rig.kill(victim, "rec")
+    run.finish()
+
+    assert call.phase == "failed"
+    rig.settle()
+
+
+@slow
+@pytest.mark.parametrize(("victim", "site"), [("agent", "tokyo"), ("agent", "rec"), ("cli", None)])
+def test_rsync_ends_with_whoever_is_killed_and_is_resumed(rig, victim, site):
+    need_program("rsync")
+    run = one_volume(rig, ssh=["rec"], engine="rsync")
+    run.let_go()
+    eventually(lambda: rig.ssh["rec"].forth > 0.66 * SIZE)
+    rig.kill(victim, site)
+
+    rig.settle()
+    assert rig.ssh["rec"].forth < SIZE + RESENT
+
+
+@slow
+def test_a_lock_goes_whose_holder_was_killed_just_after_it_made_the_store(rig):
+    rig.lay_out()
+    rig.source(rig.files(2, 1000))
+    rig.start().until("after", "prepare", "rec")
+    rig.kill("cli")
+    (rig.store() / ".shotrelay/identity.lock").touch()
+
+    rig.settle()

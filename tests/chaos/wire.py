@@ -14,6 +14,8 @@ class Wire:
         self.port = self._listener.getsockname()[1]
         self._target = (host, port or self.port)
         self.forth = self.back = self.flipped = 0
+        self.freeze_at = None
+        """Once this many bytes have gone forth, it freezes, and this is None again."""
         self._flips_due = 0
         self._down = False
         self._ends, self._frozen = set(), set()
@@ -77,6 +79,9 @@ class Wire:
         with self._lock:
             self.forth += len(data) * forth
             self.back += len(data) * (not forth)
+            if self.freeze_at and self.forth >= self.freeze_at:
+                self.freeze()
+                self.freeze_at = None
             if forth and self.flipped < self._flips_due and len(data) > 8192:
                 data[len(data) // 2] ^= 1
                 self.flipped += 1

@@ -35,6 +35,8 @@ class Witness:
         """By source and key, all that the file ever held. No two versions have one size."""
         self.excused = set()
         """The (site, key) that a test has damaged itself."""
+        self.fetch = lambda: None
+        """Copies a store in S3 to where a directory's would be."""
         self.findings = []
         self.looks = self.claims = 0
         self.pause = threading.RLock()
@@ -69,6 +71,7 @@ class Witness:
         """The catalog is read first: what it claims must be in the store already."""
         with self.pause:
             claims, totals = self._ask()
+            self.fetch()
             self.findings += (*self._false_claims(claims), *_false_totals(claims, totals))
             for store in self.root.glob("*/store"):
                 self.findings += self._torn_files(store)

@@ -77,7 +77,16 @@ class S3Store(Store):
 
 def odd_files(root):
     """Names that need an escape somewhere, a symlink and an empty directory."""
-    names = ["a b", "-dash", "new\nline", "back\\slash", "mid\rdle", "end\r", "核融合", "%shotrelay%x"]
+    names = [
+        "a b",
+        "-dash",
+        "new\nline",
+        "back\\slash",
+        "mid\rdle",
+        "end\r",
+        "核融合",
+        "%shotrelay%x",
+    ]
     names.append(text.decode(b"not-\xff-text"))
     for name in names:
         (root / name).write_bytes(b"bytes of " + text.encode(name))
