@@ -1,6 +1,9 @@
 """Connections to the catalog, and its migrations."""
 
+import functools
+import math
 import re
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,8 +13,10 @@ from typing import Any, TypeVar
 import psycopg
 import sqlalchemy as sa
 from psycopg import sql
+from psycopg.errors import DeadlockDetected, QueryCanceled
 from sqlalchemy.exc import DBAPIError
 
+from shotrelay.cancel import Cancel
 from shotrelay.catalog.handles import handle_of
 from shotrelay.catalog.models import SCHEMA
 from shotrelay.errors import PassingError, ShotrelayError
@@ -20,6 +25,11 @@ from shotrelay.text import printable
 T = TypeVar("T")
 MIGRATIONS = files("shotrelay.sql") / "migrations"
 _REFUSALS = re.compile("authentication failed|no password|does not exist|pg_hba|invalid ")
+# Keepalives at both ends, or a machine that dies would hold its locks for hours.
+_KEEPALIVES = {"keepalives_idle": 20, "keepalives_interval": 5, "keepalives_count": 6}
+_OPTIONS: dict[str, Any] = {"connect_timeout": 15} | _KEEPALIVES
+_RECHECK_SECONDS = 1
+_LOCK_TRIES = 40
 
 
 class Catalog:
@@ -27,6 +37,7 @@ class Catalog:
         """`revive` is called when the server doesn't answer."""
         self._dsn = re.sub(r"^postgres(ql)?\+\w+", "postgresql", url)
         self._revive = revive
+        self._checked_at = math.inf
         self._engine = sa.create_engine(
             "postgresql+psycopg://",
             creator=self._connect,
@@ -36,13 +47,16 @@ class Catalog:
             hide_parameters=True,
         )
 
-    def _connect(self) -> psycopg.Connection[Any]:
+    def options(self) -> dict[str, Any]:
+        """libpq's, perhaps with the password."""
         try:
-            options = {"connect_timeout": 15} | psycopg.conninfo.conninfo_to_dict(self._dsn)
+            return _OPTIONS | psycopg.conninfo.conninfo_to_dict(self._dsn)
         except psycopg.ProgrammingError:
             # psycopg's message would quote the URL, password and all.
             raise ShotrelayError("the catalog's URL is malformed: check its escapes") from None
-        dsn = psycopg.conninfo.make_conninfo("", **options)
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        dsn = psycopg.conninfo.make_conninfo("", **self.options())
         try:
             connection = psycopg.connect(dsn)
         except psycopg.OperationalError:
@@ -51,9 +65,10 @@ class Catalog:
             self._revive()
             connection = psycopg.connect(dsn)
         # A generic plan can't see that one campaign holds ten files and another a million.
-        connection.execute("SET plan_cache_mode = force_custom_plan; SET jit = off")
+        settings = ["plan_cache_mode = force_custom_plan", "jit = off"]
         # Or the schema would be the default one just when the role has its name.
-        connection.execute("SET search_path = public")
+        settings += ["search_path = public", *(f"tcp_{k} = {n}" for k, n in _KEEPALIVES.items())]
+        connection.execute("; ".join(f"SET {setting}" for setting in settings))
         connection.commit()
         return connection
 
@@ -69,6 +84,10 @@ class Catalog:
     @contextmanager
     def transaction(self) -> Iterator[sa.Connection]:
         with _explained(), self._engine.begin() as db:
+            if time.monotonic() - self._checked_at > _RECHECK_SECONDS:
+                # A process that outlives an upgrade must not go on writing in the old way.
+                _insist_on_newest(db)
+                self._checked_at = time.monotonic()
             yield db
 
     @contextmanager
@@ -77,20 +96,24 @@ class Catalog:
         with _explained(), self._engine.connect() as db:
             yield db.execution_options(isolation_level="REPEATABLE READ")
 
+    @contextmanager
+    def migrating(self) -> Iterator[sa.Connection]:
+        """One transaction for a change of the schema. Processes that start meanwhile wait."""
+        with self.connection() as db:
+            lock(db, "migrate")
+            yield db
+            db.commit()
+
     def prepare(self) -> None:
         """Make the tables on first use, and refuse a catalog of another version."""
         with self.transaction() as db:
-            if _version(db) == newest_version():
-                return
-            lock(db, "migrate")
-            found = _version(db)
-            if found is None:
-                migrate(db)
-            elif found != newest_version():
-                raise ShotrelayError(
-                    f"the catalog has version {found}, and this shotrelay needs "
-                    f"{newest_version()}: install the shotrelay that last wrote it"
-                )
+            found = version(db)
+        if found != newest_version():
+            with self.migrating() as db:
+                if version(db) is None:
+                    migrate(db)
+                _insist_on_newest(db)
+        self._checked_at = time.monotonic()
 
     def close(self) -> None:
         self._engine.dispose()
@@ -112,22 +135,74 @@ def _explained() -> Iterator[None]:
         raise PassingError(f"catalog: {line}: check that PostgreSQL runs") from None
 
 
+@functools.cache
 def newest_version() -> str:
     # From the files' names, since importing Alembic would slow every task.
     scripts = (MIGRATIONS / "versions").iterdir()
     return max(script.name[:4] for script in scripts if script.name[:4].isdigit())
 
 
-def _version(db: sa.Connection) -> str | None:
+def version(db: sa.Connection) -> str | None:
     table = sa.table("alembic_version", sa.column("version_num"), schema=SCHEMA)
     exists = "SELECT 1 FROM pg_tables WHERE schemaname = :schema AND tablename = :table"
     if not db.scalar(sa.text(exists), {"schema": SCHEMA, "table": table.name}):
         return None
-    version: str | None = db.scalar(sa.select(table))
-    return version
+    found: str | None = db.scalar(sa.select(table))
+    return found
 
 
-def migrate(db: sa.Connection) -> None:
+def refuse_newer(found: str | None) -> None:
+    if found and found > newest_version():
+        raise ShotrelayError(
+            f"the catalog has version {found}, and this shotrelay knows only {newest_version()}: "
+            "install the newer shotrelay that wrote it"
+        )
+
+
+def _insist_on_newest(db: sa.Connection) -> None:
+    refuse_newer(found := version(db))
+    if found is None:
+        raise PassingError("the catalog's tables have gone: run `shotrelay catalog restore`")
+    if found != newest_version():
+        raise ShotrelayError(
+            f"the catalog has version {found}, and this shotrelay needs {newest_version()}: "
+            "run `shotrelay catalog upgrade`"
+        )
+
+
+def _tables(db: sa.Connection) -> str:
+    query = "SELECT format('%I.%I', schemaname, tablename) FROM pg_tables WHERE schemaname = :name"
+    return ", ".join(sorted(db.scalars(sa.text(query), {"name": SCHEMA})))
+
+
+def lock_tables(db: sa.Connection, cancel: Cancel) -> None:
+    """All of them, until the transaction ends. Work that is under way always goes first."""
+    if not (tables := _tables(db)):
+        return
+    for _ in range(_LOCK_TRIES):
+        try:
+            with db.begin_nested():
+                # Under the second after which PostgreSQL would end one side of a deadlock.
+                db.execute(sa.text("SET LOCAL statement_timeout = '700ms'"))
+                db.execute(sa.text(f"LOCK TABLE {tables}"))
+                db.execute(sa.text("SET LOCAL statement_timeout = 0"))
+            return
+        except DBAPIError as error:
+            if not isinstance(error.orig, QueryCanceled | DeadlockDetected):
+                raise
+        cancel.sleep(1)
+    raise ShotrelayError(
+        "the catalog stays busy, and nothing was changed: "
+        "let the running scans, plans and backups end, and try again"
+    )
+
+
+def analyze(db: sa.Connection) -> None:
+    """After many rows have come at once, so that the next plan doesn't wait for autovacuum."""
+    db.execute(sa.text(f"ANALYZE {_tables(db)}"))
+
+
+def migrate(db: sa.Connection, to: str = "head") -> None:
     import alembic.command
     import alembic.config
 
@@ -135,7 +210,7 @@ def migrate(db: sa.Connection) -> None:
         db.execute(sa.schema.CreateSchema(SCHEMA))
     config = alembic.config.Config(attributes={"connection": db, "handle_of": handle_of})
     config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-    alembic.command.upgrade(config, "head")
+    alembic.command.upgrade(config, to)
 
 
 def lock_number(name: str) -> int:

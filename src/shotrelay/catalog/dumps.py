@@ -1,0 +1,154 @@
+"""The catalog's schema as an archive of pg_dump, and back."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psycopg
+import sqlalchemy as sa
+
+from shotrelay import programs
+from shotrelay.cancel import POLL_SECONDS, Cancel
+from shotrelay.catalog import models
+from shotrelay.catalog.database import Catalog, version
+from shotrelay.catalog.models import SCHEMA
+from shotrelay.errors import PassingError, ShotrelayError
+from shotrelay.text import printable
+
+_COPY = re.compile(rb"COPY .* FROM stdin;\n")
+# What only psql understands, and what older servers don't.
+_NOT_FOR_US = (b"\\restrict ", b"\\unrestrict ", b"SET transaction_timeout ")
+_CHUNK = 1 << 20
+
+
+def dump(catalog: Catalog, into: Path, pg_dump: str | None, cancel: Cancel) -> None:
+    """It sees one moment, and holds nobody up."""
+    with catalog.transaction() as db:
+        info = _driver(db).info
+        reached = {name: getattr(info, name) for name in ("host", "port", "user", "dbname")}
+        encrypted, password = _driver(db).pgconn.ssl_in_use, info.password
+    options = {name: value for name, value in catalog.options().items() if "password" not in name}
+    if options.get("hostaddr"):
+        options["hostaddr"] = None  # It may list the addresses of other hosts.
+    # The bundled one has no TLS, and would fall back to a clear connection.
+    program = pg_dump or (shutil.which("pg_dump") if encrypted else programs.postgres("pg_dump"))
+    if not program:
+        raise ShotrelayError(
+            "the catalog is reached over TLS, which the bundled pg_dump lacks: "
+            "install PostgreSQL's client, or set backup.pg_dump"
+        )
+    argv = [program, "--format=custom", f"--schema={SCHEMA}", "--no-password"]
+    argv += ["--file", into, "--dbname", psycopg.conninfo.make_conninfo("", **(options | reached))]
+    env = os.environ | ({"PGPASSWORD": password} if password else {})
+    with _running(argv, stdout=subprocess.DEVNULL, env=env) as (process, complaint):
+        while process.poll() is None:
+            cancel.check()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(POLL_SECONDS)
+        if process.returncode:
+            why = complaint()
+            if "version mismatch" in why:
+                raise ShotrelayError(f"{why}: set backup.pg_dump to one as new as the server")
+            raise PassingError(f"the backup failed: {why}")
+
+
+def has_content(db: sa.Connection) -> bool:
+    """Whether it knows anything that the configuration doesn't say."""
+    if version(db) is None:
+        return False
+    backfills = sa.select(models.Rule.id).where(~models.Rule.configured)
+    return any(db.scalar(query.limit(1)) for query in (sa.select(models.Revision.id), backfills))
+
+
+def load(db: sa.Connection, archive: Path, pg_dump: str | None) -> None:
+    """Replace the schema, in the caller's transaction.
+
+    pg_restore only unpacks. The statements go over our own connection, so they work with TLS and
+    with a server that is older than pg_restore.
+    """
+    beside = pg_dump and shutil.which("pg_restore", path=os.path.dirname(pg_dump) or None)
+    argv = [beside or programs.postgres("pg_restore"), "--no-owner", "--no-privileges", "--file=-"]
+    db.execute(sa.schema.DropSchema(SCHEMA, cascade=True, if_exists=True))
+    db.execute(sa.schema.CreateSchema(SCHEMA))
+    # With --schema, nothing outside ours is touched, whatever else the archive has.
+    argv += [f"--schema={SCHEMA}", "--", archive]
+    with _running(argv, stdout=subprocess.PIPE) as (process, complaint):
+        assert process.stdout
+        whole = _execute(_driver(db), iter(process.stdout))
+        if process.wait() or not whole:
+            raise ShotrelayError(f"{archive} is no whole backup ({complaint()}): choose another")
+    db.execute(sa.text("SET search_path = public"))
+    if version(db) is None:
+        raise ShotrelayError(
+            f"{archive} holds no catalog: choose one of `shotrelay catalog backup`"
+        )
+
+
+def _execute(connection: psycopg.Connection[Any], script: Iterator[bytes]) -> bool:
+    """False if the script breaks off within a table."""
+    statements: list[bytes] = []
+    for line in script:
+        if not _COPY.fullmatch(line):
+            statements += [] if line.startswith(_NOT_FOR_US) else [line]
+            continue
+        connection.execute(b"".join(statements))
+        statements.clear()
+        try:
+            with connection.cursor() as cursor, cursor.copy(line) as copy:
+                for chunk in _rows(script):
+                    copy.write(chunk)
+        except (EOFError, psycopg.DataError):
+            for _ in script:
+                pass  # At the end, pg_restore says what is wrong.
+            return False
+    connection.execute(b"".join(statements))
+    return True
+
+
+def _rows(script: Iterator[bytes]) -> Iterator[bytes]:
+    chunk = bytearray()
+    for line in script:
+        if line == b"\\.\n":
+            yield bytes(chunk)
+            return
+        chunk += line
+        if len(chunk) > _CHUNK:
+            yield bytes(chunk)
+            chunk.clear()
+    raise EOFError
+
+
+def _driver(db: sa.Connection) -> psycopg.Connection[Any]:
+    connection = db.connection.driver_connection
+    assert isinstance(connection, psycopg.Connection)
+    return connection
+
+
+@contextmanager
+def _running(
+    argv: Sequence[str | Path], **options: Any
+) -> Iterator[tuple["subprocess.Popen[bytes]", Callable[[], str]]]:
+    """The process, and a function that gives its first complaint."""
+    with tempfile.TemporaryFile() as errors:
+
+        def complaint() -> str:
+            errors.seek(0)
+            return printable(errors.readline().strip()) or f"status {process.returncode}"
+
+        try:
+            process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stderr=errors, **options)
+        except OSError as error:
+            raise ShotrelayError(
+                f"can't run {argv[0]}: {error.strerror}: check backup.pg_dump"
+            ) from None
+        with process:
+            try:
+                yield process, complaint
+            finally:
+                process.kill()

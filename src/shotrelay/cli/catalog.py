@@ -1,0 +1,45 @@
+"""`shotrelay catalog backup`, `restore` and `upgrade`."""
+
+from pathlib import Path
+
+from shotrelay import text
+from shotrelay.cancel import Cancel
+from shotrelay.cli import output
+from shotrelay.config import Config
+from shotrelay.steps import backup as step
+from shotrelay.steps.context import open_catalog
+
+
+def backup(config: Config, to: Path | None, as_json: bool) -> None:
+    with open_catalog(config, any_version=True) as catalog:
+        made = step.backup(config, catalog, Cancel(), to and to.expanduser().absolute())
+    if as_json:
+        output.show_json({"path": made.path, "bytes": made.size, "removed": made.removed})
+        return
+    output.show(str(made.path))
+    if made.removed:
+        output.say(f"Removed {text.count(len(made.removed), 'old backup')}", style="dim")
+
+
+def restore(config: Config, file: Path, replace: bool, as_json: bool) -> None:
+    with open_catalog(config, any_version=True) as catalog:
+        change = step.restore(config, catalog, Cancel(), file.expanduser(), replace=replace)
+    if as_json:
+        output.show_json(_json(change))
+    else:
+        output.show(f"Restored {file}. `shotrelay catalog rebuild` adds what has arrived since.")
+
+
+def upgrade(config: Config, as_json: bool) -> None:
+    with open_catalog(config, any_version=True) as catalog:
+        change = step.upgrade(config, catalog, Cancel())
+    if as_json:
+        output.show_json(_json(change))
+    elif change.backup:
+        output.show(f"Upgraded the catalog from version {change.found} to {change.version}.")
+    else:
+        output.show(f"The catalog is up to date, at version {change.version}.")
+
+
+def _json(change: step.Change) -> dict[str, object]:
+    return {"from": change.found, "to": change.version, "backup": change.backup}
