@@ -1,7 +1,8 @@
-"""Handles for problems, and acknowledgements of them."""
+"""Handles and acknowledgements for problems, and what the stores' copies of the rules need."""
 
 import sqlalchemy as sa
 from alembic import context, op
+from sqlalchemy.dialects import postgresql
 
 revision = "0003"
 down_revision = "0002"
@@ -30,6 +31,30 @@ def upgrade() -> None:
         sa.Column("made_at", TIME, server_default=sa.text("now()"), nullable=False),
         sa.Column("ends_at", TIME, nullable=False),
         sa.PrimaryKeyConstraint("handle", name="acknowledgement_pk"),
+        schema=SCHEMA,
+    )
+    op.create_table(
+        "dropped_rule",
+        sa.Column("id", sa.BigInteger(), sa.Identity(), nullable=False),
+        sa.Column("source", TEXT, nullable=False),
+        sa.Column("sites", postgresql.ARRAY(sa.Text()), nullable=False),
+        sa.Column("campaigns", postgresql.ARRAY(sa.Text())),
+        sa.Column("first_shot", sa.BigInteger()),
+        sa.Column("last_shot", sa.BigInteger()),
+        sa.Column("diagnostics", postgresql.ARRAY(sa.Text())),
+        sa.Column("priority", sa.BigInteger(), nullable=False),
+        sa.Column("dropped_at", TIME, nullable=False),
+        sa.PrimaryKeyConstraint("id", name="dropped_rule_pk"),
+        schema=SCHEMA,
+    )
+    op.create_table(
+        "rules_copy",
+        sa.Column("site", TEXT, nullable=False),
+        sa.Column("digest", TEXT, nullable=False),
+        sa.Column("written", sa.Boolean(), nullable=False),
+        sa.Column("tried_at", TIME, nullable=False),
+        sa.ForeignKeyConstraint(["site"], ["shotrelay.site.name"], name="rules_copy_site_fk"),
+        sa.PrimaryKeyConstraint("site", name="rules_copy_pk"),
         schema=SCHEMA,
     )
 

@@ -42,14 +42,21 @@ def contents(db: sa.Connection, source: str, campaigns: frozenset[str] | None) -
     return Contents(first, last, [n for n in db.scalars(names.limit(_MOST_DIAGNOSTICS_NAMED)) if n])
 
 
+def find(db: sa.Connection, wish: Rule) -> Rule | None:
+    for rule in rules.of_source(db, wish.source):
+        if not rule.configured and (rule.sites, rule.selection) == (wish.sites, wish.selection):
+            return rule
+    return None
+
+
 def add(db: sa.Connection, wish: Rule) -> Rule:
     """Asking again for the same thing takes up the rule that is there."""
     lock(db, "register")
-    for rule in rules.of_source(db, wish.source):
-        if not rule.configured and (rule.sites, rule.selection) == (wish.sites, wish.selection):
-            rules.update(db, rule.id, priority=wish.priority, filled=False, retry_at=None)
-            return replace(rule, priority=wish.priority, filled=False)
-    return replace(wish, id=rules.insert(db, wish))
+    rule = find(db, wish) or replace(wish, id=rules.insert(db, wish))
+    # The later time makes this outweigh what the stores' copies say of the rule.
+    again = {"filled": False, "retry_at": None, "created_at": rules.next_moment(db)}
+    rules.update(db, rule.id, priority=wish.priority, **again)
+    return replace(rule, priority=wish.priority, filled=False)
 
 
 def approve(db: sa.Connection, rule: Rule) -> None:
@@ -61,6 +68,7 @@ def approve(db: sa.Connection, rule: Rule) -> None:
 def drop(db: sa.Connection, rule: Rule) -> None:
     """Cancels its work in flight. What has arrived stays, and stays verified."""
     plans.exclude_planners(db, rule.source)
+    rules.record_dropped(db, rule, rules.next_moment(db))
     rules.delete(db, rule.id)
     if rule.filled:
         # Its work is the nightly plan's by now, which takes back what hasn't started.

@@ -6,12 +6,14 @@ filled. From then on the nightly sync keeps it so.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
 
 from shotrelay.catalog import models
 from shotrelay.catalog.models import Revision
+from shotrelay.catalog.models.records import DroppedRule
 from shotrelay.selection import Selection
 
 NIGHTLY_PRIORITY = 100
@@ -68,20 +70,35 @@ def in_force(db: sa.Connection, source: str) -> list[Rule]:
     return [rule for rule in of_source(db, source) if rule.approved]
 
 
-def insert(db: sa.Connection, rule: Rule) -> int:
+def _columns(rule: Rule) -> dict[str, Any]:
     first, last = rule.selection.shots or (None, None)
-    new = sa.insert(models.Rule).values(
-        source=rule.source,
-        sites=list(rule.sites),
-        campaigns=rule.selection.sorted_campaigns,
-        first_shot=first,
-        last_shot=last,
-        diagnostics=rule.selection.diagnostics and list(rule.selection.diagnostics),
-        priority=rule.priority,
-        configured=rule.configured,
-        approved=rule.approved,
-    )
+    return {
+        "source": rule.source,
+        "sites": list(rule.sites),
+        "campaigns": rule.selection.sorted_campaigns,
+        "first_shot": first,
+        "last_shot": last,
+        "diagnostics": rule.selection.diagnostics and list(rule.selection.diagnostics),
+        "priority": rule.priority,
+    }
+
+
+def insert(db: sa.Connection, rule: Rule) -> int:
+    new = sa.insert(models.Rule).values(_columns(rule))
+    new = new.values(configured=rule.configured, approved=rule.approved)
     return db.execute(new.returning(models.Rule.id)).scalar_one()
+
+
+def record_dropped(db: sa.Connection, rule: Rule, when: datetime) -> None:
+    db.execute(sa.insert(DroppedRule).values(**_columns(rule), dropped_at=when))
+
+
+def next_moment(db: sa.Connection) -> datetime:
+    """Now, but after every change of rules, even one by a lost catalog whose clock was ahead."""
+    times = (models.Rule.created_at, DroppedRule.dropped_at)
+    later = (sa.select(sa.func.max(t) + timedelta(microseconds=1)).label(None) for t in times)
+    moment: datetime = db.execute(sa.select(sa.func.greatest(sa.func.now(), *later))).scalar_one()
+    return moment
 
 
 def update(db: sa.Connection, rule_id: int, **values: Any) -> None:

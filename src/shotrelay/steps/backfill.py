@@ -10,6 +10,7 @@ from shotrelay.errors import UsageError
 from shotrelay.layouts import LAYOUTS, campaign_order
 from shotrelay.selection import Selection
 from shotrelay.steps.context import Context, log
+from shotrelay.steps.records import keep_rules_current
 from shotrelay.steps.release import release_unneeded
 
 
@@ -71,6 +72,9 @@ def add(ctx: Context, rule: Rule, *, approved: bool = False, attended: bool = Fa
         if approved:
             backfills.approve(db, added)
     log.info(f"Rule {added.id}: {rule.selection} of {rule.source}, at {', '.join(rule.sites)}")
+    if not attended:
+        # Otherwise its plan follows at once, and does this.
+        keep_rules_current(ctx)
     return added
 
 
@@ -85,5 +89,6 @@ def drop(ctx: Context, rule_id: int) -> Rule:
                 f"change sources.{rule.source}.replicate_to instead"
             )
         backfills.drop(db, rule)
+    keep_rules_current(ctx)
     release_unneeded(ctx)
     return rule
