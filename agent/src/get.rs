@@ -1,6 +1,6 @@
 //! The near end of `shotrelay get`: checks what came out of a store, and gives it its name.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Read};
 
@@ -9,16 +9,18 @@ use rustix::fs::{symlinkat, syncfs, utimensat};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::beneath::Beneath;
+use crate::access::Access;
+use crate::beneath::{self, Beneath};
 use crate::error::{Context, Error, Result};
 use crate::key::Key;
 use crate::paths::Absolute;
 use crate::protocol::{Call, Done, Failed};
 use crate::scratch::Scratch;
 use crate::source::kind_of;
-use crate::store::{Held, hash_at, timestamps};
+use crate::store::shots::survey::list;
+use crate::store::{DAMAGED, Held, hash_at, timestamps};
 use crate::volume::manifest::{FileKind, Revision};
-use crate::volume::names::Tree;
+use crate::volume::names::{self, Tree};
 use crate::{disk, parallel};
 
 /// No key gets this name.
@@ -53,6 +55,8 @@ pub struct KeepArgs {
     files: Vec<Held>,
     /// The ids to see to. The others only claim their paths.
     ids: HashSet<u64>,
+    /// If given, `ids` are all that it holds, and it appears whole or not at all.
+    folder: Option<Key>,
 }
 
 #[derive(Default, Serialize)]
@@ -61,6 +65,8 @@ pub struct Kept {
     kept: Vec<(u64, Key)>,
     absent: Vec<u64>,
     failed: Vec<Failed>,
+    /// Why the folder can't have its name.
+    refused: Option<String>,
 }
 
 enum Fate {
@@ -68,6 +74,9 @@ enum Fate {
     Absent,
     Failed(String),
 }
+
+/// Revisions with their paths.
+type Placed<'a> = [(&'a Revision, Vec<u8>)];
 
 pub fn keep(args: KeepArgs, call: &Call) -> Result<Kept> {
     let files: Vec<_> = args.files.into_iter().map(|held| held.file).collect();
@@ -77,31 +86,86 @@ pub fn keep(args: KeepArgs, call: &Call) -> Result<Kept> {
     let (scratch, into) = (disk::open(&args.scratch)?, disk::open(&args.into)?);
     // The data must be on the disk before it has a name.
     syncfs(&scratch).at("sync", &args.scratch)?;
+    let Some(folder) = &args.folder else {
+        return keep_each(&scratch, &into, &placed, call);
+    };
+    let kept = keep_folder(&scratch, &into, &names::folder_path(folder), &placed, call);
+    call.check()?;
+    Ok(kept.unwrap_or_else(|error| Kept::refusing(explain(&error))))
+}
+
+impl Kept {
+    fn refusing(reason: String) -> Self {
+        Self {
+            refused: Some(reason),
+            ..Self::default()
+        }
+    }
+}
+
+fn keep_each(scratch: &File, into: &File, placed: &Placed, call: &Call) -> Result<Kept> {
     let fates = parallel::map(
-        &placed,
-        || Beneath::new(&into),
+        placed,
+        || Beneath::new(into),
         |into, (file, path)| {
-            let fate = keep_one(&scratch, into, file, path, call);
+            let fate = keep_one(scratch, into, file, path, call);
             call.check()?;
-            Ok(
-                fate.unwrap_or_else(|error| match Errno::from_io_error(&error) {
-                    Some(Errno::NOTDIR) => Fate::Failed(
-                        "a file or symlink has the name of one of its directories; move that away"
-                            .into(),
-                    ),
-                    _ => Fate::Failed(Error::io("put it in place", &error).message),
-                }),
-            )
+            Ok(fate.unwrap_or_else(|error| Fate::Failed(explain(&error))))
         },
     )?;
     let mut result = Kept::default();
-    for ((&Revision { id, .. }, path), fate) in placed.into_iter().zip(fates) {
+    for (&(&Revision { id, .. }, ref path), fate) in placed.iter().zip(fates) {
         match fate {
-            Fate::Kept => result.kept.push((id, Key(path))),
+            Fate::Kept => result.kept.push((id, Key(path.clone()))),
             Fate::Absent => result.absent.push(id),
             Fate::Failed(reason) => result.failed.push(Failed { id, reason }),
         }
     }
+    Ok(result)
+}
+
+fn explain(error: &io::Error) -> String {
+    match Errno::from_io_error(error) {
+        Some(Errno::NOTDIR) => {
+            "a file or symlink has the name of one of its directories; move that away".into()
+        }
+        _ => Error::io("put it in place", error).message,
+    }
+}
+
+/// Builds the folder in the scratch directory, and renames it. One that is there is only checked,
+/// since adding to it could mix two versions.
+fn keep_folder(
+    scratch: &File,
+    into: &File,
+    folder: &[u8],
+    placed: &Placed,
+    call: &Call,
+) -> io::Result<Kept> {
+    let listing = list(&mut Beneath::new(into), folder, &|| call.check())?;
+    if listing.len() > 1 {
+        let tree = Tree::of(placed.iter().map(|(file, _)| *file));
+        let inside = tree.directories.range(folder.to_vec()..);
+        if BTreeSet::from_iter(inside.chain(&tree.paths)).into_iter().eq(listing.keys()) {
+            let found = keep_each(scratch, into, placed, call).map_err(io::Error::other)?;
+            if found.kept.len() == placed.len() {
+                return Ok(found);
+            }
+        }
+        let reason = "the directory has this folder with other contents, perhaps another version; \
+                      move that away, or choose another directory";
+        return Ok(Kept::refusing(reason.into()));
+    }
+
+    let name = disk::random_id().map_err(io::Error::other)?;
+    let whole = beneath::enter(scratch, name.as_bytes(), Some(Access::default()))?.into();
+    let mut result = keep_each(scratch, &whole, placed, call).map_err(io::Error::other)?;
+    if result.kept.len() < placed.len() {
+        result.kept.clear();
+        return Ok(result);
+    }
+    syncfs(scratch)?;
+    Beneath::new(&whole).rename(folder, &mut Beneath::new(into), folder)?;
     Ok(result)
 }
 
@@ -132,9 +196,7 @@ fn keep_one(
         return Ok(Fate::Absent);
     };
     if hash_at(&mut drafts, name.as_bytes(), &found, &|| call.check())? != Some(file.blake3) {
-        let reason = "the store's copy is damaged: its BLAKE3 hash isn't the receipt's; \
-                      get it from another site";
-        return Ok(Fate::Failed(reason.into()));
+        return Ok(Fate::Failed(format!("{DAMAGED}; get it from another site")));
     }
     let mut draft = drafts.open(name.as_bytes(), OFlags::RDONLY)?;
     if file.kind == FileKind::Symlink {

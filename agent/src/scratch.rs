@@ -2,7 +2,9 @@
 //!
 //! Each has a locked file beside it. Whoever makes one first removes those whose lock is free.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use crate::disk;
@@ -34,8 +36,22 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         // What can't be removed now is swept later.
-        let _ = disk::remove_tree(&self.path);
+        if disk::remove_tree(&self.path).is_err() && !self.path.is_symlink() {
+            let _ = open_up(&self.path).map(|()| disk::remove_tree(&self.path));
+        }
     }
+}
+
+/// A shot's replaced folder may have directories that someone made read-only.
+fn open_up(directory: &Path) -> io::Result<()> {
+    let _ = fs::set_permissions(directory, Permissions::from_mode(0o700));
+    for entry in fs::read_dir(directory)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            open_up(&entry.path())?;
+        }
+    }
+    Ok(())
 }
 
 fn sweep(parent: &Path) -> Result<()> {

@@ -1,4 +1,4 @@
-"""get: copies a shot out of a store to this machine. It goes by the receipts, not the catalog."""
+"""get: copies a shot out of a store to this machine. It needs no catalog."""
 
 import base64
 import os
@@ -16,12 +16,19 @@ from shotrelay.config.model import S3_SCHEME
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.logins import NoConnections
 from shotrelay.sites import Node, Sites
-from shotrelay.sites.agent import Agent, Message, from_wire
+from shotrelay.sites.agent import Agent, Message, Name, from_wire
 from shotrelay.sites.local import LocalNode
 
 _HERE = "this machine"
 # Files get their names after each round, so a get that is stopped loses no more than one.
 _ROUND_BYTES = 4 * 2**30
+# How often a shot is tried that keeps being replaced while it is read.
+_TRIES = 3
+_NOT_WHOLE = (
+    "nothing of this folder was written, since it isn't whole: if the store is taking a new"
+    " version of it, try again"
+)
+
 
 
 @dataclass(frozen=True)
@@ -86,23 +93,22 @@ def get(
 ) -> Got:
     """`progress` takes the bytes so far, and all that are to come."""
     into = _absolute(into, "--into")
-    found = store.node.agent.call("find", cancel, store=store.described, source=source, shot=shot)
-    held = {entry["file"]["id"]: entry for entry in found["files"]}
-    got = Got()
-    if not held:
-        return got
-    with closing(store.here.stream("scratch", cancel, into=str(into))) as holding:
-        getting = _Getting(store, source, held, into, next(holding)["path"], cancel, got)
-        rounds = _rounds(held[id] for id in getting.keep(held))
-        done, total = 0, sum(map(_size, rounds))
 
-        def advance(count: int) -> None:
-            progress(done + count, total)
+    def find() -> Message:
+        return store.node.agent.call(
+            "find", cancel, store=store.described, source=source, shot=shot
+        )
 
-        for entries in rounds:
-            for id in getting.keep(getting.fetch(entries, advance)):
-                getting.fail(id, "nothing of it arrived: try again")
-            done += _size(entries)
+    found = find()
+    for _ in range(_TRIES):
+        got = Got()
+        if held := {entry["file"]["id"]: entry for entry in found["files"]}:
+            with closing(store.here.stream("scratch", cancel, into=str(into))) as holding:
+                getting = _Getting(store, source, held, into, next(holding)["path"], cancel, got)
+                getting.bring(found["folders"], progress)
+        tried = found
+        if not (got.problems and tried["folders"]) or (found := find()) == tried:
+            break
     got.copies.sort(key=lambda copy: copy.key)
     return got
 
@@ -117,14 +123,49 @@ class _Getting:
     cancel: Cancel
     got: Got
 
+    def bring(self, folders: list[Name], progress: Callable[[int, int], None]) -> None:
+        """The files of each of `folders` get their names together, and the others one by one."""
+        loose = dict(self.held)
+        groups: list[tuple[Name | None, list[int]]] = []
+        for folder in folders:
+            prefix = from_wire(folder)
+            ids = [id for id in loose if self._key(id).startswith(prefix)]
+            groups.append((folder, [loose.pop(id)["file"]["id"] for id in ids]))
+        groups.append((None, list(loose)))
+        plan = [
+            (folder, ids, _rounds(self.held[id] for id in self.keep(ids, folder)))
+            for folder, ids in groups
+        ]
+        done, total = 0, sum(_size(entries) for _, _, rounds in plan for entries in rounds)
+
+        def advance(count: int) -> None:
+            progress(done + count, total)
+
+        for whole, ids, rounds in plan:
+            before = len(self.got.problems)
+            for entries in rounds:
+                came = self.fetch(entries, advance)
+                done += _size(entries)
+                if whole is None:
+                    self._finish(came, None)
+            if whole is not None and rounds:
+                if len(self.got.problems) == before:
+                    self._finish(ids, whole)
+                if len(self.got.problems) > before:
+                    self.got.problems.setdefault(from_wire(whole), _NOT_WHOLE)
+
+    def _finish(self, ids: Iterable[int], folder: Name | None) -> None:
+        for id in self.keep(ids, folder):
+            self.fail(id, "nothing of it arrived: try again")
+
     def fetch(self, entries: list[Message], progress: Callable[[int], None]) -> set[int]:
         """Brings the files into the scratch directory, and returns the ids of those that came."""
-        local, received = self.store.node.site.is_local, 0
+        local, received, size = self.store.node.site.is_local, 0, _size(entries)
 
         def hear(event: Message) -> None:
             nonlocal received
             received = event["bytes"] if local else received + self._write(event)
-            progress(received)
+            progress(min(received, size))
 
         result = self.store.node.agent.call(
             "read",
@@ -141,7 +182,7 @@ class _Getting:
             ids.remove(file["id"])
         return ids
 
-    def keep(self, ids: Iterable[int]) -> list[int]:
+    def keep(self, ids: Iterable[int], folder: Name | None) -> list[int]:
         """Checks the files and gives them their names. Returns those that are yet to be fetched."""
         result = self.store.here.call(
             "keep",
@@ -150,7 +191,10 @@ class _Getting:
             into=str(self.into),
             files=list(self.held.values()),
             ids=list(ids),
+            folder=folder,
         )
+        if folder is not None and result["refused"]:
+            self.got.problems[from_wire(folder)] = result["refused"]
         for id, path in result["kept"]:
             if (file := self.held[id]["file"])["kind"] != "directory":
                 place = self.into / text.decode(from_wire(path))
@@ -161,7 +205,10 @@ class _Getting:
         return list(result["absent"])
 
     def fail(self, id: int, reason: str) -> None:
-        self.got.problems[from_wire(self.held[id]["file"]["key"])] = reason
+        self.got.problems[self._key(id)] = reason
+
+    def _key(self, id: int) -> bytes:
+        return from_wire(self.held[id]["file"]["key"])
 
     def _write(self, chunk: Message) -> int:
         def keeping(path: str, flags: int) -> int:

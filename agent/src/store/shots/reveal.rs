@@ -202,3 +202,27 @@ fn check_files(folder: &Key, mut entries: Vec<Entry>) -> Result<Vec<Member>, Str
     });
     members.collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::volume::manifest::tests::revision;
+
+    #[test]
+    fn the_limit_counts_the_files_of_all_shots_in_a_call() {
+        let shot = |folder: &str, count| Given {
+            folder: Key(folder.into()),
+            sequence: 1,
+            shot: None,
+            files: Vec::from_iter((0..count).map(|_| Entry {
+                file: revision(b"", 0),
+                blake3: None,
+                etag: None,
+                volume: None,
+                path: None,
+            })),
+        };
+        let refusal = check_shots(vec![shot("a/", MAX_FILES), shot("b/", 1)]).err();
+        assert!(refusal.unwrap().message.starts_with("500001 files are over the limit"));
+    }
+}
