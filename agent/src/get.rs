@@ -146,7 +146,10 @@ fn keep_folder(
     if listing.len() > 1 {
         let tree = Tree::of(placed.iter().map(|(file, _)| *file));
         let inside = tree.directories.range(folder.to_vec()..);
-        if BTreeSet::from_iter(inside.chain(&tree.paths)).into_iter().eq(listing.keys()) {
+        if BTreeSet::from_iter(inside.chain(&tree.paths))
+            .into_iter()
+            .eq(listing.keys())
+        {
             let found = keep_each(scratch, into, placed, call).map_err(io::Error::other)?;
             if found.kept.len() == placed.len() {
                 return Ok(found);

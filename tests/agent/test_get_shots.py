@@ -59,7 +59,10 @@ def test_a_shot_that_is_replaced_meanwhile_comes_as_one_version(any_site, get, t
 @pytest.mark.parametrize("harm", [lambda path: flip_bit(path, 0), os.unlink])
 def test_one_bad_file_keeps_only_its_folder_away(site, get, tmp_path, harm):
     other = "db/7/2/"
-    runs = version(bring(site, OLD, "v1", 1), 1), version(bring(site, NEW, "v2", 1, folder=other), 1, other)
+    runs = (
+        version(bring(site, OLD, "v1", 1), 1),
+        version(bring(site, NEW, "v2", 1, folder=other), 1, other),
+    )
     show(site, *runs)
     harm(site.shown / FOLDER / "removed")
 

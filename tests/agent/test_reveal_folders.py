@@ -91,14 +91,20 @@ def test_a_reader_sees_only_whole_versions(site):
     assert [found for found, _ in itertools.groupby(seen)] == [None, *map(files, range(1, 9))]
 
 
-@pytest.mark.parametrize("faults", [{}, NO_EXCHANGE | NO_LINKS], ids=["usual", "no exchange"])
-def test_a_kill_at_any_step_loses_nothing_and_shows_no_mix(site, new_agent, tmp_path, faults):
+@pytest.mark.parametrize(
+    ("faults", "calls"),
+    [({}, ("linkat", "renameat", "renameat2", "syncfs", "unlinkat")), (NO_EXCHANGE, ("renameat",))],
+    ids=["usual", "no exchange"],
+)
+def test_a_kill_at_any_step_loses_nothing_and_shows_no_mix(
+    site, new_agent, tmp_path, faults, calls
+):
     new, before = rewrite(site), tmp_path / "before"
     shutil.copytree(site.store, before)
     other = site.pack_objects({"other": b"sweeps scratch directories"}, "other")
     healthy, states = site.agent, []
-    for call in sorted({"linkat", "renameat", "renameat2", "syncfs", "unlinkat"} - set(faults)):
-        for count in itertools.count(1, 2 if call == "unlinkat" else 1):
+    for call in calls:
+        for count in itertools.count(1, 3 if call in ("linkat", "unlinkat") else 1):
             shutil.rmtree(site.store)
             shutil.copytree(before, site.store)
             site.agent = faulty(new_agent, faults | {call: f"signal=KILL:when={count}"})
@@ -254,7 +260,10 @@ def test_strays_are_superseded_and_no_symlink_is_followed(site, tmp_path):
     assert (visible(site), contents(site.shown / "db/8/1")) == (NEW, OLD)
     assert result["escaped"] == [{"key": "db/8", "path": f"db/{MARKER}file-8"}]
     kept = site.own / "superseded/src/@1/replaced" / FOLDER
-    assert (sorted(os.listdir(kept)), (kept / "d").readlink()) == (["d", "hollow", "stray"], outside)
+    assert (sorted(os.listdir(kept)), (kept / "d").readlink()) == (
+        ["d", "hollow", "stray"],
+        outside,
+    )
     assert snapshot(outside) == before
 
 

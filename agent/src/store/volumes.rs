@@ -33,13 +33,8 @@ pub fn image_path(campaign: Option<&Key>, volume: &str) -> String {
 }
 
 pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
-    let &Publishing {
-        image,
-        access,
-        check,
-        call,
-        ..
-    } = publishing;
+    let (image, access) = (publishing.image, publishing.access);
+    let &Publishing { check, call, .. } = publishing;
     let manifest = &image.manifest;
     let path = image_path(manifest.campaign.as_ref(), &manifest.volume);
     let whole = top.join(&manifest.source).join(&path);

@@ -30,7 +30,6 @@ _NOT_WHOLE = (
 )
 
 
-
 @dataclass(frozen=True)
 class OpenStore:
     node: Node

@@ -76,11 +76,16 @@ pub fn reveal(revealing: &Revealing, top: &Path, shots: &mut [Shot]) -> Result<(
             shot.verdict.failed = for_shot(&shot.record, shown)?.err();
         }
     }
-    for Shot { record, .. } in shots.iter().filter(|shot| shot.goes_on()) {
-        let added = clearing.add(record, &mut folders.superseded(record));
-        added.context(|| format!("supersede the older revisions of {:?}", record.folder))?;
-    }
-    revealing.record(shots)?;
+    let added =
+        shots
+            .iter()
+            .filter(|shot| shot.goes_on())
+            .try_for_each(|Shot { record, .. }| {
+                let added = clearing.add(record, &mut folders.superseded(record));
+                added.context(|| format!("supersede the older revisions of {:?}", record.folder))
+            });
+    // The folders are shown by now, so they get their records even if that failed.
+    revealing.record(shots).and(added)?;
     let cleared = clearing.remove();
     if cleared.at("clear", &top.join(assembly::directory(source)))? {
         sync()?;

@@ -15,7 +15,6 @@ use crate::beneath::Beneath;
 use crate::error::{Context, Result};
 use crate::key::Key;
 use crate::parallel;
-use crate::source::mtime_ns;
 use crate::store::held::stored_path;
 use crate::store::publish::Publishing;
 use crate::store::receipts::Receipts;
@@ -142,12 +141,7 @@ impl Hiding<'_> {
         record: Option<&(Record, u64)>,
         again: bool,
     ) -> io::Result<Fate> {
-        let &Publishing {
-            image,
-            access,
-            check,
-            ..
-        } = self.publishing;
+        let &Publishing { image, check, .. } = self.publishing;
         if let Some((record, newest)) = record {
             let member = record.member(&file.key);
             let named = member.is_some_and(|member| member.file.sequence == file.sequence);
@@ -158,7 +152,6 @@ impl Hiding<'_> {
             let path = stored_path(shown, file)?;
             if (named || older)
                 && let Some(found) = shown.stat(&path)?
-                && (older || mtime_ns(&found) == file.mtime_ns && access.fits(file, &found))
                 && holds(shown, &path, &found, file, check)?
             {
                 return Ok(Fate::Drop);

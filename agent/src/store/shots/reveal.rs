@@ -223,6 +223,11 @@ mod tests {
             })),
         };
         let refusal = check_shots(vec![shot("a/", MAX_FILES), shot("b/", 1)]).err();
-        assert!(refusal.unwrap().message.starts_with("500001 files are over the limit"));
+        assert!(
+            refusal
+                .unwrap()
+                .message
+                .starts_with("500001 files are over the limit")
+        );
     }
 }
