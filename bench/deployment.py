@@ -4,11 +4,12 @@ import ctypes
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -144,7 +145,14 @@ class Deployment:
     home: Path
     spools: Path
 
-    def configure(self, source: dict[str, Any], rate_bps: float, **beyond: dict[str, str]) -> Path:
+    def configure(
+        self,
+        source: dict[str, Any],
+        rate_bps: float,
+        more_sources: dict[str, Any] | None = None,
+        spool_size: str | None = None,
+        **beyond: dict[str, str],
+    ) -> Path:
         """A new catalog, with the agent already at each site, as after `shotrelay doctor`.
 
         Further sites follow `far` in a chain.
@@ -154,9 +162,11 @@ class Deployment:
             for name, keys in ({"far": self.far.site()} | beyond).items()
         }
         usual = {"origin": "near", "replicate_to": list(stores), "layout": "lhd"}
+        sites = {"near": {"spool": f"{self.spools}/near"}} | stores
+        sized = {"spool_size": spool_size} if spool_size else {}
         settings = {
-            "sources": {"lhd": usual | source},
-            "sites": {"near": {"spool": f"{self.spools}/near"}} | stores,
+            "sources": {"lhd": usual | source} | (more_sources or {}),
+            "sites": {name: keys | sized for name, keys in sites.items()},
             "links": [
                 {"from": sender, "to": receiver, "rate": f"{rate_bps:.0f}bps"}
                 for sender, receiver in pairwise(["near", *stores])
@@ -167,27 +177,35 @@ class Deployment:
         self.shotrelay("doctor")
         return self.home / "shotrelay.toml"
 
-    def shotrelay(self, *args: str) -> tuple[Any, float]:
+    def shotrelay(self, *args: str, may_fail: bool = False) -> tuple[Any, float]:
         """The command's JSON, and the seconds from its start to its end."""
         argv = self.link.near.argv(SHOTRELAY, "--config", self.home / "shotrelay.toml", *args)
         start = time.monotonic()
         result = subprocess.run(
             [*argv, "--json"], env=os.environ | S3_ENV, capture_output=True, text=True
         )
-        if result.returncode:
+        if result.returncode > may_fail:
             raise RuntimeError(result.stdout + result.stderr)
         return json.loads(result.stdout), time.monotonic() - start
 
 
+def keep_logs(logs: Path, name: str) -> None:
+    """Airflow's task logs outlive the case, for whoever asks where the time went."""
+    kept = Path(__file__).parents[1] / ".bench" / f"{name}-logs"
+    shutil.rmtree(kept, ignore_errors=True)
+    shutil.copytree(logs, kept, symlinks=True)
+
+
 @contextmanager
-def deployment(link: Link, run: Run) -> Iterator[Deployment]:
-    """The store is on disk. The spools are in memory, since both sites share that one disk."""
+def deployment(link: Link, run: Run, *, spools_in_memory: bool = True) -> Iterator[Deployment]:
+    """The store is on disk. At high rates the spools can't be, since all sites share that one."""
     spools = run.disk / "spools"
     spools.mkdir()
-    # With small pages, handing out memory would take more of the CPU than the transfer does.
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "huge=within_size", "tmpfs", spools], check=True)
-    try:
-        with ssh_server(link.far, link.far_address, run.disk / "sshd") as far:
-            yield Deployment(link, far, run.disk / "shotrelay", spools)
-    finally:
-        subprocess.run(["umount", "--lazy", spools], check=True)
+    with ExitStack() as stack:
+        if spools_in_memory:
+            # With small pages, handing out memory would take more of the CPU than the transfer.
+            mount = ["mount", "-t", "tmpfs", "-o", "huge=within_size", "tmpfs", spools]
+            subprocess.run(mount, check=True)
+            stack.callback(subprocess.run, ["umount", "--lazy", spools], check=True)
+        far = stack.enter_context(ssh_server(link.far, link.far_address, run.disk / "sshd"))
+        yield Deployment(link, far, run.disk / "shotrelay", spools)

@@ -1,6 +1,7 @@
 """One thin operator for each step. The work itself is in `shotrelay.steps`."""
 
 from shotrelay.operators.approval import ApprovePlanOperator
+from shotrelay.operators.audit import ApproveAuditOperator, AuditOperator, RepairOperator
 from shotrelay.operators.backfill import BackfillPlanOperator, BackfillScanOperator
 from shotrelay.operators.delivery import (
     PackVolumeOperator,
@@ -13,7 +14,9 @@ from shotrelay.operators.live import DeadlineOperator, LivePlanOperator
 from shotrelay.operators.planning import DeliverOperator, PlanOperator, ReportOperator, ScanOperator
 
 __all__ = [
+    "ApproveAuditOperator",
     "ApprovePlanOperator",
+    "AuditOperator",
     "BackfillPlanOperator",
     "BackfillScanOperator",
     "DeadlineOperator",
@@ -23,6 +26,7 @@ __all__ = [
     "PlanOperator",
     "PublishOperator",
     "ReleaseOperator",
+    "RepairOperator",
     "ReportOperator",
     "S5cmdStageOperator",
     "ScanOperator",

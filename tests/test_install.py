@@ -21,6 +21,7 @@ def test_the_demo_passes_from_a_wheel_built_from_the_sdist(tmp_path):
     # The checkout's compiled dependencies save minutes.
     env = os.environ | {"CARGO_TARGET_DIR": str(CHECKOUT / "agent/target")}
     env.pop("SHOTRELAY_AGENT", None)
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
 
     def run(*argv):
         result = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True)
@@ -40,6 +41,7 @@ def test_the_demo_passes_from_a_wheel_built_from_the_sdist(tmp_path):
     output = run("venv/bin/shotrelay", "demo", "--exit")
 
     assert "synthetic" in output
+    assert re.search(r"iter/3/134173/1 at nii: verified after", output)
     assert all(f"files at {site} equal the source's" in output for site in ("rec", "nii"))
     assert re.search(r"http://127\.0\.0\.1:\d+\nLogin: admin  Password: \S{16}", output)
     assert not list((tmp_path / "tmp").glob("shotrelay-demo-*"))

@@ -133,7 +133,7 @@ def test_a_slow_scan_of_the_whole_does_not_undo_what_the_watcher_found_meanwhile
 
 
 def test_live_work_overtakes_and_has_spool_space_that_other_work_cannot_take(world):
-    world.site("tokyo", store=False, spool_size="4MB", live_spool="3MB")
+    world.site("tokyo", store=False, spool_size="4.1MB", live_spool="3MB")
     world.site("rec")
     world.link("tokyo", "rec")
     world.directory("tokyo", ["rec"], shots(range(3), 600_000), volume_size="600kB")

@@ -42,6 +42,7 @@ def dag(run: Run) -> Iterator[Figure]:
             ):
                 os.sync()
                 finished = _run(running)
+                deploy.keep_logs(running.home / "logs", "dag")
             (coverage,) = site.shotrelay("status")[0]["coverage"]
     if finished["state"] != "success" or coverage["verified_bytes"] != size:
         raise RuntimeError(f"the run ended as {finished['state']}, with {coverage}")

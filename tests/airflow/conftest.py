@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from shotrelay.embedded import airflow as embedded
+from shotrelay.embedded.process import free_port
 from tests.support.deployment import Deployment
 from tests.support.world import World
 
@@ -46,6 +47,6 @@ def deployment(request, tmp_path_factory, s3_server, sshd):
     with pytest.MonkeyPatch.context() as patch:
         for name, connection in connections.items():
             patch.setenv(name, json.dumps(connection))
-        with embedded.run(world.save()) as airflow:
+        with embedded.run(world.save(), free_port()) as airflow:
             yield Deployment(world, airflow, s3)
     shutil.rmtree(world.root)

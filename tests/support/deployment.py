@@ -44,9 +44,8 @@ class Deployment:
         def ended():
             self.airflow.check()
             state = self.runs(f"{source}_{kind}")[run]
-            return (
-                all(s in ENDED for s in (state, *self.runs(f"{source}_deliver").values())) and state
-            )
+            deliveries = self.runs(f"{source}_{'live_' * (kind == 'live')}deliver")
+            return all(s in ENDED for s in (state, *deliveries.values())) and state
 
         return eventually(ended, seconds=400, every=1)
 

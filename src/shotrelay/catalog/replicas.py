@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.orm import aliased
 
-from shotrelay.catalog import admission, coverage, holdings, leases, problems
+from shotrelay.catalog import admission, coverage, findings, holdings, leases, problems
 from shotrelay.catalog.database import any_of, records
 from shotrelay.catalog.leases import Lease
 from shotrelay.catalog.models import (
@@ -160,6 +160,7 @@ def record_verified(
         reason=None,
         failed_step=None,
     )
+    findings.note_mended(db, delivery.site, delivery.volume_id)
 
 
 def record_escaped(db: sa.Connection, source: str, site: str, paths: Mapping[bytes, bytes]) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
-from shotrelay.catalog import coverage, holdings, volumes
+from shotrelay.catalog import coverage, findings, holdings, volumes
 from shotrelay.catalog.database import any_of, records
 from shotrelay.catalog.models import (
     Exception_,
@@ -137,6 +137,8 @@ def record_revealed(
         )
     _record_left_behind(db, source, site, list(shown), every)
     record_copies(db, site, list(shown))
+    if shown:
+        findings.note_mended(db, site)
 
 
 def _credit(db: sa.Connection, shown: sa.Result[int, int], every: Mapping[int, File]) -> None:

@@ -58,12 +58,14 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
             when = (
                 f"last scanned {time.astimezone():%Y-%m-%d %H:%M %Z}" if time else "never scanned"
             )
+            if not time and config.sources[name].live:
+                when = "watched for new shots, but never scanned in full"
             output.show(f"{name}: {when}")
         _show_shots([delay for delay in shots if config.sources[delay.source].live], waiting)
         if paused:
             output.show(f"Paused: {', '.join(paused)}", style="yellow")
         show_problems(found, counts.total)
-    scanned = all(scans[name] for name in wanted)
+    scanned = all(scans[name] or config.sources[name].live for name in wanted)
     return scanned and all(row.complete or row in excused for row in totals) and not counts.open
 
 

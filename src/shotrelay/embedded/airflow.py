@@ -212,6 +212,8 @@ def _environment(
         "AIRFLOW_CONFIG": str(home / "airflow.cfg"),
         "SHOTRELAY_CONFIG": str(config_path),
         "DO_NOT_TRACK": "1",
+        # Or each task might compile what it imports anew. Python takes empty for unset.
+        "PYTHONDONTWRITEBYTECODE": "",
     }
 
 

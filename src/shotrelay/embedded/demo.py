@@ -1,4 +1,4 @@
-"""The demo's world: a local S3 server, three sites on this machine, and Airflow."""
+"""The demo's world: a local S3 server, four sites on this machine, and Airflow."""
 
 import os
 import shutil
@@ -13,6 +13,8 @@ from shotrelay.embedded import airflow, s3, synthetic
 from shotrelay.errors import ShotrelayError
 
 SOURCE = "lhd"
+LIVE_SOURCE = "iter"
+FIRST_PULSE = 134_173
 _BUCKET = "synthetic-lhd"
 _RUN_SECONDS = 600
 _CONFIG = """\
@@ -25,6 +27,18 @@ layout = "lhd"
 origin = "tokyo"
 replicate_to = ["rec", "nii"]
 volume_size = "12MiB"
+
+[sources.{live_source}]
+url = "cadarache/imasdb"
+layout = "imas"
+origin = "cadarache"
+replicate_to = ["rec", "nii"]
+live = true
+marker = "{marker}"
+deadline = "5min"
+
+[sites.cadarache]
+spool = "cadarache/spool"
 
 [sites.tokyo]
 spool = "tokyo/spool"
@@ -43,6 +57,11 @@ to = "rec"
 rate = "100Mbps"
 
 [[links]]
+from = "cadarache"
+to = "rec"
+rate = "100Mbps"
+
+[[links]]
 from = "rec"
 to = "nii"
 rate = "100Mbps"
@@ -55,8 +74,12 @@ class Demo:
     s3: s3.LocalS3
     airflow: airflow.Airflow
 
+    @property
+    def entries(self) -> Path:
+        return self.config_path.parent / "cadarache/imasdb"
+
     def run_sync(self, on_change: Callable[[str], None]) -> None:
-        """Trigger the nightly DAG, and wait for it and its deliveries."""
+        """Trigger the nightly DAG, and wait for it, a live run and their deliveries."""
         runs = f"/dags/{SOURCE}_sync/dagRuns"
         run_id = self.airflow.api("POST", runs, json={"logical_date": None})["dag_run_id"]
         deadline = time.monotonic() + _RUN_SECONDS
@@ -68,13 +91,14 @@ class Demo:
                 if run["state"] in ("success", "failed") and run["dag_run_id"] not in ended:
                     ended[run["dag_run_id"]] = run["state"]
                     on_change(f"{run['dag_id']} {run['dag_run_id']}: {run['state']}")
-            if run_id in ended and len(ended) == len(every):
+            pulses = [run["state"] for run in every if run["dag_id"] == f"{LIVE_SOURCE}_live"]
+            if run_id in ended and pulses and len(ended) == len(every):
                 break
             if time.monotonic() > deadline:
                 raise ShotrelayError(f"the sync didn't end within {_RUN_SECONDS} s")
             time.sleep(1)
-        if ended[run_id] != "success":
-            raise ShotrelayError(f"the sync failed: see {self.airflow.home / 'logs'}")
+        if {ended[run_id], *pulses} != {"success"}:
+            raise ShotrelayError(f"a run failed: see {self.airflow.home / 'logs'}")
 
     def compare(self, store: Path) -> int:
         """Read the bucket again, byte for byte against the store. Returns the files compared."""
@@ -88,9 +112,15 @@ class Demo:
             if self.s3.client.get_object(Bucket=_BUCKET, Key=key)["Body"].read()
             != (root / key).read_bytes()
         ]
+        pulses, their_copies = _files(self.entries), _files(store / LIVE_SOURCE)
+        different += [key for key, _ in pulses.items() ^ their_copies.items()]
         if different:
             raise ShotrelayError(f"{len(different)} copies differ, first {different[0]!r}")
-        return len(keys)
+        return len(keys) + len(pulses)
+
+
+def _files(root: Path) -> dict[str, bytes]:
+    return {str(p.relative_to(root)): p.read_bytes() for p in root.rglob("*") if p.is_file()}
 
 
 @contextmanager
@@ -111,7 +141,9 @@ def run(say: Callable[[str], None]) -> Iterator[Demo]:
             for key, content in synthetic.archive():
                 server.client.put_object(Bucket=_BUCKET, Key=key, Body=content)
             path = home / "shotrelay.toml"
-            path.write_text(_CONFIG.format(source=SOURCE, bucket=_BUCKET, endpoint=server.endpoint))
+            names = {"source": SOURCE, "live_source": LIVE_SOURCE, "marker": synthetic.MARKER}
+            path.write_text(_CONFIG.format(bucket=_BUCKET, endpoint=server.endpoint, **names))
+            (home / "cadarache/imasdb").mkdir(parents=True)
             say("Starting PostgreSQL and Airflow (about a minute)")
             with airflow.run(path) as running:
                 yield Demo(path, server, running)
