@@ -10,7 +10,7 @@ import pytest
 
 from shotrelay import programs
 from tests.support import stores
-from tests.support.needs import needs_program
+from tests.support.needs import need_program
 from tests.support.world import eventually, flip, shots, write
 
 ARCHIVE = shots(range(948600, 948603))
@@ -24,7 +24,7 @@ def agent(*args, status=0):
 
 
 def b3sum(top, lines):
-    return subprocess.run(["b3sum", "--check"], input=lines, cwd=top, capture_output=True)
+    return subprocess.run([need_program("b3sum"), "--check"], input=lines, cwd=top, capture_output=True)
 
 
 def fill(world, request, kind):
@@ -58,7 +58,6 @@ def test_the_agent_alone_and_the_command_find_the_same_damage(world, request, ki
     assert store.contents() == before
 
 
-@needs_program("b3sum")
 def test_b3sum_accepts_the_list_of_a_store_of_files(world, request):
     store = fill(world, request, "files")
 
@@ -75,7 +74,6 @@ def test_b3sum_accepts_the_list_of_a_store_of_files(world, request):
     assert (checked.returncode, checked.stdout.count(b": FAILED")) == (1, 1)
 
 
-@needs_program("b3sum")
 def test_the_list_of_a_store_of_volumes_has_only_sound_images(world, request):
     store = fill(world, request, "volumes")
     checked = b3sum(store.top, agent(store.top, "--b3sum").stdout)
