@@ -8,6 +8,7 @@ mod mend;
 mod read;
 pub(crate) mod receipt;
 pub(crate) mod shelf;
+mod shots;
 mod uncached;
 
 use serde::{Deserialize, Serialize};
@@ -21,6 +22,7 @@ pub fn dispatch(request: &Request) -> Result<Box<RawValue>> {
     match request.op {
         "audit_list" => request.to(list::list),
         "audit_read" => request.to(read::read),
+        "audit_shots" => request.to(shots::shots),
         "audit_receipt" => request.to(mend::receipt),
         "audit_alone" => request.to(alone::serve),
         _ => request.unknown(),

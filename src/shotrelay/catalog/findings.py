@@ -1,6 +1,6 @@
 """What an audit has recorded. Each finding is a problem until it is mended."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -109,6 +109,29 @@ def note_mended(db: sa.Connection, site: str, volume_id: int | None = None) -> N
         keys = sa.select(Revision.key).join(Member, Member.revision_id == Revision.id)
         which.append(Finding.name.in_(keys.where(Member.volume_id == volume_id)))
     _mend(db, audit, *which)
+
+
+def note_shown(db: sa.Connection, source: str, site: str, folders: Collection[bytes]) -> None:
+    """Call it when these shots have appeared at the site, each with a new record."""
+    note_mended(db, site)
+    if (audit := audits.latest(db, site, finished=True)) and audit.receipts:
+        paths = [path_of(source, folder) for folder in folders]
+        named = Finding.name == sa.any_(sa.literal(paths, sa.ARRAY(sa.LargeBinary)))
+        _mend(db, audit, Finding.flaw == Flaw.RECEIPT, named)
+
+
+def path_of(source: str, folder: bytes) -> bytes:
+    """What a finding about a shot's record is named."""
+    return f"{source}/".encode() + folder
+
+
+def bad_records(db: sa.Connection, audit: Audit) -> dict[str, list[bytes]]:
+    """For each source, the folders of the shots."""
+    folders: dict[str, list[bytes]] = {}
+    which = (Finding.flaw == Flaw.RECEIPT, Finding.replica_id.is_(None), ~Finding.mended)
+    for found in read(db, audit.id, *which):
+        folders.setdefault(found.source or "", []).append(found.name.partition(b"/")[2])
+    return folders
 
 
 def note_receipt_written(db: sa.Connection, audit: Audit, replica_id: int) -> None:

@@ -22,6 +22,8 @@ from shotrelay.catalog.models import (
     Member,
     Replica,
     Revision,
+    Shot,
+    ShotCopy,
     Source,
     Volume,
 )
@@ -78,6 +80,14 @@ class Copy(NamedTuple):
     size: int
     blake3: bytes
     damaged: bool
+
+
+class Shown(NamedTuple):
+    """The version of a shot that the store's shot record should name."""
+
+    folder: bytes
+    shot: int | None
+    sequence: int
 
 
 @dataclass(frozen=True)
@@ -208,6 +218,17 @@ class Inventory:
         here = sa.select(Replica.id).join(Volume)
         here = here.where(Replica.site == self.site, Volume.source == source)
         return here.where(~listed | Replica.id.in_(damaged))
+
+    def shots(self, source: str) -> Iterator[list[Shown]]:
+        """Only those that are a folder have records."""
+        query = sa.select(Shot.name, Shot.number, ShotCopy.sequence).join_from(Shot, ShotCopy)
+        query = query.where(Shot.source == source, ShotCopy.site == self.site)
+        query = query.where(sa.func.substr(Shot.name, sa.func.length(Shot.name)) == b"/")
+        query, last = query.order_by(Shot.name).limit(1000), b""
+        while page := records(self.db, Shown, query.where(Shot.name > last)):
+            self.db.commit()
+            yield page
+            last = page[-1].folder
 
     def enqueue(self, replicas: sa.Select[int]) -> None:
         chosen = _covered.c.replica_id.in_(replicas), ~_covered.c.examined

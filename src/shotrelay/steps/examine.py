@@ -5,8 +5,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from shotrelay import stores, text
-from shotrelay.catalog import pauses, suspicions
-from shotrelay.catalog.inventory import UNKNOWN, Copy, Held, Inventory
+from shotrelay.catalog import findings, pauses, suspicions
+from shotrelay.catalog.inventory import UNKNOWN, Copy, Held, Inventory, Shown
 from shotrelay.catalog.models.audit import Flaw
 from shotrelay.catalog.suspicions import NO_RECEIPT, Suspicion
 from shotrelay.errors import ShotrelayError
@@ -62,6 +62,8 @@ class Examiner:
         inventory.enqueue(inventory.doubtful_receipts(source))
         for batch in _batches(inventory.queued()):
             self._read(source, batch, [])
+        for shots in inventory.shots(source):
+            self._add(self._flawed_records(source, shots))
 
     def read_queue(self, size: int) -> None:
         """`size` is for the progress that it shows."""
@@ -104,6 +106,15 @@ class Examiner:
             log.info("%s: %s found good again", self._name, text.count(len(good), "damaged file"))
         self._add(found)
         return {one.replica_id for one in found if one.replica_id}
+
+    def _flawed_records(self, source: str, shots: Sequence[Shown]) -> Iterator[Suspicion]:
+        shown = [shot._asdict() | {"folder": to_wire(shot.folder)} for shot in shots]
+        agent, store = self._ctx.sites.open(self._name).agent, self._ctx.store(self._name)
+        found = agent.call("audit_shots", self._ctx.cancel, store=store, source=source, shots=shown)
+        for flaw, indexes in found.items():
+            for index in indexes:
+                path = findings.path_of(source, shots[index].folder)
+                yield Suspicion(source, Flaw.RECEIPT, path, f"its shot record is {flaw}")
 
     def _add(self, found: Iterable[Suspicion]) -> None:
         suspicions.add(self._db, self._audit, found)

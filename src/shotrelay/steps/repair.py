@@ -1,10 +1,11 @@
 """Mends what an audit found. Files come by the ordinary reconciliation, receipts from here."""
 
-from shotrelay.catalog import audits, findings, receipts, replicas
+from shotrelay.catalog import audits, findings, receipts, replicas, shots
 from shotrelay.catalog.audits import Audit
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.pack import entry
 from shotrelay.steps.plan import plan_repair
+from shotrelay.steps.reveal import reveal
 
 
 def repair(ctx: Context, site: str) -> list[int]:
@@ -14,13 +15,18 @@ def repair(ctx: Context, site: str) -> list[int]:
         if not audit:
             return []
         bad_receipts = findings.bad_receipts(db, audit)
-        sources = findings.damaged_sources(db, audit)
+        bad_records = findings.bad_records(db, audit)
+        sources = {*findings.damaged_sources(db, audit), *bad_records}
     # First, because a publish stops at a damaged receipt.
     for replica in bad_receipts:
         _write_receipt(ctx, audit, replica)
-    for source in set(sources) - ctx.config.sources.keys():
+    for source in sources - ctx.config.sources.keys():
         log.warning("%s can't be repaired, because it is no longer configured", source)
-    return [plan_repair(ctx, source) for source in sources if source in ctx.config.sources]
+    plans = {name: plan_repair(ctx, name) for name in ctx.config.sources if name in sources}
+    for source, plan_id in plans.items():
+        if folders := bad_records.get(source):
+            reveal(ctx, source, site, shots.named(folders), plan_id, again=folders)
+    return list(plans.values())
 
 
 def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> None:

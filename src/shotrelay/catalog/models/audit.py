@@ -15,7 +15,7 @@ class Flaw(enum.StrEnum):
     CORRUPT = enum.auto()
     UNKNOWN = enum.auto()
     RECEIPT = enum.auto()
-    """A volume's receipt is missing or damaged."""
+    """A volume's receipt or a shot's record is missing or damaged."""
 
 
 class Audit(Base):
