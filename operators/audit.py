@@ -1,4 +1,4 @@
-"""The tasks of `shotrelay_audit`, for each site: audit >> approve >> repair."""
+"""The tasks of `shotrelay_audit`, for each site: audit >> approve >> repair, and last conclude."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +36,7 @@ class AuditOperator(_OfSite):
     """Compares a store with the catalog, and records the damage. Returns what it counted.
 
     It fails on a loss that needs approval unless an ApproveAuditOperator follows it, and on damage
-    unless a RepairOperator does.
+    unless a ConcludeAuditOperator does.
 
     :param site: the site's name in the configuration.
     :param full: read everything; by default, `full` in the run's form, or else only a slice.
@@ -57,7 +57,7 @@ class AuditOperator(_OfSite):
         if found.awaits and not askers:
             raise ShotrelayError(f"{found.awaits}: check its disks, or audit it with --yes")
         if not found.awaits:
-            if not menders:
+            if not any(isinstance(t, ConcludeAuditOperator) for t in following):
                 _fail_if_damaged(ctx, self.site)
             damaged = found.missing + found.corrupt + found.receipts > found.repaired
             runs.skip(askers if damaged else askers + menders)
@@ -108,24 +108,33 @@ class ApproveAuditOperator(OpensContext, HITLOperator):
         return audit
 
 
-class RepairOperator(_OfSite):
-    """Writes damaged receipts anew, and plans the repair of files. Returns the plans' ids.
-
-    :param site: the site's name in the configuration.
-    """
-
+class _AfterAudit(_OfSite):
     def __init__(
         self, *, trigger_rule: str = TriggerRule.NONE_FAILED_MIN_ONE_SUCCESS, **kwargs: Any
     ) -> None:
         super().__init__(trigger_rule=trigger_rule, **kwargs)
 
+
+class RepairOperator(_AfterAudit):
+    """Writes damaged receipts anew, and plans the repair of files. Returns the plans' ids.
+
+    :param site: the site's name in the configuration.
+    """
+
     def step(self, ctx: Context, task: TaskContext) -> list[int]:
         plans = repair(ctx, self.site) if task["params"].get("repair", True) else []
-        if plans:
-            runs.start_admitted(ctx)
-        else:
-            _fail_if_damaged(ctx, self.site)
+        runs.start_admitted(ctx)
         return plans
+
+
+class ConcludeAuditOperator(_AfterAudit):
+    """Fails if damage is left at the site that nobody has acknowledged.
+
+    :param site: the site's name in the configuration.
+    """
+
+    def step(self, ctx: Context, task: TaskContext) -> None:
+        _fail_if_damaged(ctx, self.site)
 
 
 def _audit(ctx: Context, site: str, full: bool, *, approved: bool) -> Audit:

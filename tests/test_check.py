@@ -24,7 +24,9 @@ def agent(*args, status=0):
 
 
 def b3sum(top, lines):
-    return subprocess.run([need_program("b3sum"), "--check"], input=lines, cwd=top, capture_output=True)
+    return subprocess.run(
+        [need_program("b3sum"), "--check"], input=lines, cwd=top, capture_output=True
+    )
 
 
 def fill(world, request, kind):
