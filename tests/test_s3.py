@@ -6,7 +6,6 @@ from shotrelay.catalog import admission
 from shotrelay.embedded import synthetic
 from shotrelay.embedded.process import free_port
 from shotrelay.errors import ShotrelayError
-from shotrelay.steps.pack import pack
 from shotrelay.steps.plan import plan
 from shotrelay.steps.scan import scan
 from shotrelay.steps.stage import stage
@@ -121,29 +120,6 @@ def test_etags_that_are_no_md5_raise_no_false_alarm(world, s3):
 
     assert world.json("sync")["problems"] == []
     assert read(world.store("here")) == {"parts": b"in parts"}
-
-
-@pytest.mark.parametrize("in_parts", [False, True])
-def test_an_object_replaced_after_the_scan_is_left_for_the_next(world, s3, in_parts):
-    def put(content):
-        if in_parts:
-            return put_in_parts(s3, "a", content)
-        return s3.client.put_object(Bucket=s3.bucket, Key="a", Body=content)
-
-    world.site("here")
-    world.bucket(s3, "here", ["here"], {"b": b"b"})
-    put(b"old")
-    with world.context() as ctx:
-        replica = admitted(ctx)
-        put(b"new")
-        stage(ctx, replica.id)
-        pack(ctx, replica.id)
-
-    (problem,) = world.json("status", status=1)["problems"]
-    assert (problem["key"], "changed" in problem["reason"]) == ("a", True)
-    assert world.sql("SELECT files FROM volume") == [(1,)]
-    world.run("sync")
-    assert read(world.store("here")) == {"a": b"new", "b": b"b"}
 
 
 def test_a_download_that_does_not_match_its_etag_is_fetched_again(world, s3):

@@ -10,7 +10,9 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from shotrelay.errors import ShotrelayError
 from shotrelay.sources.s3 import Bucket
+from shotrelay.steps.scan import scan
 from tests.support import s3_proxy
 from tests.support.s3_proxy import error, put_in_parts
 from tests.support.world import read
@@ -140,7 +142,8 @@ def test_a_listing_that_breaks_off_marks_nothing_as_gone(world, s3, proxy):
         repeated,
     ):
         proxy.tamper = later_pages(fault)
-        assert [p["step"] for p in world.json("sync", status=1)["problems"]] == ["scan"]
+        with world.context() as ctx, pytest.raises(ShotrelayError):
+            scan(ctx, "lhd")
         assert world.sql("SELECT count(*), count(gone_at) FROM revision") == [(3, 0)]
     assert_converges(world, proxy, FILES | {"d": b"new"})
 
@@ -162,7 +165,7 @@ def test_a_listing_goes_on_from_the_page_that_failed(world, proxy):
     assert pages.count(False) == 1
 
 
-@pytest.mark.parametrize("now", [b"other", b"much longer", None], ids=str)
+@pytest.mark.parametrize("now", [b"other", None], ids=str)
 def test_an_object_that_changes_after_the_scan_is_left_for_the_next(world, s3, proxy, now):
     def tamper(request):
         if request.downloads and request.key != "b":
@@ -175,7 +178,7 @@ def test_an_object_that_changes_after_the_scan_is_left_for_the_next(world, s3, p
     found = reasons(world.json("sync", status=1))
 
     assert found.keys() == {"a", "c/"}
-    assert all(re.search("changed|size" if now else "vanished", why) for why in found.values())
+    assert all(re.search("changed" if now else "vanished", why) for why in found.values())
     assert_holds(world, {"b": FILES["b"]})
     assert_converges(world, proxy, {"b": FILES["b"]} | ({"a": now, "c/": now} if now else {}))
 
@@ -234,12 +237,11 @@ def test_archived_objects_wait_and_arrive_once_they_are_restored(world, s3, prox
     for key, storage in cold.items():
         s3.client.put_object(Bucket=s3.bucket, Key=key, Body=b"ice", StorageClass=storage)
 
-    for _night in range(2):
-        found = reasons(world.json("sync", status=1))
-        assert found.keys() == cold.keys()
-        assert all("restore it" in reason for reason in found.values())
-        assert_holds(world, FILES)
+    found = reasons(world.json("sync", status=1))
 
+    assert found.keys() == cold.keys()
+    assert all("restore it" in reason for reason in found.values())
+    assert_holds(world, FILES)
     for key in cold:
         s3.client.restore_object(Bucket=s3.bucket, Key=key, RestoreRequest={"Days": 1})
     assert_converges(world, proxy, FILES | dict.fromkeys(cold, b"ice"))

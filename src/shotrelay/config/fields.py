@@ -1,5 +1,6 @@
 """The kinds of value that the configuration's tables share."""
 
+import functools
 import re
 from datetime import timedelta
 from typing import Annotated
@@ -43,13 +44,14 @@ def _timezone(name: str) -> str:
     try:
         ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
-        typed = "/" + name.lower().replace(" ", "_")
-        alike = (
-            zone for zone in sorted(available_timezones()) if f"/{zone.lower()}".endswith(typed)
-        )
-        example = next(alike, "Asia/Tokyo")
+        example = _zones().get(name.lower().replace(" ", "_").rpartition("/")[2], "Asia/Tokyo")
         raise ValueError(f'{name!r} is no time zone: write it like "{example}"') from None
     return name
+
+
+@functools.cache
+def _zones() -> dict[str, str]:
+    return {zone.lower().rpartition("/")[2]: zone for zone in sorted(available_timezones())}
 
 
 def _endpoint(url: str) -> str:
