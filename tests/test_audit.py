@@ -306,8 +306,7 @@ def test_each_night_reads_the_oldest_slice_and_missed_nights_are_made_up_for(wor
     flipped, cut = sorted(cycles[int(last) - 4])
     flip(world.store("rec") / flipped, 0)
     os.truncate(world.store("rec") / cut, 10)
-    assert night(status=1)["corrupt"] == [cut]
-    assert night(4, status=1)["corrupt"] == [flipped, cut]
+    assert [night(days, status=1)["corrupt"] for days in (4, 2)] == [[cut], [flipped, cut]]
 
 
 def test_the_interval_is_the_longest_gap_around_an_audit():

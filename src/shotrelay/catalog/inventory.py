@@ -17,6 +17,7 @@ from shotrelay.catalog import audits, holdings
 from shotrelay.catalog.audits import Audit
 from shotrelay.catalog.database import any_of, copy_rows, records
 from shotrelay.catalog.models import (
+    SCHEMA,
     Exception_,
     Kind,
     Member,
@@ -122,6 +123,11 @@ def answered_for(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[
     return members(site, *columns).where(holdings.VERIFIED, GOOD | unrepaired, ~overtaken)
 
 
+def _either(*choices: sa.Select[int]) -> sa.Select[int]:
+    # With OR, the listing would be searched once for each replica.
+    return sa.select(sa.union(*choices).subquery().c[0])
+
+
 class Inventory:
     """Every method commits: an audit takes hours, and would hold up every vacuum."""
 
@@ -133,10 +139,15 @@ class Inventory:
         replicas = sa.select(Replica.id, Volume.source, read_at).join_from(Replica, Volume)
         replicas = replicas.outerjoin(Reading).where(Replica.site == self.site, holdings.VERIFIED)
         self._fill(_covered, replicas)
-        self.note_overtaken()
+        self._note_overtaken()
 
-    def note_overtaken(self) -> None:
-        """Finds the revisions whose place a newer one has taken by now."""
+    def catch_up(self) -> None:
+        """Before findings are judged: deliveries have gone on, and there may be millions."""
+        self.db.execute(sa.text(f"ANALYZE {SCHEMA}.finding"))
+        self._note_overtaken()
+
+    def _note_overtaken(self) -> None:
+        """Finds the revisions whose place a newer one has taken."""
         older = aliased(Revision)
         same_key = (older.source == Revision.source) & (older.key == Revision.key)
         query = members(self.site, older.id).where(holdings.VERIFIED, GOOD | Exception_.damaged)
@@ -206,7 +217,7 @@ class Inventory:
         sized = (_listed.c.size == Volume.image_size) | (Volume.image_size == 0)
         alike = sa.exists().where(_listed.c.path == path, sized)
         damaged = answered_for(self.site, Replica.id).where(Exception_.damaged).correlate(None)
-        return here.where(~alike | Replica.id.in_(damaged))
+        return _either(here.where(~alike), here.where(Replica.id.in_(damaged)))
 
     def doubtful_receipts(self, source: str) -> sa.Select[int]:
         """Selects the replicas that have no receipt listed, or a damaged one at the last audit."""
@@ -217,7 +228,7 @@ class Inventory:
         listed = sa.exists().where(_receipts.c.volume == Volume.name)
         here = sa.select(Replica.id).join(Volume)
         here = here.where(Replica.site == self.site, Volume.source == source)
-        return here.where(~listed | Replica.id.in_(damaged))
+        return _either(here.where(~listed), here.where(Replica.id.in_(damaged)))
 
     def shots(self, source: str) -> Iterator[list[Shown]]:
         """Only those that are a folder have records."""

@@ -11,6 +11,7 @@ from shotrelay.catalog.inventory import Inventory
 from shotrelay.errors import PassingError, ShotrelayError, UsageError
 from shotrelay.steps.context import Context
 from shotrelay.steps.examine import Examiner, SkippedError
+from shotrelay.steps.records import keep_rules_current
 
 MOST_LOST = 0.1
 """Where more of a store seems gone, the fault is likely not in its files."""
@@ -40,6 +41,7 @@ def audit(ctx: Context, site: str, *, full: bool = False, approved: bool = False
         ended = audits.get(db, begun.id)
     for source in sources:
         coverage.refresh(ctx.catalog, source)
+    keep_rules_current(ctx, [site])
     return ended
 
 
@@ -93,7 +95,7 @@ def _audit(ctx: Context, db: sa.Connection, audit: Audit, approved: bool) -> lis
 
     def must_ask() -> bool:
         if suspicions.any_about_copies(db, audit):
-            inventory.note_overtaken()
+            inventory.catch_up()
             suspicions.dismiss_work_in_flight(db, audit, in_place=examiner.in_place)
         lost = {} if approved else suspicions.newly_lost(db, audit)
         if why := too_much(audit.site, lost, {name: totals[0] for name, totals in held.items()}):
