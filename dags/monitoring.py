@@ -1,0 +1,45 @@
+"""The DAGs that keep people informed."""
+
+from airflow.sdk import DAG, CronTriggerTimetable
+
+from shotrelay.config import load
+from shotrelay.operators.failures import TASK_DEFAULTS
+from shotrelay.operators.monitoring import SummaryOperator, SurveyOperator
+
+MONITOR_DOC = """
+Keeps the Replication page and the metrics fresh: each hour it reads the configuration, and
+measures the spool and store of every site that isn't paused.
+
+A site that is down doesn't turn it red. The page and the log of `survey` name the fault.
+"""
+SUMMARY_DOC = """
+Sends the last 24 hours, and what needs a person, to the notifiers under `[notify]`.
+
+Trigger it to test them. **Red means that a notifier is broken**, and the log says which and why.
+"""
+
+with DAG(
+    "shotrelay_monitor",
+    schedule=CronTriggerTimetable("45 * * * *", timezone="UTC"),
+    max_active_runs=1,
+    is_paused_upon_creation=False,
+    default_args=TASK_DEFAULTS,
+    doc_md=MONITOR_DOC,
+    tags={"shotrelay", "monitoring"},
+):
+    SurveyOperator(task_id="survey")
+
+notify = load().notify
+if notify.to:
+    with DAG(
+        "shotrelay_summary",
+        schedule=None
+        if notify.schedule == "manual"
+        else CronTriggerTimetable(notify.schedule, timezone=notify.timezone),
+        max_active_runs=1,
+        is_paused_upon_creation=False,
+        default_args=TASK_DEFAULTS,
+        doc_md=SUMMARY_DOC,
+        tags={"shotrelay", "monitoring"},
+    ):
+        SummaryOperator(task_id="summary")

@@ -1,0 +1,38 @@
+"""The tasks of `shotrelay_monitor` and `shotrelay_summary`."""
+
+from airflow.sdk import Context as TaskContext
+
+from shotrelay import text
+from shotrelay.errors import ShotrelayError
+from shotrelay.operators import notifiers
+from shotrelay.operators.base import StepOperator
+from shotrelay.operators.failures import base_url
+from shotrelay.steps.context import Context, log
+from shotrelay.steps.summary import summarise
+from shotrelay.steps.survey import survey
+
+_SENDING_SECONDS = 120
+
+
+class SurveyOperator(StepOperator):
+    """Measures every site's spool and store, and counts the totals that are out of date."""
+
+    def step(self, ctx: Context, task: TaskContext) -> None:
+        survey(ctx)
+
+
+class SummaryOperator(StepOperator):
+    """Sends the summary. It isn't retried for a broken notifier, since the others have had it."""
+
+    def step(self, ctx: Context, task: TaskContext) -> None:
+        message = summarise(ctx, base_url() and f"{base_url()}/plugin/replication")
+        for line in message.text.splitlines():
+            log.info("%s", line)
+        recipients = ctx.config.notify.recipients("summary")
+        faults = notifiers.send(recipients, message, task, _SENDING_SECONDS)
+        log.info("Sent to %s", text.count(len(recipients) - len(faults), "notifier"))
+        # A wrong one for failures would else show only on the day that it is needed.
+        others = ctx.config.notify.recipients("failure").items()
+        faults += notifiers.check({k: r for k, r in others if k not in recipients}, message, task)
+        if faults:
+            raise ShotrelayError("; ".join(faults))
