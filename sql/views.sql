@@ -166,17 +166,23 @@ SELECT
     shot.due_at,
     copy.verified_at,
     extract(epoch FROM copy.verified_at - copy.completed_at)::float8 AS delay_seconds,
-    coalesce(coalesce(copy.verified_at, now()) > shot.due_at AND place.site IS NOT NULL, false)
-        AS late
+    coalesce(place.wanted AND CASE
+        WHEN copy.verified_at IS NOT NULL THEN copy.verified_at > shot.due_at
+        ELSE now() > shot.due_at AND shot.waiting IS NULL AND NOT site.paused
+    END, false) AS late
 FROM shotrelay.shot
 LEFT JOIN LATERAL (
-    SELECT site FROM shotrelay.shot_copy WHERE shot_id = shot.id
-    UNION
-    SELECT unnest(rule.sites) COLLATE "C" FROM shotrelay.rule
-    WHERE rule.source = shot.source AND rule.approved
-        AND (rule.campaigns IS NULL OR shot.campaign = ANY (rule.campaigns))
-        AND (rule.first_shot IS NULL OR shot.number BETWEEN rule.first_shot AND rule.last_shot)
+    SELECT site, bool_or(wanted) AS wanted FROM (
+        SELECT site, false AS wanted FROM shotrelay.shot_copy WHERE shot_id = shot.id
+        UNION ALL
+        SELECT unnest(rule.sites) COLLATE "C", true FROM shotrelay.rule
+        WHERE rule.source = shot.source AND rule.approved AND (rule.configured OR rule.filled)
+            AND rule.diagnostics IS NULL
+            AND (rule.campaigns IS NULL OR shot.campaign = ANY (rule.campaigns))
+            AND (rule.first_shot IS NULL OR shot.number BETWEEN rule.first_shot AND rule.last_shot)
+    ) AS reasons GROUP BY site
 ) AS place ON true
+LEFT JOIN shotrelay.site ON site.name = place.site
 LEFT JOIN shotrelay.shot_copy AS copy
     ON (copy.shot_id, copy.site, copy.sequence) = (shot.id, place.site, shot.sequence);
 COMMENT ON VIEW shotrelay.v_shots IS

@@ -77,6 +77,15 @@ def test_the_catalog_mirrors_the_configuration_and_keeps_nothing_that_left_it(wo
     assert [(link.sender, link.receiver) for link in ask(world, traffic.links)] == [LINK]
 
 
+def test_a_live_source_has_its_deadline_in_the_catalog(world):
+    world.pair()
+    world.directory("tokyo", ["rec"], layout="imas", live=True, marker="DONE", deadline="90s")
+
+    (source,) = ask(world, progress.sources)
+
+    assert (source.live, source.deadline) == (True, timedelta(seconds=90))
+
+
 def test_a_site_is_ready_only_while_its_spool_and_store_are_in_order(world):
     world.site("rec")
 

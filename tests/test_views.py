@@ -7,10 +7,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import sqlalchemy as sa
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from shotrelay import text
+from shotrelay.catalog import delays
 from shotrelay.steps import metrics
 from shotrelay.steps.summary import summarise
 from tests.support import watched
@@ -94,6 +96,15 @@ def test_shots_show_their_delays_and_audits_their_findings(seen):
         ("failed", "unmounted", 0),
     ]
     assert seen.sql("SELECT site, flaw, key FROM v_findings") == [("rec", "corrupt", "a\\xff")]
+
+
+def test_shots_are_late_where_the_live_tasks_say_so(seen):
+    with seen.world.context() as ctx, ctx.catalog.connection() as db:
+        db.execute(sa.text("UPDATE shotrelay.site SET paused = name = 'nii'"))
+        db.execute(sa.text("UPDATE shotrelay.shot SET waiting = 'changing' WHERE number = 3"))
+        shown = db.execute(sa.text("SELECT shot, site FROM shotrelay.v_shots WHERE late")).all()
+
+        assert shown == [(d.number, d.site) for d in delays.read(db, "lhd") if d.missed] != []
 
 
 def test_the_manual_names_every_column_of_every_view(seen):

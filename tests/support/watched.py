@@ -30,7 +30,7 @@ def fill(world):
     for number, minutes_ago, delay, sequence in ((1, 10, 20, 2), (2, 30, 90, 2), (3, 5, 1, 1)):
         world.sql(
             """WITH new AS (
-                INSERT INTO shot (source, name, campaign, number, changed_at, looked_at, sequence,
+                INSERT INTO shot (source, name, campaign, number, changed_at, found_at, sequence,
                     completed_at, due_at)
                 SELECT 'lhd', :name, '26', :number, at, at, 2, at, at + interval '60 s'
                 FROM (SELECT now() - :ago * interval '1 min' AS at) AS t RETURNING *

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import aggregate_order_by
 
-from shotrelay.catalog import models, rules
-from shotrelay.catalog.models import Shot, ShotCopy
-from shotrelay.catalog.rules import Rule
+from shotrelay.catalog import delays, rules
+from shotrelay.catalog.clock import now
+from shotrelay.catalog.models import Shot
 
 LATELY = timedelta(hours=24)
 _REMEMBERED = timedelta(days=7)
@@ -17,7 +16,7 @@ _REMEMBERED = timedelta(days=7)
 
 @dataclass(frozen=True)
 class Punctuality:
-    """Of the shots that were noticed live in the last week."""
+    """Of the shots that were given a deadline in the last week."""
 
     site: str
     delivered: int
@@ -27,48 +26,27 @@ class Punctuality:
     overdue: int
     """Past their deadline and still not verified."""
     last_seconds: float | None
-    """The delay of the last that was delivered."""
+    """The delay of the newest that was delivered."""
     worst_seconds: float | None
 
 
 def of_source(db: sa.Connection, source: str) -> list[Punctuality]:
+    moment = now(db)
+    live = (Shot.due_at.is_not(None), Shot.completed_at > moment - _REMEMBERED)
+    every = delays.read(db, source, *live)
     nightly = [rule for rule in rules.in_force(db, source) if rule.nightly]
-    sites = sorted({site for rule in nightly for site in rule.sites})
-    return [_at(db, source, site, [r for r in nightly if site in r.sites]) for site in sites]
-
-
-def _at(db: sa.Connection, source: str, site: str, wishes: list[Rule]) -> Punctuality:
-    its_copy = sa.and_(
-        ShotCopy.shot_id == Shot.id, ShotCopy.site == site, ShotCopy.sequence == Shot.sequence
-    )
-    lately = ShotCopy.verified_at > sa.func.now() - LATELY
-    overdue = sa.and_(
-        ShotCopy.site.is_(None), Shot.due_at < sa.func.now(), sa.or_(*map(_wanted_by, wishes))
-    )
-    delay = sa.cast(sa.extract("epoch", ShotCopy.verified_at - ShotCopy.completed_at), sa.Double)
-    newest_first = aggregate_order_by(delay, ShotCopy.verified_at.desc())
-    count = sa.func.count()
-    query = (
-        sa.select(
-            count.filter(lately),
-            count.filter(lately, ShotCopy.verified_at > Shot.due_at),
-            count.filter(overdue),
-            sa.type_coerce(sa.func.array_agg(newest_first).filter(lately), sa.ARRAY(sa.Double))[1],
-            sa.func.max(delay).filter(lately),
+    found = []
+    for site in sorted({site for rule in nightly for site in rule.sites}):
+        here = [delay for delay in every if delay.site == site]
+        delivered = [d for d in here if d.verified_at and d.verified_at > moment - LATELY]
+        found.append(
+            Punctuality(
+                site,
+                delivered=len(delivered),
+                late=sum(delay.missed for delay in delivered),
+                overdue=sum(delay.missed and not delay.verified_at for delay in here),
+                last_seconds=delivered[0].seconds if delivered else None,
+                worst_seconds=max((delay.seconds for delay in delivered), default=None),
+            )
         )
-        .outerjoin_from(Shot, ShotCopy, its_copy)
-        .where(Shot.source == source, Shot.due_at.is_not(None))
-        .where(Shot.completed_at > sa.func.now() - _REMEMBERED)
-    )
-    return Punctuality(site, *db.execute(query).one())
-
-
-def _wanted_by(rule: Rule) -> sa.ColumnElement[bool]:
-    """A shot that was due before the rule was made can't be late for it."""
-    made_at = sa.select(models.Rule.created_at).where(models.Rule.id == rule.id).scalar_subquery()
-    tests = [Shot.due_at >= made_at]
-    if rule.selection.campaigns:
-        tests.append(Shot.campaign.in_(rule.selection.campaigns))
-    if rule.selection.shots:
-        tests.append(Shot.number.between(*rule.selection.shots))
-    return sa.and_(*tests)
+    return found

@@ -13,14 +13,13 @@ from shotrelay.config import Config, Link
 from shotrelay.config.model import Period
 
 _Row = dict[str, Any]
+_OF_SOURCES = {"url", "origin", "schedule", "timezone", "live", "deadline"}
 
 
 def record(db: sa.Connection, config: Config) -> None:
     """It writes only what has changed."""
     sources = [
-        {"name": name}
-        | source.model_dump(include={"url", "origin", "schedule", "timezone"})
-        | {"live": getattr(source, "live", False), "deadline": getattr(source, "deadline", None)}
+        {"name": name} | source.model_dump(include=_OF_SOURCES)
         for name, source in config.sources.items()
     ]
     for old, new in _mirror(db, SourceSetting, sources):
