@@ -10,19 +10,12 @@ from croniter import CroniterBadDateError, croniter
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from shotrelay.config.units import as_typed, parse_duration, parse_rate, parse_size
-from shotrelay.layouts import LAYOUTS
 
 
 def _name(name: str) -> str:
     # Names become DAG ids, run ids and directories.
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", name):
         raise ValueError("a name has up to 40 letters, digits, - and _, and starts with no sign")
-    return name
-
-
-def _layout(name: str) -> str:
-    if name not in LAYOUTS:
-        raise ValueError(f"{name!r} is no layout: choose one of {', '.join(LAYOUTS)}")
     return name
 
 
@@ -105,7 +98,6 @@ Rate = Annotated[int, BeforeValidator(parse_rate)]
 Zone = Annotated[str, AfterValidator(_timezone)]
 Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
 Schedule = Annotated[str, AfterValidator(_schedule)]
-LayoutName = Annotated[str, AfterValidator(_layout)]
 Login = Annotated[str, AfterValidator(_ssh)]
 Group = Annotated[str, BeforeValidator(_group)]
 Names = Annotated[list[Name], BeforeValidator(_names)]

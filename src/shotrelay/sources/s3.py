@@ -177,11 +177,8 @@ class Bucket:
     def _page(self, prefix: str, options: dict[str, Any]) -> Any:
         with self._explained():
             page = self._client.list_objects_v2(Bucket=self.name, Prefix=prefix, **options)
-        leads_on = page.get("NextContinuationToken") not in (
-            None,
-            "",
-            options.get("ContinuationToken"),
-        )
+        token = page.get("NextContinuationToken")
+        leads_on = token and token != options.get("ContinuationToken")
         if "IsTruncated" not in page or (page["IsTruncated"] and not leads_on):
             # Taking this for the end would mark the rest of the archive as gone.
             raise PassingError(
