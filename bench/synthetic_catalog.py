@@ -52,7 +52,15 @@ _CONFIG = {
             "replicate_to": ["rec", "nii"],
             "campaigns": "24-28",
         },
-        "iter": {"url": "/data/imasdb", "origin": "cadarache", "replicate_to": ["rec"]},
+        "iter": {
+            "url": "/data/imasdb",
+            "layout": "imas",
+            "origin": "cadarache",
+            "replicate_to": ["rec"],
+            "live": True,
+            "settle": "10s",
+            "deadline": "120s",
+        },
     },
     "sites": {
         "tokyo": {"spool": "/nvme/spool"},
@@ -90,7 +98,7 @@ def fill(catalog: Catalog, scale: float = 1.0) -> None:
         _sites(db)
         _audits(db)
         coverage.outdate_campaigns(db, "lhd", ["", *map(str, CAMPAIGNS)])
-        coverage.outdate_campaigns(db, "iter", ["ITER-3"])
+        coverage.outdate_campaigns(db, "iter", ["ITER"])
     sample_links(catalog)
     with catalog.connection() as db:
         db.execution_options(isolation_level="AUTOCOMMIT").execute(sa.text("VACUUM ANALYZE"))
@@ -233,13 +241,12 @@ def _live_source(db: sa.Connection) -> None:
     values = {"shots": _LIVE_SHOTS, "plan": _plan(db, "iter", "live", None, hours_ago=20)}
     _plan(db, "iter", "sync", None, hours_ago=9)
     for statement in (
-        "UPDATE source_setting SET live = true, deadline = '2 min' WHERE name = 'iter'",
         """UPDATE source SET scanned_at = now()
             - CASE name WHEN 'lhd' THEN interval '9 h' ELSE '4 s' END""",
         """INSERT INTO shot
-            (source, name, campaign, number, changed_at, looked_at, sequence, completed_at, due_at)
+            (source, name, campaign, number, changed_at, found_at, sequence, completed_at, due_at)
         SELECT 'iter', convert_to(concat('ITER/3/', 104000 + s, '/1/'), 'UTF8'),
-            'ITER-3', 104000 + s, t, t, 1, t, t + interval '2 min'
+            'ITER', 104000 + s, t, t, 1, t, t + interval '2 min'
         FROM generate_series(1, :shots) AS s,
             LATERAL (SELECT now() - (:shots - s + 0.5) * interval '3 min' AS t) AS its""",
         """INSERT INTO shot_copy (shot_id, site, sequence, completed_at, verified_at)

@@ -13,7 +13,8 @@ from fastapi import APIRouter, Depends, HTTPException
 from pydantic import AwareDatetime, BaseModel, Field
 
 from shotrelay import text
-from shotrelay.catalog import acknowledgements, models, pauses, retries, rules, space
+from shotrelay.catalog import acknowledgements, models, pauses, problems, retries, rules, space
+from shotrelay.catalog.models import Step
 from shotrelay.config.units import parse_campaigns, parse_globs, parse_shots, parsed
 from shotrelay.errors import UsageError
 from shotrelay.plugins.access import Someone, Visit, refuse_other_sites, visit
@@ -90,8 +91,14 @@ def _set_paused(who: Someone, site: str, paused: bool) -> None:
 @router.post("/retry")
 def retry(who: Someone, choice: SeenProblems) -> Done:
     with visit(who, acting=True) as here:
-        asked = retries.ask(here.db, _problems(here, choice))
+        which = _problems(here, choice)
+        asked = retries.ask(here.db, which)
+        # A sync repairs damage, but only another audit ends the failure of one.
+        of_audit = (problems.matching(step=Step.AUDIT), models.Problem.key.is_(None))
+        audit_failed = problems.count(here.db, which, *of_audit).total
     runs = [Run(f"{source}_sync") for source in asked.sources]
+    if audit_failed:
+        runs.append(Run("shotrelay_audit"))
     return Done(f"Asked for another try at {text.count(asked.problems, 'problem')}.", runs)
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 
-from shotrelay.catalog import coverage, problem_batches
+from shotrelay.catalog import coverage, grid, problem_batches
 from shotrelay.catalog.problems import Problem
 from shotrelay.plugins import connection
 from shotrelay.plugins.access import Someone, visit
@@ -21,7 +21,9 @@ router = APIRouter()
 @router.get("/coverage.csv")
 def coverage_csv(who: Someone, source: Text | None = None) -> StreamingResponse:
     with visit(who) as here:
-        totals = coverage.read(here.db, here.chosen(source))
+        sources = here.chosen(source)
+        totals = coverage.read(here.db, sources)
+        stale = {name: grid.stale_campaigns(here.db, name) for name in sources}
     counts = ("wanted_files", "verified_files", "wanted_bytes", "verified_bytes")
     rows = (
         (
@@ -32,10 +34,13 @@ def coverage_csv(who: Someone, source: Text | None = None) -> StreamingResponse:
             as_text(row.site),
             *(getattr(row, name) for name in counts),
             str(row.complete).lower(),
+            str(row.campaign not in stale[row.source]).lower(),
         )
         for row in totals
     )
-    return download("coverage", ("source", "campaign", "site", *counts, "complete"), rows)
+    return download(
+        "coverage", ("source", "campaign", "site", *counts, "complete", "counted"), rows
+    )
 
 
 @router.get("/problems.csv")

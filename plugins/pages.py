@@ -12,6 +12,7 @@ from pydantic import Field
 from shotrelay import routes, stores, text
 from shotrelay.catalog import (
     browsing,
+    delays,
     grid,
     last_audits,
     live_shots,
@@ -30,6 +31,7 @@ from shotrelay.catalog.progress import SourceState
 from shotrelay.catalog.subtotals import NO_SHOT
 from shotrelay.catalog.whereabouts import Copy, Whereabouts
 from shotrelay.config import Site
+from shotrelay.layouts import LAYOUTS
 from shotrelay.plugins.access import Someone, Visit, visit
 from shotrelay.plugins.inputs import Hex, Number, ProblemChoice, Text
 from shotrelay.plugins.rendering import render
@@ -99,6 +101,11 @@ class _Part:
         """Those, and any other site that wants or has some of it."""
         return list(dict.fromkeys([*self.destinations(source), *filter(None, totals.counts)]))
 
+    def takes_diagnostics(self, source: str) -> bool:
+        """Where a shot is a folder that arrives whole, a backfill can't choose among its files."""
+        layout = LAYOUTS.get(self.sources[source].layout)
+        return not (layout and layout.splits_shots_by_diagnostic)
+
     def path(self, source: str, file: Whereabouts, copy: Copy) -> str | None:
         state = self.sites.get(copy.site)
         if state is None or state.store is None:
@@ -155,7 +162,9 @@ def transfers(
             spans=list(Span),
             turned=source,
             page_length=_LIVE_SHOTS_A_PAGE,
-            waiting={name: live_shots.waiting(here.db, name, 5) for name in moving["live"]},
+            waiting={
+                name: delays.waiting(here.db, [name], _LIVE_SHOTS_A_PAGE) for name in moving["live"]
+            },
             **moving,
         )
 

@@ -72,7 +72,7 @@ def _requests(catalog: Catalog) -> Iterator[tuple[str, str, dict[str, str | int]
     for span in ("15m", "1h", "24h", "7d", "30d"):
         yield f"transfers over {span}", "parts/transfers", {"span": span}, "finishes in"
     yield "older live shots", "parts/transfers", {"source": "iter", "before": 50}, "104049"
-    yield "campaigns", "parts/coverage", {}, "ITER-3"
+    yield "campaigns", "parts/coverage", {}, "ITER"
     for what, query, expected in (
         ("diagnostics", {}, "Thomson"),
         ("incomplete diagnostics", {"incomplete": 1}, "Thomson"),
@@ -100,7 +100,7 @@ def _requests(catalog: Catalog) -> Iterator[tuple[str, str, dict[str, str | int]
     yield "problems", "parts/problems", {}, "AccessDenied"
     yield "the last page of problems", "parts/problems", {"page": 10**6}, "AccessDenied"
     yield "problems, filtered", "parts/problems", {"containing": "timed out"}, "timed out:"
-    yield "coverage as CSV", "coverage.csv", {}, "ITER-3"
+    yield "coverage as CSV", "coverage.csv", {}, "ITER"
 
 
 @contextmanager

@@ -97,6 +97,7 @@ async function load() {
 }
 
 async function arrive(stay) {
+  document.querySelector("dialog[open]")?.close();
   for (const tab of document.querySelectorAll(".top nav a")) {
     tab.ariaCurrent = tab.getAttribute("href") === pageName() ? "page" : null;
   }

@@ -108,6 +108,12 @@ def campaigns(db: sa.Connection, source: str) -> list[Row[str]]:
     return sorted(shown, key=lambda row: campaign_order(row.name))
 
 
+def stale_campaigns(db: sa.Connection, source: str) -> set[str]:
+    return set(
+        db.scalars(sa.select(Campaign.name).where(Campaign.source == source, Campaign.stale))
+    )
+
+
 def total(rows: Iterable[Row[Any]]) -> Row[str]:
     whole = Row("")
     for row in rows:
@@ -147,12 +153,9 @@ def shot(db: sa.Connection, source: str, number: int, campaign: str | None = Non
     every = db.scalars(sa.select(Campaign.name).where(Campaign.source == source)).all()
     names = every if campaign is None else [campaign]
     this = (table.source == source, table.campaign.in_(names), table.shot == number)
-    found = total(_stored(db, table, table.campaign, *this))
-    stale = sa.exists().where(Campaign.source == source, Campaign.stale)
-    holding = sa.select(table.campaign).where(*this)
-    return Row(
-        number, found.counts, bool(db.scalar(stale.where(Campaign.name.in_(holding)).select()))
-    )
+    rows = _stored(db, table, table.campaign, *this)
+    stale = not stale_campaigns(db, source).isdisjoint(row.name for row in rows)
+    return Row(number, total(rows).counts, stale)
 
 
 def shots_of_diagnostic(
