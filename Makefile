@@ -1,4 +1,6 @@
 export PATH := $(CURDIR)/.tools/bin:$(PATH):$(HOME)/.cargo/bin:$(HOME)/.local/bin
+# Without bytecode every process compiles its imports anew, which triples its start.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 CARGO_ARGS := --manifest-path agent/Cargo.toml --locked
 

@@ -68,7 +68,7 @@ class Command:
 
     @property
     def said(self):
-        return self._read("out") + self._read("err")
+        return self._read("out")[-600:] + self._read("err")
 
     @property
     def json(self):

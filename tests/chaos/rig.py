@@ -18,7 +18,8 @@ from tests.chaos import processes
 from tests.chaos.command import Command
 from tests.chaos.wire import HOST, Wire
 from tests.chaos.witness import Witness, litter
-from tests.support.world import World, eventually, shots, write
+from tests.support import pulses
+from tests.support.world import World, eventually, flip, shots, write
 
 _ENGINES_HOST = "127.0.0.3"
 
@@ -112,6 +113,39 @@ class Rig(contextlib.ExitStack):
             else:
                 write(self.root / f"{source}-source", {key: content})
 
+    def shot_source(self, **keys):
+        self.source({}, "iter", layout="imas", live=True, marker=pulses.MARKER, **keys)
+
+    def put_shot(self, number, size, names=("master", "equilibrium", "magnetics")):
+        """A version of a synthetic pulse, with only these files. Its first file never changes."""
+        folder, known = pulses.folder(number), self.witness.versions["iter"]
+        versions = self.witness.shots["iter", folder]
+        files = pulses.pulse(number, size, seed=self.chance.random(), names=names)
+        if (first := next(iter(files))) in known:
+            files[first] = known[first][-1]
+        files[f"{folder}/{pulses.MARKER}"] = b"." * (1 + len(versions))
+        for key in {f"{folder}/{name}" for name in (versions or [{}])[-1]} - files.keys():
+            self.witness.withdrawn.add(("iter", key))
+            (self.root / "iter-source" / key).unlink()
+        versions.append({os.path.basename(key): len(content) for key, content in files.items()})
+        self.put({k: content for k, content in files.items() if content not in known[k]}, "iter")
+
+    def damage(self, site, key, source="lhd", *, remove=False):
+        """In a store of files. A flip keeps the mtime, as decay would."""
+        with self.witness.pause:
+            self.witness.excused.add((site, key))
+            path = self.store(site) / source / key
+            times = path.stat()
+            flip(path, self.chance.randrange(times.st_size))
+            os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+            if remove:
+                path.unlink()
+
+    def assert_audits_clean(self):
+        for site in self.links:
+            found = self.run("audit", site, "--full", "--json").json
+            assert (found["missing"], found["corrupt"], found["unknown"]) == ([], [], [])
+
     def files(self, count, size, first=100):
         """Synthetic ones, one a shot."""
         numbers = range(first, first + count)
@@ -184,8 +218,10 @@ class Rig(contextlib.ExitStack):
         self.witness.excused.clear()
         self.assert_whole()
         for site, wire in self.links.items():
-            # Manifests, padding to blocks, and TLS.
-            most = 1.05 * self.needed() + 100_000 + twice
+            # TLS, each file's padding to a block, and each volume's manifest and directories.
+            files = sum(map(len, self.witness.versions.values()))
+            volumes = len(list(self.store(site).glob(".shotrelay/receipts/*/*")))
+            most = 1.03 * self.needed() + 5000 * files + 60_000 * volumes + twice
             assert wire.forth <= most, f"{wire.forth} B went to {site}, for {self.needed()} B"
         self.assert_tidy()
 
@@ -198,6 +234,10 @@ class Rig(contextlib.ExitStack):
             for source, keys in self.witness.versions.items():
                 newest = {key: versions[-1] for key, versions in keys.items()}
                 shown = self.witness.shown(site, source)
+                for key in (key for its, key in self.witness.withdrawn if its == source):
+                    del newest[key]
+                    if self.world.settings["sites"][site]["store_format"] == "volumes":
+                        shown.pop(key, None)
                 wrong = [key for key in newest | shown if newest.get(key) != shown.get(key)]
                 assert not wrong, f"{site} differs from the source in {wrong}"
                 assert {(site, source, key, len(c)) for key, c in newest.items()} <= claims

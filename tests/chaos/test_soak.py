@@ -14,12 +14,12 @@ from tests.support.deployment import ENDED, Deployment
 from tests.support.world import eventually
 
 SAMPLE_SECONDS = 10
-NIGHT_SECONDS = 200
+NIGHT_SECONDS = 300
 BYTES_A_SECOND = 125_000
 QUIET = {
     "SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": "3",
     "DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "600",
-    "CORE__PARALLELISM": "4",
+    "CORE__PARALLELISM": "6",
 }
 
 
@@ -55,14 +55,17 @@ def test_nothing_grows_under_a_steady_load(new_rig, pytestconfig, monkeypatch, c
     with new_rig("nights") as nightly, new_rig("long sync") as steady:
         nightly.lay_out(rate="1Mbps", ssh=["rec"], own_postgres=True, every=60)
         nightly.source({}, schedule="manual")
+        nightly.shot_source(schedule="manual")
         with embedded.run(nightly.world.save()) as airflow:
             deployment, nights = Deployment(nightly.world, airflow, None), []
             gauges = [*long_sync(steady, seconds), *services(nightly, airflow)]
             start, own = time.monotonic(), sum(psutil.Process().cpu_times()[:2])
             while (elapsed := time.monotonic() - start) < seconds:
                 if elapsed >= len(nights) * NIGHT_SECONDS:
-                    nightly.put(nightly.files(100, BYTES_A_SECOND, first=100 * len(nights)))
+                    nightly.put(nightly.files(150, BYTES_A_SECOND, first=200 * len(nights)))
                     nights.append(deployment.trigger("lhd_sync"))
+                if elapsed >= (len(nightly.witness.shots) + 0.6) * NIGHT_SECONDS:
+                    nightly.put_shot(len(nightly.witness.shots), 100_000)
                 for gauge in gauges:
                     gauge.read()
                 time.sleep(SAMPLE_SECONDS)
@@ -72,12 +75,12 @@ def test_nothing_grows_under_a_steady_load(new_rig, pytestconfig, monkeypatch, c
                 print(f"{elapsed:.0f} s, {len(nights)} nights, the test's own CPU {own:.0f} s")
 
             def states():
-                return {
-                    s for dag in ("sync", "deliver") for s in deployment.runs(f"lhd_{dag}").values()
-                }
+                dags = ("lhd_sync", "lhd_deliver", "iter_live", "iter_live_deliver")
+                return {state for dag in dags for state in deployment.runs(dag).values()}
 
             eventually(lambda: states() <= set(ENDED), seconds=600, every=5)
             assert states() == {"success"}
+            assert len(deployment.runs("iter_live")) >= len(nightly.witness.shots)
         eventually(lambda: not steady.command.running, seconds=seconds + 100, every=1)
         steady.command.finish()
         for rig in steady, nightly:

@@ -19,6 +19,9 @@ TARGETS = {
     "engine_send": (0.15, 2),
     "engine_receive": (0.15, 2),
     "publish": (0.5, 0.04),
+    "reveal": (0.6, 0.04),
+    "audit_list": (0.2, 0.005),
+    "audit_read": (0.3, 0.03),
     "release": (0.1, 0.003),
 }
 ANYWHERE = {"agent": 5, "cli": 1.5, "postgres": 1, "backend": 0.5}
@@ -41,11 +44,12 @@ class Kill:
 
 class Storm:
     def __init__(self, rig):
-        self.rig, self.kills, self.ends, self._nights = rig, [], Counter(), 0
+        self.rig, self.kills, self.ends, self._turns = rig, [], Counter(), 0
         stores = ("rec", ("nii", "volumes"))
         rig.lay_out(*stores, rate="8Mbps", ssh=["rec"], own_postgres=True, every=1)
         rig.source({}, in_s3=True, volume_size="1MB", read_rate="16Mbps")
         rig.source({}, "local", volume_size="1MB")
+        rig.shot_source(volume_size="1MB")
 
     @property
     def hits(self):
@@ -55,22 +59,34 @@ class Storm:
         rig = self.rig
         while len(self.hits) < wanted:
             if not rig.command or rig.command.process.exitcode == 0:
-                self._new_data()
-            run = rig.start()
+                command = self._next_work()
+            run = rig.start(*command)
             while len(self.hits) < wanted and (call := run.until_any(self._tempts)):
                 self._strike(run, call)
                 time.sleep(rig.chance.uniform(0, 1.5))
             self.ends[run.finish(status=None).process.exitcode] += 1
             rig.witness.testify()
+        rig.run(*command)
         rig.settle(twice=rig.needed() / 2)
+        rig.assert_audits_clean()
 
-    def _new_data(self):
-        rig, night = self.rig, self._nights
-        self._nights += 1
+    def _next_work(self):
+        """Nights take turns with audits, which find a file flipped and another gone."""
+        rig, (night, audit) = self.rig, divmod(self._turns, 2)
+        rig.witness.excused.clear()
+        self._turns += 1
+        if audit:
+            flipped, gone = rig.chance.sample(sorted(rig.witness.versions["local"]), 2)
+            rig.damage("rec", flipped, "local")
+            rig.damage("rec", gone, "local", remove=True)
+            return ("audit", "rec", "--full", "--repair", "--yes")
+        rig.put_shot(night + 1, 400_000)
+        rig.put_shot(night, 300_000, ("master", "magnetics", "summary"))
         for source in ("lhd", "local"):
             rig.put(rig.files(12, 250_000, first=100 + 12 * night), source)
             for key in rig.chance.sample(sorted(rig.witness.versions[source]), 2):
                 rig.put({key: rig.chance.randbytes(50_000 + night)}, source)
+        return ("sync", "--yes")
 
     def _tempts(self, call):
         return call.phase == "before" and self.rig.chance.random() < TARGETS.get(call.op, [0])[0]

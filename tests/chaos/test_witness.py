@@ -27,10 +27,12 @@ def test_a_false_verified_is_caught_while_the_run_goes_on(rig):
 def test_each_wrong_in_a_finished_deployment_is_caught(rig):
     rig.lay_out("rec", ("nii", "volumes"), every=3600)
     rig.source(old := rig.files(2, 1000))
+    rig.shot_source()
+    rig.put_shot(7, 1000)
     rig.run("sync")
     rig.put({(key := min(old)): b"newer"})
     rig.settle()
-    file, (image, _) = rig.store() / "lhd" / key, sorted(rig.store("nii").rglob("*.erofs"))
+    file, (image, _) = rig.store() / "lhd" / key, sorted(rig.store("nii").glob("lhd/*/*"))
     own = rig.store() / ".shotrelay"
     shutil.copytree(rig.store(), good := rig.root / "good")
 
@@ -50,6 +52,7 @@ def test_each_wrong_in_a_finished_deployment_is_caught(rig):
     caught(lambda: shutil.rmtree(own / "superseded"), r"\(1000 B\) is verified at rec")
     caught(lambda: shutil.rmtree(own / "receipts"), "has no receipt")
     caught(lambda: file.with_name("half").write_bytes(b"new"), "a reader finds")
+    caught(next(rig.store().glob("iter/**/master.h5")).unlink, "finds a mix")
     caught(lambda: flip(image, 4100), "is verified at nii")
     flip(image, 4100)
     caught((own / ".scratch-1").mkdir, "files are left", tidy)
@@ -60,7 +63,7 @@ def test_each_wrong_in_a_finished_deployment_is_caught(rig):
     rig.links["rec"].forth += 200_000
     caught(lambda: None, "went to rec", rig.settle)
     caught(lambda: rig.put({"unsent": b"x"}), "rec differs from the source", rig.assert_whole)
-    caught(lambda: rig.world.sql("UPDATE coverage SET verified_files = 3"), "status shows 3")
+    caught(lambda: rig.world.sql("UPDATE coverage SET verified_files = 9"), "status shows 9")
 
 
 @pytest.mark.parametrize(

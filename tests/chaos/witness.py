@@ -33,8 +33,12 @@ class Witness:
         self.root, self._url = root, url
         self.versions = defaultdict(lambda: defaultdict(list))
         """By source and key, all that the file ever held. No two versions have one size."""
+        self.shots = defaultdict(list)
+        """By (source, folder), each complete version as names and sizes."""
+        self.withdrawn = set()
+        """The (source, key) that a shot has lost."""
         self.excused = set()
-        """The (site, key) that a test has damaged itself."""
+        """The (site, key) that a test has damaged itself. A key of None is the whole store."""
         self.fetch = lambda: None
         """Copies a store in S3 to where a directory's would be."""
         self.findings = []
@@ -74,7 +78,7 @@ class Witness:
             self.fetch()
             self.findings += (*self._false_claims(claims), *_false_totals(claims, totals))
             for store in self.root.glob("*/store"):
-                self.findings += self._torn_files(store)
+                self.findings += (*self._torn_files(store), *self._torn_shots(store))
             self.looks += bool(claims)
             self.claims += len(claims)
             return claims
@@ -134,6 +138,7 @@ class Witness:
         if there == size:
             return True
         newer = there and size in order and order.index(there) > order.index(size)
+        newer = newer or (source, key) in self.withdrawn
         kept = (
             p for p in _files(f"{store}/.shotrelay/superseded/{source}") if p.endswith(f"/{key}")
         )
@@ -148,6 +153,19 @@ class Witness:
                 for key, size in sizes.items():
                     if not size and not {(site, key), (site, None)} & self.excused:
                         yield f"a reader finds {key} at {site} with bytes that the source never had"
+
+    def _torn_shots(self, store):
+        site = store.parent.name
+        damaged = {key and os.path.dirname(key) for place, key in self.excused if place == site}
+        for (source, folder), versions in list(self.shots.items()):
+            path = store / source / folder
+            with contextlib.suppress(FileNotFoundError):
+                before = path.stat().st_ino
+                found = {file.name: file.stat().st_size for file in os.scandir(path)}
+                # A folder that was exchanged meanwhile may be taken apart already.
+                same = path.stat().st_ino == before
+                if same and found not in versions and not damaged & {None, folder}:
+                    yield f"a reader finds a mix in {folder} at {site}: {found}"
 
     def _sizes(self, source, path, key=None):
         """For each key in the file or image, its size; or None if the source never had it so."""
@@ -198,6 +216,7 @@ def litter(root):
     found = [path for path in root.glob("*/spool/*") if not path.name.startswith(lasting)]
     for own in root.glob("*/store/.shotrelay"):
         found += (path for path in own.rglob("*") if _is_temporary(path.name))
+        found += own.glob("assembly/*/*")
     return sorted(str(path.relative_to(root)) for path in found)
 
 

@@ -1,0 +1,105 @@
+"""Shots that appear at once, audits and repairs, each with kills in it."""
+
+import shutil
+import time
+
+import pytest
+
+from tests.support.world import flip
+
+slow = pytest.mark.slow
+FILE = 50_000
+REPAIR = ("audit", "rec", "--full", "--repair", "--json")
+
+
+def filled(rig, *stores):
+    rig.lay_out(*stores, rate="40Mbps")
+    rig.source(files := rig.files(30, FILE))
+    rig.run("sync")
+    return sorted(files)
+
+
+@pytest.mark.parametrize(
+    ("victim", "phase"),
+    [
+        ("agent", "sent"),
+        pytest.param("cli", "before", marks=slow),
+        pytest.param("cli", "after", marks=slow),
+        pytest.param("postgres", "after", marks=slow),
+    ],
+)
+def test_a_shot_over_several_volumes_appears_and_is_replaced_whole(rig, victim, phase):
+    rig.lay_out(own_postgres=victim == "postgres", every=0.1)
+    rig.shot_source(volume_size="250kB")
+    for size, last in (200_000, "equilibrium"), (201_000, "summary"):
+        rig.put_shot(7, size, ("master", "magnetics", last))
+        run = rig.start("sync", "--yes")
+        run.until(phase, "reveal")
+        time.sleep(rig.chance.uniform(0, 0.01))
+        rig.kill(victim, "rec")
+        run.finish(status=None)
+        rig.settle()
+
+    assert len({call.volume for call in run.calls.values() if call.op == "publish"}) > 1
+    rig.assert_audits_clean()
+
+
+@pytest.mark.parametrize(
+    "victim", ["agent", pytest.param("cli", marks=slow), pytest.param(None, marks=slow)]
+)
+def test_a_flipped_bit_and_a_lost_file_in_a_store_are_repaired(rig, victim):
+    flipped, lost, *_ = filled(rig)
+    rig.damage("rec", flipped)
+    rig.damage("rec", lost, remove=True)
+    run = rig.start(*REPAIR)
+    for phase, op in [("after", "audit_read"), ("before", "pack"), ("after", "publish")] * bool(
+        victim
+    ):
+        run.until(phase, op)
+        if op == "pack":
+            assert not {flipped, lost} & {key.decode() for _, _, key, *_ in rig.claims()}
+        rig.kill(victim, "rec")
+        if victim == "cli":
+            run = rig.start(*REPAIR)
+    run.finish()
+
+    if not victim:
+        assert (run.json["corrupt"], run.json["missing"]) == ([flipped], [lost])
+    rig.witness.excused.clear()
+    rig.assert_whole()
+    rig.settle(twice=2 * FILE)
+    rig.assert_audits_clean()
+
+
+@slow
+def test_a_flipped_bit_in_a_stored_image_is_repaired(rig):
+    keys = filled(rig, ("rec", "volumes"))
+    (image,) = rig.store().glob("lhd/*/*")
+    rig.witness.excused.add(("rec", keys[0]))
+    flip(image, 4100)
+
+    assert rig.run(*REPAIR).json["repaired"] == keys[:1]
+
+    # The old image keeps its bad file, which the catalog no longer counts.
+    assert len(rig.claims()) == 30
+    assert rig.witness.shown("rec", "lhd")[keys[0]] == rig.witness.versions["lhd"][keys[0]][0]
+    rig.assert_tidy()
+
+
+@slow
+@pytest.mark.parametrize(("wiped", "answer"), [("lhd", "--yes"), ("", "--accept-new-store")])
+def test_a_wiped_store_is_filled_again_once_a_person_says_so(rig, wiped, answer):
+    filled(rig, "rec", "nii")
+    rig.witness.excused.add(("rec", None))
+    shutil.rmtree(rig.store() / wiped)
+    carried = rig.links["rec"].forth
+
+    refusal = rig.run(*REPAIR, status=1)
+    assert answer in refusal.said
+    assert rig.links["rec"].forth == carried
+    rig.run(*REPAIR, answer)
+
+    rig.witness.excused.clear()
+    rig.assert_whole()
+    rig.settle(twice=1.1 * rig.needed())
+    rig.assert_audits_clean()
