@@ -79,7 +79,10 @@ def sync_dag(name: str, source: Source) -> DAG:
         tags={"shotrelay", name},
     ) as dag:
         scan = ScanOperator(task_id="scan", source=name)
-        scan >> see_through(PlanOperator(task_id="plan", source=name), NIGHTLY_APPROVAL)
+        plan = PlanOperator(task_id="plan", source=name)
+        scan >> see_through(plan, NIGHTLY_APPROVAL)
+        if source.deadline and not source.live:
+            dag.get_task("report") >> DeadlineOperator(task_id="deadline", plan=plan.output)
     return dag
 
 

@@ -11,7 +11,7 @@ from airflow.sdk import Context as TaskContext
 from airflow.triggers.base import BaseEventTrigger, BaseTrigger, TriggerEvent
 
 from shotrelay.cancel import Cancel
-from shotrelay.catalog import delays, live, plans
+from shotrelay.catalog import delays
 from shotrelay.config import find, load
 from shotrelay.errors import ShotrelayError
 from shotrelay.operators import runs
@@ -93,9 +93,7 @@ class DeadlineOperator(OfPlanOperator):
 
     def step(self, ctx: Context, task: TaskContext) -> dict[str, float]:
         with ctx.catalog.snapshot() as db:
-            found = delays.read(
-                db, plans.get(db, int(self.plan)).source, live.in_plan(int(self.plan))
-            )
+            found = delays.of_plan(db, int(self.plan))
         if missed := [delay for delay in found if delay.missed]:
             raise ShotrelayError("; ".join(map(str, missed[:10])))
         if any(delay.awaited for delay in found):
@@ -130,9 +128,7 @@ class DeadlineTrigger(BaseTrigger):
         with contextlib.suppress(ShotrelayError), open_catalog(load(self.config)) as catalog:
             while True:
                 with catalog.snapshot() as db:
-                    found = delays.read(
-                        db, plans.get(db, self.plan).source, live.in_plan(self.plan)
-                    )
+                    found = delays.of_plan(db, self.plan)
                 if any(delay.missed for delay in found) or not any(d.awaited for d in found):
                     return
                 cancel.sleep(_POLL_SECONDS)

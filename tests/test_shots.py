@@ -55,10 +55,9 @@ def test_a_key_gives_its_place_and_its_shots_folder(layout, key, place, its_fold
         ({"pattern": JT60}, 'it needs layout = "pattern"'),
         ({"marker": "DONE"}, "marker: it needs a layout with a folder"),
         ({"layout": "imas", "marker": "*.done"}, "with no glob"),
-        ({"layout": "imas", "live": True}, "say when a shot is complete"),
         ({"layout": "plain", "live": True, "settle": "1s"}, "live: it needs the layout"),
         ({"settle": 60}, "give it a unit"),
-        ({"deadline": "5min"}, "it needs live = true"),
+        ({"deadline": "5min"}, "it needs live, settle or"),
     ],
 )
 def test_what_cant_work_is_refused(world, keys, named):

@@ -30,10 +30,10 @@ def live(run: Run) -> Iterator[Figure]:
     """Pulses of 2 GB, one a minute, at 1 Gbps and 200 ms, while a backfill fills the first link."""
     pulses = max(1, round(_PULSES * run.scale))
     entries, past = run.memory / "imasdb", run.memory / "past"
-    entries.mkdir()
+    (entries / "iter/3").mkdir(parents=True)
     seconds = _LEAD_IN + pulses * _INTERVAL
     _write_backfill(past, seconds * _RATE_BPS / 8)
-    deploy.write_files(run.memory / "pulse", _FILES_IN_A_PULSE, _PULSE_SIZE // _FILES_IN_A_PULSE)
+    _write_pulses(run.memory / "pulses", pulses)
     with Network() as network:
         near, far, beyond = map(network.site, ("near", "far", "beyond"))
         first, second = network.link(near, far, _SHAPE), network.link(far, beyond, _SHAPE)
@@ -53,7 +53,7 @@ def live(run: Run) -> Iterator[Figure]:
                 beyond=ssh.site() | {"address": second.far_address},
             )
             # As last night's run has, this finds the sites in order.
-            _write_pulse(run, entries, 0, files=0)
+            (entries / "README").write_text("Synthetic pulses.")
             site.shotrelay("sync", "iter")
             with deploy.inside(near), airflow.run(path) as running:
                 form = {"logical_date": None, "conf": {"to": ["far"]}}
@@ -62,7 +62,8 @@ def live(run: Run) -> Iterator[Figure]:
                 before, start = _received(first), time.monotonic()
                 psutil.cpu_percent()
                 for number in range(1, pulses + 1):
-                    _write_pulse(run, entries, number, _FILES_IN_A_PULSE)
+                    pulse = (run.memory / f"pulses/{number}").rename(entries / f"iter/3/{number}")
+                    (pulse / "1" / _MARKER).touch()
                     time.sleep(max(0, start + number * _INTERVAL - time.monotonic()))
                     running.check()
                 busy = psutil.cpu_percent()
@@ -91,13 +92,13 @@ def _write_backfill(root: Path, size: float) -> None:
             os.link(file, root / str(copy) / file.name)
 
 
-def _write_pulse(run: Run, entries: Path, number: int, files: int) -> None:
-    """The same files each time, so that writing them takes none of the two cores."""
-    folder = entries / f"iter/3/{number}/1"
-    folder.mkdir(parents=True)
-    for index, file in enumerate(sorted((run.memory / "pulse").iterdir())[:files]):
-        os.link(file, folder / f"ids{index}.h5")
-    (folder / _MARKER).touch()
+def _write_pulses(root: Path, pulses: int) -> None:
+    """Ahead of time and as links, so that writing them takes none of the two cores."""
+    deploy.write_files(root / "files", _FILES_IN_A_PULSE, _PULSE_SIZE // _FILES_IN_A_PULSE)
+    for number in range(1, pulses + 1):
+        (root / f"{number}/1").mkdir(parents=True)
+        for index, file in enumerate((root / "files").iterdir()):
+            os.link(file, root / f"{number}/1/ids{index}.h5")
 
 
 def _received(link: Link) -> int:
@@ -108,7 +109,7 @@ def _received(link: Link) -> int:
 def _await_all(site: deploy.Deployment, pulses: int) -> list[dict[str, Any]]:
     for _ in range(20):
         shots = site.shotrelay("status", "iter", may_fail=True)[0]["shots"]
-        if sum(bool(shot["verified_at"] and shot["shot"]) for shot in shots) == 2 * pulses:
+        if sum(bool(shot["verified_at"]) for shot in shots) == 2 * pulses:
             return shots
         time.sleep(5)
     raise RuntimeError(f"not every pulse arrived by {datetime.now().astimezone()}: {shots}")

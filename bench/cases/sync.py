@@ -3,9 +3,13 @@
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import psutil
+import sqlalchemy as sa
 
 from bench import deployment as deploy
 from bench import gridftp, peers
@@ -14,6 +18,9 @@ from bench.link import Network, Shape
 from bench.peers import Attempt
 from bench.registry import Run, case
 from bench.results import Figure
+from shotrelay.catalog.models import Replica
+from shotrelay.config import load
+from shotrelay.steps.context import open_catalog
 
 _RTT_MS = 400
 _RATE_BPS = 8e9
@@ -23,12 +30,24 @@ _SMALL = ("50 kB", 40_000, 50_000)
 
 
 def _ours(site: Deployment, source: dict[str, Any], files: Path, size: int) -> tuple[float, str]:
-    site.configure(source, _RATE_BPS)
+    path = site.configure(source, _RATE_BPS)
     os.sync()
+    before, start = psutil.cpu_times(), time.time()
     report, seconds = site.shotrelay("sync")
+    spent = psutil.cpu_times()
+    user, system, idle, waiting = (
+        getattr(spent, kind) - getattr(before, kind)
+        for kind in ("user", "system", "idle", "iowait")
+    )
+    with open_catalog(load(path)) as catalog, catalog.transaction() as db:
+        first = db.execute(sa.select(sa.func.min(Replica.admitted_at))).scalar_one()
     subprocess.run(["diff", "-rq", files, site.home / "far/store/lhd"], check=True)
     shutil.rmtree(site.home)
-    return 8 * size / seconds, f"{seconds:.1f} s, {report['volumes']} volumes"
+    return 8 * size / seconds, (
+        f"{seconds:.1f} s, {report['volumes']} volumes, the first after "
+        f"{first.timestamp() - start:.1f} s; the cores' seconds: {user:.0f} user, {system:.0f} "
+        f"system, {idle:.0f} idle, {waiting:.0f} waiting for the disk"
+    )
 
 
 def _directory(run: Run, kind: tuple[str, int, int], at_least: float) -> Iterator[Figure]:
@@ -41,7 +60,7 @@ def _directory(run: Run, kind: tuple[str, int, int], at_least: float) -> Iterato
             ours, note = _ours(site, {"url": str(source)}, source, size)
             yield Figure(f"shotrelay sync, files of {name}", ours / 1e9, "Gbps", note=note)
             near, far = link.near.argv, site.far
-            sweep = ((64, 2), (128, 1), (256, 1))
+            sweep = ((128, 1), (256, 1), (512, 1))
             with gridftp.server(link, run.disk):
                 grid = [
                     Attempt(f"-cc {cc} -p {p}", gridftp.copy(link, source, target, cc, p))

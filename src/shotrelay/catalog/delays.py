@@ -7,10 +7,10 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from shotrelay import text
-from shotrelay.catalog import pauses, rules
+from shotrelay.catalog import pauses, plans, rules
 from shotrelay.catalog.clock import now
 from shotrelay.catalog.database import any_of, records
-from shotrelay.catalog.models import Shot, ShotCopy
+from shotrelay.catalog.models import Shot, ShotCopy, Work
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,15 @@ def read(
                 Delay(source, shot.name, shot.number, site, *times, seconds, missed, excused)
             )
     return delays
+
+
+def of_plan(db: sa.Connection, plan_id: int) -> list[Delay]:
+    """The shots that a live plan took up, or else those verified since the plan was made."""
+    plan = plans.get(db, plan_id)
+    if plan.work == Work.LIVE:
+        return read(db, plan.source, Shot.plan_id == plan_id)
+    arrived = sa.select(ShotCopy.shot_id).where(ShotCopy.verified_at >= plan.created_at)
+    return [delay for delay in read(db, plan.source, Shot.id.in_(arrived)) if delay.verified_at]
 
 
 def recent(db: sa.Connection, source: str, most: int, missed_since: datetime) -> list[Delay]:

@@ -84,13 +84,13 @@ def _completed(
     seen: Sighting, verdict: Verdict, sequence: int, source: Source, scope: Scope, now: datetime
 ) -> dict[str, Any]:
     completed_at = verdict.completed_at or now
-    wanted = source.live and (source.campaigns is None or seen.campaign in source.campaigns)
+    wanted = source.campaigns is None or seen.campaign in source.campaigns
     recent = wanted and now - completed_at < LIVE_FOR
     return _waiting(seen, verdict) | {
         "sequence": sequence,
         "completed_at": completed_at,
         "due_at": completed_at + source.deadline if recent and source.deadline else None,
-        "live": recent or (wanted and scope.folders is not None),
+        "live": source.live and (recent or scope.folders is not None),
         "plan_id": None,
     }
 

@@ -61,7 +61,7 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
             if not time and config.sources[name].live:
                 when = "watched for new shots, but never scanned in full"
             output.show(f"{name}: {when}")
-        _show_shots([delay for delay in shots if config.sources[delay.source].live], waiting)
+        _show_shots([d for d in shots if d.due_at or config.sources[d.source].live], waiting)
         if paused:
             output.show(f"Paused: {', '.join(paused)}", style="yellow")
         show_problems(found, counts.total)

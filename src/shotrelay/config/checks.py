@@ -138,8 +138,6 @@ def _source(key: str, source: Source, config: Config) -> None:
 
 
 def _layout(key: str, source: Source) -> None:
-    if source.pattern and "layout" not in source.model_fields_set:
-        source.layout = "pattern"
     if source.layout != "pattern":
         _absent(key, source, ("pattern",), 'it needs layout = "pattern"')
     elif not source.pattern:
@@ -151,12 +149,11 @@ def _layout(key: str, source: Source) -> None:
 
 def _live(key: str, source: Source, config: Config) -> None:
     if not source.live:
-        _absent(key, source, ("deadline",), "it needs live = true")
+        if not source.tracks_shots:
+            _absent(key, source, ("deadline",), f"it needs live, settle or {_FOLDERS}")
         return
     if not source.keys.can_be_watched:
         raise Fault(f"{key}.live", f"it needs the layout lhd, or {_FOLDERS}")
-    if source.settle is None and not source.marker:
-        raise Fault(f"{key}.live", 'say when a shot is complete: add settle = "60s", or a marker')
     if not source.replicate_to:
         raise Fault(f"{key}.replicate_to", "a live source needs it: name the sites")
     if (twin := f"{key.removeprefix('sources.')}_live") in config.sources:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from datetime import datetime, time, timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 
 from shotrelay import exclusion, routes
 from shotrelay.config.audit import Audit
@@ -43,6 +43,7 @@ from shotrelay.text import suggestion
 S3_SCHEME = "s3://"
 LIVE_POOL = "shotrelay_live"
 """The Airflow pool of live work."""
+_USUAL_SETTLE = timedelta(seconds=60)
 _LIVE_SHARE = 0.25
 _MOST_LIVE_SHARE = 0.9
 
@@ -93,6 +94,14 @@ class Source(Table):
     anonymous: bool = False
     aws_conn_id: Text | None = None
     check_etag: bool = True
+
+    @model_validator(mode="after")
+    def _fill_in(self) -> Self:
+        if self.pattern and "layout" not in self.model_fields_set:
+            self.layout = "pattern"
+        if self.live and self.settle is None and not self.marker:
+            self.settle = _USUAL_SETTLE
+        return self
 
     @property
     def in_s3(self) -> bool:

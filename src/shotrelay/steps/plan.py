@@ -23,6 +23,7 @@ from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.rules import Rule
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.proposal import Proposal
+from shotrelay.steps.records import keep_rules_current
 from shotrelay.steps.release import release_unneeded
 from shotrelay.steps.ways import Ways
 
@@ -107,6 +108,7 @@ def plan_round(ctx: Context, plan_id: int) -> None:
     if leisurely:
         # Approving a rule outdates its campaigns, and deliveries add nothing to such totals.
         coverage.refresh(ctx.catalog, plan.source)
+        keep_rules_current(ctx)
     volumes = text.count(left.volumes_left, "volume")
     log.info(
         "%s", awaits or f"{plan.source} has {volumes} to deliver ({text.size(left.size_left)})"

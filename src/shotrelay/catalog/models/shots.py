@@ -41,7 +41,7 @@ class Shot(Base):
     """When that scan was. What has gone from the source since is still part of it."""
     completed_at: Mapped[datetime | None]
     due_at: Mapped[datetime | None]
-    """Its deadline, if it was noticed live."""
+    """Its deadline, unless it was long complete when it was found."""
     live: Mapped[Off]
     """It is for a live plan to deliver, until one has."""
     plan_id: Mapped[int | None] = mapped_column(index=True)
