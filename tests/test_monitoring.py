@@ -192,15 +192,19 @@ def test_old_samples_are_merged_without_loss_and_the_oldest_dropped(world, monke
 
 def test_an_idle_link_says_what_it_waits_for(world):
     world.pair()
-    world.directory("tokyo", ["rec"], shots([100]))
+    world.directory("tokyo", ["rec"], shots([100, 101]), volume_size="5kB")
     with world.context() as ctx:
         scan(ctx, "lhd")
         plan(ctx, "lhd")
-        admitted(ctx)
+        first, *_ = admitted(ctx)
+        (link,) = ask(world, traffic.links)
+        assert (link.rate_bps, link.volumes_left, link.bottleneck) == (0, 2, "source")
+        assert all(site.spool_reserved > 8000 for site in ask(world, space.sites))
+        deliver(ctx, first)
 
-    (link,) = ask(world, traffic.links)
-    assert (link.rate_bps, link.volumes_left, link.bottleneck) == (0, 1, "source")
-    assert all(site.spool_reserved > 4000 for site in ask(world, space.sites))
+    assert ask(world, traffic.links)[0].bottleneck is None
+    world.sql("UPDATE replica SET state = 'spooled' WHERE site = 'rec' AND volume_id = 2")
+    assert ask(world, traffic.links)[0].bottleneck == "receiver store"
 
 
 def test_a_run_is_overdue_once_its_time_and_the_grace_have_passed(world):

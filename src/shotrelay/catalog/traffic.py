@@ -247,5 +247,7 @@ def _why_idle(db: sa.Connection, ends: tuple[str, str]) -> str | None:
     if nearest is None:
         return None
     if nearest.spooled_at:
-        return "receiver store"
+        unpublished = (Replica.site == ends[1], Replica.state == State.SPOOLED, Replica.publishes)
+        # Else the volume is about to be admitted.
+        return "receiver store" if db.scalar(sa.select(sa.exists().where(*unpublished))) else None
     return "link before" if nearest.upstream else "source"
