@@ -12,6 +12,7 @@ from shotrelay.catalog.handles import handle_of
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Counts, Problem
 from shotrelay.steps.scan import scan
+from tests.support.pulses import folder, pulse
 from tests.support.world import read, write
 
 KNOWN = ("--reason", "ticket 7", "--until", "14d")
@@ -65,6 +66,22 @@ def test_an_acknowledgement_covers_no_other_file_and_no_other_gap(world, source)
     write(source, {"bigger": bytes(2_000_000)})
 
     assert [p["key"] for p in world.json("sync", status=1)["problems"]] == ["bigger", "big"]
+
+
+def test_an_acknowledged_file_explains_the_shot_that_it_holds_back_and_no_other(world):
+    world.site("here", spool_size="1MiB")
+    files = pulse(1) | pulse(2) | {f"{folder(1)}/big.h5": bytes(2_000_000)}
+    source = world.directory("here", ["here"], files, layout="imas")
+    world.run("sync", status=1)
+
+    acknowledge_the_one(world)
+
+    (row,) = world.json("status")["coverage"]
+    assert (row["verified_files"], row["wanted_files"]) == (3, 7)
+    write(source, pulse(1, run=2))
+    with world.context() as ctx:
+        scan(ctx, "lhd")
+    world.run("status", status=1)
 
 
 def test_an_acknowledgement_ends_on_its_date_or_when_it_is_withdrawn(world, source):

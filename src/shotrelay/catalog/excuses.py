@@ -1,7 +1,6 @@
 """Which gaps in coverage are explained by acknowledged problems alone."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import aliased
@@ -9,6 +8,7 @@ from sqlalchemy.orm import aliased
 from shotrelay.catalog import holdings, problems, rules
 from shotrelay.catalog.coverage import Totals
 from shotrelay.catalog.models import Member, Problem, Replica, Revision, Shot, State, Step, Volume
+from shotrelay.catalog.prefixes import below
 
 # A file that fails in one of these steps reaches no site.
 _BEFORE_THE_LINKS = (Step.SCAN, Step.PLAN, Step.STAGE, Step.PACK)
@@ -30,11 +30,12 @@ def _any(db: sa.Connection, source: str, *which: sa.ColumnElement[bool]) -> bool
 
 
 def _is_excused(db: sa.Connection, row: Totals) -> bool:
-    unreachable = (Problem.step == Step.PLAN, Problem.site == row.site, Problem.key.is_(None))
-    if _any(db, row.source, *unreachable):
+    whole_site = (Problem.site == row.site, Problem.key.is_(None), Problem.volume.is_(None))
+    if _any(db, row.source, *whole_site, Problem.step.in_((Step.PLAN, Step.PUBLISH))):
         return True
-    bad = _bad_files(row).cte()
-    explained = sa.union_all(sa.select(bad.c.id), _their_shots(row, bad), _given_up(row))
+    keys = _keys(row)
+    bad = _bad_files(row, keys)
+    explained = sa.union_all(sa.select(bad.c.id), _their_shots(row, keys, bad), _given_up(row))
     missing = sa.select(sa.func.count()).where(
         Revision.id.in_(explained),
         Revision.campaign == row.campaign,
@@ -45,36 +46,33 @@ def _is_excused(db: sa.Connection, row: Totals) -> bool:
     return db.execute(missing).scalar_one() >= gap
 
 
-def _bad_files(row: Totals) -> sa.Select[*tuple[Any, ...]]:
-    bad = aliased(Revision, name="bad")
+def _keys(row: Totals) -> sa.CTE:
+    """Of the files and shot folders whose acknowledged problems keep them from the site."""
+    concerns = Problem.step.in_(_BEFORE_THE_LINKS) | (Problem.site == row.site)
+    return sa.select(Problem.key).where(*_acknowledged(row.source), concerns).cte()
+
+
+def _bad_files(row: Totals, keys: sa.CTE) -> sa.CTE:
+    bad = aliased(Revision)
     return (
         sa.select(bad.id, bad.key, bad.shot)
-        .join_from(Problem, bad, sa.and_(bad.source == Problem.source, bad.key == Problem.key))
-        .where(*_acknowledged(row.source), bad.current, bad.campaign == row.campaign)
-        .where(Problem.step.in_(_BEFORE_THE_LINKS) | (Problem.site == row.site))
+        .where(bad.source == row.source, bad.current, bad.campaign == row.campaign)
+        .where(bad.key.in_(sa.select(keys)))
+        .cte()
     )
 
 
-def _their_shots(row: Totals, files: sa.CTE) -> sa.Select[int]:
+def _their_shots(row: Totals, keys: sa.CTE, bad: sa.CTE) -> sa.Select[int]:
     """Where shots are folders that appear whole, one bad file holds back the others."""
-    bad, other = files.c, aliased(Revision)
-
-    def holds(
-        folder: sa.SQLColumnExpression[bytes], key: sa.SQLColumnExpression[bytes]
-    ) -> sa.ColumnElement[bool]:
-        return sa.func.substr(key, 1, sa.func.length(folder)) == folder
-
-    shots = (
-        sa.select(Shot.name, Shot.number)
-        .distinct()
-        .where(Shot.source == row.source, Shot.number == bad.shot, holds(Shot.name, bad.key))
-        .where(Shot.name.op("LIKE", is_comparison=True)(b"%/"))
+    is_folder = Shot.name.op("LIKE", is_comparison=True)(b"%/")
+    folders = sa.select(Shot.name).where(Shot.source == row.source, is_folder)
+    held_back = sa.union(
+        folders.where(Shot.name.in_(sa.select(keys))),
+        folders.where(Shot.number == bad.c.shot, below(bad.c.key, Shot.name)),
     ).subquery()
-    return (
-        sa.select(other.id)
-        .join_from(shots, other, other.shot == shots.c.number)
-        .where(other.source == row.source, other.current, holds(shots.c.name, other.key))
-    )
+    other = aliased(Revision)
+    inside = sa.select(other.id).join(held_back, below(other.key, held_back.c.name))
+    return inside.where(other.source == row.source, other.current)
 
 
 def _given_up(row: Totals) -> sa.Select[int]:

@@ -124,7 +124,8 @@ def known(db: sa.Connection, source: str, site: str) -> list[str]:
 
 def take_in(db: sa.Connection, receipt: Receipt) -> Tally | None:
     """What the site gains. None if the catalog has other content or work by that name."""
-    lock(db, f"scan {receipt.source}")
+    for others in ("scan", "changes"):
+        lock(db, f"{others} {receipt.source}")
     plans.exclude_planners(db, receipt.source)
     volume = db.execute(sa.select(Volume).where(Volume.name == receipt.volume)).one_or_none()
     same = volume is not None and volume.manifest_hash == receipt.manifest_hash

@@ -10,7 +10,7 @@ from shotrelay.catalog.models import Evidence, Kind, Work
 from shotrelay.catalog.plans import Plan
 from shotrelay.catalog.volumes import File
 from shotrelay.errors import UsageError
-from shotrelay.layouts import LAYOUTS, NO_CAMPAIGN
+from shotrelay.layouts import NO_CAMPAIGN
 from shotrelay.selection import Selection
 from shotrelay.sites.agent import Message
 from shotrelay.sources.directory import Directory
@@ -38,18 +38,22 @@ def adopt(ctx: Context, source: str, site: str, selection: Selection, *, dry_run
     settings = ctx.config.site(site)
     if not settings.store or settings.store_in_s3 or settings.store_format != "files":
         raise UsageError(f"adopt needs plain files in a directory: check sites.{site}.store")
-    layout = LAYOUTS[ctx.config.source(source).layout]
+    layout = ctx.config.source(source).keys
     root = f"{settings.store}/{source}"
     node = ctx.sites.open(site)
     if not node.agent.call("inspect", ctx.cancel, paths=[root], programs=[])["paths"][0]["is_dir"]:
         raise UsageError(f"{site} has no {root}: move the copies there, each under its key")
-    held = {NO_CAMPAIGN, *map(layout.campaign_of, Directory(root, node).folders(ctx.cancel))}
+    tops = Directory(root, node).folders(ctx.cancel)
 
     scan(ctx, source, selection)
     if fault := prepare(ctx, [site], create_stores=not dry_run)[site].fault:
         raise fault
     with ctx.catalog.transaction() as db:
-        campaigns = [name for name in coverage.campaigns(db, source, selection) if name in held]
+        campaigns = [
+            name
+            for name in coverage.campaigns(db, source, selection)
+            if name == NO_CAMPAIGN or any(layout.may_hold(top, [name]) for top in tops)
+        ]
         plan = None if dry_run else plans.create(db, source, Work.ADOPTION)
     adopter = _Adopter(ctx, source, site, plan, Adoption())
     for campaign in campaigns:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from shotrelay.catalog import backfills, registry, rules
+from shotrelay.catalog import backfills, coverage, registry, rules
 from shotrelay.catalog.rules import Rule
 from shotrelay.config import Config
 from shotrelay.config.units import parse_campaigns, parse_globs, parse_shots, parsed
 from shotrelay.errors import UsageError
-from shotrelay.layouts import LAYOUTS, campaign_order
+from shotrelay.layouts import campaign_order
 from shotrelay.selection import Selection
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.records import keep_rules_current
@@ -40,6 +40,8 @@ def wish(
         parsed("shots", parse_shots, shots),
         parsed("diagnostics", parse_globs, diagnostics),
     )
+    if selection.diagnostics and config.source(source).keys.splits_shots_by_diagnostic:
+        raise UsageError(f"diagnostics: the shots of {source} arrive whole; leave this out")
     return Rule(source, tuple(sites), selection, priority)
 
 
@@ -50,9 +52,10 @@ def check_matches(ctx: Context, rule: Rule) -> None:
         if backfills.size_of(db, rule.source, selection) is not None:
             return
         there = backfills.contents(db, rule.source, selection.campaigns)
-    layout = LAYOUTS[ctx.config.sources[rule.source].layout]
+        scanned = coverage.campaigns(db, rule.source, Selection())
+    layout = ctx.config.sources[rule.source].keys
     folders = ctx.sources.open(rule.source).folders(ctx.cancel)
-    campaigns = sorted(set(map(layout.campaign_of, folders)) - {""}, key=campaign_order)
+    campaigns = sorted({*scanned, *map(layout.campaign_of, folders)} - {""}, key=campaign_order)
     hints = [f"it has the campaigns {', '.join(campaigns)}" if campaigns else "it has no campaigns"]
     where = "those chosen have" if selection.campaigns else "it has"
     if there.first_shot is not None:
