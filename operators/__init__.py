@@ -1,7 +1,12 @@
 """One thin operator for each step. The work itself is in `shotrelay.steps`."""
 
 from shotrelay.operators.approval import ApprovePlanOperator
-from shotrelay.operators.audit import ApproveAuditOperator, AuditOperator, RepairOperator
+from shotrelay.operators.audit import (
+    ApproveAuditOperator,
+    AuditOperator,
+    ConcludeAuditOperator,
+    RepairOperator,
+)
 from shotrelay.operators.backfill import BackfillPlanOperator, BackfillScanOperator
 from shotrelay.operators.delivery import (
     PackVolumeOperator,
@@ -19,6 +24,7 @@ __all__ = [
     "AuditOperator",
     "BackfillPlanOperator",
     "BackfillScanOperator",
+    "ConcludeAuditOperator",
     "DeadlineOperator",
     "DeliverOperator",
     "LivePlanOperator",

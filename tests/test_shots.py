@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from shotrelay import completion
 from shotrelay.catalog import admission
 from shotrelay.cli import foreground
 from shotrelay.layouts import LAYOUTS, Pattern
@@ -267,3 +268,14 @@ def test_a_pattern_selects_by_campaign_and_a_layout_that_fits_nothing_says_so(wo
     assert (remark["source"], "fits the layout imas" in remark["reason"]) == ("wrong", True)
     assert read(world.store("rec")) == {"op2/E200/mag/ip": b"2"}
     assert world.json("locate", "lhd", "--shot", 200)["files"][0]["sites"] == ["rec"]
+
+
+def test_a_shot_of_too_many_files_is_refused_before_it_travels(world, monkeypatch):
+    monkeypatch.setattr(completion, "MOST_FILES", 3)
+    world.pair()
+    iter_source(world, pulse(7) | pulse(8, names="abcd"))
+
+    report = world.json("sync", status=1)
+
+    assert [problem["key"] for problem in report["problems"]] == [f"{folder(8)}/"]
+    assert world.sql("SELECT count(*) FROM member") == [(report["files"],)] == [(3,)]

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from shotrelay import text
 
+MOST_FILES = 500_000
+TOO_MANY = f"it has over {MOST_FILES:,} files, which can't appear at once: use fewer, larger ones"
 REWRITE_SETTLE = timedelta(seconds=10)
 """For a shot that a watcher sees changing under its old marker, where no `settle` is set."""
 
@@ -23,6 +25,7 @@ class Sighting(NamedTuple):
     marked_at: datetime | None
     newly_marked: bool
     unreadable: bool
+    files: int
     known_digest: int | None
     known_changed_at: datetime | None
 
@@ -51,6 +54,8 @@ class Completion:
             changed_at = seen.known_changed_at
         if seen.unreadable:
             return Verdict(changed_at, "part of it can't be listed")
+        if seen.files > MOST_FILES and seen.name.endswith(b"/"):
+            return Verdict(changed_at, TOO_MANY)
         quiet = self.settle
         if self.marker:
             if seen.marked_at is None:

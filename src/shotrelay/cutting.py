@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 MOST_ENTRIES = 100_000
 EMPTY_IMAGE = 32768
+MOST_DATA = 15 * 2**40
+"""Bytes in a volume, as the agent takes them."""
 
 
 class Missing(NamedTuple):
@@ -23,12 +25,18 @@ def footprint(file: Missing) -> int:
     return file.size + 6144 + 12 * len(file.key) + 4608 * directories
 
 
+def weight(file: Missing) -> int:
+    """A long key counts as several entries, so that no manifest outgrows its 256 MiB."""
+    return 1 + len(file.key) // 128
+
+
 @dataclass
 class Cut:
     revisions: list[int] = field(default_factory=list)
     files: int = 0
     size: int = 0
     image_size: int = EMPTY_IMAGE
+    entries: int = 0
 
     @property
     def likely_image_size(self) -> int:
@@ -37,12 +45,14 @@ class Cut:
 
     def add(self, file: Missing) -> None:
         self.revisions.append(file.revision)
+        self.entries += weight(file)
         self.files += file.is_file
         self.size += file.size
         self.image_size += footprint(file)
 
     def absorb(self, other: "Cut") -> None:
         self.revisions += other.revisions
+        self.entries += other.entries
         self.files += other.files
         self.size += other.size
         self.image_size += other.image_size - EMPTY_IMAGE
@@ -56,9 +66,9 @@ class Limits:
     def allow(self, cut: Cut, entries: int, size: int, image_size: int) -> bool:
         """An empty volume takes anything, so a file above the limits travels alone."""
         return not cut.revisions or (
-            len(cut.revisions) + entries <= MOST_ENTRIES
+            cut.entries + entries <= MOST_ENTRIES
             and cut.size + size <= self.size
-            and cut.image_size + image_size <= self.image_size
+            and cut.image_size + image_size <= min(self.image_size, MOST_DATA)
         )
 
 
@@ -68,13 +78,13 @@ def cut(files: Iterable[Missing], limits: Limits) -> Iterator[Cut]:
     for _, members in groupby(files, key=lambda file: file.shot):
         shot = Cut()
         for file in members:
-            if not limits.allow(shot, 1, file.size, footprint(file)):
+            if not limits.allow(shot, weight(file), file.size, footprint(file)):
                 if volume.revisions:
                     yield volume
                 yield shot
                 volume, shot = Cut(), Cut()
             shot.add(file)
-        if not limits.allow(volume, len(shot.revisions), shot.size, shot.image_size - EMPTY_IMAGE):
+        if not limits.allow(volume, shot.entries, shot.size, shot.image_size - EMPTY_IMAGE):
             yield volume
             volume = Cut()
         volume.absorb(shot)

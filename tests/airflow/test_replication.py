@@ -6,7 +6,6 @@ import sys
 
 import psutil
 
-from tests.support.deployment import ENDED
 from tests.support.world import eventually, read, shots, write
 
 
@@ -106,22 +105,7 @@ def test_a_task_marked_failed_stops_its_transfer_and_turns_the_night_red(deploym
 
 
 def answer(deployment, run, option):
-    """Airflow may retry a task that is answered within seconds, and then it asks again."""
-    path = f"/dags/past_backfill/dagRuns/{run}/taskInstances/approve/-1/hitlDetails"
-    questions = []
-
-    def settled():
-        state = deployment.states("past_backfill", run)["approve"]
-        if state == "awaiting_input":
-            question = deployment.airflow.api("GET", path)
-            if not question["response_received"]:
-                questions.append(question["body"])
-                reply = {"chosen_options": [option], "params_input": {}}
-                deployment.airflow.api("PATCH", path, json=reply)
-        return state in ENDED
-
-    eventually(settled, seconds=300, every=2)
-    assert "above confirm_above" in questions[0]
+    assert "above confirm_above" in deployment.answer("past_backfill", run, "approve", option)
 
 
 def test_backfills_by_form_and_detached_with_dry_run_approval_and_asset_events(deployment):

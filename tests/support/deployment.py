@@ -38,6 +38,24 @@ class Deployment:
         ]
         return "\n".join(json.loads(line)["event"] for line in lines)
 
+    def answer(self, dag, run, task, option):
+        """Returns the question. Airflow may retry a task that is answered at once, and ask again."""
+        path = f"/dags/{dag}/dagRuns/{run}/taskInstances/{task}/-1/hitlDetails"
+        questions = []
+
+        def settled():
+            state = self.states(dag, run)[task]
+            if state == "awaiting_input":
+                question = self.airflow.api("GET", path)
+                if not question["response_received"]:
+                    questions.append(question["body"])
+                    reply = {"chosen_options": [option], "params_input": {}}
+                    self.airflow.api("PATCH", path, json=reply)
+            return state in (*ENDED, "skipped", "upstream_failed")
+
+        eventually(settled, seconds=300, every=2)
+        return questions[0]
+
     def finish(self, source, run, kind="sync"):
         """The run's state, once it and all deliveries have ended."""
 

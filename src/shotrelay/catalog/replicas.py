@@ -207,6 +207,8 @@ def _next_in_line(delivery: Delivery, step: Step) -> list[sa.ColumnElement[bool]
 def cancel_empty(db: sa.Connection, lease: Lease, delivery: Delivery) -> None:
     admission.hold_still(db)
     leases.renew(db, lease)
+    # Cancelling raises the lease's number, and release would wait for its term to end.
+    leases.give_back(db, lease)
     cancel_volumes(db, "no file was left to pack", Volume.id == delivery.volume_id)
 
 

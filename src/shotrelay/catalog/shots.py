@@ -138,7 +138,7 @@ def record_revealed(
     _record_left_behind(db, source, site, list(shown), every)
     record_copies(db, site, list(shown))
     if shown:
-        findings.note_mended(db, site)
+        findings.note_shown(db, source, site, [version.name for version in shown])
 
 
 def _credit(db: sa.Connection, shown: sa.Result[int, int], every: Mapping[int, File]) -> None:

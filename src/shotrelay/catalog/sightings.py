@@ -3,7 +3,7 @@
 So the catalog always has each shot as it last was complete, and plans need not ask.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -13,9 +13,10 @@ from sqlalchemy.dialects.postgresql import insert
 from shotrelay import text
 from shotrelay.catalog import clock
 from shotrelay.catalog.listing import CHANGES, LISTING, Scope
-from shotrelay.catalog.models import Shot
+from shotrelay.catalog.models import Shot, Step
 from shotrelay.catalog.prefixes import below, below_any
-from shotrelay.completion import REWRITE_SETTLE, Completion, Sighting, Verdict
+from shotrelay.catalog.problems import Problem
+from shotrelay.completion import REWRITE_SETTLE, TOO_MANY, Completion, Sighting, Verdict
 from shotrelay.config import Source
 
 LIVE_FOR = timedelta(hours=24)
@@ -67,6 +68,14 @@ def hold_back(
     if not (complete and since):
         _hold_loose_files(db, source.settle or (REWRITE_SETTLE if since else None), now)
     return waiting
+
+
+def oversized(db: sa.Connection, scope: Scope) -> Iterator[Problem]:
+    """They would wait for ever, so a person must know."""
+    query = sa.select(Shot.name, Shot.campaign).where(Shot.source == scope.source)
+    for name, campaign in db.execute(query.where(Shot.waiting == TOO_MANY)).all():
+        if scope.campaigns is None or campaign in scope.campaigns:
+            yield Problem(scope.source, Step.SCAN, TOO_MANY, key=name, campaign=campaign)
 
 
 def _waiting(seen: Sighting, verdict: Verdict) -> dict[str, Any]:
@@ -152,6 +161,7 @@ def _sightings(
     listed = (
         sa.select(
             file.shot_name,
+            sa.func.count().label("files"),
             sa.func.min(file.campaign).label("campaign"),
             sa.func.min(file.shot).label("number"),
             _time(sa.func.max(file.mtime_ns).filter(~is_marker(LISTING))).label("written_at"),
@@ -170,7 +180,7 @@ def _sightings(
             *(name, listed.c.campaign, listed.c.number, sa.func.coalesce(changed.c.digest, 0)),
             *(listed.c.written_at, listed.c.marked_at, changed.c.marked.is_(True)),
             sa.exists().where(below(hidden, name)) if exact else sa.false(),
-            *(Shot.digest, Shot.changed_at),
+            *(listed.c.files, Shot.digest, Shot.changed_at),
         )
         .outerjoin_from(listed, changed, changed.c.shot_name == name)
         .outerjoin(Shot, sa.and_(Shot.source == scope.source, Shot.name == name))

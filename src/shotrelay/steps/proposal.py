@@ -108,6 +108,10 @@ class Proposal:
 
     def _fitting(self, files: Iterable[Missing], room: int, site: str) -> Iterator[Missing]:
         for file in files:
+            if cutting.footprint(file) > cutting.MOST_DATA:
+                reason = f"its {text.size(file.size)} are over a volume's 15 TiB: split the file"
+                self._note(reason, site, file.key)
+                continue
             if cutting.EMPTY_IMAGE + cutting.footprint(file) <= room:
                 yield file
                 continue

@@ -11,6 +11,7 @@ from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.shots import Version
 from shotrelay.catalog.volumes import File
+from shotrelay.completion import MOST_FILES
 from shotrelay.sites.agent import Message, from_wire, to_wire
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.pack import stored_entry
@@ -27,13 +28,21 @@ class _Whole(NamedTuple):
 
 
 def reveal(
-    ctx: Context, source: str, site: str, which: sa.ColumnElement[bool], plan_id: int
+    ctx: Context,
+    source: str,
+    site: str,
+    which: sa.ColumnElement[bool],
+    plan_id: int,
+    again: Collection[bytes] = (),
 ) -> None:
-    """Of the shots that `which` chooses, show those that the site has whole."""
+    """Of the shots that `which` chooses, show those that the site has whole.
+
+    The folders in `again` are shown even if they already are, which writes their records anew.
+    """
     layout = ctx.config.source(source).keys
     with ctx.catalog.transaction() as db:
         assembling = set(filter(None, map(layout.folder, shots.hidden_keys(db, source, site))))
-        due = shots.due(db, source, site, layout.has_folders, which, assembling)
+        due = shots.due(db, source, site, layout.has_folders, which, {*assembling, *again})
         if not layout.has_folders:
             shots.record_copies(db, site, shots.versions(db, due))
             return
@@ -49,7 +58,11 @@ def _batches(ctx: Context, site: str, ids: Collection[int]) -> Iterator[list[_Wh
         with ctx.catalog.snapshot() as db:
             versions, size = {version.id: version for version in shots.versions(db, left)}, 0
             while left and size < _FILES_AT_ONCE:
-                if whole := _whole(db, site, versions[left.pop()]):
+                whole = _whole(db, site, versions[left[-1]])
+                if whole and batch and size + len(whole.files) > MOST_FILES:
+                    break
+                left.pop()
+                if whole:
                     batch.append(whole)
                     size += len(whole.files)
         if batch:

@@ -102,7 +102,7 @@ def _scan(
                 "it is mounted. Nothing is marked as gone until it holds some file again"
             )
         problems.clear_scan(db, source, campaigns)
-        problems.record(db, [*taken.found, *taken.remarks()])
+        problems.record(db, [*taken.found, *taken.remarks(), *sightings.oversized(db, taken.scope)])
         db.commit()
     log.info(
         f"Scanned {count(taken.keys, 'key')} of {source}: "

@@ -35,7 +35,6 @@ class Step(enum.StrEnum):
     TRANSFER = enum.auto()
     PUBLISH = enum.auto()
     AUDIT = enum.auto()
-    DEADLINE = enum.auto()
 
 
 class Work(enum.StrEnum):
