@@ -39,6 +39,7 @@ def get(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.parametrize("any_site", ["files", "volumes", "s3 files"], indirect=True)
 def test_a_shot_that_is_replaced_meanwhile_comes_as_one_version(any_site, get, tmp_path):
     site = any_site
     old = bring(site, OLD, "v1", 10)

@@ -24,6 +24,8 @@ from tests.agent.shots import (
 FIRST = {"same": b"stays", "rewritten": b"first", "grown": b"1", "gone/removed": b"goes"}
 CHANGES = {"rewritten": b"other", "grown": b"22", "added": b""}
 SECOND = {"same": b"stays"} | CHANGES
+# S3 is slow, and holds images just as a directory does.
+most_kinds = pytest.mark.parametrize("any_site", ["files", "volumes", "s3 files"], indirect=True)
 
 
 def pack_from_store(site, entries):
@@ -103,6 +105,7 @@ def test_a_shot_that_lacks_a_file_stays_as_it_is_and_a_repair_mends_it(any_site)
     assert got(site) == {"a": b"intact", "b": b"unlucky", f"{other}a": b"second run"}
 
 
+@most_kinds
 def test_a_repair_replaces_one_damaged_file(any_site):
     site = any_site
     entries = bring(site, {"a": b"intact", "b": b"rotting"}, "v1", 10)
@@ -120,6 +123,7 @@ def test_a_repair_replaces_one_damaged_file(any_site):
     assert any(b"r0tting" in data for data in site.stored().values())
 
 
+@most_kinds
 def test_a_version_can_be_revealed_after_a_newer_one_has_arrived(any_site):
     site = any_site
     newer = bring(site, {"a": b"newer", "b": b"longer"}, "v2", 20)
@@ -131,6 +135,7 @@ def test_a_version_can_be_revealed_after_a_newer_one_has_arrived(any_site):
     assert got(site) == {"a": b"newer", "b": b"longer"}
 
 
+@most_kinds
 def test_every_kind_of_file_and_name_is_revealed(any_site):
     site, top = any_site, any_site.root
     folder = f"{MARKER}odd \udcff/7.zarr/"

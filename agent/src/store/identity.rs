@@ -1,7 +1,7 @@
 //! The identity file, which tells a store from the empty mount point of its disk.
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -111,6 +111,11 @@ impl Store {
     /// Makes the store, unless it has an identity already.
     pub fn make(&self, call: &Call) -> Result<Identity> {
         if let Some(found) = self.identity(call)? {
+            // Its maker may have been killed before it freed the lock.
+            let lock = self.lock_path("identity")?;
+            if lock.exists() {
+                drop(Transient::attempt(&lock));
+            }
             return Ok(found);
         }
         let (access, site) = (self.access(call)?, self.site.clone());
@@ -142,13 +147,17 @@ impl Store {
         Ok(identity)
     }
 
-    /// S3 has no locks, so those of a store there are in the site's spool.
     pub(super) fn lock(&self, name: &str, check: Check) -> Result<Transient> {
-        let path = match &self.place {
+        let path = self.lock_path(name)?;
+        Call::detached().wait_for(|| check().and_then(|()| Transient::attempt(&path)))
+    }
+
+    /// S3 has no locks, so those of a store there are in the site's spool.
+    fn lock_path(&self, name: &str) -> Result<PathBuf> {
+        Ok(match &self.place {
             Place::Directory(store) => store.join(OWN).join(format!("{name}.lock")),
             Place::S3(bucket) => bucket.spool()?.join(format!(".{name}.lock")),
-        };
-        Call::detached().wait_for(|| check().and_then(|()| Transient::attempt(&path)))
+        })
     }
 }
 
