@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
@@ -24,12 +24,19 @@ _PATIENCE_SECONDS = 15
 @dataclass(frozen=True)
 class Visitor:
     user: Any
+    _rights: dict[tuple[str, str | None], bool] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return str(self.user.get_name())
 
-    def may(self, method: Any, dag_id: str | None) -> bool:
+    def may(self, method: str, dag_id: str | None) -> bool:
+        # A grid asks for each cell, and some auth managers call another server for each answer.
+        if (method, dag_id) not in self._rights:
+            self._rights[method, dag_id] = self._ask(method, dag_id)
+        return self._rights[method, dag_id]
+
+    def _ask(self, method: Any, dag_id: str | None) -> bool:
         team = None
         if dag_id and conf.getboolean("core", "multi_team"):
             team = DagModel.get_team_name(dag_id)

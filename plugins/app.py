@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 
 from shotrelay.errors import ShotrelayError, UsageError
-from shotrelay.plugins import access, actions, downloads, pages
+from shotrelay.plugins import access, actions, downloads, metrics, pages
 
 _STATIC = StaticFiles(directory=Path(__file__).with_name("static"))
 _HEADERS = {
@@ -31,7 +31,7 @@ async def static(path: str, request: Request) -> Response:
     return await _STATIC.get_response(path, request.scope)
 
 
-for _module in (actions, downloads, pages):
+for _module in (actions, downloads, metrics, pages):
     _behind_login.include_router(_module.router)
 app.include_router(_behind_login)
 

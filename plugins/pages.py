@@ -9,7 +9,7 @@ from fastapi import APIRouter, HTTPException, Query
 from fastapi.responses import HTMLResponse, RedirectResponse
 from pydantic import Field
 
-from shotrelay import routes, stores, text
+from shotrelay import text
 from shotrelay.catalog import (
     browsing,
     delays,
@@ -19,21 +19,14 @@ from shotrelay.catalog import (
     nights,
     problems,
     progress,
-    rules,
-    settings,
-    space,
     traffic,
 )
-from shotrelay.catalog.clock import now
 from shotrelay.catalog.nights import Verdict
 from shotrelay.catalog.problems import Status
-from shotrelay.catalog.progress import SourceState
 from shotrelay.catalog.subtotals import NO_SHOT
-from shotrelay.catalog.whereabouts import Copy, Whereabouts
-from shotrelay.config import Site
-from shotrelay.layouts import LAYOUTS
-from shotrelay.plugins.access import Someone, Visit, visit
+from shotrelay.plugins.access import Someone, visit
 from shotrelay.plugins.inputs import Hex, Number, ProblemChoice, Text
+from shotrelay.plugins.part import Part
 from shotrelay.plugins.rendering import render
 from shotrelay.plugins.search import search
 
@@ -72,57 +65,10 @@ def frame() -> HTMLResponse:
     return render("frame")
 
 
-class _Part:
-    """What every part starts from."""
-
-    def __init__(self, here: Visit) -> None:
-        self.here = here
-        self.sources = {s.name: s for s in progress.sources(here.db) if s.name in here.sources}
-        self.sites = {site.name: site for site in space.sites(here.db)}
-        self.stores = [site for site in self.sites.values() if site.store]
-        self._links = [(link.sender, link.receiver) for link in settings.links(here.db)]
-
-    def route(self, origin: str) -> routes.Route:
-        return routes.reachable(self._links, origin)
-
-    def wanted_route(self, sources: list[SourceState]) -> routes.Route:
-        """The part of their origin's route that their rules use."""
-        origin = sources[0].origin
-        standing = (rule for s in sources for rule in rules.in_force(self.here.db, s.name))
-        wanting = {site for rule in standing for site in rule.sites}
-        return routes.leading_to(self.route(origin), {origin, *wanting})
-
-    def destinations(self, source: str) -> list[str]:
-        """The stores that a backfill of the source can fill, nearest first."""
-        route = self.route(self.sources[source].origin)
-        return [site for site in route if site in self.sites and self.sites[site].store]
-
-    def columns(self, source: str, totals: grid.Row[Any]) -> list[str]:
-        """Those, and any other site that wants or has some of it."""
-        return list(dict.fromkeys([*self.destinations(source), *filter(None, totals.counts)]))
-
-    def takes_diagnostics(self, source: str) -> bool:
-        """Where a shot is a folder that arrives whole, a backfill can't choose among its files."""
-        layout = LAYOUTS.get(self.sources[source].layout)
-        return not (layout and layout.splits_shots_by_diagnostic)
-
-    def path(self, source: str, file: Whereabouts, copy: Copy) -> str | None:
-        state = self.sites.get(copy.site)
-        if state is None or state.store is None:
-            return None
-        site = Site.model_construct(store=state.store, store_format=state.store_format)  # type: ignore[call-arg,arg-type]
-        return stores.location(site, source, file.campaign, copy.volume, copy.path)
-
-    def render(self, template: str, /, **values: object) -> HTMLResponse:
-        if not self.sources:
-            return render("empty")
-        return render(template, part=self, here=self.here, now=now(self.here.db), **values)
-
-
 @router.get("/parts/overview")
 def overview(who: Someone) -> HTMLResponse:
     with visit(who) as here:
-        part, db = _Part(here), here.db
+        part, db = Part(here), here.db
         last_nights = [nights.last(db, source) for source in part.sources.values()]
         campaigns = {name: grid.campaigns(db, name) for name in part.sources}
         totals = {name: grid.total(rows) for name, rows in campaigns.items()}
@@ -151,7 +97,7 @@ def transfers(
 ) -> HTMLResponse:
     """`source` and `before` turn the pages of one source's live shots."""
     with visit(who) as here:
-        part = _Part(here)
+        part = Part(here)
         moving = _moving(part, span, _LIVE_SHOTS_A_PAGE + 1)
         if source:
             older = live_shots.newest(here.db, here.source(source), _LIVE_SHOTS_A_PAGE + 1, before)
@@ -169,7 +115,7 @@ def transfers(
         )
 
 
-def _moving(part: _Part, span: Span, shots: int) -> dict[str, Any]:
+def _moving(part: Part, span: Span, shots: int) -> dict[str, Any]:
     db = part.here.db
     links = {(link.sender, link.receiver): link for link in traffic.links(db)}
     live = (name for name, source in part.sources.items() if source.live)
@@ -196,7 +142,7 @@ def coverage(
 ) -> HTMLResponse:
     """Each of campaign, diagnostic and shot narrows it, and the next level down is listed."""
     with visit(who) as here:
-        part, db = _Part(here), here.db
+        part, db = Part(here), here.db
         campaigns = {name: grid.campaigns(db, name) for name in here.chosen(source)}
         if not source or campaign is None:
             totals = {name: grid.total(rows) for name, rows in campaigns.items()}
@@ -204,7 +150,7 @@ def coverage(
         whole = next((row for row in campaigns[source] if row.name == campaign), None)
         if whole is None:
             raise HTTPException(404, f"{source} has no campaign {text.printable(campaign)}")
-        if shot is None and grid.shot(db, source, NO_SHOT, campaign).files == whole.files:
+        if shot is None and grid.shot(db, source, NO_SHOT, campaign).files == whole.files > 0:
             shot = NO_SHOT
         summary: grid.Row[Any] | None = whole
         listed: grid.Page[Any] | browsing.Files
@@ -246,7 +192,7 @@ def found(
     who: Someone, q: Text = "", source: Text | None = None, after_key: Hex | None = None
 ) -> HTMLResponse:
     with visit(who) as here:
-        part, after = _Part(here), None if after_key is None else bytes.fromhex(after_key)
+        part, after = Part(here), None if after_key is None else bytes.fromhex(after_key)
         sources = here.chosen(source)
         tried = (search(here.db, part.sources[name], part.stores, q, after) for name in sources)
         hits, listed = list(filter(None, tried)), []
@@ -271,7 +217,7 @@ class _ProblemPage(ProblemChoice):
 @router.get("/parts/problems")
 def attention(who: Someone, choice: Annotated[_ProblemPage, Query()]) -> HTMLResponse:
     with visit(who) as here:
-        part, db, sources = _Part(here), here.db, here.chosen(choice.source)
+        part, db, sources = Part(here), here.db, here.chosen(choice.source)
         status = choice.status or Status.OPEN
         any_status = choice.model_copy(update={"status": None}).among(sources)
         counts = problems.count(db, any_status)

@@ -101,6 +101,7 @@ def _requests(catalog: Catalog) -> Iterator[tuple[str, str, dict[str, str | int]
     yield "the last page of problems", "parts/problems", {"page": 10**6}, "AccessDenied"
     yield "problems, filtered", "parts/problems", {"containing": "timed out"}, "timed out:"
     yield "coverage as CSV", "coverage.csv", {}, "ITER"
+    yield "a scrape of the metrics", "metrics", {}, "shotrelay_lag_seconds"
 
 
 @contextmanager

@@ -1,0 +1,66 @@
+"""What the content of every page starts from: the sources, the sites and the ways between."""
+
+from typing import Any
+
+from fastapi.responses import HTMLResponse
+
+from shotrelay import routes, stores
+from shotrelay.catalog import (
+    grid,
+    progress,
+    rules,
+    settings,
+    space,
+)
+from shotrelay.catalog.clock import now
+from shotrelay.catalog.progress import SourceState
+from shotrelay.catalog.whereabouts import Copy, Whereabouts
+from shotrelay.config import Site
+from shotrelay.layouts import LAYOUTS
+from shotrelay.plugins.access import Visit
+from shotrelay.plugins.rendering import render
+
+
+class Part:
+    def __init__(self, here: Visit) -> None:
+        self.here = here
+        self.sources = {s.name: s for s in progress.sources(here.db) if s.name in here.sources}
+        self.sites = {site.name: site for site in space.sites(here.db)}
+        self.stores = [site for site in self.sites.values() if site.store]
+        self._links = [(link.sender, link.receiver) for link in settings.links(here.db)]
+
+    def route(self, origin: str) -> routes.Route:
+        return routes.reachable(self._links, origin)
+
+    def wanted_route(self, sources: list[SourceState]) -> routes.Route:
+        """The part of their origin's route that their rules use."""
+        origin = sources[0].origin
+        standing = (rule for s in sources for rule in rules.in_force(self.here.db, s.name))
+        wanting = {site for rule in standing for site in rule.sites}
+        return routes.leading_to(self.route(origin), {origin, *wanting})
+
+    def destinations(self, source: str) -> list[str]:
+        """The stores that a backfill of the source can fill, nearest first."""
+        route = self.route(self.sources[source].origin)
+        return [site for site in route if site in self.sites and self.sites[site].store]
+
+    def columns(self, source: str, totals: grid.Row[Any]) -> list[str]:
+        """Those, and any other site that wants or has some of it."""
+        return list(dict.fromkeys([*self.destinations(source), *filter(None, totals.counts)]))
+
+    def takes_diagnostics(self, source: str) -> bool:
+        """Where a shot is a folder that arrives whole, a backfill can't choose among its files."""
+        layout = LAYOUTS.get(self.sources[source].layout)
+        return not (layout and layout.splits_shots_by_diagnostic)
+
+    def path(self, source: str, file: Whereabouts, copy: Copy) -> str | None:
+        state = self.sites.get(copy.site)
+        if state is None or state.store is None:
+            return None
+        site = Site.model_construct(store=state.store, store_format=state.store_format)  # type: ignore[call-arg,arg-type]
+        return stores.location(site, source, file.campaign, copy.volume, copy.path)
+
+    def render(self, template: str, /, **values: object) -> HTMLResponse:
+        if not self.sources:
+            return render("empty")
+        return render(template, part=self, here=self.here, now=now(self.here.db), **values)
