@@ -16,7 +16,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from shotrelay.catalog import backfills, coverage, models, plans, rules
 from shotrelay.catalog.database import lock
-from shotrelay.catalog.models import Exception_, Replica, Revision, Site, Volume
+from shotrelay.catalog.models import Exception_, Replica, Site, Volume
 from shotrelay.catalog.models.audit import Finding
 from shotrelay.catalog.models.records import DroppedRule, RulesCopy
 from shotrelay.catalog.rules import Rule
@@ -128,10 +128,7 @@ def _shared(db: sa.Connection) -> Copy:
 
 
 def _suspects(db: sa.Connection) -> dict[str, list[str]]:
-    in_use = sa.exists().where(Revision.id == Exception_.revision_id, Revision.current)
-    damaged = sa.select(Exception_.replica_id).where(
-        ~Exception_.hidden, Exception_.damaged | in_use
-    )
+    damaged = sa.select(Exception_.replica_id).where(Exception_.damaged)
     query = (
         sa.select(Replica.site, sa.func.array_agg(Volume.name))
         .join_from(Replica, Volume)
