@@ -1,6 +1,7 @@
 """The watcher and live plans, without Airflow."""
 
 import os
+import shutil
 import time
 
 import pytest
@@ -143,15 +144,15 @@ def test_live_work_overtakes_and_has_spool_space_that_other_work_cannot_take(wor
 
         def admit():
             with ctx.catalog.transaction() as db:
-                return [replica.source for replica in admission.admit(db, sa.true())]
+                return [(r.source, r.site) for r in admission.admit(db, sa.true())]
 
         scan(ctx, "lhd")
         plan(ctx, "lhd")
-        assert admit() == ["lhd"]
+        assert admit() == [("lhd", "tokyo")]
         watch.Watcher(ctx, "iter").look()
         plan_live(ctx, "iter")
 
-        assert admit() == ["iter", "iter"]
+        assert admit() == [("iter", "tokyo")] * 2 + [("iter", "rec")] * 2
     priorities = dict(world.sql("SELECT source, priority FROM plan"))
     assert priorities["iter"] > priorities["lhd"]
 
@@ -198,3 +199,18 @@ def test_a_blind_watcher_says_so_once_and_recovers(world):
 
     assert [next(iter(event)) for event in events] == ["fault", "shots"]
     assert world.json("status", status=1)["problems"] == []
+
+
+def test_a_transfer_that_started_early_ends_when_its_image_is_never_made(world, no_waits):
+    world.pair()
+    source = live_source(world, pulse(7))
+    mark(source, 7)
+    with world.context() as ctx:
+        watch.Watcher(ctx, "iter").look()
+        plan_id = plan_live(ctx, "iter")
+        shutil.rmtree(source)
+
+        (outcome,) = foreground.deliver(ctx, [plan_id])
+
+    assert not outcome.ok
+    assert world.sql("SELECT state FROM replica") == [("failed",)] * 2

@@ -22,6 +22,9 @@ PUBLISHING = 5
 """A site that has this many to publish gets no more until it catches up."""
 LEAD = 7
 """Volumes that are started and have yet to cross a link."""
+EARLY = 6
+"""Live transfers that may start before their image is ready upstream. Each holds a worker."""
+_LARGEST_EARLY = 4 * 2**30
 
 
 Scope = sa.ColumnElement[bool]
@@ -94,6 +97,7 @@ def admit(
             for work in route:
                 reserve = sa.update(Replica).values(reserved_bytes=work.reserved)
                 db.execute(reserve.where(Replica.id == work.id))
+    admitted += board.forward()
     if admitted:
         now = sa.func.clock_timestamp()
         db.execute(
@@ -118,16 +122,33 @@ class _Board:
 
     def forward(self) -> Iterator[_Work]:
         """The replicas whose upstream copy is ready and whose link has room."""
-        ready = {(work.volume_id, work.site) for work in self._started if work.spooled}
         for work in self._started:
             if (
                 work.state == State.PLANNED
                 and work.mine
-                and (work.volume_id, work.upstream) in ready
+                and (self._has_input(work) or self._may_start_early(work))
                 and self._has_turn(work, SENDING * self._depth)
             ):
                 work.state = State.ADMITTED
                 yield work
+
+    def _upstream(self, work: _Work) -> _Work | None:
+        same = (other for other in self._started if other.volume_id == work.volume_id)
+        return next((other for other in same if other.site == work.upstream), None)
+
+    def _has_input(self, work: _Work) -> bool:
+        upstream = self._upstream(work)
+        return upstream.spooled if upstream else work.upstream is None
+
+    def _may_start_early(self, work: _Work) -> bool:
+        """For a small live volume, starting the task and logging in take as long as the work."""
+        if not work.live or work.needs > _LARGEST_EARLY:
+            return False
+        upstream = self._upstream(work)
+        if not (upstream and upstream.state == State.ADMITTED and self._has_input(upstream)):
+            return False
+        admitted = (other for other in self._started if other.state == State.ADMITTED)
+        return sum(not self._has_input(other) for other in admitted) < EARLY
 
     def start(self, route: list[_Work]) -> bool:
         """Reserve a volume's route and admit its first replica, if there is room."""

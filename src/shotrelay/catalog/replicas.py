@@ -98,6 +98,11 @@ def get(db: sa.Connection, replica_id: int) -> Delivery:
     return found[0]
 
 
+def is_ready_upstream(db: sa.Connection, delivery: Delivery) -> bool:
+    there = (Replica.volume_id == delivery.volume_id, Replica.site == delivery.upstream)
+    return db.scalar(sa.select(Replica.spooled_at).where(*there)) is not None
+
+
 def record_spooled(
     db: sa.Connection, lease: Lease, delivery: Delivery, sent_bytes: int = 0
 ) -> None:
@@ -244,7 +249,9 @@ def _end_what_is_cut_off(db: sa.Connection, state: State) -> None:
         parent.spooled_at.is_(None),
     )
     lost = "the volume didn't reach the site before this one"
-    while _end(db, state, lost, orphaned, Replica.state == State.PLANNED):
+    live = sa.select(Volume.id).join(Plan).where(Plan.work == Work.LIVE, ~Plan.finished)
+    early = sa.and_(Replica.state == State.ADMITTED, Replica.volume_id.in_(live))
+    while _end(db, state, lost, orphaned, sa.or_(Replica.state == State.PLANNED, early)):
         pass
     unwanted = "no site beyond this one waits for it"
     while _end(db, State.CANCELLED, unwanted, ~Replica.publishes, ~awaited_downstream()):

@@ -1,18 +1,21 @@
 """transfer: the link's engine brings the image from the spool upstream."""
 
 import time
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from shotrelay import text
 from shotrelay.cancel import Cancel
 from shotrelay.catalog import replicas, timings
-from shotrelay.catalog.models import Step
+from shotrelay.catalog.models import Step, Work
 from shotrelay.config import Link
 from shotrelay.engines import Sent, Shipment, open_engine
 from shotrelay.errors import ShotrelayError
 from shotrelay.steps.context import log
 from shotrelay.steps.holding import Job, replica_step
 from shotrelay.steps.meter import metering
+
+_POLL_SECONDS = 0.2
 
 
 class _RateChangedError(ShotrelayError):
@@ -22,6 +25,8 @@ class _RateChangedError(ShotrelayError):
 
 @replica_step(Step.TRANSFER)
 def transfer(job: Job) -> None:
+    if job.delivery.work == Work.LIVE:
+        job = _await_image(job)
     ctx, delivery = job.ctx, job.delivery
     link = ctx.config.link_either_way(str(delivery.upstream), delivery.site)
     if link is None:
@@ -45,6 +50,17 @@ def transfer(job: Job) -> None:
         f"Sent {text.size(sent.size)} of {delivery.volume} over {link.name} in {seconds:.1f} s "
         f"({text.rate(8 * sent.size / seconds)}, queueing included){held_back}"
     )
+
+
+def _await_image(job: Job) -> Job:
+    """A live transfer may start before the image is ready upstream, and log in meanwhile."""
+    ctx, delivery = job.ctx, job.delivery
+    ctx.sites.open_meanwhile([str(delivery.upstream), delivery.site])
+    while True:
+        with ctx.catalog.transaction() as db:
+            if replicas.is_ready_upstream(db, delivery):
+                return replace(job, delivery=replicas.get(db, delivery.id))
+        ctx.cancel.sleep(_POLL_SECONDS)
 
 
 def _send(job: Job, link: Link, rate: int) -> Sent:
