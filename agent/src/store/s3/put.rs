@@ -166,7 +166,11 @@ impl<'a> Putting<'a> {
 
     /// Reads what each path has now.
     fn survey(&self, paths: &[String]) -> Result<Vec<Outcome<Option<Content>>>> {
-        let too_long = || format!("S3 takes no key of over {LONGEST_KEY} bytes; rename it");
+        let too_long = || {
+            format!(
+                "S3 takes no key of over {LONGEST_KEY} bytes; rename it, or use a store of volumes"
+            )
+        };
         let possible = |path: &String| self.fits(path).then_some(None).ok_or_else(too_long);
         let mut found: Vec<_> = paths.iter().map(possible).collect();
         let asked: Vec<_> = (0..paths.len()).filter(|&i| found[i].is_ok()).collect();
