@@ -5,13 +5,7 @@ from typing import Any
 from fastapi.responses import HTMLResponse
 
 from shotrelay import routes, stores
-from shotrelay.catalog import (
-    grid,
-    progress,
-    rules,
-    settings,
-    space,
-)
+from shotrelay.catalog import grid, progress, rules, settings, space
 from shotrelay.catalog.clock import now
 from shotrelay.catalog.progress import SourceState
 from shotrelay.catalog.whereabouts import Copy, Whereabouts
