@@ -20,12 +20,7 @@ from shotrelay.sites.agent import Agent
 
 PATIENCE = 200
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(
-    [
-        *(__name__, "pytest", "alembic.command", "alembic.config", "shotrelay.cli.sync"),
-        *("shotrelay.cli.session", "shotrelay.sites.remote", "shotrelay.sources.s3"),
-    ]
-)
+_forks.set_forkserver_preload([__name__, "tests.chaos.preloaded"])
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Random kills. The seed picks contents, victims and delays; the machine's timing does the rest."""
 
+import itertools
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -7,24 +8,32 @@ from dataclasses import dataclass
 
 import pytest
 
+from shotrelay.embedded.postgres import Postgres
 from tests.chaos.command import Call
 
-LANES = 4
+# Deployments that run side by side: the kind of source, the stores, and the sites behind SSH.
+LANES = [
+    ("s3", ["rec"], []),
+    ("directory", ["rec", ("nii", "volumes")], []),
+    ("shots", ["rec"], []),
+    ("directory", ["rec"], ["rec"]),
+    ("shots", [("rec", "volumes")], ["tokyo"]),
+]
 # For each op: the chance that a call is struck, and the seconds that it usually takes.
 TARGETS = {
-    "list": (0.5, 0.01),
-    "prepare": (0.2, 0.005),
-    "stage": (0.6, 0.8),
-    "pack": (0.4, 0.05),
-    "engine_send": (0.15, 2),
-    "engine_receive": (0.15, 2),
-    "publish": (0.5, 0.04),
-    "reveal": (0.6, 0.04),
-    "audit_list": (0.2, 0.005),
-    "audit_read": (0.3, 0.03),
-    "release": (0.1, 0.003),
+    "list": (0.3, 0.005),
+    "prepare": (0.15, 0.005),
+    "stage": (0.7, 0.8),
+    "pack": (0.7, 0.03),
+    "engine_send": (0.4, 1),
+    "engine_receive": (0.4, 1),
+    "publish": (0.7, 0.03),
+    "reveal": (0.7, 0.03),
+    "audit_list": (0.3, 0.005),
+    "audit_read": (0.5, 0.02),
+    "release": (0.2, 0.003),
 }
-ANYWHERE = {"agent": 5, "cli": 1.5, "postgres": 1, "backend": 0.5}
+ANYWHERE = {"agent": 5, "cli": 1, "postgres": 1, "backend": 0.5}
 OWN = {"stage": {"s5cmd": 6}, "engine_send": {"engine": 8}, "engine_receive": {"engine": 8}}
 
 
@@ -43,50 +52,59 @@ class Kill:
 
 
 class Storm:
-    def __init__(self, rig):
-        self.rig, self.kills, self.ends, self._turns = rig, [], Counter(), 0
-        stores = ("rec", ("nii", "volumes"))
-        rig.lay_out(*stores, rate="8Mbps", ssh=["rec"], own_postgres=True, every=1)
-        rig.source({}, in_s3=True, volume_size="1MB", read_rate="16Mbps")
-        rig.source({}, "local", volume_size="1MB")
-        rig.shot_source(volume_size="1MB")
+    def __init__(self, rig, kind, stores, ssh):
+        self.rig, self.kills, self.ends, self.repaired = rig, [], Counter(), 0
+        rig.lay_out(*stores, rate="4Mbps", ssh=ssh, own_postgres=True, every=1)
+        if kind == "shots":
+            rig.shot_source(volume_size="500kB")
+        else:
+            rig.source({}, in_s3=kind == "s3", volume_size="500kB", read_rate="16Mbps")
+        self._work = self._pulses() if kind == "shots" else self._nights()
 
     @property
     def hits(self):
         return [kill for kill in self.kills if kill.hit]
 
-    def blow(self, wanted):
-        rig = self.rig
-        while len(self.hits) < wanted:
-            if not rig.command or rig.command.process.exitcode == 0:
-                command = self._next_work()
-            run = rig.start(*command)
-            while len(self.hits) < wanted and (call := run.until_any(self._tempts)):
-                self._strike(run, call)
-                time.sleep(rig.chance.uniform(0, 1.5))
-            self.ends[run.finish(status=None).process.exitcode] += 1
-            rig.witness.testify()
-        rig.run(*command)
-        rig.settle(twice=rig.needed() / 2)
-        rig.assert_audits_clean()
+    def blow(self, enough):
+        rig, status = self.rig, 0
+        # As under Airflow, the server outlasts each run.
+        with Postgres(rig.root / "state"):
+            while status or not enough():
+                if not status:
+                    command = next(self._work)
+                run = rig.start(*command)
+                struck = len(self.kills)
+                while not enough() and (call := run.until_any(self._tempts)):
+                    self._strike(run, call)
+                status = run.finish(None if len(self.kills) > struck else 0).process.exitcode
+                self.ends[status] += 1
+                rig.witness.testify()
+            rig.witness.excused.clear()
+            rig.assert_whole()
+            rig.assert_audits_clean()
+        # A kill may cost half a volume, on average.
+        rig.settle(twice=self.repaired + 250_000 * len(self.kills))
 
-    def _next_work(self):
-        """Nights take turns with audits, which find a file flipped and another gone."""
-        rig, (night, audit) = self.rig, divmod(self._turns, 2)
-        rig.witness.excused.clear()
-        self._turns += 1
-        if audit:
-            flipped, gone = rig.chance.sample(sorted(rig.witness.versions["local"]), 2)
-            rig.damage("rec", flipped, "local")
-            rig.damage("rec", gone, "local", remove=True)
-            return ("audit", "rec", "--full", "--repair", "--yes")
-        rig.put_shot(night + 1, 400_000)
-        rig.put_shot(night, 300_000, ("master", "magnetics", "summary"))
-        for source in ("lhd", "local"):
-            rig.put(rig.files(12, 250_000, first=100 + 12 * night), source)
-            for key in rig.chance.sample(sorted(rig.witness.versions[source]), 2):
-                rig.put({key: rig.chance.randbytes(50_000 + night)}, source)
-        return ("sync", "--yes")
+    def _pulses(self):
+        """A new one, and the last once more with other files."""
+        for number in itertools.count(1):
+            self.rig.put_shot(number, 300_000)
+            self.rig.put_shot(number - 1, 200_000, ("master", "magnetics", "summary"))
+            yield ("sync", "--yes")
+
+    def _nights(self):
+        """Each revises a file. After each, an audit finds one file flipped and another gone."""
+        rig = self.rig
+        for night in itertools.count():
+            rig.put(rig.files(6, 240_000, first=100 + 6 * night))
+            yield ("sync",)
+            flipped, gone, revised = rig.chance.sample(sorted(rig.witness.versions["lhd"]), 3)
+            rig.damage("rec", flipped)
+            rig.damage("rec", gone, remove=True)
+            self.repaired += sum(len(rig.witness.versions["lhd"][k][-1]) for k in (flipped, gone))
+            yield ("audit", "rec", "--full", "--repair", "--yes")
+            rig.witness.excused.clear()
+            rig.put({revised: rig.chance.randbytes(50_000 + night)})
 
     def _tempts(self, call):
         return call.phase == "before" and self.rig.chance.random() < TARGETS.get(call.op, [0])[0]
@@ -108,19 +126,27 @@ class Storm:
         if call.is_open and [process for process in found if process.signal()]:
             self.kills.append(Kill(victim, call, call.is_open))
             self.rig.witness.testify()
+            time.sleep(chance.uniform(0, 0.5))
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(0)
 def test_random_kills(new_rig, pytestconfig, capsys):
+    wanted, seconds = pytestconfig.getoption("kills"), pytestconfig.getoption("storm")
+    storms, start = [], time.monotonic()
+
+    def enough():
+        if seconds:
+            return time.monotonic() - start > seconds
+        return sum(len(storm.hits) for storm in storms) >= wanted
+
     def lane(number):
         with new_rig(f"storm {number}") as rig:
-            storm = Storm(rig)
-            storm.blow(-(-pytestconfig.getoption("kills") // LANES))
-            return storm
+            storms.append(storm := Storm(rig, *LANES[number]))
+            storm.blow(enough)
 
-    with ThreadPoolExecutor(LANES) as pool:
-        storms = list(pool.map(lane, range(LANES)))
+    with ThreadPoolExecutor(len(LANES)) as pool:
+        list(pool.map(lane, range(len(LANES))))
 
     hits, rigs = [kill for storm in storms for kill in storm.hits], [s.rig for s in storms]
     figures = {
@@ -131,9 +157,9 @@ def test_random_kills(new_rig, pytestconfig, capsys):
         "by call": dict(Counter(kill.call.op for kill in hits)),
         "runs by exit status": dict(sum((storm.ends for storm in storms), Counter())),
         "looks at the catalog": sum(rig.witness.looks for rig in rigs),
-        "bytes that the links had to carry": sum(rig.needed() * len(rig.links) for rig in rigs),
+        "bytes that the links had to carry": sum(s.rig.needed() * len(s.rig.links) + s.repaired for s in storms),
         "bytes that they carried": sum(wire.forth for rig in rigs for wire in rig.links.values()),
     }
     with capsys.disabled():
         print("", *(f"{name}: {value}" for name, value in figures.items()), sep="\n")
-    assert len(hits) >= pytestconfig.getoption("kills")
+    assert len(hits) >= (1 if seconds else wanted)
