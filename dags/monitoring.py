@@ -3,7 +3,7 @@
 from airflow.sdk import DAG, CronTriggerTimetable
 
 from shotrelay.config import load
-from shotrelay.operators.failures import TASK_DEFAULTS
+from shotrelay.operators.failures import TASK_DEFAULTS, notify_failed_run
 from shotrelay.operators.monitoring import SummaryOperator, SurveyOperator
 
 MONITOR_DOC = """
@@ -24,6 +24,7 @@ with DAG(
     max_active_runs=1,
     is_paused_upon_creation=False,
     default_args=TASK_DEFAULTS,
+    on_failure_callback=notify_failed_run,
     doc_md=MONITOR_DOC,
     tags={"shotrelay", "monitoring"},
 ):
@@ -39,6 +40,7 @@ if notify.to:
         max_active_runs=1,
         is_paused_upon_creation=False,
         default_args=TASK_DEFAULTS,
+        on_failure_callback=notify_failed_run,
         doc_md=SUMMARY_DOC,
         tags={"shotrelay", "monitoring"},
     ):

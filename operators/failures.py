@@ -1,8 +1,12 @@
-"""Tells people of a task that has failed for good."""
+"""Tells people of a task or a run that has failed for good."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from datetime import UTC, datetime
+from typing import TypeVar
 from urllib.parse import quote
 
+import sqlalchemy as sa
 from airflow.sdk import Context as TaskContext
 from airflow.sdk.configuration import conf
 
@@ -16,30 +20,38 @@ from shotrelay.steps.context import log, open_catalog
 from shotrelay.steps.messages import Message, claim_on_this_machine
 
 # Airflow ends a task's process 20 s after the task has failed.
-_CATALOG_SECONDS = 5
-_SENDING_SECONDS = 12
+_CATALOG_SECONDS = 4
+_SENDING_SECONDS = 10
+# The DAG processor allows 50 s, and is slow to look its first connection up.
+_SENDING_SECONDS_IN_PROCESSOR = 30
+
+T = TypeVar("T")
 
 
 def notify_failure(task: TaskContext) -> None:
-    """An `on_failure_callback`. What goes wrong here is only logged."""
-    try:
-        config = load(getattr(task.get("task"), "config", None))
-    except ShotrelayError as error:
-        log.error("Nobody was notified: %s", error)
-        return
-    if not (recipients := config.notify.recipients("failure")):
-        return
-    topic = f"{task['ti'].dag_id}.{task['ti'].task_id}"
-    held_back = _claim(config, topic)
-    if held_back is None:
-        log.info("No message is sent, since one about %s went out lately", topic)
-        return
-    faults = notifiers.send(recipients, _message(config, task, held_back), task, _SENDING_SECONDS)
-    for fault in faults:
-        log.error("Couldn't notify %s", fault)
-    if len(faults) == len(recipients):
-        with suppress(ShotrelayError), open_catalog(config) as catalog, catalog.transaction() as db:
-            notices.give_back(db, topic, config.notify.repeat_after, held_back + 1)
+    """A task's `on_failure_callback`. What goes wrong here is only logged."""
+    failed, error = task["ti"], task.get("exception")
+    _notify(
+        task,
+        topic=f"{failed.dag_id}.{failed.task_id}",
+        subject=f"{failed.task_id} failed in {failed.dag_id}",
+        reason=notifiers.describe(error) if error else "It was stopped, or its worker died.",
+        path=f"{_run_path(failed.dag_id, failed.run_id)}/tasks/{failed.task_id}",
+    )
+
+
+def notify_failed_run(run: TaskContext) -> None:
+    """A DAG's `on_failure_callback`, for a task that was killed: Airflow runs none for that."""
+    dag_id = run["dag"].dag_id
+    started_at = getattr(run.get("dag_run"), "start_date", None) or datetime.now(UTC)
+    _notify(
+        run,
+        topic=dag_id,
+        subject=f"a run of {dag_id} failed",
+        reason="No task has said why. One may have been killed, as for lack of memory.",
+        path=_run_path(dag_id, run["run_id"]),
+        unless_told_since=started_at,
+    )
 
 
 TASK_DEFAULTS = RETRIES | {"on_failure_callback": notify_failure}
@@ -51,27 +63,61 @@ def base_url() -> str:
     return str(conf.get("api", "base_url", fallback="")).rstrip("/")
 
 
-def _claim(config: Config, topic: str) -> int | None:
-    def ask() -> int | None:
-        with open_catalog(config) as catalog, catalog.transaction() as db:
-            return notices.claim(db, topic, config.notify.repeat_after)
+def _run_path(dag_id: str, run_id: str) -> str:
+    return f"/dags/{dag_id}/runs/{quote(run_id)}"
+
+
+def _notify(
+    context: TaskContext,
+    *,
+    topic: str,
+    subject: str,
+    reason: str,
+    path: str,
+    unless_told_since: datetime | None = None,
+) -> None:
+    try:
+        config = load(getattr(context.get("task"), "config", None))
+    except ShotrelayError as error:
+        log.error("Nobody was notified: %s", error)
+        return
+    if not (recipients := config.notify.recipients("failure")):
+        return
+    wait = config.notify.repeat_after
+
+    def claim(db: sa.Connection) -> int | None:
+        # A message from before the run may have held back that of its task.
+        if unless_told_since and notices.any_since(db, f"{topic}.", unless_told_since - wait):
+            return None
+        return notices.claim(db, topic, wait)
 
     try:
-        return notifiers.in_background(ask).result(_CATALOG_SECONDS)
+        held_back = _in_catalog(config, claim)
     except Exception:
-        return 0 if claim_on_this_machine(config, topic) else None
+        held_back = 0 if claim_on_this_machine(config, topic) else None
+    if held_back is None:
+        log.info("No message is sent, since one about %s went out lately", topic)
+        return
 
-
-def _message(config: Config, task: TaskContext, held_back: int) -> Message:
-    failed, error = task["ti"], task.get("exception")
-    lines = [
-        notifiers.describe(error) if error else "It was stopped, or its worker died.",
-        f"Run: {failed.run_id}",
-    ]
+    lines = [reason, f"Run: {context['run_id']}"]
     if held_back:
         lines.append(f"It also failed {text.count(held_back, 'time')} since the last message.")
-    if wait := config.notify.repeat_after.total_seconds():
-        lines.append(f"Its further failures send no message for {text.duration(wait)}.")
-    path = f"/dags/{failed.dag_id}/runs/{quote(failed.run_id)}/tasks/{failed.task_id}"
-    subject = f"shotrelay: {failed.task_id} failed in {failed.dag_id}"
-    return Message.of(subject, lines, base_url() and base_url() + path)
+    if seconds := wait.total_seconds():
+        lines.append(f"Its further failures send no message for {text.duration(seconds)}.")
+    message = Message.of(f"shotrelay: {subject}", lines, base_url() and base_url() + path)
+    patience = _SENDING_SECONDS if "exception" in context else _SENDING_SECONDS_IN_PROCESSOR
+    faults = notifiers.send(recipients, message, context, patience)
+    for fault in faults:
+        log.error("Couldn't notify %s", fault)
+    if len(faults) == len(recipients):
+        unsent = held_back + 1
+        with suppress(ShotrelayError, TimeoutError):
+            _in_catalog(config, lambda db: notices.give_back(db, topic, wait, unsent))
+
+
+def _in_catalog(config: Config, work: Callable[[sa.Connection], T]) -> T:
+    def run() -> T:
+        with open_catalog(config) as catalog, catalog.transaction() as db:
+            return work(db)
+
+    return notifiers.in_background(run).result(_CATALOG_SECONDS)

@@ -58,6 +58,7 @@ def sent(tmp_path_factory, postgres):
         "many": [(paths["many"], "a", f"{KEY} with hunter2-secret")],
         "flood": [(paths["one"], "b", "down")] * 20 + [(paths["one"], "c", "down")],
         "mended": [(paths["broken"], "d", "down"), (paths["one"], "d", "down")],
+        "runs": [(paths["one"], dag, None) for dag in ("b", "killed", "killed")],
         "no catalog": [(paths["no catalog"], "e", "down")] * 3,
     }
     env = os.environ | {"AIRFLOW_HOME": str(root / "airflow"), "SHOTRELAY_CONFIG": paths["one"]}
@@ -97,6 +98,11 @@ def test_each_broken_notifier_gets_one_line_and_holds_up_no_other(sent):
 def test_many_failures_of_one_task_make_one_message_even_with_no_catalog(sent):
     assert [len(one["heard"]) for one in sent["flood"]] == [1, *[0] * 19, 1]
     assert [len(one["heard"]) for one in sent["no catalog"]] == [1, 0, 0]
+
+
+def test_a_failed_run_sends_a_message_only_if_none_of_its_tasks_did(sent):
+    assert [len(one["heard"]) for one in sent["runs"]] == [0, 1, 0]
+    assert sent["runs"][1]["heard"][0][1].startswith("shotrelay: a run of killed failed")
 
 
 def test_a_message_that_reached_nobody_holds_back_no_other(sent):

@@ -50,7 +50,7 @@ class Silent(BaseNotifier):
 
 
 def fail(config, dag_id, error):
-    """What was sent and what was logged."""
+    """What was sent and what was logged. With no error, it is the run that fails."""
     heard.clear()
     logged = []
     handler = logging.Handler(logging.ERROR)
@@ -58,7 +58,11 @@ def fail(config, dag_id, error):
     failures.log.handlers, failures.log.propagate = [handler], False
     ti = SimpleNamespace(dag_id=dag_id, task_id="transfer", run_id="a run")
     task = SimpleNamespace(config=config)
-    failures.notify_failure({"ti": ti, "task": task, "exception": ShotrelayError(error)})
+    context = {"ti": ti, "task": task, "dag": ti, "run_id": ti.run_id}
+    if error:
+        failures.notify_failure(context | {"exception": ShotrelayError(error)})
+    else:
+        failures.notify_failed_run(context)
     return {"heard": sorted(heard), "logged": logged}
 
 
@@ -71,6 +75,7 @@ def dags():
         dag.dag_id: {
             "doc": dag.doc_md,
             "tags": sorted(dag.tags),
+            "backed_up": failures.notify_failed_run == dag.on_failure_callback,
             "unheard": [
                 task.task_id
                 for task in dag.tasks
@@ -83,7 +88,7 @@ def dags():
 
 if __name__ == "__main__":
     mask_secret("hunter2-secret")
-    failures._SENDING_SECONDS = 1
+    failures._SENDING_SECONDS, failures._CATALOG_SECONDS = 1, 60
     asked = json.loads(sys.argv[1])
     answer = {name: [fail(*one) for one in tasks] for name, tasks in asked.items()}
     Path(sys.argv[2]).write_text(json.dumps(answer | {"dags": dags()}))

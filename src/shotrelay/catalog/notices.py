@@ -1,6 +1,6 @@
 """Which messages have gone out, so that many failures of one kind make one message."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
@@ -22,6 +22,11 @@ def claim(db: sa.Connection, topic: str, repeat_after: timedelta) -> int | None:
     new = insert(Notice).values(topic=topic, **sent)
     db.execute(new.on_conflict_do_update("notice_pk", set_=sent))
     return last.held_back if last else 0
+
+
+def any_since(db: sa.Connection, prefix: str, moment: datetime) -> bool:
+    topics = Notice.topic.startswith(prefix, autoescape=True)
+    return bool(db.scalar(sa.select(sa.exists().where(topics, Notice.sent_at >= moment))))
 
 
 def give_back(db: sa.Connection, topic: str, repeat_after: timedelta, unsent: int) -> None:
