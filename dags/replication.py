@@ -23,7 +23,7 @@ from shotrelay.operators import (
     TransferOperator,
 )
 from shotrelay.operators.backfill import form, waiting_rules
-from shotrelay.operators.failures import TASK_DEFAULTS
+from shotrelay.operators.failures import TASK_DEFAULTS, notify_failed_run
 from shotrelay.operators.live import complete_shots
 from shotrelay.operators.runs import deliver_dag_id
 
@@ -75,6 +75,7 @@ def sync_dag(name: str, source: Source) -> DAG:
         max_active_runs=1,
         is_paused_upon_creation=False,
         default_args=TASK_DEFAULTS,
+        on_failure_callback=notify_failed_run,
         doc_md=SYNC_DOC,
         tags={"shotrelay", name},
     ) as dag:
@@ -93,6 +94,7 @@ def backfill_dag(name: str, config: Config) -> DAG:
         params=form(config, name),
         is_paused_upon_creation=False,
         default_args=TASK_DEFAULTS,
+        on_failure_callback=notify_failed_run,
         doc_md=BACKFILL_DOC,
         tags={"shotrelay", name},
     ) as dag:
@@ -108,6 +110,7 @@ def live_dag(name: str, source: Source) -> DAG:
         max_active_runs=256,
         is_paused_upon_creation=False,
         default_args=LIVE_DEFAULTS,
+        on_failure_callback=notify_failed_run,
         doc_md=LIVE_DOC,
         tags={"shotrelay", name, "live"},
     ) as dag:
@@ -141,6 +144,7 @@ def deliver_dag(name: str, *, live: bool = False) -> DAG:
         is_paused_upon_creation=False,
         # Finishing a volume comes before starting another.
         default_args=(LIVE_DEFAULTS if live else TASK_DEFAULTS) | {"weight_rule": "upstream"},
+        on_failure_callback=notify_failed_run,
         doc_md=DELIVER_DOC,
         tags={"shotrelay", name},
     ) as dag:
