@@ -4,7 +4,7 @@ from airflow.sdk import DAG, CronTriggerTimetable
 
 from shotrelay.config import load
 from shotrelay.operators.backup import BackupOperator
-from shotrelay.operators.failures import TASK_DEFAULTS
+from shotrelay.operators.failures import TASK_DEFAULTS, notify_failed_run
 
 DOC = """
 Writes a backup of the catalog into `backup.directory` on the worker, and keeps the newest
@@ -23,6 +23,7 @@ with DAG(
     max_active_runs=1,
     is_paused_upon_creation=False,
     default_args=TASK_DEFAULTS,
+    on_failure_callback=notify_failed_run,
     doc_md=DOC,
     tags={"shotrelay", "catalog"},
 ):
