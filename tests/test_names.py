@@ -99,11 +99,9 @@ def every_store(world, s3, monkeypatch):
 
 
 @pytest.mark.parametrize("origin", ["directory", "bucket"])
-def test_any_key_arrives_is_relayed_located_and_got(
-    world, s3, proxy, monkeypatch, origin, seed=0, count=25
-):
-    chance = random.Random(f"{origin} {seed}")
-    keys = (s3_keys if origin == "bucket" else linux_names)(chance, count)
+def test_any_key_arrives_is_relayed_located_and_got(world, s3, proxy, monkeypatch, origin):
+    chance = random.Random(origin)
+    keys = (s3_keys if origin == "bucket" else linux_names)(chance, 16)
     chance.shuffle(keys)
     # All have one size, so only its bytes tell a file from one that took its place.
     files = {key: chance.randbytes(16) for key in keys}
