@@ -10,6 +10,8 @@ import pytest
 
 from shotrelay.catalog import replicas
 from shotrelay.config.audit import Audit
+from shotrelay.errors import PassingError
+from shotrelay.steps import audit as step
 from shotrelay.steps import examine
 from shotrelay.steps.audit import too_much
 from tests.agent.kinds import KINDS
@@ -307,6 +309,31 @@ def test_each_night_reads_the_oldest_slice_and_missed_nights_are_made_up_for(wor
     flip(world.store("rec") / flipped, 0)
     os.truncate(world.store("rec") / cut, 10)
     assert [night(days, status=1)["corrupt"] for days in (4, 2)] == [[cut], [flipped, cut]]
+
+
+def test_a_retry_keeps_what_was_read_and_a_second_auditor_is_refused(world, monkeypatch):
+    world.settings["audit"] = {"read_rate": "1Gbps"}
+    fill(world, files=shots([1], folder="2004-4th") | shots([2], folder="2005-5th"))
+    monkeypatch.setattr(examine, "_VOLUMES_AT_ONCE", 1)
+    work, asked = examine.Examiner._read, []
+
+    def break_once(examiner, source, replicas, copies):
+        asked.extend(replica.campaign for replica in replicas)
+        if len(asked) == 2:
+            with (
+                world.context("another") as ctx,
+                pytest.raises(PassingError, match="another audit"),
+            ):
+                step.audit(ctx, "rec")
+            raise PassingError("the connection broke")
+        return work(examiner, source, replicas, copies)
+
+    monkeypatch.setattr(examine.Examiner, "_read", break_once)
+
+    assert world.json("audit", "rec", "--full")["read_files"] == 4
+    assert asked[0] != asked[1] == asked[2] and len(asked) == 3
+    assert world.sql("SELECT error FROM audit") == [(None,)]
+    assert (world.spool("rec") / ".rate-audit.all").stat().st_size, "the rate wasn't drawn from"
 
 
 def test_the_interval_is_the_longest_gap_around_an_audit():

@@ -76,14 +76,15 @@ def record_read(db: sa.Connection, audit_id: int, replicas: Collection[int]) -> 
     rows = sa.select(Replica.id, sa.func.clock_timestamp()).where(chosen)
     new = insert(Reading).from_select(["replica_id", "read_at"], rows)
     db.execute(new.on_conflict_do_update("reading_pk", set_={"read_at": new.excluded.read_at}))
-    files, size = db.execute(sa.select(*totals()).where(chosen)).one()
+    files, size = totals(db, chosen)
     update(db, audit_id, read_files=_TABLE.read_files + files, read_bytes=_TABLE.read_bytes + size)
 
 
-def totals() -> list[sa.ColumnElement[int]]:
-    """The files and bytes that replicas brought."""
-    columns = (Replica.verified_files, Replica.verified_bytes)
-    return [sa.cast(sa.func.coalesce(sa.func.sum(c), 0), sa.BigInteger) for c in columns]
+def totals(db: sa.Connection, replicas: sa.ColumnElement[bool]) -> tuple[int, int]:
+    """The files and bytes that they brought."""
+    sums = (sa.func.sum(Replica.verified_files), sa.func.sum(Replica.verified_bytes))
+    files, size = db.execute(sa.select(*sums).where(replicas)).one()
+    return int(files or 0), int(size or 0)
 
 
 def accept_store(db: sa.Connection, site: str, store_id: str) -> None:

@@ -80,7 +80,13 @@ def finish(db: sa.Connection, audit: Audit) -> None:
     audits.update(db, audit.id, finished_at=sa.func.clock_timestamp())
     # A store of volumes may have had a second copy all along.
     _mend(db, audit, _is_mended(audit.site))
+    _record_problems(db, audit)
 
+
+def _record_problems(db: sa.Connection, audit: Audit) -> None:
+    """One that still stands keeps its row, and so the time when it was found."""
+    # A nested loop would scan the problems again for each finding, while their table grows.
+    db.execute(sa.text("SET LOCAL enable_nestloop = off"))
     table = models.Problem
     standing = (Finding.audit_id == audit.id, ~Finding.mended, Finding.source.is_not(None))
     same = (table.source == Finding.source, table.key == Finding.name)
@@ -96,6 +102,7 @@ def finish(db: sa.Connection, audit: Audit) -> None:
     with db.execute(query) as rows:
         for page in rows.partitions():
             problems.record(db, (Found(*row).problem(audit.site) for row in page))
+    db.execute(sa.text("SET LOCAL enable_nestloop = DEFAULT"))
 
 
 def note_mended(db: sa.Connection, site: str, volume_id: int | None = None) -> None:

@@ -252,7 +252,7 @@ class Inventory:
         Returns their bytes.
         """
         replicas = _covered.join(Replica, Replica.id == _covered.c.replica_id)
-        _, total = self.db.execute(sa.select(*audits.totals()).select_from(replicas)).one()
+        _, total = audits.totals(self.db, Replica.id.in_(sa.select(_covered.c.replica_id)))
         budget = max(least, share * total) - self.audit.read_bytes
         order = (_covered.c.read_at, _covered.c.replica_id)
         read_by_now = sa.exists().where(
@@ -270,7 +270,7 @@ class Inventory:
         everything = sa.true() if share >= 1 else due
         self._fill(_queue, sa.select(ranked.place, ranked.replica_id).where(everything))
         queued = Replica.id.in_(sa.select(_queue.c.replica_id))
-        return int(self.db.execute(sa.select(*audits.totals()).where(queued)).one()[1])
+        return audits.totals(self.db, queued)[1]
 
     def queued(self) -> Iterator[Held]:
         names = sa.select(sa.func.array_agg(_receipts.c.name)).where(

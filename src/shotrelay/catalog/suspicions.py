@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
@@ -47,9 +47,22 @@ class Suspicion(NamedTuple):
     intact: bool = False
 
 
+_TYPES: list[sa.types.TypeEngine[Any]] = [
+    *(sa.Text(), sa.Text(), sa.LargeBinary(), sa.Text()),
+    *(sa.BigInteger(), sa.BigInteger(), sa.LargeBinary(), sa.Boolean()),
+]
+
+
 def add(db: sa.Connection, audit: Audit, found: Iterable[Suspicion]) -> None:
-    if rows := [one._asdict() | {"audit_id": audit.id} for one in found]:
-        db.execute(insert(Finding).on_conflict_do_nothing(), rows)
+    """A copy that was read twice keeps its first finding."""
+    if not (columns := list(zip(*found, strict=True))):
+        return
+    arrays = (sa.literal(list(c), sa.ARRAY(t)) for c, t in zip(columns, _TYPES, strict=True))
+    rows = sa.func.unnest(*arrays).table_valued(*Suspicion._fields).render_derived()
+    new = insert(Finding).from_select(
+        ["audit_id", *Suspicion._fields], sa.select(sa.literal(audit.id), *rows.c)
+    )
+    db.execute(new.on_conflict_do_nothing())
 
 
 def forget_receipts(db: sa.Connection, audit: Audit, replicas: Collection[int]) -> None:

@@ -1,5 +1,6 @@
 """`shotrelay audit --store` and `--b3sum`, which go by the store's receipts and need no catalog."""
 
+import io
 import json
 import sys
 import tempfile
@@ -21,6 +22,8 @@ def check(
 ) -> bool:
     opened = get.at_site(config.load(config_path), site) if site else get.at_path(path or "")
     counts = Counter[str]()
+    if b3sum and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # The names' own bytes, whatever the locale.
     with opened as store, tempfile.TemporaryFile("w+") as kept:
 
         def note(event: Message) -> None:
