@@ -23,7 +23,7 @@ from shotrelay.steps.messages import Message, claim_on_this_machine
 _CATALOG_SECONDS = 4
 _SENDING_SECONDS = 10
 # The DAG processor allows 50 s, and is slow to look its first connection up.
-_SENDING_SECONDS_IN_PROCESSOR = 30
+_SENDING_SECONDS_IN_PROCESSOR = 40
 
 T = TypeVar("T")
 
