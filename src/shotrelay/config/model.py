@@ -68,6 +68,8 @@ def _marker(name: str) -> str:
 
 
 def _listed(value: object) -> object:
+    if isinstance(value, str) and re.search(r"[,;]\s*[*/]|[,;]\s", value):
+        raise ValueError('write several globs as a list, like ["*.tmp", "*.bak"]')
     return [value] if isinstance(value, str) else value
 
 

@@ -12,8 +12,8 @@ from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.volumes import File, Stored
 from shotrelay.errors import PassingError
 from shotrelay.sites.agent import Message, to_wire
+from shotrelay.sources.refusals import CHANGED, GONE
 from shotrelay.steps.holding import Job, replica_step
-from shotrelay.steps.stage import CHANGED, GONE
 from shotrelay.text import printable
 
 

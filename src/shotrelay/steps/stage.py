@@ -16,8 +16,6 @@ from shotrelay.steps.context import log
 from shotrelay.steps.holding import Job, replica_step
 from shotrelay.text import count
 
-__all__ = ["CHANGED", "GONE", "stage"]
-
 _PIECE = 4 * 2**20
 _PAUSES = (1, 4)
 """Seconds before each further try of the objects that S3 botched."""
