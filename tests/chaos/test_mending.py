@@ -103,3 +103,15 @@ def test_a_wiped_store_is_filled_again_once_a_person_says_so(rig, wiped, answer)
     rig.assert_whole()
     rig.settle(twice=1.1 * rig.needed())
     rig.assert_audits_clean()
+
+
+@slow
+@pytest.mark.parametrize("store_format", ["files", "volumes"])
+def test_an_audit_finds_no_fault_with_a_publish_that_was_never_recorded(rig, store_format):
+    filled(rig, ("rec", store_format))
+    rig.put(rig.files(4, FILE + 1, first=128))
+    rig.start().until("after", "publish")
+    rig.kill("cli")
+
+    rig.assert_audits_clean()
+    rig.settle()

@@ -157,7 +157,9 @@ def test_random_kills(new_rig, pytestconfig, capsys):
         "by call": dict(Counter(kill.call.op for kill in hits)),
         "runs by exit status": dict(sum((storm.ends for storm in storms), Counter())),
         "looks at the catalog": sum(rig.witness.looks for rig in rigs),
-        "bytes that the links had to carry": sum(s.rig.needed() * len(s.rig.links) + s.repaired for s in storms),
+        "bytes that the links had to carry": sum(
+            s.rig.needed() * len(s.rig.links) + s.repaired for s in storms
+        ),
         "bytes that they carried": sum(wire.forth for rig in rigs for wire in rig.links.values()),
     }
     with capsys.disabled():
