@@ -13,7 +13,7 @@ from shotrelay.operators.audit import (
     ConcludeAuditOperator,
     RepairOperator,
 )
-from shotrelay.operators.failures import TASK_DEFAULTS
+from shotrelay.operators.failures import TASK_DEFAULTS, notify_failed_run
 
 # An unanswered question must not hold up the next night.
 NIGHTLY_APPROVAL = timedelta(hours=20)
@@ -76,6 +76,7 @@ if stores := [name for name, site in config.sites.items() if site.store]:
         max_active_runs=1,
         is_paused_upon_creation=False,
         default_args=TASK_DEFAULTS,
+        on_failure_callback=notify_failed_run,
         doc_md=DOC,
         tags={"shotrelay", "audit"},
     ):

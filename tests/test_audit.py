@@ -14,7 +14,6 @@ from shotrelay.errors import PassingError
 from shotrelay.steps import audit as step
 from shotrelay.steps import examine
 from shotrelay.steps.audit import too_much
-from tests.agent.kinds import KINDS
 from tests.support import stores
 from tests.support.world import SHOTRELAY, assert_same_tree, flip, read, shots, write
 
@@ -120,7 +119,7 @@ def test_a_lost_image_shows_without_reading_and_comes_back_in_a_new_volume(world
     assert audit(world, "--full") == {}
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["files", "volumes", "s3 files"])
 def test_odd_names_raise_no_false_alarm_and_receipts_are_written_anew(world, request, kind):
     store = stores.configure(world, request, kind)
     source = world.directory("rec", ["rec"], {"clash": b"a file"}, layout="plain")
@@ -134,6 +133,9 @@ def test_odd_names_raise_no_false_alarm_and_receipts_are_written_anew(world, req
     store.flip(first, -50)
     store.remove(second)
     bad = store.contents()[first]
+    if kind == "volumes":
+        # Now only the images can give the manifests as they were.
+        world.settings["sources"]["lhd"]["url"] = str(source.rename(world.root / "moved"))
 
     found = audit(world, "--full", "--repair")
 
