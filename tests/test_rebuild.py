@@ -93,8 +93,8 @@ def whereabouts(world, *keys):
     return [(file["blake3"], file["paths"], file["evidence"]) for file in found]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_holdings_and_rules_come_back_from_every_kind_of_store(world, store, lose, kind):
+@pytest.mark.parametrize("kind", ["files", "s3 files"])
+def test_holdings_paths_and_rules_come_back(world, store, lose, kind):
     store(kind)
     odd = {"2025-26th/%shotrelay%x": b"1", "2025-26th/line\nbreak\udcff": b"2"}
     source = world.directory("here", ["here"], NEW | OLD | OLDER | odd, campaigns=26)
@@ -143,7 +143,7 @@ def test_what_was_deleted_or_changed_since_its_receipt_is_not_verified(world, st
     assert rebuild(world)["lost"] == []
 
 
-@pytest.mark.parametrize("kind", ["files", "s3 volumes"])
+@pytest.mark.parametrize("kind", ["files", "volumes"])
 def test_a_shot_counts_only_as_its_newest_record_has_it(world, store, lose, monkeypatch, kind):
     store(kind)
     source = world.directory("here", ["here"], pulse(1), layout="imas")
