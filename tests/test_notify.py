@@ -118,6 +118,7 @@ def test_every_dag_has_a_short_doc_and_tags_and_tells_of_its_failures(sent):
         assert 40 < len(dag["doc"] or "") < 1000, name
         assert "shotrelay" in dag["tags"], name
         assert dag["unheard"] == [], name
+        assert dag["backed_up"], name
 
 
 def test_of_failures_at_one_moment_only_one_may_send(world):
