@@ -20,7 +20,13 @@ groups:
         expr: shotrelay_sync_overdue == 1
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.source }}_sync hasn't scanned and planned since it was due."
+          summary: "{{ $labels.source }}_sync hasn't planned since it was due."
+
+      - alert: ShotrelayScanOverdue
+        expr: shotrelay_scan_overdue == 1 unless shotrelay_sync_overdue == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.source }} isn't being scanned, so its new files go unnoticed."
 
       - alert: ShotrelayLag
         expr: shotrelay_lag_seconds > 24 * 3600 unless on (site) shotrelay_site_paused == 1
@@ -77,6 +83,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value }} damaged files at {{ $labels.site }} aren't repaired."
+
+      # A little over `period` in [audit].
+      - alert: ShotrelayStoreUnread
+        expr: time() - shotrelay_audit_oldest_read_timestamp_seconds > 100 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "Data at {{ $labels.site }} hasn't been read for {{ $value | humanizeDuration }}."
 
       - alert: ShotrelayAuditStalled
         expr: >

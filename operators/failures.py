@@ -11,7 +11,7 @@ from airflow.sdk import Context as TaskContext
 from airflow.sdk.configuration import conf
 
 from shotrelay import text
-from shotrelay.catalog import notices
+from shotrelay.catalog import acknowledgements, notices, replicas
 from shotrelay.config import Config, load
 from shotrelay.errors import ShotrelayError
 from shotrelay.operators import notifiers
@@ -86,6 +86,8 @@ def _notify(
     wait = config.notify.repeat_after
 
     def claim(db: sa.Connection) -> int | None:
+        if _is_acknowledged(db, context):
+            return None
         # A message from before the run may have held back that of its task.
         if unless_told_since and notices.any_since(db, f"{topic}.", unless_told_since - wait):
             return None
@@ -96,7 +98,9 @@ def _notify(
     except Exception:
         held_back = 0 if claim_on_this_machine(config, topic) else None
     if held_back is None:
-        log.info("No message is sent, since one about %s went out lately", topic)
+        log.info(
+            "No message is sent, since one about %s went out lately, or it is acknowledged", topic
+        )
         return
 
     lines = [reason, f"Run: {context['run_id']}"]
@@ -113,6 +117,16 @@ def _notify(
         unsent = held_back + 1
         with suppress(ShotrelayError, TimeoutError):
             _in_catalog(config, lambda db: notices.give_back(db, topic, wait, unsent))
+
+
+def _is_acknowledged(db: sa.Connection, context: TaskContext) -> bool:
+    """Other runs stay green for an acknowledged fault, but a delivery's can't."""
+    replica = str((getattr(context.get("dag_run"), "conf", None) or {}).get("replica"))
+    if not replica.isdigit():
+        return False
+    delivery = replicas.get(db, int(replica))
+    step, reason = delivery.failed_step, delivery.reason
+    return bool(step and reason and acknowledgements.covers(db, delivery.problem(step, reason)))
 
 
 def _in_catalog(config: Config, work: Callable[[sa.Connection], T]) -> T:

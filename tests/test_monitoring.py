@@ -221,3 +221,10 @@ def test_a_run_is_overdue_once_its_time_and_the_grace_have_passed(world):
     world.settings["sources"]["manual"]["schedule"] = "@daily"
     world.run("sync", "lhd")
     assert [source.overdue for source in ask(world, progress.sources)] == [False, False]
+    assert not ask(world, progress.sources)[0].scan_overdue
+
+    world.sql("UPDATE source SET scanned_at = now() - interval '2 days'")
+    world.run("pause", "here")
+    world.run("sync", "lhd", status=None)
+    lhd, unwanted = ask(world, progress.sources)
+    assert (lhd.overdue, lhd.scan_overdue, unwanted.scan_overdue) == (False, True, False)

@@ -11,8 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from shotrelay.catalog import notices
-from tests.support.world import World
+from shotrelay.catalog import notices, problems, replicas
+from shotrelay.catalog.models import Step
+from shotrelay.steps.plan import plan
+from shotrelay.steps.scan import scan
+from tests.support.world import World, write
 
 KEY = "{{ 7*7 }} <!channel> \r"
 CHAT = {"notifier": "__main__.Chat", "arguments": {"channel": "chat"}}
@@ -36,6 +39,23 @@ RECIPIENTS = {
 }
 
 
+def failed_delivery(world, site):
+    write(world.root / "lhd-source", {"file": b"1"})
+    with world.context() as ctx:
+        if not world.sql("SELECT 1 FROM replica"):
+            scan(ctx, "lhd")
+            plan(ctx, "lhd")
+    failing = "UPDATE replica SET failed_step = 'transfer', reason = 'down' WHERE site = :site"
+    return world.sql(f"{failing} RETURNING id", site=site)[0][0]
+
+
+def acknowledge(world, replica):
+    with world.context() as ctx, ctx.catalog.transaction() as db:
+        problem = replicas.get(db, replica).problem(Step.TRANSFER, "down")
+        problems.record(db, [problem])
+    world.run("problems", "acknowledge", problem.handle, "--reason", "x", "--until", "1d")
+
+
 @pytest.fixture(scope="module")
 def sent(tmp_path_factory, postgres):
     """One process serves all these tests, since Airflow is slow to import."""
@@ -53,11 +73,13 @@ def sent(tmp_path_factory, postgres):
         world.settings["notify"] = {"to": recipients}
         paths[name] = str(world.save())
         if name == "one":
-            world.run("status", status=None)
+            acknowledged, new = (failed_delivery(world, site) for site in ("tokyo", "rec"))
+            acknowledge(world, acknowledged)
     asked = {
         "many": [(paths["many"], "a", f"{KEY} with hunter2-secret")],
         "flood": [(paths["one"], "b", "down")] * 20 + [(paths["one"], "c", "down")],
         "mended": [(paths["broken"], "d", "down"), (paths["one"], "d", "down")],
+        "known": [(paths["one"], "f", "down", replica) for replica in (acknowledged, new)],
         "runs": [(paths["one"], dag, None) for dag in ("b", "killed", "killed")],
         "no catalog": [(paths["no catalog"], "e", "down")] * 3,
     }
@@ -98,6 +120,10 @@ def test_each_broken_notifier_gets_one_line_and_holds_up_no_other(sent):
 def test_many_failures_of_one_task_make_one_message_even_with_no_catalog(sent):
     assert [len(one["heard"]) for one in sent["flood"]] == [1, *[0] * 19, 1]
     assert [len(one["heard"]) for one in sent["no catalog"]] == [1, 0, 0]
+
+
+def test_an_acknowledged_fault_sends_no_message_and_holds_back_no_other(sent):
+    assert [len(one["heard"]) for one in sent["known"]] == [0, 1]
 
 
 def test_a_failed_run_sends_a_message_only_if_none_of_its_tasks_did(sent):

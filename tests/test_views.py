@@ -183,3 +183,22 @@ def test_the_summary_of_a_good_night_asks_for_nothing(world):
         lines = summarise(ctx).text.splitlines()
 
     assert lines == ["shotrelay: nothing needs you", "lhd: verified 1 file (3 B) at here"]
+
+
+def test_acknowledged_damage_raises_no_alarm(world):
+    world.site("here")
+    source = world.directory("here", ["here"], {f"f{n}": b"123" for n in range(40)})
+    world.run("sync")
+    for root in (source, world.store("here")):
+        (root / "f0").unlink()
+    world.run("audit", "here", status=1)
+    assert scrape(world)["audit_damaged_files", "here"] == 1
+
+    for problem in world.json("problems", status=1)["problems"]:
+        world.run("problems", "acknowledge", problem["handle"], "--reason", "x", "--until", "1d")
+
+    assert scrape(world)["audit_damaged_files", "here"] == 0
+    world.sql("UPDATE site_space SET store_free = 1e9")
+    with world.context() as ctx:
+        message = summarise(ctx)
+    assert message.subject == "shotrelay: nothing needs you", message.text

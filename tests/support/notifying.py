@@ -49,7 +49,7 @@ class Silent(BaseNotifier):
         threading.Event().wait()
 
 
-def fail(config, dag_id, error):
+def fail(config, dag_id, error, replica=None):
     """What was sent and what was logged. With no error, it is the run that fails."""
     heard.clear()
     logged = []
@@ -59,6 +59,7 @@ def fail(config, dag_id, error):
     ti = SimpleNamespace(dag_id=dag_id, task_id="transfer", run_id="a run")
     task = SimpleNamespace(config=config)
     context = {"ti": ti, "task": task, "dag": ti, "run_id": ti.run_id}
+    context["dag_run"] = SimpleNamespace(conf={"replica": replica})
     if error:
         failures.notify_failure(context | {"exception": ShotrelayError(error)})
     else:

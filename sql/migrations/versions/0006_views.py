@@ -9,5 +9,5 @@ down_revision = "0005"
 
 
 def upgrade() -> None:
-    script = (files("shotrelay.sql") / "views.sql").read_text()
+    script = (files("shotrelay.sql") / "views" / "0006.sql").read_text()
     op.get_bind().exec_driver_sql(script, execution_options={"no_parameters": True})

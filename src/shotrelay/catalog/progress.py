@@ -51,6 +51,8 @@ class SourceState:
     counting: bool
     """Some of its totals are out of date, until a run has counted them again."""
     lags: list[Lag]
+    scan_overdue: bool = False
+    """Also where syncs run without a scan: its fault is acknowledged, or its origin paused."""
 
     @property
     def lag_seconds(self) -> float:
@@ -96,6 +98,9 @@ def sources(db: sa.Connection) -> list[SourceState]:
         due_at = _next_run(row.schedule, row.timezone, max(since, row.synced_at or since))
         overdue = due_at is not None and moment > due_at + GRACE
         lags = _lags(db, row.name, moment)
+        scan_at = _next_run(row.schedule, row.timezone, max(since, row.scanned_at or since))
+        # A source that no site wants is not scanned.
+        facts["scan_overdue"] = bool(lags and scan_at and moment > scan_at + GRACE)
         states.append(SourceState(**facts, due_at=due_at, overdue=overdue, lags=lags))
     return states
 

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from shotrelay.catalog import (
     coverage,
+    known_damage,
     last_audits,
     problems,
     progress,
@@ -27,7 +28,8 @@ HELP = {
     "lag_seconds": "How long the oldest file that the nightly sync should bring has waited",
     "waiting_files": "Files that the nightly sync should bring, and that aren't verified",
     "last_scan_timestamp_seconds": "When the source was last scanned",
-    "sync_overdue": "Whether a scheduled sync has failed to scan and plan in time",
+    "sync_overdue": "Whether a scheduled sync has failed to plan in time",
+    "scan_overdue": "Whether the source has missed a scheduled scan",
     "problems": "Problems that stand",
     "backfill_wanted_bytes": "Bytes that the backfill wants, summed over its sites",
     "backfill_verified_bytes": "Bytes of the backfill that are verified, summed over its sites",
@@ -54,7 +56,7 @@ HELP = {
     "live_overdue_shots": "Shots of the last week that are past their deadline and not verified",
     "audit_last_timestamp_seconds": "When an audit of the store last finished",
     "audit_failed": "Whether a later audit failed, or waits for approval",
-    "audit_damaged_files": "Files that it found missing or corrupt, and that aren't repaired",
+    "audit_damaged_files": "Missing or corrupt files that are neither repaired nor acknowledged",
     "audit_unknown_files": "Files that it found, and that the catalog doesn't know",
     "audit_oldest_read_timestamp_seconds": "Every volume in the store has been hashed since",
 }
@@ -117,6 +119,7 @@ def _add_coverage(found: Metrics, db: sa.Connection, sources: Sequence[str]) -> 
 def _add_source(found: Metrics, db: sa.Connection, source: progress.SourceState) -> None:
     name = {"source": source.name}
     found.add(name, last_scan_timestamp_seconds=source.scanned_at, sync_overdue=source.overdue)
+    found.add(name, scan_overdue=source.scan_overdue)
     for lag in source.lags:
         found.add(name | {"site": lag.site}, lag_seconds=lag.seconds, waiting_files=lag.files)
     if not source.live:
@@ -180,9 +183,10 @@ def _add_audits(found: Metrics, db: sa.Connection, stores: Sequence[str]) -> Non
             audit_oldest_read_timestamp_seconds=audited.read_since,
         )
         if report := audited.finished:
+            known = known_damage.count(db, audited.site, report.id)
             found.add(
                 site,
                 audit_last_timestamp_seconds=report.finished_at,
-                audit_damaged_files=report.damaged,
+                audit_damaged_files=max(0, report.damaged - known),
                 audit_unknown_files=report.unknown,
             )

@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from shotrelay import text
 from shotrelay.catalog import (
+    known_damage,
     last_audits,
     nights,
     notices,
@@ -49,6 +50,9 @@ def _troubles(db: sa.Connection, night: Night) -> _Lines:
     state = night.source
     if state.overdue:
         yield _WORRY, f"the sync that was due at {state.due_at:%Y-%m-%d %H:%M %Z} hasn't planned"
+    elif state.scan_overdue:
+        last = f"since {state.scanned_at:%Y-%m-%d %H:%M %Z}" if state.scanned_at else "yet"
+        yield _WORRY, f"it hasn't been scanned {last}, so new files go unnoticed"
     its_own = problems.matching([state.name])
     counts = problems.count(db, its_own)
     first = problems.read(db, its_own, problems.matching(status=Status.OPEN), most=_MOST_PROBLEMS)
@@ -116,7 +120,8 @@ def _sites(db: sa.Connection) -> _Lines:
             yield _WORRY, f"{audited.site}: the audit didn't finish: {why}"
         if report and report.damaged:
             damaged = text.count(report.damaged, "damaged file")
-            yield _WORRY, f"{audited.site}: the audit found {damaged}, not yet repaired"
+            open_still = report.damaged > known_damage.count(db, audited.site, report.id)
+            yield open_still, f"{audited.site}: the audit found {damaged}, not yet repaired"
         elif report:
             read = f"read {text.size(report.read_bytes)}, with {report.repaired:,} repaired"
             yield _NEWS, f"{audited.site}: the audit of {report.started_at:%Y-%m-%d} {read}"

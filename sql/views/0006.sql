@@ -1,5 +1,6 @@
 -- Views for people who write SQL. docs/views.md describes them.
--- Their names and columns are a promise: add to them, and change none.
+-- Their names and columns are a promise. Migration 0006 runs this file, so it never changes:
+-- a new view or column goes in the file of a new migration.
 
 CREATE OR REPLACE FUNCTION shotrelay.escaped_text(bytes bytea) RETURNS text
 LANGUAGE sql IMMUTABLE STRICT PARALLEL SAFE AS $$
