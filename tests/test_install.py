@@ -20,6 +20,11 @@ def test_the_demo_passes_from_a_wheel_built_from_the_sdist(tmp_path):
     uv = need_program("uv")
     # The checkout's compiled dependencies save minutes.
     env = os.environ | {"CARGO_TARGET_DIR": str(CHECKOUT / "agent/target")}
+    # So does leaving the agent's own code unoptimised.
+    wrapper = tmp_path / "rustc-wrapper"
+    wrapper.write_text('#!/bin/sh\nexec "$@" -C opt-level=0\n')
+    wrapper.chmod(0o755)
+    env["RUSTC_WORKSPACE_WRAPPER"] = str(wrapper)
     env.pop("SHOTRELAY_AGENT", None)
     env.pop("PYTHONDONTWRITEBYTECODE", None)
 
