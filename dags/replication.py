@@ -54,8 +54,9 @@ drop the rule with `shotrelay rules drop`.
 LIVE_DOC = """
 Starts by itself when shots are complete, and delivers them ahead of all other work.
 
-**Green means that they are verified at every site, in time.** `deadline` fails the moment that one
-is late, while the delivery goes on. A shot that didn't arrive gets a new run by itself.
+**Green means that they are verified in time**, at every site that isn't paused. `deadline` fails
+the moment that one is late, while the delivery goes on. A shot that didn't arrive, or that changed
+again on the way, gets a new run by itself.
 """
 DELIVER_DOC = """
 One run brings one volume to one site, and skips the steps that don't apply there.

@@ -214,3 +214,60 @@ def test_a_transfer_that_started_early_ends_when_its_image_is_never_made(world, 
 
     assert not outcome.ok
     assert world.sql("SELECT state FROM replica") == [("failed",)] * 2
+
+
+def test_a_shot_whose_diagnostics_come_one_by_one_waits_for_the_last(world):
+    world.pair()
+    source = live_source(world, layout="lhd", settle="1s")
+    with world.context() as ctx:
+        watcher = watch.Watcher(ctx, "iter")
+        watcher.look()
+        for name in ("Bolometer", "FIR1"):
+            write(source, shots([948600], diagnostics=[name]))
+            watcher.look()
+            time.sleep(0.4)
+        deliver_next(ctx, watcher)
+        # On a slow machine the first may have settled by itself.
+        if len(read(world.store("rec", "iter"))) == 1:
+            deliver_next(ctx, watcher)
+
+    assert_same_tree(source, world.store("rec", "iter"))
+
+
+def test_a_scan_that_fails_loses_no_pulse(world, monkeypatch):
+    world.pair()
+    source = live_source(world, pulse(7))
+    mark(source, 7)
+    with world.context() as ctx:
+        watcher = watch.Watcher(ctx, "iter")
+        with monkeypatch.context() as patch, pytest.raises(TypeError):
+            patch.setattr(watch, "scan_folders", None)
+            watcher.look()
+
+        assert deliver_next(ctx, watcher).files == 4
+
+
+def test_a_pulse_that_changes_under_pack_comes_again_by_itself(world):
+    world.pair()
+    source = live_source(world, pulse(7), settle="0.3s")
+    with world.context() as ctx:
+        watcher = watch.Watcher(ctx, "iter")
+        eventually(lambda: unclaimed(ctx, watcher))
+        plan_id = plan_live(ctx, "iter")
+        write(source, pulse(7, seed=1, names=["magnetics"]))
+        (outcome,) = foreground.deliver(ctx, [plan_id])
+        assert (outcome.ok, read(world.store("rec", "iter"))) == (True, {})
+
+        deliver_next(ctx, watcher)
+
+    assert_same_tree(source, world.store("rec", "iter"))
+
+
+def test_a_paused_site_misses_no_deadline(world):
+    world.pair()
+    mark(live_source(world, pulse(7), marker=MARKER, deadline="1ms"), 7)
+    for command in (["pause", "rec"], ["sync"], ["resume", "rec"], ["sync"]):
+        world.run(*command)
+        assert not any(
+            shot["missed_deadline"] for shot in world.json("status", status=None)["shots"]
+        )

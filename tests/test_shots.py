@@ -3,12 +3,14 @@
 import os
 import shutil
 import threading
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from shotrelay import completion
 from shotrelay.catalog import admission
 from shotrelay.cli import foreground
+from shotrelay.completion import Completion, Sighting
 from shotrelay.layouts import LAYOUTS, Pattern
 from shotrelay.steps.pack import pack
 from shotrelay.steps.plan import plan
@@ -279,3 +281,27 @@ def test_a_shot_of_too_many_files_is_refused_before_it_travels(world, monkeypatc
 
     assert [problem["key"] for problem in report["problems"]] == [f"{folder(8)}/"]
     assert world.sql("SELECT count(*) FROM member") == [(report["files"],)] == [(3,)]
+
+
+def test_a_dropped_file_that_returns_unchanged_arrives_again(world):
+    world.pair()
+    source = iter_source(world, pulse(7) | {f"{folder(7)}/more/x": b"x"})
+    places = [source / folder(7) / "more", world.root / "aside"]
+    world.run("sync")
+    for _ in range(2):
+        places[0].rename(places[1])
+        places.reverse()
+
+        world.run("sync")
+
+        assert_same_tree(source, world.store("rec", "iter"))
+
+
+@pytest.mark.parametrize("marker", [None, MARKER])
+def test_a_long_listing_does_not_take_what_was_written_meanwhile_for_complete(marker):
+    began = datetime(2030, 1, 1, tzinfo=UTC)
+    written, ended = began + timedelta(seconds=10), began + timedelta(minutes=5)
+    seen = Sighting(b"a/", "", 1, 1, written, marker and written, True, False, 2, None, None)
+
+    assert Completion(timedelta(seconds=60), marker, began).judge(seen, ended).waiting
+    assert not Completion(timedelta(seconds=60), marker, ended).judge(seen, ended).waiting

@@ -34,37 +34,46 @@ class Verdict(NamedTuple):
     changed_at: datetime
     waiting: str | None = None
     completed_at: datetime | None = None
+    again_at: datetime | None = None
+    """When it will be complete, if nothing more changes."""
 
 
 @dataclass(frozen=True)
 class Completion:
-    settle: timedelta | None = None
-    marker: str | None = None
+    settle: timedelta | None
+    marker: str | None
+    listed_at: datetime
+    """When the listing began. It shows nothing of what was written later."""
+    watched: bool = False
     since: datetime | None = None
     """When a watcher last looked. What is new changed after that, whatever its mtime says."""
+    slack: timedelta = timedelta()
+    """How much later than its mtime a marker may have been written."""
 
     @property
-    def waits(self) -> bool:
-        return self.settle is not None or self.marker is not None
+    def quiet(self) -> timedelta | None:
+        """For what no new marker vouches for."""
+        return REWRITE_SETTLE if self.settle is None and self.watched else self.settle
 
     def judge(self, seen: Sighting, now: datetime) -> Verdict:
         times = filter(None, (seen.written_at, seen.marked_at, self.since))
         changed_at = min(now, max(times, default=now))
-        if seen.digest == seen.known_digest and seen.known_changed_at:
-            changed_at = seen.known_changed_at
+        if steady := seen.digest == seen.known_digest:
+            changed_at = seen.known_changed_at or changed_at
         if seen.unreadable:
             return Verdict(changed_at, "part of it can't be listed")
         if seen.files > MOST_FILES and seen.name.endswith(b"/"):
             return Verdict(changed_at, TOO_MANY)
-        quiet = self.settle
         if self.marker:
             if seen.marked_at is None:
                 return Verdict(changed_at, f"it has no {self.marker} yet")
             if seen.newly_marked and (seen.written_at or seen.marked_at) <= seen.marked_at:
-                quiet = None
-            elif quiet is None and self.since:
-                quiet = REWRITE_SETTLE
-        if quiet and now < changed_at + quiet:
-            length = text.duration(quiet.total_seconds())
-            return Verdict(changed_at, f"it hasn't been quiet for {length} yet")
-        return Verdict(changed_at, None, changed_at + (quiet or timedelta()))
+                if seen.marked_at + self.slack > self.listed_at and not steady:
+                    return Verdict(changed_at, "it was marked while it was listed", again_at=now)
+                return Verdict(changed_at, completed_at=min(changed_at, seen.marked_at))
+        if not self.quiet:
+            return Verdict(changed_at, completed_at=changed_at)
+        if self.listed_at < (end := changed_at + self.quiet):
+            length = text.duration(self.quiet.total_seconds())
+            return Verdict(changed_at, f"it hasn't been quiet for {length} yet", again_at=end)
+        return Verdict(changed_at, completed_at=end)

@@ -61,9 +61,15 @@ def outdate_campaigns(db: sa.Connection, source: str, names: Iterable[str]) -> N
         db.execute(new.on_conflict_do_update("campaign_pk", set_={"stale": True}))
 
 
-def refresh(catalog: Catalog, source: str) -> None:
+def refresh(catalog: Catalog, source: str, most_files: int | None = None) -> None:
+    """A campaign that had over `most_files` is left stale, since counting it locks it for long."""
     with catalog.transaction() as db:
         query = sa.select(Campaign.name).where(Campaign.source == source, Campaign.stale)
+        if most_files is not None:
+            large = sa.select(Coverage.campaign).where(
+                Coverage.source == source, Coverage.wanted_files > most_files
+            )
+            query = query.where(Campaign.name.not_in(large))
         stale = db.scalars(query).all()
     for campaign in stale:
         with catalog.transaction() as db:

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from shotrelay.catalog import problems, shots
 from shotrelay.catalog.models import Plan, Problem, Replica, Revision, Shot, Site, Volume, Work
 from shotrelay.catalog.models.monitoring import PlanRun
-from shotrelay.catalog.prefixes import below_any
+from shotrelay.catalog.prefixes import below, below_any
 from shotrelay.catalog.sightings import LIVE_FOR
 
 FIRST_RETRY = timedelta(minutes=2)
@@ -59,7 +59,7 @@ def in_plan(plan_id: int) -> sa.ColumnElement[bool]:
 
 
 def conclude(db: sa.Connection, plan_id: int) -> None:
-    db.execute(sa.update(Shot).where(Shot.plan_id == plan_id).values(live=False))
+    db.execute(sa.update(Shot).where(in_plan(plan_id), Shot.waiting.is_(None)).values(live=False))
 
 
 def files_of(db: sa.Connection, source: str, plan_id: int, exact: bool) -> sa.ColumnElement[bool]:
@@ -74,6 +74,11 @@ def files_of(db: sa.Connection, source: str, plan_id: int, exact: bool) -> sa.Co
     )
     found_live = sa.select(Shot.sequence).where(Shot.plan_id == plan_id)
     loose = loose.where(Revision.sequence <= sa.any_(found_live.scalar_subquery()))
+    if exact:
+        # A shot may have no number.
+        loose = loose.where(
+            ~sa.exists().where(Shot.live, Shot.source == source, below(Revision.key, Shot.name))
+        )
     ids = sa.union(its_own.where(Shot.plan_id == plan_id), loose)
     return Revision.id.in_(sa.select(ids.subquery().c[0]))
 

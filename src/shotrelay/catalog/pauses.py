@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import backfills, plans, replicas
+from shotrelay.catalog import backfills, plans, replicas, shots
 from shotrelay.catalog.models import Site, Source
 
 
@@ -14,6 +14,8 @@ def set_paused(db: sa.Connection, site: str, pause: bool) -> None:
     """Running plans are made again, round the site or through it."""
     plans.exclude_planners(db, *db.scalars(sa.select(Source.name)))
     plans.ask_for_another_round(db)
+    if not pause and site in paused(db):
+        shots.waive_deadlines(db, site)
     db.execute(sa.update(Site).where(Site.name == site).values(paused=pause))
     if pause:
         replicas.cancel_site(db, site, f"{site} was paused")

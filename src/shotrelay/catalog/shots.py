@@ -14,8 +14,10 @@ from shotrelay.catalog.models import (
     Exception_,
     Kind,
     Member,
+    Plan,
     Replica,
     Revision,
+    Rule,
     Shot,
     ShotCopy,
     Volume,
@@ -55,11 +57,28 @@ def waiting(db: sa.Connection, source: str) -> set[bytes]:
     return set(db.scalars(query))
 
 
-def send_back(db: sa.Connection, source: str, names: Collection[bytes], reason: str) -> None:
+def send_back(db: sa.Connection, plan_id: int, names: Collection[bytes], reason: str) -> None:
+    """Unless a scan has already seen how they changed since they were planned."""
     db.execute(
         sa.update(Shot)
-        .where(Shot.source == source, named(names))
+        .where(Plan.id == plan_id, Shot.source == Plan.source, named(names))
+        .where(Shot.waiting.is_(None), Shot.found_at <= Plan.planned_at)
         .values(waiting=reason, digest=None, changed_at=sa.func.now())
+    )
+
+
+def waive_deadlines(db: sa.Connection, site: str) -> None:
+    """For what a paused site couldn't get. A miss at another site stays on record."""
+    copy = sa.exists().where(ShotCopy.shot_id == Shot.id, ShotCopy.sequence == Shot.sequence)
+    has_it, was_late = (
+        copy.where(ShotCopy.site == site),
+        copy.where(ShotCopy.verified_at > Shot.due_at),
+    )
+    rule = sa.exists().where(Rule.source == Shot.source, sa.any_(Rule.sites) == site)
+    db.execute(
+        sa.update(Shot)
+        .where(Shot.due_at.is_not(None), rule, ~has_it, ~was_late)
+        .values(due_at=None)
     )
 
 

@@ -3,7 +3,8 @@
 So the catalog always has each shot as it last was complete, and plans need not ask.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -13,15 +14,31 @@ from sqlalchemy.dialects.postgresql import insert
 from shotrelay import text
 from shotrelay.catalog import clock
 from shotrelay.catalog.listing import CHANGES, LISTING, Scope
-from shotrelay.catalog.models import Shot, Step
+from shotrelay.catalog.models import Revision, Shot, Step
 from shotrelay.catalog.prefixes import below, below_any
 from shotrelay.catalog.problems import Problem
-from shotrelay.completion import REWRITE_SETTLE, TOO_MANY, Completion, Sighting, Verdict
+from shotrelay.completion import TOO_MANY, Completion, Sighting, Verdict
 from shotrelay.config import Source
 
 LIVE_FOR = timedelta(hours=24)
 """A shot that has been complete for longer has no deadline, and is left to the nightly sync."""
 _AT_ONCE = 5000
+_S3_TIME_STEP = timedelta(seconds=1)
+
+
+@dataclass
+class Held:
+    """What a scan kept out of the catalog."""
+
+    shots: int = 0
+    keys: set[bytes] = field(default_factory=set)
+    """For a watcher: the files or folders that only wait for time to pass."""
+    again_at: datetime | None = None
+    """When the first of those will have waited enough."""
+
+    def until(self, moment: datetime, keys: Iterable[bytes]) -> None:
+        self.keys.update(keys)
+        self.again_at = min(moment, self.again_at or moment)
 
 
 def hold_back(
@@ -31,43 +48,55 @@ def hold_back(
     source: Source,
     since: datetime | None,
     unlisted: Sequence[bytes],
-) -> int:
-    """Take what must wait out of CHANGES. Returns how many shots wait.
-
-    `since` is when a watcher last looked.
-    """
-    completion = Completion(source.settle, source.marker, since)
-    now = clock.now(db)
-    exact = source.keys.has_folders
+) -> Held:
+    """Take what must wait out of CHANGES. `since` is when a watcher last looked."""
+    watched, exact = scope.folders is not None, source.keys.has_folders
+    slack = _S3_TIME_STEP if watched and source.in_s3 else timedelta()
+    completion = Completion(source.settle, source.marker, scope.began_at, watched, since, slack)
+    now, held, complete = clock.now(db), Held(), 0
     if exact:
         _name_the_dropped(db, scope)
         _leave_the_overtaken(db, scope)
-    complete = waiting = 0
-    query = _sightings(scope, completion, unlisted, exact).execution_options(yield_per=_AT_ONCE)
+        _renew_the_returned(db, scope)
     _stop_waiting(db, scope, exact)
+    query = _sightings(scope, completion, unlisted, exact).execution_options(yield_per=_AT_ONCE)
     for rows in db.execute(query).partitions():
-        judged = [(seen, completion.judge(seen, now)) for seen in map(Sighting._make, rows)]
-        done = [
-            _completed(*pair, sequence, source, scope, now)
-            for pair in judged
-            if not pair[1].waiting
-        ]
-        held = [_waiting(*pair) for pair in judged if pair[1].waiting]
-        for group in filter(None, (done, held)):
-            new = insert(Shot).values(source=scope.source)
-            values = {name: new.excluded[name] for name in group[0]}
-            db.execute(new.on_conflict_do_update("shot_source_name_uq", set_=values), group)
-        complete, waiting = complete + len(done), waiting + len(held)
+        done, waiting = [], []
+        for seen in map(Sighting._make, rows):
+            if not (verdict := completion.judge(seen, now)).waiting:
+                done.append(_completed(seen, verdict, sequence, source, scope, now))
+                continue
+            waiting.append(_waiting(seen, verdict))
+            if watched and verdict.again_at:
+                its_keys = sa.select(CHANGES.c.key).where(CHANGES.c.shot_name == seen.name)
+                held.until(verdict.again_at, [seen.name] if exact else db.scalars(its_keys))
+        _save(db, scope.source, done)
+        _save(db, scope.source, waiting)
+        complete, held.shots = complete + len(done), held.shots + len(waiting)
     mine = Shot.source == scope.source
-    found = sa.update(Shot).where(mine, Shot.sequence == sequence)
     if complete:
-        db.execute(found.values(found_at=sa.func.now()))
+        db.execute(
+            sa.update(Shot).where(mine, Shot.sequence == sequence).values(found_at=sa.func.now())
+        )
     names = sa.select(Shot.name).where(mine, Shot.waiting.is_not(None))
     db.execute(sa.delete(CHANGES).where(CHANGES.c.shot_name.in_(names)))
     # Files outside any shot may be what a shot's symlinks point to, so they go with one.
-    if not (complete and since):
-        _hold_loose_files(db, source.settle or (REWRITE_SETTLE if since else None), now)
-    return waiting
+    if completion.quiet and not (complete and watched):
+        # One from the far future must not wait for ever.
+        recent = (scope.began_at - completion.quiet, now + completion.quiet)
+        young = (CHANGES.c.shot_name.is_(None), _time(CHANGES.c.mtime_ns).between(*recent))
+        loose = db.scalars(sa.delete(CHANGES).where(*young).returning(CHANGES.c.key)).all()
+        if loose:
+            held.until(now + completion.quiet, loose)
+    return held
+
+
+def _save(db: sa.Connection, source: str, rows: Sequence[dict[str, Any]]) -> None:
+    if rows:
+        new = insert(Shot).values(source=source)
+        # Setting the name would take a lock that a reveal may wait for.
+        values = {column: new.excluded[column] for column in rows[0] if column != "name"}
+        db.execute(new.on_conflict_do_update("shot_source_name_uq", set_=values), rows)
 
 
 def oversized(db: sa.Connection, scope: Scope) -> Iterator[Problem]:
@@ -115,6 +144,15 @@ def _name_the_dropped(db: sa.Connection, scope: Scope) -> None:
     db.execute(sa.update(CHANGES).where(gone).values(shot_name=nearest.limit(1).scalar_subquery()))
     elsewhere = ~below(CHANGES.c.old_key, CHANGES.c.shot_name)
     db.execute(sa.update(CHANGES).where(gone, elsewhere).values(shot_name=None))
+
+
+def _renew_the_returned(db: sa.Connection, scope: Scope) -> None:
+    """A file that was dropped is new when it comes back, or a store would take it for late."""
+    dropped = sa.exists().where(
+        *(Revision.id == CHANGES.c.old_id, Revision.gone_at <= Shot.found_at),
+        *(Shot.source == scope.source, Shot.name == CHANGES.c.shot_name),
+    )
+    db.execute(sa.update(CHANGES).where(CHANGES.c.same, dropped).values(same=False))
 
 
 def _leave_the_overtaken(db: sa.Connection, scope: Scope) -> None:
@@ -190,10 +228,3 @@ def _sightings(
 
 def _time(nanoseconds: sa.ColumnElement[Any]) -> sa.ColumnElement[datetime]:
     return sa.func.to_timestamp(nanoseconds / 1e9)
-
-
-def _hold_loose_files(db: sa.Connection, quiet: timedelta | None, now: datetime) -> None:
-    if quiet:
-        # One from the future must not wait for ever.
-        young = _time(CHANGES.c.mtime_ns).between(now - quiet, now + quiet)
-        db.execute(sa.delete(CHANGES).where(CHANGES.c.shot_name.is_(None), young))

@@ -119,7 +119,8 @@ def _explain(db: sa.Connection, source: str, sites: list[str], files: list[Where
         own = reasons[file.key]
         for site in (site for site in sites if site not in file.copies):
             if file.gone:
-                file.absent[site] = "gone from the source, or excluded"
+                gone = "gone from the source, or excluded"
+                file.absent[site] = f"{gone}; {own[site]}" if site in own else gone
             elif site not in file.wanted_at:
                 file.absent[site] = "no rule asks for it there"
             else:

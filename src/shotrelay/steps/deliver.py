@@ -20,6 +20,9 @@ from shotrelay.steps.reveal import reveal
 from shotrelay.steps.stage import stage
 from shotrelay.steps.transfer import transfer
 
+# Files that are counted in about a second, for which the next pulse might wait.
+_QUICK_COUNT = 200_000
+
 STEPS: dict[Step, ReplicaStep] = {
     Step.STAGE: stage,
     Step.PACK: pack,
@@ -58,7 +61,7 @@ def is_finished(ctx: Context, plan_id: int) -> bool:
                 # Single bad files are left to the nightly sync.
                 whole_sites = any(problem.key is None for problem in blocking)
                 backfills.conclude(db, plan.rule_id, filled=not whole_sites)
-        coverage.refresh(ctx.catalog, plan.source)
+        coverage.refresh(ctx.catalog, plan.source, _QUICK_COUNT if plan.work == Work.LIVE else None)
     return not busy
 
 

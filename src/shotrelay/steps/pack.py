@@ -70,7 +70,7 @@ def _send_shots_back(db: sa.Connection, job: Job) -> None:
     )
     keys = [problem.key or b"" for problem in problems.read(db, *moved)]
     names = {source.shot_name(key, source.keys.place(key).shot) for key in keys}
-    shots.send_back(db, delivery.source, set(filter(None, names)), "it changed while it was read")
+    shots.send_back(db, delivery.plan_id, set(filter(None, names)), "it changed while it was read")
     if delivery.work == Work.LIVE:
         # The watcher brings it again, so nobody needs to look at this.
         problems.clear(db, *moved)

@@ -21,6 +21,7 @@ from shotrelay.catalog import (
 from shotrelay.catalog.listing import Changes, Scope
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Problem
+from shotrelay.catalog.sightings import Held
 from shotrelay.config import Source
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.selection import Selection
@@ -92,7 +93,7 @@ def _scan(
             tops = archive.folders(ctx.cancel)
             folders = [top for top in tops if settings.keys.may_hold(top, campaigns)]
         taken.add(archive.listing(folders, ctx.cancel))
-        sequence, waiting = taken.compare(since=None)
+        sequence, held = taken.compare(since=None)
         if not accept_gone and taken.keys:
             _question_losses(db, taken.scope, settings.url)
         changes = listing.record(db, taken.scope, sequence)
@@ -107,14 +108,14 @@ def _scan(
     log.info(
         f"Scanned {count(taken.keys, 'key')} of {source}: "
         f"{changes.new:,} new, {changes.revised:,} revised, {changes.gone:,} gone"
-        + (f", and {count(waiting, 'shot')} not yet complete" if waiting else "")
+        + (f", and {count(held.shots, 'shot')} not yet complete" if held.shots else "")
     )
     return changes
 
 
 def scan_folders(
     ctx: Context, source: str, folders: Sequence[bytes], since: datetime | None
-) -> None:
+) -> Held:
     """For a watcher, which last looked `since` then. It needn't wait for a scan of the whole.
 
     What is gone outside a shot, and what can't be read, is left to the nightly scan.
@@ -123,10 +124,11 @@ def scan_folders(
     with ctx.catalog.connection() as db:
         taken = _Intake(ctx, db, settings, listing.begin(db, source, settings.campaigns, folders))
         taken.add(ctx.sources.open(source).listing([f[:-1] for f in folders], ctx.cancel))
-        sequence, _ = taken.compare(since)
+        sequence, held = taken.compare(since)
         listing.ignore_losses(db)
         listing.record(db, taken.scope, sequence)
         db.commit()
+    return held
 
 
 @dataclass
@@ -167,13 +169,13 @@ class _Intake:
             self.in_shots |= place.shot is not None or name is not None
             yield (*file, *place, name)
 
-    def compare(self, since: datetime | None) -> tuple[int, int]:
-        """Returns the scan's sequence number, and how many shots must wait."""
+    def compare(self, since: datetime | None) -> tuple[int, Held]:
+        """Returns the scan's sequence number, and what must wait."""
         db, scope = self.db, self.scope
         unlisted = [problem.key for problem in self.found if problem.blocking and problem.key]
         sequence = listing.compare(db, scope, unlisted)
         if not self.settings.tracks_shots:
-            return sequence, 0
+            return sequence, Held()
         return sequence, sightings.hold_back(db, scope, sequence, self.settings, since, unlisted)
 
     def remarks(self) -> Iterator[Problem]:

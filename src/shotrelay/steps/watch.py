@@ -14,8 +14,7 @@ from typing import Any
 from shotrelay.catalog import clock, live, pauses, problems, registry
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Problem
-from shotrelay.catalog.sightings import LIVE_FOR
-from shotrelay.completion import REWRITE_SETTLE
+from shotrelay.catalog.sightings import LIVE_FOR, Held
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.scan import scan_folders
@@ -80,16 +79,17 @@ class _Branch:
     children: dict[bytes, int | None] | None = None
     """With the times at which they last changed, which S3 doesn't have."""
     branches: dict[bytes, "_Branch"] = field(default_factory=dict)
+    newest: bytes | None = None
+    """In S3, its last leaf, which is the likeliest to grow and has no time to show that."""
     due: float = 0
 
 
 @dataclass
 class _Leaf:
     active_at: float
+    listed_at: datetime | None
     digest: int | None = None
     due: float = 0
-    settles: list[float] = field(default_factory=list)
-    """When what was seen to change will have been quiet for long enough."""
 
 
 class Watcher:
@@ -99,6 +99,8 @@ class Watcher:
         self._source = ctx.config.source(source)
         self._top = _Branch()
         self._leaves: dict[bytes, _Leaf] = {}
+        self._newest: set[bytes] = set()
+        self._held = Held()
         self._looked_at: datetime | None = None
         with ctx.catalog.transaction() as db:
             registry.register(db, ctx.config)
@@ -112,23 +114,22 @@ class Watcher:
             pending = live.unfinished(db, self._name)
         for name in pending:
             if above := self._leaf_above(name):
-                self._leaves.setdefault(above, _Leaf(time.monotonic()))
+                self._leaves.setdefault(above, _Leaf(time.monotonic(), None))
         self._read_branches()
-        changed = self._read_leaves({self._leaf_above(name) for name in pending})
-        now = time.monotonic()
-        unsettled = {name: leaf for name, leaf in self._leaves.items() if leaf.settles}
-        due = changed | {name for name, leaf in unsettled.items() if leaf.settles[0] <= now}
-        if due and not self._source.keys.has_folders:
-            # Such a shot is spread over many leaves, and is quiet only if all of them are.
-            due |= unsettled.keys()
-        if due:
-            scan_folders(self._ctx, self._name, sorted(due), self._looked_at)
-        quiet = (self._source.settle or REWRITE_SETTLE).total_seconds()
-        for name in due:
+        digests = self._read_leaves({self._leaf_above(name) for name in pending})
+        changed = {name for name, digest in digests.items() if digest != self._leaves[name].digest}
+        if changed or (self._held.again_at and self._held.again_at <= began_at):
+            # A shot with no folder is spread over many leaves, and quiet only if all of them are.
+            unsettled = filter(None, map(self._leaf_above, self._held.keys))
+            times = [self._leaves[name].listed_at for name in changed]
+            since = min(filter(None, times), default=self._looked_at) if all(times) else None
+            self._held = scan_folders(self._ctx, self._name, sorted({*changed, *unsettled}), since)
+        # Only now, so that the next look makes up for a scan that failed.
+        for name, digest in digests.items():
             leaf = self._leaves[name]
-            leaf.settles = [moment for moment in leaf.settles if moment > now]
+            leaf.digest, leaf.listed_at = digest, began_at
             if name in changed:
-                leaf.settles.append(time.monotonic() + quiet)
+                leaf.active_at, leaf.due = time.monotonic(), 0
         self._looked_at = began_at
 
     def _leaf_above(self, folder: bytes) -> bytes | None:
@@ -136,13 +137,14 @@ class Watcher:
         return next(filter(self._source.keys.is_leaf, above), None)
 
     def _read_branches(self) -> None:
-        queue = [(b"", self._top)]
+        queue, self._newest = [(b"", self._top)], set()
         while queue:
             folder, branch = queue.pop()
             if (start := time.monotonic()) >= branch.due:
                 self._read_branch(folder, branch)
                 branch.due = start + (time.monotonic() - start) / _DUTY
             queue += branch.branches.items()
+            self._newest.update(filter(None, [branch.newest]))
 
     def _read_branch(self, folder: bytes, branch: _Branch) -> None:
         listed = self._ctx.sources.open(self._name).children(folder, self._ctx.cancel)
@@ -158,9 +160,11 @@ class Watcher:
             else:
                 # Its own time has moved, so it has a new name in it.
                 branch.branches.setdefault(child, _Branch()).due = 0
+        if self._source.in_s3 and leaves:
+            branch.newest = max(leaves, key=lambda name: (len(name), name))
         at_start = before is None and self._looked_at is None
         for child in self._latest(leaves) if at_start else leaves:
-            leaf = self._leaves.setdefault(child, _Leaf(0))
+            leaf = self._leaves.setdefault(child, _Leaf(0, self._looked_at))
             leaf.active_at, leaf.due = time.monotonic(), 0
 
     def _wanted(self, folder: bytes) -> bool:
@@ -181,28 +185,26 @@ class Watcher:
                 if rank < _NEWEST_AT_START or (changed_ns and not live.knows(db, self._name, name)):
                     yield name
 
-    def _read_leaves(self, pending: set[bytes | None]) -> set[bytes]:
-        """Returns those whose listing has changed."""
-        start = time.monotonic()
+    def _read_leaves(self, pending: set[bytes | None]) -> dict[bytes, int]:
+        """A digest of the listing of each leaf that is due."""
+        start, alert = time.monotonic(), pending | self._newest
         for name, leaf in list(self._leaves.items()):
-            if start - leaf.active_at > LIVE_FOR.total_seconds() and name not in pending:
+            if start - leaf.active_at > LIVE_FOR.total_seconds() and name not in alert:
                 del self._leaves[name]
         queue = sorted(self._leaves.items(), key=lambda pair: (pair[1].due, -pair[1].active_at))
         digests = {name: 0 for name, leaf in queue[:_LEAVES_AT_ONCE] if leaf.due <= start}
         if not digests:
-            return set()
+            return {}
         archive = self._ctx.sources.open(self._name)
         for batch in archive.listing([name[:-1] for name in digests], self._ctx.cancel):
             for file in batch.files:
                 if (above := self._leaf_above(file[0])) in digests:
                     digests[above] += hash(file)
-        now, changed = time.monotonic(), set()
-        for name, digest in digests.items():
-            leaf = self._leaves[name]
-            if digest != leaf.digest:
-                changed.add(name)
-                leaf.digest, leaf.active_at = digest, now
-            idle = now - leaf.active_at
-            alert = name in pending and idle < _LONGEST_PULSE_SECONDS
-            leaf.due = start + max((now - start) / _DUTY, 0 if alert else idle * _IDLE_SHARE)
-        return changed
+        now = time.monotonic()
+        for name in digests:
+            idle = now - self._leaves[name].active_at
+            pause = idle * _IDLE_SHARE
+            if name in alert:
+                pause = 0 if idle < _LONGEST_PULSE_SECONDS else _RETRY_SECONDS
+            self._leaves[name].due = start + max((now - start) / _DUTY, pause)
+        return digests
