@@ -44,7 +44,7 @@ def inside(site: Site) -> Iterator[None]:
 def write_files(root: Path, count: int, mean_size: int) -> int:
     """Synthetic, incompressible files in one directory. Returns their bytes."""
     chance = random.Random(count)
-    noise = memoryview(chance.randbytes(3 * mean_size))
+    noise = memoryview(b"".join(chance.randbytes(mean_size) for _ in range(3)))
     root.mkdir(parents=True)
     total = 0
     for number in range(count):
