@@ -115,3 +115,14 @@ def test_an_audit_finds_no_fault_with_a_publish_that_was_never_recorded(rig, sto
 
     rig.assert_audits_clean()
     rig.settle()
+
+
+@slow
+def test_the_next_sync_finishes_a_repair_whose_run_was_killed(rig):
+    """A second audit finds the files good, and so plans no repair that would take it up."""
+    rig.damage("rec", filled(rig)[0])
+    rig.start(*REPAIR).until("after", "publish")
+    rig.kill("cli")
+    rig.run(*REPAIR)
+
+    rig.settle(twice=FILE)

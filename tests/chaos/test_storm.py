@@ -23,7 +23,7 @@ LANES = [
 TARGETS = {
     "list": (0.3, 0.005),
     "prepare": (0.15, 0.005),
-    "stage": (0.7, 0.8),
+    "stage": (0.7, 0.6),
     "pack": (0.7, 0.03),
     "engine_send": (0.4, 1),
     "engine_receive": (0.4, 1),
@@ -58,7 +58,7 @@ class Storm:
         if kind == "shots":
             rig.shot_source(volume_size="500kB")
         else:
-            rig.source({}, in_s3=kind == "s3", volume_size="500kB", read_rate="16Mbps")
+            rig.source({}, in_s3=kind == "s3", volume_size="500kB", read_rate="4Mbps")
         self._work = self._pulses() if kind == "shots" else self._nights()
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
-from shotrelay.catalog.models import Replica, State, Volume
+from shotrelay.catalog.models import Plan, Replica, State, Volume, Work
 from shotrelay.catalog.replicas import awaited_downstream
 
 
@@ -37,6 +37,18 @@ def unneeded(
     for site, replica_id, volume in db.execute(query):
         found[site][replica_id] = volume
     return found
+
+
+def unfinished_repair(db: sa.Connection, source: str) -> int | None:
+    """A plan of one. If its run has died, nothing else would ever free its room in the spools."""
+    plan_id: int | None = db.scalar(
+        sa.select(sa.func.max(Plan.id))
+        .select_from(Replica)
+        .join(Volume)
+        .join(Plan)
+        .where(Replica.finished_at.is_(None), Plan.source == source, Plan.work == Work.REPAIR)
+    )
+    return plan_id
 
 
 def is_awaited(db: sa.Connection, replica_id: int) -> bool:
