@@ -60,6 +60,7 @@ class AuditOperator(_OfSite):
             if not any(isinstance(t, ConcludeAuditOperator) for t in following):
                 _fail_if_damaged(ctx, self.site)
             damaged = found.missing + found.corrupt + found.receipts > found.repaired
+            damaged = damaged or bool(_open_problems(ctx, self.site))
             runs.skip(askers if damaged else askers + menders)
         return {name: getattr(found, name) for name in _COUNTS}
 
@@ -150,10 +151,13 @@ def _audit(ctx: Context, site: str, full: bool, *, approved: bool) -> Audit:
     return found
 
 
-def _fail_if_damaged(ctx: Context, site: str) -> None:
+def _open_problems(ctx: Context, site: str) -> int:
     with ctx.catalog.transaction() as db:
-        standing = problems.count(db, findings.of_site(site)).open
-    if standing:
+        return problems.count(db, findings.of_site(site)).open
+
+
+def _fail_if_damaged(ctx: Context, site: str) -> None:
+    if standing := _open_problems(ctx, site):
         raise ShotrelayError(
             f"{site} has {text.count(standing, 'open problem')}: `shotrelay problems` lists them, "
             f"and `shotrelay audit {site} --repair` mends what it can"

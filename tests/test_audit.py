@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from shotrelay.catalog import replicas
+from shotrelay.catalog import findings, replicas
 from shotrelay.config.audit import Audit
 from shotrelay.errors import PassingError
 from shotrelay.steps import audit as step
@@ -392,12 +392,46 @@ def test_a_wiped_store_marks_nothing_until_it_is_accepted(world, kind):
 
     assert "may be unmounted" in error and "--accept-new-store" in error
     assert (verified(world), os.listdir(store.top)) == (12, [])
-    assert "unmounted" in world.sql("SELECT error FROM audit")[0][0]
+    assert "unmounted" in world.run("status", status=1).out
 
     assert audit(world, "--accept-new-store", "--repair") == {"missing": KEYS, "repaired": KEYS}
     assert audit(world, "--full") == {}
     assert world.json("audit", "--store", store.top)["read_files"] == 12
     assert world.json("sync")["files"] == 0
+
+
+def test_an_archived_object_is_no_damage_and_hides_no_other(world, request):
+    _, store = fill(world, request, "s3 files")
+    key = f"copies/lhd/{KEYS[0]}"
+    store.client.put_object(
+        Bucket=store.bucket, Key=key, Body=ARCHIVE[KEYS[0]], StorageClass="GLACIER"
+    )
+    store.remove(f"lhd/{KEYS[1]}")
+
+    assert audit(world, status=1) == {"missing": KEYS[1:2]}
+    assert problems(world) == [(KEYS[1].encode(), True), (None, True)]
+    assert world.sql("SELECT count(*) FROM reading") == [(0,)]
+
+
+def test_damage_beyond_the_listed_problems_is_repaired_too(world, monkeypatch):
+    monkeypatch.setattr(findings, "MOST_DAMAGED", 2)
+    _, store = fill(world)
+    for key in KEYS[:4]:
+        store.remove(f"lhd/{key}")
+
+    assert audit(world, status=1) == {"missing": KEYS[:4]}
+    assert [key for key, _ in problems(world)] == [KEYS[0].encode(), KEYS[1].encode(), None]
+    assert world.json("sync")["files"] == 4
+    assert problems(world) == []
+
+
+def test_a_source_that_is_no_longer_configured_is_left_alone(world):
+    world.directory("rec", ["rec"], ARCHIVE, name="old")
+    _, store = fill(world)
+    del world.settings["sources"]["old"]
+    store.remove("old/2025-26th/FIR1")
+
+    assert audit(world, "--full") == {}
 
 
 def test_what_cannot_be_audited_is_skipped_or_refused(world):

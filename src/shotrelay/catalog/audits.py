@@ -8,8 +8,9 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
+from shotrelay.catalog import holdings
 from shotrelay.catalog.database import any_of, lock_number, records
-from shotrelay.catalog.models import Replica, Site
+from shotrelay.catalog.models import Replica, Site, Volume
 from shotrelay.catalog.models import audit as models
 from shotrelay.catalog.models.audit import Finding, Reading
 
@@ -85,6 +86,11 @@ def totals(db: sa.Connection, replicas: sa.ColumnElement[bool]) -> tuple[int, in
     sums = (sa.func.sum(Replica.verified_files), sa.func.sum(Replica.verified_bytes))
     files, size = db.execute(sa.select(*sums).where(replicas)).one()
     return int(files or 0), int(size or 0)
+
+
+def sources_at(db: sa.Connection, site: str) -> list[str]:
+    query = sa.select(Volume.source).join(Replica).where(Replica.site == site, holdings.VERIFIED)
+    return list(db.scalars(query.distinct()))
 
 
 def accept_store(db: sa.Connection, site: str, store_id: str) -> None:

@@ -1,6 +1,6 @@
 """What an audit has recorded. Each finding is a problem until it is mended."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -16,6 +16,10 @@ from shotrelay.catalog.problems import Problem
 MOST_UNKNOWN = 1000
 """No more unknown files become problems. A store that awaits adoption has millions."""
 
+MOST_DAMAGED = 10_000
+"""Nor do more damaged ones. Repair goes by the exceptions, and so reaches them all."""
+
+_MORE = "more files are missing or corrupt than are listed here: an audit's --json has them all"
 _PAGE = 10_000
 _COUNTS = {
     "missing": Flaw.MISSING,
@@ -65,8 +69,14 @@ def stop(db: sa.Connection, audit: Audit, sources: list[str], why: str, mend: st
     """The audit waits for a person. Nothing that it found is recorded as damage."""
     count(db, audit)
     audits.update(db, audit.id, awaits=why)
-    problems.clear(db, of_site(audit.site), models.Problem.key.is_(None))
-    problems.record(db, (Problem(s, Step.AUDIT, f"{why}: {mend}", audit.site) for s in sources))
+    record_faults(db, audit.site, dict.fromkeys(sources, f"{why}: {mend}"))
+
+
+def record_faults(db: sa.Connection, site: str, faults: Mapping[str, str]) -> None:
+    """For each source, what kept the audit from its work. They stand until the next one ends."""
+    table = models.Problem
+    problems.clear(db, of_site(site), table.key.is_(None), table.reason != _MORE)
+    problems.record(db, (Problem(name, Step.AUDIT, why, site) for name, why in faults.items()))
 
 
 def finish(db: sa.Connection, audit: Audit) -> None:
@@ -92,17 +102,22 @@ def _record_problems(db: sa.Connection, audit: Audit) -> None:
     same = (table.source == Finding.source, table.key == Finding.name)
     unchanged = sa.func.strpos(table.reason, Finding.reason) > 0
     problems.clear(db, of_site(audit.site), ~sa.exists().where(*standing, *same, unchanged))
-    unknown = sa.select(Finding.id).where(*standing, Finding.flaw == Flaw.UNKNOWN)
-    first_unknown = unknown.order_by(Finding.name).limit(MOST_UNKNOWN).correlate(None)
-    new = (
-        ~sa.exists().where(of_site(audit.site), *same),
-        (Finding.flaw != Flaw.UNKNOWN) | Finding.id.in_(first_unknown),
+    ordered = sa.select(Finding.id).where(*standing).order_by(Finding.name).correlate(None)
+    damaged = ordered.where(Finding.flaw.in_(DAMAGE))
+    listed = sa.or_(
+        Finding.flaw == Flaw.RECEIPT,
+        Finding.id.in_(damaged.limit(MOST_DAMAGED)),
+        Finding.id.in_(ordered.where(Finding.flaw == Flaw.UNKNOWN).limit(MOST_UNKNOWN)),
     )
+    new = (~sa.exists().where(of_site(audit.site), *same), listed)
     query = sa.select(*_FIELDS).where(*standing, *new).execution_options(yield_per=_PAGE)
     with db.execute(query) as rows:
         for page in rows.partitions():
             problems.record(db, (Found(*row).problem(audit.site) for row in page))
     db.execute(sa.text("SET LOCAL enable_nestloop = DEFAULT"))
+    rest = damaged.with_only_columns(Finding.source).offset(MOST_DAMAGED).subquery()
+    sources = db.scalars(sa.select(rest.c.source).distinct()).all()
+    problems.record(db, (Problem(source, Step.AUDIT, _MORE, audit.site) for source in sources))
 
 
 def note_mended(db: sa.Connection, site: str, volume_id: int | None = None) -> None:
@@ -116,6 +131,8 @@ def note_mended(db: sa.Connection, site: str, volume_id: int | None = None) -> N
         keys = sa.select(Revision.key).join(Member, Member.revision_id == Revision.id)
         which.append(Finding.name.in_(keys.where(Member.volume_id == volume_id)))
     _mend(db, audit, *which)
+    if audits.get(db, audit.id).repaired >= audit.missing + audit.corrupt:
+        problems.clear(db, of_site(site), models.Problem.reason == _MORE)
 
 
 def note_shown(db: sa.Connection, source: str, site: str, folders: Collection[bytes]) -> None:

@@ -131,14 +131,14 @@ def _either(*choices: sa.Select[int]) -> sa.Select[int]:
 class Inventory:
     """Every method commits: an audit takes hours, and would hold up every vacuum."""
 
-    def __init__(self, db: sa.Connection, audit: Audit) -> None:
+    def __init__(self, db: sa.Connection, audit: Audit, sources: Iterable[str]) -> None:
         self.db, self.audit, self.site = db, audit, audit.site
         db.execute(sa.text("SET work_mem = '64MB'"))
         _temporary.create_all(db, checkfirst=False)
         read_at = sa.func.coalesce(Reading.read_at, Replica.finished_at)
         replicas = sa.select(Replica.id, Volume.source, read_at).join_from(Replica, Volume)
         replicas = replicas.outerjoin(Reading).where(Replica.site == self.site, holdings.VERIFIED)
-        self._fill(_covered, replicas)
+        self._fill(_covered, replicas.where(Volume.source.in_(list(sources))))
         self._note_overtaken()
 
     def catch_up(self) -> None:

@@ -77,8 +77,8 @@ def _say_what_is_left(found: Audit, standing: int, repairs: Sequence[Outcome] | 
                     output.say(f"{outcome.source}: {problem}", style="red")
         mend = (
             f"`shotrelay audit {found.site} --repair` mends it"
-            if repairs is None
-            else "`shotrelay problems` lists what couldn't be repaired"
+            if repairs is None and found.missing + found.corrupt + found.receipts
+            else "`shotrelay problems` says why"
         )
         output.say(f"{found.site} has {text.count(standing, 'open problem')}: {mend}", style="red")
 

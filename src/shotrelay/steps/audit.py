@@ -8,7 +8,7 @@ from shotrelay import text
 from shotrelay.catalog import audits, coverage, findings, pauses, registry, suspicions
 from shotrelay.catalog.audits import Audit
 from shotrelay.catalog.inventory import Inventory
-from shotrelay.errors import PassingError, ShotrelayError, UsageError
+from shotrelay.errors import CancelledError, PassingError, ShotrelayError, UsageError
 from shotrelay.steps.context import Context
 from shotrelay.steps.examine import Examiner, SkippedError
 from shotrelay.steps.records import keep_rules_current
@@ -32,10 +32,15 @@ def audit(ctx: Context, site: str, *, full: bool = False, approved: bool = False
         db.commit()
         try:
             sources = _audit(ctx, db, begun, approved)
+        except (SkippedError, CancelledError):
+            raise
         except ShotrelayError as error:
             db.rollback()
             explained = _explained(site, error)
             audits.update(db, begun.id, error=str(explained))
+            if not isinstance(error, PassingError):
+                held = ctx.config.sources.keys() & audits.sources_at(db, site)
+                findings.record_faults(db, site, dict.fromkeys(held, f"audit failed: {explained}"))
             db.commit()
             raise explained from None
         ended = audits.get(db, begun.id)
@@ -83,11 +88,13 @@ def _admit(ctx: Context, site: str) -> None:
 
 def _audit(ctx: Context, db: sa.Connection, audit: Audit, approved: bool) -> list[str]:
     """Returns the sources that it looked at."""
-    inventory = Inventory(db, audit)
+    inventory = Inventory(db, audit, ctx.config.sources)
     examiner = Examiner(ctx, inventory)
     sources = inventory.sources()
     present = examiner.list_top(sources)
-    held = {name: inventory.held(name) for name, has in sources.items() if has or name in present}
+    # A source that is no longer configured is neither audited nor unknown.
+    audited = (name for name in ctx.config.sources if sources[name] or name in present)
+    held = {name: inventory.held(name) for name in audited}
     files, size = (sum(totals[at] for totals in held.values()) for at in (0, 1))
     audits.update(db, audit.id, held_files=files, held_bytes=size)
     for source in held:
@@ -114,6 +121,7 @@ def _audit(ctx: Context, db: sa.Connection, audit: Audit, approved: bool) -> lis
             suspicions.record_damage(db, audit, in_place=examiner.in_place)
             audits.record_read(db, audit.id, inventory.unsound())
             findings.finish(db, audit)
+            findings.record_faults(db, audit.site, examiner.faults)
             db.commit()
     return list(held)
 

@@ -1,5 +1,6 @@
 """An audit's work at the store: it lists everything, and reads what it is asked to."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any
@@ -9,7 +10,7 @@ from shotrelay.catalog import findings, pauses, suspicions
 from shotrelay.catalog.inventory import UNKNOWN, Copy, Held, Inventory, Shown
 from shotrelay.catalog.models.audit import Flaw
 from shotrelay.catalog.suspicions import NO_RECEIPT, Suspicion
-from shotrelay.errors import ShotrelayError
+from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.sites.agent import Message, from_wire, to_wire
 from shotrelay.steps.context import Context, Progress, log
 
@@ -30,6 +31,8 @@ class Examiner:
         self._site = ctx.config.sites[self._name]
         self.in_place = self._site.store_format == "files"
         self._done = self._total = 0
+        self.faults: dict[str, str] = {}
+        """For each source, why some of it couldn't be read."""
 
     def list_top(self, sources: Iterable[str]) -> set[str]:
         """Returns the sources that have a folder. Whatever else is there is unknown."""
@@ -71,27 +74,23 @@ class Examiner:
         for batch in _batches(self._inventory.queued()):
             ids = [replica.id for replica in batch]
             flawed = self._read(batch[0].source, batch, self._inventory.copies_in(ids))
-            self._inventory.note_examined(ids, set(ids) - flawed)
+            if flawed is not None:
+                self._inventory.note_examined(ids, set(ids) - flawed)
             self._done += sum(replica.size for replica in batch)
             self._show({"bytes": 0})
 
-    def _read(self, source: str, replicas: Sequence[Held], copies: Sequence[Copy]) -> set[int]:
-        """Reads the replicas' receipts and the copies. Returns the replicas that have flaws."""
+    def _read(
+        self, source: str, replicas: Sequence[Held], copies: Sequence[Copy]
+    ) -> set[int] | None:
+        """Reads the replicas' receipts and the copies.
+
+        Returns the replicas that have flaws, or None if the store refused.
+        """
         if self._name in pauses.paused(self._db):
             raise SkippedError(f"{self._name} is paused")
         self._db.commit()
-        images = set() if self.in_place else {copy.replica_id for copy in copies}
-        rate = self._ctx.config.audit.read_rate
-        result = self._ctx.sites.open(self._name).agent.call(
-            "audit_read",
-            self._ctx.cancel,
-            self._show,
-            store=self._ctx.store(self._name),
-            source=source,
-            files=list(map(_expected, copies)) if self.in_place else [],
-            volumes=[_volume(replica, replica.id in images) for replica in replicas],
-            read_rate=rate and {"spool": self._site.spool, "name": "audit.all", "bps": rate},
-        )
+        if (result := self._call(source, replicas, copies)) is None:
+            return None
         verdicts = dict(zip((r.id for r in replicas), result["volumes"], strict=True))
         if self.in_place:
             damage = {copies[index]: found for index, found in result["files"]}
@@ -106,6 +105,31 @@ class Examiner:
             log.info("%s: %s found good again", self._name, text.count(len(good), "damaged file"))
         self._add(found)
         return {one.replica_id for one in found if one.replica_id}
+
+    def _call(
+        self, source: str, replicas: Sequence[Held], copies: Sequence[Copy]
+    ) -> Message | None:
+        images = set() if self.in_place else {copy.replica_id for copy in copies}
+        rate = self._ctx.config.audit.read_rate
+        try:
+            return self._ctx.sites.open(self._name).agent.call(
+                "audit_read",
+                self._ctx.cancel,
+                self._show,
+                store=self._ctx.store(self._name),
+                source=source,
+                files=list(map(_expected, copies)) if self.in_place else [],
+                volumes=[_volume(replica, replica.id in images) for replica in replicas],
+                read_rate=rate and {"spool": self._site.spool, "name": "audit.all", "bps": rate},
+            )
+        except (PassingError, CancelledError):
+            raise
+        except ShotrelayError as error:
+            # One object must not cost the rest. If the whole store is at fault, this fails too.
+            deque(self._list(None), maxlen=0)
+            self.faults.setdefault(source, f"part of the store wasn't audited: {error}")
+            log.warning("%s", error)
+            return None
 
     def _flawed_records(self, source: str, shots: Sequence[Shown]) -> Iterator[Suspicion]:
         shown = [shot._asdict() | {"folder": to_wire(shot.folder)} for shot in shots]

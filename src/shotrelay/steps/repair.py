@@ -20,8 +20,6 @@ def repair(ctx: Context, site: str) -> list[int]:
     # First, because a publish stops at a damaged receipt.
     for replica in bad_receipts:
         _write_receipt(ctx, audit, replica)
-    for source in sources - ctx.config.sources.keys():
-        log.warning("%s can't be repaired, because it is no longer configured", source)
     plans = {name: plan_repair(ctx, name) for name in ctx.config.sources if name in sources}
     for source, plan_id in plans.items():
         if folders := bad_records.get(source):
