@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -150,7 +150,7 @@ class Deployment:
         source: dict[str, Any],
         rate_bps: float,
         more_sources: dict[str, Any] | None = None,
-        spool_size: str | None = None,
+        every_site: dict[str, str] | None = None,
         **beyond: dict[str, str],
     ) -> Path:
         """A new catalog, with the agent already at each site, as after `shotrelay doctor`.
@@ -163,10 +163,9 @@ class Deployment:
         }
         usual = {"origin": "near", "replicate_to": list(stores), "layout": "lhd"}
         sites = {"near": {"spool": f"{self.spools}/near"}} | stores
-        sized = {"spool_size": spool_size} if spool_size else {}
         settings = {
             "sources": {"lhd": usual | source} | (more_sources or {}),
-            "sites": {name: keys | sized for name, keys in sites.items()},
+            "sites": {name: keys | (every_site or {}) for name, keys in sites.items()},
             "links": [
                 {"from": sender, "to": receiver, "rate": f"{rate_bps:.0f}bps"}
                 for sender, receiver in pairwise(["near", *stores])
@@ -197,15 +196,15 @@ def keep_logs(logs: Path, name: str) -> None:
 
 
 @contextmanager
-def deployment(link: Link, run: Run, *, spools_in_memory: bool = True) -> Iterator[Deployment]:
-    """The store is on disk. At high rates the spools can't be, since all sites share that one."""
+def deployment(link: Link, run: Run) -> Iterator[Deployment]:
+    """The store is on disk. The spools are in memory, since all sites share that one disk."""
     spools = run.disk / "spools"
     spools.mkdir()
-    with ExitStack() as stack:
-        if spools_in_memory:
-            # With small pages, handing out memory would take more of the CPU than the transfer.
-            mount = ["mount", "-t", "tmpfs", "-o", "huge=within_size", "tmpfs", spools]
-            subprocess.run(mount, check=True)
-            stack.callback(subprocess.run, ["umount", "--lazy", spools], check=True)
-        far = stack.enter_context(ssh_server(link.far, link.far_address, run.disk / "sshd"))
-        yield Deployment(link, far, run.disk / "shotrelay", spools)
+    # With small pages, handing out memory would take more of the CPU than the transfer does.
+    options = "huge=within_size,size=70%"
+    subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", spools], check=True)
+    try:
+        with ssh_server(link.far, link.far_address, run.disk / "sshd") as far:
+            yield Deployment(link, far, run.disk / "shotrelay", spools)
+    finally:
+        subprocess.run(["umount", "--lazy", spools], check=True)

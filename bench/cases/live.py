@@ -21,7 +21,7 @@ _PULSES = 5
 _INTERVAL = 60
 _FILES_IN_A_PULSE = 16
 _PULSE_SIZE = 2_000_000_000
-_LEAD_IN = 40
+_LEAD_IN = 30
 _MARKER = "DONE"
 
 
@@ -39,17 +39,17 @@ def live(run: Run) -> Iterator[Figure]:
         first, second = network.link(near, far, _SHAPE), network.link(far, beyond, _SHAPE)
         commands = network.link(near, beyond, _SHAPE)
         with (
-            deploy.deployment(first, run, spools_in_memory=False) as site,
+            deploy.deployment(first, run) as site,
             deploy.ssh_server(beyond, commands.far_address, run.disk / "sshd2") as ssh,
         ):
             manual = {"origin": "near", "schedule": "manual"}
             iter_ = {"url": str(entries), "layout": "imas", "live": True, "marker": _MARKER}
             iter_ |= manual | {"replicate_to": ["far", "beyond"], "deadline": "2min"}
             path = site.configure(
-                manual | {"url": str(past), "replicate_to": [], "volume_size": "2GB"},
+                manual | {"url": str(past), "replicate_to": [], "volume_size": "1.3GB"},
                 _RATE_BPS,
                 {"iter": iter_},
-                spool_size="12GB",
+                {"spool_size": "6.5GB", "live_spool": "2.5GB"},
                 beyond=ssh.site() | {"address": second.far_address},
             )
             # As last night's run has, this finds the sites in order.
