@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from rich.prompt import Confirm
 from rich.text import Text
 
-from shotrelay.catalog import backfills, models, plans, registry, rules
+from shotrelay.catalog import backfills, models, plans, registry, rules, spools
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.outcomes import Outcome
 from shotrelay.catalog.problems import Problem
@@ -24,7 +24,7 @@ from shotrelay.steps.scan import MassLossError, scan
 
 
 def sync(ctx: Context, sources: Sequence[str], *, yes: bool, as_json: bool) -> bool:
-    """It also finishes the approved backfills that no other run is seeing to."""
+    """It also finishes repairs, and the approved backfills that no other run is seeing to."""
     config = ctx.config
     with ExitStack() as attendance:
         with ctx.catalog.transaction() as db:
@@ -42,6 +42,8 @@ def sync(ctx: Context, sources: Sequence[str], *, yes: bool, as_json: bool) -> b
             plan_ids.append(make_plan(ctx, name, None, yes=yes))
             with ctx.catalog.transaction() as db:
                 left = backfills.unattended(db, name, models.Rule.approved)
+                if repair := spools.unfinished_repair(db, name):
+                    plan_ids.append(repair)
             for rule in left:
                 attendance.enter_context(backfills.attending(ctx.catalog, rule.id))
                 plan_ids.append(make_plan(ctx, name, rule, yes=yes))
