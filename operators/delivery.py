@@ -8,11 +8,12 @@ from airflow.sdk import Context as TaskContext
 from airflow.sdk.exceptions import AirflowSkipException
 
 from shotrelay.catalog import replicas, spools, volumes
-from shotrelay.catalog.models import State, Step
-from shotrelay.errors import ShotrelayError
+from shotrelay.catalog.models import State, Step, Work
+from shotrelay.catalog.replicas import Delivery
+from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.operators import runs
 from shotrelay.operators.base import StepOperator
-from shotrelay.steps.context import Context
+from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver import STEPS
 from shotrelay.steps.release import release
 
@@ -56,8 +57,13 @@ class _StepOfDelivery(ReplicaOperator):
             delivery = replicas.get(db, self.replica_id(task))
             passed_on = not delivery.steps_left and spools.is_awaited(db, delivery.id)
         runs.skip(list(self._idle_followers(delivery.steps_left, passed_on)))
+        if applied:
+            self.follow_up(ctx, delivery)
         if not applied:
             raise AirflowSkipException(f"this replica needs no {self.performs}")
+
+    def follow_up(self, ctx: Context, delivery: Delivery) -> None:
+        pass
 
     def _idle_followers(self, left: Sequence[Step], passed_on: bool) -> Iterator[str]:
         """The next tasks that would have nothing to do. Skipping saves a process for each."""
@@ -90,6 +96,19 @@ class TransferOperator(_StepOfDelivery):
 
     performs = Step.TRANSFER
     ui_color = "#d3e8fb"
+
+    def follow_up(self, ctx: Context, delivery: Delivery) -> None:
+        """A live shot can't wait for another task's start and login, so it is published at once.
+
+        The task `publish` still emits the event, and tries again if this fails.
+        """
+        if delivery.work == Work.LIVE and Step.PUBLISH in delivery.steps_left:
+            try:
+                STEPS[Step.PUBLISH](ctx, delivery.id)
+            except CancelledError:
+                raise
+            except ShotrelayError as error:
+                log.warning("Leaving it to publish: %s", error)
 
 
 class PublishOperator(_StepOfDelivery):

@@ -115,7 +115,7 @@ class Airflow:
         except httpx.HTTPError:
             return False
         known = {dag["dag_id"] for dag in dags}
-        if errors and not known:
+        if errors and not dag_ids <= known:
             raise ShotrelayError(f"Airflow can't load the DAGs: {errors[0]['stack_trace'].strip()}")
         healthy = all(health[part]["status"] == "healthy" for part in ("scheduler", "triggerer"))
         return healthy and dag_ids <= known
