@@ -60,7 +60,7 @@ def ago(moment: datetime, now: datetime) -> str:
     return f"{span(seconds)} ago" if seconds >= 0 else f"in {span(-seconds)}"
 
 
-def url(page: str, **query: object) -> str:
+def url(page: str, /, **query: object) -> str:
     given = {
         name: value.hex() if isinstance(value, bytes) else value
         for name, value in query.items()

@@ -23,7 +23,7 @@ from shotrelay.embedded.postgres import Postgres
 from shotrelay.embedded.process import LOOPBACK, Service, free_port, listens
 
 _PROBLEMS = 50_000
-_TRIES = 5
+_TRIES = 3
 
 
 @case("dashboard", root=False)

@@ -91,7 +91,9 @@ def last(db: sa.Connection, source: SourceState) -> Night:
     newest = db.execute(syncs.order_by(Plan.id.desc()).limit(1)).first()
     since = now(db) - LATELY
     unasked = sa.select(Plan.id).where(Plan.source == source.name, Plan.work.in_(_UNASKED))
-    unfinished = sa.select(Replica.id).join(Volume).where(Replica.finished_at.is_(None))
+    # A count, since with a LIMIT the planner hopes for an early hit, and reads every volume.
+    unfinished = sa.select(sa.func.count()).join_from(Replica, Volume)
+    unfinished = unfinished.where(Replica.finished_at.is_(None), Volume.plan_id.in_(unasked))
     table = models.Problem
     nightly = table.plan_id.is_(None) | table.plan_id.in_(unasked)
     failed = _failures(source.name, min(since, newest.created_at) if newest else since)
@@ -100,7 +102,7 @@ def last(db: sa.Connection, source: SourceState) -> Night:
         holder=newest.holder if newest else None,
         awaits=newest.awaits if newest and not newest.finished else None,
         standing=outcomes.standing(db, plans.get(db, newest.id)) if newest else None,
-        moving=bool(db.scalar(unfinished.where(Volume.plan_id.in_(unasked)).limit(1))),
+        moving=bool(db.scalar(unfinished)),
         open_problems=problems.count(
             db, problems.matching([source.name], status=Status.OPEN), nightly
         ).open,
