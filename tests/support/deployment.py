@@ -39,7 +39,7 @@ class Deployment:
         return "\n".join(json.loads(line)["event"] for line in lines)
 
     def answer(self, dag, run, task, option):
-        """Returns the question. Airflow may retry a task that is answered at once, and ask again."""
+        """Returns the question. Airflow may retry a task answered at once, and ask again."""
         path = f"/dags/{dag}/dagRuns/{run}/taskInstances/{task}/-1/hitlDetails"
         questions = []
 

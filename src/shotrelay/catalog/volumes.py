@@ -85,16 +85,20 @@ def record_damage(
 
     In a store of volumes, `replica_id` names the one image that is bad.
     """
-    query = holdings.copies(Replica.id, Member.revision_id).where(
-        Member.revision_id == any_of(damaged), Replica.site == site, holdings.VERIFIED
+    found = sa.func.unnest(
+        sa.literal(list(damaged), sa.ARRAY(sa.BigInteger)),
+        sa.literal(list(damaged.values()), sa.ARRAY(sa.Text)),
+    ).table_valued("id", "reason")
+    found = found.render_derived()
+    copies = (
+        holdings.copies(Replica.id, Member.revision_id, found.c.reason, sa.true())
+        .join(found, found.c.id == Member.revision_id)
+        .where(Replica.site == site, holdings.VERIFIED)
     )
     if replica_id:
-        query = query.where(Replica.id == replica_id)
-    if rows := [
-        {"replica_id": replica, "revision_id": revision, "reason": damaged[revision]}
-        for replica, revision in db.execute(query).all()
-    ]:
-        db.execute(insert(Exception_).values(damaged=True).on_conflict_do_nothing(), rows)
+        copies = copies.where(Replica.id == replica_id)
+    columns = ["replica_id", "revision_id", "reason", "damaged"]
+    db.execute(insert(Exception_).from_select(columns, copies).on_conflict_do_nothing())
     coverage.outdate_campaigns(db, source, [campaign])
 
 
