@@ -145,6 +145,11 @@ class Deployment:
     home: Path
     spools: Path
 
+    @property
+    def state(self) -> Path:
+        """In memory, or every commit to the databases would queue behind a store's writes."""
+        return self.spools / "state"
+
     def configure(
         self,
         source: dict[str, Any],
@@ -164,6 +169,7 @@ class Deployment:
         usual = {"origin": "near", "replicate_to": list(stores), "layout": "lhd"}
         sites = {"near": {"spool": f"{self.spools}/near"}} | stores
         settings = {
+            "state_dir": str(self.state),
             "sources": {"lhd": usual | source} | (more_sources or {}),
             "sites": {name: keys | (every_site or {}) for name, keys in sites.items()},
             "links": [
@@ -172,6 +178,7 @@ class Deployment:
             ],
         }
         self.home.mkdir(exist_ok=True)
+        shutil.rmtree(self.state, ignore_errors=True)
         (self.home / "shotrelay.toml").write_text(tomli_w.dumps(settings))
         self.shotrelay("doctor")
         return self.home / "shotrelay.toml"
