@@ -72,6 +72,7 @@ def test_the_embedded_catalog_is_backed_up_and_restored(tmp_path):
 
 def test_pg_restore_reads_a_backup(world, source, postgres):
     backup = back_up(world, "--to", world.root / "named.dump")
+    assert back_up(world, "--to", f"{world.root}/new/").parent == world.root / "new"
     assert "never overwritten" in world.run("catalog", "backup", "--to", backup, status=2).err
     lose_catalog(world, postgres)
 

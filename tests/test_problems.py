@@ -135,6 +135,37 @@ def test_a_store_that_is_down_can_be_acknowledged(world, no_waits):
 
     world.run("sync")
     world.run("status")
+    world.run("backfill", "lhd", "--to", "here", status=1)
+    assert world.json("rules")["rules"][-1]["state"] == "filling"
+
+
+def test_what_an_audit_found_holds_up_no_backfill_and_no_night_while_its_site_is_paused(world):
+    world.site("here")
+    world.directory("here", ["here"], {"a": b"1"}, layout="plain")
+    world.run("sync")
+    with world.context() as ctx, ctx.catalog.transaction() as db:
+        problems.record(db, [Problem("lhd", Step.AUDIT, "a bad receipt", "here")])
+
+    world.run("backfill", "lhd", "--to", "here")
+
+    assert "audit here --repair" in world.run("problems", "retry", status=1).err
+    world.run("pause", "here")
+    world.run("sync")
+
+
+def test_the_loss_of_much_of_a_source_or_a_store_cannot_be_acknowledged(world):
+    world.site("here")
+    files = {f"{n}": b"1" for n in range(10)}
+    source = world.directory("here", ["here"], files, layout="plain")
+    world.run("sync")
+    for key in list(files)[:6]:
+        (source / key).unlink()
+        (world.store("here") / key).unlink()
+
+    for step, command in (("scan", ["sync"]), ("audit", ["audit", "here"])):
+        world.run(*command, status=1)
+        refusal = world.run("problems", "acknowledge", "--all", "--step", step, *KNOWN, status=2)
+        assert "is a question" in refusal.err
 
 
 def test_a_source_that_is_down_can_be_acknowledged(world, no_waits):

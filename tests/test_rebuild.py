@@ -171,12 +171,30 @@ def test_a_shot_counts_only_as_its_newest_record_has_it(world, store, lose, monk
     assert read(world.root / "got") == read(source)
 
 
-def rot(world, key):
+def rot(world, key, copied_after=0):
     """Damage that no time stamp shows."""
     flip(world.store("here") / key, 0)
-    later = (world.store("here") / key).stat().st_ctime + 1
-    for receipt in world.root.glob("here/store/.shotrelay/receipts/*/*"):
+    later = (world.store("here") / key).stat().st_ctime + 1 + copied_after
+    for receipt in world.root.glob("here/store/.shotrelay/receipts/lhd/*"):
         os.utime(receipt, (later, later))
+
+
+def test_a_copied_store_and_a_shot_whose_mtime_was_put_back_are_hashed(world, lose):
+    world.site("here")
+    world.directory("here", ["here"], NEW)
+    world.directory("here", ["here"], pulse(1), name="iter", layout="imas")
+    world.run("sync")
+    rot(world, A, copied_after=3600)
+    path = world.store("here", "iter") / min(pulse(1))
+    before = path.stat()
+    flip(path, 0)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    lose()
+
+    assert [file["key"] for file in rebuild(world, status=1)["lost"]] == [A, min(pulse(1))]
+
+    world.settings["sources"]["renamed"] = world.settings["sources"].pop("iter")
+    assert rebuild(world, status=1)["unconfigured"] == ["iter"]
 
 
 def test_silent_damage_shows_to_a_full_rebuild_or_if_an_audit_had_found_it(world, lose):

@@ -1,6 +1,7 @@
 //! `records_holdings`: what a store's receipts list, and which of that is really there.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -12,10 +13,10 @@ use crate::key::Key;
 use crate::paths::Name;
 use crate::protocol::Call;
 use crate::rate::Throttle;
-use crate::store::Store;
 use crate::store::evidence::Evidence;
 use crate::store::settings::Format;
 use crate::store::shots::records::Records;
+use crate::store::{OWN, Store};
 use crate::volume::erofs;
 use crate::volume::manifest::Revision;
 
@@ -118,7 +119,7 @@ fn report(
     let revealed = revealed(shelf, &args.source, &manifest.files, &hidden)?;
     let never_held = |file: &Revision| match &file.id {
         id if failed.contains(id) => Some("the store did not get it"),
-        id if hidden.contains(id) && !revealed.contains(id) => Some("no shot record names it"),
+        id if hidden.contains(id) && !revealed.contains_key(id) => Some("no shot record names it"),
         _ => None,
     };
     let suspect = args.full || args.suspects.contains(&*manifest.volume);
@@ -127,13 +128,17 @@ fn report(
         file,
         // What is at a late revision's path is older than the receipt, and yet another file.
         suspect: suspect || (format == Format::Files && late.contains(&file.id)),
-        moved: hidden.contains(&file.id),
+        record: revealed.get(&file.id).map(|path| &**path),
     }));
     let image_size = match fates.adopted.is_empty() {
         true => manifest.data_end() + erofs::frame(manifest, &sealed.text).tail.len() as u64,
         false => 0,
     };
-    let presence = Presence { shelf, receipt };
+    let presence = Presence {
+        shelf,
+        receipt,
+        published_at: summary.published_at,
+    };
     let mut found = match format {
         Format::Files => presence.of_files(&args.source, &subjects)?,
         Format::Volumes => presence.in_image(sealed, image_size, &subjects)?,
@@ -168,15 +173,15 @@ fn report(
     Ok(())
 }
 
-/// The ids of the hidden revisions that their folder's newest record names.
+/// The ids of the hidden revisions that their folder's newest record names, with its path.
 fn revealed(
     shelf: &Shelf,
     source: &str,
     files: &[Revision],
     hidden: &HashSet<&u64>,
-) -> Result<HashSet<u64>> {
+) -> Result<HashMap<u64, Arc<str>>> {
     if hidden.is_empty() {
-        return Ok(HashSet::new());
+        return Ok(HashMap::new());
     }
     let check = || shelf.call.check();
     let shots = files.iter().filter(|file| hidden.contains(&file.id));
@@ -184,10 +189,12 @@ fn revealed(
     let named = records.newest().read(
         |_| true,
         |record| {
+            let path = Arc::from(format!("{OWN}/shots/{source}/{}", record.name().text()));
             let named = record.files.iter().filter_map(|member| {
                 let at = files.binary_search_by(|file| file.key.cmp(&member.file.key));
                 let file = &files[at.ok()?];
-                (file.blake3 == member.file.blake3).then_some(file.id)
+                let same = hidden.contains(&file.id) && file.blake3 == member.file.blake3;
+                same.then(|| (file.id, Arc::clone(&path)))
             });
             Ok(Vec::from_iter(named))
         },

@@ -1,7 +1,9 @@
 //! Whether what a receipt lists is still there.
 //!
-//! A receipt proves that the bytes were right when it was written. A copy that has its size and
-//! has not been touched since is taken on that word. Any other is hashed.
+//! A receipt, or a shot's record, proves that the bytes were right when it was written. A copy
+//! that has its size and has not been touched since is taken on that word. Any other is hashed.
+
+use std::collections::{BTreeSet, HashMap};
 
 use rustix::fs::Stat;
 
@@ -10,7 +12,7 @@ use crate::audit::image;
 use crate::audit::receipt::Sealed;
 use crate::audit::shelf::Shelf;
 use crate::beneath::Beneath;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::key::Key;
 use crate::source::kind_of;
 use crate::store::Place;
@@ -19,12 +21,18 @@ use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::names;
 use crate::{disk, parallel};
 
+/// A receipt whose file is later than it says by more seconds than this has been copied.
+const SLOWEST_WRITE: i64 = 60;
+
+/// Seconds since 1970, and nanoseconds.
+type Time = (i64, i64);
+
 pub struct Subject<'a> {
     pub file: &'a Revision,
     /// It is hashed however it looks.
     pub suspect: bool,
-    /// It took its place with its shot, after the receipt was written.
-    pub moved: bool,
+    /// The path of the record with which it took its place, after the receipt was written.
+    pub record: Option<&'a str>,
 }
 
 #[derive(Default)]
@@ -39,14 +47,16 @@ struct Look {
     /// None in S3, where all are alike, and for a special file.
     kind: Option<FileKind>,
     size: u64,
-    mtime: Option<(i64, i64)>,
-    touched: bool,
+    mtime: Time,
+    /// When anything about it last changed.
+    ctime: Time,
 }
 
 pub struct Presence<'a> {
     pub shelf: &'a Shelf<'a>,
     /// Its path below the store.
     pub receipt: &'a str,
+    pub published_at: u64,
 }
 
 impl Presence<'_> {
@@ -63,6 +73,7 @@ impl Presence<'_> {
         let stored = |&at: &usize| !(in_s3 && subjects[at].file.kind == FileKind::Directory);
         let stored = Vec::from_iter((0..subjects.len()).filter(stored));
         let looks = self.look(stored.iter().map(|&at| below(source, &paths[at])))?;
+        let written = self.written(subjects)?;
         let mut doubtful = Vec::new();
         for (at, look) in stored.into_iter().zip(looks) {
             let Subject { file, .. } = subjects[at];
@@ -70,7 +81,7 @@ impl Presence<'_> {
             if taken && file.kind != FileKind::Directory {
                 paths[at] = names::clash_path(&file.key);
             }
-            if !look.is_some_and(|look| self.is_trusted(&subjects[at], &look)) {
+            if !look.is_some_and(|look| self.is_trusted(&subjects[at], &look, &written)) {
                 doubtful.push(at);
             }
         }
@@ -96,15 +107,14 @@ impl Presence<'_> {
         Ok(seen)
     }
 
-    fn is_trusted(&self, subject: &Subject, look: &Look) -> bool {
-        let (file, in_s3) = (subject.file, self.shelf.in_s3());
-        let untouched = match look.mtime {
-            Some(mtime) if subject.moved => mtime == file.mtime(),
-            _ => !look.touched,
-        };
-        (in_s3 || look.kind == Some(file.kind))
+    fn is_trusted(&self, subject: &Subject, look: &Look, written: &HashMap<&str, Time>) -> bool {
+        let file = subject.file;
+        let alike = look.kind == Some(file.kind)
+            && (subject.record.is_none() || look.mtime == file.mtime());
+        let vouched = written.get(subject.record.unwrap_or(self.receipt));
+        (alike || self.shelf.in_s3())
             && look.size == file.size
-            && untouched
+            && Some(&look.ctime) < vouched
             && !subject.suspect
     }
 
@@ -113,7 +123,8 @@ impl Presence<'_> {
         let source = &manifest.source;
         let path = image::path(source, manifest.campaign.as_ref(), &manifest.volume);
         let look = self.look([path])?.pop().flatten();
-        let trusted = look.is_some_and(|look| look.size == size && !look.touched)
+        let written = self.written(&[])?.get(self.receipt).copied();
+        let trusted = look.is_some_and(|look| look.size == size && Some(look.ctime) < written)
             && !subjects.iter().any(|subject| subject.suspect);
         let verdict = match trusted {
             true => None,
@@ -127,40 +138,48 @@ impl Presence<'_> {
         Ok(seen.collect())
     }
 
-    /// Times are compared with the receipt's own, which come from the same clock. A tie counts as
-    /// touched.
+    /// When the receipt and these files' records were written, by the clock that stamps the files.
+    /// Empty if the store has been copied since.
+    fn written<'s>(&'s self, subjects: &[Subject<'s>]) -> Result<HashMap<&'s str, Time>> {
+        let records = subjects.iter().filter_map(|subject| subject.record);
+        let paths = BTreeSet::from_iter(records.chain([self.receipt]));
+        let looks = self.look(paths.iter().map(|&path| path.into()))?;
+        let times = paths.into_iter().zip(looks);
+        let times = HashMap::from_iter(times.filter_map(|(path, look)| Some((path, look?.mtime))));
+        let latest = (self.published_at as i64).saturating_add(SLOWEST_WRITE);
+        let original = times.get(self.receipt).is_some_and(|time| time.0 <= latest);
+        Ok(if original { times } else { HashMap::new() })
+    }
+
+    /// Whatever hides a file from this is met again when it is hashed.
     fn look(&self, paths: impl IntoIterator<Item = Vec<u8>>) -> Result<Vec<Option<Look>>> {
-        let paths = Vec::from_iter(paths.into_iter().chain([self.receipt.into()]));
-        let (store, check) = (self.shelf.store, || self.shelf.call.check());
-        let gone = || Error::passing(format!("{store}/{} has gone; try again", self.receipt));
-        match &store.place {
+        let (paths, check) = (Vec::from_iter(paths), || self.shelf.call.check());
+        match &self.shelf.store.place {
             Place::Directory(top) => {
                 let root = disk::open(top)?;
-                // Whatever hides a file from this will be met again when it is hashed.
-                let stat = |root: &mut Beneath, path: &Vec<u8>| {
-                    check().map(|()| root.stat(path).ok().flatten())
-                };
-                let mut stats = parallel::map_runs(&paths, || Beneath::new(&root), stat)?;
-                let written = mtime(&stats.pop().flatten().ok_or_else(gone)?);
                 let look = |stat: Stat| Look {
                     kind: kind_of(&stat),
                     size: stat.st_size as u64,
-                    mtime: Some(mtime(&stat)),
-                    touched: (stat.st_ctime, stat.st_ctime_nsec as i64) >= written,
+                    mtime: (stat.st_mtime, stat.st_mtime_nsec as i64),
+                    ctime: (stat.st_ctime, stat.st_ctime_nsec as i64),
                 };
-                Ok(stats.into_iter().map(|stat| stat.map(look)).collect())
+                let stat = |root: &mut Beneath, path: &Vec<u8>| {
+                    check().map(|()| root.stat(path).ok().flatten().map(look))
+                };
+                parallel::map_runs(&paths, || Beneath::new(&root), stat)
             }
             Place::S3(bucket) => {
                 let texts = Vec::from_iter(paths.iter().map(|path| String::from_utf8_lossy(path)));
                 let client = bucket.client(&check);
-                let mut heads = client.heads(&Vec::from_iter(texts.iter().map(AsRef::as_ref)))?;
-                let written = heads.pop().flatten().ok_or_else(gone)?.last_modified;
+                let heads = client.heads(&Vec::from_iter(texts.iter().map(AsRef::as_ref)))?;
                 let looks = heads.into_iter().map(|head| {
-                    head.map(|head| Look {
+                    let head = head?;
+                    let time = (seconds(&head.last_modified)?, 0);
+                    Some(Look {
                         kind: None,
                         size: head.size,
-                        mtime: None,
-                        touched: head.last_modified >= written,
+                        mtime: time,
+                        ctime: time,
                     })
                 });
                 Ok(looks.collect())
@@ -169,6 +188,26 @@ impl Presence<'_> {
     }
 }
 
-fn mtime(stat: &Stat) -> (i64, i64) {
-    (stat.st_mtime, stat.st_mtime_nsec as i64)
+/// Of `2031-03-31T09:00:00Z`.
+fn seconds(utc: &str) -> Option<i64> {
+    let parts = utc.strip_suffix('Z')?.split(['-', 'T', ':', '.']).take(6);
+    let parts: Vec<i64> = parts.map(|part| part.parse().ok()).collect::<Option<_>>()?;
+    let [year, month, day, hour, minute, second] = parts.try_into().ok()?;
+    // In a year that starts in March, the leap day comes last.
+    let (year, month) = (year - i64::from(month < 3), (month + 9) % 12);
+    let leap_days = year / 4 - year / 100 + year / 400;
+    let days = 365 * year + leap_days + (153 * month + 2) / 5 + day - 719_469;
+    Some(((days * 24 + hour) * 60 + minute) * 60 + second)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::seconds;
+
+    #[test]
+    fn an_objects_time_becomes_seconds() {
+        assert_eq!(seconds("1970-01-01T00:00:01Z"), Some(1));
+        assert_eq!(seconds("2028-02-29T12:34:56.7Z"), Some(1_835_440_496));
+        assert_eq!(seconds("2028-02-29T12:34:56+09:00"), None);
+    }
 }

@@ -10,7 +10,6 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import distinct_on, insert
 
 from shotrelay.catalog import models, problems
-from shotrelay.catalog.models import Step
 from shotrelay.catalog.models.problems import Acknowledgement
 from shotrelay.catalog.problems import Excuse, Problem
 from shotrelay.errors import UsageError
@@ -73,14 +72,12 @@ def acknowledge(
 
 
 def _refuse_questions(db: sa.Connection, which: sa.ColumnElement[bool]) -> None:
-    """Or every later plan above `confirm_above` would pass for delivered."""
-    table = models.Problem
-    waiting = sa.select(models.Plan.id).where(models.Plan.awaits.is_not(None))
-    question = (table.plan_id.in_(waiting), table.step == Step.PLAN, table.site.is_(None))
-    for problem in problems.read(db, which, *question, table.key.is_(None), most=1):
+    """Until one is answered, plans, scans or audits are thrown away, and nobody would notice."""
+    question = (models.Problem.key.is_(None), models.Problem.reason.contains("--yes"))
+    for problem in problems.read(db, which, *question, most=1):
         raise UsageError(
-            f"problem {problem.handle} is a plan that waits for approval, and can't be "
-            "acknowledged: approve it, or raise confirm_above"
+            f"problem {problem.handle} is a question, which must be answered and can't be "
+            f"acknowledged: {problem.reason}"
         )
 
 

@@ -6,7 +6,7 @@ when it was made.
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -88,7 +88,15 @@ def open_problems(db: sa.Connection, plan: Plan, most: int = 100) -> list[Proble
     """The first few that concern the plan. Any that calls for action is among them."""
     if plan.rule_id and not plan.wishes(db):
         return [Problem(plan.source, Step.PLAN, f"rule {plan.rule_id} was dropped")]
-    return problems.read(db, *_concerning(db, plan), most=most)
+    concerning = list(_concerning(db, plan))
+    if not plan.rule_id:
+        return problems.read(db, *concerning, most=most)
+    # A backfill that a whole site or link fails isn't done, however well the fault is known.
+    whole = models.Problem.key.is_(None) & problems.BLOCKING
+    faults = [
+        replace(p, acknowledged=None) for p in problems.read(db, *concerning, whole, most=most)
+    ]
+    return faults + problems.read(db, *concerning, ~whole, most=most - len(faults))
 
 
 def _concerning(db: sa.Connection, plan: Plan) -> Iterator[sa.ColumnElement[bool]]:
@@ -96,6 +104,9 @@ def _concerning(db: sa.Connection, plan: Plan) -> Iterator[sa.ColumnElement[bool
     yield table.source == plan.source
     its_own = table.plan_id.in_(plan.same_work())
     yield its_own if plan.work in (Work.LIVE, Work.REPAIR) else its_own | table.plan_id.is_(None)
+    # What audits found is the nightly sync's to mend, once the site isn't paused.
+    paused = sa.exists().where(models.Site.name == table.site, models.Site.paused)
+    yield sa.or_(table.step != Step.AUDIT, sa.false() if plan.rule_id else ~paused)
     # What a scan met in other campaigns is not this plan's affair.
     if (campaigns := rules.campaigns_of(plan.wishes(db))) is not None:
         yield sa.or_(table.campaign.is_(None), table.campaign.in_(campaigns))

@@ -55,16 +55,17 @@ class Entry(BaseModel):
 class Copy(BaseModel):
     backfills: list[Entry] = []
     configured: list[Entry] = []
-    """Only for people, since a rebuild takes these from the configuration."""
+    """The last of each source. A rebuild takes its own from the configuration."""
     stores: dict[str, str] = {}
     """Each site's store id, so that a rebuild can tell a store that is unmounted from a new one."""
     suspects: list[str] = []
     """The volumes in which this store has had damage."""
 
     def over(self, older: "Copy") -> "Copy":
+        ours = {entry.source for entry in self.configured}
         return Copy(
             backfills=_latest([*older.backfills, *self.backfills]),
-            configured=self.configured,
+            configured=[*(e for e in older.configured if e.source not in ours), *self.configured],
             stores=older.stores | self.stores,
             suspects=sorted({*older.suspects, *self.suspects}),
         )

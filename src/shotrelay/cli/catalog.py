@@ -10,9 +10,9 @@ from shotrelay.steps import backup as step
 from shotrelay.steps.context import open_catalog
 
 
-def backup(config: Config, to: Path | None, as_json: bool) -> None:
+def backup(config: Config, to: str | None, as_json: bool) -> None:
     with open_catalog(config, any_version=True) as catalog:
-        made = step.backup(config, catalog, Cancel(), to and to.expanduser().absolute())
+        made = step.backup(config, catalog, Cancel(), to)
     if as_json:
         output.show_json({"path": made.path, "bytes": made.size, "removed": made.removed})
         return

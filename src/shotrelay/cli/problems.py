@@ -155,7 +155,9 @@ def retry(choice: Choice, yes: bool, as_json: bool) -> bool:
             output.say("There is no such problem to retry.")
         ok = sync.sync(ctx, asked.sources, yes=yes, as_json=as_json)
         with ctx.catalog.snapshot() as db:
-            left = problems.count(db, which, problems.BLOCKING).total
-    if left:
+            places = problems.count_by_place(db, which, problems.BLOCKING)
+    for site in sorted({site for _, site, step in places if site and step == Step.AUDIT}):
+        output.say(f"What a sync can't mend needs another audit: `shotrelay audit {site} --repair`")
+    if left := sum(counts.total for counts in places.values()):
         output.say(f"The retry leaves {text.count(left, 'problem')}.", style="red")
     return ok and not left

@@ -24,7 +24,8 @@ def rebuild(config: Config, sites: Sequence[str], full: bool, as_json: bool) -> 
     else:
         _show(done, count, lost)
     for source in done.unconfigured:
-        output.say(f"The stores have rules for {source}: configure that source, and rebuild again")
+        mend = "if it is still wanted, give it that name and rebuild again before any sync"
+        output.say(f"The stores know the source {source}, which isn't configured: {mend}", "yellow")
     for store in done.stores:
         if store.fault:
             output.say(f"{store.fault}; then rebuild again, before a sync sends it all anew", "red")
@@ -35,6 +36,7 @@ def _json(done: Rebuilt, count: int, lost: Sequence[Loss]) -> dict[str, object]:
     return {
         "sites": [_store_json(store) for store in done.stores],
         "rules": [entry.model_dump(mode="json") for entry in done.rules],
+        "unconfigured": done.unconfigured,
         "lost_files": count,
         "lost": [loss._asdict() | {"key": text.decode(loss.key)} for loss in lost],
     }

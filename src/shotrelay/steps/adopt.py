@@ -17,7 +17,7 @@ from shotrelay.sources.directory import Directory
 from shotrelay.steps.context import Context, Progress
 from shotrelay.steps.pack import entry
 from shotrelay.steps.prepare import prepare
-from shotrelay.steps.publish import escaped_paths
+from shotrelay.steps.reveal import escaped_paths
 from shotrelay.steps.scan import scan
 
 _MOST_FILES = 20_000

@@ -39,14 +39,16 @@ class Change:
     backup: Path | None
 
 
-def backup(config: Config, catalog: Catalog, cancel: Cancel, to: Path | None = None) -> Backup:
+def backup(config: Config, catalog: Catalog, cancel: Cancel, to: str | None = None) -> Backup:
     """Into the configured directory, which it then thins out, or `to` a file or a directory."""
     with catalog.transaction() as db:
         new = database.version(db) is None
     if new:
         catalog.prepare()
     if to:
-        return _write(config, catalog, cancel, to / _name() if to.is_dir() else to)
+        path = Path(to).expanduser().absolute()
+        is_folder = to.endswith("/") or path.is_dir()
+        return _write(config, catalog, cancel, path / _name() if is_folder else path)
     made = _write(config, catalog, cancel, config.backup.folder(config.state_dir) / _name())
     return Backup(made.path, made.size, _thin_out(made, config.backup.keep))
 

@@ -74,7 +74,7 @@ def rebuild(ctx: Context, sites: Collection[str] = (), *, full: bool = False) ->
     for source in config.sources:
         coverage.refresh(ctx.catalog, source)
     keep_rules_current(ctx, [store.site for store in readable if not store.fault])
-    named = {entry.source for entry in merged.backfills if entry.state != "dropped"}
+    named = {e.source for e in (*merged.backfills, *merged.configured) if e.state != "dropped"}
     return Rebuilt(chosen, news, sorted(named - config.sources.keys()))
 
 

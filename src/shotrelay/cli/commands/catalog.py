@@ -17,7 +17,7 @@ app.add_typer(catalog_app, name="catalog", short_help="Look after the catalog.")
 def backup(
     cli: typer.Context,
     to: Annotated[
-        Path | None, typer.Option(help="A new file, or a directory. Left out: backup.directory.")
+        str | None, typer.Option(help="A new file, or a directory. Left out: backup.directory.")
     ] = None,
     json: Json = False,
 ) -> None:
