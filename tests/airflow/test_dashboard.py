@@ -2,19 +2,23 @@
 
 import csv
 import functools
+import html
 import http.server
 import io
 import os
 import re
 import threading
 import uuid
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
+from urllib.parse import parse_qs
 
 import psycopg
 import pytest
 from playwright.sync_api import expect
 
+from bench import synthetic_catalog
+from shotrelay.catalog import Catalog
 from shotrelay.embedded.process import LOOPBACK
 from tests.support.browser import Server, api_server, chromium
 from tests.support.world import World, shots, write
@@ -309,6 +313,52 @@ def test_an_editor_pauses_and_acknowledges_in_either_theme(filled, browser):
         assert filled.world.sql("SELECT person, reason FROM acknowledgement") == [("admin", SCRIPT)]
         frame.get_by_role("button", name="Withdraw").click()
         expect(frame.get_by_role("link", name="Open 1")).to_be_visible()
+
+
+def test_every_kind_of_link_leads_to_a_page_in_every_state(filled, postgres):
+    """It replaces the catalog, so it is the last to use this server."""
+    world = filled.world
+    world.sql("DROP SCHEMA shotrelay CASCADE")
+    with closing(Catalog(postgres.url(filled.database))) as catalog:
+        catalog.prepare()
+        synthetic_catalog.fill(catalog, scale=0.001)
+        synthetic_catalog.add_problems(catalog, 120)
+    with filled.server.client("admin") as admin:
+        waiting, kinds = list(PAGES), set()
+        while waiting:
+            page, _, query = waiting.pop().partition("?")
+            if (kind := (page, *sorted(parse_qs(query, keep_blank_values=True)))) not in kinds:
+                kinds.add(kind)
+                content = admin.get(f"parts/{page}?{query}").raise_for_status().text
+                links = re.findall(rf'href="((?:{"|".join(PAGES)})\?[^"#]*)', content)
+                waiting += map(html.unescape, reversed(links))
+        assert {("problems", "page", "status"), ("transfers", "before", "source", "span")} < kinds
+
+        world.sql("""
+            UPDATE plan SET finished = false, awaits = 'too large' WHERE source = 'iter';
+            UPDATE plan SET created_at = now() - interval '3 days';
+            UPDATE source_setting SET scheduled_at = now() - interval '9 days';
+            UPDATE site SET paused = true WHERE name = 'nii';
+            UPDATE site_space SET fault = 'unmounted', store_free = NULL WHERE site = 'rec';
+            UPDATE campaign SET stale = true WHERE name = '23';
+            UPDATE rule SET approved = false WHERE NOT configured AND NOT filled;
+            UPDATE shot SET waiting = 'no marker', sequence = 2 WHERE number = 104400;
+            UPDATE link_sample SET size = size / 2, bottleneck = 'network';
+            UPDATE audit SET corrupt = 2 WHERE site = 'rec';
+            INSERT INTO audit (site, holder, "full", error) VALUES ('nii', '', false, 'no login');
+            UPDATE member SET evidence = 'size' FROM revision WHERE id = revision_id AND shot = 1
+        """)
+        for path, phrases in {
+            "overview": ("Awaits approval", "too large", "was due", "a fault at rec", "nii paused"),
+            "transfers": ("Held back by the network", "unmounted", "Not approved", "no marker"),
+            "problems": ("2 damaged files", "Audit failed", "no login", "notes.txt"),
+            "coverage": ("Paused", "at the last count"),
+            "coverage?source=lhd&campaign=23": ("out of date",),
+            "search?q=104400": ("no marker",),
+            "search?q=1": ("Adopted by its size alone", "Not there"),
+        }.items():
+            content = admin.get(f"parts/{path}").raise_for_status().text
+            assert [phrase for phrase in phrases if phrase not in content] == [], path
 
 
 def test_a_red_night_leads_to_its_log_a_retry_and_a_backfill(deployment, browser):
