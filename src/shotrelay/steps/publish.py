@@ -7,8 +7,6 @@ from shotrelay.steps.context import Context, log
 from shotrelay.steps.holding import Job, replica_step
 from shotrelay.steps.reveal import escaped_paths, reveal
 
-__all__ = ["escaped_paths", "publish"]
-
 
 def publish(ctx: Context, replica_id: int) -> bool:
     """Returns False where it doesn't apply or is already done. Shots are revealed all the same."""
