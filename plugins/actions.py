@@ -13,8 +13,16 @@ from fastapi import APIRouter, Depends, HTTPException
 from pydantic import AwareDatetime, BaseModel, Field
 
 from shotrelay import text
-from shotrelay.catalog import acknowledgements, models, pauses, problems, retries, rules, space
-from shotrelay.catalog.models import Step
+from shotrelay.catalog import (
+    acknowledgements,
+    last_audits,
+    models,
+    pauses,
+    problems,
+    retries,
+    rules,
+    space,
+)
 from shotrelay.config.units import parse_campaigns, parse_globs, parse_shots, parsed
 from shotrelay.errors import UsageError
 from shotrelay.plugins.access import Someone, Visit, refuse_other_sites, visit
@@ -43,6 +51,8 @@ class SiteChoice(BaseModel):
 class SeenProblems(ProblemChoice):
     seen_at: AwareDatetime | None = None
     """Problems that were found later are left alone, since nobody has looked at them."""
+    seen: int | None = None
+    """How many were shown. A long scan's problems appear well after the time that they bear."""
 
 
 class Excuse(SeenProblems):
@@ -93,12 +103,10 @@ def retry(who: Someone, choice: SeenProblems) -> Done:
     with visit(who, acting=True) as here:
         which = _problems(here, choice)
         asked = retries.ask(here.db, which)
-        # A sync repairs damage, but only another audit ends the failure of one.
-        of_audit = (problems.matching(step=Step.AUDIT), models.Problem.key.is_(None))
-        audit_failed = problems.count(here.db, which, *of_audit).total
+        to_audit = last_audits.to_repeat(here.db, which)
     runs = [Run(f"{source}_sync") for source in asked.sources]
-    if audit_failed:
-        runs.append(Run("shotrelay_audit"))
+    if to_audit:
+        runs.append(Run("shotrelay_audit", {"sites": to_audit}))
     return Done(f"Asked for another try at {text.count(asked.problems, 'problem')}.", runs)
 
 
@@ -127,7 +135,11 @@ def _problems(here: Visit, choice: SeenProblems) -> sa.ColumnElement[bool]:
     which = choice.among([choice.source] if choice.source else here.editable)
     if choice.handle is not None:
         retries.require(here.db, [choice.handle], which)
-    return which & (models.Problem.found_at <= choice.seen_at) if choice.seen_at else which
+    if choice.seen_at:
+        which &= models.Problem.found_at <= choice.seen_at
+    if choice.seen is not None and problems.count(here.db, which).total > choice.seen:
+        raise UsageError("more problems match now than were shown: look at the list again")
+    return which
 
 
 @router.post("/backfill")

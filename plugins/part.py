@@ -42,6 +42,10 @@ class Part:
         """Those, and any other site that wants or has some of it."""
         return list(dict.fromkeys([*self.destinations(source), *filter(None, totals.counts)]))
 
+    def is_scanned_whole(self, source: str) -> bool:
+        """A scan lists only the campaigns that some rule asks for."""
+        return rules.campaigns_of(rules.in_force(self.here.db, source)) is None
+
     def takes_diagnostics(self, source: str) -> bool:
         """Where a shot is a folder that arrives whole, a backfill can't choose among its files."""
         layout = LAYOUTS.get(self.sources[source].layout)

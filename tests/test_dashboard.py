@@ -15,6 +15,7 @@ from shotrelay import text
 from shotrelay.catalog import (
     Catalog,
     browsing,
+    findings,
     grid,
     last_audits,
     live_shots,
@@ -26,6 +27,7 @@ from shotrelay.catalog import (
     space,
 )
 from shotrelay.catalog.grid import Fill
+from shotrelay.catalog.models.audit import Flaw
 from shotrelay.catalog.nights import Verdict
 from shotrelay.config.units import parse_globs
 from shotrelay.errors import PassingError
@@ -180,6 +182,11 @@ def test_a_night_is_verified_only_when_nothing_speaks_against_it(db):
         "UPDATE source_setting SET scheduled_at = now() - interval '9 days'",
     )
     assert verdict(mended, whole, *long_ago) == Verdict.OVERDUE
+    unscanned = ("UPDATE source SET scanned_at = now() - interval '3 days'", long_ago[1])
+    assert verdict(mended, whole, *unscanned, "UPDATE plan SET created_at = now()") == "unscanned"
+    known = """INSERT INTO acknowledgement (handle, source, step, problem, reason, person, ends_at)
+        SELECT handle, source, step, reason, '', '', now() + interval '1 day' FROM problem"""
+    assert verdict(whole, known) == Verdict.ACKNOWLEDGED
     of_backfill = "UPDATE problem SET plan_id = (SELECT max(id) FROM plan WHERE rule_id > 0)"
     assert verdict(whole, of_backfill) == Verdict.VERIFIED
 
@@ -202,6 +209,14 @@ def test_an_audit_that_stopped_is_shown_beside_the_last_that_finished(db):
     assert (rec.unfinished.stopped, rec.finished.unknown, nii.unfinished) == ("gone", 1, None)
     assert len(last_audits.findings(db, rec.finished.id, ["lhd"])) == 1
     assert last_audits.findings(db, rec.finished.id, ["iter"]) == []
+
+
+def test_a_retry_audits_again_only_where_a_sync_is_no_cure(db):
+    def found(site, flaw):
+        return findings.Found("lhd", flaw, b"name", "wrong").problem(site)
+
+    problems.record(db, [found("rec", Flaw.CORRUPT), found("nii", Flaw.RECEIPT)])
+    assert last_audits.to_repeat(db, problems.matching()) == ["nii"]
 
 
 def test_a_statement_that_waits_too_long_ends_in_one_line(db):

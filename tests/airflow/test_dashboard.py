@@ -216,6 +216,7 @@ def test_bad_input_gets_one_line(filled):
         for action, body, words in (
             ("pause", {"site": "rek"}, "did you mean rec?"),
             ("retry", {}, "name a problem"),
+            ("retry", {"seen_at": "2999-01-01T00:00Z", "seen": 1}, "more problems match"),
             ("retry", {"handle": "none"}, "there is no problem none"),
             ("acknowledge", {"handle": "", "reason": "x", "until": "soon"}, "is no date"),
             ("backfill", {"source": "shared"}, "at least one site"),
@@ -352,7 +353,7 @@ def test_every_kind_of_link_leads_to_a_page_in_every_state(filled, postgres):
             "overview": ("Awaits approval", "too large", "was due", "a fault at rec", "nii paused"),
             "transfers": ("Held back by the network", "unmounted", "Not approved", "no marker"),
             "problems": ("2 damaged files", "Audit failed", "no login", "notes.txt"),
-            "coverage": ("Paused", "at the last count"),
+            "coverage": ("All scanned", "Paused", "at the last count"),
             "coverage?source=lhd&campaign=23": ("out of date",),
             "search?q=104400": ("no marker",),
             "search?q=1": ("Adopted by its size alone", "Not there"),

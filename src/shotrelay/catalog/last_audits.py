@@ -8,7 +8,8 @@ import sqlalchemy as sa
 
 from shotrelay.catalog import holdings
 from shotrelay.catalog.database import records
-from shotrelay.catalog.models import Replica
+from shotrelay.catalog.findings import DAMAGE
+from shotrelay.catalog.models import Problem, Replica, Step
 from shotrelay.catalog.models.audit import Audit, Finding, Flaw, Reading
 
 MOST_FINDINGS = 50
@@ -75,6 +76,13 @@ def of_sites(db: sa.Connection, sites: Sequence[str]) -> list[Audited]:
         later = newest(site, Audit.id > (finished.id if finished else 0))
         found.append(Audited(site, finished, later, read_since.get(site)))
     return found
+
+
+def to_repeat(db: sa.Connection, which: sa.ColumnElement[bool]) -> list[str]:
+    """The sites where one of these problems ends only with another audit. A sync repairs files."""
+    damage = (Problem.reason.startswith(f"{flaw} at ") for flaw in DAMAGE)
+    query = sa.select(Problem.site).distinct().where(which, Problem.step == Step.AUDIT)
+    return sorted(filter(None, db.scalars(query.where(~sa.or_(*damage)))))
 
 
 def findings(db: sa.Connection, audit_id: int, sources: Sequence[str]) -> list[Flawed]:

@@ -13,7 +13,7 @@ from shotrelay.catalog.database import records
 from shotrelay.catalog.models import Plan, Replica, State, Step, Volume, Work
 from shotrelay.catalog.models.monitoring import PlanRun
 from shotrelay.catalog.outcomes import Standing
-from shotrelay.catalog.problems import Problem, Status
+from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.progress import SourceState
 
 LATELY = timedelta(hours=24)
@@ -28,8 +28,11 @@ class Verdict(enum.StrEnum):
     FAILED = enum.auto()
     OVERDUE = enum.auto()
     APPROVAL = enum.auto()
+    UNSCANNED = enum.auto()
+    """Its syncs run, but a pause or an acknowledged fault keeps them from scanning."""
     BEHIND = enum.auto()
     """Files are missing, though no problem is open and nothing is on its way."""
+    ACKNOWLEDGED = enum.auto()
     RUNNING = enum.auto()
     COUNTING = enum.auto()
     NEVER = enum.auto()
@@ -63,6 +66,7 @@ class Night:
     moving: bool
     open_problems: int
     """Not those of backfills, which don't turn a night red."""
+    acknowledged_problems: int
     arrivals: list[Arrival]
     failures: list[Failure]
     failure_count: int
@@ -77,9 +81,11 @@ class Night:
             Verdict.APPROVAL: self.awaits,
             Verdict.FAILED: self.open_problems,
             Verdict.OVERDUE: self.source.overdue,
+            Verdict.UNSCANNED: self.source.scan_overdue,
             Verdict.RUNNING: self.moving,
             Verdict.COUNTING: self.source.counting,
             Verdict.BEHIND: self.late_files,
+            Verdict.ACKNOWLEDGED: self.acknowledged_problems,
             Verdict.NEVER: not self.source.scanned_at,
         }
         return next((verdict for verdict, it in holds.items() if it), Verdict.VERIFIED)
@@ -96,6 +102,7 @@ def last(db: sa.Connection, source: SourceState) -> Night:
     unfinished = unfinished.where(Replica.finished_at.is_(None), Volume.plan_id.in_(unasked))
     table = models.Problem
     nightly = table.plan_id.is_(None) | table.plan_id.in_(unasked)
+    counts = problems.count(db, problems.matching([source.name]), problems.BLOCKING, nightly)
     failed = _failures(source.name, min(since, newest.created_at) if newest else since)
     return Night(
         source,
@@ -103,9 +110,8 @@ def last(db: sa.Connection, source: SourceState) -> Night:
         awaits=newest.awaits if newest and not newest.finished else None,
         standing=outcomes.standing(db, plans.get(db, newest.id)) if newest else None,
         moving=bool(db.scalar(unfinished)),
-        open_problems=problems.count(
-            db, problems.matching([source.name], status=Status.OPEN), nightly
-        ).open,
+        open_problems=counts.open,
+        acknowledged_problems=counts.acknowledged,
         arrivals=_arrivals(db, unasked, since),
         failures=records(db, Failure, failed.limit(MOST_FAILURES)),
         failure_count=db.scalar(sa.select(sa.func.count()).select_from(failed.subquery())) or 0,
