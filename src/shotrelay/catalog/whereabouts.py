@@ -122,7 +122,7 @@ def _explain(db: sa.Connection, source: str, sites: list[str], files: list[Where
                 gone = "gone from the source, or excluded"
                 file.absent[site] = f"{gone}; {own[site]}" if site in own else gone
             elif site not in file.wanted_at:
-                file.absent[site] = "no rule asks for it there"
+                file.absent[site] = own.get(site, "no rule asks for it there")
             else:
                 file.absent[site] = (
                     own.get(site)
