@@ -10,22 +10,23 @@ SLACK_SHARE, SLACK_BYTES, SLACK_DESCRIPTORS = 0.05, 2 * MB, 5
 
 
 class Gauge:
-    def __init__(self, name, pid, *, family=False):
+    def __init__(self, name, pid, *, family=None):
+        """`family` is `sum` or `max`, over the process and its descendants."""
         self.name, self._process, self._family = name, psutil.Process(pid), family
         self.memory, self.descriptors, self._cpu = [], [], []
 
     def read(self):
         """Memory is what is resident, less mapped files and PostgreSQL's shared buffers."""
         assert self._process.is_running(), f"{self.name} didn't last"
-        memory = descriptors = cpu = 0
+        memory, descriptors, cpu = [], [], 0
         for process in [self._process, *(self._process.children(True) if self._family else ())]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 sizes, count, times = process.memory_info(), process.num_fds(), process.cpu_times()
-                memory += sizes.rss - sizes.shared
-                descriptors += count
+                memory.append(sizes.rss - sizes.shared)
+                descriptors.append(count)
                 cpu += sum(times[:4])
-        self.memory.append(memory)
-        self.descriptors.append(descriptors)
+        self.memory.append((self._family or sum)(memory))
+        self.descriptors.append((self._family or sum)(descriptors))
         self._cpu.append(cpu)
 
     @property

@@ -33,17 +33,18 @@ def long_sync(rig, seconds):
     for role in ("agent", "engine"):
         for site, end in ("tokyo", "sender"), ("rec", "receiver"):
             yield Gauge(f"the {end}'s {role}", rig.find(role, site)[0].pid)
-    yield Gauge("PostgreSQL under the sync", rig.find("postgres")[0].pid, family=True)
+    # Its backends come and go. A leak of connections would show in the client's descriptors.
+    yield Gauge("PostgreSQL under the sync", rig.find("postgres")[0].pid, family=max)
 
 
 def services(rig, airflow):
     pids = {name: service.process.pid for name, service in airflow.services.items()}
     yield Gauge("scheduler", pids["scheduler"])
-    yield Gauge("scheduler with its workers", pids["scheduler"], family=True)
-    yield Gauge("triggerer", pids["triggerer"], family=True)
-    yield Gauge("API server", pids["api-server"], family=True)
+    yield Gauge("scheduler with its workers", pids["scheduler"], family=sum)
+    yield Gauge("triggerer", pids["triggerer"], family=sum)
+    yield Gauge("API server", pids["api-server"], family=sum)
     yield Gauge("DAG processor", pids["dag-processor"])
-    yield Gauge("PostgreSQL under Airflow", rig.find("postgres")[0].pid, family=True)
+    yield Gauge("PostgreSQL under Airflow", rig.find("postgres")[0].pid, family=max)
 
 
 @pytest.mark.slow
