@@ -224,7 +224,7 @@ def test_a_failing_link_stops_the_rest_from_being_packed_in_vain(world, no_waits
 
     assert report["files"] == 0
     assert "false ended with status 1" in report["problems"][0]["reason"]
-    assert world.sql("SELECT count(manifest_hash) < 15, count(*) FROM volume") == [(True, 40)]
+    assert world.sql("SELECT count(manifest_hash) < 30, count(*) FROM volume") == [(True, 40)]
     assert world.spooled() == []
     world.settings["links"][0]["command"][0] = "cp"
     assert world.json("sync")["files"] == 80

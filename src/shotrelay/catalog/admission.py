@@ -25,6 +25,7 @@ LEAD = 7
 EARLY = 6
 """Live transfers that may start before their image is ready upstream. Each holds a worker."""
 _LARGEST_EARLY = 4 * 2**30
+_SMALL = 2**30
 
 
 Scope = sa.ColumnElement[bool]
@@ -82,7 +83,7 @@ def admit(
     """Admit what may start now, by priority and then by age. The caller must run it.
 
     Of the volumes in `finishing`, only those that have already started go on. `depth` multiplies
-    the limits on links and publishing, for a runner to which a waiting step costs next to nothing.
+    the limits on links and publishing for small volumes, where a waiting step costs little.
     """
     hold_still(db)
     board = _Board(
@@ -127,10 +128,13 @@ class _Board:
                 work.state == State.PLANNED
                 and work.mine
                 and (self._has_input(work) or self._may_start_early(work))
-                and self._has_turn(work, SENDING * self._depth)
+                and self._has_turn(work, SENDING * self._times(work))
             ):
                 work.state = State.ADMITTED
                 yield work
+
+    def _times(self, work: _Work) -> int:
+        return self._depth if work.needs <= _SMALL else 1
 
     def _upstream(self, work: _Work) -> _Work | None:
         same = (other for other in self._started if other.volume_id == work.volume_id)
@@ -161,7 +165,7 @@ class _Board:
         if not self._has_turn(first, MAKING):
             return False
         if onward and all(
-            self._alike(w, State.PLANNED, State.ADMITTED) >= LEAD * self._depth for w in onward
+            self._alike(w, State.PLANNED, State.ADMITTED) >= LEAD * self._times(w) for w in onward
         ):
             return False
         # Space that an earlier volume waits for isn't given to a later, smaller one.
@@ -188,7 +192,9 @@ class _Board:
 
     def _has_turn(self, work: _Work, most: int) -> bool:
         publishing = sum(other.state == State.SPOOLED for other in self._rivals(work))
-        return self._alike(work, State.ADMITTED) < most and publishing < PUBLISHING * self._depth
+        return self._alike(work, State.ADMITTED) < most and publishing < PUBLISHING * self._times(
+            work
+        )
 
     def _alike(self, work: _Work, *states: State) -> int:
         return sum(o.upstream == work.upstream and o.state in states for o in self._rivals(work))
