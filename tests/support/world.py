@@ -113,6 +113,8 @@ class World:
     def start(self, *args):
         """As a process of its own."""
         argv = [SHOTRELAY, "--config", self.save(), *args]
+        # A shell's background job ignores SIGINT, and so would all that it starts.
+        argv = ["env", "--default-signal=INT", *argv]
         return subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
     def context(self, holder="test", **options):
