@@ -60,7 +60,8 @@ def _directory(run: Run, kind: tuple[str, int, int], at_least: float) -> Iterato
             ours, note = _ours(site, {"url": str(source)}, source, size)
             yield Figure(f"shotrelay sync, files of {name}", ours / 1e9, "Gbps", note=note)
             near, far = link.near.argv, site.far
-            sweep = ((128, 1), (256, 1), (512, 1))
+            # At 512 files at once, globus-url-copy runs out of the descriptors that it can watch.
+            sweep = ((64, 2), (128, 1), (256, 1))
             with gridftp.server(link, run.disk):
                 grid = [
                     Attempt(f"-cc {cc} -p {p}", gridftp.copy(link, source, target, cc, p))
