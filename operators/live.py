@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow.sdk import Asset, AssetWatcher
 from airflow.sdk import Context as TaskContext
-from airflow.triggers.base import BaseEventTrigger, BaseTrigger, TriggerEvent
+from airflow.triggers.base import BaseEventTrigger, TriggerEvent
 
 from shotrelay.cancel import Cancel
 from shotrelay.catalog import delays
@@ -17,7 +17,7 @@ from shotrelay.errors import ShotrelayError
 from shotrelay.operators import runs
 from shotrelay.operators.hooks import AirflowConnections
 from shotrelay.operators.planning import OfPlanOperator, PlanOperator
-from shotrelay.operators.triggers import in_thread
+from shotrelay.operators.triggers import PlanTrigger, in_thread
 from shotrelay.steps.context import Context, log, open_catalog, open_context
 from shotrelay.steps.plan import plan_live
 from shotrelay.steps.watch import Announce, watch
@@ -108,20 +108,8 @@ class DeadlineOperator(OfPlanOperator):
         return self.execute(context)
 
 
-class DeadlineTrigger(BaseTrigger):
+class DeadlineTrigger(PlanTrigger):
     """Fires when each of the plan's shots is verified, or one is late."""
-
-    def __init__(self, plan: int, config: str | None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.plan = plan
-        self.config = config
-
-    def serialize(self) -> tuple[str, dict[str, Any]]:
-        return f"{__name__}.{type(self).__name__}", {"plan": self.plan, "config": self.config}
-
-    async def run(self) -> AsyncIterator[TriggerEvent]:
-        await in_thread(self._wait)
-        yield TriggerEvent({"plan": self.plan})
 
     def _wait(self, cancel: Cancel) -> None:
         # The task meets the same fault when it wakes, and reports it where people look.

@@ -45,7 +45,8 @@ class PlanTrigger(BaseTrigger):
         self.config = config
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return f"{__name__}.{type(self).__name__}", {"plan": self.plan, "config": self.config}
+        kind = type(self)
+        return f"{kind.__module__}.{kind.__name__}", {"plan": self.plan, "config": self.config}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         await in_thread(self._wait)
