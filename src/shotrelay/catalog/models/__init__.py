@@ -1,6 +1,6 @@
 """The catalog's tables. sql/migrations must build exactly these."""
 
-from shotrelay.catalog.models import audit, monitoring
+from shotrelay.catalog.models import audit, monitoring, nodes
 from shotrelay.catalog.models.base import SCHEMA, Base, Evidence, Kind, State, Step, Work
 from shotrelay.catalog.models.core import (
     Campaign,
@@ -46,4 +46,5 @@ __all__ = [
     "Work",
     "audit",
     "monitoring",
+    "nodes",
 ]

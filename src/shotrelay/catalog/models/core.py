@@ -38,6 +38,7 @@ class Site(Base):
     name: Mapped[str] = mapped_column(primary_key=True)
     store_id: Mapped[str | None]
     spool_bytes: Mapped[Count]
+    """With several nodes, the smallest spool's."""
     live_bytes: Mapped[Count]
     """The part of its spool that only live work may take."""
     ready_at: Mapped[datetime | None]
@@ -183,6 +184,8 @@ class Replica(Base):
     site: Mapped[str] = mapped_column(sa.ForeignKey(Site.name))
     upstream: Mapped[str | None] = mapped_column(sa.ForeignKey(Site.name))
     """None where the volume is packed."""
+    node: Mapped[str] = mapped_column(server_default="")
+    """Whose spool has its reservation. Empty before that, and at a site with one node."""
     publishes: Mapped[bool]
     state: Mapped[State]
     reason: Mapped[str | None]

@@ -1,0 +1,44 @@
+"""What only the sites with several nodes need."""
+
+from datetime import datetime
+
+from sqlalchemy.orm import Mapped, mapped_column
+
+from shotrelay.catalog.models.base import Base, Count
+
+
+class Node(Base):
+    """A site with one node has no row."""
+
+    __tablename__ = "node"
+
+    site: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    """Its `ssh` or `ssh_conn_id`."""
+    spool_bytes: Mapped[Count]
+    """0 until it is first found in order."""
+    fault: Mapped[str | None]
+    """Why it gets no work."""
+    checked_at: Mapped[datetime | None]
+    barred_at: Mapped[datetime | None]
+    """When its work failed although it seemed in order. Another look would prove nothing."""
+
+
+class Share(Base):
+    """A running transfer's part in its link's rate."""
+
+    __tablename__ = "share"
+
+    link: Mapped[str] = mapped_column(primary_key=True)
+    volume: Mapped[str] = mapped_column(primary_key=True)
+    pair: Mapped[str]
+    """Its two nodes. A pair's transfers have one rate, so they agree in the next three."""
+    turn: Mapped[int]
+    """It rises with each new `given_bps`, and the engine ignores a lower one."""
+    given_bps: Mapped[int]
+    held_bps: Mapped[int]
+    """The most that the engine may be sending: a cut counts once the engine has heard of it."""
+    priority: Mapped[int]
+    most_bps: Mapped[int | None]
+    """What the pair can use, where it has failed to use what it was given."""
+    until: Mapped[datetime]
