@@ -1,1 +1,1 @@
-"""The folder that Airflow is pointed at."""
+"""The folder of the DAG bundle."""

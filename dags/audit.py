@@ -5,7 +5,7 @@ from typing import Any
 
 from airflow.sdk import DAG, CronTriggerTimetable, Param, TaskGroup, task
 
-from shotrelay.config import Config, load
+from shotrelay.config import Config
 from shotrelay.operators import DeliverOperator, ReportOperator
 from shotrelay.operators.audit import (
     ApproveAuditOperator,
@@ -13,7 +13,8 @@ from shotrelay.operators.audit import (
     ConcludeAuditOperator,
     RepairOperator,
 )
-from shotrelay.operators.failures import TASK_DEFAULTS, notify_failed_run
+from shotrelay.operators.defaults import DAG_DEFAULTS, TASK_DEFAULTS
+from shotrelay.provider.configuration import load
 
 # An unanswered question must not hold up the next night.
 NIGHTLY_APPROVAL = timedelta(hours=20)
@@ -74,10 +75,9 @@ if stores := [name for name, site in config.sites.items() if site.store]:
         else CronTriggerTimetable(settings.schedule, timezone=settings.timezone),
         params=form(config, stores),
         max_active_runs=1,
-        is_paused_upon_creation=False,
         default_args=TASK_DEFAULTS,
-        on_failure_callback=notify_failed_run,
         doc_md=DOC,
         tags={"shotrelay", "audit"},
+        **DAG_DEFAULTS,
     ):
         choose(stores) >> [audit_site(site) for site in stores]

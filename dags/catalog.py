@@ -2,9 +2,9 @@
 
 from airflow.sdk import DAG, CronTriggerTimetable
 
-from shotrelay.config import load
 from shotrelay.operators.backup import BackupOperator
-from shotrelay.operators.failures import TASK_DEFAULTS, notify_failed_run
+from shotrelay.operators.defaults import DAG_DEFAULTS, TASK_DEFAULTS
+from shotrelay.provider.configuration import load
 
 DOC = """
 Writes a backup of the catalog into `backup.directory` on the worker, and keeps the newest
@@ -21,10 +21,9 @@ with DAG(
     if settings.schedule == "manual"
     else CronTriggerTimetable(settings.schedule, timezone=settings.timezone),
     max_active_runs=1,
-    is_paused_upon_creation=False,
     default_args=TASK_DEFAULTS,
-    on_failure_callback=notify_failed_run,
     doc_md=DOC,
     tags={"shotrelay", "catalog"},
+    **DAG_DEFAULTS,
 ):
     BackupOperator(task_id="backup")

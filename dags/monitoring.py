@@ -2,9 +2,9 @@
 
 from airflow.sdk import DAG, CronTriggerTimetable
 
-from shotrelay.config import load
-from shotrelay.operators.failures import TASK_DEFAULTS, notify_failed_run
+from shotrelay.operators.defaults import DAG_DEFAULTS, TASK_DEFAULTS
 from shotrelay.operators.monitoring import SummaryOperator, SurveyOperator
+from shotrelay.provider.configuration import load
 
 MONITOR_DOC = """
 Keeps the Replication page and the metrics fresh: each hour it reads the configuration, and
@@ -22,11 +22,10 @@ with DAG(
     "shotrelay_monitor",
     schedule=CronTriggerTimetable("45 * * * *", timezone="UTC"),
     max_active_runs=1,
-    is_paused_upon_creation=False,
     default_args=TASK_DEFAULTS,
-    on_failure_callback=notify_failed_run,
     doc_md=MONITOR_DOC,
     tags={"shotrelay", "monitoring"},
+    **DAG_DEFAULTS,
 ):
     SurveyOperator(task_id="survey")
 
@@ -38,10 +37,9 @@ if notify.to:
         if notify.schedule == "manual"
         else CronTriggerTimetable(notify.schedule, timezone=notify.timezone),
         max_active_runs=1,
-        is_paused_upon_creation=False,
         default_args=TASK_DEFAULTS,
-        on_failure_callback=notify_failed_run,
         doc_md=SUMMARY_DOC,
         tags={"shotrelay", "monitoring"},
+        **DAG_DEFAULTS,
     ):
         SummaryOperator(task_id="summary")

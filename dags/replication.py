@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from airflow.sdk import DAG, CronTriggerTimetable, Param
 
-from shotrelay.config import Config, Source, load
+from shotrelay.config import Config, Source
 from shotrelay.config.model import LIVE_POOL
 from shotrelay.operators import (
     ApprovePlanOperator,
@@ -23,9 +23,10 @@ from shotrelay.operators import (
     TransferOperator,
 )
 from shotrelay.operators.backfill import form, waiting_rules
-from shotrelay.operators.failures import TASK_DEFAULTS, notify_failed_run
+from shotrelay.operators.defaults import DAG_DEFAULTS, TASK_DEFAULTS
 from shotrelay.operators.live import complete_shots
 from shotrelay.operators.runs import deliver_dag_id
+from shotrelay.provider.configuration import load
 
 # An unanswered question must not hold up the next night.
 NIGHTLY_APPROVAL = timedelta(hours=20)
@@ -74,11 +75,10 @@ def sync_dag(name: str, source: Source) -> DAG:
         else CronTriggerTimetable(source.schedule, timezone=source.timezone),
         params={"accept_gone": ACCEPT_GONE},
         max_active_runs=1,
-        is_paused_upon_creation=False,
         default_args=TASK_DEFAULTS,
-        on_failure_callback=notify_failed_run,
         doc_md=SYNC_DOC,
         tags={"shotrelay", name},
+        **DAG_DEFAULTS,
     ) as dag:
         scan = ScanOperator(task_id="scan", source=name)
         plan = PlanOperator(task_id="plan", source=name)
@@ -93,11 +93,10 @@ def backfill_dag(name: str, config: Config) -> DAG:
         f"{name}_backfill",
         schedule=[waiting_rules(name)],
         params=form(config, name),
-        is_paused_upon_creation=False,
         default_args=TASK_DEFAULTS,
-        on_failure_callback=notify_failed_run,
         doc_md=BACKFILL_DOC,
         tags={"shotrelay", name},
+        **DAG_DEFAULTS,
     ) as dag:
         scan = BackfillScanOperator(task_id="scan", source=name)
         scan >> see_through(BackfillPlanOperator(task_id="plan", source=name))
@@ -109,11 +108,10 @@ def live_dag(name: str, source: Source) -> DAG:
         f"{name}_live",
         schedule=[complete_shots(name)],
         max_active_runs=256,
-        is_paused_upon_creation=False,
         default_args=LIVE_DEFAULTS,
-        on_failure_callback=notify_failed_run,
         doc_md=LIVE_DOC,
         tags={"shotrelay", name, "live"},
+        **DAG_DEFAULTS,
     ) as dag:
         plan = LivePlanOperator(task_id="plan", source=name)
         deliver = DeliverOperator(task_id="deliver", plan=plan.output)
@@ -142,12 +140,11 @@ def deliver_dag(name: str, *, live: bool = False) -> DAG:
         # The catalog's `admit` is the real limit.
         max_active_runs=256,
         max_active_tasks=256,
-        is_paused_upon_creation=False,
         # Finishing a volume comes before starting another.
         default_args=(LIVE_DEFAULTS if live else TASK_DEFAULTS) | {"weight_rule": "upstream"},
-        on_failure_callback=notify_failed_run,
         doc_md=DELIVER_DOC,
         tags={"shotrelay", name},
+        **DAG_DEFAULTS,
     ) as dag:
         stage = S5cmdStageOperator(task_id="stage")
         pack = PackVolumeOperator(task_id="pack")

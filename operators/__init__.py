@@ -8,6 +8,8 @@ from shotrelay.operators.audit import (
     RepairOperator,
 )
 from shotrelay.operators.backfill import BackfillPlanOperator, BackfillScanOperator
+from shotrelay.operators.backup import BackupOperator
+from shotrelay.operators.defaults import TASK_DEFAULTS
 from shotrelay.operators.delivery import (
     PackVolumeOperator,
     PublishOperator,
@@ -16,14 +18,17 @@ from shotrelay.operators.delivery import (
     TransferOperator,
 )
 from shotrelay.operators.live import DeadlineOperator, LivePlanOperator
+from shotrelay.operators.monitoring import SummaryOperator, SurveyOperator
 from shotrelay.operators.planning import DeliverOperator, PlanOperator, ReportOperator, ScanOperator
 
 __all__ = [
+    "TASK_DEFAULTS",
     "ApproveAuditOperator",
     "ApprovePlanOperator",
     "AuditOperator",
     "BackfillPlanOperator",
     "BackfillScanOperator",
+    "BackupOperator",
     "ConcludeAuditOperator",
     "DeadlineOperator",
     "DeliverOperator",
@@ -36,5 +41,7 @@ __all__ = [
     "ReportOperator",
     "S5cmdStageOperator",
     "ScanOperator",
+    "SummaryOperator",
+    "SurveyOperator",
     "TransferOperator",
 ]

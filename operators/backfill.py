@@ -1,8 +1,6 @@
 """The first two tasks of `<source>_backfill`, and its form."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
 
 from airflow.sdk import Asset, AssetWatcher, Param
 from airflow.sdk import Context as TaskContext
@@ -14,7 +12,7 @@ from shotrelay.config import Config
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.operators.base import seeing_to
 from shotrelay.operators.planning import PlanOperator, ScanOperator
-from shotrelay.operators.triggers import RuleTrigger
+from shotrelay.operators.triggers import RuleTrigger, payloads
 from shotrelay.steps import backfill
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.forecast import forecast
@@ -60,13 +58,16 @@ def waiting_rules(source: str, config: str | None = None) -> Asset:
 
 def _requested(ctx: Context, source: str, task: TaskContext) -> Rule:
     """The rule that the run was started for, or else the one in its form."""
-    events: Sequence[Any] = [e for some in task["triggering_asset_events"].values() for e in some]
-    if not events:
+    waiting = [int(payload["rule"]) for payload in payloads(task) if "rule" in payload]
+    if not waiting:
+        # A site's own DAG may have only some of the form's fields.
         typed = task["params"]
-        parts = {name: typed[name] or None for name in ("campaigns", "shots", "diagnostics")}
-        return backfill.wish(ctx.config, source, typed["to"], **parts, priority=typed["priority"])
+        parts = {name: typed.get(name) or None for name in ("campaigns", "shots", "diagnostics")}
+        to, priority = typed.get("to") or [], typed.get("priority", rules.USUAL_PRIORITY)
+        sites = [to] if isinstance(to, str) else to
+        return backfill.wish(ctx.config, source, sites, **parts, priority=priority)
     # Airflow may fold several events into one run. The others' rules come up again.
-    rule_id = min(int(event.extra["payload"]["rule"]) for event in events)
+    rule_id = min(waiting)
     with ctx.catalog.transaction() as db:
         if rule := rules.get(db, rule_id):
             return rule
@@ -96,7 +97,7 @@ class BackfillPlanOperator(PlanOperator):
                 with ctx.catalog.transaction() as db:
                     backfills.conclude(db, wish.id, filled=True)
             raise
-        if task["params"]["dry_run"]:
+        if task["params"].get("dry_run"):
             expected = forecast(ctx, wish)
             for line in expected.summary():
                 log.info("%s", line)

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
@@ -15,17 +14,11 @@ from airflow.sdk.exceptions import AirflowFailException
 from shotrelay import text
 from shotrelay.cancel import Cancel
 from shotrelay.catalog import backfills
-from shotrelay.config import load
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.operators.hooks import AirflowConnections
+from shotrelay.provider.configuration import celery_redelivers, load
 from shotrelay.steps.context import Context, Progress, log, open_context
 
-RETRIES = {
-    "retries": 5,
-    "retry_delay": timedelta(seconds=5),
-    "retry_exponential_backoff": 2.0,
-    "max_retry_delay": timedelta(minutes=5),
-}
 _LOG_SECONDS = 5
 _SMALLEST_VOLUME = 2**30
 
@@ -40,9 +33,14 @@ class OpensContext(BaseOperator):
     @contextmanager
     def opened(self, task: TaskContext) -> Iterator[Context]:
         """Only a passing error leaves Airflow free to retry."""
+        if celery_redelivers(self.executor):
+            log.warning(
+                "Airflow may end this try if it outlasts Celery's visibility_timeout: "
+                "set [celery] task_acks_late = False"
+            )
         try:
             with open_context(
-                load(self.config),
+                load(self.config, self.executor),
                 f"{self.dag_id}/{task['run_id']}",
                 connections=AirflowConnections(),
                 progress=ProgressLog(),
@@ -60,7 +58,8 @@ class OpensContext(BaseOperator):
 
 class StepOperator(OpensContext):
     """
-    :param config: the path of shotrelay.toml on the worker; by default `$SHOTRELAY_CONFIG`.
+    :param config: the path of shotrelay.toml on the worker; by default `$SHOTRELAY_CONFIG`, or
+        the one in Airflow's home.
     """
 
     def __init__(self, *, config: str | None = None, **kwargs: Any) -> None:

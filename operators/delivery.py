@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from airflow.sdk import Asset, AssetAlias, TriggerRule
+from airflow.sdk import AssetAlias, TriggerRule
 from airflow.sdk import Context as TaskContext
 from airflow.sdk.exceptions import AirflowSkipException
 
@@ -13,6 +13,7 @@ from shotrelay.catalog.replicas import Delivery
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.operators import runs
 from shotrelay.operators.base import StepOperator
+from shotrelay.provider.assets import delivered
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver import STEPS
 from shotrelay.steps.release import release
@@ -141,7 +142,7 @@ class PublishOperator(_StepOfDelivery):
             "files": delivery.files,
             "bytes": delivery.size,
         }
-        asset = Asset(f"shotrelay://{delivery.site}/{delivery.source}")
+        asset = delivered(site=delivery.site, source=delivery.source)
         task["outlet_events"][DELIVERED].add(asset, extra=about)
         return True
 

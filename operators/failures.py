@@ -15,7 +15,7 @@ from shotrelay.catalog import acknowledgements, notices, replicas
 from shotrelay.config import Config, load
 from shotrelay.errors import ShotrelayError
 from shotrelay.operators import notifiers
-from shotrelay.operators.base import RETRIES
+from shotrelay.provider.configuration import find
 from shotrelay.steps.context import log, open_catalog
 from shotrelay.steps.messages import Message, claim_on_this_machine
 
@@ -54,10 +54,6 @@ def notify_failed_run(run: TaskContext) -> None:
     )
 
 
-TASK_DEFAULTS = RETRIES | {"on_failure_callback": notify_failure}
-"""The `default_args` of every DAG."""
-
-
 def base_url() -> str:
     """Empty where Airflow doesn't know its own address."""
     return str(conf.get("api", "base_url", fallback="")).rstrip("/")
@@ -77,7 +73,7 @@ def _notify(
     unless_told_since: datetime | None = None,
 ) -> None:
     try:
-        config = load(getattr(context.get("task"), "config", None))
+        config = load(find(getattr(context.get("task"), "config", None)))
     except ShotrelayError as error:
         log.error("Nobody was notified: %s", error)
         return

@@ -12,12 +12,12 @@ from airflow.triggers.base import BaseEventTrigger, TriggerEvent
 
 from shotrelay.cancel import Cancel
 from shotrelay.catalog import delays
-from shotrelay.config import find, load
 from shotrelay.errors import ShotrelayError
 from shotrelay.operators import runs
 from shotrelay.operators.hooks import AirflowConnections
 from shotrelay.operators.planning import OfPlanOperator, PlanOperator
-from shotrelay.operators.triggers import PlanTrigger, in_thread
+from shotrelay.operators.triggers import PlanTrigger, in_thread, payloads
+from shotrelay.provider.configuration import find, load
 from shotrelay.steps.context import Context, log, open_catalog, open_context
 from shotrelay.steps.plan import plan_live
 from shotrelay.steps.watch import Announce, watch
@@ -79,8 +79,7 @@ class LivePlanOperator(PlanOperator):
     """Plans the complete shots, ahead of all other work. Returns the plan's id."""
 
     def step(self, ctx: Context, task: TaskContext) -> int:
-        events = [event for some in task["triggering_asset_events"].values() for event in some]
-        faults = [event.extra["payload"].get("fault") for event in events]
+        faults = [payload.get("fault") for payload in payloads(task)]
         if faults and all(faults):
             raise ShotrelayError(str(faults[-1]))
         plan_id = plan_live(ctx, self.source)

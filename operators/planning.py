@@ -88,12 +88,13 @@ class DeliverOperator(OfPlanOperator):
     def step(self, ctx: Context, task: TaskContext) -> None:
         plan_id = int(self.plan)
         with ctx.catalog.transaction() as db:
-            rule_id = plans.get(db, plan_id).rule_id
-        with seeing_to(ctx, rule_id):
+            awaited = plans.get(db, plan_id)
+        with seeing_to(ctx, awaited.rule_id):
             runs.see_to_unattended(ctx)
             if is_finished(ctx, plan_id):
                 return
         runs.start_admitted(ctx)
+        runs.check_deliver_dag(awaited.source, awaited.work == Work.LIVE)
         with ctx.catalog.transaction() as db:
             now = outcomes.standing(db, plans.get(db, plan_id))
         log.info(

@@ -5,6 +5,7 @@ module, and no other, speaks to the task's supervisor directly.
 """
 
 from collections.abc import Sequence
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 
@@ -14,6 +15,7 @@ from airflow.sdk.execution_time import comms, task_runner
 
 from shotrelay.catalog import admission
 from shotrelay.catalog.admission import Admitted
+from shotrelay.errors import PassingError
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.release import release
 
@@ -51,6 +53,19 @@ def see_to_unattended(ctx: Context) -> None:
     for replica in unattended:
         if not _start(replica) and _has_ended(replica):
             release(ctx, replica.id)
+
+
+def check_deliver_dag(source: str, live: bool) -> None:
+    """Without it, a site's own DAG would wait for ever, and not say for what."""
+    dag_id = deliver_dag_id(source, live)
+    try:
+        if task_runner.RuntimeTaskInstance.get_dag(dag_id).is_paused:
+            log.warning("The DAG %s is paused, so nothing is delivered: unpause it", dag_id)
+    except AirflowRuntimeError as error:
+        if (error.error.detail or {}).get("status_code") == HTTPStatus.NOT_FOUND:
+            raise PassingError(
+                f"Airflow has no DAG {dag_id}: add shotrelay's DAG bundle, with this configuration"
+            ) from None
 
 
 def skip(task_ids: Sequence[str]) -> None:

@@ -8,12 +8,13 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from airflow.sdk import Context as TaskContext
 from airflow.triggers.base import BaseEventTrigger, BaseTrigger, TriggerEvent
 
 from shotrelay.cancel import Cancel
 from shotrelay.catalog import admission, backfills, outcomes, plans
-from shotrelay.config import load
 from shotrelay.errors import ShotrelayError
+from shotrelay.provider.configuration import load
 from shotrelay.steps.context import open_catalog
 
 T = TypeVar("T")
@@ -34,6 +35,13 @@ async def in_thread(wait: Callable[[Cancel], T]) -> T:
     finally:
         cancel.set()
         pool.shutdown(wait=False)
+
+
+def payloads(task: TaskContext) -> list[dict[str, Any]]:
+    """Of the triggers that started the run. A site's own DAG may also run on other events."""
+    events = [event for some in task["triggering_asset_events"].values() for event in some]
+    found = (event.extra.get("payload") for event in events)
+    return [payload for payload in found if isinstance(payload, dict)]
 
 
 class PlanTrigger(BaseTrigger):

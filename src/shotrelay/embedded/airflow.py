@@ -10,14 +10,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import httpx
 
 from shotrelay.config import load
-from shotrelay.config.model import LIVE_POOL
 from shotrelay.embedded.postgres import Postgres
 from shotrelay.embedded.process import LOOPBACK, Service, free_port, stop_all
 from shotrelay.errors import ShotrelayError
@@ -38,10 +36,14 @@ import sqlalchemy.orm, shotrelay.operators, shotrelay.sites.remote, shotrelay.so
 sqlalchemy.orm.configure_mappers()
 main()
 """
-# The executor has a worker for every slot, so that the others can't take those of live work.
-_POOLS = {"default_pool": 16, LIVE_POOL: 16}
+_BUNDLES = {
+    "shotrelay": "shotrelay.provider.bundle.ShotrelayBundle",
+    "dags-folder": "airflow.dag_processing.bundles.local.LocalDagBundle",
+}
 _TUNING = {
-    "CORE__PARALLELISM": str(sum(_POOLS.values())),
+    # A worker for every slot here and in the live pool, so that other work can't take those.
+    "CORE__DEFAULT_POOL_TASK_SLOT_COUNT": "16",
+    "CORE__PARALLELISM": "32",
     "SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": "0.5",
     "SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT": "60",
     "SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL": "30",
@@ -98,14 +100,6 @@ class Airflow:
             answer = client.request(method, f"/api/v2{path}", headers=headers, **options)
         return answer.raise_for_status().json() if answer.content else None
 
-    def make_pools(self) -> None:
-        """Once, so that a person may resize them."""
-        known = {pool["name"] for pool in self.api("GET", "/pools")["pools"]}
-        if LIVE_POOL not in known:
-            usual = {"slots": _POOLS["default_pool"], "include_deferred": False}
-            self.api("PATCH", "/pools/default_pool", params={"update_mask": "slots"}, json=usual)
-            self.api("POST", "/pools", json={"name": LIVE_POOL, "slots": _POOLS[LIVE_POOL]})
-
     def knows(self, dag_ids: set[str]) -> bool:
         self.check()
         try:
@@ -114,9 +108,10 @@ class Airflow:
             errors = self.api("GET", "/importErrors")["import_errors"]
         except httpx.HTTPError:
             return False
-        known = {dag["dag_id"] for dag in dags}
-        if errors and not dag_ids <= known:
-            raise ShotrelayError(f"Airflow can't load the DAGs: {errors[0]['stack_trace'].strip()}")
+        known = {dag["dag_id"] for dag in dags if dag["bundle_name"] == "shotrelay"}
+        ours = [error for error in errors if error["bundle_name"] == "shotrelay"]
+        if ours and not dag_ids <= known:
+            raise ShotrelayError(f"Airflow can't load the DAGs: {ours[0]['stack_trace'].strip()}")
         healthy = all(health[part]["status"] == "healthy" for part in ("scheduler", "triggerer"))
         return healthy and dag_ids <= known
 
@@ -129,6 +124,7 @@ def run(config_path: Path, port: int | None = None) -> Iterator[Airflow]:
     with ExitStack() as stack:
         postgres = stack.enter_context(Postgres(config.state_dir))
         home.mkdir(mode=0o700, exist_ok=True)
+        (home / "dags").mkdir(exist_ok=True)
         try:
             fcntl.flock(
                 stack.enter_context((home / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB
@@ -157,7 +153,6 @@ def run(config_path: Path, port: int | None = None) -> Iterator[Airflow]:
             for kind in ("sync", "backfill", "deliver", *["live", "live_deliver"] * settings.live)
         }
         airflow.services["dag-processor"].wait_until(lambda: airflow.knows(dag_ids), 300)
-        airflow.make_pools()
         yield airflow
 
 
@@ -189,7 +184,10 @@ def _environment(
     """The caller's own AIRFLOW__ variables may change the tuning, but not where things are."""
     database = postgres.url("airflow").removeprefix("postgresql")
     fixed = {
-        "CORE__DAGS_FOLDER": os.path.realpath(str(files("shotrelay.dags"))),
+        "CORE__DAGS_FOLDER": str(home / "dags"),
+        "DAG_PROCESSOR__DAG_BUNDLE_CONFIG_LIST": json.dumps(
+            [{"name": name, "classpath": path, "kwargs": {}} for name, path in _BUNDLES.items()]
+        ),
         "CORE__LOAD_EXAMPLES": "False",
         "CORE__EXECUTOR": "LocalExecutor",
         "CORE__HOSTNAME_CALLABLE": f"{__name__}.hostname",

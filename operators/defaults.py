@@ -1,0 +1,23 @@
+"""What all of shotrelay's DAGs and tasks have in common, whatever the Airflow's own defaults."""
+
+from datetime import timedelta
+from typing import Any
+
+from shotrelay.operators.failures import notify_failed_run, notify_failure
+
+TASK_DEFAULTS: dict[str, Any] = {
+    "retries": 5,
+    "retry_delay": timedelta(seconds=5),
+    "retry_exponential_backoff": 2.0,
+    "max_retry_delay": timedelta(minutes=5),
+    # A backfill's `deliver` waits for weeks.
+    "execution_timeout": None,
+    "on_failure_callback": notify_failure,
+}
+DAG_DEFAULTS: dict[str, Any] = {
+    "catchup": False,
+    "is_paused_upon_creation": False,
+    # One site that is down would get the deliveries to all others paused.
+    "max_consecutive_failed_dag_runs": 0,
+    "on_failure_callback": notify_failed_run,
+}

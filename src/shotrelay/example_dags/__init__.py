@@ -1,0 +1,1 @@
+"""DAGs for a site to copy into its own folder. The bundle doesn't load them."""

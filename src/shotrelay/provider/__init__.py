@@ -1,0 +1,1 @@
+"""How shotrelay fits into any Airflow: its metadata, its DAG bundle and its configuration."""
