@@ -12,35 +12,15 @@ from typing import Any
 import sqlalchemy as sa
 from psycopg.types.numeric import Int8
 
+from bench.synthetic_listing import CAMPAIGNS, LARGEST, NEWEST, Campaign, campaigns
 from shotrelay.catalog import Catalog, coverage, models, problems, registry, rules, traffic
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Problem
 from shotrelay.config import Config
 from shotrelay.selection import Selection
 
-# Year, files and TiB of cycles 1-25, from Yamanaka's slides on LHD's open data. The last three
-# are made up, to reach the 22 million keys that the bucket has.
-CAMPAIGNS = dict(
-    enumerate(
-        (
-            *((1998, 10_949, 0.007), (1998, 42_063, 0.04), (1999, 147_463, 0.263)),
-            *((2000, 168_368, 0.444), (2001, 213_867, 0.63), (2002, 153_470, 0.562)),
-            *((2003, 222_538, 1.0), (2004, 367_879, 3.4), (2005, 612_506, 6.7)),
-            *((2006, 143_156, 1.9), (2007, 711_431, 16.7), (2008, 584_386, 12.6)),
-            *((2009, 579_008, 17.3), (2010, 748_787, 35.0), (2011, 888_271, 43.1)),
-            *((2012, 804_657, 40.7), (2013, 1_278_307, 62.7), (2014, 937_069, 46.6)),
-            *((2017, 1_669_605, 136.3), (2018, 1_234_487, 93.7), (2019, 1_367_519, 97.2)),
-            *((2020, 1_457_055, 249.4), (2021, 1_670_475, 284.6), (2022, 1_393_957, 248.8)),
-            *((2024, 948_115, 208.8), (2025, 1_216_000, 215.0), (2026, 1_216_000, 215.0)),
-            (2027, 1_216_000, 215.0),
-        ),
-        start=1,
-    )
-)
-LARGEST, NEWEST = "23", "28"
 RARE_DIAGNOSTIC = "Visitor"
 """The largest campaign has it in its first and its last shot only."""
-_KINDS = ("Bolometer", "CXS", "ECE", "FIR", "Halpha", "Magnetics", "NBI", "SoftX", "Thomson", "VUV")
 _VOLUME_BYTES = 64 * 2**30
 _LIVE_SHOTS = 400
 _CONFIG = {
@@ -86,10 +66,9 @@ def fill(catalog: Catalog, scale: float = 1.0) -> None:
         running = _plan(db, "lhd", "backfill", _rule(db, "nii", range(19, 24), filled=False), 150)
         narrow = _rule(db, "nii", range(13, 19), filled=True, diagnostics=("Bolometer*",))
         with _loading(db):
-            first_shot = 1
-            for cycle in CAMPAIGNS:
-                plan = older if cycle < 19 else running if cycle < 24 else nightly
-                first_shot += _campaign(db, cycle, scale, first_shot, plan)
+            for its in campaigns(scale, first_shot=1):
+                plan = older if its.cycle < 19 else running if its.cycle < 24 else nightly
+                _campaign(db, its, plan)
             _live_source(db)
             _sql(db, "SELECT setval(pg_get_serial_sequence('revision', 'id'), :n)", n=10**10)
         _one_diagnostic(db, _plan(db, "lhd", "backfill", narrow, 3000), range(13, 19))
@@ -162,22 +141,19 @@ def _plan(db: sa.Connection, source: str, work: str, rule: int | None, hours_ago
     return plan
 
 
-def _campaign(db: sa.Connection, cycle: int, scale: float, first_shot: int, plan: int) -> int:
-    """Each shot has one file of each diagnostic, and ids rise in key order. Returns its shots."""
-    year, files, tebibytes = CAMPAIGNS[cycle]
-    width = min(150, 10 + 7 * cycle)
-    size = int(tebibytes * 2**40 / files)
-    shots = max(2, round(files * scale / width))
+def _campaign(db: sa.Connection, its: Campaign, plan: int) -> None:
+    """Ids rise in key order."""
+    width, size = len(its.diagnostics), its.mean_size
     values = {
-        "campaign": str(cycle),
-        "folder": f"{year}-{cycle}{({1: 'st', 2: 'nd', 3: 'rd'}).get(cycle % 20, 'th')}",
-        "names": sorted(f"{_KINDS[n % 10]}{n // 10 or ''}" for n in range(width)),
+        "campaign": str(its.cycle),
+        "folder": its.folder,
+        "names": its.diagnostics,
         "width": width,
         "size": size,
-        "shots": shots,
-        "first": first_shot,
+        "shots": its.shots,
+        "first": its.first_shot,
         "plan": plan,
-        "base": cycle * 10**7,
+        "base": its.cycle * 10**7,
         "together": max(1, min(_VOLUME_BYTES // size, 100_000) // width),
     }
     _sql(
@@ -212,7 +188,6 @@ def _campaign(db: sa.Connection, cycle: int, scale: float, first_shot: int, plan
             LATERAL generate_series(0 * s, :width - 1) AS d""",
         **values,
     )
-    return shots
 
 
 def _one_diagnostic(db: sa.Connection, plan: int, cycles: range) -> None:

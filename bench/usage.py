@@ -1,15 +1,15 @@
-"""What an engine takes from its machine."""
+"""What a process takes from its machine."""
 
 import re
 import subprocess
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-from bench.link import Site
+from bench.link import Link, Site
 
 _SAMPLE_SECONDS = 5
 
@@ -24,6 +24,12 @@ def peak_resident_bytes(pid: int) -> int:
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
+def received_bytes(link: Link) -> int:
+    table = subprocess.check_output(link.far.argv("cat", "/proc/net/dev"), text=True)
+    rows = (row.split() for row in table.splitlines())
+    return next(int(row[1]) for row in rows if row[0] == f"{link.device}:")
+
+
 def socket_bytes(site: Site) -> int:
     """What all the site's TCP sockets hold, in their receive and send queues."""
     listing = subprocess.check_output(site.argv("ss", "-tmnH"), text=True)
@@ -34,17 +40,42 @@ def socket_bytes(site: Site) -> int:
 @contextmanager
 def socket_peaks(sites: Sequence[Site]) -> Iterator[dict[Site, int]]:
     """The most that `socket_bytes` was seen to be, filled in while the block runs."""
-    peaks, stop = dict.fromkeys(sites, 0), threading.Event()
+    peaks = dict.fromkeys(sites, 0)
 
     def sample() -> None:
-        while not stop.wait(_SAMPLE_SECONDS):
-            for site in sites:
-                peaks[site] = max(peaks[site], socket_bytes(site))
+        for site in sites:
+            peaks[site] = max(peaks[site], socket_bytes(site))
 
-    thread = threading.Thread(target=sample)
+    with _sampling(sample, _SAMPLE_SECONDS):
+        yield peaks
+
+
+@contextmanager
+def largest_child(parent: psutil.Process) -> Iterator[list[int]]:
+    """The highest peak of resident bytes among its children, shared memory included."""
+    peak = [0]
+
+    def sample() -> None:
+        for child in parent.children():
+            with suppress(OSError, IndexError):
+                peak[0] = max(peak[0], peak_resident_bytes(child.pid))
+
+    with _sampling(sample, 0.5):
+        yield peak
+
+
+@contextmanager
+def _sampling(sample: Callable[[], None], seconds: float) -> Iterator[None]:
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(seconds):
+            sample()
+
+    thread = threading.Thread(target=repeat)
     thread.start()
     try:
-        yield peaks
+        yield
     finally:
         stop.set()
         thread.join()

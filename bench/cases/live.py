@@ -10,7 +10,8 @@ from typing import Any
 import psutil
 
 from bench import deployment as deploy
-from bench.link import Link, Network, Shape
+from bench import usage
+from bench.link import Network, Shape
 from bench.registry import Run, case
 from bench.results import Figure
 from shotrelay.embedded import airflow
@@ -59,7 +60,7 @@ def live(run: Run) -> Iterator[Figure]:
                 form = {"logical_date": None, "conf": {"to": ["far"]}}
                 running.api("POST", "/dags/lhd_backfill/dagRuns", json=form)
                 time.sleep(_LEAD_IN)
-                before, start = _received(first), time.monotonic()
+                before, start = usage.received_bytes(first), time.monotonic()
                 psutil.cpu_percent()
                 for number in range(1, pulses + 1):
                     pulse = (run.memory / f"pulses/{number}").rename(entries / f"iter/3/{number}")
@@ -67,7 +68,8 @@ def live(run: Run) -> Iterator[Figure]:
                     time.sleep(max(0, start + number * _INTERVAL - time.monotonic()))
                     running.check()
                 busy = psutil.cpu_percent()
-                full = 8 * (_received(first) - before) / (time.monotonic() - start) / _RATE_BPS
+                received = usage.received_bytes(first) - before
+                full = 8 * received / (time.monotonic() - start) / _RATE_BPS
                 shots = _await_all(site, pulses)
                 deploy.keep_logs(running.home / "logs", "live")
     wire = 8 * _PULSE_SIZE / _RATE_BPS
@@ -99,11 +101,6 @@ def _write_pulses(root: Path, pulses: int) -> None:
         (root / f"{number}/1").mkdir(parents=True)
         for index, file in enumerate((root / "files").iterdir()):
             os.link(file, root / f"{number}/1/ids{index}.h5")
-
-
-def _received(link: Link) -> int:
-    with deploy.inside(link.far), open("/proc/thread-self/net/dev") as table:
-        return next(int(row.split()[1]) for row in table if row.split()[0] == f"{link.device}:")
 
 
 def _await_all(site: deploy.Deployment, pulses: int) -> list[dict[str, Any]]:
