@@ -3,6 +3,7 @@
 Every key has a place: one that fits no pattern has no shot, and perhaps no campaign.
 """
 
+import functools
 import re
 from collections.abc import Collection
 from typing import NamedTuple
@@ -60,14 +61,19 @@ class Lhd(Layout):
     _PADDED = re.compile(rb"(.+)(\d{6})-\d{3}\.[^/]+", re.DOTALL)
 
     def place(self, key: bytes) -> Place:
-        parts = key.split(b"/")
-        campaign = self.campaign_of(parts[0]) if len(parts) > 1 else NO_CAMPAIGN
-        name = self._DASHED.fullmatch(parts[-1]) or self._PADDED.fullmatch(parts[-1])
-        if campaign and len(parts) > 2:
-            diagnostic: str | None = _label(parts[1])
-        else:
-            diagnostic = _label(name[1]) if name else None
-        return Place(campaign, int(name[2]) if name else None, diagnostic)
+        folder, _, file = key.rpartition(b"/")
+        campaign, diagnostic = self._of_folder(folder)
+        if not (name := self._DASHED.fullmatch(file) or self._PADDED.fullmatch(file)):
+            return Place(campaign, None, diagnostic)
+        return Place(campaign, int(name[2]), _label(name[1]) if diagnostic is None else diagnostic)
+
+    @staticmethod
+    @functools.lru_cache(256)
+    def _of_folder(folder: bytes) -> tuple[str, str | None]:
+        """A scan asks this for millions of keys, which come folder by folder."""
+        top, *below = folder.split(b"/", 2)
+        campaign = Lhd().campaign_of(top)
+        return campaign, _label(below[0]) if campaign and below else None
 
     def campaign_of(self, folder: bytes) -> str:
         cycle = self._CYCLE.fullmatch(folder)

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 def printable(text: str | bytes) -> str:
     """One line in which no key can move the cursor or pose as another log line."""
     plain = decode(text) if isinstance(text, bytes) else text
+    if plain.isprintable():
+        return plain
     return "".join(
         char if char.isprintable() or char == "\u3000" else _escaped(char) for char in plain
     )

@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -24,6 +25,12 @@ def test_files_symlinks_and_only_empty_directories_are_listed(site):
     }
     assert rows["full/file"][2:4] == [(site.root / "full/file").stat().st_mtime_ns, 0o750]
     assert listing["skipped"] == [["pipe", "it is a FIFO"]]
+
+
+def test_a_tree_that_many_threads_share_is_listed_once(site):
+    files = {f"{a}/{b}/{c}/{n}": b"" for a, b, c, n in itertools.product(range(7), repeat=4)}
+    write(site.root, files)
+    assert keys(site.agent.listing(site.root)) == sorted(files)
 
 
 def test_a_name_that_is_not_text_comes_as_hex(site):

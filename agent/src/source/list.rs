@@ -1,12 +1,14 @@
-//! `list`: streams the files below a directory. Memory grows only with the depth.
+//! `list`: streams the files below a directory, in no order. Memory grows only with the depth.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, statat};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use super::crew::Crew;
 use super::{ctime_ns, kind_of, mtime_ns, open_root, token};
 use crate::beneath::Beneath;
 use crate::error::{Context, Error, Result};
@@ -34,24 +36,32 @@ pub struct Listed {
 
 pub fn list(args: Args, call: &Call) -> Result<Listed> {
     let root = open_root(&args.root)?;
-    let mut walk = Walk {
-        call,
-        batch: Batch::default(),
-    };
+    let batch = &Mutex::default();
+    let directories = Crew::run(
+        |crew| list_top(&args, root.as_fd(), &Walk { call, crew, batch }),
+        |crew, level| Walk { call, crew, batch }.descend(Some(level)),
+    )?;
+    flush(batch, 1, call);
+    Ok(Listed {
+        directories: args.top_only.then_some(directories),
+    })
+}
+
+fn list_top(args: &Args, root: BorrowedFd, walk: &Walk) -> Result<Vec<Key>> {
     let mut directories = Vec::new();
     let mut visit = |name: &[u8]| {
         if !args.top_only {
-            return walk.tree(root.as_fd(), name);
+            return walk.tree(root, name);
         }
-        match statat(&root, name, AtFlags::SYMLINK_NOFOLLOW) {
+        match statat(root, name, AtFlags::SYMLINK_NOFOLLOW) {
             Ok(stat) if kind_of(&stat) != Some(FileKind::Directory) => {}
             Err(Errno::NOENT) => {}
             // What can't be examined is named, so that listing it reports why.
             _ => directories.push(Key(name.into())),
         }
-        call.check()
+        walk.call.check()
     };
-    if let Some(mut names) = args.prefixes {
+    if let Some(mut names) = args.prefixes.clone() {
         names.sort();
         names.dedup();
         if let Some(name) = names.iter().find(|name| has_dots(name)) {
@@ -61,18 +71,15 @@ pub fn list(args: Args, call: &Call) -> Result<Listed> {
         }
         names.iter().try_for_each(|name| visit(name))?;
     } else {
-        for entry in Dir::read_from(&root).at("list", &args.root)? {
+        for entry in Dir::read_from(root).at("list", &args.root)? {
             let entry = entry.at("list", &args.root)?;
             if !is_dots(entry.file_name().to_bytes()) {
                 visit(entry.file_name().to_bytes())?;
             }
         }
     }
-    walk.flush();
     directories.sort();
-    Ok(Listed {
-        directories: args.top_only.then_some(directories),
-    })
+    Ok(directories)
 }
 
 #[derive(Deserialize)]
@@ -155,11 +162,12 @@ struct Level {
 
 struct Walk<'a> {
     call: &'a Call,
-    batch: Batch,
+    crew: &'a Crew<Level>,
+    batch: &'a Mutex<Batch>,
 }
 
 impl Walk<'_> {
-    fn tree(&mut self, root: BorrowedFd, path: &[u8]) -> Result<()> {
+    fn tree(&self, root: BorrowedFd, path: &[u8]) -> Result<()> {
         let start = path.iter().rposition(|&byte| byte == b'/');
         let (prefix, name) = path.split_at(start.map_or(0, |slash| slash + 1));
         let mut beneath = Beneath::new(&root);
@@ -167,12 +175,15 @@ impl Walk<'_> {
             Err(Errno::NOTDIR | Errno::LOOP) => Err(Errno::NOENT),
             found => found.map(|(parent, _)| parent),
         };
-        let mut levels = Vec::from_iter(self.visit(parent, prefix, name, FileType::Unknown));
+        let top = self.visit(parent, prefix, name, FileType::Unknown);
+        self.descend(top.and_then(|level| self.crew.offer(level)))
+    }
+
+    fn descend(&self, top: Option<Level>) -> Result<()> {
+        let mut levels = Vec::from_iter(top);
         loop {
             self.call.check()?;
-            if self.batch.len() >= BATCH {
-                self.flush();
-            }
+            flush(self.batch, BATCH, self.call);
             let Some(mut level) = levels.pop() else {
                 return Ok(());
             };
@@ -183,7 +194,7 @@ impl Walk<'_> {
                     let name = entry.file_name().to_bytes();
                     let below = self.visit(level.entries.fd(), &level.key, name, entry.file_type());
                     levels.push(level);
-                    levels.extend(below);
+                    levels.extend(below.and_then(|level| self.crew.offer(level)));
                 }
                 Some(Err(error)) => self.unreadable(level.key, error),
                 None if level.empty => self.found(level.key, FileKind::Directory, &level.stat),
@@ -194,7 +205,7 @@ impl Walk<'_> {
 
     /// Reports one entry, or returns it if it is a directory to read.
     fn visit(
-        &mut self,
+        &self,
         parent: rustix::io::Result<BorrowedFd>,
         prefix: &[u8],
         name: &[u8],
@@ -225,7 +236,7 @@ impl Walk<'_> {
                 }
             }
             Some(kind) => self.found(key, kind, &stat),
-            None => self.batch.skipped.push((
+            None => self.batch().skipped.push((
                 key,
                 match FileType::from_raw_mode(stat.st_mode) {
                     FileType::Fifo => "it is a FIFO",
@@ -237,13 +248,13 @@ impl Walk<'_> {
         None
     }
 
-    fn found(&mut self, key: Key, kind: FileKind, stat: &Stat) {
+    fn found(&self, key: Key, kind: FileKind, stat: &Stat) {
         let size = if kind == FileKind::Directory {
             0
         } else {
             stat.st_size as u64
         };
-        self.batch.files.push((
+        self.batch().files.push((
             key,
             kind,
             size,
@@ -253,19 +264,25 @@ impl Walk<'_> {
         ));
     }
 
-    fn unreadable(&mut self, key: Key, error: Errno) {
+    fn unreadable(&self, key: Key, error: Errno) {
         // What was removed during the walk is simply not there.
         if error != Errno::NOENT {
-            self.batch
+            self.batch()
                 .unreadable
                 .push((key, Error::io("read it", &io::Error::from(error)).message));
         }
     }
 
-    fn flush(&mut self) {
-        if self.batch.len() > 0 {
-            self.call.event(&std::mem::take(&mut self.batch));
-        }
+    fn batch(&self) -> MutexGuard<'_, Batch> {
+        self.batch.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The lock is kept while the caller isn't reading, so that the other threads wait too.
+fn flush(batch: &Mutex<Batch>, at_least: usize, call: &Call) {
+    let mut batch = batch.lock().unwrap_or_else(PoisonError::into_inner);
+    if batch.len() >= at_least {
+        call.event(&std::mem::take(&mut *batch));
     }
 }
 

@@ -1,5 +1,6 @@
 //! Where data enters: directories are listed, and objects in S3 are staged.
 
+mod crew;
 mod list;
 mod stage;
 mod staged;

@@ -27,7 +27,10 @@ class Archive(Protocol):
         """The folders in one that is empty or ends in `/`, and when their own entries changed."""
 
     def listing(self, folders: Sequence[bytes] | None, cancel: Cancel) -> Iterator[Batch]:
-        """Everything, or all below these folders of any depth. It raises rather than end early."""
+        """Everything, or all below these folders of any depth, in no order.
+
+        It raises rather than end early.
+        """
 
     def check(self, cancel: Cancel) -> str:
         """Look at the source briefly, and say what was found."""

@@ -1,19 +1,17 @@
 """An S3 prefix, listed with boto3 from here, and what s5cmd needs at a site to reach S3."""
 
-import re
+import functools
+import threading
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
-from urllib.parse import quote
 
 import boto3
 import botocore.config
 import botocore.exceptions as boto_errors
 import botocore.parsers
-import botocore.utils
 import tenacity
 
 from shotrelay.cancel import Cancel
@@ -21,16 +19,18 @@ from shotrelay.config import Site, Source
 from shotrelay.config.model import S3_SCHEME
 from shotrelay.errors import PassingError, ShotrelayError, UsageError
 from shotrelay.logins import AwsLogin
+from shotrelay.sources import fanout
 from shotrelay.sources.archive import Batch, Listed
 from shotrelay.sources.refusals import CHANGED, GONE, BotchedError, ObjectError
+from shotrelay.sources.s3_pages import Object, nanoseconds, take_objects, token
 from shotrelay.text import printable
 
 _MODE = 0o644
 _DIRECTORY_MODE = 0o755
 _HEADS_AT_ONCE = 16
 _PAGE_TRIES = 6
+_FEW_FOLDERS = 4
 _PASSING_CODES = {"SlowDown", "RequestTimeout", "Throttling", "ExpiredToken"}
-_UNSAFE_IN_XML = re.compile(rb"&#x([0-9A-Fa-f]{1,4});|&#([0-9]{1,5});|[%+]|[^ -~]")
 _CUT_SHORT = "S3's answer was cut short or damaged"
 _BROKEN_BODY = (
     boto_errors.IncompleteReadError,
@@ -52,9 +52,9 @@ class Head:
     """Encryption with KMS or a customer's key gives an ETag that only looks like an MD5."""
     mtime_ns: int
 
-    def has(self, token: str) -> bool:
+    def has(self, listed: str) -> bool:
         """Some servers send an ETag with an object, but none in a listing."""
-        return token in (self.token, _time_token(self.mtime_ns))
+        return listed in (self.token, token("", self.mtime_ns))
 
 
 class Bucket:
@@ -65,7 +65,6 @@ class Bucket:
         self._prefix = f"{prefix}/" if prefix else ""
         with self._explained(), self._refusing_settings():
             self._session = login.session if login else boto3.Session()
-            _parse_times_quickly(self._session)
             self._client = self._session.client(
                 "s3",
                 region_name=source.region,
@@ -74,10 +73,10 @@ class Bucket:
                     signature_version=botocore.UNSIGNED if source.anonymous else None,
                     retries={"mode": "standard", "max_attempts": 3},
                     connect_timeout=15,
-                    max_pool_connections=_HEADS_AT_ONCE,
+                    max_pool_connections=max(_HEADS_AT_ONCE, fanout.AT_ONCE),
                 ),
             )
-        self._client.meta.events.register("before-parse.s3.ListObjectsV2", _encode_keys)
+        self._client.meta.events.register("before-parse.s3.ListObjectsV2", take_objects)
 
     def folders(self, cancel: Cancel) -> list[bytes]:
         return [name for name, _ in self.children(b"", cancel)]
@@ -93,21 +92,33 @@ class Bucket:
 
     def listing(self, folders: Sequence[bytes] | None, cancel: Cancel) -> Iterator[Batch]:
         below = [""] if folders is None else [f"{folder.decode()}/" for folder in folders]
-        for folder in below:
-            for page in self._pages(self._prefix + folder, cancel):
-                # The marker of the source's own folder is nothing to copy, unless it has data.
-                objects = page.get("Contents", ())
-                yield Batch(
-                    [self._listed(o) for o in objects if o["Key"] != self._prefix or o["Size"]]
-                )
+        walk = functools.partial(self._walk, threading.Event())
+        return fanout.fan_out(walk, (self._prefix + folder for folder in below), cancel)
+
+    def _walk(
+        self, answered: threading.Event, prefix: str, hand_over: fanout.HandOver, cancel: Cancel
+    ) -> Iterator[Batch]:
+        """S3 itself splits a large folder by the delimiter, so no order of keys is relied on."""
+        pages = self._pages(prefix, cancel, answered)
+        if _has_large_folders(first := next(pages), prefix):
+            pages = self._pages(prefix, cancel, answered, Delimiter="/")
+        else:
+            yield self._batch(first["Objects"])
+        for page in pages:
+            yield self._batch(page["Objects"])
+            for folder in (child["Prefix"] for child in page.get("CommonPrefixes", ())):
+                if folder == prefix or not folder.startswith(prefix):
+                    raise self._no_listing()
+                if not hand_over(folder):
+                    yield from self._walk(answered, folder, hand_over, cancel)
 
     def check(self, cancel: Cancel) -> str:
         first = next(self._pages(self._prefix, cancel, MaxKeys=20))
-        files = [found for found in first.get("Contents", ()) if found["Size"]]
+        files = [found for found in first["Objects"] if found.size]
         if not files:
             return f"{self._source.url} can be listed, and starts with no file"
         with self._explained():
-            self._client.head_object(Bucket=self.name, Key=files[0]["Key"])
+            self._client.head_object(Bucket=self.name, Key=files[0].key)
         return f"{self._source.url} can be listed and read"
 
     def ping(self, cancel: Cancel) -> None:
@@ -156,43 +167,54 @@ class Bucket:
         with self._explained():
             return flags, env | _s5cmd_credentials(self._session)
 
-    def _pages(self, prefix: str, cancel: Cancel, **options: Any) -> Iterator[Any]:
-        # A listing can take hours, so a fault in its middle is waited out.
+    def _pages(
+        self, prefix: str, cancel: Cancel, answered: threading.Event | None = None, **options: Any
+    ) -> Iterator[Any]:
+        """A listing can take hours, so once the server has `answered`, a fault is waited out."""
+        answered = answered or threading.Event()
         patiently = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(PassingError),
+            retry=tenacity.retry_if_exception(
+                lambda error: isinstance(error, PassingError) and answered.is_set()
+            ),
             stop=tenacity.stop_after_attempt(_PAGE_TRIES),
             wait=tenacity.wait_exponential(),
             sleep=cancel.sleep,
             reraise=True,
         )
-        cancel.check()
-        page = self._page(prefix, options)
-        yield page
-        while page["IsTruncated"]:
+        while True:
             cancel.check()
-            options["ContinuationToken"] = page["NextContinuationToken"]
             page = patiently(self._page, prefix, options)
+            answered.set()
             yield page
+            if not page["IsTruncated"]:
+                return
+            options["ContinuationToken"] = page["NextContinuationToken"]
 
     def _page(self, prefix: str, options: dict[str, Any]) -> Any:
         with self._explained():
             page = self._client.list_objects_v2(Bucket=self.name, Prefix=prefix, **options)
-        token = page.get("NextContinuationToken")
-        leads_on = token and token != options.get("ContinuationToken")
-        if "IsTruncated" not in page or (page["IsTruncated"] and not leads_on):
+        following = page.get("NextContinuationToken")
+        leads_on = following and following != options.get("ContinuationToken")
+        if not {"Objects", "IsTruncated"} <= page.keys() or (page["IsTruncated"] and not leads_on):
             # Taking this for the end would mark the rest of the archive as gone.
-            raise PassingError(
-                f"{self._source.url}: the answer is no whole S3 listing: "
-                f"check {self._key}.endpoint_url"
-            )
+            raise self._no_listing()
         return page
 
-    def _listed(self, found: Any) -> Listed:
-        key, size = found["Key"][len(self._prefix) :].encode(), found["Size"]
-        mtime_ns = _mtime_ns(found)
-        if not size and key.endswith(b"/"):
-            return key, "directory", 0, mtime_ns, _DIRECTORY_MODE, _token(found)
-        return key, "file", size, mtime_ns, _MODE, _token(found)
+    def _no_listing(self) -> PassingError:
+        return PassingError(
+            f"{self._source.url}: the answer is no whole S3 listing: check {self._key}.endpoint_url"
+        )
+
+    def _batch(self, objects: Sequence[Object]) -> Batch:
+        files: list[Listed] = []
+        for whole_key, size, mtime_ns, its_token in objects:
+            key = whole_key[len(self._prefix) :].encode()
+            if size or not whole_key.endswith("/"):
+                files.append((key, "file", size, mtime_ns, _MODE, its_token))
+            elif key:
+                # The marker of the source's own folder is nothing to copy.
+                files.append((key, "directory", 0, mtime_ns, _DIRECTORY_MODE, its_token))
+        return Batch(files)
 
     @contextmanager
     def _refusing_settings(self) -> Iterator[None]:
@@ -279,24 +301,21 @@ def _s5cmd_credentials(session: boto3.Session) -> dict[str, str]:
     }
 
 
+def _has_large_folders(first: Any, prefix: str) -> bool:
+    """By a folder's first page. Listing small ones one by one would only take more requests."""
+    if not (first["IsTruncated"] and first["Objects"]):
+        return False
+    names = [found.key[len(prefix) :].partition("/") for found in first["Objects"]]
+    folders = {name for name, slash, _ in names if slash}
+    in_folders = sum(bool(slash) for _, slash, _ in names)
+    return len(folders) <= _FEW_FOLDERS and in_folders > len(names) / 2
+
+
 def _head(found: Any) -> Head:
     kms = found.get("ServerSideEncryption", "").startswith("aws:kms")
-    return Head(_token(found), kms or "SSECustomerAlgorithm" in found, _mtime_ns(found))
-
-
-def _token(found: Any) -> str:
-    # A proxy that may compress an answer marks its ETag as weak.
-    etag = found.get("ETag", "").removeprefix("W/").strip('"')
-    return printable(etag) or _time_token(_mtime_ns(found))
-
-
-def _time_token(mtime_ns: int) -> str:
-    return f"{mtime_ns // 10**9}.0"
-
-
-def _mtime_ns(found: Any) -> int:
-    """In whole seconds, since a listing may have finer times than an object's headers."""
-    return int(found["LastModified"].timestamp()) * 10**9 if "LastModified" in found else 0
+    mtime_ns = nanoseconds(found.get("LastModified"))
+    its_token = token(found.get("ETag", ""), mtime_ns)
+    return Head(its_token, kms or "SSECustomerAlgorithm" in found, mtime_ns)
 
 
 @contextmanager
@@ -329,38 +348,3 @@ def _code(error: boto_errors.ClientError) -> str:
 
 def _status(error: boto_errors.ClientError) -> int:
     return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-
-
-def _encode_keys(response_dict: dict[str, Any], **_: Any) -> None:
-    """Does what boto3 asked for, where a server ignores `encoding-type=url`.
-
-    An XML parser would refuse a whole page for one control character, and read CR as LF.
-    """
-
-    def encoded(match: re.Match[bytes]) -> bytes:
-        if match[1] or match[2]:
-            char = chr(int(match[1], 16) if match[1] else int(match[2]))
-            return quote(char, errors="replace").encode()
-        return quote(match[0]).encode()
-
-    def element(match: re.Match[bytes]) -> bytes:
-        return match[1] + _UNSAFE_IN_XML.sub(encoded, match[2])
-
-    body, end = response_dict["body"], b"</ListBucketResult>"
-    if b"<EncodingType>url<" not in body and end in body:
-        body = re.sub(rb"(<Key>|<Prefix>)([^<]*)", element, body)
-        response_dict["body"] = body.replace(end, b"<EncodingType>url</EncodingType>" + end)
-        # botocore has just taken a body that it couldn't parse for a 500.
-        response_dict["status_code"] = 200
-
-
-def _parse_times_quickly(session: boto3.Session) -> None:
-    """botocore's parser of times takes half of a listing's CPU."""
-
-    def parse(text: str) -> datetime:
-        if text.endswith("Z"):
-            return datetime.fromisoformat(text)
-        return botocore.utils.parse_timestamp(text)
-
-    factory = session._session.get_component("response_parser_factory")
-    factory.set_parser_defaults(timestamp_parser=parse)
