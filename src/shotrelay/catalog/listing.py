@@ -1,7 +1,8 @@
 """Takes a source's listing in through COPY, and diffs it in the database."""
 
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -17,7 +18,7 @@ from shotrelay.catalog.prefixes import below_any, starts_with_any
 LONGEST_KEY = 2600
 """Bytes. A longer one doesn't fit into an index entry."""
 
-_COLUMNS = {
+COLUMNS = {
     "key": "bytea",
     "kind": "text",
     "size": "int8",
@@ -32,7 +33,7 @@ _temporary = sa.MetaData()
 
 
 def _temporary_table(name: str, *more: sa.Column[Any]) -> sa.Table:
-    columns = (sa.Column(column, Revision.__table__.c[column].type) for column in _COLUMNS)
+    columns = (sa.Column(column, Revision.__table__.c[column].type) for column in COLUMNS)
     shot_name = sa.Column("shot_name", sa.LargeBinary)
     return sa.Table(name, _temporary, *columns, shot_name, *more, prefixes=["TEMPORARY"])
 
@@ -45,6 +46,13 @@ CHANGES = _temporary_table(
     sa.Column("same", sa.Boolean),
 )
 """How the listing differs from the catalog. What is gone has no `key`."""
+SETTLED = sa.Table(
+    "settled",
+    _temporary,
+    *(sa.Column("start", sa.LargeBinary), sa.Column("end", sa.LargeBinary)),
+    prefixes=["TEMPORARY"],
+)
+"""Ranges of keys in which the catalog already is as they were listed. `end` is outside."""
 # What a rewritten shot has dropped is no loss.
 _LOST = sa.and_(CHANGES.c.key.is_(None), CHANGES.c.shot_name.is_(None))
 # Below this, autovacuum's statistics are good enough for the plan that follows.
@@ -69,6 +77,10 @@ class Scope:
     sequence: int
     began_at: datetime
     """What another scan has found since then is newer than this listing."""
+
+    @property
+    def next_sequence(self) -> int:
+        return max(self.sequence + 1, int(self.began_at.timestamp() * 1e6))
 
     def known(self) -> list[sa.ColumnElement[bool]]:
         tests = [sa.and_(Revision.source == self.source, Revision.current)]
@@ -101,9 +113,15 @@ def begin(
 
 def add(db: sa.Connection, rows: Iterable[Sequence[Any]]) -> None:
     """Rows of key, kind, size, mtime_ns, mode, token, campaign, shot, diagnostic and shot name."""
-    copy_rows(db, LISTING, _COLUMNS | {"shot_name": "bytea"}, rows)
-    # A listing can take hours, and an open transaction would hold up every vacuum.
-    db.commit()
+    copy_rows(db, LISTING, COLUMNS | {"shot_name": "bytea"}, rows)
+
+
+@contextmanager
+def in_index_order(db: sa.Connection) -> Iterator[None]:
+    """A new source isn't in the statistics, and to the planner any index then looks as good."""
+    db.execute(sa.text("SET enable_sort = off"))
+    yield
+    db.execute(sa.text("RESET enable_sort"))
 
 
 def compare(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> int:
@@ -114,13 +132,17 @@ def compare(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> int:
     lock(db, f"changes {scope.source}")
     db.execute(sa.text("SET LOCAL work_mem = '64MB'"))
     db.execute(sa.text("ANALYZE listing"))
-    differences = _differences(scope, unlisted)
-    db.execute(sa.insert(CHANGES).from_select(differences.selected_columns.keys(), differences))
+    known = sa.select(Revision).where(*scope.known()).subquery("old")
+    if by_ranges := db.scalar(sa.select(sa.exists().select_from(SETTLED))):
+        known = _unsettled(db, scope)
+    differences = _differences(scope, known, unlisted)
+    with in_index_order(db) if by_ranges else nullcontext():
+        db.execute(sa.insert(CHANGES).from_select(differences.selected_columns.keys(), differences))
     db.execute(sa.text("ANALYZE changes"))
     advance = sa.update(Source).where(Source.name == scope.source)
     if scope.folders is None:
         advance = advance.values(scanned_at=sa.func.now())
-    later = sa.func.greatest(Source.sequence + 1, time.time_ns() // 1000)
+    later = sa.func.greatest(Source.sequence + 1, time.time_ns() // 1000, scope.next_sequence)
     return db.execute(advance.values(sequence=later).returning(Source.sequence)).scalar_one()
 
 
@@ -129,15 +151,18 @@ def losses(db: sa.Connection, scope: Scope, wanted: sa.ColumnElement[bool]) -> t
     gone = sa.select(CHANGES.c.old_id).where(_LOST)
     files = sa.select(sa.func.count()).select_from(Revision).where(wanted)
     lost = db.execute(files.where(Revision.id.in_(gone))).scalar_one()
-    return lost, lost and db.execute(files.where(*scope.known())).scalar_one()
+    earlier = files.where(*scope.known(), Revision.sequence != scope.next_sequence)
+    return lost, lost and db.execute(earlier).scalar_one()
 
 
 def ignore_losses(db: sa.Connection) -> None:
     db.execute(sa.delete(CHANGES).where(_LOST))
 
 
-def record(db: sa.Connection, scope: Scope, sequence: int) -> Changes:
-    """Make the catalog take what is left in CHANGES."""
+def record(
+    db: sa.Connection, scope: Scope, sequence: int, inserted: int = 0, into: Collection[str] = ()
+) -> Changes:
+    """Make the catalog take what is left in CHANGES. Others were `inserted`, `into` campaigns."""
     listed, known = CHANGES.c.key.is_not(None), CHANGES.c.old_id.is_not(None)
     revised = sa.and_(listed, known, ~CHANGES.c.same)
     old = sa.update(Revision).where(Revision.id == CHANGES.c.old_id)
@@ -146,36 +171,63 @@ def record(db: sa.Connection, scope: Scope, sequence: int) -> Changes:
     db.execute(old.where(CHANGES.c.same).values(gone_at=None))
 
     fresh = (
-        sa.select(sa.literal(scope.source), sa.literal(sequence), *(CHANGES.c[n] for n in _COLUMNS))
+        sa.select(sa.literal(scope.source), sa.literal(sequence), *(CHANGES.c[n] for n in COLUMNS))
         .where(listed, ~CHANGES.c.same)
         # A directory that changes while it is read can list a name twice.
         .ext(distinct_on(CHANGES.c.key))
         .order_by(CHANGES.c.key)
     )
-    db.execute(sa.insert(Revision).from_select(["source", "sequence", *_COLUMNS], fresh))
+    db.execute(sa.insert(Revision).from_select(["source", "sequence", *COLUMNS], fresh))
 
     touched = db.scalars(sa.select(CHANGES.c.campaign).distinct()).all()
-    coverage.outdate_campaigns(db, scope.source, touched)
-    counts = (sa.func.count().filter(which) for which in (~known, revised, ~listed))
-    changes = records(db, Changes, sa.select(*counts))[0]
+    coverage.outdate_campaigns(db, scope.source, {*touched, *into})
+    new, *others = (sa.func.count().filter(which) for which in (~known, revised, ~listed))
+    changes = records(db, Changes, sa.select(new + inserted, *others))[0]
     _analyze_if_grown(db, changes.new)
     return changes
 
 
-def _differences(scope: Scope, unlisted: Sequence[bytes]) -> sa.Select[*tuple[Any, ...]]:
-    old, new = sa.select(Revision).where(*scope.known()).subquery("old").c, LISTING.c
+def _unsettled(db: sa.Connection, scope: Scope) -> sa.Subquery:
+    """The revisions between the settled ranges, and any that is listed again."""
+    lowest, highest = b"", b"\xff" * LONGEST_KEY
+    if scope.campaigns is not None:
+        # Or the outer gaps would lead through all other campaigns.
+        keys = _sortable(Revision.key)
+        ends = db.execute(sa.select(sa.func.min(keys), sa.func.max(keys)).where(*scope.known()))
+        lowest, highest = (bytes.fromhex(key or "") for key in ends.one())
+    db.execute(sa.insert(SETTLED).values(start=b"", end=lowest))
+    so_far = sa.func.max(_sortable(SETTLED.c.end)).over(order_by=SETTLED.c.start)
+    following = sa.func.lead(SETTLED.c.start, 1, highest + b"\0").over(order_by=SETTLED.c.start)
+    gaps = sa.union_all(
+        sa.select(sa.func.decode(so_far, "hex").label("start"), following.label("end")),
+        sa.select(LISTING.c.key, LISTING.c.key.op("||")(b"\0")),
+    ).subquery()
+    within = (Revision.key >= gaps.c.start, Revision.key < gaps.c.end)
+    rows = sa.select(Revision).where(*scope.known(), *within).order_by(Revision.key).lateral()
+    return sa.select(rows).join_from(gaps, rows, sa.true()).distinct().subquery("old")
+
+
+def _sortable(key: sa.SQLColumnExpression[bytes]) -> sa.ColumnElement[str]:
+    # bytea has no min and max before PostgreSQL 18.
+    return sa.func.encode(key, "hex").collate("C")
+
+
+def _differences(
+    scope: Scope, known: sa.Subquery, unlisted: Sequence[bytes]
+) -> sa.Select[*tuple[Any, ...]]:
+    old, new = known.c, LISTING.c
     same = sa.func.coalesce(sa.and_(new.token == old.token, new.size == old.size), False)
     newly_gone = sa.and_(old.gone_at.is_(None), ~starts_with_any(old.key, unlisted))
     overtaken = sa.or_(old.sequence > scope.sequence, old.gone_at > scope.began_at)
     return (
         sa.select(
-            *(new[name] for name in (*_COLUMNS, "shot_name") if name != "campaign"),
+            *(new[name] for name in (*COLUMNS, "shot_name") if name != "campaign"),
             sa.func.coalesce(new.campaign, old.campaign).label("campaign"),
             old.id.label("old_id"),
             sa.case((new.key.is_(None), old.key)).label("old_key"),
             same.label("same"),
         )
-        .outerjoin_from(LISTING, old.id.table, new.key == old.key, full=True)
+        .outerjoin_from(LISTING, known, new.key == old.key, full=True)
         .where(
             sa.case((new.key.is_(None), newly_gone), else_=sa.or_(~same, old.gone_at.is_not(None)))
         )

@@ -1,10 +1,8 @@
 """scan: streams a source's listing into the catalog, and diffs it there."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -22,11 +20,10 @@ from shotrelay.catalog.listing import Changes, Scope
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.sightings import Held
-from shotrelay.config import Source
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.selection import Selection
-from shotrelay.sources.archive import Batch, Listed
-from shotrelay.steps.context import Context, Progress, log
+from shotrelay.steps.context import Context, log
+from shotrelay.steps.intake import Intake
 from shotrelay.text import count
 
 _SUSPICIOUS_SHARE = 0.1
@@ -87,7 +84,7 @@ def _scan(
     settings = ctx.config.sources[source]
     with ctx.catalog.connection() as db:
         _await_turn(ctx, db, source)
-        taken = _Intake(ctx, db, settings, listing.begin(db, source, campaigns))
+        taken = Intake(ctx, db, settings, listing.begin(db, source, campaigns))
         archive, folders = ctx.sources.open(source), None
         if campaigns is not None:
             tops = archive.folders(ctx.cancel)
@@ -96,7 +93,7 @@ def _scan(
         sequence, held = taken.compare(since=None)
         if not accept_gone and taken.keys:
             _question_losses(db, taken.scope, settings.url)
-        changes = listing.record(db, taken.scope, sequence)
+        changes = listing.record(db, taken.scope, sequence, taken.inserted, taken.inserted_into)
         if not taken.keys and changes.gone:
             raise ShotrelayError(
                 f"{settings.url} lists nothing, but had {count(changes.gone, 'file')}: check that "
@@ -122,74 +119,13 @@ def scan_folders(
     """
     settings = ctx.config.sources[source]
     with ctx.catalog.connection() as db:
-        taken = _Intake(ctx, db, settings, listing.begin(db, source, settings.campaigns, folders))
+        taken = Intake(ctx, db, settings, listing.begin(db, source, settings.campaigns, folders))
         taken.add(ctx.sources.open(source).listing([f[:-1] for f in folders], ctx.cancel))
         sequence, held = taken.compare(since)
         listing.ignore_losses(db)
         listing.record(db, taken.scope, sequence)
         db.commit()
     return held
-
-
-@dataclass
-class _Intake:
-    ctx: Context
-    db: sa.Connection
-    settings: Source
-    scope: Scope
-    keys: int = 0
-    in_shots: bool = False
-    found: list[Problem] = field(default_factory=list)
-
-    def add(self, batches: Iterator[Batch]) -> None:
-        source, layout = self.scope.source, self.settings.keys
-        for batch in batches:
-            listing.add(self.db, self._rows(batch.files))
-            for problem in _problems(source, batch):
-                campaign = layout.place(problem.key or b"").campaign
-                if self._wants(campaign) and not self.settings.excludes(problem.key or b""):
-                    self.found.append(replace(problem, campaign=campaign))
-            self.ctx.progress(Progress(f"scan {source}", self.keys, None))
-
-    def _wants(self, campaign: str) -> bool:
-        return self.scope.campaigns is None or campaign in self.scope.campaigns
-
-    def _rows(self, files: Sequence[Listed]) -> Iterator[tuple[Any, ...]]:
-        settings = self.settings
-        layout, named = settings.keys, settings.tracks_shots
-        for file in files:
-            key = file[0]
-            place = layout.place(key)
-            if not self._wants(place.campaign):
-                continue
-            self.keys += 1
-            if len(key) > listing.LONGEST_KEY or (settings.exclude and settings.excludes(key)):
-                continue
-            name = settings.shot_name(key, place.shot) if named else None
-            self.in_shots |= place.shot is not None or name is not None
-            yield (*file, *place, name)
-
-    def compare(self, since: datetime | None) -> tuple[int, Held]:
-        """Returns the scan's sequence number, and what must wait."""
-        db, scope = self.db, self.scope
-        unlisted = [problem.key for problem in self.found if problem.blocking and problem.key]
-        sequence = listing.compare(db, scope, unlisted)
-        if not self.settings.tracks_shots:
-            return sequence, Held()
-        return sequence, sightings.hold_back(db, scope, sequence, self.settings, since, unlisted)
-
-    def remarks(self) -> Iterator[Problem]:
-        source, settings, campaigns = self.scope.source, self.settings, self.scope.campaigns
-        if not self.keys and campaigns:
-            chosen = Selection(frozenset(campaigns))
-            reason = f"{settings.url} has nothing in {chosen}: check the numbers"
-            yield Problem(source, Step.SCAN, reason, blocking=False)
-        if self.keys and not self.in_shots and (settings.keys.has_folders or settings.pattern):
-            reason = (
-                f"no key below {settings.url} fits the layout {settings.layout}, so its files are "
-                f"copied one by one and not as shots: check sources.{source}.url and the layout"
-            )
-            yield Problem(source, Step.SCAN, reason, blocking=False)
 
 
 def _question_losses(db: sa.Connection, scope: Scope, url: str) -> None:
@@ -205,14 +141,3 @@ def _await_turn(ctx: Context, db: sa.Connection, source: str) -> None:
         log.info("Waiting for another scan of %s", source)
         while not listing.take_turn(db, source):
             ctx.cancel.sleep(0.5)
-
-
-def _problems(source: str, batch: Batch) -> Iterator[Problem]:
-    for key, reason in batch.skipped:
-        yield Problem(source, Step.SCAN, f"skipped: {reason}", key=key, blocking=False)
-    for key, reason in batch.unreadable:
-        yield Problem(source, Step.SCAN, reason, key=key)
-    for key, *_ in batch.files:
-        if len(key) > listing.LONGEST_KEY:
-            reason = f"its key is over {listing.LONGEST_KEY} bytes long: shorten the path"
-            yield Problem(source, Step.SCAN, reason, key=key)
