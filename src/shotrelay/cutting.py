@@ -43,12 +43,12 @@ class Cut:
         """Half a block of padding and some metadata for each file."""
         return self.size + 2560 * len(self.revisions)
 
-    def add(self, file: Missing) -> None:
+    def add(self, file: Missing, entries: int, image_size: int) -> None:
         self.revisions.append(file.revision)
-        self.entries += weight(file)
+        self.entries += entries
         self.files += file.is_file
         self.size += file.size
-        self.image_size += footprint(file)
+        self.image_size += image_size
 
     def absorb(self, other: "Cut") -> None:
         self.revisions += other.revisions
@@ -68,7 +68,8 @@ class Limits:
         return not cut.revisions or (
             cut.entries + entries <= MOST_ENTRIES
             and cut.size + size <= self.size
-            and cut.image_size + image_size <= min(self.image_size, MOST_DATA)
+            and cut.image_size + image_size <= self.image_size
+            and cut.image_size + image_size <= MOST_DATA
         )
 
 
@@ -78,12 +79,13 @@ def cut(files: Iterable[Missing], limits: Limits) -> Iterator[Cut]:
     for _, members in groupby(files, key=lambda file: file.shot):
         shot = Cut()
         for file in members:
-            if not limits.allow(shot, weight(file), file.size, footprint(file)):
+            entries, image_size = weight(file), footprint(file)
+            if not limits.allow(shot, entries, file.size, image_size):
                 if volume.revisions:
                     yield volume
                 yield shot
                 volume, shot = Cut(), Cut()
-            shot.add(file)
+            shot.add(file, entries, image_size)
         if not limits.allow(volume, shot.entries, shot.size, shot.image_size - EMPTY_IMAGE):
             yield volume
             volume = Cut()

@@ -1,7 +1,7 @@
 """What is missing: wanted, less present, less on its way."""
 
 from collections.abc import Iterator, Sequence
-from itertools import compress
+from itertools import chain, compress
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -77,13 +77,13 @@ def missing(
     )
     last, need = "", Need((), ())
     with db.execute(query.execution_options(yield_per=20_000)) as rows:
-        for row in rows:
-            if row[0] != last:
-                last = row[0]
+        for its, revision, key, size, shot, is_file in chain.from_iterable(rows.partitions()):
+            if its != last:
+                last = its
                 repair, gone, *on = (bit == "1" for bit in last)
                 lacking, holders = compress(sites, on), compress(stores, on[len(sites) :])
                 need = Need(tuple(lacking), tuple(holders), repair, gone)
-            yield need, Missing(*row[1:])
+            yield need, Missing(revision, key, size, shot, is_file)
 
 
 def _on_its_way(plan: Plan | None) -> sa.ColumnElement[bool]:

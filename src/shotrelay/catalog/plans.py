@@ -1,6 +1,7 @@
 """Plans: what is missing, and the volumes and replicas that will bring it."""
 
 import secrets
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from shotrelay.routes import Route
 LIVE_PRIORITY = 2 * rules.NIGHTLY_PRIORITY
 FAULTS_LAST = timedelta(hours=1)
 """A running plan keeps off a broken link for this long, and then tries it again."""
+_FILES_AT_ONCE = 20_000
 
 
 @dataclass(frozen=True)
@@ -156,36 +158,51 @@ class Way:
         return next(iter(self.route))
 
 
-def name_volume(db: sa.Connection, source: str) -> tuple[int, str]:
+def name_volumes(db: sa.Connection, source: str, count: int) -> list[tuple[int, str]]:
     sequence = sa.func.pg_get_serial_sequence(f"{models.SCHEMA}.volume", "id")
-    number = db.execute(sa.select(sa.func.nextval(sequence))).scalar_one()
+    each = sa.select(sa.func.nextval(sequence)).select_from(sa.func.generate_series(1, count))
     # The random part keeps it apart from a lost catalog's volumes in the same store.
-    return number, f"{source}-{number:06}-{secrets.token_hex(3)}"
+    return [(n, f"{source}-{n:06}-{secrets.token_hex(3)}") for n in sorted(db.scalars(each))]
 
 
-def add_volume(db: sa.Connection, plan: Plan, campaign: str, cut: Cut, way: Way) -> None:
-    number, name = name_volume(db, plan.source)
+class Proposed(NamedTuple):
+    campaign: str
+    cut: Cut
+    way: Way
+
+
+def add_volumes(db: sa.Connection, plan: Plan, proposed: Iterable[Proposed]) -> None:
+    """Many at a time, since a statement costs as much as a hundred files."""
+    batch: list[Proposed] = []
+    files = 0
+    for volume in proposed:
+        batch.append(volume)
+        if (files := files + len(volume.cut.revisions)) >= _FILES_AT_ONCE:
+            _insert(db, plan, batch)
+            batch, files = [], 0
+    if batch:
+        _insert(db, plan, batch)
+
+
+def _insert(db: sa.Connection, plan: Plan, batch: Sequence[Proposed]) -> None:
+    named = list(zip(name_volumes(db, plan.source, len(batch)), batch, strict=True))
     db.execute(
-        sa.insert(Volume).values(
-            id=number,
-            name=name,
-            plan_id=plan.id,
-            source=plan.source,
-            campaign=campaign,
-            sites=list(way.route),
-            files=cut.files,
-            size=cut.size,
-            image_size=cut.image_size,
-            from_store=way.from_store,
-            downloaded=way.downloaded,
-        )
-    )
-    members = ((number, revision) for revision in cut.revisions)
-    copy_rows(db, Member.__table__, {"volume_id": "int8", "revision_id": "int8"}, members)
-    db.execute(
-        sa.insert(Replica).values(volume_id=number, state=State.PLANNED),
+        sa.insert(Volume).values(plan_id=plan.id, source=plan.source),
         [
-            {"site": site, "upstream": upstream, "publishes": site in way.destinations}
-            for site, upstream in way.route.items()
+            {"id": number, "name": name, "campaign": campaign, "sites": list(way.route)}
+            | {"files": cut.files, "size": cut.size, "image_size": cut.image_size}
+            | {"from_store": way.from_store, "downloaded": way.downloaded}
+            for (number, name), (campaign, cut, way) in named
         ],
     )
+    db.execute(
+        sa.insert(Replica).values(state=State.PLANNED),
+        [
+            {"volume_id": number, "site": site, "upstream": upstream}
+            | {"publishes": site in volume.way.destinations}
+            for (number, _), volume in named
+            for site, upstream in volume.way.route.items()
+        ],
+    )
+    members = ((number, each) for (number, _), volume in named for each in volume.cut.revisions)
+    copy_rows(db, Member.__table__, {"volume_id": "int8", "revision_id": "int8"}, members)

@@ -96,7 +96,7 @@ class _Adopter:
     def take(self, campaign: str, files: Sequence[File], outdated: set[bytes]) -> None:
         ctx = self.ctx
         with ctx.catalog.transaction() as db:
-            volume = plans.name_volume(db, self.source)
+            (volume,) = plans.name_volumes(db, self.source, 1)
         by_id = {file.id: file for file in files}
         entries = []
         for candidate in self._with_evidence(files):

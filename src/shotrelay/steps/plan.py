@@ -1,5 +1,7 @@
 """plan: cuts what is missing into volumes, and makes a replica for each site on their route."""
 
+from collections.abc import Iterator
+
 import sqlalchemy as sa
 
 from shotrelay import text
@@ -18,7 +20,7 @@ from shotrelay.catalog import (
     rules,
 )
 from shotrelay.catalog.models import Step, Volume, Work
-from shotrelay.catalog.plans import Plan
+from shotrelay.catalog.plans import Plan, Proposed
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.rules import Rule
 from shotrelay.steps.context import Context, log
@@ -125,13 +127,18 @@ def _add_volumes(ctx: Context, db: sa.Connection, plan: Plan) -> str | None:
     ways = Ways(ctx, plan.source, pauses.paused(db), plans.broken_links(db, plan), live=ready)
     proposal = Proposal(ctx, db, plan.source, ways, plan)
     files = size = 0
+
+    def within_the_limit(allowed: int) -> Iterator[Proposed]:
+        nonlocal files, size
+        for volume in proposal.volumes(wishes):
+            files, size = files + volume.cut.files, size + volume.cut.size
+            if most is None or size - allowed <= most:
+                yield volume
+
     with db.begin_nested() as draft:
         # What an earlier plan was allowed needn't be approved again.
         allowed = plans.take_back(db, plan)
-        for campaign, cut, way in proposal.volumes(wishes):
-            files, size = files + cut.files, size + cut.size
-            if most is None or size - allowed <= most:
-                plans.add_volume(db, plan, campaign, cut, way)
+        plans.add_volumes(db, plan, within_the_limit(allowed))
         if most is not None and size - allowed > most:
             draft.rollback()
             return (

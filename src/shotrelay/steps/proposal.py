@@ -10,10 +10,10 @@ from shotrelay import cutting, text
 from shotrelay.catalog import backfills, coverage, live, needs, rules, shots
 from shotrelay.catalog.models import Step, Work
 from shotrelay.catalog.needs import Need
-from shotrelay.catalog.plans import Plan, Way
+from shotrelay.catalog.plans import Plan, Proposed
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.rules import Rule
-from shotrelay.cutting import Cut, Limits, Missing
+from shotrelay.cutting import Limits, Missing
 from shotrelay.steps.context import Context
 from shotrelay.steps.ways import Ways
 
@@ -32,8 +32,7 @@ class Proposal:
     plan: Plan | None
     _found: list[Problem] = field(default_factory=list)
 
-    def volumes(self, wishes: Sequence[Rule]) -> Iterator[tuple[str, Cut, Way]]:
-        """Each with its campaign."""
+    def volumes(self, wishes: Sequence[Rule]) -> Iterator[Proposed]:
         settings, work = self.ctx.config.sources[self.source], self.plan and self.plan.work
         only = self._narrowing()
         campaigns, expected = self._where_to_look(wishes, only)
@@ -61,7 +60,7 @@ class Proposal:
                 for cut in cutting.cut(files, Limits(size, min(map(self.ways.portion, ways)))):
                     self.ctx.cancel.check()
                     for way in ways:
-                        yield campaign, cut, way
+                        yield Proposed(campaign, cut, way)
 
     def problems(self) -> list[Problem]:
         """Those that the volumes so far ran into."""
@@ -108,11 +107,11 @@ class Proposal:
 
     def _fitting(self, files: Iterable[Missing], room: int, site: str) -> Iterator[Missing]:
         for file in files:
-            if cutting.footprint(file) > cutting.MOST_DATA:
+            if (footprint := cutting.footprint(file)) > cutting.MOST_DATA:
                 reason = f"its {text.size(file.size)} are over a volume's 15 TiB: split the file"
                 self._note(reason, site, file.key)
                 continue
-            if cutting.EMPTY_IMAGE + cutting.footprint(file) <= room:
+            if cutting.EMPTY_IMAGE + footprint <= room:
                 yield file
                 continue
             reason = (
