@@ -129,6 +129,21 @@ def test_one_folder_that_fails_fails_the_scan_and_nothing_is_gone(world, s3, pro
             assert world.sql("SELECT count(*), count(gone_at) FROM revision") == [(12, 0)]
 
 
+def test_a_folder_that_cannot_be_asked_for_is_a_problem(world, s3, proxy):
+    def tamper(request):
+        answer = proxy.page(request)
+        return replace(answer, body=answer.body.replace(b"<Prefix>c/", b"<Prefix>caf%E9/"))
+
+    fill(world, s3, proxy, FOLDERS)
+    proxy.tamper = tamper
+
+    with world.context() as ctx:
+        scan(ctx, "lhd")
+
+    (problem,) = world.json("status", status=1)["problems"]
+    assert (problem["key"], "isn't UTF-8" in problem["reason"]) == ("caf\ufffd/", True)
+
+
 @pytest.mark.parametrize("ending", ["closed", "cancelled"])
 def test_the_walks_end_with_their_reader(ending):
     cancel, threads = Cancel(), set()

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from shotrelay.catalog import ranges
+from shotrelay.catalog import listing, ranges
 from shotrelay.catalog.listing import Changes
 from shotrelay.errors import PassingError
 from shotrelay.selection import Selection
@@ -65,6 +65,7 @@ def catalogued(world):
 @pytest.fixture
 def ctx(world, s3, monkeypatch):
     monkeypatch.setattr(intake, "_FILES_AT_ONCE", 12)
+    monkeypatch.setattr(intake, "_MANY_NEW", 5)
     world.site("here")
     world.bucket(s3, "here", ["here"])
     with world.context() as ctx:
@@ -122,6 +123,16 @@ def test_new_pages_are_counted_and_kept_only_if_the_listing_ends(world, ctx):
 
     assert scan(replace(ctx, sources=Pages(pages)), "lhd") == Changes(60, 0, 0)
     assert scan(replace(ctx, sources=Pages(pages)), "lhd") == Changes(0, 0, 0)
+
+
+def test_a_file_that_is_gone_does_not_keep_its_page_in_the_diff(ctx, monkeypatch):
+    page = objects(b"a", 30)
+    scan(replace(ctx, sources=Pages([page])), "lhd")
+    del page[10]
+    assert scan(replace(ctx, sources=Pages([page])), "lhd") == Changes(0, 0, 1)
+    monkeypatch.setattr(listing, "add", lambda *_: pytest.fail("the page was copied"))
+
+    assert scan(replace(ctx, sources=Pages([page])), "lhd") == Changes(0, 0, 0)
 
 
 def test_many_new_keys_do_not_hide_that_the_old_ones_are_gone(world, ctx):

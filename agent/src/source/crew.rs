@@ -17,6 +17,7 @@ struct State<J> {
     waiting: Vec<J>,
     /// Jobs that were taken on and aren't done, and the first walk while it lasts.
     open: usize,
+    helpers: usize,
     error: Option<Error>,
 }
 
@@ -30,20 +31,24 @@ impl<J: Send> Crew<J> {
             state: Mutex::new(State {
                 waiting: Vec::new(),
                 open: 1,
+                helpers: 0,
                 error: None,
             }),
             changed: Condvar::new(),
         };
         let result = thread::scope(|scope| {
-            for _ in 0..HELPERS {
-                scope.spawn(|| {
-                    while let Some(job) = crew.next() {
-                        if let Err(error) = crew.finishing(|| work(&crew, job)) {
-                            crew.lock().error.get_or_insert(error);
-                        }
+            let help = || {
+                while let Some(job) = crew.next() {
+                    if let Err(error) = crew.finishing(|| work(&crew, job)) {
+                        crew.lock().error.get_or_insert(error);
                     }
-                });
-            }
+                }
+            };
+            // At the account's limit of threads, fewer do the work.
+            let started = (0..HELPERS)
+                .map_while(|_| thread::Builder::new().spawn_scoped(scope, help).ok())
+                .count();
+            crew.lock().helpers = started;
             crew.finishing(|| first(&crew))
         });
         let failed = crew.lock().error.take();
@@ -53,7 +58,7 @@ impl<J: Send> Crew<J> {
     /// Gives the job back unless a thread is free, so no queue of open directories builds up.
     pub fn offer(&self, job: J) -> Option<J> {
         let mut state = self.lock();
-        if state.open >= HELPERS {
+        if state.open > state.helpers {
             return Some(job);
         }
         state.open += 1;

@@ -29,31 +29,32 @@ class Judge:
     def __init__(self, db: sa.Connection, scope: Scope) -> None:
         self._db = db
         rows = (
-            sa.select(Revision.key, Revision.size, Revision.token)
-            .add_columns(sa.and_(Revision.gone_at.is_(None), *scope.known()).label("plain"))
+            sa.select(Revision.key, Revision.size, Revision.token, Revision.gone_at)
+            .add_columns(sa.and_(*scope.known()).label("in_scope"))
             .where(Revision.source == scope.source, Revision.current)
             .where(Revision.key.between(sa.bindparam("first"), sa.bindparam("last")))
             .order_by(Revision.key)
             .limit(sa.bindparam("most"))
             .subquery()
         ).c
+        there = rows.gone_at.is_(None)
         self._query = sa.select(
-            sa.func.bool_and(rows.plain),
-            sa.func.string_agg(rows.key, _BETWEEN_KEYS),
-            sa.func.string_agg(sa.cast(rows.size, sa.Text), _BETWEEN_WORDS),
-            sa.func.string_agg(rows.token, _BETWEEN_WORDS),
+            sa.func.bool_and(rows.in_scope),
+            sa.func.string_agg(rows.key, _BETWEEN_KEYS).filter(there),
+            sa.func.string_agg(sa.cast(rows.size, sa.Text), _BETWEEN_WORDS).filter(there),
+            sa.func.string_agg(rows.token, _BETWEEN_WORDS).filter(there),
         )
 
     def __call__(self, keys: Sequence[bytes], sizes: Iterable[int], tokens: Iterable[str]) -> Range:
         """It compares every byte, so a page that skips keys or is out of order is only `MIXED`."""
         if list(keys) != sorted(set(keys)):
             return Range.MIXED
-        ends = {"first": keys[0], "last": keys[-1], "most": len(keys) + 1}
-        plain, *known = self._db.execute(self._query, ends).one()
-        if plain is None:
+        ends = {"first": keys[0], "last": keys[-1], "most": 2 * len(keys)}
+        in_scope, *known = self._db.execute(self._query, ends).one()
+        if in_scope is None:
             return Range.NEW
         words = (_BETWEEN_WORDS.join(map(str, sizes)), _BETWEEN_WORDS.join(tokens))
-        same = plain and known == [_BETWEEN_KEYS.join(keys), *words]
+        same = in_scope and known == [_BETWEEN_KEYS.join(keys), *words]
         return Range.UNCHANGED if same else Range.MIXED
 
 

@@ -102,6 +102,10 @@ class Bucket:
         pages = self._pages(prefix, cancel, answered)
         if _has_large_folders(first := next(pages), prefix):
             pages = self._pages(prefix, cancel, answered, Delimiter="/")
+        elif "\ufffd" in prefix and not first["Objects"]:
+            # A server that serves a file system can have such names, and boto3 can't ask for them.
+            key = prefix.removeprefix(self._prefix).encode()
+            yield Batch([], unreadable=[(key, "its name isn't UTF-8: rename it at the source")])
         else:
             yield self._batch(first["Objects"])
         for page in pages:

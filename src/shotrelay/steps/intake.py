@@ -20,6 +20,9 @@ from shotrelay.sources.archive import Batch, Listed
 from shotrelay.steps.context import Context, Progress
 
 _FILES_AT_ONCE = 20_000
+_PAGES_AT_ONCE = 200
+# What goes straight in keeps a transaction open, which holds up vacuum. A night's files needn't.
+_MANY_NEW = 100_000
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Intake:
     _in_shots: bool = False
     _waiting: dict[Range, list[Sequence[Listed]]] = field(default_factory=dict)
     _waiting_files: int = 0
+    _new_files: int = 0
 
     def add(self, batches: Iterable[Batch]) -> None:
         # Whether a shot is complete is judged from all its files, so none may be left out.
@@ -53,7 +57,8 @@ class Intake:
                 kind = self._judged(files, judge) if judge else Range.MIXED
                 self._waiting.setdefault(kind, []).append(files)
                 self._waiting_files += len(files)
-            if self._waiting_files >= _FILES_AT_ONCE:
+            pages = sum(map(len, self._waiting.values()))
+            if self._waiting_files >= _FILES_AT_ONCE or pages >= _PAGES_AT_ONCE:
                 self._write()
             for problem in _problems(source, batch):
                 campaign = layout.place(problem.key or b"").campaign
@@ -77,7 +82,10 @@ class Intake:
         if any(keys[0] <= other[-1][0] and other[0][0] <= keys[-1] for other in unwritten):
             # Some servers start a page with the last key of the one before.
             self._write()
-        return judge(keys, sizes, tokens)
+        if (kind := judge(keys, sizes, tokens)) != Range.NEW:
+            return kind
+        self._new_files += len(files)
+        return Range.NEW if self._new_files > _MANY_NEW else Range.MIXED
 
     def _write(self) -> None:
         unchanged, new, mixed = (self._waiting.pop(kind, []) for kind in Range)
@@ -95,7 +103,6 @@ class Intake:
         if mixed:
             listing.add(self.db, self._rows(mixed, set()))
         if not self.inserted:
-            # An open transaction holds up every vacuum.
             self.db.commit()
 
     def _wants(self, campaign: str) -> bool:

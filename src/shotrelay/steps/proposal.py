@@ -99,7 +99,8 @@ class Proposal:
                 size = gap.wanted_bytes - gap.verified_bytes
                 lacking[gap.campaign] = max(size, lacking.get(gap.campaign, 0))
             # Coverage doesn't count a damaged copy that is gone from the source.
-            lacking = lacking | needs.sizes(self.db, self.source, needs.damaged()) | lacking
+            for campaign, size in needs.sizes(self.db, self.source, needs.damaged()).items():
+                lacking.setdefault(campaign, size)
             return list(lacking), sum(lacking.values())
         (rule,) = wishes
         campaigns = coverage.campaigns(self.db, self.source, rule.selection)
