@@ -66,7 +66,7 @@ def read(
     found = db.execute(query.order_by(Shot.completed_at.desc()).limit(most)).all()
     copies = sa.select(ShotCopy).where(ShotCopy.shot_id == any_of(shot.id for shot in found))
     verified = {(c.shot_id, c.sequence, c.site): c.verified_at for c in db.execute(copies)}
-    wishes = [rule for rule in rules.in_force(db, source) if rule.nightly]
+    wishes = rules.nightly(db, source)
     moment, paused, delays = now(db), pauses.paused(db), []
     for shot in found:
         whole = [rule for rule in wishes if rule.selection.has_shot(shot.number)]

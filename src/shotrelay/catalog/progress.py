@@ -112,7 +112,7 @@ def _next_run(schedule: str, timezone: str, after: datetime) -> datetime | None:
 
 
 def _lags(db: sa.Connection, source: str, moment: datetime) -> list[Lag]:
-    nightly = [rule for rule in rules.in_force(db, source) if rule.nightly]
+    nightly = rules.nightly(db, source)
     sites = sorted({site for rule in nightly for site in rule.sites})
     return [_lag(db, source, site, nightly, moment) for site in sites]
 

@@ -34,7 +34,7 @@ def of_source(db: sa.Connection, source: str) -> list[Punctuality]:
     moment = now(db)
     live = (Shot.due_at.is_not(None), Shot.completed_at > moment - _REMEMBERED)
     every = delays.read(db, source, *live)
-    nightly = [rule for rule in rules.in_force(db, source) if rule.nightly]
+    nightly = rules.nightly(db, source)
     found = []
     for site in sorted({site for rule in nightly for site in rule.sites}):
         here = [delay for delay in every if delay.site == site]

@@ -66,6 +66,10 @@ def of_source(db: sa.Connection, source: str) -> list[Rule]:
     return read(db, models.Rule.source == source)
 
 
+def nightly(db: sa.Connection, source: str) -> list[Rule]:
+    return [rule for rule in in_force(db, source) if rule.nightly]
+
+
 def in_force(db: sa.Connection, source: str) -> list[Rule]:
     return [rule for rule in of_source(db, source) if rule.approved]
 

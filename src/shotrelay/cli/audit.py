@@ -1,10 +1,6 @@
 """`shotrelay audit SITE`."""
 
-import sys
 from collections.abc import Sequence
-
-from rich.prompt import Confirm
-from rich.text import Text
 
 from shotrelay import text
 from shotrelay.catalog import audits, findings, problems
@@ -54,12 +50,9 @@ def audit(
 def _audit(ctx: Context, site: str, full: bool, yes: bool) -> Audit:
     """On a terminal, a loss that is too large to believe is put to the person."""
     found = ctx.retrying(lambda: step.audit(ctx, site, full=full, approved=yes))
-    if found.awaits and sys.stdin.isatty() and output.err.is_terminal:
-        with output.bars_hidden():
-            question = Text(f"{found.awaits}. Are its disks mounted, and the files really lost?")
-            agreed = Confirm.ask(question, console=output.err, default=False)
-        if agreed:
-            return _audit(ctx, site, full, yes=True)
+    question = f"{found.awaits}. Are its disks mounted, and the files really lost?"
+    if found.awaits and output.can_ask() and output.agrees(question):
+        return _audit(ctx, site, full, yes=True)
     return found
 
 

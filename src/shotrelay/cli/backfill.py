@@ -5,7 +5,6 @@ import functools
 from shotrelay.catalog import backfills, rules
 from shotrelay.catalog.rules import Rule
 from shotrelay.cli import foreground, output, session, sync
-from shotrelay.cli.status import problem_json
 from shotrelay.config import Config
 from shotrelay.steps import backfill as step
 from shotrelay.steps.context import Context
@@ -81,5 +80,5 @@ def _json(expected: Forecast) -> dict[str, object]:
         "egress_cost": expected.egress_cost,
         "currency": expected.currency or None,
         "needs_approval": expected.needs_approval,
-        "problems": [problem_json(problem) for problem in expected.problems],
+        "problems": [problem.as_json() for problem in expected.problems],
     }

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 import rich.box
 import rich.progress
 from rich.console import Console
+from rich.prompt import Confirm
 from rich.table import Table
 from rich.text import Text
 
@@ -24,6 +26,15 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 
 _SILENT_BAR_SECONDS = 5
 _live: list[rich.progress.Progress] = []
+
+
+def can_ask() -> bool:
+    return sys.stdin.isatty() and err.is_terminal
+
+
+def agrees(question: str) -> bool:
+    with bars_hidden():
+        return Confirm.ask(Text(question), console=err, default=False)
 
 
 def say(line: str, style: str | None = None) -> None:

@@ -41,7 +41,7 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
         output.show_json(
             {
                 "coverage": [_coverage_json(row, row in excused) for row in totals],
-                "problems": [problem_json(problem) for problem in found],
+                "problems": [problem.as_json() for problem in found],
                 "problem_counts": asdict(counts),
                 "shots": [_delay_json(delay) for delay in shots],
                 "waiting_shots": [_waiting_json(shot) for shot in waiting],
@@ -128,10 +128,6 @@ def _show_shots(shots: Sequence[Delay], waiting: Sequence[Waiting]) -> None:
         output.show("More shots wait, which --json lists")
     for delay in shots[:_MOST_PROBLEMS_SHOWN]:
         output.show(f"{delay.source}: {delay}", style="red" if delay.missed else None)
-
-
-def problem_json(problem: Problem) -> dict[str, object]:
-    return problem.as_json()
 
 
 def show_problems(found: Sequence[Problem], total: int) -> None:

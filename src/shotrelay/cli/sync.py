@@ -1,13 +1,9 @@
 """`shotrelay sync`."""
 
 import functools
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-
-from rich.prompt import Confirm
-from rich.text import Text
 
 from shotrelay.catalog import backfills, models, plans, registry, rules, spools
 from shotrelay.catalog.models import Step
@@ -15,7 +11,7 @@ from shotrelay.catalog.outcomes import Outcome
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.rules import Rule
 from shotrelay.cli import foreground, output
-from shotrelay.cli.status import problem_json, show_problems
+from shotrelay.cli.status import show_problems
 from shotrelay.config import Config
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.steps.context import Context
@@ -56,18 +52,10 @@ def make_plan(ctx: Context, source: str, rule: Rule | None, *, yes: bool) -> int
     plan_id = ctx.retrying(functools.partial(plan, ctx, source, rule, approved=yes))
     with ctx.catalog.transaction() as db:
         question = plans.get(db, plan_id).awaits
-    if question and _can_ask():
-        ctx.retrying(functools.partial(approve if _agrees(question) else reject, ctx, plan_id))
+    if question and output.can_ask():
+        answer = approve if output.agrees(f"{question}. Go on?") else reject
+        ctx.retrying(functools.partial(answer, ctx, plan_id))
     return plan_id
-
-
-def _can_ask() -> bool:
-    return sys.stdin.isatty() and output.err.is_terminal
-
-
-def _agrees(question: str) -> bool:
-    with output.bars_hidden():
-        return Confirm.ask(Text(f"{question}. Go on?"), console=output.err, default=False)
 
 
 def _scan(ctx: Context, source: str, yes: bool) -> Outcome | None:
@@ -77,7 +65,11 @@ def _scan(ctx: Context, source: str, yes: bool) -> Outcome | None:
     except UsageError:
         raise
     except ShotrelayError as error:
-        if isinstance(error, MassLossError) and _can_ask() and _agrees(error.question):
+        if (
+            isinstance(error, MassLossError)
+            and output.can_ask()
+            and output.agrees(f"{error.question}. Go on?")
+        ):
             return _scan(ctx, source, yes=True)
         return Outcome(source, 0, 0, 0, {}, [Problem(source, Step.SCAN, str(error))], 0)
     return None
@@ -95,7 +87,7 @@ def report(config: Config, results: Sequence[Outcome], as_json: bool, **more: ob
                 "bytes": sum(result.size for result in results),
                 "volumes": sum(result.volumes for result in results),
                 "links": [{"from": a, "to": b, "sent_bytes": n} for (a, b), n in sent.items()],
-                "problems": [problem_json(problem) for problem in found],
+                "problems": [problem.as_json() for problem in found],
             }
             | more
         )

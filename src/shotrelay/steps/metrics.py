@@ -179,7 +179,7 @@ def _add_audits(found: Metrics, db: sa.Connection, stores: Sequence[str]) -> Non
         site, later = {"site": audited.site}, audited.unfinished
         found.add(
             site,
-            audit_failed=bool(later and (later.error or later.awaits)),
+            audit_failed=bool(later and later.stopped),
             audit_oldest_read_timestamp_seconds=audited.read_since,
         )
         if report := audited.finished:

@@ -116,7 +116,7 @@ def _sites(db: sa.Connection) -> _Lines:
             yield _WORRY, f"{site.name}: the store has only {text.size(site.store_free)} free"
     for audited in last_audits.of_sites(db, [site.name for site in sites if site.store]):
         later, report = audited.unfinished, audited.finished
-        if later and (why := later.awaits or later.error):
+        if later and (why := later.stopped):
             yield _WORRY, f"{audited.site}: the audit didn't finish: {why}"
         if report and report.damaged:
             damaged = text.count(report.damaged, "damaged file")
