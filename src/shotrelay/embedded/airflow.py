@@ -6,8 +6,9 @@ import json
 import os
 import secrets
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -33,7 +34,9 @@ _SERVICES = {
 _PRELOADED = """
 from airflow.__main__ import main
 import sqlalchemy.orm, shotrelay.operators, shotrelay.sites.remote, shotrelay.sources.s3
+from shotrelay.embedded.airflow import await_api_server
 sqlalchemy.orm.configure_mappers()
+await_api_server()
 main()
 """
 _BUNDLES = {
@@ -59,6 +62,17 @@ _TUNING = {
 
 def hostname() -> str:
     return "localhost"
+
+
+def await_api_server() -> None:
+    """It is the slowest to start, and each task that is resumed before then would lose a try."""
+    url = os.environ["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"] + "health"
+    with httpx.Client(trust_env=False, timeout=60) as client:
+        while True:
+            with suppress(httpx.TransportError):
+                client.get(url)
+                return
+            time.sleep(0.2)
 
 
 @dataclass
