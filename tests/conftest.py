@@ -30,11 +30,14 @@ os.environ |= {
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file's tests share a worker, and so do all that need Airflow. Those are the longest."""
-    items.sort(key=lambda test: "deployment" not in test.fixturenames)
+    """A file's tests share a worker, and so do all that need one Airflow. Those are the longest."""
+
+    def airflow_of(test):
+        return next((name for name in ("deployment", "cluster") if name in test.fixturenames), "")
+
+    items.sort(key=airflow_of, reverse=True)
     for test in items:
-        group = "airflow" if "deployment" in test.fixturenames else test.module.__name__
-        test.add_marker(pytest.mark.xdist_group(group))
+        test.add_marker(pytest.mark.xdist_group(airflow_of(test) or test.module.__name__))
 
 
 @pytest.fixture(scope="session")
