@@ -1,9 +1,8 @@
 """The DAG that audits every store in shotrelay.toml."""
 
-from datetime import timedelta
 from typing import Any
 
-from airflow.sdk import DAG, CronTriggerTimetable, Param, TaskGroup, task
+from airflow.sdk import DAG, Param, TaskGroup, task
 
 from shotrelay.config import Config
 from shotrelay.operators import DeliverOperator, ReportOperator
@@ -13,11 +12,8 @@ from shotrelay.operators.audit import (
     ConcludeAuditOperator,
     RepairOperator,
 )
-from shotrelay.operators.defaults import DAG_DEFAULTS, TASK_DEFAULTS
+from shotrelay.operators.defaults import DAG_DEFAULTS, NIGHTLY_APPROVAL, TASK_DEFAULTS, timetable
 from shotrelay.provider.configuration import load
-
-# An unanswered question must not hold up the next night.
-NIGHTLY_APPROVAL = timedelta(hours=20)
 
 DOC = """
 Lists every store, reads again the part that was read longest ago, and repairs what is missing or
@@ -70,9 +66,7 @@ settings = config.audit
 if stores := [name for name, site in config.sites.items() if site.store]:
     with DAG(
         "shotrelay_audit",
-        schedule=None
-        if settings.schedule == "manual"
-        else CronTriggerTimetable(settings.schedule, timezone=settings.timezone),
+        schedule=timetable(settings.schedule, settings.timezone),
         params=form(config, stores),
         max_active_runs=1,
         default_args=TASK_DEFAULTS,

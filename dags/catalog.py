@@ -1,9 +1,9 @@
 """The nightly backup of the catalog."""
 
-from airflow.sdk import DAG, CronTriggerTimetable
+from airflow.sdk import DAG
 
 from shotrelay.operators.backup import BackupOperator
-from shotrelay.operators.defaults import DAG_DEFAULTS, TASK_DEFAULTS
+from shotrelay.operators.defaults import DAG_DEFAULTS, TASK_DEFAULTS, timetable
 from shotrelay.provider.configuration import load
 
 DOC = """
@@ -17,9 +17,7 @@ arrived since.
 settings = load().backup
 with DAG(
     "shotrelay_backup",
-    schedule=None
-    if settings.schedule == "manual"
-    else CronTriggerTimetable(settings.schedule, timezone=settings.timezone),
+    schedule=timetable(settings.schedule, settings.timezone),
     max_active_runs=1,
     default_args=TASK_DEFAULTS,
     doc_md=DOC,

@@ -1,8 +1,8 @@
 """The DAGs that keep people informed."""
 
-from airflow.sdk import DAG, CronTriggerTimetable
+from airflow.sdk import DAG
 
-from shotrelay.operators.defaults import DAG_DEFAULTS, TASK_DEFAULTS
+from shotrelay.operators.defaults import DAG_DEFAULTS, TASK_DEFAULTS, timetable
 from shotrelay.operators.monitoring import SummaryOperator, SurveyOperator
 from shotrelay.provider.configuration import load
 
@@ -20,7 +20,7 @@ Trigger it to test them. **Red means that a notifier is broken**, and the log sa
 
 with DAG(
     "shotrelay_monitor",
-    schedule=CronTriggerTimetable("45 * * * *", timezone="UTC"),
+    schedule=timetable("45 * * * *", "UTC"),
     max_active_runs=1,
     default_args=TASK_DEFAULTS,
     doc_md=MONITOR_DOC,
@@ -33,9 +33,7 @@ notify = load().notify
 if notify.to:
     with DAG(
         "shotrelay_summary",
-        schedule=None
-        if notify.schedule == "manual"
-        else CronTriggerTimetable(notify.schedule, timezone=notify.timezone),
+        schedule=timetable(notify.schedule, notify.timezone),
         max_active_runs=1,
         default_args=TASK_DEFAULTS,
         doc_md=SUMMARY_DOC,

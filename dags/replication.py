@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from airflow.sdk import DAG, CronTriggerTimetable, Param
+from airflow.sdk import DAG, Param
 
 from shotrelay.config import Config, Source
 from shotrelay.config.model import LIVE_POOL
@@ -23,13 +23,10 @@ from shotrelay.operators import (
     TransferOperator,
 )
 from shotrelay.operators.backfill import form, waiting_rules
-from shotrelay.operators.defaults import DAG_DEFAULTS, TASK_DEFAULTS
+from shotrelay.operators.defaults import DAG_DEFAULTS, NIGHTLY_APPROVAL, TASK_DEFAULTS, timetable
 from shotrelay.operators.live import complete_shots
 from shotrelay.operators.runs import deliver_dag_id
 from shotrelay.provider.configuration import load
-
-# An unanswered question must not hold up the next night.
-NIGHTLY_APPROVAL = timedelta(hours=20)
 
 ACCEPT_GONE = Param(
     False,
@@ -67,12 +64,9 @@ The sync starts these runs as spool space and links become free. Don't trigger t
 
 
 def sync_dag(name: str, source: Source) -> DAG:
-    manual = source.schedule == "manual"
     with DAG(
         f"{name}_sync",
-        schedule=None
-        if manual
-        else CronTriggerTimetable(source.schedule, timezone=source.timezone),
+        schedule=timetable(source.schedule, source.timezone),
         params={"accept_gone": ACCEPT_GONE},
         max_active_runs=1,
         default_args=TASK_DEFAULTS,

@@ -3,7 +3,12 @@
 from datetime import timedelta
 from typing import Any
 
+from airflow.sdk import CronTriggerTimetable
+
 from shotrelay.operators.failures import notify_failed_run, notify_failure
+
+# An unanswered question must not hold up the next night.
+NIGHTLY_APPROVAL = timedelta(hours=20)
 
 TASK_DEFAULTS: dict[str, Any] = {
     "retries": 5,
@@ -21,3 +26,7 @@ DAG_DEFAULTS: dict[str, Any] = {
     "max_consecutive_failed_dag_runs": 0,
     "on_failure_callback": notify_failed_run,
 }
+
+
+def timetable(schedule: str, timezone: str) -> CronTriggerTimetable | None:
+    return None if schedule == "manual" else CronTriggerTimetable(schedule, timezone=timezone)
