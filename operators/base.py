@@ -4,21 +4,24 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any
 
 from airflow.sdk import BaseOperator
 from airflow.sdk import Context as TaskContext
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleException
 
 from shotrelay import text
 from shotrelay.cancel import Cancel
 from shotrelay.catalog import backfills
-from shotrelay.errors import CancelledError, PassingError, ShotrelayError
+from shotrelay.errors import CancelledError, PassingError, ShotrelayError, VersionError
 from shotrelay.operators.hooks import AirflowConnections
 from shotrelay.provider.configuration import celery_redelivers, load
 from shotrelay.steps.context import Context, Progress, log, open_context
 
+_BETWEEN_LOOKS = timedelta(seconds=20)
+_LONGEST_UPGRADE = timedelta(hours=6)
 _LOG_SECONDS = 5
 _SMALLEST_VOLUME = 2**30
 
@@ -47,6 +50,12 @@ class OpensContext(BaseOperator):
                 cancel=self._cancel,
             ) as ctx:
                 yield replace(ctx, smallest_volume=_SMALLEST_VOLUME)
+        except VersionError as error:
+            # The wheel and `catalog upgrade` never come at the same moment. This costs no retry.
+            if task["task_reschedule_count"] >= _LONGEST_UPGRADE / _BETWEEN_LOOKS:
+                raise AirflowFailException(str(error)) from None
+            log.warning("Waiting for the upgrade: %s", error)
+            raise AirflowRescheduleException(datetime.now(UTC) + _BETWEEN_LOOKS) from None
         except (PassingError, CancelledError):
             raise
         except ShotrelayError as error:

@@ -1,24 +1,23 @@
 """What `<source>_live` has of its own: its event, its plan and its deadline."""
 
 import asyncio
-import contextlib
 import functools
 from collections.abc import AsyncIterator
 from typing import Any
 
 from airflow.sdk import Asset, AssetWatcher
 from airflow.sdk import Context as TaskContext
-from airflow.triggers.base import BaseEventTrigger, TriggerEvent
+from airflow.triggers.base import TriggerEvent
 
 from shotrelay.cancel import Cancel
-from shotrelay.catalog import delays
+from shotrelay.catalog import Catalog, delays
 from shotrelay.errors import ShotrelayError
 from shotrelay.operators import runs
 from shotrelay.operators.hooks import AirflowConnections
 from shotrelay.operators.planning import OfPlanOperator, PlanOperator
-from shotrelay.operators.triggers import PlanTrigger, in_thread, payloads
+from shotrelay.operators.triggers import PlanTrigger, SourceTrigger, in_thread, payloads
 from shotrelay.provider.configuration import find, load
-from shotrelay.steps.context import Context, log, open_catalog, open_context
+from shotrelay.steps.context import Context, log, open_context
 from shotrelay.steps.plan import plan_live
 from shotrelay.steps.watch import Announce, watch
 
@@ -32,16 +31,8 @@ def complete_shots(source: str, config: str | None = None) -> Asset:
     return Asset(f"{source}_shots_complete", watchers=[watcher])
 
 
-class ShotTrigger(BaseEventTrigger):
+class ShotTrigger(SourceTrigger):
     """Watches the source from the triggerer, and scans what changes."""
-
-    def __init__(self, source: str, config: str | None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.source = source
-        self.config = config
-
-    def serialize(self) -> tuple[str, dict[str, Any]]:
-        return f"{__name__}.{type(self).__name__}", {"source": self.source, "config": self.config}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         events: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
@@ -110,12 +101,10 @@ class DeadlineOperator(OfPlanOperator):
 class DeadlineTrigger(PlanTrigger):
     """Fires when each of the plan's shots is verified, or one is late."""
 
-    def _wait(self, cancel: Cancel) -> None:
-        # The task meets the same fault when it wakes, and reports it where people look.
-        with contextlib.suppress(ShotrelayError), open_catalog(load(self.config)) as catalog:
-            while True:
-                with catalog.snapshot() as db:
-                    found = delays.of_plan(db, self.plan)
-                if any(delay.missed for delay in found) or not any(d.awaited for d in found):
-                    return
-                cancel.sleep(_POLL_SECONDS)
+    def _watch(self, catalog: Catalog, cancel: Cancel) -> None:
+        while True:
+            with catalog.snapshot() as db:
+                found = delays.of_plan(db, self.plan)
+            if any(delay.missed for delay in found) or not any(d.awaited for d in found):
+                return
+            cancel.sleep(_POLL_SECONDS)

@@ -1,7 +1,6 @@
 """Waits in the triggerer, so that no worker is held."""
 
 import asyncio
-import contextlib
 import functools
 import time
 from collections.abc import AsyncIterator, Callable
@@ -12,7 +11,7 @@ from airflow.sdk import Context as TaskContext
 from airflow.triggers.base import BaseEventTrigger, BaseTrigger, TriggerEvent
 
 from shotrelay.cancel import Cancel
-from shotrelay.catalog import admission, backfills, outcomes, plans
+from shotrelay.catalog import Catalog, admission, backfills, outcomes, plans
 from shotrelay.errors import ShotrelayError
 from shotrelay.provider.configuration import load
 from shotrelay.steps.context import open_catalog
@@ -22,6 +21,7 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.5
 _PATROL_SECONDS = 60
 _STUCK_SECONDS = 20
+_AFTER_FAULT_SECONDS = 20
 _RULE_POLL_SECONDS = 3
 # Long enough for the scheduler to give each event a run of its own.
 _BETWEEN_RULES_SECONDS = 10
@@ -44,6 +44,10 @@ def payloads(task: TaskContext) -> list[dict[str, Any]]:
     return [payload for payload in found if isinstance(payload, dict)]
 
 
+def _path(trigger: BaseTrigger) -> str:
+    return f"{type(trigger).__module__}.{type(trigger).__name__}"
+
+
 class PlanTrigger(BaseTrigger):
     """Fires when the plan is done, outdated or seems stuck, and once a minute anyway."""
 
@@ -53,48 +57,59 @@ class PlanTrigger(BaseTrigger):
         self.config = config
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        kind = type(self)
-        return f"{kind.__module__}.{kind.__name__}", {"plan": self.plan, "config": self.config}
+        return _path(self), {"plan": self.plan, "config": self.config}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        await in_thread(self._wait)
+        try:
+            await in_thread(self._wait)
+        except ShotrelayError as error:
+            # A task that meets the same fault reports it where people look. But one that doesn't,
+            # as on a worker that is upgraded before the triggerer, would defer again at once.
+            self.log.warning("Can't watch plan %s: %s", self.plan, error)
+            await asyncio.sleep(_AFTER_FAULT_SECONDS)
         yield TriggerEvent({"plan": self.plan})
 
     def _wait(self, cancel: Cancel) -> None:
+        with open_catalog(load(self.config)) as catalog:
+            self._watch(catalog, cancel)
+
+    def _watch(self, catalog: Catalog, cancel: Cancel) -> None:
         start = time.monotonic()
-        # The task meets the same fault when it wakes, and reports it where people look.
-        with contextlib.suppress(ShotrelayError), open_catalog(load(self.config)) as catalog:
-            while (waited := time.monotonic() - start) < _PATROL_SECONDS:
-                with catalog.transaction() as db:
-                    plan = plans.get(db, self.plan)
-                    if plan.outdated or not outcomes.has_work_left(db, plan):
-                        return
-                    patient = waited < _STUCK_SECONDS
-                    if not patient and admission.unattended(db, plan.volumes(), _STUCK_SECONDS):
-                        return
-                cancel.sleep(_POLL_SECONDS)
+        while (waited := time.monotonic() - start) < _PATROL_SECONDS:
+            with catalog.transaction() as db:
+                plan = plans.get(db, self.plan)
+                if plan.outdated or not outcomes.has_work_left(db, plan):
+                    return
+                patient = waited < _STUCK_SECONDS
+                if not patient and admission.unattended(db, plan.volumes(), _STUCK_SECONDS):
+                    return
+            cancel.sleep(_POLL_SECONDS)
 
 
-class RuleTrigger(BaseEventTrigger):
-    """Fires for each backfill's rule that no run is filling."""
-
+class SourceTrigger(BaseEventTrigger):
     def __init__(self, source: str, config: str | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.source = source
         self.config = config
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return f"{__name__}.{type(self).__name__}", {"source": self.source, "config": self.config}
+        return _path(self), {"source": self.source, "config": self.config}
+
+
+class RuleTrigger(SourceTrigger):
+    """Fires for each backfill's rule that no run is filling."""
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        # After a restart of Airflow, the runs that were under way get time to show life.
-        settled = time.monotonic() + backfills.BETWEEN_TASKS.total_seconds()
+        # After a restart or an outage, the runs that were under way get time to show life.
+        grace = backfills.BETWEEN_TASKS.total_seconds()
+        settled = time.monotonic() + grace
         while True:
             try:
                 rule = await in_thread(functools.partial(self._wait, settled))
                 yield TriggerEvent({"rule": rule})
             except ShotrelayError as error:
                 self.log.warning("Can't look for waiting rules: %s", error)
+                settled = time.monotonic() + grace
             await asyncio.sleep(_BETWEEN_RULES_SECONDS)
 
     def _wait(self, settled: float, cancel: Cancel) -> int:

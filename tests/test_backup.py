@@ -202,8 +202,7 @@ def test_an_upgrade_changes_nothing_unless_the_backup_is_made(world, old):
     assert "version 0001" in world.run("status", status=1).err
 
 
-def test_a_newer_catalog_is_refused_even_by_a_process_that_was_running(world, monkeypatch):
-    monkeypatch.setattr(database, "_RECHECK_SECONDS", 0)
+def test_a_newer_catalog_is_refused_even_by_a_process_that_was_running(world):
     with world.context() as ctx:
         world.sql("UPDATE alembic_version SET version_num = '9999'")
         with pytest.raises(ShotrelayError, match="install the newer"), ctx.catalog.transaction():

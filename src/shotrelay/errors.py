@@ -17,6 +17,10 @@ class FencedError(PassingError):
     """Another holder has taken the replica's lease over."""
 
 
+class VersionError(FencedError):
+    """The catalog is of another version than this shotrelay, which therefore may not touch it."""
+
+
 class DamagedError(ShotrelayError):
     """One volume's copy in a spool is missing or wrong. The site itself is fine."""
 

@@ -1,9 +1,6 @@
 """Connections to the catalog, and its migrations."""
 
-import functools
-import math
 import re
-import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,22 +10,25 @@ from typing import Any, TypeVar
 import psycopg
 import sqlalchemy as sa
 from psycopg import sql
-from psycopg.errors import DeadlockDetected, QueryCanceled
+from psycopg.errors import DeadlockDetected, InvalidSchemaName, QueryCanceled, UndefinedTable
 from sqlalchemy.exc import DBAPIError
 
 from shotrelay.cancel import Cancel
 from shotrelay.catalog.handles import handle_of
 from shotrelay.catalog.models import SCHEMA
-from shotrelay.errors import PassingError, ShotrelayError
+from shotrelay.errors import PassingError, ShotrelayError, VersionError
 from shotrelay.text import printable
 
 T = TypeVar("T")
 MIGRATIONS = files("shotrelay.sql") / "migrations"
+# From the files' names, since importing Alembic would slow every task. And at once, or code that
+# is loaded would take itself for the version that has since been installed over it.
+_NEWEST = max(s.name[:4] for s in (MIGRATIONS / "versions").iterdir() if s.name[:4].isdigit())
+_VERSIONS = f"{SCHEMA}.alembic_version"
 _REFUSALS = re.compile("authentication failed|no password|does not exist|pg_hba|invalid ")
 # Keepalives at both ends, or a machine that dies would hold its locks for hours.
 _KEEPALIVES = {"keepalives_idle": 20, "keepalives_interval": 5, "keepalives_count": 6}
 _OPTIONS: dict[str, Any] = {"connect_timeout": 15} | _KEEPALIVES
-_RECHECK_SECONDS = 1
 _LOCK_TRIES = 40
 
 
@@ -37,7 +37,6 @@ class Catalog:
         """`revive` is called when the server doesn't answer."""
         self._dsn = re.sub(r"^postgres(ql)?\+\w+", "postgresql", url)
         self._revive = revive
-        self._checked_at = math.inf
         self._engine = sa.create_engine(
             "postgresql+psycopg://",
             creator=self._connect,
@@ -84,10 +83,6 @@ class Catalog:
     @contextmanager
     def transaction(self) -> Iterator[sa.Connection]:
         with _explained(), self._engine.begin() as db:
-            if time.monotonic() - self._checked_at > _RECHECK_SECONDS:
-                # A process that outlives an upgrade must not go on writing in the old way.
-                _insist_on_newest(db)
-                self._checked_at = time.monotonic()
             yield db
 
     @contextmanager
@@ -105,15 +100,16 @@ class Catalog:
             db.commit()
 
     def prepare(self) -> None:
-        """Make the tables on first use, and refuse a catalog of another version."""
+        """Make the tables on first use, and from now on refuse a catalog of another version."""
         with self.transaction() as db:
             found = version(db)
         if found != newest_version():
             with self.migrating() as db:
                 if version(db) is None:
                     migrate(db)
-                _insist_on_newest(db)
-        self._checked_at = time.monotonic()
+                _insist_on_newest(version(db))
+        # Not the event "begin": a connection that it has refused goes on unchecked.
+        self._engine.dialect.do_begin = _hold_version  # type: ignore[method-assign]
 
     def close(self) -> None:
         self._engine.dispose()
@@ -135,11 +131,8 @@ def _explained() -> Iterator[None]:
         raise PassingError(f"catalog: {line}: check that PostgreSQL runs") from None
 
 
-@functools.cache
 def newest_version() -> str:
-    # From the files' names, since importing Alembic would slow every task.
-    scripts = (MIGRATIONS / "versions").iterdir()
-    return max(script.name[:4] for script in scripts if script.name[:4].isdigit())
+    return _NEWEST
 
 
 def version(db: sa.Connection) -> str | None:
@@ -153,18 +146,31 @@ def version(db: sa.Connection) -> str | None:
 
 def refuse_newer(found: str | None) -> None:
     if found and found > newest_version():
-        raise ShotrelayError(
+        raise VersionError(
             f"the catalog has version {found}, and this shotrelay knows only {newest_version()}: "
-            "install the newer shotrelay that wrote it"
+            "install the newer shotrelay that wrote it, and restart"
         )
 
 
-def _insist_on_newest(db: sa.Connection) -> None:
-    refuse_newer(found := version(db))
+def _hold_version(dbapi_connection: Any) -> None:
+    """Begins each transaction. An upgrade waits for its end, and is seen by the next."""
+    # The lock comes first, so that a snapshot is taken after an upgrade that it waited for.
+    script = f"LOCK {_VERSIONS} IN ACCESS SHARE MODE; SELECT version_num FROM {_VERSIONS}"
+    with dbapi_connection.cursor() as cursor:
+        try:
+            cursor.execute(script, prepare=False).nextset()
+            (found,) = cursor.fetchone() or (None,)
+        except (UndefinedTable, InvalidSchemaName):
+            found = None
+    _insist_on_newest(found)
+
+
+def _insist_on_newest(found: str | None) -> None:
+    refuse_newer(found)
     if found is None:
         raise PassingError("the catalog's tables have gone: run `shotrelay catalog restore`")
     if found != newest_version():
-        raise ShotrelayError(
+        raise VersionError(
             f"the catalog has version {found}, and this shotrelay needs {newest_version()}: "
             "run `shotrelay catalog upgrade`"
         )
