@@ -15,6 +15,9 @@ pub enum Kind {
     Passing,
     /// A person must mend something at the site.
     Permanent,
+    /// Permanent too, but never to be taken for damage and passed over or mended.
+    #[serde(rename(serialize = "permanent"))]
+    OtherFormat,
     /// This volume's image or staged files are missing or wrong.
     Damaged,
     /// Another holder has taken the volume over.

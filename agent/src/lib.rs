@@ -11,6 +11,7 @@ pub mod error;
 pub mod get;
 pub mod key;
 pub mod lock;
+pub mod mounts;
 pub mod parallel;
 pub mod paths;
 pub mod protocol;

@@ -19,10 +19,14 @@ pub struct Scratch {
     _lock: Transient,
 }
 
+pub fn new_path(parent: &Path) -> Result<PathBuf> {
+    Ok(parent.join(format!("{PREFIX}{}", disk::random_id()?)))
+}
+
 impl Scratch {
     pub fn new(parent: &Path, call: &Call) -> Result<Self> {
         sweep(parent)?;
-        let path = parent.join(format!("{PREFIX}{}", disk::random_id()?));
+        let path = new_path(parent)?;
         let lock = Transient::wait(&path.with_extension("lock"), call)?;
         disk::make_private(&path)?;
         Ok(Self { path, _lock: lock })

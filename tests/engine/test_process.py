@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import socket
@@ -6,7 +7,7 @@ import psutil
 import pytest
 
 from tests.agent.driver import Agent, Refused
-from tests.engine.ends import MB, End, Link, is_gone, wait_until
+from tests.engine.ends import MB, Link, is_gone, wait_until
 from tests.support.needs import need_program
 
 
@@ -25,14 +26,26 @@ def test_agents_that_open_at_once_share_one_detached_engine(agent_binary, tmp_pa
     assert os.getsid(engine.pid) == engine.pid
 
 
-def test_two_builds_never_share_an_engine(new_end, agent_binary, tmp_path, undo):
+def test_another_build_replaces_an_engine_once_that_has_no_work(
+    new_end, agent_binary, tmp_path, undo
+):
     other = tmp_path / "other-build"
     other.write_bytes(agent_binary.read_bytes() + b"\0")
     other.chmod(0o700)
-    ours = new_end("spool")
-    theirs = End(other, ours.spool)
-    undo.callback(theirs.close)
-    assert ours.engine.pid != theirs.engine.pid
+    link = Link(new_end("a", idle_s=3600), new_end("b", ["127.0.0.1"]))
+    ours, theirs = link.sender, Agent(other)
+    undo.callback(theirs.kill)
+
+    def opens():
+        with contextlib.suppress(Refused):
+            return theirs.call("engine_open", spool=ours.spool, listen=None, idle_s=1)
+
+    call = link.send(size=MB, memory=True)
+    with pytest.raises(Refused, match="passing: the engine of another version still has work"):
+        theirs.call("engine_open", spool=ours.spool, listen=None)
+    link.finish((call, link.receive(size=MB, memory=True)))
+    wait_until(opens)
+    wait_until(lambda: is_gone(ours.engine))
 
 
 def test_an_idle_engine_leaves_without_litter(new_end):
@@ -95,3 +108,12 @@ def test_an_impossible_link_is_refused_by_its_key(link, key, value):
     link.settings[key] = value
     with pytest.raises(Refused, match=f"permanent: .*`{key}`"):
         link.sender.agent.finish(link.send(size=1, memory=True))
+
+
+def test_a_rate_with_an_earlier_turn_is_ignored(link):
+    sender = link.sender
+    sender.agent.call("engine_rate", spool=sender.spool, link="a>b", rate_bps=8e9, turn=2)
+    # At this rate it would stall.
+    link.settings |= {"rate_bps": 1, "turn": 1, "stall_s": 10}
+
+    assert link.move(size=MB, memory=True)["received_bytes"] == MB

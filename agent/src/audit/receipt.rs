@@ -6,7 +6,7 @@ use super::shelf::Shelf;
 use super::{Damage, Flaw};
 use crate::error::{Kind, Result};
 use crate::store::OWN;
-use crate::store::receipt::{ReceiptName, Summary};
+use crate::store::receipt::{ReceiptName, Summary, refuse_later};
 use crate::volume::manifest::{MAX_MANIFEST, Manifest};
 
 pub struct Sealed {
@@ -70,6 +70,7 @@ fn parse(name: &str, mut text: Vec<u8>) -> Result<Option<Intact>> {
     let Some(end) = text.iter().position(|&byte| byte == b'\n') else {
         return Ok(None);
     };
+    refuse_later(&text[..end], &text[end..], name)?;
     let Ok(summary) = serde_json::from_slice::<Summary>(&text[..end]) else {
         return Ok(None);
     };

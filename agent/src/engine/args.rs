@@ -47,6 +47,7 @@ pub struct SetRate {
     pub spool: Absolute,
     pub link: String,
     pub rate_bps: Rate,
+    pub turn: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -61,6 +62,8 @@ pub struct Link {
     pub name: String,
     pub peer: Fingerprint,
     pub rate_bps: Rate,
+    /// Orders the rates that several callers give. One with a lower turn than the last is ignored.
+    pub turn: Option<u64>,
     #[serde(default = "yes")]
     pub encrypt: bool,
     pub dial: bool,

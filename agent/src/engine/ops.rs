@@ -19,13 +19,26 @@ const POLL_EVERY: Duration = Duration::from_millis(100);
 const GRACE: Duration = Duration::from_secs(3);
 /// An engine may be leaving just as a call reaches it.
 const OPEN_ATTEMPTS: usize = 5;
+/// How long another build's engine gets to leave.
+const SEAT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub fn open(args: Open, call: &Call) -> Result<Value> {
     let spool = args.spool.clone();
     disk::make_private(&spool)?;
     let request = Request::Open(args);
     for _ in 0..OPEN_ATTEMPTS {
-        let stream = call.wait_for(|| control::connect_or_start(&spool))?;
+        let deadline = Instant::now() + SEAT_PATIENCE;
+        let stream = call.wait_for(|| {
+            let is_late = Instant::now() > deadline;
+            match control::connect_or_start(&spool)? {
+                None if is_late => Err(Error::passing(format!(
+                    "the engine of another version still has work in {}; try again when that is \
+                     done",
+                    spool.display()
+                ))),
+                stream => Ok(stream),
+            }
+        })?;
         if let Some(result) = ask(&stream, &request, call)? {
             return Ok(result);
         }

@@ -106,8 +106,10 @@ pub struct Sessions {
     identity: Arc<Identity>,
     open: Mutex<HashMap<SessionKey, Arc<Session>>>,
     opened: Notify,
-    /// By link, not by session: one rate holds for all the nodes of the other site.
+    /// By link, not by session: one rate holds although the other end's engine is replaced.
     pacers: Mutex<HashMap<String, Arc<Mutex<Pacer>>>>,
+    /// For each link, the rate with the highest turn so far.
+    turns: Mutex<HashMap<String, (u64, Rate)>>,
     backlog: Arc<Backlog>,
 }
 
@@ -118,6 +120,7 @@ impl Sessions {
             open: Mutex::default(),
             opened: Notify::new(),
             pacers: Mutex::default(),
+            turns: Mutex::default(),
             backlog: Arc::default(),
         }
     }
@@ -143,7 +146,7 @@ impl Sessions {
             });
             session.clone()
         };
-        self.set_rate(&link.name, link.rate_bps);
+        self.set_rate(&link.name, link.rate_bps, link.turn);
         Membership(session)
     }
 
@@ -164,7 +167,15 @@ impl Sessions {
         }
     }
 
-    pub fn set_rate(&self, link: &str, rate: Rate) {
+    pub fn set_rate(&self, link: &str, mut rate: Rate, turn: Option<u64>) {
+        let mut turns = self.turns.lock();
+        if let Some(turn) = turn {
+            let newest = turns.entry(link.into()).or_insert((turn, rate));
+            if turn > newest.0 {
+                *newest = (turn, rate);
+            }
+            rate = newest.1;
+        }
         if let Some(pacer) = self.pacers.lock().get(link) {
             pacer.lock().set_rate(Instant::now(), rate.bytes());
         }

@@ -6,13 +6,15 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use super::Call;
 use crate::error::{Error, Result};
-use crate::{audit, engine, get, records, site, source, spool, store, volume};
+use crate::{audit, engine, get, mounts, records, site, source, spool, store, volume};
 
 pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
     let request = Request { op, args, call };
     match op {
         "prepare" => request.to(site::prepare),
         "inspect" => request.to(site::inspect),
+        "mark" => request.to(mounts::mark),
+        "sees" => request.to(mounts::sees),
         "list" => request.to(source::list),
         "children" => request.to(source::children),
         "stage" => request.to(source::stage),

@@ -12,6 +12,7 @@ use crate::disk;
 use crate::error::{Context, Error, Result};
 use crate::lock::Transient;
 use crate::protocol::{Call, Check};
+use crate::volume::manifest::check_format;
 
 const PATH: &str = ".shotrelay/identity.json";
 
@@ -32,6 +33,8 @@ impl Identity {
     }
 
     fn parse(text: &[u8], store: impl std::fmt::Display) -> Result<Self> {
+        // A later version says so here before it writes what this one wouldn't even list.
+        check_format(text, format_args!("the store {store}"))?;
         serde_json::from_slice(text).map_err(|error| {
             Error::permanent(format!("{store}/{PATH} is not valid ({error}); restore it"))
         })

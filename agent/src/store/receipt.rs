@@ -13,7 +13,7 @@ use super::evidence::Evidence;
 use super::settings::Format;
 use crate::error::{Context, Error, Result};
 use crate::key::Key;
-use crate::volume::manifest::{Manifest, check_format, hex_hash};
+use crate::volume::manifest::{FORMAT, Manifest, check_format, format_of, hex_hash};
 
 const NAME_MAX: usize = 255;
 const NO_SHOTS: &str = "none";
@@ -106,8 +106,14 @@ impl<'a> Receipt<'a> {
         let (mut rest, mut line) = (BufReader::new(content), Vec::new());
         rest.read_until(b'\n', &mut line)
             .context(|| format!("read {place}"))?;
+        if format_of(&line) != Some(FORMAT) {
+            let mut manifest = Vec::new();
+            rest.read_to_end(&mut manifest)
+                .context(|| format!("read {place}"))?;
+            refuse_later(&line, &manifest, &place)?;
+            return Err(broken(&place));
+        }
         let summary: Summary = serde_json::from_slice(&line).map_err(|_| broken(&place))?;
-        check_format(summary.format)?;
         Ok(Self {
             summary,
             place,
@@ -131,6 +137,15 @@ impl<'a> Receipt<'a> {
             .retain(|file| failed.binary_search(&file.id).is_err());
         Ok(manifest)
     }
+}
+
+/// No hash covers the summary, so above a manifest of this format a higher number is damage.
+pub fn refuse_later(summary: &[u8], manifest: &[u8], place: &str) -> Result<()> {
+    let later = check_format(summary, format_args!("the receipt {place}"));
+    if later.is_err() && format_of(manifest) == Some(FORMAT) {
+        return Ok(());
+    }
+    later
 }
 
 /// Going on without the receipt could put an old revision in the place of a new one.

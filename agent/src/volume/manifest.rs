@@ -6,7 +6,7 @@ use blake3::Hash;
 use serde::{Deserialize, Serialize};
 
 use crate::direct::{BLOCK, round_up};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::key::Key;
 use crate::paths::Name;
 
@@ -128,10 +128,6 @@ impl Manifest {
 
     /// Accepts only what `pack` could have written, so that readers can trust its numbers.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            format: u32,
-        }
         let flaw = match serde_json::from_slice::<Self>(bytes) {
             Ok(manifest) => match manifest.check() {
                 Ok(()) => return Ok(manifest),
@@ -139,9 +135,7 @@ impl Manifest {
             },
             Err(error) => error.to_string(),
         };
-        if let Ok(Versioned { format }) = serde_json::from_slice(bytes) {
-            check_format(format)?;
-        }
+        check_format(bytes, "the manifest")?;
         Err(Error::damaged(format!("the manifest is not valid: {flaw}")))
     }
 
@@ -199,13 +193,28 @@ pub fn lay_out(files: &mut [Revision]) -> Result<()> {
     Ok(())
 }
 
-pub fn check_format(format: u32) -> Result<()> {
-    if format == FORMAT {
-        return Ok(());
+/// What a JSON object says its format is, whatever else it has.
+pub fn format_of(object: &[u8]) -> Option<u32> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        format: u32,
     }
-    Err(Error::permanent(format!(
-        "this agent reads format {FORMAT}, not format {format}; upgrade shotrelay at this site"
-    )))
+    let found = serde_json::from_slice::<Versioned>(object).ok();
+    found.map(|found| found.format)
+}
+
+/// Refuses a JSON object that a later version wrote. `what` names it.
+pub fn check_format(object: &[u8], what: impl std::fmt::Display) -> Result<()> {
+    match format_of(object) {
+        Some(format) if format > FORMAT => Err(Error::new(
+            Kind::OtherFormat,
+            format!(
+                "{what} has format {format}, and this agent reads format {FORMAT}; upgrade \
+                 shotrelay, and the agent at this site"
+            ),
+        )),
+        _ => Ok(()),
+    }
 }
 
 /// Checks that the keys rise and that no id comes twice.
@@ -259,7 +268,6 @@ pub mod tests {
 
     use super::super::{erofs, pieces};
     use super::*;
-    use crate::error::Kind;
 
     pub fn seeded(cases: u32) -> ProptestConfig {
         let config = ProptestConfig::with_cases(cases);
@@ -339,7 +347,7 @@ pub mod tests {
     #[test]
     fn a_later_format_asks_for_an_upgrade() {
         let error = Manifest::parse(br#"{"format": 2, "files": "otherwise"}"#).unwrap_err();
-        assert!(error.kind == Kind::Permanent && error.message.contains("upgrade"));
+        assert!(error.kind == Kind::OtherFormat && error.message.contains("upgrade"));
     }
 
     #[test]

@@ -23,7 +23,10 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 
 /// Names the version of `frame`. Engines that differ in it fail the handshake.
-const PROTOCOL: &[u8] = b"shotrelay/1";
+pub fn wire_name() -> &'static str {
+    // Kept whole in the program, where a test changes it to make an engine of another version.
+    std::hint::black_box("shotrelay/1")
+}
 
 type Verdict<T> = Result<T, rustls::Error>;
 
@@ -92,7 +95,7 @@ impl Identity {
             .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(
                 key.clone(),
             )));
-        server.alpn_protocols = vec![PROTOCOL.into()];
+        server.alpn_protocols = vec![wire_name().into()];
         server.send_tls13_tickets = 0;
         server.enable_secret_extraction = true;
         Ok(Self {
@@ -121,7 +124,7 @@ impl Identity {
                 expected: Some(peer),
             }))
             .with_client_cert_resolver(Arc::new(key));
-        client.alpn_protocols = vec![PROTOCOL.into()];
+        client.alpn_protocols = vec![wire_name().into()];
         client.resumption = Resumption::disabled();
         client.enable_secret_extraction = true;
         let connection = ClientConnection::new(client.into(), address.into());

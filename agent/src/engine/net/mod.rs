@@ -15,5 +15,5 @@ pub use batching::nap;
 pub use connection::Orders;
 pub use connection::{Connection, Outbound};
 pub use dialler::keep_dialled;
-pub use identity::{Fingerprint, Identity};
+pub use identity::{Fingerprint, Identity, wire_name};
 pub use listener::Listeners;

@@ -20,6 +20,7 @@ use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::seat;
 use crate::engine::args::{Move, Open, SetRate};
 use crate::error::{Context, Error, Result};
 
@@ -52,7 +53,7 @@ pub fn is_ours(stream: &UnixStream) -> bool {
 
 /// None if the spool has no engine.
 pub fn connect(spool: &Path) -> Result<Option<UnixStream>> {
-    match UnixStream::connect_addr(&address(spool)?) {
+    match UnixStream::connect_addr(&address(spool, build()?.as_bytes())?) {
         Ok(stream) if is_ours(&stream) => Ok(Some(stream)),
         Ok(_) => Err(Error::permanent(format!(
             "another user's process holds the engine's socket for {}; `ss -xlp` shows which",
@@ -63,12 +64,15 @@ pub fn connect(spool: &Path) -> Result<Option<UnixStream>> {
     }
 }
 
-/// None if another agent is starting the engine at this moment.
+/// None if another agent is starting the engine at this moment, or another build's is running.
 pub fn connect_or_start(spool: &Path) -> Result<Option<UnixStream>> {
     if let Some(stream) = connect(spool)? {
         return Ok(Some(stream));
     }
-    let address = address(spool)?;
+    let Some(seat) = seat::attempt(spool)? else {
+        return Ok(None);
+    };
+    let address = address(spool, build()?.as_bytes())?;
     let listener = match UnixListener::bind_addr(&address) {
         Err(error) if error.kind() == ErrorKind::AddrInUse => return Ok(None),
         outcome => outcome.at("make a socket for the engine of", spool)?,
@@ -80,17 +84,17 @@ pub fn connect_or_start(spool: &Path) -> Result<Option<UnixStream>> {
         .arg("engine")
         .arg(spool)
         .stdin(OwnedFd::from(listener))
-        .stdout(Stdio::null())
+        .stdout(OwnedFd::from(seat))
         .stderr(Stdio::null())
         .status()
         .at("start the engine of", spool)?;
     Ok(Some(stream))
 }
 
-fn address(spool: &Path) -> Result<SocketAddr> {
+pub(super) fn address(spool: &Path, kind: &[u8]) -> Result<SocketAddr> {
     let resolved = spool.canonicalize().unwrap_or_else(|_| spool.into());
     let name = blake3::Hasher::new()
-        .update(build()?.as_bytes())
+        .update(kind)
         .update(&geteuid().as_raw().to_le_bytes())
         .update(resolved.as_os_str().as_bytes())
         .finalize();

@@ -3,6 +3,7 @@
 
 mod caller;
 pub mod control;
+mod seat;
 
 use std::io::{BufRead, BufReader};
 use std::net::Shutdown;
@@ -27,6 +28,8 @@ use crate::error::{Context, Result};
 const WATCH_EVERY: Duration = Duration::from_millis(100);
 /// Lets a transfer's last frames out before `engine_stop` ends the process.
 const LAST_WORDS: Duration = Duration::from_millis(20);
+/// From `engine_open` to the transfer that follows it, during which the engine won't give way.
+const BETWEEN_CALLS: Duration = Duration::from_secs(3);
 const MAX_WORKERS: usize = 32;
 
 struct Engine {
@@ -42,7 +45,7 @@ struct Work {
     idle: Duration,
 }
 
-/// Becomes the engine of `spool`. Stdin is the listening control socket.
+/// Becomes the engine of `spool`. Stdin is the listening control socket, and stdout the seat.
 pub fn run(spool: &Path) -> Result<()> {
     let starting = || "start the engine";
     net::socket::detach().context(starting)?;
@@ -52,6 +55,8 @@ pub fn run(spool: &Path) -> Result<()> {
     let stdin = std::io::stdin().as_fd().try_clone_to_owned();
     let control = UnixListener::from(stdin.context(starting)?);
     control.local_addr().context(starting)?;
+    let stdout = std::io::stdout().as_fd().try_clone_to_owned();
+    let seat = UnixListener::from(stdout.context(starting)?);
 
     // The other cores are for the kernel's half of the work and for the disk's threads.
     let cores = thread::available_parallelism().map_or(1, usize::from);
@@ -78,6 +83,7 @@ pub fn run(spool: &Path) -> Result<()> {
     };
     thread::scope(|scope| {
         scope.spawn(|| engine.leave_when_idle(spool));
+        scope.spawn(|| seat::answer(&seat, || engine.give_way()));
         loop {
             let Ok((stream, _)) = control.accept() else {
                 thread::sleep(WATCH_EVERY);
@@ -108,6 +114,13 @@ impl Engine {
         }
     }
 
+    fn give_way(&self) {
+        let work = self.work.lock();
+        if work.calls == 0 && work.last.elapsed() >= BETWEEN_CALLS {
+            std::process::exit(0);
+        }
+    }
+
     fn serve(&self, stream: &UnixStream) {
         let mut line = String::new();
         let _ = BufReader::new(stream).read_line(&mut line);
@@ -133,7 +146,7 @@ impl Engine {
                 receive::call(&self.sessions, &args, &mut Caller::new(stream)?)
             }
             Request::SetRate(args) => {
-                self.sessions.set_rate(&args.link, args.rate_bps);
+                self.sessions.set_rate(&args.link, args.rate_bps, args.turn);
                 Ok(json!({}))
             }
             Request::Stop => {
@@ -156,6 +169,7 @@ impl Engine {
         Ok(json!({
             "fingerprint": self.identity.fingerprint,
             "port": port.transpose()?,
+            "wire": net::wire_name(),
             "pid": std::process::id(),
         }))
     }

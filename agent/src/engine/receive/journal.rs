@@ -10,16 +10,23 @@ use crate::disk;
 use crate::engine::chunk::{self, CHUNK, Chunks};
 use crate::error::{Context, Result};
 
+const FORMAT: u32 = 1;
 const JOURNAL: &str = "image.journal";
 const DRAFT: &str = "image.journal.new";
 
-/// What a journal speaks of. It is void for any other image, and for any other file.
+/// What a journal speaks of. It is void for any other image, file or format.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Subject {
+    #[serde(default = "first_format")]
+    format: u32,
     hash: String,
     size: u64,
     chunk: usize,
     inode: u64,
+}
+
+fn first_format() -> u32 {
+    1
 }
 
 #[derive(Serialize, Deserialize)]
@@ -38,6 +45,7 @@ impl Journal {
         Self {
             directory: directory.into(),
             subject: Subject {
+                format: FORMAT,
                 hash: hash.into(),
                 size,
                 chunk: CHUNK,

@@ -140,8 +140,8 @@ impl Record {
         let read = content.read_until(b'\n', &mut line);
         read.and_then(|_| content.read_to_end(&mut files))
             .context(|| format!("read {place}"))?;
+        check_format(&line, format_args!("the shot record {place}"))?;
         let summary: Summary = serde_json::from_slice(&line).map_err(|_| broken())?;
-        check_format(summary.format)?;
         let record = Self {
             folder: summary.folder,
             sequence: summary.sequence,
@@ -149,6 +149,7 @@ impl Record {
             files: serde_json::from_slice(&files).map_err(|_| broken())?,
         };
         let whole = blake3::hash(&files) == summary.files_hash && record.name() == *name;
+        let whole = whole && summary.format == FORMAT;
         whole.then_some(record).ok_or_else(broken)
     }
 }
