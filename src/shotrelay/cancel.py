@@ -1,8 +1,10 @@
 """Cancellation that reaches every thread of a piece of work."""
 
+import contextvars
+import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from shotrelay.errors import CancelledError, ShotrelayError
@@ -46,3 +48,17 @@ def together(cancel: Cancel, *jobs: Callable[[Cancel], T]) -> list[T]:
             return [future.result() for future in futures]
         finally:
             shared.set()
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """For work that may hang: unlike a pool's thread, it doesn't keep the process from ending."""
+    future = Future[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    return future

@@ -46,7 +46,7 @@ class Sshd:
 
 
 @contextmanager
-def serve(home, *settings):
+def serve(home, *settings, wrapper=()):
     program = need_program("sshd", "openssh-server")
     if os.geteuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)
@@ -71,7 +71,7 @@ def serve(home, *settings):
         "Subsystem sftp internal-sftp",
     ]
     (home / "sshd_config").write_text("\n".join(lines) + "\n")
-    argv = [program, "-D", "-e", "-f", str(home / "sshd_config")]
+    argv = [*wrapper, program, "-D", "-e", "-f", str(home / "sshd_config")]
     with Service("sshd", argv, home / "log") as service:
         service.wait_until(lambda: listens(port))
         yield Sshd(home, port, host_key, service)

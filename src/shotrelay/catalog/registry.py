@@ -5,7 +5,7 @@ from datetime import datetime
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
-from shotrelay.catalog import coverage, rules, settings
+from shotrelay.catalog import coverage, nodes, rules, settings
 from shotrelay.catalog.database import lock
 from shotrelay.catalog.models import Site, Source
 from shotrelay.catalog.rules import Rule
@@ -22,6 +22,7 @@ def register(db: sa.Connection, config: Config) -> None:
         _register_source(db, name, source.layout_id)
         _register_rule(db, name, tuple(sorted(source.replicate_to)), Selection(source.campaigns))
     settings.record(db, config)
+    nodes.register(db, config)
 
 
 def _register_source(db: sa.Connection, name: str, layout: str) -> None:

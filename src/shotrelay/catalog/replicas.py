@@ -57,10 +57,20 @@ class Delivery:
     plan_id: int
     priority: int
     work: Work
+    node: str
+    upstream_node: str
 
     @property
     def staged(self) -> bool:
         return self.downloaded and not self.from_store
+
+    @property
+    def spread_sites(self) -> list[str]:
+        """The sites with several nodes on one of which its next step depends."""
+        ends = [(self.site, self.node)]
+        if self.upstream and self.state == State.ADMITTED:
+            ends.append((self.upstream, self.upstream_node))
+        return [site for site, node in ends if node]
 
     @property
     def steps_left(self) -> list[Step]:
@@ -82,15 +92,19 @@ class Delivery:
 
 
 def get(db: sa.Connection, replica_id: int) -> Delivery:
+    sender = aliased(Replica)
+    there = sa.and_(sender.volume_id == Replica.volume_id, sender.site == Replica.upstream)
     query = (
         sa.select(
             *(Replica.id, Replica.site, Replica.upstream, Replica.publishes, Replica.state),
             *(Replica.reason, Replica.failed_step, Volume.id, Volume.name, Volume.source),
             *(Volume.campaign, Volume.files, Volume.size, Volume.image_size, Volume.from_store),
             *(Volume.downloaded, Volume.manifest_hash, Plan.id, Plan.priority, Plan.work),
+            *(Replica.node, sa.func.coalesce(sender.node, "")),
         )
         .join_from(Replica, Volume)
         .join(Plan)
+        .outerjoin(sender, there)
         .where(Replica.id == replica_id)
     )
     if not (found := records(db, Delivery, query)):
@@ -226,6 +240,12 @@ def cancel_site(db: sa.Connection, site: str, reason: str) -> None:
     admission.hold_still(db)
     from_there = sa.and_(Replica.upstream == site, Replica.spooled_at.is_(None))
     _end(db, State.CANCELLED, reason, sa.or_(Replica.site == site, from_there))
+    _end_what_is_cut_off(db, State.CANCELLED)
+
+
+def cancel(db: sa.Connection, reason: str, replica_ids: Collection[int]) -> None:
+    admission.hold_still(db)
+    _end(db, State.CANCELLED, reason, Replica.id == any_of(replica_ids))
     _end_what_is_cut_off(db, State.CANCELLED)
 
 

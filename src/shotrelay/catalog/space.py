@@ -10,6 +10,8 @@ from shotrelay.catalog import holdings
 from shotrelay.catalog.database import records
 from shotrelay.catalog.models import Replica, Site
 from shotrelay.catalog.models.monitoring import SiteSetting, SiteSpace
+from shotrelay.catalog.models.nodes import Node
+from shotrelay.catalog.nodes import UP
 from shotrelay.text import printable
 
 
@@ -25,7 +27,7 @@ class SiteState:
     """What the last look at it found wrong."""
     measured_at: datetime | None
     spool_bytes: int
-    """What volumes may take of the spool. 0 until the site is first looked at."""
+    """What volumes may take of the spools in use. 0 until the site is first looked at."""
     spool_reserved: int
     spool_free: int | None
     """On its file system, when last measured."""
@@ -33,6 +35,8 @@ class SiteState:
     """All that was verified there, with the revisions that have since been replaced."""
     store_free: int | None
     """As last measured, less what has arrived since. None for a store in S3."""
+    nodes: int
+    nodes_down: int
 
     @property
     def spool_fill(self) -> float | None:
@@ -74,15 +78,24 @@ def sites(db: sa.Connection) -> list[SiteState]:
         for total in (held.c.reserved, held.c.stored, held.c.arrived)
     )
     store_free = SiteSpace.store_free - sa.func.least(arrived, SiteSpace.store_free)
+    of_nodes = (
+        sa.select(Node.site, sa.func.count().label("all"), sa.func.count(Node.fault).label("down"))
+        .add_columns(sa.cast(sa.func.sum(Node.spool_bytes).filter(UP), sa.BigInteger).label("size"))
+        .group_by(Node.site)
+        .subquery()
+    )
+    size = sa.func.coalesce(of_nodes.c.size, Site.spool_bytes)
     query = (
         sa.select(
             *(Site.name, SiteSetting.spool, SiteSetting.store, SiteSetting.store_format),
             *(Site.paused, Site.ready_at, SiteSpace.fault, SiteSpace.measured_at),
-            *(Site.spool_bytes, reserved, SiteSpace.spool_free, stored, store_free),
+            *(size, reserved, SiteSpace.spool_free, stored, store_free),
+            *(sa.func.coalesce(of_nodes.c.all, 1), sa.func.coalesce(of_nodes.c.down, 0)),
         )
         .join_from(SiteSetting, Site, Site.name == SiteSetting.name)
         .outerjoin(SiteSpace, SiteSpace.site == Site.name)
         .outerjoin(held, held.c.site == Site.name)
+        .outerjoin(of_nodes, of_nodes.c.site == Site.name)
         .order_by(Site.name)
     )
     return records(db, SiteState, query)

@@ -6,22 +6,27 @@ from collections.abc import Collection
 import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
+from shotrelay.catalog import nodes
 from shotrelay.catalog.models import Plan, Replica, State, Volume, Work
+from shotrelay.catalog.models.nodes import Node
 from shotrelay.catalog.replicas import awaited_downstream
 
 
 def unneeded(
     db: sa.Connection, sites: Collection[str], volume_id: int | None, *, leftovers: bool
-) -> dict[str, dict[int, str]]:
-    """For each site, the replicas that nobody waits for, with their volumes' names.
+) -> dict[tuple[str, str], dict[int, str]]:
+    """For each site and node, the replicas that nobody waits for, with their volumes' names.
 
     With a `volume_id`, other volumes are left to their own deliveries, if these went well.
-    `leftovers` adds those that an earlier release couldn't reach.
+    `leftovers` adds those that an earlier release couldn't reach. Those on one of several nodes
+    are added as soon as that is back.
     """
+    is_back = sa.exists().where(Node.site == Replica.site, Node.name == Replica.node, nodes.UP)
+    reserved = Replica.reserved_bytes > 0
     query = (
-        sa.select(Replica.site, Replica.id, Volume.name)
+        sa.select(Replica.site, Replica.node, Replica.id, Volume.name)
         .join(Volume)
-        .where(Replica.in_spool if leftovers else Replica.reserved_bytes > 0)
+        .where(reserved | Replica.in_spool, Replica.in_spool if leftovers else reserved | is_back)
         .where(Replica.site.in_(list(sites)), Replica.finished_at.is_not(None))
         .where(~awaited_downstream())
         # The holder of a cancelled one may not know yet, and could make its directory again.
@@ -33,9 +38,9 @@ def unneeded(
             other.volume_id == Replica.volume_id, other.state.in_([State.FAILED, State.CANCELLED])
         )
         query = query.where(sa.or_(Replica.volume_id == volume_id, cut_short))
-    found: dict[str, dict[int, str]] = defaultdict(dict)
-    for site, replica_id, volume in db.execute(query):
-        found[site][replica_id] = volume
+    found: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    for site, node, replica_id, volume in db.execute(query):
+        found[site, node][replica_id] = volume
     return found
 
 

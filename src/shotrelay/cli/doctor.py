@@ -25,7 +25,9 @@ def doctor(config: Config, as_json: bool) -> bool:
                 "ok": not failed,
                 "checks": [asdict(finding) for finding in findings],
                 "ports": [
-                    {"site": p.site, "port": p.port, "from": p.dialler, "use": p.use} for p in ports
+                    {"site": p.site, "port": p.port, "from": p.dialler, "use": p.use}
+                    | ({"node": p.node} if p.node else {})
+                    for p in ports
                 ],
             }
         )
@@ -34,6 +36,7 @@ def doctor(config: Config, as_json: bool) -> bool:
     output.show("Firewalls must let in:" if ports else "No firewall needs a port opened.")
     for port in ports:
         number = f"TCP {port.port}" if port.port else "any port"
-        output.show(f"  at {port.site}, {number} from {port.dialler}: {port.use}")
+        where = f"{port.site} ({port.node})" if port.node else port.site
+        output.show(f"  at {where}, {number} from {port.dialler}: {port.use}")
     output.show(f"{text.count(failed, 'fault')} to mend." if failed else "No faults.", "bold")
     return not failed

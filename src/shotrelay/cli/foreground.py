@@ -15,7 +15,7 @@ from shotrelay.config import Config
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
 from shotrelay.logins import NoConnections
 from shotrelay.steps.context import Context
-from shotrelay.steps.deliver import STEPS, is_finished
+from shotrelay.steps.deliver import STEPS, is_finished, tend_nodes
 from shotrelay.steps.release import release
 
 _POLL_SECONDS = 0.5
@@ -33,14 +33,22 @@ def deliver(ctx: Context, plan_ids: Collection[int]) -> list[Outcome]:
     running: dict[int, Future[None]] = {}
     changed = threading.Event()
     reviewed = time.monotonic()
+    finished = functools.partial(is_finished, ctx, tending=False)
     with ThreadPoolExecutor(_MOST_THREADS) as pool:
+        # Beside the loop, which would otherwise wait for a dead node and let the links idle.
+        tend = functools.partial(tend_nodes, ctx)
+        tending = pool.submit(ctx.retrying, tend)
         try:
             while True:
                 if not running or time.monotonic() - reviewed > _REVIEW_SECONDS:
                     reviewed = time.monotonic()
-                    done = [ctx.retrying(functools.partial(is_finished, ctx, p)) for p in plan_ids]
+                    done = [ctx.retrying(functools.partial(finished, p)) for p in plan_ids]
                     if all(done) and not running:
+                        tending.result()
                         break
+                    if tending.done():
+                        tending.result()
+                        tending = pool.submit(ctx.retrying, tend)
                 changed.clear()
                 for replica in ctx.retrying(lambda: _startable(ctx, mine, bool(running))):
                     if replica not in running:

@@ -40,7 +40,9 @@ def workable(config: Config) -> None:
     ):
         raise Fault("catalog", 'write a PostgreSQL URL, like "postgresql://user@host/database"')
     for name, site in config.sites.items():
-        _site(f"sites.{name}", site)
+        for node in site.each_node:
+            _site(f"sites.{name}", node)
+        _nodes(f"sites.{name}", site)
     for index, link in enumerate(config.links):
         _link(f"links[{index}]", link, config)
     for name, source in config.sources.items():
@@ -58,6 +60,25 @@ def _site(key: str, site: Site) -> None:
     if site.spool_size and site.spool_size - (site.live_spool or 0) < _SMALLEST_SPOOL:
         raise Fault(f"{key}.live_spool", "it leaves no room for other work: make it smaller")
     _store(key, site)
+
+
+def _nodes(key: str, site: Site) -> None:
+    for one, other in combinations(site.each_node, 2):
+        if one.node_name == other.node_name:
+            login = "ssh" if site.ssh else "ssh_conn_id"
+            raise Fault(f"{key}.{login}", f"{one.node_name} is there twice; remove one")
+        if one.address and one.address == other.address and one.port == other.port:
+            raise Fault(
+                f"{key}.address",
+                f"two nodes can't both be dialled at {one.address}: list an address for each "
+                "node, or behind NAT a port for each",
+            )
+        if one.bind and one.bind == other.bind and not _is_wildcard(one.bind):
+            raise Fault(f"{key}.bind", 'list an address for each node, or write "0.0.0.0"')
+
+
+def _is_wildcard(host: str) -> bool:
+    return not host.strip("0.:")
 
 
 def _store(key: str, site: Site) -> None:
@@ -89,6 +110,9 @@ def _link(key: str, link: Link, config: Config) -> None:
         raise Fault(f"{key}.rate", 'this key is required; add it, like rate = "8Gbps"')
     if link.timetable and not link.timezone:
         raise Fault(f"{key}.timezone", 'a timetable needs one: add it, like "Asia/Tokyo"')
+    if config.has_several_pairs(link):
+        why = "they name the addresses of one node at each end, and a site here has several"
+        _absent(key, link, ("paths",), why)
     if link.engine == "native":
         _absent(
             key, link, ("command", "run_at", "identity_file"), "the native engine has no use for it"
@@ -200,12 +224,13 @@ def _places(config: Config) -> Iterator[tuple[str | None, str, PurePosixPath]]:
                 source.endpoint_url or source.aws_conn_id, f"sources.{name}.url", source.url
             )
         else:
-            yield place(config.sites[source.origin], f"sources.{name}.url", source.url)
+            for node in config.sites[source.origin].each_node:
+                yield place(node, f"sources.{name}.url", source.url)
     for name, site in config.sites.items():
-        yield place(site, f"sites.{name}.spool", site.spool)
+        yield from (place(node, f"sites.{name}.spool", node.spool) for node in site.each_node)
         if site.store and site.store_in_s3:
             server = site.store_endpoint_url or site.store_conn_id
             yield in_s3(server, f"sites.{name}.store", site.store)
         elif site.store:
-            yield place(site, f"sites.{name}.store", site.store)
+            yield from (place(node, f"sites.{name}.store", site.store) for node in site.each_node)
     yield None, "state_dir", PurePosixPath(os.path.realpath(config.state_dir))

@@ -58,6 +58,8 @@ def _endpoint(url: str) -> str:
 
 
 def _ssh(target: str) -> str:
+    if re.search(r"[,;]", target):
+        raise ValueError('write several nodes as a list, like ["dtn@a", "dtn@b"]')
     split_ssh(target)
     return target
 

@@ -79,7 +79,9 @@ def _resolve(config: Config, base: Path) -> None:
         config.backup.pg_dump = here("backup.pg_dump", config.backup.pg_dump)
     if url := os.environ.get("SHOTRELAY_CATALOG"):
         config.catalog = SecretStr(url)
-    for name, site in config.sites.items():
+    tables = [(name, site) for name, site in config.sites.items() if site.has_several]
+    tables += [(name, node) for name, site in config.sites.items() for node in site.each_node]
+    for name, site in tables:
         if site.store and site.store.lower().startswith(S3_SCHEME):
             site.store = _s3_url(site.store)
         elif site.store and "://" in site.store.removeprefix("file://"):

@@ -8,9 +8,18 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    SecretStr,
+    model_validator,
+)
 
 from shotrelay import exclusion, routes
+from shotrelay.config import nodes
 from shotrelay.config.audit import Audit
 from shotrelay.config.backup import Backup
 from shotrelay.config.fields import (
@@ -142,6 +151,8 @@ class Source(Table):
 
 
 class Site(Table):
+    """With several nodes, each has a Site of its own in `nodes`, and this one is the first's."""
+
     spool: Text
     spool_size: Size | None = None
     live_spool: Size | None = None
@@ -163,6 +174,42 @@ class Site(Table):
     tools_dir: Text = "~/.cache/shotrelay"
     agent_path: Text | None = None
     s5cmd_path: Text | None = None
+    _all: list["Site"] = PrivateAttr(default_factory=list)
+    _name: str = PrivateAttr(default="")
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _split(cls, table: object, validate: ModelWrapValidatorHandler["Site"]) -> "Site":
+        first, *others = nodes.split(table, validate)
+        if not others:
+            return first
+        whole = first.model_copy()
+        whole._all = [first, *others]
+        for node in whole._all:
+            node._name = node.ssh or node.ssh_conn_id or ""
+        return whole
+
+    @property
+    def each_node(self) -> list["Site"]:
+        return self._all or [self]
+
+    @property
+    def nodes(self) -> dict[str, "Site"]:
+        """By name."""
+        return {node.node_name: node for node in self.each_node}
+
+    @property
+    def node_name(self) -> str:
+        """Its `ssh` or `ssh_conn_id` for one of several nodes, and otherwise empty."""
+        return self._name
+
+    @property
+    def has_several(self) -> bool:
+        return bool(self._all)
+
+    def title(self, site: str) -> str:
+        """How messages name this node of the site."""
+        return f"{site} ({self._name})" if self._name else site
 
     @property
     def is_local(self) -> bool:
@@ -290,6 +337,13 @@ class Config(Table):
     def route(self, source: str, destinations: Iterable[str]) -> routes.Route:
         """The usual way from the source's origin, with every site up."""
         return routes.leading_to(self.reachable(self.source(source).origin), destinations)
+
+    def has_several_pairs(self, link: Link) -> bool:
+        return self.sites[link.sender].has_several or self.sites[link.receiver].has_several
+
+    def directories_at(self, site: str) -> list[str]:
+        """The sources that the site's nodes read from a file system."""
+        return [s.url for s in self.sources.values() if s.origin == site and not s.in_s3]
 
     @property
     def has_detours(self) -> bool:

@@ -10,9 +10,14 @@ from shotrelay.sites import Sites
 __all__ = ["Engine", "Sent", "Shipment", "open_engine"]
 
 
-def open_engine(config: Config, sites: Sites, link: Link, cancel: Cancel) -> Engine:
+def open_engine(
+    config: Config, sites: Sites, link: Link, cancel: Cancel, pair: tuple[str, str] = ("", "")
+) -> Engine:
+    """`pair` names the sending and the receiving node, where their sites have several."""
     sender, receiver = together(
-        cancel, lambda _: sites.open(link.sender), lambda _: sites.open(link.receiver)
+        cancel,
+        lambda _: sites.open_node(link.sender, pair[0]),
+        lambda _: sites.open_node(link.receiver, pair[1]),
     )
     ends = Ends(link, sender, receiver, config.receiver_dials(link))
     return NativeEngine(ends) if link.engine == "native" else CommandEngine(ends)

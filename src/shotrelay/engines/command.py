@@ -5,6 +5,7 @@ Progress is read from the receiver's spool, so any tool will do.
 
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from pathlib import PurePosixPath
 
 from shotrelay.cancel import Cancel
@@ -35,7 +36,8 @@ class CommandEngine:
         )
         part = Part(receiver, PurePosixPath(there["path"]), cancel)
         resumed = self._resume(command, part, there["bytes"], shipment.size)
-        result, timeline = self._run(command, shipment, part, resumed, progress, cancel)
+        with shipment.share.kept(lambda *_: None, cancel) if shipment.share else nullcontext():
+            result, timeline = self._run(command, shipment, part, resumed, progress, cancel)
         if result["status"]:
             raise command.failure(self._ends.dialler.name, result["status"], result["output"])
         receiver.agent.call(
@@ -53,7 +55,7 @@ class CommandEngine:
         path = f"{sender.site.spool}/{shipment.volume}/image.erofs"
         found = sender.agent.call("inspect", cancel, paths=[path], programs=[])["paths"][0]
         if not found["exists"]:
-            raise DamagedError(f"{sender.name}: {path} is gone from the spool")
+            raise DamagedError(f"{sender.title}: {path} is gone from the spool")
         return str(found["path"])
 
     def _resume(self, command: presets.Command, part: Part, length: int, size: int) -> int:

@@ -1,6 +1,7 @@
 """The contract of every engine. tests/test_engines.py holds each to it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +11,18 @@ from shotrelay.sites import Node
 
 OnProgress = Callable[[int, str], None]
 """Takes the bytes that have arrived, and a remark on the link's state."""
+SetRate = Callable[[int, int, Cancel], object]
+"""Takes a rate and its turn. When it returns, the engine sends no faster."""
+
+
+class Share(Protocol):
+    """A transfer's part in the rate of a link that other pairs of nodes use too."""
+
+    def kept(self, set_rate: SetRate, cancel: Cancel) -> AbstractContextManager[tuple[int, int]]:
+        """Waits for the first rate and its turn, and then follows the share as it changes."""
+
+    def report(self, rate_bps: int, held_back: bool) -> None:
+        """What the pair carries, and whether something other than its rate keeps it to that."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +31,11 @@ class Ends:
     sender: Node
     receiver: Node
     receiver_dials: bool
+
+    @property
+    def name(self) -> str:
+        """The link's, with the nodes where a site has several."""
+        return f"{self.sender.title}>{self.receiver.title}"
 
     @property
     def dialler(self) -> Node:
@@ -40,6 +58,8 @@ class Shipment:
     """The native engine can test a link without disks."""
     patience: int = 30
     """Seconds without progress after which the transfer fails."""
+    share: Share | None = None
+    """None where the link has one pair of nodes, which keep to its rate by themselves."""
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,21 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
+import tenacity
+
 from shotrelay import text
 from shotrelay.cancel import Cancel, together
 from shotrelay.engines.engine import Ends, OnProgress, Sent, Shipment
 from shotrelay.errors import ShotrelayError
 from shotrelay.sites import Node, Sites
-from shotrelay.sites.agent import Message
+from shotrelay.sites.agent import Message, OccupiedError
+
+_FIRST_WIRE = "shotrelay/1"
+"""What an engine speaks that doesn't say."""
+_OCCUPIED_TRIES = 150
+# An engine gives way after 3 s without a call. Tasks of two versions may each keep one end of the
+# link from doing so, until one of them pauses for longer.
+_OCCUPIED_PAUSE = (1, 7)
 
 
 class NativeEngine:
@@ -19,12 +28,51 @@ class NativeEngine:
         self._ends = ends
 
     def transfer(self, shipment: Shipment, progress: OnProgress, cancel: Cancel) -> Sent:
-        ends = self._ends
-        sender, receiver = together(
-            cancel, lambda c: self._open(ends.sender, c), lambda c: self._open(ends.receiver, c)
+        engines = self._open_both(shipment, progress, cancel)
+        if not shipment.share:
+            return self._move(engines, {}, shipment, progress, cancel)
+        # Only now, since an engine that isn't running can't be told of a cut.
+        with shipment.share.kept(self._set_rate, cancel) as (rate, turn):
+            return self._move(engines, {"rate_bps": rate, "turn": turn}, shipment, progress, cancel)
+
+    def _set_rate(self, rate: int, turn: int, cancel: Cancel) -> None:
+        node, link = self._ends.sender, self._ends.name
+        node.agent.call(
+            "engine_rate", cancel, spool=node.site.spool, link=link, rate_bps=rate, turn=turn
         )
+
+    def _open_both(self, shipment: Shipment, progress: OnProgress, cancel: Cancel) -> list[Message]:
+        ends = self._ends
+        opening = [functools.partial(self._open, node) for node in (ends.sender, ends.receiver)]
+        engines = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(OccupiedError),
+            # Somebody is waiting for a test volume.
+            stop=tenacity.stop_after_attempt(_OCCUPIED_TRIES if shipment.manifest_hash else 3),
+            wait=tenacity.wait_random(*_OCCUPIED_PAUSE),
+            sleep=cancel.sleep,
+            before_sleep=lambda _: progress(0, "waiting for the engine of another version to end"),
+            reraise=True,
+        )(together, cancel, *opening)
+        sent, received = (engine.get("wire", _FIRST_WIRE) for engine in engines)
+        if sent != received:
+            raise ShotrelayError(
+                f"link {ends.link.name}: the engine at {ends.sender.title} speaks {sent}, and the "
+                f"one at {ends.receiver.title} {received}: install one version's agent at both, "
+                "or remove the sites' agent_path"
+            )
+        return engines
+
+    def _move(
+        self,
+        engines: list[Message],
+        share: Message,
+        shipment: Shipment,
+        progress: OnProgress,
+        cancel: Cancel,
+    ) -> Sent:
+        ends, (sender, receiver) = self._ends, engines
         link = {
-            "name": ends.link.name,
+            "name": ends.name,
             "rate_bps": ends.link.rate,
             "encrypt": ends.link.encrypt,
             "paths": self._paths((sender if ends.receiver_dials else receiver)["port"]),
@@ -39,13 +87,20 @@ class NativeEngine:
             "memory": shipment.in_memory,
         }
 
+        def report(event: Message) -> None:
+            if shipment.share:
+                shipment.share.report(event["rate_bps"], bool(event["bottleneck"]))
+            progress(event["bytes"], _remark(event, "pair of nodes" if shipment.share else "link"))
+
         def send(cancel: Cancel) -> Message:
             return ends.sender.agent.call(
                 "engine_send",
                 cancel,
-                lambda event: progress(event["bytes"], _remark(event)),
+                report,
                 spool=ends.sender.site.spool,
-                link=link | {"peer": receiver["fingerprint"], "dial": not ends.receiver_dials},
+                link=link
+                | share
+                | {"peer": receiver["fingerprint"], "dial": not ends.receiver_dials},
                 transfer=transfer,
             )
 
@@ -107,9 +162,9 @@ def idle_engines_stopped(sites: Sites) -> Iterator[None]:
         together(Cancel(), *(functools.partial(stop, node) for node in sites.opened()))
 
 
-def _remark(event: Message) -> str:
+def _remark(event: Message, carrier: str) -> str:
     connections = text.count(event["connections"], "connection")
-    remark = f"link at {text.rate(event['rate_bps'])}, {connections}"
+    remark = f"{carrier} at {text.rate(event['rate_bps'])}, {connections}"
     if event["rtt_ms"] is not None:
         remark += f", RTT {event['rtt_ms']:.0f} ms"
     return f"{remark}, held back by the {event['bottleneck']}" if event["bottleneck"] else remark

@@ -46,7 +46,7 @@ class Part:
         result = node.agent.call("run", self.cancel, argv=argv, spool=node.site.spool, lock=None)
         if result["status"]:
             raise PassingError(
-                f"{node.name}: {argv[0]} failed ({printable(result['output'].strip())}): "
+                f"{node.title}: {argv[0]} failed ({printable(result['output'].strip())}): "
                 "check the spool, and that GNU findutils is installed"
             )
         return str(result["output"])

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import queue
+import re
 import threading
 import time
 from collections import deque
@@ -19,6 +20,11 @@ PROTOCOL = 1
 Message = dict[str, Any]
 Name = str | dict[str, str]
 
+
+class OccupiedError(errors.PassingError):
+    """The engine of another build of the agent still has work in the spool."""
+
+
 _HEARTBEAT_SECONDS = 5
 # Beats and not seconds, so that a caller that was itself asleep doesn't blame the agent.
 _MOST_SILENT_BEATS = 12
@@ -26,6 +32,9 @@ _GREETING_SECONDS = 60
 _CANCEL_SECONDS = 5
 _BUFFERED_EVENTS = 16
 _PIECE = 2**16
+_NOT_UNDERSTOOD = re.compile(
+    r'the agent has no (operation "\w+")|bad arguments for \w+: unknown ((?:field|variant) `\w+`)'
+)
 _ERRORS: dict[str, type[errors.ShotrelayError]] = {
     "passing": errors.PassingError,
     "damaged": errors.DamagedError,
@@ -62,8 +71,9 @@ class NoGreetingError(errors.ShotrelayError):
 class Agent:
     """One agent process. Any number of threads may call it at once."""
 
-    def __init__(self, site: str, pipes: Pipes) -> None:
+    def __init__(self, site: str, pipes: Pipes, title: str | None = None) -> None:
         self._site = site
+        self._title = title or site
         self._pipes = pipes
         self._ids = itertools.count(1)
         self._inboxes: dict[int, queue.Queue[Message]] = {}
@@ -116,9 +126,20 @@ class Agent:
                 self._stop(number, inbox)
             del self._inboxes[number]
         if error := message.get("error"):
-            kind = _ERRORS.get(error["kind"], errors.ShotrelayError)
-            raise kind(f"{self._site}: {printable(error['message'])}")
+            raise self._refusal(error["kind"], printable(error["message"]))
         return message["result"] or {}
+
+    def _refusal(self, kind: str, message: str) -> errors.ShotrelayError:
+        if message.startswith("the engine of another version"):
+            return OccupiedError(f"{self._title}: {message}")
+        if unknown := _NOT_UNDERSTOOD.match(message):
+            message = f"the agent, of version {self.version}, has no {unknown[1] or unknown[2]}"
+            message += f": {self._how_to_upgrade}"
+        return _ERRORS.get(kind, errors.ShotrelayError)(f"{self._title}: {message}")
+
+    @property
+    def _how_to_upgrade(self) -> str:
+        return f"install this version's agent there, or remove sites.{self._site}.agent_path"
 
     def close(self) -> None:
         self._ended.set()
@@ -130,15 +151,15 @@ class Agent:
             greeting = self._greeting.get(timeout=_GREETING_SECONDS)
         except queue.Empty:
             self.close()
-            raise errors.PassingError(f"{self._site}: the agent doesn't answer") from None
+            raise errors.PassingError(f"{self._title}: the agent doesn't answer") from None
         if greeting is None:
             self.close()
-            raise NoGreetingError(f"{self._site}: the agent didn't start{self._why()}")
+            raise NoGreetingError(f"{self._title}: the agent didn't start{self._why()}")
         if greeting["protocol"] != PROTOCOL:
             self.close()
             raise errors.ShotrelayError(
-                f"{self._site}: the agent speaks protocol {greeting['protocol']}, not {PROTOCOL}: "
-                f"install this version's agent there, or remove sites.{self._site}.agent_path"
+                f"{self._title}: the agent speaks protocol {greeting['protocol']}, not {PROTOCOL}: "
+                f"{self._how_to_upgrade}"
             )
         return str(greeting["version"])
 
@@ -178,10 +199,10 @@ class Agent:
     def _lost(self) -> errors.PassingError:
         if self._silent_beats >= _MOST_SILENT_BEATS:
             return errors.PassingError(
-                f"{self._site}: the agent has been silent for "
+                f"{self._title}: the agent has been silent for "
                 f"{_MOST_SILENT_BEATS * _HEARTBEAT_SECONDS} s: check the node and the way to it"
             )
-        return errors.PassingError(f"{self._site}: lost the connection to the agent{self._why()}")
+        return errors.PassingError(f"{self._title}: lost the connection to the agent{self._why()}")
 
     def _why(self) -> str:
         self._stderr.join(POLL_SECONDS)

@@ -43,7 +43,7 @@ def start_agent(site: str, argv: Sequence[str]) -> Agent:
 
 class LocalNode:
     def __init__(self, name: str, site: Site) -> None:
-        self.name = name
+        self.name = self.title = name
         self.site = site
         self.address = site.address or "127.0.0.1"
         self.ssh: SshAccess | None = None

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from shotrelay.config import Site
-from shotrelay.sites.agent import Agent
+from shotrelay.sites.agent import Agent, Message
+
+_SPOOL_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,11 @@ class SshAccess:
 
 class Node(Protocol):
     name: str
+    """Its site's."""
+
+    title: str
+    """For messages: its site, and which node it is where there are several."""
+
     site: Site
     agent: Agent
 
@@ -38,3 +45,9 @@ class Node(Protocol):
 def slot(node: Node, volume: str, lease: int) -> dict[str, Any]:
     """A volume's place in the node's spool, as the agent takes it."""
     return {"spool": node.site.spool, "volume": volume, "lease": lease}
+
+
+def spool_size(site: Site, prepared: Message) -> int:
+    """What volumes may take of a node's spool, given the result of `prepare`."""
+    room = prepared["spool_free"] + prepared["spool_used"]
+    return site.spool_size or max(1, int(_SPOOL_SHARE * room))

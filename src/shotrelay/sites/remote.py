@@ -30,6 +30,7 @@ _ABANDONED_UPLOAD_SECONDS = 3600
 class RemoteNode:
     def __init__(self, name: str, site: Site, login: SshLogin | None) -> None:
         self.name = name
+        self.title = site.title(name)
         self.site = site
         self._session = ssh.connect(name, site, login)
         self.address = site.address or self._session.hostname
@@ -75,13 +76,13 @@ class RemoteNode:
 
     def _explained(self, error: NoGreetingError, mend: str) -> ShotrelayError:
         if not self._session.transport.is_active():
-            return PassingError(f"{self.name}: the SSH connection broke")
+            return PassingError(f"{self.title}: the SSH connection broke")
         return ShotrelayError(f"{error}: in sites.{self.name}, {mend}")
 
     def _serve(self, path: str) -> Agent:
         channel = self._execute(f"exec {shlex.quote(_from_home(path))} serve")
         stdout, stderr = _lines(channel), channel.makefile_stderr("rb")
-        return Agent(self.name, Pipes(channel.sendall, stdout, stderr, channel.close))
+        return Agent(self.name, Pipes(channel.sendall, stdout, stderr, channel.close), self.title)
 
     def _execute(self, command: str) -> paramiko.Channel:
         channel = self._session.transport.open_session(window_size=_WINDOW, timeout=ssh.TIMEOUT)
@@ -97,7 +98,7 @@ class RemoteNode:
             theirs = b"".join(_lines(channel)).decode(errors="replace").split()[-2:]
         if theirs != ["Linux", platform.machine()]:
             raise ShotrelayError(
-                f"{self.name} runs {' '.join(theirs) or 'no shell'}, "
+                f"{self.title} runs {' '.join(theirs) or 'no shell'}, "
                 f"not Linux {platform.machine()}: {mend}"
             )
         target = PurePosixPath(_from_home(path))
@@ -116,7 +117,7 @@ class RemoteNode:
             if not self._session.transport.is_active():
                 raise
             raise ShotrelayError(
-                f"{self.name}: can't upload to {target.parent} over SFTP ({error}): "
+                f"{self.title}: can't upload to {target.parent} over SFTP ({error}): "
                 f"set tools_dir to a writable directory, or {mend}"
             ) from None
 
@@ -125,7 +126,7 @@ class RemoteNode:
         try:
             yield
         except (TimeoutError, paramiko.SSHException, OSError, EOFError) as error:
-            raise PassingError(f"{self.name}: the SSH connection broke: {error}") from None
+            raise PassingError(f"{self.title}: the SSH connection broke: {error}") from None
 
 
 @functools.cache

@@ -155,7 +155,7 @@ class _Adopter:
             lambda event: self._report(f"hash {self.source} at {source.origin}", event),
             root=source.url,
             files=[entry(file) for file in self._present(files) if file.id not in hashes],
-            read_rate=ctx.read_rate(self.source),
+            read_rate=ctx.read_rate(self.source, origin),
         )
         hashes |= dict(found["hashes"])
         # The source can be read, so nothing less than its hash will do.

@@ -53,9 +53,9 @@ def audit(ctx: Context, site: str, *, full: bool = False, approved: bool = False
 def accept_new_store(ctx: Context, site: str) -> None:
     """Whatever is at the store's path is the site's store from now on, however empty it is."""
     _admit(ctx, site)
-    store = ctx.store(site) | {"id": None, "create": True}
-    spool = ctx.config.sites[site].spool
-    found = ctx.sites.open(site).agent.call("prepare", ctx.cancel, spool=spool, store=store)
+    node = ctx.sites.open(site)
+    store = ctx.store(site, node) | {"id": None, "create": True}
+    found = node.agent.call("prepare", ctx.cancel, spool=node.site.spool, store=store)
     with ctx.catalog.transaction() as db:
         audits.accept_store(db, site, found["store_id"])
 

@@ -5,24 +5,23 @@ import functools
 import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
 from shotrelay import programs, stores, text
 from shotrelay.cancel import Cancel
 from shotrelay.catalog import registry
-from shotrelay.config import Config, Link
+from shotrelay.config import Config, Link, Site
 from shotrelay.config.fields import split_ssh
 from shotrelay.engines.native import idle_engines_stopped
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.logins import NoConnections
-from shotrelay.sites import Sites
+from shotrelay.sites import Node, Sites
 from shotrelay.sources import Sources
+from shotrelay.steps import mounts
 from shotrelay.steps.context import open_catalog
-from shotrelay.steps.probe import probe
-
-_TEST_VOLUME = 2**18
-_PATIENCE_SECONDS = 8
+from shotrelay.steps.probe import try_link
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,8 @@ class Port:
     port: int | None
     dialler: str
     use: str
+    node: str
+    """Empty where the site has one."""
 
 
 def examine(config: Config) -> Iterator[Finding]:
@@ -81,52 +82,73 @@ class _Doctor:
     store_ids: dict[str, str | None]
 
     def examine(self) -> Iterator[Finding]:
-        unusable = set()
+        usable: dict[str, list[Node]] = {name: [] for name in self.config.sites}
         for name, site in self.config.sites.items():
-            for part, look in (("site", self._site), ("spool at", self._spool)):
-                if name not in unusable:
-                    yield (finding := _check(f"{part} {name}", functools.partial(look, name)))
-                    if finding.status != "ok":
-                        unusable.add(name)
-            if site.store and name not in unusable:
-                yield _check(f"store at {name}", functools.partial(self._store, name))
+            for settings in site.each_node:
+                yield from self._node(name, settings, usable[name])
+            if len(usable[name]) > 1:
+                yield _check(f"nodes of {name}", functools.partial(self._sharing, usable[name]))
 
-        def needing(names: set[str], subject: str, look: Callable[[], str]) -> Finding:
-            if blocked := sorted(names & unusable):
-                return Finding(subject, "skipped", f"it needs the site {blocked[0]}")
-            return _check(subject, look)
+        def lacking(subject: str, *names: str) -> list[Finding]:
+            blocked = sorted(name for name in names if not usable[name])
+            return [Finding(subject, "skipped", f"it needs the site {n}") for n in blocked[:1]]
 
         sources = Sources(self.config, self.sites, NoConnections())
         for name, source in self.config.sources.items():
-            listed_at = set() if source.in_s3 else {source.origin}
-            yield needing(
-                listed_at, f"source {name}", functools.partial(self._source, sources, name)
-            )
+            subject, look = f"source {name}", functools.partial(self._source, sources, name)
+            listed_at = [] if source.in_s3 else [source.origin]
+            yield from lacking(subject, *listed_at) or [_check(subject, look)]
         for origin in sorted({s.origin for s in self.config.sources.values() if s.in_s3}):
-            yield needing({origin}, f"s5cmd at {origin}", functools.partial(self._s5cmd, origin))
+            yield from lacking(f"s5cmd at {origin}", origin)
+            for node in usable[origin]:
+                yield _check(f"s5cmd at {node.title}", functools.partial(self._s5cmd, node))
         for link in self.config.links:
-            ends = {link.sender, link.receiver}
-            yield needing(ends, f"link {link.name}", functools.partial(self._link, link))
+            yield from lacking(f"link {link.name}", link.sender, link.receiver)
+            for sender, receiver in product(usable[link.sender], usable[link.receiver]):
+                look = functools.partial(self._link, link, sender, receiver)
+                yield _check(f"link {sender.title}>{receiver.title}", look)
 
-    def _site(self, name: str) -> str:
-        node = self.sites.open(name)
+    def _node(self, name: str, settings: Site, usable: list[Node]) -> Iterator[Finding]:
+        def check(part: str, look: Callable[[Node], str]) -> Finding:
+            return _check(f"{part} {settings.title(name)}", lambda: look(opened()))
+
+        opened = functools.partial(self.sites.open_node, name, settings.node_name)
+        for part, look in (("site", self._site), ("spool at", self._spool)):
+            yield (finding := check(part, look))
+            if finding.status != "ok":
+                return
+        usable.append(opened())
+        if settings.store:
+            yield check("store at", self._store)
+
+    def _site(self, node: Node) -> str:
         way = f"SSH as {node.ssh.user}" if node.ssh else "this machine"
         return f"{way}, agent {node.agent.version}"
 
-    def _spool(self, name: str) -> str:
-        node = self.sites.open(name)
+    def _spool(self, node: Node) -> str:
         found = node.agent.call("prepare", Cancel(), spool=node.site.spool, store=None)
         room = found["spool_free"] + found["spool_used"]
         if (node.site.spool_size or 0) > room:
             raise ShotrelayError(
                 f"{node.site.spool} has room for {text.size(room)}: "
-                f"lower sites.{name}.spool_size, or free space"
+                f"lower sites.{node.name}.spool_size, or free space"
             )
         return f"{node.site.spool}, {text.size(found['spool_free'])} free"
 
-    def _store(self, name: str) -> str:
-        node = self.sites.open(name)
-        site, path = node.site, node.site.store
+    def _sharing(self, nodes: list[Node]) -> str:
+        first, *others = nodes
+        sources = self.config.directories_at(first.name)
+        seen = {node: mounts.filled(node, sources, Cancel()) for node in nodes}
+        for fault in (
+            dict(mounts.unmounted(seen)) | mounts.apart(first, others, Cancel())
+        ).values():
+            raise fault
+        store = first.site.store and not first.site.store_in_s3
+        shared = [*sources, *[f"{first.site.store} and its locks"] * bool(store)]
+        return f"{len(nodes)} share {', '.join(shared) or 'no directory'}"
+
+    def _store(self, node: Node) -> str:
+        name, site, path = node.name, node.site, node.site.store
         store = stores.describe(node, self.store_ids.get(name), NoConnections())
         if not site.store_in_s3:
             place = node.agent.call("inspect", Cancel(), paths=[path], programs=[])["paths"][0]
@@ -145,20 +167,18 @@ class _Doctor:
     def _source(self, sources: Sources, name: str) -> str:
         return sources.open(name).check(Cancel())
 
-    def _s5cmd(self, site: str) -> str:
-        node = self.sites.open(site)
+    def _s5cmd(self, node: Node) -> str:
         argv = [node.s5cmd(), "version"]
         result = node.agent.call(
             "run", Cancel(), argv=argv, env={}, files={}, spool=node.site.spool, lock=None
         )
         if result["status"]:
-            raise ShotrelayError(f"{argv[0]} doesn't run: check sites.{site}.s5cmd_path")
+            raise ShotrelayError(f"{argv[0]} doesn't run: check sites.{node.name}.s5cmd_path")
         return str(result["output"]).strip()
 
-    def _link(self, link: Link) -> str:
-        measured = probe(
-            self.config, self.sites, link, _TEST_VOLUME, 1, Cancel(), patience=_PATIENCE_SECONDS
-        )
+    def _link(self, link: Link, sender: Node, receiver: Node) -> str:
+        pair = (sender.site.node_name, receiver.site.node_name)
+        measured = try_link(self.config, self.sites, link, pair, Cancel())
         rtt = "" if measured.rtt_ms is None else f", round trip {measured.rtt_ms:.1f} ms"
         return f"{link.engine} carried a test volume{rtt}"
 
@@ -167,9 +187,7 @@ def ports(config: Config) -> list[Port]:
     found = []
     for name, site in config.sites.items():
         if not site.is_local:
-            found.append(
-                Port(name, _ssh_port(config, name), "shotrelay's workers", "SSH, for commands")
-            )
+            found += _ssh_ports(name, site, "shotrelay's workers", "SSH, for commands")
     for link in config.links:
         dialler, listener = link.sender, link.receiver
         if config.receiver_dials(link):
@@ -178,21 +196,25 @@ def ports(config: Config) -> list[Port]:
             continue
         if link.engine in ("rsync", "rclone", "gridftp"):
             use = f"SSH, for {link.engine} on {link.name}"
-            found.append(Port(listener, _ssh_port(config, listener), dialler, use))
+            found += _ssh_ports(listener, config.sites[listener], dialler, use)
         if link.engine == "gridftp":
             # Its data connections start at the sender, whichever end runs it.
             dialler, listener = link.sender, link.receiver
         if link.engine not in ("rsync", "rclone"):
-            port = config.sites[listener].port
-            hint = "" if port else f"; set sites.{listener}.port to need only one"
-            found.append(Port(listener, port, dialler, f"the data of {link.name}{hint}"))
+            for node in config.sites[listener].each_node:
+                hint = "" if node.port else f"; set sites.{listener}.port to need only one"
+                use = f"the data of {link.name}{hint}"
+                found.append(Port(listener, node.port, dialler, use, node.node_name))
     return found
 
 
-def _ssh_port(config: Config, name: str) -> int:
+def _ssh_ports(name: str, site: Site, dialler: str, use: str) -> list[Port]:
+    return [Port(name, _ssh_port(node), dialler, use, node.node_name) for node in site.each_node]
+
+
+def _ssh_port(site: Site) -> int:
     from shotrelay.sites.ssh_config import read_config
 
-    site = config.sites[name]
     _, host, port = split_ssh(site.ssh or "localhost")
     with contextlib.suppress(OSError, ValueError):
         options = read_config(Path(site.ssh_config or "~/.ssh/config").expanduser()).lookup(host)

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import tenacity
 
 from shotrelay import stores
-from shotrelay.cancel import Cancel
-from shotrelay.catalog import Catalog, registry
+from shotrelay.cancel import POLL_SECONDS, Cancel
+from shotrelay.catalog import Catalog, nodes, registry
 from shotrelay.config import Config
 from shotrelay.embedded.postgres import Postgres
 from shotrelay.errors import PassingError
 from shotrelay.logins import Connections, NoConnections
-from shotrelay.sites import Sites
+from shotrelay.sites import Node, Sites
 from shotrelay.sources import Sources
 
 T = TypeVar("T")
@@ -45,21 +45,31 @@ class Context:
     smallest_volume: int = 128 * 2**20
     """Below this, what it costs the runner to start a step outweighs the overlap."""
 
-    def store(self, site: str) -> dict[str, Any]:
-        """The site's store, as its agent takes it."""
+    def store(self, site: str, node: Node | None = None) -> dict[str, Any]:
+        """The site's store, as the agent of this node, or of any, takes it."""
         with self.catalog.transaction() as db:
             known = registry.store_id(db, site)
-        return stores.describe(self.sites.open(site), known, self.connections)
+        return stores.describe(node or self.sites.open(site), known, self.connections)
 
-    def read_rate(self, source: str) -> dict[str, Any] | None:
-        """The limit that all reading of the source shares, as the agent takes it."""
+    @contextmanager
+    def taking_turns(self, site: str, subject: str) -> Iterator[None]:
+        """S3 has no locks, and those in one node's spool mean nothing to the site's others."""
+        settings = self.config.sites[site]
+        while settings.has_several and settings.store_in_s3:
+            with self.catalog.transaction() as db:
+                if nodes.take_turn(db, site, subject):
+                    yield
+                    return
+            self.cancel.sleep(POLL_SECONDS)
+        yield
+
+    def read_rate(self, source: str, node: Node) -> dict[str, Any] | None:
+        """The node's equal part of the limit on reading the source, as its agent takes it."""
         settings = self.config.source(source)
-        spool = self.config.sites[settings.origin].spool
-        return (
-            {"spool": spool, "name": source, "bps": settings.read_rate}
-            if settings.read_rate
-            else None
-        )
+        if not settings.read_rate:
+            return None
+        part = settings.read_rate // len(self.config.sites[settings.origin].nodes)
+        return {"spool": node.site.spool, "name": source, "bps": max(1, part)}
 
     def retrying(self, work: Callable[[], T], tries: int = 5) -> T:
         """Try again after a passing error, at doubling intervals from one second."""
@@ -104,6 +114,12 @@ def open_context(
 ) -> Iterator[Context]:
     connections = connections or NoConnections()
     with open_catalog(config) as catalog, closing(sites or Sites(config, connections)) as sites:
+
+        def known_down(site: str) -> set[str]:
+            with catalog.transaction() as db:
+                return nodes.down(db, site)
+
+        sites.known_down = known_down
         sources = Sources(config, sites, connections)
         yield Context(
             config, catalog, sites, sources, connections, holder, progress, cancel or Cancel()

@@ -5,13 +5,14 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import backfills, coverage, live, outcomes, pauses, plans, problems
+from shotrelay.catalog import backfills, coverage, live, nodes, outcomes, pauses, plans, problems
 from shotrelay.catalog.models import Step, Work
 from shotrelay.catalog.plans import Plan
 from shotrelay.catalog.problems import Problem
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.holding import ReplicaStep
+from shotrelay.steps.nodes import reconsider
 from shotrelay.steps.pack import pack
 from shotrelay.steps.plan import plan_round
 from shotrelay.steps.publish import publish
@@ -31,8 +32,15 @@ STEPS: dict[Step, ReplicaStep] = {
 }
 
 
-def is_finished(ctx: Context, plan_id: int) -> bool:
-    """Whether nothing more will come of the plan. It gets another round where that may help."""
+def is_finished(ctx: Context, plan_id: int, *, tending: bool = True) -> bool:
+    """Whether nothing more will come of the plan. It gets another round where that may help.
+
+    Without `tending`, the caller must `tend_nodes` itself.
+    """
+    if tending and _has_nodes_to_tend(ctx):
+        with ctx.catalog.transaction() as db:
+            urgent = plans.get(db, plan_id).work == Work.LIVE
+        tend_nodes(ctx, patient=not urgent)
     while True:
         with ctx.catalog.snapshot() as db:
             plan = plans.get(db, plan_id)
@@ -63,6 +71,23 @@ def is_finished(ctx: Context, plan_id: int) -> bool:
                 backfills.conclude(db, plan.rule_id, filled=not whole_sites)
         coverage.refresh(ctx.catalog, plan.source, _QUICK_COUNT if plan.work == Work.LIVE else None)
     return not busy
+
+
+def _has_nodes_to_tend(ctx: Context) -> bool:
+    return any(site.has_several for site in ctx.config.sites.values())
+
+
+def tend_nodes(ctx: Context, *, patient: bool = True) -> None:
+    """Take the work from lost nodes, and clear the spools of those that are back.
+
+    Only a `patient` caller looks for the lost ones, which may take a login's timeout.
+    """
+    if not _has_nodes_to_tend(ctx):
+        return
+    with ctx.catalog.transaction() as db:
+        due = nodes.sites_due(db) - pauses.paused(db)
+    reconsider(ctx, due if patient else ())
+    release_unneeded(ctx)
 
 
 def _reveal_the_rest(ctx: Context, plan: Plan) -> None:

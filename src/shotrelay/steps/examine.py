@@ -112,15 +112,16 @@ class Examiner:
         images = set() if self.in_place else {copy.replica_id for copy in copies}
         rate = self._ctx.config.audit.read_rate
         try:
-            return self._ctx.sites.open(self._name).agent.call(
+            node = self._ctx.sites.open(self._name)
+            return node.agent.call(
                 "audit_read",
                 self._ctx.cancel,
                 self._show,
-                store=self._ctx.store(self._name),
+                store=self._ctx.store(self._name, node),
                 source=source,
                 files=list(map(_expected, copies)) if self.in_place else [],
                 volumes=[_volume(replica, replica.id in images) for replica in replicas],
-                read_rate=rate and {"spool": self._site.spool, "name": "audit.all", "bps": rate},
+                read_rate=rate and {"spool": node.site.spool, "name": "audit.all", "bps": rate},
             )
         except (PassingError, CancelledError):
             raise

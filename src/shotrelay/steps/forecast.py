@@ -40,6 +40,7 @@ class Room:
     spool_bytes: int
     store_needs: int
     store_free: int | None
+    nodes: int
 
     @property
     def enough(self) -> bool:
@@ -82,6 +83,7 @@ class Forecast:
             yield f"Never measured, and so left out of the time: {', '.join(unknown)}"
         for room in self.rooms:
             line = f"{room.site}: spool of {text.size(room.spool_bytes)}"
+            line += f" or more at each of {room.nodes} nodes" if room.nodes > 1 else ""
             if room.store_needs:
                 free = (
                     "no limit" if room.store_free is None else f"{text.size(room.store_free)} free"
@@ -121,7 +123,10 @@ def forecast(ctx: Context, rule: Rule) -> Forecast:
         seconds=_FIXED_SECONDS + slowest + (sum(times) - slowest) / volumes if volumes else 0,
         steps=steps,
         rooms=[
-            Room(name, site.spool_bytes, loads[Step.PUBLISH, name], site.store_free)
+            Room(
+                *(name, site.spool_bytes, loads[Step.PUBLISH, name], site.store_free),
+                nodes=len(ctx.config.sites[name].nodes),
+            )
             for name, site in sorted(ways.sites.items())
         ],
         egress_bytes=egress,

@@ -23,6 +23,7 @@ from shotrelay.errors import (
 from shotrelay.sites import Node
 from shotrelay.sites.agent import Message
 from shotrelay.sites.node import slot
+from shotrelay.steps import nodes
 from shotrelay.steps.context import Context, Progress, log
 
 _RENEW_SECONDS = leases.TERM.total_seconds() / 5
@@ -39,7 +40,7 @@ class Job:
 
     @property
     def node(self) -> Node:
-        return self.ctx.sites.open(self.delivery.site)
+        return self.ctx.sites.open_node(self.delivery.site, self.delivery.node)
 
     def report(self, done: int, total: int, remark: str = "") -> None:
         label = f"{self.step} {self.delivery.volume} at {self.delivery.site}"
@@ -55,7 +56,8 @@ class Job:
             slot=slot(node, self.delivery.volume, self.lease.number),
             **args,
         )
-        seconds, set_bps = time.monotonic() - start, (args.get("read_rate") or {}).get("bps")
+        seconds, source = time.monotonic() - start, self.delivery.source
+        set_bps = self.ctx.config.source(source).read_rate if args.get("read_rate") else None
         with self.ctx.catalog.transaction() as db:
             timings.record(db, self.step, node.name, self.delivery.size, seconds, set_bps)
         return result
@@ -70,10 +72,15 @@ def replica_step(step: Step) -> Callable[[Callable[[Job], None]], ReplicaStep]:
         @functools.wraps(work)
         def run(ctx: Context, replica_id: int) -> bool:
             with holding(ctx, replica_id) as (held, lease, delivery):
-                if not _is_due(step, delivery):
+                if not _is_due(step, delivery) or _is_taken_away(ctx, delivery):
                     return False
                 with _faults_recorded(job := Job(held, step, lease, delivery)):
-                    work(job)
+                    try:
+                        work(job)
+                    except ShotrelayError as error:
+                        if not _is_taken_away(ctx, delivery, error):
+                            raise
+                        return False
                 return True
 
         return run
@@ -92,6 +99,19 @@ def _is_due(step: Step, delivery: Delivery) -> bool:
     if step == Step.PUBLISH and delivery.publishes and delivery.state == State.ADMITTED:
         raise ShotrelayError(f"{name} isn't in the spool yet: run the steps before publish")
     return step in delivery.steps_left
+
+
+def _is_taken_away(ctx: Context, delivery: Delivery, fault: ShotrelayError | None = None) -> bool:
+    """Whether one of several nodes was lost, and the replica with it. That fails no run."""
+    if not delivery.spread_sites or isinstance(fault, CancelledError):
+        return False
+    suspects = delivery.spread_sites if fault and not isinstance(fault, FencedError) else []
+    nodes.reconsider(ctx, suspects)
+    with ctx.catalog.transaction() as db:
+        now = replicas.get(db, delivery.id)
+    if now.state == State.CANCELLED:
+        log.warning("Leaving %s at %s: %s", delivery.volume, delivery.site, now.reason)
+    return now.state == State.CANCELLED
 
 
 @contextmanager

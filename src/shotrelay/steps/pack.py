@@ -13,6 +13,7 @@ from shotrelay.catalog.volumes import File, Stored
 from shotrelay.errors import PassingError
 from shotrelay.sites.agent import Message, to_wire
 from shotrelay.sources.refusals import CHANGED, GONE
+from shotrelay.steps import nodes
 from shotrelay.steps.holding import Job, replica_step
 from shotrelay.text import printable
 
@@ -86,8 +87,11 @@ def _write(job: Job, entries: list[Message], **where: Any) -> Message:
 def _from_source(job: Job, files: dict[int, File]) -> tuple[Message, list[Problem]]:
     ctx, source = job.ctx, job.delivery.source
     if not job.delivery.staged:
-        root, rate = ctx.config.source(source).url, ctx.read_rate(source)
+        root, rate = ctx.config.source(source).url, ctx.read_rate(source, job.node)
         image = _write(job, list(map(entry, files.values())), root=root, read_rate=rate)
+        if job.delivery.node and any(file["cause"] == "gone" for file in image["left_out"]):
+            # If only this node has lost the source, that cancels the volume before it is sealed.
+            nodes.reconsider(ctx, [job.delivery.site])
         return image, list(_problems(job, files, image["left_out"], {}))
 
     md5 = ctx.config.source(source).md5_in
@@ -106,7 +110,7 @@ def _from_store(job: Job, files: dict[int, File]) -> tuple[Message, list[Problem
     with ctx.catalog.transaction() as db:
         stored = volumes.stored(db, delivery.site, files)
     entries = [stored_entry(files[id], copy) for id, copy in stored.items()]
-    image = _write(job, entries, store=ctx.store(delivery.site))
+    image = _write(job, entries, store=ctx.store(delivery.site, job.node))
     damaged = {file["id"]: printable(file["reason"]) for file in image["left_out"]}
     if damaged:
         with ctx.catalog.transaction() as db:

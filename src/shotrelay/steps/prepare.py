@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shotrelay.cancel import Cancel, together
 from shotrelay.catalog import registry, space
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
 from shotrelay.sites.agent import Message
+from shotrelay.sites.node import spool_size
+from shotrelay.steps import nodes
 from shotrelay.steps.context import Context
-
-_SPOOL_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def prepare(ctx: Context, sites: Collection[str], *, create_stores: bool) -> dic
     return dict(zip(sites, together(ctx.cancel, *jobs), strict=True))
 
 
-def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness:
+def _only_node(ctx: Context, name: str, create: bool, cancel: Cancel) -> nodes.Found:
     site = ctx.config.sites[name]
 
     def ask(with_store: bool) -> Message:
@@ -36,12 +36,21 @@ def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness
 
     fault = None
     try:
-        try:
-            found = ctx.retrying(lambda: ask(bool(site.store)), tries=3)
-        except ShotrelayError as error:
-            if not site.store or name not in (node.name for node in ctx.sites.opened()):
-                raise
-            found, fault = ask(with_store=False), error
+        found = ctx.retrying(lambda: ask(bool(site.store)), tries=3)
+    except ShotrelayError as error:
+        if not site.store or name not in (node.name for node in ctx.sites.opened()):
+            raise
+        found, fault = ask(with_store=False), error
+    return nodes.Found(spool_size(site, found), found, fault)
+
+
+def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness:
+    site = ctx.config.sites[name]
+    try:
+        if site.has_several:
+            room, found, fault = nodes.examine(replace(ctx, cancel=cancel), name, create=create)
+        else:
+            room, found, fault = _only_node(ctx, name, create, cancel)
     except CancelledError:
         raise
     except UsageError as error:
@@ -52,7 +61,6 @@ def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness
             registry.record_unready(db, name)
             space.record(db, name, str(error), None)
         return Readiness(fault=error)
-    room = site.spool_size or int(_SPOOL_SHARE * (found["spool_free"] + found["spool_used"]))
     # A store that has yet to be made is no fault, but nothing can be published to it.
     ready = not fault and bool(found["store_id"] or not site.store)
     free = (found["spool_free"], found["store_free"])
@@ -60,4 +68,4 @@ def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness
         registry.record_site(db, name, room, found["store_id"], ready=ready)
         if not isinstance(fault, UsageError):
             space.record(db, name, str(fault) if fault else None, free)
-    return Readiness(max(room, 1), fault, found["store_free"])
+    return Readiness(room, fault, found["store_free"])

@@ -4,20 +4,26 @@ import functools
 import math
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import compress, cycle, islice
 
 from shotrelay.cancel import Cancel, together
 from shotrelay.config import Config, Link
-from shotrelay.engines import Sent, Shipment, open_engine
+from shotrelay.engines import Engine, Sent, Shipment, open_engine
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.sites import Node, Sites
 from shotrelay.sites.node import slot
-from shotrelay.steps.context import Progress
+from shotrelay.steps.context import Progress, log
 from shotrelay.text import size as shown_size
 
 _STARTED_SHARE = 0.9
 _STARTUP_WINDOW_SECONDS = 0.5
+_TEST_VOLUME = 2**18
+_PATIENCE_SECONDS = 8
+
+Pair = tuple[str, str]
+"""The names of a sending and a receiving node."""
 
 
 @dataclass(frozen=True)
@@ -49,15 +55,20 @@ def probe(
     *,
     disk: bool = False,
     patience: int = 30,
+    pair: Pair | None = None,
     report: Callable[[Progress], None] = lambda _: None,
 ) -> Measurement:
-    """It needs no catalog. Only the native engine can leave the disks out."""
+    """It needs no catalog. Only the native engine can leave the disks out.
+
+    Without a `pair`, the volumes are dealt to the nodes that answer, at equal parts of the rate.
+    """
     disk = disk or link.engine != "native"
-    engine = open_engine(config, sites, link, cancel)
+    pairs = [pair] if pair else _living_pairs(config, sites, link, cancel)[:count]
+    part = link.model_copy(update={"rate": max(1, link.rate // len(pairs))})
     names = [f"probe-{secrets.token_hex(4)}-{number}" for number in range(count)]
     arrived = dict.fromkeys(names, 0)
 
-    def send(name: str, cancel: Cancel) -> Sent:
+    def send(engine: Engine, name: str, cancel: Cancel) -> Sent:
         def progress(done: int, remark: str) -> None:
             arrived[name] = done
             report(Progress(f"probe {link.name}", sum(arrived.values()), size * count, remark))
@@ -65,10 +76,45 @@ def probe(
         shipment = Shipment(name, size, None, in_memory=not disk, patience=patience)
         return engine.transfer(shipment, progress, cancel)
 
-    ends = [sites.open(site) for site in (link.sender, link.receiver)]
-    with _test_volumes(cancel, ends, names if disk else [], size) as spools:
-        sent = together(cancel, *(functools.partial(send, name) for name in names))
+    with ExitStack() as stack:
+        sending, spools = [], []
+        for index, (sender, receiver) in enumerate(pairs):
+            engine = open_engine(config, sites, part, cancel, (sender, receiver))
+            ends = [sites.open_node(link.sender, sender), sites.open_node(link.receiver, receiver)]
+            own = names[index :: len(pairs)]
+            spools += stack.enter_context(_test_volumes(cancel, ends, own if disk else [], size))
+            sending += [functools.partial(send, engine, name) for name in own]
+        sent = together(cancel, *sending)
     return measure(sent, size * count, link.rate, spools)
+
+
+def try_link(config: Config, sites: Sites, link: Link, pair: Pair, cancel: Cancel) -> Measurement:
+    """With one small volume, and little patience."""
+    return probe(
+        config, sites, link, _TEST_VOLUME, 1, cancel, patience=_PATIENCE_SECONDS, pair=pair
+    )
+
+
+def _living_pairs(config: Config, sites: Sites, link: Link, cancel: Cancel) -> list[Pair]:
+    def answers(site: str, name: str, _: Cancel) -> bool:
+        try:
+            return bool(sites.open_node(site, name))
+        except ShotrelayError as error:
+            log.warning("%s", error)
+            return False
+
+    def living(site: str, cancel: Cancel) -> list[str]:
+        if not config.sites[site].has_several:
+            return [""]
+        names = list(config.sites[site].nodes)
+        alive = together(cancel, *(functools.partial(answers, site, name) for name in names))
+        # With none, opening the first tells why.
+        return list(compress(names, alive)) or names[:1]
+
+    ends = together(cancel, *(functools.partial(living, s) for s in (link.sender, link.receiver)))
+    # A link runs one tool at a time.
+    width = max(map(len, ends)) if link.engine == "native" else 1
+    return list(islice(zip(cycle(ends[0]), cycle(ends[1])), width))
 
 
 @contextmanager
@@ -79,14 +125,14 @@ def _test_volumes(
         free = node.agent.call("prepare", cancel, spool=node.site.spool, store=None)["spool_free"]
         if size * len(names) > free:
             raise UsageError(
-                f"the spool at {node.name} has {shown_size(free)} free: lower --size or --count"
+                f"the spool at {node.title} has {shown_size(free)} free: lower --size or --count"
             )
 
     def write(node: Node, name: str, keep: bool) -> SpoolSpeed:
         speed = node.agent.call(
             "disk_probe", cancel, slot=slot(node, name, 1), size=size, keep=keep
         )
-        return SpoolSpeed(node.name, speed["write_bps"], speed["read_bps"])
+        return SpoolSpeed(node.title, speed["write_bps"], speed["read_bps"])
 
     try:
         sending = [write(ends[0], name, keep=True) for name in names]
@@ -138,5 +184,6 @@ def _slow_spool(spools: Sequence[SpoolSpeed], rate: int, missed: bool) -> str | 
     """All that can be said of a tool that doesn't name its own bottleneck."""
     if not (missed and spools):
         return None
-    speed, name = min((spools[0].read_bps, "sender disk"), (spools[1].write_bps, "receiver disk"))
+    reads, writes = sum(s.read_bps for s in spools[::2]), sum(s.write_bps for s in spools[1::2])
+    speed, name = min((reads, "sender disk"), (writes, "receiver disk"))
     return name if speed < rate else None

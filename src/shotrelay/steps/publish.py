@@ -1,5 +1,7 @@
 """publish: checks every file against the manifest, makes it durable in the store, records it."""
 
+from contextlib import nullcontext
+
 from shotrelay import text
 from shotrelay.catalog import replicas, shots
 from shotrelay.catalog.models import State, Step
@@ -29,8 +31,13 @@ def _publish(job: Job) -> None:
     if layout.has_folders:
         with ctx.catalog.transaction() as db:
             hidden = [id for id, key, _ in shots.of_replica(db, delivery.id) if layout.folder(key)]
-    store = ctx.store(delivery.site)
-    result = job.call("publish", manifest_hash=delivery.manifest_hash, store=store, hidden=hidden)
+    store = ctx.store(delivery.site, job.node)
+    # Images never meet in a store, as the files of two volumes may.
+    alone = store["format"] == "files"
+    with ctx.taking_turns(delivery.site, delivery.source) if alone else nullcontext():
+        result = job.call(
+            "publish", manifest_hash=delivery.manifest_hash, store=store, hidden=hidden
+        )
     failed = {failure["id"]: failure["reason"] for failure in result["failed"]}
     with ctx.catalog.transaction() as db:
         replicas.record_verified(db, job.lease, delivery, failed, escaped_paths(result), hidden)

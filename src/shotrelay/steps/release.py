@@ -3,16 +3,20 @@
 import functools
 
 from shotrelay.cancel import Cancel, together
-from shotrelay.catalog import pauses, plans, replicas, spools
+from shotrelay.catalog import nodes, pauses, plans, replicas, spools
 from shotrelay.catalog.models import Step
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
+from shotrelay.steps.blame import bar_culprit
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.holding import holding
+from shotrelay.steps.nodes import reconsider
 
 
 def release(ctx: Context, replica_id: int) -> None:
     """The last step of every delivery. One that hasn't finished by now is given up."""
     with holding(ctx, replica_id) as (_, lease, delivery):
+        if delivery.spread_sites and delivery.steps_left and delivery.failed_step:
+            delivery = bar_culprit(ctx, delivery)
         if delivery.steps_left:
             reason = delivery.reason or "its delivery was stopped before it finished"
             with ctx.catalog.transaction() as db:
@@ -31,15 +35,19 @@ def release_unneeded(
 ) -> None:
     with ctx.catalog.transaction() as db:
         unneeded = spools.unneeded(db, ctx.config.sites, volume_id, leftovers=leftovers)
-        # A paused site is left in peace, and cleared when it is back.
-        for site in pauses.paused(db) & unneeded.keys():
-            spools.record_released(db, unneeded.pop(site), removed=False)
+        paused = pauses.paused(db)
+        for site, node in list(unneeded):
+            lost = node and ctx.config.sites[site].has_several and node not in nodes.up(db, site)
+            # They are left in peace, and cleared when they are back.
+            if site in paused or lost:
+                spools.record_released(db, unneeded.pop((site, node)), removed=False)
     together(ctx.cancel, *(functools.partial(_free, ctx, *copies) for copies in unneeded.items()))
 
 
-def _free(ctx: Context, site: str, copies: dict[int, str], cancel: Cancel) -> None:
+def _free(ctx: Context, place: tuple[str, str], copies: dict[int, str], cancel: Cancel) -> None:
+    site, name = place
     try:
-        node = ctx.sites.open(site)
+        node = ctx.sites.open_node(site, name)
         volumes = list(copies.values())
         node.agent.call(
             "release", cancel, spool=node.site.spool, volumes=volumes, staged_only=False
@@ -54,3 +62,5 @@ def _free(ctx: Context, site: str, copies: dict[int, str], cancel: Cancel) -> No
         removed = False
     with ctx.catalog.transaction() as db:
         spools.record_released(db, copies, removed=removed)
+    if name and not removed:
+        reconsider(ctx, [site])

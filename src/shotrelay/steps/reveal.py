@@ -86,8 +86,10 @@ def _whole(db: sa.Connection, site: str, version: Version) -> _Whole | None:
 
 def _show(ctx: Context, source: str, site: str, batch: Sequence[_Whole], plan_id: int) -> None:
     requests = [whole.request for whole in batch]
-    agent = ctx.sites.open(site).agent
-    result = agent.call("reveal", ctx.cancel, store=ctx.store(site), source=source, shots=requests)
+    with ctx.taking_turns(site, source):
+        node = ctx.sites.open(site)
+        store = ctx.store(site, node)
+        result = node.agent.call("reveal", ctx.cancel, store=store, source=source, shots=requests)
     shown: dict[Version, list[File]] = {}
     found = []
     with ctx.catalog.transaction() as db:

@@ -126,7 +126,7 @@ class _Staging:
             "flags": flags,
             "env": env,
             "bucket": bucket.name,
-            "read_rate": job.ctx.read_rate(job.delivery.source),
+            "read_rate": job.ctx.read_rate(job.delivery.source, job.node),
             "objects": [
                 {"id": file.id, "key": bucket.whole_key(file.key), "size": file.size} | more
                 for file in files

@@ -8,12 +8,14 @@ from shotrelay import text
 from shotrelay.cancel import Cancel
 from shotrelay.catalog import replicas, timings
 from shotrelay.catalog.models import Step, Work
+from shotrelay.catalog.shares import Transfer
 from shotrelay.config import Link
 from shotrelay.engines import Sent, Shipment, open_engine
 from shotrelay.errors import ShotrelayError
 from shotrelay.steps.context import log
 from shotrelay.steps.holding import Job, replica_step
 from shotrelay.steps.meter import metering
+from shotrelay.steps.share import CatalogShare
 
 _POLL_SECONDS = 0.2
 
@@ -55,7 +57,8 @@ def transfer(job: Job) -> None:
 def _await_image(job: Job) -> Job:
     """A live transfer may start before the image is ready upstream, and log in meanwhile."""
     ctx, delivery = job.ctx, job.delivery
-    ctx.sites.open_meanwhile([str(delivery.upstream), delivery.site])
+    ctx.sites.open_meanwhile([str(delivery.upstream)], delivery.upstream_node)
+    ctx.sites.open_meanwhile([delivery.site], delivery.node)
     while True:
         with ctx.catalog.transaction() as db:
             if replicas.is_ready_upstream(db, delivery):
@@ -76,7 +79,14 @@ def _send(job: Job, link: Link, rate: int) -> Sent:
     shipment = Shipment(
         delivery.volume, size, delivery.manifest_hash, job.lease.number, delivery.priority
     )
-    engine = open_engine(ctx.config, ctx.sites, link.model_copy(update={"rate": rate}), cancel)
+    pair = (delivery.upstream_node, delivery.node)
+    if ctx.config.has_several_pairs(link):
+        alone = link.engine != "native"
+        sharer = delivery.volume if alone else " > ".join(pair)
+        claim = Transfer(link.name, delivery.volume, sharer, delivery.priority, alone)
+        shipment = replace(shipment, share=CatalogShare(ctx.catalog, claim, rate))
+    at_rate = link.model_copy(update={"rate": rate})
+    engine = open_engine(ctx.config, ctx.sites, at_rate, cancel, pair)
     with metering(ctx.catalog, (str(delivery.upstream), delivery.site), rate) as meter:
         sent = engine.transfer(shipment, progress, cancel)
         meter.finish(sent.size, sent.bottleneck)

@@ -41,7 +41,7 @@ class Errand:
             if found[name]:
                 return str(found[name])
         raise ShotrelayError(
-            f"{node.name}: {self.ends.link.name} needs {names[0]}, which is missing: "
+            f"{node.title}: {self.ends.link.name} needs {names[0]}, which is missing: "
             f"install it there (Debian's package is {package})"
         )
 

@@ -1,0 +1,42 @@
+"""Chooses one of a site's nodes, without waiting for those that are dead."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import TypeVar
+
+from shotrelay.cancel import Cancel, in_background
+from shotrelay.errors import PassingError
+from shotrelay.sites.node import Node
+
+Fault = TypeVar("Fault", bound=BaseException)
+_HEAD_START_SECONDS = 2
+
+
+def fittest(openers: Sequence[Callable[[], Node]], sources: list[str]) -> Node:
+    """The first to answer that lacks no mount, or else the one that lacks the fewest."""
+    asked: list[Future[tuple[int, Node]]] = []
+    pending: set[Future[tuple[int, Node]]] = set()
+    while pending or len(asked) < len(openers):
+        if len(asked) < len(openers):
+            asked.append(in_background(functools.partial(_look, openers[len(asked)], sources)))
+            pending.add(asked[-1])
+        done, pending = wait(pending, _HEAD_START_SECONDS, FIRST_COMPLETED)
+        for lacking, node in (look.result() for look in done if not look.exception()):
+            if not lacking:
+                return node
+    if answers := [look.result() for look in asked if not look.exception()]:
+        return min(answers, key=lambda answer: answer[0])[1]
+    raise most_hopeful(fault for look in asked if (fault := look.exception()))
+
+
+def most_hopeful(faults: Iterable[Fault]) -> Fault:
+    """Which of its nodes' faults stands for the site's: it is back as soon as any one is."""
+    return max(faults, key=lambda fault: isinstance(fault, PassingError))
+
+
+def _look(opener: Callable[[], Node], sources: list[str]) -> tuple[int, Node]:
+    node = opener()
+    store = node.site.store and not node.site.store_in_s3
+    mounts = [*sources, f"{node.site.store}/.shotrelay"] if store else sources
+    return node.agent.call("sees", Cancel(), directories=mounts)["filled"].count(False), node

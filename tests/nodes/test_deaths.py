@@ -1,0 +1,165 @@
+"""A node dies, and the same run ends green."""
+
+import itertools
+import socket
+
+import psutil
+import pytest
+
+from shotrelay.embedded.process import free_port
+from shotrelay.sites.agent import Agent
+from shotrelay.steps import nodes
+from tests.nodes.test_spread import noted, pack_the_first, work
+from tests.support.world import eventually, read, shots, write
+
+pytestmark = pytest.mark.usefixtures("no_waits")
+VOLUME = "500kB"
+
+
+def upon(monkeypatch, op, machine, action):
+    """Acts once, when the machine's agent has been handed the operation and has begun on it."""
+    send, times = Agent._send, itertools.count()
+
+    def sending(agent, message):
+        send(agent, message)
+        if message.get("op") == op and machine.name in agent._title and not next(times):
+            place = message["args"].get("slot") or message["args"]["transfer"]
+            eventually((machine.spool / place["volume"]).exists, every=0.001)
+            action()
+
+    monkeypatch.setattr(Agent, "_send", sending)
+
+
+@pytest.mark.parametrize(
+    ("site", "op"),
+    [
+        *(("tokyo", op) for op in ("stage", "pack", "engine_send")),
+        *(("relay", op) for op in ("engine_receive", "engine_send")),
+        *(("rec", op) for op in ("engine_receive", "publish")),
+    ],
+)
+def test_the_others_carry_on_and_it_is_cleared_and_used_when_it_is_back(
+    world, spread, s3, monkeypatch, site, op
+):
+    for name in ("tokyo", "relay", "rec"):
+        world.site(name, store=name == "rec")
+    doomed, _ = spread(site, store=site == "rec")
+    world.link("tokyo", "relay")
+    world.link("relay", "rec")
+    world.bucket(s3, "tokyo", ["rec"], files := shots(range(6), 200_000), volume_size=VOLUME)
+    upon(monkeypatch, op, doomed, doomed.die)
+
+    report = world.json("sync")
+
+    assert (report["files"], read(world.store("rec"))) == (12, files)
+    ((where, reason),) = noted(world)
+    assert (where, reason.startswith(f"the node {doomed.name} gets no work")) == (site, True)
+    assert {path.parent for path in world.spooled()} == {doomed.spool}
+    assert world.sql("SELECT sum(reserved_bytes) FROM replica") == [(0,)]
+    audited = world.json("audit", "rec", "--full")
+    assert audited["missing"] == audited["corrupt"] == audited["unknown"] == []
+
+    doomed.boot()
+    world.run("sync")
+    assert world.spooled() == noted(world) == []
+    state = "verified" if site == "rec" else "spooled"
+    before = work(world, site, state)[doomed.name]
+    world.bucket(s3, "tokyo", ["rec"], shots(range(6, 8), 200_000), volume_size=VOLUME)
+    world.run("sync")
+    assert work(world, site, state)[doomed.name] > before
+
+
+@pytest.fixture
+def pair(world, spread):
+    """tokyo's machines and rec's, with work to do."""
+
+    def make(**keys):
+        machines = spread("tokyo", store=False, **keys), spread("rec", **keys)
+        world.link("tokyo", "rec")
+        world.directory("tokyo", ["rec"], shots(range(6), 200_000), volume_size=VOLUME)
+        return machines
+
+    return make
+
+
+def assert_green(world):
+    world.run("sync")
+    assert read(world.store("rec")) == read(world.root / "lhd-source")
+
+
+def test_a_node_that_hangs_is_given_up(world, pair, monkeypatch):
+    _, (doomed, _) = pair()
+    monkeypatch.setattr("shotrelay.sites.agent._HEARTBEAT_SECONDS", 0.5)
+    monkeypatch.setattr(nodes, "_PATIENCE_SECONDS", 8)
+    monkeypatch.setattr(nodes, "_PATIENCE_WITH_THE_DOWN", 1)
+
+    def freeze():
+        server = psutil.Process(doomed.server.service.process.pid)
+        for process in (server, *server.children(recursive=True)):
+            process.suspend()
+
+    upon(monkeypatch, "publish", doomed, freeze)
+
+    assert_green(world)
+
+    assert "doesn't answer" in noted(world)[0][1]
+
+
+def test_a_store_that_goes_from_one_node_in_the_middle_of_a_run(world, pair, monkeypatch):
+    _, (doomed, _) = pair(own_mounts=True)
+    upon(monkeypatch, "engine_receive", doomed, lambda: doomed.lose(world.root / "rec/store"))
+
+    assert_green(world)
+
+    assert doomed.name not in work(world, "rec")
+
+
+def test_a_source_that_goes_from_one_node_in_the_middle_of_a_run(world, pair, monkeypatch):
+    (doomed, _), _ = pair(own_mounts=True)
+    write(world.root / "lhd-source", shots(range(6, 12), 200_000))
+    upon(monkeypatch, "pack", doomed, lambda: doomed.lose(world.root / "lhd-source"))
+
+    assert_green(world)
+
+    assert "is empty here" in noted(world)[0][1]
+
+
+@pytest.mark.parametrize(("listen", "site"), [("to", "rec"), ("from", "tokyo")])
+def test_the_end_that_can_log_in_but_not_transfer_is_found(world, pair, listen, site):
+    machines = dict(zip(("tokyo", "rec"), pair(), strict=True))
+    world.settings["links"][0]["listen"] = listen
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        world.settings["sites"][site]["port"] = [taken.getsockname()[1], free_port()]
+
+        assert_green(world)
+
+    ((where, reason),) = noted(world)
+    assert (where, machines[site][0].name in reason, "in use" in reason) == (site, True, True)
+
+
+def test_the_run_is_red_when_all_nodes_are_dead_and_the_next_one_mends_it(world, pair, monkeypatch):
+    _, machines = pair()
+    upon(monkeypatch, "engine_receive", machines[0], lambda: [one.die() for one in machines])
+
+    world.run("sync", status=1)
+
+    for machine in machines:
+        machine.boot()
+    assert_green(world)
+    assert world.spooled() == noted(world) == []
+
+
+def test_a_node_that_leaves_the_configuration_takes_no_work_with_it(world, spread):
+    machines = spread("tokyo", 3, store=False)
+    world.site("rec")
+    world.link("tokyo", "rec")
+    world.directory("tokyo", ["rec"], shots(range(6), 200_000), volume_size=VOLUME)
+    with world.context() as ctx:
+        pack_the_first(ctx)
+    for key in ("ssh", "spool"):
+        del world.settings["sites"]["tokyo"][key][1]
+    logins = machines[1].server.logins()
+
+    assert_green(world)
+
+    assert (machines[1].server.logins(), noted(world)) == (logins, [])
