@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from bench.deployment import inside
 from bench.link import Link, Site
 
 _SAMPLE_SECONDS = 5
@@ -25,9 +26,9 @@ def peak_resident_bytes(pid: int) -> int:
 
 
 def received_bytes(link: Link) -> int:
-    table = subprocess.check_output(link.far.argv("cat", "/proc/net/dev"), text=True)
-    rows = (row.split() for row in table.splitlines())
-    return next(int(row[1]) for row in rows if row[0] == f"{link.device}:")
+    """What the far site's interface has received, headers included."""
+    with inside(link.far), open("/proc/thread-self/net/dev") as counters:
+        return next(int(row.split()[1]) for row in counters if f"{link.device}:" in row)
 
 
 def socket_bytes(site: Site) -> int:
