@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
@@ -86,6 +86,15 @@ pub fn nearest_existing(path: &Path) -> &Path {
     path.ancestors()
         .find(|ancestor| ancestor.exists())
         .unwrap_or(path)
+}
+
+/// Resolves the symlinks in as much of `path` as exists.
+pub fn resolve(path: &Path) -> PathBuf {
+    let existing = nearest_existing(path);
+    match (existing.canonicalize(), path.strip_prefix(existing)) {
+        (Ok(start), Ok(rest)) => start.components().chain(rest.components()).collect(),
+        _ => path.into(),
+    }
 }
 
 /// The bytes that may still be written at `path`, once it exists.

@@ -13,9 +13,9 @@ use rustix::fs::{FlockOperation, flock};
 use serde::Deserialize;
 
 use crate::error::{Context, Result};
+use crate::lock;
 use crate::paths::{Absolute, Name};
 use crate::protocol::Check;
-use crate::{disk, lock};
 
 /// The most that a pause saves up, in seconds.
 const BURST: f64 = 0.1;
@@ -44,7 +44,7 @@ impl Throttle {
         let Some(ReadRate { spool, name, bps }) = rate else {
             return Ok(Self(None));
         };
-        disk::make_private(spool)?;
+        crate::spool::make(spool)?;
         let path = spool.join(format!(".rate-{name}"));
         Ok(Self(Some(Shared {
             file: lock::open(&path).at("open", &path)?.into(),

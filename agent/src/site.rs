@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, access};
 use serde::{Deserialize, Serialize};
 
-use crate::disk;
+use crate::disk::{self, resolve};
 use crate::error::Result;
 use crate::paths::{Absolute, expand_home};
 use crate::protocol::Call;
+use crate::spool;
 use crate::store::{Identity, Place, Store};
 
 #[derive(Deserialize)]
@@ -56,7 +57,7 @@ pub fn prepare(args: PrepareArgs, call: &Call) -> Result<Prepared> {
             }
         }
     }
-    disk::make_private(&args.spool)?;
+    spool::make(&args.spool)?;
     Ok(Prepared {
         spool: resolve(&args.spool),
         spool_free: disk::free_space(&args.spool)?,
@@ -81,15 +82,6 @@ fn used(top: &Path, call: &Call) -> Result<u64> {
         }
     }
     Ok(bytes)
-}
-
-/// Resolves the symlinks in as much of `path` as exists.
-fn resolve(path: &Path) -> PathBuf {
-    let existing = disk::nearest_existing(path);
-    match (existing.canonicalize(), path.strip_prefix(existing)) {
-        (Ok(start), Ok(rest)) => start.components().chain(rest.components()).collect(),
-        _ => path.into(),
-    }
 }
 
 #[derive(Deserialize)]

@@ -175,6 +175,27 @@ def test_a_spool_that_is_unmounted_under_a_transfer_costs_at_most_its_volume(rig
     rig.settle(twice=1.1 * rig.needed())
 
 
+@pytest.mark.parametrize("site", [pytest.param("tokyo", marks=slow), "rec"])
+def test_a_spool_whose_disk_is_in_fstab_and_not_mounted_gets_no_work(rig, site):
+    """The site's agent sees an fstab of the test's own, in a mount namespace of its own."""
+    need_root()
+    one_volume(rig)
+    disk, fstab, agent = (rig.root / site / name for name in ("disk", "fstab", "agent-apart"))
+    fstab.write_text(f"tmpfs {disk} tmpfs nofail 0 0\n")
+    inside = f'mount --bind {fstab} /etc/fstab && exec {rig.root / site}/agent "$@"'
+    agent.write_text(f"#!/bin/sh\nexec unshare --mount sh -c '{inside}' sh \"$@\"\n")
+    agent.chmod(0o755)
+    rig.world.settings["sites"][site] |= {"spool": str(disk / "spool"), "agent_path": str(agent)}
+    disk.mkdir()
+
+    assert "isn't mounted; mount it" in rig.run("sync", status=1).said
+    assert os.listdir(disk) == []
+
+    rig.mount(disk, "-t", "tmpfs", "tmpfs")
+    rig.settle()
+    assert os.listdir(disk) == ["spool"]
+
+
 @pytest.mark.parametrize("store_format", ["files", pytest.param("volumes", marks=slow)])
 def test_what_is_verified_outlasts_a_power_cut(rig, store_format):
     """The store's device is copied as the agent answers, without what is still in the cache."""

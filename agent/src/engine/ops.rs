@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 
 use super::args::{Move, Open, SetRate, Stop};
 use super::process::control::{self, Reply, Request};
-use crate::disk;
 use crate::error::{Context, Error, Result};
 use crate::protocol::Call;
 
@@ -24,7 +23,7 @@ const SEAT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub fn open(args: Open, call: &Call) -> Result<Value> {
     let spool = args.spool.clone();
-    disk::make_private(&spool)?;
+    crate::spool::make(&spool)?;
     let request = Request::Open(args);
     for _ in 0..OPEN_ATTEMPTS {
         let deadline = Instant::now() + SEAT_PATIENCE;

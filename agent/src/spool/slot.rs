@@ -36,7 +36,7 @@ impl Slot {
     /// Records the lease number, and waits until any other holder has stopped.
     pub fn claim(&self, call: &Call) -> Result<Claim> {
         let directory = self.directory();
-        disk::make_private(&self.spool)?;
+        super::make(&self.spool)?;
         disk::make_private(&directory)?;
         let path = directory.join(LEASE);
         let lease = lock::wait(&path, call)?;

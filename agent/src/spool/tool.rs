@@ -119,7 +119,7 @@ pub struct Ran {
 }
 
 pub fn run(args: RunArgs, call: &Call) -> Result<Ran> {
-    disk::make_private(&args.spool)?;
+    super::make(&args.spool)?;
     let lock = args
         .lock
         .map(|name| args.spool.join(format!(".lock-{name}")));
