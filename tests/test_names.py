@@ -14,6 +14,9 @@ from shotrelay.catalog.listing import LONGEST_KEY
 from shotrelay.text import encode
 from tests.agent.kinds import KINDS
 from tests.support import s3_proxy
+from tests.support.loss import lose_catalog
+from tests.support.pulses import folder
+from tests.support.stores import configure
 from tests.support.world import assert_same_tree, read, write
 
 SHOT = 7
@@ -31,7 +34,7 @@ LINUX_NAMES = [
     *("a/b", "A/b", "-rf", "*", "a?", "line\nbreak", "end\r", " both ", "\udcff\udcfe", "..."),
     *("%shotrelay%manifest.json", "核" * 85, "\x01" * 255),
 ]
-# Escaped, such a key still fits into one of an S3 store. Longer ones have a test of their own.
+# Longer keys have tests of their own.
 LONG = 300
 
 
@@ -70,6 +73,13 @@ def content_at(path):
         os.close(parent)
     with open(descriptor, "rb") as file:
         return file.read()
+
+
+def object_at(s3, url):
+    key = url.removeprefix(f"s3://{s3.bucket}/")
+    # moto takes longer keys than S3 does.
+    assert len(key.encode()) <= 1024
+    return s3.client.get_object(Bucket=s3.bucket, Key=key)["Body"].read()
 
 
 @pytest.fixture
@@ -133,10 +143,7 @@ def test_any_key_arrives_is_relayed_located_and_got(world, s3, proxy, monkeypatc
     for site in ("files", *relays):
         assert {key: content_at(paths[key][site]) for key in files} == files, site
     for key, content in files.items():
-        stored = paths[key]["s3-files"].removeprefix(f"s3://{s3.bucket}/")
-        copy = s3.client.get_object(Bucket=s3.bucket, Key=stored)["Body"].read()
-        # moto takes longer keys than S3 does.
-        assert (copy, len(stored.encode()) <= 1024) == (content, True)
+        assert object_at(s3, paths[key]["s3-files"]) == content
 
     for site in stores:
         into = world.root / f"got-{site}"
@@ -144,22 +151,55 @@ def test_any_key_arrives_is_relayed_located_and_got(world, s3, proxy, monkeypatc
         assert {file["key"]: content_at(file["path"]) for file in got} == of_shot, site
 
 
-def test_the_longest_keys_arrive_wherever_there_is_a_name_for_them(deep_world, s3, monkeypatch):
+def test_the_longest_keys_arrive_everywhere(deep_world, s3, monkeypatch):
     world = deep_world
     files = {"/" * 1021: b"1", "核" * 340: b"2", "\0" * 1021: b"3", "short": b"4"}
     stores = every_store(world, s3, monkeypatch)
     objects = {f"in/{key}": data for key, data in files.items()}
     world.bucket(s3, "origin", stores, objects, url=f"s3://{s3.bucket}/in")
 
-    problems = world.json("sync", status=1)["problems"]
+    assert world.json("sync")["problems"] == []
 
-    assert {(p["site"], p["key"], "1024 bytes" in p["reason"]) for p in problems} == {
-        ("s3-files", key, True) for key in files if key != "short"
-    }
     for key, content in files.items():
-        (file,) = world.json("locate", "lhd", f"--key={key}", status=None)["files"]
-        assert set(stores) - set(file["sites"]) == (set() if key == "short" else {"s3-files"})
+        (file,) = world.json("locate", "lhd", f"--key={key}")["files"]
+        assert set(file["sites"]) == set(stores)
         assert content_at(file["paths"]["files"]) == content
+        assert object_at(s3, file["paths"]["s3-files"]) == content
+
+
+def test_a_key_under_its_hash_in_s3_is_like_any_other(world, s3, request, postgres):
+    """It is revised, audited, repaired, rebuilt, got and relayed."""
+    store = configure(world, request, "s3 files")
+    key = f"{folder(SHOT)}/{'long/' * 210}FIR1-{SHOT}-1.zip"
+    for content in b"first", b"second":
+        files = {key: content, f"{folder(SHOT)}/master.h5": b"master"}
+        world.directory("rec", ["rec"], files, layout="imas")
+        world.run("sync")
+    (path,) = store.paths("lhd/%shotrelay%key-")
+    assert b"first" in [store.contents()[kept] for kept in store.paths("/superseded/")]
+
+    def findings(*command, status=1):
+        found = world.json("audit", *command, status=status)
+        return found["missing"], found["corrupt"], found["unknown"]
+
+    store.put(stray := f"lhd/%shotrelay%key-{'0' * 64}", b"stray")
+    unknown = [f"{store.top}/{stray}"]
+    store.flip(path, 0)
+    assert findings("--store", store.top) == ([], [key], unknown)
+    assert findings("rec", "--repair", status=0) == ([], [key], unknown)
+    lose_catalog(world, postgres)
+    world.run("catalog", "rebuild")
+    assert world.json("sync")["files"] == 0
+    (file,) = world.json("locate", "lhd", f"--key={key}")["files"]
+    assert object_at(s3, file["paths"]["rec"]) == b"second"
+    world.run("get", "lhd", "--shot", SHOT, "--site", "rec", "--into", world.root / "got")
+    assert read(world.root / "got")[key] == b"second"
+
+    world.site("far")
+    world.link("rec", "far", **COPY)
+    world.run("backfill", "lhd", "--to", "far")
+    assert world.sql("SELECT DISTINCT from_store FROM volume WHERE 'far' = ANY(sites)") == [(True,)]
+    assert read(world.store("far")) == files
 
 
 def test_objects_that_s5cmd_cannot_ask_for_arrive_in_pieces(world, s3, monkeypatch):
@@ -229,8 +269,8 @@ def test_sockets_and_fifos_are_listed_and_skipped_and_any_symlink_stays_one(worl
 def test_a_path_over_the_limit_is_refused_by_the_scan_and_costs_only_itself(world):
     # Random names, since PostgreSQL compresses an index entry where it can.
     chance = random.Random(0)
-    folder = "/".join(chance.randbytes(100).hex() for _ in range(LONGEST_KEY // 201))
-    longest = f"{folder}/{chance.randbytes(100).hex()}"[:LONGEST_KEY]
+    above = "/".join(chance.randbytes(100).hex() for _ in range(LONGEST_KEY // 201))
+    longest = f"{above}/{chance.randbytes(100).hex()}"[:LONGEST_KEY]
     world.site("here")
     source = world.directory("here", ["here"])
     write(source, {longest: b"fits", f"{longest}x": b"doesn't"})

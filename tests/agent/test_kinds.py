@@ -1,6 +1,7 @@
 """What holds for every kind of store, and what is special to volumes and to S3."""
 
 import grp
+import hashlib
 import json
 import os
 import random
@@ -157,19 +158,19 @@ def test_s3_keeps_what_is_replaced_and_what_comes_late(site_of):
 def test_s3_takes_odd_keys_and_a_bad_file_costs_only_itself(site_of):
     site = site_of("s3 files")
     plain = {key: key.encode() for key in ("a", "a/b", " q'\"*?#+%41& ", "-rf", "核融合")}
-    packed = site.pack_objects(
-        plain | {"cr\r": b"cr", "../x": b"x", "k/" * 600 + "k": b"", "bad": b"!"}
-    )
+    odd = {"cr\r": b"cr", "../x": b"x", (long := "k/" * 600 + "k"): b"long"}
+    packed = site.pack_objects(plain | odd | {"bad": b"!"})
     flip_bit(site.image(), offsets(site.image())["bad"])
 
     published = site.publish(packed)
 
     escaped = {"cr\r": f"{MARKER}code-cr%0D", "../x": f"{MARKER}name-../x"}
+    escaped[long] = f"{MARKER}key-{hashlib.sha256(long.encode()).hexdigest()}"
     assert {file["key"]: file["path"] for file in published["escaped"]} == escaped
-    assert below(site.stored(), "src/") == plain | {escaped["cr\r"]: b"cr", escaped["../x"]: b"x"}
+    assert below(site.stored(), "src/") == plain | {escaped[key]: odd[key] for key in odd}
     reasons = {file["id"]: file["reason"] for file in published["failed"]}
-    assert reasons.keys() == {8, 9}
-    assert "1024 bytes" in reasons[8] and "BLAKE3" in reasons[9]
+    assert reasons.keys() == {9}
+    assert "BLAKE3" in reasons[9]
 
 
 @pytest.mark.parametrize("kind", ["s3 files", "s3 volumes"])

@@ -36,7 +36,7 @@ pub fn check(shelf: &Shelf, source: &str, files: &[&Expected]) -> Result<Vec<Opt
     let indexes = Vec::from_iter((0..files.len()).filter(stored));
     let plain = |file: &Expected| match (file.kind, file.key.strip_suffix(b"/")) {
         (FileKind::Directory, key) => key.map(names::path).unwrap_or_default(),
-        _ => shelf.path_of(&file.key),
+        _ => shelf.store.path_of(source, &file.key),
     };
     for (&index, outcome) in indexes.iter().zip(look(&indexes, &plain)?) {
         damage[index] = outcome.unwrap_or_else(Some);

@@ -16,7 +16,7 @@ use crate::key::Key;
 use crate::protocol::Call;
 use crate::rate::Throttle;
 use crate::source::kind_of;
-use crate::store::s3::{Bucket, Object, object_key, object_path};
+use crate::store::s3::{Bucket, Object, object_key};
 use crate::store::{Place, Store};
 use crate::volume::manifest::FileKind;
 use crate::volume::names;
@@ -82,15 +82,15 @@ impl<'a> Shelf<'a> {
         matches!(self.store.place, Place::S3(_))
     }
 
-    /// Where a store of files has the key, below its source's folder.
-    pub fn path_of(&self, key: &[u8]) -> Vec<u8> {
-        if self.in_s3() {
-            return object_path(key).into();
+    /// The key's path below its source's folder, if `key_of` can't reverse that.
+    pub fn hashed_path(&self, source: &str, key: &[u8]) -> Option<Vec<u8>> {
+        match &self.store.place {
+            Place::S3(bucket) => bucket.hashed_path(source, key).map(Vec::from),
+            Place::Directory(_) => None,
         }
-        names::path(key)
     }
 
-    /// None for a path that no key has.
+    /// None for a path that no key has, and for a hashed one.
     pub fn key_of(&self, path: &[u8]) -> Option<Key> {
         if self.in_s3() {
             return object_key(str::from_utf8(path).ok()?);

@@ -16,7 +16,6 @@ use crate::error::Result;
 use crate::key::Key;
 use crate::source::kind_of;
 use crate::store::Place;
-use crate::store::s3::object_path;
 use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::names;
 use crate::{disk, parallel};
@@ -64,7 +63,7 @@ impl Presence<'_> {
         let in_s3 = self.shelf.in_s3();
         let mut paths = Vec::from_iter(subjects.iter().map(|Subject { file, .. }| {
             match file.key.strip_suffix(b"/") {
-                _ if in_s3 => object_path(&file.key).into(),
+                _ if in_s3 => self.shelf.store.path_of(source, &file.key),
                 key if file.kind == FileKind::Directory => key.map(names::path).unwrap_or_default(),
                 _ => names::path(&file.key),
             }

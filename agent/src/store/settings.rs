@@ -9,6 +9,7 @@ use crate::access::Access;
 use crate::error::Result;
 use crate::paths::Absolute;
 use crate::protocol::Call;
+use crate::volume::names;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -82,6 +83,14 @@ impl TryFrom<Given> for Store {
 impl Store {
     pub fn access(&self, call: &Call) -> Result<Access> {
         Access::new(self.group.as_deref(), self.mode, call)
+    }
+
+    /// Where a store of files has the key, below its source's folder.
+    pub fn path_of(&self, source: &str, key: &[u8]) -> Vec<u8> {
+        match &self.place {
+            Place::Directory(_) => names::path(key),
+            Place::S3(bucket) => bucket.path_of(source, key).into(),
+        }
     }
 }
 

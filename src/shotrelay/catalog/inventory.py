@@ -32,6 +32,8 @@ from shotrelay.catalog.models.audit import Finding, Flaw, Reading
 
 UNKNOWN = "the catalog doesn't know it: remove it, or `shotrelay adopt` it if it is the source's"
 
+_HASHED = b"%shotrelay%key-"
+
 _temporary = sa.MetaData()
 
 
@@ -184,6 +186,7 @@ class Inventory:
         """Records the unknown files. Yields the copies that the listing doesn't bear out."""
         self.db.execute(sa.text("ANALYZE listed, receipts"))
         mine = Revision.source == source
+        self._find_hashed_keys(mine)
         sent = members(self.site, Member.revision_id).where(SENT, mine)
         self._record_unknown(source, sent.where(Revision.key == _listed.c.key).exists())
         kind = sa.cast(Revision.kind, sa.Text)
@@ -314,6 +317,17 @@ class Inventory:
         found = records(self.db, Copy, query.order_by(Replica.id, Revision.key))
         self.db.commit()
         return found
+
+    def _find_hashed_keys(self, revisions: sa.ColumnElement[bool]) -> None:
+        """In S3, a key that is too long for a path is stored under its hash."""
+        keyless = _listed.c.key.is_(None)
+        hashed = sa.func.substr(_listed.c.path, 1, len(_HASHED)) == _HASHED
+        if self.db.scalar(sa.select(sa.exists().where(keyless, hashed))):
+            digest = sa.func.convert_to(sa.func.encode(sa.func.sha256(Revision.key), "hex"), "UTF8")
+            its = _listed.c.path == sa.literal(_HASHED).op("||")(digest)
+            self.db.execute(
+                sa.update(_listed).where(keyless, its, revisions).values(key=Revision.key)
+            )
 
     def _record_unknown(self, source: str, known: sa.Exists) -> None:
         path = sa.literal(f"{source}/".encode()).op("||")(_listed.c.path)

@@ -3,7 +3,7 @@
 //! Which revision of a key the store should show takes every receipt to tell. So all that they and
 //! the listing say is first sorted into piles by key, and then judged a pile at a time.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -98,6 +98,8 @@ pub struct Source<'a> {
     /// With the key that each is about, if any. They wait until it is known what was published
     /// meanwhile.
     suspects: Piles<(Finding, Option<Key>)>,
+    /// The few keys that their paths don't give.
+    hashed: HashMap<Vec<u8>, Key>,
 }
 
 impl<'a> Source<'a> {
@@ -108,6 +110,7 @@ impl<'a> Source<'a> {
             format,
             b3sum,
             suspects: Piles::new(0)?,
+            hashed: HashMap::new(),
         })
     }
 
@@ -212,6 +215,9 @@ impl<'a> Source<'a> {
                 }
                 let among = |ids: &[u64], file: &Revision| ids.binary_search(&file.id).is_ok();
                 for file in manifest.files {
+                    if let Some(path) = self.shelf.hashed_path(self.name, &file.key) {
+                        self.hashed.insert(path, file.key.clone());
+                    }
                     if !among(&fates.failed, &file) {
                         let counts = !among(&fates.hidden, &file) && !is_within(folders, &file.key);
                         let damage = verdict.as_ref().map(|verdict| verdict.on(&file.key));
@@ -253,7 +259,8 @@ impl<'a> Source<'a> {
             true,
             &mut |Listed { path, .. }| {
                 let whole = below(source, path);
-                match (self.format, shelf.key_of(path)) {
+                let key = self.hashed.get(path).cloned();
+                match (self.format, key.or_else(|| shelf.key_of(path))) {
                     (Format::Files, Some(key)) => {
                         let path = Key(whole);
                         notes.add(&key.clone(), &Note::Listed { key, path })
@@ -308,7 +315,7 @@ impl<'a> Source<'a> {
         // Only the listing tells whether a file has given way to a directory.
         let path = match &case.paths[..] {
             [path] => path.to_vec(),
-            _ => below(self.name, &self.shelf.path_of(&file.key)),
+            _ => below(self.name, &self.shelf.store.path_of(self.name, &file.key)),
         };
         match file.kind {
             FileKind::Directory => None,

@@ -7,6 +7,7 @@ use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
 use super::Finding;
+use crate::audit::files::below;
 use crate::audit::shelf::Shelf;
 use crate::audit::{Flaw, image, receipt};
 use crate::error::Result;
@@ -17,7 +18,8 @@ use crate::store::{OWN, Place, Records};
 #[derive(Default)]
 pub struct Changes {
     keys: HashSet<Key>,
-    images: HashSet<Vec<u8>>,
+    /// Those that give no key: of images, and hashed ones.
+    paths: HashSet<Vec<u8>>,
     folders: HashSet<Key>,
 }
 
@@ -37,9 +39,14 @@ impl Changes {
             for manifest in read.into_iter().flatten().map(|new| new.sealed.manifest) {
                 let campaign = manifest.campaign.as_ref();
                 let path = image::path(source, campaign, &manifest.volume);
-                changes.images.insert(path);
-                let keys = manifest.files.into_iter().map(|file| file.key);
-                changes.keys.extend(keys);
+                changes.paths.insert(path);
+                for file in manifest.files {
+                    let hashed = shelf.hashed_path(source, &file.key);
+                    changes
+                        .paths
+                        .extend(hashed.map(|path| below(source, &path)));
+                    changes.keys.insert(file.key);
+                }
             }
         }
         let check = || shelf.call.check();
@@ -55,7 +62,7 @@ impl Changes {
     pub fn explain(&self, finding: &Finding, key: Option<&Key>) -> bool {
         let changed = |key| self.keys.contains(key) || is_within(&self.folders, key);
         key.is_some_and(changed)
-            || (finding.flaw == Flaw::Unknown && self.images.contains(&finding.name.0))
+            || (finding.flaw == Flaw::Unknown && self.paths.contains(&finding.name.0))
     }
 }
 

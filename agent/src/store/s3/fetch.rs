@@ -7,7 +7,7 @@ use blake3::Hasher;
 
 use super::Bucket;
 use super::client::{Client, Object};
-use super::paths::{long_name, object_path};
+use super::paths::long_name;
 use crate::error::{Context, Result};
 use crate::protocol::Check;
 use crate::store::read::{CHUNK, Sink};
@@ -20,12 +20,13 @@ use crate::volume::manifest::{FileKind, Revision};
 /// Objects by their paths below the store, each with the revisions in it and their offsets.
 type Wanted<'a> = BTreeMap<String, Vec<(u64, &'a Revision)>>;
 
-/// Of the image or object that has a revision, below `<store>/<source>/`.
-pub fn path_of(held: &Held, format: Format) -> String {
-    match (format, &held.path) {
-        (Format::Volumes, Some(image)) => String::from_utf8_lossy(image).into(),
-        _ => object_path(&held.file.key),
-    }
+/// Of the image or object that has a revision, below the store.
+pub fn path_of(store: &Store, source: &str, held: &Held, format: Format) -> String {
+    let path = match (format, &held.path) {
+        (Format::Volumes, Some(image)) => image.to_vec(),
+        _ => store.path_of(source, &held.file.key),
+    };
+    format!("{source}/{}", String::from_utf8_lossy(&path))
 }
 
 /// Gives `sink` the revisions' bytes, and returns those that it could not. Where an object turns
@@ -49,7 +50,7 @@ pub fn fetch(
         } else {
             0
         };
-        let path = format!("{source}/{}", path_of(held, format));
+        let path = path_of(store, source, held, format);
         wanted.entry(path).or_default().push((offset, file));
     }
     let left_out = take(client, format, wanted, sink)?;
@@ -104,7 +105,7 @@ fn superseded(
 
     let mut indexes = HashMap::new();
     for (index, file) in files.iter().enumerate() {
-        let path = object_path(&file.key);
+        let path = client.bucket.path_of(source, &file.key);
         indexes.extend([(long_name(&path), index), (path, index)]);
     }
     let mut places = vec![Vec::new(); files.len()];

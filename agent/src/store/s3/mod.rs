@@ -14,13 +14,13 @@ use serde::Deserialize;
 
 pub use self::client::{Client, Object};
 pub use self::fetch::{fetch, path_of};
-pub use self::paths::{object_key, object_path};
+pub use self::paths::object_key;
 pub use self::publish::{publish_files, publish_volume};
 use crate::child::Environment;
-use crate::disk;
 use crate::error::Result;
 use crate::paths::Absolute;
 use crate::protocol::Check;
+use crate::spool;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -55,7 +55,7 @@ impl Bucket {
     }
 
     pub fn spool(&self) -> Result<&Path> {
-        disk::make_private(&self.login.spool)?;
+        spool::make(&self.login.spool)?;
         Ok(&self.login.spool)
     }
 }

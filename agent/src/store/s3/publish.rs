@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use super::Bucket;
-use super::paths::object_path;
 use super::put::{Content, From, Item, Putting};
 use crate::error::{Error, Result};
 use crate::key::Key;
@@ -31,7 +30,7 @@ pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Publish
     let items = indexes.iter().map(|&index| {
         let (file, hash) = (&files[index], files[index].blake3);
         let item = Item {
-            path: object_path(&file.key),
+            path: bucket.path_of(&image.manifest.source, &file.key),
             content: Content {
                 size: file.size,
                 hash,

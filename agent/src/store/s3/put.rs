@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use blake3::{Hash, Hasher};
 
 use super::client::{Client, Object, batches};
-use super::paths::long_name;
+use super::paths::{LONGEST_KEY, long_name};
 use super::process::{Download, Upload};
 use crate::error::{Context, Result};
 use crate::protocol::Call;
@@ -16,8 +16,6 @@ use crate::store::{OWN, Outcome};
 use crate::volume::image::Image;
 use crate::{direct, parallel, s5cmd};
 
-/// S3's limit on a key.
-const LONGEST_KEY: usize = 1024;
 /// S3 copies up to 5 GB by itself, and gives no sign of life meanwhile.
 const LARGEST_COPY: u64 = 1 << 30;
 
@@ -119,9 +117,7 @@ impl<'a> Putting<'a> {
     }
 
     fn fits(&self, path: &str) -> bool {
-        let url = self.client.url(path);
-        let key = url.splitn(4, '/').last().unwrap_or_default();
-        key.len() <= LONGEST_KEY
+        self.client.bucket.fits(path)
     }
 
     /// Puts each item into `superseded/`, unless an earlier call has.
@@ -167,9 +163,7 @@ impl<'a> Putting<'a> {
     /// Reads what each path has now.
     fn survey(&self, paths: &[String]) -> Result<Vec<Outcome<Option<Content>>>> {
         let too_long = || {
-            format!(
-                "S3 takes no key of over {LONGEST_KEY} bytes; rename it, or use a store of volumes"
-            )
+            format!("S3 takes no key of over {LONGEST_KEY} bytes; give the store a shorter prefix")
         };
         let possible = |path: &String| self.fits(path).then_some(None).ok_or_else(too_long);
         let mut found: Vec<_> = paths.iter().map(possible).collect();

@@ -47,7 +47,7 @@ pub fn reveal(revealing: &Revealing, format: Format, shots: &mut [Shot]) -> Resu
             let reason = reason.into();
             shot.verdict.lacking.push(Failed { id, reason });
         } else if format == Format::Files {
-            let path = Key(s3::object_path(&key).into());
+            let path = Key(revealing.store.path_of(revealing.source, &key));
             shot.escaped.extend((path != key).then_some((key, path)));
         }
     }
@@ -57,7 +57,7 @@ pub fn reveal(revealing: &Revealing, format: Format, shots: &mut [Shot]) -> Resu
 /// The ids of those whose image or object isn't there, or is too short for them.
 fn missing(revealing: &Revealing, format: Format, held: Vec<Held>) -> Result<Vec<u64>> {
     let &Revealing { source, check, .. } = revealing;
-    let path = |held: &Held| format!("{source}/{}", s3::path_of(held, format));
+    let path = |held: &Held| s3::path_of(revealing.store, source, held, format);
     let paths = BTreeSet::from_iter(held.iter().map(path));
     let paths = Vec::from_iter(paths.iter().map(String::as_str));
     let sizes = match &revealing.store.place {
