@@ -338,6 +338,24 @@ def test_a_retry_keeps_what_was_read_and_a_second_auditor_is_refused(world, monk
     assert (world.spool("rec") / ".rate-audit.all").stat().st_size, "the rate wasn't drawn from"
 
 
+def test_a_retry_finds_the_damage_again_although_the_slice_is_used_up(world, monkeypatch):
+    world.settings["audit"] = {"min_slice": "5kB"}
+    source, _ = fill(world, files=(small := shots([1], folder="2004-4th")))
+    write(source, shots([2], size=9000, folder="2005-5th"))
+    world.run("sync")
+    flip(world.store("rec") / min(small), 0)
+    work, breaks = examine.Examiner.read_queue, [PassingError("the connection broke")]
+
+    def break_at_the_end(examiner, size):
+        work(examiner, size)
+        if breaks:
+            raise breaks.pop()
+
+    monkeypatch.setattr(examine.Examiner, "read_queue", break_at_the_end)
+
+    assert audit(world, status=1) == {"corrupt": [min(small)]}
+
+
 def test_the_interval_is_the_longest_gap_around_an_audit():
     friday = datetime(2026, 12, 25, 5, 1, tzinfo=UTC)
     days = {"0 5 * * *": 1, "0 5 * * 1-5": 3, "@weekly": 7, "manual": 1}

@@ -256,12 +256,16 @@ class Inventory:
         """
         replicas = _covered.join(Replica, Replica.id == _covered.c.replica_id)
         _, total = audits.totals(self.db, Replica.id.in_(sa.select(_covered.c.replica_id)))
-        budget = max(least, share * total) - self.audit.read_bytes
         order = (_covered.c.read_at, _covered.c.replica_id)
         read_by_now = sa.exists().where(
             Reading.replica_id == Replica.id, Reading.read_at >= self.audit.started_at
         )
         size = Replica.verified_bytes
+        # A slice ends beyond its budget. On a retry, that must not crowd out a damaged volume.
+        beyond = self.db.scalar(
+            sa.select(sa.func.max(size)).select_from(replicas).where(read_by_now)
+        )
+        budget = max(least, share * total) - self.audit.read_bytes + (beyond or 0)
         ranked = (
             sa.select(sa.func.row_number().over(order_by=order).label("place"), *order)
             .add_columns((sa.func.sum(size).over(order_by=order) - size).label("before"))
