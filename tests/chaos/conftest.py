@@ -20,7 +20,7 @@ def pytest_addoption(parser):
     group.addoption("--chaos", action="store_true", help="also run the slow faults")
     group.addoption("--seed", type=int, default=1, help="for contents, victims and moments")
     group.addoption("--kills", type=int, default=200, help="how many random kills must hit")
-    group.addoption("--storm", type=float, help="or else the seconds for which they go on")
+    group.addoption("--storm", type=float, help="or else their seconds; 600 in Airflow")
     group.addoption("--soak", type=float, default=30, help="the soak's minutes")
     group.addoption("--abreast", type=int, default=6, help="how many faults run side by side")
 

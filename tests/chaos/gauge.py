@@ -7,6 +7,7 @@ import psutil
 
 MB = 10**6
 SLACK_SHARE, SLACK_BYTES, SLACK_DESCRIPTORS = 0.05, 2 * MB, 5
+SLACK_PROCESSES = 3
 
 
 class Gauge:
@@ -16,8 +17,11 @@ class Gauge:
         self.memory, self.descriptors, self._cpu = [], [], []
 
     def read(self):
-        """Memory is what is resident, less mapped files and PostgreSQL's shared buffers."""
         assert self._process.is_running(), f"{self.name} didn't last"
+        self.sample()
+
+    def sample(self):
+        """Memory is what is resident, less mapped files and PostgreSQL's shared buffers."""
         memory, descriptors, cpu = [], [], 0
         for process in [self._process, *(self._process.children(True) if self._family else ())]:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -47,6 +51,46 @@ class Gauge:
         memory = ", ".join(f"{value / MB:.1f}" for value in thirds(self.memory))
         descriptors = ", ".join(f"{value:.0f}" for value in thirds(self.descriptors))
         return f"| {self.name} | {memory} | {descriptors} | {self.cpu_seconds:.0f} s |"
+
+
+class Crowd:
+    """A server whose processes come and go, so that their sum jumps with no leak.
+
+    Each one that lives for half the time is judged by itself. The others could only leak by
+    growing larger than all before them, or by piling up.
+    """
+
+    def __init__(self, name, pid):
+        self.name, self._server = name, psutil.Process(pid)
+        self._largest = Gauge(f"{name}, its largest process", pid, family=max)
+        self._members, self._counts = {}, []
+
+    def read(self):
+        self._largest.read()
+        members = [self._server, *self._server.children(True)]
+        self._counts.append(len(members))
+        for process in members:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process not in self._members:
+                    title = " ".join(process.cmdline()).strip()[:40]
+                    self._members[process] = Gauge(f"{self.name}, {title}", process.pid)
+                self._members[process].sample()
+
+    @property
+    def _gauges(self):
+        lasting = (g for g in self._members.values() if 2 * len(g.memory) >= len(self._counts))
+        return [self._largest, *lasting]
+
+    @property
+    def leaks(self):
+        _, count, later = thirds(self._counts)
+        piled = [f"{self.name}: processes"] * (later > count + SLACK_PROCESSES)
+        return piled + [leak for gauge in self._gauges for leak in gauge.leaks]
+
+    def __str__(self):
+        return "\n".join(
+            [*map(str, self._gauges), f"{self.name}: {thirds(self._counts)} processes"]
+        )
 
 
 def thirds(values):

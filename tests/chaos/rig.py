@@ -27,7 +27,7 @@ _ENGINES_HOST = "127.0.0.3"
 class Rig(contextlib.ExitStack):
     def __init__(self, root, servers, seed):
         super().__init__()
-        self.root, self._servers = root, servers
+        self.root, self.servers = root, servers
         self.chance = random.Random(seed)
         self.world = World(root)
         self.links, self.ssh = {}, {}
@@ -43,8 +43,8 @@ class Rig(contextlib.ExitStack):
             url = Postgres(self.root / "state").url()
             self.world.settings["state_dir"] = str(self.root / "state")
         else:
-            self._servers.postgres.create_database(name := f"chaos_{uuid.uuid4().hex}")
-            url = self.world.settings["catalog"] = self._servers.postgres.url(name)
+            self.servers.postgres.create_database(name := f"chaos_{uuid.uuid4().hex}")
+            url = self.world.settings["catalog"] = self.servers.postgres.url(name)
         (self.root / "s5cmd").symlink_to(programs.s5cmd())
         self._site(before := "tokyo", ssh, store=False, s5cmd_path=str(self.root / "s5cmd"))
         for store in stores or ["rec"]:
@@ -58,9 +58,9 @@ class Rig(contextlib.ExitStack):
     def _site(self, name, ssh, **keys):
         agent = self.root / name / "agent"
         agent.parent.mkdir()
-        agent.symlink_to(self._servers.agent)
+        agent.symlink_to(self.servers.agent)
         if name in ssh:
-            sshd = self._servers.sshd
+            sshd = self.servers.sshd
             wire = self.ssh[name] = self._wire("127.0.0.1", sshd.port)
             known = self.root / name / "known_hosts"
             known.write_text(f"[{HOST}]:{wire.port} {sshd.host_key}\n")
@@ -72,13 +72,13 @@ class Rig(contextlib.ExitStack):
         return self.enter_context(contextlib.closing(Wire(*target)))
 
     def _s3_endpoint(self):
-        port = int(self._servers.s3.endpoint.rpartition(":")[2])
+        port = int(self.servers.s3.endpoint.rpartition(":")[2])
         self.s3 = self.s3 or self._wire("127.0.0.1", port)
         return f"http://{HOST}:{self.s3.port}"
 
     def source(self, files, name="lhd", *, in_s3=False, **keys):
         if in_s3:
-            server = self._servers.s3
+            server = self.servers.s3
             server.make_public_bucket(bucket := f"chaos-{uuid.uuid4().hex[:12]}")
             self._buckets[name] = bucket
             where = SimpleNamespace(bucket=bucket, endpoint=self._s3_endpoint())
@@ -88,7 +88,7 @@ class Rig(contextlib.ExitStack):
         self.put(files, name)
 
     def store_in_s3(self, site="rec"):
-        s3, bucket = self._servers.s3, f"chaos-{uuid.uuid4().hex[:12]}"
+        s3, bucket = self.servers.s3, f"chaos-{uuid.uuid4().hex[:12]}"
         s3.client.create_bucket(Bucket=bucket)
         keys = {"store": f"s3://{bucket}", "store_endpoint_url": self._s3_endpoint()}
         self.world.settings["sites"][site] |= keys | {"s5cmd_path": str(self.root / "s5cmd")}
@@ -109,7 +109,7 @@ class Rig(contextlib.ExitStack):
             assert len(content) not in map(len, earlier)
             earlier.append(content)
             if bucket := self._buckets.get(source):
-                self._servers.s3.client.put_object(Bucket=bucket, Key=key, Body=content)
+                self.servers.s3.client.put_object(Bucket=bucket, Key=key, Body=content)
             else:
                 write(self.root / f"{source}-source", {key: content})
 

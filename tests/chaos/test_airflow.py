@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from shotrelay.embedded import airflow as embedded
+from shotrelay.embedded.process import free_port
 from tests.chaos.tasks import ended, family, task_process
 from tests.support.deployment import ENDED, Deployment
 from tests.support.world import eventually
@@ -68,7 +69,7 @@ class Night:
 def night_of(rig, size, **source):
     rig.lay_out(rate="4Mbps", ssh=["rec"], own_postgres=True, every=1)
     rig.source(rig.files(20, size // 20), schedule="manual", **source)
-    with embedded.run(rig.world.save()) as airflow:
+    with embedded.run(rig.world.save(), free_port()) as airflow:
         night = Night(rig, airflow)
         yield night
         night.finish()

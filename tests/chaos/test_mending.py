@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from tests.support.world import flip
+from tests.support.loss import lose_catalog
+from tests.support.world import flip, shots
 
 slow = pytest.mark.slow
 FILE = 50_000
@@ -68,6 +69,61 @@ def test_a_flipped_bit_and_a_lost_file_in_a_store_are_repaired(rig, victim):
     rig.witness.excused.clear()
     rig.assert_whole()
     rig.settle(twice=2 * FILE)
+    rig.assert_audits_clean()
+
+
+@pytest.mark.parametrize("store_format", ["files", pytest.param("volumes", marks=slow)])
+def test_what_a_killed_audit_found_damaged_is_not_fresh_and_is_read_first(rig, store_format):
+    rig.world.settings["audit"] = {"min_slice": "1B"}
+    cycles = [shots([n], folder=f"20{n}-{n}th", diagnostics=["FIR1"]) for n in range(10, 20)]
+    rig.lay_out(("rec", store_format), rate="40Mbps")
+    rig.source({key: content for files in cycles for key, content in files.items()})
+    rig.run("sync")
+    read = "SELECT campaign FROM volume JOIN replica ON volume_id = volume.id AND site = 'rec' "
+    order = [cycle for (cycle,) in rig.world.sql(f"{read} ORDER BY replica.finished_at")]
+    ((key, content),) = cycles[int(order[3]) - 10].items()
+    rig.witness.excused.add(("rec", key))
+    (path,) = (p for p in rig.store().glob("lhd/**/*.*") if content in p.read_bytes())
+    flip(path, path.read_bytes().index(content))
+
+    # It reads 8 volumes at once.
+    run = rig.start("audit", "rec", "--full")
+    run.until("after", "audit_read")
+    run.until("before", "audit_read")
+    rig.kill("cli")
+
+    fresh = rig.world.sql(f"{read} JOIN reading ON replica_id = replica.id")
+    assert {cycle for (cycle,) in fresh} == set(order[:8]) - {order[3]}
+    found = rig.run("audit", "rec", "--json", status=1).json
+    assert (found["corrupt"], found["read_files"]) == ([key], 1)
+
+
+@pytest.mark.parametrize("store_format", ["files", pytest.param("volumes", marks=slow)])
+def test_audit_repair_and_rebuild_work_over_ssh_and_outlive_its_cuts(rig, store_format):
+    rig.lay_out(("rec", store_format), rate="40Mbps", ssh=["tokyo", "rec"])
+    rig.source(files := rig.files(8, FILE))
+    rig.run("sync")
+    rig.witness.excused.add(("rec", key := min(files)))
+    (path,) = (p for p in rig.store().glob("lhd/**/*.*") if files[key] in p.read_bytes())
+    flip(path, path.read_bytes().index(files[key]))
+
+    def despite_a_cut(op, *command):
+        run = rig.start(*command)
+        call = run.until("before", op)
+        rig.ssh["rec"].cut()
+        rig.ssh["rec"].mend()
+        run.finish()
+        assert call.phase == "failed"
+        return run.json
+
+    assert despite_a_cut("audit_read", *REPAIR)["repaired"] == [key]
+    carried = rig.links["rec"].forth
+    lose_catalog(rig.world, rig.servers.postgres)
+    despite_a_cut("records_holdings", "catalog", "rebuild", "--json")
+
+    assert rig.run("sync", "--json").json["files"] == 0
+    assert rig.links["rec"].forth == carried
+    assert rig.run("status", "--json").json["coverage"][0]["verified_files"] == len(files)
     rig.assert_audits_clean()
 
 

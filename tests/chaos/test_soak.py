@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from shotrelay.embedded import airflow as embedded
-from tests.chaos.gauge import Gauge
+from shotrelay.embedded.process import free_port
+from tests.chaos.gauge import Crowd, Gauge
 from tests.support.deployment import ENDED, Deployment
 from tests.support.world import eventually
 
@@ -33,8 +34,7 @@ def long_sync(rig, seconds):
     for role in ("agent", "engine"):
         for site, end in ("tokyo", "sender"), ("rec", "receiver"):
             yield Gauge(f"the {end}'s {role}", rig.find(role, site)[0].pid)
-    # Its backends come and go. A leak of connections would show in the client's descriptors.
-    yield Gauge("PostgreSQL under the sync", rig.find("postgres")[0].pid, family=max)
+    yield Crowd("PostgreSQL under the sync", rig.find("postgres")[0].pid)
 
 
 def services(rig, airflow):
@@ -44,7 +44,7 @@ def services(rig, airflow):
     yield Gauge("triggerer", pids["triggerer"], family=sum)
     yield Gauge("API server", pids["api-server"], family=sum)
     yield Gauge("DAG processor", pids["dag-processor"])
-    yield Gauge("PostgreSQL under Airflow", rig.find("postgres")[0].pid, family=max)
+    yield Crowd("PostgreSQL under Airflow", rig.find("postgres")[0].pid)
 
 
 @pytest.mark.slow
@@ -57,7 +57,7 @@ def test_nothing_grows_under_a_steady_load(new_rig, pytestconfig, monkeypatch, c
         nightly.lay_out(rate="1Mbps", ssh=["rec"], own_postgres=True, every=60)
         nightly.source({}, schedule="manual")
         nightly.shot_source(schedule="manual")
-        with embedded.run(nightly.world.save()) as airflow:
+        with embedded.run(nightly.world.save(), free_port()) as airflow:
             deployment, nights = Deployment(nightly.world, airflow, None), []
             gauges = [*long_sync(steady, seconds), *services(nightly, airflow)]
             start, own = time.monotonic(), sum(psutil.Process().cpu_times()[:2])
@@ -71,9 +71,11 @@ def test_nothing_grows_under_a_steady_load(new_rig, pytestconfig, monkeypatch, c
                     gauge.read()
                 time.sleep(SAMPLE_SECONDS)
             own = sum(psutil.Process().cpu_times()[:2]) - own
+            leaks = [leak for gauge in gauges for leak in gauge.leaks]
             with capsys.disabled():
                 print("\n| process | MB in each third | descriptors | CPU |", *gauges, sep="\n")
                 print(f"{elapsed:.0f} s, {len(nights)} nights, the test's own CPU {own:.0f} s")
+                print(f"leaks: {leaks}")
 
             def states():
                 dags = ("lhd_sync", "lhd_deliver", "iter_live", "iter_live_deliver")
@@ -82,6 +84,9 @@ def test_nothing_grows_under_a_steady_load(new_rig, pytestconfig, monkeypatch, c
             eventually(lambda: states() <= set(ENDED), seconds=600, every=5)
             assert states() == {"success"}
             assert len(deployment.runs("iter_live")) >= len(nightly.witness.shots)
+            # The scheduler keeps each version, so a DAG must parse the same every time.
+            versions = airflow.api("GET", "/dags/~/dagVersions")["dag_versions"]
+            assert {version["version_number"] for version in versions} == {1}
         eventually(lambda: not steady.command.running, seconds=seconds + 100, every=1)
         steady.command.finish()
         for rig in steady, nightly:
@@ -90,4 +95,4 @@ def test_nothing_grows_under_a_steady_load(new_rig, pytestconfig, monkeypatch, c
             with capsys.disabled():
                 print(f"{volumes} volumes, {len(rig.claims())} files, {rig.needed()} B")
 
-    assert [leak for gauge in gauges for leak in gauge.leaks] == []
+    assert leaks == []

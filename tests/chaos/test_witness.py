@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.chaos.gauge import Gauge
+from tests.chaos.gauge import Crowd, Gauge
 from tests.support.world import eventually, flip
 
 
@@ -81,3 +81,26 @@ def test_a_leak_is_caught(step, leaks):
             gauge.read()
 
     assert gauge.leaks == leaks
+
+
+@pytest.mark.parametrize(
+    ("step", "leaks"),
+    [("b'x' * 10**6", ["memory"]), ("Popen(['cat'], stdin=end)", ["processes"]), ("0", [])],
+)
+def test_a_leak_beside_a_larger_process_is_caught(step, leaks):
+    script = (
+        "import os, sys\nfrom subprocess import Popen\nend, _ = os.pipe()\n"
+        "if os.fork(): large = b'x' * 30 * 10**6; print(flush=True); os.wait()\n"
+        f"else: kept = [(({step}), print(flush=True)) for _ in sys.stdin]"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-S", "-c", script], **pipes) as process:
+        process.stdout.readline()
+        crowd = Crowd("it", process.pid)
+        for _ in range(15):
+            process.stdin.write(b"\n")
+            process.stdout.readline()
+            crowd.read()
+
+    assert "its largest process" in str(crowd)
+    assert [leak.rpartition(": ")[2] for leak in crowd.leaks] == leaks
