@@ -1,6 +1,7 @@
 import contextlib
 import subprocess
 
+import psutil
 import pytest
 
 from tests.agent.driver import Refused
@@ -54,3 +55,15 @@ def test_a_bad_line_ends_the_agent_with_the_reason(agent_binary, piece, count, w
                 process.stdin.write(piece)
         assert words in process.stderr.read()
     assert process.returncode == 1
+
+
+def test_an_agent_keeps_no_buffers_between_calls(site):
+    def memory():
+        sizes = psutil.Process(site.agent.process.pid).memory_info()
+        return sizes.rss - sizes.shared
+
+    before = memory()
+    for number in range(5):
+        site.deliver({f"{number}/{name}": bytes(100_000) for name in "abcd"}, f"v{number}")
+
+    assert memory() - before < 4 << 20

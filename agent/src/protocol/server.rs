@@ -42,6 +42,7 @@ enum Input {
 pub fn serve() -> Result<()> {
     send(&serde_json::json!({"protocol": PROTOCOL, "version": env!("CARGO_PKG_VERSION")}));
     raise_file_limit();
+    return_large_buffers();
     let (sender, inputs) = mpsc::channel();
     thread::spawn(move || read_lines(&sender));
     let calls = Calls::default();
@@ -56,6 +57,16 @@ fn raise_file_limit() {
     let wanted = limit.maximum.unwrap_or(u64::MAX).min(65_536);
     limit.current = limit.current.map(|current| current.max(wanted));
     let _ = setrlimit(Resource::Nofile, limit);
+}
+
+/// Left to itself, glibc keeps a freed buffer in each of its arenas, of which a core has eight.
+fn return_large_buffers() {
+    // SAFETY: these only tune the allocator, and no other thread runs yet.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
+    }
 }
 
 fn answer(inputs: &mpsc::Receiver<Input>, calls: &Calls) -> Result<()> {
