@@ -1,6 +1,9 @@
 """Follows the memory and the descriptors of a long-lived process, or of a family of them."""
 
 import contextlib
+import glob
+import os
+import re
 from statistics import median
 
 import psutil
@@ -25,7 +28,7 @@ class Gauge:
         memory, descriptors, cpu = [], [], 0
         for process in [self._process, *(self._process.children(True) if self._family else ())]:
             with contextlib.suppress(psutil.NoSuchProcess):
-                sizes, count, times = process.memory_info(), process.num_fds(), process.cpu_times()
+                sizes, count, times = process.memory_info(), _open(process), process.cpu_times()
                 memory.append(sizes.rss - sizes.shared)
                 descriptors.append(count)
                 cpu += sum(times[:4])
@@ -72,7 +75,7 @@ class Crowd:
         for process in members:
             with contextlib.suppress(psutil.NoSuchProcess):
                 if process not in self._members:
-                    title = " ".join(process.cmdline()).strip()[:40]
+                    title = " ".join(process.cmdline()).strip()[-40:]
                     self._members[process] = Gauge(f"{self.name}, {title}", process.pid)
                 self._members[process].sample()
 
@@ -91,6 +94,15 @@ class Crowd:
         return "\n".join(
             [*map(str, self._gauges), f"{self.name}: {thirds(self._counts)} processes"]
         )
+
+
+def _open(process):
+    """Its descriptors, less those of PostgreSQL's tables, which are a cache with its own limit."""
+    count, paths = process.num_fds(), []
+    for link in glob.glob(f"/proc/{process.pid}/fd/*"):
+        with contextlib.suppress(OSError):
+            paths.append(os.readlink(link))
+    return count - sum(bool(re.search("/postgres/data/(base|global)/", path)) for path in paths)
 
 
 def thirds(values):

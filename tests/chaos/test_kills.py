@@ -35,7 +35,8 @@ def amid(rig, op, site):
     elif op == "stage":
         call = run.until("sent", op, site)
         eventually(lambda: len(list(rig.volume(call).glob("staged/*"))) > 3, every=0.02)
-        yield call
+        with rig.s3.held():
+            yield call
     elif op == "pack":
         call = run.until("sent", op, site)
         eventually((rig.volume(call) / "image.part").exists, every=0.02)
@@ -240,6 +241,10 @@ def test_an_old_revision_whose_run_was_killed_arrives_after_the_new(rig):
     rig.start().until("before", "publish", "rec")
     rig.kill("cli")
     rig.put(rig.files(3, 21_000))
+    # However slow the machine, the dead run's lease outlasts the newer volume's way.
+    rig.world.sql("UPDATE replica SET lease_until = now() + '1 hour' WHERE lease_until IS NOT NULL")
+    rig.start().until("after", "publish", "rec")
+    rig.world.sql("UPDATE replica SET lease_until = now() WHERE lease_until > now() + '1 minute'")
 
     rig.settle()
 
@@ -279,6 +284,7 @@ def test_an_upload_outlives_s5cmd_and_its_agent(rig, store_format):
         call = run.until("sent", "publish")
         eventually(lambda: rig.s3.freeze_at is None)
         rig.kill(victim, "rec")
+        rig.s3.mend()
     run.finish()
 
     assert call.phase == "failed"

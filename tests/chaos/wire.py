@@ -15,11 +15,11 @@ class Wire:
         self._target = (host, port or self.port)
         self.forth = self.back = self.flipped = 0
         self.freeze_at = None
-        """Once this many bytes have gone forth, it freezes, and this is None again."""
+        """Once this many bytes have gone forth, it freezes and is down, and this is None again."""
         self._flips_due = 0
         self._down = False
         self._ends, self._frozen = set(), set()
-        self._lock = threading.Lock()
+        self._lock, self._gate = threading.Lock(), threading.Lock()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
@@ -34,6 +34,10 @@ class Wire:
     def freeze(self):
         """Today's connections carry nothing ever again, not even their close. New ones work."""
         self._frozen |= self._ends
+
+    def held(self):
+        """Within this context, what goes forth waits."""
+        return self._gate
 
     def flip(self):
         """In the next large piece that goes forth."""
@@ -70,6 +74,9 @@ class Wire:
     def _pump(self, source, sink, forth):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 18):
+                if forth:
+                    with self._gate:
+                        pass
                 if source not in self._frozen:
                     sink.sendall(self._count(bytearray(data), forth))
         for end in {source, sink} - self._frozen:
@@ -80,6 +87,7 @@ class Wire:
             self.forth += len(data) * forth
             self.back += len(data) * (not forth)
             if self.freeze_at and self.forth >= self.freeze_at:
+                self._down = True
                 self.freeze()
                 self.freeze_at = None
             if forth and self.flipped < self._flips_due and len(data) > 8192:
