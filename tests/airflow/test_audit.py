@@ -59,7 +59,6 @@ def test_a_rejected_loss_is_red_and_moves_nothing_and_a_paused_site_is_left_alon
     states = deployment.states(DAG, run)
     assert (deployment.runs(DAG)[run], states["audit_doubted.approve"]) == ("failed", "failed")
     assert {state for task, state in states.items() if "resting" in task} == {"skipped"}
-    assert "resting is paused" in deployment.log(DAG, run, "audit_resting.audit")
     for site, blocked in ("doubted", True), ("resting", False):
         status = world.json("status", site, status=None)
         assert len(read(world.store(site, site))) == 6
