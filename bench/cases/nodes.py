@@ -23,6 +23,8 @@ _VOLUME_SIZE = 200_000_000
 _MEAN_SIZE = 5_000_000
 _WINDOW_SECONDS = 3
 _SAMPLE_SECONDS = 0.1
+_CHATTER = 1_000_000
+"""More bytes than the logins and the commands take."""
 
 
 @case("nodes", programs=("sshd",))
@@ -104,7 +106,9 @@ def _arrived(link: Link) -> int:
 
 
 def _rates(samples: list[tuple[float, int]]) -> list[float]:
-    """Over each window, as shares of the set rate, in rising order."""
-    apart = int(_WINDOW_SECONDS / _SAMPLE_SECONDS)
-    windows = zip(samples, samples[apart:], strict=False)
+    """Over each window from the first data to the last, as shares of the set rate, rising."""
+    first, last = samples[0][1] + _CHATTER, samples[-1][1] - _CHATTER
+    busy = [sample for sample in samples if first < sample[1] < last]
+    apart = min(int(_WINDOW_SECONDS / _SAMPLE_SECONDS), len(busy) - 1)
+    windows = zip(busy, busy[apart:], strict=False)
     return sorted(8 * (b - a) / (end - start) / _RATE_BPS for (start, a), (end, b) in windows)
