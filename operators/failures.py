@@ -11,6 +11,7 @@ from airflow.sdk import Context as TaskContext
 from airflow.sdk.configuration import conf
 
 from shotrelay import text
+from shotrelay.cancel import in_background
 from shotrelay.catalog import acknowledgements, notices, replicas
 from shotrelay.config import Config, load
 from shotrelay.errors import ShotrelayError
@@ -130,4 +131,4 @@ def _in_catalog(config: Config, work: Callable[[sa.Connection], T]) -> T:
         with open_catalog(config) as catalog, catalog.transaction() as db:
             return work(db)
 
-    return notifiers.in_background(run).result(_CATALOG_SECONDS)
+    return in_background(run).result(_CATALOG_SECONDS)

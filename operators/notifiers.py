@@ -1,17 +1,14 @@
 """Hands a message to the Airflow notifiers that the configuration names."""
 
 import asyncio
-import contextvars
 import functools
 import html
 import inspect
 import pkgutil
-import threading
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from airflow.sdk import BaseNotifier
 from airflow.sdk import Context as TaskContext
@@ -19,12 +16,12 @@ from airflow.sdk._shared.secrets_masker import redact
 from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import SandboxedEnvironment
 
+from shotrelay.cancel import in_background
 from shotrelay.config.notify import Recipient
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.steps.messages import Message
 from shotrelay.text import printable
 
-T = TypeVar("T")
 _SUBJECTS = ("subject", "title", "summary")
 _BODIES = ("html_content", "text", "message", "body", "message_body", "description")
 
@@ -73,20 +70,6 @@ def describe(error: BaseException | str) -> str:
     said = printable(str(redact(str(error))))
     ours = isinstance(error, ShotrelayError | str) or type(error).__name__ == "AirflowFailException"
     return said if ours else f"{type(error).__name__}: {said}"
-
-
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """In a thread that the process won't wait for."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
-    return outcome
 
 
 def _make(recipient: Recipient, message: Message, context: TaskContext) -> BaseNotifier:

@@ -13,7 +13,7 @@ from shotrelay.cancel import POLL_SECONDS, Cancel
 from shotrelay.catalog import Catalog, nodes, registry
 from shotrelay.config import Config
 from shotrelay.embedded.postgres import Postgres
-from shotrelay.errors import PassingError
+from shotrelay.errors import PassingError, VersionError
 from shotrelay.logins import Connections, NoConnections
 from shotrelay.sites import Node, Sites
 from shotrelay.sources import Sources
@@ -79,7 +79,8 @@ class Context:
             log.warning("%s; trying again in %.0f s", error, state.upcoming_sleep)
 
         return tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(PassingError),
+            retry=tenacity.retry_if_exception_type(PassingError)
+            & tenacity.retry_if_not_exception_type(VersionError),
             stop=tenacity.stop_after_attempt(tries),
             wait=tenacity.wait_exponential(max=30),
             sleep=self.cancel.sleep,
