@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import boto3
 
@@ -21,6 +21,12 @@ if TYPE_CHECKING:
 class LocalS3:
     endpoint: str
     client: "S3Client"
+
+    @classmethod
+    def at(cls, port: int) -> Self:
+        endpoint = f"http://{LOOPBACK}:{port}"
+        session = boto3.Session("local", "local", region_name="us-east-1")
+        return cls(endpoint, session.client("s3", endpoint_url=endpoint))
 
     def make_public_bucket(self, bucket: str) -> None:
         self.client.create_bucket(Bucket=bucket)
@@ -41,6 +47,4 @@ def serve(log: Path) -> Iterator[LocalS3]:
     env = {**os.environ, "AWS_EC2_METADATA_DISABLED": "true"}
     with Service("the S3 server", argv, log, env) as server:
         server.wait_until(lambda: listens(port))
-        endpoint = f"http://{LOOPBACK}:{port}"
-        session = boto3.Session("local", "local", region_name="us-east-1")
-        yield LocalS3(endpoint, session.client("s3", endpoint_url=endpoint))
+        yield LocalS3.at(port)
