@@ -1,6 +1,5 @@
 """The wheel, installed outside the checkout, runs the demo."""
 
-import os
 import re
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.building import quick_build_environment
 from tests.support.needs import need_program
 
 CHECKOUT = Path(__file__).parents[1]
@@ -18,15 +18,7 @@ CHECKOUT = Path(__file__).parents[1]
 @pytest.mark.timeout(1200)
 def test_the_demo_passes_from_a_wheel_built_from_the_sdist(tmp_path):
     uv = need_program("uv")
-    # The checkout's compiled dependencies save minutes.
-    env = os.environ | {"CARGO_TARGET_DIR": str(CHECKOUT / "agent/target")}
-    # So does leaving the agent's own code unoptimised.
-    wrapper = tmp_path / "rustc-wrapper"
-    wrapper.write_text('#!/bin/sh\nexec "$@" -C opt-level=0\n')
-    wrapper.chmod(0o755)
-    env["RUSTC_WORKSPACE_WRAPPER"] = str(wrapper)
-    env.pop("SHOTRELAY_AGENT", None)
-    env.pop("PYTHONDONTWRITEBYTECODE", None)
+    env = quick_build_environment(tmp_path)
 
     def run(*argv):
         result = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True)

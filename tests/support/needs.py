@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 
@@ -23,3 +24,9 @@ def need_program(name, package=None):
     if path is None:
         _lacking(f"needs {name}: install the package {package or name}")
     return path
+
+
+def need_library(name, package):
+    """One that is preloaded. The loader only complains if it is missing."""
+    if subprocess.run(["true"], env={"LD_PRELOAD": name}, capture_output=True).stderr:
+        _lacking(f"needs {name}: install the package {package}")
