@@ -6,9 +6,14 @@ import socket
 import psutil
 import pytest
 
+from shotrelay.catalog import admission
+from shotrelay.catalog.nodes import bar
 from shotrelay.embedded.process import free_port
 from shotrelay.sites.agent import Agent
 from shotrelay.steps import nodes
+from shotrelay.steps.pack import pack
+from shotrelay.steps.plan import plan
+from shotrelay.steps.scan import scan
 from tests.nodes.test_spread import noted, pack_the_first, work
 from tests.support.world import eventually, read, shots, write
 
@@ -17,7 +22,7 @@ VOLUME = "500kB"
 
 
 def upon(monkeypatch, op, machine, action):
-    """Acts once, when the machine's agent has been handed the operation and has begun on it."""
+    """Acts once, when the machine's agent has been handed the operation and has the volume."""
     send, times = Agent._send, itertools.count()
 
     def sending(agent, message):
@@ -98,7 +103,7 @@ def test_a_node_that_hangs_is_given_up(world, pair, monkeypatch):
         for process in (server, *server.children(recursive=True)):
             process.suspend()
 
-    upon(monkeypatch, "publish", doomed, freeze)
+    upon(monkeypatch, "engine_receive", doomed, freeze)
 
     assert_green(world)
 
@@ -149,8 +154,9 @@ def test_the_run_is_red_when_all_nodes_are_dead_and_the_next_one_mends_it(world,
     assert world.spooled() == noted(world) == []
 
 
-def test_a_node_that_leaves_the_configuration_takes_no_work_with_it(world, spread):
-    machines = spread("tokyo", 3, store=False)
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_node_that_leaves_the_configuration_takes_no_work_with_it(world, spread, count):
+    machines = spread("tokyo", count, store=False)
     world.site("rec")
     world.link("tokyo", "rec")
     world.directory("tokyo", ["rec"], shots(range(6), 200_000), volume_size=VOLUME)
@@ -163,3 +169,44 @@ def test_a_node_that_leaves_the_configuration_takes_no_work_with_it(world, sprea
     assert_green(world)
 
     assert (machines[1].server.logins(), noted(world)) == (logins, [])
+    assert not work(world, "tokyo", "failed") and not work(world, "rec", "failed")
+
+
+def test_a_step_takes_up_a_node_list_that_was_edited_since_the_plan(world, spread):
+    machines = spread("tokyo", 3, store=False)
+    world.site("rec")
+    world.link("tokyo", "rec")
+    world.directory("tokyo", ["rec"], shots(range(6), 200_000), volume_size=VOLUME)
+    with world.context() as ctx:
+        scan(ctx, "lhd")
+        plan(ctx, "lhd")
+        with ctx.catalog.transaction() as db:
+            admission.admit(db, admission.of_sources(["lhd"]))
+    query = "SELECT min(id) FROM replica WHERE state = 'admitted' AND node = :node"
+    ((replica,),) = world.sql(query, node=machines[1].name)
+    for key in ("ssh", "spool"):
+        del world.settings["sites"]["tokyo"][key][1]
+
+    with world.context() as ctx:
+        assert not pack(ctx, replica)
+
+    assert world.sql("SELECT state FROM replica WHERE id = :id", id=replica) == [("cancelled",)]
+
+
+def test_a_node_is_not_barred_again_where_that_brought_nothing(world, pair):
+    _, (first, _) = pair()
+    with world.context() as ctx:
+        scan(ctx, "lhd")
+        plan_id = plan(ctx, "lhd")
+
+        def is_barred():
+            with ctx.catalog.transaction() as db:
+                bar(db, ctx.config, "rec", first.name, "its store is full", plan_id)
+            barred = world.sql("SELECT name FROM node WHERE fault IS NOT NULL") == [(first.name,)]
+            # As when its hour is over.
+            world.sql("UPDATE node SET fault = NULL")
+            return barred
+
+        assert [is_barred(), is_barred()] == [True, False]
+        world.sql("UPDATE replica SET state = 'verified', finished_at = now() WHERE site = 'rec'")
+        assert is_barred()

@@ -1,5 +1,6 @@
 """All pairs of nodes together keep to the link's one rate, and use it."""
 
+import queue
 import random
 import threading
 from dataclasses import replace
@@ -110,6 +111,15 @@ def test_the_share_of_a_transfer_that_died_goes_to_the_others(world):
         assert [shares.ask(db, t, RATE, None, None).rate_bps for t in (dead, living)] == [RATE, 0]
         db.execute(sa.text("UPDATE shotrelay.share SET until = now() - interval '1 s'"))
         assert shares.ask(db, living, RATE, None, None).rate_bps == RATE
+
+
+def test_an_engine_is_reminded_of_a_share_that_has_not_changed(world):
+    world.site("here")
+    told = queue.Queue()
+    with world.context() as ctx:
+        share = CatalogShare(ctx.catalog, Transfer("a>b", "v", "1", 0, False), RATE)
+        with share.kept(lambda rate, turn, _: told.put((rate, turn)), ctx.cancel) as first:
+            assert [told.get(timeout=60) for _ in range(2)] == [first, first]
 
 
 def test_real_engines_are_given_the_timetables_rate_between_them(world, spread, monkeypatch):

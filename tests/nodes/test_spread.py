@@ -246,7 +246,7 @@ def test_a_catalog_with_work_in_flight_carries_on_after_its_upgrade(world):
     with world.context() as ctx:
         pack_the_first(ctx)
         with ctx.catalog.transaction() as db:
-            db.execute(sa.text("DROP TABLE shotrelay.node, shotrelay.share"))
+            db.execute(sa.text("DROP TABLE shotrelay.node, shotrelay.share, shotrelay.turn"))
             db.execute(sa.text("ALTER TABLE shotrelay.replica DROP COLUMN node"))
             with Operations.context(MigrationContext.configure(db)):
                 importlib.import_module("shotrelay.sql.migrations.versions.0007_nodes").upgrade()

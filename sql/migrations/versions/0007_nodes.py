@@ -27,6 +27,13 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("site", "name", name="node_pk"),
         schema=SCHEMA,
     )
+    op.create_table(
+        "turn",
+        *(sa.Column(name, TEXT, nullable=False) for name in ("site", "subject", "holder")),
+        sa.Column("until", TIME, nullable=False),
+        sa.PrimaryKeyConstraint("site", "subject", name="turn_pk"),
+        schema=SCHEMA,
+    )
     numbers = ("priority", "turn", "given_bps", "held_bps")
     op.create_table(
         "share",

@@ -14,7 +14,10 @@ from shotrelay.catalog.models.nodes import Node
 
 def _on_lost_node(replica: type[Replica]) -> sa.ColumnElement[bool]:
     working = sa.exists().where(Node.site == replica.site, nodes.UP).correlate(replica)
-    return sa.and_(replica.node != "", working, ~working.where(Node.name == replica.node))
+    others_work = sa.and_(working, ~working.where(Node.name == replica.node))
+    # The one node of a site has no name, and no row.
+    has_one = ~sa.exists().where(Node.site == replica.site).correlate(replica)
+    return sa.and_(replica.node != "", others_work | has_one)
 
 
 def _stranded() -> sa.ColumnElement[bool]:

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from shotrelay.catalog import models, problems
-from shotrelay.catalog.database import lock, lock_number
-from shotrelay.catalog.models import Plan, Replica, Site, Step, Work
+from shotrelay.catalog.database import lock
+from shotrelay.catalog.models import Plan, Replica, Site, State, Step, Work
 from shotrelay.catalog.models.nodes import Node
 from shotrelay.catalog.plans import FAULTS_LAST
 from shotrelay.catalog.problems import Problem
@@ -45,6 +45,9 @@ def register(db: sa.Connection, config: Config) -> None:
             db.execute(insert(Node).values(site=site, name=name).on_conflict_do_nothing())
         if not known[site]:
             _inherit(db, site, names[0])
+        elif not names and (only := config.sites.get(site)):
+            its = Replica.node == (only.ssh or only.ssh_conn_id or "")
+            db.execute(sa.update(Replica).where(Replica.site == site, its).values(node=""))
         db.execute(sa.update(Site).where(Site.name == site).values(ready_at=None))
         _show_problems(db, config, site)
 
@@ -53,7 +56,7 @@ def _inherit(db: sa.Connection, site: str, name: str) -> None:
     """The first in the list is taken for the one node that the site had."""
     size = sa.select(Site.spool_bytes).where(Site.name == site).scalar_subquery()
     db.execute(sa.update(Node).filter_by(site=site, name=name).values(spool_bytes=size))
-    held = sa.or_(Replica.reserved_bytes > 0, Replica.in_spool)
+    held = sa.and_(Replica.node == "", sa.or_(Replica.reserved_bytes > 0, Replica.in_spool))
     db.execute(sa.update(Replica).where(Replica.site == site, held).values(node=name))
 
 
@@ -99,7 +102,7 @@ def record(
     look = sa.update(Node).where(Node.site == site).values(checked_at=sa.func.clock_timestamp())
     for name, size in sizes.items():
         sound = look.where(Node.name == name, ~_BARRED)
-        db.execute(sound.values(spool_bytes=size, fault=None, barred_at=None))
+        db.execute(sound.values(spool_bytes=size, fault=None))
     for name, fault in faults.items():
         db.execute(look.where(Node.name == name).values(fault=printable(fault)))
     if not up(db, site):
@@ -115,19 +118,16 @@ def record_look(db: sa.Connection, site: str, names: Collection[str]) -> None:
     db.execute(looked_at.values(checked_at=sa.func.clock_timestamp()))
 
 
-def bar(db: sa.Connection, config: Config, site: str, name: str, fault: str) -> None:
-    """Keep work from the node, unless it is the site's last."""
+def bar(db: sa.Connection, config: Config, site: str, name: str, fault: str, plan_id: int) -> None:
+    """Keep work from the node, unless it is the site's last, or that didn't help the last time."""
     lock(db, f"nodes {site}")
-    if up(db, site) > {name}:
+    arrived = Replica.state.in_([State.SPOOLED, State.VERIFIED])
+    helped = sa.exists().where(Replica.site == site, arrived, Replica.finished_at > Node.barred_at)
+    in_this_run = sa.exists().where(Plan.id == plan_id, Plan.created_at < Node.barred_at)
+    if up(db, site) > {name} and name not in _names(db, site, in_this_run & ~helped):
         this = sa.update(Node).filter_by(site=site, name=name)
         db.execute(this.values(fault=printable(fault), barred_at=sa.func.clock_timestamp()))
         _show_problems(db, config, site)
-
-
-def take_turn(db: sa.Connection, site: str, subject: str) -> bool:
-    """Become the only one to write this into the site's store, until the transaction ends."""
-    number = lock_number(f"store {site} {subject}")
-    return bool(db.scalar(sa.select(sa.func.pg_try_advisory_xact_lock(number))))
 
 
 def _show_problems(db: sa.Connection, config: Config, site: str) -> None:

@@ -16,7 +16,7 @@ def bar_culprit(ctx: Context, delivery: Delivery) -> Delivery:
         culprit = _broken_end(ctx, delivery)
     with ctx.catalog.transaction() as db:
         if culprit:
-            nodes.bar(db, ctx.config, *culprit, str(delivery.reason))
+            nodes.bar(db, ctx.config, *culprit, str(delivery.reason), delivery.plan_id)
     with ctx.catalog.transaction() as db:
         evacuation.evacuate(db)
         return replicas.get(db, delivery.id)
@@ -28,6 +28,8 @@ def _broken_end(ctx: Context, delivery: Delivery) -> tuple[str, str] | None:
     if link is None:
         return None
     sender, receiver = delivery.upstream_node, delivery.node
+    if _carries(ctx, link, sender, receiver):
+        return None
     with ctx.catalog.transaction() as db:
         senders, receivers = nodes.up(db, link.sender), nodes.up(db, link.receiver)
     if any(_carries(ctx, link, sender, other) for other in sorted(receivers - {receiver})[:2]):

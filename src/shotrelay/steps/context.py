@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import tenacity
 
 from shotrelay import stores
-from shotrelay.cancel import POLL_SECONDS, Cancel
+from shotrelay.cancel import Cancel
 from shotrelay.catalog import Catalog, nodes, registry
 from shotrelay.config import Config
 from shotrelay.embedded.postgres import Postgres
@@ -50,18 +50,6 @@ class Context:
         with self.catalog.transaction() as db:
             known = registry.store_id(db, site)
         return stores.describe(node or self.sites.open(site), known, self.connections)
-
-    @contextmanager
-    def taking_turns(self, site: str, subject: str) -> Iterator[None]:
-        """S3 has no locks, and those in one node's spool mean nothing to the site's others."""
-        settings = self.config.sites[site]
-        while settings.has_several and settings.store_in_s3:
-            with self.catalog.transaction() as db:
-                if nodes.take_turn(db, site, subject):
-                    yield
-                    return
-            self.cancel.sleep(POLL_SECONDS)
-        yield
 
     def read_rate(self, source: str, node: Node) -> dict[str, Any] | None:
         """The node's equal part of the limit on reading the source, as its agent takes it."""

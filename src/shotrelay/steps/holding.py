@@ -12,6 +12,7 @@ from shotrelay.cancel import Cancel
 from shotrelay.catalog import leases, replicas, timings
 from shotrelay.catalog.leases import Lease
 from shotrelay.catalog.models import State, Step
+from shotrelay.catalog.nodes import register as register_nodes
 from shotrelay.catalog.replicas import Delivery
 from shotrelay.errors import (
     CancelledError,
@@ -105,6 +106,10 @@ def _is_taken_away(ctx: Context, delivery: Delivery, fault: ShotrelayError | Non
     """Whether one of several nodes was lost, and the replica with it. That fails no run."""
     if not delivery.spread_sites or isinstance(fault, CancelledError):
         return False
+    if not fault:
+        # A step's start has the newest configuration, and no scan may come for weeks.
+        with ctx.catalog.transaction() as db:
+            register_nodes(db, ctx.config)
     suspects = delivery.spread_sites if fault and not isinstance(fault, FencedError) else []
     nodes.reconsider(ctx, suspects)
     with ctx.catalog.transaction() as db:

@@ -17,6 +17,7 @@ from shotrelay.sites.choice import most_hopeful
 from shotrelay.sites.node import spool_size
 from shotrelay.steps import mounts
 from shotrelay.steps.context import Context, log
+from shotrelay.steps.turns import taking_turns
 
 # Once one node has answered, the others get this long from the start.
 _PATIENCE_SECONDS = 45
@@ -157,8 +158,8 @@ def _with_one_store(ctx: Context, site: str, roll: _Roll, create: bool) -> _Look
         # Nothing tells yet which of them has the store, and which a bare mount point.
         for fault in apart.values():
             raise fault
-        with ctx.taking_turns(site, "identity"):
-            return replace(first, prepared=_prepare(ctx, first.node, create=True))
+        with taking_turns(ctx, site, "identity") as held:
+            return replace(first, prepared=_prepare(held, first.node, create=True))
     except ShotrelayError as error:
         ctx.cancel.check()
         return replace(first, store_fault=error)

@@ -1,6 +1,7 @@
 """publish: checks every file against the manifest, makes it durable in the store, records it."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 from shotrelay import text
 from shotrelay.catalog import replicas, shots
@@ -8,6 +9,7 @@ from shotrelay.catalog.models import State, Step
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.holding import Job, replica_step
 from shotrelay.steps.reveal import escaped_paths, reveal
+from shotrelay.steps.turns import taking_turns
 
 
 def publish(ctx: Context, replica_id: int) -> bool:
@@ -34,8 +36,8 @@ def _publish(job: Job) -> None:
     store = ctx.store(delivery.site, job.node)
     # Images never meet in a store, as the files of two volumes may.
     alone = store["format"] == "files"
-    with ctx.taking_turns(delivery.site, delivery.source) if alone else nullcontext():
-        result = job.call(
+    with taking_turns(ctx, delivery.site, delivery.source) if alone else nullcontext(ctx) as held:
+        result = replace(job, ctx=held).call(
             "publish", manifest_hash=delivery.manifest_hash, store=store, hidden=hidden
         )
     failed = {failure["id"]: failure["reason"] for failure in result["failed"]}

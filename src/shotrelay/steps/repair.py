@@ -6,6 +6,7 @@ from shotrelay.steps.context import Context, log
 from shotrelay.steps.pack import entry
 from shotrelay.steps.plan import plan_repair
 from shotrelay.steps.reveal import reveal
+from shotrelay.steps.turns import taking_turns
 
 
 def repair(ctx: Context, site: str) -> list[int]:
@@ -36,23 +37,24 @@ def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> None:
     for line in lines:
         md5 = source.md5_in(line.file.token) if source and delivery.staged else None
         files.append(entry(line.file, md5) | ({"blake3": line.blake3.hex()} if line.blake3 else {}))
-    ctx.sites.open(audit.site).agent.call(
-        "audit_receipt",
-        ctx.cancel,
-        store=ctx.store(audit.site),
-        source=delivery.source,
-        source_url=source.url if source else "",
-        campaign=delivery.campaign,
-        volume=delivery.volume,
-        manifest_hash=delivery.manifest_hash,
-        files=files,
-        fates={
-            "failed": [line.file.id for line in lines if line.failed],
-            "late": [],
-            "hidden": [line.file.id for line in lines if line.hidden],
-            "adopted": [(line.file.id, line.evidence) for line in lines if line.evidence],
-        },
-    )
+    with taking_turns(ctx, audit.site, delivery.source) as held:
+        ctx.sites.open(audit.site).agent.call(
+            "audit_receipt",
+            held.cancel,
+            store=ctx.store(audit.site),
+            source=delivery.source,
+            source_url=source.url if source else "",
+            campaign=delivery.campaign,
+            volume=delivery.volume,
+            manifest_hash=delivery.manifest_hash,
+            files=files,
+            fates={
+                "failed": [line.file.id for line in lines if line.failed],
+                "late": [],
+                "hidden": [line.file.id for line in lines if line.hidden],
+                "adopted": [(line.file.id, line.evidence) for line in lines if line.evidence],
+            },
+        )
     with ctx.catalog.transaction() as db:
         findings.note_receipt_written(db, audit, replica_id)
     log.info("Wrote the receipt of %s at %s anew", delivery.volume, audit.site)

@@ -15,6 +15,7 @@ from shotrelay.completion import MOST_FILES
 from shotrelay.sites.agent import Message, from_wire, to_wire
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.pack import stored_entry
+from shotrelay.steps.turns import taking_turns
 
 _SHOTS_AT_ONCE = 2000
 _FILES_AT_ONCE = 50_000
@@ -86,10 +87,10 @@ def _whole(db: sa.Connection, site: str, version: Version) -> _Whole | None:
 
 def _show(ctx: Context, source: str, site: str, batch: Sequence[_Whole], plan_id: int) -> None:
     requests = [whole.request for whole in batch]
-    with ctx.taking_turns(site, source):
-        node = ctx.sites.open(site)
-        store = ctx.store(site, node)
-        result = node.agent.call("reveal", ctx.cancel, store=store, source=source, shots=requests)
+    node = ctx.sites.open(site)
+    store = ctx.store(site, node)
+    with taking_turns(ctx, site, source) as held:
+        result = node.agent.call("reveal", held.cancel, store=store, source=source, shots=requests)
     shown: dict[Version, list[File]] = {}
     found = []
     with ctx.catalog.transaction() as db:

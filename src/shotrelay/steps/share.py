@@ -1,6 +1,7 @@
 """Keeps a transfer to its share of a link that several pairs of nodes use."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,8 @@ from shotrelay.engines.engine import SetRate
 from shotrelay.errors import PassingError, ShotrelayError
 
 _ASK_SECONDS = 0.25
+# A test volume, as `doctor` sends, gives its pair the link's whole rate.
+_REMIND_SECONDS = 1
 _TELLING_REPORTS = 3
 # Enough above what it carries that the engine still calls it held back, until it no longer is.
 _HEADROOM = 1.15
@@ -55,12 +58,15 @@ class CatalogShare:
             return shares.ask(db, self._transfer, self._rate, self.most_bps, heard)
 
     def _keep(self, set_rate: SetRate, cancel: Cancel, done: threading.Event) -> None:
-        heard, pause = None, 0.0
+        heard, pause, told = None, 0.0, 0.0
         while not done.wait(pause):
             pause = _ASK_SECONDS
             # While the catalog is away every pair keeps its rate, so their sum still holds.
             with suppress(ShotrelayError):
-                if (grant := self._ask(heard)) != heard:
+                if (
+                    grant := self._ask(heard)
+                ) != heard or time.monotonic() - told > _REMIND_SECONDS:
                     set_rate(max(1, grant.rate_bps), grant.turn, cancel)
+                    told = time.monotonic()
                     # Others may be waiting to hear that it has slowed down.
                     heard, pause = grant, 0.0 if heard and grant < heard else _ASK_SECONDS

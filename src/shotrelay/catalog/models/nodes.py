@@ -24,6 +24,17 @@ class Node(Base):
     """When its work failed although it seemed in order. Another look would prove nothing."""
 
 
+class Turn(Base):
+    """Who may write into a store on S3 that several nodes share."""
+
+    __tablename__ = "turn"
+
+    site: Mapped[str] = mapped_column(primary_key=True)
+    subject: Mapped[str] = mapped_column(primary_key=True)
+    holder: Mapped[str]
+    until: Mapped[datetime]
+
+
 class Share(Base):
     """A running transfer's part in its link's rate."""
 

@@ -1,0 +1,52 @@
+"""Nodes that share a store on S3 write into it one at a time, whatever dies."""
+
+import pytest
+
+from shotrelay.catalog import turns
+from shotrelay.catalog.turns import Ticket
+from shotrelay.errors import PassingError, ShotrelayError
+from shotrelay.steps import turns as keeping
+from shotrelay.steps.turns import taking_turns
+
+
+@pytest.fixture
+def ctx(world, s3):
+    # Nothing logs in.
+    nodes = ["one@127.0.0.1", "two@127.0.0.2"]
+    world.site("rec", store=f"s3://{s3.bucket}", store_endpoint_url=s3.endpoint, ssh=nodes)
+    with world.context() as ctx:
+        yield ctx
+
+
+def rival_gets(ctx, subject="lhd"):
+    with ctx.catalog.transaction() as db:
+        return turns.take(db, Ticket("rec", subject, "rival"))
+
+
+def test_a_turn_is_for_one_subject_and_keeps_no_transaction_open(world, ctx):
+    with taking_turns(ctx, "rec", "lhd"):
+        assert (rival_gets(ctx), rival_gets(ctx, "iter")) == (False, True)
+        idle = "state = 'idle in transaction' AND datname = current_database()"
+        assert world.sql(f"SELECT query FROM pg_stat_activity WHERE {idle}") == []
+    assert rival_gets(ctx)
+
+
+@pytest.mark.parametrize(("error", "freed"), [(ShotrelayError, True), (PassingError, False)])
+def test_it_is_left_to_lapse_where_the_agent_may_still_write(world, ctx, error, freed):
+    with pytest.raises(error), taking_turns(ctx, "rec", "lhd"):
+        raise error("it failed")
+
+    assert rival_gets(ctx) == freed
+    world.sql("UPDATE turn SET until = now()")
+    assert rival_gets(ctx)
+
+
+def test_the_work_stops_when_the_turn_is_lost(world, ctx, monkeypatch):
+    monkeypatch.setattr(keeping, "_RENEW_SECONDS", 0.1)
+    monkeypatch.setattr(keeping, "_LONGEST_UNRENEWED", 1)
+
+    with pytest.raises(PassingError, match="turn"), taking_turns(ctx, "rec", "lhd") as held:
+        world.sql("UPDATE turn SET holder = 'rival'")
+        held.cancel.sleep(60)
+
+    assert world.sql("SELECT holder FROM turn") == [("rival",)]
