@@ -1,5 +1,6 @@
 """A running Airflow, driven through its API."""
 
+import itertools
 import json
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -21,12 +22,13 @@ class Deployment:
         return self.airflow.api("POST", f"/dags/{dag}/dagRuns", json=body)["dag_run_id"]
 
     def runs(self, dag):
-        found = self.airflow.api("GET", f"/dags/{dag}/dagRuns")["dag_runs"]
+        found = self.airflow.every(f"/dags/{dag}/dagRuns", "dag_runs", order_by="id")
         return {run["dag_run_id"]: run["state"] for run in found}
 
     def tasks(self, dag, run):
-        found = self.airflow.api("GET", f"/dags/{dag}/dagRuns/{run}/taskInstances")
-        return {task["task_id"]: task for task in found["task_instances"]}
+        path = f"/dags/{dag}/dagRuns/{run}/taskInstances"
+        found = self.airflow.every(path, "task_instances", order_by="id")
+        return {task["task_id"]: task for task in found}
 
     def states(self, dag, run):
         return {name: task["state"] for name, task in self.tasks(dag, run).items()}
@@ -39,13 +41,13 @@ class Deployment:
         return "\n".join(json.loads(line)["event"] for line in lines)
 
     def answer(self, dag, run, task, option):
-        """Returns the question. Airflow may retry a task answered at once, and ask again."""
-        path = f"/dags/{dag}/dagRuns/{run}/taskInstances/{task}/-1/hitlDetails"
-        questions = []
+        """Returns the question. Airflow may retry a task answered at once, so it takes its time."""
+        instance = f"/dags/{dag}/dagRuns/{run}/taskInstances/{task}"
+        path, questions, looks = f"{instance}/-1/hitlDetails", [], itertools.count()
 
         def settled():
-            state = self.states(dag, run)[task]
-            if state == "awaiting_input":
+            state = self.airflow.api("GET", instance)["state"]
+            if state == "awaiting_input" and next(looks) >= 5:
                 question = self.airflow.api("GET", path)
                 if not question["response_received"]:
                     questions.append(question["body"])

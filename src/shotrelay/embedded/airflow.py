@@ -114,11 +114,20 @@ class Airflow:
             answer = client.request(method, f"/api/v2{path}", headers=headers, **options)
         return answer.raise_for_status().json() if answer.content else None
 
+    def every(self, path: str, field: str, **query: str) -> list[Any]:
+        """All pages of a list."""
+        found: list[Any] = []
+        while True:
+            page = self.api("GET", path, params=query | {"offset": len(found), "limit": 100})
+            found += page[field]
+            if not page[field] or len(found) >= page["total_entries"]:
+                return found
+
     def knows(self, dag_ids: set[str]) -> bool:
         self.check()
         try:
             health = self.api("GET", "/monitor/health")
-            dags = self.api("GET", "/dags", params={"tags": "shotrelay", "limit": 100})["dags"]
+            dags = self.every("/dags", "dags", tags="shotrelay")
             errors = self.api("GET", "/importErrors")["import_errors"]
         except httpx.HTTPError:
             return False
