@@ -12,7 +12,8 @@ import psutil
 import tomli_w
 
 from bench import deployment as deploy
-from bench.link import Link, Network, Shape
+from bench import usage
+from bench.link import Network, Shape
 from bench.registry import Run, case
 from bench.results import Figure
 
@@ -44,10 +45,10 @@ def nodes(run: Run) -> Iterator[Figure]:
             _configure(site, near, run)
             with ThreadPoolExecutor(1) as pool:
                 sync = pool.submit(site.shotrelay, "sync")
-                samples = [(time.monotonic(), _arrived(link))]
+                samples = [(time.monotonic(), usage.received_bytes(link))]
                 while not sync.done():
                     time.sleep(_SAMPLE_SECONDS)
-                    samples.append((time.monotonic(), _arrived(link)))
+                    samples.append((time.monotonic(), usage.received_bytes(link)))
                     if dies and samples[-1][1] - samples[0][1] > size / 3:
                         dies = False
                         _kill_second_receiver(site)
@@ -97,12 +98,6 @@ def _kill_second_receiver(site: deploy.Deployment) -> None:
         if (process.info["cmdline"] or [])[-2:] == ["engine", str(spool)]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-
-
-def _arrived(link: Link) -> int:
-    """The bytes that the far site's interface has received, headers included."""
-    with deploy.inside(link.far), open("/proc/thread-self/net/dev") as counters:
-        return next(int(row.split()[1]) for row in counters if f"{link.device}:" in row)
 
 
 def _rates(samples: list[tuple[float, int]]) -> list[float]:
