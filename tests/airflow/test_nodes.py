@@ -1,6 +1,7 @@
 """One of a site's nodes dies under Airflow."""
 
 import contextlib
+import shutil
 
 import pytest
 
@@ -21,7 +22,8 @@ def configure(world, s3):
 def doomed(deployment):
     with UNDO:
         yield MACHINES[0]
-    # The tests that follow share this Airflow, and must not meet dead nodes.
+    # The tests that follow share this Airflow, and must not meet dead nodes or their litter.
+    shutil.rmtree(MACHINES[0].spool)
     deployment.world.site("several")
     deployment.world.save()
 
