@@ -35,6 +35,13 @@ def upon(monkeypatch, op, machine, action):
     monkeypatch.setattr(Agent, "_send", sending)
 
 
+def boot(world, *machines):
+    """A real boot outlasts the leases of cancelled replicas, which keep their spool copies."""
+    world.sql("UPDATE replica SET lease_until = now() WHERE state = 'cancelled'")
+    for machine in machines:
+        machine.boot()
+
+
 @pytest.mark.parametrize(
     ("site", "op"),
     [
@@ -64,7 +71,7 @@ def test_the_others_carry_on_and_it_is_cleared_and_used_when_it_is_back(
     audited = world.json("audit", "rec", "--full")
     assert audited["missing"] == audited["corrupt"] == audited["unknown"] == []
 
-    doomed.boot()
+    boot(world, doomed)
     world.run("sync")
     assert world.spooled() == noted(world) == []
     state = "verified" if site == "rec" else "spooled"
@@ -148,8 +155,7 @@ def test_the_run_is_red_when_all_nodes_are_dead_and_the_next_one_mends_it(world,
 
     world.run("sync", status=1)
 
-    for machine in machines:
-        machine.boot()
+    boot(world, *machines)
     assert_green(world)
     assert world.spooled() == noted(world) == []
 
