@@ -143,7 +143,7 @@ def test_the_meter_leaves_out_what_was_resumed_and_hears_the_engines_bottleneck(
     event = {"connections": 4, "rate_bps": 1, "rtt_ms": 2, "bottleneck": "receiver disk"}
     meter.progress(0, "")
     meter.progress(10**9, "")
-    meter.progress(10**9 + 500, _remark(event))
+    meter.progress(10**9 + 500, _remark(event, "link"))
 
     assert (meter.moved, meter.bottleneck) == (500, "receiver disk")
 
