@@ -229,6 +229,12 @@ def lock(db: sa.Connection, name: str) -> None:
     db.execute(sa.select(sa.func.pg_advisory_xact_lock(lock_number(name))))
 
 
+def try_lock(db: sa.Connection, name: str, *, past_commits: bool = False) -> bool:
+    """Held until the transaction ends, or with `past_commits` until the connection does."""
+    take = sa.func.pg_try_advisory_lock if past_commits else sa.func.pg_try_advisory_xact_lock
+    return bool(db.scalar(sa.select(take(lock_number(name)))))
+
+
 def any_of(ids: Iterable[int]) -> sa.ColumnElement[Any]:
     """For `column == any_of(ids)`: one parameter, however many there are."""
     return sa.any_(sa.literal(list(ids), sa.ARRAY(sa.BigInteger)))

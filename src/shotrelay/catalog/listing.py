@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import distinct_on
 
 from shotrelay.catalog import coverage
-from shotrelay.catalog.database import copy_rows, lock, lock_number, records
+from shotrelay.catalog.database import copy_rows, lock, records, try_lock
 from shotrelay.catalog.models import Revision, Source
 from shotrelay.catalog.prefixes import below_any, starts_with_any
 
@@ -93,9 +93,9 @@ class Scope:
 
 def take_turn(db: sa.Connection, source: str) -> bool:
     """Become the only one who lists the whole source, for as long as the connection lasts."""
-    mine = db.scalar(sa.select(sa.func.pg_try_advisory_lock(lock_number(f"scan {source}"))))
+    mine = try_lock(db, f"scan {source}", past_commits=True)
     db.commit()
-    return bool(mine)
+    return mine
 
 
 def begin(
