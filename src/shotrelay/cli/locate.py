@@ -12,7 +12,7 @@ from shotrelay.stores import location
 def locate(config: Config, source: str, shot: int | None, key: str | None, as_json: bool) -> bool:
     url = config.source(source).url
     wanted = None if key is None else text.encode(key.removeprefix(f"{url}/"))
-    stores = [name for name, site in config.sites.items() if site.store]
+    stores = config.stores
     with open_catalog(config) as catalog:
         with catalog.transaction() as db:
             registry.register(db, config)

@@ -346,6 +346,11 @@ class Config(Table):
         return [s.url for s in self.sources.values() if s.origin == site and not s.in_s3]
 
     @property
+    def stores(self) -> list[str]:
+        """The sites that have one."""
+        return [name for name, site in self.sites.items() if site.store]
+
+    @property
     def has_detours(self) -> bool:
         return len({link.receiver for link in self.links}) < len(self.links)
 

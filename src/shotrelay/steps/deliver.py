@@ -96,7 +96,7 @@ def _reveal_the_rest(ctx: Context, plan: Plan) -> None:
         return
     with ctx.catalog.transaction() as db:
         wanting = {site for rule in plan.wishes(db) for site in rule.sites}
-        stores = {name for name, site in ctx.config.sites.items() if site.store} - pauses.paused(db)
+        stores = set(ctx.config.stores) - pauses.paused(db)
     which = live.in_plan(plan.id) if plan.work == Work.LIVE else sa.true()
     for site in sorted(stores & wanting if plan.rule_id else stores):
         try:

@@ -40,7 +40,7 @@ class Proposal:
         size = min(max(expected // _FEWEST_VOLUMES, smallest), settings.volume_size)
         if work == Work.REPAIR:
             wishes = ()
-        stores = [name for name, site in self.ctx.config.sites.items() if site.store]
+        stores = self.ctx.config.stores
         for site in sorted({site for rule in wishes for site in rule.sites} - set(stores)):
             reason = (
                 f"a rule asks for {site}, which has no store: set sites.{site}.store, or drop it"

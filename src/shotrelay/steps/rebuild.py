@@ -55,7 +55,7 @@ def rebuild(ctx: Context, sites: Collection[str] = (), *, full: bool = False) ->
             raise UsageError(f"{site} has no store: choose a site that has one")
     with ctx.catalog.transaction() as db:
         registry.register(db, config)
-    stores = [Store(name) for name, site in config.sites.items() if site.store]
+    stores = [Store(name) for name in config.stores]
     together(ctx.cancel, *(functools.partial(_read_rules, ctx, store) for store in stores))
     merged = functools.reduce(Copy.over, (s.copy for s in stores if s.copy), Copy())
     with ctx.catalog.transaction() as db:

@@ -1,7 +1,7 @@
 """Keeps each store's copy of the rules current."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from shotrelay.cancel import Cancel, together
 from shotrelay.catalog import rule_copies
@@ -10,10 +10,9 @@ from shotrelay.errors import CancelledError, ShotrelayError, UsageError
 from shotrelay.steps.context import Context, log
 
 
-def keep_rules_current(ctx: Context, sites: Iterable[str] | None = None) -> None:
+def keep_rules_current(ctx: Context, sites: Collection[str] | None = None) -> None:
     """It calls on no site unless something has changed, and a site's fault is only logged."""
-    chosen = ctx.config.sites if sites is None else sites
-    stores = [name for name in chosen if ctx.config.sites[name].store]
+    stores = [name for name in ctx.config.stores if sites is None or name in sites]
     with ctx.catalog.transaction() as db:
         outdated = rule_copies.due(db, stores)
     if outdated:
