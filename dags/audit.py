@@ -46,13 +46,13 @@ def audit_site(site: str) -> TaskGroup:
     return group
 
 
-def form(config: Config, stores: list[str]) -> dict[str, Param]:
+def form(config: Config) -> dict[str, Param]:
     return {
         "sites": Param(
             [],
             type=["null", "array"],
-            items={"type": "string", "enum": stores},
-            examples=stores,
+            items={"type": "string", "enum": config.stores},
+            examples=config.stores,
             title="Sites",
             description="Empty: all.",
         ),
@@ -63,11 +63,11 @@ def form(config: Config, stores: list[str]) -> dict[str, Param]:
 
 config = load()
 settings = config.audit
-if stores := [name for name, site in config.sites.items() if site.store]:
+if stores := config.stores:
     with DAG(
         "shotrelay_audit",
         schedule=timetable(settings.schedule, settings.timezone),
-        params=form(config, stores),
+        params=form(config),
         max_active_runs=1,
         default_args=TASK_DEFAULTS,
         doc_md=DOC,

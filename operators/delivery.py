@@ -58,10 +58,9 @@ class _StepOfDelivery(ReplicaOperator):
             delivery = replicas.get(db, self.replica_id(task))
             passed_on = not delivery.steps_left and spools.is_awaited(db, delivery.id)
         runs.skip(list(self._idle_followers(delivery.steps_left, passed_on)))
-        if applied:
-            self.follow_up(ctx, delivery)
         if not applied:
             raise AirflowSkipException(f"this replica needs no {self.performs}")
+        self.follow_up(ctx, delivery)
 
     def follow_up(self, ctx: Context, delivery: Delivery) -> None:
         pass

@@ -4,18 +4,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TypeVar
-from urllib.parse import quote
 
 import sqlalchemy as sa
 from airflow.sdk import Context as TaskContext
-from airflow.sdk.configuration import conf
 
 from shotrelay import text
 from shotrelay.cancel import in_background
 from shotrelay.catalog import acknowledgements, notices, replicas
 from shotrelay.config import Config, load
 from shotrelay.errors import ShotrelayError
-from shotrelay.operators import notifiers
+from shotrelay.operators import notifiers, urls
 from shotrelay.provider.configuration import find
 from shotrelay.steps.context import log, open_catalog
 from shotrelay.steps.messages import Message, claim_on_this_machine
@@ -37,7 +35,7 @@ def notify_failure(task: TaskContext) -> None:
         topic=f"{failed.dag_id}.{failed.task_id}",
         subject=f"{failed.task_id} failed in {failed.dag_id}",
         reason=notifiers.describe(error) if error else "It was stopped, or its worker died.",
-        path=f"{_run_path(failed.dag_id, failed.run_id)}/tasks/{failed.task_id}",
+        path=f"{urls.run_path(failed.dag_id, failed.run_id)}/tasks/{failed.task_id}",
     )
 
 
@@ -50,18 +48,9 @@ def notify_failed_run(run: TaskContext) -> None:
         topic=dag_id,
         subject=f"a run of {dag_id} failed",
         reason="No task has said why. One may have been killed, as for lack of memory.",
-        path=_run_path(dag_id, run["run_id"]),
+        path=urls.run_path(dag_id, run["run_id"]),
         unless_told_since=started_at,
     )
-
-
-def base_url() -> str:
-    """Empty where Airflow doesn't know its own address."""
-    return str(conf.get("api", "base_url", fallback="")).rstrip("/")
-
-
-def _run_path(dag_id: str, run_id: str) -> str:
-    return f"/dags/{dag_id}/runs/{quote(run_id)}"
 
 
 def _notify(
@@ -105,7 +94,7 @@ def _notify(
         lines.append(f"It also failed {text.count(held_back, 'time')} since the last message.")
     if seconds := wait.total_seconds():
         lines.append(f"Its further failures send no message for {text.duration(seconds)}.")
-    message = Message.of(f"shotrelay: {subject}", lines, base_url() and base_url() + path)
+    message = Message.of(f"shotrelay: {subject}", lines, urls.absolute(path))
     patience = _SENDING_SECONDS if "exception" in context else _SENDING_SECONDS_IN_PROCESSOR
     faults = notifiers.send(recipients, message, context, patience)
     for fault in faults:

@@ -4,9 +4,8 @@ from airflow.sdk import Context as TaskContext
 
 from shotrelay import text
 from shotrelay.errors import ShotrelayError
-from shotrelay.operators import notifiers
+from shotrelay.operators import notifiers, urls
 from shotrelay.operators.base import StepOperator
-from shotrelay.operators.failures import base_url
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.summary import summarise
 from shotrelay.steps.survey import survey
@@ -25,7 +24,7 @@ class SummaryOperator(StepOperator):
     """Sends the summary. It isn't retried for a broken notifier, since the others have had it."""
 
     def step(self, ctx: Context, task: TaskContext) -> None:
-        message = summarise(ctx, base_url() and f"{base_url()}/plugin/replication")
+        message = summarise(ctx, urls.absolute("/plugin/replication"))
         for line in message.text.splitlines():
             log.info("%s", line)
         recipients = ctx.config.notify.recipients("summary")

@@ -7,15 +7,14 @@ module, and no other, speaks to the task's supervisor directly.
 from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import quote
 
-from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.execution_time import comms, task_runner
 
 from shotrelay.catalog import admission
 from shotrelay.catalog.admission import Admitted
 from shotrelay.errors import PassingError
+from shotrelay.operators import urls
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.release import release
 
@@ -32,8 +31,7 @@ def run_id(volume: str, site: str) -> str:
 
 
 def run_url(source: str, volume: str, site: str, live: bool = False) -> str:
-    base = conf.get("api", "base_url", fallback="").rstrip("/")
-    return f"{base}/dags/{deliver_dag_id(source, live)}/runs/{quote(run_id(volume, site))}"
+    return urls.base() + urls.run_path(deliver_dag_id(source, live), run_id(volume, site))
 
 
 def start_admitted(ctx: Context) -> None:
