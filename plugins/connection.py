@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from shotrelay.catalog import Catalog
 from shotrelay.config import load
 from shotrelay.errors import ShotrelayError, UsageError
+from shotrelay.provider.configuration import find
 from shotrelay.steps.context import open_catalog
 
 _opening = threading.Lock()
@@ -36,7 +37,7 @@ def _open(stack: ExitStack) -> Catalog:
         named.prepare()
         return named
     try:
-        config = load()
+        config = load(find())
     except UsageError as error:
         # The server's fault, and not that of whoever asks.
         raise ShotrelayError(

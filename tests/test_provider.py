@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,12 @@ found = {
     ),
 }
 """
+_PAGE = """
+from shotrelay.plugins import connection
+
+with connection.catalog().transaction() as db:
+    found = db.exec_driver_sql("SELECT current_database()").scalar()
+"""
 
 
 def in_airflow(home, *argv, **settings):
@@ -86,6 +93,13 @@ def test_airflow_lists_the_provider_whose_metadata_names_what_is_there(tmp_path)
     assert found["declared"] == found["real"]
     assert (found["plugins"], found["made"]) == (["shotrelay"], "shotrelay://rec/lhd")
     assert found["uris"] == ["shotrelay://rec/lhd", *["write shotrelay://<site>/<source>"] * 4]
+
+
+def test_the_page_finds_the_configuration_in_airflows_home(tmp_path, postgres):
+    postgres.create_database(name := f"test_{uuid.uuid4().hex}")
+    World(tmp_path, postgres.url(name)).save()
+
+    assert found_by(_PAGE, tmp_path) == name
 
 
 @pytest.fixture
