@@ -77,6 +77,11 @@ def run_url(holder: str | None, dag_id: str, task: str | None = None) -> str | N
     return f"../dags/{dag_id}/runs/{quote(run, safe='')}" + (f"/tasks/{task}" if task else "")
 
 
+def delivery_url(holder: str | None, source: str, step: str) -> str | None:
+    usual = run_url(holder, f"{source}_deliver", step)
+    return usual or run_url(holder, f"{source}_live_deliver", step)
+
+
 def glob(name: str) -> str:
     """Matches the name in a backfill's form, which has no way to quote."""
     return re.sub(r"[*\[,]|^\s|\s$", "?", "".join(c if c.isprintable() else "?" for c in name))
@@ -104,4 +109,4 @@ _TEMPLATES.filters |= {
     function.__name__: function
     for function in (key, percent, span, ago, glob, series, text.size, text.rate, text.count)
 } | {"number": "{:,}".format, "json": json.dumps, "typed": text.printable}
-_TEMPLATES.globals |= {"url": url, "run_url": run_url}
+_TEMPLATES.globals |= {"url": url, "run_url": run_url, "delivery_url": delivery_url}

@@ -247,6 +247,14 @@ def test_a_real_sync_shows_as_it_went(world, monkeypatch):
         assert len(every) == len({problem.key for problem in every}) == 5
 
 
+@pytest.mark.parametrize("dag", ["iter_deliver", "iter_live_deliver"])
+def test_a_delivery_links_to_its_log_unless_the_command_line_made_it(dag):
+    link = rendering.delivery_url(f"{dag}/v_at_rec", "iter", "pack")
+
+    assert link == f"../dags/{dag}/runs/v_at_rec/tasks/pack"
+    assert rendering.delivery_url("sync/4711", "iter", "pack") is None
+
+
 @given(st.binary())
 def test_a_key_shows_as_text_and_nothing_else(key):
     html = rendering.key(key)
