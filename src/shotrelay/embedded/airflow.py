@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx
 
@@ -162,7 +163,9 @@ def run(config_path: Path, port: int | None = None) -> Iterator[Airflow]:
         _migrate(home, env)
 
         port = port or free_port(DEFAULT_PORT)
-        url = f"http://{LOOPBACK}:{port}"
+        # Where the address behind a proxy has a path, Airflow answers only below that path.
+        path = urlsplit(env.get("AIRFLOW__API__BASE_URL", "")).path.rstrip("/")
+        url = f"http://{LOOPBACK}:{port}{path}"
         env.setdefault("AIRFLOW__API__BASE_URL", url)
         env["AIRFLOW__API__PORT"] = str(port)
         env["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"] = f"{url}/execution/"
