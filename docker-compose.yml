@@ -17,6 +17,11 @@ x-ours: &ours
   read_only: true
   tmpfs: [/tmp]
 
+# `up --build` leaves cli out, so an image of its own would stay at the old version.
+x-same-image: &same-image
+  image: ${COMPOSE_PROJECT_NAME:-shotrelay}-init
+  pull_policy: never
+
 x-health: &health
   interval: 15s
   timeout: 20s
@@ -49,10 +54,10 @@ x-catalog: &catalog
 x-settings: &settings
   <<: *catalog
   AIRFLOW__CORE__EXECUTOR: ${SHOTRELAY_EXECUTOR:-LocalExecutor}
-  AIRFLOW__CORE__EXECUTION_API_SERVER_URL: http://api-server:8080/execution/
   AIRFLOW__CORE__FERNET_KEY: ${SHOTRELAY_FERNET_KEY:?run docker/configure}
   AIRFLOW__API_AUTH__JWT_SECRET: ${SHOTRELAY_JWT_SECRET:?run docker/configure}
   AIRFLOW__API__SECRET_KEY: ${SHOTRELAY_API_SECRET:?run docker/configure}
+  # docker/entrypoint makes the tasks' address of the API server from this.
   AIRFLOW__API__BASE_URL: ${SHOTRELAY_URL:-http://127.0.0.1:${SHOTRELAY_PORT:-8080}}
   AIRFLOW__API__INSTANCE_NAME: ${COMPOSE_PROJECT_NAME:-shotrelay}
   AIRFLOW__DATABASE__SQL_ALCHEMY_CONN: postgresql+psycopg://airflow:${SHOTRELAY_AIRFLOW_DB_PASSWORD:?run docker/configure}@postgres/airflow
@@ -75,6 +80,8 @@ x-settings: &settings
   AIRFLOW__DAG_PROCESSOR__PARSING_PROCESSES: "1"
   AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL: "60"
   AIRFLOW__LOGGING__BASE_LOG_FOLDER: /logs
+  # Airflow's home is in memory, and these grow with every parse.
+  AIRFLOW__LOGGING__DAG_PROCESSOR_CHILD_PROCESS_LOG_DIRECTORY: /logs/dag_processor
   AIRFLOW__LOGGING__NAMESPACE_LEVELS: http.access=WARNING
 
 x-airflow: &airflow
@@ -126,7 +133,7 @@ services:
       test: [CMD, pg_isready, --host, 127.0.0.1]
 
   init:
-    <<: *ours
+    <<: [*ours, *same-image]
     restart: "no"
     command: python /opt/docker/init.py
     environment:
@@ -176,7 +183,7 @@ services:
 
   # docker compose run --rm cli shotrelay status
   cli:
-    <<: *working
+    <<: [*working, *same-image]
     profiles: [cli]
     restart: "no"
     environment: *catalog

@@ -12,7 +12,7 @@ from shotrelay import programs
 from shotrelay.config import load
 from tests.compose import image
 from tests.compose.checkout import TOP, USER, fresh
-from tests.support.needs import need_root
+from tests.support.needs import need_program, need_root
 
 BASE = {"postgres", "init", "api-server", "dag-processor", "scheduler", "triggerer"}
 CELERY = {"redis", "worker"}
@@ -153,6 +153,33 @@ def test_only_the_ui_is_published_and_on_loopback_unless_configured(checkout, ev
     assert not any("network_mode" in service for service in every.values())
     chosen = checkout.services(SHOTRELAY_LISTEN="0.0.0.0", SHOTRELAY_PORT="9090")
     assert published(chosen) == [("api-server", "0.0.0.0", "9090")]
+
+
+@pytest.mark.parametrize(
+    ("url", "path"),
+    [("", ""), ("https://relay.example.org/", ""), ("https://example.org:8443/a/b/", "/a/b")],
+)
+def test_tasks_call_the_api_server_below_the_path_of_its_address(checkout, url, path):
+    need_root("to give the entrypoint a /tmp of its own")
+    checkout.configure()
+    env = checkout.services(SHOTRELAY_URL=url)["scheduler"]["environment"]
+    env |= {"USER": "shotrelay", "HOME": "/", "PATH": "/usr/bin:/bin"}
+    argv = [need_program("bwrap", "bubblewrap"), "--ro-bind", "/", "/", "--tmpfs", "/tmp"]
+    argv += ["sh", "-c", (TOP / "docker/entrypoint").read_text(), "entrypoint"]
+    argv += ["printenv", "AIRFLOW__CORE__EXECUTION_API_SERVER_URL"]
+
+    result = subprocess.run(argv, env=env, capture_output=True, text=True)
+
+    assert result.stdout == f"http://api-server:8080{path}/execution/\n", result.stderr
+
+
+def test_the_command_line_runs_an_image_that_up_builds(checkout, every):
+    cli = every["cli"]
+
+    (built,) = (one for one in checkout.services().values() if one.get("image") == cli["image"])
+
+    assert built["build"] == cli["build"]
+    assert built["pull_policy"] == cli["pull_policy"] == "never"
 
 
 def test_every_lasting_service_has_a_health_check(every):
