@@ -104,3 +104,28 @@ def test_an_older_revision_is_not_adopted_by_its_size(world, s3):
     assert world.json(*ADOPT, status=1)["mismatched"] == ["a"]
     world.run("sync")
     assert read(world.store("rec")) == {"a": b"new"}
+
+
+def test_a_copy_found_corrupt_is_not_adopted_again_by_its_size(world, s3):
+    world.pair()
+    world.bucket(s3, "tokyo", ["rec"], {"a": b"right"}, check_etag=False)
+    write(world.store("rec"), {"a": b"right"})
+    assert world.json(*ADOPT)["evidence"] == {"size": 1}
+    flip(world.store("rec") / "a", 2)
+    assert world.json("audit", "rec", "--full", "--yes", status=1)["corrupt"] == ["a"]
+
+    assert world.json(*ADOPT, status=1)["mismatched"] == ["a"]
+    world.run("sync")
+    assert read(world.store("rec")) == {"a": b"right"}
+
+
+def test_adopting_a_restored_copy_ends_its_problem(world):
+    world.pair()
+    world.directory("tokyo", ["rec"], {"a": b"right"})
+    world.run("sync")
+    (world.store("rec") / "a").unlink()
+    assert world.json("audit", "rec", "--yes", status=1)["missing"] == ["a"]
+    write(world.store("rec"), {"a": b"right"})
+
+    assert world.json(*ADOPT)["files"] == 1
+    assert world.json("status")["problems"] == []

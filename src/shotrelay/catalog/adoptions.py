@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import coverage, holdings, replicas
+from shotrelay.catalog import coverage, findings, holdings, inventory, replicas
 from shotrelay.catalog.database import any_of, records
 from shotrelay.catalog.models import Evidence, Kind, Member, Replica, Revision, State, Volume
 from shotrelay.catalog.plans import Plan
@@ -25,11 +25,11 @@ def candidates(
     return records(db, File, query)
 
 
-def outdated_keys(db: sa.Connection, source: str, campaign: str, site: str) -> set[bytes]:
-    """Those of which the site is known to have had an older revision."""
-    query = holdings.copies(Revision.key).join(Revision, Revision.id == Member.revision_id)
-    there = (Volume.source == source, Volume.campaign == campaign, Replica.site == site)
-    return set(db.scalars(query.where(*there, holdings.VERIFIED, ~Revision.current)))
+def doubtful_keys(db: sa.Connection, source: str, campaign: str, site: str) -> set[bytes]:
+    """Those of which the site is known to have had an older revision, or a bad copy."""
+    query = inventory.members(site, Revision.key).join(Volume, Volume.id == Replica.volume_id)
+    there = (Volume.source == source, Volume.campaign == campaign, holdings.VERIFIED)
+    return set(db.scalars(query.where(*there, ~Revision.current | ~inventory.GOOD)))
 
 
 def known_hashes(db: sa.Connection, files: Sequence[File]) -> dict[int, str]:
@@ -76,3 +76,4 @@ def record(
     ).scalar_one()
     coverage.add(db, plan.source, campaign, site, replica)
     db.execute(sa.update(Replica).where(Replica.id == replica).values(state=State.VERIFIED))
+    findings.note_mended(db, site, number)

@@ -58,9 +58,9 @@ def adopt(ctx: Context, source: str, site: str, selection: Selection, *, dry_run
     adopter = _Adopter(ctx, source, site, plan, Adoption())
     for campaign in campaigns:
         with ctx.catalog.transaction() as db:
-            outdated = adoptions.outdated_keys(db, source, campaign, site)
+            doubtful = adoptions.doubtful_keys(db, source, campaign, site)
         for batch in adopter.batches(campaign):
-            adopter.take(campaign, batch, outdated)
+            adopter.take(campaign, batch, doubtful)
     return adopter.total
 
 
@@ -93,7 +93,7 @@ class _Adopter:
                 size += file.size
             yield batch
 
-    def take(self, campaign: str, files: Sequence[File], outdated: set[bytes]) -> None:
+    def take(self, campaign: str, files: Sequence[File], doubtful: set[bytes]) -> None:
         ctx = self.ctx
         with ctx.catalog.transaction() as db:
             (volume,) = plans.name_volumes(db, self.source, 1)
@@ -101,8 +101,8 @@ class _Adopter:
         entries = []
         for candidate in self._with_evidence(files):
             key = by_id[candidate["id"]].key
-            if key in outdated and not (candidate["blake3"] or candidate["md5"]):
-                self.total.mismatched[key] = "it may be the older revision that was delivered here"
+            if key in doubtful and not (candidate["blake3"] or candidate["md5"]):
+                self.total.mismatched[key] = "it may be the older or damaged copy that was here"
             else:
                 entries.append(candidate)
         result = ctx.sites.open(self.site).agent.call(
