@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from shotrelay.catalog import holdings
-from shotrelay.catalog.database import any_of, lock_number, records
+from shotrelay.catalog.database import any_of, records
 from shotrelay.catalog.models import Replica, Site, Volume
 from shotrelay.catalog.models import audit as models
 from shotrelay.catalog.models.audit import Finding, Reading
@@ -26,6 +26,7 @@ class Audit:
     started_at: datetime
     finished_at: datetime | None
     awaits: str | None
+    error: str | None
     held_files: int
     held_bytes: int
     read_files: int
@@ -36,13 +37,17 @@ class Audit:
     receipts: int
     repaired: int
 
+    @property
+    def stopped(self) -> str | None:
+        """Why it didn't finish."""
+        return self.awaits or self.error
+
+    @property
+    def damaged(self) -> int:
+        return self.missing + self.corrupt - self.repaired
+
 
 _FIELDS = [getattr(_TABLE, field.name) for field in fields(Audit)]
-
-
-def try_turn(db: sa.Connection, site: str) -> bool:
-    """Become the site's only auditor for as long as the connection lasts."""
-    return bool(db.scalar(sa.select(sa.func.pg_try_advisory_lock(lock_number(f"audit {site}")))))
 
 
 def get(db: sa.Connection, audit_id: int) -> Audit:

@@ -8,7 +8,7 @@ from datetime import timedelta
 import sqlalchemy as sa
 
 from shotrelay.catalog import coverage, models, plans, problems, replicas, rules
-from shotrelay.catalog.database import Catalog, lock, lock_number
+from shotrelay.catalog.database import Catalog, lock, lock_number, try_lock
 from shotrelay.catalog.models import Plan, Revision, Volume
 from shotrelay.catalog.rules import Rule
 from shotrelay.selection import Selection
@@ -119,7 +119,7 @@ def unattended(
         for rule in rules.read(
             db, table.source == source, ~table.configured, ~table.filled, lapsed, *which
         )
-        if db.scalar(sa.select(sa.func.pg_try_advisory_xact_lock(lock_number(f"rule {rule.id}"))))
+        if try_lock(db, f"rule {rule.id}")
     ]
 
 

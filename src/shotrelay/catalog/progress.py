@@ -54,10 +54,6 @@ class SourceState:
     scan_overdue: bool = False
     """Also where syncs run without a scan: its fault is acknowledged, or its origin paused."""
 
-    @property
-    def lag_seconds(self) -> float:
-        return max((lag.seconds for lag in self.lags), default=0)
-
 
 @dataclass(frozen=True)
 class Backfill:

@@ -12,7 +12,7 @@ from sqlalchemy.orm import aliased
 
 from shotrelay.catalog import settings
 from shotrelay.catalog.clock import now
-from shotrelay.catalog.database import lock_number
+from shotrelay.catalog.database import try_lock
 from shotrelay.catalog.models import Replica, State
 from shotrelay.catalog.models.monitoring import LinkSample
 
@@ -104,7 +104,7 @@ def _spread(size: int, end: float, seconds: float) -> Iterator[dict[str, Any]]:
 
 def thin(db: sa.Connection) -> None:
     """Merge old samples into longer ones, and drop the oldest."""
-    if not db.scalar(sa.select(sa.func.pg_try_advisory_xact_lock(lock_number("thin samples")))):
+    if not try_lock(db, "thin samples"):
         return
     moment, lengths = now(db), list(KEPT)
     for length, longer in zip(lengths, [*lengths[1:], None], strict=True):

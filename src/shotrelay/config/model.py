@@ -314,6 +314,11 @@ class Config(Table):
             raise UsageError(f"there is no site {name}; {suggestion(name, self.sites)}")
         return self.sites[name]
 
+    def site_with_store(self, name: str) -> Site:
+        if not (site := self.site(name)).store:
+            raise UsageError(f"{name} has no store: name a site that has one")
+        return site
+
     def link(self, sender: str, receiver: str) -> Link | None:
         pair = (sender, receiver)
         return next((link for link in self.links if (link.sender, link.receiver) == pair), None)

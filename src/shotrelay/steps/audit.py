@@ -7,8 +7,9 @@ import sqlalchemy as sa
 from shotrelay import text
 from shotrelay.catalog import audits, coverage, findings, pauses, registry, suspicions
 from shotrelay.catalog.audits import Audit
+from shotrelay.catalog.database import try_lock
 from shotrelay.catalog.inventory import Inventory
-from shotrelay.errors import CancelledError, PassingError, ShotrelayError, UsageError
+from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.steps.context import Context
 from shotrelay.steps.examine import Examiner, SkippedError
 from shotrelay.steps.records import keep_rules_current
@@ -26,7 +27,7 @@ def audit(ctx: Context, site: str, *, full: bool = False, approved: bool = False
     """
     _admit(ctx, site)
     with ctx.catalog.connection() as db:
-        if not audits.try_turn(db, site):
+        if not try_lock(db, f"audit {site}", past_commits=True):
             raise PassingError(f"another audit of {site} is running: wait until it ends")
         begun = audits.begin(db, site, ctx.holder, full)
         db.commit()
@@ -75,8 +76,7 @@ def summary(found: Audit) -> Iterator[str]:
 
 
 def _admit(ctx: Context, site: str) -> None:
-    if not ctx.config.site(site).store:
-        raise UsageError(f"{site} has no store: name a site that has one")
+    ctx.config.site_with_store(site)
     with ctx.catalog.transaction() as db:
         registry.register(db, ctx.config)
         paused, known = pauses.paused(db), registry.store_id(db, site)

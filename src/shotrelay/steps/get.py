@@ -54,9 +54,7 @@ class Got:
 
 @contextmanager
 def at_site(config: Config, name: str) -> Iterator[OpenStore]:
-    site = config.site(name)
-    if site.store is None:
-        raise UsageError(f"{name} has no store: name a site that has one")
+    site = config.site_with_store(name)
     with closing(Sites(config, NoConnections())) as sites:
         node = sites.open(name)
         described = stores.describe(node, None, NoConnections())

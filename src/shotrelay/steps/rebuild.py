@@ -14,7 +14,7 @@ from shotrelay.cancel import Cancel, together
 from shotrelay.catalog import coverage, database, pauses, rebuilds, registry, rule_copies
 from shotrelay.catalog.rebuilds import Listed, Receipt
 from shotrelay.catalog.rule_copies import Copy, Entry
-from shotrelay.errors import CancelledError, ShotrelayError, UsageError
+from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.layouts import NO_CAMPAIGN
 from shotrelay.sites.agent import Message, from_wire
 from shotrelay.steps.context import Context, Progress, log
@@ -51,8 +51,7 @@ def rebuild(ctx: Context, sites: Collection[str] = (), *, full: bool = False) ->
     """Every store's rules are read, and the receipts at `sites`, or else at all."""
     config = ctx.config
     for site in sites:
-        if not config.site(site).store:
-            raise UsageError(f"{site} has no store: choose a site that has one")
+        config.site_with_store(site)
     with ctx.catalog.transaction() as db:
         registry.register(db, config)
     stores = [Store(name) for name in config.stores]
