@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from shotrelay.catalog import coverage, progress
+from shotrelay.catalog import coverage, plans, progress
 from shotrelay.selection import Selection
 from shotrelay.steps import backfill
 from shotrelay.steps.plan import plan
@@ -45,6 +45,18 @@ def test_running_subtotals_equal_a_fresh_count(world):
         (101, 2, 4000, 2, 4000),
         (102, 2, 4000, 0, 0),
     ]
+
+
+def test_the_planner_knows_a_large_plan_at_once(world, monkeypatch):
+    monkeypatch.setattr(plans, "_FILES_AT_ONCE", 8)
+    world.site("here")
+    world.directory("here", ["here"], shots(range(100, 104)))
+    with world.context() as ctx:
+        scan(ctx, "lhd")
+        plan(ctx, "lhd")
+
+    known = "SELECT reltuples FROM pg_class WHERE oid = 'shotrelay.member'::regclass"
+    assert world.sql(known) == [(8,)]
 
 
 def test_lag_is_the_wait_of_the_oldest_file_that_is_still_missing(world):

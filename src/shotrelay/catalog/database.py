@@ -208,6 +208,14 @@ def analyze(db: sa.Connection) -> None:
     db.execute(sa.text(f"ANALYZE {_tables(db)}"))
 
 
+def analyze_if_grown(db: sa.Connection, table: sa.FromClause, added: int) -> None:
+    """Below a tenth more rows, autovacuum's statistics are good enough."""
+    assert isinstance(table, sa.Table)
+    size = "SELECT reltuples FROM pg_class WHERE oid = CAST(:table AS regclass)"
+    if added and added > db.execute(sa.text(size), {"table": table.fullname}).scalar_one() / 10:
+        db.execute(sa.text(f"ANALYZE {table.fullname}"))
+
+
 def migrate(db: sa.Connection, to: str = "head") -> None:
     import alembic.command
     import alembic.config

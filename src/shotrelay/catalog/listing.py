@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import distinct_on
 
 from shotrelay.catalog import coverage
-from shotrelay.catalog.database import copy_rows, lock, records, try_lock
+from shotrelay.catalog.database import analyze_if_grown, copy_rows, lock, records, try_lock
 from shotrelay.catalog.models import Revision, Source
 from shotrelay.catalog.prefixes import below_any, starts_with_any
 
@@ -55,8 +55,6 @@ SETTLED = sa.Table(
 """Ranges of keys in which the catalog already is as they were listed. `end` is outside."""
 # What a rewritten shot has dropped is no loss.
 _LOST = sa.and_(CHANGES.c.key.is_(None), CHANGES.c.shot_name.is_(None))
-# Below this, autovacuum's statistics are good enough for the plan that follows.
-_ANALYZE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -183,7 +181,7 @@ def record(
     coverage.outdate_campaigns(db, scope.source, {*touched, *into})
     new, *others = (sa.func.count().filter(which) for which in (~known, revised, ~listed))
     changes = records(db, Changes, sa.select(new + inserted, *others))[0]
-    _analyze_if_grown(db, changes.new)
+    analyze_if_grown(db, Revision.__table__, changes.new)
     return changes
 
 
@@ -233,11 +231,3 @@ def _differences(
         )
         .where(overtaken.is_not(True))
     )
-
-
-def _analyze_if_grown(db: sa.Connection, added: int) -> None:
-    table = Revision.__table__.fullname  # type: ignore[attr-defined]
-    size = "SELECT reltuples FROM pg_class WHERE oid = CAST(:table AS regclass)"
-    rows = db.execute(sa.text(size), {"table": table}).scalar_one()
-    if added and added > _ANALYZE_SHARE * rows:
-        db.execute(sa.text(f"ANALYZE {table}"))

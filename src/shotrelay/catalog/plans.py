@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from shotrelay.catalog import models, problems, rules
-from shotrelay.catalog.database import any_of, copy_rows, lock, records
+from shotrelay.catalog.database import analyze_if_grown, any_of, copy_rows, lock, records
 from shotrelay.catalog.models import (
     Member,
     Replica,
@@ -182,6 +182,13 @@ def add_volumes(db: sa.Connection, plan: Plan, proposed: Iterable[Proposed]) -> 
             batch, files = [], 0
     if batch:
         _insert(db, plan, batch)
+
+
+def update_statistics(db: sa.Connection, plan: Plan) -> None:
+    """Until autovacuum came round, a search for a few files would read all of a large plan."""
+    files = db.scalar(sa.select(sa.func.sum(Volume.files)).where(Volume.plan_id == plan.id))
+    if files and files >= _FILES_AT_ONCE:
+        analyze_if_grown(db, Member.__table__, int(files))
 
 
 def _insert(db: sa.Connection, plan: Plan, batch: Sequence[Proposed]) -> None:

@@ -13,7 +13,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from shotrelay.catalog import holdings, rules
 from shotrelay.catalog.database import copy_rows
-from shotrelay.catalog.models import Base, Kind, Member, Replica, Revision
+from shotrelay.catalog.models import Base, Kind, Member, Replica, Revision, Site, Volume
 from shotrelay.catalog.models.monitoring import Backlog, DiagnosticTotal, RuleCoverage, ShotTotal
 from shotrelay.catalog.rules import Rule
 
@@ -69,12 +69,14 @@ def recount(
     """Returns the whole campaign's counts at each site that wants some of it."""
     here = [rule for rule in standing if rule.selection.touches(campaign)]
     held = holdings.by_revision(source, campaign, holdings.VERIFIED)
+    sites = _sites_with(db, Volume.source == source, Volume.campaign == campaign)
     files = (
-        _files(held.c.sites, here)
+        _files([holdings.among(held.c.sites, site) for site in sites], here)
         .outerjoin_from(Revision, held, held.c.revision_id == Revision.id)
         .where(Revision.source == source, Revision.campaign == campaign)
     )
-    tally = _count(db, files, here)
+    db.execute(sa.text("SET LOCAL work_mem = '32MB'"))
+    tally = _count(db, files, sites, here)
     for table, (key, sums) in _SPLITS.items():
         rows = _rows(tally, table, source, campaign)
         columns = ["source", "campaign", *key, *sums]
@@ -99,8 +101,7 @@ def add(
 ) -> Counter[str]:
     """Count what is about to be verified. Returns what the campaign gains at the site."""
     here = [rule for rule in rules.in_force(db, source) if site in rule.sites]
-    files = _files(sa.literal_column("true"), here)
-    files = files.where(Revision.id.in_(brought), ~holdings.verified_at(site))
+    files = _files([], here).where(Revision.id.in_(brought), ~holdings.verified_at(site))
     tally = _Tally()
     for group in db.execute(_groups(files)):
         wanted_by = _wanted_by(group, here)
@@ -120,20 +121,32 @@ def add(
 def by_shot(db: sa.Connection, source: str, *which: sa.ColumnElement[bool]) -> _Sums:
     """Counts a few files on the spot, for each shot and site."""
     standing = rules.in_force(db, source)
-    present = holdings.copies(sa.func.array_agg(Replica.site)).correlate(Revision)
-    present = present.where(Member.revision_id == Revision.id, holdings.VERIFIED)
-    files = _files(present.scalar_subquery(), standing).where(Revision.source == source, *which)
-    return _count(db, files, standing).splits[ShotTotal]
+    sites = db.scalars(sa.select(Site.name)).all()
+    held = holdings.copies(sa.func.array_agg(Replica.site).label("sites")).correlate(Revision)
+    found = held.where(Member.revision_id == Revision.id, holdings.VERIFIED).lateral()
+    files = _files([holdings.among(found.c.sites, site) for site in sites], standing)
+    files = files.join_from(Revision, found, sa.true()).where(Revision.source == source, *which)
+    return _count(db, files, sites, standing).splits[ShotTotal]
 
 
-def _count(db: sa.Connection, files: sa.Select[*tuple[Any, ...]], here: Sequence[Rule]) -> _Tally:
+def _sites_with(db: sa.Connection, *volumes: sa.ColumnElement[bool]) -> Sequence[str]:
+    query = sa.select(Replica.site).distinct().join(Volume)
+    return db.scalars(query.where(holdings.VERIFIED, *volumes)).all()
+
+
+def _count(
+    db: sa.Connection,
+    files: sa.Select[*tuple[Any, ...]],
+    sites: Sequence[str],
+    here: Sequence[Rule],
+) -> _Tally:
     tally = _Tally()
     for group in db.execute(_groups(files)):
         wanted_by = _wanted_by(group, here)
         wanting = {site for rule in wanted_by for site in rule.sites}
         for site in (AT_SOURCE, *wanting):
             tally.count(group, site, "wanted", wanted_by)
-        for site in set(group.present or ()):
+        for site in compress(sites, group[len(group) - len(here) - len(sites) :]):
             tally.count(group, site, "verified" if site in wanting else "kept", wanted_by)
         if group.diagnostic is not None and group.first_shot is not None:
             tally.ends[group.diagnostic] += (group.first_shot, group.last_shot)
@@ -151,20 +164,24 @@ def _rows(tally: _Tally, table: type[Base], source: str, campaign: str) -> list[
     ]
 
 
-def _files(present: sa.ColumnElement[Any], here: Sequence[Rule]) -> sa.Select[*tuple[Any, ...]]:
-    """What the source has now, with the sites where it is `present` and the rules that want it."""
+def _files(
+    present: Sequence[sa.ColumnElement[bool]], here: Sequence[Rule]
+) -> sa.Select[*tuple[Any, ...]]:
+    """What the source has now, whether it is `present` at each site, and which rules want it."""
     return sa.select(
         sa.func.coalesce(Revision.diagnostic, NO_DIAGNOSTIC).label("diagnostic"),
         sa.func.coalesce(Revision.shot, NO_SHOT).label("shot"),
         *(Revision.sequence, Revision.size),
         (Revision.kind == Kind.DIRECTORY).label("is_directory"),
-        present.label("present"),
+        *(at_site.label(f"site_{number}") for number, at_site in enumerate(present)),
         *(rules.selected(rule.selection).label(f"rule_{rule.id}") for rule in here),
     ).where(Revision.current, Revision.gone_at.is_(None))
 
 
 def _groups(files: sa.Select[*tuple[Any, ...]]) -> sa.Select[*tuple[Any, ...]]:
-    diagnostic, shot, sequence, size, *facts = files.subquery().c
+    # The planner sorts on disk if it expects many groups. So all facts are booleans, and OFFSET
+    # hides the statistics, by which each campaign has all shots.
+    diagnostic, shot, sequence, size, *facts = files.offset(0).subquery().c
     real_shot = sa.func.nullif(shot, NO_SHOT)
     return sa.select(
         *(diagnostic, shot, sequence),

@@ -70,9 +70,8 @@ def among(
     for revision, its_key, size, campaign, its_shot, gone, *wants in rows:
         wanted_at = list(compress(sites, wants))
         files[revision] = Whereabouts(its_key, size, campaign, its_shot, gone, wanted_at)
-    for row in db.execute(_copies().where(*chosen)):
-        if file := files.get(row.revision_id):
-            _note(file, row)
+    for row in db.execute(_copies().where(Member.revision_id == any_of(files))):
+        _note(files[row.revision_id], row)
     excepted = sa.select(Exception_.revision_id, Replica.site, Exception_.reason).join(Replica)
     excepted = excepted.where(Exception_.revision_id == any_of(files))
     for revision, site, reason in db.execute(excepted.order_by(Replica.id.desc())):

@@ -108,6 +108,8 @@ def plan_round(ctx: Context, plan_id: int) -> None:
         admission.keep_for_live(db, ctx.config)
         left = outcomes.standing(db, plan)
     if leisurely:
+        with ctx.catalog.transaction() as db:
+            plans.update_statistics(db, plan)
         # Approving a rule outdates its campaigns, and deliveries add nothing to such totals.
         coverage.refresh(ctx.catalog, plan.source)
         keep_rules_current(ctx)
