@@ -2,17 +2,22 @@
 
 import contextlib
 import fcntl
+import time
 
 import httpx
+import psycopg
 import pytest
 
 from shotrelay.embedded import airflow as embedded
+from shotrelay.embedded.postgres import Postgres
 from shotrelay.embedded.process import free_port
 from tests.chaos.tasks import ended, family, task_process
 from tests.support.deployment import ENDED, Deployment
 from tests.support.world import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+# Airflow's own patience with its API server is at most 15 s.
+OUTAGE_SECONDS = 20
 
 
 class Night:
@@ -105,3 +110,28 @@ def test_a_night_is_green_although_each_service_and_postgresql_are_killed(new_ri
             night.kill_service(service)
         night.await_progress()
         rig.kill("postgres")
+
+
+def test_a_task_that_starts_while_the_api_server_is_down_loses_no_try(new_rig):
+    with new_rig("outage") as rig:
+        rig.lay_out(own_postgres=True)
+        rig.source({}, schedule="manual")
+        with (
+            embedded.run(rig.world.save(), free_port()) as airflow,
+            psycopg.connect(Postgres(rig.root / "state").url("airflow"), autocommit=True) as db,
+        ):
+
+            def scan():
+                query = "SELECT state, try_number FROM task_instance WHERE task_id = 'scan'"
+                return db.execute(query).fetchall()
+
+            scheduler = family(airflow.services["scheduler"])[0]
+            scheduler.suspend()
+            Deployment(rig.world, airflow, None).trigger("lhd_sync")
+            airflow.services["api-server"].process.kill()
+            scheduler.resume()
+            eventually(lambda: scan() == [("queued", 1)], seconds=120, every=0.2)
+            time.sleep(OUTAGE_SECONDS)
+            assert airflow.revive() == ["api-server"]
+            eventually(lambda: scan()[0][0] == "success", seconds=300, every=1)
+            assert scan() == [("success", 1)]

@@ -51,6 +51,9 @@ _TUNING = {
     "SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": "0.5",
     "SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT": "60",
     "SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL": "30",
+    # A task waits two minutes for an API server that restarts, and doesn't spend its tries on it.
+    "WORKERS__EXECUTION_API_RETRIES": "60",
+    "WORKERS__EXECUTION_API_RETRY_WAIT_MAX": "3",
     "DAG_PROCESSOR__PARSING_PROCESSES": "1",
     "DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "60",
     # A fault in the configuration shows as its one line.
