@@ -33,6 +33,7 @@ _SETTINGS = {
     "shared_buffers": "256MB",
     "maintenance_work_mem": "128MB",
     "max_wal_size": "4GB",
+    "wal_buffers": "64MB",
     "random_page_cost": "1.1",
     "log_checkpoints": "off",
 }
