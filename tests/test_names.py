@@ -261,6 +261,7 @@ def test_sockets_and_fifos_are_listed_and_skipped_and_any_symlink_stays_one(worl
         "fifo\n": ("skipped: it is a FIFO", False),
         "socket": ("skipped: it is a socket", False),
     }
+    assert world.run("status").out.count("(noted: it blocks nothing)") == 2
     os.remove("fifo\n")
     os.remove("socket")
     assert_same_tree(source, world.store("here"))

@@ -46,7 +46,7 @@ def adopt(
         output.show(f"{found.absent:,} more of those campaigns aren't in the store")
     if differing:
         output.show(
-            f"{len(differing):,} differ. A rule for {site} fetches them, and keeps the old:"
+            f"{len(differing):,} didn't match. A rule for {site} fetches each, and keeps the old:"
         )
     for key, why in list(differing.items())[:_MOST_SHOWN]:
         output.show(f"  {key}: {why}")

@@ -8,7 +8,7 @@ from shotrelay import text
 from shotrelay.catalog import clock, coverage, delays, excuses, pauses, problems, registry, rules
 from shotrelay.catalog.coverage import Totals
 from shotrelay.catalog.delays import Delay, Waiting
-from shotrelay.catalog.problems import Problem
+from shotrelay.catalog.problems import Problem, Status
 from shotrelay.cli import output, session
 from shotrelay.config import Config
 from shotrelay.steps.context import open_catalog
@@ -134,6 +134,7 @@ def show_problems(found: Sequence[Problem], total: int) -> None:
     if found:
         output.show(f"{text.count(total, 'problem')}:", style="bold")
     for problem in found[:_MOST_PROBLEMS_SHOWN]:
-        output.show(f"  {problem.handle}  {problem.source}: {problem}")
+        noted = " (noted: it blocks nothing)" if problem.status == Status.NOTED else ""
+        output.show(f"  {problem.handle}  {problem.source}: {problem}{noted}")
     if total > _MOST_PROBLEMS_SHOWN:
         output.show(f"  and {total - _MOST_PROBLEMS_SHOWN:,} more: see `shotrelay problems`")
