@@ -76,7 +76,8 @@ class Bucket:
                     max_pool_connections=max(_HEADS_AT_ONCE, fanout.AT_ONCE),
                 ),
             )
-        self._client.meta.events.register("before-parse.s3.ListObjectsV2", take_objects)
+        # The * puts it before botocore's search for an error, which would parse the whole page too.
+        self._client.meta.events.register("before-parse.*.ListObjectsV2", take_objects)
 
     def folders(self, cancel: Cancel) -> list[bytes]:
         return [name for name, _ in self.children(b"", cancel)]
