@@ -1,6 +1,7 @@
 """Where a file is, and why it isn't elsewhere."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import compress
@@ -70,45 +71,52 @@ def among(
     for revision, its_key, size, campaign, its_shot, gone, *wants in rows:
         wanted_at = list(compress(sites, wants))
         files[revision] = Whereabouts(its_key, size, campaign, its_shot, gone, wanted_at)
+    keys = sa.any_(sa.literal([file.key for file in files.values()], sa.ARRAY(sa.LargeBinary)))
+    paths = db.execute(
+        sa.select(EscapedPath).where(EscapedPath.source == source, EscapedPath.key == keys)
+    )
+    escaped = {(row.key, row.site): row.path for row in paths}
     for row in db.execute(_copies().where(Member.revision_id == any_of(files))):
-        _note(files[row.revision_id], row)
+        file = files[row.revision_id]
+        _note(file, row, escaped.get((file.key, row.site), file.key))
     excepted = sa.select(Exception_.revision_id, Replica.site, Exception_.reason).join(Replica)
     excepted = excepted.where(Exception_.revision_id == any_of(files))
     for revision, site, reason in db.execute(excepted.order_by(Replica.id.desc())):
         files[revision].absent.setdefault(site, reason)
-    _explain(db, source, sites, list(files.values()))
+    _explain(db, source, sites, keys, files.values())
     return list(files.values())
 
 
 def _copies() -> sa.Select[*tuple[Any, ...]]:
     return (
         holdings.copies(
-            *(Member.revision_id, Member.blake3, Member.evidence, Volume.name, EscapedPath.path),
+            *(Member.revision_id, Member.blake3, Member.evidence, Volume.name),
             *(Replica.site, Replica.state, Replica.reason, Replica.finished_at),
         )
-        .join(Revision, Revision.id == Member.revision_id)
-        .outerjoin(EscapedPath, holdings.ESCAPED)
         .where(Replica.publishes)
         .order_by(Replica.id)
     )
 
 
-def _note(file: Whereabouts, row: sa.Row[*tuple[Any, ...]]) -> None:
+def _note(file: Whereabouts, row: sa.Row[*tuple[Any, ...]], path: bytes) -> None:
     if row.blake3 and (row.state == State.VERIFIED or not file.copies):
         file.blake3 = row.blake3.hex()
     if row.state == State.VERIFIED:
-        file.copies[row.site] = Copy(
-            row.site, row.path or file.key, row.name, row.finished_at, row.evidence
-        )
+        file.copies[row.site] = Copy(row.site, path, row.name, row.finished_at, row.evidence)
     elif row.finished_at:
         file.absent[row.site] = f"volume {row.name} {row.state}: {row.reason}"
     else:
         file.absent[row.site] = f"on its way in volume {row.name} ({row.state})"
 
 
-def _explain(db: sa.Connection, source: str, sites: list[str], files: list[Whereabouts]) -> None:
+def _explain(
+    db: sa.Connection,
+    source: str,
+    sites: list[str],
+    keys: sa.ColumnElement[Any],
+    files: Iterable[Whereabouts],
+) -> None:
     table = models.Problem
-    keys = sa.any_(sa.literal([file.key for file in files], sa.ARRAY(sa.LargeBinary)))
     general = sa.and_(table.key.is_(None), table.volume.is_(None))
     reasons: dict[bytes | None, dict[str | None, str]] = defaultdict(dict)
     for problem in problems.read(db, table.source == source, sa.or_(general, table.key == keys)):
