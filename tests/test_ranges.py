@@ -78,8 +78,8 @@ def test_the_catalog_follows_the_bucket(world, ctx, monkeypatch, seed):
     judge, verdicts = ranges.Judge.__call__, Counter()
 
     def counted(*args):
-        verdicts[verdict := judge(*args)] += 1
-        return verdict
+        verdicts.update(found := judge(*args))
+        return found
 
     monkeypatch.setattr(ranges.Judge, "__call__", counted)
     history = {}
@@ -117,12 +117,22 @@ def objects(prefix, count):
 def test_new_pages_are_counted_and_kept_only_if_the_listing_ends(world, ctx):
     pages = [objects(b"a", 30), objects(b"b", 30)]
 
-    with pytest.raises(PassingError):
+    # The error is met while the page before it is being copied in.
+    with pytest.raises(PassingError, match=r"^cut$"):
         scan(replace(ctx, sources=Pages([*pages, PassingError("cut")])), "lhd")
     assert catalogued(world) == {}
 
     assert scan(replace(ctx, sources=Pages(pages)), "lhd") == Changes(60, 0, 0)
     assert scan(replace(ctx, sources=Pages(pages)), "lhd") == Changes(0, 0, 0)
+
+
+def test_new_pages_that_overlap_give_each_key_once(world, ctx, monkeypatch):
+    monkeypatch.setattr(intake, "_FILES_AT_ONCE", 1000)
+    bucket = objects(b"a", 30)
+    pages = [bucket[:10], bucket[9:20:2], bucket[10:20:2], bucket[19:], bucket[19:]]
+
+    assert scan(replace(ctx, sources=Pages(pages)), "lhd") == Changes(30, 0, 0)
+    assert catalogued(world) == {key: (its, True) for key, its in bucket}
 
 
 def test_a_file_that_is_gone_does_not_keep_its_page_in_the_diff(ctx, monkeypatch):

@@ -5,6 +5,7 @@ the totals in the transaction that records it.
 """
 
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -16,6 +17,7 @@ from shotrelay.catalog.models import Campaign, Coverage, Member, Replica
 from shotrelay.layouts import campaign_order
 from shotrelay.selection import Selection
 
+_COUNTED_AT_ONCE = 2
 _WANTED = ("wanted_files", "wanted_bytes", "wanted_directories")
 _VERIFIED = ("verified_files", "verified_bytes", "verified_directories")
 
@@ -71,10 +73,14 @@ def refresh(catalog: Catalog, source: str, most_files: int | None = None) -> Non
             )
             query = query.where(Campaign.name.not_in(large))
         stale = db.scalars(query).all()
-    for campaign in stale:
+
+    def count(campaign: str) -> None:
         with catalog.transaction() as db:
             if lock_campaign(db, source, campaign):
                 recount(db, source, campaign)
+
+    with ThreadPoolExecutor(_COUNTED_AT_ONCE) as pool:
+        list(pool.map(count, stale))
 
 
 def lock_campaign(db: sa.Connection, source: str, campaign: str) -> bool:

@@ -255,15 +255,17 @@ def records(db: sa.Connection, kind: Callable[..., T], query: sa.Executable) -> 
 
 def copy_rows(
     db: sa.Connection, table: sa.FromClause, types: dict[str, str], rows: Iterable[Sequence[Any]]
-) -> None:
-    """Binary COPY. `types` gives each column's PostgreSQL type, in the order of the rows."""
+) -> int:
+    """Binary COPY, which counts the rows. `types` gives each column's type, in the rows' order."""
     assert isinstance(table, sa.Table)
     name = sql.Identifier(*filter(None, (table.schema, table.name)))
     columns = sql.SQL(", ").join(map(sql.Identifier, types))
     statement = sql.SQL("COPY {} ({}) FROM STDIN (FORMAT BINARY)").format(name, columns)
     if not db.in_transaction():
         db.begin()
-    with db.connection.cursor() as cursor, cursor.copy(statement) as copy:  # type: ignore[attr-defined]
-        copy.set_types(list(types.values()))
-        for row in rows:
-            copy.write_row(row)
+    with db.connection.cursor() as cursor:  # type: ignore[attr-defined]
+        with cursor.copy(statement) as copy:
+            copy.set_types(list(types.values()))
+            for row in rows:
+                copy.write_row(row)
+        return int(cursor.rowcount)

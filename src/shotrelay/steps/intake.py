@@ -18,11 +18,24 @@ from shotrelay.config import Source
 from shotrelay.selection import Selection
 from shotrelay.sources.archive import Batch, Listed
 from shotrelay.steps.context import Context, Progress
+from shotrelay.steps.groups import Groups
 
-_FILES_AT_ONCE = 20_000
+_FILES_AT_ONCE = 50_000
 _PAGES_AT_ONCE = 200
 # What goes straight in keeps a transaction open, which holds up vacuum. A night's files needn't.
 _MANY_NEW = 100_000
+
+
+@dataclass(frozen=True)
+class _Part:
+    """What is taken of a batch."""
+
+    files: Sequence[Listed]
+    page: ranges.Page | None
+    """If they are a range that can be judged."""
+
+    def __len__(self) -> int:
+        return len(self.files)
 
 
 @dataclass
@@ -38,8 +51,6 @@ class Intake:
     """Their campaigns."""
     found: list[Problem] = field(default_factory=list)
     _in_shots: bool = False
-    _waiting: dict[Range, list[Sequence[Listed]]] = field(default_factory=dict)
-    _waiting_files: int = 0
     _new_files: int = 0
 
     def add(self, batches: Iterable[Batch]) -> None:
@@ -51,21 +62,23 @@ class Intake:
             self._add(batches, None)
 
     def _add(self, batches: Iterable[Batch], judge: ranges.Judge | None) -> None:
-        source, layout = self.scope.source, self.settings.keys
+        groups = Groups(self._parts(batches, bool(judge)), _PAGES_AT_ONCE, _FILES_AT_ONCE)
+        for parts in groups:
+            self._write(self._sorted(parts, judge), groups)
+
+    def _parts(self, batches: Iterable[Batch], as_pages: bool) -> Iterator[_Part]:
+        """It must not use the connection, which may be in the middle of a COPY."""
+        source, layout, listed = self.scope.source, self.settings.keys, 0
         for batch in batches:
-            if files := self._taken(batch.files):
-                kind = self._judged(files, judge) if judge else Range.MIXED
-                self._waiting.setdefault(kind, []).append(files)
-                self._waiting_files += len(files)
-            pages = sum(map(len, self._waiting.values()))
-            if self._waiting_files >= _FILES_AT_ONCE or pages >= _PAGES_AT_ONCE:
-                self._write()
             for problem in _problems(source, batch):
                 campaign = layout.place(problem.key or b"").campaign
                 if self._wants(campaign) and not self.settings.excludes(problem.key or b""):
                     self.found.append(replace(problem, campaign=campaign))
-            self.ctx.progress(Progress(f"scan {source}", self.keys + self._waiting_files, None))
-        self._write()
+            listed += len(batch.files)
+            self.ctx.progress(Progress(f"scan {source}", listed, None))
+            if files := self._taken(batch.files):
+                keys, _, sizes, _, _, tokens = zip(*files, strict=True)
+                yield _Part(files, ranges.Page.of(keys, sizes, tokens) if as_pages else None)
 
     def _taken(self, files: Sequence[Listed]) -> list[Listed]:
         excludes, taken = self.settings.excludes if self.settings.exclude else None, []
@@ -76,30 +89,33 @@ class Intake:
                 self.keys += self._wants(self.settings.keys.place(file[0]).campaign)
         return taken
 
-    def _judged(self, files: Sequence[Listed], judge: ranges.Judge) -> Range:
-        keys, _, sizes, _, _, tokens = zip(*files, strict=True)
-        unwritten = self._waiting.get(Range.NEW, ())
-        if any(keys[0] <= other[-1][0] and other[0][0] <= keys[-1] for other in unwritten):
-            # Some servers start a page with the last key of the one before.
-            self._write()
-        if (kind := judge(keys, sizes, tokens)) != Range.NEW:
-            return kind
-        self._new_files += len(files)
-        return Range.NEW if self._new_files > _MANY_NEW else Range.MIXED
+    def _sorted(
+        self, parts: Sequence[_Part], judge: ranges.Judge | None
+    ) -> dict[Range, list[_Part]]:
+        pages = [part.page for part in parts if part.page]
+        verdicts = iter(judge(pages) if judge else ())
+        kinds: dict[Range, list[_Part]] = {kind: [] for kind in Range}
+        for part in parts:
+            kind = next(verdicts) if part.page else Range.MIXED
+            if kind == Range.NEW:
+                self._new_files += len(part)
+                kind = Range.NEW if self._new_files > _MANY_NEW else Range.MIXED
+            kinds[kind].append(part)
+        return kinds
 
-    def _write(self) -> None:
-        unchanged, new, mixed = (self._waiting.pop(kind, []) for kind in Range)
-        self._waiting_files = 0
-        for files in unchanged:
-            self.keys += len(files)
+    def _write(self, kinds: dict[Range, list[_Part]], groups: Groups[_Part]) -> None:
+        unchanged, new, mixed = (kinds[kind] for kind in Range)
+        for part in unchanged:
+            self.keys += len(part)
             if self.settings.pattern and not self._in_shots:
-                self._in_shots = any(self.settings.keys.place(f[0]).shot is not None for f in files)
+                places = (self.settings.keys.place(file[0]) for file in part.files)
+                self._in_shots = any(place.shot is not None for place in places)
         if unchanged or new:
-            ranges.settle(self.db, ((files[0][0], files[-1][0]) for files in unchanged + new))
+            ranges.settle(self.db, ((p.files[0][0], p.files[-1][0]) for p in unchanged + new))
         if new:
-            before = self.keys
-            ranges.insert(self.db, self.scope, self._rows(new, self.inserted_into))
-            self.inserted += self.keys - before
+            # PostgreSQL takes longer over these rows than making them does.
+            rows = self._rows(groups.reading_ahead(new), self.inserted_into)
+            self.inserted += ranges.insert(self.db, self.scope, rows)
         if mixed:
             listing.add(self.db, self._rows(mixed, set()))
         if not self.inserted:
@@ -108,11 +124,11 @@ class Intake:
     def _wants(self, campaign: str) -> bool:
         return self.scope.campaigns is None or campaign in self.scope.campaigns
 
-    def _rows(self, batches: list[Sequence[Listed]], met: set[str]) -> Iterator[tuple[Any, ...]]:
+    def _rows(self, parts: Iterable[_Part], met: set[str]) -> Iterator[tuple[Any, ...]]:
         """`met` gets their campaigns."""
         place_of, wanted = self.settings.keys.place, self.scope.campaigns
         name_of = self.settings.shot_name if self.settings.tracks_shots else None
-        for file in chain.from_iterable(batches):
+        for file in chain.from_iterable(part.files for part in parts):
             campaign, shot, diagnostic = place_of(file[0])
             if wanted is None or campaign in wanted:
                 name = name_of(file[0], shot) if name_of else None

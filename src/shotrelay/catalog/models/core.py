@@ -70,8 +70,9 @@ class Revision(Base):
     __table_args__ = (
         sa.Index(None, "source", "key", unique=True, postgresql_where="current"),
         sa.Index("revision_older_ix", "source", "key", postgresql_where="NOT current"),
-        sa.Index(None, "source", "campaign", postgresql_where="current"),
-        sa.Index(None, "source", "shot", postgresql_where="current AND shot IS NOT NULL"),
+        # The source is last, since it decides almost none of an insert's comparisons.
+        sa.Index(None, "campaign", "source", postgresql_where="current"),
+        sa.Index(None, "shot", "source", postgresql_where="current AND shot IS NOT NULL"),
     )
 
     id: Mapped[Id]
