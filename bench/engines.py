@@ -43,7 +43,7 @@ def engine(site: Site, spool: Path, bind: Sequence[str] = ()) -> Iterator[Engine
         listen = {"bind": list(bind), "port": 0} if bind else None
         opened = agent.call("engine_open", Cancel(), spool=str(spool), listen=listen)
         undo.callback(agent.call, "engine_stop", Cancel(), spool=str(spool))
-        yield Engine(agent, spool, **opened)
+        yield Engine(agent, spool, opened["fingerprint"], opened["port"], opened["pid"])
 
 
 @dataclass(frozen=True)

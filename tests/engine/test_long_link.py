@@ -2,18 +2,22 @@
 
 import pytest
 
+from bench import engines
 from bench.link import Network, Shape
 from tests.engine.ends import MB, Link, path, wait_until
 from tests.support.needs import need_program, need_root
 
 
 @pytest.fixture
-def far_apart(undo, new_end):
+def namespaces():
     need_root()
     need_program("ip", "iproute2")
     need_program("sysctl", "procps")
     need_program("rustc")
 
+
+@pytest.fixture
+def far_apart(namespaces, undo, new_end):
     def connect(*shapes, **settings):
         network = undo.enter_context(Network())
         near, far = network.site("near"), network.site("far")
@@ -36,3 +40,10 @@ def test_a_long_lossy_path_gets_a_large_pool_and_survives_the_cut_of_another(far
     assert link.receiver.image().read_bytes() == data
     assert result["rtt_ms"] >= 200
     assert result["connections"] >= 14
+
+
+def test_the_benchmarks_can_drive_two_engines(namespaces, tmp_path):
+    with engines.far_apart(tmp_path, tmp_path, Shape(20, 1e9)) as pair:
+        outcome = pair.move(2e8, [3 * MB, 2 * MB])
+    assert outcome.bytes == 5 * MB
+    assert max(outcome.rates_bps(1)) > 0
