@@ -1,8 +1,11 @@
 """Audits where a shot is a folder that appears whole."""
 
+from pathlib import Path
+
 import pytest
 
 from shotrelay.catalog import shots
+from shotrelay.sites.agent import Agent
 from tests.support.pulses import folder, pulse
 from tests.support.world import write
 from tests.test_audit import audit, fill, problems
@@ -48,4 +51,26 @@ def test_a_shot_that_is_being_exchanged_raises_no_false_alarm(world, monkeypatch
 
     assert audit(world, "--full") == {}
     world.run("sync")
+    assert audit(world, "--full") == {}
+
+
+def test_a_store_that_is_unmounted_on_the_way_has_not_lost_its_records(world, monkeypatch):
+    _, store = fill(world, files=PULSES, layout="imas", settle="0s")
+    top, away, call = Path(store.top), world.root / "away", Agent.call
+
+    def unmounted(agent, op, *args, **named):
+        if op != "audit_shots":
+            return call(agent, op, *args, **named)
+        top.rename(away)
+        try:
+            return call(agent, op, *args, **named)
+        finally:
+            away.rename(top)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Agent, "call", unmounted)
+        result = world.run("audit", "rec", "--full", status=1)
+
+    assert "its disk may be unmounted" in result.err
+    assert "shot record" not in result.out + result.err
     assert audit(world, "--full") == {}

@@ -36,6 +36,7 @@ pub struct Found {
 }
 
 pub fn shots(args: Args, call: &Call) -> Result<Found> {
+    args.store.existing(call)?;
     let (numbers, check) = (args.shots.iter().map(|shown| shown.shot), || call.check());
     let records = Records::of_shots(&args.store, &args.source, numbers, &check)?.newest();
     let read = records.names().zip(records.read(|_| true, |_| Ok(()))?);
