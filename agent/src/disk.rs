@@ -76,7 +76,7 @@ pub fn write_dressed(draft: &Path, path: &Path, parts: &[&[u8]], access: Access)
 /// extend the file.
 pub fn allocate(file: &File, size: u64) -> io::Result<()> {
     match fallocate(file, FallocateFlags::empty(), 0, size) {
-        Err(Errno::OPNOTSUPP | Errno::INVAL) => file.set_len(size),
+        Err(Errno::OPNOTSUPP | Errno::INVAL | Errno::NOSYS) => file.set_len(size),
         outcome => Ok(outcome?),
     }
 }

@@ -16,9 +16,8 @@ use crate::key::Key;
 use crate::paths::Absolute;
 use crate::protocol::{Call, Done, Failed};
 use crate::scratch::Scratch;
-use crate::source::kind_of;
 use crate::store::shots::survey::list;
-use crate::store::{DAMAGED, Held, hash_at, timestamps};
+use crate::store::{DAMAGED, Held, alike, hash_at, timestamps};
 use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::names::{self, Tree};
 use crate::{disk, parallel};
@@ -186,8 +185,9 @@ fn keep_one(
         return Ok(Fate::Kept);
     }
     if let Some(found) = into.stat(path)? {
-        let alike = kind_of(&found) == Some(file.kind) && found.st_size as u64 == file.size;
-        if alike && hash_at(into, path, &found, &|| call.check())? == Some(file.blake3) {
+        if alike(&found, file)
+            && hash_at(into, path, &found, &|| call.check())? == Some(file.blake3)
+        {
             return Ok(Fate::Kept);
         }
         let reason = "another file has its path; move that away, or choose another directory";

@@ -11,6 +11,14 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(pub Vec<u8>);
 
+impl Key {
+    /// Every prefix that could be the folder of its shot, with the `/`.
+    pub fn folders(&self) -> impl Iterator<Item = &[u8]> {
+        let slashes = (0..self.len()).filter(|&index| self[index] == b'/');
+        slashes.map(|index| &self[..=index])
+    }
+}
+
 impl Deref for Key {
     type Target = [u8];
 

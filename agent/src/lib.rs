@@ -1,26 +1,32 @@
 //! The program that does shotrelay's file work on a node. docs/agent-protocol.md is its contract.
 
-pub mod access;
-pub mod audit;
-pub mod beneath;
-pub mod child;
-pub mod direct;
-pub mod disk;
-pub mod engine;
-pub mod error;
-pub mod get;
-pub mod key;
-pub mod lock;
-pub mod mounts;
-pub mod parallel;
-pub mod paths;
-pub mod protocol;
-pub mod rate;
-pub mod records;
-pub mod s5cmd;
-pub mod scratch;
-pub mod site;
-pub mod source;
-pub mod spool;
-pub mod store;
-pub mod volume;
+mod access;
+mod audit;
+mod beneath;
+mod child;
+mod direct;
+mod disk;
+mod engine;
+mod error;
+mod get;
+mod key;
+mod lock;
+mod mounts;
+mod parallel;
+mod paths;
+mod protocol;
+mod rate;
+mod records;
+mod s5cmd;
+mod scratch;
+mod site;
+mod source;
+mod spool;
+mod store;
+mod volume;
+
+// Only what `main` needs is public, so that the compiler finds dead code.
+pub use audit::{Flags, check};
+pub use child::guard;
+pub use engine::run as run_engine;
+pub use protocol::serve;

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use shotrelay_agent::{audit, engine, protocol};
+use shotrelay_agent::{Flags, check, guard, run_engine, serve};
 
 /// Does shotrelay's file work on a transfer node.
 #[derive(Parser)]
@@ -17,7 +17,7 @@ enum Command {
     /// Answer calls, as JSON lines on stdin and stdout.
     Serve,
     /// Check a store against its own receipts, with no catalog. It changes nothing.
-    Check(audit::Flags),
+    Check(Flags),
     /// Kill this process group when stdin closes.
     #[command(hide = true)]
     Guard,
@@ -28,10 +28,10 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
-        Command::Serve => protocol::serve(),
-        Command::Check(flags) => audit::check(&flags),
-        Command::Guard => shotrelay_agent::child::guard(),
-        Command::Engine { spool } => engine::run(&spool),
+        Command::Serve => serve(),
+        Command::Check(flags) => check(&flags),
+        Command::Guard => guard(),
+        Command::Engine { spool } => run_engine(&spool),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -34,8 +34,8 @@ pub fn check(shelf: &Shelf, source: &str, files: &[&Expected]) -> Result<Vec<Opt
         })
     };
     let indexes = Vec::from_iter((0..files.len()).filter(stored));
-    let plain = |file: &Expected| match (file.kind, file.key.strip_suffix(b"/")) {
-        (FileKind::Directory, key) => key.map(names::path).unwrap_or_default(),
+    let plain = |file: &Expected| match file.kind {
+        FileKind::Directory => names::folder_path(&file.key),
         _ => shelf.store.path_of(source, &file.key),
     };
     for (&index, outcome) in indexes.iter().zip(look(&indexes, &plain)?) {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use blake3::Hash;
-use rustix::fs::{renameat, syncfs};
+use rustix::fs::syncfs;
 use serde::Deserialize;
 
 use super::image;
@@ -20,7 +20,7 @@ use crate::rate::Throttle;
 use crate::store::receipt::{Fates, ReceiptName};
 use crate::store::receipts::Receipts;
 use crate::store::settings::Format;
-use crate::store::{OWN, Place, Store};
+use crate::store::{OWN, Place, Store, receipts_directory};
 use crate::volume::manifest::{FORMAT, Manifest, Revision, hex_hash};
 
 #[derive(Deserialize)]
@@ -72,7 +72,7 @@ pub fn receipt(args: Args, call: &Call) -> Result<Done> {
     let names = receipt::names(&shelf, &args.source)?;
     let own = names.iter().filter(|name| name.volume == *args.volume);
     let own = Vec::from_iter(own.map(|name| name.text.as_str()));
-    let directory = receipt::directory(&args.source);
+    let directory = receipts_directory(&args.source);
     let mut damaged = Vec::new();
     for (name, found) in own.iter().zip(receipt::read(&shelf, &args.source, &own)?) {
         if found.is_err() {
@@ -116,10 +116,7 @@ fn set_aside(shelf: &Shelf, path: &str, kept: &str, access: Access) -> Result<()
         Place::Directory(top) => {
             let store = disk::open(top)?;
             let (mut from, mut to) = (Beneath::new(&store), Beneath::dressing(&store, access));
-            let moved = from.parent(path.as_bytes()).and_then(|(parent, name)| {
-                let (new_parent, new_name) = to.make_parent(kept.as_bytes())?;
-                renameat(parent, name, new_parent, new_name)
-            });
+            let moved = from.rename(path.as_bytes(), &mut to, kept.as_bytes());
             moved.at("supersede", &top.join(path))?;
             syncfs(&store).at("sync", top)
         }

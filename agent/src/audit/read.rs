@@ -13,8 +13,8 @@ use crate::key::Key;
 use crate::paths::Name;
 use crate::protocol::Call;
 use crate::rate::{ReadRate, Throttle};
-use crate::store::Store;
 use crate::store::settings::Format;
+use crate::store::{Store, receipts_directory};
 use crate::volume::manifest::hex_hash;
 
 #[derive(Deserialize)]
@@ -77,7 +77,7 @@ fn volumes(
     let names = volumes.iter().flat_map(|volume| &volume.receipts);
     let names = Vec::from_iter(names.map(String::as_str));
     let mut receipts = receipt::read(shelf, source, &names)?.into_iter();
-    let directory = receipt::directory(source);
+    let directory = receipts_directory(source);
     let (mut found, mut images) = (Vec::new(), Vec::<(usize, Sealed)>::new());
     for (index, volume) in volumes.iter().enumerate() {
         let (mut of, mut sealed) = (OfVolume::default(), None);

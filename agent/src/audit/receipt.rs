@@ -5,8 +5,8 @@ use blake3::Hash;
 use super::shelf::Shelf;
 use super::{Damage, Flaw};
 use crate::error::{Kind, Result};
-use crate::store::OWN;
 use crate::store::receipt::{ReceiptName, Summary, refuse_later};
+use crate::store::receipts_directory;
 use crate::volume::manifest::{MAX_MANIFEST, Manifest};
 
 pub struct Sealed {
@@ -33,19 +33,14 @@ pub struct Intact {
     pub sealed: Sealed,
 }
 
-/// Below the store, with a slash at its end.
-pub fn directory(source: &str) -> String {
-    format!("{OWN}/receipts/{source}/")
-}
-
 pub fn names(shelf: &Shelf, source: &str) -> Result<Vec<ReceiptName>> {
-    let names = shelf.names(&directory(source))?;
+    let names = shelf.names(&receipts_directory(source))?;
     let parse = |name: &[u8]| ReceiptName::parse(str::from_utf8(name).ok()?);
     Ok(names.iter().filter_map(|name| parse(name)).collect())
 }
 
 pub fn read(shelf: &Shelf, source: &str, names: &[&str]) -> Result<Vec<Result<Intact, Damage>>> {
-    let path = |name: &&str| format!("{}{name}", directory(source)).into();
+    let path = |name: &&str| format!("{}{name}", receipts_directory(source)).into();
     let paths = Vec::from_iter(names.iter().map(path));
     let outcomes = shelf.read(&paths, |index, content| {
         let mut text = Vec::new();

@@ -94,9 +94,6 @@ pub struct Transfer {
     pub priority: i64,
     #[serde(default)]
     pub memory: bool,
-    /// The same as the call's own `timeline`.
-    #[serde(default)]
-    pub timeline: bool,
 }
 
 fn yes() -> bool {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::direct::{self, BLOCK, Buffer};
 use crate::disk;
 use crate::error::{Context, Result};
+use crate::parallel;
 use crate::protocol::Call;
 use crate::spool::{Claim, Slot};
 
@@ -46,7 +47,7 @@ fn measure(claim: &Claim, size: u64) -> Result<Speeds> {
     let file = direct::create(&part).at("create", &part)?;
 
     let began = Instant::now();
-    super::receive::reserve(&file, size).at("reserve space for", &part)?;
+    disk::allocate(&file, direct::round_up(size)).at("reserve space for", &part)?;
     each_step(claim, size, |buffer, offset| {
         // No two blocks are alike, so that storage which compresses or dedupes gains nothing.
         for (block, place) in buffer.chunks_mut(BLOCK).zip(offset..) {
@@ -88,11 +89,5 @@ fn each_step(
         }
         Ok(())
     };
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..THREADS)
-            .map(|n| scope.spawn(move || share(n)))
-            .collect();
-        let mut outcomes = threads.into_iter().map(|thread| thread.join());
-        outcomes.try_for_each(|outcome| outcome.unwrap_or_else(|p| std::panic::resume_unwind(p)))
-    })
+    parallel::map(&Vec::from_iter(0..THREADS), || (), |(), &n| share(n)).map(drop)
 }

@@ -1,7 +1,7 @@
 //! What a handler can do besides returning: report, and notice that it should stop.
 
 use std::io::Write;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -83,6 +83,12 @@ impl Call {
             *last = Some(Instant::now());
             self.event(&serde_json::json!({"bytes": done, "total": total}));
         }
+    }
+
+    /// Adds up the bytes that any thread gives it, and reports them as `progress`.
+    pub fn meter(&self, total: u64) -> impl Fn(u64) + Sync {
+        let done = AtomicU64::new(0);
+        move |bytes| self.progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total)
     }
 }
 

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Read};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::{Mutex, MutexGuard};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -129,7 +130,7 @@ struct Calls(Arc<Mutex<HashMap<u64, Call>>>);
 
 impl Calls {
     fn running(&self) -> MutexGuard<'_, HashMap<u64, Call>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     fn start(&self, id: u64, op: String, args: Option<Box<RawValue>>) -> Result<()> {

@@ -16,7 +16,7 @@ use crate::rate::Throttle;
 use crate::store::evidence::Evidence;
 use crate::store::settings::Format;
 use crate::store::shots::records::Records;
-use crate::store::{OWN, Store};
+use crate::store::{Store, receipts_directory, shots_directory};
 use crate::volume::erofs;
 use crate::volume::manifest::Revision;
 
@@ -90,7 +90,7 @@ fn latest(shelf: &Shelf, source: &str, names: Vec<String>) -> Result<Option<(Str
     let read = receipt::read(shelf, source, &Vec::from_iter(names.iter().map(|n| &**n)))?;
     let (count, mut found) = (names.len(), Vec::new());
     for (name, outcome) in names.into_iter().zip(read) {
-        let receipt = format!("{}{name}", receipt::directory(source));
+        let receipt = format!("{}{name}", receipts_directory(source));
         let reason = match outcome {
             Ok(intact) if *intact.sealed.manifest.source == *source => {
                 found.push((receipt, intact));
@@ -189,7 +189,7 @@ fn revealed(
     let named = records.newest().read(
         |_| true,
         |record| {
-            let path = Arc::from(format!("{OWN}/shots/{source}/{}", record.name().text()));
+            let path = Arc::from(shots_directory(source) + &record.name().text());
             let named = record.files.iter().filter_map(|member| {
                 let at = files.binary_search_by(|file| file.key.cmp(&member.file.key));
                 let file = &files[at.ok()?];

@@ -61,13 +61,12 @@ pub struct Presence<'a> {
 impl Presence<'_> {
     pub fn of_files(&self, source: &str, subjects: &[Subject]) -> Result<Vec<Seen>> {
         let in_s3 = self.shelf.in_s3();
-        let mut paths = Vec::from_iter(subjects.iter().map(|Subject { file, .. }| {
-            match file.key.strip_suffix(b"/") {
+        let mut paths =
+            Vec::from_iter(subjects.iter().map(|Subject { file, .. }| match file.kind {
                 _ if in_s3 => self.shelf.store.path_of(source, &file.key),
-                key if file.kind == FileKind::Directory => key.map(names::path).unwrap_or_default(),
+                FileKind::Directory => names::folder_path(&file.key),
                 _ => names::path(&file.key),
-            }
-        }));
+            }));
         // In S3 an empty directory is only in its receipt.
         let stored = |&at: &usize| !(in_s3 && subjects[at].file.kind == FileKind::Directory);
         let stored = Vec::from_iter((0..subjects.len()).filter(stored));

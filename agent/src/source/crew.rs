@@ -1,8 +1,9 @@
 //! Threads that take over parts of a walk, since a network file system answers each call slowly.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
+
+use parking_lot::{Condvar, Mutex};
 
 use crate::error::{Error, Result};
 
@@ -40,7 +41,7 @@ impl<J: Send> Crew<J> {
             let help = || {
                 while let Some(job) = crew.next() {
                     if let Err(error) = crew.finishing(|| work(&crew, job)) {
-                        crew.lock().error.get_or_insert(error);
+                        crew.state.lock().error.get_or_insert(error);
                     }
                 }
             };
@@ -48,16 +49,16 @@ impl<J: Send> Crew<J> {
             let started = (0..HELPERS)
                 .map_while(|_| thread::Builder::new().spawn_scoped(scope, help).ok())
                 .count();
-            crew.lock().helpers = started;
+            crew.state.lock().helpers = started;
             crew.finishing(|| first(&crew))
         });
-        let failed = crew.lock().error.take();
+        let failed = crew.state.lock().error.take();
         failed.map_or(result, Err)
     }
 
     /// Gives the job back unless a thread is free, so no queue of open directories builds up.
     pub fn offer(&self, job: J) -> Option<J> {
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         if state.open > state.helpers {
             return Some(job);
         }
@@ -69,24 +70,21 @@ impl<J: Send> Crew<J> {
 
     fn next(&self) -> Option<J> {
         let idle = |state: &mut State<J>| state.waiting.is_empty() && state.open > 0;
-        let woken = self.changed.wait_while(self.lock(), idle);
-        woken.unwrap_or_else(PoisonError::into_inner).waiting.pop()
+        let mut state = self.state.lock();
+        self.changed.wait_while(&mut state, idle);
+        state.waiting.pop()
     }
 
     /// A job counts as done also if it panics, or the others would wait for ever.
     fn finishing<R>(&self, job: impl FnOnce() -> R) -> R {
         let outcome = catch_unwind(AssertUnwindSafe(job));
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         state.open -= 1;
         if state.open == 0 {
             self.changed.notify_all();
         }
         drop(state);
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State<J>> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

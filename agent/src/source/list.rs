@@ -2,8 +2,8 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, statat};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -236,7 +236,7 @@ impl Walk<'_> {
                 }
             }
             Some(kind) => self.found(key, kind, &stat),
-            None => self.batch().skipped.push((
+            None => self.batch.lock().skipped.push((
                 key,
                 match FileType::from_raw_mode(stat.st_mode) {
                     FileType::Fifo => "it is a FIFO",
@@ -254,7 +254,7 @@ impl Walk<'_> {
         } else {
             stat.st_size as u64
         };
-        self.batch().files.push((
+        self.batch.lock().files.push((
             key,
             kind,
             size,
@@ -267,20 +267,17 @@ impl Walk<'_> {
     fn unreadable(&self, key: Key, error: Errno) {
         // What was removed during the walk is simply not there.
         if error != Errno::NOENT {
-            self.batch()
+            self.batch
+                .lock()
                 .unreadable
                 .push((key, Error::io("read it", &io::Error::from(error)).message));
         }
-    }
-
-    fn batch(&self) -> MutexGuard<'_, Batch> {
-        self.batch.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 /// The lock is kept while the caller isn't reading, so that the other threads wait too.
 fn flush(batch: &Mutex<Batch>, at_least: usize, call: &Call) {
-    let mut batch = batch.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut batch = batch.lock();
     if batch.len() >= at_least {
         call.event(&std::mem::take(&mut *batch));
     }

@@ -63,11 +63,9 @@ pub struct AcceptArgs {
     slot: Slot,
     image_size: u64,
     /// None for a test volume, which is no image.
-    manifest_hash: Option<HexHash>,
+    #[serde(default, deserialize_with = "hex_hash::optional")]
+    manifest_hash: Option<Hash>,
 }
-
-#[derive(Deserialize)]
-struct HexHash(#[serde(with = "hex_hash")] Hash);
 
 pub fn accept(args: AcceptArgs, call: &Call) -> Result<Done> {
     let claim = args.slot.claim(call)?;
@@ -86,7 +84,7 @@ pub fn accept(args: AcceptArgs, call: &Call) -> Result<Done> {
         ),
         Some(_) => match args
             .manifest_hash
-            .map(|hash| Image::open(&path, &hash.0))
+            .map(|hash| Image::open(&path, &hash))
             .transpose()
         {
             Ok(_) if fresh => return claim.finish().map(|()| Done {}),

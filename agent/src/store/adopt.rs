@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io;
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use blake3::Hash;
 use rustix::fs::{OFlags, Stat, fstat, readlinkat, syncfs};
@@ -139,10 +138,9 @@ fn check_store<'s>(store: &'s Store, dry_run: bool, call: &Call) -> Result<&'s P
 type Findings = Vec<Option<Outcome<Match>>>;
 
 fn examine_all(shown: &File, entries: &[Entry], call: &Call) -> Result<Findings> {
-    let total = entries.iter().map(|entry| entry.file.size).sum();
-    let done = AtomicU64::new(0);
+    let meter = call.meter(entries.iter().map(|entry| entry.file.size).sum());
     let advance = |bytes| {
-        call.progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
+        meter(bytes);
         call.check()
     };
     let start = || (Beneath::new(shown), Buffer::new(BATCH));

@@ -156,7 +156,7 @@ impl Store {
     }
 
     /// S3 has no locks, so those of a store there are in the site's spool.
-    fn lock_path(&self, name: &str) -> Result<PathBuf> {
+    pub fn lock_path(&self, name: &str) -> Result<PathBuf> {
         Ok(match &self.place {
             Place::Directory(store) => store.join(OWN).join(format!("{name}.lock")),
             Place::S3(bucket) => bucket.spool()?.join(format!(".{name}.lock")),

@@ -31,12 +31,27 @@ pub use self::read::read;
 pub use self::settings::{Place, Store};
 pub use self::shots::records::Records;
 pub use self::shots::reveal;
-pub use self::supersede::hash_at;
+pub use self::supersede::{alike, hash_at, holds};
 use crate::error::{Error, Result};
 use crate::volume::manifest::Revision;
 
 /// Everything in a store that is not a source's file lies in this directory.
 pub(crate) const OWN: &str = ".shotrelay";
+
+/// The name of the lock that every writer of a source's files and receipts holds.
+pub(crate) fn publish_lock(source: &str) -> String {
+    format!("publish-{source}")
+}
+
+/// Below the store, with a slash at its end.
+pub(crate) fn receipts_directory(source: &str) -> String {
+    format!("{OWN}/receipts/{source}/")
+}
+
+/// Below the store, with a slash at its end.
+pub(crate) fn shots_directory(source: &str) -> String {
+    format!("{OWN}/shots/{source}/")
+}
 
 pub(crate) const DAMAGED: &str = "the store's copy is damaged: its BLAKE3 hash isn't the receipt's";
 

@@ -9,7 +9,7 @@ use std::io;
 
 use rustix::fs::{OFlags, Stat, futimens, syncfs};
 
-use super::supersede::{Superseded, hash_at};
+use super::supersede::{Superseded, holds};
 use super::unpack::discard;
 use super::{Outcome, for_one, timestamps};
 use crate::access::Access;
@@ -128,17 +128,13 @@ impl Placing<'_> {
         let Some(found) = found else {
             return Ok((path, Occupant::Nothing));
         };
-        let alike = kind_of(&found) == Some(file.kind) && found.st_size as u64 == file.size;
-        // A copy that can't be read is replaced, like any other damaged one.
-        let hash = alike.then(|| hash_at(shown, &path, &found, self.check).ok().flatten());
-        let occupant = if hash.flatten() != Some(file.blake3) {
+        let occupant = if !holds(shown, &path, &found, file, self.check)? {
             Occupant::Other
         } else if mtime_ns(&found) == file.mtime_ns && self.access.fits(file, &found) {
             Occupant::Same
         } else {
             Occupant::SameContent
         };
-        (self.check)().map_err(io::Error::other)?;
         Ok((path, occupant))
     }
 }

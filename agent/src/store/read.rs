@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::fs::OpenOptions;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
@@ -181,16 +180,13 @@ fn writer<'a>(
     held: &[Held],
     call: &'a Call,
 ) -> impl Fn(&Revision, u64, &[u8]) -> Result<()> + Sync + use<'a> {
-    let (done, total) = (
-        AtomicU64::new(0),
-        held.iter().map(|held| held.file.size).sum(),
-    );
+    let advance = call.meter(held.iter().map(|held| held.file.size).sum());
     move |file, start, bytes| {
-        let (path, count) = (into.join(file.id.to_string()), bytes.len() as u64);
+        let path = into.join(file.id.to_string());
         let mut options = OpenOptions::new();
         let opened = options.write(true).create(true).mode(0o600).open(&path);
         let written = opened.and_then(|opened| opened.write_all_at(bytes, start));
-        call.progress(done.fetch_add(count, Ordering::Relaxed) + count, total);
+        advance(bytes.len() as u64);
         written.at("write", &path)
     }
 }

@@ -11,7 +11,7 @@ use super::receipt::{Fates, Receipt, ReceiptName, Summary};
 use super::s3::Object;
 use super::settings::{Format, Place, Store};
 use super::volumes::image_path;
-use super::{Held, OWN};
+use super::{Held, OWN, publish_lock, receipts_directory};
 use crate::access::Access;
 use crate::beneath::Beneath;
 use crate::disk;
@@ -53,7 +53,7 @@ pub struct Receipts<'a> {
 impl<'a> Receipts<'a> {
     /// For reading only.
     pub fn list(store: &'a Store, source: &str, check: Check<'a>) -> Result<Self> {
-        let directory = format!("{OWN}/receipts/{source}");
+        let directory = receipts_directory(source);
         let mut names = Vec::new();
         let mut add = |name: &str, size| names.extend(ReceiptName::parse(name).zip(Some(size)));
         match &store.place {
@@ -65,7 +65,7 @@ impl<'a> Receipts<'a> {
                 }
             }
             Place::S3(bucket) => {
-                for (name, size) in bucket.client(check).list(&format!("{directory}/"))? {
+                for (name, size) in bucket.client(check).list(&directory)? {
                     add(&name, size);
                 }
             }
@@ -81,7 +81,7 @@ impl<'a> Receipts<'a> {
 
     /// Takes the source's lock, which every writer of its files and receipts holds.
     pub fn lock(store: &'a Store, source: &str, check: Check<'a>, call: &Call) -> Result<Self> {
-        let turn = store.lock(&format!("publish-{source}"), check)?;
+        let turn = store.lock(&publish_lock(source), check)?;
         store.known(call)?;
         Ok(Self {
             _turn: Some(turn),
@@ -97,7 +97,7 @@ impl<'a> Receipts<'a> {
     ) -> Result<Vec<Result<R>>> {
         let chosen: Vec<_> = self.names.iter().filter(|(name, _)| wanted(name)).collect();
         let objects = Vec::from_iter(chosen.iter().map(|(name, size)| Object {
-            path: format!("{}/{}", self.directory, name.text),
+            path: format!("{}{}", self.directory, name.text),
             size: *size,
         }));
         self.store.read_own(&objects, self.check, |index, content| {
@@ -231,7 +231,7 @@ impl<'a> Receipts<'a> {
         let line = serde_json::to_vec(&summary).context(|| "write a receipt")?;
         let name = ReceiptName::text(manifest, &manifest_hash);
         self.put(
-            &format!("{}/{name}", self.directory),
+            &format!("{}{name}", self.directory),
             &[&line, b"\n", text],
             access,
         )
@@ -241,8 +241,8 @@ impl<'a> Receipts<'a> {
         match &self.store.place {
             Place::Directory(top) => {
                 let (store, whole) = (File::open(top).at("open", top)?, top.join(path));
-                let made =
-                    Beneath::dressing(&store, access).make_directory(self.directory.as_bytes());
+                let made = Beneath::dressing(&store, access)
+                    .make_directory(self.directory.trim_end_matches('/').as_bytes());
                 made.at("make the directory of", &whole)?;
                 let scratch = Scratch::new(&top.join(OWN), &Call::detached())?;
                 disk::write_dressed(&scratch.path().join("receipt"), &whole, parts, access)?;

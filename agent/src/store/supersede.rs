@@ -15,7 +15,24 @@ use crate::access::Access;
 use crate::beneath::Beneath;
 use crate::protocol::Check;
 use crate::source::kind_of;
-use crate::volume::manifest::{FileKind, Manifest};
+use crate::volume::manifest::{FileKind, Manifest, Revision};
+
+/// Whether `path` has the revision's bytes. A copy that can't be read hasn't.
+pub fn holds(
+    root: &mut Beneath,
+    path: &[u8],
+    stat: &Stat,
+    file: &Revision,
+    check: Check,
+) -> io::Result<bool> {
+    let hash = alike(stat, file).then(|| hash_at(root, path, stat, check).ok().flatten());
+    check().map_err(io::Error::other)?;
+    Ok(hash.flatten() == Some(file.blake3))
+}
+
+pub fn alike(stat: &Stat, file: &Revision) -> bool {
+    kind_of(stat) == Some(file.kind) && stat.st_size as u64 == file.size
+}
 
 /// The hash of a file or of a symlink's target. None for anything else.
 pub fn hash_at(

@@ -35,7 +35,7 @@ pub fn unpack(publishing: &Publishing, paths: &[Vec<u8>], into: &File) -> Result
     let files = &image.manifest.files;
     let placed: Vec<_> = files.iter().zip(paths).collect();
     let batches = pieces::batches(files);
-    let (done, total) = (AtomicU64::new(0), files.iter().map(|file| file.size).sum());
+    let advance = call.meter(files.iter().map(|file| file.size).sum());
     let cached = AtomicU64::new(0);
     direct::set(&image.file, true);
 
@@ -50,8 +50,7 @@ pub fn unpack(publishing: &Publishing, paths: &[Vec<u8>], into: &File) -> Result
             for_one(file, write(beneath, file, path, piece, buffer, access))
         });
         let shares = shares.collect::<Result<Vec<_>>>()?;
-        let bytes = batch.payload();
-        call.progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
+        advance(batch.payload());
 
         let sizes = batch.pieces.iter().map(|piece| files[piece.file].size);
         let small = sizes.filter(|&size| size < DIRECT_FROM).sum();

@@ -1,4 +1,4 @@
-//! A revision as the arguments of `pack`, `hash` and `adopt` give it.
+//! A revision as the arguments of `pack`, `hash`, `adopt` and `reveal` give it.
 
 use blake3::Hash;
 use serde::Deserialize;

@@ -1,7 +1,5 @@
 //! Reads files once, in parallel, and hashes them. `hash` does no more than that.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use blake3::Hash;
 use blake3::hazmat::ChainingValue;
 use fast_md5::Md5;
@@ -94,7 +92,7 @@ impl Reading<'_> {
         let jobs: Vec<&[Batch]> = batches
             .chunk_by(|_, next| continues(&next.pieces[0]))
             .collect();
-        let (done, total) = (AtomicU64::new(0), files.iter().map(|file| file.size).sum());
+        let advance = self.call.meter(files.iter().map(|file| file.size).sum());
 
         let start = || (Input::new(self.origin), Md5::new(), Buffer::new(BATCH));
         let shares = parallel::map(&jobs, start, |(input, md5, buffer), job| {
@@ -108,8 +106,7 @@ impl Reading<'_> {
                     buffer[piece.bytes.end..piece.bytes.end.next_multiple_of(BLOCK)].fill(0);
                 }
                 write(&buffer[..batch.len], batch.offset)?;
-                let done = done.fetch_add(bytes, Ordering::Relaxed) + bytes;
-                self.call.progress(done, total);
+                advance(bytes);
             }
             Ok(shares)
         })?;

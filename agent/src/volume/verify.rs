@@ -1,7 +1,6 @@
 //! Checks an image against its manifest, without unpacking it.
 
 use std::convert::Infallible;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::erofs;
 use super::image::Image;
@@ -18,15 +17,14 @@ impl Image {
     /// Whether each file has its hash.
     pub fn check_files(&self, copy: Copy, check: Check, call: &Call) -> Result<Vec<bool>> {
         let files = &self.manifest.files;
-        let (done, total) = (AtomicU64::new(0), files.iter().map(|file| file.size).sum());
+        let advance = call.meter(files.iter().map(|file| file.size).sum());
         direct::set(&self.file, true);
         let start = || Buffer::new(BATCH);
         let shares = parallel::map(&pieces::batches(files), start, |buffer, batch| {
             check()?;
             let blocks = self.read(&mut buffer[..batch.len], batch.offset)?;
             copy(blocks, batch.offset)?;
-            let bytes = batch.payload();
-            call.progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
+            advance(batch.payload());
             let shares = batch.pieces.iter().map(|piece| {
                 let bytes = &blocks[piece.bytes.clone()];
                 Ok::<_, Infallible>(pieces::share(

@@ -89,7 +89,8 @@ def _group(value: object) -> str:
     return group
 
 
-def _names(value: object) -> object:
+def words(value: object) -> object:
+    """A list may be typed as one string."""
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
@@ -102,7 +103,7 @@ Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
 Schedule = Annotated[str, AfterValidator(_schedule)]
 Login = Annotated[str, AfterValidator(_ssh)]
 Group = Annotated[str, BeforeValidator(_group)]
-Names = Annotated[list[Name], BeforeValidator(_names)]
+Names = Annotated[list[Name], BeforeValidator(words)]
 Text = Annotated[str, Field(min_length=1)]
 Endpoint = Annotated[str, AfterValidator(_endpoint)]
 

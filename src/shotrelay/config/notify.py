@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from shotrelay.config.fields import Duration, Schedule, Table, Zone
+from shotrelay.config.fields import Duration, Schedule, Table, Zone, words
 
 Occasion = Literal["failure", "summary"]
 _ONE_TABLE_EACH = "start each notifier with [[notify.to]], in double brackets"
@@ -21,10 +21,6 @@ def _import_path(typed: str) -> str:
     return path
 
 
-def _occasions(value: object) -> object:
-    return value.replace(",", " ").split() if isinstance(value, str) else value
-
-
 def _tables(value: object) -> object:
     if not isinstance(value, list) or not all(isinstance(one, dict | Recipient) for one in value):
         raise ValueError(_ONE_TABLE_EACH)
@@ -34,7 +30,7 @@ def _tables(value: object) -> object:
 class Recipient(Table):
     notifier: Annotated[str, AfterValidator(_import_path)]
     arguments: dict[str, Any] = {}
-    on: Annotated[list[Occasion], BeforeValidator(_occasions)] = ["failure", "summary"]
+    on: Annotated[list[Occasion], BeforeValidator(words)] = ["failure", "summary"]
 
 
 class Notify(Table):

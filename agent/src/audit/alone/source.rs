@@ -21,7 +21,7 @@ use crate::key::Key;
 use crate::store::receipt::ReceiptName;
 use crate::store::settings::Format;
 use crate::store::shots::record::RecordName;
-use crate::store::{OWN, Records};
+use crate::store::{Records, receipts_directory, shots_directory};
 use crate::volume::manifest::{FileKind, Revision};
 
 const VOLUMES_AT_ONCE: usize = 8;
@@ -117,7 +117,7 @@ impl<'a> Source<'a> {
     pub fn check(mut self, totals: &mut Totals, report: Reporter) -> Result<()> {
         let (shelf, source) = (self.shelf, self.name);
         let mut bytes = 0;
-        shelf.list(&receipt::directory(source), false, &mut |receipt| {
+        shelf.list(&receipts_directory(source), false, &mut |receipt| {
             bytes += receipt.size;
             Ok(())
         })?;
@@ -175,7 +175,7 @@ impl<'a> Source<'a> {
             if let Ok(folder) = folder {
                 folders.insert(folder);
             } else {
-                let path = format!("{OWN}/shots/{}/{}", self.name, name.text());
+                let path = shots_directory(self.name) + &name.text();
                 let damage = Damage::new(Flaw::Receipt, "the shot record is damaged");
                 self.suspect(path.into(), damage, None)?;
             }
@@ -237,7 +237,7 @@ impl<'a> Source<'a> {
         for names in volumes {
             let mut own = Vec::new();
             for (name, receipt) in names.iter().zip(&mut read) {
-                let path = format!("{}{name}", receipt::directory(self.name));
+                let path = format!("{}{name}", receipts_directory(self.name));
                 match receipt {
                     Ok(receipt) => own.push(receipt),
                     Err(damage) => self.suspect(path.into(), damage, None)?,

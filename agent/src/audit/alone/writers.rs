@@ -13,7 +13,7 @@ use crate::audit::{Flaw, image, receipt};
 use crate::error::Result;
 use crate::key::Key;
 use crate::store::shots::record::RecordName;
-use crate::store::{OWN, Place, Records};
+use crate::store::{Records, publish_lock};
 
 #[derive(Default)]
 pub struct Changes {
@@ -67,19 +67,18 @@ impl Changes {
 }
 
 pub fn is_within(folders: &HashSet<Key>, key: &Key) -> bool {
-    let ends = (0..key.len()).filter(|&at| key[at] == b'/');
     !folders.is_empty()
-        && ends
-            .map(|at| Key(key[..=at].into()))
-            .any(|folder| folders.contains(&folder))
+        && key
+            .folders()
+            .any(|folder| folders.contains(&Key(folder.into())))
 }
 
 /// A publish writes its receipt before it frees the lock. A reader may be unable to open that.
 fn await_writer(shelf: &Shelf, source: &str) -> Result<()> {
-    let Place::Directory(top) = &shelf.store.place else {
+    if shelf.in_s3() {
         return Ok(());
-    };
-    let Ok(lock) = File::open(top.join(OWN).join(format!("publish-{source}.lock"))) else {
+    }
+    let Ok(lock) = File::open(shelf.store.lock_path(&publish_lock(source))?) else {
         return Ok(());
     };
     let held = || flock(&lock, FlockOperation::NonBlockingLockShared) == Err(Errno::WOULDBLOCK);

@@ -88,7 +88,7 @@ fn incoming(args: &Move, part: Option<&Part>) -> Result<Incoming> {
         whole: part.is_none() && !transfer.memory,
         owner: std::thread::current(),
         progress: Progress {
-            timeline: (args.timeline || transfer.timeline).then(BTreeMap::new),
+            timeline: args.timeline.then(BTreeMap::new),
             ..Progress::default()
         },
     })

@@ -18,7 +18,6 @@ use tokio::sync::Notify;
 pub use self::backlog::Backlog;
 pub use self::call::call;
 use self::receiver::Receiver;
-pub use self::sink::reserve;
 use super::args::Link;
 use super::buffer::Buffer;
 use super::frame::{ConnectionId, Header, Received, violation};

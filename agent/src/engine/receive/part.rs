@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::backlog::Backlog;
 use super::journal::Journal;
-use super::sink::{self, Sink};
+use super::sink::Sink;
 use crate::engine::args::Transfer;
 use crate::engine::chunk::{self, Chunks};
 use crate::error::{Context, Error, Kind, Result};
@@ -50,7 +50,7 @@ impl Part {
             None => {
                 Journal::remove(claim.directory())?;
                 file.set_len(0).at("truncate", &path)?;
-                if let Err(error) = sink::reserve(&file, size) {
+                if let Err(error) = disk::allocate(&file, direct::round_up(size)) {
                     // A failed reservation keeps what it got, which may be all the free space.
                     disk::remove_file(&path)?;
                     return Err(error).at("reserve space for", &path);
@@ -119,7 +119,7 @@ impl Part {
     }
 }
 
-/// A probe's image has no manifest, and no manifest hash to compare.
+/// A call that gives no hash, as a benchmark's, has nothing to compare.
 fn has_manifest(image: &Path, hash: &str) -> Result<bool> {
     match blake3::Hash::from_hex(hash).map(|hash| Image::open(image, &hash)) {
         Ok(Err(error)) if error.kind == Kind::Damaged => Ok(false),

@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, IoSlice};
+use std::io::IoSlice;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use rustix::fs::{FallocateFlags, fallocate};
-use rustix::io::Errno;
 
 use super::backlog::Backlog;
 use crate::direct::{self, BLOCK};
@@ -40,15 +38,6 @@ struct State {
     flushing: bool,
     closed: bool,
     error: Option<Error>,
-}
-
-/// Finds a full disk before anything is sent, and lets direct writes run side by side.
-pub fn reserve(file: &File, size: u64) -> io::Result<()> {
-    let len = direct::round_up(size);
-    match fallocate(file, FallocateFlags::empty(), 0, len) {
-        Err(Errno::OPNOTSUPP | Errno::INVAL | Errno::NOSYS) => file.set_len(len),
-        outcome => Ok(outcome?),
-    }
 }
 
 impl Sink {

@@ -9,13 +9,13 @@ use rustix::fs::{AtFlags, unlinkat};
 
 use super::record::Record;
 use super::records::names_in;
-use super::survey::{holds, list};
+use super::survey::list;
 use crate::beneath::Beneath;
 use crate::error::Result;
 use crate::protocol::Check;
 use crate::source::kind_of;
-use crate::store::OWN;
 use crate::store::supersede::Superseded;
+use crate::store::{OWN, holds};
 use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::names;
 

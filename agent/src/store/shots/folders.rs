@@ -8,7 +8,6 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::syncfs;
 use rustix::io::Errno;
@@ -98,14 +97,13 @@ impl Folders<'_> {
     fn prepare(&self, shots: &mut [Shot]) -> Result<Vec<Option<Survey>>> {
         let going = || shots.iter().filter(|shot| shot.goes_on());
         let files = going().flat_map(|shot| &shot.record.files);
-        let (done, total) = (AtomicU64::new(0), files.map(|m| m.file.size).sum());
         let call = self.revealing.call;
         let surveying = Surveying {
             revealing: self.revealing,
             store: self.store,
             shown: self.shown,
             receipted: self.receipted(going())?,
-            advance: &|size| call.progress(done.fetch_add(size, Ordering::Relaxed) + size, total),
+            advance: &call.meter(files.map(|m| m.file.size).sum()),
         };
         let prepare = |index: usize, shot: &Shot| {
             self.exchange.recover(&shot.record)?;

@@ -10,12 +10,11 @@ use std::io;
 use super::assembly;
 use super::record::{Record, folder_hash};
 use super::records::Records;
-use super::survey::holds;
 use crate::beneath::Beneath;
 use crate::error::{Context, Result};
-use crate::key::Key;
 use crate::parallel;
 use crate::store::held::stored_path;
+use crate::store::holds;
 use crate::store::publish::Publishing;
 use crate::store::receipts::Receipts;
 use crate::store::supersede::Superseded;
@@ -73,7 +72,7 @@ impl Hiding<'_> {
         let fates = parallel::map_runs(&indexes, start, |(store, shown), &index| {
             check()?;
             let file = &files[index];
-            let record = folders(&file.key).find_map(|folder| records.get(folder));
+            let record = file.key.folders().find_map(|folder| records.get(folder));
             let failed = failed_before.as_ref();
             let again = failed.is_some_and(|failed| failed.binary_search(&file.id).is_err());
             for_one(file, self.fate(store, shown, file, record, again))
@@ -122,7 +121,7 @@ impl Hiding<'_> {
         } = self.publishing;
         let shots = files.clone().map(|file| file.shot);
         let records = Records::of_shots(store, &image.manifest.source, shots, check)?.newest();
-        let above = HashSet::<_>::from_iter(files.flat_map(|f| folders(&f.key)));
+        let above = HashSet::<_>::from_iter(files.flat_map(|f| f.key.folders()));
         let hashes = HashSet::<_>::from_iter(above.into_iter().map(folder_hash));
         let read = records.read(|name| hashes.contains(&name.folder_hash), Ok)?;
         let by_folder = |record: Record| {
@@ -166,10 +165,4 @@ impl Hiding<'_> {
             _ => Fate::Assemble,
         })
     }
-}
-
-/// Every prefix that could be the folder of the key's shot.
-fn folders(key: &Key) -> impl Iterator<Item = &[u8]> {
-    let slashes = (0..key.len()).filter(|&index| key[index] == b'/');
-    slashes.map(|index| &key[..=index])
 }

@@ -14,9 +14,9 @@ use crate::disk;
 use crate::error::{Context, Result};
 use crate::protocol::{Call, Check};
 use crate::scratch::Scratch;
-use crate::store::OWN;
 use crate::store::s3::Object;
 use crate::store::settings::{Place, Store};
+use crate::store::{OWN, shots_directory};
 
 /// The records that were there when it was made.
 pub struct Records<'a> {
@@ -51,7 +51,7 @@ impl<'a> Records<'a> {
         shots: Option<Vec<String>>,
         check: Check<'a>,
     ) -> Result<Self> {
-        let directory = format!("{OWN}/shots/{source}/");
+        let directory = shots_directory(source);
         let mut names = BTreeMap::new();
         let mut add = |name: &str, size| names.extend(RecordName::parse(name).zip(Some(size)));
         match &store.place {

@@ -14,7 +14,7 @@ use crate::key::Key;
 use crate::parallel;
 use crate::protocol::{Check, Failed};
 use crate::source::{kind_of, mtime_ns};
-use crate::store::hash_at;
+use crate::store::{alike, holds};
 use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::names::{self, Tree};
 
@@ -46,23 +46,6 @@ pub fn list(root: &mut Beneath, top: &[u8], check: Check) -> io::Result<Listing>
         }
     }
     Ok(listing)
-}
-
-/// Whether `path` has the revision's bytes. A copy that can't be read hasn't.
-pub fn holds(
-    root: &mut Beneath,
-    path: &[u8],
-    stat: &Stat,
-    file: &Revision,
-    check: Check,
-) -> io::Result<bool> {
-    let hash = alike(stat, file).then(|| hash_at(root, path, stat, check).ok().flatten());
-    check().map_err(io::Error::other)?;
-    Ok(hash.flatten() == Some(file.blake3))
-}
-
-fn alike(stat: &Stat, file: &Revision) -> bool {
-    kind_of(stat) == Some(file.kind) && stat.st_size as u64 == file.size
 }
 
 /// Where the new folder takes a file from.
