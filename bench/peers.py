@@ -26,7 +26,10 @@ class Best:
 
 
 def best(attempts: Iterable[Attempt], target: Path, size: int, limit: float) -> Best:
-    """Each attempt starts with an empty `target`, and gets `limit` seconds."""
+    """Each attempt starts with an empty `target`, and gets `limit` seconds.
+
+    A short trial keeps the whole limit, since a tool takes as long to start with little data.
+    """
     rates = {attempt.settings: _rate(attempt, target, size, limit) for attempt in attempts}
     note = ", ".join(f"{settings}: {bps / 1e9:.3f}" for settings, bps in rates.items())
     return Best(max(rates.values()), note)

@@ -67,14 +67,14 @@ def _directory(run: Run, kind: tuple[str, int, int], at_least: float) -> Iterato
                     Attempt(f"-cc {cc} -p {p}", gridftp.copy(link, source, target, cc, p))
                     for cc, p in sweep
                 ]
-                tools = {"GridFTP": peers.best(grid, target, size, 36 * run.scale)}
+                tools = {"GridFTP": peers.best(grid, target, size, 36)}
             rclone = [
                 Attempt(f"{n} transfers", near(*peers.rclone(far, source, target, n)))
                 for n in (64, 256)
             ]
-            tools["rclone"] = peers.best(rclone, target, size, 24 * run.scale)
+            tools["rclone"] = peers.best(rclone, target, size, 24)
             rsync = [Attempt("one stream", near(*peers.rsync(far, source, target)))]
-            tools["rsync"] = peers.best(rsync, target, size, 14 * run.scale)
+            tools["rsync"] = peers.best(rsync, target, size, 14)
     for tool, found in tools.items():
         yield Figure(f"{tool}, files of {name}", found.bps / 1e9, "Gbps", note=found.note)
     ratio = ours / max(found.bps for found in tools.values())
@@ -99,7 +99,7 @@ def _from_s3(run: Run, kind: tuple[str, int, int], at_least: float | None) -> It
                 )
                 for n in (256, 1024, 4096)
             ]
-            direct = peers.best(attempts, target, size, 36 * run.scale)
+            direct = peers.best(attempts, target, size, 36)
     yield Figure(
         f"s5cmd over the link, files of {name}", direct.bps / 1e9, "Gbps", note=direct.note
     )
