@@ -80,24 +80,29 @@ class Demo:
 
     def run_sync(self, on_change: Callable[[str], None]) -> None:
         """Trigger the nightly DAG, and wait for it, a live run and their deliveries."""
-        runs = f"/dags/{SOURCE}_sync/dagRuns"
-        run_id = self.airflow.api("POST", runs, json={"logical_date": None})["dag_run_id"]
+        dag_id = f"{SOURCE}_sync"
+        ours = self.airflow.api("POST", f"/dags/{dag_id}/dagRuns", json={"logical_date": None})
+        sync = (dag_id, ours["dag_run_id"])
         deadline = time.monotonic() + _RUN_SECONDS
-        ended: dict[str, str] = {}
+        told: set[tuple[str, str]] = set()
         while True:
             self.airflow.check()
-            every = self.airflow.api("GET", "/dags/~/dagRuns", params={"limit": 100})["dag_runs"]
-            for run in every:
-                if run["state"] in ("success", "failed") and run["dag_run_id"] not in ended:
-                    ended[run["dag_run_id"]] = run["state"]
-                    on_change(f"{run['dag_id']} {run['dag_run_id']}: {run['state']}")
-            pulses = [run["state"] for run in every if run["dag_id"] == f"{LIVE_SOURCE}_live"]
-            if run_id in ended and pulses and len(ended) == len(every):
+            # A run's id is unique only in its DAG: those on one schedule share it.
+            states = {
+                (run["dag_id"], run["dag_run_id"]): run["state"]
+                for run in self.airflow.every("/dags/~/dagRuns", "dag_runs", order_by="id")
+            }
+            for run, state in states.items():
+                if state in ("success", "failed") and run not in told:
+                    told.add(run)
+                    on_change(f"{' '.join(run)}: {state}")
+            pulses = [state for (dag, _), state in states.items() if dag == f"{LIVE_SOURCE}_live"]
+            if sync in told and pulses and told >= states.keys():
                 break
             if time.monotonic() > deadline:
                 raise ShotrelayError(f"the sync didn't end within {_RUN_SECONDS} s")
             time.sleep(1)
-        if {ended[run_id], *pulses} != {"success"}:
+        if {states[sync], *pulses} != {"success"}:
             raise ShotrelayError(f"a run failed: see {self.airflow.home / 'logs'}")
 
     def compare(self, store: Path) -> int:
