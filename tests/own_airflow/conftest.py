@@ -11,8 +11,9 @@ import pytest
 
 from tests.chaos.wire import HOST, Wire
 from tests.own_airflow import cluster as parts
+from tests.support.deployment import ENDED
 from tests.support.needs import need_root
-from tests.support.world import World
+from tests.support.world import World, eventually
 
 _ENGINES_HOST = "127.0.0.3"
 
@@ -52,3 +53,14 @@ def cluster(request, tmp_path_factory, s3_server, sshd):
             parts.services(home, database, redis, {"AIRFLOW_CONN_DTN": json.dumps(dtn)})
         )
         yield parts.Cluster(world, airflow, s3, database, wire, root / "machines")
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_by_a_failure(request, cluster):
+    """The next test's workers would take up its runs, and their bytes would pass the same wire."""
+    failures = request.session.testsfailed
+    yield
+    if request.session.testsfailed > failures:
+        unfinished = "SELECT 1 FROM dag_run WHERE state <> ALL(%s)"
+        with cluster.working("sweeper"):
+            eventually(lambda: not cluster.sql(unfinished, list(ENDED)), 300, every=1)
