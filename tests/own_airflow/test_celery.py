@@ -93,6 +93,8 @@ def test_a_transfer_whose_message_is_redelivered_runs_once(cluster):
             return 0 < refused == cluster.workers_said(f"[{message}] Executing workload") - 1
 
         eventually(all_but_one_are_refused, 600)
+        assert lease(cluster, "held") == (first, False)
+
         assert cluster.finish("held", run) == "success"
 
     transfer = cluster.tasks("held_deliver", delivery)["transfer"]
@@ -120,7 +122,7 @@ def test_a_redelivery_after_the_token_has_expired_costs_a_try_but_sends_nothing_
             assert cluster.finish("expired", run) == "success"
         finally:
             cluster.restart("scheduler")
-        assert cluster.workers_said(f"[{message}] Executing workload") > 1
+        assert cluster.workers_said(f"[{message}] Executing workload") == 2
         assert cluster.workers_said(f"[{message}] Task already running elsewhere") == 0
 
     assert cluster.tasks("expired_deliver", delivery)["transfer"]["try_number"] > 1
