@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import uuid
@@ -10,6 +11,7 @@ from shotrelay import programs
 from shotrelay.cancel import Cancel
 from shotrelay.embedded import s3 as local_s3
 from shotrelay.embedded.postgres import Postgres
+from tests.support import minio as real_s3
 from tests.support import sshd as ssh_server
 from tests.support.world import World
 
@@ -53,10 +55,32 @@ def s3_server(tmp_path_factory):
 
 @pytest.fixture
 def s3(s3_server):
-    """An empty bucket that anyone may read."""
+    """An empty bucket on moto that anyone may read."""
     bucket = f"test-{uuid.uuid4().hex[:12]}"
     s3_server.make_public_bucket(bucket)
     return SimpleNamespace(endpoint=s3_server.endpoint, client=s3_server.client, bucket=bucket)
+
+
+@pytest.fixture(scope="session")
+def minio_server(tmp_path_factory):
+    with real_s3.serve(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def minio(minio_server):
+    """The same on MinIO. To write, it takes `KEY` and `SECRET` of tests/support/minio.py."""
+    bucket, client = f"test-{uuid.uuid4().hex[:12]}", minio_server.client
+    client.create_bucket(Bucket=bucket)
+    anyone_reads = {
+        "Effect": "Allow",
+        "Principal": "*",
+        "Action": ["s3:GetObject", "s3:ListBucket"],
+        "Resource": [f"arn:aws:s3:::{bucket}", f"arn:aws:s3:::{bucket}/*"],
+    }
+    policy = {"Version": "2012-10-17", "Statement": [anyone_reads]}
+    client.put_bucket_policy(Bucket=bucket, Policy=json.dumps(policy))
+    return SimpleNamespace(endpoint=minio_server.endpoint, client=client, bucket=bucket)
 
 
 @pytest.fixture(scope="session")
