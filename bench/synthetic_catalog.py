@@ -16,6 +16,7 @@ from bench.synthetic_listing import CAMPAIGNS, LARGEST, NEWEST, Campaign, campai
 from shotrelay.catalog import Catalog, coverage, models, problems, registry, rules, traffic
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Problem
+from shotrelay.codes import Code
 from shotrelay.config import Config
 from shotrelay.selection import Selection
 
@@ -292,7 +293,11 @@ def _replicas(db: sa.Connection, nightly: int, running: int) -> None:
         WHERE state = 'failed'""",
     )
     problems.record(
-        db, [Problem("lhd", Step.TRANSFER, why, site, None, v, nightly) for v, site, why in failed]
+        db,
+        [
+            Problem("lhd", Step.TRANSFER, Code.LINK_DOWN, why, site, None, v, nightly)
+            for v, site, why in failed
+        ],
     )
     _sql(db, "UPDATE problem SET found_at = now() - interval '402 min'")
 
@@ -393,5 +398,7 @@ def add_problems(catalog: Catalog, count: int) -> None:
         first = "SELECT key FROM revision WHERE id >= :base ORDER BY id LIMIT :count"
         keys = _sql(db, first, base=int(NEWEST) * 10**7, count=count).scalars().all()
         reason = "S3 answered AccessDenied: check the object's permissions"
-        problems.record(db, (Problem("lhd", Step.STAGE, reason, "tokyo", key) for key in keys))
+        problems.record(
+            db, (Problem("lhd", Step.STAGE, Code.S3_DENIED, reason, "tokyo", key) for key in keys)
+        )
         _sql(db, "ANALYZE problem")

@@ -111,8 +111,8 @@ def _is_acknowledged(db: sa.Connection, context: TaskContext) -> bool:
     if not replica.isdigit():
         return False
     delivery = replicas.get(db, int(replica))
-    step, reason = delivery.failed_step, delivery.reason
-    return bool(step and reason and acknowledgements.covers(db, delivery.problem(step, reason)))
+    step, fault = delivery.failed_step, delivery.fault
+    return bool(step and fault and acknowledgements.covers(db, delivery.problem(step, fault)))
 
 
 def _in_catalog(config: Config, work: Callable[[sa.Connection], T]) -> T:

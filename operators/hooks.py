@@ -5,6 +5,7 @@ import threading
 from airflow.sdk import Connection
 from airflow.sdk.exceptions import AirflowNotFoundException
 
+from shotrelay.codes import Code
 from shotrelay.errors import ShotrelayError
 from shotrelay.logins import AwsLogin, SshLogin
 
@@ -20,7 +21,9 @@ class AirflowConnections:
             connection = _get(conn_id)
             extra = connection.extra_dejson
         if not connection.host:
-            raise ShotrelayError(f"the Airflow connection {conn_id} has no host: give it one")
+            raise ShotrelayError(
+                f"the Airflow connection {conn_id} has no host: give it one", Code.CONFIGURATION
+            )
         return SshLogin(
             host=connection.host,
             user=connection.login or None,
@@ -48,6 +51,7 @@ def _get(conn_id: str) -> Connection:
         connection: Connection = Connection.get(conn_id)
     except AirflowNotFoundException:
         raise ShotrelayError(
-            f"there is no Airflow connection {conn_id}: add it under Admin > Connections"
+            f"there is no Airflow connection {conn_id}: add it under Admin > Connections",
+            Code.CONFIGURATION,
         ) from None
     return connection

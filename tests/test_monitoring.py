@@ -141,9 +141,9 @@ def test_a_failure_to_record_fails_no_transfer(world):
 def test_the_meter_leaves_out_what_was_resumed_and_hears_the_engines_bottleneck():
     meter = Meter(8000)
     event = {"connections": 4, "rate_bps": 1, "rtt_ms": 2, "bottleneck": "receiver disk"}
-    meter.progress(0, "")
-    meter.progress(10**9, "")
-    meter.progress(10**9 + 500, _remark(event, "link"))
+    meter.progress(0, None)
+    meter.progress(10**9, None)
+    meter.progress(10**9 + 500, _remark(event, "link").bottleneck)
 
     assert (meter.moved, meter.bottleneck) == (500, "receiver disk")
 

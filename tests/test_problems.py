@@ -2,15 +2,17 @@
 
 import getpass
 import os
+import re
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
 
 from shotrelay.catalog import acknowledgements, backfills, problems, retries
-from shotrelay.catalog.handles import handle_of
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Counts, Problem
+from shotrelay.codes import Code
 from shotrelay.steps.scan import scan
 from tests.support.pulses import folder, pulse
 from tests.support.world import read, write
@@ -144,7 +146,7 @@ def test_what_an_audit_found_holds_up_no_backfill_and_no_night_while_its_site_is
     world.directory("here", ["here"], {"a": b"1"}, layout="plain")
     world.run("sync")
     with world.context() as ctx, ctx.catalog.transaction() as db:
-        problems.record(db, [Problem("lhd", Step.AUDIT, "a bad receipt", "here")])
+        problems.record(db, [Problem("lhd", Step.AUDIT, Code.RECEIPT, "a bad receipt", "here")])
 
     world.run("backfill", "lhd", "--to", "here")
 
@@ -200,7 +202,9 @@ def test_many_problems_are_counted_paged_and_acknowledged_together(world):
     world.run("sync")
     keys = [b"%d\xff_%s" % (n, b"odd" if n % 2 else b"even") for n in range(10_050)]
     with world.context() as ctx, ctx.catalog.transaction() as db:
-        problems.record(db, (Problem("lhd", Step.AUDIT, "bad", key=key) for key in keys))
+        problems.record(
+            db, (Problem("lhd", Step.AUDIT, Code.CORRUPT, "bad", key=key) for key in keys)
+        )
 
     last = world.json("problems", "--limit", 5000, "--page", 3, status=1)
     assert (len(last["problems"]), last["pages"], last["problems"][-1]["key"]) == (51, 3, "pipe")
@@ -253,19 +257,22 @@ def test_an_end_date_includes_its_day():
     assert acknowledgements.parse_end("2 weeks") - datetime.now(UTC) > timedelta(days=13.9)
 
 
-@pytest.mark.parametrize(
-    ("one", "other", "same"),
-    [
-        ("open /s/lhd-000001-0a1b2c/7: full", "open /s/lhd-000093-ffe012/81: full", True),
-        ("403, request id: A1, host id: x/y=", "403, request id: B2, host id: z+w=", True),
-        ("no answer from 192.0.2.1:40112 in 30 s", "no answer from 192.0.2.1:39001 in 31 s", True),
-        ("status code: 403", "status code: 404", False),
-        ("rsync ended with status 12", "rsync ended with status 23", False),
-        ("shot 100 is late", "shot 101 is late", False),
-        ("12% of the store is gone", "90% of the store is gone", False),
-    ],
-)
-def test_a_handle_ignores_only_what_differs_between_tries(one, other, same):
-    handles = {handle_of("lhd", "pack", "rec", None, reason) for reason in (one, other)}
+def test_a_handle_goes_by_the_code_and_not_by_the_words():
+    def handle(code, reason):
+        return Problem("lhd", Step.PACK, code, reason, "rec").handle
 
-    assert (len(handles) == 1) == same
+    assert handle(Code.DISK_FULL, "no space") == handle(Code.DISK_FULL, "over the quota")
+    assert handle(Code.DISK_FULL, "it failed") != handle(Code.DENIED, "it failed")
+
+
+def test_the_agent_and_the_manual_have_the_codes_of_the_core():
+    top = Path(__file__).parents[1]
+    declared = re.search(r"enum Code \{(.*?)\}", (top / "agent/src/error.rs").read_text(), re.S)
+    agents = {
+        re.sub(r"\B([A-Z])", r"_\1", name).lower() for name in re.findall(r"\w+", declared[1])
+    }
+    section = (top / "docs/problems.md").read_text().partition("## Codes")[2].partition("\n## ")[0]
+    rows = (line.split("|")[1] for line in section.splitlines() if line.startswith("| `"))
+
+    assert "disk_full" in agents and agents <= set(Code)
+    assert {code for row in rows for code in re.findall(r"`(\w+)`", row)} == set(Code)

@@ -52,10 +52,10 @@ def assert_converges(world, files):
 @pytest.mark.parametrize(
     ("edits", "line"),
     [
-        ({"answers": 's/^{"protocol":1/{"protocol":0/'}, "speaks protocol 0, not 1"),
-        ({"answers": 's/^{"protocol":1/{"protocol":2/'}, "speaks protocol 2, not 1"),
+        ({"answers": 's/^{"protocol":2/{"protocol":1/'}, "speaks protocol 1, not 2"),
+        ({"answers": 's/^{"protocol":2/{"protocol":3/'}, "speaks protocol 3, not 2"),
         ({"requests": 's/"op":"publish"/"op":"later"/'}, 'has no operation "later"'),
-        ({"requests": 's/"hidden":/"later":/'}, "has no field `later`"),
+        ({"requests": 's/"hidden":/"later":/'}, "unknown field `later`"),
     ],
 )
 def test_an_installed_agent_that_would_not_understand_is_refused(world, files, edits, line):

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::process::{getegid, geteuid, getgroups};
 
 use crate::child::{Child, Environment};
-use crate::error::{Context, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::protocol::Call;
 use crate::volume::manifest::{FileKind, Revision};
 
@@ -97,17 +97,19 @@ fn own_group(name: &str, call: &Call) -> Result<Gid> {
         .filter(|&number| number != u32::MAX)
         .map(Gid::from_raw)
     else {
-        return Err(Error::permanent(format!(
-            "this node has no group {name}; correct store_group, or give its number"
-        )));
+        return Err(Error::permanent(
+            Code::WrongGroup,
+            format!("this node has no group {name}; correct store_group, or give its number"),
+        ));
     };
     let groups = getgroups().context(|| "list the agent's groups")?;
     if geteuid().is_root() || getegid() == group || groups.contains(&group) {
         return Ok(group);
     }
-    Err(Error::permanent(format!(
-        "the agent's user is not in the group {name}; add it, or change store_group"
-    )))
+    Err(Error::permanent(
+        Code::WrongGroup,
+        format!("the agent's user is not in the group {name}; add it, or change store_group"),
+    ))
 }
 
 /// A static program can't load the modules that know LDAP's groups, but getent can.

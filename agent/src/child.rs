@@ -15,7 +15,7 @@ use rustix::process::{
     Pid, Signal, getpgrp, getpid, kill_process_group, set_parent_process_death_signal,
 };
 
-use crate::error::{Context, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::paths::expand_home;
 
 const TAIL: usize = 4096;
@@ -28,7 +28,10 @@ pub type Environment = BTreeMap<String, Option<String>>;
 /// The body of the guard process.
 pub fn guard() -> Result<()> {
     if getpgrp() != getpid() {
-        return Err(Error::permanent("a guard must lead its own process group"));
+        return Err(Error::permanent(
+            Code::BadRequest,
+            "a guard must lead its own process group",
+        ));
     }
     let _ = io::copy(&mut io::stdin(), &mut io::sink());
     kill_process_group(getpid(), Signal::KILL).context(|| "stop the process group")
@@ -104,13 +107,17 @@ impl Child {
         }
         let program = command.get_program().display().to_string();
         let process = command.spawn().map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => Error::permanent(format!(
-                "the program {program} is missing on this node; install it, or correct its path"
-            )),
+            io::ErrorKind::NotFound => Error::permanent(
+                Code::ProgramMissing,
+                format!(
+                    "the program {program} is missing on this node; install it, or correct its path"
+                ),
+            ),
             _ if error.raw_os_error() == Some(rustix::io::Errno::NOEXEC.raw_os_error()) => {
-                Error::permanent(format!(
-                    "{program} is not a program for this node; replace it"
-                ))
+                Error::permanent(
+                    Code::ProgramMissing,
+                    format!("{program} is not a program for this node; replace it"),
+                )
             }
             _ => Error::io(format!("run {program}"), &error),
         })?;

@@ -26,40 +26,96 @@ pub enum Kind {
     Cancelled,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+/// What went wrong. Programs go by this, and never by a message. shotrelay's `Code` has them all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    Cancelled,
+    Fenced,
+    BadRequest,
+    NotUnderstood,
+    Bug,
+    AgentLost,
+    ProgramMissing,
+    TooLarge,
+    LaterFormat,
+
+    Denied,
+    ReadOnly,
+    DiskFull,
+    IoError,
+    Unmounted,
+
+    S3Denied,
+    S3Refused,
+    S3Unavailable,
+    Archived,
+
+    SourceMissing,
+    Changed,
+    Gone,
+    Unreadable,
+    Checksum,
+    SourceDamaged,
+
+    SpoolDamaged,
+    CannotListen,
+    EngineFailed,
+    EngineOccupied,
+    LinkDown,
+
+    StoreMissing,
+    StoreReplaced,
+    WrongStore,
+    WrongGroup,
+    OtherCatalog,
+    WrongVolume,
+    Late,
+    Obstructed,
+    Missing,
+    Corrupt,
+    Receipt,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     pub kind: Kind,
+    pub code: Code,
     pub message: String,
 }
 
 impl Error {
-    pub fn new(kind: Kind, message: impl Into<String>) -> Self {
+    pub fn new(kind: Kind, code: Code, message: impl Into<String>) -> Self {
         Self {
             kind,
+            code,
             message: message.into(),
         }
     }
 
-    pub fn passing(message: impl Into<String>) -> Self {
-        Self::new(Kind::Passing, message)
+    pub fn passing(code: Code, message: impl Into<String>) -> Self {
+        Self::new(Kind::Passing, code, message)
     }
 
-    pub fn permanent(message: impl Into<String>) -> Self {
-        Self::new(Kind::Permanent, message)
+    pub fn permanent(code: Code, message: impl Into<String>) -> Self {
+        Self::new(Kind::Permanent, code, message)
     }
 
     pub fn damaged(message: impl Into<String>) -> Self {
-        Self::new(Kind::Damaged, message)
+        Self::new(Kind::Damaged, Code::SpoolDamaged, message)
     }
 
     /// Classifies `cause`. `action` completes the sentence "cannot ...".
     pub fn io(action: impl Display, cause: &io::Error) -> Self {
-        let (kind, mend) = match cause.kind() {
-            ErrorKind::PermissionDenied => (Kind::Permanent, "; give the agent's user access"),
-            ErrorKind::ReadOnlyFilesystem => (Kind::Permanent, "; mount it for writing"),
+        use Kind::{Passing, Permanent};
+        let (kind, code, mend) = match cause.kind() {
+            ErrorKind::PermissionDenied => {
+                (Permanent, Code::Denied, "; give the agent's user access")
+            }
+            ErrorKind::ReadOnlyFilesystem => (Permanent, Code::ReadOnly, "; mount it for writing"),
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
-                (Kind::Passing, "; free some space there")
+                (Passing, Code::DiskFull, "; free some space there")
             }
             ErrorKind::NotADirectory
             | ErrorKind::IsADirectory
@@ -68,10 +124,10 @@ impl Error {
             | ErrorKind::FileTooLarge
             | ErrorKind::CrossesDevices
             | ErrorKind::AddrNotAvailable
-            | ErrorKind::Unsupported => (Kind::Permanent, ""),
-            _ => (Kind::Passing, ""),
+            | ErrorKind::Unsupported => (Permanent, Code::IoError, ""),
+            _ => (Passing, Code::IoError, ""),
         };
-        Self::new(kind, format!("cannot {action}: {cause}{mend}"))
+        Self::new(kind, code, format!("cannot {action}: {cause}{mend}"))
     }
 }
 

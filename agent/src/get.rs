@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::access::Access;
 use crate::beneath::{self, Beneath};
-use crate::error::{Context, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::key::Key;
 use crate::paths::Absolute;
 use crate::protocol::{Call, Done, Failed};
@@ -117,7 +117,7 @@ fn keep_each(scratch: &File, into: &File, placed: &Placed, call: &Call) -> Resul
         match fate {
             Fate::Kept => result.kept.push((id, Key(path.clone()))),
             Fate::Absent => result.absent.push(id),
-            Fate::Failed(reason) => result.failed.push(Failed { id, reason }),
+            Fate::Failed(reason) => result.failed.push(Failed::new(id, Code::Corrupt, reason)),
         }
     }
     Ok(result)

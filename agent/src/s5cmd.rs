@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::error::Error;
+use crate::error::{Code, Error};
 
 /// s5cmd names its temporary files by adding digits, so a bare id could be taken for one.
 const WHOLE: &str = ".whole";
@@ -66,11 +66,15 @@ pub enum Complaint {
 pub struct Refusal {
     command: String,
     pub reason: String,
-    pub denied: bool,
+    pub code: Code,
     pub missing: bool,
 }
 
 impl Refusal {
+    pub fn error(&self) -> Error {
+        Error::permanent(self.code, &self.reason)
+    }
+
     /// Of the file that was to be written or read.
     pub fn id(&self) -> Option<u64> {
         id_in(&self.command)
@@ -199,9 +203,14 @@ pub fn complaint(line: &str, mends: &Mends) -> Option<Complaint> {
         .contains(" x509: ")
         .then_some("check the endpoint's certificate"));
     if let Some(mend) = mend {
-        return Some(Complaint::General(Error::permanent(format!(
-            "s5cmd: {reason}; {mend}"
-        ))));
+        let code = match status(reason) {
+            Some(401 | 403) => Code::S3Denied,
+            _ => Code::S3Refused,
+        };
+        return Some(Complaint::General(Error::permanent(
+            code,
+            format!("s5cmd: {reason}; {mend}"),
+        )));
     }
 
     let status = status(reason);
@@ -211,9 +220,10 @@ pub fn complaint(line: &str, mends: &Mends) -> Option<Complaint> {
         || error == "no object found"
         || (error.starts_with("given object ") && error.ends_with(" not found"));
     if !(refused || missing) || PASSING.contains(&code) {
-        return Some(Complaint::General(Error::passing(format!(
-            "s5cmd: {reason}"
-        ))));
+        return Some(Complaint::General(Error::passing(
+            Code::S3Unavailable,
+            format!("s5cmd: {reason}"),
+        )));
     }
     let archived = code == "InvalidObjectState";
     Some(Complaint::Object(Refusal {
@@ -222,7 +232,12 @@ pub fn complaint(line: &str, mends: &Mends) -> Option<Complaint> {
             true => format!("{reason}; it is archived, so {}", mends.archived),
             false => reason.into(),
         },
-        denied: status == Some(403) && !archived,
+        code: match status {
+            _ if archived => Code::Archived,
+            _ if missing => Code::Gone,
+            Some(401 | 403) => Code::S3Denied,
+            _ => Code::S3Refused,
+        },
         missing,
     }))
 }

@@ -36,6 +36,7 @@ class Verdict(NamedTuple):
     completed_at: datetime | None = None
     again_at: datetime | None = None
     """When it will be complete, if nothing more changes."""
+    oversized: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Completion:
         if seen.unreadable:
             return Verdict(changed_at, "part of it can't be listed")
         if seen.files > MOST_FILES and seen.name.endswith(b"/"):
-            return Verdict(changed_at, TOO_MANY)
+            return Verdict(changed_at, TOO_MANY, oversized=True)
         if self.marker:
             if seen.marked_at is None:
                 return Verdict(changed_at, f"it has no {self.marker} yet")

@@ -1,12 +1,26 @@
 """Errors for users. Each message is one line that names the cause and, where known, the mend."""
 
+from shotrelay.codes import Code, Fault
+
 
 class ShotrelayError(Exception):
     """A fault that a person must mend: trying again won't help."""
 
+    code = Code.FAILED
+
+    def __init__(self, message: str, code: Code | None = None) -> None:
+        super().__init__(message)
+        self.code = code or self.code
+
+    @property
+    def fault(self) -> Fault:
+        return Fault(self.code, str(self))
+
 
 class UsageError(ShotrelayError):
     """The command line or the configuration asks for something that can't work."""
+
+    code = Code.CONFIGURATION
 
 
 class PassingError(ShotrelayError):
@@ -16,14 +30,22 @@ class PassingError(ShotrelayError):
 class FencedError(PassingError):
     """Another holder has taken the replica's lease over."""
 
+    code = Code.FENCED
+
 
 class VersionError(FencedError):
     """The catalog is of another version than this shotrelay, which therefore may not touch it."""
+
+    code = Code.CATALOG
 
 
 class DamagedError(ShotrelayError):
     """One volume's copy in a spool is missing or wrong. The site itself is fine."""
 
+    code = Code.SPOOL_DAMAGED
+
 
 class CancelledError(ShotrelayError):
     """The caller asked the work to stop."""
+
+    code = Code.CANCELLED

@@ -4,6 +4,7 @@ from typing import Any
 from urllib.parse import quote
 
 from shotrelay import text
+from shotrelay.codes import Code
 from shotrelay.config import Site
 from shotrelay.errors import ShotrelayError
 from shotrelay.logins import Connections
@@ -16,7 +17,9 @@ def describe(node: Node, store_id: str | None, connections: Connections) -> dict
     """`store_id` is what the catalog knows of its identity. The result may hold secrets."""
     site = node.site
     if site.store is None:
-        raise ShotrelayError(f"{node.name} has no store: set sites.{node.name}.store")
+        raise ShotrelayError(
+            f"{node.name} has no store: set sites.{node.name}.store", Code.CONFIGURATION
+        )
     return {
         "path": site.store,
         "site": node.name,

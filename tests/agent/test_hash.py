@@ -20,7 +20,7 @@ def test_hash_leaves_out_what_has_changed_or_gone(site):
     write(site.root, {"a": b"longer"})
     (site.root / "b").unlink()
     hashed = site.agent.call("hash", root=site.root, files=files)
-    assert {file["id"]: file["cause"] for file in hashed["left_out"]} == {1: "changed", 2: "gone"}
+    assert {file["id"]: file["code"] for file in hashed["left_out"]} == {1: "changed", 2: "gone"}
     assert [number for number, _ in hashed["hashes"]] == [3]
 
 

@@ -63,7 +63,7 @@ def test_a_missing_or_damaged_copy_costs_only_that_file(any_site):
 
     packed = pack_from_store(site, entries, "x")
 
-    assert {file["id"]: file["cause"] for file in packed["left_out"]} == {1: "gone", 2: "checksum"}
+    assert {file["id"]: file["code"] for file in packed["left_out"]} == {1: "gone", 2: "checksum"}
     assert packed["hashes"] == [[3, entries[2]["blake3"]]]
 
 

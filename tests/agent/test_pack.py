@@ -42,7 +42,7 @@ def mounted(image):
 
 
 def causes(packed):
-    return {left["id"]: left["cause"] for left in packed["left_out"]}
+    return {left["id"]: left["code"] for left in packed["left_out"]}
 
 
 def test_fsck_accepts_a_volume(varied):

@@ -275,7 +275,10 @@ impl<'a> Shelf<'a> {
         for (index, outcome) in indexes.into_iter().zip(read) {
             // An object that S3 won't give, such as an archived one, is not known to be damaged.
             outcomes[index] = Ok(outcome.map_err(|reason| {
-                Error::permanent(format!("cannot {}: {reason}", self.reading(&paths[index])))
+                Error::permanent(
+                    reason.code,
+                    format!("cannot {}: {reason}", self.reading(&paths[index])),
+                )
             })?);
         }
         Ok(outcomes)

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::chunk::MAX_IMAGE;
 use super::frame::Key;
 use super::net::Fingerprint;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::paths::{Absolute, Name};
 
 const MAX_PATHS: usize = 64;
@@ -112,7 +112,7 @@ impl Move {
         } else {
             return Ok(());
         };
-        Err(Error::permanent(fault))
+        Err(Error::permanent(Code::BadRequest, fault))
     }
 }
 

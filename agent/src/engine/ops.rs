@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::args::{Move, Open, SetRate, Stop};
 use super::process::control::{self, Reply, Request};
-use crate::error::{Context, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::protocol::Call;
 
 const POLL_EVERY: Duration = Duration::from_millis(100);
@@ -30,7 +30,7 @@ pub fn open(args: Open, call: &Call) -> Result<Value> {
         let stream = call.wait_for(|| {
             let is_late = Instant::now() > deadline;
             match control::connect_or_start(&spool)? {
-                None if is_late => Err(Error::passing(format!(
+                None if is_late => Err(Error::passing(Code::EngineOccupied, format!(
                     "the engine of another version still has work in {}; try again when that is \
                      done",
                     spool.display()
@@ -42,11 +42,14 @@ pub fn open(args: Open, call: &Call) -> Result<Value> {
             return Ok(result);
         }
     }
-    Err(Error::passing(format!(
-        "the engine of {} ends as soon as it starts; check the node's memory and its limits on \
+    Err(Error::passing(
+        Code::EngineFailed,
+        format!(
+            "the engine of {} ends as soon as it starts; check the node's memory and its limits on \
          processes and open files",
-        spool.display()
-    )))
+            spool.display()
+        ),
+    ))
 }
 
 pub fn send(args: Move, call: &Call) -> Result<Value> {
@@ -81,10 +84,13 @@ pub fn stop(args: Stop, call: &Call) -> Result<Value> {
 /// Starts no engine, because the other end would not know a new one's key.
 fn transfer(spool: &Path, request: &Request, call: &Call) -> Result<Value> {
     let gone = |what| {
-        Error::passing(format!(
-            "the engine of {} {what}; open it and try again",
-            spool.display()
-        ))
+        Error::passing(
+            Code::EngineFailed,
+            format!(
+                "the engine of {} {what}; open it and try again",
+                spool.display()
+            ),
+        )
     };
     let stream = control::connect(spool)?.ok_or_else(|| gone("is not running"))?;
     ask(&stream, request, call)?.ok_or_else(|| gone("ended during the transfer"))

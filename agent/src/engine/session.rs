@@ -13,7 +13,7 @@ use super::args::{Link, Rate};
 use super::net::{self, Fingerprint, Identity};
 use super::receive::{Backlog, Receiving};
 use super::send::{Pacer, Sending};
-use crate::error::Error;
+use crate::error::{Code, Error};
 
 /// All that the two ends' calls must agree on for their connections to meet.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -80,12 +80,15 @@ impl Session {
                 "check the network between the sites and the disks of both spools",
             ),
         };
-        Error::passing(format!(
-            "link {}: {what} for {:?} at {}; {mend}",
-            link.name,
-            link.stall_s.duration(),
-            paths.join(", ")
-        ))
+        Error::passing(
+            Code::LinkDown,
+            format!(
+                "link {}: {what} for {:?} at {}; {mend}",
+                link.name,
+                link.stall_s.duration(),
+                paths.join(", ")
+            ),
+        )
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 const POLL_EVERY: Duration = Duration::from_millis(10);
@@ -44,7 +44,11 @@ impl Call {
     /// Fails once the call is cancelled. Cheap enough for inner loops.
     pub fn check(&self) -> Result<()> {
         if self.0.cancelled.load(Ordering::Relaxed) {
-            return Err(Error::new(Kind::Cancelled, "the call was cancelled"));
+            return Err(Error::new(
+                Kind::Cancelled,
+                Code::Cancelled,
+                "the call was cancelled",
+            ));
         }
         Ok(())
     }

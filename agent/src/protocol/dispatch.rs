@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::Call;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::{audit, engine, get, mounts, records, site, source, spool, store, volume};
 
 pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
@@ -51,10 +51,10 @@ pub struct Request<'a> {
 
 impl Request<'_> {
     pub fn unknown(&self) -> Result<Box<RawValue>> {
-        Err(Error::permanent(format!(
-            "the agent has no operation {:?}; use the agent that came with this shotrelay",
-            self.op
-        )))
+        Err(Error::permanent(
+            Code::NotUnderstood,
+            format!("the agent has no operation {:?}", self.op),
+        ))
     }
 
     pub fn to<A: DeserializeOwned, R: Serialize>(
@@ -62,9 +62,17 @@ impl Request<'_> {
         handler: fn(A, &Call) -> Result<R>,
     ) -> Result<Box<RawValue>> {
         let op = self.op;
-        let args = serde_json::from_str(self.args)
-            .map_err(|error| Error::permanent(format!("bad arguments for {op}: {error}")))?;
-        to_raw_value(&handler(args, self.call)?)
-            .map_err(|error| Error::permanent(format!("cannot send the result of {op}: {error}")))
+        let args = serde_json::from_str(self.args).map_err(|error| {
+            Error::permanent(
+                Code::NotUnderstood,
+                format!("bad arguments for {op}: {error}"),
+            )
+        })?;
+        to_raw_value(&handler(args, self.call)?).map_err(|error| {
+            Error::permanent(
+                Code::Bug,
+                format!("cannot send the result of {op}: {error}"),
+            )
+        })
     }
 }

@@ -8,8 +8,10 @@ pub use self::dispatch::Request;
 pub use call::Call;
 pub use server::serve;
 
+use crate::error::{Code, Error, Result};
+
 /// Stops long work when its call is cancelled or fenced.
-pub type Check<'a> = &'a (dyn Fn() -> crate::error::Result<()> + Sync);
+pub type Check<'a> = &'a (dyn Fn() -> Result<()> + Sync);
 
 /// The reply of an operation that has nothing to report: `{}`.
 #[derive(Debug, serde::Serialize)]
@@ -19,5 +21,17 @@ pub struct Done {}
 #[derive(Debug, serde::Serialize)]
 pub struct Failed {
     pub id: u64,
+    pub code: Code,
     pub reason: String,
+}
+
+impl Failed {
+    pub fn new(id: u64, code: Code, reason: impl Into<String>) -> Self {
+        let reason = reason.into();
+        Self { id, code, reason }
+    }
+
+    pub fn of(id: u64, error: Error) -> Self {
+        Self::new(id, error.code, error.message)
+    }
 }

@@ -15,9 +15,9 @@ use serde_json::value::RawValue;
 
 use super::call::{Call, send};
 use super::dispatch::dispatch;
-use crate::error::{Context, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 
-const PROTOCOL: u32 = 1;
+const PROTOCOL: u32 = 2;
 /// It has room for the largest shot.
 const MAX_LINE: u64 = 512 << 20;
 const SILENCE: Duration = Duration::from_secs(30);
@@ -78,9 +78,10 @@ fn answer(inputs: &mpsc::Receiver<Input>, calls: &Calls) -> Result<()> {
             Ok(Input::Line(line)) => line?,
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
             Err(RecvTimeoutError::Timeout) => {
-                return Err(Error::passing(format!(
-                    "the caller was silent for {SILENCE:?}"
-                )));
+                return Err(Error::passing(
+                    Code::AgentLost,
+                    format!("the caller was silent for {SILENCE:?}"),
+                ));
             }
         };
         match (line.id, line.op, line.cancel) {
@@ -89,6 +90,7 @@ fn answer(inputs: &mpsc::Receiver<Input>, calls: &Calls) -> Result<()> {
             (None, None, None) => patience = SILENCE,
             _ => {
                 return Err(Error::permanent(
+                    Code::BadRequest,
                     "a line must be a call, a cancel or a heartbeat",
                 ));
             }
@@ -109,12 +111,19 @@ fn read_lines(inputs: &mpsc::Sender<Input>) {
     loop {
         let mut text = Vec::new();
         let line = match stdin.by_ref().take(MAX_LINE).read_until(b'\n', &mut text) {
-            Ok(_) if text.ends_with(b"\n") => serde_json::from_slice(&text)
-                .map_err(|error| Error::permanent(format!("not a line of the protocol: {error}"))),
-            Ok(count) if count as u64 == MAX_LINE => Err(Error::permanent(format!(
-                "a line is over the limit of {} MiB; put fewer files into a volume",
-                MAX_LINE >> 20
-            ))),
+            Ok(_) if text.ends_with(b"\n") => serde_json::from_slice(&text).map_err(|error| {
+                Error::permanent(
+                    Code::BadRequest,
+                    format!("not a line of the protocol: {error}"),
+                )
+            }),
+            Ok(count) if count as u64 == MAX_LINE => Err(Error::permanent(
+                Code::TooLarge,
+                format!(
+                    "a line is over the limit of {} MiB; put fewer files into a volume",
+                    MAX_LINE >> 20
+                ),
+            )),
             // The caller has gone, perhaps in the middle of a line.
             _ => return,
         };
@@ -136,9 +145,10 @@ impl Calls {
     fn start(&self, id: u64, op: String, args: Option<Box<RawValue>>) -> Result<()> {
         let call = Call::new(Some(id));
         if self.running().contains_key(&id) {
-            return Err(Error::permanent(format!(
-                "call {id} is still running; use a new id"
-            )));
+            return Err(Error::permanent(
+                Code::BadRequest,
+                format!("call {id} is still running; use a new id"),
+            ));
         }
         self.running().insert(id, call.clone());
         let calls = self.clone();
@@ -170,9 +180,10 @@ fn without_panic<T>(op: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let text = text
             .or(panic.downcast_ref::<&str>().copied())
             .unwrap_or("a panic");
-        Err(Error::permanent(format!(
-            "{op} met a bug in the agent, please report it: {text}"
-        )))
+        Err(Error::permanent(
+            Code::Bug,
+            format!("{op} met a bug in the agent, please report it: {text}"),
+        ))
     })
 }
 

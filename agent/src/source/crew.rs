@@ -120,7 +120,7 @@ mod tests {
             |_, job| {
                 together.wait();
                 match job {
-                    3 => Err(Error::permanent("three")),
+                    3 => Err(Error::permanent(crate::error::Code::Bug, "three")),
                     _ => Ok(()),
                 }
             },

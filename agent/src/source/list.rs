@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::crew::Crew;
 use super::{ctime_ns, kind_of, mtime_ns, open_root, token};
 use crate::beneath::Beneath;
-use crate::error::{Context, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::key::Key;
 use crate::paths::Absolute;
 use crate::protocol::Call;
@@ -65,9 +65,10 @@ fn list_top(args: &Args, root: BorrowedFd, walk: &Walk) -> Result<Vec<Key>> {
         names.sort();
         names.dedup();
         if let Some(name) = names.iter().find(|name| has_dots(name)) {
-            return Err(Error::permanent(format!(
-                "the prefix {name:?} is not a path below the source"
-            )));
+            return Err(Error::permanent(
+                Code::BadRequest,
+                format!("the prefix {name:?} is not a path below the source"),
+            ));
         }
         names.iter().try_for_each(|name| visit(name))?;
     } else {

@@ -14,17 +14,20 @@ use rustix::io::Errno;
 pub use self::list::{children, list};
 pub use self::stage::stage;
 pub use self::staged::open_staged;
-use crate::error::{Context, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::volume::manifest::FileKind;
 
 /// The root itself may be a symlink. Nothing below it is followed.
 pub fn open_root(root: &Path) -> Result<File> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     match rustix::fs::open(root, flags, Mode::empty()) {
-        Err(Errno::NOENT) => Err(Error::permanent(format!(
-            "{} does not exist; mount it, or correct the source's url",
-            root.display()
-        ))),
+        Err(Errno::NOENT) => Err(Error::permanent(
+            Code::SourceMissing,
+            format!(
+                "{} does not exist; mount it, or correct the source's url",
+                root.display()
+            ),
+        )),
         outcome => outcome.map(File::from).at("open", root),
     }
 }

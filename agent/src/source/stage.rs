@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::staged::{Piece, make_staged};
 use crate::child::{Child, Environment};
 use crate::disk;
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Code, Context, Error, Kind, Result};
 use crate::key::Key;
 use crate::protocol::{Call, Failed};
 use crate::rate::{ReadRate, Throttle};
@@ -101,11 +101,14 @@ pub fn stage(args: Args, call: &Call) -> Result<Staged> {
 
     let with_data = args.objects.iter().filter(|object| object.size > 0).count();
     if staging.denied >= ALL_DENIED.max(with_data) {
-        return Err(Error::permanent(format!(
-            "access to all {with_data} objects in {} was denied; let the source's credentials \
+        return Err(Error::permanent(
+            Code::S3Denied,
+            format!(
+                "access to all {with_data} objects in {} was denied; let the source's credentials \
              read them",
-            args.bucket
-        )));
+                args.bucket
+            ),
+        ));
     }
     staging.staged.failed.sort_by_key(|failed| failed.id);
     Ok(staging.staged)
@@ -249,16 +252,17 @@ impl Staging<'_> {
                 moved = (bytes, Instant::now());
             } else if moved.1.elapsed() > STALL {
                 let message = format!("nothing has come from S3 for {STALL:?}; check the endpoint");
-                return Err(trouble.unwrap_or(Error::passing(message)));
+                return Err(trouble.unwrap_or(Error::passing(Code::S3Unavailable, message)));
             }
         };
         match ids.iter().filter(|id| self.wanted.contains_key(id)).count() {
             0 => Ok(()),
             missing => Err(trouble.unwrap_or_else(|| {
                 let output = child.tail();
-                Error::passing(format!(
-                    "s5cmd ended ({status}) without {missing} objects: {output}"
-                ))
+                Error::passing(
+                    Code::S3Unavailable,
+                    format!("s5cmd ended ({status}) without {missing} objects: {output}"),
+                )
             })),
         }
     }
@@ -268,16 +272,19 @@ impl Staging<'_> {
         match (complaint, botched) {
             (Complaint::Object(refusal), _) => {
                 let Some(id) = refusal.id() else {
-                    let error = Error::passing(format!("s5cmd: {}", refusal.reason));
+                    let error =
+                        Error::passing(Code::S3Unavailable, format!("s5cmd: {}", refusal.reason));
                     return self.hear(Complaint::General(error), None);
                 };
                 if self.wanted.remove(&id).is_some() {
-                    self.denied += usize::from(refusal.denied);
+                    self.denied += usize::from(refusal.code == Code::S3Denied);
                     let reason = match refusal.missing {
                         true => format!("it vanished after the scan ({})", refusal.reason),
                         false => refusal.reason,
                     };
-                    self.staged.failed.push(Failed { id, reason });
+                    self.staged
+                        .failed
+                        .push(Failed::new(id, refusal.code, reason));
                 }
                 Ok(None)
             }
@@ -287,8 +294,7 @@ impl Staging<'_> {
                     return Err(error);
                 }
                 if self.wanted.remove(&id).is_some() {
-                    let reason = error.message;
-                    self.staged.botched.push(Failed { id, reason });
+                    self.staged.botched.push(Failed::of(id, error));
                 }
                 Ok(None)
             }
@@ -326,7 +332,9 @@ impl Staging<'_> {
                 }
                 Some(size) => {
                     let reason = format!("its size is {}, but was {size} at the scan", found.len());
-                    self.staged.failed.push(Failed { id, reason });
+                    self.staged
+                        .failed
+                        .push(Failed::new(id, Code::Changed, reason));
                 }
                 None => {}
             }

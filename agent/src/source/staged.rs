@@ -11,7 +11,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 
 use crate::disk;
-use crate::error::{Context, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::protocol::Check;
 use crate::rate::Throttle;
 use crate::spool::Claim;
@@ -68,7 +68,10 @@ impl Piece {
         let data = BASE64_STANDARD.decode(&self.data).ok();
         let data = data.filter(|data| self.start.saturating_add(data.len() as u64) <= size);
         let data = data.ok_or_else(|| {
-            Error::permanent("bad arguments: a piece must be base64, and lie within its object")
+            Error::permanent(
+                Code::BadRequest,
+                "bad arguments: a piece must be base64, and lie within its object",
+            )
         })?;
         throttle.take(data.len() as u64, check)?;
 
@@ -80,7 +83,7 @@ impl Piece {
         let mut file = opened.at("open", &part)?;
         if file.metadata().at("examine", &part)?.len() != self.start {
             let message = format!("{} has lost a piece; stage it again", part.display());
-            return Err(Error::passing(message));
+            return Err(Error::passing(Code::SpoolDamaged, message));
         }
         file.write_all(&data).at("write", &part)?;
         if self.start + data.len() as u64 == size {

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use crate::disk;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 
 /// Makes the spool, unless its disk is away.
 pub fn make(spool: &Path) -> Result<()> {
@@ -20,11 +20,14 @@ pub(super) fn check(spool: &Path) -> Result<()> {
     let fstab = fs::read("/etc/fstab").unwrap_or_default();
     match unmounted(spool, &fstab, || fs::read("/proc/self/mounts").ok()) {
         None => Ok(()),
-        Some(point) => Err(Error::permanent(format!(
-            "the spool {} is below {}, which /etc/fstab names and which isn't mounted; mount it",
-            spool.display(),
-            point.display()
-        ))),
+        Some(point) => Err(Error::permanent(
+            Code::Unmounted,
+            format!(
+                "the spool {} is below {}, which /etc/fstab names and which isn't mounted; mount it",
+                spool.display(),
+                point.display()
+            ),
+        )),
     }
 }
 

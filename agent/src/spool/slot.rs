@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Code, Context, Error, Kind, Result};
 use crate::paths::{Absolute, Name};
 use crate::protocol::Call;
 use crate::{disk, lock};
@@ -81,11 +81,16 @@ impl Claim {
         let Slot { volume, lease, .. } = &self.slot;
         let reading = || format!("read the lease of {volume}");
         if self.lease.metadata().context(reading)?.nlink() == 0 {
-            return Err(Error::new(Kind::Fenced, format!("{volume} was released")));
+            return Err(Error::new(
+                Kind::Fenced,
+                Code::Fenced,
+                format!("{volume} was released"),
+            ));
         }
         match read_lease(&self.lease).context(reading)? {
             seen if seen > *lease => Err(Error::new(
                 Kind::Fenced,
+                Code::Fenced,
                 format!("lease {seen} has taken {volume} over from lease {lease}"),
             )),
             _ => Ok(()),

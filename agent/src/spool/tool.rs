@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::{IMAGE, PART, Slot};
 use crate::child::{Child, Environment};
 use crate::disk;
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Code, Context, Error, Kind, Result};
 use crate::lock::Transient;
 use crate::paths::{Absolute, Name};
 use crate::protocol::{Call, Done};
@@ -94,7 +94,7 @@ pub fn accept(args: AcceptArgs, call: &Call) -> Result<Done> {
         },
     };
     disk::remove_file(&path)?;
-    Err(Error::passing(flaw))
+    Err(Error::passing(Code::SpoolDamaged, flaw))
 }
 
 #[derive(Deserialize)]
@@ -139,9 +139,10 @@ pub fn run(args: RunArgs, call: &Call) -> Result<Ran> {
         .argv
         .iter()
         .map(|word| word.replace("{files}", &directory));
-    let program = argv
-        .next()
-        .ok_or(Error::permanent("bad arguments for run: argv is empty"))?;
+    let program = argv.next().ok_or(Error::permanent(
+        Code::BadRequest,
+        "bad arguments for run: argv is empty",
+    ))?;
     let mut command = Child::command(&program, &args.env)?;
     command.args(argv);
 

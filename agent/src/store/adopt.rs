@@ -8,7 +8,6 @@ use blake3::Hash;
 use rustix::fs::{OFlags, Stat, fstat, readlinkat, syncfs};
 use serde::{Deserialize, Serialize};
 
-use super::Outcome;
 use super::evidence::{Evidence, Witness};
 use super::held::stored_path;
 use super::publish::Escaped;
@@ -17,7 +16,7 @@ use super::receipts::Receipts;
 use super::settings::{Format, Place, Store};
 use crate::beneath::{self, Beneath};
 use crate::direct::{self, Buffer};
-use crate::error::{Context, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::key::Key;
 use crate::paths::Name;
 use crate::protocol::{Call, Failed};
@@ -96,7 +95,9 @@ pub fn adopt(mut args: Args, call: &Call) -> Result<Adopted> {
         let id = file.id;
         match finding {
             None => result.missing.push(id),
-            Some(Err(reason)) => result.mismatched.push(Failed { id, reason }),
+            Some(Err(reason)) => result
+                .mismatched
+                .push(Failed::new(id, Code::Corrupt, reason)),
             Some(Ok(found)) => {
                 result
                     .adopted
@@ -128,14 +129,17 @@ fn check_store<'s>(store: &'s Store, dry_run: bool, call: &Call) -> Result<&'s P
     let format = identity.map(|found| found.store_format).or(store.format);
     match (&store.place, format.unwrap_or_default()) {
         (Place::Directory(top), Format::Files) => Ok(top),
-        _ => Err(Error::permanent(format!(
-            "only a directory of plain files can be adopted, and {store} is none; use a backfill"
-        ))),
+        _ => Err(Error::permanent(
+            Code::BadRequest,
+            format!(
+                "only a directory of plain files can be adopted, and {store} is none; use a backfill"
+            ),
+        )),
     }
 }
 
 /// For each entry, None if the store has nothing at its path.
-type Findings = Vec<Option<Outcome<Match>>>;
+type Findings = Vec<Option<Result<Match, String>>>;
 
 fn examine_all(shown: &File, entries: &[Entry], call: &Call) -> Result<Findings> {
     let meter = call.meter(entries.iter().map(|entry| entry.file.size).sum());
@@ -160,7 +164,7 @@ fn examine(
     entry: &Entry,
     buffer: &mut [u8],
     mut advance: impl FnMut(u64) -> io::Result<()>,
-) -> io::Result<Option<Outcome<Match>>> {
+) -> io::Result<Option<Result<Match, String>>> {
     let (file, mut witness) = (&entry.file, Witness::new(entry));
     if let Some(flaw) = file.flaw() {
         return Ok(Some(Err(flaw)));

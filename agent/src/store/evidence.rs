@@ -4,7 +4,6 @@ use blake3::{Hash, Hasher};
 use fast_md5::Md5;
 use serde::{Deserialize, Serialize};
 
-use super::Outcome;
 use crate::volume::entry::Entry;
 
 const MIB: u64 = 1 << 20;
@@ -63,7 +62,7 @@ impl<'a> Witness<'a> {
     }
 
     /// The file's size has been compared already.
-    pub fn verdict(self) -> Outcome<(Hash, Evidence)> {
+    pub fn verdict(self) -> Result<(Hash, Evidence), String> {
         let hash = self.blake3.finalize();
         let evidence = match self.claim {
             Claim::Blake3(expected) if hash == expected => Evidence::Blake3,

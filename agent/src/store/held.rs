@@ -11,7 +11,7 @@ use super::shots::record::Record;
 use super::shots::records::Records;
 use super::volumes::image_path;
 use crate::beneath::Beneath;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::key::Key;
 use crate::paths::Name;
 use crate::protocol::{Call, Check};
@@ -145,10 +145,13 @@ pub fn locate(
         .iter()
         .find(|entry| entry.file.kind != FileKind::Directory && !known(entry))
     {
-        return Err(Error::permanent(format!(
-            "bad arguments for pack: {:?} needs blake3 and volume to be read from a store",
-            entry.file.key
-        )));
+        return Err(Error::permanent(
+            Code::BadRequest,
+            format!(
+                "bad arguments for pack: {:?} needs blake3 and volume to be read from a store",
+                entry.file.key
+            ),
+        ));
     }
     if format == Format::Files {
         let held = entries.iter().map(|entry| Held {

@@ -9,7 +9,7 @@ use super::OWN;
 use super::settings::{Format, Place, Store};
 use crate::access::Access;
 use crate::disk;
-use crate::error::{Context, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::lock::Transient;
 use crate::protocol::{Call, Check};
 use crate::volume::manifest::check_format;
@@ -36,7 +36,10 @@ impl Identity {
         // A later version says so here before it writes what this one wouldn't even list.
         check_format(text, format_args!("the store {store}"))?;
         serde_json::from_slice(text).map_err(|error| {
-            Error::permanent(format!("{store}/{PATH} is not valid ({error}); restore it"))
+            Error::permanent(
+                Code::WrongStore,
+                format!("{store}/{PATH} is not valid ({error}); restore it"),
+            )
         })
     }
 }
@@ -55,58 +58,66 @@ impl Store {
             Place::Directory(_) => "its disk may be unmounted; mount it, or correct the path",
             Place::S3(_) => "it may be another bucket or server; correct the url or the endpoint",
         };
-        let flaw = match (&found, self) {
+        let (code, flaw) = match (&found, self) {
             (
                 Some(found),
                 Self {
                     site: Some(site), ..
                 },
-            ) if found.site != *site => format!(
-                "{self} is the store of the site {}, not of {site}; give each site its own store",
-                found.site
+            ) if found.site != *site => (
+                Code::WrongStore,
+                format!(
+                    "{self} is the store of the site {}, not of {site}; give each site its own store",
+                    found.site
+                ),
             ),
-            (Some(found), Self { id: Some(id), .. }) if found.id != *id => {
+            (Some(found), Self { id: Some(id), .. }) if found.id != *id => (
+                Code::StoreReplaced,
                 format!(
                     "the store {self} has the identity {} and not {id}: {mend}",
                     found.id
-                )
-            }
-            (None, Self { id: Some(_), .. }) => {
-                format!("the store {self} has no identity file: {mend}")
-            }
+                ),
+            ),
+            (None, Self { id: Some(_), .. }) => (
+                Code::StoreMissing,
+                format!("the store {self} has no identity file: {mend}"),
+            ),
             (
                 Some(found),
                 Self {
                     format: Some(format),
                     ..
                 },
-            ) if found.store_format != *format => {
+            ) if found.store_format != *format => (
+                Code::WrongStore,
                 format!(
                     "the store {self} holds {0} and can't change to {format}; set store_format = \
                      \"{0}\" again, or add another site with a store of its own",
                     found.store_format
-                )
-            }
+                ),
+            ),
             _ => return Ok(found),
         };
-        Err(Error::permanent(flaw))
+        Err(Error::permanent(code, flaw))
     }
 
     /// For reading: any store that fits the description will do.
     pub fn existing(&self, call: &Call) -> Result<Identity> {
         self.identity(call)?.ok_or_else(|| {
-            Error::permanent(format!(
-                "{self} is no store, or an empty one: it has no {PATH}; correct the path"
-            ))
+            Error::permanent(
+                Code::StoreMissing,
+                format!("{self} is no store, or an empty one: it has no {PATH}; correct the path"),
+            )
         })
     }
 
     /// For writing: it must be the very store that the catalog knows.
     pub fn known(&self, call: &Call) -> Result<Identity> {
         if self.id.is_none() {
-            return Err(Error::permanent(format!(
-                "nothing is written into {self} without its id; prepare the store first"
-            )));
+            return Err(Error::permanent(
+                Code::BadRequest,
+                format!("nothing is written into {self} without its id; prepare the store first"),
+            ));
         }
         self.existing(call)
     }
@@ -124,7 +135,9 @@ impl Store {
         let (access, site) = (self.access(call)?, self.site.clone());
         let identity = Identity {
             id: disk::random_id()?,
-            site: site.ok_or_else(|| Error::permanent("a new store needs a site; name it"))?,
+            site: site.ok_or_else(|| {
+                Error::permanent(Code::BadRequest, "a new store needs a site; name it")
+            })?,
             store_format: self.format.unwrap_or_default(),
         };
         let mut text = serde_json::to_vec(&identity).context(|| "write an identity")?;

@@ -55,8 +55,8 @@ pub(crate) fn shots_directory(source: &str) -> String {
 
 pub(crate) const DAMAGED: &str = "the store's copy is damaged: its BLAKE3 hash isn't the receipt's";
 
-/// How one file fared: the error is the reason that it failed.
-type Outcome<T = ()> = Result<T, String>;
+/// How one file fared. Its error costs no other file.
+type Outcome<T = ()> = Result<T>;
 
 /// Tells an error that costs only this file from one that would hit any, such as a full disk.
 fn for_one<T>(file: &Revision, attempt: io::Result<T>) -> Result<Outcome<T>> {
@@ -79,7 +79,7 @@ fn for_one<T>(file: &Revision, attempt: io::Result<T>) -> Result<Outcome<T>> {
             | Errno::OPNOTSUPP
             | Errno::EXIST
             | Errno::ISDIR,
-        ) => Ok(Err(Error::io("put it into the store", &error).message)),
+        ) => Ok(Err(Error::io("put it into the store", &error))),
         _ => Err(Error::io(
             format!("put {:?} into the store", file.key),
             &error,

@@ -32,10 +32,13 @@ impl Store {
                 },
             ),
             Place::S3(bucket) => {
-                let explain = |(outcome, object): (Result<_, String>, &Object)| {
+                let explain = |(outcome, object): (Result<_>, &Object)| {
                     outcome.unwrap_or_else(|reason| {
                         let place = format!("{bucket}/{}", object.path);
-                        Err(Error::permanent(format!("cannot read {place}: {reason}")))
+                        Err(Error::permanent(
+                            reason.code,
+                            format!("cannot read {place}: {reason}"),
+                        ))
                     })
                 };
                 let read = bucket.client(check).read(objects, open)?;

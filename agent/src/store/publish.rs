@@ -117,7 +117,7 @@ impl Publishing<'_> {
         for ((file, outcome), late) in manifest.files.iter().zip(outcomes).zip(late) {
             let id = file.id;
             match outcome {
-                Err(reason) => failed.push(Failed { id, reason }),
+                Err(error) => failed.push(Failed::of(id, error)),
                 Ok(()) => fates.late.extend(late.then_some(id)),
             }
         }

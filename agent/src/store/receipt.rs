@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::evidence::Evidence;
 use super::settings::Format;
-use crate::error::{Context, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::key::Key;
 use crate::volume::manifest::{FORMAT, Manifest, check_format, format_of, hex_hash};
 
@@ -150,7 +150,8 @@ pub fn refuse_later(summary: &[u8], manifest: &[u8], place: &str) -> Result<()> 
 
 /// Going on without the receipt could put an old revision in the place of a new one.
 fn broken(place: &str) -> Error {
-    Error::permanent(format!(
-        "the receipt {place} is damaged; restore it, or move it out of the store"
-    ))
+    Error::permanent(
+        Code::Receipt,
+        format!("the receipt {place} is damaged; restore it, or move it out of the store"),
+    )
 }

@@ -13,7 +13,7 @@ use super::{Outcome, for_one, timestamps};
 use crate::access::Access;
 use crate::beneath::Beneath;
 use crate::direct::{self, BLOCK, Buffer};
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::pieces::{self, BATCH, Piece};
 use crate::{disk, parallel};
@@ -64,10 +64,10 @@ pub fn unpack(publishing: &Publishing, paths: &[Vec<u8>], into: &File) -> Result
     let mut into = Beneath::new(into);
     let judge = |((file, path), hash): ((&Revision, &Vec<u8>), Outcome<_>)| {
         let outcome = match hash {
-            Ok(hash) if file.blake3 != hash => Err(format!(
+            Ok(hash) if file.blake3 != hash => Err(Error::damaged(format!(
                 "its BLAKE3 hash in the image is {hash}, but the manifest says {}",
                 file.blake3
-            )),
+            ))),
             Ok(_) if pieces::is_split(file) => {
                 let opened = into.open(path, OFlags::WRONLY).map_err(io::Error::from);
                 for_one(

@@ -12,43 +12,35 @@ use serde::Serialize;
 use super::manifest::{FileKind, Revision};
 use crate::beneath::Beneath;
 use crate::direct;
+use crate::error::Code;
 use crate::source::{kind_of, token};
 
 /// Bytes are hashed as they are read, in steps that stay in the processor's cache.
 const STEP: usize = 256 << 10;
 
-#[derive(Clone, Copy, Debug, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Cause {
-    Changed,
-    Gone,
-    Checksum,
-    Unreadable,
-}
-
 #[derive(Clone, Debug, Serialize)]
 pub struct LeftOut {
     pub id: u64,
-    cause: Cause,
+    code: Code,
     reason: String,
 }
 
 impl LeftOut {
-    pub fn new(file: &Revision, cause: Cause, reason: impl Into<String>) -> Self {
+    pub fn new(file: &Revision, code: Code, reason: impl Into<String>) -> Self {
         Self {
             id: file.id,
-            cause,
+            code,
             reason: reason.into(),
         }
     }
 
     pub fn not_stored(file: &Revision) -> Self {
-        Self::new(file, Cause::Gone, "it is missing from the store")
+        Self::new(file, Code::Gone, "it is missing from the store")
     }
 
     pub fn other_size(file: &Revision) -> Self {
         let reason = "the store's copy has another size or kind";
-        Self::new(file, Cause::Checksum, reason)
+        Self::new(file, Code::Checksum, reason)
     }
 }
 
@@ -142,7 +134,7 @@ impl<'a> Input<'a> {
         {
             match work(self, hidden, None) {
                 // Its shot has been revealed meanwhile.
-                Err(left_out) if matches!(left_out.cause, Cause::Gone) => {}
+                Err(left_out) if matches!(left_out.code, Code::Gone) => {}
                 outcome => return outcome,
             }
         }
@@ -223,11 +215,11 @@ impl<'a> Input<'a> {
         match (self.origin, offset) {
             (Origin::Source(_), _) if !alike || token(stat) != file.token => {
                 let reason = "it has changed since the scan";
-                Err(LeftOut::new(file, Cause::Changed, reason))
+                Err(LeftOut::new(file, Code::Changed, reason))
             }
             (Origin::Staged(_), _) if !same_size => {
                 let reason = "its staged copy has the wrong size";
-                Err(LeftOut::new(file, Cause::Unreadable, reason))
+                Err(LeftOut::new(file, Code::Unreadable, reason))
             }
             (Origin::Store(..), None) if !alike => Err(LeftOut::other_size(file)),
             (Origin::Store(..), Some(offset)) if size < offset.saturating_add(file.size) => {
@@ -239,8 +231,8 @@ impl<'a> Input<'a> {
 
     fn missing(&self, file: &Revision) -> LeftOut {
         match self.origin {
-            Origin::Source(_) => LeftOut::new(file, Cause::Gone, "it has gone since the scan"),
-            Origin::Staged(_) => LeftOut::new(file, Cause::Unreadable, "it was not staged"),
+            Origin::Source(_) => LeftOut::new(file, Code::Gone, "it has gone since the scan"),
+            Origin::Staged(_) => LeftOut::new(file, Code::Unreadable, "it was not staged"),
             Origin::Store(..) => LeftOut::not_stored(file),
         }
     }
@@ -249,7 +241,7 @@ impl<'a> Input<'a> {
 fn unreadable(file: &Revision, error: impl Into<io::Error>) -> LeftOut {
     LeftOut::new(
         file,
-        Cause::Unreadable,
+        Code::Unreadable,
         format!("cannot read it: {}", error.into()),
     )
 }
@@ -257,7 +249,7 @@ fn unreadable(file: &Revision, error: impl Into<io::Error>) -> LeftOut {
 fn short(file: &Revision) -> LeftOut {
     LeftOut::new(
         file,
-        Cause::Unreadable,
+        Code::Unreadable,
         "it doesn't hold as many bytes as its size says",
     )
 }

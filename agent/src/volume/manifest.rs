@@ -6,7 +6,7 @@ use blake3::Hash;
 use serde::{Deserialize, Serialize};
 
 use crate::direct::{BLOCK, round_up};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::key::Key;
 use crate::paths::Name;
 
@@ -103,15 +103,19 @@ pub struct Manifest {
 impl Manifest {
     /// One line of JSON.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let mut bytes = serde_json::to_vec(self)
-            .map_err(|error| Error::permanent(format!("cannot write the manifest: {error}")))?;
+        let mut bytes = serde_json::to_vec(self).map_err(|error| {
+            Error::permanent(Code::Bug, format!("cannot write the manifest: {error}"))
+        })?;
         bytes.push(b'\n');
         if bytes.len() as u64 > MAX_MANIFEST {
-            return Err(Error::permanent(format!(
-                "the manifest of {} is over the limit of {} MiB; put fewer files into a volume",
-                self.volume,
-                MAX_MANIFEST >> 20
-            )));
+            return Err(Error::permanent(
+                Code::TooLarge,
+                format!(
+                    "the manifest of {} is over the limit of {} MiB; put fewer files into a volume",
+                    self.volume,
+                    MAX_MANIFEST >> 20
+                ),
+            ));
         }
         Ok(bytes)
     }
@@ -121,7 +125,7 @@ impl Manifest {
         check_count(self.files.len())?;
         self.files.sort_by(|a, b| a.key.cmp(&b.key));
         check_distinct(&self.files)
-            .map_err(|flaw| Error::permanent(format!("bad arguments: {flaw}")))?;
+            .map_err(|flaw| Error::permanent(Code::BadRequest, format!("bad arguments: {flaw}")))?;
         lay_out(&mut self.files)?;
         self.to_bytes().map(drop)
     }
@@ -181,11 +185,14 @@ pub fn lay_out(files: &mut [Revision]) -> Result<()> {
     let mut end = DATA_START;
     for file in files {
         if file.size > MAX_DATA - end {
-            return Err(Error::permanent(format!(
-                "{:?} takes the volume over the limit of {} TiB; plan smaller volumes",
-                file.key,
-                MAX_DATA >> 40
-            )));
+            return Err(Error::permanent(
+                Code::TooLarge,
+                format!(
+                    "{:?} takes the volume over the limit of {} TiB; plan smaller volumes",
+                    file.key,
+                    MAX_DATA >> 40
+                ),
+            ));
         }
         file.offset = if file.size == 0 { 0 } else { end };
         end += round_up(file.size);
@@ -208,6 +215,7 @@ pub fn check_format(object: &[u8], what: impl std::fmt::Display) -> Result<()> {
     match format_of(object) {
         Some(format) if format > FORMAT => Err(Error::new(
             Kind::OtherFormat,
+            Code::LaterFormat,
             format!(
                 "{what} has format {format}, and this agent reads format {FORMAT}; upgrade \
                  shotrelay, and the agent at this site"
@@ -235,9 +243,12 @@ pub fn check_count(files: usize) -> Result<()> {
     if files <= MAX_FILES {
         return Ok(());
     }
-    Err(Error::permanent(format!(
-        "{files} files are over the limit of {MAX_FILES} in a volume; plan smaller volumes"
-    )))
+    Err(Error::permanent(
+        Code::TooLarge,
+        format!(
+            "{files} files are over the limit of {MAX_FILES} in a volume; plan smaller volumes"
+        ),
+    ))
 }
 
 /// A hash as 64 hexadecimal digits.

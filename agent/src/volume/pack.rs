@@ -15,7 +15,7 @@ use super::manifest::{self, FORMAT, Manifest, Revision};
 use super::pieces::BATCH;
 use super::reading::Reading;
 use crate::direct::{self, Buffer, round_up};
-use crate::error::{Context, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::key::Key;
 use crate::paths::{Absolute, Name};
 use crate::protocol::Call;
@@ -71,6 +71,7 @@ pub fn pack(mut args: Args, call: &Call) -> Result<Packed> {
         (None, None) => source::open_staged(&claim, &manifest.files).map(Origin::Staged),
         (None, Some(store)) => store.origin(&manifest.source, &args.files, &fetched, check, call),
         (Some(_), Some(_)) => Err(Error::permanent(
+            Code::BadRequest,
             "bad arguments for pack: both root and store",
         )),
     };

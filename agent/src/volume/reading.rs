@@ -6,11 +6,11 @@ use fast_md5::Md5;
 use serde::{Deserialize, Serialize};
 
 use super::entry::Entry;
-use super::input::{Cause, Input, LeftOut, Origin};
+use super::input::{Input, LeftOut, Origin};
 use super::manifest::{self, Revision};
 use super::pieces::{self, BATCH, Batch, Piece};
 use crate::direct::{BLOCK, Buffer};
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::paths::Absolute;
 use crate::protocol::{Call, Check};
 use crate::rate::{ReadRate, Throttle};
@@ -65,7 +65,7 @@ impl Reading<'_> {
         let checks = parallel::map_runs(&files, start, |input, file| {
             self.call.check()?;
             Ok(match file.flaw() {
-                Some(flaw) => Err(LeftOut::new(file, Cause::Unreadable, flaw)),
+                Some(flaw) => Err(LeftOut::new(file, Code::Unreadable, flaw)),
                 None => input.check(file),
             })
         })?;
@@ -114,7 +114,7 @@ impl Reading<'_> {
         let judge = |(file, hash): (&Revision, _)| match hash {
             Ok(hash) if self.origin.is_store() && hash != file.blake3 => Err(LeftOut::new(
                 file,
-                Cause::Checksum,
+                Code::Checksum,
                 format!(
                     "the store's copy has the BLAKE3 hash {hash}, not {}",
                     file.blake3
@@ -156,7 +156,7 @@ impl Reading<'_> {
             let found = hex::encode(std::mem::replace(md5, Md5::new()).finalize());
             if !found.eq_ignore_ascii_case(expected) {
                 let reason = format!("its MD5 is {found}, but the source says {expected}");
-                return Err(LeftOut::new(file, Cause::Checksum, reason));
+                return Err(LeftOut::new(file, Code::Checksum, reason));
             }
         }
         Ok(pieces::share(&hasher, file))

@@ -12,6 +12,7 @@ from sqlalchemy.dialects.postgresql import distinct_on, insert
 from shotrelay.catalog import models, problems
 from shotrelay.catalog.models.problems import Acknowledgement
 from shotrelay.catalog.problems import Excuse, Problem
+from shotrelay.codes import QUESTIONS
 from shotrelay.errors import UsageError
 from shotrelay.text import printable
 
@@ -58,7 +59,8 @@ def acknowledge(
     _refuse_questions(db, which)
     db.execute(sa.delete(Acknowledgement).where(~_IN_FORCE))
     table = models.Problem
-    what = {name: getattr(table, name) for name in ("handle", "source", "step", "site", "key")}
+    names = ("handle", "source", "step", "site", "key", "code")
+    what = {name: getattr(table, name) for name in names}
     said = {"reason": reason, "person": printable(person), "ends_at": until}
     chosen = (
         sa.select(*what.values(), table.reason, *map(sa.literal, said.values()))
@@ -73,8 +75,7 @@ def acknowledge(
 
 def _refuse_questions(db: sa.Connection, which: sa.ColumnElement[bool]) -> None:
     """Until one is answered, plans, scans or audits are thrown away, and nobody would notice."""
-    question = (models.Problem.key.is_(None), models.Problem.reason.contains("--yes"))
-    for problem in problems.read(db, which, *question, most=1):
+    for problem in problems.read(db, which, models.Problem.code.in_(QUESTIONS), most=1):
         raise UsageError(
             f"problem {problem.handle} is a question, which must be answered and can't be "
             f"acknowledged: {problem.reason}"
@@ -111,16 +112,16 @@ def read(db: sa.Connection, sources: Iterable[str], *, most: int, skip: int = 0)
     table = Acknowledgement
     standing = sa.exists().where(models.Problem.handle == table.handle)
     query = (
-        sa.select(standing, table.source, table.step, table.problem, table.site, table.key)
-        .add_columns(*problems.EXCUSE_COLUMNS)
+        sa.select(standing, table.source, table.step, table.code, table.problem, table.site)
+        .add_columns(table.key, *problems.EXCUSE_COLUMNS)
         .where(_of(sources))
         .order_by(table.ends_at, table.source, table.key.nulls_first(), table.handle)
         .limit(most)
         .offset(skip)
     )
     return [
-        Entry(Problem(source, step, why, site, key, acknowledged=Excuse(*said)), stands)
-        for stands, source, step, why, site, key, *said in db.execute(query)
+        Entry(Problem(source, step, code, why, site, key, acknowledged=Excuse(*said)), stands)
+        for stands, source, step, code, why, site, key, *said in db.execute(query)
     ]
 
 

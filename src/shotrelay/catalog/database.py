@@ -16,6 +16,7 @@ from sqlalchemy.exc import DBAPIError
 from shotrelay.cancel import Cancel
 from shotrelay.catalog.handles import handle_of
 from shotrelay.catalog.models import SCHEMA
+from shotrelay.codes import Code
 from shotrelay.errors import PassingError, ShotrelayError, VersionError
 from shotrelay.text import printable
 
@@ -123,12 +124,16 @@ def _explained() -> Iterator[None]:
         cause = error.orig if isinstance(error, DBAPIError) else error
         line = printable(str(cause).strip().partition("\n")[0])
         if isinstance(cause, psycopg.errors.InsufficientPrivilege):
-            raise ShotrelayError(f"catalog: {line}: grant CREATE on the database") from None
+            raise ShotrelayError(
+                f"catalog: {line}: grant CREATE on the database", Code.CATALOG
+            ) from None
         if not isinstance(cause, psycopg.OperationalError):
             raise
         if _REFUSALS.search(line):
-            raise ShotrelayError(f"catalog: {line}: check the catalog's URL") from None
-        raise PassingError(f"catalog: {line}: check that PostgreSQL runs") from None
+            raise ShotrelayError(
+                f"catalog: {line}: check the catalog's URL", Code.CATALOG
+            ) from None
+        raise PassingError(f"catalog: {line}: check that PostgreSQL runs", Code.CATALOG) from None
 
 
 def newest_version() -> str:
@@ -168,7 +173,9 @@ def _hold_version(dbapi_connection: Any) -> None:
 def _insist_on_newest(found: str | None) -> None:
     refuse_newer(found)
     if found is None:
-        raise PassingError("the catalog's tables have gone: run `shotrelay catalog restore`")
+        raise PassingError(
+            "the catalog's tables have gone: run `shotrelay catalog restore`", Code.CATALOG
+        )
     if found != newest_version():
         raise VersionError(
             f"the catalog has version {found}, and this shotrelay needs {newest_version()}: "

@@ -12,6 +12,7 @@ from shotrelay.catalog.models import Exception_, Member, Revision, Step
 from shotrelay.catalog.models import audit as tables
 from shotrelay.catalog.models.audit import Finding, Flaw
 from shotrelay.catalog.problems import Problem
+from shotrelay.codes import Code, Fault
 
 MOST_UNKNOWN = 1000
 """No more unknown files become problems. A store that awaits adoption has millions."""
@@ -40,7 +41,15 @@ class Found(NamedTuple):
     def problem(self, site: str) -> Problem:
         blocking = self.flaw != Flaw.UNKNOWN
         reason = f"{self.flaw} at {site}: {self.reason}" if self.flaw in DAMAGE else self.reason
-        return Problem(self.source or "", Step.AUDIT, reason, site, self.name, blocking=blocking)
+        return Problem(
+            self.source or "",
+            Step.AUDIT,
+            Code(self.flaw),
+            reason,
+            site,
+            self.name,
+            blocking=blocking,
+        )
 
 
 DAMAGE = (Flaw.MISSING, Flaw.CORRUPT)
@@ -69,14 +78,14 @@ def stop(db: sa.Connection, audit: Audit, sources: list[str], why: str, mend: st
     """The audit waits for a person. Nothing that it found is recorded as damage."""
     count(db, audit)
     audits.update(db, audit.id, awaits=why)
-    record_faults(db, audit.site, dict.fromkeys(sources, f"{why}: {mend}"))
+    record_faults(db, audit.site, dict.fromkeys(sources, Fault(Code.STORE_LOSS, f"{why}: {mend}")))
 
 
-def record_faults(db: sa.Connection, site: str, faults: Mapping[str, str]) -> None:
+def record_faults(db: sa.Connection, site: str, faults: Mapping[str, Fault]) -> None:
     """For each source, what kept the audit from its work. They stand until the next one ends."""
     table = models.Problem
-    problems.clear(db, of_site(site), table.key.is_(None), table.reason != _MORE)
-    problems.record(db, (Problem(name, Step.AUDIT, why, site) for name, why in faults.items()))
+    problems.clear(db, of_site(site), table.key.is_(None), table.code != Code.MORE_DAMAGE)
+    problems.record(db, (Problem(name, Step.AUDIT, *why, site) for name, why in faults.items()))
 
 
 def finish(db: sa.Connection, audit: Audit) -> None:
@@ -100,7 +109,7 @@ def _record_problems(db: sa.Connection, audit: Audit) -> None:
     table = models.Problem
     standing = (Finding.audit_id == audit.id, ~Finding.mended, Finding.source.is_not(None))
     same = (table.source == Finding.source, table.key == Finding.name)
-    unchanged = sa.func.strpos(table.reason, Finding.reason) > 0
+    unchanged = sa.cast(table.code, sa.Text) == sa.cast(Finding.flaw, sa.Text)
     problems.clear(db, of_site(audit.site), ~sa.exists().where(*standing, *same, unchanged))
     ordered = sa.select(Finding.id).where(*standing).order_by(Finding.name).correlate(None)
     damaged = ordered.where(Finding.flaw.in_(DAMAGE))
@@ -117,7 +126,9 @@ def _record_problems(db: sa.Connection, audit: Audit) -> None:
     db.execute(sa.text("SET LOCAL enable_nestloop = DEFAULT"))
     rest = damaged.with_only_columns(Finding.source).offset(MOST_DAMAGED).subquery()
     sources = db.scalars(sa.select(rest.c.source).distinct()).all()
-    problems.record(db, (Problem(source, Step.AUDIT, _MORE, audit.site) for source in sources))
+    problems.record(
+        db, (Problem(source, Step.AUDIT, Code.MORE_DAMAGE, _MORE, audit.site) for source in sources)
+    )
 
 
 def note_mended(db: sa.Connection, site: str, volume_id: int | None = None) -> None:
@@ -132,7 +143,7 @@ def note_mended(db: sa.Connection, site: str, volume_id: int | None = None) -> N
         which.append(Finding.name.in_(keys.where(Member.volume_id == volume_id)))
     _mend(db, audit, *which)
     if audits.get(db, audit.id).repaired >= audit.missing + audit.corrupt:
-        problems.clear(db, of_site(site), models.Problem.reason == _MORE)
+        problems.clear(db, of_site(site), models.Problem.code == Code.MORE_DAMAGE)
 
 
 def note_shown(db: sa.Connection, source: str, site: str, folders: Collection[bytes]) -> None:

@@ -9,9 +9,10 @@ import sqlalchemy as sa
 from shotrelay.catalog import audits, holdings
 from shotrelay.catalog.audits import Audit
 from shotrelay.catalog.database import records
-from shotrelay.catalog.findings import DAMAGE, Found
+from shotrelay.catalog.findings import Found
 from shotrelay.catalog.models import Problem, Replica, Step
 from shotrelay.catalog.models.audit import Finding, Reading
+from shotrelay.codes import Code
 
 MOST_FINDINGS = 50
 
@@ -41,9 +42,10 @@ def of_sites(db: sa.Connection, sites: Sequence[str]) -> list[Audited]:
 
 def to_repeat(db: sa.Connection, which: sa.ColumnElement[bool]) -> list[str]:
     """The sites where one of these problems ends only with another audit. A sync repairs files."""
-    damage = (Problem.reason.startswith(f"{flaw} at ") for flaw in DAMAGE)
     query = sa.select(Problem.site).distinct().where(which, Problem.step == Step.AUDIT)
-    return sorted(filter(None, db.scalars(query.where(~sa.or_(*damage)))))
+    return sorted(
+        filter(None, db.scalars(query.where(Problem.code.not_in([Code.MISSING, Code.CORRUPT]))))
+    )
 
 
 def findings(db: sa.Connection, audit_id: int, sources: Sequence[str]) -> list[Found]:

@@ -13,6 +13,7 @@ from shotrelay.catalog.models import Plan, Replica, Site, State, Step, Work
 from shotrelay.catalog.models.nodes import Node
 from shotrelay.catalog.plans import FAULTS_LAST
 from shotrelay.catalog.problems import Problem
+from shotrelay.codes import Code
 from shotrelay.config import Config
 from shotrelay.text import printable
 
@@ -135,7 +136,7 @@ def _show_problems(db: sa.Connection, config: Config, site: str) -> None:
     faulty = sa.select(Node.name, Node.fault).where(Node.site == site, Node.fault.is_not(None))
     reasons = [f"the node {name} gets no work: {fault}" for name, fault in db.execute(faulty)]
     now = {
-        Problem(name, Step.PLAN, printable(reason), site, blocking=False)
+        Problem(name, Step.PLAN, Code.NODE_DOWN, printable(reason), site, blocking=False)
         for name, source in config.sources.items()
         if site in config.reachable(source.origin)
         for reason in reasons

@@ -16,6 +16,7 @@ from shotrelay.catalog import models, problems, rules
 from shotrelay.catalog.models import Replica, State, Step, Volume, Work
 from shotrelay.catalog.plans import Plan
 from shotrelay.catalog.problems import Counts, Problem
+from shotrelay.codes import Code
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,9 @@ def standing(db: sa.Connection, plan: Plan) -> Standing:
 def open_problems(db: sa.Connection, plan: Plan, most: int = 100) -> list[Problem]:
     """The first few that concern the plan. Any that calls for action is among them."""
     if plan.rule_id and not plan.wishes(db):
-        return [Problem(plan.source, Step.PLAN, f"rule {plan.rule_id} was dropped")]
+        return [
+            Problem(plan.source, Step.PLAN, Code.RULE_DROPPED, f"rule {plan.rule_id} was dropped")
+        ]
     concerning = list(_concerning(db, plan))
     if not plan.rule_id:
         return problems.read(db, *concerning, most=most)

@@ -19,6 +19,7 @@ from shotrelay.catalog.models import (
     Work,
 )
 from shotrelay.catalog.rules import Rule
+from shotrelay.codes import Code
 from shotrelay.cutting import Cut
 from shotrelay.errors import ShotrelayError
 from shotrelay.routes import Route
@@ -130,12 +131,13 @@ class BrokenLink(NamedTuple):
     sender: str
     receiver: str
     volume: str
+    code: Code
     reason: str
 
 
 def broken_links(db: sa.Connection, plan: Plan) -> list[BrokenLink]:
     query = (
-        sa.select(Replica.upstream, Replica.site, Volume.name, Replica.reason)
+        sa.select(Replica.upstream, Replica.site, Volume.name, Replica.code, Replica.reason)
         .join(Volume)
         .where(Volume.plan_id == plan.id, Replica.finished_at > sa.func.now() - FAULTS_LAST)
         .where(Replica.state == State.FAILED, Replica.failed_step == Step.TRANSFER)

@@ -14,6 +14,7 @@ from shotrelay.catalog.database import copy_rows
 from shotrelay.catalog.handles import handle_of
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.models.problems import Acknowledgement
+from shotrelay.codes import Code
 from shotrelay.text import decode, encode, printable
 
 MOST_REPORTED = 10_000
@@ -26,6 +27,7 @@ BLOCKING = _TABLE.blocking.is_(True)
 _COLUMNS = {
     "source": "text",
     "step": "text",
+    "code": "text",
     "reason": "text",
     "site": "text",
     "key": "bytea",
@@ -72,6 +74,7 @@ EXCUSE_COLUMNS = [
 class Problem:
     source: str
     step: Step
+    code: Code
     reason: str
     site: str | None = None
     key: bytes | None = None
@@ -86,7 +89,7 @@ class Problem:
 
     @property
     def handle(self) -> str:
-        return handle_of(self.source, self.step, self.site, self.key, printable(self.reason))
+        return handle_of(self.source, self.step, self.site, self.key, self.code)
 
     @property
     def status(self) -> Status:
@@ -109,6 +112,7 @@ class Problem:
             "source": self.source,
             "key": None if self.key is None else decode(self.key),
             "site": self.site,
+            "code": self.code,
             "reason": self.reason,
             "step": self.step,
             "volume": self.volume,
@@ -134,8 +138,8 @@ class Counts:
 def record(db: sa.Connection, found: Iterable[Problem]) -> None:
     rows = (
         (
-            *(p.source, str(p.step), printable(p.reason), p.site, p.key, p.volume, p.plan_id),
-            *(p.blocking, p.mendable, p.campaign, p.handle),
+            *(p.source, str(p.step), str(p.code), printable(p.reason), p.site, p.key, p.volume),
+            *(p.plan_id, p.blocking, p.mendable, p.campaign, p.handle),
         )
         for p in found
     )
@@ -159,6 +163,7 @@ def matching(
     handles: Iterable[str] | None = None,
     site: str | None = None,
     step: Step | None = None,
+    code: Code | None = None,
     status: Status | None = None,
     containing: str | None = None,
 ) -> sa.ColumnElement[bool]:
@@ -172,6 +177,8 @@ def matching(
         tests.append(_TABLE.site == printable(site))
     if step is not None:
         tests.append(_TABLE.step == step)
+    if code is not None:
+        tests.append(_TABLE.code == code)
     if status == Status.ACKNOWLEDGED:
         tests.append(ACKNOWLEDGED)
     elif status is not None:

@@ -25,6 +25,7 @@ from shotrelay.catalog.models import (
     Work,
 )
 from shotrelay.catalog.problems import Problem
+from shotrelay.codes import Code, Fault
 from shotrelay.errors import ShotrelayError
 from shotrelay.text import printable
 
@@ -42,6 +43,7 @@ class Delivery:
     upstream: str | None
     publishes: bool
     state: State
+    code: Code | None
     reason: str | None
     failed_step: Step | None
     volume_id: int
@@ -83,11 +85,16 @@ class Delivery:
             steps.append(Step.PUBLISH)
         return steps
 
+    @property
+    def fault(self) -> Fault | None:
+        """That of its last try."""
+        return Fault(self.code, self.reason) if self.code and self.reason else None
+
     def problem(
-        self, step: Step, reason: str, key: bytes | None = None, mendable: bool = False
+        self, step: Step, fault: Fault, key: bytes | None = None, mendable: bool = False
     ) -> Problem:
         return Problem(
-            self.source, step, reason, self.site, key, self.volume, self.plan_id, mendable=mendable
+            self.source, step, *fault, self.site, key, self.volume, self.plan_id, mendable=mendable
         )
 
 
@@ -97,7 +104,8 @@ def get(db: sa.Connection, replica_id: int) -> Delivery:
     query = (
         sa.select(
             *(Replica.id, Replica.site, Replica.upstream, Replica.publishes, Replica.state),
-            *(Replica.reason, Replica.failed_step, Volume.id, Volume.name, Volume.source),
+            *(Replica.code, Replica.reason, Replica.failed_step),
+            *(Volume.id, Volume.name, Volume.source),
             *(Volume.campaign, Volume.files, Volume.size, Volume.image_size, Volume.from_store),
             *(Volume.downloaded, Volume.manifest_hash, Plan.id, Plan.priority, Plan.work),
             *(Replica.node, sa.func.coalesce(sender.node, "")),
@@ -127,6 +135,7 @@ def record_spooled(
         spooled_at=_NOW,
         finished_at=None if delivery.publishes else _NOW,
         sent_bytes=sent_bytes,
+        code=None,
         reason=None,
         failed_step=None,
     )
@@ -136,7 +145,7 @@ def record_verified(
     db: sa.Connection,
     lease: Lease,
     delivery: Delivery,
-    failed: Mapping[int, str],
+    failed: Mapping[int, Fault],
     escaped: Mapping[bytes, bytes],
     hidden: Collection[int] = (),
 ) -> None:
@@ -148,11 +157,11 @@ def record_verified(
     leases.renew(db, lease)
     keys = sa.select(Revision.id, Revision.key).where(Revision.id == any_of(failed))
     for revision, key in db.execute(keys).all():
-        reason = printable(failed[revision])
+        reason = printable(failed[revision].reason)
         db.execute(
             insert(Exception_).values(replica_id=delivery.id, revision_id=revision, reason=reason)
         )
-        problems.record(db, [delivery.problem(Step.PUBLISH, reason, key, mendable=True)])
+        problems.record(db, [delivery.problem(Step.PUBLISH, failed[revision], key, mendable=True)])
     if hidden:
         waiting = sa.func.unnest(sa.literal(list(hidden), sa.ARRAY(sa.BigInteger))).column_valued()
         rows = sa.select(sa.literal(delivery.id), waiting, sa.literal(_HIDDEN), sa.true())
@@ -176,6 +185,7 @@ def record_verified(
         finished_at=_NOW,
         verified_files=files,
         verified_bytes=size,
+        code=None,
         reason=None,
         failed_step=None,
     )
@@ -191,26 +201,26 @@ def record_escaped(db: sa.Connection, source: str, site: str, paths: Mapping[byt
         )
 
 
-def record_fault(db: sa.Connection, lease: Lease, step: Step, reason: str) -> None:
+def record_fault(db: sa.Connection, lease: Lease, step: Step, fault: Fault) -> None:
     """A try failed. This is the replica's reason if no later one succeeds."""
-    leases.update(db, lease, reason=printable(reason), failed_step=step)
+    leases.update(db, lease, code=fault.code, reason=printable(fault.reason), failed_step=step)
 
 
 def fail(
-    db: sa.Connection, lease: Lease, delivery: Delivery, reason: str, *, damaged: bool = False
+    db: sa.Connection, lease: Lease, delivery: Delivery, fault: Fault, *, damaged: bool = False
 ) -> None:
     """Give the replica up, with all that depends on it. The next plan tries again."""
     admission.hold_still(db)
-    reason = printable(reason)
-    leases.update(db, lease, state=State.FAILED, reason=reason, finished_at=_NOW)
+    reason = printable(fault.reason)
+    leases.update(db, lease, state=State.FAILED, code=fault.code, reason=reason, finished_at=_NOW)
     step = delivery.failed_step or delivery.steps_left[0]
-    problems.record(db, [delivery.problem(step, reason, mendable=damaged)])
+    problems.record(db, [delivery.problem(step, fault, mendable=damaged)])
     if damaged:
         leases.update(db, lease, spooled_at=None, failed_step=None)
     elif delivery.failed_step:
         db.execute(sa.update(Site).where(Site.name == delivery.site).values(ready_at=None))
         # The same fault awaits the rest, and each would first be fetched and packed in vain.
-        _end(db, State.FAILED, reason, *_next_in_line(delivery, step))
+        _end(db, State.FAILED, reason, *_next_in_line(delivery, step), code=fault.code)
     _end_what_is_cut_off(db, State.FAILED)
 
 
@@ -278,11 +288,18 @@ def _end_what_is_cut_off(db: sa.Connection, state: State) -> None:
         pass
 
 
-def _end(db: sa.Connection, state: State, reason: str, *which: sa.ColumnElement[bool]) -> int:
+def _end(
+    db: sa.Connection,
+    state: State,
+    reason: str,
+    *which: sa.ColumnElement[bool],
+    code: Code = Code.STOPPED,
+) -> int:
     """The new lease number stops whoever is at work on them."""
     return db.execute(
         sa.update(Replica)
         .where(_UNFINISHED, *which)
-        .values(state=state, reason=reason, finished_at=_NOW, lease=Replica.lease + 1)
+        .values(state=state, code=code, reason=reason, finished_at=_NOW)
+        .values(lease=Replica.lease + 1)
         .values(reserved_bytes=sa.case((Replica.in_spool, Replica.reserved_bytes), else_=0))
     ).rowcount

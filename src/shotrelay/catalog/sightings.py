@@ -17,6 +17,7 @@ from shotrelay.catalog.listing import CHANGES, LISTING, Scope
 from shotrelay.catalog.models import Revision, Shot, Step
 from shotrelay.catalog.prefixes import below, below_any
 from shotrelay.catalog.problems import Problem
+from shotrelay.codes import Code
 from shotrelay.completion import TOO_MANY, Completion, Sighting, Verdict
 from shotrelay.config import Source
 
@@ -102,9 +103,11 @@ def _save(db: sa.Connection, source: str, rows: Sequence[dict[str, Any]]) -> Non
 def oversized(db: sa.Connection, scope: Scope) -> Iterator[Problem]:
     """They would wait for ever, so a person must know."""
     query = sa.select(Shot.name, Shot.campaign).where(Shot.source == scope.source)
-    for name, campaign in db.execute(query.where(Shot.waiting == TOO_MANY)).all():
+    for name, campaign in db.execute(query.where(Shot.oversized)).all():
         if scope.campaigns is None or campaign in scope.campaigns:
-            yield Problem(scope.source, Step.SCAN, TOO_MANY, key=name, campaign=campaign)
+            yield Problem(
+                scope.source, Step.SCAN, Code.TOO_LARGE, TOO_MANY, key=name, campaign=campaign
+            )
 
 
 def _waiting(seen: Sighting, verdict: Verdict) -> dict[str, Any]:
@@ -114,6 +117,7 @@ def _waiting(seen: Sighting, verdict: Verdict) -> dict[str, Any]:
         "number": seen.number,
         "changed_at": verdict.changed_at,
         "waiting": verdict.waiting,
+        "oversized": verdict.oversized,
         "digest": seen.digest if verdict.waiting else None,
     }
 
@@ -177,7 +181,7 @@ def _stop_waiting(db: sa.Connection, scope: Scope, exact: bool) -> None:
     if scope.folders is not None:
         which.append(below_any(Shot.name, scope.folders))
     db.execute(sa.delete(Shot).where(*which, Shot.sequence.is_(None)))
-    db.execute(sa.update(Shot).where(*which).values(waiting=None, digest=None))
+    db.execute(sa.update(Shot).where(*which).values(waiting=None, oversized=False, digest=None))
 
 
 def _sightings(

@@ -27,8 +27,6 @@ from shotrelay.catalog.models import (
 from shotrelay.catalog.models.audit import Finding, Flaw
 from shotrelay.catalog.prefixes import below
 
-NO_RECEIPT = "the receipt is missing"
-
 _PAGE = 10_000
 _ITS_COPY = sa.and_(Replica.id == Finding.replica_id, Member.revision_id == Finding.revision_id)
 _EXCEPTED = sa.exists().where(
@@ -45,11 +43,12 @@ class Suspicion(NamedTuple):
     revision_id: int | None = None
     blake3: bytes | None = None
     intact: bool = False
+    absent: bool = False
 
 
 _TYPES: list[sa.types.TypeEngine[Any]] = [
     *(sa.Text(), sa.Text(), sa.LargeBinary(), sa.Text()),
-    *(sa.BigInteger(), sa.BigInteger(), sa.LargeBinary(), sa.Boolean()),
+    *(sa.BigInteger(), sa.BigInteger(), sa.LargeBinary(), sa.Boolean(), sa.Boolean()),
 ]
 
 
@@ -162,5 +161,5 @@ def record_damage(db: sa.Connection, audit: Audit, *, in_place: bool) -> None:
     db.execute(sa.delete(Finding).where(mine, repeated))
     # A volume of which nothing is left needs no receipt.
     useful = answered_for(audit.site, Replica.id).where(Replica.id == Finding.replica_id, GOOD)
-    needless = (Finding.reason == NO_RECEIPT, ~useful.correlate(Finding).exists())
+    needless = (Finding.absent, ~useful.correlate(Finding).exists())
     db.execute(sa.delete(Finding).where(mine, Finding.revision_id.is_(None), *needless))

@@ -71,7 +71,7 @@ def _scan(ctx: Context, source: str, yes: bool) -> Outcome | None:
             and output.agrees(f"{error.question}. Go on?")
         ):
             return _scan(ctx, source, yes=True)
-        return Outcome(source, 0, 0, 0, {}, [Problem(source, Step.SCAN, str(error))], 0)
+        return Outcome(source, 0, 0, 0, {}, [Problem(source, Step.SCAN, error.code, str(error))], 0)
     return None
 
 

@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 
 from shotrelay.cancel import Cancel
 from shotrelay.engines import presets
-from shotrelay.engines.engine import Ends, OnProgress, Sent, Shipment
+from shotrelay.engines.engine import Ends, OnProgress, Remark, Sent, Shipment
 from shotrelay.engines.part import Part
 from shotrelay.errors import DamagedError
 from shotrelay.sites.agent import Message
@@ -47,7 +47,7 @@ class CommandEngine:
             image_size=shipment.size,
             manifest_hash=shipment.manifest_hash,
         )
-        progress(shipment.size, "")
+        progress(shipment.size, Remark())
         return Sent(shipment.size - resumed, started_at, time.time(), timeline)
 
     def _image(self, shipment: Shipment, cancel: Cancel) -> str:
@@ -97,7 +97,7 @@ class CommandEngine:
                     # It never falls, although a file may be renamed while it is counted.
                     now = min(max(arrived, part.written()), shipment.size)
                     timeline.append((time.time(), now - arrived))
-                    progress(arrived := now, "")
+                    progress(arrived := now, Remark())
                     if done:
                         return call.result(), timeline
             finally:

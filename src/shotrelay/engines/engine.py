@@ -3,14 +3,25 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from shotrelay.cancel import Cancel
 from shotrelay.config import Link
 from shotrelay.sites import Node
 
-OnProgress = Callable[[int, str], None]
-"""Takes the bytes that have arrived, and a remark on the link's state."""
+
+class Remark(NamedTuple):
+    """On the link's state."""
+
+    text: str = ""
+    bottleneck: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.text}, held back by the {self.bottleneck}" if self.bottleneck else self.text
+
+
+OnProgress = Callable[[int, Remark], None]
+"""Takes the bytes that have arrived."""
 SetRate = Callable[[int, int, Cancel], object]
 """Takes a rate and its turn. When it returns, the engine sends no faster."""
 

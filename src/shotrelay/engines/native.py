@@ -10,7 +10,8 @@ import tenacity
 
 from shotrelay import text
 from shotrelay.cancel import Cancel, together
-from shotrelay.engines.engine import Ends, OnProgress, Sent, Shipment
+from shotrelay.codes import Code
+from shotrelay.engines.engine import Ends, OnProgress, Remark, Sent, Shipment
 from shotrelay.errors import ShotrelayError
 from shotrelay.sites import Node, Sites
 from shotrelay.sites.agent import Message, OccupiedError
@@ -50,7 +51,9 @@ class NativeEngine:
             stop=tenacity.stop_after_attempt(_OCCUPIED_TRIES if shipment.manifest_hash else 3),
             wait=tenacity.wait_random(*_OCCUPIED_PAUSE),
             sleep=cancel.sleep,
-            before_sleep=lambda _: progress(0, "waiting for the engine of another version to end"),
+            before_sleep=lambda _: progress(
+                0, Remark("waiting for the engine of another version to end")
+            ),
             reraise=True,
         )(together, cancel, *opening)
         sent, received = (engine.get("wire", _FIRST_WIRE) for engine in engines)
@@ -58,7 +61,8 @@ class NativeEngine:
             raise ShotrelayError(
                 f"link {ends.link.name}: the engine at {ends.sender.title} speaks {sent}, and the "
                 f"one at {ends.receiver.title} {received}: install one version's agent at both, "
-                "or remove the sites' agent_path"
+                "or remove the sites' agent_path",
+                Code.AGENT_UNUSABLE,
             )
         return engines
 
@@ -162,9 +166,9 @@ def idle_engines_stopped(sites: Sites) -> Iterator[None]:
         together(Cancel(), *(functools.partial(stop, node) for node in sites.opened()))
 
 
-def _remark(event: Message, carrier: str) -> str:
+def _remark(event: Message, carrier: str) -> Remark:
     connections = text.count(event["connections"], "connection")
     remark = f"{carrier} at {text.rate(event['rate_bps'])}, {connections}"
     if event["rtt_ms"] is not None:
         remark += f", RTT {event['rtt_ms']:.0f} ms"
-    return f"{remark}, held back by the {event['bottleneck']}" if event["bottleneck"] else remark
+    return Remark(remark, event["bottleneck"])

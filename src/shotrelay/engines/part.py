@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from shotrelay.cancel import Cancel
+from shotrelay.codes import Code
 from shotrelay.errors import PassingError
 from shotrelay.sites import Node
 from shotrelay.text import printable
@@ -47,6 +48,7 @@ class Part:
         if result["status"]:
             raise PassingError(
                 f"{node.title}: {argv[0]} failed ({printable(result['output'].strip())}): "
-                "check the spool, and that GNU findutils is installed"
+                "check the spool, and that GNU findutils is installed",
+                Code.ENGINE_FAILED,
             )
         return str(result["output"])

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
+from shotrelay.codes import Code
 from shotrelay.config import Config, Site
 from shotrelay.errors import ShotrelayError
 from shotrelay.logins import Connections
@@ -53,7 +54,9 @@ class Sites:
             site.nodes.get(node_name) if site.has_several and node_name else site.each_node[0]
         )
         if settings is None:
-            raise ShotrelayError(f"{name}: the node {node_name} is no longer configured")
+            raise ShotrelayError(
+                f"{name}: the node {node_name} is no longer configured", Code.CONFIGURATION
+            )
         with self._locks[key := (name, settings.node_name)]:
             node = self._nodes.get(key)
             if node is None or not node.agent.alive:
@@ -64,7 +67,7 @@ class Sites:
 
     def _site(self, name: str) -> Site:
         if name not in self._config.sites:
-            raise ShotrelayError(f"the site {name} is no longer configured")
+            raise ShotrelayError(f"the site {name} is no longer configured", Code.CONFIGURATION)
         return self._config.sites[name]
 
     def _connect(self, name: str, site: Site) -> Node:

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import queue
-import re
 import threading
 import time
 from collections import deque
@@ -14,9 +13,10 @@ from typing import Any
 
 from shotrelay import errors
 from shotrelay.cancel import POLL_SECONDS, Cancel
+from shotrelay.codes import Code, Fault
 from shotrelay.text import printable
 
-PROTOCOL = 1
+PROTOCOL = 2
 Message = dict[str, Any]
 Name = str | dict[str, str]
 
@@ -32,9 +32,6 @@ _GREETING_SECONDS = 60
 _CANCEL_SECONDS = 5
 _BUFFERED_EVENTS = 16
 _PIECE = 2**16
-_NOT_UNDERSTOOD = re.compile(
-    r'the agent has no (operation "\w+")|bad arguments for \w+: unknown ((?:field|variant) `\w+`)'
-)
 _ERRORS: dict[str, type[errors.ShotrelayError]] = {
     "passing": errors.PassingError,
     "damaged": errors.DamagedError,
@@ -48,6 +45,11 @@ def to_wire(name: bytes) -> Name:
         return name.decode()
     except UnicodeDecodeError:
         return {"hex": name.hex()}
+
+
+def faults(failures: Iterable[Message]) -> dict[int, Fault]:
+    """By id, the files that an operation couldn't handle."""
+    return {one["id"]: Fault(Code(one["code"]), printable(one["reason"])) for one in failures}
 
 
 def from_wire(name: Name) -> bytes:
@@ -66,6 +68,8 @@ class Pipes:
 
 class NoGreetingError(errors.ShotrelayError):
     """The program didn't start, or isn't the agent."""
+
+    code = Code.AGENT_UNUSABLE
 
 
 class Agent:
@@ -126,16 +130,14 @@ class Agent:
                 self._stop(number, inbox)
             del self._inboxes[number]
         if error := message.get("error"):
-            raise self._refusal(error["kind"], printable(error["message"]))
+            raise self._refusal(error["kind"], Code(error["code"]), printable(error["message"]))
         return message["result"] or {}
 
-    def _refusal(self, kind: str, message: str) -> errors.ShotrelayError:
-        if message.startswith("the engine of another version"):
-            return OccupiedError(f"{self._title}: {message}")
-        if unknown := _NOT_UNDERSTOOD.match(message):
-            message = f"the agent, of version {self.version}, has no {unknown[1] or unknown[2]}"
-            message += f": {self._how_to_upgrade}"
-        return _ERRORS.get(kind, errors.ShotrelayError)(f"{self._title}: {message}")
+    def _refusal(self, kind: str, code: Code, message: str) -> errors.ShotrelayError:
+        if code == Code.NOT_UNDERSTOOD:
+            message += f". The agent has version {self.version}: {self._how_to_upgrade}"
+        error = OccupiedError if code == Code.ENGINE_OCCUPIED else _ERRORS.get(kind)
+        return (error or errors.ShotrelayError)(f"{self._title}: {message}", code)
 
     @property
     def _how_to_upgrade(self) -> str:
@@ -151,7 +153,9 @@ class Agent:
             greeting = self._greeting.get(timeout=_GREETING_SECONDS)
         except queue.Empty:
             self.close()
-            raise errors.PassingError(f"{self._title}: the agent doesn't answer") from None
+            raise errors.PassingError(
+                f"{self._title}: the agent doesn't answer", Code.AGENT_LOST
+            ) from None
         if greeting is None:
             self.close()
             raise NoGreetingError(f"{self._title}: the agent didn't start{self._why()}")
@@ -159,7 +163,8 @@ class Agent:
             self.close()
             raise errors.ShotrelayError(
                 f"{self._title}: the agent speaks protocol {greeting['protocol']}, not {PROTOCOL}: "
-                f"{self._how_to_upgrade}"
+                f"{self._how_to_upgrade}",
+                Code.AGENT_UNUSABLE,
             )
         return str(greeting["version"])
 
@@ -200,9 +205,12 @@ class Agent:
         if self._silent_beats >= _MOST_SILENT_BEATS:
             return errors.PassingError(
                 f"{self._title}: the agent has been silent for "
-                f"{_MOST_SILENT_BEATS * _HEARTBEAT_SECONDS} s: check the node and the way to it"
+                f"{_MOST_SILENT_BEATS * _HEARTBEAT_SECONDS} s: check the node and the way to it",
+                Code.AGENT_LOST,
             )
-        return errors.PassingError(f"{self._title}: lost the connection to the agent{self._why()}")
+        return errors.PassingError(
+            f"{self._title}: lost the connection to the agent{self._why()}", Code.AGENT_LOST
+        )
 
     def _why(self) -> str:
         self._stderr.join(POLL_SECONDS)

@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Sequence
 
 from shotrelay import programs
+from shotrelay.codes import Code
 from shotrelay.config import Site
 from shotrelay.errors import ShotrelayError
 from shotrelay.sites.agent import Agent, Pipes
@@ -20,7 +21,9 @@ def start_agent(site: str, argv: Sequence[str]) -> Agent:
             [*argv, "serve"], stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
         )
     except OSError as error:
-        raise ShotrelayError(f"{site}: can't run {argv[0]}: {error.strerror}") from None
+        raise ShotrelayError(
+            f"{site}: can't run {argv[0]}: {error.strerror}", Code.AGENT_UNUSABLE
+        ) from None
     assert process.stdin and process.stdout and process.stderr
     stdin = process.stdin
 

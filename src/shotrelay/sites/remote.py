@@ -15,6 +15,7 @@ import paramiko
 
 from shotrelay import programs
 from shotrelay.cancel import Cancel
+from shotrelay.codes import Code
 from shotrelay.config import Site
 from shotrelay.errors import PassingError, ShotrelayError
 from shotrelay.logins import SshLogin
@@ -76,8 +77,8 @@ class RemoteNode:
 
     def _explained(self, error: NoGreetingError, mend: str) -> ShotrelayError:
         if not self._session.transport.is_active():
-            return PassingError(f"{self.title}: the SSH connection broke")
-        return ShotrelayError(f"{error}: in sites.{self.name}, {mend}")
+            return PassingError(f"{self.title}: the SSH connection broke", Code.SSH_UNREACHABLE)
+        return ShotrelayError(f"{error}: in sites.{self.name}, {mend}", Code.AGENT_UNUSABLE)
 
     def _serve(self, path: str) -> Agent:
         channel = self._execute(f"exec {shlex.quote(_from_home(path))} serve")
@@ -99,7 +100,8 @@ class RemoteNode:
         if theirs != ["Linux", platform.machine()]:
             raise ShotrelayError(
                 f"{self.title} runs {' '.join(theirs) or 'no shell'}, "
-                f"not Linux {platform.machine()}: {mend}"
+                f"not Linux {platform.machine()}: {mend}",
+                Code.AGENT_UNUSABLE,
             )
         target = PurePosixPath(_from_home(path))
         try:
@@ -118,7 +120,8 @@ class RemoteNode:
                 raise
             raise ShotrelayError(
                 f"{self.title}: can't upload to {target.parent} over SFTP ({error}): "
-                f"set tools_dir to a writable directory, or {mend}"
+                f"set tools_dir to a writable directory, or {mend}",
+                Code.AGENT_UNUSABLE,
             ) from None
 
     @contextlib.contextmanager
@@ -126,7 +129,9 @@ class RemoteNode:
         try:
             yield
         except (TimeoutError, paramiko.SSHException, OSError, EOFError) as error:
-            raise PassingError(f"{self.title}: the SSH connection broke: {error}") from None
+            raise PassingError(
+                f"{self.title}: the SSH connection broke: {error}", Code.SSH_UNREACHABLE
+            ) from None
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from typing import Any
 
 import paramiko
 
+from shotrelay.codes import Code
 from shotrelay.config import Site
 from shotrelay.config.fields import split_ssh
 from shotrelay.errors import PassingError, ShotrelayError
@@ -43,10 +44,14 @@ def connect(name: str, site: Site, login: SshLogin | None) -> Session:
     config_file = Path(site.ssh_config or "~/.ssh/config").expanduser()
     try:
         if site.ssh_config and not config_file.exists():
-            raise ShotrelayError(f"{name}: {config_file} doesn't exist: check ssh_config")
+            raise ShotrelayError(
+                f"{name}: {config_file} doesn't exist: check ssh_config", Code.CONFIGURATION
+            )
         dialler = _Dialler(name, site, config_file, read_config(config_file))
     except (OSError, ValueError, paramiko.SSHException) as error:
-        raise ShotrelayError(f"{name}: can't read {config_file}: {error}") from None
+        raise ShotrelayError(
+            f"{name}: can't read {config_file}: {error}", Code.CONFIGURATION
+        ) from None
     with contextlib.ExitStack() as clients:
         hop = dialler.reach(login or _login(str(site.ssh)), clients)
         return Session(hop.transport, hop.hostname, hop.access, clients.pop_all())
@@ -73,7 +78,9 @@ class _OnlyThese(paramiko.MissingHostKeyPolicy):
         self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey
     ) -> None:
         if key not in self._keys:
-            raise ShotrelayError(self._refusal.replace("{fingerprint}", key.fingerprint))
+            raise ShotrelayError(
+                self._refusal.replace("{fingerprint}", key.fingerprint), Code.HOST_KEY
+            )
 
 
 @dataclass(frozen=True)
@@ -97,7 +104,8 @@ class _Dialler:
             jumps = options["proxyjump"].split(",")
         if depth > _MOST_JUMPS:
             raise ShotrelayError(
-                f"{self.name}: ProxyJump goes in a circle: mend {self.config_file}"
+                f"{self.name}: ProxyJump goes in a circle: mend {self.config_file}",
+                Code.CONFIGURATION,
             )
         via = self.reach(_login(jumps[-1]), clients, jumps[:-1], depth + 1) if jumps else None
 
@@ -146,11 +154,13 @@ class _Dialler:
             return ShotrelayError(
                 f"{self.name}: {where} refused the login: add the public key to authorized_keys "
                 f"there, and name the private one in sites.{self.name}.identity_file "
-                "(or load it into ssh-agent, if it has a passphrase)"
+                "(or load it into ssh-agent, if it has a passphrase)",
+                Code.SSH_REFUSED,
             )
         return PassingError(
             f"{self.name}: can't reach {where} over SSH ({error or 'the connection closed'}): "
-            f"check sites.{self.name}.ssh, and that sshd runs and the firewall lets it through"
+            f"check sites.{self.name}.ssh, and that sshd runs and the firewall lets it through",
+            Code.SSH_UNREACHABLE,
         )
 
     def _key_files(self, login: SshLogin, options: dict[str, Any]) -> tuple[str, ...]:
@@ -158,7 +168,9 @@ class _Dialler:
         for file in named:
             if not os.access(file, os.R_OK):
                 raise ShotrelayError(
-                    f"{self.name}: can't read the key {file}: check sites.{self.name}.identity_file"
+                    f"{self.name}: can't read the key {file}: "
+                    f"check sites.{self.name}.identity_file",
+                    Code.CONFIGURATION,
                 )
         usual = map(os.path.expanduser, options.get("identityfile", []))
         return (*named, *filter(os.path.exists, usual))
@@ -171,7 +183,8 @@ class _Dialler:
                 return kind.from_private_key(io.StringIO(login.private_key), login.passphrase)
         raise ShotrelayError(
             f"{self.name}: the connection's private_key is no Ed25519, ECDSA or RSA key, "
-            "or its private_key_passphrase is wrong"
+            "or its private_key_passphrase is wrong",
+            Code.CONFIGURATION,
         )
 
     def _trust(

@@ -1,9 +1,10 @@
 """Why one file of a source can't be read as it was listed."""
 
+from shotrelay.codes import Code, Fault
 from shotrelay.errors import PassingError, ShotrelayError
 
-CHANGED = "it changed while it was read: the next scan picks it up"
-GONE = "it vanished before it was read: the next scan notes that"
+CHANGED = Fault(Code.CHANGED, "it changed while it was read: the next scan picks it up")
+GONE = Fault(Code.GONE, "it vanished before it was read: the next scan notes that")
 
 
 class ObjectError(ShotrelayError):
@@ -12,3 +13,5 @@ class ObjectError(ShotrelayError):
 
 class BotchedError(PassingError):
     """The server answered badly for one object, and may do better another time."""
+
+    code = Code.S3_UNAVAILABLE

@@ -15,6 +15,7 @@ import botocore.parsers
 import tenacity
 
 from shotrelay.cancel import Cancel
+from shotrelay.codes import Code
 from shotrelay.config import Site, Source
 from shotrelay.config.model import S3_SCHEME
 from shotrelay.errors import PassingError, ShotrelayError, UsageError
@@ -155,11 +156,11 @@ class Bucket:
             found = self._client.get_object(Bucket=self.name, Key=self.whole_key(key))
             with closing(found["Body"]) as body:
                 if not _head(found).has(token) or found.get("ContentLength", size) != size:
-                    raise ObjectError(CHANGED)
+                    raise ObjectError(CHANGED.reason, CHANGED.code)
                 left = size
                 while data := body.read(piece):
                     if (left := left - len(data)) < 0:
-                        raise ObjectError(CHANGED)
+                        raise ObjectError(CHANGED.reason, CHANGED.code)
                     yield data
                 if left:
                     raise BotchedError(_CUT_SHORT)
@@ -207,7 +208,9 @@ class Bucket:
 
     def _no_listing(self) -> PassingError:
         return PassingError(
-            f"{self._source.url}: the answer is no whole S3 listing: check {self._key}.endpoint_url"
+            f"{self._source.url}: the answer is no whole S3 listing: "
+            f"check {self._key}.endpoint_url",
+            Code.S3_UNAVAILABLE,
         )
 
     def _batch(self, objects: Sequence[Object]) -> Batch:
@@ -241,7 +244,7 @@ class Bucket:
             status, code = _status(error), _code(error)
             answer = f"{url}: S3 answers {status} {printable(code)}"
             if _is_passing(error):
-                raise PassingError(answer) from None
+                raise PassingError(answer, Code.S3_UNAVAILABLE) from None
             if status == 404:
                 mend = f"check the bucket's name in {key}.url"
             elif status not in (401, 403):
@@ -250,18 +253,21 @@ class Bucket:
                 mend = f"the bucket isn't public; remove {key}.anonymous and give credentials"
             else:
                 mend = "check the credentials, and that they may list and get objects"
-            raise ShotrelayError(f"{answer}: {mend}") from None
+            refusal = Code.S3_DENIED if status in (401, 403) else Code.S3_REFUSED
+            raise ShotrelayError(f"{answer}: {mend}", refusal) from None
         except boto_errors.NoCredentialsError:
             raise ShotrelayError(
                 f"{url}: there are no AWS credentials: give some through the AWS chain or "
-                f"{key}.aws_conn_id, or set {key}.anonymous = true for a public bucket"
+                f"{key}.aws_conn_id, or set {key}.anonymous = true for a public bucket",
+                Code.S3_DENIED,
             ) from None
         except _BROKEN_CONNECTION as error:
             raise PassingError(
-                f"{url}: {printable(str(error))[:300]}: check the network and {key}.endpoint_url"
+                f"{url}: {printable(str(error))[:300]}: check the network and {key}.endpoint_url",
+                Code.S3_UNAVAILABLE,
             ) from None
         except boto_errors.BotoCoreError as error:
-            raise ShotrelayError(f"{url}: {printable(str(error))}") from None
+            raise ShotrelayError(f"{url}: {printable(str(error))}", Code.S3_REFUSED) from None
 
 
 def store_access(site: Site, login: AwsLogin | None) -> tuple[list[str], dict[str, str]]:
@@ -276,12 +282,15 @@ def store_access(site: Site, login: AwsLogin | None) -> tuple[list[str], dict[st
     except boto_errors.NoCredentialsError:
         raise ShotrelayError(
             f"{site.store}: there are no AWS credentials: give some through the AWS chain, "
-            "or the site's store_conn_id"
+            "or the site's store_conn_id",
+            Code.S3_DENIED,
         ) from None
     except _BROKEN_CONNECTION as error:
-        raise PassingError(f"{site.store}: {printable(str(error))[:300]}") from None
+        raise PassingError(
+            f"{site.store}: {printable(str(error))[:300]}", Code.S3_UNAVAILABLE
+        ) from None
     except (boto_errors.BotoCoreError, boto_errors.ClientError, ValueError) as error:
-        raise ShotrelayError(f"{site.store}: {printable(str(error))}") from None
+        raise ShotrelayError(f"{site.store}: {printable(str(error))}", Code.S3_REFUSED) from None
 
 
 def _s5cmd_server(
@@ -335,12 +344,16 @@ def _blamed_on_the_object() -> Iterator[None]:
         if status >= 500:
             raise BotchedError(answer) from None
         if code == "NoSuchKey":
-            raise ObjectError(GONE) from None
+            raise ObjectError(GONE.reason, GONE.code) from None
         if code == "InvalidObjectState":
-            raise ObjectError(f"{answer}; it is archived, so restore it at the source") from None
+            raise ObjectError(
+                f"{answer}; it is archived, so restore it at the source", Code.ARCHIVED
+            ) from None
         if _is_passing(error):
             raise
-        raise ObjectError(f"{answer}: check that the source's credentials may read it") from None
+        raise ObjectError(
+            f"{answer}: check that the source's credentials may read it", Code.S3_DENIED
+        ) from None
 
 
 def _is_passing(error: boto_errors.ClientError) -> bool:

@@ -9,6 +9,7 @@ from shotrelay.catalog import audits, coverage, findings, pauses, registry, susp
 from shotrelay.catalog.audits import Audit
 from shotrelay.catalog.database import try_lock
 from shotrelay.catalog.inventory import Inventory
+from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.steps.context import Context
 from shotrelay.steps.examine import Examiner, SkippedError
@@ -41,7 +42,8 @@ def audit(ctx: Context, site: str, *, full: bool = False, approved: bool = False
             audits.update(db, begun.id, error=str(explained))
             if not isinstance(error, PassingError):
                 held = ctx.config.sources.keys() & audits.sources_at(db, site)
-                findings.record_faults(db, site, dict.fromkeys(held, f"audit failed: {explained}"))
+                fault = Fault(error.code, f"audit failed: {explained}")
+                findings.record_faults(db, site, dict.fromkeys(held, fault))
             db.commit()
             raise explained from None
         ended = audits.get(db, begun.id)
@@ -157,9 +159,10 @@ def too_much(site: str, lost: Mapping[str, int], held: Mapping[str, int]) -> str
 
 
 def _explained(site: str, error: ShotrelayError) -> ShotrelayError:
-    if "has no identity file" not in str(error) and "has the identity" not in str(error):
+    if error.code not in (Code.STORE_MISSING, Code.STORE_REPLACED):
         return error
     return ShotrelayError(
         f"{error}. Nothing was marked. If the store was replaced for good, "
-        f"`shotrelay audit {site} --accept-new-store --repair` fills it again"
+        f"`shotrelay audit {site} --accept-new-store --repair` fills it again",
+        error.code,
     )

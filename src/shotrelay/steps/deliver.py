@@ -104,7 +104,9 @@ def _reveal_the_rest(ctx: Context, plan: Plan) -> None:
         except CancelledError:
             raise
         except ShotrelayError as error:
-            problem = Problem(plan.source, Step.PUBLISH, str(error), site, plan_id=plan.id)
+            problem = Problem(
+                plan.source, Step.PUBLISH, error.code, str(error), site, plan_id=plan.id
+            )
             with ctx.catalog.transaction() as db:
                 if problem not in outcomes.open_problems(db, plan):
                     problems.record(db, [problem])

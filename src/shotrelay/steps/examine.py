@@ -9,7 +9,8 @@ from shotrelay import stores, text
 from shotrelay.catalog import findings, pauses, suspicions
 from shotrelay.catalog.inventory import UNKNOWN, Copy, Held, Inventory, Shown
 from shotrelay.catalog.models.audit import Flaw
-from shotrelay.catalog.suspicions import NO_RECEIPT, Suspicion
+from shotrelay.catalog.suspicions import Suspicion
+from shotrelay.codes import Fault
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.sites.agent import Message, from_wire, to_wire
 from shotrelay.steps.context import Context, Progress, log
@@ -31,7 +32,7 @@ class Examiner:
         self._site = ctx.config.sites[self._name]
         self.in_place = self._site.store_format == "files"
         self._done = self._total = 0
-        self.faults: dict[str, str] = {}
+        self.faults: dict[str, Fault] = {}
         """For each source, why some of it couldn't be read."""
 
     def list_top(self, sources: Iterable[str]) -> set[str]:
@@ -128,7 +129,8 @@ class Examiner:
         except ShotrelayError as error:
             # One object must not cost the rest. If the whole store is at fault, this fails too.
             deque(self._list(None), maxlen=0)
-            self.faults.setdefault(source, f"part of the store wasn't audited: {error}")
+            reason = f"part of the store wasn't audited: {error}"
+            self.faults.setdefault(source, Fault(error.code, reason))
             log.warning("%s", error)
             return None
 
@@ -206,8 +208,9 @@ def _suspicion(source: str, copy: Copy, damage: Message) -> Suspicion:
 
 
 def _receipts(replica: Held, verdict: Message) -> Iterator[Suspicion]:
-    flaws = {path: damage["reason"] for path, damage in verdict["receipts"]}
-    if not flaws and not verdict["has_receipt"]:
-        flaws[f".shotrelay/receipts/{replica.source}/*.{replica.volume}.*"] = NO_RECEIPT
-    for path, reason in flaws.items():
-        yield Suspicion(replica.source, Flaw.RECEIPT, path.encode(), reason, replica.id)
+    for path, damage in verdict["receipts"]:
+        yield Suspicion(replica.source, Flaw.RECEIPT, path.encode(), damage["reason"], replica.id)
+    if not verdict["receipts"] and not verdict["has_receipt"]:
+        glob = f".shotrelay/receipts/{replica.source}/*.{replica.volume}.*".encode()
+        reason = "the receipt is missing"
+        yield Suspicion(replica.source, Flaw.RECEIPT, glob, reason, replica.id, absent=True)

@@ -129,9 +129,9 @@ def _faults_recorded(job: Job) -> Iterator[None]:
         with suppress(PassingError), job.ctx.catalog.transaction() as db:
             if isinstance(error, DamagedError):
                 failing = replace(job.delivery, failed_step=job.step)
-                replicas.fail(db, job.lease, failing, str(error), damaged=True)
+                replicas.fail(db, job.lease, failing, error.fault, damaged=True)
             else:
-                replicas.record_fault(db, job.lease, job.step, str(error))
+                replicas.record_fault(db, job.lease, job.step, error.fault)
         raise
 
 

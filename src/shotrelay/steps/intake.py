@@ -14,6 +14,7 @@ from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.ranges import Range
 from shotrelay.catalog.sightings import Held
+from shotrelay.codes import Code
 from shotrelay.config import Source
 from shotrelay.selection import Selection
 from shotrelay.sources.archive import Batch, Listed
@@ -151,21 +152,23 @@ class Intake:
         if not self.keys and campaigns:
             chosen = Selection(frozenset(campaigns))
             reason = f"{settings.url} has nothing in {chosen}: check the numbers"
-            yield Problem(source, Step.SCAN, reason, blocking=False)
+            yield Problem(source, Step.SCAN, Code.SOURCE_EMPTY, reason, blocking=False)
         if self.keys and not self._in_shots and (settings.keys.has_folders or settings.pattern):
             reason = (
                 f"no key below {settings.url} fits the layout {settings.layout}, so its files are "
                 f"copied one by one and not as shots: check sources.{source}.url and the layout"
             )
-            yield Problem(source, Step.SCAN, reason, blocking=False)
+            yield Problem(source, Step.SCAN, Code.NO_SHOTS, reason, blocking=False)
 
 
 def _problems(source: str, batch: Batch) -> Iterator[Problem]:
     for key, reason in batch.skipped:
-        yield Problem(source, Step.SCAN, f"skipped: {reason}", key=key, blocking=False)
+        yield Problem(
+            source, Step.SCAN, Code.SKIPPED, f"skipped: {reason}", key=key, blocking=False
+        )
     for key, reason in batch.unreadable:
-        yield Problem(source, Step.SCAN, reason, key=key)
+        yield Problem(source, Step.SCAN, Code.UNREADABLE, reason, key=key)
     for file in batch.files:
         if len(file[0]) > LONGEST_KEY:
             reason = f"its key is over {LONGEST_KEY} bytes long: shorten the path"
-            yield Problem(source, Step.SCAN, reason, key=file[0])
+            yield Problem(source, Step.SCAN, Code.TOO_LARGE, reason, key=file[0])

@@ -1,6 +1,5 @@
 """Tells the catalog what a running transfer moves. Nothing here can fail or slow the transfer."""
 
-import re
 import threading
 import time
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ from shotrelay.catalog import Catalog, traffic
 from shotrelay.steps.context import log
 from shotrelay.text import printable
 
-_BOTTLENECK = re.compile(r"held back by the (.+)$")
 _LAST_REPORT_SECONDS = 5
 
 
@@ -22,15 +20,14 @@ class Meter:
         self._began = time.monotonic()
         self._resumed: int | None = None
 
-    def progress(self, arrived: int, remark: str) -> None:
+    def progress(self, arrived: int, bottleneck: str | None) -> None:
         """As an engine reports it."""
         if self._resumed is None and arrived:
             # More than the link can have carried by now was left by an earlier try.
             possible = self.set_bps / 8 * (time.monotonic() - self._began)
             self._resumed = arrived if arrived > possible else 0
         self.moved = max(self.moved, arrived - (self._resumed or 0))
-        named = _BOTTLENECK.search(remark)
-        self.bottleneck = named[1] if named else None
+        self.bottleneck = bottleneck
 
     def finish(self, sent: int, bottleneck: str | None) -> None:
         self.moved = max(self.moved, sent)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 
 from shotrelay.cancel import Cancel, together
+from shotrelay.codes import Code
 from shotrelay.errors import ShotrelayError
 from shotrelay.sites import Node
 
@@ -26,7 +27,8 @@ def unmounted(seen: Mapping[Node, set[str]]) -> Iterator[tuple[Node, ShotrelayEr
                 node,
                 ShotrelayError(
                     f"{node.title}: {min(lacking)} is empty here, but not at the site's other "
-                    "nodes: mount it"
+                    "nodes: mount it",
+                    Code.UNMOUNTED,
                 ),
             )
 
@@ -67,11 +69,13 @@ def _explained(node: Node, first: Node, lock: str) -> ShotrelayError | None:
     if lock == "absent":
         return ShotrelayError(
             f"{node.title}: {store} isn't the directory that {other} has there: "
-            "mount the one store at every node"
+            "mount the one store at every node",
+            Code.UNMOUNTED,
         )
     if lock == "free":
         return ShotrelayError(
             f"{node.title}: a lock that {other} holds in {store} doesn't reach this node: "
-            "mount the store with flock across nodes"
+            "mount the store with flock across nodes",
+            Code.UNMOUNTED,
         )
     return None

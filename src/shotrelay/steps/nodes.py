@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from shotrelay.cancel import POLL_SECONDS, Cancel, in_background, together
 from shotrelay.catalog import evacuation, nodes, registry
+from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError, UsageError
 from shotrelay.sites import Node
 from shotrelay.sites.agent import Message
@@ -108,7 +109,8 @@ def _call_roll(ctx: Context, site: str, names: list[str], down: Collection[str])
                 roll.sound[name] = future.result(0)
             except TimeoutError:
                 roll.faults[name] = PassingError(
-                    f"{site} ({name}): it doesn't answer: check the node and its mounts"
+                    f"{site} ({name}): it doesn't answer: check the node and its mounts",
+                    Code.AGENT_LOST,
                 )
             except (CancelledError, UsageError):
                 raise

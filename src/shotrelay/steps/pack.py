@@ -10,8 +10,9 @@ from shotrelay.catalog import models, problems, replicas, shots, spools, volumes
 from shotrelay.catalog.models import Kind, Step, Work
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.volumes import File, Stored
+from shotrelay.codes import Code, Fault
 from shotrelay.errors import PassingError
-from shotrelay.sites.agent import Message, to_wire
+from shotrelay.sites.agent import Message, faults, to_wire
 from shotrelay.sources.refusals import CHANGED, GONE
 from shotrelay.steps import nodes
 from shotrelay.steps.holding import Job, replica_step
@@ -67,7 +68,7 @@ def _send_shots_back(db: sa.Connection, job: Job) -> None:
     moved = (
         table.source == delivery.source,
         table.volume == delivery.volume,
-        table.reason.in_([CHANGED, GONE]),
+        table.code.in_([Code.CHANGED, Code.GONE]),
     )
     keys = [problem.key or b"" for problem in problems.read(db, *moved)]
     names = {source.shot_name(key, source.keys.place(key).shot) for key in keys}
@@ -89,7 +90,7 @@ def _from_source(job: Job, files: dict[int, File]) -> tuple[Message, list[Proble
     if not job.delivery.staged:
         root, rate = ctx.config.source(source).url, ctx.read_rate(source, job.node)
         image = _write(job, list(map(entry, files.values())), root=root, read_rate=rate)
-        if job.delivery.node and any(file["cause"] == "gone" for file in image["left_out"]):
+        if job.delivery.node and any(file["code"] == Code.GONE for file in image["left_out"]):
             # If only this node has lost the source, that cancels the volume before it is sealed.
             nodes.reconsider(ctx, [job.delivery.site])
         return image, list(_problems(job, files, image["left_out"], {}))
@@ -118,7 +119,10 @@ def _from_store(job: Job, files: dict[int, File]) -> tuple[Message, list[Problem
     reasons = dict.fromkeys(files.keys() - stored.keys(), "it is no longer verified") | damaged
     return image, [
         delivery.problem(
-            Step.PACK, f"the copy at {delivery.site} is bad: {why}", files[id].key, True
+            Step.PACK,
+            Fault(Code.CORRUPT, f"the copy at {delivery.site} is bad: {why}"),
+            files[id].key,
+            True,
         )
         for id, why in reasons.items()
     ]
@@ -126,11 +130,11 @@ def _from_store(job: Job, files: dict[int, File]) -> tuple[Message, list[Problem
 
 def _explain_mismatches(
     job: Job, files: dict[int, File], left_out: Sequence[Message]
-) -> tuple[dict[int, str], set[int]]:
+) -> tuple[dict[int, Fault], set[int]]:
     """Of the files that don't match their ETag: those that changed, and those with no MD5 in it."""
-    changed: dict[int, str] = {}
+    changed: dict[int, Fault] = {}
     opaque: set[int] = set()
-    if suspects := [files[file["id"]] for file in left_out if file["cause"] == "checksum"]:
+    if suspects := [files[file["id"]] for file in left_out if file["code"] == Code.CHECKSUM]:
         bucket = job.ctx.sources.bucket(job.delivery.source)
         heads = bucket.heads([file.key for file in suspects], job.ctx.cancel)
         for file, head in zip(suspects, heads, strict=True):
@@ -142,20 +146,20 @@ def _explain_mismatches(
 
 
 def _problems(
-    job: Job, files: dict[int, File], left_out: Sequence[Message], changed: dict[int, str]
+    job: Job, files: dict[int, File], left_out: Sequence[Message], changed: dict[int, Fault]
 ) -> Iterator[Problem]:
     delivery = job.delivery
-    reasons = {
-        "changed": CHANGED,
-        "gone": GONE,
-        "checksum": "the download doesn't match the object's ETag; if this server's ETags "
+    checksum = Fault(
+        Code.CHECKSUM,
+        "the download doesn't match the object's ETag; if this server's ETags "
         f"are no MD5s, set sources.{delivery.source}.check_etag = false",
-    }
-    for file in left_out:
-        reason = changed.get(file["id"]) or reasons.get(file["cause"]) or file["reason"]
+    )
+    plainer = {fault.code: fault for fault in (CHANGED, GONE, checksum)}
+    for id, fault in faults(left_out).items():
         # What went wrong between S3 and the image may go right on a second download.
-        mendable = delivery.staged and file["id"] not in changed
-        yield delivery.problem(Step.PACK, reason, files[file["id"]].key, mendable)
+        mendable = delivery.staged and id not in changed
+        fault = changed.get(id) or plainer.get(fault.code, fault)
+        yield delivery.problem(Step.PACK, fault, files[id].key, mendable)
 
 
 def _drop_staged(job: Job, image_size: int) -> None:

@@ -23,6 +23,7 @@ from shotrelay.catalog.models import Step, Volume, Work
 from shotrelay.catalog.plans import Plan, Proposed
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.rules import Rule
+from shotrelay.codes import Code
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.proposal import Proposal
 from shotrelay.steps.records import keep_rules_current
@@ -104,7 +105,9 @@ def plan_round(ctx: Context, plan_id: int) -> None:
         if awaits := _add_volumes(ctx, db, plan):
             plans.update(db, plan.id, awaits=awaits)
             reason = f"{awaits}: approve it in the Airflow UI, or run the command with --yes"
-            problems.record(db, [Problem(plan.source, Step.PLAN, reason, plan_id=plan.id)])
+            problems.record(
+                db, [Problem(plan.source, Step.PLAN, Code.APPROVAL, reason, plan_id=plan.id)]
+            )
         admission.keep_for_live(db, ctx.config)
         left = outcomes.standing(db, plan)
     if leisurely:

@@ -11,6 +11,7 @@ from itertools import compress, cycle, islice
 from shotrelay.cancel import Cancel, together
 from shotrelay.config import Config, Link
 from shotrelay.engines import Engine, Sent, Shipment, open_engine
+from shotrelay.engines.engine import Remark
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.sites import Node, Sites
 from shotrelay.sites.node import slot
@@ -69,9 +70,10 @@ def probe(
     arrived = dict.fromkeys(names, 0)
 
     def send(engine: Engine, name: str, cancel: Cancel) -> Sent:
-        def progress(done: int, remark: str) -> None:
+        def progress(done: int, remark: Remark) -> None:
             arrived[name] = done
-            report(Progress(f"probe {link.name}", sum(arrived.values()), size * count, remark))
+            label = f"probe {link.name}"
+            report(Progress(label, sum(arrived.values()), size * count, str(remark)))
 
         shipment = Shipment(name, size, None, in_memory=not disk, patience=patience)
         return engine.transfer(shipment, progress, cancel)

@@ -13,6 +13,7 @@ from shotrelay.catalog.needs import Need
 from shotrelay.catalog.plans import Plan, Proposed
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.rules import Rule
+from shotrelay.codes import Code
 from shotrelay.cutting import Limits, Missing
 from shotrelay.steps.context import Context
 from shotrelay.steps.ways import Ways
@@ -45,13 +46,13 @@ class Proposal:
             reason = (
                 f"a rule asks for {site}, which has no store: set sites.{site}.store, or drop it"
             )
-            self._note(reason, site, None)
+            self._note(Code.CONFIGURATION, reason, site, None)
         for campaign in campaigns:
             missing = needs.missing(self.db, self.source, campaign, wishes, stores, self.plan, only)
             for need, group in groupby(self._complete(missing), key=lambda pair: pair[0]):
                 if need.gone and not need.holders:
                     for (_, file), site in product(group, need.lacking):
-                        self._note(_LOST, site, file.key)
+                        self._note(Code.NO_GOOD_COPY, _LOST, site, file.key)
                     continue
                 if not (ways := self.ways.find(need)):
                     continue
@@ -110,7 +111,7 @@ class Proposal:
         for file in files:
             if (footprint := cutting.footprint(file)) > cutting.MOST_DATA:
                 reason = f"its {text.size(file.size)} are over a volume's 15 TiB: split the file"
-                self._note(reason, site, file.key)
+                self._note(Code.TOO_LARGE, reason, site, file.key)
                 continue
             if cutting.EMPTY_IMAGE + footprint <= room:
                 yield file
@@ -119,8 +120,10 @@ class Proposal:
                 f"its {text.size(file.size)} don't fit through the spool at {site}, which takes "
                 f"files up to {text.size(room)}: raise sites.{site}.spool_size"
             )
-            self._note(reason, site, file.key)
+            self._note(Code.TOO_LARGE, reason, site, file.key)
 
-    def _note(self, reason: str, site: str, key: bytes | None) -> None:
+    def _note(self, code: Code, reason: str, site: str, key: bytes | None) -> None:
         plan_id = self.plan.id if self.plan else None
-        self._found.append(Problem(self.source, Step.PLAN, reason, site, key, plan_id=plan_id))
+        self._found.append(
+            Problem(self.source, Step.PLAN, code, reason, site, key, plan_id=plan_id)
+        )

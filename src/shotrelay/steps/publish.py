@@ -6,6 +6,7 @@ from dataclasses import replace
 from shotrelay import text
 from shotrelay.catalog import replicas, shots
 from shotrelay.catalog.models import State, Step
+from shotrelay.sites.agent import faults
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.holding import Job, replica_step
 from shotrelay.steps.reveal import escaped_paths, reveal
@@ -40,7 +41,7 @@ def _publish(job: Job) -> None:
         result = replace(job, ctx=held).call(
             "publish", manifest_hash=delivery.manifest_hash, store=store, hidden=hidden
         )
-    failed = {failure["id"]: failure["reason"] for failure in result["failed"]}
+    failed = faults(result["failed"])
     with ctx.catalog.transaction() as db:
         replicas.record_verified(db, job.lease, delivery, failed, escaped_paths(result), hidden)
     but = f", but for {text.count(len(failed), 'file')}" if failed else ""

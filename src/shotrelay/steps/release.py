@@ -5,6 +5,7 @@ import functools
 from shotrelay.cancel import Cancel, together
 from shotrelay.catalog import nodes, pauses, plans, replicas, spools
 from shotrelay.catalog.models import Step
+from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
 from shotrelay.steps.blame import bar_culprit
 from shotrelay.steps.context import Context, log
@@ -18,15 +19,17 @@ def release(ctx: Context, replica_id: int) -> None:
         if delivery.spread_sites and delivery.steps_left and delivery.failed_step:
             delivery = bar_culprit(ctx, delivery)
         if delivery.steps_left:
-            reason = delivery.reason or "its delivery was stopped before it finished"
+            fault = delivery.fault or Fault(
+                Code.STOPPED, "its delivery was stopped before it finished"
+            )
             with ctx.catalog.transaction() as db:
                 plans.exclude_planners(db, delivery.source)
                 # What went over a link backwards can also come from the source.
                 backwards = ctx.config.link(str(delivery.upstream), delivery.site) is None
                 if delivery.failed_step == Step.TRANSFER and (ctx.config.has_detours or backwards):
                     plans.update(db, delivery.plan_id, outdated=True)
-                replicas.fail(db, lease, delivery, reason)
-            log.warning("Gave up %s at %s: %s", delivery.volume, delivery.site, reason)
+                replicas.fail(db, lease, delivery, fault)
+            log.warning("Gave up %s at %s: %s", delivery.volume, delivery.site, fault.reason)
     release_unneeded(ctx, delivery.volume_id)
 
 

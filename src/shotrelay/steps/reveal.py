@@ -11,6 +11,7 @@ from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.shots import Version
 from shotrelay.catalog.volumes import File
+from shotrelay.codes import Code, Fault
 from shotrelay.completion import MOST_FILES
 from shotrelay.sites.agent import Message, from_wire, to_wire
 from shotrelay.steps.context import Context, log
@@ -98,18 +99,23 @@ def _show(ctx: Context, source: str, site: str, batch: Sequence[_Whole], plan_id
             lacking = {file["id"]: text.printable(file["reason"]) for file in fate["lacking"]}
             if lacking:
                 shots.record_lacking(db, source, version.campaign, site, lacking)
-                reason = (
-                    f"{text.count(len(lacking), 'file')} must come again: {min(lacking.values())}"
-                )
+                count = text.count(len(lacking), "file")
+                fault = Fault(Code.MISSING, f"{count} must come again: {min(lacking.values())}")
             elif fate["stale"]:
                 if shots.versions(db, [version.id]) != [version]:
                     continue
-                reason = "the store has a newer version of it: sync again"
-            elif not (reason := fate["failed"]):
+                fault = Fault(Code.LATE, "the store has a newer version of it: sync again")
+            elif error := fate["failed"]:
+                fault = Fault(Code(error["code"]), error["message"])
+            else:
                 shown[version] = files
                 continue
             about = (site, version.name, None, plan_id)
-            found.append(Problem(source, Step.PUBLISH, reason, *about, mendable=bool(lacking)))
+            found.append(
+                Problem(
+                    source, Step.PUBLISH, fault.code, fault.reason, *about, mendable=bool(lacking)
+                )
+            )
         shots.record_revealed(db, source, site, shown)
         replicas.record_escaped(db, source, site, escaped_paths(result))
         table = models.Problem

@@ -20,6 +20,7 @@ from shotrelay.catalog.listing import Changes, Scope
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.sightings import Held
+from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.selection import Selection
 from shotrelay.steps.context import Context, log
@@ -32,6 +33,8 @@ _FEWEST_SUSPICIOUS = 5
 
 class MassLossError(ShotrelayError):
     """So much seems gone from the source that a person must say whether it is."""
+
+    code = Code.SOURCE_LOSS
 
     def __init__(self, question: str) -> None:
         self.question = question
@@ -56,7 +59,7 @@ def scan(
         if not settings.in_s3 and settings.origin in pauses.paused(db):
             reason = f"{settings.origin} is paused, so {source} wasn't scanned"
             problems.clear_scan(db, source, ())
-            problems.record(db, [Problem(source, Step.SCAN, reason, blocking=False)])
+            problems.record(db, [Problem(source, Step.SCAN, Code.PAUSED, reason, blocking=False)])
             return Changes(0, 0, 0)
     campaigns = selection.campaigns if selection else rules.campaigns_of(standing)
     try:
@@ -64,7 +67,7 @@ def scan(
     except CancelledError:
         raise
     except ShotrelayError as error:
-        problem, known = Problem(source, Step.SCAN, str(error)), False
+        problem, known = Problem(source, Step.SCAN, error.code, str(error)), False
         with suppress(PassingError), ctx.catalog.transaction() as db:
             problems.clear_scan(db, source, ())
             problems.record(db, [problem])
@@ -97,7 +100,8 @@ def _scan(
         if not taken.keys and changes.gone:
             raise ShotrelayError(
                 f"{settings.url} lists nothing, but had {count(changes.gone, 'file')}: check that "
-                "it is mounted. Nothing is marked as gone until it holds some file again"
+                "it is mounted. Nothing is marked as gone until it holds some file again",
+                Code.SOURCE_EMPTY,
             )
         problems.clear_scan(db, source, campaigns)
         problems.record(db, [*taken.found, *taken.remarks(), *sightings.oversized(db, taken.scope)])

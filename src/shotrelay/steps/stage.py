@@ -9,7 +9,8 @@ from typing import Any
 from shotrelay.catalog import leases, problems, volumes
 from shotrelay.catalog.models import Kind, Step
 from shotrelay.catalog.volumes import File
-from shotrelay.sites.agent import Message
+from shotrelay.codes import Fault
+from shotrelay.sites.agent import Message, faults
 from shotrelay.sites.node import slot
 from shotrelay.sources.refusals import CHANGED, GONE, BotchedError, ObjectError
 from shotrelay.steps.context import log
@@ -46,7 +47,7 @@ def stage(job: Job) -> None:
         if file.id in failed
     ]
     with ctx.catalog.transaction() as db:
-        leases.update(db, job.lease, reason=None, failed_step=None)
+        leases.update(db, job.lease, code=None, reason=None, failed_step=None)
         volumes.leave_out(db, delivery.volume_id, failed)
         problems.record(db, found)
 
@@ -56,8 +57,8 @@ class _Staging:
         self._job = job
         self._cancel = job.ctx.cancel
         self._bucket = job.ctx.sources.bucket(job.delivery.source)
-        self.failed: dict[int, str] = {}
-        self.botched: dict[int, str] = {}
+        self.failed: dict[int, Fault] = {}
+        self.botched: dict[int, Fault] = {}
         """Those that S3 kept answering badly for, while it was up."""
 
     def fetch(self, files: Sequence[File], call: Callable[..., Message], **more: Any) -> None:
@@ -65,14 +66,15 @@ class _Staging:
         for pause in _PAUSES:
             if not botched:
                 return
-            first = next(iter(botched.values()))
+            first = next(iter(botched.values())).reason
             log.warning(f"{first}; trying {count(len(botched), 'object')} again in {pause} s")
             self._cancel.sleep(pause)
             botched = self._try([f for f in files if f.id in botched], self.call, afresh=True)
         if botched:
             self._bucket.ping(self._cancel)
-            for id, reason in botched.items():
-                self.botched[id] = f"{reason}: if this lasts, have the source's owner check it"
+            for id, (code, reason) in botched.items():
+                mend = "if this lasts, have the source's owner check it"
+                self.botched[id] = Fault(code, f"{reason}: {mend}")
 
     def confirm(self, files: Sequence[File]) -> list[File]:
         """Fails those with another ETag. Returns, with their new time, those written anew."""
@@ -94,19 +96,19 @@ class _Staging:
 
     def _try(
         self, files: Sequence[File], call: Callable[..., Message], **more: Any
-    ) -> dict[int, str]:
+    ) -> dict[int, Fault]:
         """Returns those that are worth another try."""
         result = call(**self._arguments(files, **more))
-        self.failed |= {failure["id"]: failure["reason"] for failure in result["failed"]}
-        botched = {failure["id"]: failure["reason"] for failure in result["botched"]}
+        self.failed |= faults(result["failed"])
+        botched = faults(result["botched"])
         unaskable = set(result["unaskable"])
         for file in (file for file in files if file.id in unaskable):
             try:
                 self._bring(file)
             except ObjectError as error:
-                self.failed[file.id] = str(error)
+                self.failed[file.id] = error.fault
             except BotchedError as error:
-                botched[file.id] = str(error)
+                botched[file.id] = error.fault
         return botched
 
     def _bring(self, file: File) -> None:

@@ -9,8 +9,10 @@ from shotrelay.cancel import Cancel
 from shotrelay.catalog import replicas, timings
 from shotrelay.catalog.models import Step, Work
 from shotrelay.catalog.shares import Transfer
+from shotrelay.codes import Code
 from shotrelay.config import Link
 from shotrelay.engines import Sent, Shipment, open_engine
+from shotrelay.engines.engine import Remark
 from shotrelay.errors import ShotrelayError
 from shotrelay.steps.context import log
 from shotrelay.steps.holding import Job, replica_step
@@ -32,7 +34,9 @@ def transfer(job: Job) -> None:
     ctx, delivery = job.ctx, job.delivery
     link = ctx.config.link_either_way(str(delivery.upstream), delivery.site)
     if link is None:
-        raise ShotrelayError(f"the link {delivery.upstream}>{delivery.site} is not configured")
+        raise ShotrelayError(
+            f"the link {delivery.upstream}>{delivery.site} is not configured", Code.CONFIGURATION
+        )
     earlier = 0
     while True:
         rate, start = link.rate_at(_now()), time.monotonic()
@@ -70,9 +74,9 @@ def _send(job: Job, link: Link, rate: int) -> Sent:
     ctx, delivery = job.ctx, job.delivery
     size, cancel = delivery.image_size, Cancel(ctx.cancel)
 
-    def progress(done: int, remark: str) -> None:
-        meter.progress(done, remark)
-        job.report(done, size, remark)
+    def progress(done: int, remark: Remark) -> None:
+        meter.progress(done, remark.bottleneck)
+        job.report(done, size, str(remark))
         if done < size and link.rate_at(_now()) != rate:
             cancel.set(_RateChangedError(done))
 

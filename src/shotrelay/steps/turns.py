@@ -10,6 +10,7 @@ from dataclasses import replace
 from shotrelay.cancel import POLL_SECONDS, Cancel, in_background
 from shotrelay.catalog import turns
 from shotrelay.catalog.turns import Ticket
+from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.steps.context import Context
 
@@ -62,5 +63,5 @@ def _keep(held: Context, ticket: Ticket, done: threading.Event) -> None:
                 renewed = asked
         if time.monotonic() - renewed > _LONGEST_UNRENEWED:
             reason = f"{ticket.site}: its turn at the store was lost: check the catalog"
-            held.cancel.set(PassingError(reason))
+            held.cancel.set(PassingError(reason, Code.CATALOG))
             return

@@ -15,6 +15,7 @@ from shotrelay.catalog import clock, live, pauses, problems, registry
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.sightings import LIVE_FOR, Held
+from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.scan import scan_folders
@@ -26,7 +27,6 @@ _RETRY_SECONDS = 10
 _FAULTS_BEFORE_ALARM = 3
 # An announcement that no plan has answered by then is made again.
 _ANSWER_SECONDS = 60
-_FAULT = "the live watcher is blind: "
 # No folder is read for more than this share of the time.
 _DUTY = 0.2
 # A leaf that has been idle for an hour is listed every three minutes.
@@ -51,7 +51,7 @@ def watch(ctx: Context, source: str, announce: Announce, until: Callable[[], boo
             raise
         except ShotrelayError as error:
             faults = (faults or 0) + 1
-            log.warning("%s", fault := f"{_FAULT}{error}")
+            log.warning("%s", fault := f"the live watcher is blind: {error}")
             if faults >= _FAULTS_BEFORE_ALARM:
                 _record_fault(ctx, source, fault)
             if faults == _FAULTS_BEFORE_ALARM:
@@ -70,8 +70,10 @@ def watch(ctx: Context, source: str, announce: Announce, until: Callable[[], boo
 
 def _record_fault(ctx: Context, source: str, fault: str | None) -> None:
     with ctx.catalog.transaction() as db:
-        problems.clear(db, problems.matching([source], step=Step.SCAN, containing=_FAULT))
-        problems.record(db, [Problem(source, Step.SCAN, fault)] if fault else [])
+        problems.clear(db, problems.matching([source], code=Code.WATCHER_FAILED))
+        problems.record(
+            db, [Problem(source, Step.SCAN, Code.WATCHER_FAILED, fault)] if fault else []
+        )
 
 
 @dataclass

@@ -8,6 +8,7 @@ from shotrelay.catalog.models import Step
 from shotrelay.catalog.needs import Need
 from shotrelay.catalog.plans import BrokenLink, Plan, Way
 from shotrelay.catalog.problems import Problem
+from shotrelay.codes import Code
 from shotrelay.errors import PassingError
 from shotrelay.routes import Route
 from shotrelay.steps.context import Context
@@ -114,6 +115,7 @@ class Ways:
             yield Problem(
                 source,
                 Step.TRANSFER,
+                link.code,
                 link.reason,
                 link.receiver,
                 None,
@@ -127,6 +129,7 @@ class Ways:
                 yield Problem(
                     source,
                     Step.PLAN,
+                    site.fault.code,
                     str(site.fault),
                     name,
                     None,
@@ -138,12 +141,14 @@ class Ways:
         for name in sorted(stranded):
             if not self.sites.get(name, Readiness()).fault:
                 reason = f"{name}: no route to it is up; mend the sites and links before it"
-                yield Problem(source, Step.PLAN, reason, name, plan_id=plan_id)
+                yield Problem(source, Step.PLAN, Code.NO_ROUTE, reason, name, plan_id=plan_id)
         for name in sorted(waiting):
             state = "is paused" if name in self._paused else "lies behind a paused site"
             reason = f"{name} {state}: it is filled after `shotrelay resume`"
             backfill = bool(plan and plan.rule_id)
-            yield Problem(source, Step.PLAN, reason, name, plan_id=plan_id, blocking=backfill)
+            yield Problem(
+                source, Step.PLAN, Code.PAUSED, reason, name, plan_id=plan_id, blocking=backfill
+            )
 
 
 def _hops(tree: Route, site: str) -> int:

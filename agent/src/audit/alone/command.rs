@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{Finding, Report, run};
 use crate::audit::Flaw;
 use crate::disk;
-use crate::error::{Context, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::protocol::Call;
 use crate::store::Store;
 
@@ -99,7 +99,10 @@ fn describe(flags: &Flags) -> Result<(Store, Option<Spool>)> {
         (json!({"path": path.to_string_lossy()}), None)
     };
     let store = serde_json::from_value(given);
-    Ok((store.map_err(|e| Error::permanent(e.to_string()))?, spool))
+    Ok((
+        store.map_err(|e| Error::permanent(Code::BadRequest, e.to_string()))?,
+        spool,
+    ))
 }
 
 fn absolute(path: PathBuf) -> Result<PathBuf> {

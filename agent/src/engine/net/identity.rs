@@ -20,7 +20,7 @@ use rustls::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 
 /// Names the version of `frame`. Engines that differ in it fail the handshake.
 pub fn wire_name() -> &'static str {
@@ -67,8 +67,12 @@ pub struct Identity {
 
 impl Identity {
     pub fn generate() -> Result<Self> {
-        Self::try_generate()
-            .map_err(|error| Error::permanent(format!("cannot make the engine's key: {error}")))
+        Self::try_generate().map_err(|error| {
+            Error::permanent(
+                Code::EngineFailed,
+                format!("cannot make the engine's key: {error}"),
+            )
+        })
     }
 
     fn try_generate() -> Result<Self, Box<dyn std::error::Error>> {

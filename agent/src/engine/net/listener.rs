@@ -19,7 +19,7 @@ use super::{connection, socket};
 use crate::engine::args::Listen;
 use crate::engine::frame::{Frame, Hello, violation};
 use crate::engine::session::{SessionKey, Sessions};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 
 const BACKLOG: i32 = 4096;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -61,7 +61,10 @@ impl Listeners {
     /// Listens at these addresses too, and gives the port.
     pub fn open(&mut self, listen: &Listen) -> Result<u16> {
         if listen.bind.is_empty() {
-            return Err(Error::permanent("`bind` needs at least one address"));
+            return Err(Error::permanent(
+                Code::CannotListen,
+                "`bind` needs at least one address",
+            ));
         }
         let mut port = if listen.port == 0 {
             self.port
@@ -70,9 +73,10 @@ impl Listeners {
         };
         for host in &listen.bind {
             let addresses = (host.as_str(), 0).to_socket_addrs().map_err(|error| {
-                Error::permanent(format!(
-                    "cannot resolve {host:?}: {error}; mend the site's `bind`"
-                ))
+                Error::permanent(
+                    Code::CannotListen,
+                    format!("cannot resolve {host:?}: {error}; mend the site's `bind`"),
+                )
             })?;
             // A name may also have addresses of a family that the node lacks.
             let mut outcome = Err(ErrorKind::AddrNotAvailable.into());
@@ -140,16 +144,25 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 fn explain(host: &str, port: u16, error: &io::Error) -> Error {
     match error.kind() {
         // It passes when the holder is the engine of the version before an upgrade.
-        ErrorKind::AddrInUse => Error::passing(format!(
-            "port {port} is in use at {host}; stop what holds it, or change the site's `port`"
-        )),
-        ErrorKind::PermissionDenied => Error::permanent(format!(
-            "the agent's user may not listen on port {port}; set the site's `port` above 1023"
-        )),
-        _ => Error::permanent(format!(
-            "cannot listen at {host}: {error}; set the site's `bind` to an address of this node, \
+        ErrorKind::AddrInUse => Error::passing(
+            Code::CannotListen,
+            format!(
+                "port {port} is in use at {host}; stop what holds it, or change the site's `port`"
+            ),
+        ),
+        ErrorKind::PermissionDenied => Error::permanent(
+            Code::CannotListen,
+            format!(
+                "the agent's user may not listen on port {port}; set the site's `port` above 1023"
+            ),
+        ),
+        _ => Error::permanent(
+            Code::CannotListen,
+            format!(
+                "cannot listen at {host}: {error}; set the site's `bind` to an address of this node, \
              or to 0.0.0.0 behind NAT"
-        )),
+            ),
+        ),
     }
 }
 

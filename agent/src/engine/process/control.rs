@@ -22,7 +22,7 @@ use serde_json::Value;
 
 use super::seat;
 use crate::engine::args::{Move, Open, SetRate};
-use crate::error::{Context, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 
 const THIS_PROGRAM: &str = "/proc/self/exe";
 
@@ -55,10 +55,13 @@ pub fn is_ours(stream: &UnixStream) -> bool {
 pub fn connect(spool: &Path) -> Result<Option<UnixStream>> {
     match UnixStream::connect_addr(&address(spool, build()?.as_bytes())?) {
         Ok(stream) if is_ours(&stream) => Ok(Some(stream)),
-        Ok(_) => Err(Error::permanent(format!(
-            "another user's process holds the engine's socket for {}; `ss -xlp` shows which",
-            spool.display()
-        ))),
+        Ok(_) => Err(Error::permanent(
+            Code::EngineFailed,
+            format!(
+                "another user's process holds the engine's socket for {}; `ss -xlp` shows which",
+                spool.display()
+            ),
+        )),
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),
         Err(error) => Err(error).at("reach the engine of", spool),
     }

@@ -15,7 +15,7 @@ use crate::engine::chunk::{self, Chunks, Hasher, Secret};
 use crate::engine::frame::Ticket;
 use crate::engine::process::Caller;
 use crate::engine::session::{End, Session, Sessions};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::spool::Slot;
 
 static NEXT_TICKET: AtomicU64 = AtomicU64::new(0);
@@ -70,9 +70,12 @@ pub fn call(sessions: &Sessions, args: &Move, caller: &mut Caller) -> Result<Val
 fn incoming(args: &Move, part: Option<&Part>) -> Result<Incoming> {
     let transfer = &args.transfer;
     let mut secret = Secret::default();
-    SystemRandom::new()
-        .fill(&mut secret)
-        .map_err(|_| Error::passing("the kernel gave no random bytes; try again"))?;
+    SystemRandom::new().fill(&mut secret).map_err(|_| {
+        Error::passing(
+            Code::EngineFailed,
+            "the kernel gave no random bytes; try again",
+        )
+    })?;
     let missing = match part {
         Some(part) => part.missing(),
         None if transfer.memory => chunk::missing(transfer.size, &Chunks::new()),

@@ -11,7 +11,7 @@ use super::journal::Journal;
 use super::sink::Sink;
 use crate::engine::args::Transfer;
 use crate::engine::chunk::{self, Chunks};
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Code, Context, Error, Kind, Result};
 use crate::spool::Claim;
 use crate::volume::image::Image;
 use crate::{direct, disk};
@@ -88,6 +88,7 @@ impl Part {
         self.sink.close()?;
         if !chunk::missing(self.size, &self.sink.written()).is_empty() {
             return Err(Error::passing(
+                Code::EngineFailed,
                 "the transfer ended with chunks unwritten; try again",
             ));
         }

@@ -11,7 +11,7 @@ use super::bottleneck::Tally;
 use super::source::{Chunk, Source};
 use crate::engine::chunk::{self, Chunks, Hasher};
 use crate::engine::frame::{Frame, Key, Ticket, Want};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 
 /// Chunks in one request to the disk, and requests at a time.
 const MAX_RUN: usize = 16;
@@ -128,6 +128,7 @@ impl Queue {
     ) -> (TransferId, Frame) {
         if let Some(older) = self.by_key(&key) {
             older.end(Err(Error::passing(
+                Code::EngineFailed,
                 "a newer call is sending this volume over this link",
             )));
         }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::Bucket;
 use super::process::{Download, Process, Upload};
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Code, Context, Error, Kind, Result};
 use crate::protocol::{Call, Check};
 use crate::s5cmd::{self, Refusal};
 use crate::scratch::Scratch;
@@ -120,10 +120,13 @@ impl Client<'_> {
         let start = Instant::now();
         while let Some(path) = unlisted()? {
             if start.elapsed() > LISTED_WITHIN {
-                return Err(Error::passing(format!(
-                    "{} is not listed after {LISTED_WITHIN:?}; set this node's clock",
-                    self.url(&path)
-                )));
+                return Err(Error::passing(
+                    Code::S3Unavailable,
+                    format!(
+                        "{} is not listed after {LISTED_WITHIN:?}; set this node's clock",
+                        self.url(&path)
+                    ),
+                ));
             }
             std::thread::sleep(Duration::from_millis(200));
         }
@@ -152,10 +155,13 @@ impl Client<'_> {
             .collect();
         // Taking silence for absence could overwrite an object.
         if heads.iter().flatten().count() + refusals.len() != paths.len() {
-            return Err(Error::passing(format!(
-                "s5cmd did not tell of every object in {}; try again, and use s5cmd 2.3",
-                self.bucket
-            )));
+            return Err(Error::passing(
+                Code::S3Unavailable,
+                format!(
+                    "s5cmd did not tell of every object in {}; try again, and use s5cmd 2.3",
+                    self.bucket
+                ),
+            ));
         }
         Ok(heads)
     }
@@ -168,10 +174,13 @@ impl Client<'_> {
     }
 
     fn refused(self, refusal: &Refusal) -> Error {
-        Error::permanent(format!(
-            "{}: {}; check store_endpoint_url and store_region",
-            self.bucket, refusal.reason
-        ))
+        Error::permanent(
+            Code::S3Refused,
+            format!(
+                "{}: {}; check store_endpoint_url and store_region",
+                self.bucket, refusal.reason
+            ),
+        )
     }
 
     /// Gives `read` the index and the bytes of each object. An outcome's error is why S3 refused.
@@ -189,7 +198,7 @@ impl Client<'_> {
                     index,
                     match Download::open(self, &objects[index].path)? {
                         Ok(mut content) => Ok(read(index, &mut content)?),
-                        Err(refusal) => Err(refusal.reason),
+                        Err(refusal) => Err(refusal.error()),
                     },
                 ))
             },
@@ -202,7 +211,7 @@ impl Client<'_> {
                 vec!["cp".into(), "--raw".into(), url, name]
             });
             let refusals = self.run(scratch.path(), commands, |_| {})?;
-            let reasons: HashMap<_, _> = refusals.iter().map(|r| (r.id(), &r.reason)).collect();
+            let reasons: HashMap<_, _> = refusals.iter().map(|r| (r.id(), r)).collect();
             outcomes.extend(parallel::map_runs(
                 &batch,
                 || (),
@@ -212,7 +221,7 @@ impl Client<'_> {
                     Ok((
                         index,
                         match reasons.get(&Some(index as u64)) {
-                            Some(&reason) => Err(reason.clone()),
+                            Some(refusal) => Err(refusal.error()),
                             None if objects[index].size == 0 => Ok(read(index, &mut io::empty())?),
                             None => Ok(read(index, &mut disk::open(&path)?)?),
                         },
@@ -290,10 +299,13 @@ impl Client<'_> {
     }
 
     fn garbled(self, path: &str) -> Error {
-        Error::passing(format!(
-            "{} reads back as other bytes than were written; check the server",
-            self.url(path)
-        ))
+        Error::passing(
+            Code::S3Unavailable,
+            format!(
+                "{} reads back as other bytes than were written; check the server",
+                self.url(path)
+            ),
+        )
     }
 
     /// Shows that objects can be put. Publishing removes none, so that need not be allowed.

@@ -8,13 +8,13 @@ use blake3::Hasher;
 use super::Bucket;
 use super::client::{Client, Object};
 use super::paths::long_name;
-use crate::error::{Context, Result};
+use crate::error::{Code, Context, Result};
 use crate::protocol::Check;
 use crate::store::read::{CHUNK, Sink};
 use crate::store::receipts::Receipts;
 use crate::store::settings::{Format, Store};
 use crate::store::{DAMAGED, Held, OWN};
-use crate::volume::input::{Cause, LeftOut};
+use crate::volume::input::LeftOut;
 use crate::volume::manifest::{FileKind, Revision};
 
 /// Objects by their paths below the store, each with the revisions in it and their offsets.
@@ -141,7 +141,7 @@ fn take(client: Client, format: Format, wanted: Wanted, sink: Sink) -> Result<Ve
     let outcomes = client.read(&objects, |index, bytes| pour(bytes, &contents[index], sink))?;
     for (outcome, files) in outcomes.into_iter().zip(contents) {
         left_out.extend(outcome.unwrap_or_else(|reason| {
-            let refused = |(_, file)| LeftOut::new(file, Cause::Unreadable, &reason);
+            let refused = |(_, file)| LeftOut::new(file, reason.code, &reason.message);
             files.into_iter().map(refused).collect()
         }));
     }
@@ -169,7 +169,7 @@ fn pour(object: &mut dyn Read, files: &[(u64, &Revision)], sink: Sink) -> Result
         if hasher.count() < file.size {
             left_out.push(LeftOut::other_size(file));
         } else if hasher.finalize() != file.blake3 {
-            left_out.push(LeftOut::new(file, Cause::Checksum, DAMAGED));
+            left_out.push(LeftOut::new(file, Code::Checksum, DAMAGED));
         }
     }
     Ok(left_out)

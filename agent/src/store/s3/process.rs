@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use super::Client;
 use crate::child::Child;
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Code, Context, Error, Kind, Result};
 use crate::s5cmd::{self, Complaint, Refusal};
 
 /// s5cmd waits for ever on a connection that has gone quiet. It shows nothing of an object or a
@@ -57,11 +57,14 @@ impl<'a> Process<'a> {
                 self.heard = Instant::now();
                 match s5cmd::complaint(&line, &s5cmd::STORE) {
                     None => report(&line),
-                    Some(Complaint::Object(refusal)) if refusal.denied => {
-                        return Err(Error::permanent(format!(
-                            "{}: {}; let the store's credentials list, get and put objects there",
-                            self.client.bucket, refusal.reason
-                        )));
+                    Some(Complaint::Object(refusal)) if refusal.code == Code::S3Denied => {
+                        return Err(Error::permanent(
+                            Code::S3Refused,
+                            format!(
+                                "{}: {}; let the store's credentials list, get and put objects there",
+                                self.client.bucket, refusal.reason
+                            ),
+                        ));
                     }
                     Some(Complaint::Object(refusal)) => refusals.push(refusal),
                     Some(Complaint::General(error)) => {
@@ -70,7 +73,7 @@ impl<'a> Process<'a> {
                             _ => "",
                         };
                         let message = format!("{}: {error}{mend}", self.client.bucket);
-                        return Err(Error::new(error.kind, message));
+                        return Err(Error::new(error.kind, error.code, message));
                     }
                 }
             }
@@ -78,7 +81,10 @@ impl<'a> Process<'a> {
                 Some(status) if !status.success() && refusals.is_empty() => {
                     let output = self.child.tail();
                     let last = output.lines().last().unwrap_or_default();
-                    return Err(Error::passing(format!("s5cmd ended ({status}): {last}")));
+                    return Err(Error::passing(
+                        Code::S3Unavailable,
+                        format!("s5cmd ended ({status}): {last}"),
+                    ));
                 }
                 Some(_) => return Ok(refusals),
                 None => {}
@@ -91,10 +97,13 @@ impl<'a> Process<'a> {
         if self.heard.elapsed() < STALL {
             return Ok(());
         }
-        Err(Error::passing(format!(
-            "{} has not answered for {STALL:?}; check the network and store_endpoint_url",
-            self.client.bucket
-        )))
+        Err(Error::passing(
+            Code::S3Unavailable,
+            format!(
+                "{} has not answered for {STALL:?}; check the network and store_endpoint_url",
+                self.client.bucket
+            ),
+        ))
     }
 
     fn wait_for(&mut self, pipe: &impl AsFd, wish: PollFlags) -> io::Result<()> {
@@ -155,7 +164,10 @@ impl Read for Download<'_> {
         if count == 0 {
             if let Some(refusal) = self.process.finish(|_| {}).map_err(io::Error::other)?.pop() {
                 let message = format!("{}: {}", self.process.client.bucket, refusal.reason);
-                return Err(io::Error::other(Error::passing(message)));
+                return Err(io::Error::other(Error::passing(
+                    Code::S3Unavailable,
+                    message,
+                )));
             }
             self.ended = true;
         }
@@ -190,7 +202,7 @@ impl<'a> Upload<'a> {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
             Ok(count) if count != size => {
                 let message = format!("an upload has {count} bytes and not {size}; try again");
-                return Err(Error::passing(message));
+                return Err(Error::passing(Code::S3Unavailable, message));
             }
             outcome => drop(outcome.context(|| "upload an object")?),
         }

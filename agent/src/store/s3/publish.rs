@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Bucket;
 use super::put::{Content, From, Item, Putting};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::key::Key;
 use crate::store::publish::{Published, Publishing};
 use crate::store::volumes::image_path;
@@ -16,7 +16,7 @@ pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Publish
     } = publishing;
     let files = &image.manifest.files;
     let right = image.check_files(&|_, _| Ok(()), check, call)?;
-    let wrong = || "its BLAKE3 hash in the image isn't the manifest's".to_owned();
+    let wrong = || Error::damaged("its BLAKE3 hash in the image isn't the manifest's");
     let mut outcomes: Vec<_> = right
         .iter()
         .map(|right| right.then_some(()).ok_or_else(wrong))
@@ -64,7 +64,12 @@ pub fn publish_volume(publishing: &Publishing, bucket: &Bucket) -> Result<Publis
         from: From::Image(0),
     };
     for outcome in putting().place(&[(item, false)])? {
-        outcome.map_err(|reason| Error::passing(format!("{}: {reason}", image.manifest.volume)))?;
+        outcome.map_err(|reason| {
+            Error::passing(
+                Code::S3Unavailable,
+                format!("{}: {reason}", image.manifest.volume),
+            )
+        })?;
     }
     publishing.record_volume()
 }

@@ -10,7 +10,7 @@ use blake3::{Hash, Hasher};
 use super::client::{Client, Object, batches};
 use super::paths::{LONGEST_KEY, long_name};
 use super::process::{Download, Upload};
-use crate::error::{Context, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::protocol::Call;
 use crate::store::{OWN, Outcome};
 use crate::volume::image::Image;
@@ -163,7 +163,12 @@ impl<'a> Putting<'a> {
     /// Reads what each path has now.
     fn survey(&self, paths: &[String]) -> Result<Vec<Outcome<Option<Content>>>> {
         let too_long = || {
-            format!("S3 takes no key of over {LONGEST_KEY} bytes; give the store a shorter prefix")
+            Error::permanent(
+                Code::TooLarge,
+                format!(
+                    "S3 takes no key of over {LONGEST_KEY} bytes; give the store a shorter prefix"
+                ),
+            )
         };
         let possible = |path: &String| self.fits(path).then_some(None).ok_or_else(too_long);
         let mut found: Vec<_> = paths.iter().map(possible).collect();
@@ -178,9 +183,9 @@ impl<'a> Putting<'a> {
         let (indexes, objects): (Vec<_>, Vec<_>) = there.unzip();
         let read = self.client.read(&objects, |_, bytes| Content::of(bytes))?;
         for (index, content) in indexes.into_iter().zip(read) {
-            found[index] = content
-                .map(Some)
-                .map_err(|why| format!("cannot read the store's copy: {why}"));
+            found[index] = content.map(Some).map_err(|why| {
+                Error::permanent(why.code, format!("cannot read the store's copy: {why}"))
+            });
         }
         Ok(found)
     }
@@ -217,11 +222,17 @@ impl<'a> Putting<'a> {
             reasons.remove(&index),
         ) {
             (Ok(found), _) if found == Some(item.content) => Ok(()),
-            (_, Some(reason)) => Err(format!("S3 refused it: {reason}")),
+            (_, Some(reason)) => Err(Error::permanent(
+                Code::S3Refused,
+                format!("S3 refused it: {reason}"),
+            )),
             (Err(reason), _) => Err(reason),
-            (Ok(_), _) => Err(format!(
-                "{} doesn't read back as it was written; check the server",
-                self.client.url(path)
+            (Ok(_), _) => Err(Error::passing(
+                Code::S3Unavailable,
+                format!(
+                    "{} doesn't read back as it was written; check the server",
+                    self.client.url(path)
+                ),
             )),
         };
         Ok((0..).zip(surveyed).map(judge).collect())

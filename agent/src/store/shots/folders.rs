@@ -235,6 +235,6 @@ fn for_shot<T>(record: &Record, attempt: io::Result<T>) -> Result<Outcome<T>> {
             | Errno::NFILE
             | Errno::NOMEM,
         ) => Err(explained),
-        _ => Ok(Err(explained.message)),
+        _ => Ok(Err(explained)),
     }
 }

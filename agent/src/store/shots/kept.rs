@@ -6,7 +6,7 @@ use super::record::Member;
 use super::reveal::{Revealing, Shot};
 use crate::beneath::Beneath;
 use crate::disk;
-use crate::error::{Context, Result};
+use crate::error::{Code, Context, Result};
 use crate::key::Key;
 use crate::protocol::Failed;
 use crate::source::kind_of;
@@ -44,8 +44,9 @@ pub fn reveal(revealing: &Revealing, format: Format, shots: &mut [Shot]) -> Resu
     for (index, ((id, key), owner)) in (0..).zip(files.into_iter().zip(owners)) {
         let shot = &mut shots[owner];
         if let Some(&reason) = reasons.get(&index) {
-            let reason = reason.into();
-            shot.verdict.lacking.push(Failed { id, reason });
+            shot.verdict
+                .lacking
+                .push(Failed::new(id, Code::Missing, reason));
         } else if format == Format::Files {
             let path = Key(revealing.store.path_of(revealing.source, &key));
             shot.escaped.extend((path != key).then_some((key, path)));

@@ -8,7 +8,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use blake3::Hash;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::key::Key;
 use crate::paths::Name;
 use crate::volume::manifest::{FORMAT, Revision, check_format, hex_hash};
@@ -132,9 +132,12 @@ impl Record {
     /// `place` names it in messages.
     pub fn read(place: &str, name: &RecordName, content: &mut dyn Read) -> Result<Self> {
         let broken = || {
-            Error::permanent(format!(
-                "the shot record {place} is damaged; restore it, or get the shot from another site"
-            ))
+            Error::permanent(
+                Code::Receipt,
+                format!(
+                    "the shot record {place} is damaged; restore it, or get the shot from another site"
+                ),
+            )
         };
         let (mut content, mut line, mut files) = (BufReader::new(content), Vec::new(), Vec::new());
         let read = content.read_until(b'\n', &mut line);

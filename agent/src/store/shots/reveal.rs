@@ -8,7 +8,7 @@ use super::record::{Member, Record};
 use super::records::Records;
 use super::{folders, kept};
 use crate::access::Access;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::key::Key;
 use crate::paths::Name;
 use crate::protocol::{Call, Check, Failed};
@@ -48,7 +48,7 @@ pub struct Revealed {
 pub struct Verdict {
     pub lacking: Vec<Failed>,
     stale: bool,
-    pub failed: Option<String>,
+    pub failed: Option<Error>,
 }
 
 pub struct Shot {
@@ -147,13 +147,19 @@ pub fn reveal(args: Args, call: &Call) -> Result<Revealed> {
 fn check_shots(shots: Vec<Given>) -> Result<Vec<Record>> {
     let count: usize = shots.iter().map(|shot| shot.files.len()).sum();
     if count > MAX_FILES {
-        return Err(Error::permanent(format!(
-            "{count} files are over the limit of {MAX_FILES} that can appear at once; \
+        return Err(Error::permanent(
+            Code::TooLarge,
+            format!(
+                "{count} files are over the limit of {MAX_FILES} that can appear at once; \
              reveal fewer shots in a call, or give a shot this large the layout plain"
-        )));
+            ),
+        ));
     }
     let bad = |folder: &Key, flaw| {
-        Error::permanent(format!("bad arguments for reveal: in {folder:?}, {flaw}"))
+        Error::permanent(
+            Code::BadRequest,
+            format!("bad arguments for reveal: in {folder:?}, {flaw}"),
+        )
     };
     let mut folders = Vec::from_iter(shots.iter().map(|shot| &shot.folder));
     folders.sort();

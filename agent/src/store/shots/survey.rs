@@ -10,6 +10,7 @@ use super::assembly;
 use super::record::Record;
 use super::reveal::Revealing;
 use crate::beneath::Beneath;
+use crate::error::Code;
 use crate::key::Key;
 use crate::parallel;
 use crate::protocol::{Check, Failed};
@@ -128,10 +129,7 @@ impl Surveying<'_> {
                     };
                     takes.push(take);
                 }
-                Err(reason) => lacking.push(Failed {
-                    id: file.id,
-                    reason: reason.into(),
-                }),
+                Err(reason) => lacking.push(Failed::new(file.id, Code::Missing, reason)),
             }
         }
         let (mut outdated, mut outdated_directories) = (Vec::new(), Vec::new());

@@ -70,6 +70,8 @@ class Finding(Base):
     """Of what is there in its place."""
     intact: Mapped[Off]
     """Its own bytes are right, but the image around them isn't."""
+    absent: Mapped[Off]
+    """It is about a receipt that is not there at all."""
     mended: Mapped[Off]
 
 

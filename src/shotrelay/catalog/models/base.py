@@ -8,6 +8,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 from sqlalchemy.orm import DeclarativeBase, mapped_column
 
+from shotrelay.codes import Code
+
 SCHEMA = "shotrelay"
 
 
@@ -54,8 +56,8 @@ class Evidence(enum.StrEnum):
     SIZE = enum.auto()
 
 
-def as_text(kind: type[enum.StrEnum]) -> sa.Enum:
-    return sa.Enum(kind, native_enum=False, length=16, values_callable=lambda _: list(kind))
+def as_text(kind: type[enum.StrEnum], length: int = 16) -> sa.Enum:
+    return sa.Enum(kind, native_enum=False, length=length, values_callable=lambda _: list(kind))
 
 
 Id = Annotated[int, mapped_column(sa.Identity(), primary_key=True)]
@@ -83,5 +85,6 @@ class Base(DeclarativeBase):
         Kind: as_text(Kind),
         Step: as_text(Step),
         Work: as_text(Work),
+        Code: as_text(Code, 32),
         Evidence: as_text(Evidence),
     }

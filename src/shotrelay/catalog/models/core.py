@@ -20,6 +20,7 @@ from shotrelay.catalog.models.base import (
     Step,
     Work,
 )
+from shotrelay.codes import Code
 
 
 class Source(Base):
@@ -189,6 +190,7 @@ class Replica(Base):
     """Whose spool has its reservation. Empty before that, and at a site with one node."""
     publishes: Mapped[bool]
     state: Mapped[State]
+    code: Mapped[Code | None]
     reason: Mapped[str | None]
     failed_step: Mapped[Step | None]
     """The step whose last try failed through a fault of the site or the link."""

@@ -7,6 +7,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 
 from shotrelay.catalog.models.base import Base, Id, Now, Step
 from shotrelay.catalog.models.core import Plan
+from shotrelay.codes import Code
 
 
 class Problem(Base):
@@ -21,6 +22,7 @@ class Problem(Base):
     site: Mapped[str | None]
     key: Mapped[bytes | None]
     volume: Mapped[str | None]
+    code: Mapped[Code]
     reason: Mapped[str]
     blocking: Mapped[bool]
     """False for what is only skipped, such as a socket."""
@@ -45,6 +47,7 @@ class Acknowledgement(Base):
     step: Mapped[Step]
     site: Mapped[str | None]
     key: Mapped[bytes | None]
+    code: Mapped[Code]
     problem: Mapped[str]
     reason: Mapped[str]
     person: Mapped[str]

@@ -32,6 +32,8 @@ class Shot(Base):
     number: Mapped[int | None]
     waiting: Mapped[str | None]
     """Why what the last scan saw of it isn't in the catalog yet."""
+    oversized: Mapped[Off]
+    """It waits because it has more files than can appear at once."""
     digest: Mapped[int | None]
     """Of what waits."""
     changed_at: Mapped[datetime]

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from shotrelay.cancel import Cancel
+from shotrelay.codes import Code
 from shotrelay.engines.engine import Ends
 from shotrelay.errors import PassingError, ShotrelayError
 from shotrelay.sites import Node
@@ -42,7 +43,8 @@ class Errand:
                 return str(found[name])
         raise ShotrelayError(
             f"{node.title}: {self.ends.link.name} needs {names[0]}, which is missing: "
-            f"install it there (Debian's package is {package})"
+            f"install it there (Debian's package is {package})",
+            Code.PROGRAM_MISSING,
         )
 
 
@@ -81,6 +83,8 @@ class Command:
         for fault in self.faults:
             for line in lines:
                 if re.search(fault.pattern, line, re.IGNORECASE):
-                    return fault.kind(f"{ended} ({printable(line)}): {fault.mend}")
+                    return fault.kind(
+                        f"{ended} ({printable(line)}): {fault.mend}", Code.ENGINE_FAILED
+                    )
         said = printable("; ".join(lines[-3:])) or "it gave no reason"
-        return PassingError(f"{ended}: {said}")
+        return PassingError(f"{ended}: {said}", Code.ENGINE_FAILED)

@@ -4,6 +4,7 @@ import getpass
 import shlex
 from dataclasses import dataclass
 
+from shotrelay.codes import Code
 from shotrelay.engines.presets.errand import CONNECT_SECONDS, STALL_SECONDS, Errand, Fault
 from shotrelay.errors import PassingError, ShotrelayError
 
@@ -92,7 +93,8 @@ def _keys(errand: Errand) -> list[str]:
     if own:
         raise ShotrelayError(
             f"{ends.dialler.name}: can't read the key {own}: "
-            f"check identity_file of the link {ends.link.name}"
+            f"check identity_file of the link {ends.link.name}",
+            Code.CONFIGURATION,
         )
     return []
 
