@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from types import SimpleNamespace
 
@@ -40,6 +41,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=airflow_of, reverse=True)
     for test in items:
         test.add_marker(pytest.mark.xdist_group(airflow_of(test) or test.module.__name__))
+
+
+@pytest.fixture
+def tmp_path(tmp_path):
+    """pytest's folders are private, and so would all the copies of a source in them be."""
+    for folder in (tmp_path, *tmp_path.parents):
+        if folder.is_relative_to(tempfile.gettempdir()) and not folder.stat().st_mode & 0o001:
+            folder.chmod(0o755)
+    return tmp_path
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 import itertools
 import os
+import struct
 
 import pytest
 
@@ -90,3 +91,39 @@ def test_prefixes_and_children_go_deep_and_follow_no_symlink(site):
     assert children("a/b/") == {"c": (site.root / "a/b/c").stat().st_ctime_ns}
     assert children("").keys() == {"a"}
     assert children("link/") == children("a/../") == children("absent/") == {}
+
+
+def acl(group, named_user):
+    """Of a file with mode 644, as the kernel keeps it."""
+    entries = [(1, 6, -1), (2, named_user, 4242), (4, group, -1), (16, 4, -1), (32, 4, -1)]
+    return struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+
+
+@pytest.mark.parametrize("prefixes", [None, ["folder/inner"]])
+@pytest.mark.parametrize(
+    ("above", "folder", "file", "its_acl", "mode"),
+    [
+        (0o711, 0o755, 0o644, None, 0o644),
+        (0o700, 0o755, 0o644, None, 0o600),
+        (0o755, 0o700, 0o644, None, 0o600),
+        (0o755, 0o711, 0o644, None, 0o600),
+        (0o755, 0o750, 0o644, None, 0o640),
+        (0o755, 0o755, 0o604, None, 0o600),
+        (0o755, 0o755, 0o644, acl(group=4, named_user=4), 0o644),
+        (0o755, 0o755, 0o644, acl(group=0, named_user=4), 0o600),
+        (0o755, 0o755, 0o644, acl(group=4, named_user=0), 0o600),
+    ],
+)
+def test_a_mode_is_listed_without_what_folders_and_acls_deny(
+    site, prefixes, above, folder, file, its_acl, mode
+):
+    write(site.root, {"folder/inner/file": b"abc"})
+    (site.root / "folder/inner/file").chmod(file)
+    if its_acl:
+        os.setxattr(site.root / "folder/inner/file", "system.posix_acl_access", its_acl)
+    (site.root / "folder").chmod(folder)
+    site.root.parent.chmod(above)
+
+    (listed,) = site.agent.listing(site.root, prefixes=prefixes)["files"]
+
+    assert listed[4] == mode

@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::crew::Crew;
+use super::readers::Reach;
 use super::{ctime_ns, kind_of, mtime_ns, open_root, token};
 use crate::beneath::Beneath;
 use crate::error::{Code, Context, Error, Result};
@@ -49,9 +50,10 @@ pub fn list(args: Args, call: &Call) -> Result<Listed> {
 
 fn list_top(args: &Args, root: BorrowedFd, walk: &Walk) -> Result<Vec<Key>> {
     let mut directories = Vec::new();
+    let reach = Reach::of_root(&args.root).at("examine", &args.root)?;
     let mut visit = |name: &[u8]| {
         if !args.top_only {
-            return walk.tree(root, name);
+            return walk.tree(root, reach, name);
         }
         match statat(root, name, AtFlags::SYMLINK_NOFOLLOW) {
             Ok(stat) if kind_of(&stat) != Some(FileKind::Directory) => {}
@@ -158,6 +160,9 @@ struct Level {
     /// Ends in `/`.
     key: Key,
     stat: Stat,
+    mode: u32,
+    /// Of what is in it.
+    reach: Reach,
     empty: bool,
 }
 
@@ -168,15 +173,22 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    fn tree(&self, root: BorrowedFd, path: &[u8]) -> Result<()> {
+    fn tree(&self, root: BorrowedFd, mut reach: Reach, path: &[u8]) -> Result<()> {
         let start = path.iter().rposition(|&byte| byte == b'/');
         let (prefix, name) = path.split_at(start.map_or(0, |slash| slash + 1));
         let mut beneath = Beneath::new(&root);
+        for (end, _) in prefix.iter().enumerate().filter(|(_, byte)| **byte == b'/') {
+            let inside = beneath.parent(&prefix[..end]).and_then(|(parent, name)| {
+                let folder = statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
+                Ok(reach.inside(parent, name, &folder))
+            });
+            reach = inside.unwrap_or(Reach::Nobody);
+        }
         let parent = match beneath.parent(path) {
             Err(Errno::NOTDIR | Errno::LOOP) => Err(Errno::NOENT),
             found => found.map(|(parent, _)| parent),
         };
-        let top = self.visit(parent, prefix, name, FileType::Unknown);
+        let top = self.visit(parent, reach, prefix, name, FileType::Unknown);
         self.descend(top.and_then(|level| self.crew.offer(level)))
     }
 
@@ -193,12 +205,20 @@ impl Walk<'_> {
                 Some(Ok(entry)) => {
                     level.empty = false;
                     let name = entry.file_name().to_bytes();
-                    let below = self.visit(level.entries.fd(), &level.key, name, entry.file_type());
+                    let below = self.visit(
+                        level.entries.fd(),
+                        level.reach,
+                        &level.key,
+                        name,
+                        entry.file_type(),
+                    );
                     levels.push(level);
                     levels.extend(below.and_then(|level| self.crew.offer(level)));
                 }
                 Some(Err(error)) => self.unreadable(level.key, error),
-                None if level.empty => self.found(level.key, FileKind::Directory, &level.stat),
+                None if level.empty => {
+                    self.found(level.key, FileKind::Directory, &level.stat, level.mode)
+                }
                 None => {}
             }
         }
@@ -208,35 +228,40 @@ impl Walk<'_> {
     fn visit(
         &self,
         parent: rustix::io::Result<BorrowedFd>,
+        reach: Reach,
         prefix: &[u8],
         name: &[u8],
         hint: FileType,
     ) -> Option<Level> {
         let mut key = Key([prefix, name].concat());
-        let stat = match parent.and_then(|fd| statat(fd, name, AtFlags::SYMLINK_NOFOLLOW)) {
-            Ok(stat) => stat,
+        let found = parent.and_then(|fd| Ok((fd, statat(fd, name, AtFlags::SYMLINK_NOFOLLOW)?)));
+        let (parent, stat) = match found {
+            Ok(found) => found,
             Err(error) => {
                 key.0.extend((hint == FileType::Directory).then_some(b'/'));
                 self.unreadable(key, error);
                 return None;
             }
         };
+        let mode = reach.mode(parent, name, &stat);
         match kind_of(&stat) {
             Some(FileKind::Directory) => {
                 key.0.push(b'/');
-                match parent.and_then(|fd| open_directory(fd, name)) {
+                match open_directory(parent, name) {
                     Ok(entries) => {
                         return Some(Level {
                             entries,
                             key,
                             stat,
+                            mode,
+                            reach: reach.inside(parent, name, &stat),
                             empty: true,
                         });
                     }
                     Err(error) => self.unreadable(key, error),
                 }
             }
-            Some(kind) => self.found(key, kind, &stat),
+            Some(kind) => self.found(key, kind, &stat, mode),
             None => self.batch.lock().skipped.push((
                 key,
                 match FileType::from_raw_mode(stat.st_mode) {
@@ -249,20 +274,16 @@ impl Walk<'_> {
         None
     }
 
-    fn found(&self, key: Key, kind: FileKind, stat: &Stat) {
+    fn found(&self, key: Key, kind: FileKind, stat: &Stat, mode: u32) {
         let size = if kind == FileKind::Directory {
             0
         } else {
             stat.st_size as u64
         };
-        self.batch.lock().files.push((
-            key,
-            kind,
-            size,
-            mtime_ns(stat),
-            stat.st_mode & 0o777,
-            token(stat),
-        ));
+        self.batch
+            .lock()
+            .files
+            .push((key, kind, size, mtime_ns(stat), mode, token(stat)));
     }
 
     fn unreadable(&self, key: Key, error: Errno) {

@@ -2,6 +2,7 @@
 
 mod crew;
 mod list;
+mod readers;
 mod stage;
 mod staged;
 

@@ -8,11 +8,11 @@ from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import distinct_on
+from sqlalchemy.dialects.postgresql import distinct_on, insert
 
 from shotrelay.catalog import coverage
 from shotrelay.catalog.database import analyze_if_grown, copy_rows, lock, records, try_lock
-from shotrelay.catalog.models import Revision, Source
+from shotrelay.catalog.models import ModeChange, Revision, Source
 from shotrelay.catalog.prefixes import below_any, starts_with_any
 
 LONGEST_KEY = 2600
@@ -137,11 +137,26 @@ def compare(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> int:
     with in_index_order(db) if by_ranges else nullcontext():
         db.execute(sa.insert(CHANGES).from_select(differences.selected_columns.keys(), differences))
     db.execute(sa.text("ANALYZE changes"))
+    _take_modes(db, scope.source)
     advance = sa.update(Source).where(Source.name == scope.source)
     if scope.folders is None:
         advance = advance.values(scanned_at=sa.func.now())
     later = sa.func.greatest(Source.sequence + 1, time.time_ns() // 1000, scope.next_sequence)
     return db.execute(advance.values(sequence=later).returning(Source.sequence)).scalar_one()
+
+
+def _take_modes(db: sa.Connection, source: str) -> None:
+    """Who may read a file also changes with its folders, and that is no new revision."""
+    its = Revision.id == CHANGES.c.old_id
+    in_place = CHANGES.c.same & (Revision.mode != CHANGES.c.mode)
+    narrower = Revision.mode.bitwise_and(CHANGES.c.mode.bitwise_not()).bitwise_and(0o077) != 0
+    changed = sa.select(sa.literal(source), CHANGES.c.key).where(its, in_place | narrower)
+    new = insert(ModeChange).from_select(["source", "key"], changed.distinct())
+    db.execute(new.on_conflict_do_update("mode_change_pk", set_={"found_at": sa.func.now()}))
+    # The copies of a replaced revision close too, even if its successor never arrives.
+    mode = sa.case((in_place, CHANGES.c.mode), else_=Revision.mode.bitwise_and(CHANGES.c.mode))
+    db.execute(sa.update(Revision).where(its, in_place | narrower).values(mode=mode))
+    db.execute(sa.delete(CHANGES).where(its, CHANGES.c.same, Revision.gone_at.is_(None)))
 
 
 def losses(db: sa.Connection, scope: Scope, wanted: sa.ColumnElement[bool]) -> tuple[int, int]:
@@ -216,6 +231,7 @@ def _differences(
     old, new = known.c, LISTING.c
     same = sa.func.coalesce(sa.and_(new.token == old.token, new.size == old.size), False)
     newly_gone = sa.and_(old.gone_at.is_(None), ~starts_with_any(old.key, unlisted))
+    differs = sa.or_(~same, old.gone_at.is_not(None), old.mode != new.mode)
     overtaken = sa.or_(old.sequence > scope.sequence, old.gone_at > scope.began_at)
     return (
         sa.select(
@@ -226,8 +242,6 @@ def _differences(
             same.label("same"),
         )
         .outerjoin_from(LISTING, known, new.key == old.key, full=True)
-        .where(
-            sa.case((new.key.is_(None), newly_gone), else_=sa.or_(~same, old.gone_at.is_not(None)))
-        )
+        .where(sa.case((new.key.is_(None), newly_gone), else_=differs))
         .where(overtaken.is_not(True))
     )

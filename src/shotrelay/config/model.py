@@ -105,6 +105,8 @@ class Source(Table):
     anonymous: bool = False
     aws_conn_id: Text | None = None
     check_etag: bool = True
+    store_group: Group | None = None
+    store_mode: Annotated[int, BeforeValidator(parse_mode)] | None = None
 
     @model_validator(mode="after")
     def _fill_in(self) -> Self:

@@ -84,6 +84,7 @@ class Revision(Base):
     shot: Mapped[int | None]
     gone_at: Mapped[datetime | None]
     mode: Mapped[int] = mapped_column(sa.SmallInteger)
+    """Without the bits that the folders above it or an ACL deny."""
     current: Mapped[bool] = mapped_column(server_default=sa.true())
     source: Mapped[str]
     key: Mapped[bytes]
@@ -92,6 +93,16 @@ class Revision(Base):
     token: Mapped[str]
     campaign: Mapped[str]
     diagnostic: Mapped[str | None]
+
+
+class ModeChange(Base):
+    """A key whose readers have changed at the source, until its copies have followed."""
+
+    __tablename__ = "mode_change"
+
+    source: Mapped[str] = mapped_column(primary_key=True)
+    key: Mapped[bytes] = mapped_column(primary_key=True)
+    found_at: Mapped[Now]
 
 
 class Campaign(Base):
