@@ -59,7 +59,7 @@ class World:
         root.mkdir(exist_ok=True)
         write(root, files or {})
         source = {"url": str(root), "origin": origin, "replicate_to": to, "layout": "lhd"}
-        self.settings["sources"][name] = source | keys
+        self.settings["sources"][name] = _without_waiting(source | keys)
         return root
 
     def bucket(self, s3, origin, to, files=None, name="lhd", **keys):
@@ -73,7 +73,7 @@ class World:
             "replicate_to": to,
             "layout": "lhd",
         }
-        self.settings["sources"][name] = source | keys
+        self.settings["sources"][name] = _without_waiting(source | keys)
         return self.settings["sources"][name]
 
     def pair(self, **link):
@@ -125,6 +125,14 @@ class World:
             db.execute(sa.text("SET LOCAL search_path = shotrelay"))
             result = db.execute(sa.text(query), values)
             return [tuple(row) for row in result] if result.returns_rows else None
+
+
+def _without_waiting(source):
+    """Whole shots needn't settle, unless the test says `settle=None` for the default."""
+    whole = source["layout"] in ("imas", "zarr") or source.get("pattern", "").endswith("/")
+    if whole and "marker" not in source:
+        source = {"settle": "0s"} | source
+    return {key: value for key, value in source.items() if value is not None}
 
 
 def shots(numbers, size=2000, folder="2025-26th", diagnostics=("Bolometer", "FIR1"), seed=0):

@@ -52,7 +52,7 @@ from shotrelay.text import suggestion
 S3_SCHEME = "s3://"
 LIVE_POOL = "shotrelay_live"
 """The Airflow pool of live work."""
-_USUAL_SETTLE = timedelta(seconds=60)
+USUAL_SETTLE = timedelta(seconds=60)
 _LIVE_SHARE = 0.25
 _MOST_LIVE_SHARE = 0.9
 
@@ -112,8 +112,10 @@ class Source(Table):
     def _fill_in(self) -> Self:
         if self.pattern and "layout" not in self.model_fields_set:
             self.layout = "pattern"
-        if self.live and self.settle is None and not self.marker:
-            self.settle = _USUAL_SETTLE
+        # The layout "pattern" without a pattern is refused later.
+        whole_shots = (self.pattern or self.layout in LAYOUTS) and self.keys.has_folders
+        if (self.live or whole_shots) and self.settle is None and not self.marker:
+            self.settle = USUAL_SETTLE
         return self
 
     @property

@@ -85,7 +85,9 @@ def parse_rate(value: object) -> int:
 
 
 def parse_duration(value: object) -> timedelta:
-    """`"60s"`, `"1.5 hours"` or `"1h 30min"`."""
+    """`"60s"`, `"1.5 hours"` or `"1h 30min"`. Only zero needs no unit."""
+    if str(value).strip() == "0":
+        return timedelta()
     if re.search(r"\d\s*M(?![A-Za-z])", typed := _quantity(value)):
         raise ValueError(
             f'{value!r} could mean minutes or months: write "min", or a number of days'
