@@ -81,12 +81,7 @@ impl Child {
         Ok(command)
     }
 
-    pub fn spawn(command: Command) -> Result<Self> {
-        Self::spawn_to(command, None)
-    }
-
-    /// With `stdout`, the program writes data there, and only its stderr is watched.
-    pub fn spawn_to(mut command: Command, stdout: Option<Stdio>) -> Result<Self> {
+    pub fn spawn(mut command: Command) -> Result<Self> {
         let mut guard = Command::new("/proc/self/exe");
         guard.arg0("shotrelay-agent").arg("guard").process_group(0);
         guard
@@ -97,9 +92,7 @@ impl Child {
 
         let (output, writer) = io::pipe().context(|| "make a pipe")?;
         let watched = writer.try_clone().context(|| "make a pipe")?;
-        command
-            .stdout(stdout.unwrap_or(watched.into()))
-            .stderr(writer);
+        command.stdout(watched).stderr(writer);
         command.process_group(group.0.id() as i32);
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
         unsafe {

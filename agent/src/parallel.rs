@@ -18,6 +18,24 @@ pub fn map<I: Sync, S, R: Send>(
     start: impl Fn() -> S + Sync,
     work: impl Fn(&mut S, &I) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
+    run(threads(), items, start, work)
+}
+
+/// As `map`, for work that waits for a server and not for this machine.
+pub fn map_on<I: Sync, R: Send>(
+    threads: usize,
+    items: &[I],
+    work: impl Fn(&I) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    run(threads, items, || (), |(), item| work(item))
+}
+
+fn run<I: Sync, S, R: Send>(
+    threads: usize,
+    items: &[I],
+    start: impl Fn() -> S + Sync,
+    work: impl Fn(&mut S, &I) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
     let next = AtomicUsize::new(0);
     let worker = || {
         let (mut state, mut results) = (start(), Vec::new());
@@ -34,7 +52,7 @@ pub fn map<I: Sync, S, R: Send>(
         }
     };
     let mut results = thread::scope(|scope| {
-        let workers: Vec<_> = (0..threads().min(items.len()))
+        let workers: Vec<_> = (0..threads.min(items.len()))
             .map(|_| scope.spawn(worker))
             .collect();
         let joined = workers.into_iter().map(|worker| worker.join());

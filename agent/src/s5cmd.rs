@@ -11,7 +11,7 @@ const WHOLE: &str = ".whole";
 /// endpoint takes minutes to show.
 pub const FLAGS: [&str; 5] = ["--json", "--log", "error", "--retry-count", "3"];
 
-/// The name of a file that s5cmd is to write or read.
+/// The name of a file that s5cmd is to write.
 pub fn whole(id: u64) -> String {
     format!("{id}{WHOLE}")
 }
@@ -71,21 +71,14 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    pub fn error(&self) -> Error {
-        Error::permanent(self.code, &self.reason)
-    }
-
-    /// Of the file that was to be written or read.
+    /// Of the file that was to be written.
     pub fn id(&self) -> Option<u64> {
         id_in(&self.command)
     }
 }
 
 fn id_in(command: &str) -> Option<u64> {
-    match command.strip_prefix("cp ")? {
-        download if download.starts_with("s3://") => whole_id(download.rsplit(' ').next()?),
-        upload => whole_id(upload.split(' ').next()?),
-    }
+    whole_id(command.strip_prefix("cp ")?.rsplit(' ').next()?)
 }
 
 #[derive(Deserialize)]
@@ -112,35 +105,8 @@ fn status(reason: &str) -> Option<u16> {
     reason.rsplit_once("status code: ")?.1.parse().ok()
 }
 
-/// The mends for a fault in a bucket's settings.
-pub struct Mends {
-    credentials: &'static str,
-    no_credentials: &'static str,
-    bucket: &'static str,
-    region: &'static str,
-    archived: &'static str,
-}
-
-pub const SOURCE: Mends = Mends {
-    credentials: "correct the source's credentials",
-    no_credentials: "give the source credentials, or set anonymous = true",
-    bucket: "correct the source's url",
-    region: "correct the source's region",
-    archived: "restore it at the source",
-};
-
-pub const STORE: Mends = Mends {
-    credentials: "correct the store's credentials",
-    no_credentials: "give the store credentials",
-    bucket: "make the bucket, or correct the site's store",
-    region: "correct store_region",
-    archived: "restore it in the store",
-};
-
-type Mend = fn(&Mends) -> &'static str;
-
 /// Error codes that no retry mends, and what does.
-const PERMANENT: &[(&[&str], Mend)] = &[
+const PERMANENT: &[(&[&str], &str)] = &[
     (
         &[
             "InvalidAccessKeyId",
@@ -151,7 +117,7 @@ const PERMANENT: &[(&[&str], Mend)] = &[
             "AccountProblem",
             "AllAccessDisabled",
         ],
-        |mends| mends.credentials,
+        "correct the source's credentials",
     ),
     (
         &[
@@ -159,9 +125,12 @@ const PERMANENT: &[(&[&str], Mend)] = &[
             "SharedCredsLoad",
             "EmptyStaticCreds",
         ],
-        |mends| mends.no_credentials,
+        "give the source credentials, or set anonymous = true",
     ),
-    (&["NoSuchBucket", "InvalidBucketName"], |mends| mends.bucket),
+    (
+        &["NoSuchBucket", "InvalidBucketName"],
+        "correct the source's url",
+    ),
     (
         &[
             "AuthorizationHeaderMalformed",
@@ -169,13 +138,10 @@ const PERMANENT: &[(&[&str], Mend)] = &[
             "PermanentRedirect",
             "MissingRegion",
         ],
-        |mends| mends.region,
+        "correct the source's region",
     ),
-    (&["RequestTimeTooSkewed"], |_| "set this node's clock"),
-    (
-        &["Incorrect Usage"],
-        |_| "use s5cmd 2.3, and check its flags",
-    ),
+    (&["RequestTimeTooSkewed"], "set this node's clock"),
+    (&["Incorrect Usage"], "use s5cmd 2.3, and check its flags"),
 ];
 
 /// Codes that come with a 4xx status and still pass. A new attempt brings a new token.
@@ -187,7 +153,7 @@ const PASSING: &[&str] = &[
 ];
 
 /// Reads one line of s5cmd's output. None if it isn't an error.
-pub fn complaint(line: &str, mends: &Mends) -> Option<Complaint> {
+pub fn complaint(line: &str) -> Option<Complaint> {
     let (command, error) = match serde_json::from_str(line) {
         Ok(Report { command, error }) => (command, error?),
         Err(_) if line.starts_with("Incorrect Usage") => (String::new(), line.trim().to_owned()),
@@ -198,7 +164,7 @@ pub fn complaint(line: &str, mends: &Mends) -> Option<Complaint> {
     let mend = PERMANENT
         .iter()
         .find(|(codes, _)| codes.contains(&code))
-        .map(|(_, mend)| mend(mends));
+        .map(|(_, mend)| *mend);
     let mend = mend.or(error
         .contains(" x509: ")
         .then_some("check the endpoint's certificate"));
@@ -215,11 +181,8 @@ pub fn complaint(line: &str, mends: &Mends) -> Option<Complaint> {
 
     let status = status(reason);
     let refused = matches!(status, Some(400..500)) && !matches!(status, Some(408 | 429));
-    // For `ls`, `head` and `cat`, s5cmd has its own words for a 404.
-    let missing = status == Some(404)
-        || error == "no object found"
-        || (error.starts_with("given object ") && error.ends_with(" not found"));
-    if !(refused || missing) || PASSING.contains(&code) {
+    let missing = status == Some(404);
+    if !refused || PASSING.contains(&code) {
         return Some(Complaint::General(Error::passing(
             Code::S3Unavailable,
             format!("s5cmd: {reason}"),
@@ -229,7 +192,7 @@ pub fn complaint(line: &str, mends: &Mends) -> Option<Complaint> {
     Some(Complaint::Object(Refusal {
         command,
         reason: match archived {
-            true => format!("{reason}; it is archived, so {}", mends.archived),
+            true => format!("{reason}; it is archived, so restore it at the source"),
             false => reason.into(),
         },
         code: match status {
@@ -249,7 +212,7 @@ mod tests {
 
     fn verdict(error: &str) -> Option<Kind> {
         let line = serde_json::json!({"command": "cp s3://b/a 9.whole 7.whole", "error": error});
-        match complaint(&line.to_string(), &SOURCE).unwrap() {
+        match complaint(&line.to_string()).unwrap() {
             Complaint::General(error) => Some(error.kind),
             Complaint::Object(refusal) => {
                 assert_eq!(refusal.id(), Some(7));

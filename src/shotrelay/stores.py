@@ -9,6 +9,7 @@ from shotrelay.config import Site
 from shotrelay.errors import ShotrelayError
 from shotrelay.logins import Connections
 from shotrelay.sites import Node
+from shotrelay.sites.agent import Renewable
 
 _LONGEST_CAMPAIGN = 200
 
@@ -36,9 +37,15 @@ def _s3(node: Node, connections: Connections) -> dict[str, Any]:
     from shotrelay.sources.s3 import store_access
 
     site = node.site
-    login = connections.aws(site.store_conn_id) if site.store_conn_id else None
-    flags, env = store_access(site, login)
-    return {"s5cmd": node.s5cmd(), "flags": flags, "env": env, "spool": site.spool}
+
+    def log_in() -> tuple[dict[str, str], dict[str, Any]]:
+        # A new session each time, since an old one never reads its files or its connection again.
+        login = connections.aws(site.store_conn_id) if site.store_conn_id else None
+        return store_access(site, login)
+
+    server, credentials = log_in()
+    renewable = Renewable(credentials, lambda: log_in()[1])
+    return server | {"credentials": renewable, "spool": site.spool}
 
 
 def location(site: Site, source: str, campaign: str | None, volume: str, path: bytes) -> str:

@@ -3,8 +3,8 @@
 import os
 import random
 
-from shotrelay import programs
-from tests.agent.driver import ENV, Site, contents, write
+from tests.agent.driver import Site, contents, write
+from tests.support.minio import KEY, SECRET
 
 KINDS = ("files", "volumes", "s3 files", "s3 volumes")
 
@@ -24,8 +24,9 @@ class DirectorySite(Site):
 class S3Site(Site):
     def __init__(self, agent, top, s3, **store):
         self.s3 = s3
-        flags = ["--endpoint-url", s3.endpoint]
-        login = {"s5cmd": programs.s5cmd(), "flags": flags, "env": ENV, "spool": top / "spool"}
+        keys = {"value": {"key": KEY, "secret": SECRET}}
+        login = {"endpoint": s3.endpoint, "region": "us-east-1", "credentials": keys}
+        login["spool"] = top / "spool"
         super().__init__(agent, top, path=f"s3://{s3.bucket}/our copies", s3=login, **store)
 
     def stored(self):

@@ -9,7 +9,7 @@ import stat
 
 import pytest
 
-from shotrelay import programs, stores
+from shotrelay import stores
 from shotrelay.config import Site
 from tests.agent.driver import MARKER, Refused, eventually, flip_bit, offsets, raw, write
 from tests.agent.kinds import below, vary
@@ -202,19 +202,6 @@ def test_an_upload_that_is_killed_leaves_no_part_of_an_object(site_of, new_agent
     site.publish(packed)
     assert below(site.stored(), "src/") == {"26/v.erofs": image}
     assert below(site.stored(), SUPERSEDED) == {}
-
-
-def test_an_object_that_reads_back_wrong_is_not_verified(site_of, tmp_path):
-    site, careless = site_of("s3 files"), tmp_path / "s5cmd"
-    careless.write_text(
-        f'#!/bin/sh\n[ -f 0.whole ] && printf wrong > 0.whole\nexec "{programs.s5cmd()}" "$@"\n'
-    )
-    careless.chmod(0o700)
-    site.identity["s3"]["s5cmd"] = careless
-
-    [failed] = site.deliver({"a": b"right", "b": b"right"})["failed"]
-
-    assert failed["id"] == 1 and "doesn't read back" in failed["reason"]
 
 
 def test_s3_has_no_free_space_to_tell_and_a_missing_bucket_is_named(site_of):

@@ -271,20 +271,19 @@ def test_of_two_runs_at_once_the_survivor_finishes_what_the_other_began(rig):
 
 @slow
 @pytest.mark.parametrize("store_format", ["files", "volumes"])
-def test_an_upload_outlives_s5cmd_and_its_agent(rig, store_format):
+def test_an_upload_outlives_its_agent(rig, store_format):
     rig.lay_out(("rec", store_format), every=2)
     rig.store_in_s3()
     rig.source(rig.files(6, 100_000))
     rig.run("sync")
     rig.put(rig.files(6, 101_000))
     run = rig.start()
-    for victim in "s5cmd", "agent":
-        run.until("before", "publish")
-        rig.s3.freeze_at = rig.s3.forth + 60_000
-        call = run.until("sent", "publish")
-        eventually(lambda: rig.s3.freeze_at is None)
-        rig.kill(victim, "rec")
-        rig.s3.mend()
+    run.until("before", "publish")
+    rig.s3.freeze_at = rig.s3.forth + 60_000
+    call = run.until("sent", "publish")
+    eventually(lambda: rig.s3.freeze_at is None)
+    rig.kill("agent", "rec")
+    rig.s3.mend()
     run.finish()
 
     assert call.phase == "failed"

@@ -74,7 +74,7 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(answer.body[: len(answer.body) // 2] if answer.cut else answer.body)
         self.close_connection = answer.cut
 
-    do_GET = do_HEAD = do_PUT = relay
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
     def log_message(self, *_):
         pass
@@ -105,6 +105,7 @@ class Proxy(ThreadingHTTPServer):
             body = body.replace(quote(NEWLINE).encode(), b"%0A")
         headers = {name.lower(): value for name, value in response.getheaders()}
         headers.pop("connection", None)
+        headers.pop("transfer-encoding", None)
         return Answer(response.status, headers, body)
 
     def handle_error(self, *_):

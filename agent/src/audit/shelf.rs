@@ -11,7 +11,7 @@ use super::Damage;
 use super::uncached::Uncached;
 use crate::beneath::Beneath;
 use crate::direct::Buffer;
-use crate::error::{Context, Error, Result};
+use crate::error::{Code, Context, Result};
 use crate::key::Key;
 use crate::protocol::Call;
 use crate::rate::Throttle;
@@ -23,7 +23,7 @@ use crate::volume::names;
 use crate::volume::pieces::BATCH;
 use crate::{disk, parallel};
 
-const PIPE_BUFFER: usize = 256 << 10;
+const OBJECT_BUFFER: usize = 256 << 10;
 
 pub struct Shelf<'a> {
     pub store: &'a Store,
@@ -168,18 +168,18 @@ impl<'a> Shelf<'a> {
         deep: bool,
         found: &mut dyn FnMut(Listed) -> Result<()>,
     ) -> Result<()> {
-        let (check, mut outcome) = (|| self.call.check(), Ok(()));
+        let check = || self.call.check();
         let pattern = if deep { "*" } else { "" };
         let each = |path: &str, size| {
             let is_folder = path.is_empty() || path.ends_with('/');
-            if outcome.is_ok() && !(is_folder && (deep || path.is_empty())) {
-                let (path, kind) = (path.as_bytes(), Some(FileKind::File));
-                outcome = found(Listed { path, kind, size });
+            if is_folder && (deep || path.is_empty()) {
+                return Ok(());
             }
+            let (path, kind) = (path.as_bytes(), Some(FileKind::File));
+            found(Listed { path, kind, size })
         };
         let client = bucket.client(&check);
-        client.list_below(directory, &[pattern.into()], each)?;
-        outcome
+        client.try_list_below(directory, &[pattern.into()], each)
     }
 
     /// The names in `directory`. Those of directories end in `/`.
@@ -258,30 +258,22 @@ impl<'a> Shelf<'a> {
         read: impl Fn(usize, &mut Content) -> io::Result<R> + Sync,
     ) -> Result<Vec<Result<R, Damage>>> {
         let check = || self.call.check();
-        let client = bucket.client(&check);
-        let texts = Vec::from_iter(paths.iter().map(|path| String::from_utf8_lossy(path)));
-        let sizes = client.sizes(&Vec::from_iter(texts.iter().map(AsRef::as_ref)))?;
-        let there = sizes.iter().enumerate().filter_map(|(index, size)| {
-            let (path, size) = (texts[index].to_string(), (*size)?);
-            Some((index, Object { path, size }))
-        });
-        let (indexes, objects): (Vec<_>, Vec<_>) = there.unzip();
-        let read = client.read(&objects, |at, bytes| {
-            let bytes = &mut BufReader::with_capacity(PIPE_BUFFER, bytes);
-            let (index, kind, shelf) = (indexes[at], None, self);
+        let objects = Vec::from_iter(paths.iter().map(|path| Object {
+            path: String::from_utf8_lossy(path).into(),
+            size: 0,
+        }));
+        let outcomes = bucket.client(&check).read(&objects, |index, bytes| {
+            let bytes = &mut BufReader::with_capacity(OBJECT_BUFFER, bytes);
+            let (kind, shelf) = (None, self);
             read(index, &mut Content { kind, bytes, shelf }).context(|| self.reading(&paths[index]))
         })?;
-        let mut outcomes = Vec::from_iter(paths.iter().map(|_| Err(Damage::missing())));
-        for (index, outcome) in indexes.into_iter().zip(read) {
+        let judge = |outcome: Result<R>| match outcome {
+            Ok(value) => Ok(Ok(value)),
+            Err(error) if error.code == Code::Missing => Ok(Err(Damage::missing())),
             // An object that S3 won't give, such as an archived one, is not known to be damaged.
-            outcomes[index] = Ok(outcome.map_err(|reason| {
-                Error::permanent(
-                    reason.code,
-                    format!("cannot {}: {reason}", self.reading(&paths[index])),
-                )
-            })?);
-        }
-        Ok(outcomes)
+            Err(error) => Err(error),
+        };
+        outcomes.into_iter().map(judge).collect()
     }
 
     fn reading(&self, path: &[u8]) -> String {

@@ -1,10 +1,12 @@
 //! JSON lines on stdin and stdout, with a thread for each call.
 
+mod ask;
 mod call;
 mod dispatch;
 mod server;
 
 pub use self::dispatch::Request;
+pub use ask::renew;
 pub use call::Call;
 pub use server::serve;
 

@@ -13,6 +13,7 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use super::ask;
 use super::call::{Call, send};
 use super::dispatch::dispatch;
 use crate::error::{Code, Context, Error, Result};
@@ -31,6 +32,8 @@ struct Line {
     op: Option<String>,
     args: Option<Box<RawValue>>,
     cancel: Option<u64>,
+    answer: Option<u64>,
+    result: Option<Box<RawValue>>,
 }
 
 /// What the thread that reads stdin tells the main one.
@@ -84,6 +87,10 @@ fn answer(inputs: &mpsc::Receiver<Input>, calls: &Calls) -> Result<()> {
                 ));
             }
         };
+        if let (Some(number), Some(result)) = (line.answer, line.result) {
+            ask::answer(number, result);
+            continue;
+        }
         match (line.id, line.op, line.cancel) {
             (Some(id), Some(op), None) => calls.start(id, op, line.args)?,
             (None, None, Some(id)) => calls.running().get(&id).map_or((), Call::cancel),
@@ -91,7 +98,7 @@ fn answer(inputs: &mpsc::Receiver<Input>, calls: &Calls) -> Result<()> {
             _ => {
                 return Err(Error::permanent(
                     Code::BadRequest,
-                    "a line must be a call, a cancel or a heartbeat",
+                    "a line must be a call, a cancel, an answer or a heartbeat",
                 ));
             }
         }

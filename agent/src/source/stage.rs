@@ -239,7 +239,7 @@ impl Staging<'_> {
             let bytes = self.collect()?;
             self.call.progress(bytes.min(self.total), self.total);
             for line in &lines {
-                if let Some(complaint) = s5cmd::complaint(line, &s5cmd::SOURCE) {
+                if let Some(complaint) = s5cmd::complaint(line) {
                     trouble = self.hear(complaint, s5cmd::botched(line))?.or(trouble);
                 }
             }

@@ -5,7 +5,7 @@ use std::io::Read;
 
 use super::s3::Object;
 use super::settings::{Place, Store};
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Code, Context, Kind, Result};
 use crate::parallel;
 use crate::protocol::Check;
 
@@ -32,17 +32,15 @@ impl Store {
                 },
             ),
             Place::S3(bucket) => {
-                let explain = |(outcome, object): (Result<_>, &Object)| {
-                    outcome.unwrap_or_else(|reason| {
-                        let place = format!("{bucket}/{}", object.path);
-                        Err(Error::permanent(
-                            reason.code,
-                            format!("cannot read {place}: {reason}"),
-                        ))
-                    })
+                let read = bucket.client(check).read(objects, open)?.into_iter();
+                // Only what will never be readable as it is may pass for damage.
+                let sort = |outcome: Result<_>| match outcome {
+                    Err(error) if matches!(error.code, Code::Missing | Code::Archived) => {
+                        Ok(Err(error))
+                    }
+                    outcome => outcome,
                 };
-                let read = bucket.client(check).read(objects, open)?;
-                Ok(read.into_iter().zip(objects).map(explain).collect())
+                read.map(sort).collect()
             }
         }
     }

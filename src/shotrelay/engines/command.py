@@ -9,14 +9,32 @@ from contextlib import nullcontext
 from pathlib import PurePosixPath
 
 from shotrelay.cancel import Cancel
+from shotrelay.codes import Code
 from shotrelay.engines import presets
 from shotrelay.engines.engine import Ends, OnProgress, Remark, Sent, Shipment
 from shotrelay.engines.part import Part
-from shotrelay.errors import DamagedError
+from shotrelay.engines.presets.errand import is_plain_path
+from shotrelay.errors import DamagedError, ShotrelayError
+from shotrelay.sites import Node
 from shotrelay.sites.agent import Message
 from shotrelay.sites.node import slot
 
 _WATCH_SECONDS = 0.5
+_PART = "image.part"
+
+
+def _slot_path(node: Node, volume: str, cancel: Cancel) -> PurePosixPath:
+    """By the configuration, since it goes into a tool's arguments on the other node."""
+    first, *rest = PurePosixPath(node.site.spool).parts
+    if first == "~":
+        first = node.agent.call("inspect", cancel, paths=["~"], programs=[])["paths"][0]["path"]
+        if not (is_plain_path(first)):
+            raise ShotrelayError(
+                f"{node.title}: the home directory's path has unusual characters: "
+                f"write sites.{node.name}.spool without ~",
+                Code.CONFIGURATION,
+            )
+    return PurePosixPath(first, *rest, volume)
 
 
 class CommandEngine:
@@ -31,10 +49,11 @@ class CommandEngine:
         if there["whole"]:
             return Sent(0, started_at, time.time())
         source = self._image(shipment, cancel)
+        target = _slot_path(receiver, shipment.volume, cancel) / _PART
         command = presets.command(
-            presets.Errand(self._ends, source, there["path"], shipment.size, cancel)
+            presets.Errand(self._ends, source, str(target), shipment.size, cancel)
         )
-        part = Part(receiver, PurePosixPath(there["path"]), cancel)
+        part = Part(receiver, target, cancel)
         resumed = self._resume(command, part, there["bytes"], shipment.size)
         with shipment.share.kept(lambda *_: None, cancel) if shipment.share else nullcontext():
             result, timeline = self._run(command, shipment, part, resumed, progress, cancel)
@@ -52,11 +71,11 @@ class CommandEngine:
 
     def _image(self, shipment: Shipment, cancel: Cancel) -> str:
         sender = self._ends.sender
-        path = f"{sender.site.spool}/{shipment.volume}/image.erofs"
+        path = str(_slot_path(sender, shipment.volume, cancel) / "image.erofs")
         found = sender.agent.call("inspect", cancel, paths=[path], programs=[])["paths"][0]
         if not found["exists"]:
             raise DamagedError(f"{sender.title}: {path} is gone from the spool")
-        return str(found["path"])
+        return path
 
     def _resume(self, command: presets.Command, part: Part, length: int, size: int) -> int:
         """The bytes to carry on from. Another engine's part may have holes, so it is removed."""

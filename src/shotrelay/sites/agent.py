@@ -7,8 +7,8 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from shotrelay import errors
@@ -32,6 +32,9 @@ _GREETING_SECONDS = 60
 _CANCEL_SECONDS = 5
 _BUFFERED_EVENTS = 16
 _PIECE = 2**16
+# As the agent's own limit. It has room for the largest shot.
+_LONGEST_LINE = 512 * 2**20
+_LONGEST_REMARK = 2**16
 _ERRORS: dict[str, type[errors.ShotrelayError]] = {
     "passing": errors.PassingError,
     "damaged": errors.DamagedError,
@@ -61,9 +64,18 @@ class Pipes:
     """The standard streams of a running agent."""
 
     write: Callable[[bytes], object]
-    stdout: Iterable[bytes]
-    stderr: Iterable[bytes]
+    stdout: Callable[[int], bytes]
+    """Gives up to so many bytes as soon as there are any, and none at the end."""
+    stderr: Callable[[int], bytes]
     close: Callable[[], object]
+
+
+@dataclass
+class Renewable:
+    """Credentials among a call's arguments. The agent asks for new ones when they are refused."""
+
+    value: Message = field(repr=False)
+    renew: Callable[[], Message]
 
 
 class NoGreetingError(errors.ShotrelayError):
@@ -120,10 +132,21 @@ class Agent:
         number = next(self._ids)
         inbox = self._inboxes[number] = queue.Queue[Message](_BUFFERED_EVENTS)
         running = True
+        renewables: list[Renewable] = []
+
+        def encode(credentials: object) -> Message:
+            if not isinstance(credentials, Renewable):
+                raise TypeError(f"{type(credentials).__name__} can't be sent to the agent")
+            renewables.append(credentials)
+            return {"value": credentials.value, "call": number}
+
         try:
-            self._send({"id": number, "op": op, "args": args})
-            while "event" in (message := self._receive(inbox, cancel)):
-                yield message["event"]
+            self._send({"id": number, "op": op, "args": args}, encode)
+            while not _is_reply(message := self._receive(inbox, cancel)):
+                if "event" in message:
+                    yield message["event"]
+                else:
+                    self._send({"answer": message["ask"], "result": _renewed(renewables)})
             running = False
         finally:
             if running:
@@ -166,7 +189,7 @@ class Agent:
                 f"{self._how_to_upgrade}",
                 Code.AGENT_UNUSABLE,
             )
-        return str(greeting["version"])
+        return printable(str(greeting.get("version")))[:40]
 
     def _receive(self, inbox: queue.Queue[Message], cancel: Cancel) -> Message:
         while True:
@@ -185,11 +208,11 @@ class Agent:
             self._send({"cancel": number})
         while self.alive and time.monotonic() < deadline:
             with contextlib.suppress(queue.Empty):
-                if "event" not in inbox.get(timeout=POLL_SECONDS):
+                if _is_reply(inbox.get(timeout=POLL_SECONDS)):
                     return
 
-    def _send(self, message: Message) -> None:
-        line = json.dumps(message, separators=(",", ":")).encode() + b"\n"
+    def _send(self, message: Message, encode: Callable[[object], Message] | None = None) -> None:
+        line = json.dumps(message, separators=(",", ":"), default=encode).encode() + b"\n"
         try:
             with self._writing:
                 self._pipes.write(line[:_PIECE])
@@ -217,7 +240,7 @@ class Agent:
         return f" ({'; '.join(self._last_words)})" if self._last_words else ""
 
     def _read_stdout(self) -> None:
-        lines = iter(self._pipes.stdout)
+        lines = _lines(self._pipes.stdout, _LONGEST_LINE)
         try:
             # A login shell may print a banner first.
             for line in lines:
@@ -226,9 +249,11 @@ class Agent:
                     break
             for line in lines:
                 self._note_life()
-                self._deliver(json.loads(line))
-        except (OSError, EOFError, ValueError):
+                self._deliver(_parsed(line))
+        except (OSError, EOFError):
             pass  # Every waiting call reports the loss.
+        except (ValueError, RecursionError) as error:
+            self._last_words.append(f"it broke the protocol: {printable(str(error))[:300]}")
         finally:
             self._ended.set()
             self._greeting.put(None)
@@ -243,7 +268,7 @@ class Agent:
 
     def _read_stderr(self) -> None:
         with contextlib.suppress(OSError, EOFError, ValueError):
-            for line in self._pipes.stderr:
+            for line in _lines(self._pipes.stderr, _LONGEST_REMARK, cut=True):
                 self._last_words.append(printable(line.strip()[:300]))
 
     def _beat(self) -> None:
@@ -265,6 +290,49 @@ class Agent:
     def _note_life(self) -> None:
         if self.alive:
             self._silent_beats = 0
+
+
+def _lines(read: Callable[[int], bytes], longest: int, cut: bool = False) -> Iterator[bytes]:
+    """A longer line is an error, or is cut. A last one with no end counts only if lines are cut."""
+    pending = bytearray()
+    while data := read(2**20):
+        for index, piece in enumerate(data.split(b"\n")):
+            if index:
+                yield bytes(pending)
+                pending.clear()
+            room = longest - len(pending)
+            if len(piece) > room and not cut:
+                raise ValueError(f"a line is longer than {longest // 2**20} MiB")
+            pending += piece[:room]
+    if pending and cut:
+        yield bytes(pending)
+
+
+def _parsed(line: bytes) -> Message:
+    match message := json.loads(line):
+        case {"id": int(), "error": {"kind": str(), "code": str(code), "message": str()}}:
+            Code(code)
+        case {"id": int(), "event": _} | {"id": int(), "result": _} | {"id": int(), "ask": int()}:
+            if "error" in message:
+                raise ValueError("an error has no kind, code or message")
+        case _:
+            raise ValueError("a line is no event, question or reply")
+    return dict(message)
+
+
+def _is_reply(message: Message) -> bool:
+    return "event" not in message and "ask" not in message
+
+
+def _renewed(renewables: list[Renewable]) -> Message:
+    """A node gets new credentials only for a call that came with them."""
+    if not renewables:
+        return {"refusal": "this call has no credentials"}
+    try:
+        renewables[0].value = renewables[0].renew()
+    except errors.ShotrelayError as error:
+        return {"refusal": str(error)}
+    return {"value": renewables[0].value}
 
 
 def _spawn(target: Callable[[], None]) -> threading.Thread:

@@ -2,7 +2,8 @@
 
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import IO
 
 from shotrelay import programs
 from shotrelay.codes import Code
@@ -41,7 +42,11 @@ def start_agent(site: str, argv: Sequence[str]) -> Agent:
             process.kill()
             process.wait()
 
-    return Agent(site, Pipes(write, process.stdout, process.stderr, close))
+    return Agent(site, Pipes(write, _reader(process.stdout), _reader(process.stderr), close))
+
+
+def _reader(pipe: IO[bytes]) -> Callable[[int], bytes]:
+    return lambda most: os.read(pipe.fileno(), most)
 
 
 class LocalNode:

@@ -22,9 +22,11 @@ from shotrelay.logins import SshLogin
 from shotrelay.sites import ssh
 from shotrelay.sites.agent import Agent, NoGreetingError, Pipes
 from shotrelay.sites.node import SshAccess
+from shotrelay.text import printable
 
 # Large enough that a listing isn't held to one window a round trip.
 _WINDOW = 32 * 2**20
+_LONGEST_BANNER = 2**20
 _ABANDONED_UPLOAD_SECONDS = 3600
 
 
@@ -82,8 +84,8 @@ class RemoteNode:
 
     def _serve(self, path: str) -> Agent:
         channel = self._execute(f"exec {shlex.quote(_from_home(path))} serve")
-        stdout, stderr = _lines(channel), channel.makefile_stderr("rb")
-        return Agent(self.name, Pipes(channel.sendall, stdout, stderr, channel.close), self.title)
+        pipes = Pipes(channel.sendall, channel.recv, channel.recv_stderr, channel.close)
+        return Agent(self.name, pipes, self.title)
 
     def _execute(self, command: str) -> paramiko.Channel:
         channel = self._session.transport.open_session(window_size=_WINDOW, timeout=ssh.TIMEOUT)
@@ -96,7 +98,8 @@ class RemoteNode:
     def _upload(self, program: Path, path: str, key: str) -> None:
         mend = f"install {program.name} there, and set sites.{self.name}.{key}"
         with self._execute("uname -sm") as channel:
-            theirs = b"".join(_lines(channel)).decode(errors="replace").split()[-2:]
+            said = channel.makefile("rb").read(_LONGEST_BANNER)
+        theirs = [printable(word) for word in said.split()[-2:]]
         if theirs != ["Linux", platform.machine()]:
             raise ShotrelayError(
                 f"{self.title} runs {' '.join(theirs) or 'no shell'}, "
@@ -143,17 +146,6 @@ def _digest(program: Path) -> str:
 def _from_home(path: str) -> str:
     # Commands and SFTP both start in the home directory.
     return f".{path[1:]}" if path.startswith("~/") else path
-
-
-def _lines(channel: paramiko.Channel) -> Iterator[bytes]:
-    # paramiko's own readline is quadratic in the length of a line.
-    pending: list[bytes] = []
-    while data := channel.recv(2**20):
-        *ends, rest = data.split(b"\n")
-        for end in ends:
-            yield b"".join([*pending, end, b"\n"])
-            pending = []
-        pending.append(rest)
 
 
 def _make_directory(sftp: paramiko.SFTPClient, directory: PurePosixPath) -> None:

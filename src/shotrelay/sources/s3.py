@@ -1,4 +1,4 @@
-"""An S3 prefix, listed with boto3 from here, and what s5cmd needs at a site to reach S3."""
+"""An S3 prefix, listed with boto3 from here, and what a site needs to reach S3."""
 
 import functools
 import threading
@@ -13,6 +13,7 @@ import botocore.config
 import botocore.exceptions as boto_errors
 import botocore.parsers
 import tenacity
+from botocore.credentials import ReadOnlyCredentials
 
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
@@ -28,6 +29,7 @@ from shotrelay.text import printable
 
 _MODE = 0o644
 _DIRECTORY_MODE = 0o755
+_AWS = "https://s3.{region}.amazonaws.com"
 _HEADS_AT_ONCE = 16
 _PAGE_TRIES = 6
 _FEW_FOLDERS = 4
@@ -270,15 +272,20 @@ class Bucket:
             raise ShotrelayError(f"{url}: {printable(str(error))}", Code.S3_REFUSED) from None
 
 
-def store_access(site: Site, login: AwsLogin | None) -> tuple[list[str], dict[str, str]]:
-    """The flags and environment with which the site's s5cmd reaches its store."""
+def store_access(site: Site, login: AwsLogin | None) -> tuple[dict[str, str], dict[str, Any]]:
+    """The server of the site's store and the credentials for it, as the agent takes them."""
     endpoint = site.store_endpoint_url or (login.endpoint_url if login else None)
     try:
         session = login.session if login else boto3.Session()
         # It sends nothing. It only resolves the endpoint and the region, as any AWS tool would.
-        client = session.client("s3", region_name=site.store_region, endpoint_url=endpoint)
-        flags, env = _s5cmd_server(client, endpoint, site.store_region)
-        return flags, env | _s5cmd_credentials(session)
+        found = session.client("s3", region_name=site.store_region, endpoint_url=endpoint).meta
+        url, region = found.endpoint_url, found.region_name.replace("aws-global", "us-east-1")
+        if url in ("https://s3.amazonaws.com", _AWS.format(region=region)):
+            # The agent fills it in, once AWS has told it where the bucket is.
+            url = _AWS
+        keys = _credentials(session)
+        credentials = {"key": keys.access_key, "secret": keys.secret_key, "token": keys.token}
+        return {"endpoint": url, "region": region}, credentials
     except boto_errors.NoCredentialsError:
         raise ShotrelayError(
             f"{site.store}: there are no AWS credentials: give some through the AWS chain, "
@@ -304,10 +311,14 @@ def _s5cmd_server(
     return [], env | ({"AWS_REGION": region} if region else {})
 
 
-def _s5cmd_credentials(session: boto3.Session) -> dict[str, str]:
+def _credentials(session: boto3.Session) -> ReadOnlyCredentials:
     if (credentials := session.get_credentials()) is None:
         raise boto_errors.NoCredentialsError
-    frozen = credentials.get_frozen_credentials()
+    return credentials.get_frozen_credentials()
+
+
+def _s5cmd_credentials(session: boto3.Session) -> dict[str, str]:
+    frozen = _credentials(session)
     return {
         "AWS_ACCESS_KEY_ID": frozen.access_key or "",
         "AWS_SECRET_ACCESS_KEY": frozen.secret_key or "",

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -11,12 +12,13 @@ from pathlib import Path
 
 from shotrelay import stores, text
 from shotrelay.cancel import Cancel
+from shotrelay.codes import Code
 from shotrelay.config import Config, Site
 from shotrelay.config.model import S3_SCHEME
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.logins import NoConnections
 from shotrelay.sites import Node, Sites
-from shotrelay.sites.agent import Agent, Message, Name, from_wire
+from shotrelay.sites.agent import Agent, Message, Name, faults, from_wire
 from shotrelay.sites.local import LocalNode
 
 _HERE = "this machine"
@@ -135,6 +137,13 @@ class _Getting:
         ]
         done, total = 0, sum(_size(entries) for _, _, rounds in plan for entries in rounds)
 
+        if total > (free := shutil.disk_usage(self.scratch).free):
+            raise ShotrelayError(
+                f"{text.size(total)} don't fit into {self.into}, which has {text.size(free)} "
+                "free: free space, or change --into",
+                Code.DISK_FULL,
+            )
+
         def advance(count: int) -> None:
             progress(done + count, total)
 
@@ -158,10 +167,11 @@ class _Getting:
     def fetch(self, entries: list[Message], progress: Callable[[int], None]) -> set[int]:
         """Brings the files into the scratch directory, and returns the ids of those that came."""
         local, received, size = self.store.node.site.is_local, 0, _size(entries)
+        sizes = {entry["file"]["id"]: entry["file"]["size"] for entry in entries}
 
         def hear(event: Message) -> None:
             nonlocal received
-            received = event["bytes"] if local else received + self._write(event)
+            received = event["bytes"] if local else received + self._write(event, sizes)
             progress(min(received, size))
 
         result = self.store.node.agent.call(
@@ -173,11 +183,10 @@ class _Getting:
             files=entries,
             into=self.scratch if local else None,
         )
-        ids = {entry["file"]["id"] for entry in entries}
-        for file in result["left_out"]:
-            self.fail(file["id"], f"{file['reason']}; get it from another site")
-            ids.remove(file["id"])
-        return ids
+        left_out = {id: fault for id, fault in faults(result["left_out"]).items() if id in sizes}
+        for id, (_, reason) in left_out.items():
+            self.fail(id, f"{reason}; get it from another site")
+        return sizes.keys() - left_out.keys()
 
     def keep(self, ids: Iterable[int], folder: Name | None) -> list[int]:
         """Checks the files and gives them their names. Returns those that are yet to be fetched."""
@@ -207,14 +216,26 @@ class _Getting:
     def _key(self, id: int) -> bytes:
         return from_wire(self.held[id]["file"]["key"])
 
-    def _write(self, chunk: Message) -> int:
+    def _write(self, chunk: Message, sizes: dict[int, int]) -> int:
+        try:
+            id, start, data = chunk["id"], chunk["start"], base64.b64decode(chunk["data"])
+            asked_for = type(id) is type(start) is int and 0 <= start <= sizes[id] - len(data)
+        except (KeyError, TypeError, ValueError):
+            asked_for = False
+        if not asked_for:
+            raise ShotrelayError(
+                f"{self.store.node.title} sent data that is no part of the files that were asked "
+                "for: check the agent there, or get the shot from another site",
+                Code.AGENT_UNUSABLE,
+            )
+
         def keeping(path: str, flags: int) -> int:
             return os.open(path, flags | os.O_CREAT, 0o600)
 
         try:
-            with open(f"{self.scratch}/{chunk['id']:d}", "r+b", opener=keeping) as file:
-                file.seek(chunk["start"])
-                return file.write(base64.b64decode(chunk["data"]))
+            with open(f"{self.scratch}/{id:d}", "r+b", opener=keeping) as file:
+                file.seek(start)
+                return file.write(data)
         except OSError as error:
             raise ShotrelayError(
                 f"can't write into {self.into}: {error.strerror}: free space, or change --into"
@@ -222,11 +243,10 @@ class _Getting:
 
 
 def _rounds(entries: Iterable[Message]) -> list[list[Message]]:
-    """An image is never spread over rounds, since S3 sends it from its start each time."""
-    rounds: dict[str | int, list[Message]] = defaultdict(list)
+    rounds: dict[int, list[Message]] = defaultdict(list)
     size = 0
     for entry in entries:
-        rounds[entry["path"] or size // _ROUND_BYTES].append(entry)
+        rounds[size // _ROUND_BYTES].append(entry)
         size += entry["file"]["size"]
     return list(rounds.values())
 

@@ -1,16 +1,14 @@
 //! `shotrelay-agent check`, for a node that has nothing else of shotrelay's.
 
 use std::io::{self, BufWriter, Write};
-use std::path::PathBuf;
 
 use serde_json::json;
 
 use super::{Finding, Report, run};
 use crate::audit::Flaw;
-use crate::disk;
 use crate::error::{Code, Context, Error, Result};
 use crate::protocol::Call;
-use crate::store::Store;
+use crate::store::{Store, s3};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -19,10 +17,10 @@ pub struct Flags {
     /// Print a list for `b3sum --check` instead, with paths below the store.
     #[arg(long)]
     b3sum: bool,
-    /// For a store in S3. The AWS chain gives the credentials.
-    #[arg(long, default_value = "s5cmd", value_name = "PATH")]
-    s5cmd: String,
-    /// For a store in S3. Left out: $AWS_ENDPOINT_URL, or AWS itself.
+    /// Ignored. Scripts may still give it.
+    #[arg(long, hide = true, value_name = "PATH")]
+    s5cmd: Option<String>,
+    /// For a store in S3. Left out: $AWS_ENDPOINT_URL, or AWS itself if $AWS_REGION is set.
     #[arg(long, value_name = "URL")]
     endpoint_url: Option<String>,
 }
@@ -30,7 +28,7 @@ pub struct Flags {
 /// Fails if anything is missing or damaged.
 pub fn check(flags: &Flags) -> Result<()> {
     let call = Call::detached();
-    let (store, _spool) = describe(flags)?;
+    let store = describe(flags)?;
     let mut out = BufWriter::new(io::stdout().lock());
     let (mut damaged, mut unknown) = (0u64, 0u64);
     let totals = run(&store, flags.b3sum, &call, &mut |report| {
@@ -72,41 +70,16 @@ pub fn check(flags: &Flags) -> Result<()> {
     Ok(())
 }
 
-/// For the objects that pass through from a store in S3.
-struct Spool(PathBuf);
-
-impl Drop for Spool {
-    fn drop(&mut self) {
-        let _ = disk::remove_tree(&self.0);
-    }
-}
-
-fn describe(flags: &Flags) -> Result<(Store, Option<Spool>)> {
-    let (given, spool) = if flags.store.starts_with("s3://") {
-        let name = format!("shotrelay-{}", disk::random_id()?);
-        let spool = Spool(absolute(std::env::temp_dir().join(name))?);
-        let endpoint = flags.endpoint_url.clone();
-        let endpoint = endpoint.or(std::env::var("AWS_ENDPOINT_URL").ok());
-        let options = Vec::from_iter(endpoint.iter().flat_map(|url| ["--endpoint-url", url]));
-        let login = json!({
-            "s5cmd": flags.s5cmd, "flags": options, "env": {},
-            "spool": spool.0.to_string_lossy(),
-        });
-        let path = flags.store.trim_end_matches('/');
-        (json!({"path": path, "s3": login}), Some(spool))
+fn describe(flags: &Flags) -> Result<Store> {
+    let given = if flags.store.starts_with("s3://") {
+        let login = s3::login_from_environment(flags.endpoint_url.clone())?;
+        json!({"path": flags.store.trim_end_matches('/'), "s3": login})
     } else {
-        let path = absolute(crate::paths::expand_home(&flags.store))?;
-        (json!({"path": path.to_string_lossy()}), None)
+        let path = crate::paths::expand_home(&flags.store);
+        let path = std::path::absolute(&path).at("find", &path)?;
+        json!({"path": path.to_string_lossy()})
     };
-    let store = serde_json::from_value(given);
-    Ok((
-        store.map_err(|e| Error::permanent(Code::BadRequest, e.to_string()))?,
-        spool,
-    ))
-}
-
-fn absolute(path: PathBuf) -> Result<PathBuf> {
-    std::path::absolute(&path).at("find", &path)
+    serde_json::from_value(given).map_err(|e| Error::permanent(Code::BadRequest, e.to_string()))
 }
 
 fn line(finding: &Finding) -> String {

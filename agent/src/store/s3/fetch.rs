@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::{self, Read};
+use std::ops::Range;
 
 use blake3::Hasher;
 
 use super::Bucket;
-use super::client::{Client, Object};
+use super::client::{Client, spread};
 use super::paths::long_name;
+use super::refusal::outcome;
 use crate::error::{Code, Context, Result};
 use crate::protocol::Check;
 use crate::store::read::{CHUNK, Sink};
@@ -16,6 +18,11 @@ use crate::store::settings::{Format, Store};
 use crate::store::{DAMAGED, Held, OWN};
 use crate::volume::input::LeftOut;
 use crate::volume::manifest::{FileKind, Revision};
+
+/// Reading through a shorter gap in an image costs less than another request.
+const LONGEST_GAP: u64 = 256 << 10;
+/// A longer range takes no more files, so that several are read at once.
+const LONG_RANGE: u64 = 32 << 20;
 
 /// Objects by their paths below the store, each with the revisions in it and their offsets.
 type Wanted<'a> = BTreeMap<String, Vec<(u64, &'a Revision)>>;
@@ -122,35 +129,72 @@ fn superseded(
     Ok(places)
 }
 
-fn take(client: Client, format: Format, wanted: Wanted, sink: Sink) -> Result<Vec<LeftOut>> {
-    let sizes = client.sizes(&Vec::from_iter(wanted.keys().map(String::as_str)))?;
-    let (mut objects, mut contents, mut left_out) = (Vec::new(), Vec::new(), Vec::new());
-    for ((path, mut files), size) in wanted.into_iter().zip(sizes) {
-        files.sort_by_key(|(offset, _)| *offset);
-        match size {
-            None => left_out.extend(files.iter().map(|(_, file)| LeftOut::not_stored(file))),
-            Some(size) if format == Format::Files && size != files[0].1.size => {
-                left_out.push(LeftOut::other_size(files[0].1));
-            }
-            Some(size) => {
-                objects.push(Object { path, size });
-                contents.push(files);
+/// What one request reads.
+struct Span<'a> {
+    path: &'a str,
+    range: Range<u64>,
+    files: Vec<(u64, &'a Revision)>,
+}
+
+fn spans<'a>(wanted: &'a Wanted) -> Vec<Span<'a>> {
+    let mut spans = Vec::<Span>::new();
+    for (path, files) in wanted {
+        let mut files = files.clone();
+        files.sort_by_key(|(offset, file)| (*offset, file.size));
+        for (offset, file) in files {
+            // No range is empty, and an empty file's image must be there too.
+            let end = offset.saturating_add(file.size.max(1));
+            match spans.last_mut() {
+                Some(last)
+                    if last.path == path
+                        && offset <= last.range.end.saturating_add(LONGEST_GAP)
+                        && end - last.range.start <= LONG_RANGE =>
+                {
+                    last.range.end = last.range.end.max(end);
+                    last.files.push((offset, file));
+                }
+                _ => spans.push(Span {
+                    path,
+                    range: offset..end,
+                    files: vec![(offset, file)],
+                }),
             }
         }
     }
-    let outcomes = client.read(&objects, |index, bytes| pour(bytes, &contents[index], sink))?;
-    for (outcome, files) in outcomes.into_iter().zip(contents) {
-        left_out.extend(outcome.unwrap_or_else(|reason| {
-            let refused = |(_, file)| LeftOut::new(file, reason.code, &reason.message);
-            files.into_iter().map(refused).collect()
-        }));
-    }
-    Ok(left_out)
+    spans
 }
 
-/// s5cmd can't ask for a range, so an image is read from its start to the last file wanted.
-fn pour(object: &mut dyn Read, files: &[(u64, &Revision)], sink: Sink) -> Result<Vec<LeftOut>> {
-    let (mut position, mut chunk, mut left_out) = (0, Vec::new(), Vec::new());
+fn take(client: Client, format: Format, wanted: Wanted, sink: Sink) -> Result<Vec<LeftOut>> {
+    let spans = spans(&wanted);
+    let sizes = spans.iter().map(|span| span.range.end - span.range.start);
+    let left_out = spread(sizes, |index, alone| {
+        let Span { path, range, files } = &spans[index];
+        let part = (format == Format::Volumes).then(|| range.clone());
+        let read = client.download(path, part, alone, |version, bytes| {
+            if format == Format::Files && version.size != files[0].1.size {
+                return Ok(vec![LeftOut::other_size(files[0].1)]);
+            }
+            pour(bytes, range.start, files, sink)
+        });
+        Ok(outcome(read)?.unwrap_or_else(|error| {
+            Vec::from_iter(files.iter().map(|(_, file)| match error.code {
+                Code::Missing => LeftOut::not_stored(file),
+                Code::Corrupt => LeftOut::other_size(file),
+                code => LeftOut::new(file, code, &error.message),
+            }))
+        }))
+    })?;
+    Ok(left_out.into_iter().flatten().collect())
+}
+
+/// `object` gives its bytes from `position` on.
+fn pour(
+    object: &mut dyn Read,
+    mut position: u64,
+    files: &[(u64, &Revision)],
+    sink: Sink,
+) -> Result<Vec<LeftOut>> {
+    let (mut chunk, mut left_out) = (Vec::new(), Vec::new());
     for &(offset, file) in files {
         let reading = || format!("read {:?} from the store", file.key);
         let mut before = object.take(offset.saturating_sub(position));

@@ -1,50 +1,66 @@
-//! Stores in S3, reached through s5cmd. Nothing counts as stored until it has been read back.
+//! Stores in S3. Nothing counts as stored until it has been read back.
 
 mod client;
+mod download;
 mod fetch;
+mod list;
+mod login;
 mod paths;
-mod process;
 mod publish;
 mod put;
+mod refusal;
+mod request;
+mod transport;
+mod upload;
 
 use std::fmt;
 use std::path::Path;
 
-use serde::Deserialize;
+use parking_lot::Mutex;
 
 pub use self::client::{Client, Object};
 pub use self::fetch::{fetch, path_of};
+use self::login::Keys;
+pub use self::login::{Login, login_from_environment};
 pub use self::paths::object_key;
 pub use self::publish::{publish_files, publish_volume};
-use crate::child::Environment;
 use crate::error::Result;
 use crate::paths::Absolute;
 use crate::protocol::Check;
 use crate::spool;
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Login {
-    s5cmd: String,
-    flags: Vec<String>,
-    env: Environment,
-    /// For locks, and for small objects on their way.
-    spool: Absolute,
-}
-
 /// A prefix in a bucket.
 pub struct Bucket {
     url: String,
-    login: Login,
+    name: String,
+    /// Empty, or with a slash at its end.
+    prefix: String,
+    endpoint: String,
+    /// The server may correct it.
+    region: Mutex<String>,
+    keys: Keys,
+    spool: Absolute,
 }
 
 impl Bucket {
     pub fn new(url: String, login: Login) -> Result<Self, String> {
         let odd = url.ends_with('/') || url.contains(|c: char| c.is_control() || "*?".contains(c));
-        if odd || !url.starts_with("s3://") {
+        let Some(place) = url.strip_prefix("s3://").filter(|_| !odd) else {
             return Err(format!("the store {url:?} must be like s3://bucket/prefix"));
-        }
-        Ok(Self { url, login })
+        };
+        let (name, prefix) = match place.split_once('/') {
+            Some((name, prefix)) => (name.into(), format!("{prefix}/")),
+            None => (place.into(), String::new()),
+        };
+        Ok(Self {
+            name,
+            prefix,
+            url,
+            endpoint: login.endpoint.trim_end_matches('/').into(),
+            region: login.region.into(),
+            keys: Keys::new(login.credentials),
+            spool: login.spool,
+        })
     }
 
     pub fn client<'a>(&'a self, check: Check<'a>) -> Client<'a> {
@@ -55,8 +71,8 @@ impl Bucket {
     }
 
     pub fn spool(&self) -> Result<&Path> {
-        spool::make(&self.login.spool)?;
-        Ok(&self.login.spool)
+        spool::make(&self.spool)?;
+        Ok(&self.spool)
     }
 }
 

@@ -30,13 +30,12 @@ impl Bucket {
 
     /// Whether S3 takes this path below the store.
     pub fn fits(&self, path: &str) -> bool {
-        let prefix = self.url.splitn(4, '/').nth(3);
-        prefix.map_or(0, |prefix| prefix.len() + 1) + path.len() <= LONGEST_KEY
+        self.prefix.len() + path.len() <= LONGEST_KEY
     }
 }
 
 /// The path that a directory would have. A name in it that isn't UTF-8, or has a control
-/// character, can't pass s5cmd and S3's listings, and is percent-encoded.
+/// character, can't pass S3's listings, and is percent-encoded.
 fn object_path(key: &[u8]) -> String {
     let path = names::path(key);
     let names = path
@@ -84,7 +83,10 @@ mod tests {
 
     #[test]
     fn a_key_is_hashed_only_where_its_path_has_no_room() {
-        let login = serde_json::json!({"s5cmd": "", "flags": [], "env": {}, "spool": "/"});
+        let login = serde_json::json!({
+            "endpoint": "", "region": "", "spool": "/",
+            "credentials": {"value": {"key": "", "secret": ""}},
+        });
         for (url, room) in [("s3://bucket", 1020), ("s3://bucket/a/b", 1016)] {
             let login = serde_json::from_value(login.clone()).unwrap();
             let bucket = Bucket::new(url.into(), login).unwrap();

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::Bucket;
-use super::put::{Content, From, Item, Putting};
-use crate::error::{Code, Error, Result};
+use super::put::{Content, Item, Putting};
+use super::upload::Bytes;
+use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::store::publish::{Published, Publishing};
+use crate::store::receipts::Receipts;
 use crate::store::volumes::image_path;
 use crate::volume::manifest::FileKind;
 
@@ -23,27 +25,37 @@ pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Publish
         .collect();
 
     let receipts = publishing.lock()?;
-    let late = receipts.late(&Vec::from_iter(files))?;
-    // s5cmd can't put a folder marker, so an empty directory is only in the receipt.
+    let revisions = Vec::from_iter(files);
+    let mut late = receipts.late(&revisions)?;
+    // An empty directory is only in the receipt.
     let sent = |&index: &usize| right[index] && files[index].kind != FileKind::Directory;
     let indexes: Vec<_> = (0..files.len()).filter(sent).collect();
     let items = indexes.iter().map(|&index| {
         let (file, hash) = (&files[index], files[index].blake3);
-        let item = Item {
+        Item {
             path: bucket.path_of(&image.manifest.source, &file.key),
             content: Content {
                 size: file.size,
                 hash,
             },
-            from: From::Image(file.offset),
-        };
-        (item, late[index])
+            offset: file.offset,
+            sequence: Some(file.sequence),
+            late: late[index],
+        }
     });
-    let items: Vec<_> = items.collect();
-    let placed = Putting::new(bucket.client(check), image, call).place(&items)?;
+    let mut items: Vec<_> = items.collect();
+    let placed = Putting::new(bucket.client(check), image, call)?.place(&mut items, |items| {
+        let receipts = Receipts::list(publishing.store, &image.manifest.source, check)?;
+        let late = receipts.late(&revisions)?;
+        for (item, &index) in items.iter_mut().zip(&indexes) {
+            item.late |= late[index];
+        }
+        Ok(())
+    })?;
 
     let mut escaped = BTreeMap::new();
-    for ((index, (item, _)), outcome) in indexes.into_iter().zip(items).zip(placed) {
+    for ((index, item), outcome) in indexes.into_iter().zip(items).zip(placed) {
+        late[index] = item.late;
         if outcome.is_ok() && *files[index].key != *item.path.as_bytes() {
             escaped.insert(files[index].key.clone(), Key(item.path.into()));
         }
@@ -57,19 +69,16 @@ pub fn publish_volume(publishing: &Publishing, bucket: &Bucket) -> Result<Publis
         image, check, call, ..
     } = publishing;
     let size = image.verify(&|_, _| Ok(()), check, call)?;
-    let putting = || Putting::new(bucket.client(check), image, call);
+    let putting = Putting::new(bucket.client(check), image, call)?;
     let item = Item {
         path: image_path(image.manifest.campaign.as_ref(), &image.manifest.volume),
-        content: Content::of(&mut putting().slice(0, size))?,
-        from: From::Image(0),
+        content: Content::of(&mut Bytes::File(&image.file, 0).reader(&(0..size), check))?,
+        offset: 0,
+        sequence: None,
+        late: false,
     };
-    for outcome in putting().place(&[(item, false)])? {
-        outcome.map_err(|reason| {
-            Error::passing(
-                Code::S3Unavailable,
-                format!("{}: {reason}", image.manifest.volume),
-            )
-        })?;
+    for outcome in putting.place(&mut [item], |_| Ok(()))? {
+        outcome?;
     }
     publishing.record_volume()
 }

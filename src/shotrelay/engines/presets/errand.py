@@ -17,6 +17,11 @@ STALL_SECONDS = 120
 CONNECT_SECONDS = 30
 
 
+def is_plain_path(path: object) -> bool:
+    """Whether a path that one node has named may go into a tool's arguments on another."""
+    return isinstance(path, str) and bool(re.fullmatch(r"/|(/\.?\w[\w.@+-]*)+", path))
+
+
 @dataclass(frozen=True)
 class Errand:
     """One image to copy, from a path at the sender to a path at the receiver."""
@@ -40,7 +45,7 @@ class Errand:
         found = node.agent.call("inspect", self.cancel, paths=[], programs=names)["programs"]
         for name in names:
             if found[name]:
-                return str(found[name])
+                return str(found[name]) if is_plain_path(found[name]) else name
         raise ShotrelayError(
             f"{node.title}: {self.ends.link.name} needs {names[0]}, which is missing: "
             f"install it there (Debian's package is {package})",
