@@ -52,8 +52,7 @@ def test_s3_gives_the_best_evidence_that_it_has(world, s3):
 
     assert evidence(world, "whole") == {"rec": "md5"}
     assert evidence(world, "parts") == {"rec": "etag"}
-    assert "wrong" in report["mismatched"]
-    assert evidence(world, "unprovable") in ({}, {"rec": "size"})
+    assert report["mismatched"] == ["unprovable", "wrong"]
 
 
 def test_a_copy_adopted_by_its_size_is_no_model_for_other_sites(world, s3):
@@ -66,7 +65,63 @@ def test_a_copy_adopted_by_its_size_is_no_model_for_other_sites(world, s3):
     assert world.json(*ADOPT)["evidence"] == {"size": 1}
     world.run("sync")
 
-    assert read(world.store("nii")) == {"a": b"right"}
+    # Reading it for nii has shown the adopted copy to be wrong.
+    assert read(world.store("nii")) == read(world.store("rec")) == {"a": b"right"}
+
+
+def by_size(world, s3, copy):
+    world.pair()
+    world.bucket(s3, "tokyo", ["rec"], check_etag=False)
+    put_in_parts(s3, "a", b"right")
+    write(world.store("rec"), {"a": copy})
+    assert world.json(*ADOPT)["evidence"] == {"size": 1}
+
+
+def test_a_copy_adopted_by_its_size_is_present_but_not_verified(world, s3):
+    by_size(world, s3, b"wrong")
+
+    report = world.json("sync", status=1)
+
+    assert (report["files"], [problem["code"] for problem in report["problems"]]) == (
+        0,
+        ["unproven"],
+    )
+    (file,) = world.json("locate", "lhd", "--key", "a", status=1)["files"]
+    assert (file["sites"], file["proof"], file["blake3"]) == ([], {"rec": "size"}, None)
+    assert world.json("status", status=1)["coverage"][0]["verified_files"] == 0
+    assert world.sql("SELECT verified_sites FROM v_files") == [([],)]
+    assert world.sql("SELECT site FROM v_copies") == []
+    world.run("problems", "acknowledge", "--all", "--reason", "egress is dear", "--until", "1d")
+    assert world.json("sync")["files"] == 0
+    assert world.json("status")["coverage"][0]["acknowledged"]
+
+    assert world.json(*ADOPT, "--fetch-unproven")["to_fetch"] == 1
+    assert world.json("sync")["files"] == 1
+    assert read(world.store("rec")) == {"a": b"right"}
+
+
+@pytest.mark.parametrize(("copy", "fetched"), [(b"right", 0), (b"wrong", 1)])
+def test_adopting_again_finds_better_evidence(world, s3, copy, fetched):
+    by_size(world, s3, copy)
+    world.settings["sources"]["lhd"]["check_etag"] = True
+
+    assert len(world.json(*ADOPT, status=fetched)["mismatched"]) == fetched
+
+    assert world.json("sync")["files"] == fetched
+    assert world.json("locate", "lhd", "--key", "a")["files"][0]["proof"] == {"rec": "etag"}
+
+
+def test_another_sites_download_proves_an_adopted_copy(world, s3):
+    by_size(world, s3, b"right")
+    inode = (world.store("rec") / "a").stat().st_ino
+    world.site("nii")
+    world.link("tokyo", "nii")
+    world.settings["sources"]["lhd"]["replicate_to"].append("nii")
+
+    world.run("sync")
+
+    assert world.json("locate", "lhd", "--key", "a")["files"][0]["sites"] == ["nii", "rec"]
+    assert (world.store("rec") / "a").stat().st_ino == inode
 
 
 def test_a_stopped_adoption_goes_on_where_it_was(world):

@@ -11,7 +11,7 @@ from tests.agent.driver import Refused, receipt, revision, snapshot, write
 def adopt(site, files, **changes):
     args = {"store": site.identity, "source": "src", "source_url": "s3://bucket/prefix"}
     args |= {"campaign": "26", "volume": "found", "dry_run": False}
-    files = [{"blake3": None, "etag": None} | file for file in files]
+    files = [{"blake3": None, "checksum": None} | file for file in files]
     return site.agent.call("adopt", **args | changes, files=files)
 
 
@@ -20,12 +20,14 @@ def evidence(result):
 
 
 def md5(data):
-    return hashlib.md5(data).hexdigest()
+    return {"checksum": {"kind": "md5", "digest": hashlib.md5(data).hexdigest().upper()}}
 
 
-def etag(data, part):
+def etag(data, part, guessed=False):
     parts = [hashlib.md5(data[at : at + part]).digest() for at in range(0, len(data), part)]
-    return f"{md5(b''.join(parts))}-{len(parts)}"
+    cuts = [[5 << 20], [8 << 20]]
+    how = {"kind": "etag", "cuts": cuts, "guessed": guessed}
+    return {"size": len(data), "checksum": md5(b"".join(parts))["checksum"] | how}
 
 
 def test_a_copy_of_a_directory_is_adopted_by_the_origins_hashes_and_not_changed(varied):
@@ -43,25 +45,26 @@ def test_a_copy_of_a_directory_is_adopted_by_the_origins_hashes_and_not_changed(
 
 def test_each_file_is_judged_by_the_best_evidence_and_the_receipt_has_the_matches(site):
     big = random.Random(1).randbytes(11 << 20)
-    write(site.shown, dict.fromkeys("abcdej", b"data") | dict.fromkeys("fgh", big))
+    write(site.shown, dict.fromkeys("abcdej", b"data") | dict.fromkeys("fghk", big))
     claims = {
-        "a": {"md5": md5(b"data").upper()},
-        "b": {"md5": md5(b"else")},
-        "c": {"md5": md5(b"data"), "blake3": "0" * 64},
+        "a": md5(b"data"),
+        "b": md5(b"else"),
+        "c": md5(b"data") | {"blake3": "0" * 64},
         "d": {},
         "e": {"size": 5},
-        "f": {"size": len(big), "etag": etag(big, 8 << 20)},
-        "g": {"size": len(big), "etag": etag(big, 5 << 20)},
-        "h": {"size": len(big), "etag": etag(big, 7_777_777)},
+        "f": etag(big, 8 << 20),
+        "g": etag(big, 5 << 20),
+        "h": etag(big, 7_777_777, guessed=True),
         "i": {},
-        "j": {"etag": etag(b"data", 8 << 20)},
+        "j": etag(b"data", 8 << 20),
+        "k": etag(big, 7_777_777),
     }
 
     result = adopt(site, [revision(n, key, 4) | claims[key] for n, key in enumerate(claims, 1)])
 
     assert evidence(result) == {1: "md5", 4: "size", 6: "etag", 7: "etag", 8: "size", 10: "etag"}
     reasons = {file["id"]: file["reason"] for file in result["mismatched"]}
-    assert reasons.keys() == {2, 3, 5}
+    assert reasons.keys() == {2, 3, 5, 11}
     assert "MD5" in reasons[2] and "BLAKE3" in reasons[3] and "4 bytes" in reasons[5]
     assert result["missing"] == [9]
     [path] = (site.own / "receipts/src").iterdir()

@@ -170,7 +170,8 @@ def test_a_file_that_changes_while_it_is_read_is_left_out(site):
 def test_a_wrong_md5_costs_only_that_file_and_leaves_none_of_its_bytes(site, size):
     data = random.Random(1).randbytes(size)
     files = site.stage_by_hand({"bad": data, "good": data})
-    files[0]["md5"], files[1]["md5"] = "0" * 32, hashlib.md5(data).hexdigest()
+    for file, digest in zip(files, ("0" * 32, hashlib.md5(data).hexdigest()), strict=False):
+        file["checksum"] = {"kind": "md5", "digest": digest}
     assert causes(site.pack(files, staged=True)) == {1: "checksum"}
     start = offsets(site.image())["good"]
     assert site.image().read_bytes()[4096 : start + size] == bytes(start - 4096) + data
@@ -220,3 +221,16 @@ def test_an_impossible_volume_is_refused_before_anything_is_written(site, files,
     with pytest.raises(Refused, match=f"^permanent: .*{words}"):
         site.pack(files())
     assert os.listdir(site.spool) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "digest"),
+    [("crc32", "cbf43926"), ("crc32c", "e3069283"), ("crc64nvme", "ae8b14860a799888")],
+)
+def test_each_crc_gives_its_published_check_value(site, kind, digest):
+    files = site.stage_by_hand({"a": b"123456789", "b": b"123456780"})
+    checksum = {"checksum": {"kind": kind, "digest": digest}}
+
+    packed = site.pack([file | checksum for file in files], staged=True)
+
+    assert (packed["proofs"], packed["left_out"][0]["code"]) == ([[1, kind]], "checksum")

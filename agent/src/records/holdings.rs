@@ -13,10 +13,10 @@ use crate::key::Key;
 use crate::paths::Name;
 use crate::protocol::Call;
 use crate::rate::Throttle;
-use crate::store::evidence::Evidence;
 use crate::store::settings::Format;
 use crate::store::shots::records::Records;
 use crate::store::{Store, receipts_directory, shots_directory};
+use crate::volume::checksum::Evidence;
 use crate::volume::erofs;
 use crate::volume::manifest::Revision;
 

@@ -4,11 +4,10 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use blake3::Hash;
+use blake3::{Hash, Hasher};
 use rustix::fs::{OFlags, Stat, fstat, readlinkat, syncfs};
 use serde::{Deserialize, Serialize};
 
-use super::evidence::{Evidence, Witness};
 use super::held::stored_path;
 use super::publish::Escaped;
 use super::receipt::Fates;
@@ -21,6 +20,7 @@ use crate::key::Key;
 use crate::paths::Name;
 use crate::protocol::{Call, Failed};
 use crate::source::{kind_of, token};
+use crate::volume::checksum::{Checking, Evidence};
 use crate::volume::entry::Entry;
 use crate::volume::manifest::{self, FORMAT, FileKind, Manifest, Revision};
 use crate::volume::pieces::BATCH;
@@ -56,6 +56,46 @@ struct Match {
     path: Vec<u8>,
     /// Of the copy, as it was read.
     token: String,
+}
+
+/// Takes a copy's bytes in order, and compares them with the best that is known of the source's.
+struct Witness<'a> {
+    expected: Option<Hash>,
+    hasher: Hasher,
+    checking: Option<Checking<'a>>,
+}
+
+impl<'a> Witness<'a> {
+    fn new(entry: &'a Entry) -> Self {
+        let checksum = entry.checksum.as_ref().filter(|_| entry.blake3.is_none());
+        Self {
+            expected: entry.blake3,
+            hasher: Hasher::new(),
+            checking: checksum.map(Checking::new),
+        }
+    }
+
+    fn update(&mut self, bytes: &[u8]) {
+        self.hasher.update(bytes);
+        self.checking.iter_mut().for_each(|sum| sum.update(bytes));
+    }
+
+    /// The copy's size has been compared already.
+    fn verdict(self) -> Result<(Hash, Evidence), String> {
+        let hash = self.hasher.finalize();
+        let evidence = match (self.expected, self.checking) {
+            (Some(expected), _) if hash != expected => {
+                return Err(format!(
+                    "its BLAKE3 hash is {hash}, but the source's is {expected}"
+                ));
+            }
+            (Some(_), _) => Some(Evidence::Blake3),
+            // There is only one way to have no bytes.
+            _ if self.hasher.count() == 0 => Some(Evidence::Blake3),
+            (None, checking) => checking.map(Checking::verdict).transpose()?.flatten(),
+        };
+        Ok((hash, evidence.unwrap_or(Evidence::Size)))
+    }
 }
 
 pub fn adopt(mut args: Args, call: &Call) -> Result<Adopted> {

@@ -1,7 +1,6 @@
 //! Stores: permanent, verified copies. docs/volume-format.md has their layout.
 
 pub(crate) mod adopt;
-pub(crate) mod evidence;
 pub(crate) mod files;
 pub(crate) mod held;
 pub(crate) mod identity;

@@ -9,10 +9,10 @@ use std::ops::RangeInclusive;
 use blake3::Hash;
 use serde::{Deserialize, Serialize};
 
-use super::evidence::Evidence;
 use super::settings::Format;
 use crate::error::{Code, Context, Error, Result};
 use crate::key::Key;
+use crate::volume::checksum::Evidence;
 use crate::volume::manifest::{FORMAT, Manifest, check_format, format_of, hex_hash};
 
 const NAME_MAX: usize = 255;

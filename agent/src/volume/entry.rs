@@ -3,6 +3,7 @@
 use blake3::Hash;
 use serde::Deserialize;
 
+use super::checksum::Checksum;
 use super::manifest::{Revision, hex_hash};
 use crate::key::Key;
 use crate::paths::Name;
@@ -15,8 +16,8 @@ pub struct Entry {
     /// What the content must hash to, where that is known.
     #[serde(default, deserialize_with = "hex_hash::optional")]
     pub blake3: Option<Hash>,
-    /// That of an upload in parts.
-    pub etag: Option<String>,
+    /// What it is compared with otherwise.
+    pub checksum: Option<Checksum>,
     /// The volume that brought it to a store.
     pub volume: Option<Name>,
     /// Below `<store>/<source>/`, if it isn't the key.

@@ -1,6 +1,7 @@
 //! Volumes: the manifest, the image around it, and packing. docs/volume-format.md has the format.
 
-pub mod entry;
+pub(crate) mod checksum;
+pub(crate) mod entry;
 pub(crate) mod erofs;
 pub mod image;
 pub mod input;

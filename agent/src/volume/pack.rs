@@ -8,12 +8,13 @@ use blake3::Hash;
 use rustix::fs::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 
+use super::checksum::Evidence;
 use super::entry::Entry;
 use super::erofs;
 use super::input::{LeftOut, Origin};
 use super::manifest::{self, FORMAT, Manifest, Revision};
 use super::pieces::BATCH;
-use super::reading::Reading;
+use super::reading::{Claims, Reading};
 use crate::direct::{self, Buffer, round_up};
 use crate::error::{Code, Context, Error, Result};
 use crate::key::Key;
@@ -45,6 +46,8 @@ pub struct Packed {
     manifest_hash: String,
     image_size: u64,
     hashes: Vec<(u64, String)>,
+    /// The source's checksums that were matched.
+    proofs: Vec<(u64, Evidence)>,
     left_out: Vec<LeftOut>,
 }
 
@@ -75,6 +78,7 @@ pub fn pack(mut args: Args, call: &Call) -> Result<Packed> {
             "bad arguments for pack: both root and store",
         )),
     };
+    let claims = Claims::of(&args.files);
     drop(args.files);
     let packed = origin.and_then(|origin| {
         let origin = &origin;
@@ -82,6 +86,7 @@ pub fn pack(mut args: Args, call: &Call) -> Result<Packed> {
             manifest,
             &Reading {
                 origin,
+                claims,
                 throttle,
                 check,
                 call,
@@ -126,6 +131,7 @@ fn write(mut manifest: Manifest, reading: &Reading, claim: &Claim) -> Result<Pac
             .iter()
             .map(|file| (file.id, file.blake3.to_string()))
             .collect(),
+        proofs: std::mem::take(&mut reading.claims.proofs.lock()),
         left_out,
     })
 }

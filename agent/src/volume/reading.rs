@@ -1,10 +1,13 @@
 //! Reads files once, in parallel, and hashes them. `hash` does no more than that.
 
+use std::collections::HashMap;
+
 use blake3::Hash;
 use blake3::hazmat::ChainingValue;
-use fast_md5::Md5;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::checksum::{Checking, Checksum, Evidence};
 use super::entry::Entry;
 use super::input::{Input, LeftOut, Origin};
 use super::manifest::{self, Revision};
@@ -34,6 +37,7 @@ pub fn hash(args: Args, call: &Call) -> Result<Hashed> {
     manifest::check_count(args.files.len())?;
     let reading = Reading {
         origin: &Origin::Source(source::open_root(&args.root)?),
+        claims: Claims::of(&args.files),
         throttle: Throttle::open(args.read_rate.as_ref())?,
         check: &|| call.check(),
         call,
@@ -51,8 +55,31 @@ pub fn hash(args: Args, call: &Call) -> Result<Hashed> {
     Ok(Hashed { hashes, left_out })
 }
 
+/// What each file's bytes must match, by its id.
+pub struct Claims {
+    hashes: HashMap<u64, Hash>,
+    /// Only for the files that have no hash yet.
+    checksums: HashMap<u64, Checksum>,
+    /// The checksums that were matched.
+    pub proofs: Mutex<Vec<(u64, Evidence)>>,
+}
+
+impl Claims {
+    pub fn of(entries: &[Entry]) -> Self {
+        let unhashed = entries.iter().filter(|entry| entry.blake3.is_none());
+        let hashes = entries.iter().filter_map(|e| Some((e.file.id, e.blake3?)));
+        let checksums = unhashed.filter_map(|e| Some((e.file.id, e.checksum.clone()?)));
+        Self {
+            hashes: hashes.collect(),
+            checksums: checksums.collect(),
+            proofs: Mutex::default(),
+        }
+    }
+}
+
 pub struct Reading<'a> {
     pub origin: &'a Origin,
+    pub claims: Claims,
     pub throttle: Throttle,
     pub check: Check<'a>,
     pub call: &'a Call,
@@ -87,22 +114,24 @@ impl Reading<'_> {
         write: impl Fn(&[u8], u64) -> Result<()> + Sync,
     ) -> Result<Vec<Result<Hash, LeftOut>>> {
         let batches = pieces::batches(files);
-        // MD5 needs its bytes in order, so one thread takes all the pieces of such a file.
-        let continues = |piece: &Piece| piece.start > 0 && self.md5(&files[piece.file]).is_some();
+        // A checksum needs the bytes in order, so one thread takes all the pieces of such a file.
+        let checksums = &self.claims.checksums;
+        let continues =
+            |piece: &Piece| piece.start > 0 && checksums.contains_key(&files[piece.file].id);
         let jobs: Vec<&[Batch]> = batches
             .chunk_by(|_, next| continues(&next.pieces[0]))
             .collect();
         let advance = self.call.meter(files.iter().map(|file| file.size).sum());
 
-        let start = || (Input::new(self.origin), Md5::new(), Buffer::new(BATCH));
-        let shares = parallel::map(&jobs, start, |(input, md5, buffer), job| {
+        let start = || (Input::new(self.origin), None, Buffer::new(BATCH));
+        let shares = parallel::map(&jobs, start, |(input, checking, buffer), job| {
             let mut shares = Vec::new();
             for batch in *job {
                 let bytes = batch.payload();
                 self.throttle.take(bytes, self.check)?;
                 (self.check)()?;
                 for piece in &batch.pieces {
-                    shares.push(self.piece(input, md5, &files[piece.file], piece, buffer));
+                    shares.push(self.piece(input, checking, &files[piece.file], piece, buffer));
                     buffer[piece.bytes.end..piece.bytes.end.next_multiple_of(BLOCK)].fill(0);
                 }
                 write(&buffer[..batch.len], batch.offset)?;
@@ -111,53 +140,52 @@ impl Reading<'_> {
             Ok(shares)
         })?;
         let hashes = pieces::hashes(files, shares.into_iter().flatten());
-        let judge = |(file, hash): (&Revision, _)| match hash {
-            Ok(hash) if self.origin.is_store() && hash != file.blake3 => Err(LeftOut::new(
-                file,
-                Code::Checksum,
-                format!(
-                    "the store's copy has the BLAKE3 hash {hash}, not {}",
-                    file.blake3
-                ),
-            )),
-            hash => hash,
+        let judge = |(file, hash): (&Revision, Result<Hash, LeftOut>)| {
+            let hash = hash?;
+            let Some(known) = self
+                .claims
+                .hashes
+                .get(&file.id)
+                .filter(|&known| *known != hash)
+            else {
+                return Ok(hash);
+            };
+            let (code, whose) = match self.origin.is_store() {
+                true => (Code::Checksum, "the store's copy"),
+                false => (Code::SourceDamaged, "the source's file"),
+            };
+            let reason = format!("{whose} has the BLAKE3 hash {hash}, not {known}");
+            Err(LeftOut::new(file, code, reason))
         };
         Ok(files.iter().zip(hashes).map(judge).collect())
     }
 
-    /// A store's copy is judged by its BLAKE3 hash, which is faster.
-    fn md5<'f>(&self, file: &'f Revision) -> Option<&'f str> {
-        file.md5.as_deref().filter(|_| !self.origin.is_store())
-    }
-
-    /// `md5` is that of the file so far.
-    fn piece(
-        &self,
+    /// `checking` has had the file's earlier pieces.
+    fn piece<'s>(
+        &'s self,
         input: &mut Input,
-        md5: &mut Md5,
+        checking: &mut Option<Checking<'s>>,
         file: &Revision,
         piece: &Piece,
         batch: &mut [u8],
     ) -> Result<ChainingValue, LeftOut> {
-        if piece.start == 0 {
-            *md5 = Md5::new();
+        let checksum = self.claims.checksums.get(&file.id);
+        if piece.start == 0 || checksum.is_none() {
+            *checking = checksum.map(Checking::new);
         }
-        let (mut hasher, expected) = (piece.hasher(), self.md5(file));
-        let buffer = &mut batch[piece.bytes.clone()];
+        let (mut hasher, buffer) = (piece.hasher(), &mut batch[piece.bytes.clone()]);
         input.read(file, piece.start, buffer, |bytes| {
             hasher.update(bytes);
-            if expected.is_some() {
-                md5.update(bytes);
-            }
+            checking.iter_mut().for_each(|sum| sum.update(bytes));
         })?;
-        if let Some(expected) = expected
-            && piece.start + piece.bytes.len() as u64 == file.size
-        {
-            let found = hex::encode(std::mem::replace(md5, Md5::new()).finalize());
-            if !found.eq_ignore_ascii_case(expected) {
-                let reason = format!("its MD5 is {found}, but the source says {expected}");
-                return Err(LeftOut::new(file, Code::Checksum, reason));
-            }
+        let is_last = piece.start + piece.bytes.len() as u64 == file.size;
+        if let Some(checking) = checking.take_if(|_| is_last) {
+            let proof = checking.verdict();
+            let proof = proof.map_err(|reason| LeftOut::new(file, Code::Checksum, reason))?;
+            self.claims
+                .proofs
+                .lock()
+                .extend(proof.map(|kind| (file.id, kind)));
         }
         Ok(pieces::share(&hasher, file))
     }

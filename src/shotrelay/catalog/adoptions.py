@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import coverage, findings, holdings, inventory, replicas
+from shotrelay.catalog import coverage, findings, hashes, holdings, inventory, replicas, unproven
 from shotrelay.catalog.database import any_of, records
+from shotrelay.catalog.hashes import Hashed
 from shotrelay.catalog.models import Evidence, Kind, Member, Replica, Revision, State, Volume
 from shotrelay.catalog.plans import Plan
 from shotrelay.catalog.volumes import FILE_COLUMNS, File
@@ -32,13 +33,9 @@ def doubtful_keys(db: sa.Connection, source: str, campaign: str, site: str) -> s
     return set(db.scalars(query.where(*there, ~Revision.current | ~inventory.GOOD)))
 
 
-def known_hashes(db: sa.Connection, files: Sequence[File]) -> dict[int, str]:
-    """Those that go back to the source's own bytes."""
-    ids = any_of(file.id for file in files)
-    query = sa.select(Member.revision_id, Member.blake3).where(
-        Member.revision_id == ids, Member.evidence.is_distinct_from(Evidence.SIZE)
-    )
-    return {revision: digest.hex() for revision, digest in db.execute(query) if digest}
+def unproven_among(db: sa.Connection, source: str, site: str, files: Sequence[File]) -> set[int]:
+    chosen = Member.revision_id == any_of(file.id for file in files)
+    return set(db.scalars(unproven.at(source, site).where(chosen)))
 
 
 def record(
@@ -48,9 +45,11 @@ def record(
     campaign: str,
     site: str,
     manifest_hash: str,
-    adopted: Mapping[File, tuple[str, Evidence]],
+    adopted: Mapping[File, tuple[Hashed, Evidence]],
     escaped: Mapping[bytes, bytes],
 ) -> None:
+    proven = {f.id: found for f, (found, how) in adopted.items() if how != Evidence.SIZE}
+    hashes.insist_on_known(db, plan.source, proven)
     replicas.record_escaped(db, plan.source, site, escaped)
     number, name = volume
     files = sum(file.kind != Kind.DIRECTORY for file in adopted)
@@ -63,8 +62,8 @@ def record(
     db.execute(
         sa.insert(Member).values(volume_id=number),
         [
-            {"revision_id": file.id, "blake3": bytes.fromhex(digest), "evidence": evidence}
-            for file, (digest, evidence) in adopted.items()
+            {"revision_id": file.id, "evidence": evidence, **found._asdict()}
+            for file, (found, evidence) in adopted.items()
         ],
     )
     now = sa.func.now()

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
-from shotrelay.catalog import holdings, problems, rules
+from shotrelay.catalog import holdings, problems, rules, unproven
 from shotrelay.catalog.coverage import Totals
 from shotrelay.catalog.models import Member, Problem, Replica, Revision, Shot, State, Step, Volume
 from shotrelay.catalog.prefixes import below
+from shotrelay.codes import Code
 
 # A file that fails in one of these steps reaches no site.
 _BEFORE_THE_LINKS = (Step.SCAN, Step.PLAN, Step.STAGE, Step.PACK)
@@ -30,12 +31,15 @@ def _any(db: sa.Connection, source: str, *which: sa.ColumnElement[bool]) -> bool
 
 
 def _is_excused(db: sa.Connection, row: Totals) -> bool:
-    whole_site = (Problem.site == row.site, Problem.key.is_(None), Problem.volume.is_(None))
+    whole_site = (Problem.site == row.site, problems.GENERAL, Problem.volume.is_(None))
     if _any(db, row.source, *whole_site, Problem.step.in_((Step.PLAN, Step.PUBLISH))):
         return True
     keys = _keys(row)
     bad = _bad_files(row, keys)
-    explained = sa.union_all(sa.select(bad.c.id), _their_shots(row, keys, bad), _given_up(row))
+    causes = [sa.select(bad.c.id), _their_shots(row, keys, bad), _given_up(row)]
+    if _any(db, row.source, Problem.site == row.site, Problem.code == Code.UNPROVEN):
+        causes.append(unproven.at(row.source, row.site))
+    explained = sa.union_all(*causes)
     missing = sa.select(sa.func.count()).where(
         Revision.id.in_(explained),
         Revision.campaign == row.campaign,

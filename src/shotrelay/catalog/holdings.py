@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from shotrelay.catalog.models import (
     EscapedPath,
+    Evidence,
     Exception_,
     Member,
     Replica,
@@ -20,15 +21,19 @@ ESCAPED = sa.and_(
     EscapedPath.key == Revision.key,
     EscapedPath.site == Replica.site,
 )
+PROVEN = Member.evidence.is_distinct_from(Evidence.SIZE)
+# As a literal, or the planner couldn't choose the partial index.
+UNPROVEN = Member.evidence == sa.literal_column("'size'")
 ON_ITS_WAY = sa.and_(Replica.publishes, Replica.finished_at.is_(None))
 
 
 def copies(
-    *columns: sa.SQLColumnExpression[Any], hidden_too: bool = False
+    *columns: sa.SQLColumnExpression[Any], hidden_too: bool = False, unproven_too: bool = False
 ) -> sa.Select[*tuple[Any, ...]]:
     """A query over each revision in each replica that has no exception for it.
 
-    `hidden_too` adds those that only wait for the rest of their shot.
+    `hidden_too` adds those that only wait for the rest of their shot, and `unproven_too` those
+    that were adopted by their size alone.
     """
     excepted = sa.exists().where(
         Exception_.replica_id == Replica.id, Exception_.revision_id == Member.revision_id
@@ -40,7 +45,7 @@ def copies(
         .select_from(Member)
         .join(Replica, Replica.volume_id == Member.volume_id)
         .join(Volume, Volume.id == Member.volume_id)
-        .where(~excepted)
+        .where(~excepted, sa.true() if unproven_too else PROVEN)
     )
 
 
@@ -56,6 +61,13 @@ def arrived_at(site: str) -> sa.Exists:
     return copies(Member.revision_id, hidden_too=True).where(*here).correlate(Revision).exists()
 
 
+def present_at(site: str) -> sa.Exists:
+    """Whether it needn't be sent there again, verified or not."""
+    here = (Member.revision_id == Revision.id, Replica.site == site, VERIFIED)
+    query = copies(Member.revision_id, hidden_too=True, unproven_too=True)
+    return query.where(*here).correlate(Revision).exists()
+
+
 def damaged(*where: sa.ColumnElement[bool]) -> sa.Select[int]:
     """The revisions that were verified and then found bad, whether or not they are mended."""
     query = sa.select(Exception_.revision_id).join(Replica).where(Exception_.damaged, *where)
@@ -67,13 +79,16 @@ def by_revision(
     campaign: str,
     state: sa.ColumnElement[bool],
     *chosen: sa.ColumnElement[bool],
-    hidden_too: bool = False,
+    present: bool = False,
 ) -> sa.Subquery:
-    """`revision_id`, the `sites` with a replica of it in that state, and those `chosen` of them."""
+    """`revision_id`, the `sites` with a replica of it in that state, and those `chosen` of them.
+
+    With `present`, whatever needn't be sent again counts, verified or not.
+    """
     sites = sa.func.array_agg(Replica.site)
     columns = (Member.revision_id, sites.label("sites"), sites.filter(*chosen).label("chosen"))
     return (
-        copies(*columns, hidden_too=hidden_too)
+        copies(*columns, hidden_too=present, unproven_too=present)
         .where(Volume.source == source, Volume.campaign == campaign, state)
         .group_by(Member.revision_id)
         .subquery("held")

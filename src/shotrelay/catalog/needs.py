@@ -9,7 +9,6 @@ from sqlalchemy.orm import aliased
 
 from shotrelay.catalog import holdings, rules
 from shotrelay.catalog.models import (
-    Evidence,
     Exception_,
     Kind,
     Member,
@@ -54,8 +53,8 @@ def missing(
         Exception_.replica_id == Replica.id, Exception_.revision_id == Member.revision_id
     )
     # A copy that was only adopted by its size must not become the model for others.
-    model = sa.and_(holdings.VERIFIED, Member.evidence.is_distinct_from(Evidence.SIZE), shown)
-    held = holdings.by_revision(source, campaign, state, model, hidden_too=True)
+    model = sa.and_(holdings.VERIFIED, holdings.PROVEN, shown)
+    held = holdings.by_revision(source, campaign, state, model, present=True)
     lacks = {
         site: (rules.wanted(wishes, site) | hurt[site]) & ~holdings.among(held.c.sites, site)
         for site in sites

@@ -95,7 +95,7 @@ def open_problems(db: sa.Connection, plan: Plan, most: int = 100) -> list[Proble
     if not plan.rule_id:
         return problems.read(db, *concerning, most=most)
     # A backfill that a whole site or link fails isn't done, however well the fault is known.
-    whole = models.Problem.key.is_(None) & problems.BLOCKING
+    whole = problems.GENERAL & problems.BLOCKING
     faults = [
         replace(p, acknowledged=None) for p in problems.read(db, *concerning, whole, most=most)
     ]

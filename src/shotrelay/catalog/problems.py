@@ -24,6 +24,7 @@ _TABLE = models.Problem
 IN_FORCE = sa.and_(Acknowledgement.handle == _TABLE.handle, Acknowledgement.ends_at > sa.func.now())
 ACKNOWLEDGED = sa.exists().where(IN_FORCE).correlate(_TABLE)
 BLOCKING = _TABLE.blocking.is_(True)
+GENERAL = _TABLE.key.is_(None) & (_TABLE.code != Code.UNPROVEN)
 _COLUMNS = {
     "source": "text",
     "step": "text",
@@ -100,6 +101,11 @@ class Problem:
     @property
     def is_open(self) -> bool:
         return self.status == Status.OPEN
+
+    @property
+    def is_general(self) -> bool:
+        """It concerns a whole source, site or link, and not just some files."""
+        return self.key is None and self.code != Code.UNPROVEN
 
     def __str__(self) -> str:
         subject = printable(self.key) if self.key is not None else self.volume

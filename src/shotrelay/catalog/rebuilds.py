@@ -43,6 +43,7 @@ class Listed(NamedTuple):
     diagnostic: str | None
     blake3: bytes
     evidence: str | None
+    proof: str | None
     path: bytes | None
     absent: str | None
     """Why the store doesn't hold it."""
@@ -95,6 +96,7 @@ _OF_REVISION = {
 _TYPES = _OF_REVISION | {
     "blake3": "bytea",
     "evidence": "text",
+    "proof": "text",
     "path": "bytea",
     "absent": "text",
     "lost": "bool",
@@ -199,7 +201,7 @@ def _add_volume(db: sa.Connection, receipt: Receipt) -> int:
     again = new.on_conflict_do_update("volume_name_uq", set_=sealed)
     volume_id = db.execute(again.returning(Volume.id)).scalar_one()
     db.execute(sa.delete(Member).where(Member.volume_id == volume_id))
-    columns = ("revision_id", "blake3", "evidence")
+    columns = ("revision_id", "blake3", "evidence", "proof")
     members = sa.select(sa.literal(volume_id), *(_listed.c[name] for name in columns))
     db.execute(sa.insert(Member).from_select(["volume_id", *columns], members))
     return volume_id
@@ -255,7 +257,7 @@ def losses(db: sa.Connection, sites: Collection[str], most: int) -> tuple[int, l
             )
             .join_from(Exception_, Revision, Revision.id == Exception_.revision_id)
             .where(Exception_.damaged, Exception_.replica_id.in_(theirs))
-            .where(Revision.current, ~holdings.verified_at(site))
+            .where(Revision.current, ~holdings.present_at(site))
             .group_by(Revision.source, Revision.key)
         )
         count += db.execute(sa.select(sa.func.count()).select_from(lost.subquery())).scalar_one()

@@ -8,6 +8,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from shotrelay.catalog import coverage, holdings
 from shotrelay.catalog.database import any_of, records
+from shotrelay.catalog.hashes import Hashed
 from shotrelay.catalog.models import (
     EscapedPath,
     Exception_,
@@ -91,7 +92,9 @@ def record_damage(
     ).table_valued("id", "reason")
     found = found.render_derived()
     copies = (
-        holdings.copies(Replica.id, Member.revision_id, found.c.reason, sa.true())
+        holdings.copies(
+            Replica.id, Member.revision_id, found.c.reason, sa.true(), unproven_too=True
+        )
         .join(found, found.c.id == Member.revision_id)
         .where(Replica.site == site, holdings.VERIFIED)
     )
@@ -123,19 +126,21 @@ def seal(
     db: sa.Connection,
     volume_id: int,
     packed: Collection[File],
-    hashes: Mapping[int, bytes | None],
+    hashes: Mapping[int, Hashed],
     manifest_hash: str,
     image_size: int,
 ) -> None:
     """From now on its members are exactly the packed files."""
     rows = sa.func.unnest(
         sa.literal([file.id for file in packed], sa.ARRAY(sa.BigInteger)),
-        sa.literal([hashes[file.id] for file in packed], sa.ARRAY(sa.LargeBinary)),
-    ).table_valued("id", "blake3")
+        sa.literal([hashes[file.id].blake3 for file in packed], sa.ARRAY(sa.LargeBinary)),
+        sa.literal([hashes[file.id].proof for file in packed], sa.ARRAY(sa.Text)),
+    ).table_valued("id", "blake3", "proof")
     rows = rows.render_derived()
     db.execute(sa.delete(Member).where(Member.volume_id == volume_id))
-    members = sa.select(sa.literal(volume_id), rows.c.id, rows.c.blake3)
-    db.execute(sa.insert(Member).from_select(["volume_id", "revision_id", "blake3"], members))
+    members = sa.select(sa.literal(volume_id), *rows.c)
+    columns = ["volume_id", "revision_id", "blake3", "proof"]
+    db.execute(sa.insert(Member).from_select(columns, members))
     db.execute(
         sa.update(Volume)
         .where(Volume.id == volume_id)

@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import holdings, models, problems, rules
+from shotrelay.catalog import holdings, models, problems, rules, unproven
 from shotrelay.catalog.database import any_of
 from shotrelay.catalog.models import (
     EscapedPath,
@@ -32,6 +32,16 @@ class Copy:
     volume: str
     verified_at: datetime
     evidence: Evidence | None
+    """Where it was adopted."""
+    proof: Evidence
+    """What ties its hash to the source. BLAKE3 means that the origin hashed what it read."""
+
+    @property
+    def why_trusted(self) -> str:
+        if self.proof == Evidence.BLAKE3:
+            return "the same hash as when the source was read"
+        name = "ETag" if self.proof == Evidence.ETAG else self.proof.upper()
+        return f"it matches the source's own {name}"
 
 
 @dataclass
@@ -44,6 +54,8 @@ class Whereabouts:
     wanted_at: list[str]
     blake3: str | None = None
     copies: dict[str, Copy] = field(default_factory=dict)
+    unproven: set[str] = field(default_factory=set)
+    """The sites that have it, adopted by its size alone."""
     absent: dict[str, str] = field(default_factory=dict)
     """For each other site, why it isn't verified there."""
 
@@ -76,7 +88,9 @@ def among(
         sa.select(EscapedPath).where(EscapedPath.source == source, EscapedPath.key == keys)
     )
     escaped = {(row.key, row.site): row.path for row in paths}
-    for row in db.execute(_copies().where(Member.revision_id == any_of(files))):
+    for row in db.execute(
+        _copies().where(Member.revision_id == any_of(files), Replica.site.in_(sites))
+    ):
         file = files[row.revision_id]
         _note(file, row, escaped.get((file.key, row.site), file.key))
     excepted = sa.select(Exception_.revision_id, Replica.site, Exception_.reason).join(Replica)
@@ -90,8 +104,9 @@ def among(
 def _copies() -> sa.Select[*tuple[Any, ...]]:
     return (
         holdings.copies(
-            *(Member.revision_id, Member.blake3, Member.evidence, Volume.name),
+            *(Member.revision_id, Member.blake3, Member.evidence, Member.proof, Volume.name),
             *(Replica.site, Replica.state, Replica.reason, Replica.finished_at),
+            unproven_too=True,
         )
         .where(Replica.publishes)
         .order_by(Replica.id)
@@ -99,10 +114,14 @@ def _copies() -> sa.Select[*tuple[Any, ...]]:
 
 
 def _note(file: Whereabouts, row: sa.Row[*tuple[Any, ...]], path: bytes) -> None:
-    if row.blake3 and (row.state == State.VERIFIED or not file.copies):
+    if row.evidence == Evidence.SIZE:
+        file.unproven.add(row.site)
+        return
+    if row.blake3:
         file.blake3 = row.blake3.hex()
     if row.state == State.VERIFIED:
-        file.copies[row.site] = Copy(row.site, path, row.name, row.finished_at, row.evidence)
+        proof = row.proof or Evidence.BLAKE3
+        file.copies[row.site] = Copy(row.site, path, row.name, row.finished_at, row.evidence, proof)
     elif row.finished_at:
         file.absent[row.site] = f"volume {row.name} {row.state}: {row.reason}"
     else:
@@ -117,15 +136,18 @@ def _explain(
     files: Iterable[Whereabouts],
 ) -> None:
     table = models.Problem
-    general = sa.and_(table.key.is_(None), table.volume.is_(None))
+    general = sa.and_(problems.GENERAL, table.volume.is_(None))
     reasons: dict[bytes | None, dict[str | None, str]] = defaultdict(dict)
     for problem in problems.read(db, table.source == source, sa.or_(general, table.key == keys)):
         reasons[problem.key][problem.site] = problem.reason
     for file in files:
         replicas, file.absent = file.absent, {}
         own = reasons[file.key]
+        file.unproven -= file.copies.keys()
         for site in (site for site in sites if site not in file.copies):
-            if file.gone:
+            if site in file.unproven:
+                file.absent[site] = unproven.REASON
+            elif file.gone:
                 gone = "gone from the source, or excluded"
                 file.absent[site] = f"{gone}; {own[site]}" if site in own else gone
             elif site not in file.wanted_at:

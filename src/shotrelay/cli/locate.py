@@ -2,6 +2,7 @@
 
 from shotrelay import text
 from shotrelay.catalog import registry, whereabouts
+from shotrelay.catalog.models import Evidence
 from shotrelay.catalog.whereabouts import Copy, Whereabouts
 from shotrelay.cli import output
 from shotrelay.config import Config
@@ -20,8 +21,6 @@ def locate(config: Config, source: str, shot: int | None, key: str | None, as_js
             files = whereabouts.find(db, source, stores, shot=shot, key=wanted)
 
     def path(file: Whereabouts, copy: Copy) -> str:
-        if copy.site not in stores:
-            return "(the site is no longer configured)"
         return location(config.sites[copy.site], source, file.campaign, copy.volume, copy.path)
 
     if as_json:
@@ -35,10 +34,10 @@ def locate(config: Config, source: str, shot: int | None, key: str | None, as_js
             output.show(f"  BLAKE3 {file.blake3}")
         for site, copy in file.copies.items():
             since = f"{copy.verified_at.astimezone():%Y-%m-%d %H:%M}"
-            how = f" (adopted by its {copy.evidence})" if copy.evidence else ""
+            how = f" ({'adopted, ' if copy.evidence else ''}{copy.why_trusted})"
             output.show(f"  {site}: verified {since}{how}, {path(file, copy)}")
         for site, why in file.absent.items():
-            output.show(f"  {site}: not there: {why}")
+            output.show(f"  {site}: not verified: {why}")
     if not files:
         what = f"shot {shot}" if key is None else f"key {key}"
         output.say(
@@ -49,13 +48,16 @@ def locate(config: Config, source: str, shot: int | None, key: str | None, as_js
 
 
 def _json(file: Whereabouts, paths: dict[str, str]) -> dict[str, object]:
+    by_size = dict.fromkeys(sorted(file.unproven), Evidence.SIZE)
     return {
         "key": text.decode(file.key),
         "size": file.size,
         "blake3": file.blake3,
         "sites": sorted(file.copies),
         "paths": paths,
-        "evidence": {site: copy.evidence for site, copy in file.copies.items() if copy.evidence},
+        "evidence": {site: copy.evidence for site, copy in file.copies.items() if copy.evidence}
+        | by_size,
+        "proof": {site: copy.proof for site, copy in file.copies.items()} | by_size,
         "absent": file.absent,
         "campaign": file.campaign or None,
         "shot": file.shot,

@@ -139,12 +139,18 @@ def adopt(
     site: Annotated[str, typer.Option(help="The site whose store has the copies.")],
     campaigns: Campaigns = None,
     dry_run: DryRun = False,
+    fetch_unproven: Annotated[
+        bool,
+        typer.Option(
+            "--fetch-unproven", help="Have the next sync fetch what only matches by size."
+        ),
+    ] = False,
     json: Json = False,
 ) -> None:
     """Hash the copies that a store already has, so that they needn't be fetched."""
     from shotrelay.cli.adopt import adopt
 
-    finish(adopt(config.load(cli.obj), source, site, campaigns, dry_run, json))
+    finish(adopt(config.load(cli.obj), source, site, campaigns, dry_run, fetch_unproven, json))
 
 
 @rules_app.callback(invoke_without_command=True)

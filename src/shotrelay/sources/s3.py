@@ -16,13 +16,14 @@ import tenacity
 from botocore.credentials import ReadOnlyCredentials
 
 from shotrelay.cancel import Cancel
-from shotrelay.codes import Code
+from shotrelay.codes import Code, Fault
 from shotrelay.config import Site, Source
 from shotrelay.config.model import S3_SCHEME
 from shotrelay.errors import PassingError, ShotrelayError, UsageError
 from shotrelay.logins import AwsLogin
-from shotrelay.sources import fanout
+from shotrelay.sources import checksums, fanout
 from shotrelay.sources.archive import Batch, Listed
+from shotrelay.sources.checksums import Checksum
 from shotrelay.sources.refusals import CHANGED, GONE, BotchedError, ObjectError
 from shotrelay.sources.s3_pages import Object, nanoseconds, take_objects, token
 from shotrelay.text import printable
@@ -51,8 +52,6 @@ _BROKEN_CONNECTION = (
 @dataclass(frozen=True)
 class Head:
     token: str
-    etag_is_opaque: bool
-    """Encryption with KMS or a customer's key gives an ETag that only looks like an MD5."""
     mtime_ns: int
 
     def has(self, listed: str) -> bool:
@@ -151,6 +150,41 @@ class Bucket:
 
         with self._explained(), ThreadPoolExecutor(_HEADS_AT_ONCE) as pool:
             return list(pool.map(head, keys))
+
+    def checksums(
+        self, objects: Sequence[tuple[bytes, str, int]], cancel: Cancel, *, thorough: bool = False
+    ) -> list[Checksum | Fault | None]:
+        """For each key, token and size. A fault says why the object isn't as it was listed."""
+
+        def find(listed: tuple[bytes, str, int]) -> Checksum | Fault | None:
+            key, its_token, size = listed
+            ask = functools.partial(self._head_as_listed, key, its_token, cancel)
+            by_etag = self._source.check_etag
+            try:
+                return checksums.find(ask, its_token, size, by_etag=by_etag, thorough=thorough)
+            except ObjectError as error:
+                return error.fault
+
+        with self._explained(), ThreadPoolExecutor(_HEADS_AT_ONCE) as pool:
+            return list(pool.map(find, objects))
+
+    def _head_as_listed(self, key: bytes, listed: str, cancel: Cancel, **options: Any) -> Any:
+        cancel.check()
+        try:
+            found = self._client.head_object(Bucket=self.name, Key=self.whole_key(key), **options)
+        except boto_errors.ClientError as error:
+            if _status(error) == 404:
+                raise ObjectError(GONE.reason, GONE.code) from None
+            if "PartNumber" in options and _status(error) in (400, 405, 416, 501):
+                raise checksums.NoPartsError from None
+            if _status(error) == 403:
+                reason = "S3 answers 403: check that the source's credentials may read it"
+                raise ObjectError(reason, Code.S3_DENIED) from None
+            raise
+        # Some servers give a part's own ETag.
+        if "PartNumber" not in options and not _head(found).has(listed):
+            raise ObjectError(CHANGED.reason, CHANGED.code)
+        return found
 
     def read(self, key: bytes, token: str, size: int, piece: int) -> Generator[bytes, None, None]:
         """An object's bytes, `piece` at a time. They come from one answer, so of one version."""
@@ -337,10 +371,9 @@ def _has_large_folders(first: Any, prefix: str) -> bool:
 
 
 def _head(found: Any) -> Head:
-    kms = found.get("ServerSideEncryption", "").startswith("aws:kms")
     mtime_ns = nanoseconds(found.get("LastModified"))
     its_token = token(found.get("ETag", ""), mtime_ns)
-    return Head(its_token, kms or "SSECustomerAlgorithm" in found, mtime_ns)
+    return Head(its_token, mtime_ns)
 
 
 @contextmanager

@@ -5,22 +5,25 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from shotrelay.catalog import adoptions, coverage, plans
+from shotrelay.catalog import adoptions, coverage, hashes, plans, unproven, volumes
+from shotrelay.catalog.hashes import Hashed
 from shotrelay.catalog.models import Evidence, Kind, Work
 from shotrelay.catalog.plans import Plan
 from shotrelay.catalog.volumes import File
 from shotrelay.errors import UsageError
 from shotrelay.layouts import NO_CAMPAIGN
 from shotrelay.selection import Selection
-from shotrelay.sites.agent import Message
+from shotrelay.sites.agent import Message, faults
 from shotrelay.sources.directory import Directory
+from shotrelay.steps.checksums import Expectations, entry
 from shotrelay.steps.context import Context, Progress
-from shotrelay.steps.pack import entry
 from shotrelay.steps.prepare import prepare
 from shotrelay.steps.reveal import escaped_paths
 from shotrelay.steps.scan import scan
 
 _MOST_FILES = 20_000
+_PLAIN = re.compile(rb"(?:(?:\A|/)[\w+=-][\w+=. -]{0,254})+")
+"""Such a key is surely its own path."""
 
 
 @dataclass
@@ -31,9 +34,19 @@ class Adoption:
     mismatched: dict[bytes, str] = field(default_factory=dict)
     """Each key, and how its copy differs."""
     absent: int = 0
+    to_fetch: int = 0
+    """Those that only matched by size, and were given up."""
 
 
-def adopt(ctx: Context, source: str, site: str, selection: Selection, *, dry_run: bool) -> Adoption:
+def adopt(
+    ctx: Context,
+    source: str,
+    site: str,
+    selection: Selection,
+    *,
+    dry_run: bool,
+    fetch_unproven: bool = False,
+) -> Adoption:
     """Each batch is recorded when it is done, so a stopped run loses at most one."""
     settings = ctx.config.site(site)
     if not settings.store or settings.store_in_s3 or settings.store_format != "files":
@@ -61,6 +74,11 @@ def adopt(ctx: Context, source: str, site: str, selection: Selection, *, dry_run
             doubtful = adoptions.doubtful_keys(db, source, campaign, site)
         for batch in adopter.batches(campaign):
             adopter.take(campaign, batch, doubtful)
+    if plan:
+        with ctx.catalog.transaction() as db:
+            hashes.settle(db, source)
+            if fetch_unproven:
+                adopter.total.to_fetch = unproven.give_up(db, source, site, selection)
     return adopter.total
 
 
@@ -94,17 +112,48 @@ class _Adopter:
             yield batch
 
     def take(self, campaign: str, files: Sequence[File], doubtful: set[bytes]) -> None:
+        in_s3 = self.ctx.config.sources[self.source].in_s3
+        present = self._present(files)
+        self.total.absent += len(files) - len(present)
+        expected = Expectations(self.ctx, self.source, present)
+        if not in_s3:
+            self._hash_at_the_source(present, expected)
+        with self.ctx.catalog.transaction() as db:
+            by_size = adoptions.unproven_among(db, self.source, self.site, present)
+        by_id, chosen = {file.id: file for file in present}, []
+        for file in (file for file in present if file.id not in expected.faults):
+            if file.size and file.id in by_size and not expected.has_evidence(file.id):
+                self.total.evidence[Evidence.SIZE] += 1
+            elif file.size and file.key in doubtful and not expected.is_certain(file.id):
+                self.total.mismatched[file.key] = (
+                    "it may be the older or damaged copy that was here"
+                )
+            else:
+                chosen.append(file.id)
+        mismatched = self._adopt(campaign, by_id, expected, chosen)
+        # Its ETag may be no MD5, or its parts of several sizes.
+        again = expected.reconsider(mismatched)
+        again = [id for id in again if expected.is_certain(id) or by_id[id].key not in doubtful]
+        mismatched = {id: why for id, why in mismatched.items() if id not in again}
+        mismatched |= self._adopt(campaign, by_id, expected, again)
+        for id, fault in expected.faults.items():
+            mismatched[id] = f"the source's own file can't be checked: {fault.reason}"
+        self.total.mismatched |= {by_id[id].key: why for id, why in mismatched.items()}
+        if self.plan:
+            with self.ctx.catalog.transaction() as db:
+                proven_wrong = by_size & mismatched.keys() - expected.faults.keys()
+                damaged = {id: mismatched[id] for id in proven_wrong}
+                volumes.record_damage(db, self.source, campaign, self.site, damaged)
+
+    def _adopt(
+        self, campaign: str, files: dict[int, File], expected: Expectations, ids: list[int]
+    ) -> dict[int, str]:
+        """Returns how the copies differ that don't match."""
+        if not ids:
+            return {}
         ctx = self.ctx
         with ctx.catalog.transaction() as db:
             (volume,) = plans.name_volumes(db, self.source, 1)
-        by_id = {file.id: file for file in files}
-        entries = []
-        for candidate in self._with_evidence(files):
-            key = by_id[candidate["id"]].key
-            if key in doubtful and not (candidate["blake3"] or candidate["md5"]):
-                self.total.mismatched[key] = "it may be the older or damaged copy that was here"
-            else:
-                entries.append(candidate)
         result = ctx.sites.open(self.site).agent.call(
             "adopt",
             ctx.cancel,
@@ -115,9 +164,12 @@ class _Adopter:
             campaign=campaign,
             volume=volume[1],
             dry_run=self.plan is None,
-            files=entries,
+            files=expected.entries(ids),
         )
-        adopted = {by_id[id]: (digest, Evidence(how)) for id, digest, how in result["adopted"]}
+        rows = result["adopted"]
+        proofs = {id: how for id, _, how in rows if how not in (Evidence.BLAKE3, Evidence.SIZE)}
+        hashed = expected.hashed({id: digest for id, digest, _ in rows}, proofs)
+        adopted = {files[id]: (hashed[id], Evidence(how)) for id, _, how in rows}
         if self.plan and adopted:
             with ctx.catalog.transaction() as db:
                 adoptions.record(
@@ -134,56 +186,33 @@ class _Adopter:
         self.total.files += len(counted)
         self.total.size += sum(file.size for file in counted)
         self.total.evidence.update(counted.values())
-        self.total.mismatched |= {by_id[m["id"]].key: m["reason"] for m in result["mismatched"]}
         self.total.absent += len(result["missing"])
+        return {id: fault.reason for id, fault in faults(result["mismatched"]).items()}
 
-    def _with_evidence(self, files: Sequence[File]) -> list[Message]:
+    def _hash_at_the_source(self, files: Sequence[File], expected: Expectations) -> None:
+        """A directory can be read, so nothing less than its hash will do."""
         ctx, source = self.ctx, self.ctx.config.sources[self.source]
-        with ctx.catalog.transaction() as db:
-            hashes = adoptions.known_hashes(db, files)
-        if source.in_s3:
-            opaque = self._etags_are_opaque(files)
-            return [
-                entry(file, None if opaque else source.md5_in(file.token))
-                | {"blake3": hashes.get(file.id), "etag": _etag_of_parts(file)}
-                for file in files
-            ]
         origin = ctx.sites.open(source.origin)
         found = origin.agent.call(
             "hash",
             ctx.cancel,
             lambda event: self._report(f"hash {self.source} at {source.origin}", event),
             root=source.url,
-            files=[entry(file) for file in self._present(files) if file.id not in hashes],
+            files=[entry(file) for file in files if file.id not in expected.known],
             read_rate=ctx.read_rate(self.source, origin),
         )
-        hashes |= dict(found["hashes"])
-        # The source can be read, so nothing less than its hash will do.
-        for file in found["left_out"]:
-            key = next(f.key for f in files if f.id == file["id"])
-            self.total.mismatched[key] = f"the source's own file can't be hashed: {file['reason']}"
-        self.total.absent += len(files) - len(hashes) - len(found["left_out"])
-        return [entry(f) | {"blake3": hashes[f.id], "etag": None} for f in files if f.id in hashes]
+        expected.known |= {id: Hashed(bytes.fromhex(digest)) for id, digest in found["hashes"]}
+        expected.faults |= faults(found["left_out"])
 
     def _present(self, files: Sequence[File]) -> list[File]:
         """The source is spared the files that the store doesn't have anyway."""
         node = self.ctx.sites.open(self.site)
         root = f"{node.site.store}/{self.source}"
-        named = [file for file in files if file.kind == Kind.FILE and file.key.isascii()]
+        named = [file for file in files if file.kind == Kind.FILE and _PLAIN.fullmatch(file.key)]
         paths = [f"{root}/{file.key.decode()}" for file in named]
         seen = node.agent.call("inspect", self.ctx.cancel, paths=paths, programs=[])["paths"]
         absent = {file.id for file, found in zip(named, seen, strict=True) if not found["exists"]}
         return [file for file in files if file.id not in absent]
 
-    def _etags_are_opaque(self, files: Sequence[File]) -> bool:
-        """Judged by one object, since buckets are encrypted as a whole."""
-        bucket = self.ctx.sources.bucket(self.source)
-        (head,) = bucket.heads([max(files, key=lambda file: file.size).key], self.ctx.cancel)
-        return bool(head and head.etag_is_opaque)
-
     def _report(self, label: str, event: Message) -> None:
         self.ctx.progress(Progress(label, event["bytes"], event["total"]))
-
-
-def _etag_of_parts(file: File) -> str | None:
-    return file.token if re.fullmatch(r"[0-9a-f]{32}-[0-9]+", file.token) else None

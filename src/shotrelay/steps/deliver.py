@@ -1,11 +1,22 @@
 """What Airflow and `shotrelay sync` share in seeing a plan through."""
 
 import functools
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import backfills, coverage, live, nodes, outcomes, pauses, plans, problems
+from shotrelay.catalog import (
+    backfills,
+    coverage,
+    hashes,
+    live,
+    nodes,
+    outcomes,
+    pauses,
+    plans,
+    problems,
+)
 from shotrelay.catalog.models import Step, Work
 from shotrelay.catalog.plans import Plan
 from shotrelay.catalog.problems import Problem
@@ -46,6 +57,10 @@ def is_finished(ctx: Context, plan_id: int, *, tending: bool = True) -> bool:
             plan = plans.get(db, plan_id)
             busy = outcomes.has_work_left(db, plan)
         if not (busy or plan.awaits):
+            with ctx.catalog.transaction() as db:
+                # What it has read at the source may prove adopted copies right or wrong.
+                if plan.work != Work.LIVE and hashes.settle(db, plan.source):
+                    plan = replace(plan, outdated=True)
             _reveal_the_rest(ctx, plan)
         with ctx.catalog.snapshot() as db:
             blocking = [problem for problem in outcomes.open_problems(db, plan) if problem.is_open]
@@ -67,7 +82,7 @@ def is_finished(ctx: Context, plan_id: int, *, tending: bool = True) -> bool:
             # One that waits for approval is taken up by Airflow, which asks in the UI.
             if plan.rule_id and not plan.awaits:
                 # Single bad files are left to the nightly sync.
-                whole_sites = any(problem.key is None for problem in blocking)
+                whole_sites = any(problem.is_general for problem in blocking)
                 backfills.conclude(db, plan.rule_id, filled=not whole_sites)
         coverage.refresh(ctx.catalog, plan.source, _QUICK_COUNT if plan.work == Work.LIVE else None)
     return not busy
@@ -114,11 +129,11 @@ def _reveal_the_rest(ctx: Context, plan: Plan) -> None:
 
 def _reason_to_plan_again(plan: Plan, blocking: list[Problem], busy: bool) -> str | None:
     if plan.outdated:
-        return "a site or a link has come or gone"
+        return "a site, a link or a copy has come or gone"
     # Work that runs for weeks must not give a site up for good.
     overdue = datetime.now(UTC) - plan.planned_at > plans.FAULTS_LAST
     for problem in blocking:
-        if busy and overdue and problem.key is None and problem.site:
+        if busy and overdue and problem.is_general and problem.site:
             return str(problem)
         if not busy and problem.mendable and not plan.mended:
             return str(problem)

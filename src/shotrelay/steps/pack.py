@@ -6,8 +6,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import models, problems, replicas, shots, spools, volumes
-from shotrelay.catalog.models import Kind, Step, Work
+from shotrelay.catalog import hashes, models, problems, replicas, shots, spools, volumes
+from shotrelay.catalog.models import Step, Work
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.volumes import File, Stored
 from shotrelay.codes import Code, Fault
@@ -15,6 +15,7 @@ from shotrelay.errors import PassingError
 from shotrelay.sites.agent import Message, faults, to_wire
 from shotrelay.sources.refusals import CHANGED, GONE
 from shotrelay.steps import nodes
+from shotrelay.steps.checksums import Expectations, entry
 from shotrelay.steps.holding import Job, replica_step
 from shotrelay.text import printable
 
@@ -30,15 +31,20 @@ def pack(job: Job) -> None:
             replicas.cancel_empty(db, job.lease, delivery)
             _send_shots_back(db, job)
         return
-    image, found = (_from_store if delivery.from_store else _from_source)(job, files)
+    expected = Expectations(ctx, delivery.source, files.values())
+    if delivery.from_store:
+        image, found = _from_store(job, files)
+    else:
+        image, found = _from_source(job, files, expected)
 
-    hashes = {id: bytes.fromhex(digest) for id, digest in image["hashes"]}
-    packed = [files[id] for id in hashes]
+    hashed = expected.hashed(dict(image["hashes"]), dict(image["proofs"]))
+    packed = [files[id] for id in hashed]
     with ctx.catalog.transaction() as db:
+        hashes.insist_on_known(db, delivery.source, hashed)
         problems.record(db, found)
         _send_shots_back(db, job)
         volumes.seal(
-            db, delivery.volume_id, packed, hashes, image["manifest_hash"], image["image_size"]
+            db, delivery.volume_id, packed, hashed, image["manifest_hash"], image["image_size"]
         )
         if not packed:
             replicas.cancel_empty(db, job.lease, delivery)
@@ -46,12 +52,6 @@ def pack(job: Job) -> None:
         replicas.record_spooled(db, job.lease, delivery)
     if delivery.downloaded:
         _drop_staged(job, image["image_size"])
-
-
-def entry(file: File, md5: str | None = None) -> Message:
-    """A file as the agent takes it."""
-    checked = file.kind == Kind.FILE and file.size
-    return file._asdict() | {"key": to_wire(file.key), "md5": md5 if checked else None}
 
 
 def stored_entry(file: File, copy: Stored) -> Message:
@@ -85,24 +85,25 @@ def _write(job: Job, entries: list[Message], **where: Any) -> Message:
     return job.call("pack", files=entries, **about, **({"root": None} | where))
 
 
-def _from_source(job: Job, files: dict[int, File]) -> tuple[Message, list[Problem]]:
+def _from_source(
+    job: Job, files: dict[int, File], expected: Expectations
+) -> tuple[Message, list[Problem]]:
     ctx, source = job.ctx, job.delivery.source
     if not job.delivery.staged:
         root, rate = ctx.config.source(source).url, ctx.read_rate(source, job.node)
-        image = _write(job, list(map(entry, files.values())), root=root, read_rate=rate)
+        image = _write(job, expected.entries(), root=root, read_rate=rate)
         if job.delivery.node and any(file["code"] == Code.GONE for file in image["left_out"]):
             # If only this node has lost the source, that cancels the volume before it is sealed.
             nodes.reconsider(ctx, [job.delivery.site])
         return image, list(_problems(job, files, image["left_out"], {}))
 
-    md5 = ctx.config.source(source).md5_in
-    image = _write(job, [entry(file, md5(file.token)) for file in files.values()])
-    changed, opaque = _explain_mismatches(job, files, image["left_out"])
-    if opaque:
-        image = _write(
-            job, [entry(f, None if f.id in opaque else md5(f.token)) for f in files.values()]
-        )
-    return image, list(_problems(job, files, image["left_out"], changed))
+    image = _write(job, expected.entries())
+    mismatches = (Code.CHECKSUM, Code.SOURCE_DAMAGED)
+    if expected.reconsider(
+        [file["id"] for file in image["left_out"] if file["code"] in mismatches]
+    ):
+        image = _write(job, expected.entries())
+    return image, list(_problems(job, files, image["left_out"], expected.faults))
 
 
 def _from_store(job: Job, files: dict[int, File]) -> tuple[Message, list[Problem]]:
@@ -128,37 +129,22 @@ def _from_store(job: Job, files: dict[int, File]) -> tuple[Message, list[Problem
     ]
 
 
-def _explain_mismatches(
-    job: Job, files: dict[int, File], left_out: Sequence[Message]
-) -> tuple[dict[int, Fault], set[int]]:
-    """Of the files that don't match their ETag: those that changed, and those with no MD5 in it."""
-    changed: dict[int, Fault] = {}
-    opaque: set[int] = set()
-    if suspects := [files[file["id"]] for file in left_out if file["code"] == Code.CHECKSUM]:
-        bucket = job.ctx.sources.bucket(job.delivery.source)
-        heads = bucket.heads([file.key for file in suspects], job.ctx.cancel)
-        for file, head in zip(suspects, heads, strict=True):
-            if head is None or head.token != file.token:
-                changed[file.id] = CHANGED if head else GONE
-            elif head.etag_is_opaque:
-                opaque.add(file.id)
-    return changed, opaque
-
-
 def _problems(
     job: Job, files: dict[int, File], left_out: Sequence[Message], changed: dict[int, Fault]
 ) -> Iterator[Problem]:
     delivery = job.delivery
-    checksum = Fault(
-        Code.CHECKSUM,
-        "the download doesn't match the object's ETag; if this server's ETags "
+    advice = {
+        Code.CHECKSUM: "either the download or the object is damaged. If this server's ETags "
         f"are no MD5s, set sources.{delivery.source}.check_etag = false",
-    )
-    plainer = {fault.code: fault for fault in (CHANGED, GONE, checksum)}
-    for id, fault in faults(left_out).items():
+        Code.SOURCE_DAMAGED: "the source is damaged. Restore the file there from a good copy; "
+        "if its new bytes are right, write it again, so that it becomes a new revision",
+    }
+    for id, fault in (faults(left_out) | changed).items():
+        if fault.code in advice:
+            fault = Fault(fault.code, f"{fault.reason}: {advice[fault.code]}")
+        fault = {Code.CHANGED: CHANGED, Code.GONE: GONE}.get(fault.code, fault)
         # What went wrong between S3 and the image may go right on a second download.
         mendable = delivery.staged and id not in changed
-        fault = changed.get(id) or plainer.get(fault.code, fault)
         yield delivery.problem(Step.PACK, fault, files[id].key, mendable)
 
 

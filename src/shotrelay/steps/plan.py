@@ -18,6 +18,7 @@ from shotrelay.catalog import (
     registry,
     replicas,
     rules,
+    unproven,
 )
 from shotrelay.catalog.models import Step, Volume, Work
 from shotrelay.catalog.plans import Plan, Proposed
@@ -151,6 +152,8 @@ def _add_volumes(ctx: Context, db: sa.Connection, plan: Plan) -> str | None:
                 f"which is above confirm_above ({text.size(most)})"
             )
     problems.record(db, proposal.problems())
+    if plan.work in (Work.SYNC, Work.BACKFILL):
+        problems.record(db, list(unproven.problems(db, plan.source, wishes, plan.id)))
     # What couldn't be routed wasn't counted, so it must still pass the limit later.
     if most is None or not ways.unserved:
         plans.update(db, plan.id, approved=True)

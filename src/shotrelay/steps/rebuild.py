@@ -11,7 +11,8 @@ import sqlalchemy as sa
 
 from shotrelay import text
 from shotrelay.cancel import Cancel, together
-from shotrelay.catalog import coverage, database, pauses, rebuilds, registry, rule_copies
+from shotrelay.catalog import coverage, database, hashes, pauses, rebuilds, registry, rule_copies
+from shotrelay.catalog.models import Evidence
 from shotrelay.catalog.rebuilds import Listed, Receipt
 from shotrelay.catalog.rule_copies import Copy, Entry
 from shotrelay.errors import CancelledError, ShotrelayError
@@ -71,6 +72,8 @@ def rebuild(ctx: Context, sites: Collection[str] = (), *, full: bool = False) ->
     with ctx.catalog.transaction() as db:
         database.analyze(db)
     for source in config.sources:
+        with ctx.catalog.transaction() as db:
+            hashes.reconcile(db, source)
         coverage.refresh(ctx.catalog, source)
     keep_rules_current(ctx, [store.site for store in readable if not store.fault])
     named = {e.source for e in (*merged.backfills, *merged.configured) if e.state != "dropped"}
@@ -176,6 +179,8 @@ def _moment(seconds: int) -> datetime:
 def _listed(file: Message) -> Listed:
     file["key"], file["path"] = from_wire(file["key"]), file["path"] and from_wire(file["path"])
     file["blake3"] = bytes.fromhex(file["blake3"])
+    matched = file["evidence"] or (file["md5"] and Evidence.MD5.value)
+    file["proof"] = None if matched in (Evidence.BLAKE3, Evidence.SIZE) else matched
     file["absent"] = file["absent"] and text.printable(file["absent"])
     return Listed(*(file[name] for name in Listed._fields))
 

@@ -2,8 +2,8 @@
 
 from shotrelay.catalog import audits, findings, receipts, replicas, shots
 from shotrelay.catalog.audits import Audit
+from shotrelay.steps.checksums import entry
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.pack import entry
 from shotrelay.steps.plan import plan_repair
 from shotrelay.steps.reveal import reveal
 from shotrelay.steps.turns import taking_turns

@@ -223,7 +223,7 @@ mod tests {
             files: Vec::from_iter((0..count).map(|_| Entry {
                 file: revision(b"", 0),
                 blake3: None,
-                etag: None,
+                checksum: None,
                 volume: None,
                 path: None,
             })),

@@ -48,11 +48,17 @@ class Work(enum.StrEnum):
 
 
 class Evidence(enum.StrEnum):
-    """What an adopted copy was found to share with the source's file."""
+    """What some bytes were found to share with the source's file."""
 
     BLAKE3 = enum.auto()
     MD5 = enum.auto()
     ETAG = enum.auto()
+    """That of an upload in parts."""
+    CRC32 = enum.auto()
+    CRC32C = enum.auto()
+    CRC64NVME = enum.auto()
+    SHA1 = enum.auto()
+    SHA256 = enum.auto()
     SIZE = enum.auto()
 
 

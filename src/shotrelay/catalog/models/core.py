@@ -176,12 +176,17 @@ class Volume(Base):
 
 class Member(Base):
     __tablename__ = "member"
+    __table_args__ = (
+        sa.Index("member_unproven_ix", "volume_id", postgresql_where="evidence = 'size'"),
+    )
 
     volume_id: Mapped[int] = mapped_column(primary_key=True)
     revision_id: Mapped[int] = mapped_column(primary_key=True, index=True)
     blake3: Mapped[bytes | None]
     evidence: Mapped[Evidence | None]
-    """Set where it was adopted."""
+    """Set where it was adopted. A copy that only has the right size isn't verified."""
+    proof: Mapped[Evidence | None]
+    """The source's own checksum that the bytes matched when they were first hashed."""
 
 
 class Replica(Base):

@@ -1,0 +1,152 @@
+"""A revision has one hash, and its first bytes match the source's own checksum."""
+
+import os
+import random
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+
+from tests.support import s3_proxy
+from tests.support.world import flip, read, write
+
+MIB = 2**20
+DATA = random.Random(1).randbytes(12 * MIB)
+pytestmark = pytest.mark.usefixtures("no_waits")
+
+
+def upload(s3, key, sizes, algorithm=None, kind=None):
+    """DATA in parts of these sizes, and one with the rest. With None, in one piece."""
+    target = {"Bucket": s3.bucket, "Key": key}
+    summed = {"ChecksumAlgorithm": algorithm} if algorithm else {}
+    if sizes is None:
+        s3.client.put_object(**target, **summed, Body=DATA)
+        return
+    typed = {"ChecksumType": kind} if kind else {}
+    target["UploadId"] = s3.client.create_multipart_upload(**target, **summed, **typed)["UploadId"]
+    parts, start = [], 0
+    for number, size in enumerate([*sizes, len(DATA)], 1):
+        part = s3.client.upload_part(
+            **target, **summed, PartNumber=number, Body=DATA[start:][:size]
+        )
+        names = ("ETag", f"Checksum{algorithm}")
+        parts.append({"PartNumber": number} | {name: part[name] for name in names if name in part})
+        start += size
+    s3.client.complete_multipart_upload(**target, **typed, MultipartUpload={"Parts": parts})
+
+
+@pytest.fixture
+def proxy(world, minio):
+    with s3_proxy.serve(minio.endpoint) as proxy:
+        world.site("here")
+        world.bucket(minio, "here", ["here"], endpoint_url=proxy.endpoint)
+        yield proxy
+
+
+def flipping(proxy):
+    def tamper(request):
+        answer = proxy.forward(request)
+        if request.downloads and request.start == 0:
+            answer.body = bytes([answer.body[0] ^ 1]) + answer.body[1:]
+        return answer
+
+    proxy.tamper = tamper
+
+
+def located(world, key="a", status=0):
+    return world.json("locate", "lhd", "--key", key, status=status)["files"][0]
+
+
+def codes(report):
+    return {problem["code"] for problem in report["problems"]}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "algorithm", "kind", "proof"),
+    [
+        (None, None, None, "md5"),
+        ([], None, None, "etag"),
+        ([5 * MIB + 7, 5 * MIB + 7], None, None, "etag"),
+        ([5 * MIB, 6 * MIB], None, None, "etag"),
+        ([5 * MIB], None, None, "etag"),
+        (None, "SHA1", None, "sha1"),
+        (None, "CRC32", None, "crc32"),
+        ([5 * MIB, 6 * MIB], "SHA256", "COMPOSITE", "sha256"),
+        ([7 * MIB], "CRC32", "COMPOSITE", "crc32"),
+        ([7 * MIB], "CRC32", "FULL_OBJECT", "crc32"),
+    ],
+)
+def test_a_flipped_download_is_never_verified(world, minio, proxy, sizes, algorithm, kind, proof):
+    upload(minio, "a", sizes, algorithm, kind)
+    world.settings["sources"]["lhd"]["check_etag"] = not algorithm
+    flipping(proxy)
+
+    assert codes(world.json("sync", status=1)) == {"checksum"}
+    assert located(world, status=1)["sites"] == []
+
+    proxy.mend()
+    world.run("sync")
+    assert located(world)["proof"] == {"here": proof}
+    assert read(world.store("here")) == {"a": DATA}
+
+
+@pytest.mark.parametrize(("part", "proof"), [(8 * MIB, "etag"), (6 * MIB + 1, "blake3")])
+def test_where_a_server_tells_of_no_parts_the_usual_sizes_are_tried(
+    world, minio, proxy, part, proof
+):
+    upload(minio, "a", [part])
+
+    def tamper(request):
+        if "partNumber" in parse_qs(urlsplit(request.target).query):
+            return s3_proxy.error(501, "NotImplemented")
+        return proxy.forward(request)
+
+    proxy.tamper = tamper
+    world.run("sync")
+
+    assert located(world)["proof"] == {"here": proof}
+
+
+def test_a_flipped_copy_of_an_upload_in_parts_is_not_adopted(world, minio, proxy):
+    for key in "ab":
+        upload(minio, key, [5 * MIB, 6 * MIB])
+    write(world.store("here"), dict.fromkeys("ab", DATA))
+    flip(world.store("here") / "b", 9 * MIB)
+
+    report = world.json("adopt", "lhd", "--site", "here", status=1)
+
+    assert (report["evidence"], report["mismatched"]) == ({"etag": 1}, ["b"])
+
+
+def test_an_object_that_rots_under_its_etag_repairs_no_copy(world, s3):
+    world.site("here")
+    with s3_proxy.serve(s3.endpoint) as proxy:
+        world.bucket(s3, "here", ["here"], endpoint_url=proxy.endpoint, check_etag=False)
+        s3_proxy.put_in_parts(s3, "a", b"right")
+        world.run("sync")
+        first = located(world)["blake3"]
+        (world.store("here") / "a").unlink()
+        flipping(proxy)
+
+        assert world.json("audit", "here", "--repair", "--yes", status=1)["repaired"] == []
+
+        assert "source_damaged" in codes(world.json("sync", status=1))
+    assert (located(world, status=1)["blake3"], read(world.store("here"))) == (first, {})
+
+
+def test_a_file_that_rots_unseen_reaches_no_new_site(world):
+    world.site("here", store=False)
+    for site in ("rec", "nii"):
+        world.site(site)
+        world.link("here", site)
+    source = world.directory("here", ["rec"], {"a": b"right"})
+    world.run("sync")
+    flip(source / "a", 1)
+    # Decay changes no time, so the catalog's token must be the file's.
+    stat = os.stat(source / "a")
+    world.sql(
+        "UPDATE revision SET token = :token", token=f"5:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+    )
+    world.settings["sources"]["lhd"]["replicate_to"].append("nii")
+
+    assert codes(world.json("sync", status=1)) == {"source_damaged"}
+    assert located(world, status=1)["sites"] == ["rec"]
