@@ -1,18 +1,24 @@
 //! `prepare` and `inspect`: a site's directories and programs.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 use serde::{Deserialize, Serialize};
 
+use crate::audit::shelf::Shelf;
 use crate::disk::{self, resolve};
 use crate::error::Result;
+use crate::key::Key;
 use crate::paths::{Absolute, expand_home};
 use crate::protocol::Call;
+use crate::rate::Throttle;
 use crate::spool;
+use crate::store::owner::Sequences;
 use crate::store::{Identity, Place, Store};
 
 #[derive(Deserialize)]
@@ -32,11 +38,16 @@ pub struct Prepared {
     spool_used: u64,
     store: Option<PathBuf>,
     store_id: Option<String>,
+    store_catalog: Option<String>,
+    store_sequences: Sequences,
+    /// The folders at the store's top that have something in them.
+    store_folders: Vec<Key>,
     store_free: Option<u64>,
 }
 
 pub fn prepare(args: PrepareArgs, call: &Call) -> Result<Prepared> {
     let (mut identity, mut store_path, mut store_free) = (None, None, None);
+    let (mut store_sequences, mut store_folders) = Default::default();
     // The store comes first: if its disk is unmounted, the spool's may be too.
     if let Some(store) = &args.store {
         store.access(call)?;
@@ -44,6 +55,10 @@ pub fn prepare(args: PrepareArgs, call: &Call) -> Result<Prepared> {
             true => Some(store.make(call)?),
             false => store.identity(call)?,
         };
+        if let Some(identity) = &identity {
+            store_sequences = store.sequences(identity, call)?;
+            store_folders = filled_folders(store, call)?;
+        }
         match &store.place {
             Place::Directory(path) => {
                 store_path = Some(resolve(path));
@@ -63,9 +78,26 @@ pub fn prepare(args: PrepareArgs, call: &Call) -> Result<Prepared> {
         spool_free: disk::free_space(&args.spool)?,
         spool_used: used(&args.spool, call)?,
         store: store_path,
+        store_catalog: identity
+            .as_ref()
+            .and_then(|identity| identity.catalog.clone()),
+        store_sequences,
+        store_folders,
         store_id: identity.map(|identity| identity.id),
         store_free,
     })
+}
+
+/// An empty one may be the bare mount point of a source's own disk.
+fn filled_folders(store: &Store, call: &Call) -> Result<Vec<Key>> {
+    let names = Shelf::new(store, Throttle::open(None)?, call).names("")?;
+    let folders = names.iter().filter_map(|name| name.strip_suffix(b"/"));
+    let filled = folders.filter(|name| match &store.place {
+        Place::Directory(top) => fs::read_dir(top.join(OsStr::from_bytes(name)))
+            .is_ok_and(|mut entries| entries.next().is_some()),
+        Place::S3(_) => true,
+    });
+    Ok(filled.map(|name| Key(name.into())).collect())
 }
 
 /// The space that files take below `top`. Other calls remove files meanwhile, which is no error.

@@ -16,6 +16,15 @@ ENV = {
     "AWS_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+ORDERS = {}
+"""What a catalog would tell `publish` of each volume that was packed, by its manifest's hash."""
+
+
+def _order(args, hashes):
+    fields = ("id", "key", "sequence", "kind", "size")
+    packed = (file for file in args["files"] if file["id"] in hashes)
+    files = [{name: f[name] for name in fields} | {"blake3": hashes[f["id"]]} for f in packed]
+    return {"source": args["source"], "campaign": args["campaign"], "files": files}
 
 
 class Refused(Exception):
@@ -55,7 +64,10 @@ class Agent:
         return reply["result"]
 
     def call(self, op, **args):
-        return self.finish(self.start(op, **args))
+        result = self.finish(self.start(op, **args))
+        if op == "pack":
+            ORDERS[result["manifest_hash"]] = _order(args, dict(result["hashes"]))
+        return result
 
     def listing(self, root, prefixes=None):
         call = self.start("list", root=root, prefixes=prefixes, top_only=False)
@@ -127,7 +139,8 @@ class Site:
 
     def publish_args(self, packed, volume="v"):
         digest = packed["manifest_hash"]
-        return {"slot": self.slot(volume), "manifest_hash": digest, "store": self.identity}
+        where = {"slot": self.slot(volume), "store": self.identity}
+        return where | {"manifest_hash": digest} | ORDERS[digest]
 
     def publish(self, packed, volume="v"):
         return self.agent.call("publish", **self.publish_args(packed, volume))

@@ -72,7 +72,8 @@ def test_publishing_again_changes_nothing(any_site):
     any_site.publish(packed)
     before = any_site.stored()
 
-    assert any_site.publish(packed) == {"failed": [], "escaped": []}
+    published = any_site.publish(packed)
+    assert published["stored"] and published["failed"] == published["escaped"] == []
     assert any_site.stored().keys() == before.keys()
     assert below(any_site.stored(), "src/") == below(before, "src/")
 

@@ -182,7 +182,8 @@ def test_a_volume_with_no_files_left_is_valid(site):
     (site.spool / "v/staged/1").unlink()
     packed = site.pack(files, staged=True)
     assert causes(packed) == {1: "unreadable"}
-    assert site.publish(packed) == {"failed": [], "escaped": []}
+    published = site.publish(packed)
+    assert published["stored"] and published["failed"] == published["escaped"] == []
     fsck(site.image())
     with mounted(site.image()) as top:
         assert os.listdir(top) == [MANIFEST]

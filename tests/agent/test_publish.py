@@ -47,7 +47,8 @@ def test_the_store_equals_the_source(varied, directories_exist):
     if directories_exist:
         for directory in ("sizes", "names", "empty/nested"):
             (varied.shown / directory).mkdir(parents=True)
-    assert varied.publish(varied.pack()) == {"failed": [], "escaped": []}
+    published = varied.publish(varied.pack())
+    assert published["stored"] and published["failed"] == published["escaped"] == []
     assert snapshot(varied.shown) == snapshot(varied.root)
     assert varied.litter() == set()
 

@@ -20,6 +20,7 @@ pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
         "stage" => request.to(source::stage),
         "pack" => request.to(volume::pack),
         "hash" => request.to(volume::hash),
+        "claim" => request.to(store::owner::claim),
         "publish" => request.to(store::publish),
         "reveal" => request.to(store::reveal),
         "adopt" => request.to(store::adopt),

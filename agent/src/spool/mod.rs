@@ -1,6 +1,6 @@
 //! The spool: a directory for each volume, with one holder at a time.
 
-mod mount;
+pub mod mount;
 mod release;
 mod slot;
 pub mod tool;

@@ -1,4 +1,4 @@
-//! Keeps work out of the bare mount point of a spool's disk.
+//! Keeps work out of the bare mount point of a spool's disk, or a new store's.
 //!
 //! An identity file couldn't tell that from a wiped spool, which must fill again by itself.
 
@@ -12,19 +12,20 @@ use crate::error::{Code, Error, Result};
 
 /// Makes the spool, unless its disk is away.
 pub fn make(spool: &Path) -> Result<()> {
-    check(spool)?;
+    check("spool", spool)?;
     disk::make_private(spool)
 }
 
-pub(super) fn check(spool: &Path) -> Result<()> {
+/// `what` says what is at the path.
+pub fn check(what: &str, path: &Path) -> Result<()> {
     let fstab = fs::read("/etc/fstab").unwrap_or_default();
-    match unmounted(spool, &fstab, || fs::read("/proc/self/mounts").ok()) {
+    match unmounted(path, &fstab, || fs::read("/proc/self/mounts").ok()) {
         None => Ok(()),
         Some(point) => Err(Error::permanent(
             Code::Unmounted,
             format!(
-                "the spool {} is below {}, which /etc/fstab names and which isn't mounted; mount it",
-                spool.display(),
+                "the {what} {} is below {}, which /etc/fstab names and which isn't mounted; mount it",
+                path.display(),
                 point.display()
             ),
         )),

@@ -21,7 +21,7 @@ pub struct Args {
 
 pub fn release(args: Args, call: &Call) -> Result<Done> {
     // Or the copies would count as removed, and stay on the disk for good.
-    super::mount::check(&args.spool)?;
+    super::mount::check("spool", &args.spool)?;
     for volume in &args.volumes {
         let directory = args.spool.join(volume);
         if args.staged_only {

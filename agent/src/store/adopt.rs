@@ -122,6 +122,8 @@ pub fn adopt(mut args: Args, call: &Call) -> Result<Adopted> {
         findings = examine_all(&shown, &args.files, call)?;
         if !args.dry_run {
             syncfs(disk::open(top)?).at("sync", top)?;
+            let highest = manifest.files.iter().map(|file| file.sequence).max();
+            store.reach(&manifest.source, highest, call)?;
             receipts = Some(Receipts::lock(store, &manifest.source, check, call)?);
             recheck(&shown, &mut findings, call)?;
         }

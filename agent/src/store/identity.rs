@@ -1,5 +1,6 @@
 //! The identity file, which tells a store from the empty mount point of its disk.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
@@ -12,16 +13,23 @@ use crate::disk;
 use crate::error::{Code, Context, Error, Result};
 use crate::lock::Transient;
 use crate::protocol::{Call, Check};
+use crate::spool::mount;
 use crate::volume::manifest::check_format;
 
 const PATH: &str = ".shotrelay/identity.json";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
     pub id: String,
     pub site: String,
     #[serde(default)]
     pub store_format: Format,
+    /// The id of the catalog that it belongs to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub catalog: Option<String>,
+    /// For each source, the highest sequence that a catalog has brought here.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub sequences: BTreeMap<String, u64>,
 }
 
 impl Identity {
@@ -96,6 +104,22 @@ impl Store {
                     found.store_format
                 ),
             ),
+            (
+                Some(Identity {
+                    catalog: Some(owner),
+                    ..
+                }),
+                Self {
+                    catalog: Some(ours),
+                    ..
+                },
+            ) if owner != ours => (
+                Code::OtherCatalog,
+                format!(
+                    "the store {self} belongs to another catalog; check state_dir and catalog. \
+                     If this one is to take the other's place, run `shotrelay catalog rebuild`"
+                ),
+            ),
             _ => return Ok(found),
         };
         Err(Error::permanent(code, flaw))
@@ -139,28 +163,39 @@ impl Store {
                 Error::permanent(Code::BadRequest, "a new store needs a site; name it")
             })?,
             store_format: self.format.unwrap_or_default(),
+            catalog: self.catalog.clone(),
+            sequences: BTreeMap::new(),
         };
-        let mut text = serde_json::to_vec(&identity).context(|| "write an identity")?;
-        text.push(b'\n');
         if let Place::Directory(store) = &self.place {
+            mount::check("store", store)?;
             make_directories(store, access)?;
         }
         let _turn = self.lock("identity", &|| call.check())?;
         if let Some(found) = self.identity(call)? {
             return Ok(found);
         }
+        self.write_identity(&identity, call)?;
+        if let Place::Directory(store) = &self.place {
+            // The directories above it may be new too.
+            File::open(store)
+                .and_then(|store| Ok(rustix::fs::syncfs(store)?))
+                .at("sync", store)?;
+        }
+        Ok(identity)
+    }
+
+    /// The caller holds the lock `identity`.
+    pub(super) fn write_identity(&self, identity: &Identity, call: &Call) -> Result<()> {
+        let mut text = serde_json::to_vec(identity).context(|| "write an identity")?;
+        text.push(b'\n');
         match &self.place {
             Place::Directory(store) => {
-                let path = store.join(PATH);
+                let (path, access) = (store.join(PATH), self.access(call)?);
                 disk::write_dressed(&path.with_extension("part"), &path, &[&text], access)?;
-                // The directories above it may be new too.
-                File::open(store)
-                    .and_then(|store| Ok(rustix::fs::syncfs(store)?))
-                    .at("sync", store)?;
             }
             Place::S3(bucket) => bucket.client(&|| call.check()).write_small(PATH, &text)?,
         }
-        Ok(identity)
+        Ok(())
     }
 
     pub(super) fn lock(&self, name: &str, check: Check) -> Result<Transient> {

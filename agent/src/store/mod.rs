@@ -5,6 +5,7 @@ pub(crate) mod files;
 pub(crate) mod held;
 pub(crate) mod identity;
 mod own;
+pub(crate) mod owner;
 pub(crate) mod place;
 pub(crate) mod publish;
 pub(crate) mod read;

@@ -10,12 +10,13 @@ use super::receipts::Receipts;
 use super::settings::{Format, Place, Store};
 use super::{Outcome, files, s3, volumes};
 use crate::access::Access;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Kind, Result};
 use crate::key::Key;
+use crate::paths::Name;
 use crate::protocol::{Call, Check, Failed};
 use crate::spool::Slot;
 use crate::volume::image::Image;
-use crate::volume::manifest::hex_hash;
+use crate::volume::manifest::{FileKind, Manifest, Revision, hex_hash};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -24,13 +25,33 @@ pub struct Args {
     #[serde(with = "hex_hash")]
     manifest_hash: Hash,
     store: Store,
+    source: Name,
+    campaign: Option<Key>,
+    /// What the catalog ordered. The volume must hold exactly these.
+    files: Vec<Ordered>,
     /// The ids of the revisions that count only once their shot is revealed.
     #[serde(default)]
     hidden: HashSet<u64>,
 }
 
+#[derive(Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+struct Ordered {
+    id: u64,
+    key: Key,
+    sequence: u64,
+    kind: FileKind,
+    size: u64,
+    #[serde(with = "hex_hash")]
+    blake3: Hash,
+}
+
+/// Each revision that was ordered is in one of the three lists.
 #[derive(Default, Serialize)]
 pub struct Published {
+    stored: Vec<u64>,
+    /// The store has had a newer revision, and doesn't show these.
+    late: Vec<u64>,
     failed: Vec<Failed>,
     escaped: Vec<Escaped>,
 }
@@ -47,17 +68,18 @@ impl Escaped {
     }
 }
 
-pub fn publish(args: Args, call: &Call) -> Result<Published> {
+pub fn publish(mut args: Args, call: &Call) -> Result<Published> {
+    args.files.sort_by(|a, b| a.key.cmp(&b.key));
     let store = &args.store;
     let (format, access) = (store.known(call)?.store_format, store.access(call)?);
     let claim = args.slot.claim(call)?;
     let image = Image::open(&claim.image(), &args.manifest_hash)?;
-    if image.manifest.volume != args.slot.volume {
-        let (image, volume) = (image.path.display(), &image.manifest.volume);
-        return Err(Error::damaged(format!(
-            "{image} is another volume, {volume}"
-        )));
+    if let Some(flaw) = args.difference(&image.manifest) {
+        let message = format!("{} is not what was ordered: {flaw}", image.path.display());
+        return Err(Error::new(Kind::Damaged, Code::WrongVolume, message));
     }
+    let highest = args.files.iter().map(|file| file.sequence).max();
+    store.reach(&args.source, highest, call)?;
     let files = image.manifest.files.iter();
     let publishing = Publishing {
         hidden: &Vec::from_iter(files.map(|file| args.hidden.contains(&file.id))),
@@ -72,6 +94,52 @@ pub fn publish(args: Args, call: &Call) -> Result<Published> {
         (Place::Directory(path), Format::Volumes) => volumes::publish(&publishing, path),
         (Place::S3(bucket), Format::Files) => s3::publish_files(&publishing, bucket),
         (Place::S3(bucket), Format::Volumes) => s3::publish_volume(&publishing, bucket),
+    }
+}
+
+impl Args {
+    /// The origin writes the manifest, and its hash only shows that nobody has changed it since.
+    fn difference(&self, manifest: &Manifest) -> Option<String> {
+        let Manifest {
+            volume,
+            source,
+            campaign,
+            files,
+            ..
+        } = manifest;
+        if (volume, source, campaign) != (&self.slot.volume, &self.source, &self.campaign) {
+            return Some(format!("it is another volume, {volume} of {source}"));
+        }
+        if files.len() != self.files.len() {
+            return Some(format!(
+                "it has {} files, not {}",
+                files.len(),
+                self.files.len()
+            ));
+        }
+        let mut pairs = files.iter().zip(&self.files);
+        let (_, ordered) = pairs.find(|&(file, ordered)| {
+            let &Revision {
+                id,
+                ref key,
+                sequence,
+                kind,
+                size,
+                blake3,
+                ..
+            } = file;
+            let key = key.clone();
+            *ordered
+                != Ordered {
+                    id,
+                    key,
+                    sequence,
+                    kind,
+                    size,
+                    blake3,
+                }
+        })?;
+        Some(format!("it lacks that revision of {:?}", ordered.key))
     }
 }
 
@@ -101,7 +169,10 @@ impl Publishing<'_> {
         let manifest = (&self.image.manifest, &self.image.text[..]);
         self.lock()?
             .write(manifest, Format::Volumes, self.fates(), self.access)?;
-        Ok(Published::default())
+        Ok(Published {
+            stored: manifest.0.files.iter().map(|file| file.id).collect(),
+            ..Published::default()
+        })
     }
 
     /// Writes the receipt of a volume whose files are kept one by one.
@@ -113,18 +184,25 @@ impl Publishing<'_> {
         escaped: BTreeMap<Key, Key>,
     ) -> Result<Published> {
         let Image { manifest, text, .. } = self.image;
-        let (mut failed, mut fates) = (Vec::new(), self.fates());
+        let (mut stored, mut failed, mut fates) = (Vec::new(), Vec::new(), self.fates());
         for ((file, outcome), late) in manifest.files.iter().zip(outcomes).zip(late) {
             let id = file.id;
             match outcome {
                 Err(error) => failed.push(Failed::of(id, error)),
-                Ok(()) => fates.late.extend(late.then_some(id)),
+                Ok(()) if *late => fates.late.push(id),
+                Ok(()) => stored.push(id),
             }
         }
+        let late = fates.late.clone();
         fates.failed = failed.iter().map(|failed| failed.id).collect();
         receipts.write((manifest, text), Format::Files, fates, self.access)?;
         let escaped = Escaped::list(escaped);
-        Ok(Published { failed, escaped })
+        Ok(Published {
+            stored,
+            late,
+            failed,
+            escaped,
+        })
     }
 
     fn fates(&self) -> Fates {

@@ -106,6 +106,11 @@ impl<'a> Receipts<'a> {
         })
     }
 
+    pub fn highest(&self) -> u64 {
+        let sequences = self.names.iter().map(|(name, _)| name.highest);
+        sequences.max().unwrap_or(0)
+    }
+
     /// For each of `files`, whether the store has had a newer revision of its key.
     pub fn late(&self, files: &[&Revision]) -> Result<Vec<bool>> {
         let mut late = vec![false; files.len()];

@@ -33,13 +33,15 @@ pub enum Place {
     S3(Bucket),
 }
 
-/// The identity must agree with `site`, `id` and `format`, where those are given.
+/// The identity must agree with `site`, `id`, `catalog` and `format`, where those are given.
 #[derive(Deserialize)]
 #[serde(try_from = "Given")]
 pub struct Store {
     pub place: Place,
     pub site: Option<String>,
     pub id: Option<String>,
+    /// The id of the catalog that speaks. Readers that have none leave it out.
+    pub catalog: Option<String>,
     pub format: Option<Format>,
     /// For `prepare`: make it if it isn't there.
     pub create: bool,
@@ -53,6 +55,7 @@ struct Given {
     path: String,
     site: Option<String>,
     id: Option<String>,
+    catalog: Option<String>,
     format: Option<Format>,
     #[serde(default)]
     create: bool,
@@ -72,6 +75,7 @@ impl TryFrom<Given> for Store {
             },
             site: given.site,
             id: given.id,
+            catalog: given.catalog,
             format: given.format,
             create: given.create,
             group: given.group,

@@ -54,14 +54,19 @@ def add(db: sa.Connection, wish: Rule) -> Rule:
     lock(db, "register")
     rule = find(db, wish) or replace(wish, id=rules.insert(db, wish))
     # The later time makes this outweigh what the stores' copies say of the rule.
-    again = {"filled": False, "retry_at": None, "created_at": rules.next_moment(db)}
+    again = {
+        "filled": False,
+        "proposed": False,
+        "retry_at": None,
+        "created_at": rules.next_moment(db),
+    }
     rules.update(db, rule.id, priority=wish.priority, **again)
-    return replace(rule, priority=wish.priority, filled=False)
+    return replace(rule, priority=wish.priority, filled=False, proposed=False)
 
 
 def approve(db: sa.Connection, rule: Rule) -> None:
     if not rule.approved:
-        rules.update(db, rule.id, approved=True, retry_at=None)
+        rules.update(db, rule.id, approved=True, proposed=False, retry_at=None)
         coverage.outdate(db, rule.source, rule.selection)
 
 

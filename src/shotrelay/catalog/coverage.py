@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
-from shotrelay.catalog import holdings, rules, subtotals
-from shotrelay.catalog.database import Catalog
+from shotrelay.catalog import holdings, ownership, rules, subtotals
+from shotrelay.catalog.database import Catalog, records
 from shotrelay.catalog.models import Campaign, Coverage, Member, Replica
 from shotrelay.layouts import campaign_order
 from shotrelay.selection import Selection
@@ -40,9 +40,13 @@ class Totals:
         return wanted == (self.verified_files, self.verified_directories)
 
 
-def read(db: sa.Connection, sources: Iterable[str]) -> list[Totals]:
-    rows = db.execute(sa.select(Coverage).where(Coverage.source.in_(list(sources))))
-    totals = [Totals(**row._asdict()) for row in rows]
+def read(db: sa.Connection, sources: Iterable[str], *, away_too: bool = False) -> list[Totals]:
+    """Nothing is verified in a store that is away, unless `away_too` counts on its return."""
+    away = sa.false() if away_too else ownership.is_away(Coverage.source, Coverage.site)
+    verified = (sa.case((away, 0), else_=getattr(Coverage, name)) for name in _VERIFIED)
+    query = sa.select(Coverage.source, Coverage.campaign, Coverage.site)
+    query = query.add_columns(*(getattr(Coverage, name) for name in _WANTED), *verified)
+    totals = records(db, Totals, query.where(Coverage.source.in_(list(sources))))
     return sorted(totals, key=lambda row: (row.source, campaign_order(row.campaign), row.site))
 
 

@@ -4,11 +4,12 @@ import enum
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any, Generic, TypeVar
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import coverage, subtotals
+from shotrelay.catalog import coverage, ownership, subtotals
 from shotrelay.catalog.database import any_of
 from shotrelay.catalog.models import Campaign, Revision
 from shotrelay.catalog.models.monitoring import DiagnosticTotal, ShotTotal
@@ -94,7 +95,7 @@ def campaigns(db: sa.Connection, source: str) -> list[Row[str]]:
     known = db.execute(sa.select(Campaign.name, Campaign.stale).where(Campaign.source == source))
     rows = {name: Row(name, stale=stale) for name, stale in known}
     table = DiagnosticTotal
-    sums = (sa.cast(sa.func.sum(getattr(table, name)), sa.BigInteger) for name in COUNTS)
+    sums = (sa.cast(sa.func.sum(_count(table, name)), sa.BigInteger) for name in COUNTS)
     query = sa.select(table.campaign, table.site, *sums).where(table.source == source)
     for name, site, *counts in db.execute(query.group_by(table.campaign, table.site)):
         rows[name].counts[site] = dict(zip(COUNTS, counts, strict=True))
@@ -180,6 +181,8 @@ def shots_of_diagnostic(
 
     def counted(which: sa.ColumnElement[bool], *more: sa.ColumnElement[bool]) -> list[Row[int]]:
         rows: list[Row[int]] = _rows(subtotals.by_shot(db, source, which, *more))
+        for row, site in product(rows, ownership.away(db, source)):
+            row.counts[site] = {k: n for k, n in row.counts[site].items() if k.startswith("wanted")}
         return [row for row in rows if row.incomplete or not incomplete]
 
     found: list[Row[int]] = []
@@ -206,6 +209,12 @@ def shots_of_diagnostic(
 _Table = type[DiagnosticTotal] | type[ShotTotal]
 
 
+def _count(table: _Table, name: str) -> sa.ColumnElement[int]:
+    """A store that is away has nothing."""
+    away = sa.false() if name.startswith("wanted") else ownership.is_away(table.source, table.site)
+    return sa.case((away, 0), else_=getattr(table, name))
+
+
 def _next_shots(
     db: sa.Connection, source: str, campaign: str, after: int | None, incomplete: bool
 ) -> list[Row[int]]:
@@ -225,7 +234,7 @@ def _names(
     page: int,
 ) -> Sequence[Name]:
     """One more than a page, if there are that many."""
-    lacking = sa.and_(table.site != AT_SOURCE, table.wanted_files > table.verified_files)
+    lacking = sa.and_(table.site != AT_SOURCE, table.wanted_files > _count(table, "verified_files"))
     query = sa.select(column).where(*which, lacking if incomplete else table.site == AT_SOURCE)
     return db.scalars(query.distinct().order_by(column).limit(page + 1)).all()
 
@@ -236,7 +245,7 @@ def _stored(
     column: sa.SQLColumnExpression[Name],
     *which: sa.ColumnElement[bool],
 ) -> list[Row[Name]]:
-    query = sa.select(column, table.site, *(getattr(table, name) for name in COUNTS))
+    query = sa.select(column, table.site, *(_count(table, name) for name in COUNTS))
     found = db.execute(query.where(*which))
     return _rows({(name, site): dict(zip(COUNTS, n, strict=True)) for name, site, *n in found})
 

@@ -155,13 +155,20 @@ def record_verified(
     """
     # The replica's lock comes before the campaign's, as where a rule is dropped.
     leases.renew(db, lease)
-    keys = sa.select(Revision.id, Revision.key).where(Revision.id == any_of(failed))
-    for revision, key in db.execute(keys).all():
-        reason = printable(failed[revision].reason)
-        db.execute(
-            insert(Exception_).values(replica_id=delivery.id, revision_id=revision, reason=reason)
-        )
-        problems.record(db, [delivery.problem(Step.PUBLISH, failed[revision], key, mendable=True)])
+    needed = Revision.current & Revision.gone_at.is_(None)
+    rows, found = [], []
+    for revision, key, is_needed in db.execute(
+        sa.select(Revision.id, Revision.key, needed).where(Revision.id == any_of(failed))
+    ):
+        fault = failed[revision]
+        rows.append({"revision_id": revision, "reason": printable(fault.reason)})
+        # Nobody misses a revision that its successor has overtaken.
+        if is_needed or fault.code != Code.LATE:
+            mendable = fault.code not in (Code.LATE, Code.OBSTRUCTED)
+            found.append(delivery.problem(Step.PUBLISH, fault, key, mendable))
+    if rows:
+        db.execute(insert(Exception_).values(replica_id=delivery.id), rows)
+    problems.record(db, found)
     if hidden:
         waiting = sa.func.unnest(sa.literal(list(hidden), sa.ARRAY(sa.BigInteger))).column_valued()
         rows = sa.select(sa.literal(delivery.id), waiting, sa.literal(_HIDDEN), sa.true())

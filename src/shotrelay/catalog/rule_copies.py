@@ -169,8 +169,22 @@ def record_try(db: sa.Connection, site: str, copy: Copy, *, written: bool) -> No
     db.execute(new.on_conflict_do_update("rules_copy_pk", set_=values))
 
 
-def take_in(db: sa.Connection, copy: Copy, sources: Collection[str]) -> list[Entry]:
-    """Apply the entries of these sources that are newer than the catalog's. Returns them."""
+def agreed(copies: Iterable[Copy | None]) -> set[Wish]:
+    """The backfills that every one of these stores has as approved."""
+    approved = [
+        {e.wish for e in (copy.backfills if copy else ()) if e.state in ("filling", "filled")}
+        for copy in copies
+    ]
+    return set.intersection(*approved) if approved else set()
+
+
+def take_in(
+    db: sa.Connection, copy: Copy, sources: Collection[str], trusted: Collection[Wish]
+) -> list[Entry]:
+    """Apply the entries of these sources that are newer than the catalog's. Returns them.
+
+    One site's word must not get it data, so what isn't `trusted` waits for approval.
+    """
     plans.exclude_planners(db, *sources)
     lock(db, "register")
     known = {entry.wish: entry for entry in _shared(db).backfills}
@@ -180,20 +194,21 @@ def take_in(db: sa.Connection, copy: Copy, sources: Collection[str]) -> list[Ent
         if entry.source in sources
         and (entry.wish not in known or entry.rank > known[entry.wish].rank)
     ]
-    for entry in news:
-        _apply(db, entry)
-    return news
+    return [_apply(db, entry, entry.wish in trusted) for entry in news]
 
 
-def _apply(db: sa.Connection, entry: Entry) -> None:
+def _apply(db: sa.Connection, entry: Entry, trusted: bool) -> Entry:
     wish = Rule(*entry.wish, entry.priority)
     if entry.state == "dropped":
         if rule := backfills.find(db, wish):
             backfills.drop(db, rule)
         else:
             rules.record_dropped(db, wish, entry.changed_at)
-        return
+        return entry
     rule = backfills.add(db, wish)
-    approved, filled = entry.state != "waiting" or rule.approved, entry.state == "filled"
-    rules.update(db, rule.id, approved=approved, filled=filled, created_at=entry.changed_at)
+    approved = trusted or rule.approved
+    state = {"approved": approved, "proposed": not approved}
+    state["filled"] = approved and entry.state == "filled"
+    rules.update(db, rule.id, **state, created_at=entry.changed_at)
     coverage.outdate(db, rule.source, rule.selection)
+    return entry if approved else entry.model_copy(update={"state": "waiting"})

@@ -30,6 +30,7 @@ class Rule:
     configured: bool = False
     approved: bool = False
     filled: bool = False
+    proposed: bool = False
 
     @property
     def nightly(self) -> bool:
@@ -52,7 +53,7 @@ def read(db: sa.Connection, *which: sa.ColumnExpressionArgument[bool]) -> list[R
                 None if row.first_shot is None else (row.first_shot, row.last_shot),
                 tuple(row.diagnostics) if row.diagnostics else None,
             ),
-            *(row.priority, row.id, row.configured, row.approved, row.filled),
+            *(row.priority, row.id, row.configured, row.approved, row.filled, row.proposed),
         )
         for row in db.execute(sa.select(models.Rule).where(*which).order_by(models.Rule.id))
     ]

@@ -7,6 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
+from shotrelay.catalog import ownership
 from shotrelay.catalog.models import Base, Site
 from shotrelay.catalog.models.monitoring import LinkSetting, SiteSetting, SiteSpace, SourceSetting
 from shotrelay.config import Config, Link
@@ -30,7 +31,12 @@ def record(db: sa.Connection, config: Config) -> None:
         {"name": name} | site.model_dump(include={"spool", "store", "store_format"})
         for name, site in config.sites.items()
     ]
-    for _, new in _mirror(db, SiteSetting, sites):
+    for old, new in _mirror(db, SiteSetting, sites):
+        if old["store"] != new["store"]:
+            reason = "its store has another path now, at which the next sync will look"
+            ownership.record_away(
+                db, new["name"], config.sources, dict.fromkeys(config.sources, reason)
+            )
         # What was found of the old spool and store says nothing of the new ones.
         db.execute(sa.update(Site).where(Site.name == new["name"]).values(ready_at=None))
         db.execute(sa.delete(SiteSpace).where(SiteSpace.site == new["name"]))

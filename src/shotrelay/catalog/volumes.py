@@ -60,6 +60,23 @@ def files(db: sa.Connection, volume_id: int) -> list[File]:
     return records(db, File, query)
 
 
+class Ordered(NamedTuple):
+    """What a sealed volume must have of a revision."""
+
+    id: int
+    key: bytes
+    sequence: int
+    kind: Kind
+    size: int
+    blake3: bytes
+
+
+def order(db: sa.Connection, volume_id: int) -> list[Ordered]:
+    query = sa.select(*(getattr(Revision, name) for name in Ordered._fields[:-1]), Member.blake3)
+    query = query.join_from(Member, Revision, Revision.id == Member.revision_id)
+    return records(db, Ordered, query.where(Member.volume_id == volume_id))
+
+
 def stored(
     db: sa.Connection, site: str, revisions: Collection[int], *, hidden_too: bool = False
 ) -> dict[int, Stored]:

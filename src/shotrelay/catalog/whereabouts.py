@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import holdings, models, problems, rules, unproven
+from shotrelay.catalog import holdings, models, ownership, problems, rules, unproven
 from shotrelay.catalog.database import any_of
 from shotrelay.catalog.models import (
     EscapedPath,
@@ -140,11 +140,15 @@ def _explain(
     reasons: dict[bytes | None, dict[str | None, str]] = defaultdict(dict)
     for problem in problems.read(db, table.source == source, sa.or_(general, table.key == keys)):
         reasons[problem.key][problem.site] = problem.reason
+    away = ownership.away(db, source)
     for file in files:
         replicas, file.absent = file.absent, {}
         own = reasons[file.key]
         file.unproven -= file.copies.keys()
-        for site in (site for site in sites if site not in file.copies):
+        for site in away.keys() & file.copies.keys():
+            del file.copies[site]
+            file.absent[site] = away[site]
+        for site in (site for site in sites if site not in file.copies | file.absent):
             if site in file.unproven:
                 file.absent[site] = unproven.REASON
             elif file.gone:

@@ -17,6 +17,7 @@ from shotrelay.sites.agent import Message, faults
 from shotrelay.sources.directory import Directory
 from shotrelay.steps.checksums import Expectations, entry
 from shotrelay.steps.context import Context, Progress
+from shotrelay.steps.ownership import announce
 from shotrelay.steps.prepare import prepare
 from shotrelay.steps.reveal import escaped_paths
 from shotrelay.steps.scan import scan
@@ -59,7 +60,7 @@ def adopt(
     tops = Directory(root, node).folders(ctx.cancel)
 
     scan(ctx, source, selection)
-    if fault := prepare(ctx, [site], create_stores=not dry_run)[site].fault:
+    if fault := prepare(ctx, [site], create_stores=not dry_run)[site].for_source(source).fault:
         raise fault
     with ctx.catalog.transaction() as db:
         campaigns = [
@@ -154,7 +155,10 @@ class _Adopter:
         ctx = self.ctx
         with ctx.catalog.transaction() as db:
             (volume,) = plans.name_volumes(db, self.source, 1)
-        result = ctx.sites.open(self.site).agent.call(
+        node = ctx.sites.open(self.site)
+        if self.plan:
+            announce(ctx, node, self.source, max(files[id].sequence for id in ids))
+        result = node.agent.call(
             "adopt",
             ctx.cancel,
             lambda event: self._report(f"adopt {volume[1]} at {self.site}", event),

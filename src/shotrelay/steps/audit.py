@@ -11,8 +11,10 @@ from shotrelay.catalog.database import try_lock
 from shotrelay.catalog.inventory import Inventory
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
+from shotrelay.steps import ownership
 from shotrelay.steps.context import Context
 from shotrelay.steps.examine import Examiner, SkippedError
+from shotrelay.steps.prepare import prepare
 from shotrelay.steps.records import keep_rules_current
 
 MOST_LOST = 0.1
@@ -59,6 +61,7 @@ def accept_new_store(ctx: Context, site: str) -> None:
     node = ctx.sites.open(site)
     store = ctx.store(site, node) | {"id": None, "create": True}
     found = node.agent.call("prepare", ctx.cancel, spool=node.site.spool, store=store)
+    ownership.insist_on_ours(ctx, node, found)
     with ctx.catalog.transaction() as db:
         audits.accept_store(db, site, found["store_id"])
 
@@ -90,6 +93,8 @@ def _admit(ctx: Context, site: str) -> None:
 
 def _audit(ctx: Context, db: sa.Connection, audit: Audit, approved: bool) -> list[str]:
     """Returns the sources that it looked at."""
+    if fault := prepare(ctx, [audit.site], create_stores=False)[audit.site].fault:
+        raise fault
     inventory = Inventory(db, audit, ctx.config.sources)
     examiner = Examiner(ctx, inventory)
     sources = inventory.sources()

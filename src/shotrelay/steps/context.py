@@ -10,7 +10,7 @@ import tenacity
 
 from shotrelay import stores
 from shotrelay.cancel import Cancel
-from shotrelay.catalog import Catalog, nodes, registry
+from shotrelay.catalog import Catalog, nodes, ownership, registry
 from shotrelay.config import Config
 from shotrelay.embedded.postgres import Postgres
 from shotrelay.errors import PassingError, VersionError
@@ -48,8 +48,9 @@ class Context:
     def store(self, site: str, node: Node | None = None) -> dict[str, Any]:
         """The site's store, as the agent of this node, or of any, takes it."""
         with self.catalog.transaction() as db:
-            known = registry.store_id(db, site)
-        return stores.describe(node or self.sites.open(site), known, self.connections)
+            known, catalog = registry.store_id(db, site), ownership.catalog_id(db)
+        described = stores.describe(node or self.sites.open(site), known, self.connections)
+        return described | {"catalog": catalog}
 
     def read_rate(self, source: str, node: Node) -> dict[str, Any] | None:
         """The node's equal part of the limit on reading the source, as its agent takes it."""

@@ -126,11 +126,19 @@ def plan_round(ctx: Context, plan_id: int) -> None:
 def _add_volumes(ctx: Context, db: sa.Connection, plan: Plan) -> str | None:
     """Or none, and then it returns why the plan needs approval."""
     wishes = plan.wishes(db)
+    for rule in (rule for rule in wishes if rule.proposed and not plan.approved):
+        return (
+            f"backfill {rule.id} wants {plan.source} at {', '.join(rule.sites)}, and was restored "
+            "from a copy of the rules that not all stores agree with"
+        )
     most = ctx.config.sources[plan.source].confirm_above
     if plan.approved or (plan.rule_id and all(_is_allowed(db, rule, most) for rule in wishes)):
         most = None
     ready = live.ready_spools(db) if plan.work == Work.LIVE else None
     ways = Ways(ctx, plan.source, pauses.paused(db), plans.broken_links(db, plan), live=ready)
+    if plan.work in (Work.SYNC, Work.BACKFILL):
+        wanting = {site for rule in wishes for site in rule.sites}
+        ways.confirm(wanting.intersection(ctx.config.stores))
     proposal = Proposal(ctx, db, plan.source, ways, plan)
     files = size = 0
 

@@ -1,16 +1,29 @@
 """Makes sure of each site's spool and store before work is planned for it."""
 
 import functools
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
 from shotrelay.cancel import Cancel, together
-from shotrelay.catalog import registry, space
+from shotrelay.catalog import ownership, registry, space
+from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
 from shotrelay.sites.agent import Message
 from shotrelay.sites.node import spool_size
 from shotrelay.steps import nodes
 from shotrelay.steps.context import Context
+from shotrelay.steps.ownership import insist_on_ours
+
+# With any other fault, such as a broken connection, the store may well be in order.
+_AWAY = frozenset(
+    {
+        Code.STORE_MISSING,
+        Code.STORE_REPLACED,
+        Code.WRONG_STORE,
+        Code.OTHER_CATALOG,
+        Code.CATALOG_BEHIND,
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,11 @@ class Readiness:
     fault: ShotrelayError | None = None
     """With a spool, this is the store's fault: the site can still relay."""
     store_free: int | None = None
+    emptied: Mapping[str, ShotrelayError] = field(default_factory=dict)
+    """The sources whose folders have left a store that is otherwise in order."""
+
+    def for_source(self, source: str) -> "Readiness":
+        return replace(self, fault=self.fault or self.emptied.get(source))
 
 
 def prepare(ctx: Context, sites: Collection[str], *, create_stores: bool) -> dict[str, Readiness]:
@@ -44,13 +62,35 @@ def _only_node(ctx: Context, name: str, create: bool, cancel: Cancel) -> nodes.F
     return nodes.Found(spool_size(site, found), found, fault)
 
 
+def _if_ahead(ctx: Context, name: str, found: Message) -> ShotrelayError | None:
+    try:
+        insist_on_ours(ctx, ctx.sites.open(name), found)
+    except ShotrelayError as error:
+        ctx.cancel.check()
+        return error
+    return None
+
+
+def _emptied(name: str, store: str | None, source: str) -> ShotrelayError:
+    return ShotrelayError(
+        f"{name}: {store}/{source} is missing or empty, but had verified files: mount it, or move "
+        f"it back. If they are lost, run `shotrelay audit {name} --repair --yes`",
+        Code.STORE_MISSING,
+    )
+
+
 def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness:
     site = ctx.config.sites[name]
+    # Before the look at the store, or a first volume that lands meanwhile would seem lost.
+    with ctx.catalog.transaction() as db:
+        counted = ownership.sources_counted_at(db, name)
     try:
         if site.has_several:
             room, found, fault = nodes.examine(replace(ctx, cancel=cancel), name, create=create)
         else:
             room, found, fault = _only_node(ctx, name, create, cancel)
+        if found["store_id"] and not fault:
+            fault = _if_ahead(replace(ctx, cancel=cancel), name, found)
     except CancelledError:
         raise
     except UsageError as error:
@@ -64,8 +104,15 @@ def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness
     # A store that has yet to be made is no fault, but nothing can be published to it.
     ready = not fault and bool(found["store_id"] or not site.store)
     free = (found["spool_free"], found["store_free"])
+    lacking = counted - set(map(str, found["store_folders"])) if ready and site.store else set()
+    emptied = {source: _emptied(name, site.store, source) for source in lacking}
     with ctx.catalog.transaction() as db:
-        registry.record_site(db, name, room, found["store_id"], ready=ready)
+        store_id = None if fault else found["store_id"]
+        registry.record_site(db, name, room, store_id, ready=ready and not emptied)
+        if site.store and (ready or (fault and fault.code in _AWAY)):
+            away = dict.fromkeys(ctx.config.sources, fault) if fault else emptied
+            reasons = {source: str(error) for source, error in away.items()}
+            ownership.record_away(db, name, ctx.config.sources, reasons)
         if not isinstance(fault, UsageError):
             space.record(db, name, str(fault) if fault else None, free)
-    return Readiness(room, fault, found["store_free"])
+    return Readiness(room, fault, found["store_free"], emptied)

@@ -92,7 +92,7 @@ class Proposal:
         if all(rule.nightly for rule in wishes):
             gaps = [
                 row
-                for row in coverage.read(self.db, [self.source])
+                for row in coverage.read(self.db, [self.source], away_too=True)
                 if not row.complete and row.site in rules.sites_of(wishes, row.campaign)
             ]
             lacking: dict[str, int] = {}

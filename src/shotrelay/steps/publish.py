@@ -4,13 +4,22 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from shotrelay import text
-from shotrelay.catalog import replicas, shots
+from shotrelay.catalog import replicas, shots, volumes
 from shotrelay.catalog.models import State, Step
-from shotrelay.sites.agent import faults
+from shotrelay.codes import Code, Fault
+from shotrelay.sites.agent import faults, to_wire
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.holding import Job, replica_step
+from shotrelay.steps.ownership import announce
 from shotrelay.steps.reveal import escaped_paths, reveal
 from shotrelay.steps.turns import taking_turns
+
+_LATE = Fault(
+    Code.LATE,
+    "the store has had a newer revision of it, and keeps this one in superseded/: "
+    "if this is the newest, run `shotrelay catalog rebuild`",
+)
+_UNANSWERED = Fault(Code.BUG, "the site's agent didn't answer for it")
 
 
 def publish(ctx: Context, replica_id: int) -> bool:
@@ -30,18 +39,28 @@ def publish(ctx: Context, replica_id: int) -> bool:
 @replica_step(Step.PUBLISH)
 def _publish(job: Job) -> None:
     ctx, delivery = job.ctx, job.delivery
-    layout, hidden = ctx.config.source(delivery.source).keys, []
-    if layout.has_folders:
-        with ctx.catalog.transaction() as db:
-            hidden = [id for id, key, _ in shots.of_replica(db, delivery.id) if layout.folder(key)]
+    layout = ctx.config.source(delivery.source).keys
+    with ctx.catalog.transaction() as db:
+        order = volumes.order(db, delivery.volume_id)
+    hidden = [file.id for file in order if layout.folder(file.key)] if layout.has_folders else []
+    announce(ctx, job.node, delivery.source, max(file.sequence for file in order))
     store = ctx.store(delivery.site, job.node)
     # Images never meet in a store, as the files of two volumes may.
     alone = store["format"] == "files"
     with taking_turns(ctx, delivery.site, delivery.source) if alone else nullcontext(ctx) as held:
         result = replace(job, ctx=held).call(
-            "publish", manifest_hash=delivery.manifest_hash, store=store, hidden=hidden
+            "publish",
+            manifest_hash=delivery.manifest_hash,
+            store=store,
+            source=delivery.source,
+            campaign=delivery.campaign,
+            files=[f._asdict() | {"key": to_wire(f.key), "blake3": f.blake3.hex()} for f in order],
+            hidden=hidden,
         )
-    failed = faults(result["failed"])
+    why = dict.fromkeys(result["late"], _LATE) | faults(result["failed"])
+    # Only what the site vouches for counts.
+    stored = set(result["stored"])
+    failed = {file.id: why.get(file.id, _UNANSWERED) for file in order if file.id not in stored}
     with ctx.catalog.transaction() as db:
         replicas.record_verified(db, job.lease, delivery, failed, escaped_paths(result), hidden)
     but = f", but for {text.count(len(failed), 'file')}" if failed else ""

@@ -11,7 +11,16 @@ import sqlalchemy as sa
 
 from shotrelay import text
 from shotrelay.cancel import Cancel, together
-from shotrelay.catalog import coverage, database, hashes, pauses, rebuilds, registry, rule_copies
+from shotrelay.catalog import (
+    coverage,
+    database,
+    hashes,
+    ownership,
+    pauses,
+    rebuilds,
+    registry,
+    rule_copies,
+)
 from shotrelay.catalog.models import Evidence
 from shotrelay.catalog.rebuilds import Listed, Receipt
 from shotrelay.catalog.rule_copies import Copy, Entry
@@ -64,7 +73,8 @@ def rebuild(ctx: Context, sites: Collection[str] = (), *, full: bool = False) ->
     if not any(store.copy for store in stores):
         log.warning("No store has a copy of the rules: ask for any backfills again")
     with ctx.catalog.transaction() as db:
-        news = rule_copies.take_in(db, merged, config.sources)
+        trusted = rule_copies.agreed(store.copy for store in stores if store.id or store.fault)
+        news = rule_copies.take_in(db, merged, config.sources, trusted)
 
     chosen = [store for store in stores if store.site in (sites or config.sites)]
     readable = [store for store in chosen if store.id and not store.fault]
@@ -80,10 +90,14 @@ def rebuild(ctx: Context, sites: Collection[str] = (), *, full: bool = False) ->
     return Rebuilt(chosen, news, sorted(named - config.sources.keys()))
 
 
+def _whoever_owns(ctx: Context, store: Store) -> Message:
+    return ctx.store(store.site) | {"catalog": None}
+
+
 def _read_rules(ctx: Context, store: Store, cancel: Cancel) -> None:
     def ask() -> Message:
         agent = ctx.sites.open(store.site).agent
-        return agent.call("records_rules", cancel, store=ctx.store(store.site))
+        return agent.call("records_rules", cancel, store=_whoever_owns(ctx, store))
 
     with _noting_faults(store):
         with ctx.catalog.transaction() as db:
@@ -110,8 +124,20 @@ def _record_identity(db: sa.Connection, store: Store, merged: Copy) -> None:
 
 def _read_receipts(ctx: Context, store: Store, full: bool, cancel: Cancel) -> None:
     with _noting_faults(store):
+        # First, so that no other catalog writes any more. This one stays behind until the end.
+        reached = ctx.retrying(functools.partial(_claim, ctx, store, cancel), tries=3)
         for source in ctx.config.sources:
             ctx.retrying(functools.partial(_take_in, ctx, store, source, full, cancel), tries=3)
+        with ctx.catalog.transaction() as db:
+            ownership.catch_up(db, store.site, reached)
+            ownership.record_away(db, store.site, ctx.config.sources, {})
+
+
+def _claim(ctx: Context, store: Store, cancel: Cancel) -> dict[str, int]:
+    with ctx.catalog.transaction() as db:
+        ours = ownership.catalog_id(db)
+    agent = ctx.sites.open(store.site).agent
+    return agent.call("claim", cancel, store=_whoever_owns(ctx, store), catalog=ours)
 
 
 def _take_in(ctx: Context, store: Store, source: str, full: bool, cancel: Cancel) -> None:
@@ -144,7 +170,7 @@ def _receipts(
     events = ctx.sites.open(store.site).agent.stream(
         "records_holdings",
         cancel,
-        store=ctx.store(store.site),
+        store=_whoever_owns(ctx, store),
         source=source,
         known=known,
         suspects=store.copy.suspects if store.copy else [],

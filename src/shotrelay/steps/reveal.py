@@ -15,6 +15,7 @@ from shotrelay.codes import Code, Fault
 from shotrelay.completion import MOST_FILES
 from shotrelay.sites.agent import Message, from_wire, to_wire
 from shotrelay.steps.context import Context, log
+from shotrelay.steps.ownership import announce
 from shotrelay.steps.pack import stored_entry
 from shotrelay.steps.turns import taking_turns
 
@@ -89,6 +90,7 @@ def _whole(db: sa.Connection, site: str, version: Version) -> _Whole | None:
 def _show(ctx: Context, source: str, site: str, batch: Sequence[_Whole], plan_id: int) -> None:
     requests = [whole.request for whole in batch]
     node = ctx.sites.open(site)
+    announce(ctx, node, source, max(whole.version.sequence for whole in batch))
     store = ctx.store(site, node)
     with taking_turns(ctx, site, source) as held:
         result = node.agent.call("reveal", held.cancel, store=store, source=source, shots=requests)

@@ -1,7 +1,7 @@
 """Finds the way for each volume: from the nearest copy, round what is paused or down."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from shotrelay import routes
 from shotrelay.catalog.models import Step
@@ -33,12 +33,24 @@ class Ways:
         """A `live` plan gives the spools of the sites that were lately in order, to save asking."""
         self._live = live is not None
         self._ctx = ctx
+        self._name = source
         self._source = ctx.config.sources[source]
         self._paused = paused
         self._broken = broken
         self._create_stores = create_stores
         self.sites = {site: Readiness(spool) for site, spool in (live or {}).items()}
         self.unserved: set[str] = set()
+        self._unconfirmed: set[str] = set()
+
+    def confirm(self, stores: Collection[str]) -> None:
+        """Look at these stores, even if nothing is to go there."""
+        asked = set(stores) - self._paused
+        self._ask(asked - self.sites.keys())
+        self._unconfirmed = {site for site in asked if self.sites[site].fault}
+
+    def _ask(self, sites: Collection[str]) -> None:
+        found = prepare(self._ctx, sites, create_stores=self._create_stores)
+        self.sites |= {site: ready.for_source(self._name) for site, ready in found.items()}
 
     def find(self, need: Need) -> list[Way]:
         """Usually one. Sites that are nearest to different copies get a way each."""
@@ -48,7 +60,7 @@ class Ways:
             if not unasked:
                 self.unserved |= set(need.lacking) - {s for way in ways for s in way.destinations}
                 return ways
-            self.sites |= prepare(self._ctx, unasked, create_stores=self._create_stores)
+            self._ask(unasked)
 
     def room(self, way: Way) -> tuple[int, str]:
         """The largest image that fits through, and the site that sets that limit."""
@@ -124,8 +136,9 @@ class Ways:
                 bool(stranded),
             )
         for name, site in sorted(self.sites.items()):
-            if site.fault and (name in stranded or not site.spool_bytes):
-                mendable = bool(stranded) and isinstance(site.fault, PassingError)
+            blocking = bool(stranded) or name in self._unconfirmed
+            if site.fault and (name in stranded | self._unconfirmed or not site.spool_bytes):
+                mendable = blocking and isinstance(site.fault, PassingError)
                 yield Problem(
                     source,
                     Step.PLAN,
@@ -135,7 +148,7 @@ class Ways:
                     None,
                     None,
                     plan_id,
-                    bool(stranded),
+                    blocking,
                     mendable,
                 )
         for name in sorted(stranded):

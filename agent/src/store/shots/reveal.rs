@@ -115,6 +115,11 @@ pub fn reveal(args: Args, call: &Call) -> Result<Revealed> {
     let given = check_shots(args.shots)?;
     let (store, source, check) = (&args.store, &*args.source, &|| call.check());
     let (format, access) = (store.known(call)?.store_format, store.access(call)?);
+    store.reach(
+        source,
+        given.iter().map(|record| record.sequence).max(),
+        call,
+    )?;
     let receipts = Receipts::lock(store, source, check, call)?;
     let numbers = given.iter().map(|record| record.shot);
     let revealing = Revealing {

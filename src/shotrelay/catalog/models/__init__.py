@@ -1,6 +1,6 @@
 """The catalog's tables. sql/migrations must build exactly these."""
 
-from shotrelay.catalog.models import audit, monitoring, nodes
+from shotrelay.catalog.models import audit, monitoring, nodes, stores
 from shotrelay.catalog.models.base import SCHEMA, Base, Evidence, Kind, State, Step, Work
 from shotrelay.catalog.models.core import (
     Campaign,
@@ -49,4 +49,5 @@ __all__ = [
     "audit",
     "monitoring",
     "nodes",
+    "stores",
 ]

@@ -61,6 +61,8 @@ class Rule(Base):
     configured: Mapped[bool]
     approved: Mapped[bool]
     filled: Mapped[Off]
+    proposed: Mapped[Off]
+    """Only a store says that it was asked for, so a person must approve it, however small."""
     attended_until: Mapped[datetime | None]
     retry_at: Mapped[datetime | None]
     created_at: Mapped[Now]

@@ -1,0 +1,194 @@
+"""A store belongs to one catalog, and only counts while it is there."""
+
+import json
+import uuid
+
+import pytest
+
+from shotrelay.catalog import rules as catalog_rules
+from shotrelay.catalog.rule_copies import Copy
+from shotrelay.sites.agent import Agent
+from shotrelay.steps.plan import plan
+from tests.support import stores
+from tests.support.world import World, flip, read, shots, write
+
+pytestmark = pytest.mark.usefixtures("no_waits")
+
+
+def codes(report):
+    return {problem["code"] for problem in report["problems"] if problem["blocking"]}
+
+
+def sites(world, key="a"):
+    return world.json("locate", "lhd", "--key", key, status=None)["files"][0]["sites"]
+
+
+def second_catalog(world, postgres):
+    postgres.create_database(name := f"test_{uuid.uuid4().hex}")
+    other = World(world.root)
+    other.settings = world.settings | {"catalog": postgres.url(name)}
+    return other
+
+
+@pytest.mark.parametrize("kind", ["files", "s3 volumes"])
+def test_a_second_catalog_is_refused_until_it_is_rebuilt(world, postgres, request, kind):
+    store = stores.configure(world, request, kind)
+    world.directory("rec", ["rec"], {"a": b"right"})
+    world.run("sync")
+    before, other = store.contents(), second_catalog(world, postgres)
+
+    assert codes(other.json("sync", status=1)) == {"other_catalog"}
+    assert store.contents() == before
+
+    other.run("catalog", "rebuild")
+    assert other.json("sync")["files"] == 0
+    assert codes(world.json("sync", status=1)) == {"other_catalog"}
+    assert "another catalog" in world.run("audit", "rec", status=1).err
+    assert sites(world) == []
+
+
+def test_a_store_that_no_catalog_has_claimed_goes_by_its_receipts(world, postgres):
+    world.site("rec")
+    world.directory("rec", ["rec"], {"a": b"right"})
+    world.run("sync")
+    path = world.store("rec").parent / ".shotrelay/identity.json"
+    identity = json.loads(path.read_text())
+    path.write_text(json.dumps({name: identity[name] for name in ("id", "site")}))
+
+    assert codes(second_catalog(world, postgres).json("sync", status=1)) == {"catalog_behind"}
+
+    assert world.json("sync")["files"] == 0
+    assert json.loads(path.read_text()) == identity
+
+
+@pytest.mark.parametrize("ahead", [0, 86_400_000_000])
+def test_a_restored_catalog_is_refused_until_it_is_rebuilt(world, ahead):
+    world.site("rec")
+    source = world.directory("rec", ["rec"], {"a": b"first"})
+    world.run("sync")
+    backup = world.json("catalog", "backup")["path"]
+    world.sql("UPDATE source SET sequence = sequence + :ahead", ahead=ahead)
+    write(source, {"a": b"second"})
+    world.run("sync")
+    world.run("catalog", "restore", backup, "--replace")
+    write(source, {"a": b"the third"})
+
+    for _ in range(2):
+        assert codes(world.json("sync", status=1)) == {"catalog_behind"}
+    assert read(world.store("rec")) == {"a": b"second"}
+
+    world.run("catalog", "rebuild")
+    world.run("sync")
+    assert read(world.store("rec")) == {"a": b"the third"}
+
+
+def test_a_revision_that_comes_late_is_not_verified(world):
+    world.site("rec")
+    world.directory("rec", ["rec"], {"a": b"right"})
+    world.run("sync")
+    flip(world.store("rec") / "a", 1)
+    world.sql("UPDATE revision SET sequence = sequence - 1")
+
+    report = world.json("audit", "rec", "--full", "--repair", "--yes", status=1)
+
+    assert (report["corrupt"], report["repaired"], sites(world)) == (["a"], [], [])
+    assert "late" in codes(world.json("status", status=1))
+
+
+@pytest.mark.parametrize("forgery", ["source", "key"])
+def test_a_volume_that_is_not_what_was_ordered_changes_nothing(world, monkeypatch, forgery):
+    world.site("rec")
+    world.directory("rec", ["rec"], {"a": b"theirs"}, name="other")
+    world.run("sync")
+    source, call = world.directory("rec", ["rec"], {"a": b"ours"}), Agent.call
+    (source / "b").hardlink_to(source / "a")
+
+    def forge(self, op, *how, **args):
+        if op == "pack" and forgery == "source":
+            args["source"] = "other"
+        elif op == "pack":
+            args["files"][0]["key"], args["files"][1]["key"] = "b", "a"
+        return call(self, op, *how, **args)
+
+    monkeypatch.setattr(Agent, "call", forge)
+
+    assert codes(world.json("sync", status=1)) == {"wrong_volume"}
+    assert (read(world.store("rec", "other")), sites(world)) == ({"a": b"theirs"}, [])
+
+
+@pytest.mark.parametrize("away", ["store", "source", "path"])
+def test_a_sync_with_nothing_to_send_notices_a_store_that_is_away(world, away):
+    site = world.site("rec")
+    world.directory("rec", ["rec"], {"a": b"right"})
+    world.run("sync")
+    folder = world.store("rec") if away == "source" else world.store("rec").parent
+    if away == "path":
+        site["store"] += "-new"
+        assert sites(world) == []
+    else:
+        folder.rename(folder.with_name("elsewhere"))
+        folder.mkdir()
+
+    assert codes(world.json("sync", status=1)) == {"store_missing"}
+
+    assert world.json("status", status=1)["coverage"][0]["verified_files"] == 0
+    assert world.json("locate", "lhd", "--key", "a", status=1)["files"][0]["paths"] == {}
+    assert world.sql("SELECT complete, verified_files FROM v_coverage") == [(False, 0)]
+    assert world.sql("SELECT verified_sites FROM v_files") == [([],)]
+    if away == "path":
+        site["store"] = str(folder)
+    else:
+        folder.with_name("elsewhere").replace(folder)
+    assert world.json("sync")["files"] == 0
+    assert sites(world) == ["rec"]
+
+
+def test_a_site_that_is_no_longer_configured_does_not_count(world):
+    world.site("rec")
+    world.site("nii")
+    world.link("rec", "nii")
+    world.directory("rec", ["rec", "nii"], {"a": b"right"})
+    world.run("sync")
+    del world.settings["sites"]["nii"], world.settings["links"][0]
+    world.settings["sources"]["lhd"]["replicate_to"] = ["rec"]
+
+    assert sites(world) == ["rec"]
+    assert world.sql("SELECT site FROM v_copies") == [("rec",)]
+
+
+def test_a_backfill_that_only_one_store_knows_waits_for_approval(world, postgres):
+    world.site("rec")
+    world.site("nii")
+    world.link("rec", "nii")
+    world.directory("rec", ["rec", "nii"], {"a": b"open"}, name="open")
+    world.directory("rec", [], shots([1]))
+    world.run("sync")
+    world.run("backfill", "lhd", "--to", "rec")
+    path = world.store("nii").parent / ".shotrelay/rules.json"
+    rules = Copy.parse(path.read_text(), "nii")
+    rules.backfills.append(rules.backfills[0].model_copy(update={"sites": ("nii",)}))
+    path.write_text(rules.text())
+
+    for _ in range(2):
+        other = second_catalog(world, postgres)
+        other.run("catalog", "rebuild")
+        other.run("sync")
+        states = {
+            rule["sites"][0]: rule
+            for rule in other.json("rules")["rules"]
+            if rule["source"] == "lhd"
+        }
+        assert [states[site]["state"] for site in ("rec", "nii")] == [
+            "filled",
+            "waiting for approval",
+        ]
+    # As Airflow would take it up.
+    with other.context() as ctx:
+        with ctx.catalog.transaction() as db:
+            rule = catalog_rules.get(db, states["nii"]["id"])
+        plan(ctx, "lhd", rule)
+    assert codes(other.json("status", status=1)) == {"approval"}
+    assert not world.store("nii").exists()
+
+    other.run("backfill", "lhd", "--to", "nii")
+    assert read(world.store("nii")) == shots([1])
