@@ -59,7 +59,8 @@ def test_a_copy_adopted_by_its_size_is_no_model_for_other_sites(world, s3):
     world.pair()
     world.site("nii")
     world.link("rec", "nii")
-    world.bucket(s3, "tokyo", ["rec", "nii"], {"a": b"right"}, check_etag=False)
+    world.bucket(s3, "tokyo", ["rec", "nii"], check_etag=False)
+    put_in_parts(s3, "a", b"right")
     write(world.store("rec"), {"a": b"wrong"})
 
     assert world.json(*ADOPT)["evidence"] == {"size": 1}
@@ -154,7 +155,7 @@ def test_an_older_revision_is_not_adopted_by_its_size(world, s3):
     world.pair()
     world.bucket(s3, "tokyo", ["rec"], {"a": b"old"}, check_etag=False)
     world.run("sync")
-    s3.client.put_object(Bucket=s3.bucket, Key="a", Body=b"new")
+    put_in_parts(s3, "a", b"new")
 
     assert world.json(*ADOPT, status=1)["mismatched"] == ["a"]
     world.run("sync")
@@ -163,7 +164,8 @@ def test_an_older_revision_is_not_adopted_by_its_size(world, s3):
 
 def test_a_copy_found_corrupt_is_not_adopted_again_by_its_size(world, s3):
     world.pair()
-    world.bucket(s3, "tokyo", ["rec"], {"a": b"right"}, check_etag=False)
+    world.bucket(s3, "tokyo", ["rec"], check_etag=False)
+    put_in_parts(s3, "a", b"right")
     write(world.store("rec"), {"a": b"right"})
     assert world.json(*ADOPT)["evidence"] == {"size": 1}
     flip(world.store("rec") / "a", 2)

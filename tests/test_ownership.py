@@ -192,3 +192,36 @@ def test_a_backfill_that_only_one_store_knows_waits_for_approval(world, postgres
 
     other.run("backfill", "lhd", "--to", "nii")
     assert read(world.store("nii")) == shots([1])
+
+
+@pytest.mark.parametrize("store_format", ["files", "volumes"])
+def test_damage_that_was_found_after_a_backup_is_not_forgotten(world, store_format):
+    store = stores.DirectoryStore(world.site("rec", store_format=store_format)["store"])
+    world.directory("rec", ["rec"], {"a": b"the right bytes"})
+    world.run("sync")
+    backup = world.json("catalog", "backup")["path"]
+    store.spoil(b"the right bytes")
+    world.run("audit", "rec", "--full", "--yes", status=1)
+
+    world.run("catalog", "restore", backup, "--replace")
+
+    assert sites(world) == []
+    assert codes(world.json("sync", status=1)) == {"catalog_behind"}
+    assert world.json("catalog", "rebuild", status=1)["lost_files"] == 1
+    assert world.json("sync")["files"] == 1
+
+
+@pytest.mark.parametrize("layout", ["plain", "imas"])
+def test_a_link_that_an_operator_left_in_a_folders_place_is_not_touched(world, layout):
+    world.site("rec")
+    source = world.directory("rec", ["rec"], {"iter/3/100/1/master.h5": b"1"}, layout=layout)
+    world.run("sync")
+    folder = world.store("rec") / "iter"
+    folder.rename(world.root / "moved")
+    folder.symlink_to(world.root / "moved")
+    write(source, {"iter/3/101/1/master.h5": b"2"})
+
+    assert codes(world.json("sync", status=1)) == {"obstructed"}
+
+    assert [path.name for path in world.store("rec").iterdir()] == ["iter"]
+    assert read(folder) == {"3/100/1/master.h5": b"1"}

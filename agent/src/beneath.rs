@@ -5,10 +5,11 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::{AtFlags, Mode, OFlags, Stat, mkdirat, openat, renameat, statat};
+use rustix::fs::{AtFlags, Mode, OFlags, Stat, mkdirat, openat, statat};
 use rustix::io::{Errno, Result};
 
 use crate::access::Access;
+use crate::durable;
 
 /// Remembers the last directory it reached, since sorted paths mostly share theirs.
 pub struct Beneath<'root> {
@@ -71,7 +72,7 @@ impl<'root> Beneath<'root> {
     pub fn rename(&mut self, path: &[u8], to: &mut Beneath, new_path: &[u8]) -> io::Result<()> {
         let (parent, name) = self.parent(path)?;
         let (new_parent, new_name) = to.make_parent(new_path)?;
-        Ok(renameat(parent, name, new_parent, new_name)?)
+        Ok(durable::rename(parent, name, new_parent, new_name)?)
     }
 
     /// Another way into the same root, for the other end of a rename.
@@ -133,7 +134,10 @@ pub fn enter(parent: impl AsFd, name: &[u8], make: Option<Access>) -> Result<Own
     };
     let directory = match opened {
         Err(Errno::NOENT) => match mkdirat(&parent, name, access.first_mode()) {
-            Ok(()) | Err(Errno::EXIST) => openat(&parent, name, flags, Mode::empty()),
+            Ok(()) | Err(Errno::EXIST) => {
+                durable::named(&parent)?;
+                openat(&parent, name, flags, Mode::empty())
+            }
             Err(error) => Err(error),
         },
         outcome => outcome,

@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::access::Access;
+use crate::durable;
 use crate::error::{Context, Result};
 
 /// Makes a directory that only the agent's user can enter, and ordinary parents for it.
@@ -68,6 +69,7 @@ pub fn write_dressed(draft: &Path, path: &Path, parts: &[&[u8]], access: Access)
         .try_for_each(|part| file.write_all(part))
         .at("write", draft)?;
     file.sync_all().at("sync", draft)?;
+    durable::close(file).at("write", draft)?;
     fs::rename(draft, path).at("make", path)?;
     path.parent().map_or(Ok(()), sync)
 }

@@ -6,6 +6,7 @@ mod beneath;
 mod child;
 mod direct;
 mod disk;
+mod durable;
 mod engine;
 mod error;
 mod get;

@@ -183,7 +183,7 @@ def test_a_volume_with_no_files_left_is_valid(site):
     packed = site.pack(files, staged=True)
     assert causes(packed) == {1: "unreadable"}
     published = site.publish(packed)
-    assert published["stored"] and published["failed"] == published["escaped"] == []
+    assert published == {"stored": [], "late": [], "failed": [], "escaped": []}
     fsck(site.image())
     with mounted(site.image()) as top:
         assert os.listdir(top) == [MANIFEST]

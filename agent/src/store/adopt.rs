@@ -24,7 +24,7 @@ use crate::volume::checksum::{Checking, Evidence};
 use crate::volume::entry::Entry;
 use crate::volume::manifest::{self, FORMAT, FileKind, Manifest, Revision};
 use crate::volume::pieces::BATCH;
-use crate::{disk, parallel};
+use crate::{disk, durable, parallel};
 
 const CHANGED: &str = "it changed while it was read; adopt it again when nothing writes to it";
 
@@ -236,6 +236,7 @@ fn examine(
             if token(&fstat(&opened)?) != token(&stat) {
                 return Ok(Some(Err(CHANGED.into())));
             }
+            durable::finish(opened)?;
         }
     }
     Ok(Some(witness.verdict().map(|(hash, evidence)| Match {

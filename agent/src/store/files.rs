@@ -53,6 +53,7 @@ pub fn publish(publishing: &Publishing, path: &Path) -> Result<Published> {
         manifest,
         files: &files,
         tree: &tree,
+        receipts: &receipts,
         store,
         shown,
         unpacked: &open(&unpacked)?,

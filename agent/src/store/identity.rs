@@ -62,6 +62,10 @@ impl Store {
                 text.map(|text| Identity::parse(&text, self)).transpose()?
             }
         };
+        self.insist(found)
+    }
+
+    fn insist(&self, found: Option<Identity>) -> Result<Option<Identity>> {
         let mend = match self.place {
             Place::Directory(_) => "its disk may be unmounted; mount it, or correct the path",
             Place::S3(_) => "it may be another bucket or server; correct the url or the endpoint",
@@ -170,11 +174,7 @@ impl Store {
             mount::check("store", store)?;
             make_directories(store, access)?;
         }
-        let _turn = self.lock("identity", &|| call.check())?;
-        if let Some(found) = self.identity(call)? {
-            return Ok(found);
-        }
-        self.write_identity(&identity, call)?;
+        let identity = self.update_identity(call, |found| Ok(found.unwrap_or(identity.clone())))?;
         if let Place::Directory(store) = &self.place {
             // The directories above it may be new too.
             File::open(store)
@@ -184,18 +184,31 @@ impl Store {
         Ok(identity)
     }
 
-    /// The caller holds the lock `identity`.
-    pub(super) fn write_identity(&self, identity: &Identity, call: &Call) -> Result<()> {
-        let mut text = serde_json::to_vec(identity).context(|| "write an identity")?;
-        text.push(b'\n');
+    /// Loses no other writer's change. For that, `change` may be called more than once.
+    pub(super) fn update_identity(
+        &self,
+        call: &Call,
+        change: impl Fn(Option<Identity>) -> Result<Identity>,
+    ) -> Result<Identity> {
+        let (check, mut last) = (&|| call.check(), None);
+        let _turn = self.lock("identity", check)?;
+        let mut rewrite = |text: Option<&[u8]>| {
+            let old = self.insist(text.map(|text| Identity::parse(text, self)).transpose()?)?;
+            let new = last.insert(change(old.clone())?);
+            let text = serde_json::to_vec(new).context(|| "write an identity")?;
+            Ok((old.as_ref() != Some(new)).then(|| [&text[..], b"\n"].concat()))
+        };
         match &self.place {
             Place::Directory(store) => {
                 let (path, access) = (store.join(PATH), self.access(call)?);
-                disk::write_dressed(&path.with_extension("part"), &path, &[&text], access)?;
+                let old = disk::if_found(fs::read(&path)).at("read", &path)?;
+                if let Some(text) = rewrite(old.as_deref())? {
+                    disk::write_dressed(&path.with_extension("part"), &path, &[&text], access)?;
+                }
             }
-            Place::S3(bucket) => bucket.client(&|| call.check()).write_small(PATH, &text)?,
+            Place::S3(bucket) => bucket.client(check).update_small(PATH, rewrite)?,
         }
-        Ok(())
+        last.map_or_else(|| self.existing(call), Ok)
     }
 
     pub(super) fn lock(&self, name: &str, check: Check) -> Result<Transient> {

@@ -32,7 +32,7 @@ pub use self::settings::{Place, Store};
 pub use self::shots::records::Records;
 pub use self::shots::reveal;
 pub use self::supersede::{alike, hash_at, holds};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::volume::manifest::Revision;
 
 /// Everything in a store that is not a source's file lies in this directory.
@@ -80,11 +80,20 @@ fn for_one<T>(file: &Revision, attempt: io::Result<T>) -> Result<Outcome<T>> {
             | Errno::EXIST
             | Errno::ISDIR,
         ) => Ok(Err(Error::io("put it into the store", &error))),
+        Some(Errno::NOTDIR) => Ok(Err(obstructed())),
         _ => Err(Error::io(
             format!("put {:?} into the store", file.key),
             &error,
         )),
     }
+}
+
+fn obstructed() -> Error {
+    Error::permanent(
+        Code::Obstructed,
+        "a link or file that shotrelay didn't make is in the place of one of its folders in the \
+         store, and links are never followed there; put the folder back, or move the whole store",
+    )
 }
 
 pub fn timestamps(file: &Revision) -> Timestamps {

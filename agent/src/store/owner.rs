@@ -20,12 +20,18 @@ pub type Sequences = BTreeMap<String, u64>;
 pub struct Args {
     store: Store,
     catalog: String,
+    /// What to raise its sequences to.
+    #[serde(default)]
+    sequences: Sequences,
 }
 
 /// `claim`: gives the store to a catalog, and returns its sequences.
 pub fn claim(args: Args, call: &Call) -> Result<Sequences> {
     let identity = args.store.amend(call, |identity| {
-        identity.catalog = Some(args.catalog);
+        identity.catalog = Some(args.catalog.clone());
+        for (source, &sequence) in &args.sequences {
+            raise(&mut identity.sequences, source, sequence);
+        }
     });
     identity.map(|identity| identity.sequences)
 }
@@ -62,19 +68,14 @@ impl Store {
         Ok(())
     }
 
-    fn amend(&self, call: &Call, change: impl FnOnce(&mut Identity)) -> Result<Identity> {
-        self.known(call)?;
-        let _turn = self.lock("identity", &|| call.check())?;
-        let old = self.known(call)?;
-        let mut new = Identity {
-            sequences: self.sequences(&old, call)?,
-            ..old.clone()
-        };
-        change(&mut new);
-        if new != old {
-            self.write_identity(&new, call)?;
-        }
-        Ok(new)
+    fn amend(&self, call: &Call, change: impl Fn(&mut Identity)) -> Result<Identity> {
+        let known = self.known(call)?;
+        self.update_identity(call, |found| {
+            let mut identity = found.unwrap_or(known.clone());
+            identity.sequences = self.sequences(&identity, call)?;
+            change(&mut identity);
+            Ok(identity)
+        })
     }
 }
 

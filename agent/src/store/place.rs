@@ -9,6 +9,7 @@ use std::io;
 
 use rustix::fs::{OFlags, Stat, futimens, syncfs};
 
+use super::receipts::Receipts;
 use super::supersede::{Superseded, holds};
 use super::unpack::discard;
 use super::{Outcome, for_one, timestamps};
@@ -27,6 +28,7 @@ pub struct Placing<'a> {
     /// Those of its revisions that are not hidden, and their tree.
     pub files: &'a [&'a Revision],
     pub tree: &'a Tree,
+    pub receipts: &'a Receipts<'a>,
     /// The top of the store.
     pub store: &'a File,
     /// `<store>/<source>`.
@@ -184,6 +186,7 @@ impl<'a> Mover<'a> {
         let taken = give_way(
             &mut self.shown,
             path,
+            self.placing.receipts,
             &mut self.superseded,
             &mut self.escaped,
         )?;
@@ -260,9 +263,12 @@ pub fn escaped(file: &Revision, path: &[u8]) -> Option<(Key, Key)> {
 }
 
 /// Renames a file or symlink that has a directory's path. Tells whether the directory is there.
+///
+/// One that is not the source's stays, and the error is `NOTDIR`. It may well lead to the files.
 pub fn give_way(
     shown: &mut Beneath,
     path: &[u8],
+    receipts: &Receipts,
     superseded: &mut Superseded,
     escaped: &mut BTreeMap<Key, Key>,
 ) -> io::Result<bool> {
@@ -273,6 +279,9 @@ pub fn give_way(
     };
     let clash = names::clash_path(&key);
     if found.is_some() && !there {
+        if !receipts.has(&key).map_err(io::Error::other)? {
+            return Err(rustix::io::Errno::NOTDIR.into());
+        }
         if shown.stat(&clash)?.is_some() {
             superseded.keep("replaced", shown, &clash)?;
             superseded.sync()?;

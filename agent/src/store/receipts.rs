@@ -106,6 +106,19 @@ impl<'a> Receipts<'a> {
         })
     }
 
+    /// Whether the store was ever given this key.
+    pub fn has(&self, key: &Key) -> Result<bool> {
+        let found = self.read(
+            |_| true,
+            |_, receipt| {
+                let within =
+                    (&receipt.summary.first_key..=&receipt.summary.last_key).contains(&key);
+                Ok(within && receipt.held()?.files.iter().any(|file| file.key == *key))
+            },
+        )?;
+        Ok(found.contains(&Ok(true)))
+    }
+
     pub fn highest(&self) -> u64 {
         let sequences = self.names.iter().map(|(name, _)| name.highest);
         sequences.max().unwrap_or(0)

@@ -5,14 +5,14 @@ use std::io::{self, Read};
 
 use blake3::{Hash, Hasher};
 use rustix::fs::{
-    AtFlags, OFlags, Stat, Timespec, Timestamps, linkat, readlinkat, renameat, symlinkat, syncfs,
-    utimensat,
+    AtFlags, OFlags, Stat, Timespec, Timestamps, linkat, readlinkat, symlinkat, syncfs, utimensat,
 };
 use rustix::io::Errno;
 
 use super::OWN;
 use crate::access::Access;
 use crate::beneath::Beneath;
+use crate::durable;
 use crate::protocol::Check;
 use crate::source::kind_of;
 use crate::volume::manifest::{FileKind, Manifest, Revision};
@@ -188,9 +188,9 @@ pub fn link(
         // The file system has no hard links, or the file is another user's.
         Err(Errno::PERM | Errno::OPNOTSUPP | Errno::MLINK | Errno::XDEV) => {
             let copy = copy(from, path, scratch, access)?;
-            Ok(renameat(scratch, copy, new_parent, new_name)?)
+            Ok(durable::rename(scratch, copy, new_parent, new_name)?)
         }
-        outcome => Ok(outcome?),
+        outcome => Ok(outcome.and_then(|()| durable::named(new_parent))?),
     }
 }
 
@@ -208,6 +208,7 @@ fn copy(from: &mut Beneath, path: &[u8], scratch: &File, access: Access) -> io::
         io::copy(&mut from.open(path, OFlags::RDONLY)?, &mut copy)?;
         access.dress(&copy, Some(stat.st_mode & 0o777 | 0o400))?;
         copy.sync_all()?;
+        durable::close(copy)?;
     }
     let mtime = Timespec {
         tv_sec: stat.st_mtime,

@@ -16,7 +16,7 @@ use crate::direct::{self, BLOCK, Buffer};
 use crate::error::{Context, Error, Result};
 use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::pieces::{self, BATCH, Piece};
-use crate::{disk, parallel};
+use crate::{disk, durable, parallel};
 
 /// Smaller files go through the page cache, where the kernel merges their writes.
 const DIRECT_FROM: u64 = 256 << 10;
@@ -72,7 +72,7 @@ pub fn unpack(publishing: &Publishing, paths: &[Vec<u8>], into: &File) -> Result
                 let opened = into.open(path, OFlags::WRONLY).map_err(io::Error::from);
                 for_one(
                     file,
-                    opened.and_then(|opened| finish(&opened, file, true, access)),
+                    opened.and_then(|opened| finish(opened, file, true, access)),
                 )?
             }
             outcome => outcome.map(drop),
@@ -125,8 +125,9 @@ fn write(
             } else {
                 direct::write_at(&opened, bytes, 0)?;
             }
-            if !pieces::is_split(file) {
-                finish(&opened, file, direct, access)?;
+            match pieces::is_split(file) {
+                true => durable::close(opened)?,
+                false => finish(opened, file, direct, access)?,
             }
         }
     }
@@ -134,12 +135,13 @@ fn write(
 }
 
 /// `padded` says that the file was written in whole blocks.
-fn finish(opened: &File, file: &Revision, padded: bool, access: Access) -> io::Result<()> {
+fn finish(opened: File, file: &Revision, padded: bool, access: Access) -> io::Result<()> {
     if padded && !file.size.is_multiple_of(BLOCK as u64) {
         opened.set_len(file.size)?;
     }
-    access.dress(opened, Some(file.permissions()))?;
-    Ok(futimens(opened, &timestamps(file))?)
+    access.dress(&opened, Some(file.permissions()))?;
+    futimens(&opened, &timestamps(file))?;
+    durable::finish(opened)
 }
 
 /// Removes a file that must not reach the store, if it could be made at all.

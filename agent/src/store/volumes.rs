@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use rustix::fs::{CWD, renameat, syncfs};
+use rustix::fs::{CWD, syncfs};
 
 use super::OWN;
 use super::publish::{Published, Publishing};
@@ -12,7 +12,7 @@ use crate::error::{Context, Kind, Result};
 use crate::key::Key;
 use crate::scratch::Scratch;
 use crate::volume::image::Image;
-use crate::{direct, disk};
+use crate::{direct, disk, durable};
 
 const LONGEST_CAMPAIGN: usize = 200;
 
@@ -60,6 +60,7 @@ pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
         let dressed = access.dress(&copy, Some(mode));
         dressed.at("set the group and mode of", &draft)?;
         copy.sync_all().at("sync", &draft)?;
+        durable::close(copy).at("write", &draft)?;
 
         publishing.store.known(call)?;
         if occupant.is_some() {
@@ -72,7 +73,7 @@ pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
         check()?;
         shown
             .make_parent(path.as_bytes())
-            .and_then(|(parent, name)| renameat(CWD, &draft, parent, name))
+            .and_then(|(parent, name)| durable::rename(CWD, &draft, parent, name))
             .at("make", &whole)?;
     }
     syncfs(&store).at("sync", top)?;

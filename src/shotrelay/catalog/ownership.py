@@ -52,6 +52,16 @@ def record_away(
         )
 
 
+def doubt_all(db: sa.Connection, reason: str) -> None:
+    db.execute(sa.update(StoredSource).values(away=reason))
+
+
+def advance(db: sa.Connection, source: str) -> int:
+    """A sequence for something other than a scan that the stores must remember."""
+    later = sa.update(Source).where(Source.name == source).values(sequence=Source.sequence + 1)
+    return db.execute(later.returning(Source.sequence)).scalar_one()
+
+
 def away(db: sa.Connection, source: str) -> dict[str, str]:
     """The sites whose copies of the source don't count for now, and why."""
     query = sa.select(StoredSource.site, StoredSource.away).where(StoredSource.source == source)

@@ -125,15 +125,18 @@ def known(db: sa.Connection, source: str, site: str) -> list[str]:
 
 
 def take_in(db: sa.Connection, receipt: Receipt) -> Tally | None:
-    """What the site gains. None if the catalog has other content or work by that name."""
+    """What the site gains. None if the catalog has that replica, or other work by its name."""
     for others in ("scan", "changes"):
         lock(db, f"{others} {receipt.source}")
     plans.exclude_planners(db, receipt.source)
     volume = db.execute(sa.select(Volume).where(Volume.name == receipt.volume)).one_or_none()
     same = volume is not None and volume.manifest_hash == receipt.manifest_hash
+    had = None
     if volume is not None:
         rivals = sa.select(Replica.id).where(Replica.volume_id == volume.id, _SETTLED)
-        if db.scalar(rivals.where(Replica.site == receipt.site) if same else rivals):
+        here = rivals.where(Replica.site == receipt.site)
+        had = db.scalar(here.where(holdings.VERIFIED)) if same else None
+        if not had and db.scalar(here if same else rivals):
             return None
     _listed.create(db, checkfirst=False)
     copy_rows(db, _listed, _TYPES, receipt.files)
@@ -145,6 +148,9 @@ def take_in(db: sa.Connection, receipt: Receipt) -> Tally | None:
         _match_revisions(db, receipt)
         volume_id = _add_volume(db, receipt)
     coverage.outdate_campaigns(db, receipt.source, [receipt.campaign])
+    if had:
+        _add_absences(db, had, _listed.c.current)
+        return None
     return _add_replica(db, receipt, volume_id)
 
 
@@ -165,6 +171,10 @@ def _match_revisions(db: sa.Connection, receipt: Receipt) -> None:
     db.execute(sa.update(_listed).values(revision_id=found))
     paired, newer = Revision.id == new.revision_id, new.sequence > Revision.sequence
     alike = sa.and_(Revision.token == new.token, Revision.size == new.size)
+    # A scan that didn't know this revision couldn't hold a suspicious change of it back.
+    # The next one finds the change again.
+    was_read = sa.exists().where(Member.revision_id == Revision.id, Member.blake3.is_not(None))
+    newer |= ~alike & ~was_read.correlate(Revision)
     # Or a later delivery of it would count as late in this store.
     db.execute(sa.update(Revision).where(paired, alike, newer).values(sequence=new.sequence))
     replaced = sa.select(Revision.id).where(paired, newer)
@@ -231,15 +241,19 @@ def _add_replica(db: sa.Connection, receipt: Receipt, volume_id: int) -> Tally:
     new = insert(Replica).values(volume_id=volume_id, site=receipt.site, **verified)
     again = new.on_conflict_do_update("replica_volume_id_site_uq", set_=verified)
     replica_id = db.execute(again.returning(Replica.id)).scalar_one()
-    file = _listed.c
-    absent = sa.select(
-        sa.literal(replica_id), file.revision_id, file.absent, file.lost & file.current
-    ).where(file.absent.is_not(None), file.revision_id.is_not(None))
-    columns = ["replica_id", "revision_id", "reason", "damaged"]
-    db.execute(sa.insert(Exception_).from_select(columns, absent))
+    _add_absences(db, replica_id)
     escaped = {file.key: file.path for file in receipt.files if file.path and not file.absent}
     replicas.record_escaped(db, receipt.source, receipt.site, escaped)
     return held
+
+
+def _add_absences(db: sa.Connection, replica_id: int, *which: sa.ColumnElement[bool]) -> None:
+    file = _listed.c
+    absent = sa.select(
+        sa.literal(replica_id), file.revision_id, file.absent, file.lost & file.current
+    ).where(file.absent.is_not(None), file.revision_id.is_not(None), *which)
+    columns = ["replica_id", "revision_id", "reason", "damaged"]
+    db.execute(insert(Exception_).from_select(columns, absent).on_conflict_do_nothing())
 
 
 def _tally(files: Sequence[Listed]) -> Tally:

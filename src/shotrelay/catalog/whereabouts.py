@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import holdings, models, ownership, problems, rules, unproven
+from shotrelay.catalog import hashes, holdings, models, ownership, problems, rules, unproven
 from shotrelay.catalog.database import any_of
 from shotrelay.catalog.models import (
     EscapedPath,
@@ -83,6 +83,8 @@ def among(
     for revision, its_key, size, campaign, its_shot, gone, *wants in rows:
         wanted_at = list(compress(sites, wants))
         files[revision] = Whereabouts(its_key, size, campaign, its_shot, gone, wanted_at)
+    for revision, hashed in hashes.known(db, files).items():
+        files[revision].blake3 = hashed.blake3.hex()
     keys = sa.any_(sa.literal([file.key for file in files.values()], sa.ARRAY(sa.LargeBinary)))
     paths = db.execute(
         sa.select(EscapedPath).where(EscapedPath.source == source, EscapedPath.key == keys)
@@ -104,7 +106,7 @@ def among(
 def _copies() -> sa.Select[*tuple[Any, ...]]:
     return (
         holdings.copies(
-            *(Member.revision_id, Member.blake3, Member.evidence, Member.proof, Volume.name),
+            *(Member.revision_id, Member.evidence, Member.proof, Volume.name),
             *(Replica.site, Replica.state, Replica.reason, Replica.finished_at),
             unproven_too=True,
         )
@@ -117,8 +119,6 @@ def _note(file: Whereabouts, row: sa.Row[*tuple[Any, ...]], path: bytes) -> None
     if row.evidence == Evidence.SIZE:
         file.unproven.add(row.site)
         return
-    if row.blake3:
-        file.blake3 = row.blake3.hex()
     if row.state == State.VERIFIED:
         proof = row.proof or Evidence.BLAKE3
         file.copies[row.site] = Copy(row.site, path, row.name, row.finished_at, row.evidence, proof)

@@ -12,8 +12,9 @@ from shotrelay.catalog.inventory import Inventory
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.steps import ownership
-from shotrelay.steps.context import Context
+from shotrelay.steps.context import Context, log
 from shotrelay.steps.examine import Examiner, SkippedError
+from shotrelay.steps.ownership import note_damage
 from shotrelay.steps.prepare import prepare
 from shotrelay.steps.records import keep_rules_current
 
@@ -49,9 +50,15 @@ def audit(ctx: Context, site: str, *, full: bool = False, approved: bool = False
             db.commit()
             raise explained from None
         ended = audits.get(db, begun.id)
+        damaged = findings.damaged_sources(db, ended) if ended.finished_at else []
     for source in sources:
         coverage.refresh(ctx.catalog, source)
     keep_rules_current(ctx, [site])
+    try:
+        note_damage(ctx, site, damaged)
+    except ShotrelayError as error:
+        ctx.cancel.check()
+        log.warning("The store couldn't be told of its damage: %s", error)
     return ended
 
 

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from shotrelay import text
 from shotrelay.cancel import Cancel
-from shotrelay.catalog import Catalog, database, dumps, replicas
+from shotrelay.catalog import Catalog, database, dumps, ownership, replicas
 from shotrelay.config import Config
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.steps.context import log
@@ -88,6 +88,8 @@ def restore(
         database.migrate(db)
         # The spools have moved on since. What hadn't arrived by then is planned again.
         replicas.cancel_volumes(db, "the catalog was restored from a backup", sa.true())
+        reason = "the catalog was restored, and has yet to look at the store: rebuild it, or sync"
+        ownership.doubt_all(db, reason)
         database.analyze(db)
     return Change(found, database.newest_version(), saved)
 

@@ -1,5 +1,7 @@
 """Keeps a catalog away from a store that has seen more than it knows."""
 
+from collections.abc import Iterable
+
 from shotrelay.catalog import ownership
 from shotrelay.codes import Code
 from shotrelay.errors import ShotrelayError
@@ -16,7 +18,7 @@ def insist_on_ours(ctx: Context, node: Node, prepared: Message) -> None:
     for source, sequence in prepared["store_sequences"].items():
         if sequence > ours.get(source, 0):
             raise ShotrelayError(
-                f"{node.title}: the store {node.site.store} has had revisions of {source} that "
+                f"{node.title}: the store {node.site.store} has had changes of {source} that "
                 "this catalog doesn't know, as after a restore from a backup; check state_dir "
                 "and catalog. If they are right, run `shotrelay catalog rebuild`",
                 Code.CATALOG_BEHIND,
@@ -37,3 +39,15 @@ def announce(ctx: Context, node: Node, source: str, sequence: int) -> None:
     insist_on_ours(ctx, node, found)
     with ctx.catalog.transaction() as db:
         ownership.raise_sequences(db, node.name, {source: sequence})
+
+
+def note_damage(ctx: Context, site: str, sources: Iterable[str]) -> None:
+    """A backup from before doesn't know of it, so the store must count that as behind."""
+    node, reached = ctx.sites.open(site), {}
+    for source in sources:
+        with ctx.catalog.transaction() as db:
+            reached[source], catalog = ownership.advance(db, source), ownership.catalog_id(db)
+        announce(ctx, node, source, reached[source])
+    if reached:
+        store = ctx.store(site, node)
+        node.agent.call("claim", ctx.cancel, store=store, catalog=catalog, sequences=reached)

@@ -44,6 +44,8 @@ class Store:
     files: int = 0
     size: int = 0
     fault: str | None = None
+    ahead: set[str] = field(default_factory=set)
+    """The sources of which it has seen more than the catalog."""
     unusable: dict[str, str] = field(default_factory=dict)
     """Receipts and other records that were passed over, each with the reason."""
 
@@ -126,6 +128,9 @@ def _read_receipts(ctx: Context, store: Store, full: bool, cancel: Cancel) -> No
     with _noting_faults(store):
         # First, so that no other catalog writes any more. This one stays behind until the end.
         reached = ctx.retrying(functools.partial(_claim, ctx, store, cancel), tries=3)
+        with ctx.catalog.transaction() as db:
+            ours = ownership.sequences(db, store.site)
+        store.ahead = {source for source in reached if reached[source] > ours.get(source, 0)}
         for source in ctx.config.sources:
             ctx.retrying(functools.partial(_take_in, ctx, store, source, full, cancel), tries=3)
         with ctx.catalog.transaction() as db:
@@ -146,9 +151,6 @@ def _take_in(ctx: Context, store: Store, source: str, full: bool, cancel: Cancel
         with ctx.catalog.transaction() as db:
             held = rebuilds.take_in(db, receipt)
         if held is None:
-            log.info(
-                f"Passed over {receipt.volume} at {store.site}, where the catalog knows better"
-            )
             continue
         store.volumes += 1
         store.files += held.files
@@ -163,9 +165,9 @@ def _take_in(ctx: Context, store: Store, source: str, full: bool, cancel: Cancel
 def _receipts(
     ctx: Context, store: Store, source: str, full: bool, cancel: Cancel
 ) -> Iterator[Receipt]:
-    """One at a time, and only those that the catalog lacks."""
+    """One at a time. Where the store is ahead, even those that the catalog has may be outdated."""
     with ctx.catalog.transaction() as db:
-        known = rebuilds.known(db, source, store.site)
+        known = [] if source in store.ahead else rebuilds.known(db, source, store.site)
     files: list[Listed] = []
     events = ctx.sites.open(store.site).agent.stream(
         "records_holdings",

@@ -10,6 +10,7 @@ use super::assembly;
 use super::record::{Record, folder_hash};
 use crate::access::Access;
 use crate::beneath::Beneath;
+use crate::durable;
 
 pub struct Exchange<'a> {
     store: &'a File,
@@ -56,7 +57,7 @@ impl<'a> Exchange<'a> {
         let (parent, last) = shown.parent(&folder)?;
         match renameat_with(self.scratch, name, parent, last, RenameFlags::EXCHANGE) {
             Err(Errno::INVAL | Errno::NOSYS | Errno::OPNOTSUPP) => {}
-            outcome => return Ok(outcome?),
+            outcome => return Ok(outcome.and_then(|()| durable::named(parent))?),
         }
         // NFS has no exchange. For a moment a reader finds no folder, but never a mix.
         let Parked { old, new, .. } = self.parked(record);

@@ -25,7 +25,7 @@ use crate::parallel;
 use crate::scratch::Scratch;
 use crate::store::place::{dress_directory, escaped, give_way};
 use crate::store::supersede::{Superseded, link};
-use crate::store::{OWN, Outcome};
+use crate::store::{OWN, Outcome, obstructed};
 use crate::volume::manifest::FileKind;
 
 struct Folders<'a> {
@@ -191,7 +191,13 @@ impl Folders<'_> {
         let mut shown = Beneath::dressing(self.shown, self.revealing.access);
         for path in survey.tree.directories.range(..=folder.clone()) {
             let superseded = &mut self.superseded(record);
-            give_way(&mut shown, path, superseded, &mut shot.escaped)?;
+            give_way(
+                &mut shown,
+                path,
+                &self.revealing.receipts,
+                superseded,
+                &mut shot.escaped,
+            )?;
         }
         if !survey.exact {
             let name = index.to_string();
@@ -235,6 +241,7 @@ fn for_shot<T>(record: &Record, attempt: io::Result<T>) -> Result<Outcome<T>> {
             | Errno::NFILE
             | Errno::NOMEM,
         ) => Err(explained),
+        Some(Errno::NOTDIR) => Ok(Err(obstructed())),
         _ => Ok(Err(explained)),
     }
 }

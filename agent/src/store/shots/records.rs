@@ -5,12 +5,13 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 
-use rustix::fs::{CWD, renameat, syncfs};
+use rustix::fs::{CWD, syncfs};
 
 use super::record::{Record, RecordName, shot_directory};
 use crate::access::Access;
 use crate::beneath::Beneath;
 use crate::disk;
+use crate::durable;
 use crate::error::{Context, Result};
 use crate::protocol::{Call, Check};
 use crate::scratch::Scratch;
@@ -135,7 +136,8 @@ impl<'a> Records<'a> {
             let ((name, text), draft) = (text?, scratch.path().join(index.to_string()));
             let written = File::create(&draft).and_then(|mut file| {
                 access.dress(&file, None)?;
-                file.write_all(&text)
+                file.write_all(&text)?;
+                durable::finish(file)
             });
             written.at("write", &draft)?;
             drafts.push((draft, format!("{}{name}", self.directory)));
@@ -148,7 +150,7 @@ impl<'a> Records<'a> {
         for (draft, path) in drafts {
             beneath
                 .make_parent(path.as_bytes())
-                .and_then(|(parent, name)| renameat(CWD, &draft, parent, name))
+                .and_then(|(parent, name)| durable::rename(CWD, &draft, parent, name))
                 .at("make", &top.join(&path))?;
         }
         syncfs(&store).at("sync", top)
