@@ -85,9 +85,11 @@ class Proxy(ThreadingHTTPServer):
 
     request_queue_size = 512
 
-    def __init__(self, upstream):
+    def __init__(self, upstream, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self._upstream = urlsplit(upstream).netloc
         self.mend()
 
@@ -113,8 +115,8 @@ class Proxy(ThreadingHTTPServer):
 
 
 @contextmanager
-def serve(upstream):
-    with Proxy(upstream) as proxy:
+def serve(upstream, tls=None):
+    with Proxy(upstream, tls) as proxy:
         threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield proxy

@@ -10,6 +10,7 @@ mod publish;
 mod put;
 mod refusal;
 mod request;
+mod tls;
 mod transport;
 mod upload;
 

@@ -264,7 +264,9 @@ impl Client<'_> {
         }
         let signed = signed.body(()).map_err(|_| invalid())?;
         // A server may be silent while it copies an object or joins its parts.
-        let stall = transport::STALL * if request.reads() { 1 } else { 5 };
+        let copies = |(name, _): &(&str, String)| *name == "x-amz-copy-source";
+        let works = request.method == Method::POST || request.headers.iter().any(copies);
+        let stall = transport::STALL * if works { 5 } else { 1 };
         let patient = agent.configure_request(signed);
         let mut signed = patient.timeout_per_read(Some(stall)).build();
         let response = if matches!(request.method, Method::PUT | Method::POST) {

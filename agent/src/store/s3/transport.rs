@@ -1,14 +1,14 @@
-//! HTTP connections, with this node's certificates and proxy. All calls share them.
+//! HTTP connections, through this node's proxy. All calls share them.
 
 use std::env;
-use std::path::Path;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use rustls_native_certs::{load_certs_from_paths, load_native_certs};
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::unversioned::resolver::DefaultResolver;
+use ureq::unversioned::transport::{ConnectProxyConnector, Connector, TcpConnector};
 use ureq::{Agent, Proxy};
 
+use super::tls::Tls;
 use crate::error::{Code, Error, Result};
 
 /// A connection that is quiet for this long is given up.
@@ -26,13 +26,7 @@ pub fn agent(url: &str) -> Result<Agent> {
 }
 
 fn build(proxy_variable: &str) -> Result<Agent> {
-    #[allow(deprecated, reason = "it only lacks post-quantum key exchange")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(provider)
-        .root_certs(roots());
     let config = Agent::config_builder()
-        .tls_config(tls.build())
         .proxy(proxy(proxy_variable)?)
         .http_status_as_error(false)
         // A redirect would take the session token to another host.
@@ -43,18 +37,13 @@ fn build(proxy_variable: &str) -> Result<Agent> {
         .timeout_connect(Some(CONNECT))
         .timeout_per_read(Some(STALL))
         .timeout_per_write(Some(STALL));
-    Ok(config.build().new_agent())
-}
-
-/// The system's, and those that `SSL_CERT_FILE`, `SSL_CERT_DIR` and `AWS_CA_BUNDLE` name.
-fn roots() -> RootCerts {
-    let mut roots = load_native_certs().certs;
-    let bundle = variable("AWS_CA_BUNDLE");
-    // The library leaves the system's out when this is set.
-    let system = variable("SSL_CERT_FILE").map(|_| Path::new("/etc/ssl/certs"));
-    roots.extend(load_certs_from_paths(bundle.as_ref().map(Path::new), system).certs);
-    let owned = |der: &[u8]| Certificate::from_der(der).to_owned();
-    RootCerts::from(roots.iter().map(|root| owned(root)))
+    let connector = ().chain(ConnectProxyConnector::default());
+    let connector = connector.chain(TcpConnector::default()).chain(Tls);
+    Ok(Agent::with_parts(
+        config.build(),
+        connector,
+        DefaultResolver::default(),
+    ))
 }
 
 /// By the rules of s5cmd, which stages on the same node. ureq's own ignore the scheme.
