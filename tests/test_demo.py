@@ -1,11 +1,14 @@
 """How the demo waits for Airflow's runs. test_install.py runs all of it, at the hour it is."""
 
+import sys
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from shotrelay.embedded import demo
 from shotrelay.embedded.airflow import Airflow
+from shotrelay.embedded.process import LOOPBACK, Service, free_port, listens
 from shotrelay.errors import ShotrelayError
 
 NIGHTLY = "scheduled__2026-01-05T02:00:00+00:00"
@@ -65,3 +68,21 @@ def test_it_waits_for_the_pulse_and_for_runs_beyond_the_first_page(wait):
 def test_a_failed_sync_or_pulse_is_an_error(wait, failed, green):
     with pytest.raises(ShotrelayError, match="a run failed"):
         wait([(*failed[:2], "failed"), green])
+
+
+def test_the_password_goes_only_to_a_port_that_the_api_server_holds(tmp_path):
+    port = free_port()
+    argv = [sys.executable, "-m", "http.server", "--bind", LOOPBACK, str(port)]
+    with (
+        Service("listener", argv, tmp_path / "heard") as listener,
+        Service("idler", ["sleep", "600"], tmp_path / "log") as idler,
+    ):
+        listener.wait_until(lambda: listens(port))
+        for server, error in ((idler, httpx.ConnectError), (listener, httpx.HTTPStatusError)):
+            services = {"api-server": server}
+            airflow = Airflow(f"http://{LOOPBACK}:{port}", "secret", tmp_path, {}, services, None)
+
+            with pytest.raises(error):
+                airflow.api("GET", "/dags")
+
+            assert ("/auth/token" in listener.log.read_text()) == (server is listener)

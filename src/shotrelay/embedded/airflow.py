@@ -109,6 +109,8 @@ class Airflow:
         return dead
 
     def api(self, method: str, path: str, **options: Any) -> Any:
+        if not self.services["api-server"].listens_on(urlsplit(self.url).port or 0):
+            raise httpx.ConnectError(f"Airflow's API server doesn't listen at {self.url}")
         with httpx.Client(base_url=self.url, trust_env=False, timeout=60) as client:
             if self._token is None:
                 login = {"username": USER, "password": self.password}

@@ -66,6 +66,15 @@ class Service:
         if (status := self.process.poll()) is not None:
             raise ShotrelayError(f"{self.name} stopped with status {status}: see {self.log}")
 
+    def listens_on(self, port: int) -> bool:
+        """Whether it is this server that has the port, which any local user may have taken."""
+        with contextlib.suppress(psutil.Error):
+            return any(
+                found.status == psutil.CONN_LISTEN and found.laddr == (LOOPBACK, port)
+                for found in psutil.Process(self.process.pid).net_connections("tcp4")
+            )
+        return False
+
     def wait_until(self, ready: Callable[[], bool], seconds: float = 180) -> None:
         deadline = time.monotonic() + seconds
         while not ready():
