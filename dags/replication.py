@@ -31,8 +31,8 @@ from shotrelay.provider.configuration import load
 ACCEPT_GONE = Param(
     False,
     type="boolean",
-    title="Accept what is gone",
-    description="Go on although over a tenth of the source seems gone. The copies are kept.",
+    title="Accept what is lost or damaged",
+    description="Accept all that the scan holds back at the source. No copy is deleted.",
 )
 LIVE_DEFAULTS = TASK_DEFAULTS | {"pool": LIVE_POOL, "priority_weight": 1000}
 
@@ -140,11 +140,11 @@ def deliver_dag(name: str, *, live: bool = False) -> DAG:
         tags={"shotrelay", name},
         **DAG_DEFAULTS,
     ) as dag:
-        stage = S5cmdStageOperator(task_id="stage")
-        pack = PackVolumeOperator(task_id="pack")
-        transfer = TransferOperator(task_id="transfer")
-        publish = PublishOperator(task_id="publish")
-        release = ReleaseOperator(task_id="release")
+        stage = S5cmdStageOperator(task_id="stage", source=name)
+        pack = PackVolumeOperator(task_id="pack", source=name)
+        transfer = TransferOperator(task_id="transfer", source=name)
+        publish = PublishOperator(task_id="publish", source=name)
+        release = ReleaseOperator(task_id="release", source=name)
 
         stage >> pack >> transfer >> publish >> release.as_teardown()
     return dag

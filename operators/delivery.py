@@ -10,6 +10,7 @@ from airflow.sdk.exceptions import AirflowSkipException
 from shotrelay.catalog import replicas, spools, volumes
 from shotrelay.catalog.models import State, Step, Work
 from shotrelay.catalog.replicas import Delivery
+from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.operators import runs
 from shotrelay.operators.base import StepOperator
@@ -24,10 +25,14 @@ DELIVERED = AssetAlias("shotrelay_delivered")
 class ReplicaOperator(StepOperator):
     """
     :param replica: the replica's id; by default, `replica` in the run's conf.
+    :param source: if given, another source's replica is refused.
     """
 
-    def __init__(self, *, replica: int | str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *, replica: int | str | None = None, source: str | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
+        self.source = source
         self.replica = replica
         # Any template field costs each task a call to the API server.
         self.template_fields = () if replica is None else ("replica",)
@@ -40,6 +45,17 @@ class ReplicaOperator(StepOperator):
             raise ShotrelayError("this run names no replica: trigger the source's sync DAG instead")
         return int(str(named))
 
+    def refuse_other_sources(self, ctx: Context, task: TaskContext) -> None:
+        """The right to trigger one source's DAG gives none over another's work."""
+        with ctx.catalog.transaction() as db:
+            delivery = replicas.get(db, self.replica_id(task))
+        if self.source not in (None, delivery.source):
+            raise ShotrelayError(
+                f"replica {delivery.id} isn't one of {self.source}: "
+                "trigger the source's sync DAG instead",
+                Code.BAD_REQUEST,
+            )
+
 
 class _StepOfDelivery(ReplicaOperator):
     performs: ClassVar[Step]
@@ -51,6 +67,7 @@ class _StepOfDelivery(ReplicaOperator):
         return STEPS[self.performs](ctx, self.replica_id(task))
 
     def step(self, ctx: Context, task: TaskContext) -> None:
+        self.refuse_other_sources(ctx, task)
         applied = self.perform(ctx, task)
         if applied:
             runs.start_admitted(ctx)
@@ -150,5 +167,6 @@ class ReleaseOperator(ReplicaOperator):
     """Frees the spools, and gives up a replica that didn't finish. Use it `as_teardown()`."""
 
     def step(self, ctx: Context, task: TaskContext) -> None:
+        self.refuse_other_sources(ctx, task)
         release(ctx, self.replica_id(task))
         runs.start_admitted(ctx)
