@@ -39,7 +39,8 @@ class SourceOperator(StepOperator):
 class ScanOperator(SourceOperator):
     """Lists the source into the catalog. Returns how many keys are new, revised and gone.
 
-    It fails if over a tenth of the source seems gone, unless the run's `accept_gone` is set.
+    It holds back what looks lost or damaged, and fails if that is over a tenth of the source.
+    The run's `accept_gone` accepts it.
     """
 
     def step(self, ctx: Context, task: TaskContext) -> dict[str, int]:

@@ -23,6 +23,7 @@ from shotrelay.catalog import (
     rules,
     space,
 )
+from shotrelay.codes import ACCEPTABLE
 from shotrelay.config.units import parse_campaigns, parse_globs, parse_shots, parsed
 from shotrelay.errors import UsageError
 from shotrelay.plugins.access import Someone, Visit, refuse_other_sites, visit
@@ -118,6 +119,20 @@ def acknowledge(who: Someone, excuse: Excuse) -> Done:
             here.db, _problems(here, excuse), reason=excuse.reason, until=until, person=who.name
         )
     return Done(f"Acknowledged {text.count(count, 'problem')}.")
+
+
+@router.post("/accept")
+def accept(who: Someone, choice: ProblemChoice) -> Done:
+    """The sync lists the source again, and accepts all that it would hold back."""
+    with visit(who, acting=True) as here:
+        if not (choice.source and choice.handle):
+            raise UsageError("handle: name the problem and its source")
+        which = _problems(here, SeenProblems(**choice.model_dump()))
+        if not problems.count(here.db, which, models.Problem.code.in_(ACCEPTABLE)).total:
+            raise UsageError("only loss or damage at a source can be accepted")
+    log.info("%s accepted the changes at %s", text.printable(who.name), choice.source)
+    run = Run(f"{choice.source}_sync", {"accept_gone": True})
+    return Done("The sync accepts the changes at the source.", [run])
 
 
 @router.post("/withdraw")

@@ -14,6 +14,7 @@ from markupsafe import Markup, escape
 
 from shotrelay import text
 from shotrelay.catalog.traffic import Point
+from shotrelay.codes import ACCEPTABLE, QUESTIONS
 
 
 def render(template: str, /, **values: object) -> HTMLResponse:
@@ -110,3 +111,4 @@ _TEMPLATES.filters |= {
     for function in (key, percent, span, ago, glob, series, text.size, text.rate, text.count)
 } | {"number": "{:,}".format, "json": json.dumps, "typed": text.printable}
 _TEMPLATES.globals |= {"url": url, "run_url": run_url, "delivery_url": delivery_url}
+_TEMPLATES.globals |= {"acceptable": ACCEPTABLE, "questions": QUESTIONS}

@@ -165,3 +165,31 @@ def test_a_measurement_counts_from_the_first_connect():
     assert (measured.goodput_bps, measured.startup_s) == (625_000, 1.5)
     assert measured.per_second_bps == [0, 500_000, 10**6, 10**6]
     assert (measured.rtt_ms, measured.connections, measured.bottleneck) == (401, 30, None)
+
+
+def test_a_repeated_option_adds_up(world):
+    world.site("here")
+    files = shots([1]) | shots([2], folder="2024-25th") | shots([3], folder="2023-24th")
+    world.directory("here", [], files | shots([1], diagnostics=["ECE"]))
+    chosen = ("--campaigns", 26, "--campaigns", 25, "--diagnostics", "B*", "--diagnostics", "F*")
+
+    assert world.json("backfill", "lhd", "--to", "here", *chosen)["files"] == 4
+
+    found = world.json("locate", "lhd", "--shot", 2, "--shot", 1, status=1)["files"]
+    assert [file["shot"] for file in found] == [2, 2, 1, 1, 1]
+    keys = [f"--key={key}" for key in shots([1])]
+    assert len(world.json("locate", "lhd", *keys)["files"]) == 2
+    assert "no key x" in world.run("locate", "lhd", "--key=x", *keys, status=1).err
+
+
+@pytest.mark.parametrize(
+    ("command", "option"),
+    [
+        ("backfill lhd --to a --shots 1 --shots=2", "--shots"),
+        ("--config a status", "--config"),
+        ("problems --site a --site b", "--site"),
+        ("problems --json acknowledge --all --reason a --until 1d --until 2d", "--until"),
+    ],
+)
+def test_a_repeated_option_that_cannot_add_up_is_refused(world, command, option):
+    assert f"{option} takes one value" in world.run(*command.split(), status=2).err

@@ -78,7 +78,7 @@ def test_a_rewrite_and_the_targets_of_symlinks_follow_live(world):
         (source / folder(7) / "ids_001.tree").symlink_to("../../0/ids_70001.tree")
         deliver_next(ctx, watcher)
         assert (world.store("rec", "iter") / folder(7) / "ids_001.tree").read_bytes() == b"tree"
-        (source / folder(7) / "magnetics.h5").unlink()
+        (source / folder(7) / "magnetics.h5").rename(source / folder(7) / "nbi.h5")
 
         assert deliver_next(ctx, watcher).ok
 

@@ -246,7 +246,7 @@ def test_a_server_that_encodes_no_keys_in_its_listings_loses_none(world, s3, pro
 
 def test_sockets_and_fifos_are_listed_and_skipped_and_any_symlink_stays_one(world, monkeypatch):
     world.site("here")
-    source = world.directory("here", ["here"], {"a": b"a"})
+    source = world.directory("here", ["here"], {"a": b"a"}, symlinks="keep")
     targets = ["a", ".", "/etc/passwd", "\udcff\n", "x/" * 2047 + "y"]
     for number, target in enumerate(targets):
         (source / f"link{number}").symlink_to(target)

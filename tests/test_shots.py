@@ -29,7 +29,8 @@ JT60 = r"(?P<campaign>[^/]+)/E(?P<shot>\d+)/"
         ("imas", "3.39.0/7/1/ids_001.tree", ("", 7, None), "3.39.0/7/1/"),
         ("imas", "2025/3/7/1/3/8/2/x", ("2025", 7, None), "2025/3/7/1/"),
         ("imas", "iter/3/7/1/", ("iter", 7, None), "iter/3/7/1/"),
-        ("imas", "iter/3/0/ids_70001.tree", ("iter", None, None), None),
+        ("imas", "iter/3/0/ids_70001.tree", ("iter", 7, None), None),
+        ("imas", "iter/3/0/notes", ("iter", None, None), None),
         ("imas", "README", ("", None, None), None),
         ("zarr", "level2/30421.zarr/zarr.json", ("", 30421, None), "level2/30421.zarr/"),
         ("zarr", "v2_30454.zarr/summary/a.zarr/0", ("", 30454, "summary"), "v2_30454.zarr/"),
@@ -154,7 +155,7 @@ def test_a_reader_sees_only_whole_versions_of_a_shot_larger_than_the_spool(world
 
 
 @pytest.mark.parametrize("store_format", ["files", "volumes"])
-def test_a_rewrite_that_only_removes_a_file_needs_no_volume(world, store_format):
+def test_an_accepted_removal_of_a_file_needs_no_volume(world, store_format):
     world.pair()
     world.settings["sites"]["rec"]["store_format"] = store_format
     source = iter_source(world, pulse(7) | pulse(7, run=2))
@@ -162,7 +163,7 @@ def test_a_rewrite_that_only_removes_a_file_needs_no_volume(world, store_format)
     dropped = f"{folder(7)}/magnetics.h5"
     (source / dropped).unlink()
 
-    assert world.json("sync")["volumes"] == 0
+    assert world.json("sync", "--yes")["volumes"] == 0
 
     world.run("get", "iter", "--shot", 7, "--site", "rec", "--into", world.root / "got")
     assert read(world.root / "got") == read(source)
@@ -292,7 +293,7 @@ def test_a_dropped_file_that_returns_unchanged_arrives_again(world):
         places[0].rename(places[1])
         places.reverse()
 
-        world.run("sync")
+        world.run("sync", "--yes")
 
         assert_same_tree(source, world.store("rec", "iter"))
 
@@ -305,3 +306,12 @@ def test_a_long_listing_does_not_take_what_was_written_meanwhile_for_complete(ma
 
     assert Completion(timedelta(seconds=60), marker, began).judge(seen, ended).waiting
     assert not Completion(timedelta(seconds=60), marker, ended).judge(seen, ended).waiting
+
+
+def test_a_shot_that_changes_under_its_old_marker_must_be_quiet():
+    now = datetime(2030, 1, 1, tzinfo=UTC)
+    seen = Sighting(b"a/", "", 1, 1, now, now - timedelta(days=1), False, False, 2, None, None)
+    later = now + completion.REWRITE_SETTLE
+
+    assert Completion(None, MARKER, now).judge(seen, now).again_at == later
+    assert not Completion(None, MARKER, later).judge(seen, later).waiting

@@ -115,7 +115,8 @@ def test_odd_names_symlinks_and_empty_directories_arrive(world):
         "%41",
     ]
     world.pair()
-    source = world.directory("tokyo", ["rec"], dict.fromkeys(names, b"x") | {"nothing": b""})
+    files = dict.fromkeys(names, b"x") | {"nothing": b""}
+    source = world.directory("tokyo", ["rec"], files, symlinks="keep")
     (source / "empty/deeper").mkdir(parents=True)
     (source / "link").symlink_to("../../nowhere")
     (source / "a b").chmod(0o4755)

@@ -91,6 +91,8 @@ class Code(enum.StrEnum):
 
 QUESTIONS = frozenset({Code.APPROVAL, Code.SOURCE_LOSS, Code.STORE_LOSS})
 """They must be answered, and can't be acknowledged."""
+ACCEPTABLE = frozenset({Code.HELD, Code.SOURCE_LOSS})
+"""Accidents at a source, which a sync holds back until a person accepts them."""
 
 
 class Fault(NamedTuple):

@@ -37,6 +37,14 @@ class Layout:
         """That of the key's shot, with its `/`. It alone decides, so folders never nest."""
         return None
 
+    def target(self, link: bytes) -> bytes | None:
+        """The key outside its shot's folder that has the data, if this key is a symlink."""
+        return None
+
+    def owner(self, target: bytes) -> bytes | None:
+        """The folder of the shot that may link to this key."""
+        return None
+
     def campaign_of(self, folder: bytes) -> str:
         """The campaign of every key below this top-level folder, where that tells it."""
         return NO_CAMPAIGN
@@ -87,18 +95,28 @@ class Lhd(Layout):
 
 
 class Imas(Layout):
-    """`iter/3/134173/106/equilibrium.h5`: database, version, pulse, run and IDS."""
+    """`iter/3/134173/106/equilibrium.h5`: database, version, pulse, run and IDS.
+
+    With MDSplus, `iter/3/134173/106/ids_001.tree` is a link to `iter/3/0/ids_1341730106.tree`,
+    whose folder is the run's ten thousands.
+    """
 
     has_campaigns = has_folders = can_be_watched = splits_shots_by_diagnostic = True
 
     _PULSE = rb"(?:[^/]*/)*?\d{1,2}(?:\.\d+)*/(\d{1,18})/"
     _ABOVE_RUN = re.compile(_PULSE)
     _RUN = re.compile(_PULSE + rb"\d+/")
+    _LINK = re.compile(_PULSE + rb"(\d{1,5})/ids_001(\.\w+)")
+    _TARGET = re.compile(_PULSE + rb"ids_(\d{1,14})(\d{4})\.\w+")
 
     def place(self, key: bytes) -> Place:
         if not (run := self._RUN.match(key)):
-            pulse = self._ABOVE_RUN.match(key)
-            return Place(self._database(pulse[0].split(b"/")[:-3]) if pulse else NO_CAMPAIGN)
+            if not (pulse := self._ABOVE_RUN.match(key)):
+                return Place()
+            target = self._TARGET.fullmatch(key)
+            return Place(
+                self._database(pulse[0].split(b"/")[:-3]), int(target[2]) if target else None
+            )
         name = key[run.end() :]
         is_ids = name.endswith(b".h5") and name != b"master.h5"
         database = self._database(run[0].split(b"/")[:-4])
@@ -110,6 +128,18 @@ class Imas(Layout):
     def folder(self, key: bytes) -> bytes | None:
         run = self._RUN.match(key)
         return run[0] if run else None
+
+    def target(self, link: bytes) -> bytes | None:
+        if not (found := self._LINK.fullmatch(link)):
+            return None
+        high, low = divmod(int(found[2]), 10_000)
+        return b"%s%d/ids_%s%04d%s" % (link[: found.start(1)], high, found[1], low, found[3])
+
+    def owner(self, target: bytes) -> bytes | None:
+        if not (found := self._TARGET.fullmatch(target)):
+            return None
+        run = int(found[1]) * 10_000 + int(found[3])
+        return b"%s%s/%d/" % (target[: found.start(1)], found[2], run)
 
     def is_leaf(self, folder: bytes) -> bool:
         return self._ABOVE_RUN.match(folder) is not None

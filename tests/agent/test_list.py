@@ -127,3 +127,45 @@ def test_a_mode_is_listed_without_what_folders_and_acls_deny(
     (listed,) = site.agent.listing(site.root, prefixes=prefixes)["files"]
 
     assert listed[4] == mode
+
+
+def listed(site, part, follow, prefixes=None):
+    call = site.agent.start("list", root=site.root, prefixes=prefixes, follow=follow)
+    site.agent.finish(call)
+    return sorted(row for event in site.agent.events[call] for row in event[part])
+
+
+def test_links_that_lead_out_are_named_or_followed_but_never_in_a_circle(site):
+    disk = site.root.parent / "disk"
+    write(disk, {"data/1": b"", "beside": b"abc"})
+    write(site.root, {"a/2": b""})
+    inside = {"a/up": "..", "a/abs": site.root / "a/2", "a/nothing": "../no", "a/via": "../far/1"}
+    outside = {"far": "../disk/data", "a/top": "/", "lost": "../no/x", "odd": "a/up/../disk/beside"}
+    for key, target in (inside | outside).items():
+        (site.root / key).symlink_to(target)
+    for name, target in {"same": "1", "out": "../beside", "back": site.root}.items():
+        (disk / "data" / name).symlink_to(target)
+
+    assert listed(site, "outside", False) == sorted(outside)
+    assert listed(site, "dangling", False) == ["a/nothing"]
+    assert {row[0]: row[1] for row in listed(site, "files", True)} == {
+        **dict.fromkeys([*inside, "far/same"], "symlink"),
+        **dict.fromkeys(["a/2", "far/1", "far/out", "odd"], "file"),
+    }
+    assert [key for key, _ in listed(site, "skipped", True)] == ["a/top", "far/back"]
+    assert [key for key, _ in listed(site, "unreadable", True, ["lost/x"])] == ["lost/x"]
+
+
+@pytest.mark.parametrize("closed", [None, "disk", "disk/data", "source"])
+@pytest.mark.parametrize("prefixes", [None, ["near/far/1", "near/one"]])
+def test_what_is_followed_is_as_closed_as_the_link_and_its_target(site, closed, prefixes):
+    write(site.root.parent, {"disk/data/1": b""})
+    (site.root / "near").mkdir()
+    (site.root / "near/far").symlink_to(site.root.parent / "disk/data")
+    (site.root / "near/one").symlink_to(site.root.parent / "disk/data/1")
+    if closed:
+        (site.root / "near" if closed == "source" else site.root.parent / closed).chmod(0o700)
+
+    modes = [row[4] for row in listed(site, "files", True, prefixes)]
+
+    assert modes == [0o600 if closed else 0o644] * 2

@@ -1,7 +1,7 @@
 //! `list`: streams the files below a directory, in no order. Memory grows only with the depth.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use parking_lot::Mutex;
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, statat};
@@ -9,9 +9,9 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::crew::Crew;
-use super::readers::Reach;
+use super::links::{Target, Trail};
 use super::{ctime_ns, kind_of, mtime_ns, open_root, token};
-use crate::beneath::Beneath;
+use crate::beneath;
 use crate::error::{Code, Context, Error, Result};
 use crate::key::Key;
 use crate::paths::Absolute;
@@ -27,6 +27,8 @@ pub struct Args {
     prefixes: Option<Vec<Key>>,
     #[serde(default)]
     top_only: bool,
+    #[serde(default)]
+    follow: bool,
 }
 
 #[derive(Serialize)]
@@ -37,10 +39,29 @@ pub struct Listed {
 
 pub fn list(args: Args, call: &Call) -> Result<Listed> {
     let root = open_root(&args.root)?;
-    let batch = &Mutex::default();
+    let (batch, follow) = (&Mutex::default(), args.follow);
     let directories = Crew::run(
-        |crew| list_top(&args, root.as_fd(), &Walk { call, crew, batch }),
-        |crew, level| Walk { call, crew, batch }.descend(Some(level)),
+        |crew| {
+            list_top(
+                &args,
+                root.as_fd(),
+                &Walk {
+                    call,
+                    crew,
+                    batch,
+                    follow,
+                },
+            )
+        },
+        |crew, level| {
+            Walk {
+                call,
+                crew,
+                batch,
+                follow,
+            }
+            .descend(Some(level))
+        },
     )?;
     flush(batch, 1, call);
     Ok(Listed {
@@ -50,12 +71,16 @@ pub fn list(args: Args, call: &Call) -> Result<Listed> {
 
 fn list_top(args: &Args, root: BorrowedFd, walk: &Walk) -> Result<Vec<Key>> {
     let mut directories = Vec::new();
-    let reach = Reach::of_root(&args.root).at("examine", &args.root)?;
+    let trail = Trail::at_root(&args.root).at("examine", &args.root)?;
     let mut visit = |name: &[u8]| {
         if !args.top_only {
-            return walk.tree(root, reach, name);
+            return walk.tree(root, &trail, name);
         }
         match statat(root, name, AtFlags::SYMLINK_NOFOLLOW) {
+            // Such a link may stand for a folder, so it is listed like one.
+            Ok(stat) if is_link(&stat) && trail.leads_out(root, name).unwrap_or(true) => {
+                directories.push(Key(name.into()))
+            }
             Ok(stat) if kind_of(&stat) != Some(FileKind::Directory) => {}
             Err(Errno::NOENT) => {}
             // What can't be examined is named, so that listing it reports why.
@@ -91,6 +116,8 @@ pub struct ChildrenArgs {
     root: Absolute,
     /// Empty, or ending in `/`.
     folder: Key,
+    #[serde(default)]
+    follow: bool,
 }
 
 #[derive(Serialize)]
@@ -102,35 +129,89 @@ pub struct Children {
 pub fn children(args: ChildrenArgs, call: &Call) -> Result<Children> {
     let root = open_root(&args.root)?;
     let mut directories = Vec::new();
-    let path = args.folder.strip_suffix(b"/").unwrap_or(&args.folder);
-    let mut beneath = Beneath::new(&root);
-    let opened = match path {
-        b"" => Dir::read_from(&root),
-        _ if has_dots(path) => Err(Errno::INVAL),
-        _ => beneath
-            .parent(path)
-            .and_then(|(parent, name)| open_directory(parent, name)),
-    };
-    let Ok(mut entries) = opened else {
+    let trail = Trail::at_root(&args.root).at("examine", &args.root)?;
+    let opened = reach(root.as_fd(), trail, &args.folder, args.follow)
+        .and_then(|(folder, trail)| Ok((open_directory(folder.as_fd(), b".")?, folder, trail)));
+    let Ok((entries, folder, trail)) = opened else {
         return Ok(Children { directories });
     };
-    while let Some(entry) = entries.read() {
+    for entry in entries {
         call.check()?;
         let entry = entry.at("list", &args.root)?;
         let name = entry.file_name().to_bytes();
-        if is_dots(name) || !matches!(entry.file_type(), FileType::Directory | FileType::Unknown) {
-            continue;
-        }
-        let stat = entries
-            .fd()
-            .and_then(|fd| statat(fd, name, AtFlags::SYMLINK_NOFOLLOW));
-        if let Ok(stat) = stat
+        let possible = match entry.file_type() {
+            FileType::Symlink => args.follow,
+            kind => matches!(kind, FileType::Directory | FileType::Unknown),
+        };
+        if possible
+            && !is_dots(name)
+            && let Ok(found) = examine(folder.as_fd(), &trail, name, args.follow)
+            && let Found::Own(stat) | Found::Followed(Target { stat, .. }) = found
             && kind_of(&stat) == Some(FileKind::Directory)
         {
             directories.push((Key(name.into()), ctime_ns(&stat)));
         }
     }
     Ok(Children { directories })
+}
+
+/// What a name in a directory stands for.
+enum Found {
+    Own(Stat),
+    /// A link that leads out of the source, and isn't followed.
+    Outside(Stat),
+    Followed(Target),
+    Loop,
+    /// A link that can't be followed.
+    Broken(io::Error),
+}
+
+fn examine(parent: BorrowedFd, trail: &Trail, name: &[u8], follow: bool) -> io::Result<Found> {
+    let stat = statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
+    Ok(if !is_link(&stat) || !trail.leads_out(parent, name)? {
+        Found::Own(stat)
+    } else if !follow {
+        Found::Outside(stat)
+    } else {
+        match trail.follow(parent, name) {
+            Ok(target) => target.map_or(Found::Loop, Found::Followed),
+            Err(error) => Found::Broken(error),
+        }
+    })
+}
+
+/// Opens `folder`, which is empty or ends in `/`, as a walk from the root would come to it.
+fn reach(
+    root: BorrowedFd,
+    mut trail: Trail,
+    folder: &[u8],
+    follow: bool,
+) -> io::Result<(OwnedFd, Trail)> {
+    let mut here = root.try_clone_to_owned()?;
+    for step in folder.split_inclusive(|&byte| byte == b'/') {
+        let name = step.strip_suffix(b"/").unwrap_or(step);
+        if is_dots(name) {
+            return Err(Errno::INVAL.into());
+        }
+        let parent = here.as_fd();
+        (trail, here) = match examine(parent, &trail, name, follow)? {
+            Found::Own(stat) => (
+                trail.inside(parent, name, &stat),
+                beneath::enter(parent, name, None)?,
+            ),
+            Found::Followed(target) => (
+                trail.through(&target),
+                beneath::enter(&target.parent, &target.name, None)?,
+            ),
+            Found::Broken(error) => return Err(io::Error::other(error)),
+            Found::Outside(_) | Found::Loop => return Err(Errno::NOTDIR.into()),
+        };
+    }
+    Ok((here, trail))
+}
+
+fn is_link(stat: &Stat) -> bool {
+    kind_of(stat) == Some(FileKind::Symlink)
 }
 
 fn has_dots(path: &[u8]) -> bool {
@@ -146,6 +227,10 @@ struct Batch {
     files: Vec<(Key, FileKind, u64, i64, u32, String)>,
     skipped: Vec<(Key, &'static str)>,
     unreadable: Vec<(Key, String)>,
+    /// The symlinks that lead out of the source.
+    outside: Vec<Key>,
+    /// The other symlinks that point to nothing.
+    dangling: Vec<Key>,
 }
 
 impl Batch {
@@ -161,8 +246,7 @@ struct Level {
     key: Key,
     stat: Stat,
     mode: u32,
-    /// Of what is in it.
-    reach: Reach,
+    trail: Trail,
     empty: bool,
 }
 
@@ -170,25 +254,27 @@ struct Walk<'a> {
     call: &'a Call,
     crew: &'a Crew<Level>,
     batch: &'a Mutex<Batch>,
+    follow: bool,
 }
 
 impl Walk<'_> {
-    fn tree(&self, root: BorrowedFd, mut reach: Reach, path: &[u8]) -> Result<()> {
+    fn tree(&self, root: BorrowedFd, trail: &Trail, path: &[u8]) -> Result<()> {
         let start = path.iter().rposition(|&byte| byte == b'/');
         let (prefix, name) = path.split_at(start.map_or(0, |slash| slash + 1));
-        let mut beneath = Beneath::new(&root);
-        for (end, _) in prefix.iter().enumerate().filter(|(_, byte)| **byte == b'/') {
-            let inside = beneath.parent(&prefix[..end]).and_then(|(parent, name)| {
-                let folder = statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
-                Ok(reach.inside(parent, name, &folder))
-            });
-            reach = inside.unwrap_or(Reach::Nobody);
-        }
-        let parent = match beneath.parent(path) {
-            Err(Errno::NOTDIR | Errno::LOOP) => Err(Errno::NOENT),
-            found => found.map(|(parent, _)| parent),
+        let top = match reach(root, trail.clone(), prefix, self.follow) {
+            Ok((parent, trail)) => {
+                self.visit(parent.as_fd(), &trail, prefix, name, FileType::Unknown)
+            }
+            Err(error) => {
+                if !matches!(
+                    Errno::from_io_error(&error),
+                    Some(Errno::NOTDIR | Errno::LOOP)
+                ) {
+                    self.unreadable(Key(path.into()), error);
+                }
+                None
+            }
         };
-        let top = self.visit(parent, reach, prefix, name, FileType::Unknown);
         self.descend(top.and_then(|level| self.crew.offer(level)))
     }
 
@@ -205,13 +291,9 @@ impl Walk<'_> {
                 Some(Ok(entry)) => {
                     level.empty = false;
                     let name = entry.file_name().to_bytes();
-                    let below = self.visit(
-                        level.entries.fd(),
-                        level.reach,
-                        &level.key,
-                        name,
-                        entry.file_type(),
-                    );
+                    let parent = level.entries.fd().context(|| "list a folder")?;
+                    let (trail, hint) = (&level.trail, entry.file_type());
+                    let below = self.visit(parent, trail, &level.key, name, hint);
                     levels.push(level);
                     levels.extend(below.and_then(|level| self.crew.offer(level)));
                 }
@@ -227,16 +309,38 @@ impl Walk<'_> {
     /// Reports one entry, or returns it if it is a directory to read.
     fn visit(
         &self,
-        parent: rustix::io::Result<BorrowedFd>,
-        reach: Reach,
+        parent: BorrowedFd,
+        trail: &Trail,
         prefix: &[u8],
         name: &[u8],
         hint: FileType,
     ) -> Option<Level> {
         let mut key = Key([prefix, name].concat());
-        let found = parent.and_then(|fd| Ok((fd, statat(fd, name, AtFlags::SYMLINK_NOFOLLOW)?)));
-        let (parent, stat) = match found {
-            Ok(found) => found,
+        let found = examine(parent, trail, name, self.follow);
+        let (parent, name, stat, reach) = match found {
+            Ok(Found::Own(stat)) => {
+                if is_link(&stat) && statat(parent, name, AtFlags::empty()).is_err() {
+                    self.batch.lock().dangling.push(key.clone());
+                }
+                (parent, name, stat, trail.reach)
+            }
+            Ok(Found::Outside(stat)) => {
+                self.batch.lock().outside.push(key.clone());
+                (parent, name, stat, trail.reach)
+            }
+            Ok(Found::Followed(ref to)) => (to.parent.as_fd(), &to.name[..], to.stat, to.reach),
+            Ok(Found::Loop) => {
+                let reason = "it is a link to a folder that holds it";
+                self.batch.lock().skipped.push((key, reason));
+                return None;
+            }
+            // Its disk may be unmounted, and then nothing below it must count as gone.
+            Ok(Found::Broken(error)) => {
+                let reason =
+                    format!("cannot follow this link: {error}; mount its target, or exclude it");
+                self.batch.lock().unreadable.push((key, reason));
+                return None;
+            }
             Err(error) => {
                 key.0.extend((hint == FileType::Directory).then_some(b'/'));
                 self.unreadable(key, error);
@@ -254,7 +358,10 @@ impl Walk<'_> {
                             key,
                             stat,
                             mode,
-                            reach: reach.inside(parent, name, &stat),
+                            trail: match &found {
+                                Ok(Found::Followed(target)) => trail.through(target),
+                                _ => trail.inside(parent, name, &stat),
+                            },
                             empty: true,
                         });
                     }
@@ -286,13 +393,14 @@ impl Walk<'_> {
             .push((key, kind, size, mtime_ns(stat), mode, token(stat)));
     }
 
-    fn unreadable(&self, key: Key, error: Errno) {
+    fn unreadable(&self, key: Key, error: impl Into<io::Error>) {
+        let error = error.into();
         // What was removed during the walk is simply not there.
-        if error != Errno::NOENT {
+        if error.kind() != io::ErrorKind::NotFound {
             self.batch
                 .lock()
                 .unreadable
-                .push((key, Error::io("read it", &io::Error::from(error)).message));
+                .push((key, Error::io("read it", &error).message));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Where data enters: directories are listed, and objects in S3 are staged.
 
 mod crew;
+mod links;
 mod list;
 mod readers;
 mod stage;
@@ -18,7 +19,7 @@ pub use self::staged::open_staged;
 use crate::error::{Code, Context, Error, Result};
 use crate::volume::manifest::FileKind;
 
-/// The root itself may be a symlink. Nothing below it is followed.
+/// The root itself may be a symlink. Nothing below it is followed unless a call says `follow`.
 pub fn open_root(root: &Path) -> Result<File> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     match rustix::fs::open(root, flags, Mode::empty()) {

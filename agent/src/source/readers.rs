@@ -25,11 +25,18 @@ impl Reach {
     /// At a source's root. The folders above it only have to let people pass.
     pub fn of_root(root: &Path) -> std::io::Result<Self> {
         let root = root.canonicalize()?;
-        root.ancestors().try_fold(Self::Everybody, |reach, folder| {
+        let found = stat(&root)?;
+        let mode = granted(&found, root.as_os_str().as_bytes());
+        let passing = Self::Everybody.passing(&root)?;
+        Ok(passing.narrowed(mode, found.st_gid, READ | ENTER))
+    }
+
+    /// For those who must also pass the real path `folder`, as on the way to a link's target.
+    pub fn passing(self, folder: &Path) -> std::io::Result<Self> {
+        folder.ancestors().try_fold(self, |reach, folder| {
             let found = stat(folder)?;
-            let needed = if folder == root { READ | ENTER } else { ENTER };
             let mode = granted(&found, folder.as_os_str().as_bytes());
-            Ok(reach.narrowed(mode, found.st_gid, needed))
+            Ok(reach.narrowed(mode, found.st_gid, ENTER))
         })
     }
 

@@ -6,7 +6,8 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 
-use rustix::fs::{OFlags, Stat, fstat, readlinkat};
+use rustix::fs::{AtFlags, Mode, OFlags, Stat, fstat, openat, readlinkat, statat};
+use rustix::io::Errno;
 use serde::Serialize;
 
 use super::manifest::{FileKind, Revision};
@@ -46,8 +47,8 @@ impl LeftOut {
 
 /// An open directory, and how revisions are found in it.
 pub enum Origin {
-    /// Under their keys.
-    Source(File),
+    /// Under their keys, and through symlinks if it says so.
+    Source(File, bool),
     /// Under their ids.
     Staged(File),
     /// At their spots, by id.
@@ -76,7 +77,7 @@ pub struct Input<'a> {
 
 impl<'a> Input<'a> {
     pub fn new(origin: &'a Origin) -> Self {
-        let (Origin::Source(root) | Origin::Staged(root) | Origin::Store(root, _)) = origin;
+        let (Origin::Source(root, _) | Origin::Staged(root) | Origin::Store(root, _)) = origin;
         Self {
             beneath: Beneath::new(root),
             origin,
@@ -85,7 +86,7 @@ impl<'a> Input<'a> {
 
     /// Checks that the revision is there, without opening it.
     pub fn check(&mut self, file: &Revision) -> Result<(), LeftOut> {
-        let listed = matches!(self.origin, Origin::Source(_)) && !file.key.is_empty();
+        let listed = matches!(self.origin, Origin::Source(..)) && !file.key.is_empty();
         if file.kind == FileKind::Directory && !listed {
             return Ok(());
         }
@@ -100,7 +101,7 @@ impl<'a> Input<'a> {
         path: &[u8],
         offset: Option<u64>,
     ) -> Result<(), LeftOut> {
-        match self.beneath.stat(path) {
+        match self.stat(file, path) {
             Ok(Some(stat)) => self.compare(file, offset, &stat),
             Ok(None) => Err(self.missing(file)),
             Err(error) => Err(unreadable(file, error)),
@@ -151,8 +152,11 @@ impl<'a> Input<'a> {
         mut hash: impl FnMut(&[u8]),
     ) -> Result<(), LeftOut> {
         if file.kind == FileKind::Symlink && offset.is_none() {
-            let found = self.beneath.parent(path);
-            let target = found.and_then(|(parent, name)| readlinkat(parent, name, []));
+            let target = match self.followed(path) {
+                Some(root) => readlinkat(root, path, []),
+                None => (self.beneath.parent(path))
+                    .and_then(|(parent, name)| readlinkat(parent, name, [])),
+            };
             self.check_at(file, path, offset)?;
             let target = target
                 .map_err(|error| unreadable(file, error))?
@@ -165,7 +169,7 @@ impl<'a> Input<'a> {
             return Ok(());
         }
 
-        let opened = match self.beneath.open(path, OFlags::RDONLY) {
+        let opened = match self.open(path) {
             Ok(opened) => opened,
             Err(error) => {
                 return self
@@ -189,13 +193,42 @@ impl<'a> Input<'a> {
         unchanged()
     }
 
+    /// The root, if `path` may lead through symlinks. The token tells whether it is the listed file.
+    fn followed(&self, path: &[u8]) -> Option<&'a File> {
+        let plain = |name: &[u8]| !matches!(name, b"" | b"." | b"..");
+        match self.origin {
+            Origin::Source(root, true) if path.split(|&byte| byte == b'/').all(plain) => Some(root),
+            _ => None,
+        }
+    }
+
+    fn stat(&mut self, file: &Revision, path: &[u8]) -> rustix::io::Result<Option<Stat>> {
+        let Some(root) = self.followed(path) else {
+            return self.beneath.stat(path);
+        };
+        let mut flags = AtFlags::empty();
+        flags.set(AtFlags::SYMLINK_NOFOLLOW, file.kind == FileKind::Symlink);
+        match statat(root, path, flags) {
+            Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
+    fn open(&mut self, path: &[u8]) -> rustix::io::Result<File> {
+        let Some(root) = self.followed(path) else {
+            return self.beneath.open(path, OFlags::RDONLY);
+        };
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        openat(root, path, flags, Mode::empty()).map(File::from)
+    }
+
     /// The path and offset, as in a `Spot`.
     fn spot<'f>(&self, file: &'f Revision) -> Result<(Cow<'f, [u8]>, Option<u64>), LeftOut>
     where
         'a: 'f,
     {
         Ok(match self.origin {
-            Origin::Source(_) => match file.key.strip_suffix(b"/") {
+            Origin::Source(..) => match file.key.strip_suffix(b"/") {
                 Some(directory) if file.kind == FileKind::Directory => (directory.into(), None),
                 _ => (Cow::Borrowed(&file.key[..]), None),
             },
@@ -213,7 +246,7 @@ impl<'a> Input<'a> {
         let same_size = file.kind == FileKind::Directory || size == file.size;
         let alike = same_size && kind_of(stat) == Some(file.kind);
         match (self.origin, offset) {
-            (Origin::Source(_), _) if !alike || token(stat) != file.token => {
+            (Origin::Source(..), _) if !alike || token(stat) != file.token => {
                 let reason = "it has changed since the scan";
                 Err(LeftOut::new(file, Code::Changed, reason))
             }
@@ -231,7 +264,7 @@ impl<'a> Input<'a> {
 
     fn missing(&self, file: &Revision) -> LeftOut {
         match self.origin {
-            Origin::Source(_) => LeftOut::new(file, Code::Gone, "it has gone since the scan"),
+            Origin::Source(..) => LeftOut::new(file, Code::Gone, "it has gone since the scan"),
             Origin::Staged(_) => LeftOut::new(file, Code::Unreadable, "it was not staged"),
             Origin::Store(..) => LeftOut::not_stored(file),
         }

@@ -36,6 +36,8 @@ pub struct Args {
     source_url: String,
     campaign: Option<Key>,
     root: Option<Absolute>,
+    #[serde(default)]
+    follow: bool,
     store: Option<Store>,
     read_rate: Option<ReadRate>,
     files: Vec<Entry>,
@@ -70,7 +72,7 @@ pub fn pack(mut args: Args, call: &Call) -> Result<Packed> {
     // Only a root is the archive that the rate spares.
     let throttle = Throttle::open(args.root.as_ref().and(args.read_rate.as_ref()))?;
     let origin = match (&args.root, &args.store) {
-        (Some(root), None) => source::open_root(root).map(Origin::Source),
+        (Some(root), None) => source::open_root(root).map(|root| Origin::Source(root, args.follow)),
         (None, None) => source::open_staged(&claim, &manifest.files).map(Origin::Staged),
         (None, Some(store)) => store.origin(&manifest.source, &args.files, &fetched, check, call),
         (Some(_), Some(_)) => Err(Error::permanent(

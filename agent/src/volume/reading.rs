@@ -23,6 +23,8 @@ use crate::{parallel, source};
 #[serde(deny_unknown_fields)]
 pub struct Args {
     root: Absolute,
+    #[serde(default)]
+    follow: bool,
     files: Vec<Entry>,
     read_rate: Option<ReadRate>,
 }
@@ -36,7 +38,7 @@ pub struct Hashed {
 pub fn hash(args: Args, call: &Call) -> Result<Hashed> {
     manifest::check_count(args.files.len())?;
     let reading = Reading {
-        origin: &Origin::Source(source::open_root(&args.root)?),
+        origin: &Origin::Source(source::open_root(&args.root)?, args.follow),
         claims: Claims::of(&args.files),
         throttle: Throttle::open(args.read_rate.as_ref())?,
         check: &|| call.check(),

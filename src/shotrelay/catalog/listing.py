@@ -13,7 +13,7 @@ from sqlalchemy.dialects.postgresql import distinct_on, insert
 from shotrelay.catalog import coverage
 from shotrelay.catalog.database import analyze_if_grown, copy_rows, lock, records, try_lock
 from shotrelay.catalog.models import ModeChange, Revision, Source
-from shotrelay.catalog.prefixes import below_any, starts_with_any
+from shotrelay.catalog.prefixes import Key, below_any, starts_with_any
 
 LONGEST_KEY = 2600
 """Bytes. A longer one doesn't fit into an index entry."""
@@ -44,8 +44,22 @@ CHANGES = _temporary_table(
     sa.Column("old_id", sa.BigInteger),
     sa.Column("old_key", sa.LargeBinary),
     sa.Column("same", sa.Boolean),
+    sa.Column("accident", sa.Text),
+    sa.Column("held", sa.Boolean, server_default=sa.false()),
+    sa.Column("standing", sa.Boolean, server_default=sa.false()),
 )
-"""How the listing differs from the catalog. What is gone has no `key`."""
+"""How the listing differs from the catalog. What is gone has no `key`.
+
+What is `held` waits for a person, and is `standing` if an earlier scan held it too.
+"""
+DOUBTS = sa.Table(
+    "doubts",
+    _temporary,
+    sa.Column("old_id", sa.BigInteger, index=True),
+    *(sa.Column("token", sa.Text), sa.Column("blake3", sa.LargeBinary)),
+    prefixes=["TEMPORARY"],
+)
+"""The files that may no longer have their known hash. It is null where they can't be read."""
 SETTLED = sa.Table(
     "settled",
     _temporary,
@@ -53,8 +67,6 @@ SETTLED = sa.Table(
     prefixes=["TEMPORARY"],
 )
 """Ranges of keys in which the catalog already is as they were listed. `end` is outside."""
-# What a rewritten shot has dropped is no loss.
-_LOST = sa.and_(CHANGES.c.key.is_(None), CHANGES.c.shot_name.is_(None))
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,9 @@ class Changes:
     new: int
     revised: int
     gone: int
+
+    def __add__(self, more: "Changes") -> "Changes":
+        return Changes(self.new + more.new, self.revised + more.revised, self.gone + more.gone)
 
 
 @dataclass(frozen=True)
@@ -75,6 +90,8 @@ class Scope:
     sequence: int
     began_at: datetime
     """What another scan has found since then is newer than this listing."""
+    keys: Sequence[bytes] = ()
+    """Single files beside the `folders`."""
 
     @property
     def next_sequence(self) -> int:
@@ -85,8 +102,14 @@ class Scope:
         if self.campaigns is not None:
             tests.append(Revision.campaign.in_(list(self.campaigns)))
         if self.folders is not None:
-            tests.append(below_any(Revision.key, self.folders))
+            tests.append(self.watched(Revision.key))
         return tests
+
+    def watched(self, key: Key) -> sa.ColumnElement[bool]:
+        return below_any(key, self.folders or ()) | key.in_(self.keys)
+
+    def covers(self, key: bytes) -> bool:
+        return self.folders is None or key.startswith(tuple(self.folders)) or key in self.keys
 
 
 def take_turn(db: sa.Connection, source: str) -> bool:
@@ -122,6 +145,14 @@ def in_index_order(db: sa.Connection) -> Iterator[None]:
     db.execute(sa.text("RESET enable_sort"))
 
 
+def finish(db: sa.Connection, scope: Scope) -> None:
+    """After the last `add`."""
+    if scope.folders is not None:
+        # A file or link that has taken a folder's place is listed under the folder's name.
+        db.execute(sa.delete(LISTING).where(~scope.watched(LISTING.c.key)))
+    db.execute(sa.text("ANALYZE listing"))
+
+
 def compare(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> int:
     """Fill CHANGES, and return the sequence number of what is new in it.
 
@@ -129,7 +160,6 @@ def compare(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> int:
     """
     lock(db, f"changes {scope.source}")
     db.execute(sa.text("SET LOCAL work_mem = '64MB'"))
-    db.execute(sa.text("ANALYZE listing"))
     known = sa.select(Revision).where(*scope.known()).subquery("old")
     if by_ranges := db.scalar(sa.select(sa.exists().select_from(SETTLED))):
         known = _unsettled(db, scope)
@@ -159,17 +189,12 @@ def _take_modes(db: sa.Connection, source: str) -> None:
     db.execute(sa.delete(CHANGES).where(its, CHANGES.c.same, Revision.gone_at.is_(None)))
 
 
-def losses(db: sa.Connection, scope: Scope, wanted: sa.ColumnElement[bool]) -> tuple[int, int]:
-    """How many `wanted` files would be marked as gone, and of how many."""
-    gone = sa.select(CHANGES.c.old_id).where(_LOST)
-    files = sa.select(sa.func.count()).select_from(Revision).where(wanted)
-    lost = db.execute(files.where(Revision.id.in_(gone))).scalar_one()
-    earlier = files.where(*scope.known(), Revision.sequence != scope.next_sequence)
-    return lost, lost and db.execute(earlier).scalar_one()
-
-
 def ignore_losses(db: sa.Connection) -> None:
-    db.execute(sa.delete(CHANGES).where(_LOST))
+    db.execute(sa.delete(CHANGES).where(CHANGES.c.key.is_(None), CHANGES.c.shot_name.is_(None)))
+
+
+def time_of(nanoseconds: sa.SQLColumnExpression[Any]) -> sa.ColumnElement[datetime]:
+    return sa.func.to_timestamp(nanoseconds / 1e9)
 
 
 def record(

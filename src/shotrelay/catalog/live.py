@@ -79,7 +79,13 @@ def files_of(db: sa.Connection, source: str, plan_id: int, exact: bool) -> sa.Co
         loose = loose.where(
             ~sa.exists().where(Shot.live, Shot.source == source, below(Revision.key, Shot.name))
         )
-    ids = sa.union(its_own.where(Shot.plan_id == plan_id), loose)
+    # As `Imas.target` names them, for any run of the pulse.
+    target = sa.func.convert_to(sa.func.concat("%/_/ids_", Shot.number, "____.%"), "UTF8")
+    targets = sa.select(Revision.id).where(
+        *(Shot.plan_id == plan_id, Revision.source == source, Revision.current),
+        *(Revision.shot == Shot.number, Revision.key.op("LIKE", is_comparison=True)(target)),
+    )
+    ids = sa.union(its_own.where(Shot.plan_id == plan_id), loose, targets)
     return Revision.id.in_(sa.select(ids.subquery().c[0]))
 
 

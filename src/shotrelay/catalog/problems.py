@@ -157,10 +157,16 @@ def clear(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
     db.execute(sa.delete(_TABLE).where(*which))
 
 
-def clear_scan(db: sa.Connection, source: str, campaigns: Collection[str] | None = None) -> None:
+def clear_scan(
+    db: sa.Connection,
+    source: str,
+    campaigns: Collection[str] | None = None,
+    but: Collection[Code] = (),
+) -> None:
     """Those of the whole source, and those in the campaigns (None: in any)."""
     within = sa.true() if campaigns is None else _TABLE.campaign.in_(campaigns)
-    clear(db, _TABLE.source == source, _TABLE.step == Step.SCAN, _TABLE.campaign.is_(None) | within)
+    found = (_TABLE.source == source, _TABLE.step == Step.SCAN, _TABLE.code.not_in(list(but)))
+    clear(db, *found, _TABLE.campaign.is_(None) | within)
 
 
 def matching(

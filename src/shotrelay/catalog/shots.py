@@ -24,6 +24,7 @@ from shotrelay.catalog.models import (
 )
 from shotrelay.catalog.prefixes import below
 from shotrelay.catalog.volumes import File
+from shotrelay.layouts import Layout
 
 DROPPED = "its shot was rewritten without it"
 
@@ -124,6 +125,20 @@ def versions(db: sa.Connection, ids: Collection[int]) -> list[Version]:
 def files(db: sa.Connection, shot_id: int) -> list[File]:
     query = sa.select(*volumes.FILE_COLUMNS).join_from(Shot, Revision, holds_revision(True))
     return records(db, File, query.where(Shot.id == shot_id).order_by(Revision.key))
+
+
+def awaits_targets(
+    db: sa.Connection, source: str, site: str, layout: Layout, its_files: Sequence[File]
+) -> bool:
+    """Whether the site lacks a file outside the shot's folder that belongs to the shot."""
+    links = (file.key for file in its_files if file.kind == Kind.SYMLINK)
+    if not (targets := list(filter(None, map(layout.target, links)))):
+        return False
+    lacking = sa.select(Revision.id).where(
+        *(Revision.source == source, Revision.current, Revision.key.in_(targets)),
+        *(Revision.shot.is_not(None), Revision.gone_at.is_(None), ~holdings.verified_at(site)),
+    )
+    return db.scalar(lacking.limit(1)) is not None
 
 
 def record_copies(db: sa.Connection, site: str, shown: Sequence[Version]) -> None:

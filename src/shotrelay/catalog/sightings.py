@@ -3,7 +3,7 @@
 So the catalog always has each shot as it last was complete, and plans need not ask.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
@@ -13,18 +13,21 @@ from sqlalchemy.dialects.postgresql import insert
 
 from shotrelay import text
 from shotrelay.catalog import clock
-from shotrelay.catalog.listing import CHANGES, LISTING, Scope
-from shotrelay.catalog.models import Revision, Shot, Step
-from shotrelay.catalog.prefixes import below, below_any
+from shotrelay.catalog.accidents import S3_TIME_STEP, Accident
+from shotrelay.catalog.listing import CHANGES, LISTING, Scope, time_of
+from shotrelay.catalog.models import Kind, Revision, Shot, Step
+from shotrelay.catalog.prefixes import Key, below, below_any
 from shotrelay.catalog.problems import Problem
 from shotrelay.codes import Code
 from shotrelay.completion import TOO_MANY, Completion, Sighting, Verdict
 from shotrelay.config import Source
+from shotrelay.config.model import USUAL_SETTLE
 
 LIVE_FOR = timedelta(hours=24)
 """A shot that has been complete for longer has no deadline, and is left to the nightly sync."""
 _AT_ONCE = 5000
-_S3_TIME_STEP = timedelta(seconds=1)
+# An object whose upload began longer ago is taken as it is, so an old bucket needn't settle.
+_LONGEST_UPLOAD = timedelta(hours=24)
 
 
 @dataclass
@@ -36,10 +39,67 @@ class Held:
     """For a watcher: the files or folders that only wait for time to pass."""
     again_at: datetime | None = None
     """When the first of those will have waited enough."""
+    settles_in: float | None = None
+    """The seconds until the last has, of those that are worth waiting for."""
 
-    def until(self, moment: datetime, keys: Iterable[bytes]) -> None:
+    def until(self, moment: datetime, now: datetime, keys: Iterable[bytes]) -> None:
         self.keys.update(keys)
         self.again_at = min(moment, self.again_at or moment)
+        if moment - now <= USUAL_SETTLE:
+            self.settles_in = max((moment - now).total_seconds(), self.settles_in or 0)
+
+
+def shape_listing(
+    db: sa.Connection, scope: Scope, source: Source, unlisted: Sequence[bytes]
+) -> None:
+    """Before the comparison, where shots are folders."""
+    file = LISTING.c
+    # A file outside a shot's folder is part of the shot only if the folder links to it.
+    link = LISTING.alias().c
+    linked = sa.exists().where(link.shot_name == file.shot_name, link.kind == Kind.SYMLINK)
+    unlinked = (~below(file.key, file.shot_name), ~linked)
+    if scope.folders is None:
+        db.execute(sa.update(LISTING).where(*unlinked).values(shot_name=None))
+    else:
+        db.execute(sa.delete(LISTING).where(*unlinked))
+    # A shot of which a purge has left only folders and the marker is gone, and isn't an empty shot.
+    hollow = sa.select(file.shot_name).group_by(file.shot_name)
+    hollow = hollow.having(
+        sa.func.bool_and(_is_no_data(file.kind, file.key, file.shot_name, source))
+    )
+    name = hollow.subquery().c.shot_name
+    had_data = sa.exists().where(
+        *(Revision.source == scope.source, Revision.current, below(Revision.key, name)),
+        ~_is_no_data(Revision.kind, Revision.key, name, source),
+    )
+    purged = sa.select(name).where(had_data, ~_has_any(name, unlisted))
+    db.execute(sa.delete(LISTING).where(file.shot_name.in_(purged)))
+
+
+def _is_no_data(
+    kind: sa.SQLColumnExpression[Any], key: Key, folder: Key, source: Source
+) -> sa.ColumnElement[bool]:
+    return sa.or_(kind == Kind.DIRECTORY, _is_marker(key, folder, source.marker))
+
+
+def _is_marker(key: Key, folder: Key, marker: str | None) -> sa.ColumnElement[bool]:
+    return key == folder.op("||")(text.encode(marker)) if marker else sa.false()
+
+
+def _has_any(folder: Key, keys: Collection[bytes]) -> sa.ColumnElement[bool]:
+    return sa.exists().where(below(sa.func.unnest(_array(keys)).column_valued(), folder))
+
+
+def _array(keys: Collection[bytes]) -> sa.ColumnElement[Any]:
+    return sa.literal(list(keys), sa.ARRAY(sa.LargeBinary))
+
+
+def shape_changes(db: sa.Connection, scope: Scope, source: Source) -> None:
+    """After the comparison, where shots are folders."""
+    _name_the_dropped(db, scope)
+    _leave_the_overtaken(db, scope)
+    _renew_the_returned(db, scope)
+    _miss_the_rest(db, scope, source.marker)
 
 
 def hold_back(
@@ -49,18 +109,20 @@ def hold_back(
     source: Source,
     since: datetime | None,
     unlisted: Sequence[bytes],
+    dangling: Collection[bytes],
+    accept: bool,
 ) -> Held:
-    """Take what must wait out of CHANGES. `since` is when a watcher last looked."""
+    """Take what must wait out of CHANGES, but leave the shots that are held for an accident.
+
+    `since` is when a watcher last looked. `dangling` are the shots whose links lack a target.
+    """
     watched, exact = scope.folders is not None, source.keys.has_folders
-    slack = _S3_TIME_STEP if watched and source.in_s3 else timedelta()
+    slack = S3_TIME_STEP if watched and source.in_s3 else timedelta()
     completion = Completion(source.settle, source.marker, scope.began_at, watched, since, slack)
     now, held, complete = clock.now(db), Held(), 0
-    if exact:
-        _name_the_dropped(db, scope)
-        _leave_the_overtaken(db, scope)
-        _renew_the_returned(db, scope)
     _stop_waiting(db, scope, exact)
-    query = _sightings(scope, completion, unlisted, exact).execution_options(yield_per=_AT_ONCE)
+    query = _sightings(scope, source, unlisted, dangling).execution_options(yield_per=_AT_ONCE)
+    harmed, stuck = [], []
     for rows in db.execute(query).partitions():
         done, waiting = [], []
         for seen in map(Sighting._make, rows):
@@ -68,28 +130,40 @@ def hold_back(
                 done.append(_completed(seen, verdict, sequence, source, scope, now))
                 continue
             waiting.append(_waiting(seen, verdict))
-            if watched and verdict.again_at:
-                its_keys = sa.select(CHANGES.c.key).where(CHANGES.c.shot_name == seen.name)
-                held.until(verdict.again_at, [seen.name] if exact else db.scalars(its_keys))
+            if verdict.held:
+                harmed.append(seen.name)
+            elif verdict.again_at:
+                held.until(verdict.again_at, now, _keys(db, seen.name, exact) if watched else ())
+            elif accept:
+                stuck.append(seen.name)
         _save(db, scope.source, done)
         _save(db, scope.source, waiting)
         complete, held.shots = complete + len(done), held.shots + len(waiting)
-    mine = Shot.source == scope.source
+    mine, name = Shot.source == scope.source, CHANGES.c.shot_name
     if complete:
         db.execute(
             sa.update(Shot).where(mine, Shot.sequence == sequence).values(found_at=sa.func.now())
         )
+    # No new version comes of these shots, so what they lost is only marked as gone.
+    lost = (CHANGES.c.accident == Accident.GONE, name == sa.any_(_array(stuck)))
+    db.execute(sa.update(CHANGES).where(*lost).values(shot_name=None))
     names = sa.select(Shot.name).where(mine, Shot.waiting.is_not(None))
-    db.execute(sa.delete(CHANGES).where(CHANGES.c.shot_name.in_(names)))
+    names = names.where(Shot.name != sa.all_(_array(harmed)))
+    db.execute(sa.delete(CHANGES).where(name.in_(names)))
     # Files outside any shot may be what a shot's symlinks point to, so they go with one.
-    if completion.quiet and not (complete and watched):
+    if completion.quiet and (not complete if watched else source.settle):
         # One from the far future must not wait for ever.
-        recent = (scope.began_at - completion.quiet, now + completion.quiet)
-        young = (CHANGES.c.shot_name.is_(None), _time(CHANGES.c.mtime_ns).between(*recent))
-        loose = db.scalars(sa.delete(CHANGES).where(*young).returning(CHANGES.c.key)).all()
-        if loose:
-            held.until(now + completion.quiet, loose)
+        written = time_of(CHANGES.c.mtime_ns)
+        recent = written.between(scope.began_at - completion.quiet, now + completion.quiet)
+        young = sa.delete(CHANGES).where(name.is_(None), recent)
+        for key, at in db.execute(young.returning(CHANGES.c.key, written)):
+            held.until(now + completion.quiet if watched else at + completion.quiet, now, [key])
     return held
+
+
+def _keys(db: sa.Connection, name: bytes, exact: bool) -> Iterable[bytes]:
+    its_own = sa.select(CHANGES.c.key).where(CHANGES.c.shot_name == name)
+    return [name] if exact else db.scalars(its_own)
 
 
 def _save(db: sa.Connection, source: str, rows: Sequence[dict[str, Any]]) -> None:
@@ -159,6 +233,23 @@ def _renew_the_returned(db: sa.Connection, scope: Scope) -> None:
     db.execute(sa.update(CHANGES).where(CHANGES.c.same, dropped).values(same=False))
 
 
+def _miss_the_rest(db: sa.Connection, scope: Scope, marker: str | None) -> None:
+    """A shot that was gone and is back in part has lost the rest, which its copies still have."""
+    back = sa.select(CHANGES.c.shot_name).join(Revision, Revision.id == CHANGES.c.old_id)
+    back = back.where(Revision.gone_at.is_not(None)).correlate(None)
+    rest = (
+        sa.select(Revision.id, Revision.key, Revision.campaign, Shot.name, sa.false())
+        .join_from(Shot, Revision, below(Revision.key, Shot.name))
+        .where(Shot.source == scope.source, Shot.name.in_(back), *scope.known())
+        .where(Revision.gone_at > Shot.found_at)
+        .where(~sa.exists().where(CHANGES.c.old_id == Revision.id))
+    )
+    if marker:
+        rest = rest.where(sa.exists().where(_is_marker(LISTING.c.key, Shot.name, marker)))
+    columns = ["old_id", "old_key", "campaign", "shot_name", "same"]
+    db.execute(sa.insert(CHANGES).from_select(columns, rest))
+
+
 def _leave_the_overtaken(db: sa.Connection, scope: Scope) -> None:
     """Another scan has seen these shots since this listing began."""
     newer = sa.select(Shot.name).where(Shot.source == scope.source, _overtaken(scope))
@@ -185,17 +276,27 @@ def _stop_waiting(db: sa.Connection, scope: Scope, exact: bool) -> None:
 
 
 def _sightings(
-    scope: Scope, completion: Completion, unlisted: Sequence[bytes], exact: bool
+    scope: Scope, source: Source, unlisted: Sequence[bytes], dangling: Collection[bytes]
 ) -> sa.Select[*tuple[Any, ...]]:
     def is_marker(table: sa.Table) -> sa.ColumnElement[bool]:
-        if not completion.marker:
-            return sa.false()
-        return table.c.key == table.c.shot_name.op("||")(text.encode(completion.marker))
+        return _is_marker(table.c.key, table.c.shot_name, source.marker)
 
+    exact, new = source.keys.has_folders, CHANGES.c
+    lately = time_of(new.mtime_ns) > scope.began_at - _LONGEST_UPLOAD
+    # A shot with no folder needn't be whole, so only the harmed file is held.
+    harmed = sa.and_(new.held, exact)
+    signs = {
+        "in_parts": sa.and_(source.in_s3, new.token.contains("-"), lately),
+        "dangling": new.shot_name == sa.any_(_array(dangling)),
+        "harmed": harmed,
+        "stripped": harmed & (new.accident == Accident.GONE),
+        "standing": harmed & new.standing,
+    }
     change = sa.func.concat(CHANGES.c.key, CHANGES.c.token, CHANGES.c.old_id)
     changed = (
         sa.select(CHANGES.c.shot_name, sa.func.bool_or(is_marker(CHANGES)).label("marked"))
         .add_columns(sa.cast(sa.func.sum(sa.func.hashtext(change)), sa.BigInteger).label("digest"))
+        .add_columns(*(sa.func.bool_or(sign).label(label) for label, sign in signs.items()))
         .group_by(CHANGES.c.shot_name)
         .subquery()
     )
@@ -206,29 +307,25 @@ def _sightings(
             sa.func.count().label("files"),
             sa.func.min(file.campaign).label("campaign"),
             sa.func.min(file.shot).label("number"),
-            _time(sa.func.max(file.mtime_ns).filter(~is_marker(LISTING))).label("written_at"),
-            _time(sa.func.max(file.mtime_ns).filter(is_marker(LISTING))).label("marked_at"),
+            time_of(sa.func.max(file.mtime_ns).filter(~is_marker(LISTING))).label("written_at"),
+            time_of(sa.func.max(file.mtime_ns).filter(is_marker(LISTING))).label("marked_at"),
         )
         .where(file.shot_name.is_not(None))
         .group_by(file.shot_name)
         .subquery()
     )
     name = listed.c.shot_name
-    hidden = sa.func.unnest(sa.literal(list(unlisted), sa.ARRAY(sa.LargeBinary))).column_valued()
     # A folder whose files came by a rebuild of the catalog has no changes, and no row yet.
     unknown = Shot.sequence.is_(None) if exact else sa.false()
     return (
         sa.select(
             *(name, listed.c.campaign, listed.c.number, sa.func.coalesce(changed.c.digest, 0)),
             *(listed.c.written_at, listed.c.marked_at, changed.c.marked.is_(True)),
-            sa.exists().where(below(hidden, name)) if exact else sa.false(),
+            _has_any(name, unlisted) if exact else sa.false(),
             *(listed.c.files, Shot.digest, Shot.changed_at),
+            *(changed.c[label].is_(True) for label in signs),
         )
         .outerjoin_from(listed, changed, changed.c.shot_name == name)
         .outerjoin(Shot, sa.and_(Shot.source == scope.source, Shot.name == name))
         .where(sa.or_(changed.c.shot_name.is_not(None), unknown))
     )
-
-
-def _time(nanoseconds: sa.ColumnElement[Any]) -> sa.ColumnElement[datetime]:
-    return sa.func.to_timestamp(nanoseconds / 1e9)

@@ -1,7 +1,9 @@
 """`shotrelay locate`."""
 
+from collections.abc import Sequence
+
 from shotrelay import text
-from shotrelay.catalog import registry, whereabouts
+from shotrelay.catalog import accidents, registry, whereabouts
 from shotrelay.catalog.models import Evidence
 from shotrelay.catalog.whereabouts import Copy, Whereabouts
 from shotrelay.cli import output
@@ -10,15 +12,25 @@ from shotrelay.steps.context import open_catalog
 from shotrelay.stores import location
 
 
-def locate(config: Config, source: str, shot: int | None, key: str | None, as_json: bool) -> bool:
+def locate(
+    config: Config, source: str, shots: Sequence[int], keys: Sequence[str], as_json: bool
+) -> bool:
     url = config.source(source).url
-    wanted = None if key is None else text.encode(key.removeprefix(f"{url}/"))
+    asked: dict[str, tuple[int | None, bytes | None]] = {
+        **{f"shot {shot}": (shot, None) for shot in shots},
+        **{f"key {key}": (None, text.encode(key.removeprefix(f"{url}/"))) for key in keys},
+    }
     stores = config.stores
     with open_catalog(config) as catalog:
         with catalog.transaction() as db:
             registry.register(db, config)
         with catalog.snapshot() as db:
-            files = whereabouts.find(db, source, stores, shot=shot, key=wanted)
+            found = {
+                what: whereabouts.find(db, source, stores, shot=shot, key=key)
+                for what, (shot, key) in asked.items()
+            }
+            files = list({file.key: file for some in found.values() for file in some}.values())
+            doubts = accidents.in_doubt(db, source, [file.key for file in files])
 
     def path(file: Whereabouts, copy: Copy) -> str:
         return location(config.sites[copy.site], source, file.campaign, copy.volume, copy.path)
@@ -38,13 +50,17 @@ def locate(config: Config, source: str, shot: int | None, key: str | None, as_js
             output.show(f"  {site}: verified {since}{how}, {path(file, copy)}")
         for site, why in file.absent.items():
             output.show(f"  {site}: not verified: {why}")
-    if not files:
-        what = f"shot {shot}" if key is None else f"key {key}"
+    unknown = [what for what, some in found.items() if not some]
+    for what in unknown:
         output.say(
             f"The catalog has no {what} in {source}. It knows what the last scan listed, "
             "and a scan lists only the campaigns that are wanted somewhere."
         )
-    return bool(files) and all(f.copies and f.copies.keys() >= set(f.wanted_at) for f in files)
+    for problem in doubts:
+        output.say(str(problem), style="red")
+    if doubts or unknown:
+        return False
+    return all(f.copies and f.copies.keys() >= set(f.wanted_at) for f in files)
 
 
 def _json(file: Whereabouts, paths: dict[str, str]) -> dict[str, object]:

@@ -11,10 +11,21 @@ import typer
 from shotrelay import config
 from shotrelay.cli import output
 from shotrelay.cli.commands import audit, catalog, problems
-from shotrelay.cli.options import AnySource, Campaigns, DryRun, Json, Source, Yes, finish
+from shotrelay.cli.options import (
+    AnySource,
+    Campaigns,
+    DryRun,
+    Json,
+    Source,
+    Unrepeated,
+    Yes,
+    finish,
+    joined,
+)
 from shotrelay.errors import ShotrelayError, UsageError
 
 app = typer.Typer(
+    cls=Unrepeated,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -112,7 +123,9 @@ def backfill(
     to: Annotated[list[str], typer.Option(help="A site. Repeat it, or write rec,nii.")],
     campaigns: Campaigns = None,
     shots: Annotated[str | None, typer.Option(help="Like 90000-90999.")] = None,
-    diagnostics: Annotated[str | None, typer.Option(help="Globs, like 'Bolometer,FIR*'.")] = None,
+    diagnostics: Annotated[
+        list[str] | None, typer.Option(help="Globs, like 'Bolometer,FIR*'.")
+    ] = None,
     priority: Annotated[int, typer.Option(help="0 to 99. Higher goes first.")] = 50,
     dry_run: DryRun = False,
     detach: Annotated[bool, typer.Option("--detach", help="Leave the work to Airflow.")] = False,
@@ -124,7 +137,7 @@ def backfill(
     from shotrelay.steps.backfill import wish
 
     settings = config.load(cli.obj)
-    rule = wish(settings, source, to, campaigns, shots, diagnostics, priority)
+    rule = wish(settings, source, to, joined(campaigns), shots, joined(diagnostics), priority)
     if dry_run:
         finish(backfill.dry_run(settings, rule, as_json=json))
     finish(
@@ -150,7 +163,8 @@ def adopt(
     """Hash the copies that a store already has, so that they needn't be fetched."""
     from shotrelay.cli.adopt import adopt
 
-    finish(adopt(config.load(cli.obj), source, site, campaigns, dry_run, fetch_unproven, json))
+    settings = config.load(cli.obj)
+    finish(adopt(settings, source, site, joined(campaigns), dry_run, fetch_unproven, json))
 
 
 @rules_app.callback(invoke_without_command=True)
@@ -200,8 +214,13 @@ def status(cli: typer.Context, source: AnySource = None, json: Json = False) -> 
 def locate(
     cli: typer.Context,
     source: Source,
-    shot: Annotated[int | None, typer.Option(min=0, max=2**62, help="A shot's number.")] = None,
-    key: Annotated[str | None, typer.Option(help="A key, below the source's url.")] = None,
+    shot: Annotated[
+        list[int] | None,
+        typer.Option(min=0, max=2**62, help="A shot's number. It may be repeated."),
+    ] = None,
+    key: Annotated[
+        list[str] | None, typer.Option(help="A key, below the source's url. It may be repeated.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Show where a shot or a file is verified, and why not elsewhere."""
@@ -209,7 +228,7 @@ def locate(
 
     if (shot is None) == (key is None):
         raise UsageError("give either --shot or --key")
-    finish(locate(config.load(cli.obj), source, shot, key, json))
+    finish(locate(config.load(cli.obj), source, shot or (), key or (), json))
 
 
 @app.command()

@@ -16,7 +16,7 @@ from shotrelay.config import Config
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.steps.context import Context
 from shotrelay.steps.plan import approve, plan, reject
-from shotrelay.steps.scan import MassLossError, scan
+from shotrelay.steps.scan import scan
 
 
 def sync(ctx: Context, sources: Sequence[str], *, yes: bool, as_json: bool) -> bool:
@@ -61,18 +61,16 @@ def make_plan(ctx: Context, source: str, rule: Rule | None, *, yes: bool) -> int
 def _scan(ctx: Context, source: str, yes: bool) -> Outcome | None:
     """A source that can't be listed doesn't stop the others."""
     try:
-        ctx.retrying(lambda: scan(ctx, source, accept_gone=yes), tries=3)
+        ctx.retrying(lambda: scan(ctx, source, accept_gone=yes, agrees=_agrees), tries=3)
     except UsageError:
         raise
     except ShotrelayError as error:
-        if (
-            isinstance(error, MassLossError)
-            and output.can_ask()
-            and output.agrees(f"{error.question}. Go on?")
-        ):
-            return _scan(ctx, source, yes=True)
         return Outcome(source, 0, 0, 0, {}, [Problem(source, Step.SCAN, error.code, str(error))], 0)
     return None
+
+
+def _agrees(question: str) -> bool:
+    return output.can_ask() and output.agrees(question)
 
 
 def report(config: Config, results: Sequence[Outcome], as_json: bool, **more: object) -> bool:

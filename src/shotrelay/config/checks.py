@@ -142,6 +142,7 @@ def _source(key: str, source: Source, config: Config) -> None:
         _absent(key, source, s3_keys, "it needs an s3:// url")
     else:
         _bucket(f"{key}.url", source.url)
+        _absent(key, source, ("symlinks",), "S3 has no symlinks")
     if source.anonymous and source.aws_conn_id:
         raise Fault(f"{key}.aws_conn_id", "anonymous is set too; keep one of them")
     _layout(key, source)

@@ -88,6 +88,7 @@ class Source(Table):
     layout: Annotated[str, AfterValidator(_layout)] = "plain"
     pattern: Annotated[Text, AfterValidator(_pattern)] | None = None
     exclude: Annotated[list[Text], BeforeValidator(_listed)] = []
+    symlinks: Literal["keep", "follow"] | None = None
     live: bool = False
     settle: Duration | None = None
     marker: Annotated[Text, AfterValidator(_marker)] | None = None
@@ -122,6 +123,10 @@ class Source(Table):
     def in_s3(self) -> bool:
         return self.url.startswith(S3_SCHEME)
 
+    @property
+    def follows(self) -> bool:
+        return self.symlinks == "follow"
+
     @cached_property
     def keys(self) -> Layout:
         return Pattern(self.pattern) if self.pattern else LAYOUTS[self.layout]
@@ -137,7 +142,7 @@ class Source(Table):
     def shot_name(self, key: bytes, number: int | None) -> bytes | None:
         """Its shot's folder or, where the layout has none, its number."""
         if self.keys.has_folders:
-            return self.keys.folder(key)
+            return self.keys.folder(key) or self.keys.owner(key)
         return None if number is None else b"%d" % number
 
     @cached_property

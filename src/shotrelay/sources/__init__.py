@@ -27,7 +27,7 @@ class Sources:
         source = self._config.source(name)
         if source.in_s3:
             return self.bucket(name)
-        return Directory(source.url, self._sites.open(source.origin))
+        return Directory(source.url, self._sites.open(source.origin), follow=source.follows)
 
     def bucket(self, name: str) -> "Bucket":
         # Imported late, because boto3 is slow to load and many tasks need none.

@@ -17,6 +17,10 @@ class Batch:
     """What is no file or symlink, and what it is."""
     unreadable: Sequence[tuple[bytes, str]] = ()
     """Keys and folders that couldn't be listed, and why."""
+    outside: Sequence[bytes] = ()
+    """The symlinks that lead out of the source."""
+    dangling: Sequence[bytes] = ()
+    """The other symlinks that point to nothing."""
 
 
 class Archive(Protocol):

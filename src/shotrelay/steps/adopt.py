@@ -202,6 +202,7 @@ class _Adopter:
             ctx.cancel,
             lambda event: self._report(f"hash {self.source} at {source.origin}", event),
             root=source.url,
+            follow=source.follows,
             files=[entry(file) for file in files if file.id not in expected.known],
             read_rate=ctx.read_rate(self.source, origin),
         )

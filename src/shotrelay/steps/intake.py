@@ -8,9 +8,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import listing, ranges, sightings
+from shotrelay.catalog import accidents, listing, ranges, sightings
 from shotrelay.catalog.listing import LONGEST_KEY, Scope
-from shotrelay.catalog.models import Step
+from shotrelay.catalog.models import Kind, Step
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.ranges import Range
 from shotrelay.catalog.sightings import Held
@@ -18,6 +18,7 @@ from shotrelay.codes import Code
 from shotrelay.config import Source
 from shotrelay.selection import Selection
 from shotrelay.sources.archive import Batch, Listed
+from shotrelay.steps.checksums import entry
 from shotrelay.steps.context import Context, Progress
 from shotrelay.steps.groups import Groups
 
@@ -46,11 +47,16 @@ class Intake:
     settings: Source
     scope: Scope
     keys: int = 0
+    directories: int = 0
+    """The keys that are empty folders."""
     inserted: int = 0
     """New files that went straight into the catalog."""
     inserted_into: set[str] = field(default_factory=set)
     """Their campaigns."""
     found: list[Problem] = field(default_factory=list)
+    _targets: set[bytes] = field(default_factory=set)
+    """For a watcher: the files that its shots link to."""
+    _dangling: set[bytes] = field(default_factory=set)
     _in_shots: bool = False
     _new_files: int = 0
 
@@ -71,15 +77,27 @@ class Intake:
         """It must not use the connection, which may be in the middle of a COPY."""
         source, layout, listed = self.scope.source, self.settings.keys, 0
         for batch in batches:
-            for problem in _problems(source, batch):
-                campaign = layout.place(problem.key or b"").campaign
-                if self._wants(campaign) and not self.settings.excludes(problem.key or b""):
-                    self.found.append(replace(problem, campaign=campaign))
+            for problem in _problems(source, self.settings, batch):
+                self._note(problem)
+            for key in filter(layout.target, batch.dangling):
+                if not self.settings.excludes(key):
+                    self._dangling.add(layout.folder(key) or b"")
             listed += len(batch.files)
             self.ctx.progress(Progress(f"scan {source}", listed, None))
             if files := self._taken(batch.files):
                 keys, _, sizes, _, _, tokens = zip(*files, strict=True)
                 yield _Part(files, ranges.Page.of(keys, sizes, tokens) if as_pages else None)
+
+    def _note(self, problem: Problem) -> None:
+        key, place = problem.key or b"", self.settings.keys.place
+        campaign = place(key).campaign or place(key + b"/").campaign
+        if self.settings.excludes(key):
+            return
+        if self._wants(campaign):
+            self.found.append(replace(problem, campaign=campaign))
+        elif not campaign and problem.code in (Code.LINK_OUTSIDE, Code.UNREADABLE):
+            # It may be a folder above the wanted campaigns.
+            self.found.append(problem)
 
     def _taken(self, files: Sequence[Listed]) -> list[Listed]:
         excludes, taken = self.settings.excludes if self.settings.exclude else None, []
@@ -134,22 +152,74 @@ class Intake:
             if wanted is None or campaign in wanted:
                 name = name_of(file[0], shot) if name_of else None
                 self.keys += 1
+                if file[1] != "file":
+                    self._note_other(file)
                 self._in_shots = self._in_shots or shot is not None or name is not None
                 met.add(campaign)
                 yield (*file, campaign, shot, diagnostic, name)
 
-    def compare(self, since: datetime | None) -> tuple[int, Held]:
-        """Returns the scan's sequence number, and what must wait."""
-        db, scope = self.db, self.scope
-        unlisted = [problem.key for problem in self.found if problem.blocking and problem.key]
+    def _note_other(self, file: Listed) -> None:
+        if file[1] == Kind.DIRECTORY:
+            self.directories += 1
+        elif self.scope.folders is not None and (target := self.settings.keys.target(file[0])):
+            self._targets.add(target)
+
+    def widen_to_targets(self) -> list[bytes]:
+        """Returns the keys that a watcher has yet to list, because its shots link to them."""
+        targets = sorted(key for key in self._targets if not self.scope.covers(key))
+        self.scope = replace(self.scope, keys=targets)
+        return targets
+
+    @property
+    def unlisted(self) -> list[bytes]:
+        """Nothing that starts with one of these is known to be gone."""
+        failed = (Code.UNREADABLE, Code.TOO_LARGE)
+        return [problem.key for problem in self.found if problem.code in failed and problem.key]
+
+    def compare(self, since: datetime | None, accept: bool = False) -> tuple[int, Held]:
+        """Returns the scan's sequence number, and what must wait. Accidents are only marked."""
+        db, scope, settings, unlisted = self.db, self.scope, self.settings, self.unlisted
+        listing.finish(db, scope)
+        if settings.keys.has_folders:
+            sightings.shape_listing(db, scope, settings, unlisted)
+        if not (accept or settings.in_s3):
+            self._hash_the_touched()
         sequence = listing.compare(db, scope, unlisted)
-        if not self.settings.tracks_shots:
+        if settings.keys.has_folders:
+            sightings.shape_changes(db, scope, settings)
+        accidents.find(db, scope, settings)
+        if accept:
+            accidents.accept(db)
+        if not settings.tracks_shots:
             return sequence, Held()
-        return sequence, sightings.hold_back(db, scope, sequence, self.settings, since, unlisted)
+        return sequence, sightings.hold_back(
+            db, scope, sequence, settings, since, unlisted, self._dangling, accept
+        )
+
+    def _hash_the_touched(self) -> None:
+        """Only their bytes tell a chmod from rot. It can take long, so no lock is held yet."""
+        ctx, db, source, after = self.ctx, self.db, self.scope.source, 0
+        accidents.doubt(db, self.scope)
+        while known := accidents.doubted(db, after):
+            db.commit()
+            origin = ctx.sites.open(self.settings.origin)
+            found = origin.agent.call(
+                "hash",
+                ctx.cancel,
+                lambda at: ctx.progress(Progress(f"hash {source}", at["bytes"], at["total"])),
+                root=self.settings.url,
+                follow=self.settings.follows,
+                files=[entry(file) for file in known],
+                read_rate=ctx.read_rate(source, origin),
+            )
+            hashes = dict(found["hashes"])
+            intact = [file.id for file, digest in known.items() if hashes.get(file.id) == digest]
+            accidents.settle_doubts(db, intact, [file["id"] for file in found["left_out"]])
+            after = max(file.id for file in known)
 
     def remarks(self) -> Iterator[Problem]:
         source, settings, campaigns = self.scope.source, self.settings, self.scope.campaigns
-        if not self.keys and campaigns:
+        if not self.keys and campaigns and not self.found:
             chosen = Selection(frozenset(campaigns))
             reason = f"{settings.url} has nothing in {chosen}: check the numbers"
             yield Problem(source, Step.SCAN, Code.SOURCE_EMPTY, reason, blocking=False)
@@ -161,7 +231,13 @@ class Intake:
             yield Problem(source, Step.SCAN, Code.NO_SHOTS, reason, blocking=False)
 
 
-def _problems(source: str, batch: Batch) -> Iterator[Problem]:
+def _problems(source: str, settings: Source, batch: Batch) -> Iterator[Problem]:
+    for key in () if settings.symlinks else batch.outside:
+        reason = (
+            "this link leads out of the source, so what it points to isn't copied: set "
+            f'sources.{source}.symlinks = "follow" to copy that, or "keep" to copy only the link'
+        )
+        yield Problem(source, Step.SCAN, Code.LINK_OUTSIDE, reason, key=key)
     for key, reason in batch.skipped:
         yield Problem(
             source, Step.SCAN, Code.SKIPPED, f"skipped: {reason}", key=key, blocking=False

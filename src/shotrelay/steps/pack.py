@@ -91,7 +91,8 @@ def _from_source(
     ctx, source = job.ctx, job.delivery.source
     if not job.delivery.staged:
         root, rate = ctx.config.source(source).url, ctx.read_rate(source, job.node)
-        image = _write(job, expected.entries(), root=root, read_rate=rate)
+        follow = ctx.config.source(source).follows
+        image = _write(job, expected.entries(), root=root, follow=follow, read_rate=rate)
         if job.delivery.node and any(file["code"] == Code.GONE for file in image["left_out"]):
             # If only this node has lost the source, that cancels the volume before it is sealed.
             nodes.reconsider(ctx, [job.delivery.site])

@@ -50,12 +50,12 @@ def reveal(
             shots.record_copies(db, site, shots.versions(db, due))
             return
     for start in range(0, len(due), _SHOTS_AT_ONCE):
-        for batch in _batches(ctx, site, due[start : start + _SHOTS_AT_ONCE]):
+        for batch in _batches(ctx, source, site, due[start : start + _SHOTS_AT_ONCE]):
             _show(ctx, source, site, batch, plan_id)
 
 
-def _batches(ctx: Context, site: str, ids: Collection[int]) -> Iterator[list[_Whole]]:
-    left = sorted(ids, reverse=True)
+def _batches(ctx: Context, source: str, site: str, ids: Collection[int]) -> Iterator[list[_Whole]]:
+    layout, left = ctx.config.source(source).keys, sorted(ids, reverse=True)
     while left:
         batch: list[_Whole] = []
         with ctx.catalog.snapshot() as db:
@@ -65,7 +65,7 @@ def _batches(ctx: Context, site: str, ids: Collection[int]) -> Iterator[list[_Wh
                 if whole and batch and size + len(whole.files) > MOST_FILES:
                     break
                 left.pop()
-                if whole:
+                if whole and not shots.awaits_targets(db, source, site, layout, whole.files):
                     batch.append(whole)
                     size += len(whole.files)
         if batch:

@@ -1,53 +1,74 @@
 """scan: streams a source's listing into the catalog, and diffs it there."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from datetime import datetime
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from shotrelay.catalog import (
+    accidents,
     acknowledgements,
     coverage,
     listing,
+    models,
     pauses,
     problems,
     registry,
     rules,
     sightings,
 )
-from shotrelay.catalog.listing import Changes, Scope
+from shotrelay.catalog.listing import Changes
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Problem
+from shotrelay.catalog.rules import Rule
 from shotrelay.catalog.sightings import Held
-from shotrelay.codes import Code
+from shotrelay.codes import ACCEPTABLE, Code
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.selection import Selection
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.intake import Intake
-from shotrelay.text import count
+from shotrelay.steps.prepare import prepare
+from shotrelay.text import count, duration
 
-_SUSPICIOUS_SHARE = 0.1
-_FEWEST_SUSPICIOUS = 5
+_IF_ACCEPTED = (
+    "Accept these changes? The copies of lost files are kept, and what is replaced or "
+    "dropped from a shot moves to superseded/"
+)
 
 
 class MassLossError(ShotrelayError):
-    """So much seems gone from the source that a person must say whether it is."""
+    """So much of the source seems lost or damaged that a person must say whether it is."""
 
     code = Code.SOURCE_LOSS
 
     def __init__(self, question: str) -> None:
         self.question = question
         super().__init__(
-            f"{question}, so nothing was changed. Check that it is whole and mounted. If they are "
-            "gone or excluded, run `shotrelay sync --yes`, or the sync DAG with accept_gone"
+            f"{question}, so nothing was changed. Check that the source is mounted and intact. "
+            f"If the changes are intended, {accidents.HOW_TO_ACCEPT}"
         )
 
 
+class _Pass(NamedTuple):
+    changes: Changes
+    held: Held
+    question: str | None
+
+
 def scan(
-    ctx: Context, source: str, selection: Selection | None = None, *, accept_gone: bool = False
+    ctx: Context,
+    source: str,
+    selection: Selection | None = None,
+    *,
+    accept_gone: bool = False,
+    agrees: Callable[[str], bool] = lambda _: False,
 ) -> Changes:
-    """Lists only the campaigns of the selection, or else those that some rule asks for."""
+    """Lists only the campaigns of the selection, or else those that some rule asks for.
+
+    What looks like loss or damage is held back, unless a person `agrees` to the question.
+    """
     settings = ctx.config.source(source)
     with ctx.catalog.transaction() as db:
         registry.register(db, ctx.config)
@@ -58,22 +79,29 @@ def scan(
             return Changes(0, 0, 0)
         if not settings.in_s3 and settings.origin in pauses.paused(db):
             reason = f"{settings.origin} is paused, so {source} wasn't scanned"
-            problems.clear_scan(db, source, ())
+            problems.clear_scan(db, source, (), but=ACCEPTABLE)
             problems.record(db, [Problem(source, Step.SCAN, Code.PAUSED, reason, blocking=False)])
             return Changes(0, 0, 0)
-    campaigns = selection.campaigns if selection else rules.campaigns_of(standing)
+        wanted = rules.campaigns_of(standing)
+        # What is held must stay within reach of an answer, even if its rule was dropped.
+        nightly = wanted and wanted | accidents.campaigns(db, source)
+    campaigns = selection.campaigns if selection else nightly
+    whole = campaigns is None or (wanted is not None and wanted <= campaigns)
     try:
-        changes = _scan(ctx, source, campaigns, accept_gone)
+        changes = _until_settled(ctx, source, campaigns, whole, accept_gone, agrees)
     except CancelledError:
         raise
     except ShotrelayError as error:
         problem, known = Problem(source, Step.SCAN, error.code, str(error)), False
         with suppress(PassingError), ctx.catalog.transaction() as db:
-            problems.clear_scan(db, source, ())
+            problems.clear_scan(db, source, (), but=ACCEPTABLE - {error.code})
             problems.record(db, [problem])
             # A backfill can't do without its listing.
             known = not selection and acknowledgements.covers(db, problem)
         if not known:
+            if not selection:
+                with suppress(PassingError):
+                    _look_at_stores(ctx, standing)
             raise
         log.warning("%s wasn't scanned, which is acknowledged: %s", source, error)
         return Changes(0, 0, 0)
@@ -81,29 +109,67 @@ def scan(
     return changes
 
 
-def _scan(
-    ctx: Context, source: str, campaigns: frozenset[str] | None, accept_gone: bool
+def _look_at_stores(ctx: Context, standing: Sequence[Rule]) -> None:
+    """No plan follows a scan that failed, and a store that is away must still be noticed."""
+    with ctx.catalog.transaction() as db:
+        wanting = {site for rule in standing for site in rule.sites} - pauses.paused(db)
+    prepare(ctx, sorted(wanting.intersection(ctx.config.stores)), create_stores=False)
+
+
+def _until_settled(
+    ctx: Context,
+    source: str,
+    campaigns: frozenset[str] | None,
+    whole: bool,
+    accept: bool,
+    agrees: Callable[[str], bool],
 ) -> Changes:
+    """Lists again once after shots have settled, and once after a yes. No lock is held between."""
+    changes, waited = Changes(0, 0, 0), False
+    while True:
+        try:
+            done = _scan(ctx, source, campaigns, whole, accept)
+        except MassLossError as error:
+            if not (accept := agrees(f"{error.question}. {_IF_ACCEPTED}")):
+                raise
+            continue
+        changes += done.changes
+        if (seconds := done.held.settles_in) is not None and not waited:
+            log.info(f"Waiting {duration(seconds)} for the newest files of {source} to settle")
+            ctx.cancel.sleep(seconds)
+            waited = True
+        elif done.question and agrees(f"{done.question}. {_IF_ACCEPTED}"):
+            accept = True
+        else:
+            if done.question:
+                log.warning("%s. Those that would change a copy are held back", done.question)
+            return changes
+
+
+def _scan(
+    ctx: Context, source: str, campaigns: frozenset[str] | None, whole: bool, accept: bool
+) -> _Pass:
+    """It is `whole` if it lists all that is wanted."""
     settings = ctx.config.sources[source]
     with ctx.catalog.connection() as db:
         _await_turn(ctx, db, source)
         taken = Intake(ctx, db, settings, listing.begin(db, source, campaigns))
         archive, folders = ctx.sources.open(source), None
+        tops: Collection[bytes] = ()
         if campaigns is not None:
             tops = archive.folders(ctx.cancel)
             folders = [top for top in tops if settings.keys.may_hold(top, campaigns)]
         taken.add(archive.listing(folders, ctx.cancel))
-        sequence, held = taken.compare(since=None)
-        if not accept_gone and taken.keys:
-            _question_losses(db, taken.scope, settings.url)
+        sequence, held = taken.compare(since=None, accept=accept)
+        tally = accidents.tally(db, taken.scope)
+        purged = tally.files and taken.keys == taken.directories
+        if taken.keys and not accept and (tally.many or purged):
+            raise MassLossError(tally.describe(settings.url))
+        accidents.withhold(db, taken.scope, settings, taken.unlisted)
         changes = listing.record(db, taken.scope, sequence, taken.inserted, taken.inserted_into)
-        if not taken.keys and changes.gone:
-            raise ShotrelayError(
-                f"{settings.url} lists nothing, but had {count(changes.gone, 'file')}: check that "
-                "it is mounted. Nothing is marked as gone until it holds some file again",
-                Code.SOURCE_EMPTY,
-            )
-        problems.clear_scan(db, source, campaigns)
+        if not taken.keys and (changes.gone or not (taken.found or tops)):
+            taken.found.append(_refuse_empty(ctx, source, changes.gone))
+        problems.clear_scan(db, source, campaigns, but=[Code.HELD] if whole else ACCEPTABLE)
         problems.record(db, [*taken.found, *taken.remarks(), *sightings.oversized(db, taken.scope)])
         db.commit()
     log.info(
@@ -111,7 +177,24 @@ def _scan(
         f"{changes.new:,} new, {changes.revised:,} revised, {changes.gone:,} gone"
         + (f", and {count(held.shots, 'shot')} not yet complete" if held.shots else "")
     )
-    return changes
+    return _Pass(changes, held, tally.describe(settings.url) if tally.held else None)
+
+
+def _refuse_empty(ctx: Context, source: str, had: int) -> Problem:
+    """Only a live directory may wait for its first file. Unlike a prefix, it is known to exist."""
+    settings = ctx.config.sources[source]
+    nothing = f"{settings.url} lists nothing"
+    if had:
+        raise ShotrelayError(
+            f"{nothing}, but had {count(had, 'file')}: check that it is mounted. "
+            "Nothing is marked as gone until it holds some file again",
+            Code.SOURCE_EMPTY,
+        )
+    reason = f"{nothing}: check sources.{source}.url"
+    reason += "" if settings.in_s3 else ", and that it is mounted"
+    if settings.in_s3 or not settings.live:
+        raise ShotrelayError(reason, Code.SOURCE_EMPTY)
+    return Problem(source, Step.SCAN, Code.SOURCE_EMPTY, reason, blocking=False)
 
 
 def scan_folders(
@@ -121,23 +204,31 @@ def scan_folders(
 
     What is gone outside a shot, and what can't be read, is left to the nightly scan.
     """
-    settings = ctx.config.sources[source]
+    settings, archive = ctx.config.sources[source], ctx.sources.open(source)
     with ctx.catalog.connection() as db:
         taken = Intake(ctx, db, settings, listing.begin(db, source, settings.campaigns, folders))
-        taken.add(ctx.sources.open(source).listing([f[:-1] for f in folders], ctx.cancel))
+        taken.add(archive.listing([folder[:-1] for folder in folders], ctx.cancel))
+        if targets := taken.widen_to_targets():
+            taken.add(archive.listing(targets, ctx.cancel))
         sequence, held = taken.compare(since)
+        accidents.withhold(db, taken.scope, settings, taken.unlisted)
         listing.ignore_losses(db)
         listing.record(db, taken.scope, sequence)
+        _report_live(db, taken)
         db.commit()
     return held
 
 
-def _question_losses(db: sa.Connection, scope: Scope, url: str) -> None:
-    wishes = rules.in_force(db, scope.source)
-    wanted = sa.or_(sa.false(), *(rules.selected(rule.selection) for rule in wishes))
-    lost, of = listing.losses(db, scope, wanted)
-    if lost >= _FEWEST_SUSPICIOUS and lost > _SUSPICIOUS_SHARE * of:
-        raise MassLossError(f"{lost:,} of {count(of, 'file')} seem gone from {url}")
+def _report_live(db: sa.Connection, taken: Intake) -> None:
+    source, key = taken.scope.source, models.Problem.key
+    listed = key.in_(sa.select(listing.LISTING.c.key))
+    problems.clear(db, problems.matching([source], code=Code.LINK_OUTSIDE), listed)
+    links = (found for found in taken.found if found.code == Code.LINK_OUTSIDE)
+    problems.record(db, [link for link in links if taken.scope.covers(link.key or b"")])
+    if taken.keys:
+        # If it had files before, only a scan of the whole can tell that they are back.
+        had_files = sa.and_(problems.BLOCKING, bool(registry.last_scans(db, [source])[source]))
+        problems.clear(db, problems.matching([source], code=Code.SOURCE_EMPTY), ~had_files)
 
 
 def _await_turn(ctx: Context, db: sa.Connection, source: str) -> None:

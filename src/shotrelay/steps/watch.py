@@ -199,7 +199,8 @@ class Watcher:
             return {}
         archive = self._ctx.sources.open(self._name)
         for batch in archive.listing([name[:-1] for name in digests], self._ctx.cancel):
-            for file in batch.files:
+            # A link's target may come later, and into another folder.
+            for file in (*batch.files, *zip(batch.dangling)):
                 if (above := self._leaf_above(file[0])) in digests:
                     digests[above] += hash(file)
         now = time.monotonic()

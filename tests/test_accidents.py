@@ -1,0 +1,354 @@
+"""Loss and damage at a source change no store until a person accepts them."""
+
+import os
+import shutil
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from shotrelay.cli import output
+from shotrelay.sources import s3_pages
+from shotrelay.steps import watch
+from shotrelay.steps.scan import scan
+from tests.support.pulses import MARKER, age, folder, mark, pulse
+from tests.support.world import assert_same_tree, eventually, flip, read, shots, write
+
+FILES = shots(range(12))
+FIRST = min(FILES)
+PULSES = {key: content for number in range(10, 18) for key, content in pulse(number).items()}
+LOST = f"{folder(10)}/equilibrium.h5"
+
+
+def synced(world, files=FILES, **keys):
+    world.site("here")
+    source = world.directory("here", ["here"], files, **keys)
+    age(source, 7200)
+    world.run("sync")
+    return source
+
+
+def rot(path):
+    before = path.stat()
+    flip(path, 7)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def empty(path):
+    path.write_bytes(b"")
+
+
+def shorten_unseen(path):
+    before = path.stat()
+    os.truncate(path, before.st_size - 1)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def link(path):
+    path.unlink()
+    path.symlink_to("elsewhere")
+
+
+def make_folder(path):
+    path.unlink()
+    write(path, {"inner": b"x"})
+
+
+def codes(report):
+    return [(problem["code"], problem["key"]) for problem in report["problems"]]
+
+
+def regular_files(root):
+    return {path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("harm", [rot, empty, shorten_unseen, link, make_folder])
+def test_one_damaged_file_is_held_and_the_rest_goes_on(world, harm):
+    source = synced(world)
+    harm(source / FIRST)
+    write(source, more := shots([50]))
+
+    assert codes(world.json("sync", status=1)) == [("held", FIRST)]
+
+    assert read(world.store("here")) == FILES | more
+    assert world.sql("SELECT count(*), count(gone_at) FROM revision") == [(26, 0)]
+    world.run("status", status=1)
+    assert "sync --yes" in world.run("locate", "lhd", "--key", FIRST, status=1).err
+    world.run("locate", "lhd", "--shot", 50)
+    assert world.json("sync", "--yes")["problems"] == []
+    assert FILES[FIRST] in regular_files(world.root / "here/store")
+    assert regular_files(source) <= regular_files(world.store("here"))
+
+
+def test_a_chmod_passes_and_a_file_that_is_put_right_is_no_longer_held(world):
+    source = synced(world)
+    for key in FILES:
+        (source / key).chmod(0o444)
+    rot(source / FIRST)
+    assert codes(world.json("sync", status=1)) == [("held", FIRST)]
+
+    rot(source / FIRST)
+
+    assert world.json("sync")["problems"] == []
+    assert_same_tree(source, world.store("here"))
+
+
+def test_rot_is_held_also_behind_a_revision_that_was_never_read(world):
+    source = synced(world)
+    (source / FIRST).chmod(0o444)
+    world.run("backfill", "lhd", "--to", "here", "--dry-run")
+    rot(source / FIRST)
+
+    assert ("held", FIRST) in codes(world.json("sync", status=1))
+    assert read(world.store("here")) == FILES
+
+
+def test_one_question_says_all_that_was_seen(world, monkeypatch):
+    source, keys = synced(world), sorted(FILES)
+    harms = [os.unlink, os.unlink, lambda path: os.truncate(path, 500), empty, rot]
+    for harm, key in zip(harms, keys, strict=False):
+        harm(source / key)
+    asked = []
+    monkeypatch.setattr(output, "can_ask", lambda: True)
+    monkeypatch.setattr(output, "agrees", lambda question: asked.append(question) or len(asked) > 1)
+
+    assert codes(world.json("sync", status=1)) == [("source_loss", None)]
+
+    assert (
+        f"2 of 24 files seem gone (such as {keys[0]}), 1 shrank (such as {keys[2]}), 1 became "
+        f"empty (such as {keys[3]}), 1 changed their bytes under the same size and mtime"
+    ) in asked[0]
+    assert read(world.store("here")) == FILES
+    world.run("locate", "lhd", "--shot", 11, status=1)
+    assert (world.json("sync")["files"], len(asked)) == (3, 2)
+
+
+def test_a_sync_that_stops_at_the_question_still_notices_a_missing_store(world):
+    source = synced(world)
+    for key in FILES:
+        empty(source / key)
+    (world.root / "here/store").rename(world.root / "away")
+
+    world.run("sync", status=1)
+
+    assert world.json("locate", "lhd", "--key", FIRST, status=1)["files"][0]["sites"] == []
+
+
+def test_the_terminal_is_asked_about_a_single_file_too(world, monkeypatch):
+    source, asked = synced(world), []
+    empty(source / FIRST)
+    monkeypatch.setattr(output, "can_ask", lambda: True)
+    monkeypatch.setattr(output, "agrees", lambda question: not asked.append(question))
+
+    world.run("sync")
+
+    assert ["1 of 24 files became empty" in question for question in asked] == [True]
+    assert_same_tree(source, world.store("here"))
+
+
+def test_a_reprocessed_campaign_passes_and_a_truncated_one_does_not(world):
+    source = synced(world)
+    write(source, shots(range(6), 1400, seed=1) | shots(range(6, 12), 2100, seed=1))
+    assert world.json("sync")["files"] == 24
+    for key in FILES:
+        os.truncate(source / key, 1300)
+
+    assert "24 of 24 files shrank" in world.run("sync", status=1).err
+
+
+def test_a_backfill_holds_back_too_and_answers_no_question_about_other_campaigns(world):
+    other = shots([1], folder="2024-25th")
+    source = synced(world, FILES | other)
+    empty(source / min(other))
+    for key in FILES:
+        rot(source / key)
+    world.run("sync", status=1)
+
+    world.run("backfill", "lhd", "--to", "here", "--campaigns", 25, "--yes", status=1)
+
+    assert codes(world.json("status", status=1)) == [("source_loss", None), ("held", min(other))]
+    assert read(world.store("here")) == FILES | other
+
+
+@pytest.mark.parametrize("marker", [None, MARKER])
+def test_a_purge_that_leaves_the_folders_empties_no_store(world, marker):
+    marks = {f"{folder(n)}/{MARKER}": b"" for n in range(10, 18) if marker}
+    source = synced(world, PULSES | marks, layout="imas", **{"marker": marker} if marker else {})
+    for key in PULSES:
+        (source / key).unlink()
+
+    assert codes(world.json("sync", status=1)) == [("source_loss", None)]
+
+    for flags in (["--yes"], []):
+        world.run("sync", *flags)
+        assert read(world.store("here")) == PULSES | marks
+
+
+def test_a_shot_that_lost_a_file_is_held_whole_even_if_it_is_then_written_to(world):
+    source = synced(world, PULSES, layout="imas")
+    (source / LOST).unlink()
+    (source / folder(10) / "master.h5").chmod(0o444)
+    for more in ({}, pulse(10, names=["nbi"])):
+        write(source, more)
+
+        assert codes(world.json("sync", status=1)) == [("held", LOST)]
+
+        assert read(world.store("here")) == PULSES
+    world.run("locate", "lhd", "--shot", 10, status=1)
+    world.run("sync", "--yes")
+    assert_same_tree(source, world.store("here"))
+    assert PULSES[LOST] in regular_files(world.root / "here/store/.shotrelay/superseded")
+
+
+def test_a_lost_shot_that_is_only_partly_restored_is_held(world):
+    source = synced(world, PULSES, layout="imas")
+    aside = (source / folder(10)).rename(world.root / "aside")
+    world.run("sync")
+    (aside / "equilibrium.h5").unlink()
+    aside.rename(source / folder(10))
+
+    assert codes(world.json("sync", status=1)) == [("held", LOST)]
+
+    assert read(world.store("here")) == PULSES
+    world.run("sync", "--yes")
+    assert_same_tree(source, world.store("here"))
+
+
+def test_files_lost_from_shots_count_toward_the_question(world):
+    source = synced(world, PULSES, layout="imas")
+    for number in range(10, 15):
+        (source / folder(number) / "equilibrium.h5").unlink()
+
+    assert "5 of 24 files seem gone" in world.run("sync", status=1).err
+
+
+def test_a_loss_that_takes_the_marker_too_can_be_accepted(world):
+    files = PULSES | {f"{folder(n)}/{MARKER}": b"" for n in range(10, 18)}
+    source = synced(world, files, layout="imas", marker=MARKER)
+    (source / folder(10) / MARKER).unlink()
+    world.run("sync")
+    (source / LOST).unlink()
+    assert codes(world.json("sync", status=1)) == [("held", LOST)]
+
+    world.run("sync", "--yes")
+
+    world.run("sync")
+    assert read(world.store("here")) == files
+
+
+def test_a_link_in_the_place_of_a_shot_is_held(world):
+    source = synced(world, PULSES, layout="imas")
+    shutil.rmtree(source / folder(10))
+    (source / folder(10)).symlink_to("../11/1")
+
+    assert ("held", folder(10)) in codes(world.json("sync", status=1))
+
+    assert read(world.store("here")) == PULSES
+    assert world.sql("SELECT count(*), count(gone_at) FROM revision") == [(24, 0)]
+
+
+@pytest.mark.parametrize("harm", [os.unlink, rot, empty])
+def test_the_watcher_holds_back_too_until_the_file_is_restored(world, harm):
+    source = synced(world, pulse(10), layout="imas", live=True)
+    os.utime((source / folder(10)).parent)
+    with world.context() as ctx:
+        watcher = watch.Watcher(ctx, "lhd")
+        watcher.look()
+        harm(source / LOST)
+
+        eventually(lambda: watcher.look() or world.sql("SELECT 1 FROM problem"), 20)
+
+        assert codes(world.json("status", status=1)) == [("held", LOST)]
+        assert world.sql("SELECT count(*), count(gone_at) FROM revision") == [(3, 0)]
+        write(source, pulse(10))
+        eventually(lambda: watcher.look() or not world.sql("SELECT 1 FROM problem"), 20)
+
+
+def test_the_watcher_leaves_many_shrunken_files_to_the_nightly_scan(world):
+    files = pulse(10, names="abcde")
+    source = synced(world, files, layout="imas", live=True)
+    for key in files:
+        os.truncate(source / key, 10)
+    with world.context() as ctx:
+        watch.Watcher(ctx, "lhd").look()
+
+    assert codes(world.json("status", status=1)) == [("held", key) for key in files]
+
+
+def list_objects_as_written(monkeypatch, hours_ago):
+    moment = s3_pages.nanoseconds(datetime.now(UTC) - timedelta(hours=hours_ago))
+    monkeypatch.setattr(s3_pages, "_parse_time", lambda _: moment)
+
+
+@pytest.mark.parametrize(("hours", "held"), [(1, True), (-1, False)])
+def test_in_s3_a_new_etag_is_held_unless_the_object_was_read_within_its_second(
+    world, s3, monkeypatch, hours, held
+):
+    world.site("here")
+    world.bucket(s3, "here", ["here"], {"a": b"good"})
+    list_objects_as_written(monkeypatch, hours)
+    world.run("sync")
+    s3.client.put_object(Bucket=s3.bucket, Key="a", Body=b"gold")
+
+    assert codes(world.json("sync", status=held)) == [("held", "a")] * held
+
+    assert read(world.store("here")) == {"a": b"good" if held else b"gold"}
+
+
+@pytest.mark.parametrize("keys", [{}, {"campaigns": 26}, {"live": True}])
+def test_a_mistyped_prefix_is_refused(world, s3, keys):
+    world.site("here")
+    world.bucket(s3, "here", ["here"], shots([1]), **keys)["url"] += "/typo"
+
+    for command in ("sync", "status"):
+        assert codes(world.json(command, status=1)) == [("source_empty", None)]
+
+
+def test_only_a_live_directory_may_be_empty_at_first(world):
+    world.site("here")
+    source = world.directory("here", ["here"], layout="imas", marker=MARKER)
+    assert "lists nothing" in world.run("sync", status=1).err
+    world.settings["sources"]["lhd"]["live"] = True
+    assert [problem["status"] for problem in world.json("sync")["problems"]] == ["noted"]
+    write(source, pulse(7))
+    mark(source, 7)
+
+    with world.context() as ctx:
+        watch.Watcher(ctx, "lhd").look()
+
+    assert world.sql("SELECT code FROM problem") == []
+
+
+def test_whole_shots_settle_by_default_and_a_sync_waits_for_that_once(world, monkeypatch):
+    world.site("here")
+    source = world.directory("here", ["here"], pulse(7) | pulse(8), layout="imas", settle=None)
+    waits = []
+
+    def sleep(_, seconds):
+        waits.append(seconds)
+        world.sql("UPDATE shot SET changed_at = changed_at - interval '1 min'")
+        write(source, pulse(8, seed=1))
+
+    monkeypatch.setattr("shotrelay.cancel.Cancel.sleep", sleep)
+    with world.context() as ctx:
+        scan(ctx, "lhd")
+
+    assert [0 < seconds <= 60 for seconds in waits] == [True]
+    assert world.sql("SELECT DISTINCT shot FROM revision") == [(7,)]
+
+
+@pytest.mark.parametrize(("hours", "files"), [(1, [0, 1]), (48, [1, 0])])
+def test_a_recent_upload_in_parts_settles_from_when_it_was_first_seen(
+    world, s3, monkeypatch, hours, files
+):
+    world.site("here")
+    world.bucket(s3, "here", ["here"], layout="zarr", settle="10min")
+    where = {"Bucket": s3.bucket, "Key": "1.zarr/a"}
+    where["UploadId"] = s3.client.create_multipart_upload(**where)["UploadId"]
+    part = {"ETag": s3.client.upload_part(**where, PartNumber=1, Body=b"x")["ETag"]}
+    parts = {"Parts": [part | {"PartNumber": 1}]}
+    s3.client.complete_multipart_upload(**where, MultipartUpload=parts)
+    list_objects_as_written(monkeypatch, hours)
+
+    for expected in files:
+        assert world.json("sync")["files"] == expected
+        world.sql("UPDATE shot SET changed_at = changed_at - interval '10 min'")
