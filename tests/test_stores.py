@@ -80,6 +80,16 @@ def test_get_reads_over_ssh(world, site, sshd, kind):
     assert (world.root / "got" / link).is_symlink()
 
 
+def test_get_brings_every_shot_that_is_named(world, site):
+    site("files")
+    fill(world, shots([948601, 948602, 948603]))
+
+    result = get(world, "--site", "rec", "--shot", 948603, "--shot", 7, status=1)
+
+    assert read(world.root / "got").keys() == shots([948601, 948603]).keys()
+    assert len(result.json["files"]) == 4 and "has no shot 7 " in result.err
+
+
 def test_get_leaves_nothing_of_a_damaged_or_missing_file(world, site):
     site("files")
     fill(world, shots([948601], diagnostics=("Bolometer", "FIR1", "Halpha")))

@@ -1,6 +1,8 @@
 """`shotrelay get`."""
 
+import functools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from shotrelay import config, text
@@ -14,7 +16,7 @@ from shotrelay.steps.context import Progress
 def get(
     config_path: Path,
     source: str,
-    shot: int,
+    shots: Sequence[int],
     site: str | None,
     store: str | None,
     into: Path,
@@ -31,26 +33,37 @@ def get(
     else:
         raise UsageError("give either --site or --store")
 
+    got = step.Got()
+    brought: list[int] = []
+    absent: list[int] = []
     with opened as held, output.progress_bars() as bars:
 
-        def progress(done: int, total: int) -> None:
+        def progress(shot: int, done: int, total: int) -> None:
             bars(Progress(f"get shot {shot}", done, total))
 
-        got = step.get(held, source, shot, into, progress, Cancel())
+        for shot in dict.fromkeys(shots):
+            one = step.get(held, source, shot, into, functools.partial(progress, shot), Cancel())
+            got.copies += one.copies
+            got.problems |= one.problems
+            if one.copies:
+                brought.append(shot)
+            elif not one.problems:
+                absent.append(shot)
 
     if as_json:
         output.show_json(_json(got))
     elif got.copies:
         files, size = text.count(len(got.copies), "file"), sum(copy.size for copy in got.copies)
-        output.show(f"Checked {files} of shot {shot} in {into}, {text.size(size)}.")
+        which = f"shot{'s' * (len(brought) > 1)} {', '.join(map(str, brought))}"
+        output.show(f"Checked {files} of {which} in {into}, {text.size(size)}.")
     for key, reason in got.problems.items():
         output.say(f"{text.decode(key)}: {reason}", style="red")
-    if not got.copies and not got.problems:
+    for shot in absent:
         output.say(
             f"The store {held.described['path']} has no shot {shot} of {source}. "
             f"`shotrelay locate {source} --shot {shot}` shows where it is."
         )
-    return bool(got.copies) and not got.problems
+    return not absent and not got.problems
 
 
 def _json(got: step.Got) -> dict[str, object]:

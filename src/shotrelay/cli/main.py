@@ -235,7 +235,9 @@ def locate(
 def get(
     cli: typer.Context,
     source: Source,
-    shot: Annotated[int, typer.Option(min=0, max=2**62, help="The shot's number.")],
+    shot: Annotated[
+        list[int], typer.Option(min=0, max=2**62, help="A shot's number. It may be repeated.")
+    ],
     into: Annotated[Path, typer.Option(help="A directory on this machine.")],
     site: Annotated[str | None, typer.Option(help="The site whose store is read.")] = None,
     store: Annotated[
