@@ -117,7 +117,7 @@ class _AfterAudit(_OfSite):
 
 
 class RepairOperator(_AfterAudit):
-    """Writes damaged receipts anew, and plans the repair of files. Returns the plans' ids.
+    """Mends receipts and modes, and plans the repair of files. Returns the plans' ids.
 
     :param site: the site's name in the configuration.
     """

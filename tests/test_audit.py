@@ -20,6 +20,7 @@ from tests.support.world import SHOTRELAY, assert_same_tree, flip, read, shots, 
 ARCHIVE = shots(range(948600, 948606))
 KEYS = sorted(ARCHIVE)
 LISTS = ("missing", "corrupt", "repaired", "unknown", "receipts")
+LISTS += ("too_open", "unreadable", "superseded")
 
 
 def audit(world, *flags, site="rec", status=0):
@@ -319,7 +320,7 @@ def test_a_retry_keeps_what_was_read_and_a_second_auditor_is_refused(world, monk
     monkeypatch.setattr(examine, "_VOLUMES_AT_ONCE", 1)
     work, asked = examine.Examiner._read, []
 
-    def break_once(examiner, source, replicas, copies):
+    def break_once(examiner, source, replicas, *rest):
         asked.extend(replica.campaign for replica in replicas)
         if len(asked) == 2:
             with (
@@ -328,7 +329,7 @@ def test_a_retry_keeps_what_was_read_and_a_second_auditor_is_refused(world, monk
             ):
                 step.audit(ctx, "rec")
             raise PassingError("the connection broke")
-        return work(examiner, source, replicas, copies)
+        return work(examiner, source, replicas, *rest)
 
     monkeypatch.setattr(examine.Examiner, "_read", break_once)
 
@@ -426,8 +427,9 @@ def test_an_archived_object_is_no_damage_and_hides_no_other(world, request):
     )
     store.remove(f"lhd/{KEYS[1]}")
 
-    assert audit(world, status=1) == {"missing": KEYS[1:2]}
-    assert problems(world) == [(KEYS[1].encode(), True), (None, True)]
+    assert audit(world, status=1) == {"unreadable": KEYS[:1], "missing": KEYS[1:2]}
+    codes = world.sql("SELECT code FROM problem WHERE blocking ORDER BY key")
+    assert (codes, verified(world)) == ([("archived",), ("missing",)], 11)
     assert world.sql("SELECT count(*) FROM reading") == [(0,)]
 
 

@@ -5,7 +5,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::{AtFlags, Mode, OFlags, Stat, mkdirat, openat, statat};
+use rustix::fs::{AtFlags, Mode, OFlags, Stat, fstat, openat, statat};
 use rustix::io::{Errno, Result};
 
 use crate::access::Access;
@@ -16,6 +16,10 @@ pub struct Beneath<'root> {
     root: BorrowedFd<'root>,
     last: Option<(Vec<u8>, OwnedFd)>,
     access: Access,
+    /// Whether `last` was reached with this access.
+    admitted: bool,
+    /// The root is a store's top, and paths lie in its own folder.
+    own: bool,
 }
 
 impl<'root> Beneath<'root> {
@@ -29,7 +33,26 @@ impl<'root> Beneath<'root> {
             root: root.as_fd(),
             last: None,
             access,
+            admitted: false,
+            own: false,
         }
+    }
+
+    /// For paths like `.shotrelay/receipts/<source>/...`. No source's access applies to the first
+    /// two folders, which all sources share.
+    pub fn own(store: &'root impl AsFd, access: Access) -> Self {
+        Self {
+            own: true,
+            ..Self::dressing(store, access)
+        }
+    }
+
+    /// From now on, directories are made for a file that has this mode at the source.
+    pub fn for_mode(&mut self, mode: u32) -> &mut Self {
+        let access = self.access.of(mode);
+        self.admitted &= access.folder_mode() == self.access.folder_mode();
+        self.access = access;
+        self
     }
 
     pub fn root(&self) -> BorrowedFd<'root> {
@@ -99,11 +122,22 @@ impl<'root> Beneath<'root> {
         let kept = self
             .last
             .take()
-            .filter(|(last, _)| directory.starts_with(last));
+            .filter(|(last, _)| directory.starts_with(last) && (self.admitted || make.is_none()));
+        self.admitted = make.is_some();
         let (mut reached, mut current) = kept.map_or((vec![], None), |(last, fd)| (last, Some(fd)));
         for step in directory[reached.len()..].split_inclusive(|&byte| byte == b'/') {
             let parent = current.as_ref().map_or(self.root, AsFd::as_fd);
-            current = Some(enter(parent, plain(&step[..step.len() - 1])?, make)?);
+            let name = plain(&step[..step.len() - 1])?;
+            let depth = || reached.iter().filter(|&&byte| byte == b'/').count();
+            current = Some(match (self.own && make.is_some()).then(depth) {
+                Some(0) => enter(parent, name, None)?,
+                Some(1) => {
+                    let shared = enter(parent, name, Some(Access::default()))?;
+                    Access::admit_like(&shared, &fstat(parent)?)?;
+                    shared
+                }
+                _ => enter(parent, name, make)?,
+            });
             reached.extend_from_slice(step);
         }
         self.last = current.map(|fd| (reached, fd));
@@ -124,8 +158,8 @@ fn plain(name: &[u8]) -> Result<&[u8]> {
 
 /// Opens the directory `name` in `parent`, for use as the start of other paths.
 ///
-/// With `make`, it is made if need be. One that is there gets the access too, since a kill may
-/// have come between the two.
+/// With `make`, it is made if need be. One that was closed for its files is opened as far as
+/// the access says.
 pub fn enter(parent: impl AsFd, name: &[u8], make: Option<Access>) -> Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let opened = openat(&parent, name, flags, Mode::empty());
@@ -133,16 +167,12 @@ pub fn enter(parent: impl AsFd, name: &[u8], make: Option<Access>) -> Result<Own
         return opened;
     };
     let directory = match opened {
-        Err(Errno::NOENT) => match mkdirat(&parent, name, access.first_mode()) {
-            Ok(()) | Err(Errno::EXIST) => {
-                durable::named(&parent)?;
-                openat(&parent, name, flags, Mode::empty())
-            }
-            Err(error) => Err(error),
-        },
+        Err(Errno::NOENT) => Access::make_folder(&parent, name)
+            .and_then(|()| durable::named(&parent))
+            .and_then(|()| openat(&parent, name, flags, Mode::empty())),
         outcome => outcome,
     }?;
-    access.dress_directory(&directory, b".")?;
+    access.admit(&directory)?;
     Ok(directory)
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Read};
 
-use rustix::fs::{AtFlags, Mode, OFlags, RenameFlags, fchmod, linkat, renameat_with};
+use rustix::fs::{AtFlags, OFlags, RenameFlags, linkat, renameat_with};
 use rustix::fs::{symlinkat, syncfs, utimensat};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -167,7 +167,8 @@ fn keep_folder(
         return Ok(result);
     }
     syncfs(scratch)?;
-    Beneath::new(&whole).rename(folder, &mut Beneath::new(into), folder)?;
+    let readers = Access::default().of_any(placed.iter().map(|(file, _)| file.mode));
+    Beneath::new(&whole).rename(folder, &mut Beneath::dressing(into, readers), folder)?;
     Ok(result)
 }
 
@@ -178,6 +179,7 @@ fn keep_one(
     path: &[u8],
     call: &Call,
 ) -> io::Result<Fate> {
+    into.for_mode(file.mode);
     if file.kind == FileKind::Directory {
         if !path.is_empty() {
             into.make_directory(path)?;
@@ -208,7 +210,7 @@ fn keep_one(
         name.push_str(".link");
         symlinkat(target, scratch, &name)?;
     } else {
-        fchmod(&draft, Mode::from_raw_mode(file.permissions()))?;
+        Access::default().of(file.mode).dress(&draft)?;
     }
     utimensat(scratch, &name, &timestamps(file), AtFlags::SYMLINK_NOFOLLOW)?;
     let (parent, new_name) = into.make_parent(path)?;

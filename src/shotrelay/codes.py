@@ -85,6 +85,7 @@ class Code(enum.StrEnum):
     RECEIPT = enum.auto()
     UNKNOWN = enum.auto()
     TOO_OPEN = enum.auto()
+    SUPERSEDED = enum.auto()
     MORE_DAMAGE = enum.auto()
     STORE_LOSS = enum.auto()
 

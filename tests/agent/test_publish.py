@@ -42,6 +42,13 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path / "disk"], check=True)
 
 
+@pytest.fixture
+def varied(varied):
+    """Without store_group, a folder for one group is closed."""
+    (varied.root / "empty/nested").chmod(0o755)
+    return varied
+
+
 @pytest.mark.parametrize("directories_exist", [False, True])
 def test_the_store_equals_the_source(varied, directories_exist):
     if directories_exist:

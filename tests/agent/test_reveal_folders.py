@@ -283,7 +283,7 @@ def test_a_file_gives_way_to_a_directory_and_gets_its_name_back(site):
 def test_a_shot_may_be_an_empty_folder_with_no_number(site):
     marker = revision(1, FOLDER, 0, kind="directory", mode=0o750)
     show(site, version(hide(site, [marker], "v1"), 1, shot=None))
-    assert snapshot(site.shown)[FOLDER[:-1]] == (stat.S_IFDIR | 0o750, marker["mtime_ns"])
+    assert snapshot(site.shown)[FOLDER[:-1]] == (stat.S_IFDIR | 0o1700, marker["mtime_ns"])
 
     show(site, version(bring(site, OLD, "v2", 2, shot=None), 2, shot=None))
     assert visible(site) == OLD
@@ -322,7 +322,7 @@ def test_a_folder_that_cannot_be_replaced_costs_only_its_shot(site, plain_agent)
 
     blocked, other = reveal(site, new, eighth)["shots"]
 
-    assert "give the agent's user access" in blocked["failed"]
+    assert blocked["failed"]["code"] == "denied"
     assert (other["failed"], contents(site.shown / "db/8/1"), got(site)) == (None, OLD, OLD)
     (site.shown / "db/7").chmod(0o755)
     show(site, new)

@@ -30,6 +30,7 @@ impl Verdict {
     pub fn of_all(damage: Damage) -> Self {
         let reason = match damage.flaw {
             Flaw::Missing => "its image is missing from the store".into(),
+            Flaw::Unreadable => format!("its image can't be read: {}", damage.reason),
             _ => format!("its image is damaged: {}", damage.reason),
         };
         Self {

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::receipt;
 use super::shelf::{Listed, Shelf};
+use super::{receipt, superseded};
 use crate::error::Result;
 use crate::key::Key;
 use crate::paths::Name;
@@ -21,6 +21,9 @@ pub struct Args {
     store: Store,
     /// None for the entries at the store's top.
     source: Option<Name>,
+    /// Lists what the source has in `superseded/` instead.
+    #[serde(default)]
+    superseded: bool,
 }
 
 #[derive(Default, Serialize)]
@@ -35,12 +38,18 @@ pub fn list(args: Args, call: &Call) -> Result<Done> {
     let format = args.store.existing(call)?.store_format;
     let shelf = Shelf::new(&args.store, Throttle::open(None)?, call);
     let (mut batch, deep) = (Batch::default(), args.source.is_some());
-    let directory = args.source.as_ref().map(|source| format!("{source}/"));
+    let directory = args.source.as_ref().map(|source| match args.superseded {
+        true => superseded::directory(source),
+        false => format!("{source}/"),
+    });
     let mut found = |Listed { path, kind, size }: Listed| {
         if !deep && belongs_at_top(path) {
             return Ok(());
         }
-        let key = (format == Format::Files && deep).then(|| shelf.key_of(path));
+        let key = (format == Format::Files && deep).then(|| match args.superseded {
+            true => superseded::key_of(&shelf, path),
+            false => shelf.key_of(path),
+        });
         batch
             .files
             .push((Key(path.into()), key.flatten(), kind, size));
@@ -51,7 +60,7 @@ pub fn list(args: Args, call: &Call) -> Result<Done> {
     };
     shelf.list(&directory.unwrap_or_default(), deep, &mut found)?;
     call.event(&batch);
-    if let Some(source) = &args.source {
+    if let Some(source) = args.source.as_ref().filter(|_| !args.superseded) {
         for names in receipt::names(&shelf, source)?.chunks(BATCH) {
             let receipts = names.iter().map(|n| (n.text.clone(), n.volume.clone()));
             call.event(&Batch {

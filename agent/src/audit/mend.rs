@@ -6,9 +6,9 @@ use blake3::Hash;
 use rustix::fs::syncfs;
 use serde::Deserialize;
 
-use super::image;
 use super::receipt::{self, Sealed};
 use super::shelf::Shelf;
+use super::{Flaw, image};
 use crate::access::Access;
 use crate::beneath::Beneath;
 use crate::disk;
@@ -64,7 +64,10 @@ pub fn receipt(args: Args, call: &Call) -> Result<Done> {
                 sealed = inside;
             }
             // The offsets are lost with the image, so the receipt promises nothing.
-            Err(_) => fates.failed = sealed.manifest.files.iter().map(|file| file.id).collect(),
+            Err(damage) => {
+                damage.proven()?;
+                fates.failed = sealed.manifest.files.iter().map(|file| file.id).collect();
+            }
         }
     }
 
@@ -75,7 +78,7 @@ pub fn receipt(args: Args, call: &Call) -> Result<Done> {
     let directory = receipts_directory(&args.source);
     let mut damaged = Vec::new();
     for (name, found) in own.iter().zip(receipt::read(&shelf, &args.source, &own)?) {
-        if found.is_err() {
+        if found.is_err_and(|damage| damage.flaw != Flaw::Unreadable) {
             let path = format!("{directory}{name}");
             let (source, volume, round) = (&args.source, &args.volume, &disk::random_id()?[..8]);
             let kept = format!("{OWN}/superseded/{source}/{volume}/receipt-{round}.jsonl");
@@ -115,7 +118,7 @@ fn set_aside(shelf: &Shelf, path: &str, kept: &str, access: Access) -> Result<()
     match &shelf.store.place {
         Place::Directory(top) => {
             let store = disk::open(top)?;
-            let (mut from, mut to) = (Beneath::new(&store), Beneath::dressing(&store, access));
+            let (mut from, mut to) = (Beneath::new(&store), Beneath::own(&store, access));
             let moved = from.rename(path.as_bytes(), &mut to, kept.as_bytes());
             moved.at("supersede", &top.join(path))?;
             syncfs(&store).at("sync", top)

@@ -5,17 +5,19 @@ pub(crate) mod files;
 pub(crate) mod image;
 mod list;
 mod mend;
+mod modes;
 mod read;
 pub(crate) mod receipt;
 pub(crate) mod shelf;
 mod shots;
-mod uncached;
+mod superseded;
+pub(crate) mod uncached;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 pub use self::alone::command::{Flags, check};
-use crate::error::Result;
+use crate::error::{Code, Error, Result};
 use crate::protocol::Request;
 
 pub fn dispatch(request: &Request) -> Result<Box<RawValue>> {
@@ -23,6 +25,7 @@ pub fn dispatch(request: &Request) -> Result<Box<RawValue>> {
         "audit_list" => request.to(list::list),
         "audit_read" => request.to(read::read),
         "audit_shots" => request.to(shots::shots),
+        "audit_modes" => request.to(modes::modes),
         "audit_receipt" => request.to(mend::receipt),
         "audit_alone" => request.to(alone::serve),
         _ => request.unknown(),
@@ -36,6 +39,10 @@ pub enum Flaw {
     Corrupt,
     Unknown,
     Receipt,
+    /// The store won't give it, which says nothing about its bytes.
+    Unreadable,
+    /// A revision that was replaced is no longer kept.
+    Superseded,
 }
 
 /// What is wrong with one copy.
@@ -47,6 +54,8 @@ pub struct Damage {
     blake3: Option<String>,
     /// Its own bytes are right, but the image around them isn't.
     intact: bool,
+    /// Why it is unreadable.
+    code: Option<Code>,
 }
 
 impl Damage {
@@ -56,6 +65,22 @@ impl Damage {
             reason: reason.into(),
             blake3: None,
             intact: false,
+            code: None,
+        }
+    }
+
+    fn unreadable(error: Error) -> Self {
+        Self {
+            code: Some(error.code),
+            ..Self::new(Flaw::Unreadable, error.message)
+        }
+    }
+
+    /// Its reason. What is only unreadable is not known to be damaged, and gives an error.
+    pub fn proven(&self) -> Result<String> {
+        match self.code {
+            Some(code) => Err(Error::permanent(code, &self.reason)),
+            None => Ok(self.reason.clone()),
         }
     }
 

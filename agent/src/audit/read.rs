@@ -3,11 +3,11 @@
 use blake3::Hash;
 use serde::{Deserialize, Serialize};
 
-use super::Damage;
 use super::files::{self, Expected};
 use super::image::{self, Verdict};
 use super::receipt::{self, Sealed};
 use super::shelf::Shelf;
+use super::{Damage, superseded};
 use crate::error::Result;
 use crate::key::Key;
 use crate::paths::Name;
@@ -23,6 +23,8 @@ pub struct Args {
     store: Store,
     source: Name,
     files: Vec<Expected>,
+    /// Replaced revisions, with the paths in `superseded/` that may have them.
+    kept: Vec<(Expected, Vec<Key>)>,
     volumes: Vec<Volume>,
     read_rate: Option<ReadRate>,
 }
@@ -44,6 +46,7 @@ struct Volume {
 pub struct Found {
     /// By their index among the arguments.
     files: Vec<(usize, Damage)>,
+    kept: Vec<Option<Damage>>,
     volumes: Vec<OfVolume>,
 }
 
@@ -62,6 +65,7 @@ pub fn read(args: Args, call: &Call) -> Result<Found> {
     let damage = damage.into_iter().enumerate();
     let found = Found {
         files: damage.filter_map(|(at, one)| Some((at, one?))).collect(),
+        kept: superseded::check(&shelf, &args.source, &args.kept)?,
         volumes: volumes(&shelf, &args.source, format, &args.volumes)?,
     };
     // A disk that was unmounted meanwhile must not pass for an empty one.

@@ -6,7 +6,7 @@ use super::shelf::Shelf;
 use super::{Damage, Flaw};
 use crate::error::{Kind, Result};
 use crate::store::receipt::{ReceiptName, Summary, refuse_later};
-use crate::store::receipts_directory;
+use crate::store::{excerpts, receipts_directory};
 use crate::volume::manifest::{MAX_MANIFEST, Manifest};
 
 pub struct Sealed {
@@ -33,14 +33,26 @@ pub struct Intact {
     pub sealed: Sealed,
 }
 
+/// Without those that are wholly closed to this user.
 pub fn names(shelf: &Shelf, source: &str) -> Result<Vec<ReceiptName>> {
     let names = shelf.names(&receipts_directory(source))?;
     let parse = |name: &[u8]| ReceiptName::parse(str::from_utf8(name).ok()?);
-    Ok(names.iter().filter_map(|name| parse(name)).collect())
+    let readable =
+        |name: &ReceiptName| excerpts::readable(shelf.store, source, &name.text).is_some();
+    Ok(names
+        .iter()
+        .filter_map(|name| parse(name))
+        .filter(readable)
+        .collect())
 }
 
 pub fn read(shelf: &Shelf, source: &str, names: &[&str]) -> Result<Vec<Result<Intact, Damage>>> {
-    let path = |name: &&str| format!("{}{name}", receipts_directory(source)).into();
+    let path = |name: &&str| {
+        let whole = || format!("{}{name}", receipts_directory(source));
+        excerpts::readable(shelf.store, source, name)
+            .unwrap_or_else(whole)
+            .into()
+    };
     let paths = Vec::from_iter(names.iter().map(path));
     let outcomes = shelf.read(&paths, |index, content| {
         let mut text = Vec::new();
@@ -54,6 +66,7 @@ pub fn read(shelf: &Shelf, source: &str, names: &[&str]) -> Result<Vec<Result<In
                 None => "the receipt is damaged",
             },
             Err(damage) if damage.flaw == Flaw::Missing => "the receipt is missing",
+            Err(damage) if damage.flaw == Flaw::Unreadable => return Ok(Err(damage)),
             Err(_) => "the receipt can't be read",
         };
         Ok(Err(Damage::new(Flaw::Receipt, reason)))

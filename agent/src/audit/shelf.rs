@@ -271,7 +271,7 @@ impl<'a> Shelf<'a> {
             Ok(value) => Ok(Ok(value)),
             Err(error) if error.code == Code::Missing => Ok(Err(Damage::missing())),
             // An object that S3 won't give, such as an archived one, is not known to be damaged.
-            Err(error) => Err(error),
+            Err(error) => Ok(Err(Damage::unreadable(error))),
         };
         outcomes.into_iter().map(judge).collect()
     }

@@ -7,6 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use rustix::fs::Stat;
 
+use crate::audit::Damage;
 use crate::audit::files::{self, Expected, below};
 use crate::audit::image;
 use crate::audit::receipt::Sealed;
@@ -100,7 +101,7 @@ impl Presence<'_> {
         }));
         let damage = files::check(self.shelf, source, &Vec::from_iter(&expected))?;
         for (at, damage) in doubtful.into_iter().zip(damage) {
-            seen[at].damage = damage.map(|damage| damage.reason);
+            seen[at].damage = damage.as_ref().map(Damage::proven).transpose()?;
         }
         Ok(seen)
     }
@@ -130,10 +131,10 @@ impl Presence<'_> {
         };
         let seen = subjects.iter().map(|Subject { file, .. }| {
             let damage = verdict.as_ref().and_then(|verdict| verdict.on(&file.key));
-            let damage = damage.map(|damage| damage.reason.clone());
-            Seen { path: None, damage }
+            let damage = damage.map(Damage::proven).transpose()?;
+            Ok(Seen { path: None, damage })
         });
-        Ok(seen.collect())
+        seen.collect()
     }
 
     /// When the receipt and these files' records were written, by the clock that stamps the files.

@@ -53,7 +53,7 @@ pub fn write(WriteArgs { store, text }: WriteArgs, call: &Call) -> Result<()> {
     store.known(call)?;
     match &store.place {
         Place::Directory(top) => {
-            let (access, scratch) = (store.access(call)?, Scratch::new(&top.join(OWN), call)?);
+            let (access, scratch) = (store.own_access(call)?, Scratch::new(&top.join(OWN), call)?);
             let draft = scratch.path().join("rules");
             disk::write_dressed(&draft, &top.join(PATH), &[text.as_bytes()], access)
         }

@@ -46,7 +46,8 @@ pub fn publish(publishing: &Publishing, path: &Path) -> Result<Published> {
 
     let receipts = publishing.lock()?;
     let overtaken = receipts.late(&files)?;
-    let shown = beneath::enter(store, manifest.source.as_bytes(), Some(access));
+    let readers = access.of_any(manifest.files.iter().map(|file| file.mode));
+    let shown = beneath::enter(store, manifest.source.as_bytes(), Some(readers));
     let shown = shown.at("open the directory", &path.join(&manifest.source))?;
     let shown = &shown.into();
     let placing = Placing {

@@ -6,11 +6,12 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::receipts::Receipts;
-use super::settings::{Format, Store};
+use super::settings::{Format, Place, Store};
 use super::shots::record::Record;
 use super::shots::records::Records;
 use super::volumes::image_path;
-use crate::beneath::Beneath;
+use crate::beneath::{self, Beneath};
+use crate::disk;
 use crate::error::{Code, Error, Result};
 use crate::key::Key;
 use crate::paths::Name;
@@ -62,7 +63,7 @@ pub struct Found {
 pub fn find(args: Args, call: &Call) -> Result<Found> {
     let (format, check) = (args.store.existing(call)?.store_format, || call.check());
     let records = Records::of_shots(&args.store, &args.source, [Some(args.shot)], &check)?;
-    let records = records.newest().read(|_| true, Ok)?;
+    let records = records.newest().readable().read(|_| true, Ok)?;
     let records = records.into_iter().collect::<Result<Vec<_>>>()?;
     let mut folders = Vec::from_iter(records.iter().map(|record| record.folder.clone()));
     folders.sort();
@@ -100,11 +101,39 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
     let mut files = recorded(&receipts, format, records)?;
     files.extend(newest.into_values());
     files.sort_by(|a, b| a.file.key.cmp(&b.file.key));
+    narrow_modes(&args.store, &args.source, &mut files)?;
     // Two catalogs may have given out the same id.
     (1..)
         .zip(&mut files)
         .for_each(|(id, held)| held.file.id = id);
     Ok(Found { files, folders })
+}
+
+/// A receipt has the mode that a file had when it was packed, but the copy follows the source.
+/// In S3 it has none, and is private like any object that needs credentials.
+fn narrow_modes(store: &Store, source: &str, files: &mut [Held]) -> Result<()> {
+    let shown = match &store.place {
+        Place::Directory(top) => beneath::enter(disk::open(top)?, source.as_bytes(), None).ok(),
+        Place::S3(_) => None,
+    };
+    let mut shown = shown.as_ref().map(Beneath::new);
+    for Held { file, path } in files {
+        let readers = shown.as_mut().and_then(|shown| {
+            let path = match path {
+                Some(image) => image.to_vec(),
+                None => stored_path(shown, file).ok()?,
+            };
+            let mut found = shown.stat(&path).ok()??;
+            // A symlink is as open as its folder.
+            if kind_of(&found) == Some(FileKind::Symlink) {
+                found = rustix::fs::fstat(shown.parent(&path).ok()?.0).ok()?;
+            }
+            Some(found.st_mode & 0o044)
+        });
+        let readers = readers.unwrap_or(0);
+        file.mode &= 0o700 | readers | readers >> 1 | readers >> 2;
+    }
+    Ok(())
 }
 
 /// A file whose image no receipt knows gets no path, and so is missing when it is read.

@@ -160,7 +160,7 @@ impl Store {
             }
             return Ok(found);
         }
-        let (access, site) = (self.access(call)?, self.site.clone());
+        let (access, site) = (self.own_access(call)?, self.site.clone());
         let identity = Identity {
             id: disk::random_id()?,
             site: site.ok_or_else(|| {
@@ -200,7 +200,7 @@ impl Store {
         };
         match &self.place {
             Place::Directory(store) => {
-                let (path, access) = (store.join(PATH), self.access(call)?);
+                let (path, access) = (store.join(PATH), self.own_access(call)?);
                 let old = disk::if_found(fs::read(&path)).at("read", &path)?;
                 if let Some(text) = rewrite(old.as_deref())? {
                     disk::write_dressed(&path.with_extension("part"), &path, &[&text], access)?;
@@ -227,12 +227,10 @@ impl Store {
 
 /// A top directory that is there already stays as its administrator made it.
 fn make_directories(store: &Path, access: Access) -> Result<()> {
+    if let Some(parent) = store.parent().filter(|_| !store.exists()) {
+        fs::create_dir_all(parent).at("make", parent)?;
+        access.make_top(store).at("make", store)?;
+    }
     let own = store.join(OWN);
-    let new_top = (!store.exists()).then_some(store);
-    fs::create_dir_all(&own).at("make", &own)?;
-    new_top.into_iter().chain([&*own]).try_for_each(|path| {
-        let name = path.as_os_str().as_encoded_bytes();
-        let dressed = access.dress_directory(rustix::fs::CWD, name);
-        dressed.at("set the group and mode of", path)
-    })
+    access.make_top(&own).at("make", &own)
 }

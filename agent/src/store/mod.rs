@@ -1,6 +1,7 @@
 //! Stores: permanent, verified copies. docs/volume-format.md has their layout.
 
 pub(crate) mod adopt;
+pub(crate) mod excerpts;
 pub(crate) mod files;
 pub(crate) mod held;
 pub(crate) mod identity;
@@ -19,6 +20,7 @@ pub(crate) mod unpack;
 pub(crate) mod volumes;
 
 use std::io;
+use std::path::Path;
 
 use rustix::fs::{Timespec, Timestamps, UTIME_OMIT};
 use rustix::io::Errno;
@@ -32,7 +34,12 @@ pub use self::settings::{Place, Store};
 pub use self::shots::records::Records;
 pub use self::shots::reveal;
 pub use self::supersede::{alike, hash_at, holds};
-use crate::error::{Code, Error, Result};
+use crate::access::Access;
+use crate::beneath::Beneath;
+use crate::disk;
+use crate::error::{Code, Context, Error, Result};
+use crate::protocol::Call;
+use crate::scratch::Scratch;
 use crate::volume::manifest::Revision;
 
 /// Everything in a store that is not a source's file lies in this directory.
@@ -51,6 +58,29 @@ pub(crate) fn receipts_directory(source: &str) -> String {
 /// Below the store, with a slash at its end.
 pub(crate) fn shots_directory(source: &str) -> String {
     format!("{OWN}/shots/{source}/")
+}
+
+/// Writes a file like `.shotrelay/receipts/<source>/...` durably. `readers` are those of its
+/// folders, and its own.
+pub(crate) fn write_own(
+    top: &Path,
+    path: &str,
+    parts: &[&[u8]],
+    readers: (Access, Access),
+) -> Result<()> {
+    let (store, whole) = (disk::open(top)?, top.join(path));
+    let made = Beneath::own(&store, readers.0)
+        .make_parent(path.as_bytes())
+        .map(drop);
+    made.at("make the directory of", &whole)?;
+    let scratch = Scratch::new(&top.join(OWN), &Call::detached())?;
+    disk::write_dressed(&scratch.path().join("draft"), &whole, parts, readers.1)?;
+    // Its directories may be new.
+    let mut above = whole
+        .ancestors()
+        .skip(2)
+        .take_while(|&folder| folder != top);
+    above.try_for_each(disk::sync)
 }
 
 pub(crate) const DAMAGED: &str = "the store's copy is damaged: its BLAKE3 hash isn't the receipt's";

@@ -3,7 +3,7 @@
 //! It runs under the source's lock. Each step is a link or a rename that leaves a valid store,
 //! so after a kill the same volume can simply be placed again.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io;
 
@@ -13,7 +13,7 @@ use super::receipts::Receipts;
 use super::supersede::{Superseded, holds};
 use super::unpack::discard;
 use super::{Outcome, for_one, timestamps};
-use crate::access::Access;
+use crate::access::{Access, readers_of_any};
 use crate::beneath::Beneath;
 use crate::error::{Context, Result};
 use crate::key::Key;
@@ -88,7 +88,7 @@ impl Placing<'_> {
             }
         }
 
-        let directories = mover.move_directories()?;
+        let directories = mover.move_directories(late)?;
         let mut single = Vec::new();
         for (index, (file, path)) in files.iter().zip(&self.tree.paths).enumerate() {
             let is_directory = file.kind == FileKind::Directory;
@@ -164,12 +164,28 @@ impl<'a> Mover<'a> {
         Ok(())
     }
 
-    fn move_directories(&mut self) -> Result<HashMap<&'a [u8], Directory>> {
+    fn move_directories(&mut self, late: &[bool]) -> Result<HashMap<&'a [u8], Directory>> {
+        let Placing { files, tree, .. } = self.placing;
+        // The modes of what each directory is given. A late file may have been closed since.
+        let mut modes = HashMap::<&[u8], HashSet<u32>>::new();
+        for ((file, path), _) in files
+            .iter()
+            .zip(&tree.paths)
+            .zip(late)
+            .filter(|(_, l)| !**l)
+        {
+            let mut above = &path[..];
+            while modes.entry(above).or_default().insert(file.mode) {
+                above = names::split(above).0;
+            }
+        }
         let mut fates = HashMap::from([(&[][..], Directory::Shared)]);
         for path in &self.placing.tree.directories {
             let fate = match fates[names::split(path).0] {
                 Directory::Shared => {
                     (self.placing.check)()?;
+                    let below = modes.remove(&path[..]).unwrap_or_default();
+                    self.shown.for_mode(readers_of_any(below));
                     self.move_directory(path).unwrap_or_else(|error| {
                         let errno = rustix::io::Errno::from_io_error(&error);
                         Directory::Failed(errno.unwrap_or(rustix::io::Errno::IO))
@@ -192,7 +208,7 @@ impl<'a> Mover<'a> {
         )?;
         // One with no key holds the ends of long names, and a file that gives way may be put there.
         if taken || names::key(path).is_none() {
-            // It may be older than the site's group and mode.
+            // It may have been closed for its files so far.
             self.shown.make_directory(path)?;
             return Ok(Directory::Shared);
         }
@@ -237,9 +253,8 @@ impl<'a> Mover<'a> {
             (placing.check)()?;
             for &(index, ref path, occupant) in run {
                 if occupant != Occupant::Same {
-                    let moved = self
-                        .unpacked
-                        .rename(&tree.paths[index], &mut self.shown, path);
+                    let shown = self.shown.for_mode(files[index].mode);
+                    let moved = self.unpacked.rename(&tree.paths[index], shown, path);
                     outcomes[index] = for_one(files[index], moved)?;
                 }
                 if outcomes[index].is_ok() {
@@ -301,7 +316,7 @@ pub fn dress_directory(
     access: Access,
 ) -> io::Result<()> {
     let directory = root.open(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
-    access.dress_open_directory(&directory, Some(file.permissions()))?;
+    access.of(file.mode).close(&directory)?;
     Ok(futimens(&directory, &timestamps(file))?)
 }
 

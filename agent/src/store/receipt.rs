@@ -18,7 +18,7 @@ use crate::volume::manifest::{FORMAT, Manifest, check_format, format_of, hex_has
 const NAME_MAX: usize = 255;
 const NO_SHOTS: &str = "none";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Summary {
     pub format: u32,
     pub store_format: Format,
@@ -33,7 +33,7 @@ pub struct Summary {
 }
 
 /// What became of a volume's revisions, by id.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Fates {
     /// Those that the store did not get, in rising order.
     pub failed: Vec<u64>,
@@ -122,7 +122,16 @@ impl<'a> Receipt<'a> {
     }
 
     /// The manifest, with only the revisions that the store got.
-    pub fn held(mut self) -> Result<Manifest> {
+    pub fn held(self) -> Result<Manifest> {
+        let (summary, mut manifest) = self.whole()?;
+        let failed = &summary.fates.failed;
+        manifest
+            .files
+            .retain(|file| failed.binary_search(&file.id).is_err());
+        Ok(manifest)
+    }
+
+    pub fn whole(mut self) -> Result<(Summary, Manifest)> {
         let mut text = Vec::new();
         self.rest
             .read_to_end(&mut text)
@@ -130,12 +139,8 @@ impl<'a> Receipt<'a> {
         if blake3::hash(&text) != self.summary.manifest_hash {
             return Err(broken(&self.place));
         }
-        let mut manifest = Manifest::parse(&text).map_err(|_| broken(&self.place))?;
-        let failed = &self.summary.fates.failed;
-        manifest
-            .files
-            .retain(|file| failed.binary_search(&file.id).is_err());
-        Ok(manifest)
+        let manifest = Manifest::parse(&text).map_err(|_| broken(&self.place))?;
+        Ok((self.summary, manifest))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The receipts of one source, in any kind of store.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::fs::{self, File};
+use std::fs::{self};
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -11,15 +11,13 @@ use super::receipt::{Fates, Receipt, ReceiptName, Summary};
 use super::s3::Object;
 use super::settings::{Format, Place, Store};
 use super::volumes::image_path;
-use super::{Held, OWN, publish_lock, receipts_directory};
+use super::{Held, excerpts, publish_lock, receipts_directory, write_own};
 use crate::access::Access;
-use crate::beneath::Beneath;
 use crate::disk;
 use crate::error::{Context, Result};
 use crate::key::Key;
 use crate::lock::Transient;
 use crate::protocol::{Call, Check};
-use crate::scratch::Scratch;
 use crate::volume::manifest::{FORMAT, Manifest, Revision};
 
 /// A revision as its volume's receipt has it.
@@ -42,6 +40,7 @@ impl Brought {
 /// The receipts that were there when it was made.
 pub struct Receipts<'a> {
     store: &'a Store,
+    source: String,
     /// Below the store.
     directory: String,
     /// With their sizes, which only S3 needs.
@@ -59,7 +58,10 @@ impl<'a> Receipts<'a> {
         match &store.place {
             Place::Directory(top) => {
                 let path = top.join(&directory);
-                let entries = disk::if_found(fs::read_dir(&path)).at("list", &path)?;
+                let entries = match store.is_closed(&path) {
+                    true => None,
+                    false => disk::if_found(fs::read_dir(&path)).at("list", &path)?,
+                };
                 for entry in entries.into_iter().flatten() {
                     add(&entry.at("list", &path)?.file_name().to_string_lossy(), 0);
                 }
@@ -72,6 +74,7 @@ impl<'a> Receipts<'a> {
         }
         Ok(Self {
             store,
+            source: source.into(),
             directory,
             names,
             check,
@@ -89,20 +92,25 @@ impl<'a> Receipts<'a> {
         })
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &ReceiptName> {
+        self.names.iter().map(|(name, _)| name)
+    }
+
     /// Opens the receipts whose names are `wanted`. A damaged one gives an error of its own.
     pub fn read<R: Send>(
         &self,
         wanted: impl Fn(&ReceiptName) -> bool,
         read: impl Fn(&ReceiptName, Receipt) -> Result<R> + Sync,
     ) -> Result<Vec<Result<R>>> {
-        let chosen: Vec<_> = self.names.iter().filter(|(name, _)| wanted(name)).collect();
-        let objects = Vec::from_iter(chosen.iter().map(|(name, size)| Object {
-            path: format!("{}{}", self.directory, name.text),
-            size: *size,
-        }));
+        let named = self.names.iter().filter(|(name, _)| wanted(name));
+        let readable = named.filter_map(|&(ref name, size)| {
+            let path = excerpts::readable(self.store, &self.source, &name.text)?;
+            Some((name, Object { path, size }))
+        });
+        let (chosen, objects): (Vec<_>, Vec<_>) = readable.unzip();
         self.store.read_own(&objects, self.check, |index, content| {
             let place = format!("{}/{}", self.store, objects[index].path);
-            read(&chosen[index].0, Receipt::open(place, content)?)
+            read(chosen[index], Receipt::open(place, content)?)
         })
     }
 
@@ -205,9 +213,11 @@ impl<'a> Receipts<'a> {
 
     /// The volumes whose receipts rule out all of these shots.
     pub fn without(&self, shots: &BTreeSet<i64>) -> HashSet<&str> {
-        let names = || self.names.iter().map(|(name, _)| name);
-        let mut volumes = HashSet::from_iter(names().map(|name| &*name.volume));
-        for name in names().filter(|name| shots.iter().any(|&shot| name.may_have(shot))) {
+        let mut volumes = HashSet::from_iter(self.names().map(|name| &*name.volume));
+        for name in self
+            .names()
+            .filter(|name| shots.iter().any(|&shot| name.may_have(shot)))
+        {
             volumes.remove(&*name.volume);
         }
         volumes
@@ -248,30 +258,23 @@ impl<'a> Receipts<'a> {
         };
         let line = serde_json::to_vec(&summary).context(|| "write a receipt")?;
         let name = ReceiptName::text(manifest, &manifest_hash);
-        self.put(
-            &format!("{}{name}", self.directory),
-            &[&line, b"\n", text],
-            access,
-        )
-    }
-
-    fn put(&self, path: &str, parts: &[&[u8]], access: Access) -> Result<()> {
+        let (path, parts) = (
+            format!("{}{name}", self.directory),
+            [&line, &b"\n"[..], text],
+        );
         match &self.store.place {
             Place::Directory(top) => {
-                let (store, whole) = (File::open(top).at("open", top)?, top.join(path));
-                let made = Beneath::dressing(&store, access)
-                    .make_directory(self.directory.trim_end_matches('/').as_bytes());
-                made.at("make the directory of", &whole)?;
-                let scratch = Scratch::new(&top.join(OWN), &Call::detached())?;
-                disk::write_dressed(&scratch.path().join("receipt"), &whole, parts, access)?;
-                // Its directories may be new.
-                let above = whole.ancestors().skip(2).take(2);
-                above.into_iter().try_for_each(disk::sync)
+                let modes = Vec::from_iter(manifest.files.iter().map(|file| file.mode));
+                for excerpt in excerpts::of(&name, (&summary, manifest), &modes, access)? {
+                    excerpt.write(top)?;
+                }
+                let readers = (access.of_any(modes.clone()), access.of_all(modes));
+                write_own(top, &path, &parts, readers)
             }
             Place::S3(bucket) => {
                 let client = bucket.client(self.check);
-                client.write_small(path, &parts.concat())?;
-                client.await_listing(path)
+                client.write_small(&path, &parts.concat())?;
+                client.await_listing(&path)
             }
         }
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::s3::{Bucket, Login};
-use crate::access::Access;
+use crate::access::{Access, EVERYBODY};
 use crate::error::Result;
 use crate::paths::Absolute;
 use crate::protocol::Call;
@@ -47,6 +47,17 @@ pub struct Store {
     pub create: bool,
     group: Option<String>,
     mode: Option<u32>,
+    source: OfSource,
+}
+
+/// What the source of a call says about who may read it. That wins over the site's word.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct OfSource {
+    group: Option<String>,
+    mode: Option<u32>,
+    /// It needs credentials.
+    private: bool,
 }
 
 #[derive(Deserialize)]
@@ -61,6 +72,8 @@ struct Given {
     create: bool,
     group: Option<String>,
     mode: Option<u32>,
+    #[serde(default)]
+    source: OfSource,
     s3: Option<Login>,
 }
 
@@ -80,13 +93,25 @@ impl TryFrom<Given> for Store {
             create: given.create,
             group: given.group,
             mode: given.mode,
+            source: given.source,
         })
     }
 }
 
 impl Store {
     pub fn access(&self, call: &Call) -> Result<Access> {
-        Access::new(self.group.as_deref(), self.mode, call)
+        let OfSource {
+            group,
+            mode,
+            private,
+        } = &self.source;
+        let group = group.as_deref().or(self.group.as_deref());
+        Access::new(group, mode.or(self.mode), *private, call)
+    }
+
+    /// For the files that all sources share.
+    pub fn own_access(&self, call: &Call) -> Result<Access> {
+        Ok(Access::new(self.group.as_deref(), self.mode, false, call)?.of(EVERYBODY))
     }
 
     /// Where a store of files has the key, below its source's folder.

@@ -1,7 +1,9 @@
 //! `superseded/`, where a store keeps what it no longer shows.
+//!
+//! Its folders are closed: nothing here says who may read a damaged or unknown file.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufRead};
 
 use blake3::{Hash, Hasher};
 use rustix::fs::{
@@ -10,12 +12,15 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 use super::OWN;
-use crate::access::Access;
+use crate::access::{Access, OWNER};
+use crate::audit::uncached::Uncached;
 use crate::beneath::Beneath;
+use crate::direct::{BLOCK, Buffer, round_up};
 use crate::durable;
 use crate::protocol::Check;
 use crate::source::kind_of;
 use crate::volume::manifest::{FileKind, Manifest, Revision};
+use crate::volume::pieces::BATCH;
 
 /// Whether `path` has the revision's bytes. A copy that can't be read hasn't.
 pub fn holds(
@@ -34,7 +39,7 @@ pub fn alike(stat: &Stat, file: &Revision) -> bool {
     kind_of(stat) == Some(file.kind) && stat.st_size as u64 == file.size
 }
 
-/// The hash of a file or of a symlink's target. None for anything else.
+/// The hash of a file as its disk has it, or of a symlink's target. None for anything else.
 pub fn hash_at(
     root: &mut Beneath,
     path: &[u8],
@@ -47,13 +52,19 @@ pub fn hash_at(
             Ok(Some(blake3::hash(readlinkat(parent, name, [])?.as_bytes())))
         }
         Some(FileKind::File) => {
-            let (file, mut hasher) = (root.open(path, OFlags::RDONLY)?, Hasher::new());
+            let (size, mut hasher) = (stat.st_size as u64, Hasher::new());
+            let buffer =
+                &mut Buffer::new(round_up(size).clamp(BLOCK as u64, BATCH as u64) as usize);
+            let mut file = Uncached::new(root.open(path, OFlags::RDONLY)?, size, buffer);
             loop {
                 check().map_err(io::Error::other)?;
-                let before = hasher.count();
-                if hasher.update_reader((&file).take(64 << 20))?.count() == before {
+                let bytes = file.fill_buf()?;
+                let count = bytes.len();
+                if count == 0 {
                     return Ok(Some(hasher.finalize()));
                 }
+                hasher.update(bytes);
+                file.consume(count);
             }
         }
         _ => Ok(None),
@@ -90,7 +101,7 @@ impl<'a> Superseded<'a> {
         check: Check<'a>,
     ) -> Self {
         Self {
-            store: Beneath::dressing(store, access),
+            store: Beneath::own(store, access.of(OWNER)),
             scratch,
             prefix: format!("{OWN}/superseded/{by}"),
             check,
@@ -206,7 +217,7 @@ fn copy(from: &mut Beneath, path: &[u8], scratch: &File, access: Access) -> io::
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
         let mut copy = Beneath::new(scratch).open(name.as_bytes(), flags)?;
         io::copy(&mut from.open(path, OFlags::RDONLY)?, &mut copy)?;
-        access.dress(&copy, Some(stat.st_mode & 0o777 | 0o400))?;
+        access.of(stat.st_mode).dress(&copy)?;
         copy.sync_all()?;
         durable::close(copy)?;
     }

@@ -96,6 +96,7 @@ fn write(
 ) -> io::Result<ChainingValue> {
     let bytes = &batch[piece.bytes.clone()];
     let share = pieces::share(piece.hasher().update(bytes), file);
+    into.for_mode(file.mode);
     match file.kind {
         FileKind::Directory if path.is_empty() => {}
         FileKind::Directory => into.make_directory(path)?,
@@ -139,7 +140,7 @@ fn finish(opened: File, file: &Revision, padded: bool, access: Access) -> io::Re
     if padded && !file.size.is_multiple_of(BLOCK as u64) {
         opened.set_len(file.size)?;
     }
-    access.dress(&opened, Some(file.permissions()))?;
+    access.of(file.mode).dress(&opened)?;
     futimens(&opened, &timestamps(file))?;
     durable::finish(opened)
 }

@@ -40,13 +40,12 @@ pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
     let whole = top.join(&manifest.source).join(&path);
     // An open directory keeps its disk mounted, and is told of any write error from now on.
     let store = disk::open(top)?;
+    // Whoever can read the image can read every file in it.
+    let access = access.of_all(manifest.files.iter().map(|file| file.mode));
     let shown = beneath::enter(&store, manifest.source.as_bytes(), Some(access));
     let shown = shown.at("open the directory", &top.join(&manifest.source))?;
     let mut shown = Beneath::dressing(&shown, access);
     let occupant = shown.stat(path.as_bytes()).at("examine", &whole)?;
-    // Whoever can read the image can read every file in it.
-    let readers = manifest.files.iter();
-    let mode = readers.fold(0o644, |mode, file| mode & (file.permissions() | 0o600));
 
     let is_file = occupant.is_some() && !whole.is_symlink();
     if !(is_file && is_published(publishing, &whole)?) {
@@ -57,7 +56,7 @@ pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
         disk::allocate(&copy, size).at("make room for", &draft)?;
         let write = |blocks: &[u8], at| direct::write_at(&copy, blocks, at).at("write", &draft);
         image.verify(&write, check, call)?;
-        let dressed = access.dress(&copy, Some(mode));
+        let dressed = access.dress(&copy);
         dressed.at("set the group and mode of", &draft)?;
         copy.sync_all().at("sync", &draft)?;
         durable::close(copy).at("write", &draft)?;

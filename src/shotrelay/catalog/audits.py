@@ -35,6 +35,9 @@ class Audit:
     corrupt: int
     unknown: int
     receipts: int
+    too_open: int
+    unreadable: int
+    superseded: int
     repaired: int
 
     @property

@@ -10,7 +10,7 @@ from shotrelay.catalog.audits import Audit
 from shotrelay.catalog.database import lock
 from shotrelay.catalog.models import Exception_, Member, Revision, Step
 from shotrelay.catalog.models import audit as tables
-from shotrelay.catalog.models.audit import Finding, Flaw
+from shotrelay.catalog.models.audit import DAMAGE, Finding, Flaw
 from shotrelay.catalog.problems import Problem
 from shotrelay.codes import Code, Fault
 
@@ -20,13 +20,19 @@ MOST_UNKNOWN = 1000
 MOST_DAMAGED = 10_000
 """Nor do more damaged ones. Repair goes by the exceptions, and so reaches them all."""
 
-_MORE = "more files are missing or corrupt than are listed here: an audit's --json has them all"
+MOST_OTHERS = 1000
+"""Nor do more of each other kind, but for receipts."""
+
+_MORE = "the audit found more than is listed here: its --json has it all"
 _PAGE = 10_000
 _COUNTS = {
     "missing": Flaw.MISSING,
     "corrupt": Flaw.CORRUPT,
     "unknown": Flaw.UNKNOWN,
     "receipts": Flaw.RECEIPT,
+    "too_open": Flaw.TOO_OPEN,
+    "unreadable": Flaw.UNREADABLE,
+    "superseded": Flaw.SUPERSEDED,
 }
 
 
@@ -34,17 +40,27 @@ class Found(NamedTuple):
     source: str | None
     flaw: Flaw
     name: bytes
-    """A key. For an unknown file or a receipt, its path below the store."""
+    """A key. For an unknown file, a receipt or what is too open, its path below the store."""
     reason: str
     mended: bool = False
+    code: Code | None = None
+
+    @property
+    def is_key(self) -> bool:
+        """Whether `name` is one."""
+        about_a_receipt = self.name.startswith(b".shotrelay/receipts/")
+        unreadable = self.flaw == Flaw.UNREADABLE and not about_a_receipt
+        return unreadable or self.flaw in (*DAMAGE, Flaw.SUPERSEDED)
 
     def problem(self, site: str) -> Problem:
         blocking = self.flaw != Flaw.UNKNOWN
         reason = f"{self.flaw} at {site}: {self.reason}" if self.flaw in DAMAGE else self.reason
+        if self.flaw == Flaw.TOO_OPEN:
+            reason = f"too open at {site}: {reason}. `shotrelay audit {site} --repair` closes it"
         return Problem(
             self.source or "",
             Step.AUDIT,
-            Code(self.flaw),
+            self.code or Code(self.flaw),
             reason,
             site,
             self.name,
@@ -52,7 +68,6 @@ class Found(NamedTuple):
         )
 
 
-DAMAGE = (Flaw.MISSING, Flaw.CORRUPT)
 _FIELDS = [getattr(Finding, name) for name in Found._fields]
 
 
@@ -108,14 +123,17 @@ def _record_problems(db: sa.Connection, audit: Audit) -> None:
     db.execute(sa.text("SET LOCAL enable_nestloop = off"))
     table = models.Problem
     standing = (Finding.audit_id == audit.id, ~Finding.mended, Finding.source.is_not(None))
-    same = (table.source == Finding.source, table.key == Finding.name)
-    unchanged = sa.cast(table.code, sa.Text) == sa.cast(Finding.flaw, sa.Text)
-    problems.clear(db, of_site(audit.site), ~sa.exists().where(*standing, *same, unchanged))
+    code = sa.func.coalesce(sa.cast(Finding.code, sa.Text), sa.cast(Finding.flaw, sa.Text))
+    unchanged = sa.cast(table.code, sa.Text) == code
+    same = (table.source == Finding.source, table.key == Finding.name, unchanged)
+    problems.clear(db, of_site(audit.site), ~sa.exists().where(*standing, *same))
     ordered = sa.select(Finding.id).where(*standing).order_by(Finding.name).correlate(None)
-    damaged = ordered.where(Finding.flaw.in_(DAMAGE))
+    others = (Flaw.TOO_OPEN, Flaw.UNREADABLE, Flaw.SUPERSEDED)
+    bounded = [(ordered.where(Finding.flaw.in_(DAMAGE)), MOST_DAMAGED)]
+    bounded += [(ordered.where(Finding.flaw == flaw), MOST_OTHERS) for flaw in others]
     listed = sa.or_(
         Finding.flaw == Flaw.RECEIPT,
-        Finding.id.in_(damaged.limit(MOST_DAMAGED)),
+        *(Finding.id.in_(kind.limit(most)) for kind, most in bounded),
         Finding.id.in_(ordered.where(Finding.flaw == Flaw.UNKNOWN).limit(MOST_UNKNOWN)),
     )
     new = (~sa.exists().where(of_site(audit.site), *same), listed)
@@ -124,8 +142,8 @@ def _record_problems(db: sa.Connection, audit: Audit) -> None:
         for page in rows.partitions():
             problems.record(db, (Found(*row).problem(audit.site) for row in page))
     db.execute(sa.text("SET LOCAL enable_nestloop = DEFAULT"))
-    rest = damaged.with_only_columns(Finding.source).offset(MOST_DAMAGED).subquery()
-    sources = db.scalars(sa.select(rest.c.source).distinct()).all()
+    rest = (kind.with_only_columns(Finding.source).offset(most) for kind, most in bounded)
+    sources = db.scalars(sa.union(*rest)).all()
     problems.record(
         db, (Problem(source, Step.AUDIT, Code.MORE_DAMAGE, _MORE, audit.site) for source in sources)
     )
@@ -142,8 +160,31 @@ def note_mended(db: sa.Connection, site: str, volume_id: int | None = None) -> N
         keys = sa.select(Revision.key).join(Member, Member.revision_id == Revision.id)
         which.append(Finding.name.in_(keys.where(Member.volume_id == volume_id)))
     _mend(db, audit, *which)
-    if audits.get(db, audit.id).repaired >= audit.missing + audit.corrupt:
-        problems.clear(db, of_site(site), models.Problem.code == Code.MORE_DAMAGE)
+    _clear_the_rest(db, audits.get(db, audit.id))
+
+
+def note_closed(db: sa.Connection, site: str, paths: Collection[bytes]) -> None:
+    """Call it when these paths below the site's store are no longer too open."""
+    if paths and (audit := audits.latest(db, site, finished=True)) and audit.too_open:
+        _take_turn(db, site)
+        named = Finding.name == sa.any_(sa.literal(list(paths), sa.ARRAY(sa.LargeBinary)))
+        _mend(db, audit, Finding.flaw == Flaw.TOO_OPEN, named)
+        _clear_the_rest(db, audit)
+
+
+def note_all_closed(db: sa.Connection, audit: Audit, source: str) -> None:
+    """A person may have closed some since the audit."""
+    _take_turn(db, audit.site)
+    _mend(db, audit, Finding.flaw == Flaw.TOO_OPEN, Finding.source == source)
+    _clear_the_rest(db, audit)
+
+
+def _clear_the_rest(db: sa.Connection, audit: Audit) -> None:
+    """Ends the problem that stands for all the findings which aren't listed."""
+    still_open = audit.too_open > MOST_OTHERS and sources_with(db, audit, Flaw.TOO_OPEN)
+    lasting = max(audit.unreadable, audit.superseded) > MOST_OTHERS
+    if not (audit.damaged > 0 or still_open or lasting):
+        problems.clear(db, of_site(audit.site), models.Problem.code == Code.MORE_DAMAGE)
 
 
 def note_shown(db: sa.Connection, source: str, site: str, folders: Collection[bytes]) -> None:
@@ -181,9 +222,9 @@ def bad_receipts(db: sa.Connection, audit: Audit) -> list[int]:
     return sorted(filter(None, found))
 
 
-def damaged_sources(db: sa.Connection, audit: Audit) -> list[str]:
+def sources_with(db: sa.Connection, audit: Audit, *flaws: Flaw) -> list[str]:
     query = sa.select(Finding.source).where(Finding.audit_id == audit.id, ~Finding.mended)
-    return sorted(filter(None, db.scalars(query.where(Finding.flaw.in_(DAMAGE)).distinct())))
+    return sorted(filter(None, db.scalars(query.where(Finding.flaw.in_(flaws)).distinct())))
 
 
 def _take_turn(db: sa.Connection, site: str) -> None:

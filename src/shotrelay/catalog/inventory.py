@@ -1,7 +1,8 @@
 """What a store should hold, against what it lists. An audit's session keeps the temporary tables.
 
 A store **answers for** the newest revision of each key that was verified there. That includes one
-which was found damaged and isn't repaired yet, since it may be found good again.
+which was found damaged and isn't repaired yet, since it may be found good again. It
+also **keeps** the revisions that were good when they were replaced.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -18,6 +19,7 @@ from shotrelay.catalog.audits import Audit
 from shotrelay.catalog.database import any_of, copy_rows, records
 from shotrelay.catalog.models import (
     SCHEMA,
+    Evidence,
     Exception_,
     Kind,
     Member,
@@ -55,6 +57,15 @@ _receipts = _table(
     *(sa.Column("source", sa.Text), sa.Column("name", sa.Text)),
     sa.Column("volume", sa.Text(collation="C"), index=True),
 )
+_superseded = _table(
+    "superseded",
+    *(sa.Column("source", sa.Text), sa.Column("path", sa.LargeBinary)),
+    *(sa.Column("key", sa.LargeBinary), sa.Column("size", sa.BigInteger)),
+)
+# A key may be too long for a B-tree.
+sa.Index("superseded_key", _superseded.c.key, postgresql_using="hash")
+sa.Index("superseded_size", _superseded.c.size, postgresql_where=_superseded.c.key.is_(None))
+_kept = _table("kept", _id("replica_id"), _id("revision_id"))
 _overtaken = _table("overtaken", _id("revision_id"))
 _suspects = _table("suspects", _id("replica_id"), _id("revision_id"))
 # The replicas that were verified before the listing began, and so must be in it.
@@ -63,6 +74,7 @@ _covered = _table(
     _id("replica_id"),
     sa.Column("source", sa.Text(collation="C")),
     sa.Column("read_at", sa.DateTime(timezone=True)),
+    sa.Column("read_before", sa.Boolean),
     sa.Column("examined", sa.Boolean, server_default=sa.false()),
 )
 _queue = _table("queue", _id("place"), sa.Column("replica_id", sa.BigInteger))
@@ -70,6 +82,7 @@ _queue = _table("queue", _id("place"), sa.Column("replica_id", sa.BigInteger))
 _EXCEPTION = sa.and_(
     Exception_.replica_id == Replica.id, Exception_.revision_id == Member.revision_id
 )
+_ITS_MEMBER = sa.and_(Member.volume_id == Replica.volume_id, Member.revision_id == Revision.id)
 GOOD = Exception_.replica_id.is_(None)
 SENT = sa.and_(Replica.publishes, holdings.VERIFIED | Replica.admitted_at.is_not(None))
 """It may have put files into the store, whatever became of it."""
@@ -83,6 +96,12 @@ class Copy(NamedTuple):
     size: int
     blake3: bytes
     damaged: bool
+
+
+class Kept(NamedTuple):
+    copy: Copy
+    paths: list[bytes]
+    """In `superseded/`, those that may have it."""
 
 
 class Shown(NamedTuple):
@@ -125,6 +144,18 @@ def answered_for(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[
     return members(site, *columns).where(holdings.VERIFIED, GOOD | unrepaired, ~overtaken)
 
 
+def _kept_query(*columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
+    return sa.select(*columns).join_from(_kept, Revision, Revision.id == _kept.c.revision_id)
+
+
+def _may_have(keyed: bool) -> sa.Select[bytes]:
+    """The paths in `superseded/` that may have a revision. One too long for S3 tells no key."""
+    listed = _superseded.c
+    key = listed.key == Revision.key if keyed else listed.key.is_(None)
+    alike = (listed.source == Revision.source, listed.size == Revision.size, key)
+    return sa.select(listed.path).where(*alike).correlate(Revision)
+
+
 def _either(*choices: sa.Select[int]) -> sa.Select[int]:
     # With OR, the listing would be searched once for each replica.
     return sa.select(sa.union(*choices).subquery().c[0])
@@ -138,10 +169,12 @@ class Inventory:
         db.execute(sa.text("SET work_mem = '64MB'"))
         _temporary.create_all(db, checkfirst=False)
         read_at = sa.func.coalesce(Reading.read_at, Replica.finished_at)
-        replicas = sa.select(Replica.id, Volume.source, read_at).join_from(Replica, Volume)
+        replicas = sa.select(Replica.id, Volume.source, read_at, Reading.read_at.is_not(None))
+        replicas = replicas.join_from(Replica, Volume)
         replicas = replicas.outerjoin(Reading).where(Replica.site == self.site, holdings.VERIFIED)
         self._fill(_covered, replicas.where(Volume.source.in_(list(sources))))
         self._note_overtaken()
+        self._note_kept()
 
     def catch_up(self) -> None:
         """Before findings are judged: deliveries have gone on, and there may be millions."""
@@ -155,6 +188,35 @@ class Inventory:
         query = members(self.site, older.id).where(holdings.VERIFIED, GOOD | Exception_.damaged)
         query = query.join(older, same_key & ~older.current & (older.sequence < Revision.sequence))
         self._fill(_overtaken, query.distinct())
+
+    def _note_kept(self) -> None:
+        """Before any listing, so that all of them must be in it."""
+        old, its = aliased(Revision), aliased(Member)
+        # Identical content is kept only once.
+        same = members(self.site, Member.revision_id).where(
+            *(Revision.source == old.source, Revision.key == old.key),
+            *(Revision.sequence > old.sequence, Member.blake3 == its.blake3),
+            *(holdings.VERIFIED, GOOD | Exception_.damaged | Exception_.kept),
+        )
+        same = same.correlate(old, its)
+        repeated = same.where(Revision.current).exists() | same.where(~Revision.current).exists()
+        replaced = members(self.site, Replica.id, Member.revision_id)
+        replaced = replaced.join(_overtaken, _overtaken.c.revision_id == Member.revision_id)
+        dropped = sa.select(Exception_.replica_id, Exception_.revision_id).where(Exception_.kept)
+        both = sa.union(replaced.where(GOOD), dropped).subquery()
+        replica, revision = both.c
+        sent = aliased(Replica)
+        query = (
+            sa.select(sa.func.max(replica), revision)
+            .join_from(both, _covered, _covered.c.replica_id == replica)
+            .join(sent, sent.id == replica)
+            .join(its, (its.volume_id == sent.volume_id) & (its.revision_id == revision))
+            .join(old, old.id == revision)
+            .where(old.kind != Kind.DIRECTORY, ~repeated)
+            .where(its.evidence.is_distinct_from(Evidence.SIZE))
+            .group_by(revision)
+        )
+        self._fill(_kept, query)
 
     def sources(self) -> dict[str, bool]:
         """Every source, and whether the site has had any of it."""
@@ -197,14 +259,8 @@ class Inventory:
             GOOD,
         )
         pairs = answered_for(self.site, Replica.id, Revision.id)
-        self._fill(_suspects, pairs.where(mine, ~alike))
-        pair, last = sa.tuple_(*_suspects.c), (0, 0)
-        while page := self.db.execute(
-            sa.select(_suspects).where(pair > last).order_by(*_suspects.c).limit(10_000)
-        ).all():
-            within = sa.select(_suspects).where(pair > last, pair <= tuple(page[-1]))
+        for within in self._pages(pairs.where(mine, ~alike)):
             yield self._copies(sa.tuple_(Replica.id, Member.revision_id).in_(within))
-            last = (page[-1].replica_id, page[-1].revision_id)
 
     def compare_images(self, source: str, folder_of: Callable[[str], str]) -> sa.Select[int]:
         """Records the unknown files. Selects the replicas that the listing doesn't bear out."""
@@ -220,14 +276,71 @@ class Inventory:
         sized = (_listed.c.size == Volume.image_size) | (Volume.image_size == 0)
         alike = sa.exists().where(_listed.c.path == path, sized)
         damaged = answered_for(self.site, Replica.id).where(Exception_.damaged).correlate(None)
-        return _either(here.where(~alike), here.where(Replica.id.in_(damaged)))
+        lost = self._last_found(Flaw.SUPERSEDED, Finding.replica_id)
+        return _either(
+            here.where(~alike), *(here.where(Replica.id.in_(q)) for q in (damaged, lost))
+        )
+
+    def keeps_any(self, source: str) -> bool:
+        mine = sa.select(_kept).join(_covered, _covered.c.replica_id == _kept.c.replica_id)
+        return bool(self.db.scalar(sa.select(mine.where(_covered.c.source == source).exists())))
+
+    def add_superseded(self, source: str, files: Iterable[Sequence[Any]]) -> None:
+        """Rows of path, key and size."""
+        types = {"source": "text", "path": "bytea", "key": "bytea", "size": "int8"}
+        copy_rows(self.db, _superseded, types, ((source, *row) for row in files))
+        self.db.commit()
+
+    def doubtful_kept(self, source: str) -> Iterator[list[Kept]]:
+        """Those that no listing bears out, and those that were lost at the last audit."""
+        self.db.execute(sa.text("ANALYZE superseded"))
+        listed = sa.exists().where(_listed.c.key == Revision.key, _listed.c.size == Revision.size)
+        # In S3, a file that its shot has dropped keeps its path.
+        unlisted = _kept_query(*_kept.c).where(
+            ~_may_have(True).exists(), ~_may_have(False).exists()
+        )
+        unlisted = unlisted.where(Revision.source == source)
+        lost = self._last_found(Flaw.SUPERSEDED, Finding.replica_id, Finding.revision_id)
+        both = sa.union(
+            unlisted.where(~Revision.current),
+            unlisted.where(Revision.current, ~listed),
+            lost.where(Finding.source == source),
+        )
+        for within in self._pages(sa.select(both.subquery())):
+            yield self._kept(sa.tuple_(*_kept.c).in_(within))
+
+    def kept_in(self, replicas: Collection[int]) -> list[Kept]:
+        return self._kept(_kept.c.replica_id == any_of(replicas))
+
+    def _kept(self, which: sa.ColumnElement[bool]) -> list[Kept]:
+        columns = (_kept.c.replica_id, Revision.id, Revision.key, Revision.kind, Revision.size)
+        paths = (sa.func.array(_may_have(keyed).scalar_subquery()) for keyed in (True, False))
+        query = _kept_query(*columns, Member.blake3, sa.false(), sa.func.array_cat(*paths))
+        query = query.join(Replica, Replica.id == _kept.c.replica_id).join(Member, _ITS_MEMBER)
+        rows = self.db.execute(query.where(which).order_by(Revision.key)).all()
+        self.db.commit()
+        return [Kept(Copy(*row[:-1]), row[-1]) for row in rows]
+
+    def _last_found(
+        self, flaw: Flaw, *columns: sa.SQLColumnExpression[Any]
+    ) -> sa.Select[*tuple[Any, ...]]:
+        last = audits.latest(self.db, self.site, finished=True)
+        found = (Finding.audit_id == (last.id if last else 0), Finding.flaw == flaw)
+        return sa.select(*columns).where(*found)
+
+    def _pages(self, pairs: sa.Select[*tuple[Any, ...]]) -> Iterator[sa.Select[*tuple[Any, ...]]]:
+        """Of replicas and revisions."""
+        self._fill(_suspects, pairs)
+        pair, last = sa.tuple_(*_suspects.c), (0, 0)
+        while page := self.db.execute(
+            sa.select(_suspects).where(pair > last).order_by(*_suspects.c).limit(10_000)
+        ).all():
+            yield sa.select(_suspects).where(pair > last, pair <= tuple(page[-1]))
+            last = (page[-1].replica_id, page[-1].revision_id)
 
     def doubtful_receipts(self, source: str) -> sa.Select[int]:
         """Selects the replicas that have no receipt listed, or a damaged one at the last audit."""
-        last = audits.latest(self.db, self.site, finished=True)
-        damaged = sa.select(Finding.replica_id).where(
-            Finding.audit_id == (last.id if last else 0), Finding.flaw == Flaw.RECEIPT
-        )
+        damaged = self._last_found(Flaw.RECEIPT, Finding.replica_id)
         listed = sa.exists().where(_receipts.c.volume == Volume.name)
         here = sa.select(Replica.id).join(Volume)
         here = here.where(Replica.site == self.site, Volume.source == source)
@@ -250,13 +363,13 @@ class Inventory:
         self._fill(_queue, sa.select(place, _covered.c.replica_id).where(*chosen))
 
     def enqueue_slice(self, share: float, least: int, overdue_after: timedelta) -> int:
-        """Those read longest ago: this share of the bytes, and all that are overdue.
+        """This share of the bytes, and all that are overdue. Returns their bytes.
 
-        Returns their bytes.
+        First come those that were never read from the disk, then those read longest ago.
         """
         replicas = _covered.join(Replica, Replica.id == _covered.c.replica_id)
         _, total = audits.totals(self.db, Replica.id.in_(sa.select(_covered.c.replica_id)))
-        order = (_covered.c.read_at, _covered.c.replica_id)
+        order = (_covered.c.read_before, _covered.c.read_at, _covered.c.replica_id)
         read_by_now = sa.exists().where(
             Reading.replica_id == Replica.id, Reading.read_at >= self.audit.started_at
         )
@@ -274,6 +387,7 @@ class Inventory:
             .subquery()
         ).c
         due = (ranked.before < budget) | (ranked.read_at <= sa.func.now() - overdue_after)
+        due |= ranked.replica_id.in_(self._last_found(Flaw.UNREADABLE, Finding.replica_id))
         everything = sa.true() if share >= 1 else due
         self._fill(_queue, sa.select(ranked.place, ranked.replica_id).where(everything))
         queued = Replica.id.in_(sa.select(_queue.c.replica_id))
@@ -313,7 +427,12 @@ class Inventory:
     def unsound(self) -> list[int]:
         """The replicas that were read, and don't count as read yet."""
         waiting = (_covered.c.examined, _covered.c.read_at.is_not(None))
-        return list(self.db.scalars(sa.select(_covered.c.replica_id).where(*waiting)))
+        refused = sa.select(Finding.replica_id).where(
+            Finding.audit_id == self.audit.id, Finding.flaw == Flaw.UNREADABLE
+        )
+        return list(
+            self.db.scalars(sa.select(_covered.c.replica_id).where(*waiting).except_(refused))
+        )
 
     def _copies(self, which: sa.ColumnElement[bool]) -> list[Copy]:
         columns = (Replica.id, Revision.id, Revision.key, Revision.kind, Revision.size)

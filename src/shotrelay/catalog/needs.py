@@ -28,6 +28,9 @@ class Need(NamedTuple):
     """One of the sites had it once."""
     gone: bool = False
     """Only a store can give it."""
+    readers: tuple[bool, bool] = (True, True)
+    """Whether its group may read it, and whether everybody may. An image and a receipt are as
+    closed as their most closed file, so files with other readers travel in another volume."""
 
 
 def missing(
@@ -62,6 +65,7 @@ def missing(
     bits = (
         sa.or_(sa.false(), *(lacks[site] & hurt[site] for site in sites)),
         Revision.gone_at.is_not(None),
+        *(Revision.mode.bitwise_and(bits) == bits for bits in (0o040, 0o044)),
         *lacks.values(),
         *(holdings.among(held.c.chosen, site) for site in stores),
     )
@@ -79,9 +83,9 @@ def missing(
         for its, revision, key, size, shot, is_file in chain.from_iterable(rows.partitions()):
             if its != last:
                 last = its
-                repair, gone, *on = (bit == "1" for bit in last)
+                repair, gone, group, everybody, *on = (bit == "1" for bit in last)
                 lacking, holders = compress(sites, on), compress(stores, on[len(sites) :])
-                need = Need(tuple(lacking), tuple(holders), repair, gone)
+                need = Need(tuple(lacking), tuple(holders), repair, gone, (group, everybody))
             yield need, Missing(revision, key, size, shot, is_file)
 
 

@@ -24,10 +24,12 @@ from shotrelay.catalog.models import (
     State,
     Volume,
 )
-from shotrelay.catalog.models.audit import Finding, Flaw
+from shotrelay.catalog.models.audit import DAMAGE, Finding, Flaw
 from shotrelay.catalog.prefixes import below
+from shotrelay.codes import Code
 
 _PAGE = 10_000
+_DAMAGED = Finding.flaw.in_(DAMAGE)
 _ITS_COPY = sa.and_(Replica.id == Finding.replica_id, Member.revision_id == Finding.revision_id)
 _EXCEPTED = sa.exists().where(
     Exception_.replica_id == Finding.replica_id, Exception_.revision_id == Finding.revision_id
@@ -44,11 +46,12 @@ class Suspicion(NamedTuple):
     blake3: bytes | None = None
     intact: bool = False
     absent: bool = False
+    code: Code | None = None
 
 
 _TYPES: list[sa.types.TypeEngine[Any]] = [
     *(sa.Text(), sa.Text(), sa.LargeBinary(), sa.Text()),
-    *(sa.BigInteger(), sa.BigInteger(), sa.LargeBinary(), sa.Boolean(), sa.Boolean()),
+    *(sa.BigInteger(), sa.BigInteger(), sa.LargeBinary(), sa.Boolean(), sa.Boolean(), sa.Text()),
 ]
 
 
@@ -70,6 +73,14 @@ def forget_receipts(db: sa.Connection, audit: Audit, replicas: Collection[int]) 
     db.execute(sa.delete(Finding).where(Finding.audit_id == audit.id, *theirs))
 
 
+def forget_repeats(db: sa.Connection, audit: Audit) -> None:
+    """A folder that is too open may be met with each of its volumes."""
+    mine = (Finding.audit_id == audit.id, Finding.flaw == Flaw.TOO_OPEN)
+    turn = sa.func.row_number().over(partition_by=Finding.name).label("turn")
+    found = sa.select(Finding.id, turn).where(*mine).subquery().c
+    db.execute(sa.delete(Finding).where(Finding.id.in_(sa.select(found.id).where(found.turn > 1))))
+
+
 def restore(db: sa.Connection, source: str, copies: Collection[Copy]) -> None:
     """These were damaged, and are found good again."""
     by_replica = defaultdict(list)
@@ -83,7 +94,7 @@ def restore(db: sa.Connection, source: str, copies: Collection[Copy]) -> None:
 
 
 def any_about_copies(db: sa.Connection, audit: Audit) -> bool:
-    query = sa.select(Finding.id).where(Finding.audit_id == audit.id, Finding.revision_id > 0)
+    query = sa.select(Finding.id).where(Finding.audit_id == audit.id, _DAMAGED)
     return db.scalar(query.limit(1)) is not None
 
 
@@ -92,7 +103,7 @@ def dismiss_work_in_flight(db: sa.Connection, audit: Audit, *, in_place: bool) -
 
     `in_place` is for a store of files, where a newer revision takes the older one's path.
     """
-    about_copies = (Finding.audit_id == audit.id, Finding.revision_id.is_not(None))
+    about_copies = (Finding.audit_id == audit.id, _DAMAGED)
     still_due = answered_for(audit.site, Member.revision_id).where(_ITS_COPY)
     db.execute(sa.delete(Finding).where(*about_copies, ~still_due.correlate(Finding).exists()))
     if not in_place:
@@ -125,7 +136,7 @@ def newly_lost(db: sa.Connection, audit: Audit) -> dict[str, int]:
     query = (
         sa.select(Revision.source, sa.func.count(Revision.id.distinct()))
         .join(Finding, Finding.revision_id == Revision.id)
-        .where(Finding.audit_id == audit.id, ~Finding.intact, ~_EXCEPTED)
+        .where(Finding.audit_id == audit.id, _DAMAGED, ~Finding.intact, ~_EXCEPTED)
         .where(Revision.kind != Kind.DIRECTORY)
     )
     return dict(db.execute(query.group_by(Revision.source)).all())
@@ -139,7 +150,7 @@ def record_damage(db: sa.Connection, audit: Audit, *, in_place: bool) -> None:
         sa.select(Volume.source, Volume.campaign, Finding.reason, *order)
         .join_from(Finding, Replica, Replica.id == Finding.replica_id)
         .join(Volume)
-        .where(mine, ~_EXCEPTED)
+        .where(mine, _DAMAGED, ~_EXCEPTED)
         .order_by(*order)
         .limit(_PAGE)
     )
@@ -156,6 +167,7 @@ def record_damage(db: sa.Connection, audit: Audit, *, in_place: bool) -> None:
     repeated = sa.exists().where(
         later.audit_id == Finding.audit_id,
         later.revision_id == Finding.revision_id,
+        later.flaw == Finding.flaw,
         later.replica_id > Finding.replica_id,
     )
     db.execute(sa.delete(Finding).where(mine, repeated))

@@ -70,7 +70,7 @@ def _say_what_is_left(found: Audit, standing: int, repairs: Sequence[Outcome] | 
                     output.say(f"{outcome.source}: {problem}", style="red")
         mend = (
             f"`shotrelay audit {found.site} --repair` mends it"
-            if repairs is None and found.missing + found.corrupt + found.receipts
+            if repairs is None and found.missing + found.corrupt + found.receipts + found.too_open
             else "`shotrelay problems` says why"
         )
         output.say(f"{found.site} has {text.count(standing, 'open problem')}: {mend}", style="red")

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from shotrelay import text
-from shotrelay.catalog.findings import DAMAGE, Found
-from shotrelay.catalog.models.audit import Flaw
+from shotrelay.catalog.findings import Found
+from shotrelay.catalog.models.audit import DAMAGE, Flaw
 from shotrelay.cli import output
 
 Findings = Callable[[], Iterable[Found]]
@@ -21,7 +21,7 @@ def show(store: str, findings: Findings) -> None:
         shown[found.flaw] += 1
         if shown[found.flaw] <= _MOST_SHOWN:
             name = _name(store, found)
-            name = f"{found.source}/{name}" if found.flaw in DAMAGE else name
+            name = f"{found.source}/{name}" if found.is_key else name
             fate = " (repaired)" if found.mended else ""
             output.show(f"{found.flaw} {name}: {found.reason}{fate}")
     if more := sum(max(0, count - _MOST_SHOWN) for count in shown.values()):
@@ -38,6 +38,9 @@ def show_json(store: str, findings: Findings, more: Mapping[str, object]) -> Non
         "repaired": names(lambda found: found.flaw in DAMAGE and found.mended),
         "unknown": names(lambda found: found.flaw == Flaw.UNKNOWN),
         "receipts": names(lambda found: found.flaw == Flaw.RECEIPT),
+        "too_open": names(lambda found: found.flaw == Flaw.TOO_OPEN),
+        "unreadable": names(lambda found: found.flaw == Flaw.UNREADABLE),
+        "superseded": names(lambda found: found.flaw == Flaw.SUPERSEDED),
         "findings": _details(store, findings),
     }
     write = sys.stdout.write
@@ -60,4 +63,4 @@ def _details(store: str, findings: Findings) -> Iterator[object]:
 
 def _name(store: str, found: Found) -> str:
     name = text.decode(found.name)
-    return name if found.flaw in DAMAGE else f"{store}/{name}"
+    return name if found.is_key else f"{store}/{name}"

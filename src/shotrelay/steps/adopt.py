@@ -10,12 +10,13 @@ from shotrelay.catalog.hashes import Hashed
 from shotrelay.catalog.models import Evidence, Kind, Work
 from shotrelay.catalog.plans import Plan
 from shotrelay.catalog.volumes import File
-from shotrelay.errors import UsageError
+from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.layouts import NO_CAMPAIGN
 from shotrelay.selection import Selection
 from shotrelay.sites.agent import Message, faults
 from shotrelay.sources.directory import Directory
 from shotrelay.steps.checksums import Expectations, entry
+from shotrelay.steps.close import close_all
 from shotrelay.steps.context import Context, Progress
 from shotrelay.steps.ownership import announce
 from shotrelay.steps.prepare import prepare
@@ -80,6 +81,8 @@ def adopt(
             hashes.settle(db, source)
             if fetch_unproven:
                 adopter.total.to_fetch = unproven.give_up(db, source, site, selection)
+        if fault := close_all(ctx, source, site):
+            raise ShotrelayError(fault.reason, fault.code)
     return adopter.total
 
 
@@ -162,7 +165,7 @@ class _Adopter:
             "adopt",
             ctx.cancel,
             lambda event: self._report(f"adopt {volume[1]} at {self.site}", event),
-            store=ctx.store(self.site),
+            store=ctx.store(self.site, source=self.source),
             source=self.source,
             source_url=ctx.config.sources[self.source].url,
             campaign=campaign,

@@ -9,6 +9,7 @@ from shotrelay.catalog import audits, coverage, findings, pauses, registry, susp
 from shotrelay.catalog.audits import Audit
 from shotrelay.catalog.database import try_lock
 from shotrelay.catalog.inventory import Inventory
+from shotrelay.catalog.models.audit import DAMAGE
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.steps import ownership
@@ -50,7 +51,7 @@ def audit(ctx: Context, site: str, *, full: bool = False, approved: bool = False
             db.commit()
             raise explained from None
         ended = audits.get(db, begun.id)
-        damaged = findings.damaged_sources(db, ended) if ended.finished_at else []
+        damaged = findings.sources_with(db, ended, *DAMAGE) if ended.finished_at else []
     for source in sources:
         coverage.refresh(ctx.catalog, source)
     keep_rules_current(ctx, [site])
@@ -81,6 +82,9 @@ def summary(found: Audit) -> Iterator[str]:
         "corrupt": found.corrupt,
         "repaired": found.repaired,
         "unknown": found.unknown,
+        "too open": found.too_open,
+        "unreadable": found.unreadable,
+        "lost in an older revision": found.superseded,
         "with a bad receipt": found.receipts,
     }
     flaws = ", ".join(f"{count:,} {flaw}" for flaw, count in counts.items() if count)
@@ -95,6 +99,13 @@ def _admit(ctx: Context, site: str) -> None:
     if site in paused:
         raise SkippedError(f"{site} is paused")
     if not known:
+        agent = ctx.sites.open(site).agent
+        if agent.call("records_rules", ctx.cancel, store=ctx.store(site))["store_id"]:
+            raise ShotrelayError(
+                f"{site} has a store that this catalog doesn't know: check state_dir and catalog. "
+                "If they are right, run `shotrelay catalog rebuild`",
+                Code.OTHER_CATALOG,
+            )
         raise SkippedError(f"the catalog knows of nothing at {site} yet")
 
 

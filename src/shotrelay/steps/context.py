@@ -45,12 +45,25 @@ class Context:
     smallest_volume: int = 128 * 2**20
     """Below this, what it costs the runner to start a step outweighs the overlap."""
 
-    def store(self, site: str, node: Node | None = None) -> dict[str, Any]:
-        """The site's store, as the agent of this node, or of any, takes it."""
+    def store(
+        self, site: str, node: Node | None = None, *, source: str | None = None
+    ) -> dict[str, Any]:
+        """The site's store, as the agent of this node, or of any, takes it.
+
+        Whoever writes a source's files or receipts must name it, since it says who may read them.
+        """
         with self.catalog.transaction() as db:
             known, catalog = registry.store_id(db, site), ownership.catalog_id(db)
-        described = stores.describe(node or self.sites.open(site), known, self.connections)
-        return described | {"catalog": catalog}
+        node = node or self.sites.open(site)
+        store = stores.describe(node, known, self.connections) | {"catalog": catalog}
+        if source is not None and not node.site.store_in_s3:
+            settings = self.config.source(source)
+            store["source"] = {
+                "group": settings.store_group,
+                "mode": settings.store_mode,
+                "private": settings.in_s3 and not settings.anonymous,
+            }
+        return store
 
     def read_rate(self, source: str, node: Node) -> dict[str, Any] | None:
         """The node's equal part of the limit on reading the source, as its agent takes it."""

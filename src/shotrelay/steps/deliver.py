@@ -20,7 +20,9 @@ from shotrelay.catalog import (
 from shotrelay.catalog.models import Step, Work
 from shotrelay.catalog.plans import Plan
 from shotrelay.catalog.problems import Problem
+from shotrelay.codes import Fault
 from shotrelay.errors import CancelledError, ShotrelayError
+from shotrelay.steps.close import follow_source
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.holding import ReplicaStep
 from shotrelay.steps.nodes import reconsider
@@ -62,6 +64,9 @@ def is_finished(ctx: Context, plan_id: int, *, tending: bool = True) -> bool:
                 if plan.work != Work.LIVE and hashes.settle(db, plan.source):
                     plan = replace(plan, outdated=True)
             _reveal_the_rest(ctx, plan)
+            if plan.work != Work.LIVE:
+                for site, fault in follow_source(ctx, plan.source).items():
+                    _note(ctx, plan, site, fault)
         with ctx.catalog.snapshot() as db:
             blocking = [problem for problem in outcomes.open_problems(db, plan) if problem.is_open]
         if not (why := _reason_to_plan_again(plan, blocking, busy)):
@@ -119,12 +124,14 @@ def _reveal_the_rest(ctx: Context, plan: Plan) -> None:
         except CancelledError:
             raise
         except ShotrelayError as error:
-            problem = Problem(
-                plan.source, Step.PUBLISH, error.code, str(error), site, plan_id=plan.id
-            )
-            with ctx.catalog.transaction() as db:
-                if problem not in outcomes.open_problems(db, plan):
-                    problems.record(db, [problem])
+            _note(ctx, plan, site, Fault(error.code, str(error)))
+
+
+def _note(ctx: Context, plan: Plan, site: str, fault: Fault) -> None:
+    problem = Problem(plan.source, Step.PUBLISH, *fault, site, plan_id=plan.id)
+    with ctx.catalog.transaction() as db:
+        if problem not in outcomes.open_problems(db, plan):
+            problems.record(db, [problem])
 
 
 def _reason_to_plan_again(plan: Plan, blocking: list[Problem], busy: bool) -> str | None:

@@ -7,12 +7,13 @@ from typing import Any
 
 from shotrelay import stores, text
 from shotrelay.catalog import findings, pauses, suspicions
-from shotrelay.catalog.inventory import UNKNOWN, Copy, Held, Inventory, Shown
+from shotrelay.catalog.inventory import UNKNOWN, Copy, Held, Inventory, Kept, Shown
 from shotrelay.catalog.models.audit import Flaw
 from shotrelay.catalog.suspicions import Suspicion
-from shotrelay.codes import Fault
+from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.sites.agent import Message, from_wire, to_wire
+from shotrelay.steps import close
 from shotrelay.steps.context import Context, Progress, log
 
 _VOLUMES_AT_ONCE = 8
@@ -50,16 +51,13 @@ class Examiner:
         inventory, listed = self._inventory, 0
         inventory.begin_listing()
         for event in self._list(source):
-            rows = (
-                (from_wire(path), None if key is None else from_wire(key), kind, size)
-                for path, key, kind, size in event["files"]
-            )
-            inventory.add_listed(source, rows, event["receipts"])
+            inventory.add_listed(source, _listed(event), event["receipts"])
             listed += len(event["files"])
             self._ctx.progress(Progress(f"list {source} at {self._name}", listed, None))
         if self.in_place:
             for copies in inventory.compare_files(source, not self._site.store_in_s3):
                 self._read(source, [], copies)
+            self._compare_superseded(source)
         else:
             inventory.enqueue(inventory.compare_images(source, self._folder))
             self.read_queue(0)
@@ -68,36 +66,58 @@ class Examiner:
             self._read(source, batch, [])
         for shots in inventory.shots(source):
             self._add(self._flawed_records(source, shots))
+        for found in close.look(self._ctx, self._db, source, self._name, full=self._audit.full):
+            self._add(Suspicion(source, Flaw.TOO_OPEN, one.path, one.reason) for one in found)
+        suspicions.forget_repeats(self._db, self._audit)
+
+    def _compare_superseded(self, source: str) -> None:
+        if not self._inventory.keeps_any(source):
+            return
+        for event in self._list(source, superseded=True):
+            rows = _listed(event)
+            self._inventory.add_superseded(source, ((p, key, size) for p, key, _, size in rows))
+        for kept in self._inventory.doubtful_kept(source):
+            self._read(source, [], [], kept)
 
     def read_queue(self, size: int) -> None:
         """`size` is for the progress that it shows."""
         self._done, self._total = 0, size
         for batch in _batches(self._inventory.queued()):
             ids = [replica.id for replica in batch]
-            flawed = self._read(batch[0].source, batch, self._inventory.copies_in(ids))
+            copies, kept = self._inventory.copies_in(ids), self._inventory.kept_in(ids)
+            flawed = self._read(batch[0].source, batch, copies, kept)
             if flawed is not None:
                 self._inventory.note_examined(ids, set(ids) - flawed)
             self._done += sum(replica.size for replica in batch)
             self._show({"bytes": 0})
 
     def _read(
-        self, source: str, replicas: Sequence[Held], copies: Sequence[Copy]
+        self,
+        source: str,
+        replicas: Sequence[Held],
+        copies: Sequence[Copy],
+        kept: Sequence[Kept] = (),
     ) -> set[int] | None:
-        """Reads the replicas' receipts and the copies.
+        """Reads the replicas' receipts, the copies, and the replaced revisions that are `kept`.
 
         Returns the replicas that have flaws, or None if the store refused.
         """
         if self._name in pauses.paused(self._db):
             raise SkippedError(f"{self._name} is paused")
         self._db.commit()
-        if (result := self._call(source, replicas, copies)) is None:
+        if (result := self._call(source, replicas, copies, kept)) is None:
             return None
         verdicts = dict(zip((r.id for r in replicas), result["volumes"], strict=True))
         if self.in_place:
             damage = {copies[index]: found for index, found in result["files"]}
+            lost = dict(zip((one.copy for one in kept), result["kept"], strict=True))
         else:
             damage = dict(_in_images(copies, verdicts))
+            lost = dict(_in_images((one.copy for one in kept), verdicts))
         found = [_suspicion(source, copy, one) for copy, one in damage.items()]
+        found += [
+            self._loss(source, c, one) for c, one in lost.items() if one and not one["intact"]
+        ]
         for replica in replicas:
             found += _receipts(replica, verdicts[replica.id])
         suspicions.forget_receipts(self._db, self._audit, verdicts)
@@ -107,10 +127,22 @@ class Examiner:
         self._add(found)
         return {one.replica_id for one in found if one.replica_id}
 
+    def _loss(self, source: str, copy: Copy, damage: Message) -> Suspicion:
+        found = _suspicion(source, copy, damage)
+        if found.flaw == Flaw.UNREADABLE:
+            return found
+        reason = (
+            f"an older revision ({text.size(copy.size)}, BLAKE3 {_expected(copy)['blake3'][:16]}) "
+            f"is lost at {self._name}: {found.reason}. No repair brings it back: restore it from "
+            "a backup or from another site's store, or acknowledge this problem"
+        )
+        return found._replace(flaw=Flaw.SUPERSEDED, reason=reason)
+
     def _call(
-        self, source: str, replicas: Sequence[Held], copies: Sequence[Copy]
+        self, source: str, replicas: Sequence[Held], copies: Sequence[Copy], kept: Sequence[Kept]
     ) -> Message | None:
-        images = set() if self.in_place else {copy.replica_id for copy in copies}
+        every = (*copies, *(one.copy for one in kept))
+        images = set() if self.in_place else {copy.replica_id for copy in every}
         rate = self._ctx.config.audit.read_rate
         try:
             node = self._ctx.sites.open(self._name)
@@ -121,6 +153,7 @@ class Examiner:
                 store=self._ctx.store(self._name, node),
                 source=source,
                 files=list(map(_expected, copies)) if self.in_place else [],
+                kept=[(_expected(c), list(map(to_wire, at))) for c, at in kept if self.in_place],
                 volumes=[_volume(replica, replica.id in images) for replica in replicas],
                 read_rate=rate and {"spool": node.site.spool, "name": "audit.all", "bps": rate},
             )
@@ -147,9 +180,11 @@ class Examiner:
         suspicions.add(self._db, self._audit, found)
         self._db.commit()
 
-    def _list(self, source: str | None) -> Iterator[Message]:
+    def _list(self, source: str | None, superseded: bool = False) -> Iterator[Message]:
         agent, store = self._ctx.sites.open(self._name).agent, self._ctx.store(self._name)
-        return agent.stream("audit_list", self._ctx.cancel, store=store, source=source)
+        return agent.stream(
+            "audit_list", self._ctx.cancel, store=store, source=source, superseded=superseded
+        )
 
     def _folder(self, campaign: str) -> str:
         return PurePosixPath(stores.location(self._site, "", campaign, "any", b"")).parent.name
@@ -158,6 +193,11 @@ class Examiner:
         if self._total:
             done = min(self._done + event["bytes"], self._total)
             self._ctx.progress(Progress(f"audit {self._name}", done, self._total))
+
+
+def _listed(event: Message) -> Iterator[tuple[bytes, bytes | None, str | None, int]]:
+    for path, key, kind, size in event["files"]:
+        yield from_wire(path), None if key is None else from_wire(key), kind, size
 
 
 def _batches(replicas: Iterable[Held]) -> Iterator[list[Held]]:
@@ -204,12 +244,14 @@ def _in_images(copies: Iterable[Copy], verdicts: dict[int, Any]) -> Iterator[tup
 def _suspicion(source: str, copy: Copy, damage: Message) -> Suspicion:
     digest = damage["blake3"] and bytes.fromhex(damage["blake3"])
     about = (source, Flaw(damage["flaw"]), copy.key, text.printable(damage["reason"]))
-    return Suspicion(*about, copy.replica_id, copy.revision_id, digest, damage["intact"])
+    ids, code = (copy.replica_id, copy.revision_id), damage["code"] and Code(damage["code"])
+    return Suspicion(*about, *ids, digest, damage["intact"], code=code)
 
 
 def _receipts(replica: Held, verdict: Message) -> Iterator[Suspicion]:
     for path, damage in verdict["receipts"]:
-        yield Suspicion(replica.source, Flaw.RECEIPT, path.encode(), damage["reason"], replica.id)
+        about = (replica.source, Flaw(damage["flaw"]), path.encode(), damage["reason"])
+        yield Suspicion(*about, replica.id, code=damage["code"] and Code(damage["code"]))
     if not verdict["receipts"] and not verdict["has_receipt"]:
         glob = f".shotrelay/receipts/{replica.source}/*.{replica.volume}.*".encode()
         reason = "the receipt is missing"

@@ -25,6 +25,7 @@ from shotrelay.catalog.plans import Plan, Proposed
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.rules import Rule
 from shotrelay.codes import Code
+from shotrelay.steps.close import follow_source
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.proposal import Proposal
 from shotrelay.steps.records import keep_rules_current
@@ -99,6 +100,8 @@ def plan_round(ctx: Context, plan_id: int) -> None:
         plan = plans.get(db, plan_id)
     # A live shot doesn't wait for housekeeping.
     if leisurely := plan.work != Work.LIVE:
+        # Before new names arrive in a folder that has been closed. The plan's end reports faults.
+        follow_source(ctx, plan.source)
         release_unneeded(ctx, leftovers=True)
         coverage.refresh(ctx.catalog, plan.source)
     with ctx.catalog.transaction() as db:

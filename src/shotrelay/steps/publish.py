@@ -44,7 +44,7 @@ def _publish(job: Job) -> None:
         order = volumes.order(db, delivery.volume_id)
     hidden = [file.id for file in order if layout.folder(file.key)] if layout.has_folders else []
     announce(ctx, job.node, delivery.source, max(file.sequence for file in order))
-    store = ctx.store(delivery.site, job.node)
+    store = ctx.store(delivery.site, job.node, source=delivery.source)
     # Images never meet in a store, as the files of two volumes may.
     alone = store["format"] == "files"
     with taking_turns(ctx, delivery.site, delivery.source) if alone else nullcontext(ctx) as held:

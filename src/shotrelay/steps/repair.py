@@ -1,8 +1,10 @@
-"""Mends what an audit found. Files come by the ordinary reconciliation, receipts from here."""
+"""Mends what an audit found. Files come by the ordinary reconciliation, the rest from here."""
 
 from shotrelay.catalog import audits, findings, receipts, replicas, shots
 from shotrelay.catalog.audits import Audit
+from shotrelay.catalog.models.audit import DAMAGE, Flaw
 from shotrelay.steps.checksums import entry
+from shotrelay.steps.close import close_all
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.plan import plan_repair
 from shotrelay.steps.reveal import reveal
@@ -17,10 +19,17 @@ def repair(ctx: Context, site: str) -> list[int]:
             return []
         bad_receipts = findings.bad_receipts(db, audit)
         bad_records = findings.bad_records(db, audit)
-        sources = {*findings.damaged_sources(db, audit), *bad_records}
+        sources = {*findings.sources_with(db, audit, *DAMAGE), *bad_records}
+        too_open = set(findings.sources_with(db, audit, Flaw.TOO_OPEN))
     # First, because a publish stops at a damaged receipt.
-    for replica in bad_receipts:
-        _write_receipt(ctx, audit, replica)
+    rewritten = {_write_receipt(ctx, audit, replica) for replica in bad_receipts}
+    # A manifest has the modes of its time, which a new receipt takes at first.
+    for source in (name for name in ctx.config.sources if name in too_open | rewritten):
+        if fault := close_all(ctx, source, site):
+            log.warning("%s", fault.reason)
+            continue
+        with ctx.catalog.transaction() as db:
+            findings.note_all_closed(db, audit, source)
     plans = {name: plan_repair(ctx, name) for name in ctx.config.sources if name in sources}
     for source, plan_id in plans.items():
         if folders := bad_records.get(source):
@@ -28,7 +37,8 @@ def repair(ctx: Context, site: str) -> list[int]:
     return list(plans.values())
 
 
-def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> None:
+def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> str:
+    """Returns its source."""
     with ctx.catalog.transaction() as db:
         delivery = replicas.get(db, replica_id)
         lines = receipts.lines(db, audit.site, replica_id)
@@ -41,7 +51,7 @@ def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> None:
         ctx.sites.open(audit.site).agent.call(
             "audit_receipt",
             held.cancel,
-            store=ctx.store(audit.site),
+            store=ctx.store(audit.site, source=delivery.source if source else None),
             source=delivery.source,
             source_url=source.url if source else "",
             campaign=delivery.campaign,
@@ -58,3 +68,4 @@ def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> None:
     with ctx.catalog.transaction() as db:
         findings.note_receipt_written(db, audit, replica_id)
     log.info("Wrote the receipt of %s at %s anew", delivery.volume, audit.site)
+    return delivery.source

@@ -91,7 +91,7 @@ def _show(ctx: Context, source: str, site: str, batch: Sequence[_Whole], plan_id
     requests = [whole.request for whole in batch]
     node = ctx.sites.open(site)
     announce(ctx, node, source, max(whole.version.sequence for whole in batch))
-    store = ctx.store(site, node)
+    store = ctx.store(site, node, source=source)
     with taking_turns(ctx, site, source) as held:
         result = node.agent.call("reveal", held.cancel, store=store, source=source, shots=requests)
     shown: dict[Version, list[File]] = {}

@@ -86,6 +86,8 @@ fn line(finding: &Finding) -> String {
     let (flaw, folder) = match finding.flaw {
         Flaw::Missing => ("missing", finding.source.as_ref()),
         Flaw::Corrupt => ("corrupt", finding.source.as_ref()),
+        Flaw::Unreadable => ("unreadable", finding.source.as_ref()),
+        Flaw::Superseded => ("superseded", finding.source.as_ref()),
         Flaw::Unknown => ("unknown", None),
         Flaw::Receipt => ("receipt", None),
     };

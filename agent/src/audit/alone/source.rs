@@ -4,6 +4,8 @@
 //! the listing say is first sorted into piles by key, and then judged a pile at a time.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -15,7 +17,7 @@ use crate::audit::files::{self, Expected, below};
 use crate::audit::image::{self, Verdict};
 use crate::audit::receipt::{self, Intact};
 use crate::audit::shelf::{Listed, Shelf};
-use crate::audit::{Damage, Flaw};
+use crate::audit::{Damage, Flaw, superseded};
 use crate::error::Result;
 use crate::key::Key;
 use crate::store::receipt::ReceiptName;
@@ -29,6 +31,7 @@ const VOLUMES_AT_ONCE: usize = 8;
 #[derive(Serialize, Deserialize)]
 enum Note {
     Listed { key: Key, path: Key },
+    Superseded { key: Key, path: Key, size: u64 },
     Held(Held),
 }
 
@@ -62,6 +65,8 @@ impl Held {
 #[derive(Default)]
 struct Case {
     paths: Vec<Key>,
+    /// In `superseded/`, with their sizes.
+    superseded: Vec<(Key, u64)>,
     held: Vec<Held>,
 }
 
@@ -69,6 +74,24 @@ impl Case {
     fn newest(&self) -> Option<&Held> {
         let counting = self.held.iter().filter(|held| held.counts);
         counting.max_by_key(|held| held.sequence)
+    }
+
+    /// One revision for each content that the store has shown, and shows no longer.
+    fn replaced(&self) -> impl Iterator<Item = &Held> {
+        let mut hashes = HashSet::<_>::from_iter(self.newest().map(|held| held.file.blake3));
+        let shown = |held: &&Held| held.counts && held.file.kind != FileKind::Directory;
+        (self.held.iter().filter(shown)).filter(move |held| hashes.insert(held.file.blake3))
+    }
+
+    /// What is wrong with every image that has these bytes.
+    fn loss_in_images(&self, old: &Held) -> Option<Damage> {
+        let same = self
+            .held
+            .iter()
+            .filter(|h| h.file.blake3 == old.file.blake3);
+        let reads = same.filter_map(|held| held.read.as_ref());
+        let damage = reads.map(|read| read.as_ref().err().filter(|damage| !damage.intact));
+        damage.collect::<Option<Vec<_>>>()?.pop().cloned()
     }
 
     /// One good copy will do, since a repair brings another in a new image.
@@ -100,6 +123,8 @@ pub struct Source<'a> {
     suspects: Piles<(Finding, Option<Key>)>,
     /// The few keys that their paths don't give.
     hashed: HashMap<Vec<u8>, Key>,
+    /// The same in `superseded/`: their paths and sizes.
+    keyless: Vec<(Key, u64)>,
 }
 
 impl<'a> Source<'a> {
@@ -111,6 +136,7 @@ impl<'a> Source<'a> {
             b3sum,
             suspects: Piles::new(0)?,
             hashed: HashMap::new(),
+            keyless: Vec::new(),
         })
     }
 
@@ -126,11 +152,15 @@ impl<'a> Source<'a> {
         let receipts = receipt::names(shelf, source)?;
         let images = self.note_receipts(&receipts, &folders, &mut notes, report)?;
         self.note_listing(&images, &mut notes)?;
+        let replaced_too = !self.b3sum && self.note_superseded(&mut notes)?;
         for pile in notes.into_piles() {
             let mut cases = BTreeMap::<Key, Case>::new();
             for note in pile? {
                 match note? {
                     Note::Listed { key, path } => cases.entry(key).or_default().paths.push(path),
+                    Note::Superseded { key, path, size } => {
+                        cases.entry(key).or_default().superseded.push((path, size));
+                    }
                     Note::Held(held) => {
                         let case = cases.entry(held.file.key.clone()).or_default();
                         case.held.push(held);
@@ -138,6 +168,9 @@ impl<'a> Source<'a> {
                 }
             }
             self.judge(&cases, totals, report)?;
+            if replaced_too {
+                self.judge_replaced(&cases)?;
+            }
         }
 
         let receipts = receipts.into_iter().map(|name| name.text).collect();
@@ -157,7 +190,9 @@ impl<'a> Source<'a> {
     fn note_records(&mut self, notes: &mut Piles<Note>) -> Result<(Vec<RecordName>, HashSet<Key>)> {
         let (shelf, notes) = (self.shelf, Mutex::new(notes));
         let check = || shelf.call.check();
-        let records = Records::list(shelf.store, self.name, &check)?.newest();
+        let records = Records::list(shelf.store, self.name, &check)?
+            .newest()
+            .readable();
         let read = records.read(
             |_| true,
             |record| {
@@ -197,7 +232,14 @@ impl<'a> Source<'a> {
         }
         let mut images = HashSet::new();
         for volumes in Vec::from_iter(by_volume.into_values()).chunks(VOLUMES_AT_ONCE) {
-            let receipts = self.read_receipts(volumes)?;
+            let mut receipts = self.read_receipts(volumes)?;
+            // An excerpt's image is closed.
+            receipts.retain(|Intact { sealed, .. }| {
+                let (campaign, volume) =
+                    (sealed.manifest.campaign.as_ref(), &sealed.manifest.volume);
+                self.format == Format::Files
+                    || !self.is_closed(&image::path(self.name, campaign, volume))
+            });
             let sealed = Vec::from_iter(receipts.iter().map(|receipt| &receipt.sealed));
             let mut verdicts = match self.format {
                 Format::Volumes => image::check(self.shelf, self.name, &sealed, self.b3sum)?,
@@ -272,6 +314,55 @@ impl<'a> Source<'a> {
         )
     }
 
+    /// Tells whether this user may read what was replaced.
+    fn note_superseded(&mut self, notes: &mut Piles<Note>) -> Result<bool> {
+        let (shelf, directory) = (self.shelf, superseded::directory(self.name));
+        if self.format == Format::Volumes {
+            return Ok(true);
+        }
+        shelf.list(&directory, true, &mut |Listed { path, size, .. }| {
+            let (key, path) = (superseded::key_of(shelf, path), Key(path.into()));
+            match key {
+                Some(key) => notes.add(&key.clone(), &Note::Superseded { key, path, size })?,
+                None => self.keyless.push((path, size)),
+            }
+            Ok(())
+        })?;
+        Ok(!self.is_closed(directory.as_bytes()))
+    }
+
+    fn judge_replaced(&mut self, cases: &BTreeMap<Key, Case>) -> Result<()> {
+        let old = cases
+            .values()
+            .flat_map(|c| c.replaced().map(move |old| (c, old)));
+        let old = Vec::from_iter(old);
+        let damage = match self.format {
+            Format::Volumes => {
+                Vec::from_iter(old.iter().map(|(case, old)| case.loss_in_images(old)))
+            }
+            Format::Files => {
+                let files = old.iter().map(|(case, Held { file, .. })| {
+                    let paths = case.superseded.iter().chain(&self.keyless);
+                    let alike = paths.filter(|(_, size)| *size == file.size);
+                    (file.clone(), alike.map(|(path, _)| path.clone()).collect())
+                });
+                superseded::check(self.shelf, self.name, &Vec::from_iter(files))?
+            }
+        };
+        for ((_, Held { file, .. }), damage) in old.into_iter().zip(damage) {
+            let damage = match damage {
+                None => continue,
+                Some(damage) if damage.flaw == Flaw::Unreadable => damage,
+                Some(Damage { reason, .. }) => Damage::new(
+                    Flaw::Superseded,
+                    format!("an older revision is lost: {reason}"),
+                ),
+            };
+            self.suspect(file.key.to_vec(), damage, Some(&file.key))?;
+        }
+        Ok(())
+    }
+
     fn judge(
         &mut self,
         cases: &BTreeMap<Key, Case>,
@@ -280,7 +371,10 @@ impl<'a> Source<'a> {
     ) -> Result<()> {
         let mut shown = Vec::new();
         for (key, case) in cases {
-            shown.extend(case.newest().map(|newest| (case, newest)));
+            let path = below(self.name, &self.shelf.store.path_of(self.name, key));
+            if self.format == Format::Volumes || !self.is_closed(&path) {
+                shown.extend(case.newest().map(|newest| (case, newest)));
+            }
             for path in case.paths.iter().filter(|_| case.held.is_empty()) {
                 self.unknown(path.clone(), Some(key))?;
             }
@@ -327,8 +421,13 @@ impl<'a> Source<'a> {
         }
     }
 
+    fn is_closed(&self, path: &[u8]) -> bool {
+        self.shelf.store.is_closed(OsStr::from_bytes(path))
+    }
+
     fn unknown(&mut self, path: Key, key: Option<&Key>) -> Result<()> {
-        if self.b3sum {
+        // Its receipt is closed too.
+        if self.b3sum || self.is_closed(&path) {
             return Ok(());
         }
         let finding = Finding::unknown(Some(self.name), path);

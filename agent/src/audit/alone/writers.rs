@@ -50,10 +50,13 @@ impl Changes {
             }
         }
         let check = || shelf.call.check();
-        let folders = Records::list(shelf.store, source, &check)?.newest().read(
-            |name| records.binary_search(name).is_err(),
-            |record| Ok(record.folder),
-        )?;
+        let folders = Records::list(shelf.store, source, &check)?
+            .newest()
+            .readable()
+            .read(
+                |name| records.binary_search(name).is_err(),
+                |record| Ok(record.folder),
+            )?;
         changes.folders.extend(folders.into_iter().flatten());
         Ok(changes)
     }

@@ -50,7 +50,7 @@ impl<'a> Exchange<'a> {
     /// Shows the folder that has this name in the scratch directory.
     pub fn show(&self, name: &str, record: &Record, replacing: bool) -> io::Result<()> {
         let (folder, mut scratch) = (record.path(), Beneath::new(self.scratch));
-        let mut shown = Beneath::dressing(self.shown, self.access);
+        let mut shown = Beneath::dressing(self.shown, self.access.of_any(record.modes()));
         if !replacing {
             return scratch.rename(name.as_bytes(), &mut shown, &folder);
         }
@@ -61,7 +61,7 @@ impl<'a> Exchange<'a> {
         }
         // NFS has no exchange. For a moment a reader finds no folder, but never a mix.
         let Parked { old, new, .. } = self.parked(record);
-        let mut store = Beneath::dressing(self.store, self.access);
+        let mut store = Beneath::own(self.store, self.access);
         let replaced = scratch
             .rename(name.as_bytes(), &mut store, &new)
             .and_then(|()| shown.rename(&folder, &mut store, &old))

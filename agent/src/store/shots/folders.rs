@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use rustix::fs::syncfs;
+use rustix::fs::{OFlags, Stat, syncfs};
 use rustix::io::Errno;
 
 use super::assembly::{self, Clearing};
@@ -17,12 +17,14 @@ use super::exchange::Exchange;
 use super::record::Record;
 use super::reveal::{Revealing, Shot};
 use super::survey::{Survey, Surveying, Take};
+use crate::access::{inherit, readers_of_any};
 use crate::beneath::{self, Beneath};
 use crate::disk::open;
 use crate::error::{Context, Error, Result};
 use crate::key::Key;
 use crate::parallel;
 use crate::scratch::Scratch;
+use crate::source::kind_of;
 use crate::store::place::{dress_directory, escaped, give_way};
 use crate::store::supersede::{Superseded, link};
 use crate::store::{OWN, Outcome, obstructed};
@@ -52,7 +54,8 @@ pub fn reveal(revealing: &Revealing, top: &Path, shots: &mut [Shot]) -> Result<(
     let sync = || syncfs(store).at("sync", top);
     let work = Scratch::new(&top.join(OWN), call)?;
     let scratch = &open(work.path())?;
-    let shown = beneath::enter(store, source.as_bytes(), Some(access));
+    let readers = access.of_any(shots.iter().flat_map(|shot| shot.record.modes()));
+    let shown = beneath::enter(store, source.as_bytes(), Some(readers));
     let shown = &shown.at("open the directory", &top.join(source))?.into();
     let folders = Folders {
         revealing,
@@ -162,6 +165,7 @@ impl Folders<'_> {
         let files = || record.files.iter().map(|m| &m.file).zip(&survey.tree.paths);
         for ((file, path), take) in files().zip(&survey.takes) {
             check().map_err(io::Error::other)?;
+            new.for_mode(file.mode);
             let (from, at) = match take {
                 Take::Nothing => {
                     new.make_directory(&draft(path))?;
@@ -171,6 +175,18 @@ impl Folders<'_> {
                 Take::Shown(at) => (&mut shown, at),
             };
             link(from, at, &mut new, &draft(path), self.scratch, access)?;
+            // It may have been closed at the source while it waited for its shot.
+            let (access, path) = (access.of(file.mode), draft(path));
+            let too_open = |stat| file.kind == FileKind::File && access.excess(&stat) != 0;
+            if new.stat(&path)?.is_some_and(too_open) {
+                access.close(new.open(&path, OFlags::RDONLY)?)?;
+            }
+        }
+        for path in survey.tree.directories.range(folder.clone()..) {
+            let is_folder = |old: &Stat| kind_of(old) == Some(FileKind::Directory);
+            if let Some(old) = shown.stat(path)?.filter(is_folder) {
+                inherit(new.open(&draft(path), OFlags::RDONLY)?, &old)?;
+            }
         }
         // Last, because each new entry changes a directory's mtime.
         for (file, path) in files().filter(|(file, _)| file.kind == FileKind::Directory) {
@@ -199,6 +215,10 @@ impl Folders<'_> {
                 &mut shot.escaped,
             )?;
         }
+        // The folders above it may have been closed for their files so far.
+        shown
+            .for_mode(readers_of_any(record.modes()))
+            .make_parent(&folder)?;
         if !survey.exact {
             let name = index.to_string();
             self.exchange.show(&name, record, survey.visible)?;

@@ -80,10 +80,7 @@ impl Hiding<'_> {
 
         let mut superseded =
             Superseded::new(self.store, self.scratch, &image.manifest, access, check);
-        let (mut from, mut to) = (
-            Beneath::new(self.scratch),
-            Beneath::dressing(self.store, access),
-        );
+        let (mut from, mut to) = (Beneath::new(self.scratch), Beneath::own(self.store, access));
         for (index, fate) in indexes.into_iter().zip(fates) {
             check()?;
             let (file, draft) = (&files[index], &self.paths[index]);

@@ -106,6 +106,10 @@ impl Record {
         sequences.fold(self.sequence, u64::max)
     }
 
+    pub fn modes(&self) -> impl Iterator<Item = u32> {
+        self.files.iter().map(|member| member.file.mode)
+    }
+
     pub fn member(&self, key: &[u8]) -> Option<&Member> {
         let index = self.files.binary_search_by(|m| m.file.key[..].cmp(key));
         index.ok().map(|index| &self.files[index])

@@ -8,7 +8,7 @@ use std::path::Path;
 use rustix::fs::{CWD, syncfs};
 
 use super::record::{Record, RecordName, shot_directory};
-use crate::access::Access;
+use crate::access::{Access, readers_of_any};
 use crate::beneath::Beneath;
 use crate::disk;
 use crate::durable;
@@ -58,6 +58,10 @@ impl<'a> Records<'a> {
         match &store.place {
             Place::Directory(top) => {
                 let path = top.join(&directory);
+                let names_in = |path: &Path| match store.is_closed(path) {
+                    true => Ok(Vec::new()),
+                    false => names_in(path),
+                };
                 for shot in shots.map_or_else(|| names_in(&path), Ok)? {
                     check()?;
                     for name in names_in(&path.join(&shot))? {
@@ -90,6 +94,14 @@ impl<'a> Records<'a> {
         }
         self.names
             .retain(|name, _| newest[&name.folder_hash] == name.sequence);
+        self
+    }
+
+    /// Forgets those that are closed to this user. It must come after `newest`.
+    pub fn readable(mut self) -> Self {
+        let (store, directory) = (self.store, &self.directory);
+        self.names
+            .retain(|name, _| !store.is_closed(format!("{directory}{}", name.text())));
         self
     }
 
@@ -132,10 +144,10 @@ impl<'a> Records<'a> {
         let store = disk::open(top)?;
         let scratch = Scratch::new(&top.join(OWN), &Call::detached())?;
         let mut drafts = Vec::new();
-        for (index, text) in texts.enumerate() {
+        for (index, (text, record)) in texts.zip(records).enumerate() {
             let ((name, text), draft) = (text?, scratch.path().join(index.to_string()));
             let written = File::create(&draft).and_then(|mut file| {
-                access.dress(&file, None)?;
+                access.of_all(record.modes()).dress(&file)?;
                 file.write_all(&text)?;
                 durable::finish(file)
             });
@@ -146,9 +158,10 @@ impl<'a> Records<'a> {
         if drafts.is_empty() {
             return Ok(());
         }
-        let mut beneath = Beneath::dressing(&store, access);
-        for (draft, path) in drafts {
+        let mut beneath = Beneath::own(&store, access);
+        for ((draft, path), record) in drafts.into_iter().zip(records) {
             beneath
+                .for_mode(readers_of_any(record.modes()))
                 .make_parent(path.as_bytes())
                 .and_then(|(parent, name)| durable::rename(CWD, &draft, parent, name))
                 .at("make", &top.join(&path))?;
@@ -156,7 +169,7 @@ impl<'a> Records<'a> {
         syncfs(&store).at("sync", top)
     }
 
-    fn path(&self, name: &RecordName) -> String {
+    pub fn path(&self, name: &RecordName) -> String {
         format!("{}{}", self.directory, name.text())
     }
 }

@@ -8,6 +8,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 
 from shotrelay.catalog.models.base import Base, Count, Id, Now, Off, as_text
 from shotrelay.catalog.models.core import Replica, Site
+from shotrelay.codes import Code
 
 
 class Flaw(enum.StrEnum):
@@ -16,6 +17,15 @@ class Flaw(enum.StrEnum):
     UNKNOWN = enum.auto()
     RECEIPT = enum.auto()
     """A volume's receipt or a shot's record is missing or damaged."""
+    UNREADABLE = enum.auto()
+    """The store won't give it, which says nothing about its bytes."""
+    SUPERSEDED = enum.auto()
+    """A revision that was verified and then replaced is missing or corrupt."""
+    TOO_OPEN = enum.auto()
+
+
+DAMAGE = (Flaw.MISSING, Flaw.CORRUPT)
+"""With these, a copy stops counting as verified."""
 
 
 class Audit(Base):
@@ -42,6 +52,9 @@ class Audit(Base):
     corrupt: Mapped[Count]
     unknown: Mapped[Count]
     receipts: Mapped[Count]
+    too_open: Mapped[Count]
+    unreadable: Mapped[Count]
+    superseded: Mapped[Count]
     repaired: Mapped[Count]
     """Of the missing and corrupt files, by any run since."""
 
@@ -62,8 +75,10 @@ class Finding(Base):
     """None for what lies outside every source's folder."""
     flaw: Mapped[Flaw] = mapped_column(as_text(Flaw))
     name: Mapped[bytes]
-    """A key. For an unknown file or a receipt, its path below the store."""
+    """A key. For an unknown file, a receipt or what is too open, its path below the store."""
     reason: Mapped[str]
+    code: Mapped[Code | None]
+    """Why it is unreadable."""
     replica_id: Mapped[int | None]
     revision_id: Mapped[int | None]
     blake3: Mapped[bytes | None]

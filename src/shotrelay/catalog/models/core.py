@@ -238,6 +238,8 @@ class Exception_(Base):
     """It has arrived, and waits out of sight for the rest of its shot."""
     damaged: Mapped[Off]
     """It was verified there once, so it is repaired whatever the rules and the source say."""
+    kept: Mapped[Off]
+    """It was good when it left its path for `superseded/`, and is audited there."""
 
 
 class EscapedPath(Base):

@@ -1,0 +1,144 @@
+"""Finds the copies that are more open than their source, and closes them. No data moves."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import sqlalchemy as sa
+
+from shotrelay import text
+from shotrelay.catalog import findings, modes, pauses
+from shotrelay.catalog.modes import Keys, Known, Sent
+from shotrelay.codes import Code, Fault
+from shotrelay.errors import CancelledError, ShotrelayError
+from shotrelay.sites.agent import Message, from_wire, to_wire
+from shotrelay.steps.context import Context, log
+
+Action = Literal["look", "close", "follow"]
+"""`follow` also opens what the source has opened again."""
+
+_FOLDERS_KEPT = 100_000
+
+
+class TooOpen(NamedTuple):
+    path: bytes
+    """Below the store."""
+    reason: str
+    failed: str | None
+    """Why it couldn't be closed."""
+
+
+def follow_source(ctx: Context, source: str) -> dict[str, Fault]:
+    """Brings the modes that scans have found changed to every site. Returns the sites' faults."""
+    faults = {}
+    with ctx.catalog.connection() as db:
+        if (keys := modes.take_changes(db, source)) is None:
+            return {}
+        paused, done = pauses.paused(db), True
+        for site in (name for name in ctx.config.stores if _has_modes(ctx, name)):
+            if site in paused:
+                done &= not any(modes.volumes(db, source, site, keys))
+                continue
+            try:
+                if fault := _close(ctx, db, source, site, keys, "follow"):
+                    faults[site] = fault
+            except CancelledError:
+                raise
+            except ShotrelayError as error:
+                db.rollback()
+                reason = f"copies at {site} may be more open than their source: {error}"
+                faults[site] = Fault(error.code, reason)
+        if done and not faults:
+            modes.forget_changes(db, source)
+        db.commit()
+    return faults
+
+
+def close_all(ctx: Context, source: str, site: str) -> Fault | None:
+    """Closes whatever is too open of the source at the site, or says why not."""
+    with ctx.catalog.connection() as db:
+        return _close(ctx, db, source, site, None, "close")
+
+
+def look(
+    ctx: Context, db: sa.Connection, source: str, site: str, *, full: bool
+) -> Iterator[list[TooOpen]]:
+    """Unless it is `full`, it passes over the volumes in which every file is open to all."""
+    settings = ctx.config.sources[source]
+    needs_login = settings.in_s3 and not settings.anonymous
+    every = full or needs_login or settings.store_mode or ctx.config.sites[site].store_mode
+    return _survey(ctx, db, source, site, None if every else modes.unusual(source), "look")
+
+
+def _has_modes(ctx: Context, site: str) -> bool:
+    return not ctx.config.sites[site].store_in_s3
+
+
+def _close(
+    ctx: Context, db: sa.Connection, source: str, site: str, keys: Keys | None, action: Action
+) -> Fault | None:
+    fault, count = None, 0
+    for found in _survey(ctx, db, source, site, keys, action):
+        closed = [one.path for one in found if not one.failed]
+        findings.note_closed(db, site, closed)
+        db.commit()
+        count += len(closed)
+        if not fault and (one := next((one for one in found if one.failed), None)):
+            path = text.printable(one.path)
+            fault = Fault(Code.TOO_OPEN, f"{path} at {site} is too open: {one.failed}")
+    if count:
+        log.info("%s: closed %s of %s", site, text.count(count, "path"), source)
+    return fault
+
+
+def _survey(
+    ctx: Context, db: sa.Connection, source: str, site: str, keys: Keys | None, action: Action
+) -> Iterator[list[TooOpen]]:
+    if not _has_modes(ctx, site):
+        return
+    layout, folders = ctx.config.sources[source].keys, dict[bytes, int]()
+    in_place = ctx.config.sites[site].store_format == "files"
+    for volumes in modes.volumes(db, source, site, keys):
+        # Only what has changed follows, so that a person's chmod of another copy lasts.
+        chosen = keys if action == "follow" else None
+        files = modes.files(db, site, [volume.id for volume in volumes], chosen)
+        shots = {folder: f.shot for f in files if (folder := layout.folder(f.key))}
+        above = {b""} | ({one for f in files for one in _folders(f.key)} if in_place else set())
+        if len(folders) > _FOLDERS_KEPT:
+            folders.clear()
+        new = modes.of_folders(db, source, above - folders.keys())
+        folders |= new
+        request = {
+            "volumes": list(_with_modes(volumes, files)),
+            "shots": [(to_wire(folder), number) for folder, number in shots.items()],
+            "files": list(map(_known, files + modes.files_of_shots(db, source, shots))),
+            "folders": [(to_wire(folder), new[folder]) for folder in sorted(new)],
+        }
+        db.commit()
+        node = ctx.sites.open(site)
+        store = ctx.store(site, node, source=source)
+        found = node.agent.call(
+            "audit_modes", ctx.cancel, store=store, source=source, action=action, **request
+        )
+        yield [
+            TooOpen(from_wire(one["path"]), one["reason"], (one["failed"] or {}).get("message"))
+            for one in found["too_open"]
+        ]
+
+
+def _folders(key: bytes) -> Iterator[bytes]:
+    end = 0
+    while end := key.find(b"/", end) + 1:
+        yield key[:end]
+
+
+def _with_modes(volumes: Sequence[Sent], files: Sequence[Known]) -> Iterator[tuple[str, str, int]]:
+    """Each with the mode of its most closed file."""
+    closed: dict[int | None, int] = {}
+    for file in files:
+        closed[file.volume_id] = closed.get(file.volume_id, 0o777) & file.mode
+    return ((v.name, v.campaign, closed[v.id]) for v in volumes if v.id in closed)
+
+
+def _known(file: Known) -> Message:
+    fields = ("sequence", "size", "mtime_ns", "mode", "shown")
+    return {"key": to_wire(file.key)} | {name: getattr(file, name) for name in fields}
