@@ -48,7 +48,7 @@ def test_a_second_night_moves_only_new_and_revised_files(world):
     assert list(kept.values()) == [files[revised]]
 
 
-def test_a_rewrite_that_keeps_size_and_mtime_is_a_revision(world):
+def test_a_rewrite_that_keeps_size_and_mtime_is_a_revision_once_accepted(world):
     world.site("here")
     source = world.directory("here", ["here"], {"a": b"old"})
     world.run("sync")
@@ -56,7 +56,8 @@ def test_a_rewrite_that_keeps_size_and_mtime_is_a_revision(world):
     (source / "a").write_bytes(b"new")
     os.utime(source / "a", ns=(before.st_atime_ns, before.st_mtime_ns))
 
-    assert world.json("sync")["files"] == 1
+    assert world.json("sync", status=1)["files"] == 0
+    assert world.json("sync", "--yes")["files"] == 1
     assert read(world.store("here")) == {"a": b"new"}
 
 
@@ -312,6 +313,6 @@ def test_an_empty_mount_point_is_not_taken_for_an_empty_source(world):
     (source / "a").unlink()
 
     assert "mounted" in world.run("sync", status=1).err
-    assert not world.json("locate", "lhd", "--key", "a")["files"][0]["gone"]
+    assert not world.json("locate", "lhd", "--key", "a", status=1)["files"][0]["gone"]
     world.run("pause", "here")
     assert "wasn't scanned" in world.run("sync").out

@@ -1,6 +1,7 @@
 """Keys below a folder, as SQL that an index can serve."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -17,6 +18,8 @@ def below_any(key: Key, folders: Iterable[bytes]) -> sa.ColumnElement[bool]:
     return sa.or_(sa.false(), *(sa.and_(key >= f, key < f[:-1] + b"0") for f in folders))
 
 
-def starts_with_any(key: Key, prefixes: Sequence[bytes]) -> sa.ColumnElement[bool]:
+def starts_with_any(
+    key: sa.SQLColumnExpression[Any], prefixes: Sequence[bytes]
+) -> sa.ColumnElement[bool]:
     prefix = sa.func.unnest(sa.literal(list(prefixes), sa.ARRAY(sa.LargeBinary))).column_valued()
     return sa.exists().where(sa.func.substr(key, 1, sa.func.length(prefix)) == prefix)

@@ -284,9 +284,9 @@ def _sightings(
     exact, new = source.keys.has_folders, CHANGES.c
     lately = time_of(new.mtime_ns) > scope.began_at - _LONGEST_UPLOAD
     # A shot with no folder needn't be whole, so only the harmed file is held.
-    harmed = sa.and_(new.held, exact)
+    harmed = new.held if exact else sa.false()
     signs = {
-        "in_parts": sa.and_(source.in_s3, new.token.contains("-"), lately),
+        "in_parts": new.token.contains("-") & lately if source.in_s3 else sa.false(),
         "dangling": new.shot_name == sa.any_(_array(dangling)),
         "harmed": harmed,
         "stripped": harmed & (new.accident == Accident.GONE),

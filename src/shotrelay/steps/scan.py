@@ -227,7 +227,7 @@ def _report_live(db: sa.Connection, taken: Intake) -> None:
     problems.record(db, [link for link in links if taken.scope.covers(link.key or b"")])
     if taken.keys:
         # If it had files before, only a scan of the whole can tell that they are back.
-        had_files = sa.and_(problems.BLOCKING, bool(registry.last_scans(db, [source])[source]))
+        had_files = problems.BLOCKING if registry.last_scans(db, [source])[source] else sa.false()
         problems.clear(db, problems.matching([source], code=Code.SOURCE_EMPTY), ~had_files)
 
 

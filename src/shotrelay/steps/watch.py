@@ -200,7 +200,8 @@ class Watcher:
         archive = self._ctx.sources.open(self._name)
         for batch in archive.listing([name[:-1] for name in digests], self._ctx.cancel):
             # A link's target may come later, and into another folder.
-            for file in (*batch.files, *zip(batch.dangling)):
+            seen: list[tuple[Any, ...]] = [*batch.files, *zip(batch.dangling)]
+            for file in seen:
                 if (above := self._leaf_above(file[0])) in digests:
                     digests[above] += hash(file)
         now = time.monotonic()
