@@ -101,6 +101,8 @@ def test_a_restore_replaces_content_only_on_request_and_only_with_a_whole_backup
     saved = world.json("catalog", "restore", backup, "--replace")["backup"]
 
     assert world.sql("SELECT count(*) FROM replica WHERE finished_at IS NULL") == [(0,)]
+    assert "catalog rebuild" in world.run("status", status=1).out
+    world.run("catalog", "rebuild")
     world.run("sync")
     assert_same_tree(source, world.store("here"))
     world.run("catalog", "restore", saved, "--replace")

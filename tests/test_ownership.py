@@ -10,7 +10,7 @@ from shotrelay.catalog.rule_copies import Copy
 from shotrelay.sites.agent import Agent
 from shotrelay.steps.plan import plan
 from tests.support import stores
-from tests.support.world import World, flip, read, shots, write
+from tests.support.world import World, assert_same_tree, flip, read, shots, write
 
 pytestmark = pytest.mark.usefixtures("no_waits")
 
@@ -225,3 +225,35 @@ def test_a_link_that_an_operator_left_in_a_folders_place_is_not_touched(world, l
 
     assert [path.name for path in world.store("rec").iterdir()] == ["iter"]
     assert read(folder) == {"3/100/1/master.h5": b"1"}
+
+
+@pytest.mark.parametrize("layout", ["plain", "imas"])
+def test_a_link_that_takes_a_moved_folders_place_gets_its_name(world, postgres, layout):
+    world.site("rec")
+    files = {"op1/3/100/1/master.h5": b"old", "op1/3/100/1/ids.h5": b"same"}
+    source = world.directory("rec", ["rec"], files, layout=layout)
+    world.run("sync")
+    (source / "op1").rename(source / "2024")
+    (source / "op1").symlink_to("2024")
+    write(source, {"2024/3/100/1/master.h5": b"corrected"})
+
+    world.run("sync", "--yes")
+
+    assert_same_tree(source, world.store("rec"))
+    assert sites(world, "op1/3/100/1/master.h5") == []
+    kept = world.store("rec").parent / ".shotrelay/superseded"
+    assert sorted(data for path, data in read(kept).items() if "replaced" in path) == [
+        b"old",
+        b"same",
+    ]
+    assert world.json("audit", "rec", "--full")["findings"] == []
+    world.run("audit", "--store", world.store("rec").parent)
+    if layout == "imas":
+        world.run("get", "lhd", "--shot", 100, "--site", "rec", "--into", world.root / "got")
+    second_catalog(world, postgres).run("catalog", "rebuild")
+    world.run("catalog", "rebuild")
+
+    (source / "op1").unlink()
+    (source / "2024").rename(source / "op1")
+    world.run("sync", "--yes")
+    assert read(world.store("rec") / "op1") == read(source / "op1")

@@ -5,7 +5,8 @@ import os
 
 import pytest
 
-from shotrelay.sites import Sites
+from shotrelay.catalog import ownership
+from shotrelay.sites.agent import Agent
 from shotrelay.steps import deliver, publish
 from shotrelay.steps.plan import plan
 from shotrelay.steps.scan import scan
@@ -211,6 +212,7 @@ def test_silent_damage_shows_to_a_full_rebuild_or_if_an_audit_had_found_it(world
 
     copy.write_bytes(unsuspecting)
     world.settings["catalog"] = first
+    rebuild(world)
     world.run("audit", "here", "--full", status=1)
     lose()
 
@@ -242,13 +244,18 @@ def test_a_store_that_is_away_is_not_filled_and_its_old_rules_stay_dropped(
     assert world.json("sync")["volumes"] == 0
 
 
-def test_two_earlier_catalogs_with_the_same_ids_become_one(world, two, lose):
+def test_two_earlier_catalogs_with_the_same_ids_become_one(world, two, lose, monkeypatch):
+    """Before stores knew their catalog, one that started empty went on in them."""
     world.run("backfill", "lhd", "--to", "far", "--campaigns", 7)
     world.run("sync")
     lose()
     write(two, {A: b"revised"})
     world.settings["sources"]["lhd"]["replicate_to"] = ["here"]
-    world.run("sync")
+    with monkeypatch.context() as patch:
+        ours = json.loads((world.root / "here/store/.shotrelay/identity.json").read_text())
+        patch.setattr(ownership, "catalog_id", lambda _: ours["catalog"])
+        patch.setattr(ownership, "sequences", lambda *_: {"lhd": 2**62})
+        world.run("sync")
     world.settings["sources"]["lhd"]["replicate_to"] = ["here", "far"]
     lose()
 
@@ -379,14 +386,16 @@ def test_a_rebuild_that_is_killed_is_finished_by_the_next(world, lose):
     assert verified(world) == before
 
 
-def test_a_plan_with_nothing_new_to_say_calls_on_no_store(world, two, monkeypatch):
+def test_a_plan_with_nothing_new_to_say_only_looks_at_the_stores(world, two, monkeypatch):
     world.run("sync")
-    opened, real = set(), Sites.open
-    monkeypatch.setattr(Sites, "open", lambda self, name: opened.add(name) or real(self, name))
+    ops, real = [], Agent.stream
+    monkeypatch.setattr(
+        Agent, "stream", lambda *how, **args: ops.append(how[1]) or real(*how, **args)
+    )
     with world.context() as ctx:
         plan(ctx, "lhd")
 
-    assert opened == set()
+    assert ops == ["prepare", "prepare"]
 
 
 def test_shots_are_adopted_and_rebuilt_and_never_backfilled_in_part(world, lose):

@@ -9,10 +9,10 @@ from shotrelay.catalog import Catalog, database
 
 # As that release worded them.
 MESSAGES = {
-    "archived": "InvalidObjectState: no status code: 403; it is archived, so restore it at the source",
+    "archived": "status code: 403; it is archived, so restore it at the source",
     "corrupt": "corrupt at rec: it can't be read: Permission denied (os error 13)",
-    "denied": "rec: cannot make /spool/x: Permission denied (os error 13); give the agent's user access",
-    "disk_full": "rec: cannot write /s: No space left on device (os error 28); free some space there",
+    "denied": "rec: cannot make /spool/x: Permission denied; give the agent's user access",
+    "disk_full": "rec: cannot write /s: No space left on device; free some space there",
     "link_down": "tokyo: link tokyo>rec: no connection for 30s at 127.0.0.1:7440; check firewalls",
     "s3_denied": "s3://lhd: S3 answers 403 AccessDenied: check the credentials",
     "ssh_unreachable": "rec: can't reach dtn@rec:22 over SSH (timed out): check sites.rec.ssh",
@@ -79,7 +79,8 @@ def test_copies_by_size_and_copies_with_a_second_hash_stop_counting(world, relea
         INSERT INTO replica (volume_id, site, publishes, state, finished_at)
         SELECT id, 'here', true, 'verified', now() + id * interval '1 s' FROM volume ORDER BY id;
         INSERT INTO member VALUES (1, 1, 'a', NULL), (1, 2, 'b', 'size'), (1, 3, 'c', NULL);
-        INSERT INTO exception (replica_id, revision_id, reason, damaged) VALUES (1, 3, 'lost', true);
+        INSERT INTO exception (replica_id, revision_id, reason, damaged)
+        VALUES (1, 3, 'lost', true);
         INSERT INTO member VALUES (2, 3, 'd', NULL);
     """)
 

@@ -22,6 +22,7 @@ pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
         "hash" => request.to(volume::hash),
         "claim" => request.to(store::owner::claim),
         "publish" => request.to(store::publish),
+        "retire" => request.to(store::retire::retire),
         "reveal" => request.to(store::reveal),
         "adopt" => request.to(store::adopt),
         "find" => request.to(store::find),

@@ -32,6 +32,13 @@ fn path(source: &str, audience: &str, receipt: &str) -> String {
     format!("{OWN}/excerpts/{source}/{audience}/{receipt}")
 }
 
+/// Of those that a receipt may have.
+pub fn paths(source: &str, receipt: &str) -> impl Iterator<Item = String> {
+    AUDIENCES
+        .iter()
+        .map(move |(who, _)| path(source, who, receipt))
+}
+
 /// `modes` has the mode at the source of each of the manifest's files.
 pub fn of(
     name: &str,
@@ -91,8 +98,7 @@ pub fn readable(store: &Store, source: &str, name: &str) -> Option<String> {
     let (Place::Directory(top), true) = (&store.place, store.is_closed(&whole)) else {
         return Some(whole);
     };
-    let mut paths = AUDIENCES.iter().map(|(who, _)| path(source, who, name));
-    paths.find(|path| rustix::fs::access(top.join(path), Wish::READ_OK).is_ok())
+    paths(source, name).find(|path| rustix::fs::access(top.join(path), Wish::READ_OK).is_ok())
 }
 
 impl Store {

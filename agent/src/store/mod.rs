@@ -12,6 +12,7 @@ pub(crate) mod publish;
 pub(crate) mod read;
 pub(crate) mod receipt;
 pub(crate) mod receipts;
+pub(crate) mod retire;
 pub(crate) mod s3;
 pub(crate) mod settings;
 pub(crate) mod shots;

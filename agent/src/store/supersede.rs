@@ -141,6 +141,25 @@ impl<'a> Superseded<'a> {
         Ok(())
     }
 
+    /// Moves what is at `path` to `<why>/<name>`.
+    pub fn take(
+        &mut self,
+        why: &str,
+        from: &mut Beneath,
+        path: &[u8],
+        name: &[u8],
+    ) -> io::Result<()> {
+        for kept in places(&self.prefix, why, name) {
+            if self.store.stat(&kept)?.is_none() {
+                match from.rename(path, &mut self.store, &kept) {
+                    Err(error) if error.kind() == io::ErrorKind::NotADirectory => {}
+                    outcome => return outcome,
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Keeps that there was an empty directory at `path`.
     pub fn keep_directory(&mut self, why: &str, path: &[u8]) -> io::Result<()> {
         for kept in places(&self.prefix, why, path) {

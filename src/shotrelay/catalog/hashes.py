@@ -70,8 +70,8 @@ def _hold_to(
     db: sa.Connection, source: str, first: sa.Subquery, which: sa.ColumnElement[bool]
 ) -> bool:
     """Give these members the `first` hash. Copies that had another are damaged."""
-    theirs = (Member.revision_id == first.c.revision_id, Member.volume_id == Volume.id, which)
-    theirs += (Volume.source == source,)
+    theirs = [Member.revision_id == first.c.revision_id, Member.volume_id == Volume.id, which]
+    theirs.append(Volume.source == source)
     if not (campaigns := set(db.scalars(sa.select(Volume.campaign).where(*theirs).distinct()))):
         return False
     coverage.outdate_campaigns(db, source, campaigns)

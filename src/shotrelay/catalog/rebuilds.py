@@ -174,7 +174,8 @@ def _match_revisions(db: sa.Connection, receipt: Receipt) -> None:
     # A scan that didn't know this revision couldn't hold a suspicious change of it back.
     # The next one finds the change again.
     was_read = sa.exists().where(Member.revision_id == Revision.id, Member.blake3.is_not(None))
-    newer |= ~alike & ~was_read.correlate(Revision)
+    same_look = (Revision.size == new.size) & (Revision.mtime_ns == new.mtime_ns)
+    newer |= ~alike & (same_look | (Revision.size == 0)) & ~was_read.correlate(Revision)
     # Or a later delivery of it would count as late in this store.
     db.execute(sa.update(Revision).where(paired, alike, newer).values(sequence=new.sequence))
     replaced = sa.select(Revision.id).where(paired, newer)

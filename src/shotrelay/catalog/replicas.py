@@ -156,18 +156,18 @@ def record_verified(
     # The replica's lock comes before the campaign's, as where a rule is dropped.
     leases.renew(db, lease)
     needed = Revision.current & Revision.gone_at.is_(None)
-    rows, found = [], []
+    absent, found = [], []
     for revision, key, is_needed in db.execute(
         sa.select(Revision.id, Revision.key, needed).where(Revision.id == any_of(failed))
     ):
         fault = failed[revision]
-        rows.append({"revision_id": revision, "reason": printable(fault.reason)})
+        absent.append({"revision_id": revision, "reason": printable(fault.reason)})
         # Nobody misses a revision that its successor has overtaken.
         if is_needed or fault.code != Code.LATE:
             mendable = fault.code not in (Code.LATE, Code.OBSTRUCTED)
             found.append(delivery.problem(Step.PUBLISH, fault, key, mendable))
-    if rows:
-        db.execute(insert(Exception_).values(replica_id=delivery.id), rows)
+    if absent:
+        db.execute(insert(Exception_).values(replica_id=delivery.id), absent)
     problems.record(db, found)
     if hidden:
         waiting = sa.func.unnest(sa.literal(list(hidden), sa.ARRAY(sa.BigInteger))).column_valued()

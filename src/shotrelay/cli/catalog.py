@@ -4,10 +4,11 @@ from pathlib import Path
 
 from shotrelay import text
 from shotrelay.cancel import Cancel
-from shotrelay.cli import output
+from shotrelay.cli import output, session
 from shotrelay.config import Config
 from shotrelay.steps import backup as step
 from shotrelay.steps.context import open_catalog
+from shotrelay.steps.survey import survey
 
 
 def backup(config: Config, to: str | None, as_json: bool) -> None:
@@ -24,6 +25,9 @@ def backup(config: Config, to: str | None, as_json: bool) -> None:
 def restore(config: Config, file: Path, replace: bool, as_json: bool) -> None:
     with open_catalog(config, any_version=True) as catalog:
         change = step.restore(config, catalog, Cancel(), file.expanduser(), replace=replace)
+    # A store that hasn't moved on since the backup counts again at once.
+    with session.foreground(config) as ctx:
+        survey(ctx)
     if as_json:
         output.show_json(_json(change))
     else:

@@ -5,7 +5,17 @@ from dataclasses import asdict
 from datetime import timedelta
 
 from shotrelay import text
-from shotrelay.catalog import clock, coverage, delays, excuses, pauses, problems, registry, rules
+from shotrelay.catalog import (
+    clock,
+    coverage,
+    delays,
+    excuses,
+    ownership,
+    pauses,
+    problems,
+    registry,
+    rules,
+)
 from shotrelay.catalog.coverage import Totals
 from shotrelay.catalog.delays import Delay, Waiting
 from shotrelay.catalog.problems import Problem, Status
@@ -36,6 +46,7 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
             since = clock.now(db) - _MISSES_SHOWN_FOR
             shots = [d for name in sources for d in delays.recent(db, name, _LAST_SHOTS, since)]
             waiting = delays.waiting(db, sources, _MOST_WAITING)
+            away = {name: ownership.away(db, name) for name in sources}
             scans = registry.last_scans(db, sources)
     if as_json:
         output.show_json(
@@ -62,6 +73,9 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
                 when = "watched for new shots, but never scanned in full"
             output.show(f"{name}: {when}")
         _show_shots([d for d in shots if d.due_at or config.sources[d.source].live], waiting)
+        for name, site in sorted({(row.source, row.site) for row in totals}):
+            if why := away[name].get(site):
+                output.show(f"{name} doesn't count at {site}: {why}", style="red")
         if paused:
             output.show(f"Paused: {', '.join(paused)}", style="yellow")
         show_problems(found, counts.total)

@@ -4,10 +4,10 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from shotrelay import text
-from shotrelay.catalog import replicas, shots, volumes
+from shotrelay.catalog import displaced, replicas, shots, volumes
 from shotrelay.catalog.models import State, Step
 from shotrelay.codes import Code, Fault
-from shotrelay.sites.agent import faults, to_wire
+from shotrelay.sites.agent import Message, faults, to_wire
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.holding import Job, replica_step
 from shotrelay.steps.ownership import announce
@@ -48,6 +48,8 @@ def _publish(job: Job) -> None:
     # Images never meet in a store, as the files of two volumes may.
     alone = store["format"] == "files"
     with taking_turns(ctx, delivery.site, delivery.source) if alone else nullcontext(ctx) as held:
+        if alone and not job.node.site.store_in_s3:
+            _make_way(replace(job, ctx=held), store)
         result = replace(job, ctx=held).call(
             "publish",
             manifest_hash=delivery.manifest_hash,
@@ -67,4 +69,20 @@ def _publish(job: Job) -> None:
     log.info(
         f"Verified {delivery.volume} at {delivery.site}: "
         f"{text.count(delivery.files, 'file')}, {text.size(delivery.size)}{but}"
+    )
+
+
+def _make_way(job: Job, store: Message) -> None:
+    """What is current gets the name, and a folder that has gone from the source gives it up."""
+    ctx, delivery = job.ctx, job.delivery
+    with ctx.catalog.transaction() as db:
+        found = displaced.folders(db, delivery.volume_id, delivery.site)
+        # A whole shot's folder is exchanged with all that is in it.
+        layout = ctx.config.source(delivery.source).keys
+        if not (folders := [folder for folder in found if not layout.folder(folder[:-1])]):
+            return
+        displaced.record(db, delivery.source, delivery.site, folders)
+    about = {"source": delivery.source, "volume": delivery.volume}
+    job.node.agent.call(
+        "retire", ctx.cancel, store=store, folders=list(map(to_wire, folders)), **about
     )
