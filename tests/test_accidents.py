@@ -133,6 +133,18 @@ def test_a_sync_that_stops_at_the_question_still_notices_a_missing_store(world):
     assert world.json("locate", "lhd", "--key", FIRST, status=1)["files"][0]["sites"] == []
 
 
+def test_copies_close_with_their_source_while_the_question_is_open(world):
+    source = synced(world)
+    for key in FILES:
+        empty(source / key)
+    (source / FIRST).chmod(0o600)
+
+    assert codes(world.json("sync", status=1)) == [("source_loss", None)]
+
+    assert (world.store("here") / FIRST).stat().st_mode & 0o777 == 0o600
+    assert read(world.store("here")) == FILES
+
+
 def test_the_terminal_is_asked_about_a_single_file_too(world, monkeypatch):
     source, asked = synced(world), []
     empty(source / FIRST)
@@ -196,7 +208,11 @@ def test_a_shot_that_lost_a_file_is_held_whole_even_if_it_is_then_written_to(wor
     world.run("locate", "lhd", "--shot", 10, status=1)
     world.run("sync", "--yes")
     assert_same_tree(source, world.store("here"))
-    assert PULSES[LOST] in regular_files(world.root / "here/store/.shotrelay/superseded")
+    (kept,) = (world.root / "here/store/.shotrelay/superseded").rglob("equilibrium.h5")
+    assert kept.read_bytes() == PULSES[LOST]
+    world.run("audit", "here", "--full")
+    flip(kept, 0)
+    assert "equilibrium.h5" in world.run("audit", "here", "--full", status=1).out
 
 
 def test_a_lost_shot_that_is_only_partly_restored_is_held(world):

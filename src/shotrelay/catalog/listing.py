@@ -158,6 +158,22 @@ def compare(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> int:
 
     Nothing that starts with one of the `unlisted` prefixes counts as gone.
     """
+    _diff(db, scope, unlisted)
+    advance = sa.update(Source).where(Source.name == scope.source)
+    if scope.folders is None:
+        advance = advance.values(scanned_at=sa.func.now())
+    later = sa.func.greatest(Source.sequence + 1, time.time_ns() // 1000, scope.next_sequence)
+    return db.execute(advance.values(sequence=later).returning(Source.sequence)).scalar_one()
+
+
+def keep_only_modes(db: sa.Connection, scope: Scope) -> None:
+    """Undo the comparison of a directory's listing, but let the copies close with their source."""
+    db.rollback()
+    _diff(db, scope, ())
+    db.commit()
+
+
+def _diff(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> None:
     lock(db, f"changes {scope.source}")
     db.execute(sa.text("SET LOCAL work_mem = '64MB'"))
     known = sa.select(Revision).where(*scope.known()).subquery("old")
@@ -168,11 +184,6 @@ def compare(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> int:
         db.execute(sa.insert(CHANGES).from_select(differences.selected_columns.keys(), differences))
     db.execute(sa.text("ANALYZE changes"))
     _take_modes(db, scope.source)
-    advance = sa.update(Source).where(Source.name == scope.source)
-    if scope.folders is None:
-        advance = advance.values(scanned_at=sa.func.now())
-    later = sa.func.greatest(Source.sequence + 1, time.time_ns() // 1000, scope.next_sequence)
-    return db.execute(advance.values(sequence=later).returning(Source.sequence)).scalar_one()
 
 
 def _take_modes(db: sa.Connection, source: str) -> None:

@@ -217,11 +217,11 @@ def _record_left_behind(
     )
     keys = {file.key for file in kept.values()}
     dropped = [row for row in others if row.key not in keys]
-    copies = holdings.copies(Replica.id, Member.revision_id, sa.literal(DROPPED)).where(
+    copies = holdings.copies(Replica.id, Member.revision_id, sa.literal(DROPPED), sa.true()).where(
         Member.revision_id == any_of(row.id for row in dropped),
         *(Replica.site == site, holdings.VERIFIED),
     )
-    new = insert(Exception_).from_select(["replica_id", "revision_id", "reason"], copies)
+    new = insert(Exception_).from_select(["replica_id", "revision_id", "reason", "kept"], copies)
     db.execute(new.on_conflict_do_nothing())
     coverage.outdate_campaigns(db, source, {row.campaign for row in dropped if row.wanted})
 

@@ -27,6 +27,7 @@ from shotrelay.catalog.sightings import Held
 from shotrelay.codes import ACCEPTABLE, Code
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.selection import Selection
+from shotrelay.steps.close import follow_source
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.intake import Intake
 from shotrelay.steps.prepare import prepare
@@ -102,6 +103,7 @@ def scan(
             if not selection:
                 with suppress(PassingError):
                     _look_at_stores(ctx, standing)
+                    follow_source(ctx, source)
             raise
         log.warning("%s wasn't scanned, which is acknowledged: %s", source, error)
         return Changes(0, 0, 0)
@@ -164,6 +166,8 @@ def _scan(
         tally = accidents.tally(db, taken.scope)
         purged = tally.files and taken.keys == taken.directories
         if taken.keys and not accept and (tally.many or purged):
+            if not settings.in_s3:
+                listing.keep_only_modes(db, taken.scope)
             raise MassLossError(tally.describe(settings.url))
         accidents.withhold(db, taken.scope, settings, taken.unlisted)
         changes = listing.record(db, taken.scope, sequence, taken.inserted, taken.inserted_into)
