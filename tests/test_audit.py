@@ -128,7 +128,7 @@ def test_odd_names_raise_no_false_alarm_and_receipts_are_written_anew(world, req
     world.run("sync")
     (source / "clash").unlink()
     write(source, {"clash/within": b"a directory now", "a b": b"revised"})
-    world.run("sync")
+    world.run("sync", "--yes")
     first, second = store.paths("/receipts/")
     before = store.contents()
     store.flip(first, -50)
@@ -410,7 +410,7 @@ def test_a_wiped_store_marks_nothing_until_it_is_accepted(world, kind):
     error = world.run("audit", "rec", "--full", "--repair", "--yes", status=1).err
 
     assert "may be unmounted" in error and "--accept-new-store" in error
-    assert (verified(world), os.listdir(store.top)) == (12, [])
+    assert (world.sql("SELECT * FROM exception"), os.listdir(store.top)) == ([], [])
     assert "unmounted" in world.run("status", status=1).out
 
     assert audit(world, "--accept-new-store", "--repair") == {"missing": KEYS, "repaired": KEYS}
@@ -468,3 +468,9 @@ def test_what_cannot_be_audited_is_skipped_or_refused(world):
     assert "change nothing" in world.run("audit", "--store", "x", "--repair", status=2).err
     world.settings["audit"] = {"period": "0 days"}
     assert "audit.period" in world.run("audit", "rec", status=2).err
+
+
+def test_a_store_that_the_catalog_has_never_seen_is_refused(world):
+    fill(world)
+    world.sql("UPDATE site SET store_id = NULL")
+    assert "catalog rebuild" in world.run("audit", "rec", status=1).err

@@ -179,6 +179,18 @@ def test_a_sync_follows_a_chmod_and_a_paused_site_catches_up(world, top, strange
     assert found_by(stranger, top, 948600) == [min(OPEN), min(SECRET)]
 
 
+def test_a_folder_that_is_only_open_for_a_deleted_file_hides_new_names(world, top):
+    world.site("rec")
+    source = world.directory("rec", ["rec"], OPEN | {f"{FOLDER}/deleted": b"open"})
+    world.run("sync")
+    (source / FOLDER / "deleted").unlink()
+    (source / FOLDER).chmod(0o700)
+    write(source, SECRET)
+    world.run("sync", "--yes")
+
+    assert shows(top, OPEN) and not shows(top, SECRET)
+
+
 @FORMATS
 def test_the_audit_names_what_is_too_open_and_repair_closes_it(
     world, top, monkeypatch, store_format
@@ -230,7 +242,7 @@ def test_a_shots_next_version_keeps_its_folder_as_a_person_closed_it(world, top)
     world.site("rec")
     run = "iter/3/105027/1"
     files = {f"{run}/master.h5": b"1"}
-    source = world.directory("rec", ["rec"], files, layout="imas", marker="master.h5")
+    source = world.directory("rec", ["rec"], files, layout="imas", settle="0s")
     world.run("sync")
     (top / "lhd" / run).chmod(0o750)
     write(source, {f"{run}/master.h5": b"22"})

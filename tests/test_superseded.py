@@ -87,3 +87,29 @@ def test_a_new_volume_is_read_before_those_that_were_read_long_ago(world):
     (world.store("rec") / min(new)).write_bytes(bytes(2000))
 
     assert world.json("audit", "rec", status=1)["corrupt"] == [min(new)]
+
+
+def test_a_rebuilt_catalog_still_expects_it(world, request):
+    store, path = revised(world, request, "files")
+    world.sql("TRUNCATE source, site, revision, member CASCADE")
+    world.run("catalog", "rebuild")
+    assert lost(world, status=0) == []
+
+    store.remove(path)
+    assert lost(world, status=1) == [KEY]
+
+
+def test_a_file_that_its_shot_has_dropped_is_expected_too(world):
+    world.site("rec")
+    run = "iter/3/105027/1"
+    files = {f"{run}/{name}": name.encode() for name in ("master.h5", "dropped.h5")}
+    source = world.directory("rec", ["rec"], files, layout="imas", settle="0s")
+    world.run("sync")
+    (source / run / "dropped.h5").unlink()
+    write(source, {f"{run}/master.h5": b"a longer master"})
+    world.run("sync", "--yes")
+    assert lost(world, status=0) == []
+
+    for path in (world.root / "rec/store/.shotrelay/superseded").rglob("*.h5"):
+        path.unlink()
+    assert lost(world, status=1) == sorted(files)

@@ -152,7 +152,7 @@ class Site:
         return contents(self.own / "superseded" / "src")
 
     def litter(self):
-        return set(os.listdir(self.own)) - {"identity.json", "receipts", "superseded"}
+        return set(os.listdir(self.own)) - {"identity.json", "receipts", "excerpts", "superseded"}
 
 
 def revision(number, key, size, **fields):

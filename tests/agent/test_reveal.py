@@ -142,6 +142,8 @@ def test_every_kind_of_file_and_name_is_revealed(any_site):
     site.root = top / folder
     site.root.mkdir(parents=True)
     vary(site, largest=300_000)
+    # Without store_group, a folder for one group is closed.
+    (site.root / "empty/nested").chmod(0o755)
     source, site.root = site.root, top
     files = [file | {"shot": 7} for file in site.scan()]
     entries = hide(site, files[::2], "v1", staged=False) + hide(site, files[1::2], "v2", False)

@@ -14,5 +14,7 @@ def upgrade() -> None:
         count = sa.Column(name, sa.BigInteger(), server_default="0", nullable=False)
         op.add_column("audit", count, schema=SCHEMA)
     op.add_column("finding", sa.Column("code", sa.String(32)), schema=SCHEMA)
-    kept = sa.Column("kept", sa.Boolean(), server_default=sa.false(), nullable=False)
+    kept: sa.Column[bool] = sa.Column(
+        "kept", sa.Boolean(), server_default=sa.false(), nullable=False
+    )
     op.add_column("exception", kept, schema=SCHEMA)

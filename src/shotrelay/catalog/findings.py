@@ -143,7 +143,7 @@ def _record_problems(db: sa.Connection, audit: Audit) -> None:
             problems.record(db, (Found(*row).problem(audit.site) for row in page))
     db.execute(sa.text("SET LOCAL enable_nestloop = DEFAULT"))
     rest = (kind.with_only_columns(Finding.source).offset(most) for kind, most in bounded)
-    sources = db.scalars(sa.union(*rest)).all()
+    sources = list(filter(None, db.scalars(sa.union(*rest))))
     problems.record(
         db, (Problem(source, Step.AUDIT, Code.MORE_DAMAGE, _MORE, audit.site) for source in sources)
     )

@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 from shotrelay.catalog import findings, problems
 from shotrelay.catalog.models import Problem
-from shotrelay.catalog.models.audit import Finding
+from shotrelay.catalog.models.audit import DAMAGE, Finding
 
 
 def count(db: sa.Connection, site: str, audit_id: int) -> int:
@@ -14,7 +14,7 @@ def count(db: sa.Connection, site: str, audit_id: int) -> int:
     )
     query = sa.select(sa.func.count()).where(
         Finding.audit_id == audit_id,
-        Finding.flaw.in_(findings.DAMAGE),
+        Finding.flaw.in_(DAMAGE),
         ~Finding.mended,
         sa.tuple_(Finding.source, Finding.name).in_(known),
     )

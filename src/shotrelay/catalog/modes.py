@@ -83,6 +83,14 @@ def forget_changes(db: sa.Connection, source: str) -> None:
     db.execute(sa.delete(ModeChange).where(*same, *done))
 
 
+def closed_in(db: sa.Connection, plan_id: int) -> Keys | None:
+    """The keys in the plan's volumes that not everybody may read, if there are any."""
+    keys = sa.select(Revision.key).join(Member, Member.revision_id == Revision.id)
+    keys = keys.join(Volume, Volume.id == Member.volume_id).correlate(None)
+    keys = keys.where(Volume.plan_id == plan_id, Revision.mode.bitwise_and(0o044) != 0o044)
+    return keys if db.scalar(sa.select(keys.exists())) else None
+
+
 def unusual(source: str) -> Keys:
     """The keys that not everybody may read, or that more than their owner may write."""
     bits = sa.case((Revision.kind == Kind.FILE, 0o066), else_=0o044)

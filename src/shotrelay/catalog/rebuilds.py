@@ -180,7 +180,9 @@ def _match_revisions(db: sa.Connection, receipt: Receipt) -> None:
     db.execute(sa.update(Revision).where(paired, alike, newer).values(sequence=new.sequence))
     replaced = sa.select(Revision.id).where(paired, newer)
     db.execute(
-        sa.update(Exception_).where(Exception_.revision_id.in_(replaced)).values(damaged=False)
+        sa.update(Exception_)
+        .where(Exception_.revision_id.in_(replaced))
+        .values(damaged=False, kept=Exception_.kept | Exception_.damaged)
     )
     db.execute(sa.update(Revision).where(paired, newer).values(current=False))
     db.execute(sa.update(_listed).where(paired, ~alike).values(revision_id=None, current=newer))
@@ -251,9 +253,13 @@ def _add_replica(db: sa.Connection, receipt: Receipt, volume_id: int) -> Tally:
 def _add_absences(db: sa.Connection, replica_id: int, *which: sa.ColumnElement[bool]) -> None:
     file = _listed.c
     absent = sa.select(
-        sa.literal(replica_id), file.revision_id, file.absent, file.lost & file.current
+        sa.literal(replica_id),
+        file.revision_id,
+        file.absent,
+        file.lost & file.current,
+        file.lost & ~file.current,
     ).where(file.absent.is_not(None), file.revision_id.is_not(None), *which)
-    columns = ["replica_id", "revision_id", "reason", "damaged"]
+    columns = ["replica_id", "revision_id", "reason", "damaged", "kept"]
     db.execute(insert(Exception_).from_select(columns, absent).on_conflict_do_nothing())
 
 

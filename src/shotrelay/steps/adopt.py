@@ -81,8 +81,8 @@ def adopt(
             hashes.settle(db, source)
             if fetch_unproven:
                 adopter.total.to_fetch = unproven.give_up(db, source, site, selection)
-        if fault := close_all(ctx, source, site):
-            raise ShotrelayError(fault.reason, fault.code)
+        if left_open := close_all(ctx, source, site):
+            raise ShotrelayError(left_open.reason, left_open.code)
     return adopter.total
 
 

@@ -29,28 +29,22 @@ class TooOpen(NamedTuple):
 
 def follow_source(ctx: Context, source: str) -> dict[str, Fault]:
     """Brings the modes that scans have found changed to every site. Returns the sites' faults."""
-    faults = {}
     with ctx.catalog.connection() as db:
         if (keys := modes.take_changes(db, source)) is None:
             return {}
-        paused, done = pauses.paused(db), True
-        for site in (name for name in ctx.config.stores if _has_modes(ctx, name)):
-            if site in paused:
-                done &= not any(modes.volumes(db, source, site, keys))
-                continue
-            try:
-                if fault := _close(ctx, db, source, site, keys, "follow"):
-                    faults[site] = fault
-            except CancelledError:
-                raise
-            except ShotrelayError as error:
-                db.rollback()
-                reason = f"copies at {site} may be more open than their source: {error}"
-                faults[site] = Fault(error.code, reason)
-        if done and not faults:
+        faults = _at_every_site(ctx, db, source, keys, "follow")
+        paused = (name for name in pauses.paused(db) if name in _sites(ctx))
+        if not (faults or any(any(modes.volumes(db, source, site, keys)) for site in paused)):
             modes.forget_changes(db, source)
         db.commit()
     return faults
+
+
+def close_delivered(ctx: Context, source: str, plan_id: int) -> dict[str, Fault]:
+    """A closed file may arrive in a folder that is only open for files which are gone."""
+    with ctx.catalog.connection() as db:
+        keys = modes.closed_in(db, plan_id)
+        return {} if keys is None else _at_every_site(ctx, db, source, keys, "close")
 
 
 def close_all(ctx: Context, source: str, site: str) -> Fault | None:
@@ -69,8 +63,26 @@ def look(
     return _survey(ctx, db, source, site, None if every else modes.unusual(source), "look")
 
 
-def _has_modes(ctx: Context, site: str) -> bool:
-    return not ctx.config.sites[site].store_in_s3
+def _sites(ctx: Context) -> list[str]:
+    """Those whose stores have modes."""
+    return [name for name in ctx.config.stores if not ctx.config.sites[name].store_in_s3]
+
+
+def _at_every_site(
+    ctx: Context, db: sa.Connection, source: str, keys: Keys, action: Action
+) -> dict[str, Fault]:
+    faults = {}
+    for site in sorted(set(_sites(ctx)) - pauses.paused(db)):
+        try:
+            if fault := _close(ctx, db, source, site, keys, action):
+                faults[site] = fault
+        except CancelledError:
+            raise
+        except ShotrelayError as error:
+            db.rollback()
+            reason = f"copies at {site} may be more open than their source: {error}"
+            faults[site] = Fault(error.code, reason)
+    return faults
 
 
 def _close(
@@ -93,7 +105,7 @@ def _close(
 def _survey(
     ctx: Context, db: sa.Connection, source: str, site: str, keys: Keys | None, action: Action
 ) -> Iterator[list[TooOpen]]:
-    if not _has_modes(ctx, site):
+    if site not in _sites(ctx):
         return
     layout, folders = ctx.config.sources[source].keys, dict[bytes, int]()
     in_place = ctx.config.sites[site].store_format == "files"

@@ -22,7 +22,7 @@ from shotrelay.catalog.plans import Plan
 from shotrelay.catalog.problems import Problem
 from shotrelay.codes import Fault
 from shotrelay.errors import CancelledError, ShotrelayError
-from shotrelay.steps.close import follow_source
+from shotrelay.steps.close import close_delivered, follow_source
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.holding import ReplicaStep
 from shotrelay.steps.nodes import reconsider
@@ -64,9 +64,7 @@ def is_finished(ctx: Context, plan_id: int, *, tending: bool = True) -> bool:
                 if plan.work != Work.LIVE and hashes.settle(db, plan.source):
                     plan = replace(plan, outdated=True)
             _reveal_the_rest(ctx, plan)
-            if plan.work != Work.LIVE:
-                for site, fault in follow_source(ctx, plan.source).items():
-                    _note(ctx, plan, site, fault)
+            _close_the_rest(ctx, plan)
         with ctx.catalog.snapshot() as db:
             blocking = [problem for problem in outcomes.open_problems(db, plan) if problem.is_open]
         if not (why := _reason_to_plan_again(plan, blocking, busy)):
@@ -125,6 +123,15 @@ def _reveal_the_rest(ctx: Context, plan: Plan) -> None:
             raise
         except ShotrelayError as error:
             _note(ctx, plan, site, Fault(error.code, str(error)))
+
+
+def _close_the_rest(ctx: Context, plan: Plan) -> None:
+    faults = close_delivered(ctx, plan.source, plan.id)
+    # A live shot doesn't wait for what may be millions of changes.
+    if plan.work != Work.LIVE:
+        faults |= follow_source(ctx, plan.source)
+    for site, fault in faults.items():
+        _note(ctx, plan, site, fault)
 
 
 def _note(ctx: Context, plan: Plan, site: str, fault: Fault) -> None:
