@@ -257,3 +257,18 @@ def test_a_link_that_takes_a_moved_folders_place_gets_its_name(world, postgres, 
     (source / "2024").rename(source / "op1")
     world.run("sync", "--yes")
     assert read(world.store("rec") / "op1") == read(source / "op1")
+
+
+def test_a_catalog_that_is_refused_makes_no_store_in_a_bare_mount_point(world, postgres):
+    world.site("rec")
+    world.site("nii")
+    world.link("rec", "nii")
+    world.directory("rec", ["rec", "nii"], {"a": b"right"})
+    world.run("sync")
+    top, other = world.store("rec").parent, second_catalog(world, postgres)
+    top.rename(world.root / "unmounted")
+
+    assert codes(other.json("backfill", "lhd", "--to", "rec", status=1)) == {"other_catalog"}
+    assert "another catalog" in other.run("audit", "nii", status=1).err
+
+    assert not top.exists()

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from shotrelay.cancel import Cancel, together
-from shotrelay.catalog import ownership, registry, space
+from shotrelay.catalog import ownership, pauses, registry, space
 from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
 from shotrelay.sites.agent import Message
@@ -14,16 +14,9 @@ from shotrelay.steps import nodes
 from shotrelay.steps.context import Context
 from shotrelay.steps.ownership import insist_on_ours
 
+NOT_OURS = frozenset({Code.OTHER_CATALOG, Code.CATALOG_BEHIND})
 # With any other fault, such as a broken connection, the store may well be in order.
-_AWAY = frozenset(
-    {
-        Code.STORE_MISSING,
-        Code.STORE_REPLACED,
-        Code.WRONG_STORE,
-        Code.OTHER_CATALOG,
-        Code.CATALOG_BEHIND,
-    }
-)
+_AWAY = NOT_OURS | {Code.STORE_MISSING, Code.STORE_REPLACED, Code.WRONG_STORE}
 
 
 @dataclass(frozen=True)
@@ -41,7 +34,25 @@ class Readiness:
 
 
 def prepare(ctx: Context, sites: Collection[str], *, create_stores: bool) -> dict[str, Readiness]:
-    jobs = (functools.partial(_prepare, ctx, site, create_stores) for site in sites)
+    with ctx.catalog.transaction() as db:
+        new = {s for s in sites if s in ctx.config.stores and not registry.store_id(db, s)}
+        others = set(ctx.config.stores) - pauses.paused(db) - set(sites)
+    if not (create_stores and new and len(ctx.config.stores) > 1):
+        return _each(ctx, sites, create_stores)
+    # To a catalog that has lost its past, a store whose disk isn't mounted looks like a new one.
+    found = _each(ctx, {*sites, *others}, False)
+    faults = (one.fault for one in found.values() if one.fault)
+    unmade = {site for site in new if found[site].spool_bytes and not found[site].fault}
+    if refusal := next((fault for fault in faults if fault.code in NOT_OURS), None):
+        fault = ShotrelayError(f"no store is made, since {refusal}", refusal.code)
+        found |= {site: replace(found[site], fault=fault) for site in unmade}
+    else:
+        found |= _each(ctx, unmade, True)
+    return {site: found[site] for site in sites}
+
+
+def _each(ctx: Context, sites: Collection[str], create: bool) -> dict[str, Readiness]:
+    jobs = (functools.partial(_prepare, ctx, site, create) for site in sites)
     return dict(zip(sites, together(ctx.cancel, *jobs), strict=True))
 
 
