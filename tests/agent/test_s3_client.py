@@ -50,7 +50,7 @@ def audit(site, entries):
     """Each finding, by its file's key."""
     files = [{name: one[name] for name in ("key", "kind", "size", "blake3")} for one in entries]
     args = {"store": site.identity, "source": "src", "files": files, "volumes": []}
-    found = site.agent.call("audit_read", **args, read_rate=None)["files"]
+    found = site.agent.call("audit_read", **args, kept=[], read_rate=None)["files"]
     return {entries[index]["key"]: damage for index, damage in found}
 
 
@@ -151,6 +151,30 @@ def test_two_versions_of_an_object_are_never_joined(site_of, proxy, heeds):
     proxy.tamper = replace_meanwhile
     [left_out] = pack_from_store(site, entries, "x")["left_out"]
     assert left_out["code"] == "changed"
+
+
+def test_an_object_that_s3_does_not_give_costs_only_itself(site_of, proxy):
+    site = site_of("s3 files")
+    names = ("archived", "broken", "denied", "good", "rotten")
+    write(site.root, {name: data(33 * MIB if name == "archived" else 100) for name in names})
+    entries = deliver(site, site.scan())
+    site.put("src/rotten", data(100, seed=2))
+    refusals = {
+        "archived": error(403, "InvalidObjectState"),
+        "denied": error(403, "AccessDenied"),
+        "broken": error(500, "InternalError"),
+    }
+    proxy.tamper = lambda r: refusals.get(r.key.rpartition("/")[2]) or proxy.forward(r)
+
+    found = audit(site, entries)
+
+    assert {key: (damage["flaw"], damage.get("code")) for key, damage in found.items()} == {
+        "archived": ("unreadable", "archived"),
+        "denied": ("unreadable", "s3_denied"),
+        "broken": ("unreadable", "s3_unavailable"),
+        "rotten": ("corrupt", found["rotten"].get("code")),
+    }
+    assert "restore it in the store" in found["archived"]["reason"]
 
 
 def test_a_server_that_is_down_is_not_blamed_on_the_objects(site_of, proxy):
