@@ -36,7 +36,7 @@ def fill(world, request, kind):
     world.run("sync")
     (source / "clash").unlink()
     write(source, {KEYS[5]: b"revised", "clash/within": b"a directory now"})
-    world.run("sync")
+    world.run("sync", "--yes")
     world.settings = {"unreadable": True}
     return store
 

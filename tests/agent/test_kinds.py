@@ -232,7 +232,7 @@ def test_an_image_is_no_more_readable_than_its_most_private_file(site_of):
     write(site.root, {"open": b"1", "private": b"2"})
     (site.root / "private").chmod(0o640)
     site.publish(site.pack())
-    assert (site.shown / "26/v.erofs").stat().st_mode & 0o777 == 0o640
+    assert (site.shown / "26/v.erofs").stat().st_mode & 0o777 == 0o600
 
 
 def test_an_unknown_group_is_refused_before_a_store_is_made(site_of, tmp_path):

@@ -58,7 +58,11 @@ def check(
             output.show(f"{top}: read {files}: {flaws or 'nothing is wrong'}")
 
     unknown = counts.pop(Flaw.UNKNOWN, 0)
-    if counts:
+    # No repair brings an older revision back, so it doesn't fail the check.
+    counts.pop(Flaw.SUPERSEDED, 0)
+    if counts.keys() == {Flaw.UNREADABLE}:
+        output.say(f"not all of {top} could be read: the list says why", "red")
+    elif counts:
         output.say(f"{top} is damaged: `shotrelay audit SITE --full --repair` mends it", "red")
     elif unknown and not totals["files"]:
         output.say(f"{top} has no receipts: `shotrelay audit SITE --repair` writes them", "red")

@@ -30,7 +30,7 @@ pub fn check(flags: &Flags) -> Result<()> {
     let call = Call::detached();
     let store = describe(flags)?;
     let mut out = BufWriter::new(io::stdout().lock());
-    let (mut damaged, mut unknown) = (0u64, 0u64);
+    let [mut damaged, mut unknown, mut unreadable, mut lost] = [0u64; 4];
     let totals = run(&store, flags.b3sum, &call, &mut |report| {
         match report {
             Report::Line(line) => writeln!(out, "{line}"),
@@ -40,6 +40,9 @@ pub fn check(flags: &Flags) -> Result<()> {
             Report::Finding(finding) => {
                 *match finding.flaw {
                     Flaw::Unknown => &mut unknown,
+                    Flaw::Unreadable => &mut unreadable,
+                    // No repair brings an older revision back, so it doesn't fail the check.
+                    Flaw::Superseded => &mut lost,
                     _ => &mut damaged,
                 } += 1;
                 let to: &mut dyn Write = match flags.b3sum {
@@ -55,11 +58,18 @@ pub fn check(flags: &Flags) -> Result<()> {
     if !flags.b3sum {
         let (files, bytes) = (totals.files, totals.bytes);
         eprintln!("Checked {files} files, {bytes} bytes: {damaged} damaged, {unknown} unknown.");
+        if lost > 0 {
+            eprintln!("Older revisions that are lost: {lost}.");
+        }
     }
     if damaged > 0 {
         return Err(Error::damaged(format!(
             "{store} is damaged; `shotrelay audit SITE --full --repair` mends it"
         )));
+    }
+    if unreadable > 0 {
+        let message = format!("not all of {store} could be read; the list says why");
+        return Err(Error::permanent(Code::Unreadable, message));
     }
     if unknown > 0 && totals.files == 0 {
         return Err(Error::damaged(format!(

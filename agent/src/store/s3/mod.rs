@@ -39,7 +39,7 @@ pub struct Bucket {
     endpoint: String,
     /// The server may correct it.
     region: Mutex<String>,
-    keys: Keys,
+    keys: Box<Keys>,
     spool: Absolute,
 }
 
@@ -59,7 +59,7 @@ impl Bucket {
             url,
             endpoint: login.endpoint.trim_end_matches('/').into(),
             region: login.region.into(),
-            keys: Keys::new(login.credentials),
+            keys: Keys::new(login.credentials).into(),
             spool: login.spool,
         })
     }
