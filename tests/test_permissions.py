@@ -181,9 +181,9 @@ def test_a_sync_follows_a_chmod_and_a_paused_site_catches_up(world, top, strange
 
 def test_a_folder_that_is_only_open_for_a_deleted_file_hides_new_names(world, top):
     world.site("rec")
-    source = world.directory("rec", ["rec"], OPEN | {f"{FOLDER}/deleted": b"open"})
+    source = world.directory("rec", ["rec"], OPEN | {f"{FOLDER}/948600-948699/deleted": b"open"})
     world.run("sync")
-    (source / FOLDER / "deleted").unlink()
+    (source / FOLDER / "948600-948699/deleted").unlink()
     (source / FOLDER).chmod(0o700)
     write(source, SECRET)
     world.run("sync", "--yes")
