@@ -8,7 +8,7 @@ from tests.model.layouts import OLD_SHOTS, WANTED_SHOTS
 from tests.model.moves import MOVES, commands, source
 from tests.model.properties import COUNTED
 
-_URGENT = 6
+_URGENT = 12
 """The least weight of a move that has yet to have an effect in the run."""
 
 

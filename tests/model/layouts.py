@@ -48,7 +48,7 @@ class Imas(Layout):
     _RUN = re.compile(r"\w+/3/(\d+)/\d+/")
 
     def __init__(self):
-        self.tops, self.settings = {"iter": "iter", "jet": "jet"}, {"settle": "0.001s"}
+        self.tops, self.settings = {"iter": "iter", "jet": "jet"}, {"settle": "0s"}
 
     def _below_campaign(self, shot):
         names = ("master.h5", "magnetics.h5", "equilibrium.h5", "more/notes.txt")

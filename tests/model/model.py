@@ -60,6 +60,8 @@ class Model:
         self.clock_error = 0
         self.serial = itertools.count(1)
         self.before_accident: dict[str, File] = {}
+        self.acknowledged = set()
+        """The keys whose loss an operator has acknowledged."""
         self.backups, self.other_catalogs = [], []
         self.destroyed = {site: set() for site in SITES}
         """Each path and version that a move has destroyed, and that isn't back."""
@@ -76,6 +78,10 @@ class Model:
         s3 = new_bucket()
         settings |= {"store": f"s3://{s3.bucket}/{site}", "store_endpoint_url": s3.endpoint}
         return BucketStore(site, self.world.site(site, **settings), s3)
+
+    def mounted(self):
+        """An empty catalog must find a store. With none, nothing tells it from a first sync."""
+        return [store for store in self.stores.values() if not store.away]
 
     def say(self, line):
         self.log.append(f"      {line}")

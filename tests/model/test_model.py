@@ -8,8 +8,8 @@ import pytest
 from tests.model.game import Game, Tally
 from tests.model.model import Shape
 
-_SHORT_RUN = 180
-_OVERTIME = 100
+_SHORT_RUN = 160
+_OVERTIME = 60
 _MOST_MOVES_IN_A_WORLD = 100
 _SOURCES = ("directory", "bucket", "directory", "private-bucket")
 _STORES = (

@@ -39,6 +39,8 @@ def restore(model):
 @move(0.8)
 def lose_catalog(model):
     """The old one may turn up again."""
+    if not model.mounted():
+        return None
     model.other_catalogs.append(model.world.settings["catalog"])
     loss.lose_catalog(model.world, model.postgres)
     _go_back(model, ())
@@ -71,7 +73,7 @@ def rebuild(model):
 @move(1.5)
 def second_catalog(model):
     """A command runs with the same sites and another catalog: an empty one, or a lost one."""
-    if model.oracle.unrebuilt:
+    if model.oracle.unrebuilt or not model.mounted():
         return None
     settings, site = model.world.settings, model.pick(model.stores)
     own = settings["catalog"]

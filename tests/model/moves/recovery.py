@@ -1,5 +1,6 @@
 """Every cause is fixed, and then a sync must succeed. Otherwise refusing all work would pass."""
 
+from tests.model import properties
 from tests.model.layouts import WANTED_SHOTS
 from tests.model.moves import catalog, commands, source, store
 from tests.model.moves.registry import move
@@ -23,9 +24,15 @@ def recover(model):
     for site in model.stores:
         commands.run_audit(model, site, "--full", "--repair", "--yes")
         model.check()
-    if problems := _sync(model):
-        model.fault("a sync fails though every cause is fixed", problems[:3])
+    if (problems := _sync(model)) and _acknowledge_losses(model, problems):
+        problems = _sync(model)
+    if problems:
+        model.fault("a sync fails though every cause is fixed", *map(_describe, problems[:8]))
     return True
+
+
+def _describe(problem):
+    return " ".join(str(problem.get(field)) for field in ("code", "site", "key", "reason"))
 
 
 def _sync(model):
@@ -33,7 +40,24 @@ def _sync(model):
     answer = commands.run_sync(model, "--yes")
     model.check()
     problems = [problem for problem in answer.json.get("problems", ()) if problem["blocking"]]
-    return (problems or ["see above"]) if answer.status else []
+    return (problems or [{"key": None}]) if answer.status else []
+
+
+def _acknowledge_losses(model, problems):
+    """Nothing can repair what has left the source, once moves have destroyed its copies."""
+    destroyed = {version for lost in model.destroyed.values() for _, version in lost}
+    keys = {key for key, _ in destroyed - properties.available(model)} - model.source.files.keys()
+    replaced = {(site, key) for site, lost in model.destroyed.items() for _, (key, _) in lost}
+    handles = [
+        problem["handle"]
+        for problem in problems
+        if problem["key"] in keys
+        or (problem.get("code") == "superseded" and (problem["site"], problem["key"]) in replaced)
+    ]
+    if handles:
+        model.run("problems", "acknowledge", *handles, "--reason", "lost", "--until", "30d")
+        model.acknowledged |= keys
+    return handles
 
 
 def _rebuild(model):

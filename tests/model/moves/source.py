@@ -23,6 +23,9 @@ def remove(model, key):
 
 
 def _changed(model, key):
+    if key in model.acknowledged:
+        # Or a later problem of the new file would fail no run.
+        model.run("problems", "withdraw", "--all")
     model.before_accident.pop(key, None)
     model.oracle.note_change(key, model.source)
 
@@ -162,7 +165,7 @@ def file_takes_a_folders_place(model):
     return folder and put(model, folder, model.new_file())
 
 
-@move(in_directories(1))
+@move(in_directories(2))
 def file_takes_a_links_place(model):
     key = model.pick(key for key, file in model.source.files.items() if file.is_link)
     return key and put(model, key, model.new_file())

@@ -97,7 +97,7 @@ def spoil_record(model):
 
 @move(1.5)
 def unmount(model):
-    if not (site := _site(model)):
+    if not (site := _site(model)) or (model.oracle.unrebuilt and len(model.mounted()) == 1):
         return None
     model.stores[site].unmount()
     model.oracle.unnoticed_away.add(site)
