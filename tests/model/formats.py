@@ -36,9 +36,14 @@ def named(data):
     return [(key.decode(), digest.decode()) for key, digest in _ENTRY.findall(data)]
 
 
+def plain(path):
+    """A file gets this prefix when a folder takes its name."""
+    return path.replace("%shotrelay%file-", "")
+
+
 def stands_for(path, key):
     """Whether the path ends in that of the key."""
-    return path.replace("%shotrelay%file-", "").endswith(f"/{key}")
+    return plain(path).endswith(f"/{key}")
 
 
 def can_be_had(path):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from shotrelay.sites.agent import Agent
-from tests.model import claims, properties
+from tests.model import claims, formats, properties
 from tests.model.layouts import LAYOUTS
 from tests.model.oracle import Oracle
 from tests.model.sources import NAME, Bucket, Directory, File
@@ -65,6 +65,8 @@ class Model:
         self.backups, self.other_catalogs = [], []
         self.destroyed = {site: set() for site in SITES}
         """Each path and version that a move has destroyed, and that isn't back."""
+        self.broken_images = set()
+        """The site and path of each that may be damaged outside its files' data."""
         self.trees, self.copies, self.claims = {}, {}, None
         self.log, self.faults, self.counts = [], {}, Counter()
         self._source_tree = None
@@ -156,7 +158,7 @@ class Model:
         )
         self.copies[site] = self.oracle.copies(self.trees[site])
         self.destroyed[site] -= self.copies[site]
-        self.oracle.unread_damage[site] -= self.copies[site]
+        self.oracle.unread_damage[site] -= _plain(self.copies[site])
 
     @contextmanager
     def harming(self, site):
@@ -165,7 +167,7 @@ class Model:
         yield self.stores[site]
         self.read_store(site)
         self.destroyed[site] |= before - self.copies[site]
-        self.oracle.unread_damage[site] |= before - self.copies[site]
+        self.oracle.unread_damage[site] |= _plain(before - self.copies[site])
         self.oracle.kept -= had - properties.available(self)
 
     def look(self):
@@ -185,3 +187,7 @@ class Model:
         self.look()
         for check in properties.ALL:
             check(self)
+
+
+def _plain(copies):
+    return {(formats.plain(path), version) for path, version in copies}

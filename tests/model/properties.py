@@ -37,7 +37,7 @@ def paths_have_their_bytes(model):
         for site, path in sorted(places):
             if (path, version) in model.copies[site]:
                 model.count("verified copies")
-            elif (path, version) in model.oracle.unread_damage[site]:
+            elif (formats.plain(path), version) in model.oracle.unread_damage[site]:
                 model.count("excused copies")
             else:
                 model.fault("a verified path lacks its bytes", f"{site}: {path}", version)

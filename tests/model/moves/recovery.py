@@ -1,6 +1,5 @@
 """Every cause is fixed, and then a sync must succeed. Otherwise refusing all work would pass."""
 
-from tests.model import properties
 from tests.model.layouts import WANTED_SHOTS
 from tests.model.moves import catalog, commands, source, store
 from tests.model.moves.registry import move
@@ -44,10 +43,14 @@ def _sync(model):
 
 
 def _acknowledge_losses(model, problems):
-    """Nothing can repair what has left the source, once moves have destroyed its copies."""
-    destroyed = {version for lost in model.destroyed.values() for _, version in lost}
-    keys = {key for key, _ in destroyed - properties.available(model)} - model.source.files.keys()
-    replaced = {(site, key) for site, lost in model.destroyed.items() for _, (key, _) in lost}
+    """Nothing repairs what has left the source, once moves have damaged all of its copies."""
+    damaged = {site: {version for _, version in lost} for site, lost in model.destroyed.items()}
+    sound = set()
+    for site, copies in model.copies.items():
+        for path, version in copies:
+            (damaged[site] if (site, path) in model.broken_images else sound).add(version)
+    keys = {key for key, _ in set().union(*damaged.values()) - sound} - model.source.files.keys()
+    replaced = {(site, key) for site, versions in damaged.items() for key, _ in versions}
     handles = [
         problem["handle"]
         for problem in problems

@@ -37,6 +37,7 @@ def rot_copy(model):
     offset = data.index(version.data) + model.chance.randrange(len(version.data))
     if formats.is_image(data) and model.chance.random() < 0.25:
         offset = model.chance.randrange(len(data))
+        model.broken_images.add((site, path))
     rotten = flipped(data, offset)
     if not formats.is_image(data):
         model.oracle.by_data[rotten].add(version)
