@@ -100,10 +100,47 @@ def test_where_a_server_tells_of_no_parts_the_usual_sizes_are_tried(
             return s3_proxy.error(501, "NotImplemented")
         return proxy.forward(request)
 
+    def noisily(request):
+        answer = tamper(request)
+        if request.downloads and request.start == 0:
+            answer.body = bytes([next(noise)]) + answer.body[1:]
+        return answer
+
+    proxy.tamper, noise = noisily, (byte for byte in range(256) if byte != DATA[0])
+    assert codes(world.json("sync", status=1)) == {"checksum"}
     proxy.tamper = tamper
     world.run("sync")
 
     assert located(world)["proof"] == {"here": proof}
+    assert read(world.store("here")) == {"a": DATA}
+
+
+@pytest.mark.parametrize("found_by", ["adopt", "repair"])
+def test_a_hash_that_was_never_checked_gives_way_to_the_checksum(world, minio, proxy, found_by):
+    """As an earlier version left uploads in parts."""
+    source = world.settings["sources"]["lhd"]
+    s3_proxy.put_in_parts(minio, "good", b"right")
+    source["check_etag"] = False
+    world.run("sync")
+    s3_proxy.put_in_parts(minio, "a", b"right")
+    flipping(proxy)
+    world.run("sync")
+    proxy.mend()
+    source["check_etag"] = True
+
+    if found_by == "adopt":
+        report = world.json("adopt", "lhd", "--site", "here", status=1)
+        assert (report["evidence"], report["mismatched"]) == ({"etag": 1}, ["a"])
+        assert located(world, status=1)["sites"] == []
+        assert located(world, "good")["proof"] == {"here": "etag"}
+    else:
+        (world.store("here") / "a").unlink()
+        world.run("audit", "here", "--yes", status=1)
+    world.run("sync")
+
+    assert read(world.store("here")) == {"a": b"right", "good": b"right"}
+    assert located(world)["proof"] == {"here": "etag"}
+    assert world.json("audit", "here", "--full")["findings"] == []
 
 
 def test_a_flipped_copy_of_an_upload_in_parts_is_not_adopted(world, minio, proxy):

@@ -272,3 +272,34 @@ def test_a_catalog_that_is_refused_makes_no_store_in_a_bare_mount_point(world, p
     assert "another catalog" in other.run("audit", "nii", status=1).err
 
     assert not top.exists()
+
+
+def test_a_rebuilt_copy_of_a_catalog_shuts_the_original_out(world, postgres):
+    world.site("rec")
+    source = world.directory("rec", ["rec"], {"iter/3/1/1/a.h5": b"first"}, layout="imas")
+    world.run("sync")
+    backup, copy = world.json("catalog", "backup")["path"], second_catalog(world, postgres)
+    write(source, {"iter/3/1/1/a.h5": b"second"})
+    world.run("sync")
+    copy.run("catalog", "restore", backup)
+
+    copy.run("catalog", "rebuild")
+
+    assert codes(world.json("sync", status=1)) == {"catalog_behind"}
+    (world.store("rec") / "iter/3/1/1/a.h5").unlink()
+    assert copy.json("sync")["files"] == 0
+    assert copy.json("audit", "rec", "--repair", "--yes")["repaired"] == ["iter/3/1/1/a.h5"]
+
+
+def test_an_object_that_s3_refuses_to_give_is_not_taken_for_damaged(world, request, s3):
+    store = stores.configure(world, request, "s3 files")
+    world.directory("rec", ["rec"], {"a": b"right"})
+    world.run("sync")
+    s3.client.put_object(
+        Bucket=store.bucket, Key="copies/lhd/a", Body=b"right", StorageClass="GLACIER"
+    )
+    world.site("nii")
+    world.link("rec", "nii")
+
+    assert codes(world.json("backfill", "lhd", "--to", "nii", status=1)) == {"archived"}
+    assert sites(world) == ["rec"]

@@ -15,6 +15,7 @@ MESSAGES = {
     "disk_full": "rec: cannot write /s: No space left on device; free some space there",
     "link_down": "tokyo: link tokyo>rec: no connection for 30s at 127.0.0.1:7440; check firewalls",
     "s3_denied": "s3://lhd: S3 answers 403 AccessDenied: check the credentials",
+    "s3_refused": "tokyo: s5cmd: x509: unknown authority; check the endpoint's certificate",
     "ssh_unreachable": "rec: can't reach dtn@rec:22 over SSH (timed out): check sites.rec.ssh",
     "store_missing": "rec: the store /archive has no identity file: its disk may be unmounted",
     "unreadable": "cannot read it: Permission denied (os error 13); give the agent's user access",

@@ -45,13 +45,14 @@ SELECT
     CASE WHEN site_setting.store_format IS DISTINCT FROM 'volumes'
         THEN shotrelay.key_text(coalesce(escaped_path.path, revision.key)) END AS path,
     copy.evidence::text AS adopted_by,
-    coalesce(copy.proof, 'blake3')::text AS proof
+    (
+        SELECT coalesce(max(proof), 'blake3') FROM shotrelay.member WHERE revision_id = revision.id
+    ) AS proof
 FROM shotrelay.revision
 CROSS JOIN LATERAL (
     -- Two volumes may have brought the same revision. The later one counts.
     SELECT DISTINCT ON (replica.site)
-        replica.site, replica.finished_at, member.blake3, member.evidence, member.proof,
-        volume.name AS volume
+        replica.site, replica.finished_at, member.blake3, member.evidence, volume.name AS volume
     FROM shotrelay.member
     JOIN shotrelay.replica USING (volume_id)
     JOIN shotrelay.volume ON volume.id = member.volume_id

@@ -1,5 +1,6 @@
 //! Writes a volume's files into a directory, checking each against the manifest.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,6 +16,7 @@ use crate::beneath::Beneath;
 use crate::direct::{self, BLOCK, Buffer};
 use crate::error::{Context, Error, Result};
 use crate::volume::manifest::{FileKind, Revision};
+use crate::volume::names;
 use crate::volume::pieces::{self, BATCH, Piece};
 use crate::{disk, durable, parallel};
 
@@ -83,7 +85,23 @@ pub fn unpack(publishing: &Publishing, paths: &[Vec<u8>], into: &File) -> Result
         }
         Ok(outcome)
     };
-    placed.into_iter().zip(hashes).map(judge).collect()
+    let outcomes = placed.into_iter().zip(hashes).map(judge);
+    let outcomes = outcomes.collect::<Result<Vec<_>>>()?;
+    // A new directory moves into the store whole, with the names that it has got here.
+    let mut synced = HashSet::new();
+    for (path, _) in paths
+        .iter()
+        .zip(&outcomes)
+        .filter(|(path, outcome)| !path.is_empty() && outcome.is_ok())
+    {
+        if synced.insert(names::split(path).0) {
+            let named = into
+                .parent(path)
+                .and_then(|(parent, _)| durable::named(parent));
+            named.context(|| "sync the store")?;
+        }
+    }
+    Ok(outcomes)
 }
 
 fn write(

@@ -100,7 +100,7 @@ impl Sum {
 
     fn update(&mut self, bytes: &[u8]) {
         match self {
-            Self::Md5(md5) => _ = md5.update(bytes),
+            Self::Md5(md5) => md5.update(bytes),
             Self::Crc(crc, _) => crc.update(bytes),
             Self::Sha(sha) => sha.update(bytes),
         }

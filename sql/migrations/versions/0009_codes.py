@@ -80,6 +80,7 @@ _CODES = (
     ),
     ("s3_unavailable", r"check the network and|no whole S3 listing|nothing has come from S3"),
     ("s3_refused", r"(S3 answers|status code:) [34]\d\d|check store_endpoint_url"),
+    ("s3_refused", r"s5cmd: .*; (check the endpoint's|give the|correct |make the|set this|use s5)"),
     ("s3_unavailable", r"s5cmd"),
     ("catalog", r"^catalog: "),
     ("denied", r"give the agent's user access"),
@@ -103,6 +104,12 @@ def upgrade() -> None:
     op.drop_constraint("acknowledgement_pk", "acknowledgement", schema=SCHEMA)
     for table, reason in (("problem", "reason"), ("acknowledgement", "problem")):
         _fill_codes(db, table, reason, "true")
+        # A download that is compared with a known hash is no longer compared with its ETag.
+        op.execute(
+            f"UPDATE shotrelay.{table} AS old SET code = 'source_damaged' WHERE code = 'checksum'"
+            " AND EXISTS (SELECT FROM shotrelay.revision JOIN shotrelay.member ON revision_id = id"
+            " WHERE (source, key) = (old.source, old.key) AND current AND blake3 IS NOT NULL)"
+        )
         _fill_handles(db, table)
         op.alter_column(table, "code", nullable=False, schema=SCHEMA)
     op.execute(

@@ -29,6 +29,8 @@ ON CONFLICT DO NOTHING;
 UPDATE shotrelay.member SET blake3 = first.blake3 FROM first
 WHERE member.revision_id = first.revision_id AND member.blake3 <> first.blake3;
 
+UPDATE shotrelay.member SET proof = evidence WHERE evidence IN ('md5', 'etag');
+
 -- Nothing but its size can be wrong with what is empty.
 UPDATE shotrelay.member SET evidence = 'blake3' FROM shotrelay.revision
 WHERE evidence = 'size' AND revision.id = revision_id AND revision.size = 0;

@@ -13,13 +13,20 @@ from shotrelay.catalog.volumes import FILE_COLUMNS, File
 
 
 def candidates(
-    db: sa.Connection, source: str, campaign: str, site: str, after: bytes, most: int
+    db: sa.Connection, source: str, campaign: str, site: str, after: bytes, most: int, in_s3: bool
 ) -> list[File]:
-    """The next current revisions, by key, that aren't verified at the site."""
+    """The next current revisions, by key, that aren't verified at the site.
+
+    With `in_s3`, also the uploads in parts whose hash was never checked against the source.
+    """
+    wanted = ~holdings.verified_at(site)
+    if in_s3:
+        proved = sa.exists().where(Member.revision_id == Revision.id, Member.proof.is_not(None))
+        wanted |= Revision.token.regexp_match("^[0-9a-fA-F]{32}-[0-9]+$") & ~proved
     query = (
         sa.select(*FILE_COLUMNS)
         .where(Revision.source == source, Revision.campaign == campaign, Revision.key > after)
-        .where(Revision.current, Revision.gone_at.is_(None), ~holdings.verified_at(site))
+        .where(Revision.current, Revision.gone_at.is_(None), wanted)
         .order_by(Revision.key)
         .limit(most)
     )
@@ -31,6 +38,11 @@ def doubtful_keys(db: sa.Connection, source: str, campaign: str, site: str) -> s
     query = inventory.members(site, Revision.key).join(Volume, Volume.id == Replica.volume_id)
     there = (Volume.source == source, Volume.campaign == campaign, holdings.VERIFIED)
     return set(db.scalars(query.where(*there, ~Revision.current | ~inventory.GOOD)))
+
+
+def verified_among(db: sa.Connection, site: str, files: Sequence[File]) -> set[int]:
+    chosen = Revision.id == any_of(file.id for file in files)
+    return set(db.scalars(sa.select(Revision.id).where(chosen, holdings.verified_at(site))))
 
 
 def unproven_among(db: sa.Connection, source: str, site: str, files: Sequence[File]) -> set[int]:

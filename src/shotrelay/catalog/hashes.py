@@ -1,6 +1,6 @@
 """A revision has one hash, for ever. Every volume that holds the revision repeats it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -9,7 +9,7 @@ from sqlalchemy.orm import aliased
 
 from shotrelay.catalog import coverage, holdings
 from shotrelay.catalog.database import any_of, lock
-from shotrelay.catalog.models import Evidence, Exception_, Member, Replica, Volume
+from shotrelay.catalog.models import Evidence, Exception_, Member, Replica, Revision, Volume
 from shotrelay.codes import Code
 from shotrelay.errors import PassingError
 
@@ -34,8 +34,22 @@ def known(db: sa.Connection, revisions: Iterable[int]) -> dict[int, Hashed]:
 def insist_on_known(db: sa.Connection, source: str, found: Mapping[int, Hashed]) -> None:
     """Call it before new hashes are recorded. Another volume may have been read meanwhile."""
     lock(db, f"hashes {source}")
-    if any(found[id].blake3 != first.blake3 for id, first in known(db, found).items()):
+    others = {id: old for id, old in known(db, found).items() if old.blake3 != found[id].blake3}
+    if any(old.proof or not found[id].proof for id, old in others.items()):
         raise PassingError("a file was read twice at once, with other bytes", Code.SOURCE_DAMAGED)
+    disprove(db, source, others)
+
+
+def disprove(db: sa.Connection, source: str, revisions: Collection[int]) -> None:
+    """Their hashes were never checked, and the source's own checksum speaks against them.
+
+    So their copies only have the right size, until the revision has a hash that was checked.
+    """
+    if revisions:
+        campaigns = sa.select(Revision.campaign).where(Revision.id == any_of(revisions))
+        coverage.outdate_campaigns(db, source, db.scalars(campaigns.distinct()).all())
+        theirs = sa.update(Member).where(Member.revision_id == any_of(revisions))
+        db.execute(theirs.where(Member.blake3.is_not(None)).values(evidence=Evidence.SIZE))
 
 
 def settle(db: sa.Connection, source: str) -> bool:

@@ -21,6 +21,8 @@ from shotrelay.catalog.models import (
     Plan,
     Replica,
     Revision,
+    Shot,
+    ShotCopy,
     Site,
     Source,
     State,
@@ -152,6 +154,14 @@ def take_in(db: sa.Connection, receipt: Receipt) -> Tally | None:
         _add_absences(db, had, _listed.c.current)
         return None
     return _add_replica(db, receipt, volume_id)
+
+
+def forget_shots(db: sa.Connection, source: str) -> None:
+    """A store may show newer versions of them. The next scan gives each a newer one still."""
+    lock(db, f"changes {source}")
+    folders = (Shot.source == source, sa.func.substr(Shot.name, sa.func.length(Shot.name)) == b"/")
+    db.execute(sa.delete(ShotCopy).where(ShotCopy.shot_id.in_(sa.select(Shot.id).where(*folders))))
+    db.execute(sa.delete(Shot).where(*folders))
 
 
 def _match_members(db: sa.Connection, volume_id: int) -> None:

@@ -13,6 +13,7 @@ class Line(NamedTuple):
     file: File
     blake3: bytes
     evidence: Evidence | None
+    proof: Evidence | None
     hidden: bool
     failed: bool
 
@@ -25,6 +26,7 @@ def lines(db: sa.Connection, site: str, replica_id: int) -> list[Line]:
         (Exception_.damaged, holdings.verified_at(site)),
         else_=True,
     )
-    query = inventory.members(site, *FILE_COLUMNS, Member.blake3, Member.evidence, hidden, failed)
+    its = (Member.blake3, Member.evidence, Member.proof, hidden, failed)
+    query = inventory.members(site, *FILE_COLUMNS, *its)
     rows = db.execute(query.where(Replica.id == replica_id).order_by(Revision.id))
-    return [Line(File(*row[:-4]), *row[-4:]) for row in rows]
+    return [Line(File(*row[:-5]), *row[-5:]) for row in rows]

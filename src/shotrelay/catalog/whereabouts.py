@@ -83,7 +83,8 @@ def among(
     for revision, its_key, size, campaign, its_shot, gone, *wants in rows:
         wanted_at = list(compress(sites, wants))
         files[revision] = Whereabouts(its_key, size, campaign, its_shot, gone, wanted_at)
-    for revision, hashed in hashes.known(db, files).items():
+    known = hashes.known(db, files)
+    for revision, hashed in known.items():
         files[revision].blake3 = hashed.blake3.hex()
     keys = sa.any_(sa.literal([file.key for file in files.values()], sa.ARRAY(sa.LargeBinary)))
     paths = db.execute(
@@ -93,8 +94,9 @@ def among(
     for row in db.execute(
         _copies().where(Member.revision_id == any_of(files), Replica.site.in_(sites))
     ):
-        file = files[row.revision_id]
-        _note(file, row, escaped.get((file.key, row.site), file.key))
+        file, hashed = files[row.revision_id], known.get(row.revision_id)
+        proof = (hashed and hashed.proof) or Evidence.BLAKE3
+        _note(file, row, escaped.get((file.key, row.site), file.key), proof)
     excepted = sa.select(Exception_.revision_id, Replica.site, Exception_.reason).join(Replica)
     excepted = excepted.where(Exception_.revision_id == any_of(files))
     for revision, site, reason in db.execute(excepted.order_by(Replica.id.desc())):
@@ -106,7 +108,7 @@ def among(
 def _copies() -> sa.Select[*tuple[Any, ...]]:
     return (
         holdings.copies(
-            *(Member.revision_id, Member.evidence, Member.proof, Volume.name),
+            *(Member.revision_id, Member.evidence, Volume.name),
             *(Replica.site, Replica.state, Replica.reason, Replica.finished_at),
             unproven_too=True,
         )
@@ -115,12 +117,11 @@ def _copies() -> sa.Select[*tuple[Any, ...]]:
     )
 
 
-def _note(file: Whereabouts, row: sa.Row[*tuple[Any, ...]], path: bytes) -> None:
+def _note(file: Whereabouts, row: sa.Row[*tuple[Any, ...]], path: bytes, proof: Evidence) -> None:
     if row.evidence == Evidence.SIZE:
         file.unproven.add(row.site)
         return
     if row.state == State.VERIFIED:
-        proof = row.proof or Evidence.BLAKE3
         file.copies[row.site] = Copy(row.site, path, row.name, row.finished_at, row.evidence, proof)
     elif row.finished_at:
         file.absent[row.site] = f"volume {row.name} {row.state}: {row.reason}"

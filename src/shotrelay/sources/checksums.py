@@ -59,8 +59,8 @@ def find(ask: Ask, etag: str, size: int, *, by_etag: bool, thorough: bool) -> Ch
     try:
         return Checksum(kind, value, (_sizes(ask, count, size, thorough),))
     except NoPartsError:
-        guesses = _usual_cuts(size, count)
-        return Checksum(kind, value, guesses, guessed=True) if guesses else None
+        guesses = _usual_cuts(size, count) or ((_count(size, count),),)
+        return Checksum(kind, value, guesses, guessed=True)
 
 
 def _is_opaque(headers: Headers) -> bool:

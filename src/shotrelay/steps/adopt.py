@@ -18,7 +18,7 @@ from shotrelay.sources.directory import Directory
 from shotrelay.steps.checksums import Expectations, entry
 from shotrelay.steps.close import close_all
 from shotrelay.steps.context import Context, Progress
-from shotrelay.steps.ownership import announce
+from shotrelay.steps.ownership import announce, move_on
 from shotrelay.steps.prepare import prepare
 from shotrelay.steps.reveal import escaped_paths
 from shotrelay.steps.scan import scan
@@ -95,12 +95,13 @@ class _Adopter:
     total: Adoption
 
     def batches(self, campaign: str) -> Iterator[list[File]]:
-        most = self.ctx.config.sources[self.source].volume_size
+        settings = self.ctx.config.sources[self.source]
+        most = settings.volume_size
         after = b""
         while True:
             with self.ctx.catalog.transaction() as db:
                 files = adoptions.candidates(
-                    db, self.source, campaign, self.site, after, _MOST_FILES
+                    db, self.source, campaign, self.site, after, _MOST_FILES, settings.in_s3
                 )
             if not files:
                 return
@@ -119,13 +120,16 @@ class _Adopter:
         in_s3 = self.ctx.config.sources[self.source].in_s3
         present = self._present(files)
         self.total.absent += len(files) - len(present)
-        expected = Expectations(self.ctx, self.source, present)
-        if not in_s3:
-            self._hash_at_the_source(present, expected)
         with self.ctx.catalog.transaction() as db:
             by_size = adoptions.unproven_among(db, self.source, self.site, present)
+            unchecked = adoptions.verified_among(db, self.site, present)
+        expected = Expectations(self.ctx, self.source, present, unchecked)
+        if not in_s3:
+            self._hash_at_the_source(present, expected)
         by_id, chosen = {file.id: file for file in present}, []
         for file in (file for file in present if file.id not in expected.faults):
+            if file.id in unchecked and not expected.is_certain(file.id):
+                continue
             if file.size and file.id in by_size and not expected.has_evidence(file.id):
                 self.total.evidence[Evidence.SIZE] += 1
             elif file.size and file.key in doubtful and not expected.is_certain(file.id):
@@ -139,15 +143,18 @@ class _Adopter:
         again = expected.reconsider(mismatched)
         again = [id for id in again if expected.is_certain(id) or by_id[id].key not in doubtful]
         mismatched = {id: why for id, why in mismatched.items() if id not in again}
+        again = [id for id in again if expected.is_certain(id) or id not in unchecked]
         mismatched |= self._adopt(campaign, by_id, expected, again)
         for id, fault in expected.faults.items():
             mismatched[id] = f"the source's own file can't be checked: {fault.reason}"
         self.total.mismatched |= {by_id[id].key: why for id, why in mismatched.items()}
-        if self.plan:
+        wrong = (by_size | unchecked) & mismatched.keys() - expected.faults.keys()
+        if self.plan and wrong:
             with self.ctx.catalog.transaction() as db:
-                proven_wrong = by_size & mismatched.keys() - expected.faults.keys()
-                damaged = {id: mismatched[id] for id in proven_wrong}
+                hashes.disprove(db, self.source, wrong & unchecked)
+                damaged = {id: mismatched[id] for id in wrong}
                 volumes.record_damage(db, self.source, campaign, self.site, damaged)
+            move_on(self.ctx, self.site, [self.source])
 
     def _adopt(
         self, campaign: str, files: dict[int, File], expected: Expectations, ids: list[int]

@@ -13,9 +13,9 @@ from shotrelay.catalog.models.audit import DAMAGE
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.steps import ownership
-from shotrelay.steps.context import Context, log
+from shotrelay.steps.context import Context
 from shotrelay.steps.examine import Examiner, SkippedError
-from shotrelay.steps.ownership import note_damage
+from shotrelay.steps.ownership import move_on
 from shotrelay.steps.prepare import prepare
 from shotrelay.steps.records import keep_rules_current
 
@@ -55,11 +55,7 @@ def audit(ctx: Context, site: str, *, full: bool = False, approved: bool = False
     for source in sources:
         coverage.refresh(ctx.catalog, source)
     keep_rules_current(ctx, [site])
-    try:
-        note_damage(ctx, site, damaged)
-    except ShotrelayError as error:
-        ctx.cancel.check()
-        log.warning("The store couldn't be told of its damage: %s", error)
+    move_on(ctx, site, damaged)
     return ended
 
 

@@ -22,11 +22,15 @@ def entry(file: File, md5: str | None = None) -> Message:
 class Expectations:
     """Each file's one hash or, until it has one, the source's own checksum."""
 
-    def __init__(self, ctx: Context, source: str, files: Collection[File]) -> None:
+    def __init__(
+        self, ctx: Context, source: str, files: Collection[File], doubted: Collection[int] = ()
+    ) -> None:
+        """The hashes of the `doubted` were never checked, so their checksums count instead."""
         self._ctx, self._source = ctx, source
         self._files = {file.id: file for file in files}
         with ctx.catalog.transaction() as db:
-            self.known = hashes.known(db, self._files)
+            self.known = hashes.known(db, self._files.keys() - set(doubted))
+        self._first_read: dict[int, str] = {}
         self._checksums: dict[int, Checksum | None] = {}
         self.faults: dict[int, Fault] = {}
         """The objects that are no longer as they were listed."""
@@ -45,14 +49,28 @@ class Expectations:
         return id in self.known or bool(checksum and not checksum.guessed)
 
     def reconsider(self, mismatched: Collection[int]) -> list[int]:
-        """Asks S3 more closely. Returns those that have another checksum now."""
+        """Asks S3 more closely. Returns those that are to be compared with something else now."""
         before = {id: self._checksums.get(id) for id in mismatched}
         self._ask(mismatched, True)
-        return [
-            id
-            for id, old in before.items()
-            if old and id not in self.faults and not _agree(old, self._checksums[id])
-        ]
+        again = []
+        for id, old in before.items():
+            new = self._checksums.get(id)
+            if id in self.faults or (old and new and (new.guessed or _agree(old, new))):
+                self._checksums[id] = old
+            elif id not in self.known:
+                again += [id] if old else []
+            elif new and not new.guessed and not self.known[id].proof:
+                # An earlier version took the hash from a download that it didn't check.
+                del self.known[id]
+                again.append(id)
+        return again
+
+    def unconfirmed(self, found: Mapping[int, str], proofs: Collection[int]) -> list[File]:
+        """Those that match no guess at their parts' sizes, and so must be downloaded twice."""
+        guessed = (id for id, sum in self._checksums.items() if sum and sum.guessed)
+        ids = [id for id in guessed if id in found and id not in proofs and id not in self.known]
+        self._first_read = {id: found[id] for id in ids}
+        return [self._files[id] for id in ids]
 
     def hashed(self, found: Mapping[int, str], proofs: Mapping[int, str]) -> dict[int, Hashed]:
         """From the agent's hashes, and the checksums that it matched."""
@@ -66,6 +84,8 @@ class Expectations:
         if known := self.known.get(file.id):
             md5 = file.token.lower() if known.proof == Evidence.MD5 else None
             return entry(file, md5) | {"blake3": known.blake3.hex()}
+        if digest := self._first_read.get(file.id):
+            return entry(file) | {"blake3": digest}
         if not (checksum := self._checksums.get(file.id)):
             return entry(file)
         md5 = checksum.digest if checksum.kind == Evidence.MD5 else None
@@ -84,8 +104,8 @@ class Expectations:
                 self._checksums[id] = answer
 
 
-def _agree(quick: Checksum, thorough: Checksum | None) -> bool:
+def _agree(quick: Checksum, thorough: Checksum) -> bool:
     """Whether the parts did all have the size of the first."""
-    if not thorough or (quick.kind, quick.guessed) != (thorough.kind, thorough.guessed):
+    if quick.kind != thorough.kind:
         return False
     return quick.cuts == thorough.cuts or set(thorough.cuts[0][:-1]) == set(quick.cuts[0])

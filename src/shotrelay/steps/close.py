@@ -1,6 +1,6 @@
 """Finds the copies that are more open than their source, and closes them. No data moves."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
@@ -13,8 +13,9 @@ from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.sites.agent import Message, from_wire, to_wire
 from shotrelay.steps.context import Context, log
 
-Action = Literal["look", "close", "follow"]
-"""`follow` also opens what the source has opened again."""
+Action = Literal["glance", "look", "close", "follow"]
+"""`follow` also opens what the source has opened again. `glance` may raise a false alarm about a
+folder, but spares the catalog a search for an open file in it, which may read every row."""
 
 _FOLDERS_KEPT = 100_000
 
@@ -74,6 +75,8 @@ def _at_every_site(
     faults = {}
     for site in sorted(set(_sites(ctx)) - pauses.paused(db)):
         try:
+            if action == "close" and not any(_survey(ctx, db, source, site, keys, "glance")):
+                continue
             if fault := _close(ctx, db, source, site, keys, action):
                 faults[site] = fault
         except CancelledError:
@@ -117,9 +120,12 @@ def _survey(
         above = {b""} | ({one for f in files for one in _folders(f.key)} if in_place else set())
         if len(folders) > _FOLDERS_KEPT:
             folders.clear()
-        new = modes.of_folders(db, source, above - folders.keys())
-        folders |= new
-        request = {
+        if action == "glance":
+            new = _at_least(files, above)
+        else:
+            new = modes.of_folders(db, source, above - folders.keys())
+            folders |= new
+        request: Message = {
             "volumes": list(_with_modes(volumes, files)),
             "shots": [(to_wire(folder), number) for folder, number in shots.items()],
             "files": list(map(_known, files + modes.files_of_shots(db, source, shots))),
@@ -128,13 +134,21 @@ def _survey(
         db.commit()
         node = ctx.sites.open(site)
         store = ctx.store(site, node, source=source)
-        found = node.agent.call(
-            "audit_modes", ctx.cancel, store=store, source=source, action=action, **request
-        )
+        request |= {"action": "look" if action == "glance" else action}
+        found = node.agent.call("audit_modes", ctx.cancel, store=store, source=source, **request)
         yield [
             TooOpen(from_wire(one["path"]), one["reason"], (one["failed"] or {}).get("message"))
             for one in found["too_open"]
         ]
+
+
+def _at_least(files: Sequence[Known], folders: Collection[bytes]) -> dict[bytes, int]:
+    """As open as these files alone make them."""
+    found = dict.fromkeys(folders, 0o600)
+    for file in files:
+        for folder in found.keys() & {b"", *_folders(file.key)}:
+            found[folder] |= file.mode & 0o044
+    return found
 
 
 def _folders(key: bytes) -> Iterator[bytes]:

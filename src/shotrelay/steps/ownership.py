@@ -7,7 +7,7 @@ from shotrelay.codes import Code
 from shotrelay.errors import ShotrelayError
 from shotrelay.sites import Node
 from shotrelay.sites.agent import Message
-from shotrelay.steps.context import Context
+from shotrelay.steps.context import Context, log
 
 
 def insist_on_ours(ctx: Context, node: Node, prepared: Message) -> None:
@@ -41,13 +41,18 @@ def announce(ctx: Context, node: Node, source: str, sequence: int) -> None:
         ownership.raise_sequences(db, node.name, {source: sequence})
 
 
-def note_damage(ctx: Context, site: str, sources: Iterable[str]) -> None:
-    """A backup from before doesn't know of it, so the store must count that as behind."""
-    node, reached = ctx.sites.open(site), {}
-    for source in sources:
-        with ctx.catalog.transaction() as db:
-            reached[source], catalog = ownership.advance(db, source), ownership.catalog_id(db)
-        announce(ctx, node, source, reached[source])
-    if reached:
-        store = ctx.store(site, node)
-        node.agent.call("claim", ctx.cancel, store=store, catalog=catalog, sequences=reached)
+def move_on(ctx: Context, site: str, sources: Iterable[str]) -> None:
+    """Leaves every backup and copy of the catalog behind, which lack what it has just learnt."""
+    try:
+        for source in sources:
+            node = ctx.sites.open(site)
+            with ctx.catalog.transaction() as db:
+                reached, catalog = ownership.advance(db, source), ownership.catalog_id(db)
+            announce(ctx, node, source, reached)
+            store = ctx.store(site, node)
+            node.agent.call(
+                "claim", ctx.cancel, store=store, catalog=catalog, sequences={source: reached}
+            )
+    except ShotrelayError as error:
+        ctx.cancel.check()
+        log.warning("If the catalog is restored from an earlier backup, audit %s: %s", site, error)

@@ -17,7 +17,11 @@ from shotrelay.sources.refusals import CHANGED, GONE
 from shotrelay.steps import nodes
 from shotrelay.steps.checksums import Expectations, entry
 from shotrelay.steps.holding import Job, replica_step
-from shotrelay.text import printable
+from shotrelay.steps.ownership import move_on
+from shotrelay.steps.stage import stage_again
+
+# With these, S3 doesn't give an object, which says nothing about its bytes.
+_REFUSALS = (Code.ARCHIVED, Code.S3_DENIED, Code.S3_REFUSED, Code.S3_UNAVAILABLE, Code.CHANGED)
 
 
 @replica_step(Step.PACK)
@@ -104,6 +108,12 @@ def _from_source(
         [file["id"] for file in image["left_out"] if file["code"] in mismatches]
     ):
         image = _write(job, expected.entries())
+    if doubtful := expected.unconfirmed(dict(image["hashes"]), dict(image["proofs"])):
+        expected.faults |= stage_again(job, doubtful)
+        image = _write(job, expected.entries())
+        for file in image["left_out"]:
+            if file["code"] == Code.SOURCE_DAMAGED and file["id"] not in expected.known:
+                file |= {"code": Code.CHECKSUM, "reason": "two downloads of it differ"}
     return image, list(_problems(job, files, image["left_out"], expected.faults))
 
 
@@ -114,19 +124,20 @@ def _from_store(job: Job, files: dict[int, File]) -> tuple[Message, list[Problem
         stored = volumes.stored(db, delivery.site, files)
     entries = [stored_entry(files[id], copy) for id, copy in stored.items()]
     image = _write(job, entries, store=ctx.store(delivery.site, job.node))
-    damaged = {file["id"]: printable(file["reason"]) for file in image["left_out"]}
+    left_out = faults(image["left_out"])
+    damaged = {id: fault.reason for id, fault in left_out.items() if fault.code not in _REFUSALS}
     if damaged:
         with ctx.catalog.transaction() as db:
             volumes.record_damage(db, delivery.source, delivery.campaign, delivery.site, damaged)
+        move_on(ctx, delivery.site, [delivery.source])
     reasons = dict.fromkeys(files.keys() - stored.keys(), "it is no longer verified") | damaged
-    return image, [
-        delivery.problem(
-            Step.PACK,
-            Fault(Code.CORRUPT, f"the copy at {delivery.site} is bad: {why}"),
-            files[id].key,
-            True,
-        )
+    bad = {
+        id: Fault(Code.CORRUPT, f"the copy at {delivery.site} is bad: {why}")
         for id, why in reasons.items()
+    }
+    return image, [
+        delivery.problem(Step.PACK, fault, files[id].key, id in bad)
+        for id, fault in (left_out | bad).items()
     ]
 
 

@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
@@ -28,6 +28,7 @@ from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.layouts import NO_CAMPAIGN
 from shotrelay.sites.agent import Message, from_wire
 from shotrelay.steps.context import Context, Progress, log
+from shotrelay.steps.ownership import move_on
 from shotrelay.steps.records import keep_rules_current
 
 _FEWEST_FILES_ANALYZED = 10_000
@@ -136,6 +137,12 @@ def _read_receipts(ctx: Context, store: Store, full: bool, cancel: Cancel) -> No
         with ctx.catalog.transaction() as db:
             ownership.catch_up(db, store.site, reached)
             ownership.record_away(db, store.site, ctx.config.sources, {})
+            for source in sorted(store.ahead):
+                rebuilds.forget_shots(db, source)
+        # The catalog that this one was restored from has the same id.
+        move_on(
+            replace(ctx, cancel=cancel), store.site, sorted(reached.keys() & ctx.config.sources)
+        )
 
 
 def _claim(ctx: Context, store: Store, cancel: Cancel) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 from shotrelay.catalog import audits, findings, receipts, replicas, shots
 from shotrelay.catalog.audits import Audit
+from shotrelay.catalog.models import Evidence
 from shotrelay.catalog.models.audit import DAMAGE, Flaw
 from shotrelay.steps.checksums import entry
 from shotrelay.steps.close import close_all
@@ -45,7 +46,11 @@ def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> str:
     source = ctx.config.sources.get(delivery.source)
     files = []
     for line in lines:
-        md5 = source.md5_in(line.file.token) if source and delivery.staged else None
+        md5 = (
+            line.file.token.lower()
+            if line.proof == Evidence.MD5 and not delivery.from_store
+            else None
+        )
         files.append(entry(line.file, md5) | ({"blake3": line.blake3.hex()} if line.blake3 else {}))
     with taking_turns(ctx, audit.site, delivery.source) as held:
         ctx.sites.open(audit.site).agent.call(

@@ -15,7 +15,7 @@ from shotrelay.codes import Code, Fault
 from shotrelay.completion import MOST_FILES
 from shotrelay.sites.agent import Message, from_wire, to_wire
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.ownership import announce
+from shotrelay.steps.ownership import announce, move_on
 from shotrelay.steps.pack import stored_entry
 from shotrelay.steps.turns import taking_turns
 
@@ -126,6 +126,8 @@ def _show(ctx: Context, source: str, site: str, batch: Sequence[_Whole], plan_id
             db, table.source == source, table.site == site, table.step == Step.PUBLISH, tried
         )
         problems.record(db, found)
+    if any(fate["lacking"] for fate in result["shots"]):
+        move_on(ctx, site, [source])
     for version in list(shown)[:_MOST_LOGGED]:
         log.info("%s is whole at %s", delays.label(version.name, version.number), site)
 

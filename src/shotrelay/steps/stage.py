@@ -52,6 +52,13 @@ def stage(job: Job) -> None:
         problems.record(db, found)
 
 
+def stage_again(job: Job, files: Sequence[File]) -> dict[int, Fault]:
+    """Returns the faults of those that didn't come."""
+    staging = _Staging(job)
+    staging.fetch(files, staging.call, afresh=True)
+    return staging.failed | staging.botched
+
+
 class _Staging:
     def __init__(self, job: Job) -> None:
         self._job = job
