@@ -12,6 +12,7 @@ from shotrelay.steps.plan import plan
 from tests.support import stores
 from tests.support.world import World, assert_same_tree, flip, read, shots, write
 
+DAY = 86_400_000_000
 pytestmark = pytest.mark.usefixtures("no_waits")
 
 
@@ -61,25 +62,26 @@ def test_a_store_that_no_catalog_has_claimed_goes_by_its_receipts(world, postgre
     assert json.loads(path.read_text()) == identity
 
 
-@pytest.mark.parametrize("ahead", [0, 86_400_000_000])
-def test_a_restored_catalog_is_refused_until_it_is_rebuilt(world, ahead):
+@pytest.mark.parametrize(("ahead", "layout"), [(0, "plain"), (DAY, "plain"), (DAY, "imas")])
+def test_a_restored_catalog_is_refused_until_it_is_rebuilt(world, ahead, layout):
     world.site("rec")
-    source = world.directory("rec", ["rec"], {"a": b"first"})
+    a, b = "iter/3/1/1/a.h5", "iter/3/1/1/b.h5"
+    source = world.directory("rec", ["rec"], {a: b"first"}, layout=layout)
     world.run("sync")
     backup = world.json("catalog", "backup")["path"]
     world.sql("UPDATE source SET sequence = sequence + :ahead", ahead=ahead)
-    write(source, {"a": b"second"})
+    write(source, {a: b"second"})
     world.run("sync")
     world.run("catalog", "restore", backup, "--replace")
-    write(source, {"a": b"the third"})
+    write(source, {a: b"the third", b: b"new"})
 
     for _ in range(2):
         assert codes(world.json("sync", status=1)) == {"catalog_behind"}
-    assert read(world.store("rec")) == {"a": b"second"}
+    assert read(world.store("rec")) == {a: b"second"}
 
     world.run("catalog", "rebuild")
     world.run("sync")
-    assert read(world.store("rec")) == {"a": b"the third"}
+    assert read(world.store("rec")) == {a: b"the third", b: b"new"}
 
 
 def test_a_revision_that_comes_late_is_not_verified(world):
@@ -286,8 +288,8 @@ def test_a_rebuilt_copy_of_a_catalog_shuts_the_original_out(world, postgres):
     copy.run("catalog", "rebuild")
 
     assert codes(world.json("sync", status=1)) == {"catalog_behind"}
-    (world.store("rec") / "iter/3/1/1/a.h5").unlink()
     assert copy.json("sync")["files"] == 0
+    (world.store("rec") / "iter/3/1/1/a.h5").unlink()
     assert copy.json("audit", "rec", "--repair", "--yes")["repaired"] == ["iter/3/1/1/a.h5"]
 
 

@@ -189,14 +189,20 @@ impl Survey<'_> {
         )?;
         let (mut found, mut root) = (Vec::new(), Beneath::new(&self.store));
         for (name, read) in names.into_iter().zip(read) {
+            let mut paths = vec![receipts_directory(&self.args.source) + &name.text];
+            if read.is_err() {
+                // Nothing tells what they should have now, so they close with it.
+                paths.extend(excerpts::paths(&self.args.source, &name.text));
+            }
             let (modes, excerpts) = read.unwrap_or_else(|_| (vec![volumes[&*name.volume]], vec![]));
             // First, so that the open files are in reach all the time.
             for excerpt in excerpts {
                 found.extend(self.renew(&excerpt)?);
             }
-            let path = receipts_directory(&self.args.source) + &name.text;
-            let treated = self.treat_own(&mut root, path.as_bytes(), modes);
-            found.extend(treated.at("examine", &self.top.join(path))?);
+            for path in paths {
+                let treated = self.treat_own(&mut root, path.as_bytes(), modes.clone());
+                found.extend(treated.at("examine", &self.top.join(path))?);
+            }
         }
         Ok(found)
     }

@@ -7,12 +7,13 @@ known by its name, and a revision by its key and change token, as in a scan.
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import product
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
-from shotrelay.catalog import coverage, holdings, plans, replicas
+from shotrelay.catalog import coverage, holdings, ownership, plans, replicas
 from shotrelay.catalog.database import copy_rows, lock, records
 from shotrelay.catalog.models import (
     Exception_,
@@ -29,6 +30,7 @@ from shotrelay.catalog.models import (
     Volume,
     Work,
 )
+from shotrelay.catalog.prefixes import below
 
 
 class Listed(NamedTuple):
@@ -126,10 +128,14 @@ def known(db: sa.Connection, source: str, site: str) -> list[str]:
     return list(db.scalars(query.where(Volume.source == source, Replica.site == site, _SETTLED)))
 
 
+def exclude_scans(db: sa.Connection, sources: Sequence[str]) -> None:
+    for source, others in product(sources, ("scan", "changes")):
+        lock(db, f"{others} {source}")
+
+
 def take_in(db: sa.Connection, receipt: Receipt) -> Tally | None:
     """What the site gains. None if the catalog has that replica, or other work by its name."""
-    for others in ("scan", "changes"):
-        lock(db, f"{others} {receipt.source}")
+    exclude_scans(db, [receipt.source])
     plans.exclude_planners(db, receipt.source)
     volume = db.execute(sa.select(Volume).where(Volume.name == receipt.volume)).one_or_none()
     same = volume is not None and volume.manifest_hash == receipt.manifest_hash
@@ -158,8 +164,20 @@ def take_in(db: sa.Connection, receipt: Receipt) -> Tally | None:
 
 def forget_shots(db: sa.Connection, source: str) -> None:
     """A store may show newer versions of them. The next scan gives each a newer one still."""
-    lock(db, f"changes {source}")
     folders = (Shot.source == source, sa.func.substr(Shot.name, sa.func.length(Shot.name)) == b"/")
+    # What a refused sync has scanned may have a lower sequence than its folder's record.
+    was_read = sa.exists().where(Member.revision_id == Revision.id, Member.blake3.is_not(None))
+    unsent = (
+        Revision.source == source,
+        Revision.current,
+        below(Revision.key, Shot.name),
+        ~was_read,
+    )
+    later = (
+        sa.update(Revision).where(*folders, *unsent).values(sequence=ownership.advance(db, source))
+    )
+    renumbered = later.returning(Revision.campaign).cte()
+    coverage.outdate_campaigns(db, source, db.scalars(sa.select(renumbered).distinct()).all())
     db.execute(sa.delete(ShotCopy).where(ShotCopy.shot_id.in_(sa.select(Shot.id).where(*folders))))
     db.execute(sa.delete(Shot).where(*folders))
 

@@ -135,10 +135,12 @@ def _read_receipts(ctx: Context, store: Store, full: bool, cancel: Cancel) -> No
         for source in ctx.config.sources:
             ctx.retrying(functools.partial(_take_in, ctx, store, source, full, cancel), tries=3)
         with ctx.catalog.transaction() as db:
+            ahead = sorted(store.ahead & ctx.config.sources.keys())
+            rebuilds.exclude_scans(db, ahead)
             ownership.catch_up(db, store.site, reached)
-            ownership.record_away(db, store.site, ctx.config.sources, {})
-            for source in sorted(store.ahead):
+            for source in ahead:
                 rebuilds.forget_shots(db, source)
+            ownership.record_away(db, store.site, ctx.config.sources, {})
         # The catalog that this one was restored from has the same id.
         move_on(
             replace(ctx, cancel=cancel), store.site, sorted(reached.keys() & ctx.config.sources)

@@ -1,9 +1,12 @@
 //! HTTP connections, through this node's proxy. All calls share them.
 
 use std::env;
+use std::net::IpAddr;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use ipnet::IpNet;
+use ureq::http::Uri;
 use ureq::unversioned::resolver::DefaultResolver;
 use ureq::unversioned::transport::{ConnectProxyConnector, Connector, TcpConnector};
 use ureq::{Agent, Proxy};
@@ -17,17 +20,30 @@ const CONNECT: Duration = Duration::from_secs(15);
 const IDLE_CONNECTIONS: usize = 64;
 
 pub fn agent(url: &str) -> Result<Agent> {
-    static SECURE: LazyLock<Result<Agent>> = LazyLock::new(|| build("HTTPS_PROXY"));
-    static PLAIN: LazyLock<Result<Agent>> = LazyLock::new(|| build("HTTP_PROXY"));
+    static SECURE: LazyLock<Result<Agent>> = LazyLock::new(|| build(proxy("HTTPS_PROXY")?));
+    static PLAIN: LazyLock<Result<Agent>> = LazyLock::new(|| build(proxy("HTTP_PROXY")?));
+    static DIRECT: LazyLock<Result<Agent>> = LazyLock::new(|| build(None));
     match url.starts_with("https:") {
+        _ if in_a_range(url, &variable("NO_PROXY").unwrap_or_default()) => DIRECT.clone(),
         true => SECURE.clone(),
         false => PLAIN.clone(),
     }
 }
 
-fn build(proxy_variable: &str) -> Result<Agent> {
+/// ureq takes each entry of NO_PROXY for a name, also one like `10.0.0.0/8`.
+fn in_a_range(url: &str, entries: &str) -> bool {
+    let uri = url.parse::<Uri>().unwrap_or_default();
+    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+    let mut ranges = entries
+        .split(',')
+        .flat_map(|entry| entry.trim().parse::<IpNet>());
+    host.parse::<IpAddr>()
+        .is_ok_and(|address| ranges.any(|range| range.contains(&address)))
+}
+
+fn build(proxy: Option<Proxy>) -> Result<Agent> {
     let config = Agent::config_builder()
-        .proxy(proxy(proxy_variable)?)
+        .proxy(proxy)
         .http_status_as_error(false)
         // A redirect would take the session token to another host.
         .max_redirects(0)
@@ -76,4 +92,16 @@ fn proxy(name: &str) -> Result<Option<Proxy>> {
 fn variable(name: &str) -> Option<String> {
     let set = |name: String| env::var(name).ok().filter(|value| !value.is_empty());
     set(name.into()).or_else(|| set(name.to_lowercase()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_proxy_may_have_ranges() {
+        let direct = |url| in_a_range(url, "lab, 127.1.0.0/16,::1/128");
+        assert!(direct("https://127.1.2.3:9000/a") && direct("http://[::1]/a"));
+        assert!(!direct("https://127.2.2.3/a") && !direct("https://lab/a"));
+    }
 }
