@@ -255,10 +255,10 @@ def test_strays_are_superseded_and_no_symlink_is_followed(site, tmp_path):
     before = snapshot(outside)
     eighth = version(bring(site, OLD, "v8", 1, folder="db/8/1/", shot=8), 1, "db/8/1/", 8)
 
-    result = show(site, version(bring(site, NEW, "v7", 1), 1), eighth)
+    shown, obstructed = reveal(site, version(bring(site, NEW, "v7", 1), 1), eighth)["shots"]
 
-    assert (visible(site), contents(site.shown / "db/8/1")) == (NEW, OLD)
-    assert result["escaped"] == [{"key": "db/8", "path": f"db/{MARKER}file-8"}]
+    assert (visible(site), (site.shown / "db/8").readlink()) == (NEW, outside)
+    assert (shown["failed"], obstructed["failed"]["code"]) == (None, "obstructed")
     kept = site.own / "superseded/src/@1/replaced" / FOLDER
     assert (sorted(os.listdir(kept)), (kept / "d").readlink()) == (
         ["d", "hollow", "stray"],

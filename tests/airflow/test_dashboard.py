@@ -356,7 +356,7 @@ def test_every_kind_of_link_leads_to_a_page_in_every_state(filled, postgres):
             "coverage": ("All scanned", "Paused", "at the last count"),
             "coverage?source=lhd&campaign=23": ("out of date",),
             "search?q=104400": ("no marker",),
-            "search?q=1": ("Adopted by its size alone", "Not there"),
+            "search?q=1": ("adopted by its size alone", "Not verified", "Not there"),
         }.items():
             content = admin.get(f"parts/{path}").raise_for_status().text
             assert [phrase for phrase in phrases if phrase not in content] == [], path

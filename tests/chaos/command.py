@@ -158,8 +158,8 @@ def _announce_calls(address):
     stream, send = Agent.stream, Agent._send
     numbers, current = itertools.count(), threading.local()
 
-    def announced_send(agent, message):
-        send(agent, message)
+    def announced_send(agent, *message):
+        send(agent, *message)
         if announce := vars(current).pop("announce", None):
             announce("sent")
 

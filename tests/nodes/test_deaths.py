@@ -25,8 +25,8 @@ def upon(monkeypatch, op, machine, action):
     """Acts once, when the machine's agent has been handed the operation and has the volume."""
     send, times = Agent._send, itertools.count()
 
-    def sending(agent, message):
-        send(agent, message)
+    def sending(agent, message, *how):
+        send(agent, message, *how)
         if message.get("op") == op and machine.name in agent._title and not next(times):
             place = message["args"].get("slot") or message["args"]["transfer"]
             eventually((machine.spool / place["volume"]).exists, every=0.001)
