@@ -9,7 +9,7 @@ from tests.model.moves import MOVES, commands, source
 from tests.model.properties import COUNTED
 
 _URGENT = 12
-"""The least weight of a move that has yet to have an effect in the run."""
+"""The least weight of a move that has yet to have an effect, and of the one that it needs."""
 
 
 class Tally:
@@ -63,7 +63,9 @@ class Game:
 
     def _weight(self, name):
         weight = MOVES[name].weight(self.model)
-        return max(weight, _URGENT) if weight and not self.tally.effective[name] else weight
+        idle = [move for other, move in MOVES.items() if not self.tally.effective[other]]
+        is_urgent = any(MOVES[name].make in (move.make, move.after) for move in idle)
+        return max(weight, _URGENT) if weight and is_urgent else weight
 
     def play(self, name, number):
         """The number seeds the move's own choices."""

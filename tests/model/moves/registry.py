@@ -5,16 +5,18 @@ from typing import NamedTuple
 class Move(NamedTuple):
     make: Callable
     weight: Callable
+    after: Callable | None
+    """The move that makes this one possible."""
 
 
 MOVES: dict[str, Move] = {}
 
 
-def move(weight):
+def move(weight, after=None):
     """How often it is drawn: a number, or a function of the model. A sync has 16."""
 
     def add(make):
-        MOVES[make.__name__] = Move(make, weight if callable(weight) else lambda _: weight)
+        MOVES[make.__name__] = Move(make, weight if callable(weight) else lambda _: weight, after)
         return make
 
     return add

@@ -165,12 +165,6 @@ def file_takes_a_folders_place(model):
     return folder and put(model, folder, model.new_file())
 
 
-@move(in_directories(2))
-def file_takes_a_links_place(model):
-    key = model.pick(key for key, file in model.source.files.items() if file.is_link)
-    return key and put(model, key, model.new_file())
-
-
 @move(in_directories(1))
 def link_takes_a_files_place(model):
     files = model.source.regular()
@@ -178,6 +172,12 @@ def link_takes_a_files_place(model):
     folder = key and posixpath.dirname(key)
     target = model.pick(k for k in files if k != key and posixpath.dirname(k) == folder)
     return target and put(model, key, model.new_file(posixpath.basename(target).encode(), True))
+
+
+@move(in_directories(2), after=link_takes_a_files_place)
+def file_takes_a_links_place(model):
+    key = model.pick(key for key, file in model.source.files.items() if file.is_link)
+    return key and put(model, key, model.new_file())
 
 
 @move(in_directories(1))
@@ -205,7 +205,7 @@ def link_leaves_the_source(model):
     return key and put(model, key, model.new_file(bytes(outside), True))
 
 
-@move(lambda model: 10 if links_out(model) else 0)
+@move(lambda model: 10 if links_out(model) else 0, after=link_leaves_the_source)
 def remove_links_out(model):
     keys = links_out(model)
     for key in keys:

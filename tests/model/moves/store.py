@@ -107,7 +107,7 @@ def unmount(model):
     return True
 
 
-@move(lambda model: 12 * any(store.away for store in model.stores.values()))
+@move(lambda model: 12 * any(store.away for store in model.stores.values()), after=unmount)
 def mount(model):
     away = [store for store in model.stores.values() if store.away]
     for store in away:
@@ -144,7 +144,7 @@ def _relocated(model):
     return [store for store in model.stores.values() if store.relocated and not store.away]
 
 
-@move(lambda model: 12 * bool(_relocated(model)))
+@move(lambda model: 12 * bool(_relocated(model)), after=relocate_folder)
 def move_folder_back(model):
     stores = _relocated(model)
     for store in stores:
