@@ -28,12 +28,26 @@ from shotrelay.operators.live import complete_shots
 from shotrelay.operators.runs import deliver_dag_id
 from shotrelay.provider.configuration import load
 
-ACCEPT_GONE = Param(
-    False,
-    type="boolean",
-    title="Accept what is lost or damaged",
-    description="Accept all that the scan holds back at the source. No copy is deleted.",
-)
+ACCEPTING = {
+    "accept_gone": Param(
+        False,
+        type="boolean",
+        title="Accept what is lost or damaged",
+        description="Accept all that is found and not acknowledged. No copy is deleted.",
+    ),
+    "accept_held": Param(
+        False,
+        type="boolean",
+        title="Accept the held files",
+        description="Accept only the files that have an open problem with the code held.",
+    ),
+    "accept_losses": Param(
+        None,
+        type=["null", "object"],
+        title="Accept these losses",
+        description="The page's Accept button fills this in.",
+    ),
+}
 LIVE_DEFAULTS = TASK_DEFAULTS | {"pool": LIVE_POOL, "priority_weight": 1000}
 
 SYNC_DOC = """
@@ -67,7 +81,7 @@ def sync_dag(name: str, source: Source) -> DAG:
     with DAG(
         f"{name}_sync",
         schedule=timetable(source.schedule, source.timezone),
-        params={"accept_gone": ACCEPT_GONE},
+        params=ACCEPTING,
         max_active_runs=1,
         default_args=TASK_DEFAULTS,
         doc_md=SYNC_DOC,

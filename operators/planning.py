@@ -22,6 +22,7 @@ from shotrelay.steps.plan import plan
 from shotrelay.steps.scan import scan
 
 _MOST_PROBLEMS_LOGGED = 100
+_ACCEPTING = ("accept_gone", "accept_held", "accept_losses")
 
 
 class SourceOperator(StepOperator):
@@ -40,11 +41,12 @@ class ScanOperator(SourceOperator):
     """Lists the source into the catalog. Returns how many keys are new, revised and gone.
 
     It holds back what looks lost or damaged, and fails if that is over a tenth of the source.
-    The run's `accept_gone` accepts it.
+    The run's `accept_gone` accepts it, and `accept_held` and `accept_losses` what was shown.
     """
 
     def step(self, ctx: Context, task: TaskContext) -> dict[str, int]:
-        return asdict(scan(ctx, self.source, accept_gone=bool(task["params"].get("accept_gone"))))
+        accepted = {name: task["params"][name] for name in _ACCEPTING if name in task["params"]}
+        return asdict(scan(ctx, self.source, **accepted))
 
 
 class PlanOperator(SourceOperator):

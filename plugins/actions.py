@@ -15,6 +15,7 @@ from pydantic import AwareDatetime, BaseModel, Field
 from shotrelay import text
 from shotrelay.catalog import (
     acknowledgements,
+    answers,
     last_audits,
     models,
     pauses,
@@ -23,7 +24,7 @@ from shotrelay.catalog import (
     rules,
     space,
 )
-from shotrelay.codes import ACCEPTABLE
+from shotrelay.codes import ACCEPTABLE, Code
 from shotrelay.config.units import parse_campaigns, parse_globs, parse_shots, parsed
 from shotrelay.errors import UsageError
 from shotrelay.plugins.access import Someone, Visit, refuse_other_sites, visit
@@ -123,15 +124,21 @@ def acknowledge(who: Someone, excuse: Excuse) -> Done:
 
 @router.post("/accept")
 def accept(who: Someone, choice: ProblemChoice) -> Done:
-    """The sync lists the source again, and accepts all that it would hold back."""
+    """The sync lists the source again, and accepts no more than the page has shown."""
     with visit(who, acting=True) as here:
         if not (choice.source and choice.handle):
             raise UsageError("handle: name the problem and its source")
         which = _problems(here, SeenProblems(**choice.model_dump()))
-        if not problems.count(here.db, which, models.Problem.code.in_(ACCEPTABLE)).total:
+        found = problems.read(here.db, which, models.Problem.code.in_(ACCEPTABLE), most=1)
+        if not found:
             raise UsageError("only loss or damage at a source can be accepted")
+        if found[0].acknowledged:
+            raise UsageError("it is acknowledged, which keeps it held: withdraw that first")
+        conf: dict[str, Any] = {"accept_held": True}
+        if found[0].code == Code.SOURCE_LOSS:
+            conf = {"accept_losses": answers.asked(here.db, choice.source)}
     log.info("%s accepted the changes at %s", text.printable(who.name), choice.source)
-    run = Run(f"{choice.source}_sync", {"accept_gone": True})
+    run = Run(f"{choice.source}_sync", conf)
     return Done("The sync accepts the changes at the source.", [run])
 
 

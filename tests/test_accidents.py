@@ -251,6 +251,48 @@ def test_a_loss_that_takes_the_marker_too_can_be_accepted(world):
     assert read(world.store("here")) == files
 
 
+@pytest.mark.parametrize("name", ["PURGED.txt", "log", MARKER])
+def test_a_small_write_hides_no_purge(world, name):
+    runs = [folder(number) for number in range(10, 18)]
+    files = PULSES | {f"{run}/{known}": b"." for run in runs for known in ("log", MARKER)}
+    source = synced(world, files, layout="imas", marker=MARKER)
+    for key in PULSES:
+        (source / key).unlink()
+    write(source, {f"{run}/{name}": b"purged" for run in runs})
+    for run in runs:
+        os.utime(source / run / MARKER)
+
+    assert "24 of 40 files seem gone" in world.run("sync", status=1).err
+
+    assert read(world.store("here")) == files
+
+
+def test_a_stray_file_in_a_shot_that_is_gone_does_not_replace_it(world):
+    source = synced(world, PULSES, layout="imas")
+    shutil.rmtree(source / folder(10))
+    world.run("sync")
+    write(source, {f"{folder(10)}/.DS_Store": b"view"})
+
+    assert codes(world.json("sync", status=1)) == [("held", key) for key in sorted(pulse(10))]
+
+    assert read(world.store("here")) == PULSES
+
+
+@pytest.mark.parametrize("gone_first", [False, True])
+def test_shots_that_are_rewritten_with_other_files_pass(world, gone_first):
+    source = synced(world, PULSES, layout="imas")
+    for number in (10, 11, 12):
+        shutil.rmtree(source / folder(number))
+        if gone_first:
+            world.run("sync")
+    write(source, pulse(10, 4000, names=["other"]) | pulse(11, names="abc"))
+    write(source, pulse(12, seed=1, names=["master"]))
+
+    assert world.json("sync")["problems"] == []
+
+    assert_same_tree(source, world.store("here"))
+
+
 def test_a_link_in_the_place_of_a_shot_is_held(world):
     source = synced(world, PULSES, layout="imas")
     shutil.rmtree(source / folder(10))
@@ -260,6 +302,133 @@ def test_a_link_in_the_place_of_a_shot_is_held(world):
 
     assert read(world.store("here")) == PULSES
     assert world.sql("SELECT count(*), count(gone_at) FROM revision") == [(24, 0)]
+
+
+@pytest.mark.parametrize("nights", [("a/b", "a/b/c/d", "a/b"), ("a/b/c/d", "a/b", "a/b/c/d")])
+def test_a_name_that_changes_its_kind_a_night_later_is_held(world, nights):
+    source = synced(world, {"a/other": b"0", nights[0]: b"first"}, layout="plain")
+    for key in nights[1:]:
+        before, path = read(world.store("here")), source / "a/b"
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        world.run("sync")
+        write(source, {key: key.encode()})
+
+        assert codes(world.json("sync", status=1)) == [("held", "a/b")]
+
+        assert read(world.store("here")) == before
+        world.run("sync", "--yes")
+        write(source, {key: b"an ordinary revision"})
+        world.run("sync")
+        assert read(source).items() <= read(world.store("here")).items()
+
+
+@pytest.mark.parametrize("size", [10, 1900])
+def test_a_small_campaign_that_is_truncated_is_held(world, size):
+    small, large = shots(range(3), folder="2024-25th"), shots(range(40))
+    source = synced(world, small | large)
+    for key in small:
+        os.truncate(source / key, size)
+    write(source, revised := shots(range(6), 2100, seed=1))
+
+    assert codes(world.json("sync", status=1)) == [("held", key) for key in sorted(small)]
+
+    assert read(world.store("here")) == small | large | revised
+    acknowledge(world, min(small))
+    for flags in (["--yes"], []):
+        world.run("sync", *flags)
+        assert read(world.store("here")) == read(source) | {min(small): small[min(small)]}
+
+
+def acknowledge(world, key):
+    (handle,) = (p["handle"] for p in world.json("status", status=1)["problems"] if p["key"] == key)
+    world.run("problems", "acknowledge", handle, "--reason", "keep it", "--until", "14d")
+
+
+def answer(monkeypatch, *replies):
+    """Each reply is a function, and after them the answer is no. Returns the questions."""
+    asked, left = [], iter(replies)
+
+    def agrees(question):
+        asked.append(question)
+        return (reply := next(left, None)) is not None and (reply() or True)
+
+    monkeypatch.setattr(output, "can_ask", lambda: True)
+    monkeypatch.setattr(output, "agrees", agrees)
+    return asked
+
+
+@pytest.mark.parametrize("harm", [os.unlink, rot, make_folder])
+def test_what_is_acknowledged_is_neither_accepted_nor_asked_about(world, monkeypatch, harm):
+    source = synced(world, PULSES, layout="imas")
+    harm(source / LOST)
+    world.run("sync", status=1)
+    acknowledge(world, LOST)
+    asked = answer(monkeypatch)
+
+    for flags in (["--yes"], []):
+        world.run("sync", *flags)
+
+        assert (read(world.store("here")), asked) == (PULSES, [])
+    empty(source / (other := f"{folder(10)}/master.h5"))
+    assert ("held", other) in codes(world.json("sync", "--yes", status=1))
+    assert (read(world.store("here")), asked) == (PULSES, [])
+
+
+def test_an_acknowledged_file_keeps_its_folder_from_being_replaced(world):
+    source = synced(world, files := {"a/b": b"1", "c": b"2"}, layout="plain")
+    shutil.rmtree(source / "a")
+    write(source, {"a": b"3"})
+    world.run("sync", status=1)
+    acknowledge(world, "a/b")
+
+    assert "is acknowledged" in world.run("sync", "--yes", status=1).out
+
+    assert read(world.store("here")) == files
+
+
+def test_a_yes_for_one_file_accepts_no_rot_since(world, monkeypatch):
+    source, last = synced(world), max(FILES)
+    make_folder(source / FIRST)
+    asked = answer(monkeypatch, lambda: rot(source / last))
+
+    assert codes(world.json("sync", status=1)) == [("held", last)]
+
+    assert read(world.store("here")).items() >= (read(source) | {last: FILES[last]}).items()
+    assert len(asked) == 2
+
+
+@pytest.mark.parametrize("emptied", [1, 5])
+def test_a_yes_accepts_no_mass_loss_since(world, monkeypatch, emptied):
+    source, keys = synced(world), sorted(FILES)
+    for key in keys[:emptied]:
+        empty(source / key)
+
+    def truncate():
+        for key in keys[emptied:]:
+            os.truncate(source / key, 10)
+
+    asked = answer(monkeypatch, truncate)
+
+    assert codes(world.json("sync", status=1))[0] == ("source_loss", None)
+
+    assert (read(world.store("here")), len(asked)) == (FILES, 2)
+
+
+@pytest.mark.parametrize("keys", [{"campaigns": 25}, {"replicate_to": []}])
+@pytest.mark.parametrize("size", [0, 10])
+def test_the_question_of_a_backfill_can_be_answered_without_a_rule(world, keys, size):
+    source = synced(world, FILES | shots([1], folder="2024-25th"))
+    world.settings["sources"]["lhd"] |= keys
+    for key in sorted(FILES)[:5]:
+        os.truncate(source / key, size)
+    backfill = ("backfill", "lhd", "--to", "here", "--campaigns", 26, "--yes")
+
+    for command in (backfill, ["sync"]):
+        assert "5 of 2" in world.run(*command, status=1).err
+
+    world.run("sync", "--yes")
+    world.run(*backfill)
+    assert_same_tree(source, world.store("here"))
 
 
 @pytest.mark.parametrize("harm", [os.unlink, rot, empty])

@@ -1,6 +1,7 @@
 """A copy is never more open than its source. Other users really try to read it."""
 
 import os
+import shlex
 import shutil
 import stat
 import subprocess
@@ -142,6 +143,33 @@ def test_only_a_folder_that_shotrelay_closed_is_opened_for_an_open_file(world, t
 
     modes = [mode(top / "lhd" / name) for name in ("ours", "theirs", "theirs-too")]
     assert modes == [0o755, 0o750, 0o700]
+
+
+@pytest.mark.parametrize(
+    ("closed", "keys"), [(FOLDER, {}), ("", {}), ("", {"campaigns": 26}), ("..", {})]
+)
+def test_copies_close_with_a_folder_that_keeps_the_agent_out_too(
+    world, top, agent_binary, closed, keys
+):
+    agent = world.root / "agent"
+    argv = shlex.join([*as_user(STAFF), shutil.copy(agent_binary, world.root)])
+    agent.write_text(f'#!/bin/sh\nexec {argv} "$@"\n')
+    agent.chmod(0o755)
+    top.parent.mkdir()
+    os.chown(top.parent, 4141, STAFF)
+    world.site("rec", agent_path=str(agent))
+    write(source := world.root / "above/source", OPEN | SECRET)
+    world.directory("rec", ["rec"], url=str(source), **keys)
+    world.run("sync")
+
+    (source / closed).chmod(0o700)
+    world.run("sync", status=1)
+
+    assert {mode(top / "lhd" / key) for key in SECRET} == {0o600}
+    assert {mode(top / "lhd" / key) for key in OPEN} == {0o644 if closed == FOLDER else 0o600}
+    (source / closed).chmod(0o755)
+    assert world.json("sync")["files"] == 0
+    assert {mode(top / "lhd" / key) for key in OPEN | SECRET} == {0o644}
 
 
 @FORMATS

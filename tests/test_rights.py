@@ -1,5 +1,8 @@
 """What the page's buttons and the deliver DAG allow, with Airflow's code but no server."""
 
+import pytest
+
+from shotrelay.steps.scan import MassLossError, scan
 from tests.support.world import shots
 from tests.test_provider import found_by
 
@@ -49,9 +52,27 @@ def test_only_an_editor_can_accept_and_only_what_is_held(world):
 
     found = found_by(_PAGE, world.root)
 
-    run = {"dag_id": "lhd_sync", "conf": {"accept_gone": True}}
+    run = {"dag_id": "lhd_sync", "conf": {"accept_held": True}}
     assert found["editor"] == {"buttons": 1, "held": [run], "link_outside": 400}
     assert found["reader"] == {"buttons": 0, "held": 403, "link_outside": 403}
+
+
+def test_the_button_accepts_the_losses_that_it_stands_beside_and_no_later_ones(world):
+    world.site("here")
+    source = world.directory("here", ["here"], files := shots(range(3)))
+    world.run("sync")
+    last, *others = files
+    for key in others:
+        (source / key).write_bytes(b"")
+    world.run("sync", status=1)
+    (run,) = found_by(_PAGE, world.root)["editor"]["source_loss"]
+
+    (source / last).write_bytes(b"")
+    with world.context() as ctx:
+        with pytest.raises(MassLossError, match="6 of 6"):
+            scan(ctx, "lhd", **run["conf"])
+        (source / last).write_bytes(files[last])
+        assert scan(ctx, "lhd", **run["conf"]).revised == 6
 
 
 def test_a_deliver_dag_refuses_the_replica_of_another_source(world):

@@ -65,6 +65,19 @@ def test_behind_a_followed_link_rot_is_held_and_an_unmounted_disk_loses_nothing(
     assert world.sql("SELECT count(gone_at) FROM revision") == [(0,)]
 
 
+@pytest.mark.parametrize("target", ["here/store/lhd", "here/spool", "here"])
+def test_no_link_is_followed_to_the_origins_own_store_or_spool(world, target):
+    world.site("here")
+    source = world.directory("here", ["here"], files := shots([1]), symlinks="follow")
+    world.run("sync")
+    (source / "copies").symlink_to(world.root / target)
+
+    (problem,) = world.json("sync", status=1)["problems"]
+
+    assert (problem["key"], "own store or spool" in problem["reason"]) == ("copies", True)
+    assert read(world.store("here")) == files
+
+
 def test_the_watcher_follows_too(world):
     source = on_another_disk(
         world, pulse(6), "iter", layout="imas", live=True, marker=MARKER, symlinks="follow"

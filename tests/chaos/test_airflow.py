@@ -13,7 +13,7 @@ from shotrelay.embedded.postgres import Postgres
 from shotrelay.embedded.process import free_port
 from tests.chaos.tasks import ended, family, task_process
 from tests.support.deployment import ENDED, Deployment
-from tests.support.world import eventually
+from tests.support.world import eventually, shots
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 # Airflow's own patience with its API server is at most 15 s.
@@ -115,7 +115,7 @@ def test_a_night_is_green_although_each_service_and_postgresql_are_killed(new_ri
 def test_a_task_that_starts_while_the_api_server_is_down_loses_no_try(new_rig):
     with new_rig("outage") as rig:
         rig.lay_out(own_postgres=True)
-        rig.source({}, schedule="manual")
+        rig.source(shots([1]), schedule="manual")
         with (
             embedded.run(rig.world.save(), free_port()) as airflow,
             psycopg.connect(Postgres(rig.root / "state").url("airflow"), autocommit=True) as db,

@@ -11,6 +11,7 @@ use rustix::fs::{AtFlags, Mode, OFlags, Stat, open, readlinkat, statat};
 use rustix::io::Errno;
 
 use super::readers::Reach;
+use crate::paths::Absolute;
 
 /// How a walk came to a directory.
 #[derive(Clone)]
@@ -23,6 +24,8 @@ pub struct Trail {
     depth: usize,
     /// The real directories of the links that were followed.
     left: Arc<[PathBuf]>,
+    /// The real paths of the site's store and spools.
+    own: Arc<[PathBuf]>,
 }
 
 /// What a link points to.
@@ -43,7 +46,19 @@ impl Trail {
             top: root.canonicalize()?.into(),
             depth: 0,
             left: Arc::new([]),
+            own: Arc::new([]),
         })
+    }
+
+    pub fn avoiding(self, own: &[Absolute]) -> Self {
+        let own = own.iter().filter_map(|path| real_path(path)).collect();
+        Self { own, ..self }
+    }
+
+    /// Whether the target is in a store or a spool, or holds one.
+    pub fn avoids(&self, Target { path, .. }: &Target) -> bool {
+        let overlaps = |own: &PathBuf| path.starts_with(own) || own.starts_with(path);
+        self.own.iter().any(overlaps)
     }
 
     pub fn inside(&self, parent: BorrowedFd, name: &[u8], folder: &Stat) -> Self {
@@ -62,6 +77,7 @@ impl Trail {
             top: target.path.as_path().into(),
             depth: 0,
             left: self.left.iter().chain([&target.link_in]).cloned().collect(),
+            own: self.own.clone(),
         }
     }
 
@@ -79,9 +95,7 @@ impl Trail {
     }
 
     fn ends_inside(&self, parent: BorrowedFd, text: &Path) -> bool {
-        let path = path_of(parent).join(text);
-        let nearest = path.ancestors().find_map(|path| path.canonicalize().ok());
-        nearest.is_some_and(|real| real.starts_with(&self.top))
+        real_path(&path_of(parent).join(text)).is_some_and(|real| real.starts_with(&self.top))
     }
 
     /// None if the target holds the link, or one that led here, so that the walk would never end.
@@ -103,6 +117,14 @@ impl Trail {
             link_in,
         }))
     }
+}
+
+/// Its last parts needn't exist.
+fn real_path(path: &Path) -> Option<PathBuf> {
+    path.ancestors().find_map(|above| {
+        let rest = path.strip_prefix(above).ok()?;
+        Some(above.canonicalize().ok()?.join(rest))
+    })
 }
 
 fn path_of(directory: BorrowedFd) -> PathBuf {

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::crew::Crew;
 use super::links::{Target, Trail};
+use super::readers::Reach;
 use super::{ctime_ns, kind_of, mtime_ns, open_root, token};
 use crate::beneath;
 use crate::error::{Code, Context, Error, Result};
@@ -19,6 +20,8 @@ use crate::protocol::Call;
 use crate::volume::manifest::FileKind;
 
 const BATCH: usize = 2000;
+const INTO_OWN: &str = "this link leads to the site's own store or spool, so copies would be \
+    copied again and again; remove it, or exclude it";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -29,6 +32,9 @@ pub struct Args {
     top_only: bool,
     #[serde(default)]
     follow: bool,
+    /// The site's store and spools, to which no link is followed.
+    #[serde(default)]
+    own: Vec<Absolute>,
 }
 
 #[derive(Serialize)]
@@ -38,7 +44,7 @@ pub struct Listed {
 }
 
 pub fn list(args: Args, call: &Call) -> Result<Listed> {
-    let root = open_root(&args.root)?;
+    let root = open_root(&args.root).inspect_err(|_| report_closed(&args.root, call))?;
     let (batch, follow) = (&Mutex::default(), args.follow);
     let directories = Crew::run(
         |crew| {
@@ -69,9 +75,28 @@ pub fn list(args: Args, call: &Call) -> Result<Listed> {
     })
 }
 
+/// The copies of a source that can't be listed must still close with it.
+fn report_closed(root: &Absolute, call: &Call) {
+    let reach = Reach::of_root(root).unwrap_or_else(|error| behind(&error));
+    let mut batch = Batch::default();
+    batch.close(&Key(Vec::new()), reach);
+    if !batch.closed.is_empty() {
+        call.event(&batch);
+    }
+}
+
+/// A folder on the way that keeps the agent out may keep everybody out.
+fn behind(error: &io::Error) -> Reach {
+    match error.kind() {
+        io::ErrorKind::PermissionDenied => Reach::Nobody,
+        _ => Reach::Everybody,
+    }
+}
+
 fn list_top(args: &Args, root: BorrowedFd, walk: &Walk) -> Result<Vec<Key>> {
     let mut directories = Vec::new();
     let trail = Trail::at_root(&args.root).at("examine", &args.root)?;
+    let trail = trail.avoiding(&args.own);
     let mut visit = |name: &[u8]| {
         if !args.top_only {
             return walk.tree(root, &trail, name);
@@ -162,6 +187,8 @@ enum Found {
     Outside(Stat),
     Followed(Target),
     Loop,
+    /// A link to the site's store or spool.
+    Avoided,
     /// A link that can't be followed.
     Broken(io::Error),
 }
@@ -174,6 +201,7 @@ fn examine(parent: BorrowedFd, trail: &Trail, name: &[u8], follow: bool) -> io::
         Found::Outside(stat)
     } else {
         match trail.follow(parent, name) {
+            Ok(Some(target)) if trail.avoids(&target) => Found::Avoided,
             Ok(target) => target.map_or(Found::Loop, Found::Followed),
             Err(error) => Found::Broken(error),
         }
@@ -203,6 +231,7 @@ fn reach(
                 trail.through(&target),
                 beneath::enter(&target.parent, &target.name, None)?,
             ),
+            Found::Avoided => return Err(io::Error::other(INTO_OWN)),
             Found::Broken(error) => return Err(io::Error::other(error)),
             Found::Outside(_) | Found::Loop => return Err(Errno::NOTDIR.into()),
         };
@@ -227,6 +256,8 @@ struct Batch {
     files: Vec<(Key, FileKind, u64, i64, u32, String)>,
     skipped: Vec<(Key, &'static str)>,
     unreadable: Vec<(Key, String)>,
+    /// Those of them that not everybody gets into, with the most that a mode below can have.
+    closed: Vec<(Key, u32)>,
     /// The symlinks that lead out of the source.
     outside: Vec<Key>,
     /// The other symlinks that point to nothing.
@@ -236,6 +267,12 @@ struct Batch {
 impl Batch {
     fn len(&self) -> usize {
         self.files.len() + self.skipped.len() + self.unreadable.len()
+    }
+
+    fn close(&mut self, key: &Key, reach: Reach) {
+        if reach != Reach::Everybody {
+            self.closed.push((key.clone(), reach.mask()));
+        }
     }
 }
 
@@ -270,7 +307,8 @@ impl Walk<'_> {
                     Errno::from_io_error(&error),
                     Some(Errno::NOTDIR | Errno::LOOP)
                 ) {
-                    self.unreadable(Key(path.into()), error);
+                    let reach = behind(&error);
+                    self.unreadable(Key(path.into()), error, reach);
                 }
                 None
             }
@@ -297,7 +335,7 @@ impl Walk<'_> {
                     levels.push(level);
                     levels.extend(below.and_then(|level| self.crew.offer(level)));
                 }
-                Some(Err(error)) => self.unreadable(level.key, error),
+                Some(Err(error)) => self.unreadable(level.key, error, level.trail.reach),
                 None if level.empty => {
                     self.found(level.key, FileKind::Directory, &level.stat, level.mode)
                 }
@@ -334,16 +372,22 @@ impl Walk<'_> {
                 self.batch.lock().skipped.push((key, reason));
                 return None;
             }
+            Ok(Found::Avoided) => {
+                self.batch.lock().unreadable.push((key, INTO_OWN.into()));
+                return None;
+            }
             // Its disk may be unmounted, and then nothing below it must count as gone.
             Ok(Found::Broken(error)) => {
                 let reason =
                     format!("cannot follow this link: {error}; mount its target, or exclude it");
-                self.batch.lock().unreadable.push((key, reason));
+                let mut batch = self.batch.lock();
+                batch.close(&key, behind(&error));
+                batch.unreadable.push((key, reason));
                 return None;
             }
             Err(error) => {
                 key.0.extend((hint == FileType::Directory).then_some(b'/'));
-                self.unreadable(key, error);
+                self.unreadable(key, error, trail.reach);
                 return None;
             }
         };
@@ -351,6 +395,10 @@ impl Walk<'_> {
         match kind_of(&stat) {
             Some(FileKind::Directory) => {
                 key.0.push(b'/');
+                let trail = match &found {
+                    Ok(Found::Followed(target)) => trail.through(target),
+                    _ => trail.inside(parent, name, &stat),
+                };
                 match open_directory(parent, name) {
                     Ok(entries) => {
                         return Some(Level {
@@ -358,14 +406,11 @@ impl Walk<'_> {
                             key,
                             stat,
                             mode,
-                            trail: match &found {
-                                Ok(Found::Followed(target)) => trail.through(target),
-                                _ => trail.inside(parent, name, &stat),
-                            },
+                            trail,
                             empty: true,
                         });
                     }
-                    Err(error) => self.unreadable(key, error),
+                    Err(error) => self.unreadable(key, error, trail.reach),
                 }
             }
             Some(kind) => self.found(key, kind, &stat, mode),
@@ -393,14 +438,13 @@ impl Walk<'_> {
             .push((key, kind, size, mtime_ns(stat), mode, token(stat)));
     }
 
-    fn unreadable(&self, key: Key, error: impl Into<io::Error>) {
+    fn unreadable(&self, key: Key, error: impl Into<io::Error>, reach: Reach) {
         let error = error.into();
         // What was removed during the walk is simply not there.
         if error.kind() != io::ErrorKind::NotFound {
-            self.batch
-                .lock()
-                .unreadable
-                .push((key, Error::io("read it", &error).message));
+            let (mut batch, reason) = (self.batch.lock(), Error::io("read it", &error).message);
+            batch.close(&key, reach);
+            batch.unreadable.push((key, reason));
         }
     }
 }

@@ -61,6 +61,15 @@ impl Reach {
         granted(found, &path_of(parent, name)) & usable
     }
 
+    /// The most that the mode of anything inside can have.
+    pub fn mask(self) -> u32 {
+        match self {
+            Self::Everybody => 0o777,
+            Self::Group(_) => 0o770,
+            Self::Nobody => 0o700,
+        }
+    }
+
     fn narrowed(self, mode: u32, group: u32, needed: u32) -> Self {
         match self {
             _ if mode & needed == needed => self,

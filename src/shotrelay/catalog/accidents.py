@@ -10,15 +10,16 @@ import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
 from shotrelay import text
-from shotrelay.catalog import holdings, models, problems, rules
+from shotrelay.catalog import answers, displacements, holdings, models, problems, rules
 from shotrelay.catalog.database import any_of
-from shotrelay.catalog.listing import CHANGES, DOUBTS, LISTING, Scope, time_of
+from shotrelay.catalog.listing import CHANGED_KEY, CHANGES, DOUBTS, LISTING, Scope, time_of
 from shotrelay.catalog.models import Kind, Member, Replica, Revision, Step
-from shotrelay.catalog.prefixes import below, starts_with_any
+from shotrelay.catalog.prefixes import Key, below, starts_with_any
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.volumes import FILE_COLUMNS, File
 from shotrelay.codes import Code
 from shotrelay.config import Source
+from shotrelay.selection import Selection
 
 S3_TIME_STEP = timedelta(seconds=1)
 HOW_TO_ACCEPT = "run `shotrelay sync --yes`, or the sync DAG with accept_gone"
@@ -26,6 +27,8 @@ _MANY_SHARE = 0.1
 _FEWEST_OF_MANY = 5
 # Reprocessing makes about half of the files somewhat smaller. Truncation makes all of them smaller.
 _TRUNCATED_SHARE = 0.8
+# Of the bytes that a shot drops: so many must be written, or be left beside a rewritten file.
+_WRITTEN_SHARE, _LEFT_SHARE = 0.5, 0.01
 _AT_ONCE = 20_000
 
 
@@ -54,7 +57,6 @@ _OF_ONE = {
     Accident.REPLACED: "a file, folder or link has taken the place of another kind at the source",
     Accident.UNREAD: "it was touched at the source, and can't be read to see if it is damaged",
 }
-_KEY = sa.func.coalesce(CHANGES.c.key, CHANGES.c.old_key)
 _OLD = Revision.id == CHANGES.c.old_id
 _GONE = CHANGES.c.key.is_(None)
 
@@ -72,7 +74,7 @@ class Tally:
 
     @property
     def many(self) -> bool:
-        return self.files >= _FEWEST_OF_MANY and self.files > _MANY_SHARE * self.of
+        return _are_many(self.files, self.of)
 
     def describe(self, url: str) -> str:
         parts: list[str] = []
@@ -110,7 +112,7 @@ def _was_written(file: sa.Table) -> sa.ColumnElement[bool]:
     return file.c.token == sa.func.concat_ws(":", file.c.size, file.c.mtime_ns, file.c.mtime_ns)
 
 
-def doubt(db: sa.Connection, scope: Scope) -> None:
+def doubt(db: sa.Connection, scope: Scope, only_acknowledged: bool) -> None:
     """Fill DOUBTS with a directory's files of which only the ctime has moved."""
     new = LISTING.c
     touched = (
@@ -120,6 +122,8 @@ def doubt(db: sa.Connection, scope: Scope) -> None:
         .where(Revision.size == new.size, Revision.mtime_ns == new.mtime_ns, new.size > 0)
         .where(Revision.kind == Kind.FILE, new.kind == Kind.FILE)
     )
+    if only_acknowledged:
+        touched = touched.where(new.key.in_(answers.acknowledged_keys(scope.source)))
     db.execute(sa.insert(DOUBTS).from_select(["old_id", "token", "blake3"], touched))
     db.execute(sa.delete(DOUBTS).where(DOUBTS.c.blake3.is_(None)))
 
@@ -140,37 +144,50 @@ def settle_doubts(db: sa.Connection, intact: Collection[int], unread: Collection
     db.execute(sa.update(DOUBTS).where(DOUBTS.c.old_id == any_of(unread)).values(blake3=None))
 
 
-def find(db: sa.Connection, scope: Scope, source: Source) -> None:
+def find(db: sa.Connection, scope: Scope, source: Source, wanted: Sequence[Selection]) -> None:
     """Mark the accidents in CHANGES. Only what was once read has copies to hold back for."""
-    _find_damaged(db, source)
+    _find_damaged(db, source, scope.source)
     _find_gone(db, scope, source)
+    _set(db, _OLD, CHANGES.c.held, ~_was_read(), held=False)
     if not source.in_s3:
-        _find_displaced(db, scope)
-    never_read = (_OLD, CHANGES.c.held, ~_was_read())
-    db.execute(sa.update(CHANGES).where(*never_read).values(held=False))
-    if scope.folders is not None and tally(db, scope).many:
+        _find_displaced(db, scope, source)
+    shrank = CHANGES.c.accident == Accident.SHRANK
+    if db.scalar(sa.select(sa.exists().where(shrank))):
         # A watcher sees too little of the source to ask about it. The nightly scan judges these.
-        _mark(db, Accident.SHRANK, CHANGES.c.accident == Accident.SHRANK, held=True)
-    standing = (CHANGES.c.held, _KEY.in_(_held_keys(scope.source)))
-    db.execute(sa.update(CHANGES).where(*standing).values(standing=True))
+        if scope.folders is None or not tally(db, scope, wanted).many:
+            shrank &= CHANGES.c.campaign.in_(_harmed_campaigns(db, scope, wanted))
+        _set(db, shrank, _OLD, _was_read(), held=True)
+    held = CHANGES.c.held
+    _set(db, held, CHANGED_KEY.in_(answers.held_keys(scope.source)), standing=True)
+    _set(db, held, CHANGED_KEY.in_(answers.acknowledged_keys(scope.source)), kept=True)
+    _spread(db, source, "kept", among=held)
+
+
+def _set(db: sa.Connection, *which: Any, **values: Any) -> None:
+    db.execute(sa.update(CHANGES).where(*which).values(values))
 
 
 def _mark(db: sa.Connection, accident: Accident, *which: Any, held: bool) -> None:
-    db.execute(sa.update(CHANGES).where(*which).values(accident=accident, held=held))
+    _set(db, *which, accident=accident, held=held)
 
 
-def _held_keys(source: str) -> sa.Select[Any]:
-    return sa.select(models.Problem.key).where(problems.matching([source], code=Code.HELD))
-
-
-def _find_damaged(db: sa.Connection, source: Source) -> None:
+def _find_damaged(db: sa.Connection, source: Source, name: str) -> None:
     new = CHANGES.c
     revised = (_OLD, ~_GONE, ~new.same, Revision.kind == Kind.FILE)
     smaller, same_time = new.size < Revision.size, new.mtime_ns == Revision.mtime_ns
-    counts = sa.select(sa.func.count().filter(smaller), sa.func.count())
-    shrunk, rewritten = db.execute(counts.where(*revised, smaller | ~same_time)).one()
-    enough = smaller if shrunk > _TRUNCATED_SHARE * rewritten else new.size * 2 <= Revision.size
+    query = sa.select(new.campaign, sa.func.count().filter(smaller), sa.func.count())
+    counts = db.execute(query.where(*revised, smaller | ~same_time).group_by(new.campaign)).all()
+    everywhere = sum(row[1] for row in counts) > _TRUNCATED_SHARE * sum(row[2] for row in counts)
+    truncated = [
+        campaign
+        for campaign, shrunk, rewritten in counts
+        if everywhere or (shrunk >= _FEWEST_OF_MANY and shrunk > _TRUNCATED_SHARE * rewritten)
+    ]
+    enough = new.campaign.in_(truncated) | (new.size * 2 <= Revision.size)
     _mark(db, Accident.SHRANK, *revised, smaller, enough, held=False)
+    # They stay held when the others that made them many are accepted.
+    acknowledged = new.key.in_(answers.held_keys(name, problems.Status.ACKNOWLEDGED))
+    _mark(db, Accident.SHRANK, *revised, smaller, acknowledged, held=True)
     if source.in_s3:
         # An object that was read within its own second may have been written again in that second.
         in_time = sa.exists().where(
@@ -194,75 +211,136 @@ def _find_gone(db: sa.Connection, scope: Scope, source: Source) -> None:
     """What a rewritten shot has dropped is no loss, unless it was held before the rewrite."""
     gone, new = (_GONE, _OLD, Revision.kind != Kind.DIRECTORY), CHANGES.c
     _mark(db, Accident.GONE, *gone, new.shot_name.is_(None), held=False)
-    if not source.keys.has_folders:
+    its_own = (
+        *gone,
+        new.shot_name.is_not(None),
+        ~is_marker(new.old_key, new.shot_name, source.marker),
+    )
+    if source.keys.has_folders and db.scalar(sa.select(sa.exists().where(*its_own))):
+        _mark(db, Accident.GONE, *its_own, new.shot_name.in_(_stripped(source)), held=True)
+        was_held = new.old_key.in_(answers.held_keys(scope.source))
+        _mark(db, Accident.GONE, *its_own, was_held, held=True)
+
+
+def is_marker(key: Key, folder: Key, marker: str | None) -> sa.ColumnElement[bool]:
+    return key == folder.op("||")(text.encode(marker)) if marker else sa.false()
+
+
+def _stripped(source: Source) -> sa.Select[Any]:
+    """The shots that lost files and weren't rewritten. A purge may leave a note, or write a log."""
+    new, was = CHANGES.c, Revision
+    touched = sa.and_(was.size == new.size, was.mtime_ns == new.mtime_ns)
+    touched &= was.token == new.token if source.in_s3 else sa.true()
+    written = ~_GONE & touched.is_not(True)
+    shots = (
+        sa.select(new.shot_name, sa.func.sum(was.size).filter(_GONE).label("dropped"))
+        .add_columns(sa.func.sum(new.size).filter(written).label("written"))
+        .add_columns(sa.func.bool_or(written & new.old_id.is_not(None)).label("rewritten"))
+        .outerjoin_from(CHANGES, was, _OLD)
+        .where(sa.func.coalesce(new.kind, was.kind) != Kind.DIRECTORY)
+        .where(~is_marker(CHANGED_KEY, new.shot_name, source.marker))
+        .group_by(new.shot_name)
+        .subquery()
+    ).c
+    file = LISTING.c
+    left = sa.select(file.shot_name, sa.func.sum(file.size).label("size")).group_by(file.shot_name)
+    rest = left.subquery().c
+    replaced = shots.written >= _WRITTEN_SHARE * shots.dropped
+    revised = shots.rewritten & (rest.size >= _LEFT_SHARE * shots.dropped)
+    stripped = (rest.shot_name == shots.shot_name, (replaced | revised).is_not(True))
+    return sa.select(shots.shot_name).where(*stripped)
+
+
+def _find_displaced(db: sa.Connection, scope: Scope, source: Source) -> None:
+    known = sa.select(Revision.id).where(Revision.source == scope.source, Revision.current)
+    if db.scalar(known.order_by(Revision.key).limit(1)) is None:
         return
-    other, was = CHANGES.alias().c, aliased(Revision)
-    touched = sa.exists().where(
-        *(was.id == other.old_id, was.size == other.size, was.mtime_ns == other.mtime_ns),
-        was.token == other.token if source.in_s3 else sa.true(),
-    )
-    written = sa.exists().where(
-        other.shot_name == new.shot_name, other.kind != Kind.DIRECTORY, ~touched
-    )
-    its_own = [*gone, new.shot_name.is_not(None)]
-    if source.marker:
-        its_own.append(new.old_key != new.shot_name.op("||")(text.encode(source.marker)))
-    _mark(db, Accident.GONE, *its_own, ~written, held=True)
-    _mark(db, Accident.GONE, *its_own, new.old_key.in_(_held_keys(scope.source)), held=True)
-
-
-def _find_displaced(db: sa.Connection, scope: Scope) -> None:
-    """In a directory, what has the name of a folder or a file would push that out of a store."""
     new, other = CHANGES.c, CHANGES.alias().c
-    any_gone = db.scalar(sa.select(sa.exists().where(_GONE)))
-    kinds = [Kind.SYMLINK, Kind.FILE] if any_gone else [Kind.SYMLINK]
-    was_folder = sa.exists().where(
-        *(Revision.source == scope.source, Revision.current, Revision.kind != Kind.DIRECTORY),
-        *(below(Revision.key, _as_folder(new.key)), _was_read()),
-    )
-    _mark(db, Accident.REPLACED, new.old_id.is_(None), new.kind.in_(kinds), was_folder, held=True)
-    if not any_gone:
+    displaces = displacements.takes_a_folders_name(scope, _was_read())
+    _mark(db, Accident.REPLACED, displaces, held=True)
+    displacements.add_files_in_the_way(db, scope, source.keys.has_folders)
+    if db.scalar(sa.select(sa.exists().where(_GONE))):
+        db.execute(sa.text("CREATE INDEX ON changes (coalesce(key, old_key))"))
+        inner = sa.func.coalesce(other.key, other.old_key)
+        within = below(inner, displacements.as_folder(new.old_key))
+        is_folder = sa.exists().where(within, other.key.is_not(None))
+        copied = (_GONE, _OLD, Revision.kind == Kind.FILE, _was_read())
+        _mark(db, Accident.REPLACED, *copied, is_folder, held=True)
+        _spread_by_name(db, "held")
+
+
+def _spread(db: sa.Connection, source: Source, flag: str, among: sa.ColumnElement[bool]) -> None:
+    """Set the flag also on what can only change together with a row that has it."""
+    other = CHANGES.alias().c
+    if source.keys.has_folders:
+        shots = sa.select(other.shot_name).where(other[flag])
+        _set(db, among, ~CHANGES.c[flag], CHANGES.c.shot_name.in_(shots), **{flag: True})
+    _spread_by_name(db, flag, outwards=among)
+
+
+def _spread_by_name(db: sa.Connection, flag: str, outwards: Any = None) -> None:
+    """Between a file and a folder of one name. They are both in CHANGES only if one is gone."""
+    this, other = CHANGES.c, CHANGES.alias().c
+    replaced = this.accident == Accident.REPLACED
+    if not db.scalar(sa.select(sa.exists().where(replaced) & sa.exists().where(_GONE))):
         return
-    db.execute(sa.text("CREATE INDEX ON changes (key); CREATE INDEX ON changes (old_key)"))
-    is_folder = sa.exists().where(below(other.key, _as_folder(new.old_key)))
-    copied = (_GONE, _OLD, Revision.kind == Kind.FILE, _was_read())
-    _mark(db, Accident.REPLACED, *copied, is_folder, held=True)
-    for inner, outer in ((new.key, other.old_key), (new.old_key, other.key)):
-        within = (other.accident == Accident.REPLACED, below(inner, _as_folder(outer)))
-        db.execute(sa.update(CHANGES).where(*within).values(held=True))
+    mine, its = CHANGED_KEY, sa.func.coalesce(other.key, other.old_key)
+    if outwards is not None:
+        inside = sa.exists().where(other[flag], below(its, displacements.as_folder(mine)))
+        _set(db, outwards, replaced, inside, **{flag: True})
+    around = (other[flag], other.accident == Accident.REPLACED)
+    _set(db, *around, below(mine, displacements.as_folder(its)), **{flag: True})
 
 
-def _as_folder(key: sa.ColumnElement[bytes]) -> sa.ColumnElement[bytes]:
-    return key.op("||")(b"/")
+def accept(db: sa.Connection, source: Source, campaigns: Collection[str], shown: bool) -> None:
+    """All in the campaigns, and elsewhere what was `shown` as held. Nothing that is kept."""
+    row = CHANGES.c
+    answered = row.campaign.in_(list(campaigns)) | row.accident.is_(None)
+    _set(db, row.held, ~row.kept, answered | (row.standing if shown else sa.false()), held=False)
+    _spread(db, source, "held", among=row.standing)
+    _set(db, row.standing, ~row.held, standing=False)
 
 
-def accept(db: sa.Connection) -> None:
-    db.execute(sa.update(CHANGES).where(CHANGES.c.held).values(held=False, standing=False))
+def _selected(wanted: Sequence[Selection]) -> sa.ColumnElement[bool]:
+    return sa.or_(sa.false(), *map(rules.selected, wanted))
 
 
-def tally(db: sa.Connection, scope: Scope) -> Tally:
-    """Of the files that some rule wants, and all that are held."""
-    wishes = rules.in_force(db, scope.source)
-    wanted = sa.or_(sa.false(), *(rules.selected(rule.selection) for rule in wishes))
-    example = sa.func.decode(sa.func.min(sa.func.encode(_KEY, "hex").collate("C")), "hex")
+def _earlier(scope: Scope) -> list[sa.ColumnElement[bool]]:
+    """The files that the scope had before this scan."""
+    there = (Revision.gone_at.is_(None), Revision.sequence != scope.next_sequence)
+    return [*scope.known(), Revision.kind != Kind.DIRECTORY, *there]
+
+
+def _are_many(files: int, of: int) -> bool:
+    return files >= _FEWEST_OF_MANY and files > _MANY_SHARE * of
+
+
+def _harmed_campaigns(db: sa.Connection, scope: Scope, wanted: Sequence[Selection]) -> list[str]:
+    """Those with many accidents, among all their files or among the wanted ones."""
+    both = (sa.func.count(), sa.func.count().filter(_selected(wanted)))
+    counts = sa.select(Revision.campaign, *both).group_by(Revision.campaign)
+    accidents = counts.where(_OLD, CHANGES.c.accident != Accident.UNREAD)
+    harmed = {name: n for name, *n in db.execute(accidents.having(both[0] >= _FEWEST_OF_MANY))}
+    totals = db.execute(counts.where(*_earlier(scope), Revision.campaign.in_(harmed)))
+    return [name for name, *of in totals if any(map(_are_many, harmed[name], of))]
+
+
+def tally(
+    db: sa.Connection, scope: Scope, wanted: Sequence[Selection], answered: Collection[str] = ()
+) -> Tally:
+    """Of the wanted files and all that are held, but for the kept and the `answered` campaigns."""
+    row, selected = CHANGES.c, _selected(wanted)
+    example = sa.func.decode(sa.func.min(sa.func.encode(CHANGED_KEY, "hex").collate("C")), "hex")
     rows = db.execute(
-        sa.select(CHANGES.c.accident, sa.func.count(), example, sa.func.bool_or(CHANGES.c.held))
+        sa.select(row.accident, sa.func.count(), example, sa.func.bool_or(row.held))
         .outerjoin_from(CHANGES, Revision, _OLD)
-        .where(CHANGES.c.accident.is_not(None), wanted | CHANGES.c.held)
-        .group_by(CHANGES.c.accident)
+        .where(row.accident.is_not(None), selected | row.held)
+        .where(~row.kept, row.campaign.not_in(list(answered)))
+        .group_by(row.accident)
     ).all()
-    earlier = sa.select(sa.func.count()).where(
-        *(wanted, *scope.known(), Revision.kind != Kind.DIRECTORY),
-        Revision.sequence != scope.next_sequence,
-    )
+    earlier = sa.select(sa.func.count()).where(selected, *_earlier(scope))
     seen = {Accident(accident): (files, key) for accident, files, key, _ in rows}
     return Tally(seen, db.scalar(earlier) or 0 if seen else 0, any(row[3] for row in rows))
-
-
-def campaigns(db: sa.Connection, source: str) -> set[str]:
-    """Those in which something is held."""
-    query = sa.select(models.Problem.campaign).where(problems.matching([source], code=Code.HELD))
-    return {name for name in db.scalars(query.distinct()) if name is not None}
 
 
 def withhold(db: sa.Connection, scope: Scope, source: Source, unlisted: Sequence[bytes]) -> None:
@@ -276,21 +354,24 @@ def withhold(db: sa.Connection, scope: Scope, source: Source, unlisted: Sequence
     if scope.folders is not None:
         looked_at.append(table.key.in_(sa.select(LISTING.c.key)))
     problems.clear(db, its_own, *looked_at)
-    problems.clear(db, its_own, table.key.in_(sa.select(_KEY).where(*held)))
-    query = sa.select(_KEY, CHANGES.c.campaign, CHANGES.c.accident).where(*held).distinct()
+    problems.clear(db, its_own, table.key.in_(sa.select(CHANGED_KEY).where(*held)))
+    row = CHANGES.c
+    tied = row.kept & CHANGED_KEY.not_in(answers.acknowledged_keys(scope.source))
+    query = sa.select(CHANGED_KEY, row.campaign, row.accident, tied).where(*held).distinct()
     for rows in db.execute(query.execution_options(yield_per=_AT_ONCE)).partitions():
-        problems.record(db, [_problem(scope.source, *row) for row in rows])
+        problems.record(db, [_problem(scope.source, *one) for one in rows])
     if source.keys.has_folders:
         shots = sa.select(CHANGES.c.shot_name).where(CHANGES.c.held)
         db.execute(sa.delete(CHANGES).where(CHANGES.c.shot_name.in_(shots)))
     db.execute(sa.delete(CHANGES).where(CHANGES.c.held))
 
 
-def _problem(source: str, key: bytes, campaign: str, accident: Accident) -> Problem:
-    reason = (
-        f"{_OF_ONE[accident]}, so the copies stay as they are. Restore it at the source. "
-        f"If the change is intended, {HOW_TO_ACCEPT}"
-    )
+def _problem(source: str, key: bytes, campaign: str, accident: Accident, tied: bool) -> Problem:
+    reason = f"{_OF_ONE[accident]}, so the copies stay as they are. Restore it at the source. "
+    if tied:
+        reason += "It can't be accepted while another problem in its folder is acknowledged"
+    else:
+        reason += f"If the change is intended, {HOW_TO_ACCEPT}"
     return Problem(source, Step.SCAN, Code.HELD, reason, key=key, campaign=campaign)
 
 

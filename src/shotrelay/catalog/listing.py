@@ -1,7 +1,7 @@
 """Takes a source's listing in through COPY, and diffs it in the database."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
@@ -47,11 +47,14 @@ CHANGES = _temporary_table(
     sa.Column("accident", sa.Text),
     sa.Column("held", sa.Boolean, server_default=sa.false()),
     sa.Column("standing", sa.Boolean, server_default=sa.false()),
+    sa.Column("kept", sa.Boolean, server_default=sa.false()),
 )
 """How the listing differs from the catalog. What is gone has no `key`.
 
-What is `held` waits for a person, and is `standing` if an earlier scan held it too.
+What is `held` waits for a person, and is `standing` if an earlier scan held it too. It is `kept`
+if it is acknowledged, or can't change without something that is.
 """
+CHANGED_KEY = sa.func.coalesce(CHANGES.c.key, CHANGES.c.old_key)
 DOUBTS = sa.Table(
     "doubts",
     _temporary,
@@ -166,11 +169,31 @@ def compare(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> int:
     return db.execute(advance.values(sequence=later).returning(Source.sequence)).scalar_one()
 
 
-def keep_only_modes(db: sa.Connection, scope: Scope) -> None:
+def keep_only_modes(db: sa.Connection, scope: Scope, closed: Mapping[bytes, int]) -> None:
     """Undo the comparison of a directory's listing, but let the copies close with their source."""
     db.rollback()
     _diff(db, scope, ())
+    narrow(db, scope.source, closed)
     db.commit()
+
+
+def narrow(db: sa.Connection, source: str, closed: Mapping[bytes, int]) -> None:
+    """No file at or below these keys, which can't be listed, has more than their modes."""
+    lock(db, f"changes {source}")
+    for key, mode in closed.items():
+        within = Revision.key == key
+        within |= below_any(Revision.key, [key.removesuffix(b"/") + b"/"]) if key else sa.true()
+        wider = (
+            *(Revision.source == source, Revision.current, Revision.gone_at.is_(None), within),
+            Revision.mode.bitwise_and(0o077 & ~mode) != 0,
+        )
+        _note_modes(db, sa.select(Revision.source, Revision.key).where(*wider))
+        db.execute(sa.update(Revision).where(*wider).values(mode=Revision.mode.bitwise_and(mode)))
+
+
+def _note_modes(db: sa.Connection, changed: sa.Select[str, bytes]) -> None:
+    new = insert(ModeChange).from_select(["source", "key"], changed)
+    db.execute(new.on_conflict_do_update("mode_change_pk", set_={"found_at": sa.func.now()}))
 
 
 def _diff(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> None:
@@ -192,8 +215,7 @@ def _take_modes(db: sa.Connection, source: str) -> None:
     in_place = CHANGES.c.same & (Revision.mode != CHANGES.c.mode)
     narrower = Revision.mode.bitwise_and(CHANGES.c.mode.bitwise_not()).bitwise_and(0o077) != 0
     changed = sa.select(sa.literal(source), CHANGES.c.key).where(its, in_place | narrower)
-    new = insert(ModeChange).from_select(["source", "key"], changed.distinct())
-    db.execute(new.on_conflict_do_update("mode_change_pk", set_={"found_at": sa.func.now()}))
+    _note_modes(db, changed.distinct())
     # The copies of a replaced revision close too, even if its successor never arrives.
     mode = sa.case((in_place, CHANGES.c.mode), else_=Revision.mode.bitwise_and(CHANGES.c.mode))
     db.execute(sa.update(Revision).where(its, in_place | narrower).values(mode=mode))

@@ -11,9 +11,8 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
-from shotrelay import text
 from shotrelay.catalog import clock
-from shotrelay.catalog.accidents import S3_TIME_STEP, Accident
+from shotrelay.catalog.accidents import S3_TIME_STEP, Accident, is_marker
 from shotrelay.catalog.listing import CHANGES, LISTING, Scope, time_of
 from shotrelay.catalog.models import Kind, Revision, Shot, Step
 from shotrelay.catalog.prefixes import Key, below, below_any
@@ -79,11 +78,7 @@ def shape_listing(
 def _is_no_data(
     kind: sa.SQLColumnExpression[Any], key: Key, folder: Key, source: Source
 ) -> sa.ColumnElement[bool]:
-    return sa.or_(kind == Kind.DIRECTORY, _is_marker(key, folder, source.marker))
-
-
-def _is_marker(key: Key, folder: Key, marker: str | None) -> sa.ColumnElement[bool]:
-    return key == folder.op("||")(text.encode(marker)) if marker else sa.false()
+    return sa.or_(kind == Kind.DIRECTORY, is_marker(key, folder, source.marker))
 
 
 def _has_any(folder: Key, keys: Collection[bytes]) -> sa.ColumnElement[bool]:
@@ -234,9 +229,8 @@ def _renew_the_returned(db: sa.Connection, scope: Scope) -> None:
 
 
 def _miss_the_rest(db: sa.Connection, scope: Scope, marker: str | None) -> None:
-    """A shot that was gone and is back in part has lost the rest, which its copies still have."""
-    back = sa.select(CHANGES.c.shot_name).join(Revision, Revision.id == CHANGES.c.old_id)
-    back = back.where(Revision.gone_at.is_not(None)).correlate(None)
+    """A shot that was gone and has files again has lost the rest, which its copies still have."""
+    back = sa.select(CHANGES.c.shot_name).correlate(None)
     rest = (
         sa.select(Revision.id, Revision.key, Revision.campaign, Shot.name, sa.false())
         .join_from(Shot, Revision, below(Revision.key, Shot.name))
@@ -245,7 +239,7 @@ def _miss_the_rest(db: sa.Connection, scope: Scope, marker: str | None) -> None:
         .where(~sa.exists().where(CHANGES.c.old_id == Revision.id))
     )
     if marker:
-        rest = rest.where(sa.exists().where(_is_marker(LISTING.c.key, Shot.name, marker)))
+        rest = rest.where(sa.exists().where(is_marker(LISTING.c.key, Shot.name, marker)))
     columns = ["old_id", "old_key", "campaign", "shot_name", "same"]
     db.execute(sa.insert(CHANGES).from_select(columns, rest))
 
@@ -278,8 +272,8 @@ def _stop_waiting(db: sa.Connection, scope: Scope, exact: bool) -> None:
 def _sightings(
     scope: Scope, source: Source, unlisted: Sequence[bytes], dangling: Collection[bytes]
 ) -> sa.Select[*tuple[Any, ...]]:
-    def is_marker(table: sa.Table) -> sa.ColumnElement[bool]:
-        return _is_marker(table.c.key, table.c.shot_name, source.marker)
+    def marks(table: sa.Table) -> sa.ColumnElement[bool]:
+        return is_marker(table.c.key, table.c.shot_name, source.marker)
 
     exact, new = source.keys.has_folders, CHANGES.c
     lately = time_of(new.mtime_ns) > scope.began_at - _LONGEST_UPLOAD
@@ -294,7 +288,7 @@ def _sightings(
     }
     change = sa.func.concat(CHANGES.c.key, CHANGES.c.token, CHANGES.c.old_id)
     changed = (
-        sa.select(CHANGES.c.shot_name, sa.func.bool_or(is_marker(CHANGES)).label("marked"))
+        sa.select(CHANGES.c.shot_name, sa.func.bool_or(marks(CHANGES)).label("marked"))
         .add_columns(sa.cast(sa.func.sum(sa.func.hashtext(change)), sa.BigInteger).label("digest"))
         .add_columns(*(sa.func.bool_or(sign).label(label) for label, sign in signs.items()))
         .group_by(CHANGES.c.shot_name)
@@ -307,8 +301,8 @@ def _sightings(
             sa.func.count().label("files"),
             sa.func.min(file.campaign).label("campaign"),
             sa.func.min(file.shot).label("number"),
-            time_of(sa.func.max(file.mtime_ns).filter(~is_marker(LISTING))).label("written_at"),
-            time_of(sa.func.max(file.mtime_ns).filter(is_marker(LISTING))).label("marked_at"),
+            time_of(sa.func.max(file.mtime_ns).filter(~marks(LISTING))).label("written_at"),
+            time_of(sa.func.max(file.mtime_ns).filter(marks(LISTING))).label("marked_at"),
         )
         .where(file.shot_name.is_not(None))
         .group_by(file.shot_name)

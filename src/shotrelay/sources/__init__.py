@@ -27,7 +27,11 @@ class Sources:
         source = self._config.source(name)
         if source.in_s3:
             return self.bucket(name)
-        return Directory(source.url, self._sites.open(source.origin), follow=source.follows)
+        site = self._config.sites[source.origin]
+        own = [node.spool for node in site.each_node]
+        own += [site.store] if site.store and not site.store_in_s3 else []
+        node = self._sites.open(source.origin)
+        return Directory(source.url, node, follow=source.follows, own=own)
 
     def bucket(self, name: str) -> "Bucket":
         # Imported late, because boto3 is slow to load and many tasks need none.

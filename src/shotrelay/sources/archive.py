@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from shotrelay.cancel import Cancel
+from shotrelay.errors import ShotrelayError
 
 Listed = tuple[bytes, str, int, int, int, str]
 """Key, kind, size, mtime_ns, mode and change token: a plain tuple, since there are millions."""
@@ -21,6 +22,16 @@ class Batch:
     """The symlinks that lead out of the source."""
     dangling: Sequence[bytes] = ()
     """The other symlinks that point to nothing."""
+    closed: Sequence[tuple[bytes, int]] = ()
+    """What is unreadable and not open to everybody, with the most that a mode below can have."""
+
+
+class ClosedError(ShotrelayError):
+    """The source can't be listed, and no file in it has more than `mode`."""
+
+    def __init__(self, cause: ShotrelayError, mode: int) -> None:
+        super().__init__(str(cause), cause.code)
+        self.mode = mode
 
 
 class Archive(Protocol):

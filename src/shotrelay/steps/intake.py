@@ -8,7 +8,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import accidents, listing, ranges, sightings
+from shotrelay.catalog import accidents, answers, listing, ranges, rules, sightings
+from shotrelay.catalog.answers import Answer, Losses
 from shotrelay.catalog.listing import LONGEST_KEY, Scope
 from shotrelay.catalog.models import Kind, Step
 from shotrelay.catalog.problems import Problem
@@ -46,6 +47,8 @@ class Intake:
     db: sa.Connection
     settings: Source
     scope: Scope
+    also_wanted: Selection | None = None
+    """Beside what the rules ask for."""
     keys: int = 0
     directories: int = 0
     """The keys that are empty folders."""
@@ -54,6 +57,9 @@ class Intake:
     inserted_into: set[str] = field(default_factory=set)
     """Their campaigns."""
     found: list[Problem] = field(default_factory=list)
+    closed: dict[bytes, int] = field(default_factory=dict)
+    """What can't be listed, with the most that a mode below can have."""
+    losses: Losses = field(default_factory=dict)
     _targets: set[bytes] = field(default_factory=set)
     """For a watcher: the files that its shots link to."""
     _dangling: set[bytes] = field(default_factory=set)
@@ -79,6 +85,7 @@ class Intake:
         for batch in batches:
             for problem in _problems(source, self.settings, batch):
                 self._note(problem)
+            self.closed.update(batch.closed)
             for key in filter(layout.target, batch.dangling):
                 if not self.settings.excludes(key):
                     self._dangling.add(layout.folder(key) or b"")
@@ -176,30 +183,39 @@ class Intake:
         failed = (Code.UNREADABLE, Code.TOO_LARGE)
         return [problem.key for problem in self.found if problem.code in failed and problem.key]
 
-    def compare(self, since: datetime | None, accept: bool = False) -> tuple[int, Held]:
+    def _wanted(self) -> list[Selection]:
+        wishes = [rule.selection for rule in rules.in_force(self.db, self.scope.source)]
+        return [*wishes, self.also_wanted] if self.also_wanted else wishes
+
+    def tally(self, answer: Answer) -> accidents.Tally:
+        return accidents.tally(self.db, self.scope, self._wanted(), answer.campaigns(self.losses))
+
+    def compare(self, since: datetime | None, answer: Answer) -> tuple[int, Held]:
         """Returns the scan's sequence number, and what must wait. Accidents are only marked."""
         db, scope, settings, unlisted = self.db, self.scope, self.settings, self.unlisted
         listing.finish(db, scope)
         if settings.keys.has_folders:
             sightings.shape_listing(db, scope, settings, unlisted)
-        if not (accept or settings.in_s3):
-            self._hash_the_touched()
+        if not settings.in_s3:
+            self._hash_the_touched(only_acknowledged=answer.everything)
         sequence = listing.compare(db, scope, unlisted)
+        listing.narrow(db, scope.source, self.closed)
         if settings.keys.has_folders:
             sightings.shape_changes(db, scope, settings)
-        accidents.find(db, scope, settings)
-        if accept:
-            accidents.accept(db)
+        accidents.find(db, scope, settings, self._wanted())
+        self.losses = answers.losses(db)
+        if answer:
+            accidents.accept(db, settings, answer.campaigns(self.losses), answer.held)
         if not settings.tracks_shots:
             return sequence, Held()
         return sequence, sightings.hold_back(
-            db, scope, sequence, settings, since, unlisted, self._dangling, accept
+            db, scope, sequence, settings, since, unlisted, self._dangling, bool(answer)
         )
 
-    def _hash_the_touched(self) -> None:
+    def _hash_the_touched(self, only_acknowledged: bool) -> None:
         """Only their bytes tell a chmod from rot. It can take long, so no lock is held yet."""
         ctx, db, source, after = self.ctx, self.db, self.scope.source, 0
-        accidents.doubt(db, self.scope)
+        accidents.doubt(db, self.scope, only_acknowledged)
         while known := accidents.doubted(db, after):
             db.commit()
             origin = ctx.sites.open(self.settings.origin)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import sqlalchemy as sa
 from shotrelay.catalog import (
     accidents,
     acknowledgements,
+    answers,
     coverage,
     listing,
     models,
@@ -19,6 +21,7 @@ from shotrelay.catalog import (
     rules,
     sightings,
 )
+from shotrelay.catalog.answers import Answer, Losses
 from shotrelay.catalog.listing import Changes
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Problem
@@ -27,6 +30,7 @@ from shotrelay.catalog.sightings import Held
 from shotrelay.codes import ACCEPTABLE, Code
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.selection import Selection
+from shotrelay.sources.archive import ClosedError
 from shotrelay.steps.close import follow_source
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.intake import Intake
@@ -44,12 +48,19 @@ class MassLossError(ShotrelayError):
 
     code = Code.SOURCE_LOSS
 
-    def __init__(self, question: str) -> None:
-        self.question = question
+    def __init__(self, question: str, losses: Losses) -> None:
+        self.question, self.losses = question, losses
         super().__init__(
             f"{question}, so nothing was changed. Check that the source is mounted and intact. "
             f"If the changes are intended, {accidents.HOW_TO_ACCEPT}"
         )
+
+
+class _Reach(NamedTuple):
+    campaigns: frozenset[str] | None
+    also_wanted: Selection | None
+    whole: bool
+    """It lists all that is wanted or asked about."""
 
 
 class _Pass(NamedTuple):
@@ -64,17 +75,23 @@ def scan(
     selection: Selection | None = None,
     *,
     accept_gone: bool = False,
+    accept_held: bool = False,
+    accept_losses: Losses | None = None,
     agrees: Callable[[str], bool] = lambda _: False,
 ) -> Changes:
     """Lists only the campaigns of the selection, or else those that some rule asks for.
 
-    What looks like loss or damage is held back, unless a person `agrees` to the question.
+    What looks like loss or damage is held back, unless a person `agrees` to the question. It may
+    be accepted beforehand: all of it, the keys with a `held` problem, or a question's losses.
     """
     settings = ctx.config.source(source)
     with ctx.catalog.transaction() as db:
         registry.register(db, ctx.config)
         standing = rules.in_force(db, source)
-        if not (standing or selection):
+        # What was asked about must stay within reach of an answer, even without a rule.
+        asked = frozenset(answers.asked(db, source))
+        in_doubt = asked | answers.held_campaigns(db, source)
+        if not (standing or selection or in_doubt):
             problems.clear_scan(db, source)
             log.info(f"Nothing of {source} is wanted anywhere: set replicate_to, or run a backfill")
             return Changes(0, 0, 0)
@@ -83,13 +100,10 @@ def scan(
             problems.clear_scan(db, source, (), but=ACCEPTABLE)
             problems.record(db, [Problem(source, Step.SCAN, Code.PAUSED, reason, blocking=False)])
             return Changes(0, 0, 0)
-        wanted = rules.campaigns_of(standing)
-        # What is held must stay within reach of an answer, even if its rule was dropped.
-        nightly = wanted and wanted | accidents.campaigns(db, source)
-    campaigns = selection.campaigns if selection else nightly
-    whole = campaigns is None or (wanted is not None and wanted <= campaigns)
+    reach = _reach(rules.campaigns_of(standing), selection, asked, in_doubt)
+    answer = Answer(accept_gone, accept_held, accept_losses or {})
     try:
-        changes = _until_settled(ctx, source, campaigns, whole, accept_gone, agrees)
+        changes = _until_settled(ctx, source, reach, answer, agrees)
     except CancelledError:
         raise
     except ShotrelayError as error:
@@ -97,6 +111,10 @@ def scan(
         with suppress(PassingError), ctx.catalog.transaction() as db:
             problems.clear_scan(db, source, (), but=ACCEPTABLE - {error.code})
             problems.record(db, [problem])
+            if isinstance(error, MassLossError):
+                answers.ask(db, source, error.losses, asked - (reach.campaigns or asked))
+            elif isinstance(error, ClosedError):
+                listing.narrow(db, source, {b"": error.mode})
             # A backfill can't do without its listing.
             known = not selection and acknowledgements.covers(db, problem)
         if not known:
@@ -111,6 +129,22 @@ def scan(
     return changes
 
 
+def _reach(
+    wanted: frozenset[str] | None,
+    selection: Selection | None,
+    asked: frozenset[str],
+    in_doubt: frozenset[str],
+) -> _Reach:
+    if selection:
+        chosen = selection.campaigns
+        whole = chosen is None or (wanted is not None and wanted | asked <= chosen)
+        return _Reach(chosen, selection, whole)
+    if wanted is None:
+        return _Reach(None, None, True)
+    unwanted = in_doubt - wanted
+    return _Reach(wanted | in_doubt, Selection(unwanted) if unwanted else None, True)
+
+
 def _look_at_stores(ctx: Context, standing: Sequence[Rule]) -> None:
     """No plan follows a scan that failed, and a store that is away must still be noticed."""
     with ctx.catalog.transaction() as db:
@@ -119,56 +153,51 @@ def _look_at_stores(ctx: Context, standing: Sequence[Rule]) -> None:
 
 
 def _until_settled(
-    ctx: Context,
-    source: str,
-    campaigns: frozenset[str] | None,
-    whole: bool,
-    accept: bool,
-    agrees: Callable[[str], bool],
+    ctx: Context, source: str, reach: _Reach, answer: Answer, agrees: Callable[[str], bool]
 ) -> Changes:
     """Lists again once after shots have settled, and once after a yes. No lock is held between."""
     changes, waited = Changes(0, 0, 0), False
     while True:
         try:
-            done = _scan(ctx, source, campaigns, whole, accept)
+            done = _scan(ctx, source, reach, answer)
         except MassLossError as error:
-            if not (accept := agrees(f"{error.question}. {_IF_ACCEPTED}")):
+            if not agrees(f"{error.question}. {_IF_ACCEPTED}"):
                 raise
+            answer = replace(answer, losses=error.losses)
             continue
         changes += done.changes
+        # What this pass has held, nobody has seen yet.
+        answer = replace(answer, held=False)
         if (seconds := done.held.settles_in) is not None and not waited:
             log.info(f"Waiting {duration(seconds)} for the newest files of {source} to settle")
             ctx.cancel.sleep(seconds)
             waited = True
         elif done.question and agrees(f"{done.question}. {_IF_ACCEPTED}"):
-            accept = True
+            answer = replace(answer, held=True)
         else:
             if done.question:
                 log.warning("%s. Those that would change a copy are held back", done.question)
             return changes
 
 
-def _scan(
-    ctx: Context, source: str, campaigns: frozenset[str] | None, whole: bool, accept: bool
-) -> _Pass:
-    """It is `whole` if it lists all that is wanted."""
-    settings = ctx.config.sources[source]
+def _scan(ctx: Context, source: str, reach: _Reach, answer: Answer) -> _Pass:
+    settings, (campaigns, also_wanted, whole) = ctx.config.sources[source], reach
     with ctx.catalog.connection() as db:
         _await_turn(ctx, db, source)
-        taken = Intake(ctx, db, settings, listing.begin(db, source, campaigns))
+        taken = Intake(ctx, db, settings, listing.begin(db, source, campaigns), also_wanted)
         archive, folders = ctx.sources.open(source), None
         tops: Collection[bytes] = ()
         if campaigns is not None:
             tops = archive.folders(ctx.cancel)
             folders = [top for top in tops if settings.keys.may_hold(top, campaigns)]
         taken.add(archive.listing(folders, ctx.cancel))
-        sequence, held = taken.compare(since=None, accept=accept)
-        tally = accidents.tally(db, taken.scope)
+        sequence, held = taken.compare(since=None, answer=answer)
+        tally = taken.tally(answer)
         purged = tally.files and taken.keys == taken.directories
-        if taken.keys and not accept and (tally.many or purged):
+        if taken.keys and (tally.many or purged):
             if not settings.in_s3:
-                listing.keep_only_modes(db, taken.scope)
-            raise MassLossError(tally.describe(settings.url))
+                listing.keep_only_modes(db, taken.scope, taken.closed)
+            raise MassLossError(tally.describe(settings.url), taken.losses)
         accidents.withhold(db, taken.scope, settings, taken.unlisted)
         changes = listing.record(db, taken.scope, sequence, taken.inserted, taken.inserted_into)
         if not taken.keys and (changes.gone or not (taken.found or tops)):
@@ -214,7 +243,7 @@ def scan_folders(
         taken.add(archive.listing([folder[:-1] for folder in folders], ctx.cancel))
         if targets := taken.widen_to_targets():
             taken.add(archive.listing(targets, ctx.cancel))
-        sequence, held = taken.compare(since)
+        sequence, held = taken.compare(since, Answer())
         accidents.withhold(db, taken.scope, settings, taken.unlisted)
         listing.ignore_losses(db)
         listing.record(db, taken.scope, sequence)

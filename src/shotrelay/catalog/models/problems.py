@@ -3,6 +3,7 @@
 from datetime import datetime
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.orm import Mapped, mapped_column
 
 from shotrelay.catalog.models.base import Base, Id, Now, Step
@@ -35,6 +36,8 @@ class Problem(Base):
     """The same each time it is found, and for each volume that meets the same fault."""
     retried_at: Mapped[datetime | None]
     """When a person asked for another try, which hasn't happened yet."""
+    losses: Mapped[dict[str, str] | None] = mapped_column(JSONB)
+    """For `source_loss`: the campaigns that it is about, each with a digest of its accidents."""
 
 
 class Acknowledgement(Base):
