@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -410,3 +411,28 @@ def test_shots_are_adopted_and_rebuilt_and_never_backfilled_in_part(world, lose)
     assert world.json("sync")["volumes"] == 0
     part = world.run("backfill", "lhd", "--to", "here", "--diagnostics", "master", status=2)
     assert "arrive whole" in part.err
+
+
+@pytest.mark.parametrize("kind", ["files", "volumes"])
+def test_a_shot_that_has_left_the_source_is_repaired_after_a_rebuild(world, lose, kind):
+    world.site("here")
+    world.site("far", store_format=kind)
+    world.link("here", "far", engine="command", command=["cp", "{source}", "{target}"])
+    source = world.directory("here", ["here", "far"], pulse(1) | pulse(2), layout="imas")
+    world.run("sync")
+    (source / folder(1) / "magnetics.h5").unlink()
+    write(source, pulse(1, seed=1, names=["master"]))
+    world.run("sync", "--yes")
+    whole = read(source / folder(1))
+    shutil.rmtree(source / folder(1))
+    lose()
+    rebuild(world)
+    world.run("sync", "--yes")
+    (world.store("here") / folder(1) / "master.h5").unlink()
+
+    world.run("audit", "here", "--repair", "--yes")
+
+    assert read(world.store("here") / folder(1)) == whole
+    assert sorted(verified(world)[f"{folder(1)}/master.h5"]) == ["far", "here"]
+    world.run("sync")
+    world.run("audit", "far", "--full")

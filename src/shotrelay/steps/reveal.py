@@ -6,7 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shotrelay import text
-from shotrelay.catalog import delays, models, problems, replicas, shots, volumes
+from shotrelay.catalog import delays, gone_shots, models, problems, replicas, shots, volumes
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import Problem
 from shotrelay.catalog.shots import Version
@@ -45,6 +45,7 @@ def reveal(
     layout = ctx.config.source(source).keys
     with ctx.catalog.transaction() as db:
         assembling = set(filter(None, map(layout.folder, shots.hidden_keys(db, source, site))))
+        gone_shots.recall(db, source, {*assembling, *again})
         due = shots.due(db, source, site, layout.has_folders, which, {*assembling, *again})
         if not layout.has_folders:
             shots.record_copies(db, site, shots.versions(db, due))
