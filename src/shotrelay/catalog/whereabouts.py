@@ -84,8 +84,8 @@ def among(
         wanted_at = list(compress(sites, wants))
         files[revision] = Whereabouts(its_key, size, campaign, its_shot, gone, wanted_at)
     known = hashes.known(db, files)
-    for revision, hashed in known.items():
-        files[revision].blake3 = hashed.blake3.hex()
+    for revision, first in known.items():
+        files[revision].blake3 = first.blake3.hex()
     keys = sa.any_(sa.literal([file.key for file in files.values()], sa.ARRAY(sa.LargeBinary)))
     paths = db.execute(
         sa.select(EscapedPath).where(EscapedPath.source == source, EscapedPath.key == keys)
