@@ -71,7 +71,7 @@ def test_running_totals_equal_a_fresh_count(world):
     source = world.directory("here", ["here"], shots(range(9)), volume_size="10kB")
     world.run("sync")
     write(source, shots(range(5, 12), size=10, seed=1))
-    world.run("sync")
+    world.run("sync", "--yes")
     running = world.json("status")["coverage"]
     with world.context() as ctx, ctx.catalog.transaction() as db:
         coverage.outdate(db, "lhd", Selection())

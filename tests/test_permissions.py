@@ -289,3 +289,20 @@ def test_adopt_closes_the_copies_that_it_takes(world, top, stranger):
 
     assert shows(top, OPEN) and not shows(top, SECRET)
     assert found_by(stranger, top, 948601) == [max(OPEN)]
+
+
+@pytest.mark.parametrize("lost", [1, 8])
+def test_files_whose_loss_is_in_question_keep_no_folder_open(world, top, lost):
+    secret = shots(range(948600, 948610), diagnostics=["Secret"], seed=2)
+    world.site("rec")
+    source = world.directory("rec", ["rec"], OPEN | secret)
+    world.run("sync")
+    for key in sorted(secret)[:lost]:
+        (source / key).unlink()
+        write(source, {f"{key}/inside": b"in its place"})
+    (source / FOLDER).chmod(0o700)
+
+    world.run("sync", status=1)
+
+    assert shows(top, OPEN)
+    assert not shows(top, secret)

@@ -216,10 +216,41 @@ def _take_modes(db: sa.Connection, source: str) -> None:
     narrower = Revision.mode.bitwise_and(CHANGES.c.mode.bitwise_not()).bitwise_and(0o077) != 0
     changed = sa.select(sa.literal(source), CHANGES.c.key).where(its, in_place | narrower)
     _note_modes(db, changed.distinct())
+    closing = _closing_around_losses(db, sa.select(CHANGES.c.key).where(its, narrower))
     # The copies of a replaced revision close too, even if its successor never arrives.
     mode = sa.case((in_place, CHANGES.c.mode), else_=Revision.mode.bitwise_and(CHANGES.c.mode))
     db.execute(sa.update(Revision).where(its, in_place | narrower).values(mode=mode))
     db.execute(sa.delete(CHANGES).where(its, CHANGES.c.same, Revision.gone_at.is_(None)))
+    for folder in sorted(closing):
+        _close_losses(db, source, folder)
+
+
+def _closing_around_losses(db: sa.Connection, closed: sa.Select[bytes]) -> set[bytes]:
+    """The folders, at any depth, that have both a closed key and one that is missing."""
+
+    def above(keys: sa.Select[bytes]) -> set[bytes]:
+        rows = db.scalars(keys.execution_options(yield_per=20_000))
+        parents = {key[: key.rfind(b"/") + 1] for key in rows}
+        ends = ((p, n) for p in parents for n in range(len(p) + 1))
+        return {p[:n] for p, n in ends if not n or p[:n].endswith(b"/")}
+
+    lost = above(sa.select(CHANGES.c.old_key).where(CHANGES.c.key.is_(None)))
+    return lost and lost & above(closed)
+
+
+def _close_losses(db: sa.Connection, source: str, folder: bytes) -> None:
+    """While their loss is in question, they would keep the folder's copies open."""
+    inside = below_any(Revision.key, [folder]) if folder else sa.true()
+    here = (Revision.source == source, Revision.current, Revision.gone_at.is_(None), inside)
+    lost = (CHANGES.c.old_id == Revision.id, CHANGES.c.key.is_(None))
+    missing = sa.exists().where(*lost).correlate(Revision)
+    for bits in (0o070, 0o007):
+        reads = Revision.mode.bitwise_and(bits & 0o044) != 0
+        if not db.scalar(sa.select(sa.exists().where(*here, ~missing, reads))):
+            wider = (*here, missing, reads)
+            _note_modes(db, sa.select(Revision.source, Revision.key).where(*wider))
+            narrower = Revision.mode.bitwise_and(0o7777 & ~bits)
+            db.execute(sa.update(Revision).where(*wider).values(mode=narrower))
 
 
 def ignore_losses(db: sa.Connection) -> None:
