@@ -184,8 +184,9 @@ def test_a_night_is_verified_only_when_nothing_speaks_against_it(db):
     assert verdict(mended, whole, *long_ago) == Verdict.OVERDUE
     unscanned = ("UPDATE source SET scanned_at = now() - interval '3 days'", long_ago[1])
     assert verdict(mended, whole, *unscanned, "UPDATE plan SET created_at = now()") == "unscanned"
-    known = """INSERT INTO acknowledgement (handle, source, step, problem, reason, person, ends_at)
-        SELECT handle, source, step, reason, '', '', now() + interval '1 day' FROM problem"""
+    known = """INSERT INTO acknowledgement
+        (handle, source, step, code, problem, reason, person, ends_at)
+        SELECT handle, source, step, code, reason, '', '', now() + interval '1 day' FROM problem"""
     assert verdict(whole, known) == Verdict.ACKNOWLEDGED
     of_backfill = "UPDATE problem SET plan_id = (SELECT max(id) FROM plan WHERE rule_id > 0)"
     assert verdict(whole, of_backfill) == Verdict.VERIFIED
