@@ -13,6 +13,7 @@ import pytest
 
 from shotrelay.catalog import notices, problems, replicas
 from shotrelay.catalog.models import Step
+from shotrelay.codes import Code, Fault
 from shotrelay.steps.plan import plan
 from shotrelay.steps.scan import scan
 from tests.support.world import World, write
@@ -45,13 +46,13 @@ def failed_delivery(world, site):
         if not world.sql("SELECT 1 FROM replica"):
             scan(ctx, "lhd")
             plan(ctx, "lhd")
-    failing = "UPDATE replica SET failed_step = 'transfer', reason = 'down' WHERE site = :site"
-    return world.sql(f"{failing} RETURNING id", site=site)[0][0]
+    failing = "UPDATE replica SET failed_step = 'transfer', code = 'link_down', reason = 'down'"
+    return world.sql(f"{failing} WHERE site = :site RETURNING id", site=site)[0][0]
 
 
 def acknowledge(world, replica):
     with world.context() as ctx, ctx.catalog.transaction() as db:
-        problem = replicas.get(db, replica).problem(Step.TRANSFER, "down")
+        problem = replicas.get(db, replica).problem(Step.TRANSFER, Fault(Code.LINK_DOWN, "down"))
         problems.record(db, [problem])
     world.run("problems", "acknowledge", problem.handle, "--reason", "x", "--until", "1d")
 
