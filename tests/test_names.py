@@ -95,14 +95,14 @@ def deep_world(world):
     subprocess.run(["rm", "-rf", "--", *world.root.iterdir()], check=True)
 
 
-def every_store(world, s3, monkeypatch):
+def every_store(world, s3, endpoint, monkeypatch):
     """A site of each kind, with a link from the origin."""
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "local")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "local")
     stores = [kind.replace(" ", "-") for kind in KINDS]
     world.site("origin", store=False)
     for site in stores:
-        in_s3 = {"store": f"s3://{s3.bucket}/{site}", "store_endpoint_url": s3.endpoint}
+        in_s3 = {"store": f"s3://{s3.bucket}/{site}", "store_endpoint_url": endpoint}
         world.site(site, store_format=site.removeprefix("s3-"), **(in_s3 if "s3" in site else {}))
         world.link("origin", site, **COPY)
     return stores
@@ -115,7 +115,7 @@ def test_any_key_arrives_is_relayed_located_and_got(world, s3, proxy, monkeypatc
     chance.shuffle(keys)
     # All have one size, so only its bytes tell a file from one that took its place.
     files = {key: chance.randbytes(16) for key in keys}
-    stores = every_store(world, s3, monkeypatch)
+    stores = every_store(world, s3, proxy.endpoint, monkeypatch)
 
     # Over two nights, so that keys also clash with what is in the store already.
     for night in (keys[::2], keys[1::2]):
@@ -154,7 +154,7 @@ def test_any_key_arrives_is_relayed_located_and_got(world, s3, proxy, monkeypatc
 def test_the_longest_keys_arrive_everywhere(deep_world, s3, monkeypatch):
     world = deep_world
     files = {"/" * 1021: b"1", "核" * 340: b"2", "\0" * 1021: b"3", "short": b"4"}
-    stores = every_store(world, s3, monkeypatch)
+    stores = every_store(world, s3, s3.endpoint, monkeypatch)
     objects = {f"in/{key}": data for key, data in files.items()}
     world.bucket(s3, "origin", stores, objects, url=f"s3://{s3.bucket}/in")
 

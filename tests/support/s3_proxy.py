@@ -103,6 +103,9 @@ class Proxy(ThreadingHTTPServer):
             connection.request(request.method, target, request.body, headers)
             response = connection.getresponse()
             body = response.read()
+        # moto can't put this sign into the XML that says that a key is missing.
+        if response.status == 500 and "\uffff" in request.key and request.method in ("GET", "HEAD"):
+            return error(404, "NoSuchKey")
         if request.lists:
             body = body.replace(quote(NEWLINE).encode(), b"%0A")
         headers = {name.lower(): value for name, value in response.getheaders()}
