@@ -240,13 +240,19 @@ def _closing_around_losses(db: sa.Connection, closed: sa.Select[bytes]) -> set[b
 
 def _close_losses(db: sa.Connection, source: str, folder: bytes) -> None:
     """While their loss is in question, they would keep the folder's copies open."""
-    inside = below_any(Revision.key, [folder]) if folder else sa.true()
-    here = (Revision.source == source, Revision.current, Revision.gone_at.is_(None), inside)
+
+    def inside(key: Key) -> sa.ColumnElement[bool]:
+        return below_any(key, [folder]) if folder else key.is_not(None)
+
+    living = (Revision.source == source, Revision.current, Revision.gone_at.is_(None))
+    here = (*living, inside(Revision.key))
     lost = (CHANGES.c.old_id == Revision.id, CHANGES.c.key.is_(None))
     missing = sa.exists().where(*lost).correlate(Revision)
     for bits in (0o070, 0o007):
         reads = Revision.mode.bitwise_and(bits & 0o044) != 0
-        if not db.scalar(sa.select(sa.exists().where(*here, ~missing, reads))):
+        new = (inside(CHANGES.c.key), CHANGES.c.mode.bitwise_and(bits & 0o044) != 0)
+        still_open = sa.exists().where(*here, ~missing, reads) | sa.exists().where(*new)
+        if not db.scalar(sa.select(still_open)):
             wider = (*here, missing, reads)
             _note_modes(db, sa.select(Revision.source, Revision.key).where(*wider))
             narrower = Revision.mode.bitwise_and(0o7777 & ~bits)
