@@ -90,6 +90,17 @@ def _was_read() -> sa.ColumnElement[bool]:
     return _hash(sa.true()).is_not(None)
 
 
+def _is_stored() -> sa.ColumnElement[bool]:
+    """Whether a store has, awaits or has lost a copy under the key of a `revision` row."""
+    other = aliased(Revision)
+    copies = holdings.copies(Member.revision_id, hidden_too=True, unproven_too=True)
+    earlier = copies.where(Member.revision_id == other.id, ~other.current)
+    earlier = earlier.where(other.source == Revision.source, other.key == Revision.key)
+    both = (copies.where(Member.revision_id == Revision.id), earlier)
+    stored = (query.correlate(Revision).exists() for query in both)
+    return sa.or_(*stored, Revision.id.in_(holdings.damaged()))
+
+
 def _known_hash(*alike: str) -> sa.ColumnElement[Any]:
     """One that goes back to the source's own bytes."""
     return _hash(holdings.PROVEN, *alike)
@@ -218,6 +229,8 @@ def _find_gone(db: sa.Connection, scope: Scope, source: Source) -> None:
     )
     if source.keys.has_folders and db.scalar(sa.select(sa.exists().where(*its_own))):
         _mark(db, Accident.GONE, *its_own, new.shot_name.in_(_stripped(source)), held=True)
+        # A rebuilt catalog learns only now of the files that a shot had dropped before.
+        _set(db, *its_own, new.held, ~_is_stored(), held=False)
         was_held = new.old_key.in_(answers.held_keys(scope.source))
         _mark(db, Accident.GONE, *its_own, was_held, held=True)
 
