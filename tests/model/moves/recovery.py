@@ -48,7 +48,11 @@ def _acknowledge_losses(model, problems):
     sound = set()
     for site, copies in model.copies.items():
         for path, version in copies:
-            (damaged[site] if (site, path) in model.broken_images else sound).add(version)
+            if (site, path) in model.broken_images:
+                damaged[site].add(version)
+            # No repair reads from there, as docs/audit.md says.
+            elif "superseded/" not in path:
+                sound.add(version)
     keys = {key for key, _ in set().union(*damaged.values()) - sound} - model.source.files.keys()
     replaced = {(site, key) for site, versions in damaged.items() for key, _ in versions}
     handles = [
