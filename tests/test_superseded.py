@@ -1,9 +1,11 @@
 """What a store has replaced is audited like the rest."""
 
+import shutil
+
 import pytest
 
 from tests.support import stores
-from tests.support.world import shots, write
+from tests.support.world import flip, read, shots, write
 
 OLD = shots(range(948600, 948606))
 KEY = min(OLD)
@@ -113,3 +115,40 @@ def test_a_file_that_its_shot_has_dropped_is_expected_too(world):
     for path in (world.root / "rec/store/.shotrelay/superseded").rglob("*.h5"):
         path.unlink()
     assert lost(world, status=1) == sorted(files)
+
+
+def lose_a_displaced_file(world):
+    """`a/b` has left the source, is damaged at far, and is only in superseded/ at rec."""
+    world.site("rec")
+    world.site("far", store_format="volumes")
+    world.link("rec", "far")
+    files = {"a/b": b"the last copy", "c": b"other"}
+    source = world.directory("rec", ["rec", "far"], files, layout="plain")
+    world.run("sync")
+    shutil.rmtree(source / "a")
+    write(source, {"a": b"a file now"})
+    world.run("sync", "--yes")
+    (image,) = (i for i in world.store("far").rglob("*.erofs") if files["a/b"] in i.read_bytes())
+    image.chmod(0o644)
+    flip(image, image.read_bytes().index(files["a/b"]))
+    (kept,) = (world.root / "rec/store/.shotrelay/superseded").glob("lhd/*/replaced/a/b")
+    return kept
+
+
+def test_a_repair_takes_the_last_copy_from_there(world):
+    lose_a_displaced_file(world)
+
+    assert world.json("audit", "far", "--full", "--repair", "--yes")["repaired"] == ["a/b"]
+
+    assert any(b"the last copy" in image for image in read(world.store("far")).values())
+    assert world.json("sync")["problems"] == []
+    world.run("audit", "far", "--full")
+
+
+def test_a_repair_takes_no_rotten_copy_from_there(world):
+    flip(lose_a_displaced_file(world), 0)
+
+    world.run("audit", "far", "--full", "--repair", "--yes", status=1)
+
+    codes = {(one["code"], one["key"]) for one in world.json("sync", status=1)["problems"]}
+    assert ("no_good_copy", "a/b") in codes

@@ -1,7 +1,7 @@
 //! Takes revisions out of any kind of store, for `pack` and for `read`. Neither changes the store.
 
 use std::collections::HashMap;
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -12,6 +12,7 @@ use super::held::{Held, locate, stored_path};
 use super::s3;
 use super::settings::{Format, Place, Store};
 use super::shots::assembly;
+use super::supersede::Search;
 use crate::beneath::{self, Beneath};
 use crate::error::{Context, Result};
 use crate::paths::{Absolute, Name};
@@ -66,7 +67,8 @@ pub fn read(args: Args, call: &Call) -> Result<Read> {
     };
     let left_out = match &store.place {
         Place::Directory(top) => {
-            let origin = in_place(top, &args.source, format, &args.files)?;
+            let (store, spots) = in_place(top, &args.source, format, &args.files)?;
+            let origin = Origin::Store(store, spots);
             let start = || (Input::new(&origin), vec![0; CHUNK]);
             let outcomes = parallel::map(&args.files, start, |(input, buffer), held| {
                 pour(input, buffer, &held.file, sink, check)
@@ -98,7 +100,16 @@ impl Store {
         let format = self.existing(call)?.store_format;
         let held = locate(self, format, source, entries, check)?;
         let bucket = match &self.place {
-            Place::Directory(top) => return in_place(top, source, format, &held),
+            Place::Directory(top) => {
+                let (store, mut spots) = in_place(top, source, format, &held)?;
+                if format == Format::Files && entries.iter().any(|entry| entry.superseded) {
+                    let search = Search::new(&store, top, source);
+                    let search = search.at("list superseded/ in", top)?;
+                    spots.extend(superseded(search, entries, check));
+                    check()?;
+                }
+                return Ok(Origin::Store(store, spots));
+            }
             Place::S3(bucket) => bucket,
         };
         disk::remove_tree(room)?;
@@ -124,11 +135,28 @@ impl Store {
     }
 }
 
-fn in_place(top: &Path, source: &str, format: Format, held: &[Held]) -> Result<Origin> {
+type Spots = HashMap<u64, Result<Spot, LeftOut>>;
+
+fn superseded(mut search: Search, entries: &[Entry], check: Check) -> Spots {
+    let spots = entries.iter().filter(|e| e.superseded).filter_map(|entry| {
+        let mut file = entry.file.clone();
+        file.blake3 = entry.blake3?;
+        let had = entry.path.as_ref().map(|path| path.to_vec());
+        let spot = Spot {
+            path: search.find(&file, &had.unwrap_or_else(|| names::path(&file.key)), check)?,
+            offset: None,
+            hidden: None,
+        };
+        Some((file.id, Ok(spot)))
+    });
+    spots.collect()
+}
+
+fn in_place(top: &Path, source: &str, format: Format, held: &[Held]) -> Result<(File, Spots)> {
     let store = disk::open(top)?;
     let shown = disk::if_found(beneath::enter(&store, source.as_bytes(), None));
     let Some(shown) = shown.at("open the directory", &top.join(source))? else {
-        return Ok(Origin::Store(store, HashMap::new()));
+        return Ok((store, Spots::new()));
     };
     let spots = parallel::map_runs(
         held,
@@ -150,7 +178,7 @@ fn in_place(top: &Path, source: &str, format: Format, held: &[Held]) -> Result<O
             Ok((file.id, Ok(spot)))
         },
     )?;
-    Ok(Origin::Store(store, spots.into_iter().collect()))
+    Ok((store, spots.into_iter().collect()))
 }
 
 fn pour(

@@ -2,8 +2,11 @@
 //!
 //! Its folders are closed: nothing here says who may read a damaged or unknown file.
 
-use std::fs::File;
+use std::ffi::OsString;
+use std::fs::{self, File};
 use std::io::{self, BufRead};
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
 
 use blake3::{Hash, Hasher};
 use rustix::fs::{
@@ -190,6 +193,45 @@ impl<'a> Superseded<'a> {
                     == hash_at(&mut self.store, kept, found, self.check)?,
         )
     }
+}
+
+/// Finds revisions that have left their paths, by their hashes.
+pub struct Search<'a> {
+    store: Beneath<'a>,
+    /// Each `superseded/<source>/<by>/<why>/`, with the last that had a file first.
+    folders: Vec<Vec<u8>>,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(store: &'a File, top: &Path, source: &str) -> io::Result<Self> {
+        let (own, mut folders) = (Path::new(OWN).join("superseded").join(source), Vec::new());
+        for by in names_in(&top.join(&own))? {
+            for why in names_in(&top.join(&own).join(&by))? {
+                folders.push(own.join(&by).join(why).join("").into_os_string().into_vec());
+            }
+        }
+        let store = Beneath::new(store);
+        Ok(Self { store, folders })
+    }
+
+    /// Where below the store `file` is, which had `path` below its source.
+    pub fn find(&mut self, file: &Revision, path: &[u8], check: Check) -> Option<Vec<u8>> {
+        let index = self.folders.iter().position(|folder| {
+            let kept = [folder, path].concat();
+            matches!(self.store.stat(&kept), Ok(Some(stat))
+                if holds(&mut self.store, &kept, &stat, file, check).unwrap_or(false))
+        })?;
+        self.folders.swap(0, index);
+        Some([&self.folders[0], path].concat())
+    }
+}
+
+fn names_in(folder: &Path) -> io::Result<Vec<OsString>> {
+    if !folder.is_dir() {
+        return Ok(Vec::new());
+    }
+    let names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name()));
+    names.collect()
 }
 
 /// The paths below the store that `name` may be kept at, in the order in which they are taken.

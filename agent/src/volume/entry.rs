@@ -22,4 +22,7 @@ pub struct Entry {
     pub volume: Option<Name>,
     /// Below `<store>/<source>/`, if it isn't the key.
     pub path: Option<Key>,
+    /// It has left that path for `superseded/`.
+    #[serde(default)]
+    pub superseded: bool,
 }

@@ -49,6 +49,19 @@ def copies(
     )
 
 
+def superseded(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
+    """A query over the verified copies that have left their paths for the site's `superseded/`."""
+    its = sa.and_(Member.volume_id == Volume.id, Member.revision_id == Exception_.revision_id)
+    return (
+        sa.select(*columns)
+        .join_from(Exception_, Replica)
+        .join(Volume, Volume.id == Replica.volume_id)
+        .join(Member, its)
+        .where(Exception_.kept, Replica.site == site, VERIFIED, PROVEN)
+        .correlate(None)
+    )
+
+
 def verified_at(site: str) -> sa.Exists:
     """Whether a `revision` row is present at the site."""
     here = (Member.revision_id == Revision.id, Replica.site == site, VERIFIED)

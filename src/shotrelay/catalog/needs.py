@@ -62,12 +62,19 @@ def missing(
         site: (rules.wanted(wishes, site) | hurt[site]) & ~holdings.among(held.c.sites, site)
         for site in sites
     }
+    holds = {site: holdings.among(held.c.chosen, site) for site in stores}
+    if mends:
+        last_resort = Revision.gone_at.is_not(None) & held.c.chosen.is_(None)
+        for site in stores:
+            holds[site] |= last_resort & Revision.id.in_(
+                holdings.superseded(site, Member.revision_id)
+            )
     bits = (
         sa.or_(sa.false(), *(lacks[site] & hurt[site] for site in sites)),
         Revision.gone_at.is_not(None),
         *(Revision.mode.bitwise_and(bits) == bits for bits in (0o040, 0o044)),
         *lacks.values(),
-        *(holdings.among(held.c.chosen, site) for site in stores),
+        *holds.values(),
     )
     pattern = sa.func.concat(*(sa.case((bit, "1"), else_="0") for bit in bits)).label("pattern")
     query = (

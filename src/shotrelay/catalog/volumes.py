@@ -1,7 +1,7 @@
 """A volume's files."""
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
@@ -42,6 +42,10 @@ class Stored(NamedTuple):
     blake3: bytes
     volume: str
     path: bytes | None
+    superseded: bool = False
+
+
+_STORED = (Member.revision_id, Member.blake3, Volume.name, EscapedPath.path)
 
 
 def files(db: sa.Connection, volume_id: int) -> list[File]:
@@ -80,10 +84,18 @@ def order(db: sa.Connection, volume_id: int) -> list[Ordered]:
 def stored(
     db: sa.Connection, site: str, revisions: Collection[int], *, hidden_too: bool = False
 ) -> dict[int, Stored]:
-    columns = (Member.revision_id, Member.blake3, Volume.name, EscapedPath.path)
+    return _stored(db, holdings.copies(*_STORED, hidden_too=hidden_too), site, revisions)
+
+
+def superseded(db: sa.Connection, site: str, revisions: Collection[int]) -> dict[int, Stored]:
+    return _stored(db, holdings.superseded(site, *_STORED, sa.true()), site, revisions)
+
+
+def _stored(
+    db: sa.Connection, copies: sa.Select[*tuple[Any, ...]], site: str, revisions: Collection[int]
+) -> dict[int, Stored]:
     query = (
-        holdings.copies(*columns, hidden_too=hidden_too)
-        .join(Revision, Revision.id == Member.revision_id)
+        copies.join(Revision, Revision.id == Member.revision_id)
         .outerjoin(EscapedPath, holdings.ESCAPED)
         .where(Member.revision_id == any_of(revisions), Replica.site == site, holdings.VERIFIED)
         .order_by(Volume.id)

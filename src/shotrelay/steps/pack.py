@@ -60,7 +60,8 @@ def pack(job: Job) -> None:
 
 def stored_entry(file: File, copy: Stored) -> Message:
     path = copy.path and to_wire(copy.path)
-    return entry(file) | {"blake3": copy.blake3.hex(), "volume": copy.volume, "path": path}
+    where = {"volume": copy.volume, "path": path, "superseded": copy.superseded}
+    return entry(file) | {"blake3": copy.blake3.hex()} | where
 
 
 def _send_shots_back(db: sa.Connection, job: Job) -> None:
@@ -122,10 +123,15 @@ def _from_store(job: Job, files: dict[int, File]) -> tuple[Message, list[Problem
     ctx, delivery = job.ctx, job.delivery
     with ctx.catalog.transaction() as db:
         stored = volumes.stored(db, delivery.site, files)
+        stored |= volumes.superseded(db, delivery.site, files.keys() - stored.keys())
     entries = [stored_entry(files[id], copy) for id, copy in stored.items()]
     image = _write(job, entries, store=ctx.store(delivery.site, job.node))
     left_out = faults(image["left_out"])
     damaged = {id: fault.reason for id, fault in left_out.items() if fault.code not in _REFUSALS}
+    for id in [id for id in damaged if stored[id].superseded]:
+        # It was the last resort, so another plan would find nothing better.
+        why = f"no good copy is left, not even in superseded/ at {delivery.site}: {damaged.pop(id)}"
+        left_out[id] = Fault(Code.NO_GOOD_COPY, f"{why}. Restore it from a backup, and audit")
     if damaged:
         with ctx.catalog.transaction() as db:
             volumes.record_damage(db, delivery.source, delivery.campaign, delivery.site, damaged)

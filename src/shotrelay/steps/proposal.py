@@ -21,10 +21,7 @@ from shotrelay.steps.ways import Ways
 # Even a small plan is cut into this many volumes, so that its steps overlap.
 _FEWEST_VOLUMES = 16
 _SMALLEST_LIVE_VOLUME = 768 * 2**20
-_LOST = (
-    "no good copy is left, in any store or at the source, unless in .shotrelay/superseded/: "
-    "restore it from there or from a backup, and audit"
-)
+_LOST = "no good copy is left, in any store or at the source: restore it from a backup, and audit"
 
 
 @dataclass

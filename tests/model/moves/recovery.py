@@ -50,8 +50,7 @@ def _acknowledge_losses(model, problems):
         for path, version in copies:
             if (site, path) in model.broken_images:
                 damaged[site].add(version)
-            # No repair reads from there, as docs/audit.md says.
-            elif "superseded/" not in path:
+            else:
                 sound.add(version)
     keys = {key for key, _ in set().union(*damaged.values()) - sound} - model.source.files.keys()
     replaced = {(site, key) for site, versions in damaged.items() for key, _ in versions}

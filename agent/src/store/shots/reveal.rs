@@ -231,6 +231,7 @@ mod tests {
                 checksum: None,
                 volume: None,
                 path: None,
+                superseded: false,
             })),
         };
         let refusal = check_shots(vec![shot("a/", MAX_FILES), shot("b/", 1)]).err();
