@@ -13,12 +13,16 @@ import sqlalchemy as sa
 from psycopg.types.numeric import Int8
 
 from bench.synthetic_listing import CAMPAIGNS, LARGEST, NEWEST, Campaign, campaigns
-from shotrelay.catalog import Catalog, coverage, models, problems, registry, rules, traffic
+from shotrelay.catalog import Catalog, models
 from shotrelay.catalog.models import Step
-from shotrelay.catalog.problems import Problem
+from shotrelay.catalog.plan import rules
+from shotrelay.catalog.problems import problems
+from shotrelay.catalog.problems.problems import Problem
+from shotrelay.catalog.sites import registry
+from shotrelay.catalog.totals import coverage, traffic
 from shotrelay.codes import Code
 from shotrelay.config import Config
-from shotrelay.selection import Selection
+from shotrelay.domain.selection import Selection
 
 RARE_DIAGNOSTIC = "Visitor"
 """The largest campaign has it in its first and its last shot only."""

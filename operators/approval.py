@@ -7,9 +7,9 @@ from airflow.providers.standard.operators.hitl import HITLOperator
 from airflow.sdk import Context as TaskContext
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
-from shotrelay.catalog import backfills, plans
+from shotrelay.catalog.plan import backfills, plans
 from shotrelay.operators.base import OpensContext, seeing_to
-from shotrelay.steps.plan import approve, reject
+from shotrelay.steps.plan.plan import approve, reject
 
 APPROVE, REJECT = "Approve", "Reject"
 

@@ -9,16 +9,17 @@ from airflow.sdk import TriggerRule
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
 from shotrelay import text
-from shotrelay.catalog import audits, findings, problems
-from shotrelay.catalog.audits import Audit
+from shotrelay.catalog.audit import audits, findings
+from shotrelay.catalog.audit.audits import Audit
+from shotrelay.catalog.problems import problems
 from shotrelay.errors import ShotrelayError
 from shotrelay.operators import runs
 from shotrelay.operators.approval import APPROVE, REJECT
 from shotrelay.operators.base import OpensContext, StepOperator
-from shotrelay.steps import audit as step
+from shotrelay.steps.audit import audit as step
+from shotrelay.steps.audit.read_store import SkippedError
+from shotrelay.steps.audit.repair import repair
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.examine import SkippedError
-from shotrelay.steps.repair import repair
 
 _MOST_LOGGED = 100
 _COUNTS = ("read_files", "read_bytes", "missing", "corrupt", "unknown", "receipts")

@@ -6,17 +6,17 @@ from airflow.sdk import Asset, AssetWatcher, Param
 from airflow.sdk import Context as TaskContext
 from airflow.sdk.exceptions import AirflowSkipException
 
-from shotrelay.catalog import backfills, rules
-from shotrelay.catalog.rules import Rule
+from shotrelay.admin import backfill
+from shotrelay.admin.forecast import forecast
+from shotrelay.catalog.plan import backfills, rules
+from shotrelay.catalog.plan.rules import Rule
 from shotrelay.config import Config
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.operators.base import seeing_to
 from shotrelay.operators.planning import PlanOperator, ScanOperator
 from shotrelay.operators.triggers import RuleTrigger, payloads
-from shotrelay.steps import backfill
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.forecast import forecast
-from shotrelay.steps.scan import scan
+from shotrelay.steps.scan.scan import scan
 
 
 def form(config: Config, source: str) -> dict[str, Param]:

@@ -2,8 +2,8 @@
 
 from airflow.sdk import Context as TaskContext
 
+from shotrelay.admin.backup import backup
 from shotrelay.operators.base import StepOperator
-from shotrelay.steps.backup import backup
 from shotrelay.steps.context import Context
 
 

@@ -14,7 +14,7 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleExcept
 
 from shotrelay import text
 from shotrelay.cancel import Cancel
-from shotrelay.catalog import backfills
+from shotrelay.catalog.plan import backfills
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError, VersionError
 from shotrelay.operators.hooks import AirflowConnections
 from shotrelay.provider.configuration import celery_redelivers, load

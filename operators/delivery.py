@@ -7,17 +7,17 @@ from airflow.sdk import AssetAlias, TriggerRule
 from airflow.sdk import Context as TaskContext
 from airflow.sdk.exceptions import AirflowSkipException
 
-from shotrelay.catalog import replicas, spools, volumes
+from shotrelay.catalog.delivery import replicas, spools, volumes
+from shotrelay.catalog.delivery.replicas import Delivery
 from shotrelay.catalog.models import State, Step, Work
-from shotrelay.catalog.replicas import Delivery
 from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.operators import runs
 from shotrelay.operators.base import StepOperator
 from shotrelay.provider.assets import delivered
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.deliver import STEPS
-from shotrelay.steps.release import release
+from shotrelay.steps.deliver.finish_plan import STEPS
+from shotrelay.steps.deliver.release import release
 
 DELIVERED = AssetAlias("shotrelay_delivered")
 

@@ -10,13 +10,14 @@ from airflow.sdk import Context as TaskContext
 
 from shotrelay import text
 from shotrelay.cancel import in_background
-from shotrelay.catalog import acknowledgements, notices, replicas
+from shotrelay.catalog.delivery import replicas
+from shotrelay.catalog.problems import acknowledgements, notifications
 from shotrelay.config import Config, load
 from shotrelay.errors import ShotrelayError
+from shotrelay.monitoring.messages import Message, claim_on_this_machine
 from shotrelay.operators import notifiers, urls
 from shotrelay.provider.configuration import find
 from shotrelay.steps.context import log, open_catalog
-from shotrelay.steps.messages import Message, claim_on_this_machine
 
 # Airflow ends a task's process 20 s after the task has failed.
 _CATALOG_SECONDS = 4
@@ -75,9 +76,9 @@ def _notify(
         if _is_acknowledged(db, context):
             return None
         # A message from before the run may have held back that of its task.
-        if unless_told_since and notices.any_since(db, f"{topic}.", unless_told_since - wait):
+        if unless_told_since and notifications.any_since(db, f"{topic}.", unless_told_since - wait):
             return None
-        return notices.claim(db, topic, wait)
+        return notifications.claim(db, topic, wait)
 
     try:
         held_back = _in_catalog(config, claim)
@@ -102,7 +103,7 @@ def _notify(
     if len(faults) == len(recipients):
         unsent = held_back + 1
         with suppress(ShotrelayError, TimeoutError):
-            _in_catalog(config, lambda db: notices.give_back(db, topic, wait, unsent))
+            _in_catalog(config, lambda db: notifications.give_back(db, topic, wait, unsent))
 
 
 def _is_acknowledged(db: sa.Connection, context: TaskContext) -> bool:

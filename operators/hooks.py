@@ -7,7 +7,7 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 
 from shotrelay.codes import Code
 from shotrelay.errors import ShotrelayError
-from shotrelay.logins import AwsLogin, SshLogin
+from shotrelay.sites.credentials import AwsLogin, SshLogin
 
 
 class AirflowConnections:

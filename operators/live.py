@@ -10,7 +10,8 @@ from airflow.sdk import Context as TaskContext
 from airflow.triggers.base import TriggerEvent
 
 from shotrelay.cancel import Cancel
-from shotrelay.catalog import Catalog, delays
+from shotrelay.catalog import Catalog
+from shotrelay.catalog.reports import shot_delays
 from shotrelay.errors import ShotrelayError
 from shotrelay.operators import runs
 from shotrelay.operators.hooks import AirflowConnections
@@ -18,8 +19,8 @@ from shotrelay.operators.planning import OfPlanOperator, PlanOperator
 from shotrelay.operators.triggers import PlanTrigger, SourceTrigger, in_thread, payloads
 from shotrelay.provider.configuration import find, load
 from shotrelay.steps.context import Context, log, open_context
-from shotrelay.steps.plan import plan_live
-from shotrelay.steps.watch import Announce, watch
+from shotrelay.steps.plan.plan import plan_live
+from shotrelay.steps.scan.watch import Announce, watch
 
 _POLL_SECONDS = 1
 _RESTART_SECONDS = 10
@@ -83,7 +84,7 @@ class DeadlineOperator(OfPlanOperator):
 
     def step(self, ctx: Context, task: TaskContext) -> dict[str, float]:
         with ctx.catalog.snapshot() as db:
-            found = delays.of_plan(db, int(self.plan))
+            found = shot_delays.of_plan(db, int(self.plan))
         if missed := [delay for delay in found if delay.missed]:
             raise ShotrelayError("; ".join(map(str, missed[:10])))
         if any(delay.awaited for delay in found):
@@ -104,7 +105,7 @@ class DeadlineTrigger(PlanTrigger):
     def _watch(self, catalog: Catalog, cancel: Cancel) -> None:
         while True:
             with catalog.snapshot() as db:
-                found = delays.of_plan(db, self.plan)
+                found = shot_delays.of_plan(db, self.plan)
             if any(delay.missed for delay in found) or not any(d.awaited for d in found):
                 return
             cancel.sleep(_POLL_SECONDS)

@@ -4,11 +4,11 @@ from airflow.sdk import Context as TaskContext
 
 from shotrelay import text
 from shotrelay.errors import ShotrelayError
+from shotrelay.monitoring.summary import summarise
+from shotrelay.monitoring.survey import survey
 from shotrelay.operators import notifiers, urls
 from shotrelay.operators.base import StepOperator
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.summary import summarise
-from shotrelay.steps.survey import survey
 
 _SENDING_SECONDS = 120
 

@@ -19,7 +19,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from shotrelay.cancel import in_background
 from shotrelay.config.notify import Recipient
 from shotrelay.errors import ShotrelayError, UsageError
-from shotrelay.steps.messages import Message
+from shotrelay.monitoring.messages import Message
 from shotrelay.text import printable
 
 _SUBJECTS = ("subject", "title", "summary")

@@ -8,18 +8,18 @@ from airflow.sdk import Context as TaskContext
 from airflow.sdk import TriggerRule
 
 from shotrelay import text
-from shotrelay.catalog import outcomes, plans
 from shotrelay.catalog.models import Work
-from shotrelay.catalog.rules import Rule
+from shotrelay.catalog.plan import outcomes, plans
+from shotrelay.catalog.plan.rules import Rule
 from shotrelay.errors import ShotrelayError
 from shotrelay.operators import runs
 from shotrelay.operators.approval import ApprovePlanOperator
 from shotrelay.operators.base import StepOperator, seeing_to
 from shotrelay.operators.triggers import PlanTrigger
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.deliver import is_finished
-from shotrelay.steps.plan import plan
-from shotrelay.steps.scan import scan
+from shotrelay.steps.deliver.finish_plan import is_finished
+from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.scan.scan import scan
 
 _MOST_PROBLEMS_LOGGED = 100
 _ACCEPTING = ("accept_gone", "accept_held", "accept_losses")

@@ -11,12 +11,12 @@ from typing import Any
 from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.execution_time import comms, task_runner
 
-from shotrelay.catalog import admission
-from shotrelay.catalog.admission import Admitted
+from shotrelay.catalog.delivery import admission
+from shotrelay.catalog.delivery.admission import Admitted
 from shotrelay.errors import PassingError
 from shotrelay.operators import urls
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.release import release
+from shotrelay.steps.deliver.release import release
 
 _UNATTENDED_SECONDS = 15
 

@@ -11,7 +11,9 @@ from airflow.sdk import Context as TaskContext
 from airflow.triggers.base import BaseEventTrigger, BaseTrigger, TriggerEvent
 
 from shotrelay.cancel import Cancel
-from shotrelay.catalog import Catalog, admission, backfills, outcomes, plans
+from shotrelay.catalog import Catalog
+from shotrelay.catalog.delivery import admission
+from shotrelay.catalog.plan import backfills, outcomes, plans
 from shotrelay.errors import ShotrelayError
 from shotrelay.provider.configuration import load
 from shotrelay.steps.context import open_catalog

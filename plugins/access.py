@@ -14,7 +14,8 @@ from airflow.configuration import conf
 from airflow.models.dag import DagModel
 from fastapi import Depends, HTTPException, Request
 
-from shotrelay.catalog import patience, settings
+from shotrelay.catalog import timeouts
+from shotrelay.catalog.sites import settings
 from shotrelay.plugins import connection
 
 OWN_HEADER = "X-Shotrelay"
@@ -80,7 +81,7 @@ def visit(who: Visitor, *, acting: bool = False) -> Iterator[Visit]:
     catalog = connection.catalog()
     with (
         catalog.transaction() if acting else catalog.snapshot() as db,
-        patience.limited(db, _PATIENCE_SECONDS),
+        timeouts.limited(db, _PATIENCE_SECONDS),
     ):
         every = settings.source_names(db)
         readable = [name for name in every if who.may("GET", f"{name}_sync")]

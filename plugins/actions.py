@@ -13,17 +13,12 @@ from fastapi import APIRouter, Depends, HTTPException
 from pydantic import AwareDatetime, BaseModel, Field
 
 from shotrelay import text
-from shotrelay.catalog import (
-    acknowledgements,
-    answers,
-    last_audits,
-    models,
-    pauses,
-    problems,
-    retries,
-    rules,
-    space,
-)
+from shotrelay.catalog import models
+from shotrelay.catalog.plan import rules
+from shotrelay.catalog.problems import acknowledgements, problems, retries
+from shotrelay.catalog.reports import last_audit
+from shotrelay.catalog.scan import answers
+from shotrelay.catalog.sites import pauses, space
 from shotrelay.codes import ACCEPTABLE, Code
 from shotrelay.config.units import parse_campaigns, parse_globs, parse_shots, parsed
 from shotrelay.errors import UsageError
@@ -105,7 +100,7 @@ def retry(who: Someone, choice: SeenProblems) -> Done:
     with visit(who, acting=True) as here:
         which = _problems(here, choice)
         asked = retries.ask(here.db, which)
-        to_audit = last_audits.to_repeat(here.db, which)
+        to_audit = last_audit.to_repeat(here.db, which)
     runs = [Run(f"{source}_sync") for source in asked.sources]
     if to_audit:
         runs.append(Run("shotrelay_audit", {"sites": to_audit}))

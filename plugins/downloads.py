@@ -8,8 +8,10 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 
-from shotrelay.catalog import coverage, grid, problem_batches
-from shotrelay.catalog.problems import Problem
+from shotrelay.catalog.problems import problem_batches
+from shotrelay.catalog.problems.problems import Problem
+from shotrelay.catalog.reports import coverage_grid
+from shotrelay.catalog.totals import coverage
 from shotrelay.plugins import connection
 from shotrelay.plugins.access import Someone, visit
 from shotrelay.plugins.inputs import ProblemChoice, Text
@@ -23,7 +25,7 @@ def coverage_csv(who: Someone, source: Text | None = None) -> StreamingResponse:
     with visit(who) as here:
         sources = here.chosen(source)
         totals = coverage.read(here.db, sources)
-        stale = {name: grid.stale_campaigns(here.db, name) for name in sources}
+        stale = {name: coverage_grid.stale_campaigns(here.db, name) for name in sources}
     counts = ("wanted_files", "verified_files", "wanted_bytes", "verified_bytes")
     rows = (
         (

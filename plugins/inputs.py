@@ -5,8 +5,8 @@ from typing import Annotated
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
-from shotrelay.catalog import problems
-from shotrelay.catalog.problems import Status
+from shotrelay.catalog.problems import problems
+from shotrelay.catalog.problems.problems import Status
 
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=12_000)]
 Number = Annotated[int, Field(ge=-1, lt=2**63)]

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Response
 from prometheus_client import generate_latest
 
 from shotrelay.errors import ShotrelayError
+from shotrelay.monitoring.metrics import Metrics, read
 from shotrelay.plugins.access import Someone, visit
-from shotrelay.steps.metrics import Metrics, read
 
 _MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -10,20 +10,20 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from pydantic import Field
 
 from shotrelay import text
-from shotrelay.catalog import (
-    browsing,
-    delays,
-    grid,
-    last_audits,
+from shotrelay.catalog.problems import problems
+from shotrelay.catalog.problems.problems import Status
+from shotrelay.catalog.reports import (
+    coverage_grid,
+    file_search,
+    last_audit,
+    last_sync,
     live_shots,
-    nights,
-    problems,
     progress,
-    traffic,
+    shot_delays,
 )
-from shotrelay.catalog.nights import Verdict
-from shotrelay.catalog.problems import Status
-from shotrelay.catalog.subtotals import NO_SHOT
+from shotrelay.catalog.reports.last_sync import Verdict
+from shotrelay.catalog.totals import traffic
+from shotrelay.catalog.totals.subtotals import NO_SHOT
 from shotrelay.plugins.access import Someone, visit
 from shotrelay.plugins.inputs import Hex, Number, ProblemChoice, Text
 from shotrelay.plugins.part import Part
@@ -69,12 +69,12 @@ def frame() -> HTMLResponse:
 def overview(who: Someone) -> HTMLResponse:
     with visit(who) as here:
         part, db = Part(here), here.db
-        last_nights = [nights.last(db, source) for source in part.sources.values()]
-        campaigns = {name: grid.campaigns(db, name) for name in part.sources}
-        totals = {name: grid.total(rows) for name, rows in campaigns.items()}
+        last_nights = [last_sync.last(db, source) for source in part.sources.values()]
+        campaigns = {name: coverage_grid.campaigns(db, name) for name in part.sources}
+        totals = {name: coverage_grid.total(rows) for name, rows in campaigns.items()}
         is_open = problems.matching(here.sources, status=Status.OPEN)
         first = problems.read(db, is_open, most=_PROBLEMS_AT_A_GLANCE)
-        everything = grid.total(totals.values())
+        everything = coverage_grid.total(totals.values())
         verdicts = Counter(night.verdict for night in last_nights)
         return part.render(
             "overview",
@@ -85,8 +85,8 @@ def overview(who: Someone) -> HTMLResponse:
             cells=[everything.at(site) for site in everything.counts if site],
             counts=problems.count(db, problems.matching(here.sources)),
             problems=first,
-            holders=nights.holders(db, first),
-            audits=last_audits.of_sites(db, [site.name for site in part.stores]),
+            holders=last_sync.holders(db, first),
+            audits=last_audit.of_sites(db, [site.name for site in part.stores]),
             **_moving(part, Span.HOUR, _LIVE_SHOTS_AT_A_GLANCE),
         )
 
@@ -109,7 +109,8 @@ def transfers(
             turned=source,
             page_length=_LIVE_SHOTS_A_PAGE,
             waiting={
-                name: delays.waiting(here.db, [name], _LIVE_SHOTS_A_PAGE) for name in moving["live"]
+                name: shot_delays.waiting(here.db, [name], _LIVE_SHOTS_A_PAGE)
+                for name in moving["live"]
             },
             **moving,
         )
@@ -143,33 +144,38 @@ def coverage(
     """Each of campaign, diagnostic and shot narrows it, and the next level down is listed."""
     with visit(who) as here:
         part, db = Part(here), here.db
-        campaigns = {name: grid.campaigns(db, name) for name in here.chosen(source)}
+        campaigns = {name: coverage_grid.campaigns(db, name) for name in here.chosen(source)}
         if not source or campaign is None:
-            totals = {name: grid.total(rows) for name, rows in campaigns.items()}
+            totals = {name: coverage_grid.total(rows) for name, rows in campaigns.items()}
             return part.render("coverage", campaigns=campaigns, totals=totals, source=source)
         whole = next((row for row in campaigns[source] if row.name == campaign), None)
         if whole is None:
             raise HTTPException(404, f"{source} has no campaign {text.printable(campaign)}")
-        if shot is None and grid.shot(db, source, NO_SHOT, campaign).files == whole.files > 0:
+        if (
+            shot is None
+            and coverage_grid.shot(db, source, NO_SHOT, campaign).files == whole.files > 0
+        ):
             shot = NO_SHOT
-        summary: grid.Row[Any] | None = whole
-        listed: grid.Page[Any] | browsing.Files
+        summary: coverage_grid.Row[Any] | None = whole
+        listed: coverage_grid.Page[Any] | file_search.Files
         if shot is not None:
             level, after = "files", None if after_key is None else bytes.fromhex(after_key)
-            browser = browsing.Browser(db, source, [site.name for site in part.stores], after)
+            browser = file_search.Browser(db, source, [site.name for site in part.stores], after)
             listed = browser.of_shot(shot, campaign, diagnostic, incomplete=incomplete)
-            summary = grid.shot(db, source, shot, campaign)
+            summary = coverage_grid.shot(db, source, shot, campaign)
         elif diagnostic is not None:
-            level, summary = "shots", grid.diagnostic(db, source, campaign, diagnostic)
-            listed = grid.shots_of_diagnostic(
+            level, summary = "shots", coverage_grid.diagnostic(db, source, campaign, diagnostic)
+            listed = coverage_grid.shots_of_diagnostic(
                 db, source, campaign, diagnostic, after=after_shot, incomplete=incomplete
             )
         elif by_shot:
             level = "shots"
-            listed = grid.shots(db, source, campaign, after=after_shot, incomplete=incomplete)
+            listed = coverage_grid.shots(
+                db, source, campaign, after=after_shot, incomplete=incomplete
+            )
         else:
             level = "diagnostics"
-            listed = grid.diagnostics(
+            listed = coverage_grid.diagnostics(
                 db, source, campaign, after=after_diagnostic, incomplete=incomplete
             )
         if summary is None:
@@ -182,7 +188,7 @@ def coverage(
             summary=summary,
             listed=listed,
             incomplete=incomplete,
-            can_sift=level != "files" or summary.files <= browsing.MOST_FILES_SIFTED,
+            can_sift=level != "files" or summary.files <= file_search.MOST_FILES_SIFTED,
             turned=(after_diagnostic, after_shot, after_key) != (None, None, None),
         )
 
@@ -206,7 +212,7 @@ def found(
             hits=hits,
             turned=after is not None,
             problems=listed,
-            holders=nights.holders(here.db, listed),
+            holders=last_sync.holders(here.db, listed),
         )
 
 
@@ -229,7 +235,7 @@ def attention(who: Someone, choice: Annotated[_ProblemPage, Query()]) -> HTMLRes
             most=_PROBLEMS_A_PAGE,
             skip=(page - 1) * _PROBLEMS_A_PAGE,
         )
-        audits = last_audits.of_sites(db, [site.name for site in part.stores])
+        audits = last_audit.of_sites(db, [site.name for site in part.stores])
         return part.render(
             "problems",
             filters={"source": choice.source or None, "containing": choice.containing or None},
@@ -239,11 +245,11 @@ def attention(who: Someone, choice: Annotated[_ProblemPage, Query()]) -> HTMLRes
             pages=pages,
             problems=listed,
             may_edit_all=set(sources) <= set(here.editable),
-            holders=nights.holders(db, listed),
+            holders=last_sync.holders(db, listed),
             audits=audits,
-            most_findings=last_audits.MOST_FINDINGS,
+            most_findings=last_audit.MOST_FINDINGS,
             findings={
-                audit.site: last_audits.findings(db, audit.finished.id, sources)
+                audit.site: last_audit.findings(db, audit.finished.id, sources)
                 for audit in audits
                 if audit.finished
             },

@@ -4,13 +4,16 @@ from typing import Any
 
 from fastapi.responses import HTMLResponse
 
-from shotrelay import routes, stores
-from shotrelay.catalog import grid, progress, rules, settings, space
+from shotrelay import stores
 from shotrelay.catalog.clock import now
-from shotrelay.catalog.progress import SourceState
-from shotrelay.catalog.whereabouts import Copy, Whereabouts
+from shotrelay.catalog.plan import rules
+from shotrelay.catalog.reports import coverage_grid, progress
+from shotrelay.catalog.reports.file_locations import Copy, Whereabouts
+from shotrelay.catalog.reports.progress import SourceState
+from shotrelay.catalog.sites import settings, space
 from shotrelay.config import Site
-from shotrelay.layouts import LAYOUTS
+from shotrelay.domain import routes
+from shotrelay.domain.layouts import LAYOUTS
 from shotrelay.plugins.access import Visit
 from shotrelay.plugins.rendering import render
 
@@ -38,7 +41,7 @@ class Part:
         route = self.route(self.sources[source].origin)
         return [site for site in route if site in self.sites and self.sites[site].store]
 
-    def columns(self, source: str, totals: grid.Row[Any]) -> list[str]:
+    def columns(self, source: str, totals: coverage_grid.Row[Any]) -> list[str]:
         """Those, and any other site that wants or has some of it."""
         return list(dict.fromkeys([*self.destinations(source), *filter(None, totals.counts)]))
 

@@ -13,7 +13,7 @@ from fastapi.responses import HTMLResponse
 from markupsafe import Markup, escape
 
 from shotrelay import text
-from shotrelay.catalog.traffic import Point
+from shotrelay.catalog.totals.traffic import Point
 from shotrelay.codes import ACCEPTABLE, QUESTIONS
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import sqlalchemy as sa
 
 from shotrelay import text
-from shotrelay.catalog import browsing, grid
-from shotrelay.catalog.browsing import Browser, Files
-from shotrelay.catalog.progress import SourceState
-from shotrelay.catalog.space import SiteState
-from shotrelay.layouts import Lhd
+from shotrelay.catalog.reports import coverage_grid, file_search
+from shotrelay.catalog.reports.file_search import Browser, Files
+from shotrelay.catalog.reports.progress import SourceState
+from shotrelay.catalog.sites.space import SiteState
+from shotrelay.domain.layouts import Lhd
 
 _SHOT = re.compile(r"(?:shot|pulse)?\s*#?(\d{1,18})", re.IGNORECASE)
 _SPELT = re.compile(r"\\(?:[rnt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
@@ -21,7 +21,7 @@ _SPELT = re.compile(r"\\(?:[rnt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 class Hits:
     source: str
     found: Files
-    shot: grid.Row[int] | None = None
+    shot: coverage_grid.Row[int] | None = None
     waiting: list[str] = field(default_factory=list)
 
 
@@ -35,9 +35,9 @@ def search(
     browser = Browser(db, source.name, [site.name for site in stores], after)
     if match := _SHOT.fullmatch(typed.strip()):
         number = int(match[1])
-        found, waiting = browser.of_shot(number), browsing.why_waiting(db, source.name, number)
+        found, waiting = browser.of_shot(number), file_search.why_waiting(db, source.name, number)
         if found.files or waiting:
-            return Hits(source.name, found, grid.shot(db, source.name, number), waiting)
+            return Hits(source.name, found, coverage_grid.shot(db, source.name, number), waiting)
     roots = [source.url, *(f"{site.store}/{source.name}" for site in stores)]
     for key in dict.fromkeys(filter(None, _readings(typed, roots))):
         found = browser.beginning_with(key)

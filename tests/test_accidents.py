@@ -8,8 +8,8 @@ import pytest
 
 from shotrelay.cli import output
 from shotrelay.sources import s3_pages
-from shotrelay.steps import watch
-from shotrelay.steps.scan import scan
+from shotrelay.steps.scan import watch
+from shotrelay.steps.scan.scan import scan
 from tests.support.pulses import MARKER, age, folder, mark, pulse
 from tests.support.world import assert_same_tree, eventually, flip, read, shots, write
 

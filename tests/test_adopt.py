@@ -2,7 +2,7 @@
 
 import pytest
 
-from shotrelay.catalog import adoptions
+from shotrelay.catalog.recovery import adoptions
 from shotrelay.errors import ShotrelayError
 from tests.support.world import assert_same_tree, flip, read, shots, write
 from tests.test_s3 import put_in_parts

@@ -8,12 +8,13 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from shotrelay.catalog import findings, replicas
+from shotrelay.catalog.audit import findings
+from shotrelay.catalog.delivery import replicas
 from shotrelay.config.audit import Audit
 from shotrelay.errors import PassingError
-from shotrelay.steps import audit as step
-from shotrelay.steps import examine
-from shotrelay.steps.audit import too_much
+from shotrelay.steps.audit import audit as step
+from shotrelay.steps.audit import read_store
+from shotrelay.steps.audit.audit import too_much
 from tests.support import stores
 from tests.support.world import SHOTRELAY, assert_same_tree, flip, read, shots, write
 
@@ -254,7 +255,7 @@ def test_an_older_revision_is_held_until_the_newer_one_arrives(world):
 @pytest.mark.parametrize("moment", ["_list", "_read"])
 def test_a_sync_in_the_middle_of_an_audit_raises_no_false_alarm(world, monkeypatch, moment):
     source, _ = fill(world)
-    work, waiting = getattr(examine.Examiner, moment), [world]
+    work, waiting = getattr(read_store.Examiner, moment), [world]
 
     def after_a_sync(*args):
         if waiting:
@@ -262,7 +263,7 @@ def test_a_sync_in_the_middle_of_an_audit_raises_no_false_alarm(world, monkeypat
             waiting.pop().run("sync")
         return work(*args)
 
-    monkeypatch.setattr(examine.Examiner, moment, after_a_sync)
+    monkeypatch.setattr(read_store.Examiner, moment, after_a_sync)
 
     assert audit(world, "--full") == {}
     assert not waiting
@@ -317,8 +318,8 @@ def test_each_night_reads_the_oldest_slice_and_missed_nights_are_made_up_for(wor
 def test_a_retry_keeps_what_was_read_and_a_second_auditor_is_refused(world, monkeypatch):
     world.settings["audit"] = {"read_rate": "1Gbps"}
     fill(world, files=shots([1], folder="2004-4th") | shots([2], folder="2005-5th"))
-    monkeypatch.setattr(examine, "_VOLUMES_AT_ONCE", 1)
-    work, asked = examine.Examiner._read, []
+    monkeypatch.setattr(read_store, "_VOLUMES_AT_ONCE", 1)
+    work, asked = read_store.Examiner._read, []
 
     def break_once(examiner, source, replicas, *rest):
         asked.extend(replica.campaign for replica in replicas)
@@ -331,7 +332,7 @@ def test_a_retry_keeps_what_was_read_and_a_second_auditor_is_refused(world, monk
             raise PassingError("the connection broke")
         return work(examiner, source, replicas, *rest)
 
-    monkeypatch.setattr(examine.Examiner, "_read", break_once)
+    monkeypatch.setattr(read_store.Examiner, "_read", break_once)
 
     assert world.json("audit", "rec", "--full")["read_files"] == 4
     assert asked[0] != asked[1] == asked[2] and len(asked) == 3
@@ -345,14 +346,14 @@ def test_a_retry_finds_the_damage_again_although_the_slice_is_used_up(world, mon
     write(source, shots([2], size=9000, folder="2005-5th"))
     world.run("sync")
     flip(world.store("rec") / min(small), 0)
-    work, breaks = examine.Examiner.read_queue, [PassingError("the connection broke")]
+    work, breaks = read_store.Examiner.read_queue, [PassingError("the connection broke")]
 
     def break_at_the_end(examiner, size):
         work(examiner, size)
         if breaks:
             raise breaks.pop()
 
-    monkeypatch.setattr(examine.Examiner, "read_queue", break_at_the_end)
+    monkeypatch.setattr(read_store.Examiner, "read_queue", break_at_the_end)
 
     assert audit(world, status=1) == {"corrupt": [min(small)]}
 

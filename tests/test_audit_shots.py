@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from shotrelay.catalog import shots
+from shotrelay.catalog.delivery import shots
 from shotrelay.sites.agent import Agent
 from tests.support.pulses import folder, pulse
 from tests.support.world import write

@@ -6,12 +6,13 @@ import re
 
 import pytest
 
-from shotrelay.catalog import admission, timings
+from shotrelay.admin import backfill
+from shotrelay.catalog.delivery import admission
 from shotrelay.catalog.models import Step
-from shotrelay.selection import Selection
-from shotrelay.steps import backfill
-from shotrelay.steps.plan import plan
-from shotrelay.steps.scan import scan
+from shotrelay.catalog.totals import timings
+from shotrelay.domain.selection import Selection
+from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.scan.scan import scan
 from tests.support.world import assert_same_tree, eventually, read, shots, write
 
 OLD = shots(range(100, 104), folder="2003_7th")

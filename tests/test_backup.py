@@ -12,8 +12,8 @@ import pytest
 from shotrelay import programs
 from shotrelay.catalog import Catalog, database
 from shotrelay.errors import ShotrelayError
-from shotrelay.steps.plan import plan
-from shotrelay.steps.scan import scan
+from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.scan.scan import scan
 from tests.support.loss import lose_catalog
 from tests.support.world import World, assert_same_tree, eventually, shots, write
 

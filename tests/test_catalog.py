@@ -9,17 +9,19 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from shotrelay.catalog import Catalog, admission, coverage, leases, replicas
+from shotrelay.catalog import Catalog
+from shotrelay.catalog.delivery import admission, leases, replicas
 from shotrelay.catalog.models import SCHEMA, Base
+from shotrelay.catalog.totals import coverage
+from shotrelay.domain.selection import Selection
 from shotrelay.embedded.postgres import Postgres
 from shotrelay.errors import FencedError, ShotrelayError
-from shotrelay.selection import Selection
-from shotrelay.steps.holding import holding
-from shotrelay.steps.pack import pack
-from shotrelay.steps.plan import plan
-from shotrelay.steps.publish import publish
-from shotrelay.steps.release import release
-from shotrelay.steps.scan import scan
+from shotrelay.steps.deliver.lease import holding
+from shotrelay.steps.deliver.pack import pack
+from shotrelay.steps.deliver.publish import publish
+from shotrelay.steps.deliver.release import release
+from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.scan.scan import scan
 from tests.support.world import eventually, read, shots, write
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from shotrelay.embedded.process import free_port
 from shotrelay.engines import Sent
-from shotrelay.steps.probe import measure
+from shotrelay.steps.sites.probe import measure
 from tests.support.needs import need_program
 from tests.support.world import shots
 

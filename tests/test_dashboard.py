@@ -12,28 +12,26 @@ from hypothesis import strategies as st
 
 from bench import synthetic_catalog as synthetic
 from shotrelay import text
-from shotrelay.catalog import (
-    Catalog,
-    browsing,
-    findings,
-    grid,
-    last_audits,
-    live_shots,
-    nights,
-    patience,
-    problem_batches,
-    problems,
-    progress,
-    space,
-)
-from shotrelay.catalog.grid import Fill
+from shotrelay.catalog import Catalog, timeouts
+from shotrelay.catalog.audit import findings
 from shotrelay.catalog.models.audit import Flaw
-from shotrelay.catalog.nights import Verdict
+from shotrelay.catalog.problems import problem_batches, problems
+from shotrelay.catalog.reports import (
+    coverage_grid,
+    file_search,
+    last_audit,
+    last_sync,
+    live_shots,
+    progress,
+)
+from shotrelay.catalog.reports.coverage_grid import Fill
+from shotrelay.catalog.reports.last_sync import Verdict
+from shotrelay.catalog.sites import space
 from shotrelay.config.units import parse_globs
+from shotrelay.domain.selection import Selection
 from shotrelay.errors import PassingError
 from shotrelay.plugins import rendering, spreadsheets
 from shotrelay.plugins.search import search
-from shotrelay.selection import Selection
 from tests.support.world import shots, write
 
 
@@ -72,7 +70,7 @@ def source(db, name):
 
 
 def test_a_cell_is_complete_only_when_the_site_has_all_of_it(db):
-    rows = {row.name: row for row in grid.campaigns(db, "lhd")}
+    rows = {row.name: row for row in coverage_grid.campaigns(db, "lhd")}
     fills = {name: rows[name].at("nii").fill for name in ("7", "15", "20", "22", "23", "28")}
     assert fills == {
         "7": Fill.UNWANTED,
@@ -87,13 +85,13 @@ def test_a_cell_is_complete_only_when_the_site_has_all_of_it(db):
 
 def test_a_missing_empty_folder_keeps_a_campaign_from_being_complete(db):
     db.execute(sa.text("UPDATE coverage SET wanted_directories = 1 WHERE campaign = '1'"))
-    assert grid.campaigns(db, "lhd")[0].at("rec").fill == Fill.INCOMPLETE
+    assert coverage_grid.campaigns(db, "lhd")[0].at("rec").fill == Fill.INCOMPLETE
 
 
 @pytest.mark.parametrize("incomplete", [False, True])
 def test_the_pages_of_each_level_hold_every_row_once(db, monkeypatch, incomplete):
-    monkeypatch.setattr(grid, "SHOTS_A_PAGE", 2)
-    monkeypatch.setattr(grid, "DIAGNOSTICS_A_PAGE", 40)
+    monkeypatch.setattr(coverage_grid, "SHOTS_A_PAGE", 2)
+    monkeypatch.setattr(coverage_grid, "DIAGNOSTICS_A_PAGE", 40)
     failed = (
         "id IN (SELECT revision_id FROM member JOIN replica USING (volume_id) "
         "WHERE state = 'failed')"
@@ -104,29 +102,33 @@ def test_the_pages_of_each_level_hold_every_row_once(db, monkeypatch, incomplete
         found = pages(lambda a: read(db, "lhd", "28", *place, after=a, incomplete=incomplete))
         return [row.name for page in found for row in page.rows]
 
-    assert names(grid.diagnostics) == column(db, f"SELECT DISTINCT diagnostic {files}")
+    assert names(coverage_grid.diagnostics) == column(db, f"SELECT DISTINCT diagnostic {files}")
     its_shots = column(db, f"SELECT DISTINCT shot {files}")
     assert len(its_shots) == (2 if incomplete else 8)
-    assert names(grid.shots) == names(grid.shots_of_diagnostic, "ECE") == its_shots
+    assert (
+        names(coverage_grid.shots) == names(coverage_grid.shots_of_diagnostic, "ECE") == its_shots
+    )
 
 
 def test_a_rare_diagnostic_is_followed_through_pages_that_end_early(db, monkeypatch):
-    monkeypatch.setattr(grid, "_MOST_FILES_COUNTED", 400)
+    monkeypatch.setattr(coverage_grid, "_MOST_FILES_COUNTED", 400)
 
     def read(name):
         place = ("lhd", synthetic.LARGEST, name)
-        return pages(lambda a: grid.shots_of_diagnostic(db, *place, after=a, incomplete=False))
+        return pages(
+            lambda a: coverage_grid.shots_of_diagnostic(db, *place, after=a, incomplete=False)
+        )
 
     found = read(synthetic.RARE_DIAGNOSTIC)
     assert [len(page.rows) for page in found] == [1, 0, 0, 1]
-    assert read("Bolometer")[0].rows[0].name == grid.NO_SHOT
+    assert read("Bolometer")[0].rows[0].name == coverage_grid.NO_SHOT
 
 
 def test_the_files_of_a_shot_come_in_pages(db):
     [shot] = column(db, "SELECT max(shot) FROM revision WHERE campaign = '20'")
 
     def read(**options):
-        browse = lambda a: browsing.Browser(db, "lhd", ["rec", "nii"], a)  # noqa: E731
+        browse = lambda a: file_search.Browser(db, "lhd", ["rec", "nii"], a)  # noqa: E731
         return [f.key for p in pages(lambda a: browse(a).of_shot(shot, **options)) for f in p.files]
 
     keys = column(db, f"SELECT key FROM revision WHERE shot = {shot} ORDER BY key")
@@ -162,7 +164,7 @@ def test_a_night_is_verified_only_when_nothing_speaks_against_it(db):
         with db.begin_nested() as trial:
             for change in changes:
                 db.execute(sa.text(change))
-            night = nights.last(db, source(db, "lhd"))
+            night = last_sync.last(db, source(db, "lhd"))
             trial.rollback()
         return night.verdict
 
@@ -206,10 +208,10 @@ def test_an_audit_that_stopped_is_shown_beside_the_last_that_finished(db):
         """INSERT INTO audit (site, holder, "full", error) VALUES ('rec', '', false, 'gone')"""
     )
     db.execute(sa.text(stopped))
-    rec, nii = last_audits.of_sites(db, ["rec", "nii"])
+    rec, nii = last_audit.of_sites(db, ["rec", "nii"])
     assert (rec.unfinished.stopped, rec.finished.unknown, nii.unfinished) == ("gone", 1, None)
-    assert len(last_audits.findings(db, rec.finished.id, ["lhd"])) == 1
-    assert last_audits.findings(db, rec.finished.id, ["iter"]) == []
+    assert len(last_audit.findings(db, rec.finished.id, ["lhd"])) == 1
+    assert last_audit.findings(db, rec.finished.id, ["iter"]) == []
 
 
 def test_a_retry_audits_again_only_where_a_sync_is_no_cure(db):
@@ -217,11 +219,11 @@ def test_a_retry_audits_again_only_where_a_sync_is_no_cure(db):
         return findings.Found("lhd", flaw, b"name", "wrong").problem(site)
 
     problems.record(db, [found("rec", Flaw.CORRUPT), found("nii", Flaw.RECEIPT)])
-    assert last_audits.to_repeat(db, problems.matching()) == ["nii"]
+    assert last_audit.to_repeat(db, problems.matching()) == ["nii"]
 
 
 def test_a_statement_that_waits_too_long_ends_in_one_line(db):
-    with pytest.raises(PassingError, match="was busy"), patience.limited(db, 0.01):
+    with pytest.raises(PassingError, match="was busy"), timeouts.limited(db, 0.01):
         db.execute(sa.text("SELECT pg_sleep(60)"))
 
 
@@ -234,12 +236,12 @@ def test_a_real_sync_shows_as_it_went(world, monkeypatch):
     world.run("sync")
     monkeypatch.setattr(problem_batches, "_BATCH", 2)
     with world.context() as ctx, ctx.catalog.snapshot() as db:
-        night = nights.last(db, source(db, "lhd"))
+        night = last_sync.last(db, source(db, "lhd"))
         assert (night.verdict, night.arrivals) == (
             Verdict.VERIFIED,
-            [nights.Arrival("rec", 5, 8003)],
+            [last_sync.Arrival("rec", 5, 8003)],
         )
-        [row] = grid.campaigns(db, "lhd")
+        [row] = coverage_grid.campaigns(db, "lhd")
         assert (row.files, row.at("rec").fill) == (5, Fill.COMPLETE)
         stores = [site for site in space.sites(db) if site.store]
         [file] = search(db, night.source, stores, r"2025-26th/odd/\xff\r", None).found.files

@@ -18,9 +18,9 @@ from shotrelay.embedded.process import free_port
 from shotrelay.engines import Shipment, open_engine
 from shotrelay.engines.native import idle_engines_stopped
 from shotrelay.errors import CancelledError, DamagedError, PassingError, ShotrelayError
-from shotrelay.logins import NoConnections
 from shotrelay.sites import Sites
-from shotrelay.steps.deliver import STEPS
+from shotrelay.sites.credentials import NoConnections
+from shotrelay.steps.deliver.finish_plan import STEPS
 from tests.support.needs import need_program
 from tests.support.sshd import keygen
 from tests.support.world import World, assert_same_tree, eventually, flip

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from shotrelay.steps.groups import Groups
+from shotrelay.steps.scan.read_ahead import Groups
 
 
 def test_a_group_ends_at_either_limit():

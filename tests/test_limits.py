@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from shotrelay.catalog.listing import LONGEST_KEY
-from shotrelay.catalog.volumes import File
-from shotrelay.cutting import MOST_DATA, MOST_ENTRIES, Limits, Missing, cut
-from shotrelay.steps.pack import entry
-from shotrelay.steps.plan import plan
-from shotrelay.steps.scan import scan
+from shotrelay.catalog.delivery.volumes import File
+from shotrelay.catalog.scan.listing import LONGEST_KEY
+from shotrelay.domain.volume_cuts import MOST_DATA, MOST_ENTRIES, Limits, Missing, cut
+from shotrelay.steps.deliver.pack import entry
+from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.scan.scan import scan
 
 BOUNDLESS = Limits(size=2**62, image_size=2**62)
 

@@ -13,9 +13,9 @@ from bench import listing_server
 from bench.synthetic_listing import Keys
 from shotrelay.cancel import Cancel
 from shotrelay.errors import CancelledError, ShotrelayError
-from shotrelay.sources import fanout
-from shotrelay.sources.archive import Batch
-from shotrelay.steps.scan import scan
+from shotrelay.sources import parallel_listing
+from shotrelay.sources.interface import Batch
+from shotrelay.steps.scan.scan import scan
 from tests.support import s3_proxy
 from tests.support.s3_proxy import error
 
@@ -57,7 +57,7 @@ FOLDERS = [f"{folder}/{number}" for folder in "abc" for number in range(4)]
 def test_every_key_comes_once_however_the_folders_are_split(
     world, s3, proxy, monkeypatch, seed, most_waiting
 ):
-    monkeypatch.setattr(fanout, "_MOST_WAITING", most_waiting)
+    monkeypatch.setattr(parallel_listing, "_MOST_WAITING", most_waiting)
     chance, names = random.Random(seed), ["a", "a.b", "a0", "", "+ %2F", "核"]
     keys = {"a/" + "/".join(chance.choices(names, k=chance.randint(2, 4))) for _ in range(70)}
     keys |= {"a", "a/", "a/a", "b"}
@@ -153,7 +153,7 @@ def test_the_walks_end_with_their_reader(ending):
         while True:
             yield Batch([])
 
-    batches = fanout.fan_out(endless, map(str, range(100)), cancel)
+    batches = parallel_listing.fan_out(endless, map(str, range(100)), cancel)
     next(batches)
     if ending == "closed":
         batches.close()
@@ -165,7 +165,7 @@ def test_the_walks_end_with_their_reader(ending):
     for thread in list(threads):
         thread.join(60)
         assert not thread.is_alive()
-    assert 0 < len(threads) <= fanout.AT_ONCE
+    assert 0 < len(threads) <= parallel_listing.AT_ONCE
 
 
 def test_a_rescan_of_an_archive_like_lhds_rewrites_no_row(world, tmp_path):

@@ -7,12 +7,13 @@ import time
 import pytest
 import sqlalchemy as sa
 
-from shotrelay.catalog import admission, live
+from shotrelay.catalog.delivery import admission
+from shotrelay.catalog.plan import live
 from shotrelay.cli import foreground
 from shotrelay.sources.directory import Directory
-from shotrelay.steps import watch
-from shotrelay.steps.plan import plan, plan_live
-from shotrelay.steps.scan import scan
+from shotrelay.steps.plan.plan import plan, plan_live
+from shotrelay.steps.scan import watch
+from shotrelay.steps.scan.scan import scan
 from tests.support.pulses import MARKER, age, folder, mark, pulse
 from tests.support.world import assert_same_tree, eventually, read, shots, write
 

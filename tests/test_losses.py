@@ -2,7 +2,7 @@
 
 import pytest
 
-from shotrelay.exclusion import matcher
+from shotrelay.domain.exclude import matcher
 from tests.support.world import read, write
 
 

@@ -5,22 +5,17 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from shotrelay.catalog import (
-    admission,
-    progress,
-    registry,
-    replicas,
-    settings,
-    space,
-    traffic,
-)
+from shotrelay.catalog.delivery import admission, replicas
+from shotrelay.catalog.reports import progress
+from shotrelay.catalog.sites import registry, settings, space
+from shotrelay.catalog.totals import traffic
 from shotrelay.engines.native import _remark
-from shotrelay.steps.deliver import STEPS
-from shotrelay.steps.meter import Meter
-from shotrelay.steps.plan import plan
-from shotrelay.steps.prepare import prepare
-from shotrelay.steps.release import release
-from shotrelay.steps.scan import scan
+from shotrelay.steps.deliver.finish_plan import STEPS
+from shotrelay.steps.deliver.record_traffic import Meter
+from shotrelay.steps.deliver.release import release
+from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.scan.scan import scan
+from shotrelay.steps.sites.check_site import prepare
 from tests.support.world import shots
 
 LINK = ("tokyo", "rec")

@@ -10,7 +10,7 @@ from xml.sax.saxutils import escape
 
 import pytest
 
-from shotrelay.catalog.listing import LONGEST_KEY
+from shotrelay.catalog.scan.listing import LONGEST_KEY
 from shotrelay.text import encode
 from tests.agent.kinds import KINDS
 from tests.support import s3_proxy
@@ -203,7 +203,7 @@ def test_a_key_under_its_hash_in_s3_is_like_any_other(world, s3, request, postgr
 
 
 def test_objects_that_s5cmd_cannot_ask_for_arrive_in_pieces(world, s3, monkeypatch):
-    monkeypatch.setattr("shotrelay.steps.stage._PIECE", 1000)
+    monkeypatch.setattr("shotrelay.steps.deliver.stage._PIECE", 1000)
     chance = random.Random(0)
     files = {"": chance.randbytes(2000), "a/": chance.randbytes(2500), "\0": b"x", "a/b": b"y"}
     world.site("here")

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from shotrelay.catalog import notices, problems, replicas
+from shotrelay.catalog.delivery import replicas
 from shotrelay.catalog.models import Step
+from shotrelay.catalog.problems import notifications, problems
 from shotrelay.codes import Code, Fault
-from shotrelay.steps.plan import plan
-from shotrelay.steps.scan import scan
+from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.scan.scan import scan
 from tests.support.world import World, write
 
 KEY = "{{ 7*7 }} <!channel> \r"
@@ -153,7 +154,7 @@ def test_of_failures_at_one_moment_only_one_may_send(world):
 
         def claim(hours):
             with ctx.catalog.transaction() as db:
-                return notices.claim(db, "topic", timedelta(hours=hours))
+                return notifications.claim(db, "topic", timedelta(hours=hours))
 
         assert list(pool.map(claim, [1] * 20)).count(None) == 19
         assert claim(0) == 19

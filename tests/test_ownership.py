@@ -5,10 +5,10 @@ import uuid
 
 import pytest
 
-from shotrelay.catalog import rules as catalog_rules
-from shotrelay.catalog.rule_copies import Copy
+from shotrelay.catalog.plan import rules as catalog_rules
+from shotrelay.catalog.recovery.rules_copy import Copy
 from shotrelay.sites.agent import Agent
-from shotrelay.steps.plan import plan
+from shotrelay.steps.plan.plan import plan
 from tests.support import stores
 from tests.support.world import World, assert_same_tree, flip, read, shots, write
 

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from shotrelay.catalog import findings
+from shotrelay.catalog.audit import findings
 from tests.agent.driver import Agent
 from tests.support.needs import need_program, need_root
 from tests.support.world import shots, write

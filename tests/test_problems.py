@@ -9,11 +9,12 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from shotrelay.catalog import acknowledgements, backfills, problems, retries
 from shotrelay.catalog.models import Step
-from shotrelay.catalog.problems import Counts, Problem
+from shotrelay.catalog.plan import backfills
+from shotrelay.catalog.problems import acknowledgements, problems, retries
+from shotrelay.catalog.problems.problems import Counts, Problem
 from shotrelay.codes import Code
-from shotrelay.steps.scan import scan
+from shotrelay.steps.scan.scan import scan
 from tests.support.pulses import folder, pulse
 from tests.support.world import read, write
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from shotrelay.catalog import listing, ranges
-from shotrelay.catalog.listing import Changes
+from shotrelay.catalog.scan import listing, listing_pages
+from shotrelay.catalog.scan.listing import Changes
+from shotrelay.domain.selection import Selection
 from shotrelay.errors import PassingError
-from shotrelay.selection import Selection
-from shotrelay.sources.archive import Batch
-from shotrelay.steps import intake
-from shotrelay.steps.scan import MassLossError, scan
+from shotrelay.sources.interface import Batch
+from shotrelay.steps.scan import ingest
+from shotrelay.steps.scan.scan import MassLossError, scan
 
 FOLDERS = {"1": b"1998_1st", "2": b"1998-2nd", "3": b"1999-3rd"}
 NAMES = [b"", b"\0", b"a", b"a\0", b"a/", *(b"FIR1/FIR1-%d-1.zip" % shot for shot in range(12))]
@@ -64,8 +64,8 @@ def catalogued(world):
 
 @pytest.fixture
 def ctx(world, s3, monkeypatch):
-    monkeypatch.setattr(intake, "_FILES_AT_ONCE", 12)
-    monkeypatch.setattr(intake, "_MANY_NEW", 5)
+    monkeypatch.setattr(ingest, "_FILES_AT_ONCE", 12)
+    monkeypatch.setattr(ingest, "_MANY_NEW", 5)
     world.site("here")
     world.bucket(s3, "here", ["here"])
     with world.context() as ctx:
@@ -75,13 +75,13 @@ def ctx(world, s3, monkeypatch):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_catalog_follows_the_bucket(world, ctx, monkeypatch, seed):
     chance, bucket, expected, revisions = random.Random(seed), {b"z": (1, "a")}, {}, 0
-    judge, verdicts = ranges.Judge.__call__, Counter()
+    judge, verdicts = listing_pages.Judge.__call__, Counter()
 
     def counted(*args):
         verdicts.update(found := judge(*args))
         return found
 
-    monkeypatch.setattr(ranges.Judge, "__call__", counted)
+    monkeypatch.setattr(listing_pages.Judge, "__call__", counted)
     history = {}
     for night in range(15):
         for key in chance.sample(KEYS, chance.choice([0, 2, 6]) if night else 35):
@@ -107,7 +107,7 @@ def test_the_catalog_follows_the_bucket(world, ctx, monkeypatch, seed):
         assert world.sql("SELECT count(*) FROM revision") == [(revisions,)]
         wanted = world.sql("SELECT coalesce(sum(wanted_files), 0) FROM coverage")
         assert wanted == [(sum(there for _, there in expected.values()),)]
-    assert verdicts.keys() == set(ranges.Range)
+    assert verdicts.keys() == set(listing_pages.Range)
 
 
 def objects(prefix, count):
@@ -127,7 +127,7 @@ def test_new_pages_are_counted_and_kept_only_if_the_listing_ends(world, ctx):
 
 
 def test_new_pages_that_overlap_give_each_key_once(world, ctx, monkeypatch):
-    monkeypatch.setattr(intake, "_FILES_AT_ONCE", 1000)
+    monkeypatch.setattr(ingest, "_FILES_AT_ONCE", 1000)
     bucket = objects(b"a", 30)
     pages = [bucket[:10], bucket[9:20:2], bucket[10:20:2], bucket[19:], bucket[19:]]
 

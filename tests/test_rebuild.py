@@ -6,11 +6,11 @@ import shutil
 
 import pytest
 
-from shotrelay.catalog import ownership
+from shotrelay.catalog.sites import ownership
 from shotrelay.sites.agent import Agent
-from shotrelay.steps import deliver, publish
-from shotrelay.steps.plan import plan
-from shotrelay.steps.scan import scan
+from shotrelay.steps.deliver import finish_plan, publish
+from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.scan.scan import scan
 from tests.agent.kinds import KINDS
 from tests.support.loss import lose_catalog
 from tests.support.pulses import folder, pulse
@@ -157,7 +157,7 @@ def test_a_shot_counts_only_as_its_newest_record_has_it(world, store, lose, monk
     before = verified(world)
     write(source, pulse(2))
     with monkeypatch.context() as never:
-        for module in (publish, deliver):
+        for module in (publish, finish_plan):
             never.setattr(module, "reveal", lambda *_: None)
         world.run("sync", status=None)
     lose()

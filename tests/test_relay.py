@@ -206,7 +206,8 @@ def test_a_timetable_changes_the_rate_of_a_running_transfer(world, monkeypatch):
     source = world.directory("tokyo", ["rec"], {"big": os.urandom(10**8)})
     hours = iter([17, 17, 17])
     monkeypatch.setattr(
-        "shotrelay.steps.transfer._now", lambda: datetime(2026, 1, 5, next(hours, 18), tzinfo=UTC)
+        "shotrelay.steps.deliver.transfer._now",
+        lambda: datetime(2026, 1, 5, next(hours, 18), tzinfo=UTC),
     )
 
     assert "timetable sets tokyo>rec to 4 Gbps" in world.run("sync").err

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shotrelay.steps.scan import MassLossError, scan
+from shotrelay.steps.scan.scan import MassLossError, scan
 from tests.support.world import shots
 from tests.test_provider import found_by
 

@@ -2,13 +2,13 @@
 
 import pytest
 
-from shotrelay.catalog import admission
+from shotrelay.catalog.delivery import admission
 from shotrelay.embedded import synthetic
 from shotrelay.embedded.process import free_port
 from shotrelay.errors import ShotrelayError
-from shotrelay.steps.plan import plan
-from shotrelay.steps.scan import scan
-from shotrelay.steps.stage import stage
+from shotrelay.steps.deliver.stage import stage
+from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.scan.scan import scan
 from tests.support.s3_proxy import put_in_parts
 from tests.support.world import assert_same_tree, flip, read, shots, write
 

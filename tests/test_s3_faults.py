@@ -12,7 +12,7 @@ import pytest
 
 from shotrelay.errors import ShotrelayError
 from shotrelay.sources.s3 import Bucket
-from shotrelay.steps.scan import scan
+from shotrelay.steps.scan.scan import scan
 from tests.support import s3_proxy
 from tests.support.s3_proxy import error, put_in_parts
 from tests.support.world import read

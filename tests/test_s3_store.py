@@ -20,7 +20,7 @@ from shotrelay import programs, stores
 from shotrelay.cancel import Cancel
 from shotrelay.config import Site
 from shotrelay.errors import PassingError
-from shotrelay.logins import NoConnections
+from shotrelay.sites.credentials import NoConnections
 from shotrelay.sources.s3 import store_access
 from tests.support import s3_proxy
 from tests.support.minio import KEY, SECRET

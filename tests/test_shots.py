@@ -7,14 +7,14 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from shotrelay import completion
-from shotrelay.catalog import admission
+from shotrelay.catalog.delivery import admission
 from shotrelay.cli import foreground
-from shotrelay.completion import Completion, Sighting
-from shotrelay.layouts import LAYOUTS, Pattern
-from shotrelay.steps.pack import pack
-from shotrelay.steps.plan import plan
-from shotrelay.steps.scan import scan
+from shotrelay.domain import shot_completion
+from shotrelay.domain.layouts import LAYOUTS, Pattern
+from shotrelay.domain.shot_completion import Completion, Sighting
+from shotrelay.steps.deliver.pack import pack
+from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.scan.scan import scan
 from tests.support.pulses import MARKER, age, folder, mark, pulse
 from tests.support.world import assert_same_tree, read, shots, write
 
@@ -274,7 +274,7 @@ def test_a_pattern_selects_by_campaign_and_a_layout_that_fits_nothing_says_so(wo
 
 
 def test_a_shot_of_too_many_files_is_refused_before_it_travels(world, monkeypatch):
-    monkeypatch.setattr(completion, "MOST_FILES", 3)
+    monkeypatch.setattr(shot_completion, "MOST_FILES", 3)
     world.pair()
     iter_source(world, pulse(7) | pulse(8, names="abcd"))
 
@@ -311,7 +311,7 @@ def test_a_long_listing_does_not_take_what_was_written_meanwhile_for_complete(ma
 def test_a_shot_that_changes_under_its_old_marker_must_be_quiet():
     now = datetime(2030, 1, 1, tzinfo=UTC)
     seen = Sighting(b"a/", "", 1, 1, now, now - timedelta(days=1), False, False, 2, None, None)
-    later = now + completion.REWRITE_SETTLE
+    later = now + shot_completion.REWRITE_SETTLE
 
     assert Completion(None, MARKER, now).judge(seen, now).again_at == later
     assert not Completion(None, MARKER, later).judge(seen, later).waiting

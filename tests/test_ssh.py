@@ -10,7 +10,7 @@ from shotrelay.cancel import Cancel
 from shotrelay.config import Site
 from shotrelay.embedded.process import Service, free_port
 from shotrelay.errors import PassingError, ShotrelayError
-from shotrelay.logins import SshLogin
+from shotrelay.sites.credentials import SshLogin
 from shotrelay.sites.remote import RemoteNode
 from tests.support import sshd as ssh_server
 from tests.support.needs import need_program

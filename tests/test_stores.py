@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from shotrelay.admin import doctor
 from shotrelay.config import load
-from shotrelay.steps import checkup
 from tests.agent.kinds import KINDS
 from tests.support.world import flip, read, shots, write
 
@@ -194,6 +194,6 @@ def test_doctor_lists_the_ports_of_a_tool_that_the_receiver_runs(world, engine, 
     world.site("rec", ssh="rec.invalid:2202", port=7440)
     world.link("tokyo", "rec", engine=engine, run_at="to")
 
-    ports = checkup.ports(load(world.save()))
+    ports = doctor.ports(load(world.save()))
 
     assert {(p.site, p.port, p.dialler) for p in ports if "tokyo>rec" in p.use} == wanted

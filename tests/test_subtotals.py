@@ -4,11 +4,13 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from shotrelay.catalog import coverage, plans, progress
-from shotrelay.selection import Selection
-from shotrelay.steps import backfill
-from shotrelay.steps.plan import plan
-from shotrelay.steps.scan import scan
+from shotrelay.admin import backfill
+from shotrelay.catalog.plan import plans
+from shotrelay.catalog.reports import progress
+from shotrelay.catalog.totals import coverage
+from shotrelay.domain.selection import Selection
+from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.scan.scan import scan
 from tests.support.world import shots, write
 from tests.test_monitoring import admitted, ask, deliver
 

@@ -5,9 +5,9 @@ import os
 import pytest
 
 from shotrelay.cli import foreground
-from shotrelay.layouts import LAYOUTS
-from shotrelay.steps import watch
-from shotrelay.steps.plan import plan_live
+from shotrelay.domain.layouts import LAYOUTS
+from shotrelay.steps.plan.plan import plan_live
+from shotrelay.steps.scan import watch
 from tests.support.pulses import MARKER, age, mark, pulse
 from tests.support.world import assert_same_tree, eventually, flip, read, shots, write
 

@@ -9,8 +9,8 @@ import sysconfig
 
 import pytest
 
-from shotrelay.steps.plan import plan
-from shotrelay.steps.scan import scan
+from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.scan.scan import scan
 from tests.support.world import assert_same_tree, eventually, read, shots, write
 
 

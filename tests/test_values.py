@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shotrelay import routes, text
-from shotrelay.cutting import Limits, Missing, cut
-from shotrelay.layouts import LAYOUTS
+from shotrelay import text
+from shotrelay.domain import routes
+from shotrelay.domain.layouts import LAYOUTS
+from shotrelay.domain.volume_cuts import Limits, Missing, cut
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 from shotrelay import programs
 from shotrelay.embedded.process import free_port
 from shotrelay.engines import native
-from shotrelay.steps.holding import Job
+from shotrelay.steps.deliver.lease import Job
 from tests.agent.driver import Agent, Refused, Site
 from tests.engine.ends import End, Link, is_gone, wait_until
 from tests.nodes.test_spread import pack_the_first

@@ -12,9 +12,9 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from shotrelay import text
-from shotrelay.catalog import delays
-from shotrelay.steps import metrics
-from shotrelay.steps.summary import summarise
+from shotrelay.catalog.reports import shot_delays
+from shotrelay.monitoring import metrics
+from shotrelay.monitoring.summary import summarise
 from tests.support import watched
 from tests.support.world import World
 
@@ -104,7 +104,7 @@ def test_shots_are_late_where_the_live_tasks_say_so(seen):
         db.execute(sa.text("UPDATE shotrelay.shot SET waiting = 'changing' WHERE number = 3"))
         shown = db.execute(sa.text("SELECT shot, site FROM shotrelay.v_shots WHERE late")).all()
 
-        assert shown == [(d.number, d.site) for d in delays.read(db, "lhd") if d.missed] != []
+        assert shown == [(d.number, d.site) for d in shot_delays.read(db, "lhd") if d.missed] != []
 
 
 def test_the_manual_names_every_column_of_every_view(seen):

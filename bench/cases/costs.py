@@ -13,14 +13,14 @@ from bench import deployment as deploy
 from bench import usage
 from bench.registry import Run, case
 from bench.results import Figure
-from shotrelay.catalog import admission
+from shotrelay.catalog.delivery import admission
 from shotrelay.config import load
 from shotrelay.steps.context import open_context
-from shotrelay.steps.pack import pack
-from shotrelay.steps.plan import plan
-from shotrelay.steps.publish import publish
-from shotrelay.steps.release import release
-from shotrelay.steps.scan import scan
+from shotrelay.steps.deliver.pack import pack
+from shotrelay.steps.deliver.publish import publish
+from shotrelay.steps.deliver.release import release
+from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.scan.scan import scan
 
 _SIZE = """
 SELECT sum(pg_total_relation_size(oid)) FROM pg_class

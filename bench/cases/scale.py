@@ -27,18 +27,19 @@ from bench.registry import Run, case
 from bench.results import Figure
 from bench.synthetic_listing import LARGEST, Keys
 from shotrelay import programs
+from shotrelay.admin import backfill
 from shotrelay.cancel import Cancel
-from shotrelay.catalog import Catalog, outcomes, plans
-from shotrelay.cli.locate import locate
-from shotrelay.cli.status import status
+from shotrelay.catalog import Catalog
+from shotrelay.catalog.plan import outcomes, plans
+from shotrelay.cli.commands.locate import locate
+from shotrelay.cli.commands.status import status
 from shotrelay.config import load
 from shotrelay.embedded.postgres import Postgres
-from shotrelay.sources import fanout
-from shotrelay.sources.archive import Batch
-from shotrelay.steps import backfill
+from shotrelay.sources import parallel_listing
+from shotrelay.sources.interface import Batch
 from shotrelay.steps.context import Context, open_context
-from shotrelay.steps.plan import plan
-from shotrelay.steps.scan import scan
+from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.scan.scan import scan
 
 _PAGE = 1000
 _PAGE_SECONDS = 0.2
@@ -74,7 +75,7 @@ class _Pages:
     def write(self, keys: Keys) -> None:
         """As many folders are under way at once as in a real listing."""
         starts = range(0, len(keys), _PAGE)
-        lane = -(-len(starts) // fanout.AT_ONCE)
+        lane = -(-len(starts) // parallel_listing.AT_ONCE)
         with self.path.open("wb") as file:
             for start in sorted(starts, key=lambda start: start // _PAGE % lane):
                 objects = keys.objects(start, min(start + _PAGE, len(keys)))

@@ -7,9 +7,9 @@ from shotrelay import text
 from shotrelay.codes import Code
 from shotrelay.config import Site
 from shotrelay.errors import ShotrelayError
-from shotrelay.logins import Connections
 from shotrelay.sites import Node
 from shotrelay.sites.agent import Renewable
+from shotrelay.sites.credentials import Connections
 
 _LONGEST_CAMPAIGN = 200
 

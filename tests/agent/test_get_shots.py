@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from shotrelay.admin import get as step
 from shotrelay.cancel import Cancel
-from shotrelay.steps import get as step
 from tests.agent.driver import ENV, contents, flip_bit, revision, write
 from tests.agent.shots import FOLDER, bring, hide, show, version
 

@@ -6,14 +6,14 @@ import socket
 import psutil
 import pytest
 
-from shotrelay.catalog import admission
-from shotrelay.catalog.nodes import bar
+from shotrelay.catalog.delivery import admission
+from shotrelay.catalog.sites.nodes import bar
 from shotrelay.embedded.process import free_port
 from shotrelay.sites.agent import Agent
-from shotrelay.steps import nodes
-from shotrelay.steps.pack import pack
-from shotrelay.steps.plan import plan
-from shotrelay.steps.scan import scan
+from shotrelay.steps.deliver.pack import pack
+from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.scan.scan import scan
+from shotrelay.steps.sites import check_nodes
 from tests.nodes.test_spread import noted, pack_the_first, work
 from tests.support.world import eventually, read, shots, write
 
@@ -102,8 +102,8 @@ def assert_green(world):
 def test_a_node_that_hangs_is_given_up(world, pair, monkeypatch):
     _, (doomed, _) = pair()
     monkeypatch.setattr("shotrelay.sites.agent._HEARTBEAT_SECONDS", 0.5)
-    monkeypatch.setattr(nodes, "_PATIENCE_SECONDS", 8)
-    monkeypatch.setattr(nodes, "_PATIENCE_WITH_THE_DOWN", 1)
+    monkeypatch.setattr(check_nodes, "_PATIENCE_SECONDS", 8)
+    monkeypatch.setattr(check_nodes, "_PATIENCE_WITH_THE_DOWN", 1)
 
     def freeze():
         server = psutil.Process(doomed.server.service.process.pid)

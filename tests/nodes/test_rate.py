@@ -10,11 +10,11 @@ import sqlalchemy as sa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shotrelay.catalog import shares
-from shotrelay.catalog.division import Claim, divide
-from shotrelay.catalog.shares import Transfer
+from shotrelay.catalog.sites import link_shares
+from shotrelay.catalog.sites.link_shares import Transfer
+from shotrelay.catalog.sites.rate_division import Claim, divide
 from shotrelay.sites.agent import Agent
-from shotrelay.steps.share import CatalogShare
+from shotrelay.steps.sites.link_share import CatalogShare
 from tests.support.world import read, shots
 
 RATE = 1_000_000
@@ -56,7 +56,7 @@ def test_in_any_order_of_asking_and_telling_the_engines_keep_to_the_rate(world):
     chance, engines, running = random.Random(8), {}, {}
 
     def ask(transfer):
-        running[transfer][0] = shares.ask(db, transfer, RATE, None, running[transfer][1])
+        running[transfer][0] = link_shares.ask(db, transfer, RATE, None, running[transfer][1])
 
     def tell(transfer):
         grant = running[transfer][1] = running[transfer][0]
@@ -75,7 +75,7 @@ def test_in_any_order_of_asking_and_telling_the_engines_keep_to_the_rate(world):
                 ask(new)
             transfer = chance.choice(list(running))
             if chance.random() < 0.08:
-                shares.give_back(db, transfer)
+                link_shares.give_back(db, transfer)
                 del running[transfer]
             else:
                 chance.choice([ask, tell])(transfer)
@@ -93,14 +93,14 @@ def test_a_live_volume_gets_the_rate_once_the_other_pair_has_slowed_down(world):
     with world.context() as ctx, ctx.catalog.transaction() as db:
 
         def ask(transfer, heard=None):
-            return shares.ask(db, transfer, RATE, None, heard)
+            return link_shares.ask(db, transfer, RATE, None, heard)
 
         whole = ask(backfill)
         assert (whole.rate_bps, ask(live).rate_bps) == (RATE, 0)
         cut = ask(backfill, whole)
         assert (cut.rate_bps, ask(live).rate_bps) == (10_000, 0)
         assert (ask(backfill, cut), ask(live).rate_bps) == (cut, 990_000)
-        shares.give_back(db, live)
+        link_shares.give_back(db, live)
         assert ask(backfill, cut).rate_bps == RATE
 
 
@@ -108,9 +108,12 @@ def test_the_share_of_a_transfer_that_died_goes_to_the_others(world):
     dead = Transfer("a>b", "v1", "x", 0, False)
     living = replace(dead, volume="v2", pair="y")
     with world.context() as ctx, ctx.catalog.transaction() as db:
-        assert [shares.ask(db, t, RATE, None, None).rate_bps for t in (dead, living)] == [RATE, 0]
+        assert [link_shares.ask(db, t, RATE, None, None).rate_bps for t in (dead, living)] == [
+            RATE,
+            0,
+        ]
         db.execute(sa.text("UPDATE shotrelay.share SET until = now() - interval '1 s'"))
-        assert shares.ask(db, living, RATE, None, None).rate_bps == RATE
+        assert link_shares.ask(db, living, RATE, None, None).rate_bps == RATE
 
 
 def test_an_engine_is_reminded_of_a_share_that_has_not_changed(world):

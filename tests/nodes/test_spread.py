@@ -9,11 +9,12 @@ import sqlalchemy as sa
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
 
-from shotrelay.catalog import admission, space
+from shotrelay.catalog.delivery import admission
+from shotrelay.catalog.sites import space
 from shotrelay.embedded.process import free_port
-from shotrelay.steps.pack import pack
-from shotrelay.steps.plan import plan
-from shotrelay.steps.scan import scan
+from shotrelay.steps.deliver.pack import pack
+from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.scan.scan import scan
 from tests.support import pulses, stores
 from tests.support.needs import need_program
 from tests.support.world import read, shots, write

@@ -2,11 +2,11 @@
 
 import pytest
 
-from shotrelay.catalog import turns
-from shotrelay.catalog.turns import Ticket
+from shotrelay.catalog.sites import store_locks
+from shotrelay.catalog.sites.store_locks import Ticket
 from shotrelay.errors import PassingError, ShotrelayError
-from shotrelay.steps import turns as keeping
-from shotrelay.steps.turns import taking_turns
+from shotrelay.steps.sites import store_lock as keeping
+from shotrelay.steps.sites.store_lock import taking_turns
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def ctx(world, s3):
 
 def rival_gets(ctx, subject="lhd"):
     with ctx.catalog.transaction() as db:
-        return turns.take(db, Ticket("rec", subject, "rival"))
+        return store_locks.take(db, Ticket("rec", subject, "rival"))
 
 
 def test_a_turn_is_for_one_subject_and_keeps_no_transaction_open(world, ctx):

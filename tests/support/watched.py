@@ -2,8 +2,8 @@
 
 import os
 
-from shotrelay.catalog import volumes
-from shotrelay.steps import backfill
+from shotrelay.admin import backfill
+from shotrelay.catalog.delivery import volumes
 from tests.support.world import shots
 
 ODD = os.fsdecode("2025-26th/FIR1/温度 {{ 7*7 }} <b>\\".encode() + b"\xff\r")

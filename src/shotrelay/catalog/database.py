@@ -14,8 +14,8 @@ from psycopg.errors import DeadlockDetected, InvalidSchemaName, QueryCanceled, U
 from sqlalchemy.exc import DBAPIError
 
 from shotrelay.cancel import Cancel
-from shotrelay.catalog.handles import handle_of
 from shotrelay.catalog.models import SCHEMA
+from shotrelay.catalog.problems.handles import handle_of
 from shotrelay.codes import Code
 from shotrelay.errors import PassingError, ShotrelayError, VersionError
 from shotrelay.text import printable

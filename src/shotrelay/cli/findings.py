@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from shotrelay import text
-from shotrelay.catalog.findings import Found
+from shotrelay.catalog.audit.findings import Found
 from shotrelay.catalog.models.audit import DAMAGE, Flaw
 from shotrelay.cli import output
 

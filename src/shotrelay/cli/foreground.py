@@ -8,15 +8,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import admission, outcomes, plans, replicas
+from shotrelay.catalog.delivery import admission, replicas
 from shotrelay.catalog.models import Step
-from shotrelay.catalog.outcomes import Outcome
+from shotrelay.catalog.plan import outcomes, plans
+from shotrelay.catalog.plan.outcomes import Outcome
 from shotrelay.config import Config
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
-from shotrelay.logins import NoConnections
+from shotrelay.sites.credentials import NoConnections
 from shotrelay.steps.context import Context
-from shotrelay.steps.deliver import STEPS, is_finished, tend_nodes
-from shotrelay.steps.release import release
+from shotrelay.steps.deliver.finish_plan import STEPS, is_finished, tend_nodes
+from shotrelay.steps.deliver.release import release
 
 _POLL_SECONDS = 0.5
 _MOST_THREADS = 128

@@ -10,8 +10,8 @@ import typer
 
 from shotrelay import config
 from shotrelay.cli import output
-from shotrelay.cli.commands import audit, catalog, problems
-from shotrelay.cli.options import (
+from shotrelay.cli.flags import audit, catalog, problems
+from shotrelay.cli.flags.common import (
     AnySource,
     Campaigns,
     DryRun,
@@ -63,7 +63,7 @@ def common(
 @app.command()
 def init(cli: typer.Context) -> None:
     """Write a commented configuration for LHD's public bucket and a local store."""
-    from shotrelay.cli.init import init
+    from shotrelay.cli.commands.init import init
 
     init(cli.obj)
 
@@ -71,7 +71,7 @@ def init(cli: typer.Context) -> None:
 @app.command()
 def doctor(cli: typer.Context, json: Json = False) -> None:
     """Check every tool, site, source and link, and list the ports to open."""
-    from shotrelay.cli.doctor import doctor
+    from shotrelay.cli.commands.doctor import doctor
 
     finish(doctor(config.load(cli.obj), json))
 
@@ -84,7 +84,7 @@ def up(
     ] = None,
 ) -> None:
     """Run Airflow on the configuration until Ctrl-C."""
-    from shotrelay.cli.serve import up
+    from shotrelay.cli.commands.up import up
 
     up(cli.obj, port)
 
@@ -94,7 +94,7 @@ def demo(
     exit: Annotated[bool, typer.Option("--exit", help="Stop when the sync is checked.")] = False,
 ) -> None:
     """Replicate a synthetic archive through Airflow, all on this machine."""
-    from shotrelay.cli.serve import demo
+    from shotrelay.cli.commands.up import demo
 
     demo(stay=sys.stdin.isatty() and sys.stdout.isatty() and not exit)
 
@@ -110,7 +110,7 @@ def sync(
     sources = session.chosen_sources(settings, source)
     routes = (settings.route(name, settings.sources[name].replicate_to) for name in sources)
     with session.foreground(settings, {site for route in routes for site in route}) as ctx:
-        from shotrelay.cli.sync import sync
+        from shotrelay.cli.commands.sync import sync
 
         ok = sync(ctx, sources, yes=yes, as_json=json)
     finish(ok)
@@ -133,8 +133,8 @@ def backfill(
     json: Json = False,
 ) -> None:
     """Add a standing rule for part of a source, and deliver what it asks for."""
-    from shotrelay.cli import backfill
-    from shotrelay.steps.backfill import wish
+    from shotrelay.admin.backfill import wish
+    from shotrelay.cli.commands import backfill
 
     settings = config.load(cli.obj)
     rule = wish(settings, source, to, joined(campaigns), shots, joined(diagnostics), priority)
@@ -161,7 +161,7 @@ def adopt(
     json: Json = False,
 ) -> None:
     """Hash the copies that a store already has, so that they needn't be fetched."""
-    from shotrelay.cli.adopt import adopt
+    from shotrelay.cli.commands.adopt import adopt
 
     settings = config.load(cli.obj)
     finish(adopt(settings, source, site, joined(campaigns), dry_run, fetch_unproven, json))
@@ -170,7 +170,7 @@ def adopt(
 @rules_app.callback(invoke_without_command=True)
 def rules(cli: typer.Context, json: Json = False) -> None:
     """List the standing rules, or drop one."""
-    from shotrelay.cli.rules import show
+    from shotrelay.cli.commands.rules import show
 
     if cli.invoked_subcommand is None:
         show(config.load(cli.obj), json)
@@ -181,7 +181,7 @@ def drop(
     cli: typer.Context, rule: Annotated[int, typer.Argument(min=0, max=2**62)], json: Json = False
 ) -> None:
     """Drop a backfill's rule. Its work is cancelled, and what has arrived stays."""
-    from shotrelay.cli.rules import drop
+    from shotrelay.cli.commands.rules import drop
 
     drop(config.load(cli.obj), rule, json)
 
@@ -189,7 +189,7 @@ def drop(
 @app.command()
 def pause(cli: typer.Context, site: str, json: Json = False) -> None:
     """Stop all work at a site and through it."""
-    from shotrelay.cli.rules import set_paused
+    from shotrelay.cli.commands.rules import set_paused
 
     set_paused(config.load(cli.obj), site, True, json)
 
@@ -197,7 +197,7 @@ def pause(cli: typer.Context, site: str, json: Json = False) -> None:
 @app.command()
 def resume(cli: typer.Context, site: str, json: Json = False) -> None:
     """Let a paused site work again."""
-    from shotrelay.cli.rules import set_paused
+    from shotrelay.cli.commands.rules import set_paused
 
     set_paused(config.load(cli.obj), site, False, json)
 
@@ -205,7 +205,7 @@ def resume(cli: typer.Context, site: str, json: Json = False) -> None:
 @app.command()
 def status(cli: typer.Context, source: AnySource = None, json: Json = False) -> None:
     """Show coverage and problems, as of the last scan."""
-    from shotrelay.cli.status import status
+    from shotrelay.cli.commands.status import status
 
     finish(status(config.load(cli.obj), source, json))
 
@@ -224,7 +224,7 @@ def locate(
     json: Json = False,
 ) -> None:
     """Show where a shot or a file is verified, and why not elsewhere."""
-    from shotrelay.cli.locate import locate
+    from shotrelay.cli.commands.locate import locate
 
     if (shot is None) == (key is None):
         raise UsageError("give either --shot or --key")
@@ -247,7 +247,7 @@ def get(
     json: Json = False,
 ) -> None:
     """Copy a shot out of any kind of store to this machine, and check it."""
-    from shotrelay.cli.get import get
+    from shotrelay.cli.commands.get import get
 
     finish(get(cli.obj, source, shot, site, store, into, json))
 
@@ -264,7 +264,7 @@ def probe(
     json: Json = False,
 ) -> None:
     """Send test volumes over a link, and measure it."""
-    from shotrelay.cli.probe import probe
+    from shotrelay.cli.commands.probe import probe
 
     probe(config.load(cli.obj), sender, receiver, size, count, rate, disk, json)
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from shotrelay.cli import output
 from shotrelay.config import Config
 from shotrelay.engines.native import idle_engines_stopped
-from shotrelay.logins import NoConnections
 from shotrelay.sites import Sites
+from shotrelay.sites.credentials import NoConnections
 
 if TYPE_CHECKING:
     from shotrelay.steps.context import Context

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import SecretStr, ValidationError
 
-from shotrelay.config import checks, mends
+from shotrelay.config import checks, error_messages
 from shotrelay.config.model import S3_SCHEME, Config, Link, Site
 from shotrelay.errors import UsageError
 from shotrelay.text import printable
@@ -29,7 +29,7 @@ def load(given: str | Path | None = None) -> Config:
         _resolve(config, path.parent)
         checks.workable(config)
     except ValidationError as error:
-        raise UsageError(printable(f"{path}: {mends.for_values(error)}")) from None
+        raise UsageError(printable(f"{path}: {error_messages.for_values(error)}")) from None
     except checks.Fault as fault:
         raise UsageError(printable(f"{path}: {fault}")) from None
     return config
@@ -49,7 +49,9 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         tables = tomllib.loads(text)
     except ValueError as error:
-        raise UsageError(f"{path} isn't valid TOML: {mends.for_syntax(error, text)}") from None
+        raise UsageError(
+            f"{path} isn't valid TOML: {error_messages.for_syntax(error, text)}"
+        ) from None
     if not tables:
         raise UsageError(f"{path} is empty: restore it, or remove it and run `shotrelay init`")
     return tables

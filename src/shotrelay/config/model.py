@@ -18,7 +18,6 @@ from pydantic import (
     model_validator,
 )
 
-from shotrelay import exclusion, routes
 from shotrelay.config import nodes
 from shotrelay.config.audit import Audit
 from shotrelay.config.backup import Backup
@@ -45,8 +44,9 @@ from shotrelay.config.units import (
     parse_mode,
     parse_price,
 )
+from shotrelay.domain import exclude, routes
+from shotrelay.domain.layouts import LAYOUTS, Layout, Pattern
 from shotrelay.errors import UsageError
-from shotrelay.layouts import LAYOUTS, Layout, Pattern
 from shotrelay.text import suggestion
 
 S3_SCHEME = "s3://"
@@ -147,7 +147,7 @@ class Source(Table):
 
     @cached_property
     def _excluded(self) -> Callable[[bytes], bool]:
-        return exclusion.matcher(self.exclude)
+        return exclude.matcher(self.exclude)
 
     def excludes(self, key: bytes) -> bool:
         """Never a marker, without which no shot would be complete."""

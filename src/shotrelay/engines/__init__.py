@@ -3,7 +3,7 @@
 from shotrelay.cancel import Cancel, together
 from shotrelay.config import Config, Link
 from shotrelay.engines.command import CommandEngine
-from shotrelay.engines.engine import Ends, Engine, Sent, Shipment
+from shotrelay.engines.interface import Ends, Engine, Sent, Shipment
 from shotrelay.engines.native import NativeEngine
 from shotrelay.sites import Sites
 

@@ -11,9 +11,9 @@ from pathlib import PurePosixPath
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
 from shotrelay.engines import presets
-from shotrelay.engines.engine import Ends, OnProgress, Remark, Sent, Shipment
-from shotrelay.engines.part import Part
-from shotrelay.engines.presets.errand import is_plain_path
+from shotrelay.engines.interface import Ends, OnProgress, Remark, Sent, Shipment
+from shotrelay.engines.partial_image import Part
+from shotrelay.engines.presets.invocation import is_plain_path
 from shotrelay.errors import DamagedError, ShotrelayError
 from shotrelay.sites import Node
 from shotrelay.sites.agent import Message

@@ -11,7 +11,7 @@ import tenacity
 from shotrelay import text
 from shotrelay.cancel import Cancel, together
 from shotrelay.codes import Code
-from shotrelay.engines.engine import Ends, OnProgress, Remark, Sent, Shipment
+from shotrelay.engines.interface import Ends, OnProgress, Remark, Sent, Shipment
 from shotrelay.errors import ShotrelayError
 from shotrelay.sites import Node, Sites
 from shotrelay.sites.agent import Message, OccupiedError

@@ -10,8 +10,8 @@ from contextlib import suppress
 from shotrelay.codes import Code
 from shotrelay.config import Config, Site
 from shotrelay.errors import ShotrelayError
-from shotrelay.logins import Connections
-from shotrelay.sites import choice
+from shotrelay.sites import first_reachable
+from shotrelay.sites.credentials import Connections
 from shotrelay.sites.local import LocalNode
 from shotrelay.sites.node import Node
 
@@ -43,7 +43,7 @@ class Sites:
             order = [n.site.node_name for n in warm if n and n.name == name] + list(site.nodes)
             names = [one for one in dict.fromkeys(order) if one not in down] or list(site.nodes)
             openers = [functools.partial(self.open_node, name, one) for one in names]
-            node = choice.fittest(openers, self._config.directories_at(name))
+            node = first_reachable.fittest(openers, self._config.directories_at(name))
             self._chosen[name] = node, time.monotonic() + _CHOICE_SECONDS
         return node
 

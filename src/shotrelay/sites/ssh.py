@@ -16,7 +16,7 @@ from shotrelay.codes import Code
 from shotrelay.config import Site
 from shotrelay.config.fields import split_ssh
 from shotrelay.errors import PassingError, ShotrelayError
-from shotrelay.logins import SshLogin
+from shotrelay.sites.credentials import SshLogin
 from shotrelay.sites.node import SshAccess
 from shotrelay.sites.ssh_config import known_keys, parse_key, read_config
 

@@ -4,10 +4,10 @@ import threading
 from typing import TYPE_CHECKING
 
 from shotrelay.config import Config
-from shotrelay.logins import Connections
 from shotrelay.sites import Sites
-from shotrelay.sources.archive import Archive
+from shotrelay.sites.credentials import Connections
 from shotrelay.sources.directory import Directory
+from shotrelay.sources.interface import Archive
 
 if TYPE_CHECKING:
     from shotrelay.sources.s3 import Bucket

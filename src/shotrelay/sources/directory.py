@@ -7,7 +7,7 @@ from shotrelay.cancel import Cancel
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.sites import Node
 from shotrelay.sites.agent import Message, from_wire, to_wire
-from shotrelay.sources.archive import Batch, ClosedError
+from shotrelay.sources.interface import Batch, ClosedError
 from shotrelay.text import count
 
 

@@ -20,11 +20,11 @@ from shotrelay.codes import Code, Fault
 from shotrelay.config import Site, Source
 from shotrelay.config.model import S3_SCHEME
 from shotrelay.errors import PassingError, ShotrelayError, UsageError
-from shotrelay.logins import AwsLogin
-from shotrelay.sources import checksums, fanout
-from shotrelay.sources.archive import Batch, Listed
+from shotrelay.sites.credentials import AwsLogin
+from shotrelay.sources import checksums, parallel_listing
 from shotrelay.sources.checksums import Checksum
-from shotrelay.sources.refusals import CHANGED, GONE, BotchedError, ObjectError
+from shotrelay.sources.errors import CHANGED, GONE, BotchedError, ObjectError
+from shotrelay.sources.interface import Batch, Listed
 from shotrelay.sources.s3_pages import Object, nanoseconds, take_objects, token
 from shotrelay.text import printable
 
@@ -75,7 +75,7 @@ class Bucket:
                     signature_version=botocore.UNSIGNED if source.anonymous else None,
                     retries={"mode": "standard", "max_attempts": 3},
                     connect_timeout=15,
-                    max_pool_connections=max(_HEADS_AT_ONCE, fanout.AT_ONCE),
+                    max_pool_connections=max(_HEADS_AT_ONCE, parallel_listing.AT_ONCE),
                 ),
             )
         # The * puts it before botocore's search for an error, which would parse the whole page too.
@@ -96,10 +96,14 @@ class Bucket:
     def listing(self, folders: Sequence[bytes] | None, cancel: Cancel) -> Iterator[Batch]:
         below = [""] if folders is None else [f"{folder.decode()}/" for folder in folders]
         walk = functools.partial(self._walk, threading.Event())
-        return fanout.fan_out(walk, (self._prefix + folder for folder in below), cancel)
+        return parallel_listing.fan_out(walk, (self._prefix + folder for folder in below), cancel)
 
     def _walk(
-        self, answered: threading.Event, prefix: str, hand_over: fanout.HandOver, cancel: Cancel
+        self,
+        answered: threading.Event,
+        prefix: str,
+        hand_over: parallel_listing.HandOver,
+        cancel: Cancel,
     ) -> Iterator[Batch]:
         """S3 itself splits a large folder by the delimiter, so no order of keys is relied on."""
         pages = self._pages(prefix, cancel, answered)

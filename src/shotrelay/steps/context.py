@@ -10,12 +10,13 @@ import tenacity
 
 from shotrelay import stores
 from shotrelay.cancel import Cancel
-from shotrelay.catalog import Catalog, nodes, ownership, registry
+from shotrelay.catalog import Catalog
+from shotrelay.catalog.sites import nodes, ownership, registry
 from shotrelay.config import Config
 from shotrelay.embedded.postgres import Postgres
 from shotrelay.errors import PassingError, VersionError
-from shotrelay.logins import Connections, NoConnections
 from shotrelay.sites import Node, Sites
+from shotrelay.sites.credentials import Connections, NoConnections
 from shotrelay.sources import Sources
 
 T = TypeVar("T")

@@ -1,1 +1,1 @@
-"""The flags of the commands that look after the copies and the catalog."""
+"""What each command does and prints."""

@@ -1,61 +1,91 @@
-"""The flags of `shotrelay audit`."""
+"""`shotrelay audit SITE`."""
 
-from typing import Annotated
+from collections.abc import Sequence
 
-import typer
+from shotrelay import text
+from shotrelay.catalog.audit import audits, findings
+from shotrelay.catalog.audit.audits import Audit
+from shotrelay.catalog.plan.outcomes import Outcome
+from shotrelay.catalog.problems import problems
+from shotrelay.cli import findings as printing
+from shotrelay.cli import foreground, output, session
+from shotrelay.config import Config
+from shotrelay.steps.audit import audit as step
+from shotrelay.steps.audit.read_store import SkippedError
+from shotrelay.steps.audit.repair import repair as begin_repair
+from shotrelay.steps.context import Context
 
-from shotrelay import config
-from shotrelay.cli.options import Json, finish
-from shotrelay.errors import UsageError
 
-app = typer.Typer()
-
-
-@app.command()
 def audit(
-    cli: typer.Context,
-    site: Annotated[str | None, typer.Argument(help="The site whose store is audited.")] = None,
-    full: Annotated[
-        bool, typer.Option("--full", help="Read everything, not only what was read longest ago.")
-    ] = False,
-    repair: Annotated[
-        bool, typer.Option("--repair", help="Bring what is damaged from the nearest good copy.")
-    ] = False,
-    yes: Annotated[
-        bool, typer.Option("--yes", help="Go on even if over 10% of the store seems gone.")
-    ] = False,
-    accept: Annotated[
-        bool,
-        typer.Option(
-            "--accept-new-store", help="The store was replaced: all that it lacks is lost."
-        ),
-    ] = False,
-    store: Annotated[
-        str | None,
-        typer.Option(
-            help="Check this directory or s3:// url by its own receipts, in place of a site. "
-            "Needs no catalog or configuration."
-        ),
-    ] = None,
-    b3sum: Annotated[
-        bool, typer.Option("--b3sum", help="Print the store's list for `b3sum --check` instead.")
-    ] = False,
-    json: Json = False,
-) -> None:
-    """Find missing, corrupt and unknown files in a store, and repair them."""
-    if bool(site) == bool(store):
-        raise UsageError("give either a site or --store")
-    if b3sum and json:
-        raise UsageError("give either --b3sum or --json")
-    if site and not b3sum:
-        from shotrelay.cli.audit import audit
+    config: Config, site: str, *, full: bool, repair: bool, yes: bool, accept: bool, as_json: bool
+) -> bool:
+    store = config.site(site).store or ""
+    with session.foreground(config) as ctx:
+        try:
+            if accept:
+                ctx.retrying(lambda: step.accept_new_store(ctx, site))
+            found = _audit(ctx, site, full or accept, yes or accept)
+        except SkippedError as reason:
+            output.say(f"Skipped: {reason}")
+            if as_json:
+                printing.show_json(store, tuple, {"site": site, "skipped": str(reason)})
+            return True
+        repairs = []
+        if repair and not found.awaits:
+            repairs = foreground.deliver(ctx, ctx.retrying(lambda: begin_repair(ctx, site)))
+        with ctx.catalog.snapshot() as db:
+            found = audits.get(db, found.id)
+            standing = problems.count(db, findings.of_site(site)).open
+            if as_json:
+                printing.show_json(
+                    store, lambda: findings.read(db, found.id), _json(found, repairs)
+                )
+            else:
+                printing.show(store, lambda: findings.read(db, found.id))
+                for line in step.summary(found):
+                    output.show(line)
+    _say_what_is_left(found, standing, repairs if repair else None)
+    return not standing and not found.awaits
 
-        settings = config.load(cli.obj)
-        finish(
-            audit(settings, site, full=full, repair=repair, yes=yes, accept=accept, as_json=json)
+
+def _audit(ctx: Context, site: str, full: bool, yes: bool) -> Audit:
+    """On a terminal, a loss that is too large to believe is put to the person."""
+    found = ctx.retrying(lambda: step.audit(ctx, site, full=full, approved=yes))
+    question = f"{found.awaits}. Are its disks mounted, and the files really lost?"
+    if found.awaits and output.can_ask() and output.agrees(question):
+        return _audit(ctx, site, full, yes=True)
+    return found
+
+
+def _say_what_is_left(found: Audit, standing: int, repairs: Sequence[Outcome] | None) -> None:
+    if found.awaits:
+        output.say(
+            f"{found.awaits}, so nothing was recorded or moved: check its disks and mounts. "
+            "If they are really lost, run it again with --yes",
+            style="red",
         )
-    if repair or accept:
-        raise UsageError("--store and --b3sum change nothing: to repair, give only the site")
-    from shotrelay.cli.check import check
+    elif standing:
+        for outcome in repairs or ():
+            for problem in outcome.problems[:10]:
+                if problem.is_open and problem.plan_id:
+                    output.say(f"{outcome.source}: {problem}", style="red")
+        mend = (
+            f"`shotrelay audit {found.site} --repair` mends it"
+            if repairs is None and found.missing + found.corrupt + found.receipts + found.too_open
+            else "`shotrelay problems` says why"
+        )
+        output.say(f"{found.site} has {text.count(standing, 'open problem')}: {mend}", style="red")
 
-    finish(check(cli.obj, site, store, b3sum, json))
+
+def _json(found: Audit, repairs: Sequence[Outcome]) -> dict[str, object]:
+    fields = ("site", "full", "awaits", "held_files", "held_bytes", "read_files", "read_bytes")
+    return {name: getattr(found, name) for name in fields} | {
+        "skipped": None,
+        "moved_files": sum(outcome.files for outcome in repairs),
+        "moved_bytes": sum(outcome.size for outcome in repairs),
+        "links": [
+            {"from": sender, "to": receiver, "sent_bytes": size}
+            for outcome in repairs
+            for (sender, receiver), size in outcome.sent.items()
+        ],
+    }

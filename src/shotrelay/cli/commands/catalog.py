@@ -1,65 +1,49 @@
-"""The flags of `shotrelay catalog`."""
+"""`shotrelay catalog backup`, `restore` and `upgrade`."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
-
-from shotrelay import config
-from shotrelay.cli.options import Json, finish
-
-app = typer.Typer()
-catalog_app = typer.Typer(no_args_is_help=True, help="Back up, restore, upgrade or rebuild it.")
-app.add_typer(catalog_app, name="catalog", short_help="Look after the catalog.")
+from shotrelay import text
+from shotrelay.admin import backup as step
+from shotrelay.cancel import Cancel
+from shotrelay.cli import output, session
+from shotrelay.config import Config
+from shotrelay.monitoring.survey import survey
+from shotrelay.steps.context import open_catalog
 
 
-@catalog_app.command()
-def backup(
-    cli: typer.Context,
-    to: Annotated[
-        str | None, typer.Option(help="A new file, or a directory. Left out: backup.directory.")
-    ] = None,
-    json: Json = False,
-) -> None:
-    """Write a backup of the catalog. Work goes on meanwhile."""
-    from shotrelay.cli.catalog import backup
-
-    backup(config.load(cli.obj), to, json)
+def backup(config: Config, to: str | None, as_json: bool) -> None:
+    with open_catalog(config, any_version=True) as catalog:
+        made = step.backup(config, catalog, Cancel(), to)
+    if as_json:
+        output.show_json({"path": made.path, "bytes": made.size, "removed": made.removed})
+        return
+    output.show(str(made.path))
+    if made.removed:
+        output.say(f"Removed {text.count(len(made.removed), 'old backup')}", style="dim")
 
 
-@catalog_app.command()
-def restore(
-    cli: typer.Context,
-    file: Annotated[Path, typer.Argument(help="A backup.")],
-    replace: Annotated[
-        bool, typer.Option("--replace", help="Back up and replace a catalog that isn't empty.")
-    ] = False,
-    json: Json = False,
-) -> None:
-    """Make the catalog what it was at a backup."""
-    from shotrelay.cli.catalog import restore
-
-    restore(config.load(cli.obj), file, replace, json)
+def restore(config: Config, file: Path, replace: bool, as_json: bool) -> None:
+    with open_catalog(config, any_version=True) as catalog:
+        change = step.restore(config, catalog, Cancel(), file.expanduser(), replace=replace)
+    # A store that hasn't moved on since the backup counts again at once.
+    with session.foreground(config) as ctx:
+        survey(ctx)
+    if as_json:
+        output.show_json(_json(change))
+    else:
+        output.show(f"Restored {file}. `shotrelay catalog rebuild` adds what has arrived since.")
 
 
-@catalog_app.command()
-def upgrade(cli: typer.Context, json: Json = False) -> None:
-    """Back up a catalog that an older shotrelay made, and bring it up to date."""
-    from shotrelay.cli.catalog import upgrade
+def upgrade(config: Config, as_json: bool) -> None:
+    with open_catalog(config, any_version=True) as catalog:
+        change = step.upgrade(config, catalog, Cancel())
+    if as_json:
+        output.show_json(_json(change))
+    elif change.backup:
+        output.show(f"Upgraded the catalog from version {change.found} to {change.version}.")
+    else:
+        output.show(f"The catalog is up to date, at version {change.version}.")
 
-    upgrade(config.load(cli.obj), json)
 
-
-@catalog_app.command()
-def rebuild(
-    cli: typer.Context,
-    site: Annotated[
-        list[str] | None, typer.Option(help="Only this site's holdings. Repeat it for more.")
-    ] = None,
-    full: Annotated[bool, typer.Option("--full", help="Hash every file that it adds.")] = False,
-    json: Json = False,
-) -> None:
-    """Add what the stores hold, and their rules, to an empty or outdated catalog."""
-    from shotrelay.cli.rebuild import rebuild
-
-    finish(rebuild(config.load(cli.obj), site or [], full, json))
+def _json(change: step.Change) -> dict[str, object]:
+    return {"from": change.found, "to": change.version, "backup": change.backup}

@@ -1,119 +1,164 @@
-"""The flags of `shotrelay problems`."""
+"""`shotrelay problems`."""
 
-from typing import TYPE_CHECKING, Annotated
+import enum
+import getpass
+import os
+import socket
+from dataclasses import asdict, dataclass, replace
+from typing import TypeVar
 
-import typer
+import sqlalchemy as sa
 
-from shotrelay import config
-from shotrelay.cli.options import Json, Yes, finish
+from shotrelay import text
+from shotrelay.catalog.models import Step
+from shotrelay.catalog.problems import acknowledgements, problems, retries
+from shotrelay.catalog.problems.problems import Problem, Status
+from shotrelay.cli import output, session
+from shotrelay.cli.commands import sync
+from shotrelay.config import Config
+from shotrelay.errors import UsageError
+from shotrelay.steps.context import open_catalog
 
-if TYPE_CHECKING:
-    from shotrelay.cli.problems import Choice
-
-app = typer.Typer()
-problems_app = typer.Typer()
-app.add_typer(problems_app, name="problems")
-
-Handles = Annotated[list[str] | None, typer.Argument(help="As `shotrelay problems` lists them.")]
-Source = Annotated[str | None, typer.Option(help="Only those of this source.")]
-Site = Annotated[str | None, typer.Option(help="Only those at this site.")]
-Step = Annotated[str | None, typer.Option(help="Only those of this step, like pack or audit.")]
-Containing = Annotated[str | None, typer.Option(help="Only those with this in key or reason.")]
-Every = Annotated[bool, typer.Option("--all", help="All of them, in place of handles.")]
-Limit = Annotated[int, typer.Option(min=1, max=100_000, help="How many a page lists.")]
-Page = Annotated[int, typer.Option(min=1, max=10**9, help="Which page to list.")]
+E = TypeVar("E", bound=enum.StrEnum)
 
 
-def _choice(cli: typer.Context, *narrowing: str | None, handles: list[str] | None) -> "Choice":
-    from shotrelay.cli.problems import Choice
+@dataclass(frozen=True)
+class Choice:
+    """Problems, as a person named them."""
 
-    return Choice(config.load(cli.obj), [handle.lower() for handle in handles or ()], *narrowing)
+    config: Config
+    handles: list[str]
+    source: str | None = None
+    site: str | None = None
+    step: str | None = None
+    containing: str | None = None
+    status: str | None = None
 
+    @property
+    def sources(self) -> list[str]:
+        return session.chosen_sources(self.config, self.source)
 
-@problems_app.callback(invoke_without_command=True)
-def problems(
-    cli: typer.Context,
-    source: Source = None,
-    site: Site = None,
-    step: Step = None,
-    containing: Containing = None,
-    status: Annotated[str | None, typer.Option(help="open, acknowledged or noted.")] = None,
-    limit: Limit = 100,
-    page: Page = 1,
-    json: Json = False,
-) -> None:
-    """List the problems, retry them, or acknowledge them."""
-    from shotrelay.cli.problems import show
-    from shotrelay.errors import UsageError
+    def which(self) -> sa.ColumnElement[bool]:
+        if self.site is not None:
+            self.config.site(self.site)
+        return problems.matching(
+            self.sources,
+            handles=self.handles or None,
+            site=self.site,
+            step=_one_of(Step, "step", self.step),
+            status=_one_of(Status, "status", self.status),
+            containing=self.containing,
+        )
 
-    if cli.invoked_subcommand is None:
-        choice = _choice(cli, source, site, step, containing, status, handles=None)
-        finish(show(choice, limit, page, json))
-    if source or site or step or containing or status or json:
-        # Ignoring them would widen the choice.
-        raise UsageError(f"write the options after `{cli.invoked_subcommand}`")
-
-
-@problems_app.command()
-def retry(
-    cli: typer.Context,
-    handles: Handles = None,
-    source: Source = None,
-    site: Site = None,
-    step: Step = None,
-    containing: Containing = None,
-    yes: Yes = False,
-    json: Json = False,
-) -> None:
-    """Try again now, in the foreground. With no handle and no option, try all."""
-    from shotrelay.cli.problems import retry
-
-    finish(retry(_choice(cli, source, site, step, containing, handles=handles), yes, json))
+    def insist_on(self, every: bool) -> None:
+        if bool(self.handles) == every:
+            raise UsageError("give either handles, as `shotrelay problems` lists them, or --all")
 
 
-@problems_app.command()
-def acknowledge(
-    cli: typer.Context,
-    reason: Annotated[str, typer.Option(help="Why it can wait.")],
-    until: Annotated[str, typer.Option(help="The last day, like 2031-03-31, or a span like 14d.")],
-    handles: Handles = None,
-    every: Every = False,
-    source: Source = None,
-    site: Site = None,
-    step: Step = None,
-    containing: Containing = None,
-    json: Json = False,
-) -> None:
-    """Keep known problems from turning runs red, until a date. They stay listed."""
-    from shotrelay.cli.problems import acknowledge
-
-    choice = _choice(cli, source, site, step, containing, handles=handles)
-    acknowledge(choice, every, reason, until, json)
+def _one_of(kind: type[E], flag: str, typed: str | None) -> E | None:
+    try:
+        return None if typed is None else kind(typed)
+    except ValueError:
+        raise UsageError(f"{flag}: {text.suggestion(typed or '', kind)}") from None
 
 
-@problems_app.command()
-def withdraw(
-    cli: typer.Context,
-    handles: Handles = None,
-    every: Every = False,
-    source: Source = None,
-    json: Json = False,
-) -> None:
-    """End acknowledgements now."""
-    from shotrelay.cli.problems import withdraw
+def show(choice: Choice, limit: int, page: int, as_json: bool) -> bool:
+    """Returns whether none is open."""
+    which = choice.which()
+    with open_catalog(choice.config) as catalog, catalog.snapshot() as db:
+        counts = problems.count(db, which)
+        found = problems.read(db, which, most=limit, skip=(page - 1) * limit)
+    if as_json:
+        listed = [problem.as_json() for problem in found]
+        paging = _paging(counts.total, limit, page)
+        output.show_json({"problems": listed, "counts": asdict(counts)} | paging)
+        return not counts.open
+    for problem in found:
+        output.show(_line(problem, problem.status), "red" if problem.is_open else None)
+    kinds = ", ".join(f"{n:,} {status}" for status, n in asdict(counts).items() if n)
+    output.show(f"{text.count(counts.total, 'problem')}: {kinds}" if kinds else "No problems.")
+    _mention_pages(counts.total, limit, page)
+    return not counts.open
 
-    withdraw(_choice(cli, source, handles=handles), every, json)
+
+def show_acknowledgements(choice: Choice, limit: int, page: int, as_json: bool) -> None:
+    with open_catalog(choice.config) as catalog, catalog.snapshot() as db:
+        total = acknowledgements.count(db, choice.sources)
+        entries = acknowledgements.read(db, choice.sources, most=limit, skip=(page - 1) * limit)
+    if as_json:
+        listed = [entry.problem.as_json() | {"standing": entry.standing} for entry in entries]
+        output.show_json({"acknowledgements": listed} | _paging(total, limit, page))
+        return
+    for entry in entries:
+        output.show(_line(entry.problem, "standing" if entry.standing else "gone"))
+    output.show(text.count(total, "acknowledgement"))
+    _mention_pages(total, limit, page)
 
 
-@problems_app.command()
-def acknowledgements(
-    cli: typer.Context,
-    source: Source = None,
-    limit: Limit = 100,
-    page: Page = 1,
-    json: Json = False,
-) -> None:
-    """List the acknowledgements in force, also of problems that have gone."""
-    from shotrelay.cli.problems import show_acknowledgements
+def _line(problem: Problem, state: str) -> str:
+    where = f" at {problem.site}" if problem.site else ""
+    return f"{problem.handle}  {state:12}  {problem.source} {problem.step}{where}: {problem}"
 
-    show_acknowledgements(_choice(cli, source, handles=None), limit, page, json)
+
+def _paging(total: int, limit: int, page: int) -> dict[str, int]:
+    return {"total": total, "page": page, "pages": max(1, -(-total // limit))}
+
+
+def _mention_pages(total: int, limit: int, page: int) -> None:
+    if (pages := _paging(total, limit, page)["pages"]) > 1 or page > 1:
+        output.show(f"This is page {page:,} of {pages:,}: choose another with --page.")
+
+
+def acknowledge(choice: Choice, every: bool, reason: str, until: str, as_json: bool) -> None:
+    choice.insist_on(every)
+    end, person = acknowledgements.parse_end(until), _person()
+    # With --all, what somebody has already said about a problem stands.
+    which = replace(choice, status=Status.OPEN if every else None).which()
+    with open_catalog(choice.config) as catalog, catalog.transaction() as db:
+        retries.require(db, choice.handles, which)
+        count = acknowledgements.acknowledge(db, which, reason=reason, until=end, person=person)
+    if as_json:
+        output.show_json({"acknowledged": count, "by": person, "until": end.isoformat()})
+    else:
+        until = f"{end.astimezone():%Y-%m-%d %H:%M %Z}"
+        output.show(f"Acknowledged {text.count(count, 'problem')} until {until}.")
+
+
+def _person() -> str:
+    try:
+        account = os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):
+        account = f"uid {os.getuid()}"
+    return f"{account}@{socket.gethostname()}"
+
+
+def withdraw(choice: Choice, every: bool, as_json: bool) -> None:
+    choice.insist_on(every)
+    with open_catalog(choice.config) as catalog, catalog.transaction() as db:
+        if every:
+            count = acknowledgements.withdraw_all(db, choice.sources)
+        else:
+            count = acknowledgements.withdraw(db, choice.handles, choice.sources)
+    if as_json:
+        output.show_json({"withdrawn": count})
+    else:
+        output.show(f"Withdrew {text.count(count, 'acknowledgement')}.")
+
+
+def retry(choice: Choice, yes: bool, as_json: bool) -> bool:
+    """A sync of their sources. One that is found again fails it, even if it is acknowledged."""
+    which = choice.which()
+    with session.foreground(choice.config) as ctx:
+        with ctx.catalog.transaction() as db:
+            retries.require(db, choice.handles, which)
+            asked = retries.ask(db, which)
+        if not asked.problems:
+            output.say("There is no such problem to retry.")
+        ok = sync.sync(ctx, asked.sources, yes=yes, as_json=as_json)
+        with ctx.catalog.snapshot() as db:
+            places = problems.count_by_place(db, which, problems.BLOCKING)
+    for site in sorted({site for _, site, step in places if site and step == Step.AUDIT}):
+        output.say(f"What a sync can't mend needs another audit: `shotrelay audit {site} --repair`")
+    if left := sum(counts.total for counts in places.values()):
+        output.say(f"The retry leaves {text.count(left, 'problem')}.", style="red")
+    return ok and not left

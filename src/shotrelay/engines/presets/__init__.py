@@ -1,8 +1,8 @@
 """The command for a link: a preset's, or the link's own template."""
 
 from shotrelay.config.checks import PLACEHOLDER
-from shotrelay.engines.presets.errand import Command, Errand
 from shotrelay.engines.presets.gridftp import gridftp
+from shotrelay.engines.presets.invocation import Command, Errand
 from shotrelay.engines.presets.rclone import rclone
 from shotrelay.engines.presets.rsync import rsync
 

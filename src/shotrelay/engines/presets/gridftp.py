@@ -7,7 +7,7 @@ authenticated by a certificate that the client makes for the occasion and hands 
 import shlex
 from urllib.parse import quote
 
-from shotrelay.engines.presets.errand import STALL_SECONDS, Command, Errand, Fault
+from shotrelay.engines.presets.invocation import STALL_SECONDS, Command, Errand, Fault
 from shotrelay.engines.presets.login import login
 from shotrelay.errors import PassingError
 

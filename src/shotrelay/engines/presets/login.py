@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass
 
 from shotrelay.codes import Code
-from shotrelay.engines.presets.errand import CONNECT_SECONDS, STALL_SECONDS, Errand, Fault
+from shotrelay.engines.presets.invocation import CONNECT_SECONDS, STALL_SECONDS, Errand, Fault
 from shotrelay.errors import PassingError, ShotrelayError
 
 _USUAL_KEYS = ("~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa")

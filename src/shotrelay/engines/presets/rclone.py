@@ -2,7 +2,13 @@
 
 import shlex
 
-from shotrelay.engines.presets.errand import CONNECT_SECONDS, STALL_SECONDS, Command, Errand, Fault
+from shotrelay.engines.presets.invocation import (
+    CONNECT_SECONDS,
+    STALL_SECONDS,
+    Command,
+    Errand,
+    Fault,
+)
 from shotrelay.engines.presets.login import login
 
 # Settings go in the environment, where a version that lacks one ignores it.

@@ -2,7 +2,7 @@
 
 import re
 
-from shotrelay.engines.presets.errand import STALL_SECONDS, Command, Errand, Fault
+from shotrelay.engines.presets.invocation import STALL_SECONDS, Command, Errand, Fault
 from shotrelay.engines.presets.login import login
 
 _FAULTS = (

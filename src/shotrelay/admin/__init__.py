@@ -1,0 +1,1 @@
+"""What a data manager does now and then, outside the nightly runs."""

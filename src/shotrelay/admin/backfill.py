@@ -1,0 +1,99 @@
+"""A backfill: a new standing rule, whose plan yields to the nightly work."""
+
+from collections.abc import Iterable
+
+from shotrelay.catalog.plan import backfills, rules
+from shotrelay.catalog.plan.rules import Rule
+from shotrelay.catalog.sites import registry
+from shotrelay.catalog.totals import coverage
+from shotrelay.config import Config
+from shotrelay.config.units import parse_campaigns, parse_globs, parse_shots, parsed
+from shotrelay.domain.layouts import campaign_order
+from shotrelay.domain.selection import Selection
+from shotrelay.errors import UsageError
+from shotrelay.steps.context import Context, log
+from shotrelay.steps.deliver.release import release_unneeded
+from shotrelay.steps.plan.copy_rules import keep_rules_current
+
+
+def wish(
+    config: Config,
+    source: str,
+    to: Iterable[str],
+    campaigns: object = None,
+    shots: object = None,
+    diagnostics: object = None,
+    priority: int = rules.USUAL_PRIORITY,
+) -> Rule:
+    """The rule that a person asks for, from what they typed."""
+    origin = config.source(source).origin
+    sites = sorted({site for names in to for site in names.replace(",", " ").split()})
+    if not sites:
+        raise UsageError("to: name at least one site")
+    for site in sites:
+        if not config.site(site).store:
+            raise UsageError(f"to: {site} has no store; set sites.{site}.store")
+        if site not in config.reachable(origin):
+            raise UsageError(f"to: no route leads to {site}; add [[links]] from {origin} to {site}")
+    if not 0 <= priority < rules.NIGHTLY_PRIORITY:
+        raise UsageError(f"priority: choose 0 to {rules.NIGHTLY_PRIORITY - 1}; higher goes first")
+    selection = Selection(
+        parsed("campaigns", parse_campaigns, campaigns),
+        parsed("shots", parse_shots, shots),
+        parsed("diagnostics", parse_globs, diagnostics),
+    )
+    if selection.diagnostics and config.source(source).keys.splits_shots_by_diagnostic:
+        raise UsageError(f"diagnostics: the shots of {source} arrive whole; leave this out")
+    return Rule(source, tuple(sites), selection, priority)
+
+
+def check_matches(ctx: Context, rule: Rule) -> None:
+    """After the scan: refuse a selection that matches nothing, and say what there is."""
+    selection = rule.selection
+    with ctx.catalog.transaction() as db:
+        if backfills.size_of(db, rule.source, selection) is not None:
+            return
+        there = backfills.contents(db, rule.source, selection.campaigns)
+        scanned = coverage.campaigns(db, rule.source, Selection())
+    layout = ctx.config.sources[rule.source].keys
+    folders = ctx.sources.open(rule.source).folders(ctx.cancel)
+    campaigns = sorted({*scanned, *map(layout.campaign_of, folders)} - {""}, key=campaign_order)
+    hints = [f"it has the campaigns {', '.join(campaigns)}" if campaigns else "it has no campaigns"]
+    where = "those chosen have" if selection.campaigns else "it has"
+    if there.first_shot is not None:
+        hints.append(f"{where} shots {there.first_shot}-{there.last_shot}")
+    if there.diagnostics:
+        hints.append(f"{where} the diagnostics {', '.join(there.diagnostics)}")
+    raise UsageError(f"nothing in {rule.source} matches ({selection}): {'; '.join(hints)}")
+
+
+def add(ctx: Context, rule: Rule, *, approved: bool = False, attended: bool = False) -> Rule:
+    """Airflow starts a run for the rule at once, unless the caller has `attended` to it."""
+    with ctx.catalog.transaction() as db:
+        registry.register(db, ctx.config)
+        added = backfills.add(db, rule)
+        if attended:
+            backfills.keep_attended(db, added.id)
+        if approved:
+            backfills.approve(db, added)
+    log.info(f"Rule {added.id}: {rule.selection} of {rule.source}, at {', '.join(rule.sites)}")
+    if not attended:
+        # Otherwise its plan follows at once, and does this.
+        keep_rules_current(ctx)
+    return added
+
+
+def drop(ctx: Context, rule_id: int) -> Rule:
+    with ctx.catalog.transaction() as db:
+        rule = rules.get(db, rule_id)
+        if rule is None:
+            raise UsageError(f"there is no rule {rule_id}: `shotrelay rules` lists them")
+        if rule.configured:
+            raise UsageError(
+                f"rule {rule_id} comes from the configuration: "
+                f"change sources.{rule.source}.replicate_to instead"
+            )
+        backfills.drop(db, rule)
+    keep_rules_current(ctx)
+    release_unneeded(ctx)
+    return rule

@@ -1,0 +1,222 @@
+"""Checks all that the configuration names. It makes no store, and moves none of a source."""
+
+import contextlib
+import functools
+import subprocess
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Literal
+
+from shotrelay import programs, stores, text
+from shotrelay.cancel import Cancel
+from shotrelay.catalog.sites import registry
+from shotrelay.config import Config, Link, Site
+from shotrelay.config.fields import split_ssh
+from shotrelay.engines.native import idle_engines_stopped
+from shotrelay.errors import ShotrelayError, UsageError
+from shotrelay.sites import Node, Sites
+from shotrelay.sites.credentials import NoConnections
+from shotrelay.sources import Sources
+from shotrelay.steps.context import open_catalog
+from shotrelay.steps.sites import check_mounts
+from shotrelay.steps.sites.probe import try_link
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    status: Literal["ok", "failed", "skipped"]
+    detail: str
+
+
+@dataclass(frozen=True)
+class Port:
+    site: str
+    port: int | None
+    dialler: str
+    use: str
+    node: str
+    """Empty where the site has one."""
+
+
+def examine(config: Config) -> Iterator[Finding]:
+    yield _check("agent", lambda: _version(programs.agent(), "--version"))
+    yield _check("s5cmd", lambda: _version(programs.s5cmd(), "version"))
+    store_ids: dict[str, str | None] = {}
+    yield _check("catalog", lambda: _catalog(config, store_ids))
+    with contextlib.closing(Sites(config, NoConnections())) as sites, idle_engines_stopped(sites):
+        yield from _Doctor(config, sites, store_ids).examine()
+
+
+def _check(subject: str, look: Callable[[], str]) -> Finding:
+    try:
+        return Finding(subject, "ok", look())
+    except UsageError as error:
+        return Finding(subject, "skipped", str(error))
+    except ShotrelayError as error:
+        return Finding(subject, "failed", str(error))
+
+
+def _version(program: Path, flag: str) -> str:
+    try:
+        return subprocess.run(
+            [program, flag], capture_output=True, text=True, check=True
+        ).stdout.strip()
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise ShotrelayError(f"{error}: install shotrelay again") from None
+
+
+def _catalog(config: Config, store_ids: dict[str, str | None]) -> str:
+    with open_catalog(config) as catalog, catalog.transaction() as db:
+        store_ids |= {site: registry.store_id(db, site) for site in config.sites}
+        version = ".".join(map(str, db.dialect.server_version_info or ()))
+    return f"PostgreSQL {version}" + ("" if config.catalog else f", embedded in {config.state_dir}")
+
+
+@dataclass(frozen=True)
+class _Doctor:
+    config: Config
+    sites: Sites
+    store_ids: dict[str, str | None]
+
+    def examine(self) -> Iterator[Finding]:
+        usable: dict[str, list[Node]] = {name: [] for name in self.config.sites}
+        for name, site in self.config.sites.items():
+            for settings in site.each_node:
+                yield from self._node(name, settings, usable[name])
+            if len(usable[name]) > 1:
+                yield _check(f"nodes of {name}", functools.partial(self._sharing, usable[name]))
+
+        def lacking(subject: str, *names: str) -> list[Finding]:
+            blocked = sorted(name for name in names if not usable[name])
+            return [Finding(subject, "skipped", f"it needs the site {n}") for n in blocked[:1]]
+
+        sources = Sources(self.config, self.sites, NoConnections())
+        for name, source in self.config.sources.items():
+            subject, look = f"source {name}", functools.partial(self._source, sources, name)
+            listed_at = [] if source.in_s3 else [source.origin]
+            yield from lacking(subject, *listed_at) or [_check(subject, look)]
+        for origin in sorted({s.origin for s in self.config.sources.values() if s.in_s3}):
+            yield from lacking(f"s5cmd at {origin}", origin)
+            for node in usable[origin]:
+                yield _check(f"s5cmd at {node.title}", functools.partial(self._s5cmd, node))
+        for link in self.config.links:
+            yield from lacking(f"link {link.name}", link.sender, link.receiver)
+            for sender, receiver in product(usable[link.sender], usable[link.receiver]):
+                look = functools.partial(self._link, link, sender, receiver)
+                yield _check(f"link {sender.title}>{receiver.title}", look)
+
+    def _node(self, name: str, settings: Site, usable: list[Node]) -> Iterator[Finding]:
+        def check(part: str, look: Callable[[Node], str]) -> Finding:
+            return _check(f"{part} {settings.title(name)}", lambda: look(opened()))
+
+        opened = functools.partial(self.sites.open_node, name, settings.node_name)
+        for part, look in (("site", self._site), ("spool at", self._spool)):
+            yield (finding := check(part, look))
+            if finding.status != "ok":
+                return
+        usable.append(opened())
+        if settings.store:
+            yield check("store at", self._store)
+
+    def _site(self, node: Node) -> str:
+        way = f"SSH as {node.ssh.user}" if node.ssh else "this machine"
+        return f"{way}, agent {node.agent.version}"
+
+    def _spool(self, node: Node) -> str:
+        found = node.agent.call("prepare", Cancel(), spool=node.site.spool, store=None)
+        room = found["spool_free"] + found["spool_used"]
+        if (node.site.spool_size or 0) > room:
+            raise ShotrelayError(
+                f"{node.site.spool} has room for {text.size(room)}: "
+                f"lower sites.{node.name}.spool_size, or free space"
+            )
+        return f"{node.site.spool}, {text.size(found['spool_free'])} free"
+
+    def _sharing(self, nodes: list[Node]) -> str:
+        first, *others = nodes
+        sources = self.config.directories_at(first.name)
+        seen = {node: check_mounts.filled(node, sources, Cancel()) for node in nodes}
+        for fault in (
+            dict(check_mounts.unmounted(seen)) | check_mounts.apart(first, others, Cancel())
+        ).values():
+            raise fault
+        store = first.site.store and not first.site.store_in_s3
+        shared = [*sources, *[f"{first.site.store} and its locks"] * bool(store)]
+        return f"{len(nodes)} share {', '.join(shared) or 'no directory'}"
+
+    def _store(self, node: Node) -> str:
+        name, site, path = node.name, node.site, node.site.store
+        store = stores.describe(node, self.store_ids.get(name), NoConnections())
+        if not site.store_in_s3:
+            place = node.agent.call("inspect", Cancel(), paths=[path], programs=[])["paths"][0]
+            if not place["writable"] or (place["exists"] and not place["is_dir"]):
+                raise ShotrelayError(
+                    f"{path} is no directory that this account may write: "
+                    f"mount or make it, or change sites.{name}.store"
+                )
+        found = node.agent.call(
+            "prepare", Cancel(), spool=site.spool, store=store, try_writing=True
+        )
+        room = "can be written" if site.store_in_s3 else f"{text.size(found['store_free'])} free"
+        new = "" if found["store_id"] else ", made on first use"
+        return f"{path}, {site.store_format}, {room}{new}"
+
+    def _source(self, sources: Sources, name: str) -> str:
+        return sources.open(name).check(Cancel())
+
+    def _s5cmd(self, node: Node) -> str:
+        argv = [node.s5cmd(), "version"]
+        result = node.agent.call(
+            "run", Cancel(), argv=argv, env={}, files={}, spool=node.site.spool, lock=None
+        )
+        if result["status"]:
+            raise ShotrelayError(f"{argv[0]} doesn't run: check sites.{node.name}.s5cmd_path")
+        return str(result["output"]).strip()
+
+    def _link(self, link: Link, sender: Node, receiver: Node) -> str:
+        pair = (sender.site.node_name, receiver.site.node_name)
+        measured = try_link(self.config, self.sites, link, pair, Cancel())
+        rtt = "" if measured.rtt_ms is None else f", round trip {measured.rtt_ms:.1f} ms"
+        return f"{link.engine} carried a test volume{rtt}"
+
+
+def ports(config: Config) -> list[Port]:
+    found = []
+    for name, site in config.sites.items():
+        if not site.is_local:
+            found += _ssh_ports(name, site, "shotrelay's workers", "SSH, for commands")
+    for link in config.links:
+        dialler, listener = link.sender, link.receiver
+        if config.receiver_dials(link):
+            dialler, listener = listener, dialler
+        if config.sites[dialler].is_local and config.sites[listener].is_local:
+            continue
+        if link.engine in ("rsync", "rclone", "gridftp"):
+            use = f"SSH, for {link.engine} on {link.name}"
+            found += _ssh_ports(listener, config.sites[listener], dialler, use)
+        if link.engine == "gridftp":
+            # Its data connections start at the sender, whichever end runs it.
+            dialler, listener = link.sender, link.receiver
+        if link.engine not in ("rsync", "rclone"):
+            for node in config.sites[listener].each_node:
+                hint = "" if node.port else f"; set sites.{listener}.port to need only one"
+                use = f"the data of {link.name}{hint}"
+                found.append(Port(listener, node.port, dialler, use, node.node_name))
+    return found
+
+
+def _ssh_ports(name: str, site: Site, dialler: str, use: str) -> list[Port]:
+    return [Port(name, _ssh_port(node), dialler, use, node.node_name) for node in site.each_node]
+
+
+def _ssh_port(site: Site) -> int:
+    from shotrelay.sites.ssh_config import read_config
+
+    _, host, port = split_ssh(site.ssh or "localhost")
+    with contextlib.suppress(OSError, ValueError):
+        options = read_config(Path(site.ssh_config or "~/.ssh/config").expanduser()).lookup(host)
+        port = port or int(options.get("port", 22))
+    return port or 22

@@ -1,0 +1,228 @@
+"""rebuild: takes the stores' rules and receipts into the catalog, which it only adds to."""
+
+import functools
+import time
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+
+from shotrelay import text
+from shotrelay.cancel import Cancel, together
+from shotrelay.catalog import database
+from shotrelay.catalog.delivery import hashes
+from shotrelay.catalog.models import Evidence
+from shotrelay.catalog.recovery import rebuilds, rules_copy
+from shotrelay.catalog.recovery.rebuilds import Listed, Receipt
+from shotrelay.catalog.recovery.rules_copy import Copy, Entry
+from shotrelay.catalog.sites import ownership, pauses, registry
+from shotrelay.catalog.totals import coverage
+from shotrelay.domain.layouts import NO_CAMPAIGN
+from shotrelay.errors import CancelledError, ShotrelayError
+from shotrelay.sites.agent import Message, from_wire
+from shotrelay.steps.context import Context, Progress, log
+from shotrelay.steps.plan.copy_rules import keep_rules_current
+from shotrelay.steps.sites.check_ownership import move_on
+
+_FEWEST_FILES_ANALYZED = 10_000
+
+
+@dataclass
+class Store:
+    """What came of one site's store."""
+
+    site: str
+    id: str | None = None
+    copy: Copy | None = None
+    volumes: int = 0
+    files: int = 0
+    size: int = 0
+    fault: str | None = None
+    ahead: set[str] = field(default_factory=set)
+    """The sources of which it has seen more than the catalog."""
+    unusable: dict[str, str] = field(default_factory=dict)
+    """Receipts and other records that were passed over, each with the reason."""
+
+
+@dataclass(frozen=True)
+class Rebuilt:
+    stores: list[Store]
+    rules: list[Entry]
+    """Those that the catalog lacked, or didn't know to be dropped."""
+    unconfigured: list[str]
+    """Sources that the stores have rules for."""
+
+
+def rebuild(ctx: Context, sites: Collection[str] = (), *, full: bool = False) -> Rebuilt:
+    """Every store's rules are read, and the receipts at `sites`, or else at all."""
+    config = ctx.config
+    for site in sites:
+        config.site_with_store(site)
+    with ctx.catalog.transaction() as db:
+        registry.register(db, config)
+    stores = [Store(name) for name in config.stores]
+    together(ctx.cancel, *(functools.partial(_read_rules, ctx, store) for store in stores))
+    merged = functools.reduce(Copy.over, (s.copy for s in stores if s.copy), Copy())
+    with ctx.catalog.transaction() as db:
+        for store in stores:
+            _record_identity(db, store, merged)
+    if not any(store.copy for store in stores):
+        log.warning("No store has a copy of the rules: ask for any backfills again")
+    with ctx.catalog.transaction() as db:
+        trusted = rules_copy.agreed(store.copy for store in stores if store.id or store.fault)
+        news = rules_copy.take_in(db, merged, config.sources, trusted)
+
+    chosen = [store for store in stores if store.site in (sites or config.sites)]
+    readable = [store for store in chosen if store.id and not store.fault]
+    together(ctx.cancel, *(functools.partial(_read_receipts, ctx, s, full) for s in readable))
+    with ctx.catalog.transaction() as db:
+        database.analyze(db)
+    for source in config.sources:
+        with ctx.catalog.transaction() as db:
+            hashes.reconcile(db, source)
+        coverage.refresh(ctx.catalog, source)
+    keep_rules_current(ctx, [store.site for store in readable if not store.fault])
+    named = {e.source for e in (*merged.backfills, *merged.configured) if e.state != "dropped"}
+    return Rebuilt(chosen, news, sorted(named - config.sources.keys()))
+
+
+def _whoever_owns(ctx: Context, store: Store) -> Message:
+    return ctx.store(store.site) | {"catalog": None}
+
+
+def _read_rules(ctx: Context, store: Store, cancel: Cancel) -> None:
+    def ask() -> Message:
+        agent = ctx.sites.open(store.site).agent
+        return agent.call("records_rules", cancel, store=_whoever_owns(ctx, store))
+
+    with _noting_faults(store):
+        with ctx.catalog.transaction() as db:
+            if store.site in pauses.paused(db):
+                raise ShotrelayError(f"{store.site} is paused: resume it")
+        found = ctx.retrying(ask, tries=3)
+        store.id = found["store_id"]
+        if found["text"] is not None:
+            store.copy = Copy.parse(found["text"], store.site)
+            if store.copy is None:
+                store.unusable[".shotrelay/rules.json"] = "it is damaged: check `shotrelay rules`"
+
+
+def _record_identity(db: sa.Connection, store: Store, merged: Copy) -> None:
+    """Even that of a store that is away, or the next sync would fill its empty mount point."""
+    if known := store.id or merged.stores.get(store.site):
+        rebuilds.record_store(db, store.site, known)
+    # Where other stores' records don't know it, it has yet to be made.
+    if not (store.id or store.fault) and (known or not merged.stores):
+        store.fault = (
+            f"{store.site}: there is no store: mount it, or correct sites.{store.site}.store"
+        )
+
+
+def _read_receipts(ctx: Context, store: Store, full: bool, cancel: Cancel) -> None:
+    with _noting_faults(store):
+        # First, so that no other catalog writes any more. This one stays behind until the end.
+        reached = ctx.retrying(functools.partial(_claim, ctx, store, cancel), tries=3)
+        with ctx.catalog.transaction() as db:
+            ours = ownership.sequences(db, store.site)
+        store.ahead = {source for source in reached if reached[source] > ours.get(source, 0)}
+        for source in ctx.config.sources:
+            ctx.retrying(functools.partial(_take_in, ctx, store, source, full, cancel), tries=3)
+        with ctx.catalog.transaction() as db:
+            ahead = sorted(store.ahead & ctx.config.sources.keys())
+            rebuilds.exclude_scans(db, ahead)
+            ownership.catch_up(db, store.site, reached)
+            for source in ahead:
+                rebuilds.forget_shots(db, source)
+            ownership.record_away(db, store.site, ctx.config.sources, {})
+        # The catalog that this one was restored from has the same id.
+        move_on(
+            replace(ctx, cancel=cancel), store.site, sorted(reached.keys() & ctx.config.sources)
+        )
+
+
+def _claim(ctx: Context, store: Store, cancel: Cancel) -> dict[str, int]:
+    with ctx.catalog.transaction() as db:
+        ours = ownership.catalog_id(db)
+    agent = ctx.sites.open(store.site).agent
+    return agent.call("claim", cancel, store=_whoever_owns(ctx, store), catalog=ours)
+
+
+def _take_in(ctx: Context, store: Store, source: str, full: bool, cancel: Cancel) -> None:
+    analyzed = 0
+    for receipt in _receipts(ctx, store, source, full, cancel):
+        with ctx.catalog.transaction() as db:
+            held = rebuilds.take_in(db, receipt)
+        if held is None:
+            continue
+        store.volumes += 1
+        store.files += held.files
+        store.size += held.size
+        ctx.progress(Progress(f"rebuild {store.site}", store.files, None))
+        if store.files > max(2 * analyzed, _FEWEST_FILES_ANALYZED):
+            analyzed = store.files
+            with ctx.catalog.transaction() as db:
+                database.analyze(db)
+
+
+def _receipts(
+    ctx: Context, store: Store, source: str, full: bool, cancel: Cancel
+) -> Iterator[Receipt]:
+    """One at a time. Where the store is ahead, even those that the catalog has may be outdated."""
+    with ctx.catalog.transaction() as db:
+        known = [] if source in store.ahead else rebuilds.known(db, source, store.site)
+    files: list[Listed] = []
+    events = ctx.sites.open(store.site).agent.stream(
+        "records_holdings",
+        cancel,
+        store=_whoever_owns(ctx, store),
+        source=source,
+        known=known,
+        suspects=store.copy.suspects if store.copy else [],
+        # Without its copy of the rules, nothing tells which volumes had damage.
+        full=full or not store.copy,
+    )
+    with closing(events):
+        for event in events:
+            if "files" in event:
+                files += map(_listed, event["files"])
+            elif unreadable := event.get("unreadable"):
+                store.unusable[unreadable["receipt"]] = unreadable["reason"]
+            elif volume := event.get("volume"):
+                yield Receipt(
+                    source,
+                    store.site,
+                    volume["name"],
+                    volume["campaign"] or NO_CAMPAIGN,
+                    volume["manifest_hash"],
+                    _moment(volume["published_at"]),
+                    volume["image_size"],
+                    files,
+                )
+                files = []
+
+
+def _moment(seconds: int) -> datetime:
+    # No hash covers it, and a node's clock may be ahead.
+    return datetime.fromtimestamp(min(seconds, time.time()), UTC)
+
+
+def _listed(file: Message) -> Listed:
+    file["key"], file["path"] = from_wire(file["key"]), file["path"] and from_wire(file["path"])
+    file["blake3"] = bytes.fromhex(file["blake3"])
+    matched = file["evidence"] or (file["md5"] and Evidence.MD5.value)
+    file["proof"] = None if matched in (Evidence.BLAKE3, Evidence.SIZE) else matched
+    file["absent"] = file["absent"] and text.printable(file["absent"])
+    return Listed(*(file[name] for name in Listed._fields))
+
+
+@contextmanager
+def _noting_faults(store: Store) -> Iterator[None]:
+    """One store's fault doesn't stop the others."""
+    try:
+        yield
+    except CancelledError:
+        raise
+    except ShotrelayError as error:
+        store.fault = str(error)

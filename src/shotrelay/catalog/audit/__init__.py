@@ -1,0 +1,1 @@
+"""What a store should hold, and what audits have found there."""

@@ -1,0 +1,265 @@
+"""What an audit has recorded. Each finding is a problem until it is mended."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from shotrelay.catalog import models
+from shotrelay.catalog.audit import audits
+from shotrelay.catalog.audit.audits import Audit
+from shotrelay.catalog.database import lock
+from shotrelay.catalog.delivery import holdings
+from shotrelay.catalog.models import Exception_, Member, Revision, Step
+from shotrelay.catalog.models import audit as tables
+from shotrelay.catalog.models.audit import DAMAGE, Finding, Flaw
+from shotrelay.catalog.problems import problems
+from shotrelay.catalog.problems.problems import Problem
+from shotrelay.codes import Code, Fault
+
+MOST_UNKNOWN = 1000
+"""No more unknown files become problems. A store that awaits adoption has millions."""
+
+MOST_DAMAGED = 10_000
+"""Nor do more damaged ones. Repair goes by the exceptions, and so reaches them all."""
+
+MOST_OTHERS = 1000
+"""Nor do more of each other kind, but for receipts."""
+
+_MORE = "the audit found more than is listed here: its --json has it all"
+_PAGE = 10_000
+_COUNTS = {
+    "missing": Flaw.MISSING,
+    "corrupt": Flaw.CORRUPT,
+    "unknown": Flaw.UNKNOWN,
+    "receipts": Flaw.RECEIPT,
+    "too_open": Flaw.TOO_OPEN,
+    "unreadable": Flaw.UNREADABLE,
+    "superseded": Flaw.SUPERSEDED,
+}
+
+
+class Found(NamedTuple):
+    source: str | None
+    flaw: Flaw
+    name: bytes
+    """A key. For an unknown file, a receipt or what is too open, its path below the store."""
+    reason: str
+    mended: bool = False
+    code: Code | None = None
+
+    @property
+    def is_key(self) -> bool:
+        """Whether `name` is one."""
+        about_a_receipt = self.name.startswith(b".shotrelay/receipts/")
+        unreadable = self.flaw == Flaw.UNREADABLE and not about_a_receipt
+        return unreadable or self.flaw in (*DAMAGE, Flaw.SUPERSEDED)
+
+    def problem(self, site: str) -> Problem:
+        blocking = self.flaw != Flaw.UNKNOWN
+        reason = f"{self.flaw} at {site}: {self.reason}" if self.flaw in DAMAGE else self.reason
+        if self.flaw == Flaw.TOO_OPEN:
+            reason = f"too open at {site}: {reason}. `shotrelay audit {site} --repair` closes it"
+        return Problem(
+            self.source or "",
+            Step.AUDIT,
+            self.code or Code(self.flaw),
+            reason,
+            site,
+            self.name,
+            blocking=blocking,
+        )
+
+
+_FIELDS = [getattr(Finding, name) for name in Found._fields]
+
+
+def read(db: sa.Connection, audit_id: int, *which: sa.ColumnElement[bool]) -> Iterator[Found]:
+    query = sa.select(*_FIELDS).where(Finding.audit_id == audit_id, *which)
+    query = query.order_by(Finding.source, Finding.name).execution_options(yield_per=_PAGE)
+    with db.execute(query) as rows:
+        yield from (Found(*row) for row in rows)
+
+
+def of_site(site: str) -> sa.ColumnElement[bool]:
+    """A choice of problems."""
+    return problems.matching(site=site, step=Step.AUDIT)
+
+
+def count(db: sa.Connection, audit: Audit) -> None:
+    counts = (sa.func.count().filter(Finding.flaw == flaw) for flaw in _COUNTS.values())
+    row = db.execute(sa.select(*counts).where(Finding.audit_id == audit.id)).one()
+    audits.update(db, audit.id, **dict(zip(_COUNTS, row, strict=True)))
+
+
+def stop(db: sa.Connection, audit: Audit, sources: list[str], why: str, mend: str) -> None:
+    """The audit waits for a person. Nothing that it found is recorded as damage."""
+    count(db, audit)
+    audits.update(db, audit.id, awaits=why)
+    record_faults(db, audit.site, dict.fromkeys(sources, Fault(Code.STORE_LOSS, f"{why}: {mend}")))
+
+
+def record_faults(db: sa.Connection, site: str, faults: Mapping[str, Fault]) -> None:
+    """For each source, what kept the audit from its work. They stand until the next one ends."""
+    table = models.Problem
+    problems.clear(db, of_site(site), table.key.is_(None), table.code != Code.MORE_DAMAGE)
+    problems.record(db, (Problem(name, Step.AUDIT, *why, site) for name, why in faults.items()))
+
+
+def finish(db: sa.Connection, audit: Audit) -> None:
+    """Its findings take the place of the last audit's."""
+    _take_turn(db, audit.site)
+    earlier = sa.select(tables.Audit.id).where(tables.Audit.site == audit.site)
+    db.execute(
+        sa.delete(Finding).where(Finding.audit_id.in_(earlier), Finding.audit_id != audit.id)
+    )
+    count(db, audit)
+    audits.update(db, audit.id, finished_at=sa.func.clock_timestamp())
+    # A store of volumes may have had a second copy all along.
+    _mend(db, audit, _is_mended(audit.site))
+    _record_problems(db, audit)
+
+
+def _record_problems(db: sa.Connection, audit: Audit) -> None:
+    """One that still stands keeps its row, and so the time when it was found."""
+    # A nested loop would scan the problems again for each finding, while their table grows.
+    db.execute(sa.text("SET LOCAL enable_nestloop = off"))
+    table = models.Problem
+    standing = (Finding.audit_id == audit.id, ~Finding.mended, Finding.source.is_not(None))
+    code = sa.func.coalesce(sa.cast(Finding.code, sa.Text), sa.cast(Finding.flaw, sa.Text))
+    unchanged = sa.cast(table.code, sa.Text) == code
+    same = (table.source == Finding.source, table.key == Finding.name, unchanged)
+    problems.clear(db, of_site(audit.site), ~sa.exists().where(*standing, *same))
+    ordered = sa.select(Finding.id).where(*standing).order_by(Finding.name).correlate(None)
+    others = (Flaw.TOO_OPEN, Flaw.UNREADABLE, Flaw.SUPERSEDED)
+    bounded = [(ordered.where(Finding.flaw.in_(DAMAGE)), MOST_DAMAGED)]
+    bounded += [(ordered.where(Finding.flaw == flaw), MOST_OTHERS) for flaw in others]
+    listed = sa.or_(
+        Finding.flaw == Flaw.RECEIPT,
+        *(Finding.id.in_(kind.limit(most)) for kind, most in bounded),
+        Finding.id.in_(ordered.where(Finding.flaw == Flaw.UNKNOWN).limit(MOST_UNKNOWN)),
+    )
+    new = (~sa.exists().where(of_site(audit.site), *same), listed)
+    query = sa.select(*_FIELDS).where(*standing, *new).execution_options(yield_per=_PAGE)
+    with db.execute(query) as rows:
+        for page in rows.partitions():
+            problems.record(db, (Found(*row).problem(audit.site) for row in page))
+    db.execute(sa.text("SET LOCAL enable_nestloop = DEFAULT"))
+    rest = (kind.with_only_columns(Finding.source).offset(most) for kind, most in bounded)
+    sources = list(filter(None, db.scalars(sa.union(*rest))))
+    problems.record(
+        db, (Problem(source, Step.AUDIT, Code.MORE_DAMAGE, _MORE, audit.site) for source in sources)
+    )
+
+
+def note_mended(db: sa.Connection, site: str, volume_id: int | None = None) -> None:
+    """Call it when revisions have become verified at the site: the volume's, or any."""
+    _take_turn(db, site)
+    audit = audits.latest(db, site, finished=True)
+    if not audit or audit.repaired >= audit.missing + audit.corrupt:
+        return
+    which = [_is_mended(site)]
+    if volume_id is not None:
+        keys = sa.select(Revision.key).join(Member, Member.revision_id == Revision.id)
+        which.append(Finding.name.in_(keys.where(Member.volume_id == volume_id)))
+    _mend(db, audit, *which)
+    _clear_the_rest(db, audits.get(db, audit.id))
+
+
+def note_closed(db: sa.Connection, site: str, paths: Collection[bytes]) -> None:
+    """Call it when these paths below the site's store are no longer too open."""
+    if paths and (audit := audits.latest(db, site, finished=True)) and audit.too_open:
+        _take_turn(db, site)
+        named = Finding.name == sa.any_(sa.literal(list(paths), sa.ARRAY(sa.LargeBinary)))
+        _mend(db, audit, Finding.flaw == Flaw.TOO_OPEN, named)
+        _clear_the_rest(db, audit)
+
+
+def note_all_closed(db: sa.Connection, audit: Audit, source: str) -> None:
+    """A person may have closed some since the audit."""
+    _take_turn(db, audit.site)
+    _mend(db, audit, Finding.flaw == Flaw.TOO_OPEN, Finding.source == source)
+    _clear_the_rest(db, audit)
+
+
+def _clear_the_rest(db: sa.Connection, audit: Audit) -> None:
+    """Ends the problem that stands for all the findings which aren't listed."""
+    still_open = audit.too_open > MOST_OTHERS and sources_with(db, audit, Flaw.TOO_OPEN)
+    lasting = max(audit.unreadable, audit.superseded) > MOST_OTHERS
+    if not (audit.damaged > 0 or still_open or lasting):
+        problems.clear(db, of_site(audit.site), models.Problem.code == Code.MORE_DAMAGE)
+
+
+def note_shown(db: sa.Connection, source: str, site: str, folders: Collection[bytes]) -> None:
+    """Call it when these shots have appeared at the site, each with a new record."""
+    note_mended(db, site)
+    if (audit := audits.latest(db, site, finished=True)) and audit.receipts:
+        paths = [path_of(source, folder) for folder in folders]
+        named = Finding.name == sa.any_(sa.literal(paths, sa.ARRAY(sa.LargeBinary)))
+        _mend(db, audit, Finding.flaw == Flaw.RECEIPT, named)
+
+
+def path_of(source: str, folder: bytes) -> bytes:
+    """What a finding about a shot's record is named."""
+    return f"{source}/".encode() + folder
+
+
+def bad_records(db: sa.Connection, audit: Audit) -> dict[str, list[bytes]]:
+    """For each source, the folders of the shots."""
+    folders: dict[str, list[bytes]] = {}
+    which = (Finding.flaw == Flaw.RECEIPT, Finding.replica_id.is_(None), ~Finding.mended)
+    for found in read(db, audit.id, *which):
+        folders.setdefault(found.source or "", []).append(found.name.partition(b"/")[2])
+    return folders
+
+
+def note_receipt_written(db: sa.Connection, audit: Audit, replica_id: int) -> None:
+    _take_turn(db, audit.site)
+    _mend(db, audit, Finding.flaw == Flaw.RECEIPT, Finding.replica_id == replica_id)
+
+
+def bad_receipts(db: sa.Connection, audit: Audit) -> list[int]:
+    """Their replicas."""
+    query = sa.select(Finding.replica_id).where(Finding.audit_id == audit.id, ~Finding.mended)
+    found = db.scalars(query.where(Finding.flaw == Flaw.RECEIPT).distinct())
+    return sorted(filter(None, found))
+
+
+def sources_with(db: sa.Connection, audit: Audit, *flaws: Flaw) -> list[str]:
+    query = sa.select(Finding.source).where(Finding.audit_id == audit.id, ~Finding.mended)
+    return sorted(filter(None, db.scalars(query.where(Finding.flaw.in_(flaws)).distinct())))
+
+
+def _take_turn(db: sa.Connection, site: str) -> None:
+    """Or a repair that lands while an audit finishes would be seen by neither.
+
+    It comes after the lock on a campaign, never before.
+    """
+    lock(db, f"findings {site}")
+
+
+def _is_mended(site: str) -> sa.ColumnElement[bool]:
+    """The site has that revision again, or the key's newest, or no longer needs either."""
+    damaged = sa.exists().where(
+        Exception_.replica_id == Finding.replica_id,
+        Exception_.revision_id == Finding.revision_id,
+        Exception_.damaged,
+    )
+    present = sa.select(Revision.id).where(holdings.verified_at(site)).correlate(Finding)
+    again = present.where(Revision.id == Finding.revision_id)
+    newest = present.where(
+        Revision.source == Finding.source, Revision.key == Finding.name, Revision.current
+    )
+    return Finding.flaw.in_(DAMAGE) & (~damaged | again.exists() | newest.exists())
+
+
+def _mend(db: sa.Connection, audit: Audit, *which: sa.ColumnElement[bool]) -> None:
+    table = tables.Audit
+    ids = sa.select(Finding.id).where(Finding.audit_id == audit.id, ~Finding.mended, *which)
+    page = Finding.id.in_(ids.limit(_PAGE).correlate(None))
+    change = sa.update(Finding).where(page).values(mended=True).returning(*_FIELDS)
+    while mended := [Found(*row) for row in db.execute(change)]:
+        handles = (found.problem(audit.site).handle for found in mended)
+        problems.clear(db, problems.matching(handles=handles))
+        repaired = sum(found.flaw in DAMAGE for found in mended)
+        audits.update(db, audit.id, repaired=table.repaired + repaired)

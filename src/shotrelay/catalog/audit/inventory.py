@@ -1,0 +1,469 @@
+"""What a store should hold, against what it lists. An audit's session keeps the temporary tables.
+
+A store **answers for** the newest revision of each key that was verified there. That includes one
+which was found damaged and isn't repaired yet, since it may be found good again. It
+also **keeps** the revisions that were good when they were replaced.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy.orm import aliased
+
+from shotrelay.catalog.audit import audits
+from shotrelay.catalog.audit.audits import Audit
+from shotrelay.catalog.database import any_of, copy_rows, records
+from shotrelay.catalog.delivery import holdings
+from shotrelay.catalog.models import (
+    SCHEMA,
+    Evidence,
+    Exception_,
+    Kind,
+    Member,
+    Replica,
+    Revision,
+    Shot,
+    ShotCopy,
+    Source,
+    Volume,
+)
+from shotrelay.catalog.models.audit import Finding, Flaw, Reading
+
+UNKNOWN = "the catalog doesn't know it: remove it, or `shotrelay adopt` it if it is the source's"
+
+_HASHED = b"%shotrelay%key-"
+
+_temporary = sa.MetaData()
+
+
+def _table(name: str, *columns: sa.Column[Any]) -> sa.Table:
+    return sa.Table(name, _temporary, *columns, prefixes=["TEMPORARY"])
+
+
+def _id(name: str) -> sa.Column[int]:
+    return sa.Column(name, sa.BigInteger, primary_key=True, autoincrement=False)
+
+
+_listed = _table(
+    "listed",
+    *(sa.Column("path", sa.LargeBinary), sa.Column("key", sa.LargeBinary)),
+    *(sa.Column("kind", sa.Text), sa.Column("size", sa.BigInteger)),
+)
+_receipts = _table(
+    "receipts",
+    *(sa.Column("source", sa.Text), sa.Column("name", sa.Text)),
+    sa.Column("volume", sa.Text(collation="C"), index=True),
+)
+_superseded = _table(
+    "superseded",
+    *(sa.Column("source", sa.Text), sa.Column("path", sa.LargeBinary)),
+    *(sa.Column("key", sa.LargeBinary), sa.Column("size", sa.BigInteger)),
+)
+# A key may be too long for a B-tree.
+sa.Index("superseded_key", _superseded.c.key, postgresql_using="hash")
+sa.Index("superseded_size", _superseded.c.size, postgresql_where=_superseded.c.key.is_(None))
+_kept = _table("kept", _id("replica_id"), _id("revision_id"))
+_overtaken = _table("overtaken", _id("revision_id"))
+_suspects = _table("suspects", _id("replica_id"), _id("revision_id"))
+# The replicas that were verified before the listing began, and so must be in it.
+_covered = _table(
+    "covered",
+    _id("replica_id"),
+    sa.Column("source", sa.Text(collation="C")),
+    sa.Column("read_at", sa.DateTime(timezone=True)),
+    sa.Column("read_before", sa.Boolean),
+    sa.Column("examined", sa.Boolean, server_default=sa.false()),
+)
+_queue = _table("queue", _id("place"), sa.Column("replica_id", sa.BigInteger))
+
+_EXCEPTION = sa.and_(
+    Exception_.replica_id == Replica.id, Exception_.revision_id == Member.revision_id
+)
+_ITS_MEMBER = sa.and_(Member.volume_id == Replica.volume_id, Member.revision_id == Revision.id)
+GOOD = Exception_.replica_id.is_(None)
+SENT = sa.and_(Replica.publishes, holdings.VERIFIED | Replica.admitted_at.is_not(None))
+"""It may have put files into the store, whatever became of it."""
+
+
+class Copy(NamedTuple):
+    replica_id: int
+    revision_id: int
+    key: bytes
+    kind: Kind
+    size: int
+    blake3: bytes
+    damaged: bool
+
+
+class Kept(NamedTuple):
+    copy: Copy
+    paths: list[bytes]
+    """In `superseded/`, those that may have it."""
+
+
+class Shown(NamedTuple):
+    """The version of a shot that the store's shot record should name."""
+
+    folder: bytes
+    shot: int | None
+    sequence: int
+
+
+@dataclass(frozen=True)
+class Held:
+    """A verified replica."""
+
+    id: int
+    source: str
+    campaign: str
+    volume: str
+    manifest_hash: str
+    files: int
+    size: int
+    receipts: list[str] | None
+
+
+def members(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
+    """A query over each revision in each of the site's replicas, with its exception if any."""
+    return (
+        sa.select(*columns)
+        .select_from(Member)
+        .join(Replica, Replica.volume_id == Member.volume_id)
+        .join(Revision, Revision.id == Member.revision_id)
+        .outerjoin(Exception_, _EXCEPTION)
+        .where(Replica.site == site)
+    )
+
+
+def answered_for(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
+    unrepaired = sa.case((Exception_.damaged, ~holdings.verified_at(site)), else_=False)
+    overtaken = sa.exists().where(_overtaken.c.revision_id == Member.revision_id)
+    return members(site, *columns).where(holdings.VERIFIED, GOOD | unrepaired, ~overtaken)
+
+
+def _kept_query(*columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
+    return sa.select(*columns).join_from(_kept, Revision, Revision.id == _kept.c.revision_id)
+
+
+def _may_have(keyed: bool) -> sa.Select[bytes]:
+    """The paths in `superseded/` that may have a revision. One too long for S3 tells no key."""
+    listed = _superseded.c
+    key = listed.key == Revision.key if keyed else listed.key.is_(None)
+    alike = (listed.source == Revision.source, listed.size == Revision.size, key)
+    return sa.select(listed.path).where(*alike).correlate(Revision)
+
+
+def _either(*choices: sa.Select[int]) -> sa.Select[int]:
+    # With OR, the listing would be searched once for each replica.
+    return sa.select(sa.union(*choices).subquery().c[0])
+
+
+class Inventory:
+    """Every method commits: an audit takes hours, and would hold up every vacuum."""
+
+    def __init__(self, db: sa.Connection, audit: Audit, sources: Iterable[str]) -> None:
+        self.db, self.audit, self.site = db, audit, audit.site
+        db.execute(sa.text("SET work_mem = '64MB'"))
+        _temporary.create_all(db, checkfirst=False)
+        read_at = sa.func.coalesce(Reading.read_at, Replica.finished_at)
+        replicas = sa.select(Replica.id, Volume.source, read_at, Reading.read_at.is_not(None))
+        replicas = replicas.join_from(Replica, Volume)
+        replicas = replicas.outerjoin(Reading).where(Replica.site == self.site, holdings.VERIFIED)
+        self._fill(_covered, replicas.where(Volume.source.in_(list(sources))))
+        self._note_overtaken()
+        self._note_kept()
+
+    def catch_up(self) -> None:
+        """Before findings are judged: deliveries have gone on, and there may be millions."""
+        self.db.execute(sa.text(f"ANALYZE {SCHEMA}.finding"))
+        self._note_overtaken()
+
+    def _note_overtaken(self) -> None:
+        """Finds the revisions whose place a newer one has taken."""
+        older = aliased(Revision)
+        same_key = (older.source == Revision.source) & (older.key == Revision.key)
+        query = members(self.site, older.id).where(holdings.VERIFIED, GOOD | Exception_.damaged)
+        query = query.join(older, same_key & ~older.current & (older.sequence < Revision.sequence))
+        self._fill(_overtaken, query.distinct())
+
+    def _note_kept(self) -> None:
+        """Before any listing, so that all of them must be in it."""
+        old, its = aliased(Revision), aliased(Member)
+        # Identical content is kept only once.
+        same = members(self.site, Member.revision_id).where(
+            *(Revision.source == old.source, Revision.key == old.key),
+            *(Revision.sequence > old.sequence, Member.blake3 == its.blake3),
+            *(holdings.VERIFIED, GOOD | Exception_.damaged | Exception_.kept),
+        )
+        same = same.correlate(old, its)
+        repeated = same.where(Revision.current).exists() | same.where(~Revision.current).exists()
+        replaced = members(self.site, Replica.id, Member.revision_id)
+        replaced = replaced.join(_overtaken, _overtaken.c.revision_id == Member.revision_id)
+        dropped = sa.select(Exception_.replica_id, Exception_.revision_id).where(Exception_.kept)
+        both = sa.union(replaced.where(GOOD), dropped).subquery()
+        replica, revision = both.c
+        sent = aliased(Replica)
+        query = (
+            sa.select(sa.func.max(replica), revision)
+            .join_from(both, _covered, _covered.c.replica_id == replica)
+            .join(sent, sent.id == replica)
+            .join(its, (its.volume_id == sent.volume_id) & (its.revision_id == revision))
+            .join(old, old.id == revision)
+            .where(old.kind != Kind.DIRECTORY, ~repeated)
+            .where(its.evidence.is_distinct_from(Evidence.SIZE))
+            .group_by(revision)
+        )
+        self._fill(_kept, query)
+
+    def sources(self) -> dict[str, bool]:
+        """Every source, and whether the site has had any of it."""
+        has = Source.name.in_(sa.select(_covered.c.source))
+        return dict(self.db.execute(sa.select(Source.name, has).order_by(Source.name)).all())
+
+    def held(self, source: str) -> tuple[int, int]:
+        """The files and bytes that the store answers for."""
+        each = answered_for(self.site, Revision.id, Revision.size).distinct()
+        files = each.where(Revision.source == source, Revision.kind != Kind.DIRECTORY).subquery()
+        totals = sa.select(sa.func.count(), sa.func.coalesce(sa.func.sum(files.c.size), 0))
+        count, size = self.db.execute(totals).one()
+        return count, int(size)
+
+    def begin_listing(self) -> None:
+        self.db.execute(sa.text("TRUNCATE listed"))
+
+    def add_listed(
+        self, source: str, files: Iterable[Sequence[Any]], receipts: Iterable[Sequence[str]]
+    ) -> None:
+        """Rows of path, key, kind and size, and rows of a receipt's name and volume."""
+        types = {"path": "bytea", "key": "bytea", "kind": "text", "size": "int8"}
+        copy_rows(self.db, _listed, types, files)
+        types = dict.fromkeys(("source", "name", "volume"), "text")
+        copy_rows(self.db, _receipts, types, ((source, *row) for row in receipts))
+        self.db.commit()
+
+    def compare_files(self, source: str, with_kinds: bool) -> Iterator[list[Copy]]:
+        """Records the unknown files. Yields the copies that the listing doesn't bear out."""
+        self.db.execute(sa.text("ANALYZE listed, receipts"))
+        mine = Revision.source == source
+        self._find_hashed_keys(mine)
+        sent = members(self.site, Member.revision_id).where(SENT, mine)
+        self._record_unknown(source, sent.where(Revision.key == _listed.c.key).exists())
+        kind = sa.cast(Revision.kind, sa.Text)
+        alike = sa.exists().where(
+            _listed.c.key == Revision.key,
+            _listed.c.size == Revision.size,
+            _listed.c.kind == kind if with_kinds else sa.true(),
+            GOOD,
+        )
+        pairs = answered_for(self.site, Replica.id, Revision.id)
+        for within in self._pages(pairs.where(mine, ~alike)):
+            yield self._copies(sa.tuple_(Replica.id, Member.revision_id).in_(within))
+
+    def compare_images(self, source: str, folder_of: Callable[[str], str]) -> sa.Select[int]:
+        """Records the unknown files. Selects the replicas that the listing doesn't bear out."""
+        self.db.execute(sa.text("ANALYZE listed, receipts"))
+        campaigns = sa.select(Volume.campaign).where(Volume.source == source).distinct()
+        folders = {campaign: folder_of(campaign) for campaign in self.db.scalars(campaigns)}
+        folder = sa.case(folders, value=Volume.campaign) if folders else sa.literal("")
+        path = sa.func.convert_to(sa.func.concat(folder, "/", Volume.name, ".erofs"), "UTF8")
+        here = sa.select(Replica.id).join(Volume)
+        here = here.where(Replica.site == self.site, Volume.source == source)
+        self._record_unknown(source, here.where(SENT, path == _listed.c.path).exists())
+        # An adopted or rebuilt volume may not know the size of its image.
+        sized = (_listed.c.size == Volume.image_size) | (Volume.image_size == 0)
+        alike = sa.exists().where(_listed.c.path == path, sized)
+        damaged = answered_for(self.site, Replica.id).where(Exception_.damaged).correlate(None)
+        lost = self._last_found(Flaw.SUPERSEDED, Finding.replica_id)
+        return _either(
+            here.where(~alike), *(here.where(Replica.id.in_(q)) for q in (damaged, lost))
+        )
+
+    def keeps_any(self, source: str) -> bool:
+        mine = sa.select(_kept).join(_covered, _covered.c.replica_id == _kept.c.replica_id)
+        return bool(self.db.scalar(sa.select(mine.where(_covered.c.source == source).exists())))
+
+    def add_superseded(self, source: str, files: Iterable[Sequence[Any]]) -> None:
+        """Rows of path, key and size."""
+        types = {"source": "text", "path": "bytea", "key": "bytea", "size": "int8"}
+        copy_rows(self.db, _superseded, types, ((source, *row) for row in files))
+        self.db.commit()
+
+    def doubtful_kept(self, source: str) -> Iterator[list[Kept]]:
+        """Those that no listing bears out, and those that were lost at the last audit."""
+        self.db.execute(sa.text("ANALYZE superseded"))
+        listed = sa.exists().where(_listed.c.key == Revision.key, _listed.c.size == Revision.size)
+        # In S3, a file that its shot has dropped keeps its path.
+        unlisted = _kept_query(*_kept.c).where(
+            ~_may_have(True).exists(), ~_may_have(False).exists()
+        )
+        unlisted = unlisted.where(Revision.source == source)
+        lost = self._last_found(Flaw.SUPERSEDED, Finding.replica_id, Finding.revision_id)
+        both = sa.union(
+            unlisted.where(~Revision.current),
+            unlisted.where(Revision.current, ~listed),
+            lost.where(Finding.source == source),
+        )
+        for within in self._pages(sa.select(both.subquery())):
+            yield self._kept(sa.tuple_(*_kept.c).in_(within))
+
+    def kept_in(self, replicas: Collection[int]) -> list[Kept]:
+        return self._kept(_kept.c.replica_id == any_of(replicas))
+
+    def _kept(self, which: sa.ColumnElement[bool]) -> list[Kept]:
+        columns = (_kept.c.replica_id, Revision.id, Revision.key, Revision.kind, Revision.size)
+        paths = (sa.func.array(_may_have(keyed).scalar_subquery()) for keyed in (True, False))
+        query = _kept_query(*columns, Member.blake3, sa.false(), sa.func.array_cat(*paths))
+        query = query.join(Replica, Replica.id == _kept.c.replica_id).join(Member, _ITS_MEMBER)
+        rows = self.db.execute(query.where(which).order_by(Revision.key)).all()
+        self.db.commit()
+        return [Kept(Copy(*row[:-1]), row[-1]) for row in rows]
+
+    def _last_found(
+        self, flaw: Flaw, *columns: sa.SQLColumnExpression[Any]
+    ) -> sa.Select[*tuple[Any, ...]]:
+        last = audits.latest(self.db, self.site, finished=True)
+        found = (Finding.audit_id == (last.id if last else 0), Finding.flaw == flaw)
+        return sa.select(*columns).where(*found)
+
+    def _pages(self, pairs: sa.Select[*tuple[Any, ...]]) -> Iterator[sa.Select[*tuple[Any, ...]]]:
+        """Of replicas and revisions."""
+        self._fill(_suspects, pairs)
+        pair, last = sa.tuple_(*_suspects.c), (0, 0)
+        while page := self.db.execute(
+            sa.select(_suspects).where(pair > last).order_by(*_suspects.c).limit(10_000)
+        ).all():
+            yield sa.select(_suspects).where(pair > last, pair <= tuple(page[-1]))
+            last = (page[-1].replica_id, page[-1].revision_id)
+
+    def doubtful_receipts(self, source: str) -> sa.Select[int]:
+        """Selects the replicas that have no receipt listed, or a damaged one at the last audit."""
+        damaged = self._last_found(Flaw.RECEIPT, Finding.replica_id)
+        listed = sa.exists().where(_receipts.c.volume == Volume.name)
+        here = sa.select(Replica.id).join(Volume)
+        here = here.where(Replica.site == self.site, Volume.source == source)
+        return _either(here.where(~listed), here.where(Replica.id.in_(damaged)))
+
+    def shots(self, source: str) -> Iterator[list[Shown]]:
+        """Only those that are a folder have records."""
+        query = sa.select(Shot.name, Shot.number, ShotCopy.sequence).join_from(Shot, ShotCopy)
+        query = query.where(Shot.source == source, ShotCopy.site == self.site)
+        query = query.where(sa.func.substr(Shot.name, sa.func.length(Shot.name)) == b"/")
+        query, last = query.order_by(Shot.name).limit(1000), b""
+        while page := records(self.db, Shown, query.where(Shot.name > last)):
+            self.db.commit()
+            yield page
+            last = page[-1].folder
+
+    def enqueue(self, replicas: sa.Select[int]) -> None:
+        chosen = _covered.c.replica_id.in_(replicas), ~_covered.c.examined
+        place = sa.func.row_number().over(order_by=_covered.c.replica_id)
+        self._fill(_queue, sa.select(place, _covered.c.replica_id).where(*chosen))
+
+    def enqueue_slice(self, share: float, least: int, overdue_after: timedelta) -> int:
+        """This share of the bytes, and all that are overdue. Returns their bytes.
+
+        First come those that were never read from the disk, then those read longest ago.
+        """
+        replicas = _covered.join(Replica, Replica.id == _covered.c.replica_id)
+        _, total = audits.totals(self.db, Replica.id.in_(sa.select(_covered.c.replica_id)))
+        order = (_covered.c.read_before, _covered.c.read_at, _covered.c.replica_id)
+        read_by_now = sa.exists().where(
+            Reading.replica_id == Replica.id, Reading.read_at >= self.audit.started_at
+        )
+        size = Replica.verified_bytes
+        # A slice ends beyond its budget. On a retry, that must not crowd out a damaged volume.
+        beyond = self.db.scalar(
+            sa.select(sa.func.max(size)).select_from(replicas).where(read_by_now)
+        )
+        budget = max(least, share * total) - self.audit.read_bytes + (beyond or 0)
+        ranked = (
+            sa.select(sa.func.row_number().over(order_by=order).label("place"), *order)
+            .add_columns((sa.func.sum(size).over(order_by=order) - size).label("before"))
+            .select_from(replicas)
+            .where(~_covered.c.examined, ~read_by_now)
+            .subquery()
+        ).c
+        due = (ranked.before < budget) | (ranked.read_at <= sa.func.now() - overdue_after)
+        due |= ranked.replica_id.in_(self._last_found(Flaw.UNREADABLE, Finding.replica_id))
+        everything = sa.true() if share >= 1 else due
+        self._fill(_queue, sa.select(ranked.place, ranked.replica_id).where(everything))
+        queued = Replica.id.in_(sa.select(_queue.c.replica_id))
+        return audits.totals(self.db, queued)[1]
+
+    def queued(self) -> Iterator[Held]:
+        names = sa.select(sa.func.array_agg(_receipts.c.name)).where(
+            _receipts.c.volume == Volume.name, _receipts.c.source == Volume.source
+        )
+        query = (
+            sa.select(_queue.c.place, Replica.id, Volume.source, Volume.campaign, Volume.name)
+            .add_columns(Volume.manifest_hash, Volume.files, Replica.verified_bytes)
+            .add_columns(names.scalar_subquery())
+            .join_from(_queue, Replica, Replica.id == _queue.c.replica_id)
+            .join(Volume)
+            .order_by(_queue.c.place)
+            .limit(1000)
+        )
+        last = 0
+        while page := self.db.execute(query.where(_queue.c.place > last)).all():
+            yield from (Held(*row[1:]) for row in page)
+            last = page[-1].place
+
+    def copies_in(self, replicas: Collection[int]) -> list[Copy]:
+        return self._copies(Replica.id == any_of(replicas))
+
+    def note_examined(self, replicas: Collection[int], sound: Collection[int]) -> None:
+        """The others count as read only once what was found in them is recorded."""
+        audits.record_read(self.db, self.audit.id, sound)
+        chosen = _covered.c.replica_id == any_of(replicas)
+        self.db.execute(sa.update(_covered).where(chosen).values(examined=True))
+        self.db.execute(
+            sa.update(_covered).where(_covered.c.replica_id == any_of(sound)).values(read_at=None)
+        )
+        self.db.commit()
+
+    def unsound(self) -> list[int]:
+        """The replicas that were read, and don't count as read yet."""
+        waiting = (_covered.c.examined, _covered.c.read_at.is_not(None))
+        refused = sa.select(Finding.replica_id).where(
+            Finding.audit_id == self.audit.id, Finding.flaw == Flaw.UNREADABLE
+        )
+        return list(
+            self.db.scalars(sa.select(_covered.c.replica_id).where(*waiting).except_(refused))
+        )
+
+    def _copies(self, which: sa.ColumnElement[bool]) -> list[Copy]:
+        columns = (Replica.id, Revision.id, Revision.key, Revision.kind, Revision.size)
+        query = answered_for(self.site, *columns, Member.blake3, ~GOOD).where(which)
+        found = records(self.db, Copy, query.order_by(Replica.id, Revision.key))
+        self.db.commit()
+        return found
+
+    def _find_hashed_keys(self, revisions: sa.ColumnElement[bool]) -> None:
+        """In S3, a key that is too long for a path is stored under its hash."""
+        keyless = _listed.c.key.is_(None)
+        hashed = sa.func.substr(_listed.c.path, 1, len(_HASHED)) == _HASHED
+        if self.db.scalar(sa.select(sa.exists().where(keyless, hashed))):
+            digest = sa.func.convert_to(sa.func.encode(sa.func.sha256(Revision.key), "hex"), "UTF8")
+            its = _listed.c.path == sa.literal(_HASHED).op("||")(digest)
+            self.db.execute(
+                sa.update(_listed).where(keyless, its, revisions).values(key=Revision.key)
+            )
+
+    def _record_unknown(self, source: str, known: sa.Exists) -> None:
+        path = sa.literal(f"{source}/".encode()).op("||")(_listed.c.path)
+        about = {"audit_id": self.audit.id, "source": source, "flaw": str(Flaw.UNKNOWN)}
+        values = map(sa.literal, (*about.values(), UNKNOWN))
+        rows = sa.select(*values, path).where(~known.correlate(_listed))
+        self.db.execute(insert(Finding).from_select([*about, "reason", "name"], rows))
+        self.db.commit()
+
+    def _fill(self, table: sa.Table, rows: sa.Select[*tuple[Any, ...]]) -> None:
+        self.db.execute(sa.text(f"TRUNCATE {table.name}"))
+        names = [column.name for column in table.c][: len(rows.selected_columns)]
+        self.db.execute(sa.insert(table).from_select(names, rows))
+        self.db.execute(sa.text(f"ANALYZE {table.name}"))
+        self.db.commit()

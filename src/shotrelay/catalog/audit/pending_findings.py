@@ -1,0 +1,178 @@
+"""Findings from when they are made until they are recorded as damage, or dismissed."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy.orm import aliased
+
+from shotrelay.catalog.audit.audits import Audit
+from shotrelay.catalog.audit.inventory import GOOD, SENT, Copy, answered_for, members
+from shotrelay.catalog.database import any_of
+from shotrelay.catalog.delivery import volumes
+from shotrelay.catalog.models import (
+    Exception_,
+    Kind,
+    Member,
+    Replica,
+    Revision,
+    Shot,
+    ShotCopy,
+    State,
+    Volume,
+)
+from shotrelay.catalog.models.audit import DAMAGE, Finding, Flaw
+from shotrelay.catalog.prefixes import below
+from shotrelay.catalog.totals import coverage
+from shotrelay.codes import Code
+
+_PAGE = 10_000
+_DAMAGED = Finding.flaw.in_(DAMAGE)
+_ITS_COPY = sa.and_(Replica.id == Finding.replica_id, Member.revision_id == Finding.revision_id)
+_EXCEPTED = sa.exists().where(
+    Exception_.replica_id == Finding.replica_id, Exception_.revision_id == Finding.revision_id
+)
+
+
+class Suspicion(NamedTuple):
+    source: str | None
+    flaw: Flaw
+    name: bytes
+    reason: str
+    replica_id: int | None = None
+    revision_id: int | None = None
+    blake3: bytes | None = None
+    intact: bool = False
+    absent: bool = False
+    code: Code | None = None
+
+
+_TYPES: list[sa.types.TypeEngine[Any]] = [
+    *(sa.Text(), sa.Text(), sa.LargeBinary(), sa.Text()),
+    *(sa.BigInteger(), sa.BigInteger(), sa.LargeBinary(), sa.Boolean(), sa.Boolean(), sa.Text()),
+]
+
+
+def add(db: sa.Connection, audit: Audit, found: Iterable[Suspicion]) -> None:
+    """A copy that was read twice keeps its first finding."""
+    if not (columns := list(zip(*found, strict=True))):
+        return
+    arrays = (sa.literal(list(c), sa.ARRAY(t)) for c, t in zip(columns, _TYPES, strict=True))
+    rows = sa.func.unnest(*arrays).table_valued(*Suspicion._fields).render_derived()
+    new = insert(Finding).from_select(
+        ["audit_id", *Suspicion._fields], sa.select(sa.literal(audit.id), *rows.c)
+    )
+    db.execute(new.on_conflict_do_nothing())
+
+
+def forget_receipts(db: sa.Connection, audit: Audit, replicas: Collection[int]) -> None:
+    """They are being read a second time."""
+    theirs = (Finding.revision_id.is_(None), Finding.replica_id == any_of(replicas))
+    db.execute(sa.delete(Finding).where(Finding.audit_id == audit.id, *theirs))
+
+
+def forget_repeats(db: sa.Connection, audit: Audit) -> None:
+    """A folder that is too open may be met with each of its volumes."""
+    mine = (Finding.audit_id == audit.id, Finding.flaw == Flaw.TOO_OPEN)
+    turn = sa.func.row_number().over(partition_by=Finding.name).label("turn")
+    found = sa.select(Finding.id, turn).where(*mine).subquery().c
+    db.execute(sa.delete(Finding).where(Finding.id.in_(sa.select(found.id).where(found.turn > 1))))
+
+
+def restore(db: sa.Connection, source: str, copies: Collection[Copy]) -> None:
+    """These were damaged, and are found good again."""
+    by_replica = defaultdict(list)
+    for copy in copies:
+        by_replica[copy.replica_id].append(copy.revision_id)
+    for replica, revisions in by_replica.items():
+        theirs = (Exception_.replica_id == replica, Exception_.revision_id == any_of(revisions))
+        db.execute(sa.delete(Exception_).where(*theirs, Exception_.damaged))
+    campaigns = sa.select(Volume.campaign).join(Replica).where(Replica.id == any_of(by_replica))
+    coverage.outdate_campaigns(db, source, set(db.scalars(campaigns)))
+
+
+def any_about_copies(db: sa.Connection, audit: Audit) -> bool:
+    query = sa.select(Finding.id).where(Finding.audit_id == audit.id, _DAMAGED)
+    return db.scalar(query.limit(1)) is not None
+
+
+def dismiss_work_in_flight(db: sa.Connection, audit: Audit, *, in_place: bool) -> None:
+    """A store changes before the catalog does, and both have moved on since the copy was read.
+
+    `in_place` is for a store of files, where a newer revision takes the older one's path.
+    """
+    about_copies = (Finding.audit_id == audit.id, _DAMAGED)
+    still_due = answered_for(audit.site, Member.revision_id).where(_ITS_COPY)
+    db.execute(sa.delete(Finding).where(*about_copies, ~still_due.correlate(Finding).exists()))
+    if not in_place:
+        return
+    its = aliased(Revision)
+    arriving = (Replica.state == State.SPOOLED) & Replica.finished_at.is_(None)
+    replaced = (
+        members(audit.site, Finding.id)
+        .join(its, (its.source == Revision.source) & (its.key == Revision.key))
+        .join(Finding, Finding.revision_id == its.id)
+        .where(*about_copies, ~its.current, its.sequence < Revision.sequence, SENT)
+        .where(arriving | (Member.blake3 == Finding.blake3))
+    )
+    db.execute(sa.delete(Finding).where(Finding.id.in_(replaced.correlate(None))))
+    # A file that the next version of its shot lacks leaves when the folders are exchanged.
+    exchanged = (
+        sa.select(Shot.id)
+        .join(ShotCopy)
+        .join(its, (its.source == Shot.source) & (its.shot.is_not_distinct_from(Shot.number)))
+        .where(its.id == Finding.revision_id, its.gone_at.is_not(None))
+        .where(below(its.key, Shot.name))
+        .where(ShotCopy.site == audit.site, ShotCopy.sequence < Shot.sequence)
+    )
+    missing = Finding.flaw == Flaw.MISSING
+    db.execute(sa.delete(Finding).where(*about_copies, missing, exchanged.exists()))
+
+
+def newly_lost(db: sa.Connection, audit: Audit) -> dict[str, int]:
+    """For each source, the files that count as verified and aren't there as they should be."""
+    query = (
+        sa.select(Revision.source, sa.func.count(Revision.id.distinct()))
+        .join(Finding, Finding.revision_id == Revision.id)
+        .where(Finding.audit_id == audit.id, _DAMAGED, ~Finding.intact, ~_EXCEPTED)
+        .where(Revision.kind != Kind.DIRECTORY)
+    )
+    return dict(db.execute(query.group_by(Revision.source)).all())
+
+
+def record_damage(db: sa.Connection, audit: Audit, *, in_place: bool) -> None:
+    """In a store of files, all the replicas that have a revision share one copy of it."""
+    mine = Finding.audit_id == audit.id
+    order = (Finding.revision_id, Finding.replica_id)
+    query = (
+        sa.select(Volume.source, Volume.campaign, Finding.reason, *order)
+        .join_from(Finding, Replica, Replica.id == Finding.replica_id)
+        .join(Volume)
+        .where(mine, _DAMAGED, ~_EXCEPTED)
+        .order_by(*order)
+        .limit(_PAGE)
+    )
+    last = (0, 0)
+    while page := db.execute(query.where(sa.tuple_(*order) > last)).all():
+        last = (page[-1].revision_id, page[-1].replica_id)
+        places = sorted((r.source, r.campaign, r.replica_id, r.revision_id, r.reason) for r in page)
+        for (source, campaign, replica), rows in groupby(places, key=lambda row: row[:3]):
+            damaged = {revision: reason for *_, revision, reason in rows}
+            only = None if in_place else replica
+            volumes.record_damage(db, source, campaign, audit.site, damaged, only)
+
+    later = aliased(Finding)
+    repeated = sa.exists().where(
+        later.audit_id == Finding.audit_id,
+        later.revision_id == Finding.revision_id,
+        later.flaw == Finding.flaw,
+        later.replica_id > Finding.replica_id,
+    )
+    db.execute(sa.delete(Finding).where(mine, repeated))
+    # A volume of which nothing is left needs no receipt.
+    useful = answered_for(audit.site, Replica.id).where(Replica.id == Finding.replica_id, GOOD)
+    needless = (Finding.absent, ~useful.correlate(Finding).exists())
+    db.execute(sa.delete(Finding).where(mine, Finding.revision_id.is_(None), *needless))

@@ -1,0 +1,1 @@
+"""Volumes and their replicas, from admitted to verified."""

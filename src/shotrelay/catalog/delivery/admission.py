@@ -1,0 +1,313 @@
+"""`admit` decides what may start.
+
+A volume reserves spool space along its whole route before it is made. Once started it can
+therefore always finish, so full spools make work wait and can't deadlock it. Where a site has
+several nodes, the reservation is on one of them, and the limits grow with their number.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from shotrelay.catalog.database import lock, records
+from shotrelay.catalog.models import Plan, Replica, Site, State, Volume, Work
+from shotrelay.catalog.sites import nodes
+from shotrelay.config import Config
+
+MAKING = 2
+"""Volumes that one node stages and packs at once."""
+SENDING = 3
+"""Transfers handed to one link's engine at once, so that the next is ready when one ends."""
+PUBLISHING = 5
+"""A site that has this many to publish gets no more until it catches up."""
+LEAD = 7
+"""Volumes that are started and have yet to cross a link."""
+EARLY = 6
+"""Live transfers that may start before their image is ready upstream. Each holds a worker."""
+_LARGEST_EARLY = 4 * 2**30
+_SMALL = 2**30
+
+
+Scope = sa.ColumnElement[bool]
+"""The volumes that a caller is prepared to run."""
+
+
+def of_sources(sources: Collection[str]) -> Scope:
+    return Volume.source.in_(list(sources))
+
+
+@dataclass(frozen=True)
+class Admitted:
+    id: int
+    source: str
+    volume: str
+    site: str
+    live: bool
+
+
+@dataclass
+class _Work:
+    id: int
+    source: str
+    volume: str
+    site: str
+    volume_id: int
+    upstream: str | None
+    state: State
+    priority: int
+    reserved: int
+    needs: int
+    spooled: bool
+    finished: bool
+    mine: bool
+    live: bool
+    node: str
+
+    def admitted(self) -> Admitted:
+        return Admitted(self.id, self.source, self.volume, self.site, self.live)
+
+
+def keep_for_live(db: sa.Connection, config: Config) -> None:
+    for site in db.execute(sa.select(Site)).all():
+        if (kept := config.kept_for_live(site.name, site.spool_bytes)) != site.live_bytes:
+            db.execute(sa.update(Site).where(Site.name == site.name).values(live_bytes=kept))
+
+
+def hold_still(db: sa.Connection) -> None:
+    """Keep `admit` out until the transaction ends."""
+    lock(db, "admit")
+
+
+def admit(
+    db: sa.Connection, starting: Scope, finishing: Scope | None = None, depth: int = 1
+) -> list[Admitted]:
+    """Admit what may start now, by priority and then by age. The caller must run it.
+
+    Of the volumes in `finishing`, only those that have already started go on. `depth` multiplies
+    the limits on links and publishing for small volumes, where a waiting step costs little.
+    """
+    hold_still(db)
+    spools = _spools(db)
+    started = _load(db, starting if finishing is None else finishing, Replica.reserved_bytes > 0)
+    board = _Board(started, spools, depth)
+    admitted = list(board.forward())
+    widest = max((len(site.sizes) for site in spools.values()), default=1)
+    for route in _waiting_volumes(db, starting, MAKING * widest):
+        if board.start(route):
+            admitted.append(route[0])
+            for work in route:
+                reserve = sa.update(Replica).values(reserved_bytes=work.reserved, node=work.node)
+                db.execute(reserve.where(Replica.id == work.id))
+    admitted += board.forward()
+    if admitted:
+        now = sa.func.clock_timestamp()
+        db.execute(
+            sa.update(Replica)
+            .where(Replica.id.in_([work.id for work in admitted]))
+            .values(state=State.ADMITTED, in_spool=True, admitted_at=now, lease_until=now)
+        )
+    return [work.admitted() for work in admitted]
+
+
+def move(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
+    """Give these reservations to other nodes of their sites, as far as those have room now."""
+    hold_still(db)
+    started = _load(db, sa.and_(*which), Replica.reserved_bytes > 0)
+    board = _Board(started, _spools(db), 1)
+    for work in (work for work in started if work.mine):
+        if (node := board.choose_node(work)) is not None:
+            work.node = node
+            db.execute(sa.update(Replica).where(Replica.id == work.id).values(node=node))
+
+
+@dataclass(frozen=True)
+class _Spools:
+    sizes: dict[str, int]
+    """For each node that may take work. A site's only node has no name."""
+    kept_for_live: int
+
+
+def _spools(db: sa.Connection) -> dict[str, _Spools]:
+    several = nodes.spools(db)
+    return {
+        site.name: _Spools(several.get(site.name) or {"": site.spool_bytes}, site.live_bytes)
+        for site in db.execute(sa.select(Site)).all()
+    }
+
+
+class _Board:
+    """Everything that holds spool space. Less urgent work doesn't count against a limit."""
+
+    def __init__(self, started: list[_Work], spools: dict[str, _Spools], depth: int) -> None:
+        self._depth = depth
+        self._started = started
+        self._spools = spools
+        self._full: set[str] = set()
+        self._spoken_for: list[_Work] = []
+
+    def forward(self) -> Iterator[_Work]:
+        """The replicas whose upstream copy is ready and whose link has room."""
+        for work in self._started:
+            if (
+                work.state == State.PLANNED
+                and work.mine
+                and (self._has_input(work) or self._may_start_early(work))
+                and self._has_turn(work, SENDING * self._times(work) * self._pairs(work))
+            ):
+                work.state = State.ADMITTED
+                yield work
+
+    def _times(self, work: _Work) -> int:
+        return self._depth if work.needs <= _SMALL else 1
+
+    def _width(self, site: str) -> int:
+        return len(self._spools[site].sizes)
+
+    def _pairs(self, work: _Work) -> int:
+        """How many transfers keep every node at both ends of its link at work."""
+        return max(self._width(work.site), self._width(work.upstream or work.site))
+
+    def _upstream(self, work: _Work) -> _Work | None:
+        same = (other for other in self._started if other.volume_id == work.volume_id)
+        return next((other for other in same if other.site == work.upstream), None)
+
+    def _has_input(self, work: _Work) -> bool:
+        upstream = self._upstream(work)
+        return upstream.spooled if upstream else work.upstream is None
+
+    def _may_start_early(self, work: _Work) -> bool:
+        """For a small live volume, starting the task and logging in take as long as the work."""
+        if not work.live or work.needs > _LARGEST_EARLY:
+            return False
+        upstream = self._upstream(work)
+        if not (upstream and upstream.state == State.ADMITTED and self._has_input(upstream)):
+            return False
+        admitted = (other for other in self._started if other.state == State.ADMITTED)
+        return sum(not self._has_input(other) for other in admitted) < EARLY
+
+    def start(self, route: list[_Work]) -> bool:
+        """Reserve a volume's route and admit its first replica, if there is room."""
+        first = route[0]
+        if not first.mine:
+            # Another run will start it, and less urgent work must leave it room.
+            self._spoken_for += route
+            return False
+        onward = [work for work in route if work.upstream == first.site]
+        if not self._has_turn(first, MAKING * self._width(first.site)):
+            return False
+        if onward and all(
+            self._alike(w, State.PLANNED, State.ADMITTED) >= LEAD * self._times(w) * self._pairs(w)
+            for w in onward
+        ):
+            return False
+        # Space that an earlier volume waits for isn't given to a later, smaller one.
+        chosen = {work.site: self.choose_node(work) for work in route}
+        self._full |= {site for site, node in chosen.items() if node is None}
+        if any(work.site in self._full for work in route):
+            return False
+        for work in route:
+            work.reserved, work.node = work.needs, chosen[work.site] or ""
+        first.state = State.ADMITTED
+        self._started += route
+        return True
+
+    def choose_node(self, work: _Work) -> str | None:
+        """The least busy one with room. Equals take turns, in step at both ends of a link."""
+        sizes = self._spools[work.site].sizes
+        names = [node for node, size in sizes.items() if size >= work.needs] or list(sizes)
+        first = work.volume_id % len(names)
+
+        def load(node: str) -> tuple[int, int]:
+            rivals = [
+                other for other in self._at(work.site, node) if other.priority >= work.priority
+            ]
+            making = sum(o.upstream is None and o.state == State.ADMITTED for o in rivals)
+            return 0 if work.upstream else making, len(rivals)
+
+        fitting = (node for node in names[first:] + names[:first] if self._fits(work, node))
+        return min(fitting, key=load, default=None)
+
+    def _at(self, site: str, node: str) -> list[_Work]:
+        return [w for w in self._started if w.site == site and (not node or w.node == node)]
+
+    def _fits(self, work: _Work, node: str) -> bool:
+        here, spools = self._at(work.site, node), self._spools[work.site]
+        used = sum(other.reserved for other in here)
+        live = sum(other.reserved for other in here if other.live)
+        size, kept = spools.sizes[node], spools.kept_for_live
+        urgent = (o for o in self._spoken_for if o.site == work.site and o.priority > work.priority)
+        headroom = max((other.needs for other in urgent), default=0)
+        if not work.live:
+            headroom = max(headroom, kept - live)
+        # A spool that has shrunk since the plan was made must not stop it for ever.
+        return not used or used + headroom + work.needs <= size
+
+    def _has_turn(self, work: _Work, most: int) -> bool:
+        publishing = sum(other.state == State.SPOOLED for other in self._rivals(work))
+        backlog = PUBLISHING * self._times(work) * self._width(work.site)
+        return self._alike(work, State.ADMITTED) < most and publishing < backlog
+
+    def _alike(self, work: _Work, *states: State) -> int:
+        return sum(o.upstream == work.upstream and o.state in states for o in self._rivals(work))
+
+    def _rivals(self, work: _Work) -> Iterator[_Work]:
+        for other in self._started:
+            if other.site == work.site and other.priority >= work.priority and not other.finished:
+                yield other
+
+
+def _load(db: sa.Connection, mine: Scope, *which: sa.ColumnElement[bool]) -> list[_Work]:
+    twice = sa.and_(Volume.downloaded, Replica.upstream.is_(None))
+    query = (
+        sa.select(
+            *(Replica.id, Volume.source, Volume.name, Replica.site, Volume.id, Replica.upstream),
+            *(Replica.state, Plan.priority, Replica.reserved_bytes),
+            Volume.image_size * sa.case((twice, 2), else_=1),
+            *(Replica.spooled_at.is_not(None), Replica.finished_at.is_not(None), mine),
+            *(Plan.work == Work.LIVE, Replica.node),
+        )
+        .join_from(Replica, Volume)
+        .join(Plan)
+        .where(*which)
+        .order_by(Plan.priority.desc(), Volume.id, Replica.upstream.nulls_first())
+    )
+    return records(db, _Work, query)
+
+
+def _waiting_volumes(db: sa.Connection, mine: Scope, few: int) -> list[list[_Work]]:
+    """The next few for each plan and route, so that a full route doesn't hide the others."""
+    waiting = (
+        Replica.upstream.is_(None),
+        Replica.finished_at.is_(None),
+        Replica.state == State.PLANNED,
+    )
+    turn = sa.func.row_number().over(
+        partition_by=(Volume.plan_id, Volume.sites), order_by=Volume.id
+    )
+    queue = sa.select(Replica.id, turn.label("turn")).join(Volume).where(*waiting).subquery()
+    volumes = db.scalars(
+        sa.select(Replica.volume_id)
+        .where(*waiting, Replica.id.in_(sa.select(queue.c.id).where(queue.c.turn <= few)))
+        # A planner that is taking these back has them locked.
+        .with_for_update(skip_locked=True)
+    ).all()
+    routes: dict[int, list[_Work]] = defaultdict(list)
+    for work in _load(db, mine, Volume.id.in_(volumes), Replica.finished_at.is_(None)):
+        routes[work.volume_id].append(work)
+    return list(routes.values())
+
+
+def unattended(db: sa.Connection, scope: Scope, seconds: float) -> list[Admitted]:
+    """Admitted replicas whose lease nobody has held for that long."""
+    idle = sa.extract("epoch", sa.func.clock_timestamp() - Replica.lease_until) >= seconds
+    found = _load(db, scope, scope, Replica.reserved_bytes > 0, Replica.finished_at.is_(None), idle)
+    return [work.admitted() for work in found]
+
+
+def anyone_at_work(db: sa.Connection, seconds: float) -> bool:
+    """Whether an unfinished replica's lease was held within that time."""
+    idle = sa.extract("epoch", sa.func.clock_timestamp() - Replica.lease_until)
+    busy = (Replica.reserved_bytes > 0, Replica.finished_at.is_(None), idle < seconds)
+    return bool(db.scalar(sa.select(sa.exists().where(*busy))))

@@ -1,0 +1,315 @@
+"""A replica's way from admitted to verified, failed or cancelled."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy.orm import aliased
+
+from shotrelay.catalog.audit import findings
+from shotrelay.catalog.database import any_of, records
+from shotrelay.catalog.delivery import admission, holdings, leases
+from shotrelay.catalog.delivery.leases import Lease
+from shotrelay.catalog.models import (
+    EscapedPath,
+    Exception_,
+    Kind,
+    Member,
+    Plan,
+    Replica,
+    Revision,
+    Site,
+    State,
+    Step,
+    Volume,
+    Work,
+)
+from shotrelay.catalog.problems import problems
+from shotrelay.catalog.problems.problems import Problem
+from shotrelay.catalog.totals import coverage
+from shotrelay.codes import Code, Fault
+from shotrelay.errors import ShotrelayError
+from shotrelay.text import printable
+
+_HIDDEN = "it has arrived, and waits for the rest of its shot"
+_NOW = sa.func.clock_timestamp()
+_UNFINISHED = Replica.finished_at.is_(None)
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A replica, with what the steps need to know of its volume."""
+
+    id: int
+    site: str
+    upstream: str | None
+    publishes: bool
+    state: State
+    code: Code | None
+    reason: str | None
+    failed_step: Step | None
+    volume_id: int
+    volume: str
+    source: str
+    campaign: str
+    files: int
+    size: int
+    image_size: int
+    from_store: bool
+    downloaded: bool
+    manifest_hash: str | None
+    plan_id: int
+    priority: int
+    work: Work
+    node: str
+    upstream_node: str
+
+    @property
+    def staged(self) -> bool:
+        return self.downloaded and not self.from_store
+
+    @property
+    def spread_sites(self) -> list[str]:
+        """The sites with several nodes on one of which its next step depends."""
+        ends = [(self.site, self.node)]
+        if self.upstream and self.state == State.ADMITTED:
+            ends.append((self.upstream, self.upstream_node))
+        return [site for site, node in ends if node]
+
+    @property
+    def steps_left(self) -> list[Step]:
+        steps = []
+        if self.state == State.ADMITTED and self.upstream:
+            steps = [Step.TRANSFER]
+        elif self.state == State.ADMITTED:
+            steps = [Step.STAGE, Step.PACK] if self.staged else [Step.PACK]
+        if self.publishes and self.state in (State.ADMITTED, State.SPOOLED):
+            steps.append(Step.PUBLISH)
+        return steps
+
+    @property
+    def fault(self) -> Fault | None:
+        """That of its last try."""
+        return Fault(self.code, self.reason) if self.code and self.reason else None
+
+    def problem(
+        self, step: Step, fault: Fault, key: bytes | None = None, mendable: bool = False
+    ) -> Problem:
+        return Problem(
+            self.source, step, *fault, self.site, key, self.volume, self.plan_id, mendable=mendable
+        )
+
+
+def get(db: sa.Connection, replica_id: int) -> Delivery:
+    sender = aliased(Replica)
+    there = sa.and_(sender.volume_id == Replica.volume_id, sender.site == Replica.upstream)
+    query = (
+        sa.select(
+            *(Replica.id, Replica.site, Replica.upstream, Replica.publishes, Replica.state),
+            *(Replica.code, Replica.reason, Replica.failed_step),
+            *(Volume.id, Volume.name, Volume.source),
+            *(Volume.campaign, Volume.files, Volume.size, Volume.image_size, Volume.from_store),
+            *(Volume.downloaded, Volume.manifest_hash, Plan.id, Plan.priority, Plan.work),
+            *(Replica.node, sa.func.coalesce(sender.node, "")),
+        )
+        .join_from(Replica, Volume)
+        .join(Plan)
+        .outerjoin(sender, there)
+        .where(Replica.id == replica_id)
+    )
+    if not (found := records(db, Delivery, query)):
+        raise ShotrelayError(f"the catalog has no replica {replica_id}: run the source's sync")
+    return found[0]
+
+
+def is_ready_upstream(db: sa.Connection, delivery: Delivery) -> bool:
+    there = (Replica.volume_id == delivery.volume_id, Replica.site == delivery.upstream)
+    return db.scalar(sa.select(Replica.spooled_at).where(*there)) is not None
+
+
+def record_spooled(
+    db: sa.Connection, lease: Lease, delivery: Delivery, sent_bytes: int = 0
+) -> None:
+    leases.update(
+        db,
+        lease,
+        state=State.SPOOLED,
+        spooled_at=_NOW,
+        finished_at=None if delivery.publishes else _NOW,
+        sent_bytes=sent_bytes,
+        code=None,
+        reason=None,
+        failed_step=None,
+    )
+
+
+def record_verified(
+    db: sa.Connection,
+    lease: Lease,
+    delivery: Delivery,
+    failed: Mapping[int, Fault],
+    escaped: Mapping[bytes, bytes],
+    hidden: Collection[int] = (),
+) -> None:
+    """All but the `failed` revisions were hashed at the site, and are durable in its store.
+
+    The `hidden` ones don't count until their shots appear.
+    """
+    # The replica's lock comes before the campaign's, as where a rule is dropped.
+    leases.renew(db, lease)
+    needed = Revision.current & Revision.gone_at.is_(None)
+    absent, found = [], []
+    for revision, key, is_needed in db.execute(
+        sa.select(Revision.id, Revision.key, needed).where(Revision.id == any_of(failed))
+    ):
+        fault = failed[revision]
+        absent.append({"revision_id": revision, "reason": printable(fault.reason)})
+        # Nobody misses a revision that its successor has overtaken.
+        if is_needed or fault.code != Code.LATE:
+            mendable = fault.code not in (Code.LATE, Code.OBSTRUCTED)
+            found.append(delivery.problem(Step.PUBLISH, fault, key, mendable))
+    if absent:
+        db.execute(insert(Exception_).values(replica_id=delivery.id), absent)
+    problems.record(db, found)
+    if hidden:
+        waiting = sa.func.unnest(sa.literal(list(hidden), sa.ARRAY(sa.BigInteger))).column_valued()
+        rows = sa.select(sa.literal(delivery.id), waiting, sa.literal(_HIDDEN), sa.true())
+        new = insert(Exception_).from_select(
+            ["replica_id", "revision_id", "reason", "hidden"], rows
+        )
+        db.execute(new.on_conflict_do_nothing())
+    record_escaped(db, delivery.source, delivery.site, escaped)
+    files, size = delivery.files, delivery.size
+    if failed or hidden:
+        files, size = db.execute(
+            holdings.copies(sa.func.count(), sa.func.coalesce(sa.func.sum(Revision.size), 0))
+            .join(Revision, Revision.id == Member.revision_id)
+            .where(Replica.id == delivery.id, Revision.kind != Kind.DIRECTORY)
+        ).one()
+    coverage.add(db, delivery.source, delivery.campaign, delivery.site, delivery.id)
+    leases.update(
+        db,
+        lease,
+        state=State.VERIFIED,
+        finished_at=_NOW,
+        verified_files=files,
+        verified_bytes=size,
+        code=None,
+        reason=None,
+        failed_step=None,
+    )
+    findings.note_mended(db, delivery.site, delivery.volume_id)
+
+
+def record_escaped(db: sa.Connection, source: str, site: str, paths: Mapping[bytes, bytes]) -> None:
+    if paths:
+        new = insert(EscapedPath).values(source=source, site=site)
+        db.execute(
+            new.on_conflict_do_update("escaped_path_pk", set_={"path": new.excluded.path}),
+            [{"key": key, "path": path} for key, path in paths.items()],
+        )
+
+
+def record_fault(db: sa.Connection, lease: Lease, step: Step, fault: Fault) -> None:
+    """A try failed. This is the replica's reason if no later one succeeds."""
+    leases.update(db, lease, code=fault.code, reason=printable(fault.reason), failed_step=step)
+
+
+def fail(
+    db: sa.Connection, lease: Lease, delivery: Delivery, fault: Fault, *, damaged: bool = False
+) -> None:
+    """Give the replica up, with all that depends on it. The next plan tries again."""
+    admission.hold_still(db)
+    reason = printable(fault.reason)
+    leases.update(db, lease, state=State.FAILED, code=fault.code, reason=reason, finished_at=_NOW)
+    step = delivery.failed_step or delivery.steps_left[0]
+    problems.record(db, [delivery.problem(step, fault, mendable=damaged)])
+    if damaged:
+        leases.update(db, lease, spooled_at=None, failed_step=None)
+    elif delivery.failed_step:
+        db.execute(sa.update(Site).where(Site.name == delivery.site).values(ready_at=None))
+        # The same fault awaits the rest, and each would first be fetched and packed in vain.
+        _end(db, State.FAILED, reason, *_next_in_line(delivery, step), code=fault.code)
+    _end_what_is_cut_off(db, State.FAILED)
+
+
+def _next_in_line(delivery: Delivery, step: Step) -> list[sa.ColumnElement[bool]]:
+    volumes = sa.select(Volume.id).where(Volume.plan_id == delivery.plan_id)
+    same = [Replica.site == delivery.site, Replica.volume_id.in_(volumes)]
+    same.append(Replica.state == State.PLANNED)
+    if step == Step.PUBLISH:
+        return [*same, ~awaited_downstream()]
+    return [*same, Replica.upstream.is_not_distinct_from(delivery.upstream)]
+
+
+def cancel_empty(db: sa.Connection, lease: Lease, delivery: Delivery) -> None:
+    admission.hold_still(db)
+    leases.renew(db, lease)
+    # Cancelling raises the lease's number, and release would wait for its term to end.
+    leases.give_back(db, lease)
+    cancel_volumes(db, "no file was left to pack", Volume.id == delivery.volume_id)
+
+
+def cancel_volumes(db: sa.Connection, reason: str, which: sa.ColumnElement[bool]) -> None:
+    admission.hold_still(db)
+    _end(db, State.CANCELLED, reason, Replica.volume_id.in_(sa.select(Volume.id).where(which)))
+
+
+def cancel_site(db: sa.Connection, site: str, reason: str) -> None:
+    admission.hold_still(db)
+    from_there = sa.and_(Replica.upstream == site, Replica.spooled_at.is_(None))
+    _end(db, State.CANCELLED, reason, sa.or_(Replica.site == site, from_there))
+    _end_what_is_cut_off(db, State.CANCELLED)
+
+
+def cancel(db: sa.Connection, reason: str, replica_ids: Collection[int]) -> None:
+    admission.hold_still(db)
+    _end(db, State.CANCELLED, reason, Replica.id == any_of(replica_ids))
+    _end_what_is_cut_off(db, State.CANCELLED)
+
+
+def awaited_downstream() -> sa.Exists:
+    """Whether another replica has yet to be sent from this one."""
+    child = aliased(Replica)
+    return sa.exists().where(
+        child.volume_id == Replica.volume_id,
+        child.upstream == Replica.site,
+        child.finished_at.is_(None),
+        child.spooled_at.is_(None),
+    )
+
+
+def _end_what_is_cut_off(db: sa.Connection, state: State) -> None:
+    parent = aliased(Replica)
+    orphaned = sa.exists().where(
+        parent.volume_id == Replica.volume_id,
+        parent.site == Replica.upstream,
+        parent.finished_at.is_not(None),
+        parent.spooled_at.is_(None),
+    )
+    lost = "the volume didn't reach the site before this one"
+    live = sa.select(Volume.id).join(Plan).where(Plan.work == Work.LIVE, ~Plan.finished)
+    early = sa.and_(Replica.state == State.ADMITTED, Replica.volume_id.in_(live))
+    while _end(db, state, lost, orphaned, sa.or_(Replica.state == State.PLANNED, early)):
+        pass
+    unwanted = "no site beyond this one waits for it"
+    while _end(db, State.CANCELLED, unwanted, ~Replica.publishes, ~awaited_downstream()):
+        pass
+
+
+def _end(
+    db: sa.Connection,
+    state: State,
+    reason: str,
+    *which: sa.ColumnElement[bool],
+    code: Code = Code.STOPPED,
+) -> int:
+    """The new lease number stops whoever is at work on them."""
+    return db.execute(
+        sa.update(Replica)
+        .where(_UNFINISHED, *which)
+        .values(state=state, code=code, reason=reason, finished_at=_NOW)
+        .values(lease=Replica.lease + 1)
+        .values(reserved_bytes=sa.case((Replica.in_spool, Replica.reserved_bytes), else_=0))
+    ).rowcount

@@ -1,0 +1,79 @@
+"""Which spool copies may go."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+import sqlalchemy as sa
+from sqlalchemy.orm import aliased
+
+from shotrelay.catalog.delivery.replicas import awaited_downstream
+from shotrelay.catalog.models import Plan, Replica, State, Volume, Work
+from shotrelay.catalog.models.nodes import Node
+from shotrelay.catalog.sites import nodes
+
+
+def unneeded(
+    db: sa.Connection, sites: Collection[str], volume_id: int | None, *, leftovers: bool
+) -> dict[tuple[str, str], dict[int, str]]:
+    """For each site and node, the replicas that nobody waits for, with their volumes' names.
+
+    With a `volume_id`, other volumes are left to their own deliveries, if these went well.
+    `leftovers` adds those that an earlier release couldn't reach. Those on one of several nodes
+    are added as soon as that is back.
+    """
+    is_back = sa.exists().where(Node.site == Replica.site, Node.name == Replica.node, nodes.UP)
+    reserved = Replica.reserved_bytes > 0
+    query = (
+        sa.select(Replica.site, Replica.node, Replica.id, Volume.name)
+        .join(Volume)
+        .where(reserved | Replica.in_spool, Replica.in_spool if leftovers else reserved | is_back)
+        .where(Replica.site.in_(list(sites)), Replica.finished_at.is_not(None))
+        .where(~awaited_downstream())
+        # The holder of a cancelled one may not know yet, and could make its directory again.
+        .where(sa.or_(Replica.state != State.CANCELLED, Replica.lease_until <= sa.func.now()))
+    )
+    if volume_id:
+        other = aliased(Replica)
+        cut_short = sa.exists().where(
+            other.volume_id == Replica.volume_id, other.state.in_([State.FAILED, State.CANCELLED])
+        )
+        query = query.where(sa.or_(Replica.volume_id == volume_id, cut_short))
+    found: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    for site, node, replica_id, volume in db.execute(query):
+        found[site, node][replica_id] = volume
+    return found
+
+
+def unfinished_repair(db: sa.Connection, source: str) -> int | None:
+    """A plan of one. If its run has died, nothing else would ever free its room in the spools."""
+    plan_id: int | None = db.scalar(
+        sa.select(sa.func.max(Plan.id))
+        .select_from(Replica)
+        .join(Volume)
+        .join(Plan)
+        .where(Replica.finished_at.is_(None), Plan.source == source, Plan.work == Work.REPAIR)
+    )
+    return plan_id
+
+
+def is_awaited(db: sa.Connection, replica_id: int) -> bool:
+    """Then the deliveries downstream will release it."""
+    return bool(
+        db.scalar(
+            sa.select(awaited_downstream()).select_from(Replica).where(Replica.id == replica_id)
+        )
+    )
+
+
+def record_released(db: sa.Connection, replica_ids: Collection[int], *, removed: bool) -> None:
+    """The reservation ends either way, so that a site that is down can't block new work."""
+    db.execute(
+        sa.update(Replica)
+        .where(Replica.id.in_(list(replica_ids)), Replica.in_spool)
+        .values(reserved_bytes=0, in_spool=not removed)
+    )
+
+
+def record_unstaged(db: sa.Connection, replica_id: int, image_size: int) -> None:
+    smaller = sa.func.least(Replica.reserved_bytes, image_size)
+    db.execute(sa.update(Replica).where(Replica.id == replica_id).values(reserved_bytes=smaller))

@@ -1,0 +1,1 @@
+"""Rules, and the plans that bring what they lack."""

@@ -1,0 +1,144 @@
+"""A backfill's rule, from the request until it is filled or dropped."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from shotrelay.catalog import models
+from shotrelay.catalog.database import Catalog, lock, lock_number, try_lock
+from shotrelay.catalog.delivery import replicas
+from shotrelay.catalog.models import Plan, Revision, Volume
+from shotrelay.catalog.plan import plans, rules
+from shotrelay.catalog.plan.rules import Rule
+from shotrelay.catalog.problems import problems
+from shotrelay.catalog.totals import coverage
+from shotrelay.domain.selection import Selection
+
+BETWEEN_TASKS = timedelta(minutes=2)
+"""How long a run in Airflow counts as attending to its rule after its last sign of life."""
+RETRY_AFTER = timedelta(hours=1)
+INDEFINITELY = timedelta(days=36_500)
+_MOST_DIAGNOSTICS_NAMED = 200
+
+
+@dataclass(frozen=True)
+class Contents:
+    first_shot: int | None
+    last_shot: int | None
+    diagnostics: list[str]
+
+
+def size_of(db: sa.Connection, source: str, selection: Selection) -> int | None:
+    """Bytes, or None if nothing is selected."""
+    query = sa.select(sa.func.sum(Revision.size))
+    size = db.scalar(query.where(Revision.source == source, rules.selected(selection)))
+    return None if size is None else int(size)
+
+
+def contents(db: sa.Connection, source: str, campaigns: frozenset[str] | None) -> Contents:
+    there = (Revision.source == source, rules.selected(Selection(campaigns)))
+    ends = sa.select(sa.func.min(Revision.shot), sa.func.max(Revision.shot)).where(*there)
+    first, last = db.execute(ends).one()
+    names = sa.select(Revision.diagnostic).distinct().where(*there).order_by(Revision.diagnostic)
+    return Contents(first, last, [n for n in db.scalars(names.limit(_MOST_DIAGNOSTICS_NAMED)) if n])
+
+
+def find(db: sa.Connection, wish: Rule) -> Rule | None:
+    for rule in rules.of_source(db, wish.source):
+        if not rule.configured and (rule.sites, rule.selection) == (wish.sites, wish.selection):
+            return rule
+    return None
+
+
+def add(db: sa.Connection, wish: Rule) -> Rule:
+    """Asking again for the same thing takes up the rule that is there."""
+    lock(db, "register")
+    rule = find(db, wish) or replace(wish, id=rules.insert(db, wish))
+    # The later time makes this outweigh what the stores' copies say of the rule.
+    again = {
+        "filled": False,
+        "proposed": False,
+        "retry_at": None,
+        "created_at": rules.next_moment(db),
+    }
+    rules.update(db, rule.id, priority=wish.priority, **again)
+    return replace(rule, priority=wish.priority, filled=False, proposed=False)
+
+
+def approve(db: sa.Connection, rule: Rule) -> None:
+    if not rule.approved:
+        rules.update(db, rule.id, approved=True, proposed=False, retry_at=None)
+        coverage.outdate(db, rule.source, rule.selection)
+
+
+def drop(db: sa.Connection, rule: Rule) -> None:
+    """Cancels its work in flight. What has arrived stays, and stays verified."""
+    plans.exclude_planners(db, rule.source)
+    rules.record_dropped(db, rule, rules.next_moment(db))
+    rules.delete(db, rule.id)
+    if rule.filled:
+        # Its work is the nightly plan's by now, which takes back what hasn't started.
+        plans.ask_for_another_round(db, Plan.source == rule.source, Plan.rule_id.is_(None))
+    its_own = sa.select(Plan.id).where(Plan.rule_id == rule.id)
+    replicas.cancel_volumes(db, "its rule was dropped", Volume.plan_id.in_(its_own))
+    problems.clear(db, models.Problem.plan_id.in_(its_own))
+    coverage.outdate(db, rule.source, rule.selection)
+
+
+def conclude(db: sa.Connection, rule_id: int, *, filled: bool) -> None:
+    retry_at = None if filled else sa.func.now() + RETRY_AFTER
+    rules.update(db, rule_id, filled=filled, retry_at=retry_at, attended_until=None)
+
+
+def postpone(db: sa.Connection, rule_id: int, wait: timedelta) -> None:
+    """Airflow starts no run for it meanwhile."""
+    rules.update(db, rule_id, retry_at=sa.func.now() + wait)
+
+
+def retry_now(db: sa.Connection) -> None:
+    table = models.Rule
+    soon = table.retry_at <= sa.func.now() + RETRY_AFTER
+    db.execute(sa.update(table).where(soon).values(retry_at=None))
+
+
+def keep_attended(db: sa.Connection, rule_id: int) -> None:
+    rules.update(db, rule_id, attended_until=sa.func.now() + BETWEEN_TASKS)
+
+
+@contextmanager
+def attending(catalog: Catalog, rule_id: int) -> Iterator[None]:
+    """No other run takes the rule up meanwhile. This ends the moment that the process dies."""
+    with catalog.connection() as db:
+        db.execute(sa.select(sa.func.pg_advisory_lock_shared(lock_number(f"rule {rule_id}"))))
+        db.commit()
+        yield
+
+
+def unattended(
+    db: sa.Connection, source: str, *which: sa.ColumnExpressionArgument[bool]
+) -> list[Rule]:
+    """The rules that aren't filled, and that no run is filling."""
+    table = models.Rule
+    lapsed = sa.func.coalesce(table.attended_until < sa.func.now(), True)
+    return [
+        rule
+        for rule in rules.read(
+            db, table.source == source, ~table.configured, ~table.filled, lapsed, *which
+        )
+        if try_lock(db, f"rule {rule.id}")
+    ]
+
+
+def claim_due(db: sa.Connection, source: str, *, lapsed_too: bool) -> Rule | None:
+    """A rule for Airflow to start a run for. `lapsed_too` adds those whose run fell silent."""
+    table = models.Rule
+    due = sa.func.coalesce(table.retry_at < sa.func.now(), True)
+    for rule in unattended(
+        db, source, due, sa.true() if lapsed_too else table.attended_until.is_(None)
+    ):
+        keep_attended(db, rule.id)
+        return rule
+    return None

@@ -1,0 +1,103 @@
+"""Which shots a live plan takes up."""
+
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from shotrelay.catalog.delivery import shots
+from shotrelay.catalog.models import Plan, Problem, Replica, Revision, Shot, Site, Volume, Work
+from shotrelay.catalog.models.monitoring import PlanRun
+from shotrelay.catalog.prefixes import below, below_any
+from shotrelay.catalog.problems import problems
+from shotrelay.catalog.scan.incomplete_shots import LIVE_FOR
+
+FIRST_RETRY = timedelta(minutes=2)
+"""After a plan that didn't deliver a shot. Each later wait is as long as all before it."""
+_LATEST_REVISIONS = 50_000
+
+
+def _unclaimed(source: str) -> list[sa.ColumnElement[bool]]:
+    at_work = sa.exists().where(
+        Volume.plan_id == Plan.id, Replica.volume_id == Volume.id, Replica.finished_at.is_(None)
+    )
+    wait = sa.func.greatest(FIRST_RETRY, Plan.created_at - Shot.found_at)
+    has_time = sa.or_(at_work.correlate(Plan), Plan.created_at + wait > sa.func.now())
+    return [
+        sa.and_(Shot.source == source, Shot.live, Shot.waiting.is_(None)),
+        Shot.found_at > sa.func.now() - LIVE_FOR,
+        ~sa.exists().where(Plan.id == Shot.plan_id, has_time),
+    ]
+
+
+def unclaimed(db: sa.Connection, source: str) -> set[tuple[int, int | None]]:
+    """The id and sequence number of each complete shot that needs a live plan."""
+    query = sa.select(Shot.id, Shot.sequence).where(*_unclaimed(source))
+    return {(shot, sequence) for shot, sequence in db.execute(query)}
+
+
+def plan_of(db: sa.Connection, source: str, holder: str) -> int | None:
+    """A task's second try goes on with the shots that its first took up."""
+    query = sa.select(Plan.id).join(PlanRun, PlanRun.plan_id == Plan.id)
+    mine = (Plan.source == source, Plan.work == Work.LIVE, ~Plan.finished, PlanRun.holder == holder)
+    return db.scalar(query.where(*mine).limit(1))
+
+
+def ready_spools(db: sa.Connection) -> dict[str, int]:
+    """Their sizes, at the sites that were found in order since the night before last."""
+    lately = Site.ready_at > sa.func.now() - timedelta(days=2)
+    return dict(db.execute(sa.select(Site.name, Site.spool_bytes).where(lately)).all())
+
+
+def claim(db: sa.Connection, source: str, plan_id: int) -> None:
+    """What went wrong for these shots before is tried again."""
+    earlier = sa.select(Shot.plan_id).where(*_unclaimed(source))
+    problems.clear(db, Problem.plan_id.in_(earlier))
+    db.execute(sa.update(Shot).where(*_unclaimed(source)).values(plan_id=plan_id))
+
+
+def in_plan(plan_id: int) -> sa.ColumnElement[bool]:
+    return Shot.plan_id == plan_id
+
+
+def conclude(db: sa.Connection, plan_id: int) -> None:
+    db.execute(sa.update(Shot).where(in_plan(plan_id), Shot.waiting.is_(None)).values(live=False))
+
+
+def files_of(db: sa.Connection, source: str, plan_id: int, exact: bool) -> sa.ColumnElement[bool]:
+    """Whether a `revision` row is for the plan to deliver."""
+    its_own = sa.select(Revision.id).join_from(Shot, Revision, shots.holds_revision(exact))
+    # Files outside any shot may be what its symlinks point to. The ids bound the search.
+    newest = db.scalar(sa.select(sa.func.max(Revision.id))) or 0
+    oldest = sa.extract("epoch", sa.func.now() - timedelta(hours=1)) * 1e6
+    loose = sa.select(Revision.id).where(
+        *(Revision.id > newest - _LATEST_REVISIONS, Revision.source == source, Revision.current),
+        *(Revision.shot.is_(None), Revision.sequence > oldest),
+    )
+    found_live = sa.select(Shot.sequence).where(Shot.plan_id == plan_id)
+    loose = loose.where(Revision.sequence <= sa.any_(found_live.scalar_subquery()))
+    if exact:
+        # A shot may have no number.
+        loose = loose.where(
+            ~sa.exists().where(Shot.live, Shot.source == source, below(Revision.key, Shot.name))
+        )
+    # As `Imas.target` names them, for any run of the pulse.
+    target = sa.func.convert_to(sa.func.concat("%/_/ids_", Shot.number, "____.%"), "UTF8")
+    targets = sa.select(Revision.id).where(
+        *(Shot.plan_id == plan_id, Revision.source == source, Revision.current),
+        *(Revision.shot == Shot.number, Revision.key.op("LIKE", is_comparison=True)(target)),
+    )
+    ids = sa.union(its_own.where(Shot.plan_id == plan_id), loose, targets)
+    return Revision.id.in_(sa.select(ids.subquery().c[0]))
+
+
+def unfinished(db: sa.Connection, source: str) -> list[bytes]:
+    """The names of the shots that wait, and changed lately."""
+    pending = (Shot.waiting.is_not(None), Shot.changed_at > sa.func.now() - LIVE_FOR)
+    query = sa.select(Shot.name).where(Shot.source == source, *pending)
+    return list(db.scalars(query.order_by(Shot.changed_at.desc()).limit(1000)))
+
+
+def knows(db: sa.Connection, source: str, folder: bytes) -> bool:
+    """Whether a scan has found anything below it."""
+    here = (Revision.source == source, Revision.current, below_any(Revision.key, [folder]))
+    return bool(db.scalar(sa.select(sa.exists().where(*here))))

@@ -1,0 +1,119 @@
+"""What is missing: wanted, less present, less on its way."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, compress
+from typing import NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy.orm import aliased
+
+from shotrelay.catalog.delivery import holdings
+from shotrelay.catalog.models import (
+    Exception_,
+    Kind,
+    Member,
+    Replica,
+    Revision,
+    Work,
+)
+from shotrelay.catalog.plan import rules
+from shotrelay.catalog.plan.plans import Plan
+from shotrelay.catalog.plan.rules import Rule
+from shotrelay.domain.volume_cuts import Missing
+
+
+class Need(NamedTuple):
+    lacking: tuple[str, ...]
+    holders: tuple[str, ...]
+    repair: bool = False
+    """One of the sites had it once."""
+    gone: bool = False
+    """Only a store can give it."""
+    readers: tuple[bool, bool] = (True, True)
+    """Whether its group may read it, and whether everybody may. An image and a receipt are as
+    closed as their most closed file, so files with other readers travel in another volume."""
+
+
+def missing(
+    db: sa.Connection,
+    source: str,
+    campaign: str,
+    wishes: Sequence[Rule],
+    stores: Sequence[str],
+    plan: Plan | None,
+    only: sa.ColumnElement[bool] | None = None,
+) -> Iterator[tuple[Need, Missing]]:
+    """Ordered by need and shot. `only` chooses a few of the campaign's files."""
+    mends = plan is not None and plan.work in (Work.SYNC, Work.REPAIR)
+    hurt = {
+        site: Revision.id.in_(holdings.damaged(Replica.site == site)) if mends else sa.false()
+        for site in stores
+    }
+    sites = [site for site in stores if mends or site in rules.sites_of(wishes, campaign)]
+    state = sa.or_(holdings.VERIFIED, _on_its_way(plan))
+    if only is not None:
+        state &= Member.revision_id.in_(sa.select(Revision.id).where(only).correlate(None))
+    shown = ~sa.exists().where(
+        Exception_.replica_id == Replica.id, Exception_.revision_id == Member.revision_id
+    )
+    # A copy that was only adopted by its size must not become the model for others.
+    model = sa.and_(holdings.VERIFIED, holdings.PROVEN, shown)
+    held = holdings.by_revision(source, campaign, state, model, present=True)
+    lacks = {
+        site: (rules.wanted(wishes, site) | hurt[site]) & ~holdings.among(held.c.sites, site)
+        for site in sites
+    }
+    holds = {site: holdings.among(held.c.chosen, site) for site in stores}
+    if mends:
+        last_resort = Revision.gone_at.is_not(None) & held.c.chosen.is_(None)
+        for site in stores:
+            holds[site] |= last_resort & Revision.id.in_(
+                holdings.superseded(site, Member.revision_id)
+            )
+    bits = (
+        sa.or_(sa.false(), *(lacks[site] & hurt[site] for site in sites)),
+        Revision.gone_at.is_not(None),
+        *(Revision.mode.bitwise_and(bits) == bits for bits in (0o040, 0o044)),
+        *lacks.values(),
+        *holds.values(),
+    )
+    pattern = sa.func.concat(*(sa.case((bit, "1"), else_="0") for bit in bits)).label("pattern")
+    query = (
+        sa.select(pattern, Revision.id, Revision.key, Revision.size, Revision.shot)
+        .add_columns(Revision.kind != Kind.DIRECTORY)
+        .outerjoin_from(Revision, held, held.c.revision_id == Revision.id)
+        .where(Revision.source == source, Revision.campaign == campaign, Revision.current)
+        .where(sa.or_(sa.false(), *lacks.values()), sa.true() if only is None else only)
+        .order_by(pattern, Revision.shot, Revision.key)
+    )
+    last, need = "", Need((), ())
+    with db.execute(query.execution_options(yield_per=20_000)) as rows:
+        for its, revision, key, size, shot, is_file in chain.from_iterable(rows.partitions()):
+            if its != last:
+                last = its
+                repair, gone, group, everybody, *on = (bit == "1" for bit in last)
+                lacking, holders = compress(sites, on), compress(stores, on[len(sites) :])
+                need = Need(tuple(lacking), tuple(holders), repair, gone, (group, everybody))
+            yield need, Missing(revision, key, size, shot, is_file)
+
+
+def _on_its_way(plan: Plan | None) -> sa.ColumnElement[bool]:
+    """Other work doesn't count, since it may be less urgent, or be dropped."""
+    return holdings.ON_ITS_WAY & plan.volumes() if plan else sa.false()
+
+
+def damaged() -> sa.ColumnElement[bool]:
+    """Whether a `revision` row was found bad at a site that has no good copy of it yet."""
+    site, found = aliased(Replica), aliased(Exception_)
+    mended = holdings.copies(Member.revision_id).where(
+        Member.revision_id == found.revision_id, Replica.site == site.site, holdings.VERIFIED
+    )
+    bad = sa.select(found.revision_id).join(site, site.id == found.replica_id)
+    return Revision.id.in_(bad.where(found.damaged, ~mended.correlate(found, site).exists()))
+
+
+def sizes(db: sa.Connection, source: str, only: sa.ColumnElement[bool]) -> dict[str, int]:
+    """The bytes that `only` chooses, in each campaign."""
+    query = sa.select(Revision.campaign, sa.func.sum(Revision.size)).group_by(Revision.campaign)
+    chosen = query.where(Revision.source == source, Revision.current, only)
+    return {campaign: int(size) for campaign, size in db.execute(chosen)}

@@ -1,0 +1,150 @@
+"""How far a plan has got, and what came of it.
+
+A plan answers for its own volumes, and for those of the same work that were still on their way
+when it was made.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from shotrelay import text
+from shotrelay.catalog import models
+from shotrelay.catalog.models import Replica, State, Step, Volume, Work
+from shotrelay.catalog.plan import rules
+from shotrelay.catalog.plan.plans import Plan
+from shotrelay.catalog.problems import problems
+from shotrelay.catalog.problems.problems import Counts, Problem
+from shotrelay.codes import Code
+
+
+@dataclass(frozen=True)
+class Standing:
+    volumes: int
+    volumes_left: int
+    size: int
+    size_left: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    source: str
+    files: int
+    size: int
+    volumes: int
+    sent: dict[tuple[str, str], int]
+    """Bytes, for each link."""
+    problems: list[Problem]
+    """The first of them, with the open ones in front."""
+    volumes_left: int
+    unlisted: Counts = field(default_factory=Counts)
+    """The rest of them."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.volumes_left and not any(problem.is_open for problem in self.problems)
+
+    def summary(self) -> Iterator[str]:
+        if self.volumes:
+            files, volumes = text.count(self.files, "file"), text.count(self.volumes, "volume")
+            yield f"{self.source}: verified {files} ({text.size(self.size)}) in {volumes}"
+        else:
+            yield f"{self.source}: nothing {'new to deliver' if self.ok else 'was delivered'}"
+        for (sender, receiver), size in self.sent.items():
+            yield f"{sender}>{receiver}: sent {text.size(size)}"
+
+    def shortfall(self) -> str:
+        blocking = [problem for problem in self.problems if problem.is_open]
+        if not blocking:
+            return f"{text.count(self.volumes_left, 'volume')} still on the way"
+        return f"{text.count(len(blocking) + self.unlisted.open, 'problem')}, first: {blocking[0]}"
+
+
+def _replicas(plan: Plan, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
+    since = sa.or_(Replica.finished_at.is_(None), Replica.finished_at >= plan.created_at)
+    query = sa.select(*columns).join_from(Replica, Volume)
+    return query.where(plan.volumes(), since)
+
+
+def has_work_left(db: sa.Connection, plan: Plan) -> bool:
+    return bool(
+        db.scalar(_replicas(plan, Replica.id).where(Replica.finished_at.is_(None)).limit(1))
+    )
+
+
+def standing(db: sa.Connection, plan: Plan) -> Standing:
+    left = sa.func.bool_or(Replica.finished_at.is_(None)).label("left")
+    volumes = _replicas(plan, Volume.size, left).group_by(Volume.id).subquery().c
+    row = db.execute(
+        sa.select(
+            *(sa.func.count(), sa.func.count().filter(volumes.left)),
+            *(sa.func.sum(volumes.size), sa.func.sum(volumes.size).filter(volumes.left)),
+        )
+    ).one()
+    return Standing(*(int(value or 0) for value in row))
+
+
+def open_problems(db: sa.Connection, plan: Plan, most: int = 100) -> list[Problem]:
+    """The first few that concern the plan. Any that calls for action is among them."""
+    if plan.rule_id and not plan.wishes(db):
+        return [
+            Problem(plan.source, Step.PLAN, Code.RULE_DROPPED, f"rule {plan.rule_id} was dropped")
+        ]
+    concerning = list(_concerning(db, plan))
+    if not plan.rule_id:
+        return problems.read(db, *concerning, most=most)
+    # A backfill that a whole site or link fails isn't done, however well the fault is known.
+    whole = problems.GENERAL & problems.BLOCKING
+    faults = [
+        replace(p, acknowledged=None) for p in problems.read(db, *concerning, whole, most=most)
+    ]
+    return faults + problems.read(db, *concerning, ~whole, most=most - len(faults))
+
+
+def _concerning(db: sa.Connection, plan: Plan) -> Iterator[sa.ColumnElement[bool]]:
+    table = models.Problem
+    yield table.source == plan.source
+    its_own = table.plan_id.in_(plan.same_work())
+    yield its_own if plan.work in (Work.LIVE, Work.REPAIR) else its_own | table.plan_id.is_(None)
+    # What audits found is the nightly sync's to mend, once the site isn't paused.
+    paused = sa.exists().where(models.Site.name == table.site, models.Site.paused)
+    yield sa.or_(table.step != Step.AUDIT, sa.false() if plan.rule_id else ~paused)
+    # What a scan met in other campaigns is not this plan's affair.
+    if (campaigns := rules.campaigns_of(plan.wishes(db))) is not None:
+        yield sa.or_(table.campaign.is_(None), table.campaign.in_(campaigns))
+
+
+def _unlisted(db: sa.Connection, plan: Plan, listed: list[Problem]) -> Counts:
+    if len(listed) < problems.MOST_REPORTED:
+        return Counts()
+    shown = Counter(problem.status for problem in listed)
+    every = problems.count(db, *_concerning(db, plan))
+    return Counts(**{status: getattr(every, status) - shown[status] for status in problems.Status})
+
+
+def outcome(db: sa.Connection, plan: Plan, holder: str | None = None) -> Outcome:
+    """With a `holder`, only what that holder delivered is counted."""
+    mine = Replica.holder == holder if holder else sa.true()
+    most = (sa.func.max(Replica.verified_files), sa.func.max(Replica.verified_bytes))
+    arrived = _replicas(plan, *most).where(mine, Replica.state == State.VERIFIED)
+    files, size = arrived.group_by(Volume.id).subquery().c
+    totals = db.execute(sa.select(sa.func.sum(files), sa.func.sum(size), sa.func.count())).one()
+    links = (
+        _replicas(plan, Replica.upstream, Replica.site, sa.func.sum(Replica.sent_bytes))
+        .where(mine, Replica.upstream.is_not(None), Replica.spooled_at >= plan.created_at)
+        .group_by(Replica.upstream, Replica.site)
+    )
+    found = open_problems(db, plan, problems.MOST_REPORTED)
+    return Outcome(
+        plan.source,
+        files=int(totals[0] or 0),
+        size=int(totals[1] or 0),
+        volumes=totals[2],
+        sent={(sender, receiver): int(sent) for sender, receiver, sent in db.execute(links)},
+        problems=found,
+        unlisted=_unlisted(db, plan, found),
+        volumes_left=standing(db, plan).volumes_left,
+    )

@@ -1,0 +1,219 @@
+"""Plans: what is missing, and the volumes and replicas that will bring it."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from shotrelay.catalog import models
+from shotrelay.catalog.database import analyze_if_grown, any_of, copy_rows, lock, records
+from shotrelay.catalog.models import (
+    Member,
+    Replica,
+    State,
+    Step,
+    Volume,
+    Work,
+)
+from shotrelay.catalog.plan import rules
+from shotrelay.catalog.plan.rules import Rule
+from shotrelay.catalog.problems import problems
+from shotrelay.codes import Code
+from shotrelay.domain.routes import Route
+from shotrelay.domain.volume_cuts import Cut
+from shotrelay.errors import ShotrelayError
+
+LIVE_PRIORITY = 2 * rules.NIGHTLY_PRIORITY
+FAULTS_LAST = timedelta(hours=1)
+"""A running plan keeps off a broken link for this long, and then tries it again."""
+_FILES_AT_ONCE = 20_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    id: int
+    source: str
+    work: Work
+    rule_id: int | None
+    approved: bool
+    awaits: str | None
+    mended: bool
+    outdated: bool
+    created_at: datetime
+    planned_at: datetime
+
+    def same_work(self) -> sa.Select[int]:
+        """The ids of the plans that this one continues, and that continue it."""
+        table = models.Plan
+        if self.work == Work.LIVE:
+            return sa.select(table.id).where(table.id == self.id)
+        same_rule = table.rule_id.is_not_distinct_from(self.rule_id)
+        return sa.select(table.id).where(
+            table.source == self.source, table.work == self.work, same_rule
+        )
+
+    def wishes(self, db: sa.Connection) -> list[Rule]:
+        every = rules.of_source(db, self.source)
+        return [r for r in every if (r.id == self.rule_id if self.rule_id else r.nightly)]
+
+    def volumes(self) -> sa.ColumnElement[bool]:
+        return Volume.plan_id.in_(self.same_work())
+
+
+_FIELDS = [getattr(models.Plan, field.name) for field in fields(Plan)]
+
+
+def create(db: sa.Connection, source: str, work: Work, rule: Rule | None = None) -> Plan:
+    priority = rule.priority if rule else rules.NIGHTLY_PRIORITY
+    if work == Work.LIVE:
+        priority = LIVE_PRIORITY
+    new = sa.insert(models.Plan).values(source=source, work=work, priority=priority)
+    return records(db, Plan, new.values(rule_id=rule and rule.id).returning(*_FIELDS))[0]
+
+
+def get(db: sa.Connection, plan_id: int) -> Plan:
+    for plan in records(db, Plan, sa.select(*_FIELDS).where(models.Plan.id == plan_id)):
+        return plan
+    raise ShotrelayError(f"the catalog has no plan {plan_id}: start a new run")
+
+
+def update(db: sa.Connection, plan_id: int, **values: Any) -> None:
+    db.execute(sa.update(models.Plan).where(models.Plan.id == plan_id).values(values))
+
+
+def ask_for_another_round(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
+    db.execute(sa.update(models.Plan).where(~models.Plan.finished, *which).values(outdated=True))
+
+
+def exclude_planners(db: sa.Connection, *sources: str) -> None:
+    """Until the transaction ends. It comes before the lock on admission, never after."""
+    for source in sorted(sources):
+        lock(db, f"plan {source}")
+
+
+def begin_round(db: sa.Connection, plan: Plan) -> None:
+    """Become the source's only planner. Whatever had a problem is tried again."""
+    exclude_planners(db, plan.source)
+    db.execute(sa.text("SET LOCAL work_mem = '64MB'"))
+    update(db, plan.id, outdated=False, finished=False, awaits=None, planned_at=sa.func.now())
+    problems.clear(db, models.Problem.plan_id.in_(plan.same_work()))
+    if plan.work == Work.SYNC:
+        # It inherits what the filled backfills, the repairs and the live plans left undone.
+        table = models.Plan
+        filled = [rule.id for rule in rules.of_source(db, plan.source) if rule.filled]
+        ended = sa.and_(table.work.in_([Work.LIVE, Work.REPAIR]), table.finished)
+        theirs = sa.select(table.id).where(
+            table.source == plan.source, table.rule_id.in_(filled) | ended
+        )
+        problems.clear(db, models.Problem.plan_id.in_(theirs))
+
+
+def take_back(db: sa.Connection, plan: Plan) -> int:
+    """Remove the volumes that haven't started, to plan them from today's rules, routes and files.
+
+    Returns the bytes of those that were still waiting.
+    """
+    unstarted = db.execute(
+        sa.select(Volume.id, sa.case((Replica.finished_at.is_(None), Volume.size), else_=0))
+        .join_from(Replica, Volume)
+        .where(plan.volumes())
+        .where(Replica.upstream.is_(None), Replica.admitted_at.is_(None))
+        .with_for_update(of=Replica)
+    ).all()
+    ids = any_of(volume for volume, _ in unstarted)
+    db.execute(sa.delete(Member).where(Member.volume_id == ids))
+    db.execute(sa.delete(Volume).where(Volume.id == ids))
+    return sum(size for _, size in unstarted)
+
+
+class BrokenLink(NamedTuple):
+    sender: str
+    receiver: str
+    volume: str
+    code: Code
+    reason: str
+
+
+def broken_links(db: sa.Connection, plan: Plan) -> list[BrokenLink]:
+    query = (
+        sa.select(Replica.upstream, Replica.site, Volume.name, Replica.code, Replica.reason)
+        .join(Volume)
+        .where(Volume.plan_id == plan.id, Replica.finished_at > sa.func.now() - FAULTS_LAST)
+        .where(Replica.state == State.FAILED, Replica.failed_step == Step.TRANSFER)
+    )
+    return list({link[:2]: link for link in records(db, BrokenLink, query)}.values())
+
+
+@dataclass(frozen=True)
+class Way:
+    """How a volume is made, and where it goes."""
+
+    route: Route
+    destinations: tuple[str, ...]
+    from_store: bool
+    downloaded: bool
+    """Its files are in the first spool beside its image for a while."""
+
+    @property
+    def start(self) -> str:
+        return next(iter(self.route))
+
+
+def name_volumes(db: sa.Connection, source: str, count: int) -> list[tuple[int, str]]:
+    sequence = sa.func.pg_get_serial_sequence(f"{models.SCHEMA}.volume", "id")
+    each = sa.select(sa.func.nextval(sequence)).select_from(sa.func.generate_series(1, count))
+    # The random part keeps it apart from a lost catalog's volumes in the same store.
+    return [(n, f"{source}-{n:06}-{secrets.token_hex(3)}") for n in sorted(db.scalars(each))]
+
+
+class Proposed(NamedTuple):
+    campaign: str
+    cut: Cut
+    way: Way
+
+
+def add_volumes(db: sa.Connection, plan: Plan, proposed: Iterable[Proposed]) -> None:
+    """Many at a time, since a statement costs as much as a hundred files."""
+    batch: list[Proposed] = []
+    files = 0
+    for volume in proposed:
+        batch.append(volume)
+        if (files := files + len(volume.cut.revisions)) >= _FILES_AT_ONCE:
+            _insert(db, plan, batch)
+            batch, files = [], 0
+    if batch:
+        _insert(db, plan, batch)
+
+
+def update_statistics(db: sa.Connection, plan: Plan) -> None:
+    """Until autovacuum came round, a search for a few files would read all of a large plan."""
+    files = db.scalar(sa.select(sa.func.sum(Volume.files)).where(Volume.plan_id == plan.id))
+    if files and files >= _FILES_AT_ONCE:
+        analyze_if_grown(db, Member.__table__, int(files))
+
+
+def _insert(db: sa.Connection, plan: Plan, batch: Sequence[Proposed]) -> None:
+    named = list(zip(name_volumes(db, plan.source, len(batch)), batch, strict=True))
+    db.execute(
+        sa.insert(Volume).values(plan_id=plan.id, source=plan.source),
+        [
+            {"id": number, "name": name, "campaign": campaign, "sites": list(way.route)}
+            | {"files": cut.files, "size": cut.size, "image_size": cut.image_size}
+            | {"from_store": way.from_store, "downloaded": way.downloaded}
+            for (number, name), (campaign, cut, way) in named
+        ],
+    )
+    db.execute(
+        sa.insert(Replica).values(state=State.PLANNED),
+        [
+            {"volume_id": number, "site": site, "upstream": upstream}
+            | {"publishes": site in volume.way.destinations}
+            for (number, _), volume in named
+            for site, upstream in volume.way.route.items()
+        ],
+    )
+    members = ((number, each) for (number, _), volume in named for each in volume.cut.revisions)
+    copy_rows(db, Member.__table__, {"volume_id": "int8", "revision_id": "int8"}, members)

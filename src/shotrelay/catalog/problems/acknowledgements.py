@@ -1,0 +1,130 @@
+"""A person's word that a problem is known, which keeps it from turning runs red until a date."""
+
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import distinct_on, insert
+
+from shotrelay.catalog import models
+from shotrelay.catalog.models.problems import Acknowledgement
+from shotrelay.catalog.problems import problems
+from shotrelay.catalog.problems.problems import Excuse, Problem
+from shotrelay.codes import QUESTIONS
+from shotrelay.errors import UsageError
+from shotrelay.text import printable
+
+LONGEST_REASON = 1000
+_IN_FORCE = Acknowledgement.ends_at > sa.func.now()
+_UNITS = {"h": "hours", "d": "days", "w": "weeks"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    problem: Problem
+    """As it was when it was acknowledged."""
+    standing: bool
+    """Whether the latest run found it again."""
+
+
+def parse_end(typed: str, zone: tzinfo | None = None) -> datetime:
+    """A date counts to its last second, in `zone` or else in this machine's."""
+    typed = typed.strip()
+    with suppress(ValueError, OverflowError):
+        if span := re.fullmatch(r"(\d+) ?(h|hours?|d|days?|w|weeks?)", typed):
+            return datetime.now(UTC) + timedelta(**{_UNITS[span[2][0]]: int(span[1])})
+        try:
+            end = datetime.combine(date.fromisoformat(typed), time(23, 59, 59))
+        except ValueError:
+            end = datetime.fromisoformat(typed)
+        return (end if end.tzinfo else end.replace(tzinfo=zone)).astimezone(UTC)
+    raise UsageError(
+        f"until: '{printable(typed)}' is no date; write it like 2031-03-31, 2031-03-31T09:00 or 14d"
+    )
+
+
+def acknowledge(
+    db: sa.Connection, which: sa.ColumnElement[bool], *, reason: str, until: datetime, person: str
+) -> int:
+    """The problems that match now, and no later ones. Returns how many handles they have."""
+    reason = printable(reason.strip())
+    if not 0 < len(reason) <= LONGEST_REASON:
+        raise UsageError(f"reason: say why it can wait, in at most {LONGEST_REASON:,} characters")
+    if until <= db.execute(sa.select(sa.func.now())).scalar_one():
+        raise UsageError(
+            f"until: {until.astimezone():%Y-%m-%d %H:%M %Z} is past; give a later date"
+        )
+    _refuse_questions(db, which)
+    db.execute(sa.delete(Acknowledgement).where(~_IN_FORCE))
+    table = models.Problem
+    names = ("handle", "source", "step", "site", "key", "code")
+    what = {name: getattr(table, name) for name in names}
+    said = {"reason": reason, "person": printable(person), "ends_at": until}
+    chosen = (
+        sa.select(*what.values(), table.reason, *map(sa.literal, said.values()))
+        .where(which)
+        .ext(distinct_on(table.handle))
+        .order_by(table.handle)
+    )
+    new = insert(Acknowledgement).from_select([*what, "problem", *said], chosen)
+    again = new.on_conflict_do_update("acknowledgement_pk", set_=said | {"made_at": sa.func.now()})
+    return db.execute(again.execution_options(preserve_rowcount=True)).rowcount
+
+
+def _refuse_questions(db: sa.Connection, which: sa.ColumnElement[bool]) -> None:
+    """Until one is answered, plans, scans or audits are thrown away, and nobody would notice."""
+    for problem in problems.read(db, which, models.Problem.code.in_(QUESTIONS), most=1):
+        raise UsageError(
+            f"problem {problem.handle} is a question, which must be answered and can't be "
+            f"acknowledged: {problem.reason}"
+        )
+
+
+def withdraw(db: sa.Connection, handles: Collection[str], sources: Iterable[str]) -> int:
+    """Nothing is withdrawn unless each handle is acknowledged, in one of the sources."""
+    chosen = (Acknowledgement.handle == problems.any_handle(handles), _of(sources))
+    known = set(db.scalars(sa.select(Acknowledgement.handle).where(*chosen)))
+    for handle in sorted(set(handles) - known):
+        raise UsageError(
+            f"{printable(handle)} isn't acknowledged: "
+            "`shotrelay problems acknowledgements` lists those that are"
+        )
+    return db.execute(sa.delete(Acknowledgement).where(*chosen)).rowcount
+
+
+def withdraw_all(db: sa.Connection, sources: Iterable[str]) -> int:
+    return db.execute(sa.delete(Acknowledgement).where(_of(sources))).rowcount
+
+
+def covers(db: sa.Connection, problem: Problem) -> bool:
+    query = sa.select(Acknowledgement.handle).where(Acknowledgement.handle == problem.handle)
+    return db.scalar(query.where(_IN_FORCE)) is not None
+
+
+def count(db: sa.Connection, sources: Iterable[str]) -> int:
+    return db.execute(sa.select(sa.func.count()).where(_of(sources))).scalar_one()
+
+
+def read(db: sa.Connection, sources: Iterable[str], *, most: int, skip: int = 0) -> list[Entry]:
+    """Those in force, the first to end first."""
+    table = Acknowledgement
+    standing = sa.exists().where(models.Problem.handle == table.handle)
+    query = (
+        sa.select(standing, table.source, table.step, table.code, table.problem, table.site)
+        .add_columns(table.key, *problems.EXCUSE_COLUMNS)
+        .where(_of(sources))
+        .order_by(table.ends_at, table.source, table.key.nulls_first(), table.handle)
+        .limit(most)
+        .offset(skip)
+    )
+    return [
+        Entry(Problem(source, step, code, why, site, key, acknowledged=Excuse(*said)), stands)
+        for stands, source, step, code, why, site, key, *said in db.execute(query)
+    ]
+
+
+def _of(sources: Iterable[str]) -> sa.ColumnElement[bool]:
+    return sa.and_(Acknowledgement.source.in_(list(sources)), _IN_FORCE)

@@ -1,0 +1,50 @@
+"""Another try at problems, asked for through the catalog alone."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from shotrelay.catalog import models
+from shotrelay.catalog.models import Plan, Problem, Replica, State, Volume
+from shotrelay.catalog.plan import plans
+from shotrelay.catalog.problems import problems
+from shotrelay.errors import UsageError
+from shotrelay.text import printable
+
+
+@dataclass(frozen=True)
+class Retry:
+    problems: int
+    sources: list[str]
+    """Each needs a sync, which the caller starts. Airflow resumes backfills by itself."""
+
+
+def require(db: sa.Connection, handles: Collection[str], *which: sa.ColumnElement[bool]) -> None:
+    """Refuse a handle that names no problem."""
+    query = sa.select(Problem.handle).where(problems.matching(handles=handles), *which)
+    for handle in sorted(set(handles) - set(db.scalars(query.distinct()))):
+        raise UsageError(
+            f"there is no problem {printable(handle)}, or a run is trying it again just now: "
+            "`shotrelay problems` lists them"
+        )
+
+
+def ask(db: sa.Connection, which: sa.ColumnElement[bool]) -> Retry:
+    """End every wait that keeps the problems from being tried. They stand until they are."""
+    # Plans come before problems, in the order of a planner's locks.
+    theirs = list(db.scalars(sa.select(Problem.plan_id).where(which).distinct()))
+    plans.ask_for_another_round(db, Plan.id.in_(theirs))
+    backfills = sa.select(Plan.rule_id).where(Plan.id.in_(theirs))
+    db.execute(sa.update(models.Rule).where(models.Rule.id.in_(backfills)).values(retry_at=None))
+    # A running plan keeps off a link for as long as it remembers the link's failure.
+    failed = sa.select(Volume.id).where(Volume.plan_id.in_(theirs))
+    db.execute(
+        sa.update(Replica)
+        .where(Replica.volume_id.in_(failed), Replica.state == State.FAILED)
+        .where(Replica.site.in_(sa.select(Problem.site).where(which, Problem.key.is_(None))))
+        .values(failed_step=None)
+    )
+    sources = sorted(db.scalars(sa.select(Problem.source).where(which).distinct()))
+    asked = db.execute(sa.update(Problem).where(which).values(retried_at=sa.func.now()))
+    return Retry(asked.rowcount, sources)

@@ -1,0 +1,48 @@
+"""Copies that were adopted by their size alone: present, but not verified."""
+
+from collections.abc import Iterator, Sequence
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+
+from shotrelay import text
+from shotrelay.catalog.delivery import holdings
+from shotrelay.catalog.models import Exception_, Member, Replica, Revision, Step, Volume
+from shotrelay.catalog.plan import rules
+from shotrelay.catalog.plan.rules import Rule
+from shotrelay.catalog.problems.problems import Problem
+from shotrelay.codes import Code
+from shotrelay.domain.selection import Selection
+
+REASON = "it was adopted by its size alone, so it is present but not verified"
+
+
+def at(source: str, site: str) -> sa.Select[int]:
+    """Their revisions."""
+    query = holdings.copies(Member.revision_id, unproven_too=True).where(holdings.UNPROVEN)
+    return query.where(Volume.source == source, Replica.site == site).correlate(None)
+
+
+def problems(
+    db: sa.Connection, source: str, wishes: Sequence[Rule], plan_id: int
+) -> Iterator[Problem]:
+    """One for each site, since there may be millions."""
+    for site in sorted({site for rule in wishes for site in rule.sites}):
+        wanted = (Revision.id.in_(at(source, site)), rules.wanted(wishes, site))
+        query = sa.select(sa.func.count()).where(*wanted, ~holdings.verified_at(site))
+        if number := db.execute(query).scalar_one():
+            reason = (
+                f"{site} has {text.count(number, 'file')} that only matched by size, and can't "
+                f"be called verified: `shotrelay adopt {source} --site {site}` looks for a "
+                "checksum again, and with --fetch-unproven the next sync fetches the rest"
+            )
+            yield Problem(source, Step.PLAN, Code.UNPROVEN, reason, site, plan_id=plan_id)
+
+
+def give_up(db: sa.Connection, source: str, site: str, selection: Selection) -> int:
+    """They count as missing from now on. Returns how many."""
+    reason = sa.literal("it only matched by size, and is to be fetched")
+    rows = at(source, site).add_columns(Replica.id, reason)
+    rows = rows.join(Revision, Revision.id == Member.revision_id).where(rules.selected(selection))
+    new = insert(Exception_).from_select(["revision_id", "replica_id", "reason"], rows)
+    return db.execute(new.execution_options(preserve_rowcount=True)).rowcount

@@ -1,0 +1,1 @@
+"""Backups, and catalog entries that are made from what a store holds."""

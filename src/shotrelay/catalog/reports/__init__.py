@@ -1,0 +1,1 @@
+"""Queries for the commands and the Replication page. They change nothing."""

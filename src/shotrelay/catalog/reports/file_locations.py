@@ -1,0 +1,170 @@
+"""Where a file is, and why it isn't elsewhere."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import compress
+from typing import Any
+
+import sqlalchemy as sa
+
+from shotrelay.catalog import models
+from shotrelay.catalog.database import any_of
+from shotrelay.catalog.delivery import hashes, holdings
+from shotrelay.catalog.models import (
+    EscapedPath,
+    Evidence,
+    Exception_,
+    Kind,
+    Member,
+    Replica,
+    Revision,
+    State,
+    Volume,
+)
+from shotrelay.catalog.plan import rules
+from shotrelay.catalog.problems import problems, unproven
+from shotrelay.catalog.sites import ownership
+
+
+@dataclass(frozen=True)
+class Copy:
+    site: str
+    path: bytes
+    """Below `<store>/<source>/`."""
+    volume: str
+    verified_at: datetime
+    evidence: Evidence | None
+    """Where it was adopted."""
+    proof: Evidence
+    """What ties its hash to the source. BLAKE3 means that the origin hashed what it read."""
+
+    @property
+    def why_trusted(self) -> str:
+        if self.proof == Evidence.BLAKE3:
+            return "the same hash as when the source was read"
+        name = "ETag" if self.proof == Evidence.ETAG else self.proof.upper()
+        return f"it matches the source's own {name}"
+
+
+@dataclass
+class Whereabouts:
+    key: bytes
+    size: int
+    campaign: str
+    shot: int | None
+    gone: bool
+    wanted_at: list[str]
+    blake3: str | None = None
+    copies: dict[str, Copy] = field(default_factory=dict)
+    unproven: set[str] = field(default_factory=set)
+    """The sites that have it, adopted by its size alone."""
+    absent: dict[str, str] = field(default_factory=dict)
+    """For each other site, why it isn't verified there."""
+
+
+def find(
+    db: sa.Connection, source: str, sites: list[str], *, shot: int | None, key: bytes | None
+) -> list[Whereabouts]:
+    if key is not None:
+        return among(db, source, sites, Revision.key == key)
+    return among(db, source, sites, Revision.shot == shot, Revision.kind != Kind.DIRECTORY)
+
+
+def among(
+    db: sa.Connection, source: str, sites: list[str], *which: sa.ColumnElement[bool]
+) -> list[Whereabouts]:
+    chosen = (Revision.source == source, Revision.current, *which)
+    standing = rules.in_force(db, source)
+    rows = db.execute(
+        sa.select(Revision.id, Revision.key, Revision.size, Revision.campaign, Revision.shot)
+        .add_columns(Revision.gone_at.is_not(None), *(rules.wanted(standing, s) for s in sites))
+        .where(*chosen)
+        .order_by(Revision.key)
+    )
+    files = {}
+    for revision, its_key, size, campaign, its_shot, gone, *wants in rows:
+        wanted_at = list(compress(sites, wants))
+        files[revision] = Whereabouts(its_key, size, campaign, its_shot, gone, wanted_at)
+    known = hashes.known(db, files)
+    for revision, first in known.items():
+        files[revision].blake3 = first.blake3.hex()
+    keys = sa.any_(sa.literal([file.key for file in files.values()], sa.ARRAY(sa.LargeBinary)))
+    paths = db.execute(
+        sa.select(EscapedPath).where(EscapedPath.source == source, EscapedPath.key == keys)
+    )
+    escaped = {(row.key, row.site): row.path for row in paths}
+    for row in db.execute(
+        _copies().where(Member.revision_id == any_of(files), Replica.site.in_(sites))
+    ):
+        file, hashed = files[row.revision_id], known.get(row.revision_id)
+        proof = (hashed and hashed.proof) or Evidence.BLAKE3
+        _note(file, row, escaped.get((file.key, row.site), file.key), proof)
+    excepted = sa.select(Exception_.revision_id, Replica.site, Exception_.reason).join(Replica)
+    excepted = excepted.where(Exception_.revision_id == any_of(files))
+    for revision, site, reason in db.execute(excepted.order_by(Replica.id.desc())):
+        files[revision].absent.setdefault(site, reason)
+    _explain(db, source, sites, keys, files.values())
+    return list(files.values())
+
+
+def _copies() -> sa.Select[*tuple[Any, ...]]:
+    return (
+        holdings.copies(
+            *(Member.revision_id, Member.evidence, Volume.name),
+            *(Replica.site, Replica.state, Replica.reason, Replica.finished_at),
+            unproven_too=True,
+        )
+        .where(Replica.publishes)
+        .order_by(Replica.id)
+    )
+
+
+def _note(file: Whereabouts, row: sa.Row[*tuple[Any, ...]], path: bytes, proof: Evidence) -> None:
+    if row.evidence == Evidence.SIZE:
+        file.unproven.add(row.site)
+        return
+    if row.state == State.VERIFIED:
+        file.copies[row.site] = Copy(row.site, path, row.name, row.finished_at, row.evidence, proof)
+    elif row.finished_at:
+        file.absent[row.site] = f"volume {row.name} {row.state}: {row.reason}"
+    else:
+        file.absent[row.site] = f"on its way in volume {row.name} ({row.state})"
+
+
+def _explain(
+    db: sa.Connection,
+    source: str,
+    sites: list[str],
+    keys: sa.ColumnElement[Any],
+    files: Iterable[Whereabouts],
+) -> None:
+    table = models.Problem
+    general = sa.and_(problems.GENERAL, table.volume.is_(None))
+    reasons: dict[bytes | None, dict[str | None, str]] = defaultdict(dict)
+    for problem in problems.read(db, table.source == source, sa.or_(general, table.key == keys)):
+        reasons[problem.key][problem.site] = problem.reason
+    away = ownership.away(db, source)
+    for file in files:
+        replicas, file.absent = file.absent, {}
+        own = reasons[file.key]
+        file.unproven -= file.copies.keys()
+        for site in away.keys() & file.copies.keys():
+            del file.copies[site]
+            file.absent[site] = away[site]
+        for site in (site for site in sites if site not in file.copies | file.absent):
+            if site in file.unproven:
+                file.absent[site] = unproven.REASON
+            elif file.gone:
+                gone = "gone from the source, or excluded"
+                file.absent[site] = f"{gone}; {own[site]}" if site in own else gone
+            elif site not in file.wanted_at:
+                file.absent[site] = own.get(site, "no rule asks for it there")
+            else:
+                file.absent[site] = (
+                    own.get(site)
+                    or replicas.get(site)
+                    or next(iter(own.values()), None)
+                    or reasons[None].get(site, "not planned yet: the next sync will")
+                )

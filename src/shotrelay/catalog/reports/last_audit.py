@@ -1,0 +1,60 @@
+"""What the last audit of each store found."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from shotrelay.catalog.audit import audits
+from shotrelay.catalog.audit.audits import Audit
+from shotrelay.catalog.audit.findings import Found
+from shotrelay.catalog.database import records
+from shotrelay.catalog.delivery import holdings
+from shotrelay.catalog.models import Problem, Replica, Step
+from shotrelay.catalog.models.audit import Finding, Reading
+from shotrelay.codes import Code
+
+MOST_FINDINGS = 50
+
+
+@dataclass(frozen=True)
+class Audited:
+    site: str
+    finished: Audit | None
+    unfinished: Audit | None
+    """A later one, which runs, waits for approval or failed."""
+    read_since: datetime | None
+    """Every volume there has been hashed since."""
+
+
+def of_sites(db: sa.Connection, sites: Sequence[str]) -> list[Audited]:
+    read_at = sa.func.min(sa.func.coalesce(Reading.read_at, Replica.finished_at))
+    oldest = sa.select(Replica.site, read_at).outerjoin(Reading).where(holdings.VERIFIED)
+    read_since = dict(db.execute(oldest.group_by(Replica.site)).all())
+
+    found = []
+    for site in sites:
+        finished, last = audits.latest(db, site, finished=True), audits.latest(db, site)
+        later = last if last and not last.finished_at else None
+        found.append(Audited(site, finished, later, read_since.get(site)))
+    return found
+
+
+def to_repeat(db: sa.Connection, which: sa.ColumnElement[bool]) -> list[str]:
+    """The sites where one of these problems ends only with another audit. A sync repairs files."""
+    query = sa.select(Problem.site).distinct().where(which, Problem.step == Step.AUDIT)
+    return sorted(
+        filter(None, db.scalars(query.where(Problem.code.not_in([Code.MISSING, Code.CORRUPT]))))
+    )
+
+
+def findings(db: sa.Connection, audit_id: int, sources: Sequence[str]) -> list[Found]:
+    """The first that aren't mended, in these sources or outside all."""
+    query = (
+        sa.select(Finding.source, Finding.flaw, Finding.name, Finding.reason)
+        .where(Finding.audit_id == audit_id, ~Finding.mended)
+        .where(Finding.source.is_(None) | Finding.source.in_(sources))
+        .order_by(Finding.revision_id.nulls_last())
+    )
+    return records(db, Found, query.limit(MOST_FINDINGS))

@@ -1,0 +1,212 @@
+"""How far behind each source is, and how far each backfill has got."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import sqlalchemy as sa
+from croniter import croniter
+
+from shotrelay.catalog import models
+from shotrelay.catalog.clock import now
+from shotrelay.catalog.database import records
+from shotrelay.catalog.delivery import holdings
+from shotrelay.catalog.models import Campaign, Plan, Replica, Revision, Source, Step, Volume, Work
+from shotrelay.catalog.models.monitoring import Backlog, PlanRun, RuleCoverage, SourceSetting
+from shotrelay.catalog.plan import rules
+from shotrelay.catalog.plan.rules import Rule
+from shotrelay.catalog.problems import problems
+from shotrelay.catalog.sites import pauses
+
+GRACE = timedelta(hours=2)
+"""How long a scheduled run may take to scan its source and plan."""
+_RECENT_VOLUMES = 50
+_AT_ONE_SITE = (Step.TRANSFER, Step.PUBLISH, Step.AUDIT)
+_MOST_EXCUSED = 5000
+"""Each costs a look-up, on every page and scrape."""
+_FORESEEABLE = timedelta(days=36_500)
+
+
+@dataclass(frozen=True)
+class Lag:
+    site: str
+    files: int
+    """Unverified ones that the nightly sync should bring, less those with acknowledged problems."""
+    seconds: float
+    """How long the oldest has waited since it was both found and wanted. 0 if none waits."""
+
+
+@dataclass(frozen=True)
+class SourceState:
+    name: str
+    url: str
+    origin: str
+    layout: str
+    schedule: str
+    timezone: str
+    live: bool
+    deadline: timedelta | None
+    scanned_at: datetime | None
+    synced_at: datetime | None
+    """When a sync last got as far as its plan."""
+    due_at: datetime | None
+    """The first scheduled run after that. None if its schedule is manual."""
+    overdue: bool
+    counting: bool
+    """Some of its totals are out of date, until a run has counted them again."""
+    lags: list[Lag]
+    scan_overdue: bool = False
+    """Also where syncs run without a scan: its fault is acknowledged, or its origin paused."""
+
+
+@dataclass(frozen=True)
+class Backfill:
+    """A file that two sites want counts twice. All is 0 until the rule is approved."""
+
+    rule: Rule
+    created_at: datetime
+    wanted_files: int
+    wanted_bytes: int
+    verified_files: int
+    verified_bytes: int
+    rate_bps: float | None
+    """At which its last volumes were verified, at all its sites together."""
+    finish_at: datetime | None
+    """None where that can't be told: a site that lacks files is paused, or gets none."""
+
+
+def record_run(db: sa.Connection, plan_id: int, holder: str) -> None:
+    db.execute(sa.insert(PlanRun).values(plan_id=plan_id, holder=holder))
+
+
+def sources(db: sa.Connection) -> list[SourceState]:
+    """Those in the configuration."""
+    its_syncs = (Plan.source == Source.name, Plan.work == Work.SYNC)
+    rows = db.execute(
+        sa.select(SourceSetting, Source.layout, Source.scanned_at)
+        .add_columns(
+            sa.select(sa.func.max(Plan.created_at)).where(*its_syncs).label("synced_at"),
+            sa.exists().where(Campaign.source == Source.name, Campaign.stale).label("counting"),
+        )
+        .join(Source, Source.name == SourceSetting.name)
+        .order_by(Source.name)
+    )
+    moment, states = now(db), []
+    for row in rows.mappings():
+        facts = dict(row)
+        since = facts.pop("scheduled_at")
+        due_at = _next_run(row.schedule, row.timezone, max(since, row.synced_at or since))
+        overdue = due_at is not None and moment > due_at + GRACE
+        lags = _lags(db, row.name, moment)
+        scan_at = _next_run(row.schedule, row.timezone, max(since, row.scanned_at or since))
+        # A source that no site wants is not scanned.
+        facts["scan_overdue"] = bool(lags and scan_at and moment > scan_at + GRACE)
+        states.append(SourceState(**facts, due_at=due_at, overdue=overdue, lags=lags))
+    return states
+
+
+def _next_run(schedule: str, timezone: str, after: datetime) -> datetime | None:
+    if schedule == "manual":
+        return None
+    return croniter(schedule, after.astimezone(ZoneInfo(timezone))).get_next(datetime)
+
+
+def _lags(db: sa.Connection, source: str, moment: datetime) -> list[Lag]:
+    nightly = rules.nightly(db, source)
+    sites = sorted({site for rule in nightly for site in rule.sites})
+    return [_lag(db, source, site, nightly, moment) for site in sites]
+
+
+def _lag(db: sa.Connection, source: str, site: str, nightly: list[Rule], moment: datetime) -> Lag:
+    found_at = sa.func.to_timestamp(Backlog.sequence / 1e6)
+    # Rules may overlap. The most that one lacks of a scan's files is then a lower bound.
+    scans = (
+        sa.select(Backlog.campaign, Backlog.sequence, sa.func.max(Backlog.files).label("files"))
+        .add_columns(sa.func.min(sa.func.greatest(found_at, models.Rule.created_at)).label("since"))
+        .join(models.Rule, models.Rule.id == Backlog.rule_id)
+        .where(Backlog.source == source, Backlog.site == site)
+        .where(Backlog.rule_id.in_([rule.id for rule in nightly]))
+        .group_by(Backlog.campaign, Backlog.sequence)
+        .subquery()
+    )
+    problem = models.Problem
+    keys = sa.select(problem.key).where(problem.source == source, problems.ACKNOWLEDGED)
+    keys = keys.where(problem.step.not_in(_AT_ONE_SITE) | (problem.site == site))
+    excused = (
+        sa.select(Revision.campaign, Revision.sequence, sa.func.count().label("files"))
+        .where(
+            Revision.source == source, Revision.key.in_(keys.limit(_MOST_EXCUSED)), Revision.current
+        )
+        .where(rules.wanted(nightly, site), ~holdings.verified_at(site))
+        .group_by(Revision.campaign, Revision.sequence)
+        .subquery()
+    )
+    same = (scans.c.campaign == excused.c.campaign) & (scans.c.sequence == excused.c.sequence)
+    left = scans.c.files - sa.func.coalesce(excused.c.files, 0)
+    query = sa.select(sa.func.sum(left), sa.func.min(scans.c.since)).where(left > 0)
+    files, since = db.execute(query.outerjoin_from(scans, excused, same)).one()
+    return Lag(site, int(files or 0), max(0, (moment - (since or moment)).total_seconds()))
+
+
+@dataclass(frozen=True)
+class _AtSite:
+    site: str
+    wanted_files: int
+    wanted_bytes: int
+    verified_files: int
+    verified_bytes: int
+
+
+def backfills(db: sa.Connection) -> list[Backfill]:
+    """Those that aren't filled yet."""
+    table = models.Rule
+    unfilled = (~table.configured, ~table.filled, table.source.in_(sa.select(SourceSetting.name)))
+    created = dict(db.execute(sa.select(table.id, table.created_at).where(*unfilled)).all())
+    return [_backfill(db, rule, created[rule.id]) for rule in rules.read(db, table.id.in_(created))]
+
+
+def _backfill(db: sa.Connection, rule: Rule, created_at: datetime) -> Backfill:
+    table = RuleCoverage
+    sums = (table.wanted_files, table.wanted_bytes, table.verified_files, table.verified_bytes)
+    query = sa.select(table.site, *(sa.cast(sa.func.sum(n), sa.BigInteger) for n in sums))
+    sites = records(db, _AtSite, query.where(table.rule_id == rule.id).group_by(table.site))
+    moment, paused = now(db), pauses.paused(db)
+    lacking = [at for at in sites if at.verified_files < at.wanted_files]
+    rates = [0 if at.site in paused else _recent_bps(db, rule, at.site, moment) for at in lacking]
+    finish_at = None
+    if lacking and all(rates):
+        left = (8 * (at.wanted_bytes - at.verified_bytes) for at in lacking)
+        seconds = max(bits / rate for bits, rate in zip(left, rates, strict=True))
+        if seconds < _FORESEEABLE.total_seconds():
+            finish_at = moment + timedelta(seconds=seconds)
+    return Backfill(
+        rule,
+        created_at,
+        wanted_files=sum(at.wanted_files for at in sites),
+        wanted_bytes=sum(at.wanted_bytes for at in sites),
+        verified_files=sum(at.verified_files for at in sites),
+        verified_bytes=sum(at.verified_bytes for at in sites),
+        rate_bps=sum(rates) or None,
+        finish_at=finish_at,
+    )
+
+
+def _recent_bps(db: sa.Connection, rule: Rule, site: str, moment: datetime) -> float:
+    """Up to now, so that it falls while nothing arrives."""
+    its_own = (
+        sa.select(Replica.verified_bytes, Replica.admitted_at, Replica.finished_at)
+        .join_from(Replica, Volume)
+        .join(Plan)
+        .where(Plan.rule_id == rule.id, Replica.site == site)
+    )
+    newest = its_own.where(holdings.VERIFIED).order_by(Replica.finished_at.desc())
+    recent = db.execute(newest.limit(_RECENT_VOLUMES + 1)).all()
+    if not recent or not db.scalar(sa.select(its_own.where(holdings.ON_ITS_WAY).exists())):
+        return 0
+    if len(recent) > _RECENT_VOLUMES:
+        start = recent[-1].finished_at
+    else:
+        start = min(row.admitted_at for row in recent)
+    size: int = sum(row.verified_bytes for row in recent[:_RECENT_VOLUMES])
+    seconds: float = (moment - start).total_seconds()
+    return 8 * size / max(seconds, 0.001)

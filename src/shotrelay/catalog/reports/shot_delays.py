@@ -1,0 +1,107 @@
+"""How long each shot took from complete to verified, at each site that wants it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from shotrelay import text
+from shotrelay.catalog.clock import now
+from shotrelay.catalog.database import any_of, records
+from shotrelay.catalog.models import Shot, ShotCopy, Work
+from shotrelay.catalog.plan import plans, rules
+from shotrelay.catalog.sites import pauses
+
+
+@dataclass(frozen=True)
+class Delay:
+    source: str
+    name: bytes
+    number: int | None
+    site: str
+    completed_at: datetime
+    due_at: datetime | None
+    verified_at: datetime | None
+    seconds: float
+    """So far, while it isn't verified."""
+    missed: bool
+    excused: bool
+    """It can't arrive for now: the site is paused, or the shot is changing again."""
+
+    @property
+    def awaited(self) -> bool:
+        return self.due_at is not None and not (self.verified_at or self.excused)
+
+    def __str__(self) -> str:
+        took = text.duration(self.seconds)
+        state = f"verified after {took}" if self.verified_at else f"not verified after {took}"
+        line = f"{label(self.name, self.number)} at {self.site}: {state}"
+        if self.missed and self.due_at:
+            deadline = text.duration((self.due_at - self.completed_at).total_seconds())
+            line += f", and missed its deadline of {deadline}"
+        return line
+
+
+@dataclass(frozen=True)
+class Waiting:
+    source: str
+    name: bytes
+    number: int | None
+    reason: str
+    changed_at: datetime
+
+    def __str__(self) -> str:
+        return f"{label(self.name, self.number)} waits: {self.reason}"
+
+
+def label(name: bytes, number: int | None) -> str:
+    return text.printable(name[:-1]) if name.endswith(b"/") else f"shot {number}"
+
+
+def read(
+    db: sa.Connection, source: str, *which: sa.ColumnElement[bool], most: int | None = None
+) -> list[Delay]:
+    """Of the `most` shots that were completed last, the newest first."""
+    query = sa.select(Shot).where(Shot.source == source, Shot.completed_at.is_not(None), *which)
+    found = db.execute(query.order_by(Shot.completed_at.desc()).limit(most)).all()
+    copies = sa.select(ShotCopy).where(ShotCopy.shot_id == any_of(shot.id for shot in found))
+    verified = {(c.shot_id, c.sequence, c.site): c.verified_at for c in db.execute(copies)}
+    wishes = rules.nightly(db, source)
+    moment, paused, delays = now(db), pauses.paused(db), []
+    for shot in found:
+        whole = [rule for rule in wishes if rule.selection.has_shot(shot.number)]
+        for site in rules.sites_of(whole, shot.campaign):
+            verified_at = verified.get((shot.id, shot.sequence, site))
+            end = verified_at or moment
+            excused = not verified_at and (site in paused or shot.waiting is not None)
+            missed = shot.due_at is not None and end > shot.due_at and not excused
+            seconds = max(0, (end - shot.completed_at).total_seconds())
+            times = (shot.completed_at, shot.due_at, verified_at)
+            delays.append(
+                Delay(source, shot.name, shot.number, site, *times, seconds, missed, excused)
+            )
+    return delays
+
+
+def of_plan(db: sa.Connection, plan_id: int) -> list[Delay]:
+    """The shots that a live plan took up, or else those verified since the plan was made."""
+    plan = plans.get(db, plan_id)
+    if plan.work == Work.LIVE:
+        return read(db, plan.source, Shot.plan_id == plan_id)
+    arrived = sa.select(ShotCopy.shot_id).where(ShotCopy.verified_at >= plan.created_at)
+    return [delay for delay in read(db, plan.source, Shot.id.in_(arrived)) if delay.verified_at]
+
+
+def recent(db: sa.Connection, source: str, most: int, missed_since: datetime) -> list[Delay]:
+    """The last few shots, and all since then that missed a deadline."""
+    last = read(db, source, most=most)
+    seen = {(delay.name, delay.site) for delay in last}
+    earlier = read(db, source, Shot.due_at.is_not(None), Shot.completed_at > missed_since)
+    return last + [d for d in earlier if d.missed and (d.name, d.site) not in seen]
+
+
+def waiting(db: sa.Connection, sources: Collection[str], most: int) -> list[Waiting]:
+    query = sa.select(Shot.source, Shot.name, Shot.number, Shot.waiting, Shot.changed_at)
+    query = query.where(Shot.source.in_(list(sources)), Shot.waiting.is_not(None))
+    return records(db, Waiting, query.order_by(Shot.changed_at.desc()).limit(most))

@@ -1,0 +1,1 @@
+"""What a scan records: a source's listing, and how it differs from the last."""

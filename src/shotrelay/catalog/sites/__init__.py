@@ -1,0 +1,1 @@
+"""The state of sites, their nodes, their stores and the links between them."""

@@ -1,0 +1,76 @@
+"""The running transfers' shares of a link's rate, where the link has several pairs of nodes.
+
+A pair gets more only from what no other pair's engine may still be sending, so the sum holds at
+every moment, whichever processes run the transfers.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+
+from shotrelay.catalog import clock
+from shotrelay.catalog.database import lock
+from shotrelay.catalog.delivery import leases
+from shotrelay.catalog.models.nodes import Share
+from shotrelay.catalog.sites.rate_division import Claim, divide
+
+
+@dataclass(frozen=True)
+class Transfer:
+    link: str
+    volume: str
+    pair: str
+    priority: int
+    alone: bool
+    """A tool keeps the rate that it was started with, so it gets all or nothing."""
+
+
+class Grant(NamedTuple):
+    rate_bps: int
+    turn: int
+
+
+def ask(
+    db: sa.Connection, transfer: Transfer, rate: int, most_bps: int | None, heard: Grant | None
+) -> Grant:
+    """The pair's rate from now on. `heard` is the last one that its engine is known to obey."""
+    lock(db, f"share {transfer.link}")
+    now, here = clock.now(db), Share.link == transfer.link
+    db.execute(sa.delete(Share).where(here, Share.until < now))
+    rows = db.execute(sa.select(Share).where(here)).all()
+    turn, given, held = next(
+        ((row.turn, row.given_bps, row.held_bps) for row in rows if row.pair == transfer.pair),
+        (0, 0, 0),
+    )
+    if heard == (given, turn):
+        held = given
+    others = {row.pair: row.held_bps for row in rows if row.pair != transfer.pair}
+    free = max(0, rate - sum(others.values()))
+
+    claims = {transfer.pair: Claim(transfer.priority, most_bps)}
+    for row in rows:
+        known = claims.get(row.pair)
+        if row.volume != transfer.volume and (known is None or row.priority > known.priority):
+            claims[row.pair] = Claim(row.priority, row.most_bps)
+    if transfer.alone:
+        most_urgent = all(claim.priority <= transfer.priority for claim in claims.values())
+        due = given or (rate if most_urgent and free == rate else 0)
+    else:
+        due = min(divide(rate, claims)[transfer.pair], max(free, given))
+    if due != given or not turn:
+        # From the clock, because an engine remembers its turn for longer than the row lasts.
+        turn = max(turn + 1, int(now.timestamp() * 1e6))
+    of_pair = {"turn": turn, "given_bps": due, "held_bps": max(held, due)}
+    own = {"pair": transfer.pair, "priority": transfer.priority, "most_bps": most_bps}
+    values = of_pair | own | {"until": now + leases.TERM}
+    new = insert(Share).values(link=transfer.link, volume=transfer.volume, **values)
+    db.execute(new.on_conflict_do_update("share_pk", set_=values))
+    db.execute(sa.update(Share).where(here, Share.pair == transfer.pair).values(of_pair))
+    return Grant(due, turn)
+
+
+def give_back(db: sa.Connection, transfer: Transfer) -> None:
+    lock(db, f"share {transfer.link}")
+    db.execute(sa.delete(Share).filter_by(link=transfer.link, volume=transfer.volume))

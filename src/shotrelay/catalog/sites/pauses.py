@@ -1,0 +1,24 @@
+"""A paused site gets no work and passes none on."""
+
+import sqlalchemy as sa
+
+from shotrelay.catalog.delivery import replicas, shots
+from shotrelay.catalog.models import Site, Source
+from shotrelay.catalog.plan import backfills, plans
+
+
+def paused(db: sa.Connection) -> frozenset[str]:
+    return frozenset(db.scalars(sa.select(Site.name).where(Site.paused)))
+
+
+def set_paused(db: sa.Connection, site: str, pause: bool) -> None:
+    """Running plans are made again, round the site or through it."""
+    plans.exclude_planners(db, *db.scalars(sa.select(Source.name)))
+    plans.ask_for_another_round(db)
+    if not pause and site in paused(db):
+        shots.waive_deadlines(db, site)
+    db.execute(sa.update(Site).where(Site.name == site).values(paused=pause))
+    if pause:
+        replicas.cancel_site(db, site, f"{site} was paused")
+    else:
+        backfills.retry_now(db)

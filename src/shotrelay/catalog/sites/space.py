@@ -1,0 +1,101 @@
+"""How full each site's spool and store are."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+
+from shotrelay.catalog.database import records
+from shotrelay.catalog.delivery import holdings
+from shotrelay.catalog.models import Replica, Site
+from shotrelay.catalog.models.monitoring import SiteSetting, SiteSpace
+from shotrelay.catalog.models.nodes import Node
+from shotrelay.catalog.sites.nodes import UP
+from shotrelay.text import printable
+
+
+@dataclass(frozen=True)
+class SiteState:
+    name: str
+    spool: str
+    store: str | None
+    store_format: str
+    paused: bool
+    ready_at: datetime | None
+    fault: str | None
+    """What the last look at it found wrong."""
+    measured_at: datetime | None
+    spool_bytes: int
+    """What volumes may take of the spools in use. 0 until the site is first looked at."""
+    spool_reserved: int
+    spool_free: int | None
+    """On its file system, when last measured."""
+    store_bytes: int
+    """All that was verified there, with the revisions that have since been replaced."""
+    store_free: int | None
+    """As last measured, less what has arrived since. None for a store in S3."""
+    nodes: int
+    nodes_down: int
+
+    @property
+    def spool_fill(self) -> float | None:
+        return self.spool_reserved / self.spool_bytes if self.spool_bytes else None
+
+    @property
+    def store_fill(self) -> float | None:
+        """Of the room that the replicas can have. Others' files on the same disk are left out."""
+        if self.store_free is None:
+            return None
+        return self.store_bytes / (self.store_bytes + self.store_free) if self.store_free else 1.0
+
+
+def record(
+    db: sa.Connection, site: str, fault: str | None, free: tuple[int, int | None] | None
+) -> None:
+    """`free` is of the spool and the store. None keeps the last figures."""
+    found: dict[str, object] = {"fault": fault and printable(fault)}
+    if free:
+        found |= {"spool_free": free[0], "store_free": free[1], "measured_at": sa.func.now()}
+    new = insert(SiteSpace).values(site=site, **found)
+    db.execute(new.on_conflict_do_update("site_space_pk", set_=found))
+
+
+def sites(db: sa.Connection) -> list[SiteState]:
+    """Those in the configuration."""
+    verified = sa.func.sum(Replica.verified_bytes)
+    since = Replica.finished_at > SiteSpace.measured_at
+    held = (
+        sa.select(Replica.site, sa.func.sum(Replica.reserved_bytes).label("reserved"))
+        .add_columns(verified.filter(holdings.VERIFIED).label("stored"))
+        .add_columns(verified.filter(holdings.VERIFIED, since).label("arrived"))
+        .outerjoin(SiteSpace, SiteSpace.site == Replica.site)
+        .group_by(Replica.site)
+        .subquery()
+    )
+    reserved, stored, arrived = (
+        sa.cast(sa.func.coalesce(total, 0), sa.BigInteger)
+        for total in (held.c.reserved, held.c.stored, held.c.arrived)
+    )
+    store_free = SiteSpace.store_free - sa.func.least(arrived, SiteSpace.store_free)
+    of_nodes = (
+        sa.select(Node.site, sa.func.count().label("all"), sa.func.count(Node.fault).label("down"))
+        .add_columns(sa.cast(sa.func.sum(Node.spool_bytes).filter(UP), sa.BigInteger).label("size"))
+        .group_by(Node.site)
+        .subquery()
+    )
+    size = sa.func.coalesce(of_nodes.c.size, Site.spool_bytes)
+    query = (
+        sa.select(
+            *(Site.name, SiteSetting.spool, SiteSetting.store, SiteSetting.store_format),
+            *(Site.paused, Site.ready_at, SiteSpace.fault, SiteSpace.measured_at),
+            *(size, reserved, SiteSpace.spool_free, stored, store_free),
+            *(sa.func.coalesce(of_nodes.c.all, 1), sa.func.coalesce(of_nodes.c.down, 0)),
+        )
+        .join_from(SiteSetting, Site, Site.name == SiteSetting.name)
+        .outerjoin(SiteSpace, SiteSpace.site == Site.name)
+        .outerjoin(held, held.c.site == Site.name)
+        .outerjoin(of_nodes, of_nodes.c.site == Site.name)
+        .order_by(Site.name)
+    )
+    return records(db, SiteState, query)

@@ -1,0 +1,1 @@
+"""Sums that are kept up to date, so that no report counts files."""

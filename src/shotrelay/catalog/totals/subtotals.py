@@ -1,0 +1,196 @@
+"""Coverage split by diagnostic, by shot, by rule and by how long files have waited.
+
+One pass over a campaign's files gives all of these for all sites, and the campaign's own totals.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+
+from shotrelay.catalog.database import copy_rows
+from shotrelay.catalog.delivery import holdings
+from shotrelay.catalog.models import Base, Kind, Member, Replica, Revision, Site, Volume
+from shotrelay.catalog.models.monitoring import Backlog, DiagnosticTotal, RuleCoverage, ShotTotal
+from shotrelay.catalog.plan import rules
+from shotrelay.catalog.plan.rules import Rule
+
+AT_SOURCE = ""
+"""In place of a site: the row that has, as wanted, all that the source has."""
+NO_DIAGNOSTIC = ""
+NO_SHOT = -1
+
+COUNTS = tuple(
+    f"{what}_{unit}" for what in ("wanted", "verified", "kept") for unit in ("files", "bytes")
+)
+
+_Group = sa.Row[*tuple[Any, ...]]
+"""Files that count alike, and that share either a diagnostic, a shot or a scan."""
+_Sums = dict[tuple[Any, ...], Counter[str]]
+_SPLITS: dict[type[Base], tuple[tuple[str, ...], tuple[str, ...]]] = {
+    DiagnosticTotal: (("diagnostic", "site"), COUNTS),
+    ShotTotal: (("shot", "site"), COUNTS),
+    RuleCoverage: (("rule_id", "site"), COUNTS[:4]),
+    Backlog: (("rule_id", "sequence", "site"), ("files",)),
+}
+"""Each table's key within a campaign, and what it sums."""
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.sites: dict[str, Counter[str]] = defaultdict(Counter)
+        self.splits: dict[type[Base], _Sums] = {table: defaultdict(Counter) for table in _SPLITS}
+        self.ends: dict[str, list[int]] = defaultdict(list)
+        """Shots of each diagnostic, among them its first and its last."""
+
+    def count(self, group: _Group, site: str, what: str, wanted_by: Sequence[Rule] = ()) -> None:
+        unit = "directories" if group.is_directory else "files"
+        amounts = {f"{what}_{unit}": group.number, f"{what}_bytes": int(group.size)}
+        if group.diagnostic is not None:
+            self.sites[site].update(amounts)
+        if group.is_directory:
+            return
+        if group.diagnostic is not None:
+            self.splits[DiagnosticTotal][group.diagnostic, site].update(amounts)
+        elif group.shot is not None:
+            self.splits[ShotTotal][group.shot, site].update(amounts)
+        else:
+            for rule in (rule for rule in wanted_by if site in rule.sites):
+                self.splits[RuleCoverage][rule.id, site].update(amounts)
+                waiting = group.number if what == "wanted" else -group.number
+                self.splits[Backlog][rule.id, group.sequence, site]["files"] += waiting
+
+
+def recount(
+    db: sa.Connection, source: str, campaign: str, standing: Sequence[Rule]
+) -> dict[str, Counter[str]]:
+    """Returns the whole campaign's counts at each site that wants some of it."""
+    here = [rule for rule in standing if rule.selection.touches(campaign)]
+    held = holdings.by_revision(source, campaign, holdings.VERIFIED)
+    sites = _sites_with(db, Volume.source == source, Volume.campaign == campaign)
+    files = (
+        _files([holdings.among(held.c.sites, site) for site in sites], here)
+        .outerjoin_from(Revision, held, held.c.revision_id == Revision.id)
+        .where(Revision.source == source, Revision.campaign == campaign)
+    )
+    db.execute(sa.text("SET LOCAL work_mem = '32MB'"))
+    tally = _count(db, files, sites, here)
+    for table, (key, sums) in _SPLITS.items():
+        rows = _rows(tally, table, source, campaign)
+        columns = ["source", "campaign", *key, *sums]
+        if table is DiagnosticTotal:
+            columns += ["first_shot", "last_shot"]
+            for row in rows:
+                shots = tally.ends[row["diagnostic"]]
+                row.update(first_shot=min(shots, default=None), last_shot=max(shots, default=None))
+        texts = ("source", "campaign", "diagnostic", "site")
+        types = {name: "text" if name in texts else "int8" for name in columns}
+        db.execute(sa.delete(table).filter_by(source=source, campaign=campaign))
+        copy_rows(db, table.__table__, types, ([row[name] for name in types] for row in rows))
+    return {
+        site: counts
+        for site, counts in tally.sites.items()
+        if site != AT_SOURCE and (counts["wanted_files"] or counts["wanted_directories"])
+    }
+
+
+def add(
+    db: sa.Connection, source: str, campaign: str, site: str, brought: sa.Select[int]
+) -> Counter[str]:
+    """Count what is about to be verified. Returns what the campaign gains at the site."""
+    here = [rule for rule in rules.in_force(db, source) if site in rule.sites]
+    files = _files([], here).where(Revision.id.in_(brought), ~holdings.verified_at(site))
+    tally = _Tally()
+    for group in db.execute(_groups(files)):
+        wanted_by = _wanted_by(group, here)
+        tally.count(group, site, "verified" if wanted_by else "kept", wanted_by)
+    for table, (key, sums) in _SPLITS.items():
+        if rows := _rows(tally, table, source, campaign):
+            new = insert(table)
+            more = {name: getattr(table, name) + new.excluded[name] for name in sums}
+            db.execute(
+                new.on_conflict_do_update(None, ["source", "campaign", *key], set_=more), rows
+            )
+    settled = sa.delete(Backlog).where(Backlog.files <= 0)
+    db.execute(settled.filter_by(source=source, campaign=campaign, site=site))
+    return tally.sites[site]
+
+
+def by_shot(db: sa.Connection, source: str, *which: sa.ColumnElement[bool]) -> _Sums:
+    """Counts a few files on the spot, for each shot and site."""
+    standing = rules.in_force(db, source)
+    sites = db.scalars(sa.select(Site.name)).all()
+    held = holdings.copies(sa.func.array_agg(Replica.site).label("sites")).correlate(Revision)
+    found = held.where(Member.revision_id == Revision.id, holdings.VERIFIED).lateral()
+    files = _files([holdings.among(found.c.sites, site) for site in sites], standing)
+    files = files.join_from(Revision, found, sa.true()).where(Revision.source == source, *which)
+    return _count(db, files, sites, standing).splits[ShotTotal]
+
+
+def _sites_with(db: sa.Connection, *volumes: sa.ColumnElement[bool]) -> Sequence[str]:
+    query = sa.select(Replica.site).distinct().join(Volume)
+    return db.scalars(query.where(holdings.VERIFIED, *volumes)).all()
+
+
+def _count(
+    db: sa.Connection,
+    files: sa.Select[*tuple[Any, ...]],
+    sites: Sequence[str],
+    here: Sequence[Rule],
+) -> _Tally:
+    tally = _Tally()
+    for group in db.execute(_groups(files)):
+        wanted_by = _wanted_by(group, here)
+        wanting = {site for rule in wanted_by for site in rule.sites}
+        for site in (AT_SOURCE, *wanting):
+            tally.count(group, site, "wanted", wanted_by)
+        for site in compress(sites, group[len(group) - len(here) - len(sites) :]):
+            tally.count(group, site, "verified" if site in wanting else "kept", wanted_by)
+        if group.diagnostic is not None and group.first_shot is not None:
+            tally.ends[group.diagnostic] += (group.first_shot, group.last_shot)
+    return tally
+
+
+def _rows(tally: _Tally, table: type[Base], source: str, campaign: str) -> list[dict[str, Any]]:
+    key, sums = _SPLITS[table]
+    return [
+        {"source": source, "campaign": campaign}
+        | dict(zip(key, part, strict=True))
+        | {name: counts[name] for name in sums}
+        for part, counts in tally.splits[table].items()
+        if any(counts.values())
+    ]
+
+
+def _files(
+    present: Sequence[sa.ColumnElement[bool]], here: Sequence[Rule]
+) -> sa.Select[*tuple[Any, ...]]:
+    """What the source has now, whether it is `present` at each site, and which rules want it."""
+    return sa.select(
+        sa.func.coalesce(Revision.diagnostic, NO_DIAGNOSTIC).label("diagnostic"),
+        sa.func.coalesce(Revision.shot, NO_SHOT).label("shot"),
+        *(Revision.sequence, Revision.size),
+        (Revision.kind == Kind.DIRECTORY).label("is_directory"),
+        *(at_site.label(f"site_{number}") for number, at_site in enumerate(present)),
+        *(rules.selected(rule.selection).label(f"rule_{rule.id}") for rule in here),
+    ).where(Revision.current, Revision.gone_at.is_(None))
+
+
+def _groups(files: sa.Select[*tuple[Any, ...]]) -> sa.Select[*tuple[Any, ...]]:
+    # The planner sorts on disk if it expects many groups. So all facts are booleans, and OFFSET
+    # hides the statistics, by which each campaign has all shots.
+    diagnostic, shot, sequence, size, *facts = files.offset(0).subquery().c
+    real_shot = sa.func.nullif(shot, NO_SHOT)
+    return sa.select(
+        *(diagnostic, shot, sequence),
+        *(sa.func.count().label("number"), sa.func.sum(size).label("size")),
+        *(sa.func.min(real_shot).label("first_shot"), sa.func.max(real_shot).label("last_shot")),
+        *facts,
+    ).group_by(sa.func.grouping_sets(diagnostic, shot, sequence), *facts)
+
+
+def _wanted_by(group: _Group, here: Sequence[Rule]) -> list[Rule]:
+    return list(compress(here, group[len(group) - len(here) :]))

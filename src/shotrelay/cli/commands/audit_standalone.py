@@ -1,0 +1,70 @@
+"""`shotrelay audit --store` and `--b3sum`, which go by the store's receipts and need no catalog."""
+
+import io
+import json
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from shotrelay import config, text
+from shotrelay.admin import get
+from shotrelay.cancel import Cancel
+from shotrelay.catalog.audit.findings import Found
+from shotrelay.catalog.models.audit import Flaw
+from shotrelay.cli import findings, output
+from shotrelay.sites.agent import Message, from_wire
+
+
+def check(
+    config_path: Path, site: str | None, path: str | None, b3sum: bool, as_json: bool
+) -> bool:
+    opened = get.at_site(config.load(config_path), site) if site else get.at_path(path or "")
+    counts = Counter[str]()
+    if b3sum and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # The names' own bytes, whatever the locale.
+    with opened as store, tempfile.TemporaryFile("w+") as kept:
+
+        def note(event: Message) -> None:
+            if "line" in event:
+                sys.stdout.write(f"{event['line']}\n")
+            elif "unlisted" in event:
+                name, why = event["unlisted"]
+                output.say(f"left out {text.decode(from_wire(name))}: {why}")
+            elif "finding" in event:
+                counts[event["finding"]["flaw"]] += 1
+                print(json.dumps(event["finding"]), file=kept)
+
+        def found() -> Iterator[Found]:
+            kept.seek(0)
+            for one in map(json.loads, kept):
+                yield Found(one["source"], Flaw(one["flaw"]), from_wire(one["name"]), one["reason"])
+
+        top = store.described["path"]
+        totals = store.node.agent.call(
+            "audit_alone", Cancel(), note, store=store.described, b3sum=b3sum
+        )
+        if as_json:
+            read = {"read_files": totals["files"], "read_bytes": totals["bytes"]}
+            findings.show_json(top, found, {"store": top} | read)
+        elif b3sum:
+            for one in found():
+                output.say(f"{text.decode(one.name)}: {one.reason}", style="red")
+        else:
+            findings.show(top, found)
+            flaws = ", ".join(f"{count:,} {flaw}" for flaw, count in counts.items())
+            files = f"{text.count(totals['files'], 'file')} ({text.size(totals['bytes'])})"
+            output.show(f"{top}: read {files}: {flaws or 'nothing is wrong'}")
+
+    unknown = counts.pop(Flaw.UNKNOWN, 0)
+    # No repair brings an older revision back, so it doesn't fail the check.
+    counts.pop(Flaw.SUPERSEDED, 0)
+    if counts.keys() == {Flaw.UNREADABLE}:
+        output.say(f"not all of {top} could be read: the list says why", "red")
+    elif counts:
+        output.say(f"{top} is damaged: `shotrelay audit SITE --full --repair` mends it", "red")
+    elif unknown and not totals["files"]:
+        output.say(f"{top} has no receipts: `shotrelay audit SITE --repair` writes them", "red")
+        return False
+    return not counts

@@ -1,0 +1,85 @@
+"""`shotrelay backfill`."""
+
+import functools
+
+from shotrelay.admin import backfill as step
+from shotrelay.admin.forecast import Forecast, forecast
+from shotrelay.catalog.plan import backfills, rules
+from shotrelay.catalog.plan.rules import Rule
+from shotrelay.cli import foreground, output, session
+from shotrelay.cli.commands import sync
+from shotrelay.config import Config
+from shotrelay.steps.context import Context
+from shotrelay.steps.scan.scan import scan
+
+
+def backfill(config: Config, wish: Rule, *, yes: bool, as_json: bool) -> bool:
+    foreground.check_runnable(config, wish.source, wish.sites)
+    with session.foreground(config, config.route(wish.source, wish.sites)) as ctx:
+        _look(ctx, wish)
+        rule = step.add(ctx, wish, attended=True)
+        with backfills.attending(ctx.catalog, rule.id):
+            with ctx.catalog.transaction() as db:
+                # From here on the lock shows that it is attended, and ends with this process.
+                rules.update(db, rule.id, attended_until=None)
+            plan_id = sync.make_plan(ctx, wish.source, rule, yes=yes)
+            results = foreground.deliver(ctx, [plan_id])
+    return sync.report(config, results, as_json, rule=rule.id)
+
+
+def detach(config: Config, wish: Rule, *, yes: bool, as_json: bool) -> bool:
+    with session.foreground(config) as ctx:
+        # Where only Airflow can list the source, its run makes this check.
+        if not foreground.refusal(config, wish.source, []):
+            _look(ctx, wish)
+        rule = step.add(ctx, wish, approved=yes)
+    if as_json:
+        return sync.report(config, [], as_json, rule=rule.id)
+    output.show(f"Airflow fills rule {rule.id} in a run of {rule.source}_backfill.")
+    return True
+
+
+def dry_run(config: Config, wish: Rule, *, as_json: bool) -> bool:
+    foreground.check_runnable(config, wish.source, wish.sites)
+    with session.foreground(config, config.route(wish.source, wish.sites)) as ctx:
+        _look(ctx, wish)
+        expected = ctx.retrying(functools.partial(forecast, ctx, wish))
+    if as_json:
+        output.show_json(_json(expected))
+    for line in () if as_json else expected.summary():
+        output.show(line)
+    return expected.ok
+
+
+def _look(ctx: Context, wish: Rule) -> None:
+    ctx.retrying(lambda: scan(ctx, wish.source, wish.selection), tries=3)
+    step.check_matches(ctx, wish)
+
+
+def _json(expected: Forecast) -> dict[str, object]:
+    return {
+        "files": expected.files,
+        "bytes": expected.size,
+        "volumes": expected.volumes,
+        "seconds": round(expected.seconds, 1),
+        "limited_by": expected.limit and str(expected.limit),
+        "steps": [
+            {"step": s.step, "place": s.place, "seconds": s.seconds, "measured": s.measured}
+            for s in expected.steps
+        ],
+        "sites": [
+            {
+                "site": room.site,
+                "spool_bytes": room.spool_bytes,
+                "store_needs_bytes": room.store_needs,
+                "store_free_bytes": room.store_free,
+                "has_room": room.enough,
+            }
+            for room in expected.rooms
+        ],
+        "egress_bytes": expected.egress_bytes,
+        "egress_cost": expected.egress_cost,
+        "currency": expected.currency or None,
+        "needs_approval": expected.needs_approval,
+        "problems": [problem.as_json() for problem in expected.problems],
+    }

@@ -1,0 +1,151 @@
+"""`shotrelay status`."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from datetime import timedelta
+
+from shotrelay import text
+from shotrelay.catalog import clock
+from shotrelay.catalog.plan import rules
+from shotrelay.catalog.problems import acknowledged_gaps, problems
+from shotrelay.catalog.problems.problems import Problem, Status
+from shotrelay.catalog.reports import shot_delays
+from shotrelay.catalog.reports.shot_delays import Delay, Waiting
+from shotrelay.catalog.sites import ownership, pauses, registry
+from shotrelay.catalog.totals import coverage
+from shotrelay.catalog.totals.coverage import Totals
+from shotrelay.cli import output, session
+from shotrelay.config import Config
+from shotrelay.steps.context import open_catalog
+
+_MOST_PROBLEMS_SHOWN = 50
+_LAST_SHOTS = 5
+_MOST_WAITING = 1000
+_MISSES_SHOWN_FOR = timedelta(days=1)
+
+
+def status(config: Config, source: str | None, as_json: bool) -> bool:
+    sources = session.chosen_sources(config, source)
+    with open_catalog(config) as catalog:
+        with catalog.transaction() as db:
+            registry.register(db, config)
+        for name in sources:
+            coverage.refresh(catalog, name)
+        with catalog.snapshot() as db:
+            totals = coverage.read(db, sources)
+            found = problems.of_sources(db, sources)
+            counts = problems.count(db, problems.matching(sources))
+            excused = acknowledged_gaps.excused(db, totals)
+            wanted = [name for name in sources if rules.in_force(db, name)]
+            paused = sorted(pauses.paused(db))
+            since = clock.now(db) - _MISSES_SHOWN_FOR
+            shots = [
+                d for name in sources for d in shot_delays.recent(db, name, _LAST_SHOTS, since)
+            ]
+            waiting = shot_delays.waiting(db, sources, _MOST_WAITING)
+            away = {name: ownership.away(db, name) for name in sources}
+            scans = registry.last_scans(db, sources)
+    if as_json:
+        output.show_json(
+            {
+                "coverage": [_coverage_json(row, row in excused) for row in totals],
+                "problems": [problem.as_json() for problem in found],
+                "problem_counts": asdict(counts),
+                "shots": [_delay_json(delay) for delay in shots],
+                "waiting_shots": [_waiting_json(shot) for shot in waiting],
+                "paused": paused,
+                "sources": [
+                    {"source": name, "scanned_at": time and time.isoformat()}
+                    for name, time in scans.items()
+                ],
+            }
+        )
+    else:
+        _show_coverage(totals, excused)
+        for name, time in scans.items():
+            when = (
+                f"last scanned {time.astimezone():%Y-%m-%d %H:%M %Z}" if time else "never scanned"
+            )
+            if not time and config.sources[name].live:
+                when = "watched for new shots, but never scanned in full"
+            output.show(f"{name}: {when}")
+        _show_shots([d for d in shots if d.due_at or config.sources[d.source].live], waiting)
+        for name, site in sorted({(row.source, row.site) for row in totals}):
+            if why := away[name].get(site):
+                output.show(f"{name} doesn't count at {site}: {why}", style="red")
+        if paused:
+            output.show(f"Paused: {', '.join(paused)}", style="yellow")
+        show_problems(found, counts.total)
+    scanned = all(scans[name] or config.sources[name].live for name in wanted)
+    return scanned and all(row.complete or row in excused for row in totals) and not counts.open
+
+
+def _coverage_json(row: Totals, excused: bool) -> dict[str, object]:
+    return {
+        "source": row.source,
+        "campaign": row.campaign or None,
+        "site": row.site,
+        "wanted_files": row.wanted_files,
+        "verified_files": row.verified_files,
+        "wanted_bytes": row.wanted_bytes,
+        "verified_bytes": row.verified_bytes,
+        "acknowledged": excused,
+    }
+
+
+def _show_coverage(totals: Sequence[Totals], excused: Collection[Totals]) -> None:
+    rows = [
+        (
+            *(row.source, row.campaign or "-", row.site),
+            f"{row.verified_files:,} of {row.wanted_files:,}",
+            f"{text.size(row.verified_bytes)} of {text.size(row.wanted_bytes)}",
+            "incomplete, acknowledged"
+            if row in excused
+            else "complete"
+            if row.complete
+            else "INCOMPLETE",
+        )
+        for row in totals
+    ]
+    if rows:
+        headings = ("source", "campaign", "site", "files verified", "bytes verified", "")
+        output.show_table(headings, rows, numbers=range(3, 5))
+
+
+def _shot_json(shot: Delay | Waiting) -> dict[str, object]:
+    folder = text.decode(shot.name) if shot.name.endswith(b"/") else None
+    return {"source": shot.source, "shot": shot.number, "folder": folder}
+
+
+def _delay_json(delay: Delay) -> dict[str, object]:
+    times = {name: getattr(delay, name) for name in ("completed_at", "due_at", "verified_at")}
+    return {
+        **_shot_json(delay),
+        "site": delay.site,
+        **{name: time and time.isoformat() for name, time in times.items()},
+        "delay_s": round(delay.seconds, 3),
+        "missed_deadline": delay.missed,
+    }
+
+
+def _waiting_json(shot: Waiting) -> dict[str, object]:
+    return _shot_json(shot) | {"reason": shot.reason, "changed_at": shot.changed_at.isoformat()}
+
+
+def _show_shots(shots: Sequence[Delay], waiting: Sequence[Waiting]) -> None:
+    for shot in waiting[:_LAST_SHOTS]:
+        output.show(f"{shot.source}: {shot}")
+    if len(waiting) > _LAST_SHOTS:
+        output.show("More shots wait, which --json lists")
+    for delay in shots[:_MOST_PROBLEMS_SHOWN]:
+        output.show(f"{delay.source}: {delay}", style="red" if delay.missed else None)
+
+
+def show_problems(found: Sequence[Problem], total: int) -> None:
+    if found:
+        output.show(f"{text.count(total, 'problem')}:", style="bold")
+    for problem in found[:_MOST_PROBLEMS_SHOWN]:
+        noted = " (noted: it blocks nothing)" if problem.status == Status.NOTED else ""
+        output.show(f"  {problem.handle}  {problem.source}: {problem}{noted}")
+    if total > _MOST_PROBLEMS_SHOWN:
+        output.show(f"  and {total - _MOST_PROBLEMS_SHOWN:,} more: see `shotrelay problems`")

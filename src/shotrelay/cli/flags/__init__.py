@@ -1,0 +1,1 @@
+"""The flags that commands share, and those of the commands with subcommands."""

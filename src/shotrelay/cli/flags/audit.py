@@ -1,0 +1,61 @@
+"""The flags of `shotrelay audit`."""
+
+from typing import Annotated
+
+import typer
+
+from shotrelay import config
+from shotrelay.cli.flags.common import Json, finish
+from shotrelay.errors import UsageError
+
+app = typer.Typer()
+
+
+@app.command()
+def audit(
+    cli: typer.Context,
+    site: Annotated[str | None, typer.Argument(help="The site whose store is audited.")] = None,
+    full: Annotated[
+        bool, typer.Option("--full", help="Read everything, not only what was read longest ago.")
+    ] = False,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Bring what is damaged from the nearest good copy.")
+    ] = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Go on even if over 10% of the store seems gone.")
+    ] = False,
+    accept: Annotated[
+        bool,
+        typer.Option(
+            "--accept-new-store", help="The store was replaced: all that it lacks is lost."
+        ),
+    ] = False,
+    store: Annotated[
+        str | None,
+        typer.Option(
+            help="Check this directory or s3:// url by its own receipts, in place of a site. "
+            "Needs no catalog or configuration."
+        ),
+    ] = None,
+    b3sum: Annotated[
+        bool, typer.Option("--b3sum", help="Print the store's list for `b3sum --check` instead.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Find missing, corrupt and unknown files in a store, and repair them."""
+    if bool(site) == bool(store):
+        raise UsageError("give either a site or --store")
+    if b3sum and json:
+        raise UsageError("give either --b3sum or --json")
+    if site and not b3sum:
+        from shotrelay.cli.commands.audit import audit
+
+        settings = config.load(cli.obj)
+        finish(
+            audit(settings, site, full=full, repair=repair, yes=yes, accept=accept, as_json=json)
+        )
+    if repair or accept:
+        raise UsageError("--store and --b3sum change nothing: to repair, give only the site")
+    from shotrelay.cli.commands.audit_standalone import check
+
+    finish(check(cli.obj, site, store, b3sum, json))

@@ -1,0 +1,95 @@
+"""What a preset is given, and what it makes of that."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Any
+
+from shotrelay.cancel import Cancel
+from shotrelay.codes import Code
+from shotrelay.engines.interface import Ends
+from shotrelay.errors import PassingError, ShotrelayError
+from shotrelay.sites import Node
+from shotrelay.text import printable
+
+STALL_SECONDS = 120
+CONNECT_SECONDS = 30
+
+
+def is_plain_path(path: object) -> bool:
+    """Whether a path that one node has named may go into a tool's arguments on another."""
+    return isinstance(path, str) and bool(re.fullmatch(r"/|(/\.?\w[\w.@+-]*)+", path))
+
+
+@dataclass(frozen=True)
+class Errand:
+    """One image to copy, from a path at the sender to a path at the receiver."""
+
+    ends: Ends
+    source: str
+    target: str
+    size: int
+    cancel: Cancel
+
+    @property
+    def rate_kib(self) -> int:
+        return max(1, self.ends.link.rate // 8 // 1024)
+
+    @property
+    def is_local(self) -> bool:
+        return self.ends.sender.ssh is None and self.ends.receiver.ssh is None
+
+    def need(self, node: Node, package: str, *names: str) -> str:
+        """The path of the first of these programs that the node has."""
+        found = node.agent.call("inspect", self.cancel, paths=[], programs=names)["programs"]
+        for name in names:
+            if found[name]:
+                return str(found[name]) if is_plain_path(found[name]) else name
+        raise ShotrelayError(
+            f"{node.title}: {self.ends.link.name} needs {names[0]}, which is missing: "
+            f"install it there (Debian's package is {package})",
+            Code.PROGRAM_MISSING,
+        )
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A failure that is known by a line of the tool's output."""
+
+    pattern: str
+    mend: str
+    kind: type[ShotrelayError] = ShotrelayError
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]
+    env: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    """Written to a private directory while it runs. `{files}` in argv names that."""
+    script: str = ""
+    """If there is one, sh runs it in that directory, with argv as its arguments."""
+    resumes: bool = False
+    """The tool writes the part in order, and carries on from its end."""
+    faults: Sequence[Fault] = ()
+
+    def invocation(self) -> dict[str, Any]:
+        """As the agent's `run` takes it."""
+        argv = self.argv
+        if self.script:
+            argv = ["sh", "-ec", f'cd "$1"; shift\n{self.script}', "sh", "{files}", *argv]
+        return {"argv": argv, "env": self.env, "files": self.files}
+
+    def failure(self, site: str, status: int, output: str) -> ShotrelayError:
+        """What is not known to last is worth another try."""
+        ended = f"{site}: {PurePosixPath(self.argv[0]).name} ended with status {status}"
+        lines = [line.strip() for line in output.splitlines() if line.strip()]
+        for fault in self.faults:
+            for line in lines:
+                if re.search(fault.pattern, line, re.IGNORECASE):
+                    return fault.kind(
+                        f"{ended} ({printable(line)}): {fault.mend}", Code.ENGINE_FAILED
+                    )
+        said = printable("; ".join(lines[-3:])) or "it gave no reason"
+        return PassingError(f"{ended}: {said}", Code.ENGINE_FAILED)

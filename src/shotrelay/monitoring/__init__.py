@@ -1,0 +1,1 @@
+"""Metrics, messages and the nightly summary."""

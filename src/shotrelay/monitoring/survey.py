@@ -1,0 +1,26 @@
+"""survey: keeps what the dashboard and the metrics show fresh, also while nothing moves."""
+
+from shotrelay import text
+from shotrelay.catalog.sites import pauses, registry
+from shotrelay.catalog.totals import coverage, traffic
+from shotrelay.steps.context import Context, log
+from shotrelay.steps.sites.check_site import prepare
+
+
+def survey(ctx: Context) -> None:
+    """A site's fault is recorded, and fails only the runs that need the site."""
+    with ctx.catalog.transaction() as db:
+        registry.register(db, ctx.config)
+    with ctx.catalog.transaction() as db:
+        traffic.thin(db)
+        paused = pauses.paused(db)
+    for source in ctx.config.sources:
+        coverage.refresh(ctx.catalog, source)
+    sites = [site for site in ctx.config.sites if site not in paused]
+    for site, found in prepare(ctx, sites, create_stores=False).items():
+        if found.fault:
+            log.warning("%s", found.fault)
+        elif found.store_free is None:
+            log.info("%s is in order", site)
+        else:
+            log.info("%s is in order, with %s free in its store", site, text.size(found.store_free))

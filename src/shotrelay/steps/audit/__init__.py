@@ -1,0 +1,1 @@
+"""Reads a store again, and repairs what is wrong with it."""

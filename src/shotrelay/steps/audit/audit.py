@@ -1,0 +1,189 @@
+"""audit: compares a site's store with the catalog, and records the damage that it finds."""
+
+from collections.abc import Iterator, Mapping
+
+import sqlalchemy as sa
+
+from shotrelay import text
+from shotrelay.catalog.audit import audits, findings, pending_findings
+from shotrelay.catalog.audit.audits import Audit
+from shotrelay.catalog.audit.inventory import Inventory
+from shotrelay.catalog.database import try_lock
+from shotrelay.catalog.models.audit import DAMAGE
+from shotrelay.catalog.sites import pauses, registry
+from shotrelay.catalog.totals import coverage
+from shotrelay.codes import Code, Fault
+from shotrelay.errors import CancelledError, PassingError, ShotrelayError
+from shotrelay.steps.audit.read_store import Examiner, SkippedError
+from shotrelay.steps.context import Context
+from shotrelay.steps.plan.copy_rules import keep_rules_current
+from shotrelay.steps.sites import check_ownership
+from shotrelay.steps.sites.check_ownership import move_on
+from shotrelay.steps.sites.check_site import prepare
+
+MOST_LOST = 0.1
+"""Where more of a store seems gone, the fault is likely not in its files."""
+FEW_FILES = 4
+"""So few are repaired unasked, unless they are most of the store."""
+
+
+def audit(ctx: Context, site: str, *, full: bool = False, approved: bool = False) -> Audit:
+    """Unless it is `approved`, one that finds too much gone records nothing, and `awaits`.
+
+    Called again by the same holder, it goes on where it stopped.
+    """
+    _admit(ctx, site)
+    with ctx.catalog.connection() as db:
+        if not try_lock(db, f"audit {site}", past_commits=True):
+            raise PassingError(f"another audit of {site} is running: wait until it ends")
+        begun = audits.begin(db, site, ctx.holder, full)
+        db.commit()
+        try:
+            sources = _audit(ctx, db, begun, approved)
+        except (SkippedError, CancelledError):
+            raise
+        except ShotrelayError as error:
+            db.rollback()
+            explained = _explained(site, error)
+            audits.update(db, begun.id, error=str(explained))
+            if not isinstance(error, PassingError):
+                held = ctx.config.sources.keys() & audits.sources_at(db, site)
+                fault = Fault(error.code, f"audit failed: {explained}")
+                findings.record_faults(db, site, dict.fromkeys(held, fault))
+            db.commit()
+            raise explained from None
+        ended = audits.get(db, begun.id)
+        damaged = findings.sources_with(db, ended, *DAMAGE) if ended.finished_at else []
+    for source in sources:
+        coverage.refresh(ctx.catalog, source)
+    keep_rules_current(ctx, [site])
+    move_on(ctx, site, damaged)
+    return ended
+
+
+def accept_new_store(ctx: Context, site: str) -> None:
+    """Whatever is at the store's path is the site's store from now on, however empty it is."""
+    _admit(ctx, site)
+    node = ctx.sites.open(site)
+    store = ctx.store(site, node) | {"id": None, "create": True}
+    found = node.agent.call("prepare", ctx.cancel, spool=node.site.spool, store=store)
+    check_ownership.insist_on_ours(ctx, node, found)
+    with ctx.catalog.transaction() as db:
+        audits.accept_store(db, site, found["store_id"])
+
+
+def summary(found: Audit) -> Iterator[str]:
+    held = f"{text.count(found.held_files, 'file')} ({text.size(found.held_bytes)})"
+    yield f"{found.site}: looked for {held}, and read {text.size(found.read_bytes)} again"
+    counts = {
+        "missing": found.missing,
+        "corrupt": found.corrupt,
+        "repaired": found.repaired,
+        "unknown": found.unknown,
+        "too open": found.too_open,
+        "unreadable": found.unreadable,
+        "lost in an older revision": found.superseded,
+        "with a bad receipt": found.receipts,
+    }
+    flaws = ", ".join(f"{count:,} {flaw}" for flaw, count in counts.items() if count)
+    yield f"{found.site}: {flaws or 'nothing is wrong'}"
+
+
+def _admit(ctx: Context, site: str) -> None:
+    ctx.config.site_with_store(site)
+    with ctx.catalog.transaction() as db:
+        registry.register(db, ctx.config)
+        paused, known = pauses.paused(db), registry.store_id(db, site)
+    if site in paused:
+        raise SkippedError(f"{site} is paused")
+    if not known:
+        agent = ctx.sites.open(site).agent
+        if agent.call("records_rules", ctx.cancel, store=ctx.store(site))["store_id"]:
+            raise ShotrelayError(
+                f"{site} has a store that this catalog doesn't know: check state_dir and catalog. "
+                "If they are right, run `shotrelay catalog rebuild`",
+                Code.OTHER_CATALOG,
+            )
+        raise SkippedError(f"the catalog knows of nothing at {site} yet")
+
+
+def _audit(ctx: Context, db: sa.Connection, audit: Audit, approved: bool) -> list[str]:
+    """Returns the sources that it looked at."""
+    if fault := prepare(ctx, [audit.site], create_stores=False)[audit.site].fault:
+        raise fault
+    inventory = Inventory(db, audit, ctx.config.sources)
+    examiner = Examiner(ctx, inventory)
+    sources = inventory.sources()
+    present = examiner.list_top(sources)
+    # A source that is no longer configured is neither audited nor unknown.
+    audited = (name for name in ctx.config.sources if sources[name] or name in present)
+    held = {name: inventory.held(name) for name in audited}
+    files, size = (sum(totals[at] for totals in held.values()) for at in (0, 1))
+    audits.update(db, audit.id, held_files=files, held_bytes=size)
+    for source in held:
+        examiner.compare(source)
+
+    def must_ask() -> bool:
+        if pending_findings.any_about_copies(db, audit):
+            inventory.catch_up()
+            pending_findings.dismiss_work_in_flight(db, audit, in_place=examiner.in_place)
+        lost = {} if approved else pending_findings.newly_lost(db, audit)
+        if why := too_much(audit.site, lost, {name: totals[0] for name, totals in held.items()}):
+            mend = (
+                "check its disks and mounts. If they are really lost, approve the audit in the "
+                f"Airflow UI, or run `shotrelay audit {audit.site} --repair --yes`"
+            )
+            findings.stop(db, audit, sorted(lost), why, mend)
+        db.commit()
+        return bool(why)
+
+    # Hours of reading would only put the question off.
+    if not must_ask():
+        examiner.read_queue(_choose_slice(ctx, inventory))
+        if not must_ask():
+            pending_findings.record_damage(db, audit, in_place=examiner.in_place)
+            audits.record_read(db, audit.id, inventory.unsound())
+            findings.finish(db, audit)
+            findings.record_faults(db, audit.site, examiner.faults)
+            db.commit()
+    return list(held)
+
+
+def _choose_slice(ctx: Context, inventory: Inventory) -> int:
+    settings, now = ctx.config.audit, inventory.audit.started_at
+    interval = settings.interval(now)
+    last = audits.latest(inventory.db, inventory.site, finished=True)
+    # The share of the nights that were missed is made up for.
+    share = max(interval, now - last.started_at if last else interval) / settings.period
+    return inventory.enqueue_slice(
+        1 if inventory.audit.full else share, settings.min_slice, settings.period - interval
+    )
+
+
+def too_much(site: str, lost: Mapping[str, int], held: Mapping[str, int]) -> str | None:
+    """What to ask about, given each source's files. One source may have a disk of its own."""
+
+    def many(gone: int, of: int) -> bool:
+        return gone > MOST_LOST * of and gone > FEW_FILES
+
+    def phrase(gone: int, of: int, whose: str = "") -> str:
+        files = text.count(of, "file")
+        return f"{gone:,} of the {files}{whose} at {site} seem to be missing or corrupt"
+
+    gone, of = sum(lost.values()), sum(held.values())
+    if many(gone, of) or 2 * gone > of:
+        return phrase(gone, of)
+    for source, count in sorted(lost.items()):
+        if many(count, held[source]):
+            return phrase(count, held[source], f" of {source}")
+    return None
+
+
+def _explained(site: str, error: ShotrelayError) -> ShotrelayError:
+    if error.code not in (Code.STORE_MISSING, Code.STORE_REPLACED):
+        return error
+    return ShotrelayError(
+        f"{error}. Nothing was marked. If the store was replaced for good, "
+        f"`shotrelay audit {site} --accept-new-store --repair` fills it again",
+        error.code,
+    )

@@ -1,0 +1,171 @@
+"""Finds the copies that are more open than their source, and closes them. No data moves."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import sqlalchemy as sa
+
+from shotrelay import text
+from shotrelay.catalog.audit import findings, permissions
+from shotrelay.catalog.audit.permissions import Keys, Known, Sent
+from shotrelay.catalog.sites import pauses
+from shotrelay.codes import Code, Fault
+from shotrelay.errors import CancelledError, ShotrelayError
+from shotrelay.sites.agent import Message, from_wire, to_wire
+from shotrelay.steps.context import Context, log
+
+Action = Literal["glance", "look", "close", "follow"]
+"""`follow` also opens what the source has opened again. `glance` may raise a false alarm about a
+folder, but spares the catalog a search for an open file in it, which may read every row."""
+
+_FOLDERS_KEPT = 100_000
+
+
+class TooOpen(NamedTuple):
+    path: bytes
+    """Below the store."""
+    reason: str
+    failed: str | None
+    """Why it couldn't be closed."""
+
+
+def follow_source(ctx: Context, source: str) -> dict[str, Fault]:
+    """Brings the modes that scans have found changed to every site. Returns the sites' faults."""
+    with ctx.catalog.connection() as db:
+        if (keys := permissions.take_changes(db, source)) is None:
+            return {}
+        faults = _at_every_site(ctx, db, source, keys, "follow")
+        paused = (name for name in pauses.paused(db) if name in _sites(ctx))
+        if not (faults or any(any(permissions.volumes(db, source, site, keys)) for site in paused)):
+            permissions.forget_changes(db, source)
+        db.commit()
+    return faults
+
+
+def close_delivered(ctx: Context, source: str, plan_id: int) -> dict[str, Fault]:
+    """A closed file may arrive in a folder that is only open for files which are gone."""
+    with ctx.catalog.connection() as db:
+        keys = permissions.closed_in(db, plan_id)
+        return {} if keys is None else _at_every_site(ctx, db, source, keys, "close")
+
+
+def close_all(ctx: Context, source: str, site: str) -> Fault | None:
+    """Closes whatever is too open of the source at the site, or says why not."""
+    with ctx.catalog.connection() as db:
+        return _close(ctx, db, source, site, None, "close")
+
+
+def look(
+    ctx: Context, db: sa.Connection, source: str, site: str, *, full: bool
+) -> Iterator[list[TooOpen]]:
+    """Unless it is `full`, it passes over the volumes in which every file is open to all."""
+    settings = ctx.config.sources[source]
+    needs_login = settings.in_s3 and not settings.anonymous
+    every = full or needs_login or settings.store_mode or ctx.config.sites[site].store_mode
+    return _survey(ctx, db, source, site, None if every else permissions.unusual(source), "look")
+
+
+def _sites(ctx: Context) -> list[str]:
+    """Those whose stores have modes."""
+    return [name for name in ctx.config.stores if not ctx.config.sites[name].store_in_s3]
+
+
+def _at_every_site(
+    ctx: Context, db: sa.Connection, source: str, keys: Keys, action: Action
+) -> dict[str, Fault]:
+    faults = {}
+    for site in sorted(set(_sites(ctx)) - pauses.paused(db)):
+        try:
+            if action == "close" and not any(_survey(ctx, db, source, site, keys, "glance")):
+                continue
+            if fault := _close(ctx, db, source, site, keys, action):
+                faults[site] = fault
+        except CancelledError:
+            raise
+        except ShotrelayError as error:
+            db.rollback()
+            reason = f"copies at {site} may be more open than their source: {error}"
+            faults[site] = Fault(error.code, reason)
+    return faults
+
+
+def _close(
+    ctx: Context, db: sa.Connection, source: str, site: str, keys: Keys | None, action: Action
+) -> Fault | None:
+    fault, count = None, 0
+    for found in _survey(ctx, db, source, site, keys, action):
+        closed = [one.path for one in found if not one.failed]
+        findings.note_closed(db, site, closed)
+        db.commit()
+        count += len(closed)
+        if not fault and (one := next((one for one in found if one.failed), None)):
+            path = text.printable(one.path)
+            fault = Fault(Code.TOO_OPEN, f"{path} at {site} is too open: {one.failed}")
+    if count:
+        log.info("%s: closed %s of %s", site, text.count(count, "path"), source)
+    return fault
+
+
+def _survey(
+    ctx: Context, db: sa.Connection, source: str, site: str, keys: Keys | None, action: Action
+) -> Iterator[list[TooOpen]]:
+    if site not in _sites(ctx):
+        return
+    layout, folders = ctx.config.sources[source].keys, dict[bytes, int]()
+    in_place = ctx.config.sites[site].store_format == "files"
+    for volumes in permissions.volumes(db, source, site, keys):
+        # Only what has changed follows, so that a person's chmod of another copy lasts.
+        chosen = keys if action == "follow" else None
+        files = permissions.files(db, site, [volume.id for volume in volumes], chosen)
+        shots = {folder: f.shot for f in files if (folder := layout.folder(f.key))}
+        above = {b""} | ({one for f in files for one in _folders(f.key)} if in_place else set())
+        if len(folders) > _FOLDERS_KEPT:
+            folders.clear()
+        if action == "glance":
+            new = _at_least(files, above)
+        else:
+            new = permissions.of_folders(db, source, above - folders.keys())
+            folders |= new
+        request: Message = {
+            "volumes": list(_with_modes(volumes, files)),
+            "shots": [(to_wire(folder), number) for folder, number in shots.items()],
+            "files": list(map(_known, files + permissions.files_of_shots(db, source, shots))),
+            "folders": [(to_wire(folder), new[folder]) for folder in sorted(new)],
+        }
+        db.commit()
+        node = ctx.sites.open(site)
+        store = ctx.store(site, node, source=source)
+        request |= {"action": "look" if action == "glance" else action}
+        found = node.agent.call("audit_modes", ctx.cancel, store=store, source=source, **request)
+        yield [
+            TooOpen(from_wire(one["path"]), one["reason"], (one["failed"] or {}).get("message"))
+            for one in found["too_open"]
+        ]
+
+
+def _at_least(files: Sequence[Known], folders: Collection[bytes]) -> dict[bytes, int]:
+    """As open as these files alone make them."""
+    found = dict.fromkeys(folders, 0o600)
+    for file in files:
+        for folder in found.keys() & {b"", *_folders(file.key)}:
+            found[folder] |= file.mode & 0o044
+    return found
+
+
+def _folders(key: bytes) -> Iterator[bytes]:
+    end = 0
+    while end := key.find(b"/", end) + 1:
+        yield key[:end]
+
+
+def _with_modes(volumes: Sequence[Sent], files: Sequence[Known]) -> Iterator[tuple[str, str, int]]:
+    """Each with the mode of its most closed file."""
+    closed: dict[int | None, int] = {}
+    for file in files:
+        closed[file.volume_id] = closed.get(file.volume_id, 0o777) & file.mode
+    return ((v.name, v.campaign, closed[v.id]) for v in volumes if v.id in closed)
+
+
+def _known(file: Known) -> Message:
+    fields = ("sequence", "size", "mtime_ns", "mode", "shown")
+    return {"key": to_wire(file.key)} | {name: getattr(file, name) for name in fields}

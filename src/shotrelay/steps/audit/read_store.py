@@ -1,0 +1,261 @@
+"""An audit's work at the store: it lists everything, and reads what it is asked to."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePosixPath
+from typing import Any
+
+from shotrelay import stores, text
+from shotrelay.catalog.audit import findings, pending_findings
+from shotrelay.catalog.audit.inventory import UNKNOWN, Copy, Held, Inventory, Kept, Shown
+from shotrelay.catalog.audit.pending_findings import Suspicion
+from shotrelay.catalog.models.audit import Flaw
+from shotrelay.catalog.sites import pauses
+from shotrelay.codes import Code, Fault
+from shotrelay.errors import CancelledError, PassingError, ShotrelayError
+from shotrelay.sites.agent import Message, from_wire, to_wire
+from shotrelay.steps.audit import close_copies
+from shotrelay.steps.context import Context, Progress, log
+
+_VOLUMES_AT_ONCE = 8
+_FILES_AT_ONCE = 100_000
+_NOTHING = "af1349b9f5f9a1a6a0404dea36dcc9499bcb25c9adc112b7cc9a93cae41f3262"
+"""The hash of no bytes, which is a directory's."""
+
+
+class SkippedError(ShotrelayError):
+    """The site is not to be audited now, and that is no fault."""
+
+
+class Examiner:
+    def __init__(self, ctx: Context, inventory: Inventory) -> None:
+        self._ctx, self._inventory, self._db = ctx, inventory, inventory.db
+        self._audit, self._name = inventory.audit, inventory.site
+        self._site = ctx.config.sites[self._name]
+        self.in_place = self._site.store_format == "files"
+        self._done = self._total = 0
+        self.faults: dict[str, Fault] = {}
+        """For each source, why some of it couldn't be read."""
+
+    def list_top(self, sources: Iterable[str]) -> set[str]:
+        """Returns the sources that have a folder. Whatever else is there is unknown."""
+        folders, present = {f"{source}/".encode(): source for source in sources}, set()
+        for event in self._list(None):
+            names = [from_wire(file[0]) for file in event["files"]]
+            present |= {folders[name] for name in names if name in folders}
+            unknown = (name for name in names if name not in folders)
+            self._add(Suspicion(None, Flaw.UNKNOWN, name, UNKNOWN) for name in unknown)
+        return present
+
+    def compare(self, source: str) -> None:
+        """Lists the source's folder, and reads only what is in doubt after that."""
+        inventory, listed = self._inventory, 0
+        inventory.begin_listing()
+        for event in self._list(source):
+            inventory.add_listed(source, _listed(event), event["receipts"])
+            listed += len(event["files"])
+            self._ctx.progress(Progress(f"list {source} at {self._name}", listed, None))
+        if self.in_place:
+            for copies in inventory.compare_files(source, not self._site.store_in_s3):
+                self._read(source, [], copies)
+            self._compare_superseded(source)
+        else:
+            inventory.enqueue(inventory.compare_images(source, self._folder))
+            self.read_queue(0)
+        inventory.enqueue(inventory.doubtful_receipts(source))
+        for batch in _batches(inventory.queued()):
+            self._read(source, batch, [])
+        for shots in inventory.shots(source):
+            self._add(self._flawed_records(source, shots))
+        for found in close_copies.look(
+            self._ctx, self._db, source, self._name, full=self._audit.full
+        ):
+            self._add(Suspicion(source, Flaw.TOO_OPEN, one.path, one.reason) for one in found)
+        pending_findings.forget_repeats(self._db, self._audit)
+
+    def _compare_superseded(self, source: str) -> None:
+        if not self._inventory.keeps_any(source):
+            return
+        for event in self._list(source, superseded=True):
+            rows = _listed(event)
+            self._inventory.add_superseded(source, ((p, key, size) for p, key, _, size in rows))
+        for kept in self._inventory.doubtful_kept(source):
+            self._read(source, [], [], kept)
+
+    def read_queue(self, size: int) -> None:
+        """`size` is for the progress that it shows."""
+        self._done, self._total = 0, size
+        for batch in _batches(self._inventory.queued()):
+            ids = [replica.id for replica in batch]
+            copies, kept = self._inventory.copies_in(ids), self._inventory.kept_in(ids)
+            flawed = self._read(batch[0].source, batch, copies, kept)
+            if flawed is not None:
+                self._inventory.note_examined(ids, set(ids) - flawed)
+            self._done += sum(replica.size for replica in batch)
+            self._show({"bytes": 0})
+
+    def _read(
+        self,
+        source: str,
+        replicas: Sequence[Held],
+        copies: Sequence[Copy],
+        kept: Sequence[Kept] = (),
+    ) -> set[int] | None:
+        """Reads the replicas' receipts, the copies, and the replaced revisions that are `kept`.
+
+        Returns the replicas that have flaws, or None if the store refused.
+        """
+        if self._name in pauses.paused(self._db):
+            raise SkippedError(f"{self._name} is paused")
+        self._db.commit()
+        if (result := self._call(source, replicas, copies, kept)) is None:
+            return None
+        verdicts = dict(zip((r.id for r in replicas), result["volumes"], strict=True))
+        if self.in_place:
+            damage = {copies[index]: found for index, found in result["files"]}
+            lost = dict(zip((one.copy for one in kept), result["kept"], strict=True))
+        else:
+            damage = dict(_in_images(copies, verdicts))
+            lost = dict(_in_images((one.copy for one in kept), verdicts))
+        found = [_suspicion(source, copy, one) for copy, one in damage.items()]
+        found += [
+            self._loss(source, c, one) for c, one in lost.items() if one and not one["intact"]
+        ]
+        for replica in replicas:
+            found += _receipts(replica, verdicts[replica.id])
+        pending_findings.forget_receipts(self._db, self._audit, verdicts)
+        if good := [copy for copy in copies if copy.damaged and copy not in damage]:
+            pending_findings.restore(self._db, source, good)
+            log.info("%s: %s found good again", self._name, text.count(len(good), "damaged file"))
+        self._add(found)
+        return {one.replica_id for one in found if one.replica_id}
+
+    def _loss(self, source: str, copy: Copy, damage: Message) -> Suspicion:
+        found = _suspicion(source, copy, damage)
+        if found.flaw == Flaw.UNREADABLE:
+            return found
+        reason = (
+            f"an older revision ({text.size(copy.size)}, BLAKE3 {_expected(copy)['blake3'][:16]}) "
+            f"is lost at {self._name}: {found.reason}. No repair brings it back: restore it from "
+            "a backup or from another site's store, or acknowledge this problem"
+        )
+        return found._replace(flaw=Flaw.SUPERSEDED, reason=reason)
+
+    def _call(
+        self, source: str, replicas: Sequence[Held], copies: Sequence[Copy], kept: Sequence[Kept]
+    ) -> Message | None:
+        every = (*copies, *(one.copy for one in kept))
+        images = set() if self.in_place else {copy.replica_id for copy in every}
+        rate = self._ctx.config.audit.read_rate
+        try:
+            node = self._ctx.sites.open(self._name)
+            return node.agent.call(
+                "audit_read",
+                self._ctx.cancel,
+                self._show,
+                store=self._ctx.store(self._name, node),
+                source=source,
+                files=list(map(_expected, copies)) if self.in_place else [],
+                kept=[(_expected(c), list(map(to_wire, at))) for c, at in kept if self.in_place],
+                volumes=[_volume(replica, replica.id in images) for replica in replicas],
+                read_rate=rate and {"spool": node.site.spool, "name": "audit.all", "bps": rate},
+            )
+        except (PassingError, CancelledError):
+            raise
+        except ShotrelayError as error:
+            # One object must not cost the rest. If the whole store is at fault, this fails too.
+            deque(self._list(None), maxlen=0)
+            reason = f"part of the store wasn't audited: {error}"
+            self.faults.setdefault(source, Fault(error.code, reason))
+            log.warning("%s", error)
+            return None
+
+    def _flawed_records(self, source: str, shots: Sequence[Shown]) -> Iterator[Suspicion]:
+        shown = [shot._asdict() | {"folder": to_wire(shot.folder)} for shot in shots]
+        agent, store = self._ctx.sites.open(self._name).agent, self._ctx.store(self._name)
+        found = agent.call("audit_shots", self._ctx.cancel, store=store, source=source, shots=shown)
+        for flaw, indexes in found.items():
+            for index in indexes:
+                path = findings.path_of(source, shots[index].folder)
+                yield Suspicion(source, Flaw.RECEIPT, path, f"its shot record is {flaw}")
+
+    def _add(self, found: Iterable[Suspicion]) -> None:
+        pending_findings.add(self._db, self._audit, found)
+        self._db.commit()
+
+    def _list(self, source: str | None, superseded: bool = False) -> Iterator[Message]:
+        agent, store = self._ctx.sites.open(self._name).agent, self._ctx.store(self._name)
+        return agent.stream(
+            "audit_list", self._ctx.cancel, store=store, source=source, superseded=superseded
+        )
+
+    def _folder(self, campaign: str) -> str:
+        return PurePosixPath(stores.location(self._site, "", campaign, "any", b"")).parent.name
+
+    def _show(self, event: Message) -> None:
+        if self._total:
+            done = min(self._done + event["bytes"], self._total)
+            self._ctx.progress(Progress(f"audit {self._name}", done, self._total))
+
+
+def _listed(event: Message) -> Iterator[tuple[bytes, bytes | None, str | None, int]]:
+    for path, key, kind, size in event["files"]:
+        yield from_wire(path), None if key is None else from_wire(key), kind, size
+
+
+def _batches(replicas: Iterable[Held]) -> Iterator[list[Held]]:
+    """Each of one source."""
+    waiting: dict[str, list[Held]] = {}
+    for replica in replicas:
+        batch = waiting.setdefault(replica.source, [])
+        if batch and replica.files + sum(other.files for other in batch) > _FILES_AT_ONCE:
+            yield batch
+            batch = waiting[replica.source] = []
+        batch.append(replica)
+        if len(batch) == _VOLUMES_AT_ONCE:
+            yield waiting.pop(replica.source)
+    yield from waiting.values()
+
+
+def _expected(copy: Copy) -> Message:
+    digest = copy.blake3.hex() if copy.blake3 else _NOTHING
+    return {"key": to_wire(copy.key), "kind": copy.kind, "size": copy.size, "blake3": digest}
+
+
+def _volume(replica: Held, image: bool) -> Message:
+    return {
+        "name": replica.volume,
+        "campaign": replica.campaign,
+        "manifest_hash": replica.manifest_hash,
+        "receipts": replica.receipts or [],
+        "image": image,
+    }
+
+
+def _in_images(copies: Iterable[Copy], verdicts: dict[int, Any]) -> Iterator[tuple[Copy, Message]]:
+    own = {
+        (replica, from_wire(key)): damage
+        for replica, verdict in verdicts.items()
+        for key, damage in verdict["image"]["files"]
+    }
+    for copy in copies:
+        rest = verdicts[copy.replica_id]["image"]["rest"]
+        if damage := own.get((copy.replica_id, copy.key), rest):
+            yield copy, damage
+
+
+def _suspicion(source: str, copy: Copy, damage: Message) -> Suspicion:
+    digest = damage["blake3"] and bytes.fromhex(damage["blake3"])
+    about = (source, Flaw(damage["flaw"]), copy.key, text.printable(damage["reason"]))
+    ids, code = (copy.replica_id, copy.revision_id), damage["code"] and Code(damage["code"])
+    return Suspicion(*about, *ids, digest, damage["intact"], code=code)
+
+
+def _receipts(replica: Held, verdict: Message) -> Iterator[Suspicion]:
+    for path, damage in verdict["receipts"]:
+        about = (replica.source, Flaw(damage["flaw"]), path.encode(), damage["reason"])
+        yield Suspicion(*about, replica.id, code=damage["code"] and Code(damage["code"]))
+    if not verdict["receipts"] and not verdict["has_receipt"]:
+        glob = f".shotrelay/receipts/{replica.source}/*.{replica.volume}.*".encode()
+        reason = "the receipt is missing"
+        yield Suspicion(replica.source, Flaw.RECEIPT, glob, reason, replica.id, absent=True)

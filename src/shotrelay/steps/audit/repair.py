@@ -1,0 +1,77 @@
+"""Mends what an audit found. Files come by the ordinary reconciliation, the rest from here."""
+
+from shotrelay.catalog.audit import audits, findings, receipts
+from shotrelay.catalog.audit.audits import Audit
+from shotrelay.catalog.delivery import replicas, shots
+from shotrelay.catalog.models import Evidence
+from shotrelay.catalog.models.audit import DAMAGE, Flaw
+from shotrelay.steps.audit.close_copies import close_all
+from shotrelay.steps.context import Context, log
+from shotrelay.steps.deliver.checksums import entry
+from shotrelay.steps.deliver.reveal import reveal
+from shotrelay.steps.plan.plan import plan_repair
+from shotrelay.steps.sites.store_lock import taking_turns
+
+
+def repair(ctx: Context, site: str) -> list[int]:
+    """Returns the plans that the caller must deliver."""
+    with ctx.catalog.transaction() as db:
+        audit = audits.latest(db, site, finished=True)
+        if not audit:
+            return []
+        bad_receipts = findings.bad_receipts(db, audit)
+        bad_records = findings.bad_records(db, audit)
+        sources = {*findings.sources_with(db, audit, *DAMAGE), *bad_records}
+        too_open = set(findings.sources_with(db, audit, Flaw.TOO_OPEN))
+    # First, because a publish stops at a damaged receipt.
+    rewritten = {_write_receipt(ctx, audit, replica) for replica in bad_receipts}
+    # A manifest has the modes of its time, which a new receipt takes at first.
+    for source in (name for name in ctx.config.sources if name in too_open | rewritten):
+        if fault := close_all(ctx, source, site):
+            log.warning("%s", fault.reason)
+            continue
+        with ctx.catalog.transaction() as db:
+            findings.note_all_closed(db, audit, source)
+    plans = {name: plan_repair(ctx, name) for name in ctx.config.sources if name in sources}
+    for source, plan_id in plans.items():
+        if folders := bad_records.get(source):
+            reveal(ctx, source, site, shots.named(folders), plan_id, again=folders)
+    return list(plans.values())
+
+
+def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> str:
+    """Returns its source."""
+    with ctx.catalog.transaction() as db:
+        delivery = replicas.get(db, replica_id)
+        lines = receipts.lines(db, audit.site, replica_id)
+    source = ctx.config.sources.get(delivery.source)
+    files = []
+    for line in lines:
+        md5 = (
+            line.file.token.lower()
+            if line.proof == Evidence.MD5 and not delivery.from_store
+            else None
+        )
+        files.append(entry(line.file, md5) | ({"blake3": line.blake3.hex()} if line.blake3 else {}))
+    with taking_turns(ctx, audit.site, delivery.source) as held:
+        ctx.sites.open(audit.site).agent.call(
+            "audit_receipt",
+            held.cancel,
+            store=ctx.store(audit.site, source=delivery.source if source else None),
+            source=delivery.source,
+            source_url=source.url if source else "",
+            campaign=delivery.campaign,
+            volume=delivery.volume,
+            manifest_hash=delivery.manifest_hash,
+            files=files,
+            fates={
+                "failed": [line.file.id for line in lines if line.failed],
+                "late": [],
+                "hidden": [line.file.id for line in lines if line.hidden],
+                "adopted": [(line.file.id, line.evidence) for line in lines if line.evidence],
+            },
+        )
+    with ctx.catalog.transaction() as db:
+        findings.note_receipt_written(db, audit, replica_id)
+    log.info("Wrote the receipt of %s at %s anew", delivery.volume, audit.site)
+    return delivery.source

@@ -1,0 +1,1 @@
+"""A replica's steps: stage, pack, transfer, publish and release."""

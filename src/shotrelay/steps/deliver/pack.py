@@ -1,0 +1,179 @@
+"""pack: hashes each file, checks the source's checksum and writes the image, in one pass."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import sqlalchemy as sa
+
+from shotrelay.catalog import models
+from shotrelay.catalog.delivery import hashes, replicas, shots, spools, volumes
+from shotrelay.catalog.delivery.volumes import File, Stored
+from shotrelay.catalog.models import Step, Work
+from shotrelay.catalog.problems import problems
+from shotrelay.catalog.problems.problems import Problem
+from shotrelay.codes import Code, Fault
+from shotrelay.errors import PassingError
+from shotrelay.sites.agent import Message, faults, to_wire
+from shotrelay.sources.errors import CHANGED, GONE
+from shotrelay.steps.deliver.checksums import Expectations, entry
+from shotrelay.steps.deliver.lease import Job, replica_step
+from shotrelay.steps.deliver.stage import stage_again
+from shotrelay.steps.sites import check_nodes
+from shotrelay.steps.sites.check_ownership import move_on
+
+# With these, S3 doesn't give an object, which says nothing about its bytes.
+_REFUSALS = (Code.ARCHIVED, Code.S3_DENIED, Code.S3_REFUSED, Code.S3_UNAVAILABLE, Code.CHANGED)
+
+
+@replica_step(Step.PACK)
+def pack(job: Job) -> None:
+    ctx, delivery = job.ctx, job.delivery
+    with ctx.catalog.transaction() as db:
+        files = {file.id: file for file in volumes.files(db, delivery.volume_id)}
+
+    if not files:
+        with ctx.catalog.transaction() as db:
+            replicas.cancel_empty(db, job.lease, delivery)
+            _send_shots_back(db, job)
+        return
+    expected = Expectations(ctx, delivery.source, files.values())
+    if delivery.from_store:
+        image, found = _from_store(job, files)
+    else:
+        image, found = _from_source(job, files, expected)
+
+    hashed = expected.hashed(dict(image["hashes"]), dict(image["proofs"]))
+    packed = [files[id] for id in hashed]
+    with ctx.catalog.transaction() as db:
+        hashes.insist_on_known(db, delivery.source, hashed)
+        problems.record(db, found)
+        _send_shots_back(db, job)
+        volumes.seal(
+            db, delivery.volume_id, packed, hashed, image["manifest_hash"], image["image_size"]
+        )
+        if not packed:
+            replicas.cancel_empty(db, job.lease, delivery)
+            return
+        replicas.record_spooled(db, job.lease, delivery)
+    if delivery.downloaded:
+        _drop_staged(job, image["image_size"])
+
+
+def stored_entry(file: File, copy: Stored) -> Message:
+    path = copy.path and to_wire(copy.path)
+    where = {"volume": copy.volume, "path": path, "superseded": copy.superseded}
+    return entry(file) | {"blake3": copy.blake3.hex()} | where
+
+
+def _send_shots_back(db: sa.Connection, job: Job) -> None:
+    """A shot with a file that changed under stage or pack wasn't complete after all."""
+    delivery, table = job.delivery, models.Problem
+    source = job.ctx.config.source(delivery.source)
+    if not source.tracks_shots:
+        return
+    moved = (
+        table.source == delivery.source,
+        table.volume == delivery.volume,
+        table.code.in_([Code.CHANGED, Code.GONE]),
+    )
+    keys = [problem.key or b"" for problem in problems.read(db, *moved)]
+    names = {source.shot_name(key, source.keys.place(key).shot) for key in keys}
+    shots.send_back(db, delivery.plan_id, set(filter(None, names)), "it changed while it was read")
+    if delivery.work == Work.LIVE:
+        # The watcher brings it again, so nobody needs to look at this.
+        problems.clear(db, *moved)
+
+
+def _write(job: Job, entries: list[Message], **where: Any) -> Message:
+    delivery = job.delivery
+    url = job.ctx.config.source(delivery.source).url
+    about = {"source": delivery.source, "source_url": url, "campaign": delivery.campaign}
+    return job.call("pack", files=entries, **about, **({"root": None} | where))
+
+
+def _from_source(
+    job: Job, files: dict[int, File], expected: Expectations
+) -> tuple[Message, list[Problem]]:
+    ctx, source = job.ctx, job.delivery.source
+    if not job.delivery.staged:
+        root, rate = ctx.config.source(source).url, ctx.read_rate(source, job.node)
+        follow = ctx.config.source(source).follows
+        image = _write(job, expected.entries(), root=root, follow=follow, read_rate=rate)
+        if job.delivery.node and any(file["code"] == Code.GONE for file in image["left_out"]):
+            # If only this node has lost the source, that cancels the volume before it is sealed.
+            check_nodes.reconsider(ctx, [job.delivery.site])
+        return image, list(_problems(job, files, image["left_out"], {}))
+
+    image = _write(job, expected.entries())
+    mismatches = (Code.CHECKSUM, Code.SOURCE_DAMAGED)
+    if expected.reconsider(
+        [file["id"] for file in image["left_out"] if file["code"] in mismatches]
+    ):
+        image = _write(job, expected.entries())
+    if doubtful := expected.unconfirmed(dict(image["hashes"]), dict(image["proofs"])):
+        expected.faults |= stage_again(job, doubtful)
+        image = _write(job, expected.entries())
+        for file in image["left_out"]:
+            if file["code"] == Code.SOURCE_DAMAGED and file["id"] not in expected.known:
+                file |= {"code": Code.CHECKSUM, "reason": "two downloads of it differ"}
+    return image, list(_problems(job, files, image["left_out"], expected.faults))
+
+
+def _from_store(job: Job, files: dict[int, File]) -> tuple[Message, list[Problem]]:
+    """A copy that turns out bad stops counting as verified, so the next plan looks elsewhere."""
+    ctx, delivery = job.ctx, job.delivery
+    with ctx.catalog.transaction() as db:
+        stored = volumes.stored(db, delivery.site, files)
+        stored |= volumes.superseded(db, delivery.site, files.keys() - stored.keys())
+    entries = [stored_entry(files[id], copy) for id, copy in stored.items()]
+    image = _write(job, entries, store=ctx.store(delivery.site, job.node))
+    left_out = faults(image["left_out"])
+    damaged = {id: fault.reason for id, fault in left_out.items() if fault.code not in _REFUSALS}
+    for id in [id for id in damaged if stored[id].superseded]:
+        # It was the last resort, so another plan would find nothing better.
+        why = f"no good copy is left, not even in superseded/ at {delivery.site}: {damaged.pop(id)}"
+        left_out[id] = Fault(Code.NO_GOOD_COPY, f"{why}. Restore it from a backup, and audit")
+    if damaged:
+        with ctx.catalog.transaction() as db:
+            volumes.record_damage(db, delivery.source, delivery.campaign, delivery.site, damaged)
+        move_on(ctx, delivery.site, [delivery.source])
+    reasons = dict.fromkeys(files.keys() - stored.keys(), "it is no longer verified") | damaged
+    bad = {
+        id: Fault(Code.CORRUPT, f"the copy at {delivery.site} is bad: {why}")
+        for id, why in reasons.items()
+    }
+    return image, [
+        delivery.problem(Step.PACK, fault, files[id].key, id in bad)
+        for id, fault in (left_out | bad).items()
+    ]
+
+
+def _problems(
+    job: Job, files: dict[int, File], left_out: Sequence[Message], changed: dict[int, Fault]
+) -> Iterator[Problem]:
+    delivery = job.delivery
+    advice = {
+        Code.CHECKSUM: "either the download or the object is damaged. If this server's ETags "
+        f"are no MD5s, set sources.{delivery.source}.check_etag = false",
+        Code.SOURCE_DAMAGED: "the source is damaged. Restore the file there from a good copy; "
+        "if its new bytes are right, write it again, so that it becomes a new revision",
+    }
+    for id, fault in (faults(left_out) | changed).items():
+        if fault.code in advice:
+            fault = Fault(fault.code, f"{fault.reason}: {advice[fault.code]}")
+        fault = {Code.CHANGED: CHANGED, Code.GONE: GONE}.get(fault.code, fault)
+        # What went wrong between S3 and the image may go right on a second download.
+        mendable = delivery.staged and id not in changed
+        yield delivery.problem(Step.PACK, fault, files[id].key, mendable)
+
+
+def _drop_staged(job: Job, image_size: int) -> None:
+    """If this fails, release removes them with the image."""
+    with suppress(PassingError):
+        node, volume = job.node, job.delivery.volume
+        node.agent.call(
+            "release", job.ctx.cancel, spool=node.site.spool, volumes=[volume], staged_only=True
+        )
+        with job.ctx.catalog.transaction() as db:
+            spools.record_unstaged(db, job.delivery.id, image_size)

@@ -1,0 +1,88 @@
+"""publish: checks every file against the manifest, makes it durable in the store, records it."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+from shotrelay import text
+from shotrelay.catalog.delivery import displaced_folders, replicas, shots, volumes
+from shotrelay.catalog.models import State, Step
+from shotrelay.codes import Code, Fault
+from shotrelay.sites.agent import Message, faults, to_wire
+from shotrelay.steps.context import Context, log
+from shotrelay.steps.deliver.lease import Job, replica_step
+from shotrelay.steps.deliver.reveal import escaped_paths, reveal
+from shotrelay.steps.sites.check_ownership import announce
+from shotrelay.steps.sites.store_lock import taking_turns
+
+_LATE = Fault(
+    Code.LATE,
+    "the store has had a newer revision of it, and keeps this one in superseded/: "
+    "if this is the newest, run `shotrelay catalog rebuild`",
+)
+_UNANSWERED = Fault(Code.BUG, "the site's agent didn't answer for it")
+
+
+def publish(ctx: Context, replica_id: int) -> bool:
+    """Returns False where it doesn't apply or is already done. Shots are revealed all the same."""
+    published = _publish(ctx, replica_id)
+    with ctx.catalog.transaction() as db:
+        delivery = replicas.get(db, replica_id)
+        source = ctx.config.source(delivery.source)
+        if delivery.state != State.VERIFIED or not source.tracks_shots:
+            return published
+        names = {source.shot_name(key, shot) for _, key, shot in shots.of_replica(db, replica_id)}
+    touched = shots.named(set(filter(None, names)))
+    reveal(ctx, delivery.source, delivery.site, touched, delivery.plan_id)
+    return published
+
+
+@replica_step(Step.PUBLISH)
+def _publish(job: Job) -> None:
+    ctx, delivery = job.ctx, job.delivery
+    layout = ctx.config.source(delivery.source).keys
+    with ctx.catalog.transaction() as db:
+        order = volumes.order(db, delivery.volume_id)
+    hidden = [file.id for file in order if layout.folder(file.key)] if layout.has_folders else []
+    announce(ctx, job.node, delivery.source, max(file.sequence for file in order))
+    store = ctx.store(delivery.site, job.node, source=delivery.source)
+    # Images never meet in a store, as the files of two volumes may.
+    alone = store["format"] == "files"
+    with taking_turns(ctx, delivery.site, delivery.source) if alone else nullcontext(ctx) as held:
+        if alone and not job.node.site.store_in_s3:
+            _make_way(replace(job, ctx=held), store)
+        result = replace(job, ctx=held).call(
+            "publish",
+            manifest_hash=delivery.manifest_hash,
+            store=store,
+            source=delivery.source,
+            campaign=delivery.campaign,
+            files=[f._asdict() | {"key": to_wire(f.key), "blake3": f.blake3.hex()} for f in order],
+            hidden=hidden,
+        )
+    why = dict.fromkeys(result["late"], _LATE) | faults(result["failed"])
+    # Only what the site vouches for counts.
+    stored = set(result["stored"])
+    failed = {file.id: why.get(file.id, _UNANSWERED) for file in order if file.id not in stored}
+    with ctx.catalog.transaction() as db:
+        replicas.record_verified(db, job.lease, delivery, failed, escaped_paths(result), hidden)
+    but = f", but for {text.count(len(failed), 'file')}" if failed else ""
+    log.info(
+        f"Verified {delivery.volume} at {delivery.site}: "
+        f"{text.count(delivery.files, 'file')}, {text.size(delivery.size)}{but}"
+    )
+
+
+def _make_way(job: Job, store: Message) -> None:
+    """What is current gets the name, and a folder that has gone from the source gives it up."""
+    ctx, delivery = job.ctx, job.delivery
+    with ctx.catalog.transaction() as db:
+        found = displaced_folders.folders(db, delivery.volume_id, delivery.site)
+        # A whole shot's folder is exchanged with all that is in it.
+        layout = ctx.config.source(delivery.source).keys
+        if not (folders := [folder for folder in found if not layout.folder(folder[:-1])]):
+            return
+        displaced_folders.record(db, delivery.source, delivery.site, folders)
+    about = {"source": delivery.source, "volume": delivery.volume}
+    job.node.agent.call(
+        "retire", ctx.cancel, store=store, folders=list(map(to_wire, folders)), **about
+    )

@@ -1,0 +1,66 @@
+"""Tells the catalog what a running transfer moves. Nothing here can fail or slow the transfer."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from shotrelay.catalog import Catalog
+from shotrelay.catalog.totals import traffic
+from shotrelay.steps.context import log
+from shotrelay.text import printable
+
+_LAST_REPORT_SECONDS = 5
+
+
+class Meter:
+    def __init__(self, set_bps: int) -> None:
+        self.set_bps = set_bps
+        self.moved = 0
+        self.bottleneck: str | None = None
+        self._began = time.monotonic()
+        self._resumed: int | None = None
+
+    def progress(self, arrived: int, bottleneck: str | None) -> None:
+        """As an engine reports it."""
+        if self._resumed is None and arrived:
+            # More than the link can have carried by now was left by an earlier try.
+            possible = self.set_bps / 8 * (time.monotonic() - self._began)
+            self._resumed = arrived if arrived > possible else 0
+        self.moved = max(self.moved, arrived - (self._resumed or 0))
+        self.bottleneck = bottleneck
+
+    def finish(self, sent: int, bottleneck: str | None) -> None:
+        self.moved = max(self.moved, sent)
+        self.bottleneck = self.bottleneck or bottleneck
+
+
+@contextmanager
+def metering(catalog: Catalog, ends: tuple[str, str], set_bps: int) -> Iterator[Meter]:
+    meter, done = Meter(set_bps), threading.Event()
+    reporter = threading.Thread(target=_report, args=(catalog, ends, meter, done), daemon=True)
+    reporter.start()
+    try:
+        yield meter
+    finally:
+        done.set()
+        reporter.join(_LAST_REPORT_SECONDS)
+
+
+def _report(catalog: Catalog, ends: tuple[str, str], meter: Meter, done: threading.Event) -> None:
+    since, recorded = time.monotonic(), 0
+    last = warned = False
+    while not last:
+        last = done.wait(traffic.REPORT_SECONDS)
+        try:
+            with catalog.transaction() as db:
+                until, moved = time.monotonic(), meter.moved
+                size, seconds = moved - recorded, until - since
+                traffic.record(db, ends, size, seconds, meter.set_bps, meter.bottleneck)
+                if last:
+                    traffic.thin(db)
+            since, recorded = until, moved
+        except Exception as error:
+            if not warned:
+                log.warning("Couldn't record the link's rate: %s", printable(str(error)))
+            warned = True

@@ -1,0 +1,71 @@
+"""release: frees the spool copies that nobody waits for."""
+
+import functools
+
+from shotrelay.cancel import Cancel, together
+from shotrelay.catalog.delivery import replicas, spools
+from shotrelay.catalog.models import Step
+from shotrelay.catalog.plan import plans
+from shotrelay.catalog.sites import nodes, pauses
+from shotrelay.codes import Code, Fault
+from shotrelay.errors import CancelledError, ShotrelayError, UsageError
+from shotrelay.steps.context import Context, log
+from shotrelay.steps.deliver.lease import holding
+from shotrelay.steps.sites.check_nodes import reconsider
+from shotrelay.steps.sites.find_bad_node import bar_culprit
+
+
+def release(ctx: Context, replica_id: int) -> None:
+    """The last step of every delivery. One that hasn't finished by now is given up."""
+    with holding(ctx, replica_id) as (_, lease, delivery):
+        if delivery.spread_sites and delivery.steps_left and delivery.failed_step:
+            delivery = bar_culprit(ctx, delivery)
+        if delivery.steps_left:
+            fault = delivery.fault or Fault(
+                Code.STOPPED, "its delivery was stopped before it finished"
+            )
+            with ctx.catalog.transaction() as db:
+                plans.exclude_planners(db, delivery.source)
+                # What went over a link backwards can also come from the source.
+                backwards = ctx.config.link(str(delivery.upstream), delivery.site) is None
+                if delivery.failed_step == Step.TRANSFER and (ctx.config.has_detours or backwards):
+                    plans.update(db, delivery.plan_id, outdated=True)
+                replicas.fail(db, lease, delivery, fault)
+            log.warning("Gave up %s at %s: %s", delivery.volume, delivery.site, fault.reason)
+    release_unneeded(ctx, delivery.volume_id)
+
+
+def release_unneeded(
+    ctx: Context, volume_id: int | None = None, *, leftovers: bool = False
+) -> None:
+    with ctx.catalog.transaction() as db:
+        unneeded = spools.unneeded(db, ctx.config.sites, volume_id, leftovers=leftovers)
+        paused = pauses.paused(db)
+        for site, node in list(unneeded):
+            lost = node and ctx.config.sites[site].has_several and node not in nodes.up(db, site)
+            # They are left in peace, and cleared when they are back.
+            if site in paused or lost:
+                spools.record_released(db, unneeded.pop((site, node)), removed=False)
+    together(ctx.cancel, *(functools.partial(_free, ctx, *copies) for copies in unneeded.items()))
+
+
+def _free(ctx: Context, place: tuple[str, str], copies: dict[int, str], cancel: Cancel) -> None:
+    site, name = place
+    try:
+        node = ctx.sites.open_node(site, name)
+        volumes = list(copies.values())
+        node.agent.call(
+            "release", cancel, spool=node.site.spool, volumes=volumes, staged_only=False
+        )
+        removed = True
+    except CancelledError:
+        raise
+    except UsageError:
+        return  # Only Airflow can log in there, and it will.
+    except ShotrelayError as error:
+        log.warning("The next sync will clear the spool at %s: %s", site, error)
+        removed = False
+    with ctx.catalog.transaction() as db:
+        spools.record_released(db, copies, removed=removed)
+    if name and not removed:
+        reconsider(ctx, [site])

@@ -1,0 +1,140 @@
+"""The end of publish: a shot whose last file has arrived appears in the store, all at once."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from shotrelay import text
+from shotrelay.catalog import models
+from shotrelay.catalog.delivery import gone_shots, replicas, shots, volumes
+from shotrelay.catalog.delivery.shots import Version
+from shotrelay.catalog.delivery.volumes import File
+from shotrelay.catalog.models import Step
+from shotrelay.catalog.problems import problems
+from shotrelay.catalog.problems.problems import Problem
+from shotrelay.catalog.reports import shot_delays
+from shotrelay.codes import Code, Fault
+from shotrelay.domain.shot_completion import MOST_FILES
+from shotrelay.sites.agent import Message, from_wire, to_wire
+from shotrelay.steps.context import Context, log
+from shotrelay.steps.deliver.pack import stored_entry
+from shotrelay.steps.sites.check_ownership import announce, move_on
+from shotrelay.steps.sites.store_lock import taking_turns
+
+_SHOTS_AT_ONCE = 2000
+_FILES_AT_ONCE = 50_000
+_MOST_LOGGED = 10
+
+
+class _Whole(NamedTuple):
+    version: Version
+    files: list[File]
+    request: Message
+
+
+def reveal(
+    ctx: Context,
+    source: str,
+    site: str,
+    which: sa.ColumnElement[bool],
+    plan_id: int,
+    again: Collection[bytes] = (),
+) -> None:
+    """Of the shots that `which` chooses, show those that the site has whole.
+
+    The folders in `again` are shown even if they already are, which writes their records anew.
+    """
+    layout = ctx.config.source(source).keys
+    with ctx.catalog.transaction() as db:
+        assembling = set(filter(None, map(layout.folder, shots.hidden_keys(db, source, site))))
+        gone_shots.recall(db, source, {*assembling, *again})
+        due = shots.due(db, source, site, layout.has_folders, which, {*assembling, *again})
+        if not layout.has_folders:
+            shots.record_copies(db, site, shots.versions(db, due))
+            return
+    for start in range(0, len(due), _SHOTS_AT_ONCE):
+        for batch in _batches(ctx, source, site, due[start : start + _SHOTS_AT_ONCE]):
+            _show(ctx, source, site, batch, plan_id)
+
+
+def _batches(ctx: Context, source: str, site: str, ids: Collection[int]) -> Iterator[list[_Whole]]:
+    layout, left = ctx.config.source(source).keys, sorted(ids, reverse=True)
+    while left:
+        batch: list[_Whole] = []
+        with ctx.catalog.snapshot() as db:
+            versions, size = {version.id: version for version in shots.versions(db, left)}, 0
+            while left and size < _FILES_AT_ONCE:
+                whole = _whole(db, site, versions[left[-1]])
+                if whole and batch and size + len(whole.files) > MOST_FILES:
+                    break
+                left.pop()
+                if whole and not shots.awaits_targets(db, source, site, layout, whole.files):
+                    batch.append(whole)
+                    size += len(whole.files)
+        if batch:
+            yield batch
+
+
+def _whole(db: sa.Connection, site: str, version: Version) -> _Whole | None:
+    """None if a scan has changed the shot meanwhile."""
+    files = shots.files(db, version.id)
+    stored = volumes.stored(db, site, [file.id for file in files], hidden_too=True)
+    if not files or len(stored) < len(files):
+        return None
+    request = {
+        "folder": to_wire(version.name),
+        "sequence": version.sequence,
+        "shot": version.number,
+        "files": [stored_entry(file, stored[file.id]) for file in files],
+    }
+    return _Whole(version, files, request)
+
+
+def _show(ctx: Context, source: str, site: str, batch: Sequence[_Whole], plan_id: int) -> None:
+    requests = [whole.request for whole in batch]
+    node = ctx.sites.open(site)
+    announce(ctx, node, source, max(whole.version.sequence for whole in batch))
+    store = ctx.store(site, node, source=source)
+    with taking_turns(ctx, site, source) as held:
+        result = node.agent.call("reveal", held.cancel, store=store, source=source, shots=requests)
+    shown: dict[Version, list[File]] = {}
+    found = []
+    with ctx.catalog.transaction() as db:
+        for (version, files, _), fate in zip(batch, result["shots"], strict=True):
+            lacking = {file["id"]: text.printable(file["reason"]) for file in fate["lacking"]}
+            if lacking:
+                shots.record_lacking(db, source, version.campaign, site, lacking)
+                count = text.count(len(lacking), "file")
+                fault = Fault(Code.MISSING, f"{count} must come again: {min(lacking.values())}")
+            elif fate["stale"]:
+                if shots.versions(db, [version.id]) != [version]:
+                    continue
+                fault = Fault(Code.LATE, "the store has a newer version of it: sync again")
+            elif error := fate["failed"]:
+                fault = Fault(Code(error["code"]), error["message"])
+            else:
+                shown[version] = files
+                continue
+            about = (site, version.name, None, plan_id)
+            found.append(
+                Problem(
+                    source, Step.PUBLISH, fault.code, fault.reason, *about, mendable=bool(lacking)
+                )
+            )
+        shots.record_revealed(db, source, site, shown)
+        replicas.record_escaped(db, source, site, escaped_paths(result))
+        table = models.Problem
+        tried = table.key.in_([whole.version.name for whole in batch])
+        problems.clear(
+            db, table.source == source, table.site == site, table.step == Step.PUBLISH, tried
+        )
+        problems.record(db, found)
+    if any(fate["lacking"] for fate in result["shots"]):
+        move_on(ctx, site, [source])
+    for version in list(shown)[:_MOST_LOGGED]:
+        log.info("%s is whole at %s", shot_delays.label(version.name, version.number), site)
+
+
+def escaped_paths(result: Message) -> dict[bytes, bytes]:
+    return {from_wire(file["key"]): from_wire(file["path"]) for file in result["escaped"]}

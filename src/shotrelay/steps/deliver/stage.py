@@ -1,0 +1,144 @@
+"""stage: s5cmd downloads a volume's objects into the spool, each under its revision's id."""
+
+import base64
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any
+
+from shotrelay.catalog.delivery import leases, volumes
+from shotrelay.catalog.delivery.volumes import File
+from shotrelay.catalog.models import Kind, Step
+from shotrelay.catalog.problems import problems
+from shotrelay.codes import Fault
+from shotrelay.sites.agent import Message, faults
+from shotrelay.sites.node import slot
+from shotrelay.sources.errors import CHANGED, GONE, BotchedError, ObjectError
+from shotrelay.steps.context import log
+from shotrelay.steps.deliver.lease import Job, replica_step
+from shotrelay.text import count
+
+_PIECE = 4 * 2**20
+_PAUSES = (1, 4)
+"""Seconds before each further try of the objects that S3 botched."""
+_SAME_TIME_NS = 10**9
+"""Some servers round an object's time one way in a listing, and another in its headers."""
+
+
+@replica_step(Step.STAGE)
+def stage(job: Job) -> None:
+    ctx, delivery = job.ctx, job.delivery
+    with ctx.catalog.transaction() as db:
+        files = [file for file in volumes.files(db, delivery.volume_id) if file.kind == Kind.FILE]
+    staging = _Staging(job)
+    staging.fetch(files, functools.partial(job.call, "stage"))
+
+    # s5cmd's ranged reads can mix two versions. Where there is an MD5, pack finds that out.
+    md5 = ctx.config.source(delivery.source).md5_in
+    if rewritten := staging.confirm([f for f in files if f.size and not md5(f.token)]):
+        # They have their ETag again, but may have had another while they were read.
+        staging.fetch(rewritten, staging.call, afresh=True)
+        for file in staging.confirm(rewritten):
+            staging.failed[file.id] = CHANGED
+
+    failed = staging.failed | staging.botched
+    found = [
+        delivery.problem(job.step, failed[file.id], file.key, file.id in staging.botched)
+        for file in files
+        if file.id in failed
+    ]
+    with ctx.catalog.transaction() as db:
+        leases.update(db, job.lease, code=None, reason=None, failed_step=None)
+        volumes.leave_out(db, delivery.volume_id, failed)
+        problems.record(db, found)
+
+
+def stage_again(job: Job, files: Sequence[File]) -> dict[int, Fault]:
+    """Returns the faults of those that didn't come."""
+    staging = _Staging(job)
+    staging.fetch(files, staging.call, afresh=True)
+    return staging.failed | staging.botched
+
+
+class _Staging:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._cancel = job.ctx.cancel
+        self._bucket = job.ctx.sources.bucket(job.delivery.source)
+        self.failed: dict[int, Fault] = {}
+        self.botched: dict[int, Fault] = {}
+        """Those that S3 kept answering badly for, while it was up."""
+
+    def fetch(self, files: Sequence[File], call: Callable[..., Message], **more: Any) -> None:
+        botched = self._try(files, call, **more)
+        for pause in _PAUSES:
+            if not botched:
+                return
+            first = next(iter(botched.values())).reason
+            log.warning(f"{first}; trying {count(len(botched), 'object')} again in {pause} s")
+            self._cancel.sleep(pause)
+            botched = self._try([f for f in files if f.id in botched], self.call, afresh=True)
+        if botched:
+            self._bucket.ping(self._cancel)
+            for id, (code, reason) in botched.items():
+                mend = "if this lasts, have the source's owner check it"
+                self.botched[id] = Fault(code, f"{reason}: {mend}")
+
+    def confirm(self, files: Sequence[File]) -> list[File]:
+        """Fails those with another ETag. Returns, with their new time, those written anew."""
+        files = [f for f in files if f.id not in self.failed and f.id not in self.botched]
+        heads = self._bucket.heads([file.key for file in files], self._cancel)
+        rewritten = []
+        for file, head in zip(files, heads, strict=True):
+            if head is None or not head.has(file.token):
+                self.failed[file.id] = CHANGED if head else GONE
+            elif abs(head.mtime_ns - file.mtime_ns) > _SAME_TIME_NS:
+                rewritten.append(file._replace(mtime_ns=head.mtime_ns))
+        return rewritten
+
+    def call(self, **args: Any) -> Message:
+        """For a few of the objects, which says nothing of the step's speed."""
+        node, job = self._job.node, self._job
+        place = slot(node, job.delivery.volume, job.lease.number)
+        return node.agent.call("stage", self._cancel, slot=place, **args)
+
+    def _try(
+        self, files: Sequence[File], call: Callable[..., Message], **more: Any
+    ) -> dict[int, Fault]:
+        """Returns those that are worth another try."""
+        result = call(**self._arguments(files, **more))
+        self.failed |= faults(result["failed"])
+        botched = faults(result["botched"])
+        unaskable = set(result["unaskable"])
+        for file in (file for file in files if file.id in unaskable):
+            try:
+                self._bring(file)
+            except ObjectError as error:
+                self.failed[file.id] = error.fault
+            except BotchedError as error:
+                botched[file.id] = error.fault
+        return botched
+
+    def _bring(self, file: File) -> None:
+        """Fetch an object here, and hand it to the agent piece by piece."""
+        start = 0
+        with closing(self._bucket.read(file.key, file.token, file.size, _PIECE)) as pieces:
+            for data in pieces:
+                piece = {"start": start, "data": base64.b64encode(data).decode()}
+                self.call(**self._arguments([file], piece=piece))
+                start += len(data)
+
+    def _arguments(self, files: Sequence[File], **more: Any) -> Message:
+        bucket, job = self._bucket, self._job
+        flags, env = bucket.s5cmd_access()
+        return {
+            "s5cmd": job.node.s5cmd(),
+            "flags": flags,
+            "env": env,
+            "bucket": bucket.name,
+            "read_rate": job.ctx.read_rate(job.delivery.source, job.node),
+            "objects": [
+                {"id": file.id, "key": bucket.whole_key(file.key), "size": file.size} | more
+                for file in files
+            ],
+        }

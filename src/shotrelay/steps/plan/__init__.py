@@ -1,0 +1,1 @@
+"""Decides which volumes go where."""

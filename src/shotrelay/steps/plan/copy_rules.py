@@ -1,0 +1,40 @@
+"""Keeps each store's copy of the rules current."""
+
+import functools
+from collections.abc import Collection
+
+from shotrelay.cancel import Cancel, together
+from shotrelay.catalog.recovery import rules_copy
+from shotrelay.catalog.recovery.rules_copy import Copy
+from shotrelay.errors import CancelledError, ShotrelayError, UsageError
+from shotrelay.steps.context import Context, log
+
+
+def keep_rules_current(ctx: Context, sites: Collection[str] | None = None) -> None:
+    """It calls on no site unless something has changed, and a site's fault is only logged."""
+    stores = [name for name in ctx.config.stores if sites is None or name in sites]
+    with ctx.catalog.transaction() as db:
+        outdated = rules_copy.due(db, stores)
+    if outdated:
+        together(ctx.cancel, *(functools.partial(_write, ctx, site) for site in outdated))
+
+
+def _write(ctx: Context, site: str, cancel: Cancel) -> None:
+    with ctx.catalog.transaction() as db:
+        if (ours := rules_copy.take_turn(db, site)) is None:
+            return
+        try:
+            agent, store = ctx.sites.open(site).agent, ctx.store(site)
+            text = agent.call("records_rules", cancel, store=store)["text"]
+            merged = ours.over(Copy.parse(text or "", site) or Copy()).text()
+            if merged != text:
+                agent.call("records_write_rules", cancel, store=store, text=merged)
+        except CancelledError:
+            raise
+        except UsageError:
+            return  # Only Airflow can log in there, and its next plan will.
+        except ShotrelayError as error:
+            log.warning("A later sync will bring the rules at %s up to date: %s", site, error)
+            rules_copy.record_try(db, site, ours, written=False)
+        else:
+            rules_copy.record_try(db, site, ours, written=True)

@@ -1,0 +1,170 @@
+"""plan: cuts what is missing into volumes, and makes a replica for each site on their route."""
+
+from collections.abc import Iterator
+
+import sqlalchemy as sa
+
+from shotrelay import text
+from shotrelay.catalog.delivery import admission, replicas
+from shotrelay.catalog.models import Step, Volume, Work
+from shotrelay.catalog.plan import backfills, live, outcomes, plans, rules
+from shotrelay.catalog.plan.plans import Plan, Proposed
+from shotrelay.catalog.plan.rules import Rule
+from shotrelay.catalog.problems import problems, unproven
+from shotrelay.catalog.problems.problems import Problem
+from shotrelay.catalog.reports import progress
+from shotrelay.catalog.sites import pauses, registry
+from shotrelay.catalog.totals import coverage
+from shotrelay.codes import Code
+from shotrelay.steps.audit.close_copies import follow_source
+from shotrelay.steps.context import Context, log
+from shotrelay.steps.deliver.release import release_unneeded
+from shotrelay.steps.plan.copy_rules import keep_rules_current
+from shotrelay.steps.plan.proposal import Proposal
+from shotrelay.steps.plan.routing import Ways
+
+
+def plan(ctx: Context, source: str, rule: Rule | None = None, *, approved: bool = False) -> int:
+    """For a backfill's rule, or else for all that the nightly sync keeps. Returns the plan's id.
+
+    A plan above `confirm_above` gets no volumes until it is approved.
+    """
+    return _start(ctx, source, Work.BACKFILL if rule else Work.SYNC, rule, approved)
+
+
+def plan_repair(ctx: Context, source: str) -> int:
+    """For the damaged copies alone."""
+    return _start(ctx, source, Work.REPAIR, None, approved=True)
+
+
+def plan_live(ctx: Context, source: str) -> int:
+    """For the complete shots that no live plan has taken up yet."""
+    ctx.config.source(source)
+    with ctx.catalog.transaction() as db:
+        registry.register(db, ctx.config)
+    with ctx.catalog.transaction() as db:
+        plan_id = live.plan_of(db, source, ctx.holder)
+        plan_id = plan_id or _create(ctx, db, source, Work.LIVE, None, approved=True)
+        live.claim(db, source, plan_id)
+    plan_round(ctx, plan_id)
+    return plan_id
+
+
+def _start(ctx: Context, source: str, work: Work, rule: Rule | None, approved: bool) -> int:
+    ctx.config.source(source)
+    with ctx.catalog.transaction() as db:
+        registry.register(db, ctx.config)
+    with ctx.catalog.transaction() as db:
+        unknown = Volume.source.not_in(list(ctx.config.sources))
+        replicas.cancel_volumes(db, "its source is no longer configured", unknown)
+        plan_id = _create(ctx, db, source, work, rule, approved)
+    plan_round(ctx, plan_id)
+    return plan_id
+
+
+def _create(
+    ctx: Context, db: sa.Connection, source: str, work: Work, rule: Rule | None, approved: bool
+) -> int:
+    new = plans.create(db, source, work, rule)
+    plans.update(db, new.id, approved=approved)
+    progress.record_run(db, new.id, ctx.holder)
+    return new.id
+
+
+def approve(ctx: Context, plan_id: int) -> None:
+    with ctx.catalog.transaction() as db:
+        plans.update(db, plan_id, approved=True)
+    plan_round(ctx, plan_id)
+
+
+def reject(ctx: Context, plan_id: int) -> None:
+    """A backfill's rule goes, unless somebody else has approved it meanwhile."""
+    with ctx.catalog.transaction() as db:
+        rule = rules.get(db, plans.get(db, plan_id).rule_id or 0)
+        if rule and not rule.approved:
+            backfills.drop(db, rule)
+        plans.update(db, plan_id, finished=True)
+
+
+def plan_round(ctx: Context, plan_id: int) -> None:
+    with ctx.catalog.transaction() as db:
+        plan = plans.get(db, plan_id)
+    # A live shot doesn't wait for housekeeping.
+    if leisurely := plan.work != Work.LIVE:
+        # Before new names arrive in a folder that has been closed. The plan's end reports faults.
+        follow_source(ctx, plan.source)
+        release_unneeded(ctx, leftovers=True)
+        coverage.refresh(ctx.catalog, plan.source)
+    with ctx.catalog.transaction() as db:
+        plans.begin_round(db, plan)
+        if awaits := _add_volumes(ctx, db, plan):
+            plans.update(db, plan.id, awaits=awaits)
+            reason = f"{awaits}: approve it in the Airflow UI, or run the command with --yes"
+            problems.record(
+                db, [Problem(plan.source, Step.PLAN, Code.APPROVAL, reason, plan_id=plan.id)]
+            )
+        admission.keep_for_live(db, ctx.config)
+        left = outcomes.standing(db, plan)
+    if leisurely:
+        with ctx.catalog.transaction() as db:
+            plans.update_statistics(db, plan)
+        # Approving a rule outdates its campaigns, and deliveries add nothing to such totals.
+        coverage.refresh(ctx.catalog, plan.source)
+        keep_rules_current(ctx)
+    volumes = text.count(left.volumes_left, "volume")
+    log.info(
+        "%s", awaits or f"{plan.source} has {volumes} to deliver ({text.size(left.size_left)})"
+    )
+
+
+def _add_volumes(ctx: Context, db: sa.Connection, plan: Plan) -> str | None:
+    """Or none, and then it returns why the plan needs approval."""
+    wishes = plan.wishes(db)
+    for rule in (rule for rule in wishes if rule.proposed and not plan.approved):
+        return (
+            f"backfill {rule.id} wants {plan.source} at {', '.join(rule.sites)}, and was restored "
+            "from a copy of the rules that not all stores agree with"
+        )
+    most = ctx.config.sources[plan.source].confirm_above
+    if plan.approved or (plan.rule_id and all(_is_allowed(db, rule, most) for rule in wishes)):
+        most = None
+    ready = live.ready_spools(db) if plan.work == Work.LIVE else None
+    ways = Ways(ctx, plan.source, pauses.paused(db), plans.broken_links(db, plan), live=ready)
+    if plan.work in (Work.SYNC, Work.BACKFILL):
+        wanting = {site for rule in wishes for site in rule.sites}
+        ways.confirm(wanting.intersection(ctx.config.stores))
+    proposal = Proposal(ctx, db, plan.source, ways, plan)
+    files = size = 0
+
+    def within_the_limit(allowed: int) -> Iterator[Proposed]:
+        nonlocal files, size
+        for volume in proposal.volumes(wishes):
+            files, size = files + volume.cut.files, size + volume.cut.size
+            if most is None or size - allowed <= most:
+                yield volume
+
+    with db.begin_nested() as draft:
+        # What an earlier plan was allowed needn't be approved again.
+        allowed = plans.take_back(db, plan)
+        plans.add_volumes(db, plan, within_the_limit(allowed))
+        if most is not None and size - allowed > most:
+            draft.rollback()
+            return (
+                f"{plan.source} would move {text.count(files, 'file')} ({text.size(size)}), "
+                f"which is above confirm_above ({text.size(most)})"
+            )
+    problems.record(db, proposal.problems())
+    if plan.work in (Work.SYNC, Work.BACKFILL):
+        problems.record(db, list(unproven.problems(db, plan.source, wishes, plan.id)))
+    # What couldn't be routed wasn't counted, so it must still pass the limit later.
+    if most is None or not ways.unserved:
+        plans.update(db, plan.id, approved=True)
+        for rule in wishes:
+            backfills.approve(db, rule)
+    return None
+
+
+def _is_allowed(db: sa.Connection, rule: Rule, most: int | None) -> bool:
+    if rule.approved or most is None:
+        return True
+    return (backfills.size_of(db, rule.source, rule.selection) or 0) <= most

@@ -1,0 +1,136 @@
+"""The volumes that would bring what is missing. A plan records them; a forecast only counts."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby, product
+
+import sqlalchemy as sa
+
+from shotrelay import text
+from shotrelay.catalog.delivery import shots
+from shotrelay.catalog.models import Step, Work
+from shotrelay.catalog.plan import backfills, live, missing_files, rules
+from shotrelay.catalog.plan.missing_files import Need
+from shotrelay.catalog.plan.plans import Plan, Proposed
+from shotrelay.catalog.plan.rules import Rule
+from shotrelay.catalog.problems.problems import Problem
+from shotrelay.catalog.totals import coverage
+from shotrelay.codes import Code
+from shotrelay.domain import volume_cuts
+from shotrelay.domain.volume_cuts import Limits, Missing
+from shotrelay.steps.context import Context
+from shotrelay.steps.plan.routing import Ways
+
+# Even a small plan is cut into this many volumes, so that its steps overlap.
+_FEWEST_VOLUMES = 16
+_SMALLEST_LIVE_VOLUME = 768 * 2**20
+_LOST = "no good copy is left, in any store or at the source: restore it from a backup, and audit"
+
+
+@dataclass
+class Proposal:
+    ctx: Context
+    db: sa.Connection
+    source: str
+    ways: Ways
+    plan: Plan | None
+    _found: list[Problem] = field(default_factory=list)
+
+    def volumes(self, wishes: Sequence[Rule]) -> Iterator[Proposed]:
+        settings, work = self.ctx.config.sources[self.source], self.plan and self.plan.work
+        only = self._narrowing()
+        campaigns, expected = self._where_to_look(wishes, only)
+        smallest = _SMALLEST_LIVE_VOLUME if work == Work.LIVE else self.ctx.smallest_volume
+        size = min(max(expected // _FEWEST_VOLUMES, smallest), settings.volume_size)
+        if work == Work.REPAIR:
+            wishes = ()
+        stores = self.ctx.config.stores
+        for site in sorted({site for rule in wishes for site in rule.sites} - set(stores)):
+            reason = (
+                f"a rule asks for {site}, which has no store: set sites.{site}.store, or drop it"
+            )
+            self._note(Code.CONFIGURATION, reason, site, None)
+        for campaign in campaigns:
+            missing = missing_files.missing(
+                self.db, self.source, campaign, wishes, stores, self.plan, only
+            )
+            for need, group in groupby(self._complete(missing), key=lambda pair: pair[0]):
+                if need.gone and not need.holders:
+                    for (_, file), site in product(group, need.lacking):
+                        self._note(Code.NO_GOOD_COPY, _LOST, site, file.key)
+                    continue
+                if not (ways := self.ways.find(need)):
+                    continue
+                room, tightest = min(map(self.ways.room, ways))
+                files = self._fitting((file for _, file in group), room, tightest)
+                for cut in volume_cuts.cut(files, Limits(size, min(map(self.ways.portion, ways)))):
+                    self.ctx.cancel.check()
+                    for way in ways:
+                        yield Proposed(campaign, cut, way)
+
+    def problems(self) -> list[Problem]:
+        """Those that the volumes so far ran into."""
+        return [*self.ways.problems(self.source, self.plan), *self._found]
+
+    def _narrowing(self) -> sa.ColumnElement[bool] | None:
+        """The few files that a live plan or a repair is about."""
+        if self.plan and self.plan.work == Work.LIVE:
+            exact = self.ctx.config.sources[self.source].keys.has_folders
+            return live.files_of(self.db, self.source, self.plan.id, exact)
+        return missing_files.damaged() if self.plan and self.plan.work == Work.REPAIR else None
+
+    def _complete(self, missing: Iterator[tuple[Need, Missing]]) -> Iterator[tuple[Need, Missing]]:
+        """The source no longer has a shot that is changing again as the catalog knows it."""
+        settings = self.ctx.config.sources[self.source]
+        waiting = shots.waiting(self.db, self.source) if settings.keys.has_folders else None
+        if not waiting:
+            return missing
+        return (p for p in missing if p[0].holders or settings.keys.folder(p[1].key) not in waiting)
+
+    def _where_to_look(
+        self, wishes: Sequence[Rule], only: sa.ColumnElement[bool] | None
+    ) -> tuple[list[str], int]:
+        """The campaigns that may lack something, and roughly how many bytes."""
+        if only is not None:
+            sizes = missing_files.sizes(self.db, self.source, only)
+            return list(sizes), sum(sizes.values())
+        if all(rule.nightly for rule in wishes):
+            gaps = [
+                row
+                for row in coverage.read(self.db, [self.source], away_too=True)
+                if not row.complete and row.site in rules.sites_of(wishes, row.campaign)
+            ]
+            lacking: dict[str, int] = {}
+            for gap in gaps:
+                size = gap.wanted_bytes - gap.verified_bytes
+                lacking[gap.campaign] = max(size, lacking.get(gap.campaign, 0))
+            # Coverage doesn't count a damaged copy that is gone from the source.
+            for campaign, size in missing_files.sizes(
+                self.db, self.source, missing_files.damaged()
+            ).items():
+                lacking.setdefault(campaign, size)
+            return list(lacking), sum(lacking.values())
+        (rule,) = wishes
+        campaigns = coverage.campaigns(self.db, self.source, rule.selection)
+        return campaigns, backfills.size_of(self.db, self.source, rule.selection) or 0
+
+    def _fitting(self, files: Iterable[Missing], room: int, site: str) -> Iterator[Missing]:
+        for file in files:
+            if (footprint := volume_cuts.footprint(file)) > volume_cuts.MOST_DATA:
+                reason = f"its {text.size(file.size)} are over a volume's 15 TiB: split the file"
+                self._note(Code.TOO_LARGE, reason, site, file.key)
+                continue
+            if volume_cuts.EMPTY_IMAGE + footprint <= room:
+                yield file
+                continue
+            reason = (
+                f"its {text.size(file.size)} don't fit through the spool at {site}, which takes "
+                f"files up to {text.size(room)}: raise sites.{site}.spool_size"
+            )
+            self._note(Code.TOO_LARGE, reason, site, file.key)
+
+    def _note(self, code: Code, reason: str, site: str, key: bytes | None) -> None:
+        plan_id = self.plan.id if self.plan else None
+        self._found.append(
+            Problem(self.source, Step.PLAN, code, reason, site, key, plan_id=plan_id)
+        )

@@ -1,0 +1,168 @@
+"""Finds the way for each volume: from the nearest copy, round what is paused or down."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from shotrelay.catalog.models import Step
+from shotrelay.catalog.plan.missing_files import Need
+from shotrelay.catalog.plan.plans import BrokenLink, Plan, Way
+from shotrelay.catalog.problems.problems import Problem
+from shotrelay.codes import Code
+from shotrelay.domain import routes
+from shotrelay.domain.routes import Route
+from shotrelay.errors import PassingError
+from shotrelay.steps.context import Context
+from shotrelay.steps.sites.check_site import Readiness, prepare
+
+_VOLUMES_IN_A_SPOOL = 3
+
+
+class Ways:
+    """It calls on a site only when a way leads through it."""
+
+    def __init__(
+        self,
+        ctx: Context,
+        source: str,
+        paused: frozenset[str],
+        broken: Sequence[BrokenLink] = (),
+        *,
+        create_stores: bool = True,
+        live: Mapping[str, int] | None = None,
+    ) -> None:
+        """A `live` plan gives the spools of the sites that were lately in order, to save asking."""
+        self._live = live is not None
+        self._ctx = ctx
+        self._name = source
+        self._source = ctx.config.sources[source]
+        self._paused = paused
+        self._broken = broken
+        self._create_stores = create_stores
+        self.sites = {site: Readiness(spool) for site, spool in (live or {}).items()}
+        self.unserved: set[str] = set()
+        self._unconfirmed: set[str] = set()
+
+    def confirm(self, stores: Collection[str]) -> None:
+        """Look at these stores, even if nothing is to go there."""
+        asked = set(stores) - self._paused
+        self._ask(asked - self.sites.keys())
+        self._unconfirmed = {site for site in asked if self.sites[site].fault}
+
+    def _ask(self, sites: Collection[str]) -> None:
+        found = prepare(self._ctx, sites, create_stores=self._create_stores)
+        self.sites |= {site: ready.for_source(self._name) for site, ready in found.items()}
+
+    def find(self, need: Need) -> list[Way]:
+        """Usually one. Sites that are nearest to different copies get a way each."""
+        while True:
+            ways = self._best(need)
+            unasked = {site for way in ways for site in way.route} - self.sites.keys()
+            if not unasked:
+                self.unserved |= set(need.lacking) - {s for way in ways for s in way.destinations}
+                return ways
+            self._ask(unasked)
+
+    def room(self, way: Way) -> tuple[int, str]:
+        """The largest image that fits through, and the site that sets that limit."""
+        return min(
+            ((size - (0 if self._live else kept)) // copies, site)
+            for site, size, kept, copies in self._spools(way)
+        )
+
+    def portion(self, way: Way) -> int:
+        """The largest image with which steps overlap, even in the space kept for live work."""
+        portion = self.room(way)[0] // _VOLUMES_IN_A_SPOOL
+        own = (kept // copies // 2 for _, _, kept, copies in self._spools(way) if kept)
+        return min([portion, *own]) if self._live else portion
+
+    def _spools(self, way: Way) -> Iterator[tuple[str, int, int, int]]:
+        for site, upstream in way.route.items():
+            size = self.sites[site].spool_bytes
+            copies = 2 if way.downloaded and not upstream else 1
+            yield site, size, self._ctx.config.kept_for_live(site, size), copies
+
+    def _best(self, need: Need) -> list[Way]:
+        down = {name for name, site in self.sites.items() if not site.spool_bytes}
+        faulty = {name for name, site in self.sites.items() if site.fault}
+        avoid, links = down | self._paused, self._links(without_broken=True)
+        trees = {}
+        # Any copy is better than reading the source again.
+        for site in (site for site in need.holders if site not in faulty):
+            either_way = links + self._backwards() if need.repair else links
+            trees[site, True] = routes.reachable(either_way, site, avoid)
+        if not need.gone:
+            trees[self._source.origin, False] = routes.reachable(links, self._source.origin, avoid)
+        served: dict[tuple[str, bool], list[str]] = defaultdict(list)
+        for site in need.lacking:
+            reaching = [start for start in trees if site in trees[start] and site not in faulty]
+            if reaching:
+                served[min(reaching, key=lambda s: (not s[1], _hops(trees[s], site)))].append(site)
+        return [
+            Way(routes.leading_to(trees[start], sites), tuple(sites), start[1], self._in_s3(*start))
+            for start, sites in served.items()
+        ]
+
+    def _links(self, *, without_broken: bool) -> list[tuple[str, str]]:
+        broken = {link[:2] for link in self._broken if without_broken}
+        pairs = ((link.sender, link.receiver) for link in self._ctx.config.links)
+        return [pair for pair in pairs if pair not in broken]
+
+    def _backwards(self) -> list[tuple[str, str]]:
+        broken = {link[:2] for link in self._broken}
+        pairs = ((link.receiver, link.sender) for link in self._ctx.config.links)
+        return [pair for pair in pairs if pair not in broken]
+
+    def _in_s3(self, site: str, from_store: bool) -> bool:
+        return self._ctx.config.sites[site].store_in_s3 if from_store else self._source.in_s3
+
+    def problems(self, source: str, plan: Plan | None) -> Iterator[Problem]:
+        """A fault that the plan got round, and a pause, don't turn a night red."""
+        plan_id = plan.id if plan else None
+        unpaused = routes.reachable(
+            self._links(without_broken=False), self._source.origin, self._paused
+        )
+        waiting = {site for site in self.unserved if site not in unpaused and self._paused}
+        stranded = self.unserved - waiting
+        for link in self._broken:
+            yield Problem(
+                source,
+                Step.TRANSFER,
+                link.code,
+                link.reason,
+                link.receiver,
+                None,
+                link.volume,
+                plan_id,
+                bool(stranded),
+            )
+        for name, site in sorted(self.sites.items()):
+            blocking = bool(stranded) or name in self._unconfirmed
+            if site.fault and (name in stranded | self._unconfirmed or not site.spool_bytes):
+                mendable = blocking and isinstance(site.fault, PassingError)
+                yield Problem(
+                    source,
+                    Step.PLAN,
+                    site.fault.code,
+                    str(site.fault),
+                    name,
+                    None,
+                    None,
+                    plan_id,
+                    blocking,
+                    mendable,
+                )
+        for name in sorted(stranded):
+            if not self.sites.get(name, Readiness()).fault:
+                reason = f"{name}: no route to it is up; mend the sites and links before it"
+                yield Problem(source, Step.PLAN, Code.NO_ROUTE, reason, name, plan_id=plan_id)
+        for name in sorted(waiting):
+            state = "is paused" if name in self._paused else "lies behind a paused site"
+            reason = f"{name} {state}: it is filled after `shotrelay resume`"
+            backfill = bool(plan and plan.rule_id)
+            yield Problem(
+                source, Step.PLAN, Code.PAUSED, reason, name, plan_id=plan_id, blocking=backfill
+            )
+
+
+def _hops(tree: Route, site: str) -> int:
+    return len(routes.leading_to(tree, [site]))

@@ -1,0 +1,217 @@
+"""Notices a live source's new and changed shots, without walking the archive.
+
+It reads only the names in the folders above the shots. A leaf, which holds a few shots at most, is
+listed once it is new or has changed, and then less and less often. The nightly scan finds the rest.
+"""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from shotrelay.catalog import clock
+from shotrelay.catalog.models import Step
+from shotrelay.catalog.plan import live
+from shotrelay.catalog.problems import problems
+from shotrelay.catalog.problems.problems import Problem
+from shotrelay.catalog.scan.incomplete_shots import LIVE_FOR, Held
+from shotrelay.catalog.sites import pauses, registry
+from shotrelay.codes import Code
+from shotrelay.errors import CancelledError, ShotrelayError
+from shotrelay.steps.context import Context, log
+from shotrelay.steps.scan.scan import scan_folders
+
+Announce = Callable[[dict[str, Any]], object]
+
+_POLL_SECONDS = 0.5
+_RETRY_SECONDS = 10
+_FAULTS_BEFORE_ALARM = 3
+# An announcement that no plan has answered by then is made again.
+_ANSWER_SECONDS = 60
+# No folder is read for more than this share of the time.
+_DUTY = 0.2
+# A leaf that has been idle for an hour is listed every three minutes.
+_IDLE_SHARE = 0.05
+# One with a shot that waits keeps the full pace for this long.
+_LONGEST_PULSE_SECONDS = 3600
+_NEWEST_AT_START = 20
+_LEAVES_AT_ONCE = 200
+
+
+def watch(ctx: Context, source: str, announce: Announce, until: Callable[[], bool]) -> None:
+    """Announces `shots` that need a live plan, and once for each outage its `fault`."""
+    watcher, faults = Watcher(ctx, source), None
+    announced: dict[tuple[int, int | None], float] = {}
+    while not until():
+        try:
+            watcher.look()
+            if faults != 0:
+                _record_fault(ctx, source, None)
+            faults = 0
+        except CancelledError:
+            raise
+        except ShotrelayError as error:
+            faults = (faults or 0) + 1
+            log.warning("%s", fault := f"the live watcher is blind: {error}")
+            if faults >= _FAULTS_BEFORE_ALARM:
+                _record_fault(ctx, source, fault)
+            if faults == _FAULTS_BEFORE_ALARM:
+                announce({"fault": fault})
+        with ctx.catalog.transaction() as db:
+            unclaimed = live.unclaimed(db, source)
+        now = time.monotonic()
+        announced = {
+            s: t for s, t in announced.items() if s in unclaimed and now - t < _ANSWER_SECONDS
+        }
+        if unclaimed - announced.keys():
+            announced = dict.fromkeys(unclaimed, now)
+            announce({"shots": len(unclaimed)})
+        ctx.cancel.sleep(_RETRY_SECONDS if faults else _POLL_SECONDS)
+
+
+def _record_fault(ctx: Context, source: str, fault: str | None) -> None:
+    with ctx.catalog.transaction() as db:
+        problems.clear(db, problems.matching([source], code=Code.WATCHER_FAILED))
+        problems.record(
+            db, [Problem(source, Step.SCAN, Code.WATCHER_FAILED, fault)] if fault else []
+        )
+
+
+@dataclass
+class _Branch:
+    children: dict[bytes, int | None] | None = None
+    """With the times at which they last changed, which S3 doesn't have."""
+    branches: dict[bytes, "_Branch"] = field(default_factory=dict)
+    newest: bytes | None = None
+    """In S3, its last leaf, which is the likeliest to grow and has no time to show that."""
+    due: float = 0
+
+
+@dataclass
+class _Leaf:
+    active_at: float
+    listed_at: datetime | None
+    digest: int | None = None
+    due: float = 0
+
+
+class Watcher:
+    def __init__(self, ctx: Context, source: str) -> None:
+        self._ctx = ctx
+        self._name = source
+        self._source = ctx.config.source(source)
+        self._top = _Branch()
+        self._leaves: dict[bytes, _Leaf] = {}
+        self._newest: set[bytes] = set()
+        self._held = Held()
+        self._looked_at: datetime | None = None
+        with ctx.catalog.transaction() as db:
+            registry.register(db, ctx.config)
+
+    def look(self) -> None:
+        """Put what has become complete into the catalog."""
+        with self._ctx.catalog.transaction() as db:
+            began_at = clock.now(db)
+            if not self._source.in_s3 and self._source.origin in pauses.paused(db):
+                return
+            pending = live.unfinished(db, self._name)
+        for name in pending:
+            if above := self._leaf_above(name):
+                self._leaves.setdefault(above, _Leaf(time.monotonic(), None))
+        self._read_branches()
+        digests = self._read_leaves({self._leaf_above(name) for name in pending})
+        changed = {name for name, digest in digests.items() if digest != self._leaves[name].digest}
+        if changed or (self._held.again_at and self._held.again_at <= began_at):
+            # A shot with no folder is spread over many leaves, and quiet only if all of them are.
+            unsettled = filter(None, map(self._leaf_above, self._held.keys))
+            times = [self._leaves[name].listed_at for name in changed]
+            since = min(filter(None, times), default=self._looked_at) if all(times) else None
+            self._held = scan_folders(self._ctx, self._name, sorted({*changed, *unsettled}), since)
+        # Only now, so that the next look makes up for a scan that failed.
+        for name, digest in digests.items():
+            leaf = self._leaves[name]
+            leaf.digest, leaf.listed_at = digest, began_at
+            if name in changed:
+                leaf.active_at, leaf.due = time.monotonic(), 0
+        self._looked_at = began_at
+
+    def _leaf_above(self, folder: bytes) -> bytes | None:
+        above = (folder[: slash.end()] for slash in re.finditer(b"/", folder))
+        return next(filter(self._source.keys.is_leaf, above), None)
+
+    def _read_branches(self) -> None:
+        queue, self._newest = [(b"", self._top)], set()
+        while queue:
+            folder, branch = queue.pop()
+            if (start := time.monotonic()) >= branch.due:
+                self._read_branch(folder, branch)
+                branch.due = start + (time.monotonic() - start) / _DUTY
+            queue += branch.branches.items()
+            self._newest.update(filter(None, [branch.newest]))
+
+    def _read_branch(self, folder: bytes, branch: _Branch) -> None:
+        listed = self._ctx.sources.open(self._name).children(folder, self._ctx.cancel)
+        before, branch.children = branch.children, {folder + n + b"/": t for n, t in listed}
+        for gone in branch.branches.keys() - branch.children.keys():
+            del branch.branches[gone]
+        leaves = {}
+        for child, changed_ns in branch.children.items():
+            if (before and before.get(child, -1) == changed_ns) or not self._wanted(child):
+                continue
+            if self._source.keys.is_leaf(child):
+                leaves[child] = changed_ns
+            else:
+                # Its own time has moved, so it has a new name in it.
+                branch.branches.setdefault(child, _Branch()).due = 0
+        if self._source.in_s3 and leaves:
+            branch.newest = max(leaves, key=lambda name: (len(name), name))
+        at_start = before is None and self._looked_at is None
+        for child in self._latest(leaves) if at_start else leaves:
+            leaf = self._leaves.setdefault(child, _Leaf(0, self._looked_at))
+            leaf.active_at, leaf.due = time.monotonic(), 0
+
+    def _wanted(self, folder: bytes) -> bool:
+        source = self._source
+        top = folder.partition(b"/")[0]
+        chosen = source.campaigns is None or source.keys.may_hold(top, source.campaigns)
+        return chosen and not source.excludes(folder)
+
+    def _latest(self, leaves: dict[bytes, int | None]) -> Iterator[bytes]:
+        """Those that may have changed while nobody watched. In S3 only their names can tell."""
+        newest = sorted(leaves, key=lambda name: (leaves[name] or 0, len(name), name), reverse=True)
+        oldest_ns = time.time_ns() - LIVE_FOR.total_seconds() * 1e9
+        with self._ctx.catalog.transaction() as db:
+            for rank, name in enumerate(newest[:_LEAVES_AT_ONCE]):
+                changed_ns = leaves[name]
+                if changed_ns is not None and changed_ns < oldest_ns:
+                    return
+                if rank < _NEWEST_AT_START or (changed_ns and not live.knows(db, self._name, name)):
+                    yield name
+
+    def _read_leaves(self, pending: set[bytes | None]) -> dict[bytes, int]:
+        """A digest of the listing of each leaf that is due."""
+        start, alert = time.monotonic(), pending | self._newest
+        for name, leaf in list(self._leaves.items()):
+            if start - leaf.active_at > LIVE_FOR.total_seconds() and name not in alert:
+                del self._leaves[name]
+        queue = sorted(self._leaves.items(), key=lambda pair: (pair[1].due, -pair[1].active_at))
+        digests = {name: 0 for name, leaf in queue[:_LEAVES_AT_ONCE] if leaf.due <= start}
+        if not digests:
+            return {}
+        archive = self._ctx.sources.open(self._name)
+        for batch in archive.listing([name[:-1] for name in digests], self._ctx.cancel):
+            # A link's target may come later, and into another folder.
+            seen: list[tuple[Any, ...]] = [*batch.files, *zip(batch.dangling)]
+            for file in seen:
+                if (above := self._leaf_above(file[0])) in digests:
+                    digests[above] += hash(file)
+        now = time.monotonic()
+        for name in digests:
+            idle = now - self._leaves[name].active_at
+            pause = idle * _IDLE_SHARE
+            if name in alert:
+                pause = 0 if idle < _LONGEST_PULSE_SECONDS else _RETRY_SECONDS
+            self._leaves[name].due = start + max((now - start) / _DUTY, pause)
+        return digests

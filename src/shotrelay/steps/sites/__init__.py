@@ -1,0 +1,1 @@
+"""Checks sites and links, and shares them between transfers."""

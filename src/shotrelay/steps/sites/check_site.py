@@ -1,0 +1,131 @@
+"""Makes sure of each site's spool and store before work is planned for it."""
+
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from shotrelay.cancel import Cancel, together
+from shotrelay.catalog.sites import ownership, pauses, registry, space
+from shotrelay.codes import Code
+from shotrelay.errors import CancelledError, ShotrelayError, UsageError
+from shotrelay.sites.agent import Message
+from shotrelay.sites.node import spool_size
+from shotrelay.steps.context import Context
+from shotrelay.steps.sites import check_nodes
+from shotrelay.steps.sites.check_ownership import insist_on_ours
+
+NOT_OURS = frozenset({Code.OTHER_CATALOG, Code.CATALOG_BEHIND})
+# With any other fault, such as a broken connection, the store may well be in order.
+_AWAY = NOT_OURS | {Code.STORE_MISSING, Code.STORE_REPLACED, Code.WRONG_STORE}
+
+
+@dataclass(frozen=True)
+class Readiness:
+    spool_bytes: int = 0
+    """0 where the site can't be used at all."""
+    fault: ShotrelayError | None = None
+    """With a spool, this is the store's fault: the site can still relay."""
+    store_free: int | None = None
+    emptied: Mapping[str, ShotrelayError] = field(default_factory=dict)
+    """The sources whose folders have left a store that is otherwise in order."""
+
+    def for_source(self, source: str) -> "Readiness":
+        return replace(self, fault=self.fault or self.emptied.get(source))
+
+
+def prepare(ctx: Context, sites: Collection[str], *, create_stores: bool) -> dict[str, Readiness]:
+    with ctx.catalog.transaction() as db:
+        new = {s for s in sites if s in ctx.config.stores and not registry.store_id(db, s)}
+        others = set(ctx.config.stores) - pauses.paused(db) - set(sites)
+    if not (create_stores and new and len(ctx.config.stores) > 1):
+        return _each(ctx, sites, create_stores)
+    # To a catalog that has lost its past, a store whose disk isn't mounted looks like a new one.
+    found = _each(ctx, {*sites, *others}, False)
+    faults = (one.fault for one in found.values() if one.fault)
+    unmade = {site for site in new if found[site].spool_bytes and not found[site].fault}
+    if refusal := next((fault for fault in faults if fault.code in NOT_OURS), None):
+        fault = ShotrelayError(f"no store is made, since {refusal}", refusal.code)
+        found |= {site: replace(found[site], fault=fault) for site in unmade}
+    else:
+        found |= _each(ctx, unmade, True)
+    return {site: found[site] for site in sites}
+
+
+def _each(ctx: Context, sites: Collection[str], create: bool) -> dict[str, Readiness]:
+    jobs = (functools.partial(_prepare, ctx, site, create) for site in sites)
+    return dict(zip(sites, together(ctx.cancel, *jobs), strict=True))
+
+
+def _only_node(ctx: Context, name: str, create: bool, cancel: Cancel) -> check_nodes.Found:
+    site = ctx.config.sites[name]
+
+    def ask(with_store: bool) -> Message:
+        store = ctx.store(name) | {"create": create} if with_store else None
+        return ctx.sites.open(name).agent.call("prepare", cancel, spool=site.spool, store=store)
+
+    fault = None
+    try:
+        found = ctx.retrying(lambda: ask(bool(site.store)), tries=3)
+    except ShotrelayError as error:
+        if not site.store or name not in (node.name for node in ctx.sites.opened()):
+            raise
+        found, fault = ask(with_store=False), error
+    return check_nodes.Found(spool_size(site, found), found, fault)
+
+
+def _if_ahead(ctx: Context, name: str, found: Message) -> ShotrelayError | None:
+    try:
+        insist_on_ours(ctx, ctx.sites.open(name), found)
+    except ShotrelayError as error:
+        ctx.cancel.check()
+        return error
+    return None
+
+
+def _emptied(name: str, store: str | None, source: str) -> ShotrelayError:
+    return ShotrelayError(
+        f"{name}: {store}/{source} is missing or empty, but had verified files: mount it, or move "
+        f"it back. If they are lost, run `shotrelay audit {name} --repair --yes`",
+        Code.STORE_MISSING,
+    )
+
+
+def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness:
+    site = ctx.config.sites[name]
+    # Before the look at the store, or a first volume that lands meanwhile would seem lost.
+    with ctx.catalog.transaction() as db:
+        counted = ownership.sources_counted_at(db, name)
+    try:
+        if site.has_several:
+            room, found, fault = check_nodes.examine(
+                replace(ctx, cancel=cancel), name, create=create
+            )
+        else:
+            room, found, fault = _only_node(ctx, name, create, cancel)
+        if found["store_id"] and not fault:
+            fault = _if_ahead(replace(ctx, cancel=cancel), name, found)
+    except CancelledError:
+        raise
+    except UsageError as error:
+        # Only Airflow can log in there, so nothing was learnt of the site.
+        return Readiness(fault=error)
+    except ShotrelayError as error:
+        with ctx.catalog.transaction() as db:
+            registry.record_unready(db, name)
+            space.record(db, name, str(error), None)
+        return Readiness(fault=error)
+    # A store that has yet to be made is no fault, but nothing can be published to it.
+    ready = not fault and bool(found["store_id"] or not site.store)
+    free = (found["spool_free"], found["store_free"])
+    lacking = counted - set(map(str, found["store_folders"])) if ready and site.store else set()
+    emptied = {source: _emptied(name, site.store, source) for source in lacking}
+    with ctx.catalog.transaction() as db:
+        store_id = None if fault else found["store_id"]
+        registry.record_site(db, name, room, store_id, ready=ready and not emptied)
+        if site.store and (ready or (fault and fault.code in _AWAY)):
+            away = dict.fromkeys(ctx.config.sources, fault) if fault else emptied
+            reasons = {source: str(error) for source, error in away.items()}
+            ownership.record_away(db, name, ctx.config.sources, reasons)
+        if not isinstance(fault, UsageError):
+            space.record(db, name, str(fault) if fault else None, free)
+    return Readiness(room, fault, found["store_free"], emptied)

@@ -1,0 +1,49 @@
+"""Finds the node to blame for a delivery that has failed although its nodes seem in order."""
+
+from shotrelay.catalog.delivery import replicas
+from shotrelay.catalog.delivery.replicas import Delivery
+from shotrelay.catalog.models import Step
+from shotrelay.catalog.sites import failover, nodes
+from shotrelay.config import Link
+from shotrelay.errors import ShotrelayError
+from shotrelay.steps.context import Context
+from shotrelay.steps.sites.probe import try_link
+
+
+def bar_culprit(ctx: Context, delivery: Delivery) -> Delivery:
+    """Returns the delivery, which is cancelled if other nodes can do its work."""
+    culprit: tuple[str, str] | None = (delivery.site, delivery.node)
+    if delivery.failed_step == Step.TRANSFER:
+        culprit = _broken_end(ctx, delivery)
+    with ctx.catalog.transaction() as db:
+        if culprit:
+            nodes.bar(db, ctx.config, *culprit, str(delivery.reason), delivery.plan_id)
+    with ctx.catalog.transaction() as db:
+        failover.evacuate(db)
+        return replicas.get(db, delivery.id)
+
+
+def _broken_end(ctx: Context, delivery: Delivery) -> tuple[str, str] | None:
+    """The end whose replacement lets a test volume through."""
+    link = ctx.config.link_either_way(str(delivery.upstream), delivery.site)
+    if link is None:
+        return None
+    sender, receiver = delivery.upstream_node, delivery.node
+    if _carries(ctx, link, sender, receiver):
+        return None
+    with ctx.catalog.transaction() as db:
+        senders, receivers = nodes.up(db, link.sender), nodes.up(db, link.receiver)
+    if any(_carries(ctx, link, sender, other) for other in sorted(receivers - {receiver})[:2]):
+        return link.receiver, receiver
+    if any(_carries(ctx, link, other, receiver) for other in sorted(senders - {sender})[:2]):
+        return link.sender, sender
+    return None
+
+
+def _carries(ctx: Context, link: Link, sender: str, receiver: str) -> bool:
+    try:
+        try_link(ctx.config, ctx.sites, link, (sender, receiver), ctx.cancel)
+    except ShotrelayError:
+        ctx.cancel.check()
+        return False
+    return True

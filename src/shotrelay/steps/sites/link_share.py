@@ -1,0 +1,73 @@
+"""Keeps a transfer to its share of a link that several pairs of nodes use."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from shotrelay.cancel import Cancel
+from shotrelay.catalog import Catalog
+from shotrelay.catalog.sites import link_shares
+from shotrelay.catalog.sites.link_shares import Grant, Transfer
+from shotrelay.engines.interface import SetRate
+from shotrelay.errors import PassingError, ShotrelayError
+
+_ASK_SECONDS = 0.25
+# A test volume, as `doctor` sends, gives its pair the link's whole rate.
+_REMIND_SECONDS = 1
+_TELLING_REPORTS = 3
+# Enough above what it carries that the engine still calls it held back, until it no longer is.
+_HEADROOM = 1.15
+
+
+class CatalogShare:
+    def __init__(self, catalog: Catalog, transfer: Transfer, rate: int) -> None:
+        self._catalog = catalog
+        self._transfer = transfer
+        self._rate = rate
+        self._held_at: deque[int] = deque(maxlen=_TELLING_REPORTS)
+        self.most_bps: int | None = None
+
+    def report(self, rate_bps: int, held_back: bool) -> None:
+        if held_back:
+            self._held_at.append(rate_bps)
+        else:
+            self._held_at.clear()
+        telling = len(self._held_at) == _TELLING_REPORTS
+        self.most_bps = int(_HEADROOM * max(self._held_at)) if telling else None
+
+    @contextmanager
+    def kept(self, set_rate: SetRate, cancel: Cancel) -> Iterator[Grant]:
+        done, telling = threading.Event(), Cancel(cancel)
+        keeper = threading.Thread(target=self._keep, args=(set_rate, telling, done), daemon=True)
+        try:
+            while not (first := self._ask(None)).rate_bps:
+                cancel.sleep(_ASK_SECONDS)
+            keeper.start()
+            yield first
+        finally:
+            done.set()
+            telling.set()
+            if keeper.is_alive():
+                keeper.join()
+            with suppress(PassingError), self._catalog.transaction() as db:
+                link_shares.give_back(db, self._transfer)
+
+    def _ask(self, heard: Grant | None) -> Grant:
+        with self._catalog.transaction() as db:
+            return link_shares.ask(db, self._transfer, self._rate, self.most_bps, heard)
+
+    def _keep(self, set_rate: SetRate, cancel: Cancel, done: threading.Event) -> None:
+        heard, pause, told = None, 0.0, 0.0
+        while not done.wait(pause):
+            pause = _ASK_SECONDS
+            # While the catalog is away every pair keeps its rate, so their sum still holds.
+            with suppress(ShotrelayError):
+                if (
+                    grant := self._ask(heard)
+                ) != heard or time.monotonic() - told > _REMIND_SECONDS:
+                    set_rate(max(1, grant.rate_bps), grant.turn, cancel)
+                    told = time.monotonic()
+                    # Others may be waiting to hear that it has slowed down.
+                    heard, pause = grant, 0.0 if heard and grant < heard else _ASK_SECONDS
