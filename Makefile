@@ -31,7 +31,7 @@ lint: setup
 	$(BIN)/mypy docker
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/hadolint docker/Dockerfile
-	$(SHELLCHECK) .ci/run docker/configure docker/entrypoint scripts/setup.sh tests/compose/postgres.sh
+	$(SHELLCHECK) .ci/run docker/configure docker/entrypoint scripts/setup.sh tests/system/compose/postgres.sh
 	cargo fmt --manifest-path agent/Cargo.toml --check
 	cargo clippy $(CARGO_ARGS) --all-targets -- -D warnings
 	$(EXPORT) | diff -q - requirements.txt || { echo "run: make requirements"; exit 1; }

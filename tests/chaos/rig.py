@@ -14,11 +14,10 @@ from types import SimpleNamespace
 
 from shotrelay import programs
 from shotrelay.embedded.postgres import Postgres
-from tests.chaos import processes
 from tests.chaos.command import Command
-from tests.chaos.wire import HOST, Wire
 from tests.chaos.witness import Witness, litter
-from tests.support import pulses
+from tests.support import processes, pulses
+from tests.support.wire import HOST, Wire
 from tests.support.world import World, eventually, flip, shots, write
 
 _ENGINES_HOST = "127.0.0.3"

@@ -11,7 +11,7 @@ import pytest
 from shotrelay.embedded import airflow as embedded
 from shotrelay.embedded.postgres import Postgres
 from shotrelay.embedded.process import free_port
-from tests.chaos.tasks import ended, family, task_process
+from tests.support.airflow_tasks import ended, family, task_process
 from tests.support.deployment import ENDED, Deployment
 from tests.support.world import eventually, shots
 

@@ -13,8 +13,8 @@ import pytest
 from shotrelay.embedded import airflow as embedded
 from shotrelay.embedded.postgres import Postgres
 from shotrelay.embedded.process import free_port
-from tests.chaos.tasks import family
 from tests.chaos.witness import litter
+from tests.support.airflow_tasks import family
 from tests.support.deployment import Deployment
 from tests.support.world import eventually
 

@@ -11,8 +11,8 @@ from shotrelay.embedded.process import Service
 from shotrelay.errors import PassingError
 from shotrelay.sites import agent as client
 from shotrelay.sites.local import start_agent
-from tests.chaos import processes
-from tests.chaos.tasks import ended
+from tests.support import processes
+from tests.support.airflow_tasks import ended
 from tests.support.world import eventually
 
 

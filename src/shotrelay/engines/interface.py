@@ -1,4 +1,4 @@
-"""The contract of every engine. tests/test_engines.py holds each to it."""
+"""The contract of every engine. tests/sites/test_engines.py holds each to it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
