@@ -59,6 +59,9 @@ def test_no_move_breaks_a_property(new_model, pytestconfig, capsys):
         if option.moves or option.play:
             with capsys.disabled():
                 print(f"\n{shape}: {len(game.played)} moves, {len(model.faults)} faults", end="")
+                if model.faults and len(shapes) > 1:
+                    # The first faults of a long run can be looked at while it goes on.
+                    print(f"\n{game.report()}", end="")
     print("", *tally.lines(), sep="\n")
     if reports:
         pytest.fail("\n\n".join(reports), pytrace=False)
