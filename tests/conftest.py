@@ -11,9 +11,10 @@ from hypothesis import settings
 from shotrelay import programs
 from shotrelay.cancel import Cancel
 from shotrelay.embedded import s3 as local_s3
-from shotrelay.embedded.postgres import Postgres
 from tests.support import minio as real_s3
 from tests.support import sshd as ssh_server
+from tests.support.postgres import SharedPostgres
+from tests.support.speed import quick_commands
 from tests.support.world import World
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -41,6 +42,12 @@ def pytest_collection_modifyitems(items):
     items.sort(key=airflow_of, reverse=True)
     for test in items:
         test.add_marker(pytest.mark.xdist_group(airflow_of(test) or test.module.__name__))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_start_up():
+    with quick_commands():
+        yield
 
 
 @pytest.fixture
@@ -95,15 +102,15 @@ def minio(minio_server):
 
 @pytest.fixture(scope="session")
 def postgres(tmp_path_factory):
-    with Postgres(tmp_path_factory.mktemp("postgres")) as server:
+    with SharedPostgres(tmp_path_factory.mktemp("postgres")) as server:
         yield server
 
 
 @pytest.fixture
-def catalog_url(postgres):
-    name = f"test_{uuid.uuid4().hex}"
-    postgres.create_database(name)
-    return postgres.url(name)
+def catalog_url(postgres, request):
+    empty = request.node.get_closest_marker("empty_catalog")
+    with postgres.dropping(postgres.empty_database() if empty else postgres.new_catalog()) as url:
+        yield url
 
 
 @pytest.fixture

@@ -35,6 +35,7 @@ def admit(ctx):
         return admission.admit(db, sa.true())
 
 
+@pytest.mark.empty_catalog
 def test_the_migrations_build_the_declared_schema(world):
     with world.context() as ctx, ctx.catalog.transaction() as db:
         options = {"include_schemas": True, "version_table_schema": SCHEMA}

@@ -2,7 +2,6 @@
 
 import os
 import re
-import uuid
 from contextlib import closing
 
 import pytest
@@ -37,9 +36,7 @@ from tests.support.world import shots, write
 
 @pytest.fixture(scope="module")
 def catalog(postgres):
-    name = f"test_{uuid.uuid4().hex}"
-    postgres.create_database(name)
-    with closing(Catalog(postgres.url(name))) as catalog:
+    with closing(Catalog(postgres.new_catalog())) as catalog:
         catalog.prepare()
         synthetic.fill(catalog, scale=0.001)
         yield catalog

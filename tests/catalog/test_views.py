@@ -2,7 +2,6 @@
 
 import random
 import re
-import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,9 +22,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory, postgres):
-    name = f"test_{uuid.uuid4().hex}"
-    postgres.create_database(name)
-    world = World(tmp_path_factory.mktemp("views"), postgres.url(name))
+    world = World(tmp_path_factory.mktemp("views"), postgres.new_catalog())
     sync = watched.fill(world)
     status = world.json("status", status=1)
     return SimpleNamespace(world=world, sql=world.sql, sync=sync, status=status)

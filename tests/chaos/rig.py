@@ -42,8 +42,7 @@ class Rig(contextlib.ExitStack):
             url = Postgres(self.root / "state").url()
             self.world.settings["state_dir"] = str(self.root / "state")
         else:
-            self.servers.postgres.create_database(name := f"chaos_{uuid.uuid4().hex}")
-            url = self.world.settings["catalog"] = self.servers.postgres.url(name)
+            url = self.world.settings["catalog"] = self.servers.postgres.empty_database()
         (self.root / "s5cmd").symlink_to(programs.s5cmd())
         self._site(before := "tokyo", ssh, store=False, s5cmd_path=str(self.root / "s5cmd"))
         for store in stores or ["rec"]:

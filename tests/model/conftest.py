@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.model.model import Model
-from tests.model.speed import quick_commands
+from tests.model.sessions import pooled_sessions
 from tests.support.minio import KEY, SECRET
 from tests.support.needs import need_program
 
@@ -40,7 +40,7 @@ def new_model(postgres, minio, monkeypatch, no_waits):
     @contextmanager
     def new(shape):
         with ExitStack() as stack:
-            stack.enter_context(quick_commands())
+            stack.enter_context(pooled_sessions())
             stack.callback(os.umask, os.umask(0o022))
             # A leak could hide behind a closed folder above the stores.
             root = Path(tempfile.mkdtemp(prefix="shotrelay-model-"))

@@ -17,6 +17,8 @@ from shotrelay.steps.scan.scan import scan
 from tests.support.loss import lose_catalog
 from tests.support.world import World, assert_same_tree, eventually, shots, write
 
+pytestmark = pytest.mark.empty_catalog
+
 ODD = {"tab\there": b"1", "\\.": b"2", "line\n\\.\nbreak": b"3", "\udcff": b"4"}
 EVERYTHING = "SELECT r::text, m::text FROM revision r JOIN member m ON revision_id = id ORDER BY 1"
 

@@ -11,6 +11,8 @@ from shotrelay.catalog.models import SCHEMA, Base
 from tests.fixtures.make import ITER, LHD, REVISED, STORES, configure
 from tests.support.world import read
 
+pytestmark = pytest.mark.empty_catalog
+
 FIRST = Path(__file__).parents[1] / "fixtures/format-1"
 
 

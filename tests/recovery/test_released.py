@@ -7,6 +7,8 @@ import pytest
 
 from shotrelay.catalog import Catalog, database
 
+pytestmark = pytest.mark.empty_catalog
+
 # As that release worded them.
 MESSAGES = {
     "archived": "status code: 403; it is archived, so restore it at the source",

@@ -1,7 +1,6 @@
 """A store belongs to one catalog, and only counts while it is there."""
 
 import json
-import uuid
 
 import pytest
 
@@ -25,9 +24,8 @@ def sites(world, key="a"):
 
 
 def second_catalog(world, postgres):
-    postgres.create_database(name := f"test_{uuid.uuid4().hex}")
     other = World(world.root)
-    other.settings = world.settings | {"catalog": postgres.url(name)}
+    other.settings = world.settings | {"catalog": postgres.empty_database()}
     return other
 
 

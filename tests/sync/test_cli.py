@@ -10,6 +10,8 @@ from shotrelay.steps.sites.probe import measure
 from tests.support.needs import need_program
 from tests.support.world import shots
 
+pytestmark = pytest.mark.empty_catalog
+
 BLAKE3_OF_ABC = "6437b3ac38465133ffb63b75273a8db548c558465d79db03fd359c6cd5bd9d85"
 
 

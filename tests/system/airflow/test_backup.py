@@ -1,7 +1,11 @@
 """The backup DAG on a real scheduler."""
 
+import pytest
+
 from tests.support.deployment import ENDED
 from tests.support.world import World, eventually
+
+pytestmark = pytest.mark.empty_catalog
 
 
 def configure(world, s3):
