@@ -1,25 +1,14 @@
 //! The program that does shotrelay's file work on a node. docs/agent-protocol.md is its contract.
 
-mod access;
 mod audit;
-mod beneath;
-mod child;
-mod direct;
-mod disk;
-mod durable;
 mod engine;
 mod error;
-mod get;
-mod key;
-mod lock;
-mod mounts;
-mod parallel;
-mod paths;
+mod operations;
+mod os;
+mod pack;
 mod protocol;
-mod rate;
-mod records;
-mod s5cmd;
-mod scratch;
+mod rebuild;
+mod s3;
 mod site;
 mod source;
 mod spool;
@@ -27,7 +16,7 @@ mod store;
 mod volume;
 
 // Only what `main` needs is public, so that the compiler finds dead code.
-pub use audit::{Flags, check};
-pub use child::guard;
-pub use engine::run as run_engine;
-pub use protocol::serve;
+pub use self::audit::{Flags, check};
+pub use self::engine::run as run_engine;
+pub use self::os::child::guard;
+pub use self::protocol::serve;

@@ -6,9 +6,9 @@ use blake3::{Hash, Hasher};
 use serde::{Deserialize, Serialize};
 
 use super::Damage;
-use super::shelf::{Content, Shelf};
+use super::reader::{Content, Shelf};
 use crate::error::Result;
-use crate::key::Key;
+use crate::volume::key::Key;
 use crate::volume::manifest::{FileKind, hex_hash};
 use crate::volume::names;
 

@@ -5,14 +5,14 @@ use std::io;
 use blake3::{Hash, Hasher};
 use serde::Serialize;
 
+use super::reader::{Content, Shelf};
 use super::receipt::Sealed;
-use super::shelf::{Content, Shelf};
 use super::{Damage, Flaw};
 use crate::error::Result;
-use crate::key::Key;
-use crate::store::volumes::image_path;
+use crate::store::publish::image::image_path;
 use crate::volume::erofs;
 use crate::volume::image::Locator;
+use crate::volume::key::Key;
 use crate::volume::manifest::MAX_MANIFEST;
 
 #[derive(Default, Serialize)]

@@ -2,15 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::shelf::{Listed, Shelf};
+use super::reader::{Listed, Shelf};
 use super::{receipt, superseded};
 use crate::error::Result;
-use crate::key::Key;
-use crate::paths::Name;
+use crate::protocol::paths::Name;
 use crate::protocol::{Call, Done};
-use crate::rate::Throttle;
+use crate::spool::read_rate::Throttle;
 use crate::store::Store;
 use crate::store::settings::Format;
+use crate::volume::key::Key;
 use crate::volume::manifest::FileKind;
 
 const BATCH: usize = 2000;

@@ -1,24 +1,24 @@
 //! Compares a store with what it should hold: by the catalog's word, or alone by its receipts.
 
-mod alone;
-pub(crate) mod files;
-pub(crate) mod image;
-mod list;
-mod mend;
-mod modes;
-mod read;
-pub(crate) mod receipt;
-pub(crate) mod shelf;
-mod shots;
-mod superseded;
-pub(crate) mod uncached;
+pub mod files;
+pub mod image;
+pub mod list;
+pub mod modes;
+pub mod read;
+pub mod reader;
+pub mod receipt;
+pub mod rewrite_receipt;
+pub mod shots;
+pub mod standalone;
+pub mod superseded;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-pub use self::alone::command::{Flags, check};
 use crate::error::{Code, Error, Result};
-use crate::protocol::Request;
+use crate::operations::Request;
+
+pub use self::standalone::command::{Flags, check};
 
 pub fn dispatch(request: &Request) -> Result<Box<RawValue>> {
     match request.op {
@@ -26,8 +26,8 @@ pub fn dispatch(request: &Request) -> Result<Box<RawValue>> {
         "audit_read" => request.to(read::read),
         "audit_shots" => request.to(shots::shots),
         "audit_modes" => request.to(modes::modes),
-        "audit_receipt" => request.to(mend::receipt),
-        "audit_alone" => request.to(alone::serve),
+        "audit_receipt" => request.to(rewrite_receipt::receipt),
+        "audit_alone" => request.to(standalone::serve),
         _ => request.unknown(),
     }
 }

@@ -11,21 +11,21 @@ use serde::{Deserialize, Serialize};
 
 use super::files::below;
 use super::image;
-use crate::access::{Access, readers_of_all};
-use crate::beneath::Beneath;
 use crate::error::{Code, Context, Error, Result};
-use crate::key::Key;
-use crate::paths::Name;
+use crate::os::beneath::Beneath;
+use crate::os::permissions::{Access, readers_of_all};
+use crate::os::{disk, parallel};
+use crate::protocol::paths::Name;
 use crate::protocol::{Call, Check};
 use crate::source::{kind_of, mtime_ns};
-use crate::store::receipts::Receipts;
+use crate::store::receipts::{Receipts, excerpts};
 use crate::store::settings::Format;
 use crate::store::shots::assembly;
 use crate::store::shots::record::folder_hash;
-use crate::store::{OWN, Place, Records, Store, excerpts, receipts_directory, shots_directory};
+use crate::store::{OWN, Place, Records, Store, receipts_directory, shots_directory};
+use crate::volume::key::Key;
 use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::names;
-use crate::{disk, parallel};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

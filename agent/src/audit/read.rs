@@ -5,16 +5,16 @@ use serde::{Deserialize, Serialize};
 
 use super::files::{self, Expected};
 use super::image::{self, Verdict};
+use super::reader::Shelf;
 use super::receipt::{self, Sealed};
-use super::shelf::Shelf;
 use super::{Damage, superseded};
 use crate::error::Result;
-use crate::key::Key;
-use crate::paths::Name;
 use crate::protocol::Call;
-use crate::rate::{ReadRate, Throttle};
+use crate::protocol::paths::Name;
+use crate::spool::read_rate::{ReadRate, Throttle};
 use crate::store::settings::Format;
 use crate::store::{Store, receipts_directory};
+use crate::volume::key::Key;
 use crate::volume::manifest::hex_hash;
 
 #[derive(Deserialize)]

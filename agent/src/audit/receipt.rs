@@ -2,11 +2,12 @@
 
 use blake3::Hash;
 
-use super::shelf::Shelf;
+use super::reader::Shelf;
 use super::{Damage, Flaw};
 use crate::error::{Kind, Result};
-use crate::store::receipt::{ReceiptName, Summary, refuse_later};
-use crate::store::{excerpts, receipts_directory};
+use crate::store::receipts::excerpts;
+use crate::store::receipts::receipt::{ReceiptName, Summary, refuse_later};
+use crate::store::receipts_directory;
 use crate::volume::manifest::{MAX_MANIFEST, Manifest};
 
 pub struct Sealed {

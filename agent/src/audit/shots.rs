@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
-use crate::key::Key;
-use crate::paths::Name;
 use crate::protocol::Call;
+use crate::protocol::paths::Name;
 use crate::store::shots::record::folder_hash;
 use crate::store::{Records, Store};
+use crate::volume::key::Key;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -5,11 +5,11 @@ use std::collections::{BTreeSet, HashMap};
 use blake3::Hasher;
 
 use super::files::{self, Expected};
-use super::shelf::Shelf;
+use super::reader::Shelf;
 use super::{Damage, Flaw};
 use crate::error::Result;
-use crate::key::Key;
 use crate::store::OWN;
+use crate::volume::key::Key;
 
 /// Below the store.
 pub fn directory(source: &str) -> String {

@@ -9,7 +9,7 @@ use super::chunk::MAX_IMAGE;
 use super::frame::Key;
 use super::net::Fingerprint;
 use crate::error::{Code, Error, Result};
-use crate::paths::{Absolute, Name};
+use crate::protocol::paths::{Absolute, Name};
 
 const MAX_PATHS: usize = 64;
 const MAX_LINK_NAME: usize = 512;

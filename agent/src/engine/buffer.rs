@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use rustix::mm::{Advice, madvise};
 
 use super::chunk::CHUNK;
-use crate::direct::BLOCK;
+use crate::os::direct_io::BLOCK;
 
 /// Room after a chunk for what surrounds it on the wire.
 pub const SPARE: usize = BLOCK;

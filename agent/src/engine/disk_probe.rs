@@ -4,10 +4,9 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use crate::direct::{self, BLOCK, Buffer};
-use crate::disk;
 use crate::error::{Context, Result};
-use crate::parallel;
+use crate::os::direct_io::{self, BLOCK, Buffer};
+use crate::os::{disk, parallel};
 use crate::protocol::Call;
 use crate::spool::{Claim, Slot};
 
@@ -44,16 +43,16 @@ fn measure(claim: &Claim, size: u64) -> Result<Speeds> {
     let bps = |began: Instant| (size as f64 * 8.0 / began.elapsed().as_secs_f64()) as u64;
     let (part, image) = (claim.part(), claim.image());
     disk::remove_file(&part)?;
-    let file = direct::create(&part).at("create", &part)?;
+    let file = direct_io::create(&part).at("create", &part)?;
 
     let began = Instant::now();
-    disk::allocate(&file, direct::round_up(size)).at("reserve space for", &part)?;
+    disk::allocate(&file, direct_io::round_up(size)).at("reserve space for", &part)?;
     each_step(claim, size, |buffer, offset| {
         // No two blocks are alike, so that storage which compresses or dedupes gains nothing.
         for (block, place) in buffer.chunks_mut(BLOCK).zip(offset..) {
             block[..8].copy_from_slice(&place.to_le_bytes());
         }
-        direct::write_at(&file, buffer, offset).at("write", &part)
+        direct_io::write_at(&file, buffer, offset).at("write", &part)
     })?;
     file.set_len(size).at("truncate", &part)?;
     claim.finish()?;
@@ -61,7 +60,7 @@ fn measure(claim: &Claim, size: u64) -> Result<Speeds> {
 
     let began = Instant::now();
     each_step(claim, size, |buffer, offset| {
-        direct::read_at(&file, buffer, offset)
+        direct_io::read_at(&file, buffer, offset)
             .map(drop)
             .at("read", &image)
     })?;
@@ -84,7 +83,7 @@ fn each_step(
         noise.fill(&mut buffer);
         for offset in (thread * STEP as u64..size).step_by(STEP * THREADS as usize) {
             claim.check()?;
-            let len = direct::round_up((size - offset).min(STEP as u64));
+            let len = direct_io::round_up((size - offset).min(STEP as u64));
             work(&mut buffer[..len as usize], offset)?;
         }
         Ok(())

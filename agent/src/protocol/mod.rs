@@ -1,14 +1,13 @@
 //! JSON lines on stdin and stdout, with a thread for each call.
 
-mod ask;
-mod call;
-mod dispatch;
-mod server;
+pub mod ask;
+pub mod call;
+pub mod paths;
+pub mod server;
 
-pub use self::dispatch::Request;
-pub use ask::renew;
-pub use call::Call;
-pub use server::serve;
+pub use self::ask::renew;
+pub use self::call::Call;
+pub use self::server::serve;
 
 use crate::error::{Code, Error, Result};
 

@@ -15,8 +15,8 @@ use serde_json::value::RawValue;
 
 use super::ask;
 use super::call::{Call, send};
-use super::dispatch::dispatch;
 use crate::error::{Code, Context, Error, Result};
+use crate::operations::dispatch;
 
 const PROTOCOL: u32 = 2;
 /// It has room for the largest shot.

@@ -11,7 +11,7 @@ use rustix::fs::{AtFlags, Mode, OFlags, Stat, open, readlinkat, statat};
 use rustix::io::Errno;
 
 use super::readers::Reach;
-use crate::paths::Absolute;
+use crate::protocol::paths::Absolute;
 
 /// How a walk came to a directory.
 #[derive(Clone)]

@@ -8,15 +8,15 @@ use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat, statat};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::crew::Crew;
 use super::links::{Target, Trail};
 use super::readers::Reach;
+use super::walkers::Crew;
 use super::{ctime_ns, kind_of, mtime_ns, open_root, token};
-use crate::beneath;
 use crate::error::{Code, Context, Error, Result};
-use crate::key::Key;
-use crate::paths::Absolute;
+use crate::os::beneath;
 use crate::protocol::Call;
+use crate::protocol::paths::Absolute;
+use crate::volume::key::Key;
 use crate::volume::manifest::FileKind;
 
 const BATCH: usize = 2000;

@@ -1,11 +1,12 @@
 //! Where data enters: directories are listed, and objects in S3 are staged.
 
-mod crew;
-mod links;
-mod list;
-mod readers;
-mod stage;
-mod staged;
+pub mod links;
+pub mod list;
+pub mod readers;
+pub mod s5cmd;
+pub mod stage;
+pub mod staged;
+pub mod walkers;
 
 use std::fs::File;
 use std::path::Path;
@@ -13,11 +14,12 @@ use std::path::Path;
 use rustix::fs::{FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
+use crate::error::{Code, Context, Error, Result};
+use crate::volume::manifest::FileKind;
+
 pub use self::list::{children, list};
 pub use self::stage::stage;
 pub use self::staged::open_staged;
-use crate::error::{Code, Context, Error, Result};
-use crate::volume::manifest::FileKind;
 
 /// The root itself may be a symlink. Nothing below it is followed unless a call says `follow`.
 pub fn open_root(root: &Path) -> Result<File> {

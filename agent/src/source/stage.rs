@@ -12,15 +12,15 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::s5cmd::{self, Complaint};
 use super::staged::{Piece, make_staged};
-use crate::child::{Child, Environment};
-use crate::disk;
 use crate::error::{Code, Context, Error, Kind, Result};
-use crate::key::Key;
+use crate::os::child::{Child, Environment};
+use crate::os::disk;
 use crate::protocol::{Call, Failed};
-use crate::rate::{ReadRate, Throttle};
-use crate::s5cmd::{self, Complaint};
+use crate::spool::read_rate::{ReadRate, Throttle};
 use crate::spool::{Claim, Slot};
+use crate::volume::key::Key;
 use crate::volume::manifest::check_count;
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);

@@ -10,11 +10,11 @@ use std::path::{Path, PathBuf};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 
-use crate::disk;
 use crate::error::{Code, Context, Error, Result};
+use crate::os::disk;
 use crate::protocol::Check;
-use crate::rate::Throttle;
 use crate::spool::Claim;
+use crate::spool::read_rate::Throttle;
 use crate::volume::manifest::{FileKind, Revision};
 
 /// Makes the directory, or keeps the one that an earlier call left.

@@ -1,10 +1,11 @@
 //! The spool: a directory for each volume, with one holder at a time.
 
+pub mod command_engine;
 pub mod mount;
-mod release;
-mod slot;
-pub mod tool;
+pub mod read_rate;
+pub mod release;
+pub mod slot;
 
-pub use mount::make;
-pub use release::release;
-pub use slot::{Claim, IMAGE, PART, Slot};
+pub use self::mount::make;
+pub use self::release::release;
+pub use self::slot::{Claim, IMAGE, PART, Slot};

@@ -7,8 +7,8 @@ use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use crate::disk;
 use crate::error::{Code, Error, Result};
+use crate::os::disk;
 
 /// Makes the spool, unless its disk is away.
 pub fn make(spool: &Path) -> Result<()> {

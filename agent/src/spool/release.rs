@@ -6,9 +6,9 @@ use serde::Deserialize;
 
 use super::slot::{LEASE, LOCK, STAGED};
 use crate::error::{Context, Result};
-use crate::paths::{Absolute, Name};
+use crate::os::{disk, lock};
+use crate::protocol::paths::{Absolute, Name};
 use crate::protocol::{Call, Done};
-use crate::{disk, lock};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

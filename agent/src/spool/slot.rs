@@ -10,9 +10,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Code, Context, Error, Kind, Result};
-use crate::paths::{Absolute, Name};
+use crate::os::{disk, lock};
 use crate::protocol::Call;
-use crate::{disk, lock};
+use crate::protocol::paths::{Absolute, Name};
 
 pub const IMAGE: &str = "image.erofs";
 pub const PART: &str = "image.part";

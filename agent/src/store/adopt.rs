@@ -8,23 +8,23 @@ use blake3::{Hash, Hasher};
 use rustix::fs::{OFlags, Stat, fstat, readlinkat, syncfs};
 use serde::{Deserialize, Serialize};
 
-use super::held::stored_path;
 use super::publish::Escaped;
-use super::receipt::Fates;
+use super::read::find::stored_path;
 use super::receipts::Receipts;
+use super::receipts::receipt::Fates;
 use super::settings::{Format, Place, Store};
-use crate::beneath::{self, Beneath};
-use crate::direct::{self, Buffer};
 use crate::error::{Code, Context, Error, Result};
-use crate::key::Key;
-use crate::paths::Name;
+use crate::os::beneath::{self, Beneath};
+use crate::os::direct_io::{self, Buffer};
+use crate::os::{disk, durable, parallel};
+use crate::protocol::paths::Name;
 use crate::protocol::{Call, Failed};
 use crate::source::{kind_of, token};
 use crate::volume::checksum::{Checking, Evidence};
 use crate::volume::entry::Entry;
+use crate::volume::key::Key;
 use crate::volume::manifest::{self, FORMAT, FileKind, Manifest, Revision};
 use crate::volume::pieces::BATCH;
-use crate::{disk, durable, parallel};
 
 const CHANGED: &str = "it changed while it was read; adopt it again when nothing writes to it";
 
@@ -226,10 +226,10 @@ fn examine(
         }
         FileKind::File => {
             let opened = shown.open(&path, OFlags::RDONLY)?;
-            direct::set(&opened, true);
+            direct_io::set(&opened, true);
             for start in (0..file.size).step_by(BATCH) {
-                let len = direct::round_up(file.size - start).min(BATCH as u64) as usize;
-                let count = direct::read_at(&opened, &mut buffer[..len], start)?;
+                let len = direct_io::round_up(file.size - start).min(BATCH as u64) as usize;
+                let count = direct_io::read_at(&opened, &mut buffer[..len], start)?;
                 witness.update(&buffer[..count]);
                 advance(count as u64)?;
             }

@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::OWN;
 use super::settings::{Format, Place, Store};
-use crate::access::Access;
-use crate::disk;
 use crate::error::{Code, Context, Error, Result};
-use crate::lock::Transient;
+use crate::os::disk;
+use crate::os::lock::Transient;
+use crate::os::permissions::Access;
 use crate::protocol::{Call, Check};
 use crate::spool::mount;
 use crate::volume::manifest::check_format;

@@ -1,24 +1,17 @@
 //! Stores: permanent, verified copies. docs/volume-format.md has their layout.
 
-pub(crate) mod adopt;
-pub(crate) mod excerpts;
-pub(crate) mod files;
-pub(crate) mod held;
-pub(crate) mod identity;
-mod own;
-pub(crate) mod owner;
-pub(crate) mod place;
-pub(crate) mod publish;
-pub(crate) mod read;
-pub(crate) mod receipt;
-pub(crate) mod receipts;
-pub(crate) mod retire;
-pub(crate) mod s3;
-pub(crate) mod settings;
-pub(crate) mod shots;
-pub(crate) mod supersede;
-pub(crate) mod unpack;
-pub(crate) mod volumes;
+pub mod adopt;
+pub mod identity;
+pub mod own;
+pub mod owner;
+pub mod publish;
+pub mod read;
+pub mod receipts;
+pub mod retire;
+pub mod reveal;
+pub mod settings;
+pub mod shots;
+pub mod superseded;
 
 use std::io;
 use std::path::Path;
@@ -26,22 +19,19 @@ use std::path::Path;
 use rustix::fs::{Timespec, Timestamps, UTIME_OMIT};
 use rustix::io::Errno;
 
-pub use self::adopt::adopt;
-pub use self::held::{Held, find};
+use crate::error::{Code, Context, Error, Result};
+use crate::os::beneath::Beneath;
+use crate::os::disk;
+use crate::os::permissions::Access;
+use crate::os::scratch::Scratch;
+use crate::protocol::Call;
+use crate::volume::manifest::Revision;
+
 pub use self::identity::Identity;
-pub use self::publish::publish;
-pub use self::read::read;
+pub use self::read::find::Held;
 pub use self::settings::{Place, Store};
 pub use self::shots::records::Records;
-pub use self::shots::reveal;
-pub use self::supersede::{alike, hash_at, holds};
-use crate::access::Access;
-use crate::beneath::Beneath;
-use crate::disk;
-use crate::error::{Code, Context, Error, Result};
-use crate::protocol::Call;
-use crate::scratch::Scratch;
-use crate::volume::manifest::Revision;
+pub use self::superseded::{alike, hash_at, holds};
 
 /// Everything in a store that is not a source's file lies in this directory.
 pub(crate) const OWN: &str = ".shotrelay";
@@ -87,7 +77,7 @@ pub(crate) fn write_own(
 pub(crate) const DAMAGED: &str = "the store's copy is damaged: its BLAKE3 hash isn't the receipt's";
 
 /// How one file fared. Its error costs no other file.
-type Outcome<T = ()> = Result<T>;
+pub type Outcome<T = ()> = Result<T>;
 
 /// Tells an error that costs only this file from one that would hit any, such as a full disk.
 fn for_one<T>(file: &Revision, attempt: io::Result<T>) -> Result<Outcome<T>> {

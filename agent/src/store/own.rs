@@ -3,11 +3,11 @@
 use std::fs::File;
 use std::io::Read;
 
-use super::s3::Object;
 use super::settings::{Place, Store};
 use crate::error::{Code, Context, Kind, Result};
-use crate::parallel;
+use crate::os::parallel;
 use crate::protocol::Check;
+use crate::s3::Object;
 
 impl Store {
     /// Gives `read` the index and the bytes of each. A damaged one gives an error of its own.

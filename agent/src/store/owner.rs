@@ -8,10 +8,10 @@ use serde::Deserialize;
 
 use super::receipts::Receipts;
 use super::{Identity, OWN, Store};
-use crate::audit::shelf::Shelf;
+use crate::audit::reader::Shelf;
 use crate::error::Result;
 use crate::protocol::Call;
-use crate::rate::Throttle;
+use crate::spool::read_rate::Throttle;
 
 pub type Sequences = BTreeMap<String, u64>;
 

@@ -9,20 +9,21 @@ use std::path::Path;
 use rustix::fs::syncfs;
 use serde::Deserialize;
 
-use super::receipts::Receipts;
+use super::receipts::receipt::Summary;
+use super::receipts::{Receipts, excerpts};
 use super::shots::record::Record;
-use super::supersede::Superseded;
-use super::{OWN, Place, Records, Store, excerpts, receipts_directory, shots_directory};
-use crate::beneath::{self, Beneath};
+use super::superseded::Superseded;
+use super::{OWN, Place, Records, Store, receipts_directory, shots_directory};
 use crate::error::{Code, Context, Error, Result};
-use crate::key::Key;
-use crate::paths::Name;
+use crate::os::beneath::{self, Beneath};
+use crate::os::scratch::Scratch;
+use crate::os::{disk, durable};
+use crate::protocol::paths::Name;
 use crate::protocol::{Call, Done};
-use crate::scratch::Scratch;
 use crate::source::kind_of;
+use crate::volume::key::Key;
 use crate::volume::manifest::FileKind;
 use crate::volume::names;
-use crate::{disk, durable};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -116,7 +117,7 @@ fn disown(args: &Args, receipts: &Receipts, top: &Path, draft: &Path) -> Result<
 fn add_failed(path: &Path, ids: &[u64], draft: &Path) -> io::Result<()> {
     let (old, text) = (fs::metadata(path)?, fs::read(path)?);
     let end = text.iter().position(|&byte| byte == b'\n').unwrap_or(0);
-    let mut summary: super::receipt::Summary = serde_json::from_slice(&text[..end])?;
+    let mut summary: Summary = serde_json::from_slice(&text[..end])?;
     let failed = &mut summary.fates.failed;
     failed.extend(ids);
     failed.sort_unstable();

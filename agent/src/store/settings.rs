@@ -4,11 +4,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::s3::{Bucket, Login};
-use crate::access::{Access, EVERYBODY};
 use crate::error::Result;
-use crate::paths::Absolute;
+use crate::os::permissions::{Access, EVERYBODY};
 use crate::protocol::Call;
+use crate::protocol::paths::Absolute;
+use crate::s3::{Bucket, Login};
 use crate::volume::names;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -4,9 +4,9 @@ use blake3::Hash;
 use serde::Deserialize;
 
 use super::checksum::Checksum;
+use super::key::Key;
 use super::manifest::{Revision, hex_hash};
-use crate::key::Key;
-use crate::paths::Name;
+use crate::protocol::paths::Name;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

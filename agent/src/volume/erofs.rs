@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use super::image::Locator;
 use super::manifest::{FileKind, Manifest};
 use super::names::{self, Tree};
-use crate::direct::{BLOCK, round_up};
+use crate::os::direct_io::{BLOCK, round_up};
 
 const SUPERBLOCK_AT: usize = 1024;
 const MAGIC: u32 = 0xe0f5_e1e2;

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use blake3::Hash;
 
 use super::manifest::{FORMAT, MAX_MANIFEST, Manifest};
-use crate::disk;
 use crate::error::{Context, Error, Result};
+use crate::os::disk;
 
 const MAGIC: &[u8; 16] = b"shotrelay volume";
 

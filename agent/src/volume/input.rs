@@ -11,9 +11,9 @@ use rustix::io::Errno;
 use serde::Serialize;
 
 use super::manifest::{FileKind, Revision};
-use crate::beneath::Beneath;
-use crate::direct;
 use crate::error::Code;
+use crate::os::beneath::Beneath;
+use crate::os::direct_io;
 use crate::source::{kind_of, token};
 
 /// Bytes are hashed as they are read, in steps that stay in the processor's cache.
@@ -184,7 +184,7 @@ impl<'a> Input<'a> {
         unchanged()?;
         let start = offset.unwrap_or(0) + start;
         for (step, at) in buffer.chunks_mut(STEP).zip((start..).step_by(STEP)) {
-            let count = direct::read_at(&opened, step, at).map_err(|e| unreadable(file, e))?;
+            let count = direct_io::read_at(&opened, step, at).map_err(|e| unreadable(file, e))?;
             if count < step.len() {
                 return unchanged().and(Err(short(file)));
             }

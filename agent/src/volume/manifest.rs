@@ -5,10 +5,10 @@ use std::collections::HashSet;
 use blake3::Hash;
 use serde::{Deserialize, Serialize};
 
-use crate::direct::{BLOCK, round_up};
+use super::key::Key;
 use crate::error::{Code, Error, Kind, Result};
-use crate::key::Key;
-use crate::paths::Name;
+use crate::os::direct_io::{BLOCK, round_up};
+use crate::protocol::paths::Name;
 
 pub const FORMAT: u32 = 1;
 pub const MAX_FILES: usize = 200_000;

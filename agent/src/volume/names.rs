@@ -5,8 +5,8 @@
 
 use std::collections::BTreeSet;
 
+use super::key::Key;
 use super::manifest::{FileKind, Revision};
-use crate::key::Key;
 
 const MARKER: &[u8] = b"%shotrelay%";
 /// An escaped component, or the end of one.

@@ -9,7 +9,7 @@ use blake3::hazmat::{self, ChainingValue, HasherExt, Mode};
 use blake3::{Hash, Hasher};
 
 use super::manifest::Revision;
-use crate::direct::BLOCK;
+use crate::os::direct_io::BLOCK;
 
 /// The most bytes in a batch. It is a power of two, so a piece is a whole subtree of the hash.
 pub const BATCH: usize = 4 << 20;

@@ -5,9 +5,9 @@ use std::convert::Infallible;
 use super::erofs;
 use super::image::Image;
 use super::pieces::{self, BATCH};
-use crate::direct::{self, Buffer};
 use crate::error::{Context, Error, Result};
-use crate::parallel;
+use crate::os::direct_io::{self, Buffer};
+use crate::os::parallel;
 use crate::protocol::{Call, Check};
 
 /// Takes blocks of the image, with their offset.
@@ -18,7 +18,7 @@ impl Image {
     pub fn check_files(&self, copy: Copy, check: Check, call: &Call) -> Result<Vec<bool>> {
         let files = &self.manifest.files;
         let advance = call.meter(files.iter().map(|file| file.size).sum());
-        direct::set(&self.file, true);
+        direct_io::set(&self.file, true);
         let start = || Buffer::new(BATCH);
         let shares = parallel::map(&pieces::batches(files), start, |buffer, batch| {
             check()?;
@@ -74,7 +74,7 @@ impl Image {
     }
 
     fn read<'b>(&self, buffer: &'b mut [u8], offset: u64) -> Result<&'b [u8]> {
-        let count = direct::read_at(&self.file, buffer, offset).at("read", &self.path)?;
+        let count = direct_io::read_at(&self.file, buffer, offset).at("read", &self.path)?;
         buffer[count..].fill(0);
         Ok(buffer)
     }

@@ -16,7 +16,7 @@ use super::wire::Wire;
 use super::{connection, socket};
 use crate::engine::args::Path;
 use crate::engine::frame::{Frame, Hello};
-use crate::engine::send::pool;
+use crate::engine::send::pool_size;
 use crate::engine::session::{End, Session};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
@@ -121,8 +121,8 @@ impl Dialler {
             let rate = state.link.rate_bps.bytes().min(state.path_rates[self.path]);
             let rtt = self
                 .rtt
-                .unwrap_or_else(|| pool::rtt_at_least(self.began.elapsed()));
-            pool::size_for(rate, rtt)
+                .unwrap_or_else(|| pool_size::rtt_at_least(self.began.elapsed()));
+            pool_size::size_for(rate, rtt)
         });
         // Other links, strangers and files need descriptors too.
         let most = socket::file_limit() / 3 / self.session.key.paths;

@@ -20,7 +20,7 @@ use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::seat;
+use super::singleton;
 use crate::engine::args::{Move, Open, SetRate};
 use crate::error::{Code, Context, Error, Result};
 
@@ -72,7 +72,7 @@ pub fn connect_or_start(spool: &Path) -> Result<Option<UnixStream>> {
     if let Some(stream) = connect(spool)? {
         return Ok(Some(stream));
     }
-    let Some(seat) = seat::attempt(spool)? else {
+    let Some(seat) = singleton::attempt(spool)? else {
         return Ok(None);
     };
     let address = address(spool, build()?.as_bytes())?;

@@ -3,7 +3,7 @@
 
 mod caller;
 pub mod control;
-mod seat;
+mod singleton;
 
 use std::io::{BufRead, BufReader};
 use std::net::Shutdown;
@@ -17,13 +17,14 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-pub use self::caller::Caller;
 use self::control::{Reply, Request};
 use super::args::{Open, Seconds};
 use super::net::{self, Identity, Listeners};
 use super::session::Sessions;
 use super::{load, receive, send};
 use crate::error::{Context, Result};
+
+pub use self::caller::Caller;
 
 const WATCH_EVERY: Duration = Duration::from_millis(100);
 /// Lets a transfer's last frames out before `engine_stop` ends the process.
@@ -83,7 +84,7 @@ pub fn run(spool: &Path) -> Result<()> {
     };
     thread::scope(|scope| {
         scope.spawn(|| engine.leave_when_idle(spool));
-        scope.spawn(|| seat::answer(&seat, || engine.give_way()));
+        scope.spawn(|| singleton::answer(&seat, || engine.give_way()));
         loop {
             let Ok((stream, _)) = control.accept() else {
                 thread::sleep(WATCH_EVERY);

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::disk;
 use crate::engine::chunk::{self, CHUNK, Chunks};
 use crate::error::{Context, Result};
+use crate::os::disk;
 
 const FORMAT: u32 = 1;
 const JOURNAL: &str = "image.journal";

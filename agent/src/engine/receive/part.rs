@@ -12,9 +12,9 @@ use super::sink::Sink;
 use crate::engine::args::Transfer;
 use crate::engine::chunk::{self, Chunks};
 use crate::error::{Code, Context, Error, Kind, Result};
+use crate::os::{direct_io, disk};
 use crate::spool::Claim;
 use crate::volume::image::Image;
-use crate::{direct, disk};
 
 /// A kill costs about this much of the transfer.
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(1);
@@ -41,16 +41,16 @@ impl Part {
         }
         disk::remove_file(&image)?;
 
-        let file = direct::create(&path).at("create", &path)?;
+        let file = direct_io::create(&path).at("create", &path)?;
         let found = file.metadata().at("read", &path)?;
         let journal = Journal::new(claim.directory(), &transfer.hash, size, found.ino());
-        let intact = (size..=direct::round_up(size)).contains(&found.len());
+        let intact = (size..=direct_io::round_up(size)).contains(&found.len());
         let journalled = match journal.load().filter(|_| intact) {
             Some(journalled) => journalled,
             None => {
                 Journal::remove(claim.directory())?;
                 file.set_len(0).at("truncate", &path)?;
-                if let Err(error) = disk::allocate(&file, direct::round_up(size)) {
+                if let Err(error) = disk::allocate(&file, direct_io::round_up(size)) {
                     // A failed reservation keeps what it got, which may be all the free space.
                     disk::remove_file(&path)?;
                     return Err(error).at("reserve space for", &path);

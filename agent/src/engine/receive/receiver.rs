@@ -14,7 +14,7 @@ use crate::engine::frame::{
     ConnectionId, Frame, Header, Key, MAX_ENTRIES, Report, Ticket, Want, violation,
 };
 use crate::engine::net::Connection;
-use crate::engine::send::pool;
+use crate::engine::send::pool_size;
 
 pub const TIMELINE_STEP: Duration = Duration::from_millis(100);
 /// How many finished tickets are remembered, for a sender that missed `Done`.
@@ -151,7 +151,9 @@ impl Receiver {
                     self.paths[path].say(answer);
                 }
             }
-            Frame::Pool { size } => self.paths[path].pool = Some(pool::MAX_SIZE.min(size as usize)),
+            Frame::Pool { size } => {
+                self.paths[path].pool = Some(pool_size::MAX_SIZE.min(size as usize))
+            }
             _ => return Err(violation("a frame that only a receiver may send")),
         }
         Ok(())

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::backlog::Backlog;
-use crate::direct::{self, BLOCK};
 use crate::engine::buffer::Buffer;
 use crate::engine::chunk::{self, CHUNK, Chunks};
 use crate::error::{Context, Error, Result};
+use crate::os::direct_io::{self, BLOCK};
 
 /// Chunks in one write.
 const RUN: usize = 32;
@@ -141,7 +141,7 @@ impl Sink {
         let written = rustix::io::pwritev(&self.file, &parts, chunk::offset(first)).unwrap_or(0);
         // Whatever one request didn't take is written the careful way, which also finds the error.
         for (index, part) in (first..).zip(&parts).skip(written / CHUNK) {
-            direct::write_at(&self.file, part, chunk::offset(index)).at("write", &self.path)?;
+            direct_io::write_at(&self.file, part, chunk::offset(index)).at("write", &self.path)?;
         }
         Ok(())
     }

@@ -1,13 +1,13 @@
 //! The sending end. `Sender` decides everything without I/O; `Sending` gives it a clock, a lock
 //! and threads to read with; `call` follows one transfer for its caller.
 
+mod backoff;
 mod bottleneck;
 mod call;
-mod governor;
-mod lanes;
+mod connections;
 mod pacer;
 mod path;
-pub mod pool;
+pub mod pool_size;
 mod queue;
 mod sender;
 #[cfg(test)]
@@ -21,15 +21,16 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-pub use self::call::call;
-pub use self::pacer::Pacer;
 use self::queue::Read;
 use self::sender::Sender;
-pub use self::source::{Chunk, Payload};
 use super::args::Link;
 use super::frame::{ConnectionId, Received, violation};
 use super::load;
 use super::net::Connection;
+
+pub use self::call::call;
+pub use self::pacer::Pacer;
+pub use self::source::{Chunk, Payload};
 
 pub struct Sending {
     sender: Mutex<Sender>,
@@ -97,7 +98,7 @@ impl Sending {
 
     pub fn close(&self) {
         for path in &mut self.sender.lock().paths {
-            path.lanes = lanes::Lanes::default();
+            path.lanes = connections::Lanes::default();
         }
     }
 

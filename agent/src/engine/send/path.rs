@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use super::backoff::{Governor, Sample};
 use super::bottleneck::{Bottleneck, Tally};
-use super::governor::{Governor, Sample};
-use super::lanes::Lanes;
+use super::connections::Lanes;
 use super::pacer::Pacer;
-use super::pool::{Pool, Supply};
+use super::pool_size::{Pool, Supply};
 use super::queue::{Lack, Queue};
 use super::source::Chunk;
 use crate::engine::chunk::CHUNK;

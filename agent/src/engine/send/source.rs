@@ -8,11 +8,11 @@ use std::sync::{Arc, LazyLock};
 
 use rustix::fs::{Advice, MemfdFlags, fadvise, memfd_create};
 
-use crate::direct;
 use crate::engine::buffer::Buffer;
 use crate::engine::chunk::{self, CHUNK, Hasher};
 use crate::engine::frame::{Header, Ticket};
 use crate::error::{Context, Error, Result};
+use crate::os::direct_io;
 
 const PATTERN_CHUNKS: u32 = 8;
 
@@ -49,7 +49,7 @@ enum Origin {
 
 impl Source {
     pub fn image(path: &Path, size: u64, encrypt: bool) -> Result<Self> {
-        let file = crate::disk::if_found(direct::open(path)).at("open", path)?;
+        let file = crate::os::disk::if_found(direct_io::open(path)).at("open", path)?;
         let file = file.ok_or_else(|| damaged(path, "is missing"))?;
         let found = file.metadata().at("read", path)?.len();
         if found != size {
@@ -61,7 +61,7 @@ impl Source {
         let origin = if encrypt {
             Origin::Direct(file, path.into())
         } else {
-            direct::set(&file, false);
+            direct_io::set(&file, false);
             let _ = fadvise(&file, 0, None, Advice::Sequential);
             Origin::Cached(file.into(), path.into())
         };
@@ -132,7 +132,7 @@ impl Source {
         let read = rustix::io::preadv(file, &mut parts, chunk::offset(first)).unwrap_or(0);
         // Whatever one request didn't bring is read the careful way, which also finds the error.
         for (index, buffer) in (first..).zip(buffers).skip(read / CHUNK) {
-            let count = direct::read_at(file, buffer, chunk::offset(index));
+            let count = direct_io::read_at(file, buffer, chunk::offset(index));
             if count.at("read", path)? < chunk::len(self.size, index) {
                 return Err(damaged(path, "shrank while it was sent"));
             }

@@ -9,12 +9,12 @@ use rustix::fs::{AtFlags, unlinkat};
 
 use super::record::Record;
 use super::records::names_in;
-use super::survey::list;
-use crate::beneath::Beneath;
 use crate::error::Result;
+use crate::os::beneath::Beneath;
 use crate::protocol::Check;
 use crate::source::kind_of;
-use crate::store::supersede::Superseded;
+use crate::store::reveal::compare::list;
+use crate::store::superseded::Superseded;
 use crate::store::{OWN, holds};
 use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::names;

@@ -9,8 +9,8 @@ use blake3::Hash;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Code, Context, Error, Result};
-use crate::key::Key;
-use crate::paths::Name;
+use crate::protocol::paths::Name;
+use crate::volume::key::Key;
 use crate::volume::manifest::{FORMAT, Revision, check_format, hex_hash};
 use crate::volume::names;
 

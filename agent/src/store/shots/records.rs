@@ -8,14 +8,13 @@ use std::path::Path;
 use rustix::fs::{CWD, syncfs};
 
 use super::record::{Record, RecordName, shot_directory};
-use crate::access::{Access, readers_of_any};
-use crate::beneath::Beneath;
-use crate::disk;
-use crate::durable;
 use crate::error::{Context, Result};
+use crate::os::beneath::Beneath;
+use crate::os::permissions::{Access, readers_of_any};
+use crate::os::scratch::Scratch;
+use crate::os::{disk, durable};
 use crate::protocol::{Call, Check};
-use crate::scratch::Scratch;
-use crate::store::s3::Object;
+use crate::s3::Object;
 use crate::store::settings::{Place, Store};
 use crate::store::{OWN, shots_directory};
 
@@ -175,7 +174,7 @@ impl<'a> Records<'a> {
 }
 
 /// None if `path` is missing or no directory.
-pub(super) fn names_in(path: &Path) -> Result<Vec<String>> {
+pub fn names_in(path: &Path) -> Result<Vec<String>> {
     let entries = match fs::read_dir(path) {
         Err(error) if error.kind() == std::io::ErrorKind::NotADirectory => None,
         entries => disk::if_found(entries).at("list", path)?,

@@ -1,0 +1,89 @@
+//! What was published while a check ran, and so is not held against the store.
+
+use std::collections::HashSet;
+use std::fs::File;
+
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::Errno;
+
+use super::Finding;
+use crate::audit::files::below;
+use crate::audit::reader::Shelf;
+use crate::audit::{Flaw, image, receipt};
+use crate::error::Result;
+use crate::store::shots::record::RecordName;
+use crate::store::{Records, publish_lock};
+use crate::volume::key::Key;
+
+#[derive(Default)]
+pub struct Changes {
+    keys: HashSet<Key>,
+    /// Those that give no key: of images, and hashed ones.
+    paths: HashSet<Vec<u8>>,
+    folders: HashSet<Key>,
+}
+
+impl Changes {
+    /// Since the store had these `receipts` and `records`.
+    pub fn since(
+        shelf: &Shelf,
+        source: &str,
+        receipts: &HashSet<String>,
+        records: &[RecordName],
+    ) -> Result<Self> {
+        await_writer(shelf, source)?;
+        let mut changes = Self::default();
+        let names = receipt::names(shelf, source)?;
+        for name in names.iter().filter(|name| !receipts.contains(&name.text)) {
+            let read = receipt::read(shelf, source, &[&name.text])?;
+            for manifest in read.into_iter().flatten().map(|new| new.sealed.manifest) {
+                let campaign = manifest.campaign.as_ref();
+                let path = image::path(source, campaign, &manifest.volume);
+                changes.paths.insert(path);
+                for file in manifest.files {
+                    let hashed = shelf.hashed_path(source, &file.key);
+                    changes
+                        .paths
+                        .extend(hashed.map(|path| below(source, &path)));
+                    changes.keys.insert(file.key);
+                }
+            }
+        }
+        let check = || shelf.call.check();
+        let folders = Records::list(shelf.store, source, &check)?
+            .newest()
+            .readable()
+            .read(
+                |name| records.binary_search(name).is_err(),
+                |record| Ok(record.folder),
+            )?;
+        changes.folders.extend(folders.into_iter().flatten());
+        Ok(changes)
+    }
+
+    /// `key` is the finding's own, or that which its path has.
+    pub fn explain(&self, finding: &Finding, key: Option<&Key>) -> bool {
+        let changed = |key| self.keys.contains(key) || is_within(&self.folders, key);
+        key.is_some_and(changed)
+            || (finding.flaw == Flaw::Unknown && self.paths.contains(&finding.name.0))
+    }
+}
+
+pub fn is_within(folders: &HashSet<Key>, key: &Key) -> bool {
+    !folders.is_empty()
+        && key
+            .folders()
+            .any(|folder| folders.contains(&Key(folder.into())))
+}
+
+/// A publish writes its receipt before it frees the lock. A reader may be unable to open that.
+fn await_writer(shelf: &Shelf, source: &str) -> Result<()> {
+    if shelf.in_s3() {
+        return Ok(());
+    }
+    let Ok(lock) = File::open(shelf.store.lock_path(&publish_lock(source))?) else {
+        return Ok(());
+    };
+    let held = || flock(&lock, FlockOperation::NonBlockingLockShared) == Err(Errno::WOULDBLOCK);
+    shelf.call.wait_for(|| Ok((!held()).then_some(())))
+}

@@ -1,0 +1,456 @@
+//! One source's files, against its receipts and shot records.
+//!
+//! Which revision of a key the store should show takes every receipt to tell. So all that they and
+//! the listing say is first sorted into piles by key, and then judged a pile at a time.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::concurrent_publishes::{Changes, is_within};
+use super::partitions::Piles;
+use super::{Finding, Report, Reporter, Totals, b3sum};
+use crate::audit::files::{self, Expected, below};
+use crate::audit::image::{self, Verdict};
+use crate::audit::reader::{Listed, Shelf};
+use crate::audit::receipt::{self, Intact};
+use crate::audit::{Damage, Flaw, superseded};
+use crate::error::Result;
+use crate::store::receipts::receipt::ReceiptName;
+use crate::store::settings::Format;
+use crate::store::shots::record::RecordName;
+use crate::store::{Records, receipts_directory, shots_directory};
+use crate::volume::key::Key;
+use crate::volume::manifest::{FileKind, Revision};
+
+const VOLUMES_AT_ONCE: usize = 8;
+
+#[derive(Serialize, Deserialize)]
+enum Note {
+    Listed { key: Key, path: Key },
+    Superseded { key: Key, path: Key, size: u64 },
+    Held(Held),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Held {
+    file: Expected,
+    sequence: u64,
+    /// The store shows it, unless it has a newer one.
+    counts: bool,
+    /// In a store of volumes, what reading its image showed. A shot record has no such word.
+    read: Option<Result<(), Damage>>,
+}
+
+impl Held {
+    fn note(file: Revision, counts: bool, read: Option<Result<(), Damage>>) -> Note {
+        Note::Held(Self {
+            sequence: file.sequence,
+            file: Expected {
+                key: file.key,
+                kind: file.kind,
+                size: file.size,
+                blake3: file.blake3,
+            },
+            counts,
+            read,
+        })
+    }
+}
+
+/// All that is known of one key.
+#[derive(Default)]
+struct Case {
+    paths: Vec<Key>,
+    /// In `superseded/`, with their sizes.
+    superseded: Vec<(Key, u64)>,
+    held: Vec<Held>,
+}
+
+impl Case {
+    fn newest(&self) -> Option<&Held> {
+        let counting = self.held.iter().filter(|held| held.counts);
+        counting.max_by_key(|held| held.sequence)
+    }
+
+    /// One revision for each content that the store has shown, and shows no longer.
+    fn replaced(&self) -> impl Iterator<Item = &Held> {
+        let mut hashes = HashSet::<_>::from_iter(self.newest().map(|held| held.file.blake3));
+        let shown = |held: &&Held| held.counts && held.file.kind != FileKind::Directory;
+        (self.held.iter().filter(shown)).filter(move |held| hashes.insert(held.file.blake3))
+    }
+
+    /// What is wrong with every image that has these bytes.
+    fn loss_in_images(&self, old: &Held) -> Option<Damage> {
+        let same = self
+            .held
+            .iter()
+            .filter(|h| h.file.blake3 == old.file.blake3);
+        let reads = same.filter_map(|held| held.read.as_ref());
+        let damage = reads.map(|read| read.as_ref().err().filter(|damage| !damage.intact));
+        damage.collect::<Option<Vec<_>>>()?.pop().cloned()
+    }
+
+    /// One good copy will do, since a repair brings another in a new image.
+    fn damage_in_images(&self, newest: &Held) -> Option<Damage> {
+        let same = self.held.iter().filter(|h| h.sequence == newest.sequence);
+        let reads = Vec::from_iter(same.filter_map(|held| held.read.as_ref()));
+        match reads.last() {
+            _ if reads.iter().any(|read| read.is_ok()) => None,
+            Some(last) => last.as_ref().err().cloned(),
+            None => Some(Damage::new(Flaw::Missing, "no receipt says where it is")),
+        }
+    }
+
+    /// In S3, a shot's next version is put in place before its record.
+    fn has_next(&self, newest: &Held, damage: &Damage) -> bool {
+        let next = self.held.iter().filter(|h| h.sequence > newest.sequence);
+        next.map(|held| held.file.blake3.to_string())
+            .any(|hash| Some(hash) == damage.blake3)
+    }
+}
+
+pub struct Source<'a> {
+    shelf: &'a Shelf<'a>,
+    name: &'a str,
+    format: Format,
+    b3sum: bool,
+    /// With the key that each is about, if any. They wait until it is known what was published
+    /// meanwhile.
+    suspects: Piles<(Finding, Option<Key>)>,
+    /// The few keys that their paths don't give.
+    hashed: HashMap<Vec<u8>, Key>,
+    /// The same in `superseded/`: their paths and sizes.
+    keyless: Vec<(Key, u64)>,
+}
+
+impl<'a> Source<'a> {
+    pub fn new(shelf: &'a Shelf, name: &'a str, format: Format, b3sum: bool) -> Result<Self> {
+        Ok(Self {
+            shelf,
+            name,
+            format,
+            b3sum,
+            suspects: Piles::new(0)?,
+            hashed: HashMap::new(),
+            keyless: Vec::new(),
+        })
+    }
+
+    pub fn check(mut self, totals: &mut Totals, report: Reporter) -> Result<()> {
+        let (shelf, source) = (self.shelf, self.name);
+        let mut bytes = 0;
+        shelf.list(&receipts_directory(source), false, &mut |receipt| {
+            bytes += receipt.size;
+            Ok(())
+        })?;
+        let mut notes = Piles::new(bytes)?;
+        let (records, folders) = self.note_records(&mut notes)?;
+        let receipts = receipt::names(shelf, source)?;
+        let images = self.note_receipts(&receipts, &folders, &mut notes, report)?;
+        self.note_listing(&images, &mut notes)?;
+        let replaced_too = !self.b3sum && self.note_superseded(&mut notes)?;
+        for pile in notes.into_piles() {
+            let mut cases = BTreeMap::<Key, Case>::new();
+            for note in pile? {
+                match note? {
+                    Note::Listed { key, path } => cases.entry(key).or_default().paths.push(path),
+                    Note::Superseded { key, path, size } => {
+                        cases.entry(key).or_default().superseded.push((path, size));
+                    }
+                    Note::Held(held) => {
+                        let case = cases.entry(held.file.key.clone()).or_default();
+                        case.held.push(held);
+                    }
+                }
+            }
+            self.judge(&cases, totals, report)?;
+            if replaced_too {
+                self.judge_replaced(&cases)?;
+            }
+        }
+
+        let receipts = receipts.into_iter().map(|name| name.text).collect();
+        let changes = Changes::since(shelf, source, &receipts, &records)?;
+        for pile in self.suspects.into_piles() {
+            for suspect in pile? {
+                let (finding, key) = suspect?;
+                if !changes.explain(&finding, key.as_ref()) {
+                    report(Report::Finding(finding))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the records' names, and the folders that they govern.
+    fn note_records(&mut self, notes: &mut Piles<Note>) -> Result<(Vec<RecordName>, HashSet<Key>)> {
+        let (shelf, notes) = (self.shelf, Mutex::new(notes));
+        let check = || shelf.call.check();
+        let records = Records::list(shelf.store, self.name, &check)?
+            .newest()
+            .readable();
+        let read = records.read(
+            |_| true,
+            |record| {
+                for member in record.files {
+                    let key = member.file.key.clone();
+                    notes
+                        .lock()
+                        .add(&key, &Held::note(member.file, true, None))?;
+                }
+                Ok(record.folder)
+            },
+        )?;
+        let mut folders = HashSet::new();
+        for (name, folder) in records.names().zip(read) {
+            if let Ok(folder) = folder {
+                folders.insert(folder);
+            } else {
+                let path = shots_directory(self.name) + &name.text();
+                let damage = Damage::new(Flaw::Receipt, "the shot record is damaged");
+                self.suspect(path.into(), damage, None)?;
+            }
+        }
+        Ok((records.names().cloned().collect(), folders))
+    }
+
+    /// Returns the paths of the volumes' images.
+    fn note_receipts(
+        &mut self,
+        names: &[ReceiptName],
+        folders: &HashSet<Key>,
+        notes: &mut Piles<Note>,
+        report: Reporter,
+    ) -> Result<HashSet<Vec<u8>>> {
+        let mut by_volume = BTreeMap::<&str, Vec<&str>>::new();
+        for name in names {
+            by_volume.entry(&name.volume).or_default().push(&name.text);
+        }
+        let mut images = HashSet::new();
+        for volumes in Vec::from_iter(by_volume.into_values()).chunks(VOLUMES_AT_ONCE) {
+            let mut receipts = self.read_receipts(volumes)?;
+            // An excerpt's image is closed.
+            receipts.retain(|Intact { sealed, .. }| {
+                let (campaign, volume) =
+                    (sealed.manifest.campaign.as_ref(), &sealed.manifest.volume);
+                self.format == Format::Files
+                    || !self.is_closed(&image::path(self.name, campaign, volume))
+            });
+            let sealed = Vec::from_iter(receipts.iter().map(|receipt| &receipt.sealed));
+            let mut verdicts = match self.format {
+                Format::Volumes => image::check(self.shelf, self.name, &sealed, self.b3sum)?,
+                Format::Files => Vec::new(),
+            }
+            .into_iter();
+            for Intact { summary, sealed } in receipts {
+                let (manifest, fates, verdict) = (sealed.manifest, summary.fates, verdicts.next());
+                if let Some(verdict) = &verdict {
+                    let path = image::path(self.name, manifest.campaign.as_ref(), &manifest.volume);
+                    if self.b3sum {
+                        report(image_line(path.clone(), verdict))?;
+                    }
+                    images.insert(path);
+                }
+                let among = |ids: &[u64], file: &Revision| ids.binary_search(&file.id).is_ok();
+                for file in manifest.files {
+                    if let Some(path) = self.shelf.hashed_path(self.name, &file.key) {
+                        self.hashed.insert(path, file.key.clone());
+                    }
+                    if !among(&fates.failed, &file) {
+                        let counts = !among(&fates.hidden, &file) && !is_within(folders, &file.key);
+                        let damage = verdict.as_ref().map(|verdict| verdict.on(&file.key));
+                        let read = damage.map(|damage| damage.cloned().map_or(Ok(()), Err));
+                        notes.add(&file.key.clone(), &Held::note(file, counts, read))?;
+                    }
+                }
+            }
+        }
+        Ok(images)
+    }
+
+    /// Of a volume that was packed anew, a store of volumes has only the last image.
+    fn read_receipts(&mut self, volumes: &[Vec<&str>]) -> Result<Vec<Intact>> {
+        let mut read = receipt::read(self.shelf, self.name, &volumes.concat())?.into_iter();
+        let mut receipts = Vec::new();
+        for names in volumes {
+            let mut own = Vec::new();
+            for (name, receipt) in names.iter().zip(&mut read) {
+                let path = format!("{}{name}", receipts_directory(self.name));
+                match receipt {
+                    Ok(receipt) => own.push(receipt),
+                    Err(damage) => self.suspect(path.into(), damage, None)?,
+                }
+            }
+            own.sort_by_key(|receipt| receipt.summary.published_at);
+            match self.format {
+                Format::Volumes => receipts.extend(own.pop()),
+                Format::Files => receipts.append(&mut own),
+            }
+        }
+        Ok(receipts)
+    }
+
+    fn note_listing(&mut self, images: &HashSet<Vec<u8>>, notes: &mut Piles<Note>) -> Result<()> {
+        let (shelf, source) = (self.shelf, self.name);
+        shelf.list(
+            &format!("{source}/"),
+            true,
+            &mut |Listed { path, .. }| {
+                let whole = below(source, path);
+                let key = self.hashed.get(path).cloned();
+                match (self.format, key.or_else(|| shelf.key_of(path))) {
+                    (Format::Files, Some(key)) => {
+                        let path = Key(whole);
+                        notes.add(&key.clone(), &Note::Listed { key, path })
+                    }
+                    _ if images.contains(&whole) => Ok(()),
+                    _ => self.unknown(Key(whole), None),
+                }
+            },
+        )
+    }
+
+    /// Tells whether this user may read what was replaced.
+    fn note_superseded(&mut self, notes: &mut Piles<Note>) -> Result<bool> {
+        let (shelf, directory) = (self.shelf, superseded::directory(self.name));
+        if self.format == Format::Volumes {
+            return Ok(true);
+        }
+        shelf.list(&directory, true, &mut |Listed { path, size, .. }| {
+            let (key, path) = (superseded::key_of(shelf, path), Key(path.into()));
+            match key {
+                Some(key) => notes.add(&key.clone(), &Note::Superseded { key, path, size })?,
+                None => self.keyless.push((path, size)),
+            }
+            Ok(())
+        })?;
+        Ok(!self.is_closed(directory.as_bytes()))
+    }
+
+    fn judge_replaced(&mut self, cases: &BTreeMap<Key, Case>) -> Result<()> {
+        let old = cases
+            .values()
+            .flat_map(|c| c.replaced().map(move |old| (c, old)));
+        let old = Vec::from_iter(old);
+        let damage = match self.format {
+            Format::Volumes => {
+                Vec::from_iter(old.iter().map(|(case, old)| case.loss_in_images(old)))
+            }
+            Format::Files => {
+                let files = old.iter().map(|(case, Held { file, .. })| {
+                    let paths = case.superseded.iter().chain(&self.keyless);
+                    let alike = paths.filter(|(_, size)| *size == file.size);
+                    (file.clone(), alike.map(|(path, _)| path.clone()).collect())
+                });
+                superseded::check(self.shelf, self.name, &Vec::from_iter(files))?
+            }
+        };
+        for ((_, Held { file, .. }), damage) in old.into_iter().zip(damage) {
+            let damage = match damage {
+                None => continue,
+                Some(damage) if damage.flaw == Flaw::Unreadable => damage,
+                Some(Damage { reason, .. }) => Damage::new(
+                    Flaw::Superseded,
+                    format!("an older revision is lost: {reason}"),
+                ),
+            };
+            self.suspect(file.key.to_vec(), damage, Some(&file.key))?;
+        }
+        Ok(())
+    }
+
+    fn judge(
+        &mut self,
+        cases: &BTreeMap<Key, Case>,
+        totals: &mut Totals,
+        report: Reporter,
+    ) -> Result<()> {
+        let mut shown = Vec::new();
+        for (key, case) in cases {
+            let path = below(self.name, &self.shelf.store.path_of(self.name, key));
+            if self.format == Format::Volumes || !self.is_closed(&path) {
+                shown.extend(case.newest().map(|newest| (case, newest)));
+            }
+            for path in case.paths.iter().filter(|_| case.held.is_empty()) {
+                self.unknown(path.clone(), Some(key))?;
+            }
+        }
+        let files = Vec::from_iter(shown.iter().map(|(_, newest)| &newest.file));
+        for file in files.iter().filter(|f| f.kind != FileKind::Directory) {
+            totals.files += 1;
+            totals.bytes += file.size;
+        }
+        let damage = match self.format {
+            Format::Volumes => {
+                Vec::from_iter(shown.iter().map(|(case, held)| case.damage_in_images(held)))
+            }
+            Format::Files if self.b3sum => {
+                let lines = shown
+                    .iter()
+                    .filter_map(|(case, held)| self.line(case, held));
+                return lines.into_iter().try_for_each(report);
+            }
+            Format::Files => files::check(self.shelf, self.name, &files)?,
+        };
+        for ((case, newest), damage) in shown.into_iter().zip(damage) {
+            if let Some(damage) = damage.filter(|damage| !case.has_next(newest, damage)) {
+                let key = &newest.file.key;
+                self.suspect(key.to_vec(), damage, Some(key))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn line(&self, case: &Case, Held { file, .. }: &Held) -> Option<Report> {
+        // Only the listing tells whether a file has given way to a directory.
+        let path = match &case.paths[..] {
+            [path] => path.to_vec(),
+            _ => below(self.name, &self.shelf.store.path_of(self.name, &file.key)),
+        };
+        match file.kind {
+            FileKind::Directory => None,
+            FileKind::Symlink if !self.shelf.in_s3() => {
+                let why = "b3sum would follow the symlink".into();
+                Some(Report::Unlisted(Key(path), why))
+            }
+            _ => Some(b3sum::line(path, &file.blake3)),
+        }
+    }
+
+    fn is_closed(&self, path: &[u8]) -> bool {
+        self.shelf.store.is_closed(OsStr::from_bytes(path))
+    }
+
+    fn unknown(&mut self, path: Key, key: Option<&Key>) -> Result<()> {
+        // Its receipt is closed too.
+        if self.b3sum || self.is_closed(&path) {
+            return Ok(());
+        }
+        let finding = Finding::unknown(Some(self.name), path);
+        self.suspects.add(b"", &(finding, key.cloned()))
+    }
+
+    fn suspect(&mut self, name: Vec<u8>, damage: Damage, key: Option<&Key>) -> Result<()> {
+        let finding = Finding {
+            flaw: damage.flaw,
+            source: Some(self.name.into()),
+            name: Key(name),
+            reason: damage.reason,
+        };
+        self.suspects.add(b"", &(finding, key.cloned()))
+    }
+}
+
+/// No receipt has the hash of a whole image, so it is taken while the image is found to be right.
+fn image_line(path: Vec<u8>, verdict: &Verdict) -> Report {
+    match verdict.blake3 {
+        Some(hash) if verdict.files.is_empty() && verdict.rest.is_none() => {
+            b3sum::line(path, &hash)
+        }
+        _ => Report::Unlisted(Key(path), "the image is missing or damaged".into()),
+    }
+}

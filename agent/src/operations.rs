@@ -1,0 +1,82 @@
+//! The table of operations.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::{RawValue, to_raw_value};
+
+use crate::error::{Code, Error, Result};
+use crate::protocol::Call;
+use crate::site::{self, shared_mounts};
+use crate::store::read::get;
+use crate::{audit, engine, pack, rebuild, source, spool, store};
+
+pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
+    let request = Request { op, args, call };
+    match op {
+        "prepare" => request.to(site::prepare::prepare),
+        "inspect" => request.to(site::prepare::inspect),
+        "mark" => request.to(shared_mounts::mark),
+        "sees" => request.to(shared_mounts::sees),
+        "list" => request.to(source::list),
+        "children" => request.to(source::children),
+        "stage" => request.to(source::stage),
+        "pack" => request.to(pack::pack),
+        "hash" => request.to(pack::read_and_hash::hash),
+        "claim" => request.to(store::owner::claim),
+        "publish" => request.to(store::publish::publish),
+        "retire" => request.to(store::retire::retire),
+        "reveal" => request.to(store::reveal::reveal),
+        "adopt" => request.to(store::adopt::adopt),
+        "find" => request.to(store::read::find::find),
+        "read" => request.to(store::read::read),
+        "scratch" => request.to(get::scratch),
+        "keep" => request.to(get::keep),
+        "expect" => request.to(spool::command_engine::expect),
+        "accept" => request.to(spool::command_engine::accept),
+        "run" => request.to(spool::command_engine::run),
+        "release" => request.to(spool::release),
+        "engine_open" => request.to(engine::open),
+        "engine_send" => request.to(engine::send),
+        "engine_receive" => request.to(engine::receive),
+        "engine_rate" => request.to(engine::rate),
+        "engine_stop" => request.to(engine::stop),
+        "disk_probe" => request.to(engine::disk_probe),
+        _ if op.starts_with("audit") => audit::dispatch(&request),
+        _ if op.starts_with("records") => rebuild::dispatch(&request),
+        _ => request.unknown(),
+    }
+}
+
+pub struct Request<'a> {
+    pub op: &'a str,
+    args: &'a str,
+    call: &'a Call,
+}
+
+impl Request<'_> {
+    pub fn unknown(&self) -> Result<Box<RawValue>> {
+        Err(Error::permanent(
+            Code::NotUnderstood,
+            format!("the agent has no operation {:?}", self.op),
+        ))
+    }
+
+    pub fn to<A: DeserializeOwned, R: Serialize>(
+        &self,
+        handler: fn(A, &Call) -> Result<R>,
+    ) -> Result<Box<RawValue>> {
+        let op = self.op;
+        let args = serde_json::from_str(self.args).map_err(|error| {
+            Error::permanent(
+                Code::NotUnderstood,
+                format!("bad arguments for {op}: {error}"),
+            )
+        })?;
+        to_raw_value(&handler(args, self.call)?).map_err(|error| {
+            Error::permanent(
+                Code::Bug,
+                format!("cannot send the result of {op}: {error}"),
+            )
+        })
+    }
+}

@@ -1,0 +1,12 @@
+//! Files, locks, threads and child processes: what the agent needs from Linux.
+
+pub mod beneath;
+pub mod child;
+pub mod direct_io;
+pub mod disk;
+pub mod durable;
+pub mod lock;
+pub mod parallel;
+pub mod permissions;
+pub mod scratch;
+pub mod uncached;

@@ -1,0 +1,204 @@
+//! `records_holdings`: what a store's receipts list, and which of that is really there.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::presence::{Presence, Subject};
+use crate::audit::reader::Shelf;
+use crate::audit::receipt::{self, Intact};
+use crate::error::Result;
+use crate::protocol::Call;
+use crate::protocol::paths::Name;
+use crate::spool::read_rate::Throttle;
+use crate::store::settings::Format;
+use crate::store::shots::records::Records;
+use crate::store::{Store, receipts_directory, shots_directory};
+use crate::volume::checksum::Evidence;
+use crate::volume::erofs;
+use crate::volume::key::Key;
+use crate::volume::manifest::Revision;
+
+const FILES_IN_AN_EVENT: usize = 2000;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Args {
+    store: Store,
+    source: Name,
+    /// Volumes to pass over.
+    known: HashSet<String>,
+    /// Volumes to hash, however they look.
+    suspects: HashSet<String>,
+    full: bool,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Event<'a> {
+    Files(&'a [Listed<'a>]),
+    /// It follows the volume's files.
+    Volume {
+        name: &'a str,
+        campaign: Option<&'a Key>,
+        manifest_hash: String,
+        published_at: u64,
+        image_size: u64,
+    },
+    Unreadable {
+        receipt: String,
+        reason: String,
+    },
+}
+
+#[derive(Serialize)]
+struct Listed<'a> {
+    #[serde(flatten)]
+    file: &'a Revision,
+    evidence: Option<&'a Evidence>,
+    /// Where that isn't its key.
+    path: Option<Key>,
+    /// Why the store doesn't hold it.
+    absent: Option<String>,
+    /// Whether the store once held it.
+    lost: bool,
+}
+
+pub fn list(args: Args, call: &Call) -> Result<()> {
+    let format = args.store.existing(call)?.store_format;
+    let shelf = Shelf::new(&args.store, Throttle::open(None)?, call);
+    let mut volumes = BTreeMap::<_, Vec<_>>::new();
+    for name in receipt::names(&shelf, &args.source)? {
+        if !args.known.contains(&name.volume) {
+            volumes.entry(name.volume).or_default().push(name.text);
+        }
+    }
+    let mut volumes = Vec::from_iter(volumes.into_values());
+    // The oldest first, so that the catalog's ids rise as they did.
+    volumes.sort();
+    for names in volumes {
+        if let Some((name, intact)) = latest(&shelf, &args.source, names)? {
+            report(&args, &shelf, format, &name, &intact)?;
+        }
+    }
+    Ok(())
+}
+
+/// A volume that was packed anew has several receipts. If one is damaged, it may be the last.
+fn latest(shelf: &Shelf, source: &str, names: Vec<String>) -> Result<Option<(String, Intact)>> {
+    let read = receipt::read(shelf, source, &Vec::from_iter(names.iter().map(|n| &**n)))?;
+    let (count, mut found) = (names.len(), Vec::new());
+    for (name, outcome) in names.into_iter().zip(read) {
+        let receipt = format!("{}{name}", receipts_directory(source));
+        let reason = match outcome {
+            Ok(intact) if *intact.sealed.manifest.source == *source => {
+                found.push((receipt, intact));
+                continue;
+            }
+            Ok(intact) => format!("it is one of the source {}", intact.sealed.manifest.source),
+            Err(damage) => damage.reason,
+        };
+        shelf.call.event(&Event::Unreadable { receipt, reason });
+    }
+    found.sort_by_key(|(_, intact)| intact.summary.published_at);
+    Ok(found.pop().filter(|_| found.len() + 1 == count))
+}
+
+fn report(
+    args: &Args,
+    shelf: &Shelf,
+    format: Format,
+    receipt: &str,
+    intact: &Intact,
+) -> Result<()> {
+    let Intact { summary, sealed } = intact;
+    let (manifest, fates) = (&sealed.manifest, &summary.fates);
+    let [failed, late, hidden] =
+        [&fates.failed, &fates.late, &fates.hidden].map(HashSet::<&u64>::from_iter);
+    let revealed = revealed(shelf, &args.source, &manifest.files, &hidden)?;
+    let never_held = |file: &Revision| match &file.id {
+        id if failed.contains(id) => Some("the store did not get it"),
+        id if hidden.contains(id) && !revealed.contains_key(id) => Some("no shot record names it"),
+        _ => None,
+    };
+    let suspect = args.full || args.suspects.contains(&*manifest.volume);
+    let expected = manifest.files.iter().filter(|f| never_held(f).is_none());
+    let subjects = Vec::from_iter(expected.map(|file| Subject {
+        file,
+        // What is at a late revision's path is older than the receipt, and yet another file.
+        suspect: suspect || (format == Format::Files && late.contains(&file.id)),
+        record: revealed.get(&file.id).map(|path| &**path),
+    }));
+    let image_size = match fates.adopted.is_empty() {
+        true => manifest.data_end() + erofs::frame(manifest, &sealed.text).tail.len() as u64,
+        false => 0,
+    };
+    let presence = Presence {
+        shelf,
+        receipt,
+        published_at: summary.published_at,
+    };
+    let mut found = match format {
+        Format::Files => presence.of_files(&args.source, &subjects)?,
+        Format::Volumes => presence.in_image(sealed, image_size, &subjects)?,
+    }
+    .into_iter();
+
+    let evidence = HashMap::<_, _>::from_iter(fates.adopted.iter().map(|(id, how)| (id, how)));
+    for files in manifest.files.chunks(FILES_IN_AN_EVENT) {
+        let listed = files.iter().map(|file| {
+            let reason = never_held(file);
+            let seen = reason.is_none().then(|| found.next()).flatten();
+            let (path, damage) = seen.map_or((None, None), |seen| (seen.path, seen.damage));
+            Listed {
+                file,
+                evidence: evidence.get(&file.id).copied(),
+                path,
+                lost: damage.is_some() && !late.contains(&file.id),
+                absent: reason.map(Into::into).or(damage),
+            }
+        });
+        shelf.call.event(&Event::Files(&Vec::from_iter(listed)));
+    }
+    // The caller must not take part of a volume for the whole.
+    shelf.call.check()?;
+    shelf.call.event(&Event::Volume {
+        name: &manifest.volume,
+        campaign: manifest.campaign.as_ref(),
+        manifest_hash: summary.manifest_hash.to_string(),
+        published_at: summary.published_at,
+        image_size,
+    });
+    Ok(())
+}
+
+/// The ids of the hidden revisions that their folder's newest record names, with its path.
+fn revealed(
+    shelf: &Shelf,
+    source: &str,
+    files: &[Revision],
+    hidden: &HashSet<&u64>,
+) -> Result<HashMap<u64, Arc<str>>> {
+    if hidden.is_empty() {
+        return Ok(HashMap::new());
+    }
+    let check = || shelf.call.check();
+    let shots = files.iter().filter(|file| hidden.contains(&file.id));
+    let records = Records::of_shots(shelf.store, source, shots.map(|file| file.shot), &check)?;
+    let named = records.newest().read(
+        |_| true,
+        |record| {
+            let path = Arc::from(shots_directory(source) + &record.name().text());
+            let named = record.files.iter().filter_map(|member| {
+                let at = files.binary_search_by(|file| file.key.cmp(&member.file.key));
+                let file = &files[at.ok()?];
+                let same = hidden.contains(&file.id) && file.blake3 == member.file.blake3;
+                same.then(|| (file.id, Arc::clone(&path)))
+            });
+            Ok(Vec::from_iter(named))
+        },
+    )?;
+    // A damaged record names nothing.
+    Ok(named.into_iter().flatten().flatten().collect())
+}

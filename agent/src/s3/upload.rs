@@ -1,0 +1,212 @@
+//! Writes an object, in parts if it is large. It appears complete or not at all.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use fast_md5::Md5;
+use quick_xml::escape::escape;
+use serde::Deserialize;
+use ureq::http::Method;
+
+use super::Client;
+use super::download::Version;
+use super::errors::{Stop, outcome};
+use super::request::{Request, needed, xml};
+use crate::error::{Context, Result};
+use crate::os::{direct_io, parallel};
+use crate::protocol::Check;
+
+pub const SEQUENCE: &str = "x-amz-meta-shotrelay-sequence";
+const PART: u64 = 16 << 20;
+const COPIED_PART: u64 = 256 << 20;
+/// S3's limit.
+const MOST_PARTS: u64 = 10_000;
+const PARTS_AT_ONCE: usize = 4;
+
+/// Bytes that can be read again, so that no try needs a copy of them.
+#[derive(Clone, Copy)]
+pub enum Bytes<'a> {
+    Memory(&'a [u8]),
+    /// From this offset on.
+    File(&'a File, u64),
+}
+
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    Here(Bytes<'a>),
+    /// One that the server copies itself, unless it is another version by then.
+    Object(&'a str, &'a Version),
+}
+
+/// What the path must hold at the moment of the write.
+#[derive(Clone, Copy)]
+pub enum Over<'a> {
+    Anything,
+    Nothing,
+    Version(&'a Version),
+}
+
+pub struct Upload<'a> {
+    pub path: &'a str,
+    pub source: Source<'a>,
+    pub size: u64,
+    pub over: Over<'a>,
+    pub sequence: Option<u64>,
+}
+
+#[derive(Deserialize)]
+struct Started {
+    #[serde(rename = "UploadId")]
+    id: String,
+}
+
+#[derive(Deserialize)]
+struct Tagged {
+    #[serde(rename = "ETag")]
+    etag: String,
+}
+
+impl<'a> From<Option<&'a Version>> for Over<'a> {
+    fn from(found: Option<&'a Version>) -> Self {
+        found.map_or(Self::Nothing, Self::Version)
+    }
+}
+
+impl<'a> Upload<'a> {
+    fn described(&self, request: Request<'a>) -> Request<'a> {
+        let request = request.header("content-type", "application/octet-stream");
+        match self.sequence {
+            Some(sequence) => request.header(SEQUENCE, sequence.to_string()),
+            None => request,
+        }
+    }
+
+    fn conditional<'r>(&self, request: Request<'r>) -> Request<'r> {
+        match self.over {
+            Over::Anything => request,
+            Over::Nothing => request.header("if-none-match", "*"),
+            // Ceph takes it only without its quotes here.
+            Over::Version(old) => request.header("if-match", old.etag.trim_matches('"')),
+        }
+    }
+}
+
+impl Client<'_> {
+    /// `advance` is told of the bytes that have arrived.
+    pub fn upload(self, upload: &Upload, advance: &(dyn Fn(u64) + Sync)) -> Result<(), Stop> {
+        let &Upload { source, size, .. } = upload;
+        let request = |method| Request::new(method, Some(upload.path));
+        let part_size = size.div_ceil(MOST_PARTS).max(match source {
+            Source::Here(_) => PART,
+            Source::Object(..) => COPIED_PART,
+        });
+        if size <= part_size {
+            let request = upload.conditional(upload.described(request(Method::PUT)));
+            return self
+                .send_range(request, source, 0..size)
+                .map(|_| advance(size));
+        }
+
+        let start = upload.described(request(Method::POST).query("uploads", ""));
+        let Started { id } = self.send(start, xml)?;
+        let request = |method| request(method).query("uploadId", &id);
+        let finish = || {
+            let starts = Vec::from_iter((0..size).step_by(part_size as usize));
+            let parts = parallel::map_on(PARTS_AT_ONCE, &starts, |&start| {
+                let (number, len) = (start / part_size + 1, part_size.min(size - start));
+                let request = request(Method::PUT).query("partNumber", &number.to_string());
+                let etag = self.send_range(request, source, start..start + len);
+                advance(len);
+                outcome(etag.map(|etag| {
+                    let etag = escape(etag);
+                    format!("<Part><PartNumber>{number}</PartNumber><ETag>{etag}</ETag></Part>")
+                }))
+            })?;
+            let parts = Result::<String>::from_iter(parts).map_err(Stop::Object)?;
+            let list = format!("<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>");
+            let mut request = upload.conditional(request(Method::POST));
+            request.body = Some((Bytes::Memory(list.as_bytes()), 0..list.len() as u64));
+            self.send(request, xml::<Tagged>).map(drop)
+        };
+        finish().inspect_err(|_| {
+            // Its parts cost money, so they go even if the call was cancelled.
+            let client = self.bucket.client(&|| Ok(()));
+            let _ = client.send(request(Method::DELETE), |_| Ok(()));
+        })
+    }
+
+    /// Returns the ETag that the server gave it.
+    fn send_range<'r>(
+        self,
+        request: Request<'r>,
+        source: Source<'r>,
+        range: Range<u64>,
+    ) -> Result<String, Stop> {
+        match source {
+            Source::Here(bytes) => {
+                let md5 = md5(&mut bytes.reader(&range, self.check));
+                let mut request = request.header("content-md5", md5.context(|| "read an image")?);
+                request.body = Some((bytes, range));
+                self.send(request, |response| Ok(needed(&response, "etag")?.into()))
+            }
+            Source::Object(path, version) => {
+                let mut request = request
+                    .header("x-amz-copy-source", self.encoded(Some(path)))
+                    .header("x-amz-copy-source-if-match", &version.etag);
+                if range != (0..version.size) {
+                    let range = format!("bytes={}-{}", range.start, range.end - 1);
+                    request = request.header("x-amz-copy-source-range", range);
+                }
+                Ok(self.send(request, xml::<Tagged>)?.etag)
+            }
+        }
+    }
+}
+
+fn md5(bytes: &mut dyn Read) -> io::Result<String> {
+    let (mut md5, mut buffer) = (Md5::new(), [0; 1 << 16]);
+    loop {
+        match bytes.read(&mut buffer)? {
+            0 => return Ok(BASE64_STANDARD.encode(md5.finalize())),
+            count => md5.update(&buffer[..count]),
+        }
+    }
+}
+
+impl<'a> Bytes<'a> {
+    pub fn reader(self, range: &Range<u64>, check: Check<'a>) -> Box<dyn Read + 'a> {
+        match self {
+            Self::Memory(bytes) => Box::new(&bytes[range.start as usize..range.end as usize]),
+            Self::File(file, offset) => {
+                let offset = offset + range.start;
+                let rest = Rest {
+                    file,
+                    offset,
+                    check,
+                };
+                Box::new(rest.take(range.end - range.start))
+            }
+        }
+    }
+}
+
+/// A file from an offset on.
+struct Rest<'a> {
+    file: &'a File,
+    offset: u64,
+    check: Check<'a>,
+}
+
+impl Read for Rest<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        (self.check)().map_err(io::Error::other)?;
+        let count = direct_io::read_at(self.file, buffer, self.offset)?;
+        if count == 0 && !buffer.is_empty() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        self.offset += count as u64;
+        Ok(count)
+    }
+}

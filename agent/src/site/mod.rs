@@ -1,0 +1,4 @@
+//! Checks of a site: its directories, its programs, and what its nodes share.
+
+pub mod prepare;
+pub mod shared_mounts;

@@ -1,0 +1,94 @@
+//! Publishes into a directory that holds plain files.
+
+use std::fs;
+use std::path::Path;
+
+use rustix::fs::syncfs;
+
+use super::hide::Hiding;
+use super::place::Placing;
+use super::unpack::unpack;
+use super::{Published, Publishing};
+use crate::error::{Context, Result};
+use crate::os::beneath;
+use crate::os::disk::open;
+use crate::os::scratch::Scratch;
+use crate::store::OWN;
+use crate::volume::manifest::FileKind;
+use crate::volume::names::Tree;
+
+/// In the scratch directory, the tree of the revisions that are shown at once.
+const TREE: &str = "files";
+/// Hidden ones are unpacked beside it under their indexes, this many to a directory.
+const RUN: usize = 256;
+
+pub fn publish(publishing: &Publishing, path: &Path) -> Result<Published> {
+    let &Publishing {
+        access,
+        hidden,
+        check,
+        ..
+    } = publishing;
+    let manifest = &publishing.image.manifest;
+    let indexes = Vec::from_iter((0..hidden.len()).filter(|&index| !hidden[index]));
+    let files = Vec::from_iter(indexes.iter().map(|&index| &manifest.files[index]));
+    let tree = Tree::of(files.iter().copied());
+    let drafts = drafts(publishing, &tree);
+
+    // An open directory keeps its disk mounted, and is told of any write error from now on.
+    let store = &open(path)?;
+    let work = Scratch::new(&path.join(OWN), publishing.call)?;
+    let unpacked = work.path().join(TREE);
+    fs::create_dir(&unpacked).at("make", &unpacked)?;
+    let scratch = &open(work.path())?;
+    let mut outcomes = unpack(publishing, &drafts, scratch)?;
+    syncfs(store).at("sync", path)?;
+
+    let receipts = publishing.lock()?;
+    let overtaken = receipts.late(&files)?;
+    let readers = access.of_any(manifest.files.iter().map(|file| file.mode));
+    let shown = beneath::enter(store, manifest.source.as_bytes(), Some(readers));
+    let shown = shown.at("open the directory", &path.join(&manifest.source))?;
+    let shown = &shown.into();
+    let placing = Placing {
+        manifest,
+        files: &files,
+        tree: &tree,
+        receipts: &receipts,
+        store,
+        shown,
+        unpacked: &open(&unpacked)?,
+        scratch,
+        access,
+        check,
+    };
+    let mut placed = Vec::from_iter(indexes.iter().map(|&index| outcomes[index].clone()));
+    let escaped = placing.place(&overtaken, &mut placed)?;
+    let mut late = vec![false; hidden.len()];
+    for (index, fate) in indexes.into_iter().zip(placed.into_iter().zip(overtaken)) {
+        (outcomes[index], late[index]) = fate;
+    }
+    let hiding = Hiding {
+        publishing,
+        store,
+        shown,
+        scratch,
+        paths: &drafts,
+    };
+    hiding.hide(&receipts, &mut outcomes, &mut late)?;
+    syncfs(store).at("sync", path)?;
+    publishing.record_files(&receipts, outcomes, &late, escaped)
+}
+
+/// Each revision's path in the scratch directory. A directory that needs no making has none.
+fn drafts(publishing: &Publishing, tree: &Tree) -> Vec<Vec<u8>> {
+    let (files, mut paths) = (&publishing.image.manifest.files, tree.paths.iter());
+    let drafts = files.iter().enumerate().map(|(index, file)| {
+        match (!publishing.hidden[index]).then(|| paths.next()).flatten() {
+            Some(path) if !path.is_empty() => [TREE.as_bytes(), b"/", path].concat(),
+            _ if file.kind == FileKind::Directory => Vec::new(),
+            _ => format!("{}/{index}", index / RUN).into(),
+        }
+    });
+    drafts.collect()
+}

@@ -1,0 +1,90 @@
+//! Publishes into a directory that holds whole images.
+
+use std::path::Path;
+
+use rustix::fs::{CWD, syncfs};
+
+use super::{Published, Publishing};
+use crate::error::{Context, Kind, Result};
+use crate::os::beneath::{self, Beneath};
+use crate::os::scratch::Scratch;
+use crate::os::{direct_io, disk, durable};
+use crate::store::OWN;
+use crate::store::superseded::Superseded;
+use crate::volume::image::Image;
+use crate::volume::key::Key;
+
+const LONGEST_CAMPAIGN: usize = 200;
+
+/// Below `<store>/<source>/`. `stores.location` in the core gives the same path.
+pub fn image_path(campaign: Option<&Key>, volume: &str) -> String {
+    let mut folder = String::new();
+    for (index, &byte) in campaign.map_or(&[][..], |key| key).iter().enumerate() {
+        match byte {
+            b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' | b'-' | b'~' => folder.push(byte.into()),
+            b'.' | b'_' if index > 0 => folder.push(byte.into()),
+            _ => folder.push_str(&format!("%{byte:02X}")),
+        }
+    }
+    // Volumes have names of their own, so two campaigns may well share a folder.
+    folder.truncate(LONGEST_CAMPAIGN);
+    let folder = if folder.is_empty() { "_" } else { &folder };
+    format!("{folder}/{volume}.erofs")
+}
+
+pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
+    let (image, access) = (publishing.image, publishing.access);
+    let &Publishing { check, call, .. } = publishing;
+    let manifest = &image.manifest;
+    let path = image_path(manifest.campaign.as_ref(), &manifest.volume);
+    let whole = top.join(&manifest.source).join(&path);
+    // An open directory keeps its disk mounted, and is told of any write error from now on.
+    let store = disk::open(top)?;
+    // Whoever can read the image can read every file in it.
+    let access = access.of_all(manifest.files.iter().map(|file| file.mode));
+    let shown = beneath::enter(&store, manifest.source.as_bytes(), Some(access));
+    let shown = shown.at("open the directory", &top.join(&manifest.source))?;
+    let mut shown = Beneath::dressing(&shown, access);
+    let occupant = shown.stat(path.as_bytes()).at("examine", &whole)?;
+
+    let is_file = occupant.is_some() && !whole.is_symlink();
+    if !(is_file && is_published(publishing, &whole)?) {
+        let scratch = Scratch::new(&top.join(OWN), call)?;
+        let draft = scratch.path().join("image");
+        let copy = direct_io::create(&draft).at("make", &draft)?;
+        let size = image.file.metadata().at("examine", &image.path)?.len();
+        disk::allocate(&copy, size).at("make room for", &draft)?;
+        let write = |blocks: &[u8], at| direct_io::write_at(&copy, blocks, at).at("write", &draft);
+        image.verify(&write, check, call)?;
+        let dressed = access.dress(&copy);
+        dressed.at("set the group and mode of", &draft)?;
+        copy.sync_all().at("sync", &draft)?;
+        durable::close(copy).at("write", &draft)?;
+
+        publishing.store.known(call)?;
+        if occupant.is_some() {
+            let scratch = disk::open(scratch.path())?;
+            Superseded::new(&store, &scratch, manifest, access, check)
+                .keep("replaced", &mut shown, path.as_bytes())
+                .at("supersede", &whole)?;
+            syncfs(&store).at("sync", top)?;
+        }
+        check()?;
+        shown
+            .make_parent(path.as_bytes())
+            .and_then(|(parent, name)| durable::rename(CWD, &draft, parent, name))
+            .at("make", &whole)?;
+    }
+    syncfs(&store).at("sync", top)?;
+    publishing.record_volume()
+}
+
+/// Whether an earlier call has put this very image there.
+fn is_published(publishing: &Publishing, path: &Path) -> Result<bool> {
+    let found = Image::open(path, &blake3::hash(&publishing.image.text));
+    match found.and_then(|found| found.verify(&|_, _| Ok(()), publishing.check, publishing.call)) {
+        Err(error) if matches!(error.kind, Kind::Cancelled | Kind::Fenced) => Err(error),
+        // A copy that can't be read is replaced, like any other damaged one.
+        outcome => Ok(outcome.is_ok()),
+    }
+}

@@ -1,0 +1,206 @@
+//! Puts objects so that nothing is lost: what is in the way is first copied to `superseded/`.
+//!
+//! Each write is conditional on what was found at its path, so a node that was frozen and has
+//! lost its lock can't overwrite what another has put there meanwhile.
+
+use std::io::Read;
+
+use blake3::{Hash, Hasher};
+
+use crate::error::{Code, Context, Error, Result};
+use crate::os::direct_io;
+use crate::protocol::Call;
+use crate::s3::download::Version;
+use crate::s3::errors::outcome;
+use crate::s3::objects::{Client, spread};
+use crate::s3::paths::{LONGEST_KEY, long_name};
+use crate::s3::upload::{Bytes, Over, Source, Upload};
+use crate::store::{OWN, Outcome};
+use crate::volume::image::Image;
+
+/// Bytes of the image that belong at a path.
+pub struct Item {
+    /// Below `<store>/<source>/`.
+    pub path: String,
+    pub content: Content,
+    pub offset: u64,
+    /// Of its revision. None for a whole image.
+    pub sequence: Option<u64>,
+    /// The store has had a newer revision.
+    pub late: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Content {
+    pub size: u64,
+    pub hash: Hash,
+}
+
+impl Content {
+    pub fn of(bytes: &mut dyn Read) -> Result<Self> {
+        let mut hasher = Hasher::new();
+        hasher.update_reader(bytes).context(|| "hash an object")?;
+        Ok(Self {
+            size: hasher.count(),
+            hash: hasher.finalize(),
+        })
+    }
+}
+
+type Found = Option<(Version, Content)>;
+
+pub struct Putting<'a> {
+    client: Client<'a>,
+    image: &'a Image,
+    advance: Box<dyn Fn(u64) + Sync + 'a>,
+}
+
+impl<'a> Putting<'a> {
+    pub fn new(client: Client<'a>, image: &'a Image, call: &'a Call) -> Result<Self> {
+        // Files are read from it in pieces that aren't whole blocks.
+        direct_io::set(&image.file, false);
+        let size = image.file.metadata().at("read", &image.path)?.len();
+        Ok(Self {
+            client,
+            image,
+            advance: Box::new(call.meter(size)),
+        })
+    }
+
+    /// Afterwards each good item is at its path, or if it is late, in `superseded/`.
+    ///
+    /// Before anything is replaced, `mark_late` looks at the receipts again.
+    pub fn place(
+        &self,
+        items: &mut [Item],
+        mark_late: impl FnOnce(&mut [Item]) -> Result<()>,
+    ) -> Result<Vec<Outcome>> {
+        let sizes = Vec::from_iter(items.iter().map(|item| item.content.size));
+        let found = spread(sizes.iter().copied(), |index, alone| {
+            self.survey(&self.shown(&items[index]), alone)
+        })?;
+        let mut replaces = false;
+        for (item, found) in items.iter_mut().zip(&found) {
+            if let Ok(Some((version, content))) = found
+                && *content != item.content
+            {
+                // The newer revision's receipt may still be on its way.
+                item.late |= item.sequence.is_some() && version.sequence > item.sequence;
+                replaces |= !item.late;
+            }
+        }
+        if replaces {
+            mark_late(items)?;
+        }
+        spread(sizes.into_iter(), |index, alone| {
+            self.place_one(&items[index], &found[index], alone)
+        })
+    }
+
+    fn place_one(&self, item: &Item, found: &Outcome<Found>, alone: bool) -> Result<Outcome> {
+        let path = &self.shown(item);
+        let source = Source::Here(Bytes::File(&self.image.file, item.offset));
+        let old = match found {
+            Ok(Some((_, content))) if *content == item.content => return Ok(Ok(())),
+            _ if item.late => return self.keep("late", &item.path, source, item.content, alone),
+            Err(error) => return Ok(Err(error.clone())),
+            Ok(None) => None,
+            Ok(Some((version, content))) => {
+                let old = Source::Object(path, version);
+                if let Err(error) = self.keep("replaced", &item.path, old, *content, alone)? {
+                    return Ok(Err(error));
+                }
+                Some(version)
+            }
+        };
+        let upload = Upload {
+            path,
+            source,
+            size: item.content.size,
+            over: old.into(),
+            sequence: item.sequence,
+        };
+        self.put(&upload, item.content, alone)
+    }
+
+    fn shown(&self, item: &Item) -> String {
+        format!("{}/{}", self.image.manifest.source, item.path)
+    }
+
+    /// Puts it into `superseded/`, unless an earlier call has.
+    fn keep(
+        &self,
+        why: &str,
+        shown: &str,
+        source: Source,
+        content: Content,
+        alone: bool,
+    ) -> Result<Outcome> {
+        let (manifest, bucket) = (&self.image.manifest, self.client.bucket);
+        let top = format!("{OWN}/superseded/{}/{}", manifest.source, manifest.volume);
+        let (mut folder, mut round) = (why.to_owned(), 1);
+        let path = loop {
+            let path = match format!("{top}/{folder}/{shown}") {
+                path if bucket.fits(&path) => path,
+                _ => format!("{top}/{folder}/{}", long_name(shown)),
+            };
+            match self.survey(&path, alone)? {
+                Ok(None) => break path,
+                Ok(Some((_, found))) if found == content => return Ok(Ok(())),
+                // Any other error could be the same in every round.
+                Err(error) if error.code != Code::Archived => return Ok(Err(error)),
+                _ => round += 1,
+            }
+            folder = format!("{why}-{round}");
+        };
+        let upload = Upload {
+            path: &path,
+            source,
+            size: content.size,
+            over: Over::Nothing,
+            sequence: None,
+        };
+        self.put(&upload, content, alone)
+    }
+
+    /// Reads what the path has now.
+    fn survey(&self, path: &str, alone: bool) -> Result<Outcome<Found>> {
+        if !self.client.bucket.fits(path) {
+            let message = format!(
+                "S3 takes no key of over {LONGEST_KEY} bytes; give the store a shorter prefix"
+            );
+            return Ok(Err(Error::permanent(Code::TooLarge, message)));
+        }
+        let hash = |version: &Version, bytes: &mut dyn Read| {
+            Content::of(bytes).map(|content| Some((version.clone(), content)))
+        };
+        Ok(
+            match outcome(self.client.download(path, None, alone, hash))? {
+                Err(error) if error.code == Code::Missing => Ok(None),
+                found => found,
+            },
+        )
+    }
+
+    /// Reading back decides, since a write whose answer was lost is refused when it is repeated.
+    fn put(&self, upload: &Upload, content: Content, alone: bool) -> Result<Outcome> {
+        let written = outcome(self.client.upload(upload, &|bytes| {
+            if matches!(upload.source, Source::Here(_)) {
+                (self.advance)(bytes);
+            }
+        }))?;
+        Ok(match (self.survey(upload.path, alone)?, written) {
+            (Ok(Some((_, found))), _) if found == content => Ok(()),
+            // Another node has the lock now, so this one must not write a receipt either.
+            (_, Err(error)) if error.code == Code::Changed => return Err(error),
+            (_, Err(error)) | (Err(error), _) => Err(error),
+            _ => Err(Error::passing(
+                Code::S3Unavailable,
+                format!(
+                    "{} doesn't read back as it was written; check the server",
+                    self.client.url(upload.path)
+                ),
+            )),
+        })
+    }
+}

@@ -1,0 +1,84 @@
+//! Publishes into S3, as one object for each file or as the image.
+
+use std::collections::BTreeMap;
+
+use super::image::image_path;
+use super::put_objects::{Content, Item, Putting};
+use super::{Published, Publishing};
+use crate::error::{Error, Result};
+use crate::s3::Bucket;
+use crate::s3::upload::Bytes;
+use crate::store::receipts::Receipts;
+use crate::volume::key::Key;
+use crate::volume::manifest::FileKind;
+
+pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Published> {
+    let &Publishing {
+        image, check, call, ..
+    } = publishing;
+    let files = &image.manifest.files;
+    let right = image.check_files(&|_, _| Ok(()), check, call)?;
+    let wrong = || Error::damaged("its BLAKE3 hash in the image isn't the manifest's");
+    let mut outcomes: Vec<_> = right
+        .iter()
+        .map(|right| right.then_some(()).ok_or_else(wrong))
+        .collect();
+
+    let receipts = publishing.lock()?;
+    let revisions = Vec::from_iter(files);
+    let mut late = receipts.late(&revisions)?;
+    // An empty directory is only in the receipt.
+    let sent = |&index: &usize| right[index] && files[index].kind != FileKind::Directory;
+    let indexes: Vec<_> = (0..files.len()).filter(sent).collect();
+    let items = indexes.iter().map(|&index| {
+        let (file, hash) = (&files[index], files[index].blake3);
+        Item {
+            path: bucket.path_of(&image.manifest.source, &file.key),
+            content: Content {
+                size: file.size,
+                hash,
+            },
+            offset: file.offset,
+            sequence: Some(file.sequence),
+            late: late[index],
+        }
+    });
+    let mut items: Vec<_> = items.collect();
+    let placed = Putting::new(bucket.client(check), image, call)?.place(&mut items, |items| {
+        let receipts = Receipts::list(publishing.store, &image.manifest.source, check)?;
+        let late = receipts.late(&revisions)?;
+        for (item, &index) in items.iter_mut().zip(&indexes) {
+            item.late |= late[index];
+        }
+        Ok(())
+    })?;
+
+    let mut escaped = BTreeMap::new();
+    for ((index, item), outcome) in indexes.into_iter().zip(items).zip(placed) {
+        late[index] = item.late;
+        if outcome.is_ok() && *files[index].key != *item.path.as_bytes() {
+            escaped.insert(files[index].key.clone(), Key(item.path.into()));
+        }
+        outcomes[index] = outcome;
+    }
+    publishing.record_files(&receipts, outcomes, &late, escaped)
+}
+
+pub fn publish_volume(publishing: &Publishing, bucket: &Bucket) -> Result<Published> {
+    let &Publishing {
+        image, check, call, ..
+    } = publishing;
+    let size = image.verify(&|_, _| Ok(()), check, call)?;
+    let putting = Putting::new(bucket.client(check), image, call)?;
+    let item = Item {
+        path: image_path(image.manifest.campaign.as_ref(), &image.manifest.volume),
+        content: Content::of(&mut Bytes::File(&image.file, 0).reader(&(0..size), check))?,
+        offset: 0,
+        sequence: None,
+        late: false,
+    };
+    for outcome in putting.place(&mut [item], |_| Ok(()))? {
+        outcome?;
+    }
+    publishing.record_volume()
+}

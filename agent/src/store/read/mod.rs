@@ -1,0 +1,223 @@
+//! Takes revisions out of any kind of store, for `pack` and for `read`. Neither changes the store.
+
+pub mod find;
+pub mod from_s3;
+pub mod get;
+
+use std::collections::HashMap;
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+
+use self::find::{Held, locate, stored_path};
+use super::settings::{Format, Place, Store};
+use super::shots::assembly;
+use super::superseded::Search;
+use crate::error::{Context, Result};
+use crate::os::beneath::{self, Beneath};
+use crate::os::{disk, parallel};
+use crate::protocol::paths::{Absolute, Name};
+use crate::protocol::{Call, Check};
+use crate::volume::entry::Entry;
+use crate::volume::input::{Input, LeftOut, Origin, Spot};
+use crate::volume::manifest::{FileKind, Revision};
+use crate::volume::names;
+
+/// The most bytes that a sink is given at once.
+pub const CHUNK: usize = 1 << 20;
+
+/// Takes bytes of a revision, with their place in it. An empty file comes as one empty chunk.
+pub type Sink<'a> = &'a (dyn Fn(&Revision, u64, &[u8]) -> Result<()> + Sync);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Args {
+    store: Store,
+    source: Name,
+    files: Vec<Held>,
+    into: Option<Absolute>,
+}
+
+#[derive(Serialize)]
+pub struct Read {
+    left_out: Vec<LeftOut>,
+}
+
+pub fn read(args: Args, call: &Call) -> Result<Read> {
+    let (store, check) = (&args.store, &|| call.check());
+    let format = store.existing(call)?.store_format;
+    let send = |file: &Revision, start: u64, bytes: &[u8]| {
+        #[derive(Serialize)]
+        struct Chunk {
+            id: u64,
+            start: u64,
+            data: String,
+        }
+        let (id, data) = (file.id, BASE64_STANDARD.encode(bytes));
+        call.event(&Chunk { id, start, data });
+        Ok(())
+    };
+    let write = args
+        .into
+        .as_ref()
+        .map(|into| writer(into, &args.files, call));
+    let sink: Sink = match &write {
+        Some(write) => write,
+        None => &send,
+    };
+    let left_out = match &store.place {
+        Place::Directory(top) => {
+            let (store, spots) = in_place(top, &args.source, format, &args.files)?;
+            let origin = Origin::Store(store, spots);
+            let start = || (Input::new(&origin), vec![0; CHUNK]);
+            let outcomes = parallel::map(&args.files, start, |(input, buffer), held| {
+                pour(input, buffer, &held.file, sink, check)
+            })?;
+            outcomes.into_iter().flatten().collect()
+        }
+        Place::S3(bucket) => from_s3::fetch(
+            (store, bucket),
+            &args.source,
+            format,
+            &args.files,
+            sink,
+            check,
+        )?,
+    };
+    Ok(Read { left_out })
+}
+
+impl Store {
+    /// Where `pack` reads `entries` from. What S3 holds is first fetched into `room`.
+    pub fn origin(
+        &self,
+        source: &str,
+        entries: &[Entry],
+        room: &Path,
+        check: Check,
+        call: &Call,
+    ) -> Result<Origin> {
+        let format = self.existing(call)?.store_format;
+        let held = locate(self, format, source, entries, check)?;
+        let bucket = match &self.place {
+            Place::Directory(top) => {
+                let (store, mut spots) = in_place(top, source, format, &held)?;
+                if format == Format::Files && entries.iter().any(|entry| entry.superseded) {
+                    let search = Search::new(&store, top, source);
+                    let search = search.at("list superseded/ in", top)?;
+                    spots.extend(superseded(search, entries, check));
+                    check()?;
+                }
+                return Ok(Origin::Store(store, spots));
+            }
+            Place::S3(bucket) => bucket,
+        };
+        disk::remove_tree(room)?;
+        disk::make_private(room)?;
+        let write = writer(room, &held, call);
+        let left_out = from_s3::fetch((self, bucket), source, format, &held, &write, check)?;
+        let fetched = held.iter().map(|Held { file, .. }| {
+            let (path, offset) = (file.id.to_string().into(), Some(0));
+            (
+                file.id,
+                Ok(Spot {
+                    path,
+                    offset,
+                    hidden: None,
+                }),
+            )
+        });
+        let left_out = left_out.into_iter().map(|file| (file.id, Err(file)));
+        Ok(Origin::Store(
+            disk::open(room)?,
+            fetched.chain(left_out).collect(),
+        ))
+    }
+}
+
+type Spots = HashMap<u64, Result<Spot, LeftOut>>;
+
+fn superseded(mut search: Search, entries: &[Entry], check: Check) -> Spots {
+    let spots = entries.iter().filter(|e| e.superseded).filter_map(|entry| {
+        let mut file = entry.file.clone();
+        file.blake3 = entry.blake3?;
+        let had = entry.path.as_ref().map(|path| path.to_vec());
+        let spot = Spot {
+            path: search.find(&file, &had.unwrap_or_else(|| names::path(&file.key)), check)?,
+            offset: None,
+            hidden: None,
+        };
+        Some((file.id, Ok(spot)))
+    });
+    spots.collect()
+}
+
+fn in_place(top: &Path, source: &str, format: Format, held: &[Held]) -> Result<(File, Spots)> {
+    let store = disk::open(top)?;
+    let shown = disk::if_found(beneath::enter(&store, source.as_bytes(), None));
+    let Some(shown) = shown.at("open the directory", &top.join(source))? else {
+        return Ok((store, Spots::new()));
+    };
+    let spots = parallel::map_runs(
+        held,
+        || (Beneath::new(&store), Beneath::new(&shown)),
+        |(store, shown), Held { file, path }| {
+            let is_image = format == Format::Volumes;
+            let path = match path {
+                // A new version of a shot may have given the file its plain name back.
+                Some(path) if is_image || !matches!(shown.stat(path), Ok(None)) => path.to_vec(),
+                // Reading it will meet the same error, and report it.
+                _ => stored_path(shown, file).unwrap_or_else(|_| names::path(&file.key)),
+            };
+            let hidden = (!is_image).then(|| assembly::path(source, file));
+            let spot = Spot {
+                path: [source.as_bytes(), b"/", &path].concat(),
+                offset: is_image.then_some(file.offset),
+                hidden: hidden.filter(|path| matches!(store.stat(path), Ok(Some(_)))),
+            };
+            Ok((file.id, Ok(spot)))
+        },
+    )?;
+    Ok((store, spots.into_iter().collect()))
+}
+
+fn pour(
+    input: &mut Input,
+    buffer: &mut [u8],
+    file: &Revision,
+    sink: Sink,
+    check: Check,
+) -> Result<Option<LeftOut>> {
+    if file.kind == FileKind::Directory {
+        return Ok(None);
+    }
+    for start in (0..file.size.max(1)).step_by(CHUNK) {
+        check()?;
+        let chunk = &mut buffer[..(file.size - start).min(CHUNK as u64) as usize];
+        match input.read(file, start, chunk, |_| {}) {
+            Ok(()) => sink(file, start, chunk)?,
+            Err(left_out) => return Ok(Some(left_out)),
+        }
+    }
+    Ok(None)
+}
+
+/// A sink that writes each revision to `<into>/<id>`, and reports progress.
+fn writer<'a>(
+    into: &'a Path,
+    held: &[Held],
+    call: &'a Call,
+) -> impl Fn(&Revision, u64, &[u8]) -> Result<()> + Sync + use<'a> {
+    let advance = call.meter(held.iter().map(|held| held.file.size).sum());
+    move |file, start, bytes| {
+        let path = into.join(file.id.to_string());
+        let mut options = OpenOptions::new();
+        let opened = options.write(true).create(true).mode(0o600).open(&path);
+        let written = opened.and_then(|opened| opened.write_all_at(bytes, start));
+        advance(bytes.len() as u64);
+        written.at("write", &path)
+    }
+}

@@ -1,0 +1,284 @@
+//! The receipts of one source, in any kind of store.
+
+pub mod excerpts;
+pub mod receipt;
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::fs;
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use blake3::Hash;
+
+use self::receipt::{Fates, Receipt, ReceiptName, Summary};
+use super::publish::image::image_path;
+use super::settings::{Format, Place, Store};
+use super::{Held, publish_lock, receipts_directory, write_own};
+use crate::error::{Context, Result};
+use crate::os::disk;
+use crate::os::lock::Transient;
+use crate::os::permissions::Access;
+use crate::protocol::{Call, Check};
+use crate::s3::Object;
+use crate::volume::key::Key;
+use crate::volume::manifest::{FORMAT, Manifest, Revision};
+
+/// A revision as its volume's receipt has it.
+pub struct Brought {
+    pub blake3: Hash,
+    image: Arc<str>,
+    offset: u64,
+}
+
+impl Brought {
+    pub fn held(self, file: Revision, format: Format) -> Held {
+        let offset = self.offset;
+        Held {
+            file: Revision { offset, ..file },
+            path: (format == Format::Volumes).then(|| Key(self.image.as_bytes().into())),
+        }
+    }
+}
+
+/// The receipts that were there when it was made.
+pub struct Receipts<'a> {
+    store: &'a Store,
+    source: String,
+    /// Below the store.
+    directory: String,
+    /// With their sizes, which only S3 needs.
+    names: Vec<(ReceiptName, u64)>,
+    check: Check<'a>,
+    _turn: Option<Transient>,
+}
+
+impl<'a> Receipts<'a> {
+    /// For reading only.
+    pub fn list(store: &'a Store, source: &str, check: Check<'a>) -> Result<Self> {
+        let directory = receipts_directory(source);
+        let mut names = Vec::new();
+        let mut add = |name: &str, size| names.extend(ReceiptName::parse(name).zip(Some(size)));
+        match &store.place {
+            Place::Directory(top) => {
+                let path = top.join(&directory);
+                let entries = match store.is_closed(&path) {
+                    true => None,
+                    false => disk::if_found(fs::read_dir(&path)).at("list", &path)?,
+                };
+                for entry in entries.into_iter().flatten() {
+                    add(&entry.at("list", &path)?.file_name().to_string_lossy(), 0);
+                }
+            }
+            Place::S3(bucket) => {
+                for (name, size) in bucket.client(check).list(&directory)? {
+                    add(&name, size);
+                }
+            }
+        }
+        Ok(Self {
+            store,
+            source: source.into(),
+            directory,
+            names,
+            check,
+            _turn: None,
+        })
+    }
+
+    /// Takes the source's lock, which every writer of its files and receipts holds.
+    pub fn lock(store: &'a Store, source: &str, check: Check<'a>, call: &Call) -> Result<Self> {
+        let turn = store.lock(&publish_lock(source), check)?;
+        store.known(call)?;
+        Ok(Self {
+            _turn: Some(turn),
+            ..Self::list(store, source, check)?
+        })
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &ReceiptName> {
+        self.names.iter().map(|(name, _)| name)
+    }
+
+    /// Opens the receipts whose names are `wanted`. A damaged one gives an error of its own.
+    pub fn read<R: Send>(
+        &self,
+        wanted: impl Fn(&ReceiptName) -> bool,
+        read: impl Fn(&ReceiptName, Receipt) -> Result<R> + Sync,
+    ) -> Result<Vec<Result<R>>> {
+        let named = self.names.iter().filter(|(name, _)| wanted(name));
+        let readable = named.filter_map(|&(ref name, size)| {
+            let path = excerpts::readable(self.store, &self.source, &name.text)?;
+            Some((name, Object { path, size }))
+        });
+        let (chosen, objects): (Vec<_>, Vec<_>) = readable.unzip();
+        self.store.read_own(&objects, self.check, |index, content| {
+            let place = format!("{}/{}", self.store, objects[index].path);
+            read(chosen[index], Receipt::open(place, content)?)
+        })
+    }
+
+    /// Whether the store was ever given this key.
+    pub fn has(&self, key: &Key) -> Result<bool> {
+        let found = self.read(
+            |_| true,
+            |_, receipt| {
+                let within =
+                    (&receipt.summary.first_key..=&receipt.summary.last_key).contains(&key);
+                Ok(within && receipt.held()?.files.iter().any(|file| file.key == *key))
+            },
+        )?;
+        Ok(found.contains(&Ok(true)))
+    }
+
+    pub fn highest(&self) -> u64 {
+        let sequences = self.names.iter().map(|(name, _)| name.highest);
+        sequences.max().unwrap_or(0)
+    }
+
+    /// For each of `files`, whether the store has had a newer revision of its key.
+    pub fn late(&self, files: &[&Revision]) -> Result<Vec<bool>> {
+        let mut late = vec![false; files.len()];
+        let lowest = files.iter().map(|file| file.sequence).min();
+        let newer = |name: &ReceiptName| lowest.is_some_and(|lowest| name.highest > lowest);
+        let overtaken = self.read(newer, |_, receipt| {
+            let summary = &receipt.summary;
+            let next = files.get(files.partition_point(|file| file.key < summary.first_key));
+            if next.is_none_or(|file| file.key > summary.last_key) {
+                return Ok(Vec::new());
+            }
+            let held = receipt.held()?.files.into_iter().filter_map(|held| {
+                let index = files
+                    .binary_search_by(|file| file.key.cmp(&held.key))
+                    .ok()?;
+                (held.sequence > files[index].sequence).then_some(index)
+            });
+            Ok(held.collect())
+        })?;
+        for indexes in overtaken {
+            indexes?.into_iter().for_each(|index| late[index] = true);
+        }
+        Ok(late)
+    }
+
+    /// For each revision, what the receipt of the volume beside it says of its key. A damaged
+    /// receipt costs only its files.
+    pub fn brought<'f>(
+        &self,
+        files: impl Iterator<Item = (&'f Revision, Option<&'f str>)>,
+    ) -> Result<Vec<Option<Brought>>> {
+        let (mut by_volume, mut brought) = (HashMap::<_, Vec<_>>::new(), Vec::new());
+        for (index, (file, volume)) in files.enumerate() {
+            by_volume
+                .entry(volume)
+                .or_default()
+                .push((index, &file.key));
+            brought.push(None);
+        }
+        let wanted = |name: &ReceiptName| by_volume.contains_key(&Some(&*name.volume));
+        let found = self.read(wanted, |name, receipt| {
+            let (published_at, manifest) = (receipt.summary.published_at, receipt.held()?);
+            let image = Arc::from(image_path(manifest.campaign.as_ref(), &manifest.volume));
+            let asked = by_volume.get(&Some(&*name.volume)).into_iter().flatten();
+            let found = asked.filter_map(|&(index, key)| {
+                let at = manifest.files.binary_search_by(|file| file.key.cmp(key));
+                let Revision { blake3, offset, .. } = manifest.files[at.ok()?];
+                let image = Arc::clone(&image);
+                Some((
+                    index,
+                    Brought {
+                        blake3,
+                        image,
+                        offset,
+                    },
+                ))
+            });
+            Ok((published_at, found.collect::<Vec<_>>()))
+        })?;
+        // Of a volume that was packed anew, the last counts.
+        let mut found: Vec<_> = found.into_iter().flatten().collect();
+        found.sort_by_key(|(published_at, _)| *published_at);
+        for (index, found) in found.into_iter().flat_map(|(_, found)| found) {
+            brought[index] = Some(found);
+        }
+        Ok(brought)
+    }
+
+    /// The ids that the store did not get when it was last given this very manifest, if it was.
+    pub fn failed_before(&self, volume: &str, text: &[u8]) -> Result<Option<Vec<u64>>> {
+        let summaries = self.read(
+            |name| name.volume == volume,
+            |_, receipt| Ok(receipt.summary),
+        )?;
+        let (mut summaries, hash) = (summaries.into_iter().flatten(), blake3::hash(text));
+        let same = summaries.find(|summary| summary.manifest_hash == hash);
+        Ok(same.map(|summary| summary.fates.failed))
+    }
+
+    /// The volumes whose receipts rule out all of these shots.
+    pub fn without(&self, shots: &BTreeSet<i64>) -> HashSet<&str> {
+        let mut volumes = HashSet::from_iter(self.names().map(|name| &*name.volume));
+        for name in self
+            .names()
+            .filter(|name| shots.iter().any(|&shot| name.may_have(shot)))
+        {
+            volumes.remove(&*name.volume);
+        }
+        volumes
+    }
+
+    /// Writes a volume's receipt durably. `text` is its manifest as it is stored.
+    pub fn write(
+        &self,
+        (manifest, text): (&Manifest, &[u8]),
+        store_format: Format,
+        mut fates: Fates,
+        access: Access,
+    ) -> Result<()> {
+        let manifest_hash = blake3::hash(text);
+        let now = SystemTime::now().duration_since(UNIX_EPOCH);
+        let mut published_at = now.unwrap_or_default().as_secs();
+        let same_volume = |name: &ReceiptName| name.volume == *manifest.volume;
+        let earlier = self.read(same_volume, |_, receipt| Ok(receipt.summary))?;
+        for earlier in earlier.into_iter().flatten() {
+            if earlier.manifest_hash == manifest_hash {
+                // What an earlier call delivered is still there, whatever has become of the image.
+                let before = &earlier.fates.failed;
+                fates.failed.retain(|id| before.binary_search(id).is_ok());
+            } else {
+                published_at = published_at.max(earlier.published_at + 1);
+            }
+        }
+        fates.failed.sort_unstable();
+        let key = |file: Option<&Revision>| file.map(|file| file.key.clone()).unwrap_or_default();
+        let summary = Summary {
+            format: FORMAT,
+            store_format,
+            manifest_hash,
+            published_at,
+            first_key: key(manifest.files.first()),
+            last_key: key(manifest.files.last()),
+            fates,
+        };
+        let line = serde_json::to_vec(&summary).context(|| "write a receipt")?;
+        let name = ReceiptName::text(manifest, &manifest_hash);
+        let (path, parts) = (
+            format!("{}{name}", self.directory),
+            [&line, &b"\n"[..], text],
+        );
+        match &self.store.place {
+            Place::Directory(top) => {
+                let modes = Vec::from_iter(manifest.files.iter().map(|file| file.mode));
+                for excerpt in excerpts::of(&name, (&summary, manifest), &modes, access)? {
+                    excerpt.write(top)?;
+                }
+                let readers = (access.of_any(modes.clone()), access.of_all(modes));
+                write_own(top, &path, &parts, readers)
+            }
+            Place::S3(bucket) => {
+                let client = bucket.client(self.check);
+                client.write_small(&path, &parts.concat())?;
+                client.await_listing(&path)
+            }
+        }
+    }
+}

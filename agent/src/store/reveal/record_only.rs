@@ -1,0 +1,102 @@
+//! Reveals shots in the stores that have no folder to exchange: the record alone governs `get`.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::{Revealing, Shot};
+use crate::error::{Code, Context, Result};
+use crate::os::beneath::Beneath;
+use crate::os::disk;
+use crate::protocol::Failed;
+use crate::source::kind_of;
+use crate::store::Held;
+use crate::store::read::from_s3;
+use crate::store::settings::{Format, Place};
+use crate::store::shots::record::Member;
+use crate::volume::key::Key;
+use crate::volume::manifest::{FileKind, Revision};
+
+pub fn reveal(revealing: &Revealing, format: Format, shots: &mut [Shot]) -> Result<()> {
+    let (mut owners, mut members) = (Vec::new(), Vec::<&Member>::new());
+    for (index, shot) in shots.iter().enumerate().filter(|(_, s)| s.goes_on()) {
+        let files = shot.record.files.iter();
+        members.extend(files.filter(|member| member.file.kind != FileKind::Directory));
+        owners.resize(members.len(), index);
+    }
+    let wanted = members.iter().map(|m| (&m.file, m.volume.as_deref()));
+    let brought = revealing.receipts.brought(wanted)?;
+
+    // Two shots may have the same ids, so these go by their indexes.
+    let (mut held, mut reasons) = (Vec::new(), HashMap::new());
+    for (id, (member, brought)) in (0..).zip(members.iter().zip(brought)) {
+        let file = Revision {
+            id,
+            ..member.file.clone()
+        };
+        match brought.filter(|brought| brought.blake3 == file.blake3) {
+            Some(brought) => held.push(brought.held(file, format)),
+            None => drop(reasons.insert(id, "no receipt in the store has it")),
+        }
+    }
+    for id in missing(revealing, format, held)? {
+        reasons.insert(id, "it is missing from the store, or has another size");
+    }
+
+    let files = Vec::from_iter(members.iter().map(|m| (m.file.id, m.file.key.clone())));
+    for (index, ((id, key), owner)) in (0..).zip(files.into_iter().zip(owners)) {
+        let shot = &mut shots[owner];
+        if let Some(&reason) = reasons.get(&index) {
+            shot.verdict
+                .lacking
+                .push(Failed::new(id, Code::Missing, reason));
+        } else if format == Format::Files {
+            let path = Key(revealing.store.path_of(revealing.source, &key));
+            shot.escaped.extend((path != key).then_some((key, path)));
+        }
+    }
+    revealing.record(shots)
+}
+
+/// The ids of those whose image or object isn't there, or is too short for them.
+fn missing(revealing: &Revealing, format: Format, held: Vec<Held>) -> Result<Vec<u64>> {
+    let &Revealing { source, check, .. } = revealing;
+    let path = |held: &Held| from_s3::path_of(revealing.store, source, held, format);
+    let paths = BTreeSet::from_iter(held.iter().map(path));
+    let paths = Vec::from_iter(paths.iter().map(String::as_str));
+    let sizes = match &revealing.store.place {
+        Place::S3(bucket) => bucket.client(check).sizes(&paths)?,
+        Place::Directory(top) => {
+            let store = disk::open(top)?;
+            let sizes = paths.iter().map(|path| {
+                let found = Beneath::new(&store).stat(path.as_bytes());
+                let found = found.at("examine", &top.join(path))?;
+                let image = found.filter(|stat| kind_of(stat) == Some(FileKind::File));
+                Ok(image.map(|stat| stat.st_size as u64))
+            });
+            sizes.collect::<Result<_>>()?
+        }
+    };
+    let sizes = HashMap::<_, _>::from_iter(paths.into_iter().zip(sizes));
+    let absent = Vec::from_iter(held.into_iter().filter(|held| {
+        let (size, file) = (sizes[&*path(held)], &held.file);
+        match format {
+            Format::Files => size != Some(file.size),
+            Format::Volumes => size < Some(file.offset + file.size),
+        }
+    }));
+    Ok(match (&revealing.store.place, format) {
+        // A newer version may have taken their paths already.
+        (Place::S3(bucket), Format::Files) => {
+            let ignore = &|_: &Revision, _, _: &[u8]| Ok(());
+            let left_out = from_s3::fetch(
+                (revealing.store, bucket),
+                source,
+                format,
+                &absent,
+                ignore,
+                check,
+            )?;
+            left_out.iter().map(|file| file.id).collect()
+        }
+        _ => absent.iter().map(|held| held.file.id).collect(),
+    })
+}
