@@ -3,10 +3,11 @@
 import os
 import random
 
-from tests.agent.driver import Site, contents, write
+from tests.agent.driver import Site, contents, raw, write
 from tests.support.minio import KEY, SECRET
 
 KINDS = ("files", "volumes", "s3 files", "s3 volumes")
+SUPERSEDED = ".shotrelay/superseded/src/"
 
 
 class DirectorySite(Site):
@@ -70,3 +71,21 @@ def vary(site, largest=9 << 20):
     (site.root / "to-directory").symlink_to("sizes")
     (site.root / "dangling").symlink_to("../../\udcfe" + "x" * 3000)
     return site
+
+
+def deliver(site, files, volume="v"):
+    """Returns the entries with which `pack` reads them from the store."""
+    packed = site.pack(files, volume)
+    published = site.publish(packed, volume)
+    assert published["failed"] == []
+    paths = {raw(file["key"]): file["path"] for file in published["escaped"]}
+    hashes = dict(packed["hashes"])
+    return [
+        file | {"blake3": hashes[file["id"]], "volume": volume, "path": paths.get(raw(file["key"]))}
+        for file in files
+    ]
+
+
+def pack_from_store(site, entries, volume):
+    args = site.pack_args(entries, volume) | {"root": None, "store": site.identity}
+    return site.agent.call("pack", **args)

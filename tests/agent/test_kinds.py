@@ -11,30 +11,11 @@ import pytest
 
 from shotrelay import stores
 from shotrelay.config import Site
-from tests.agent.driver import MARKER, Refused, eventually, flip_bit, offsets, raw, write
-from tests.agent.kinds import below, vary
+from tests.agent.driver import MARKER, Refused, eventually, flip_bit, offsets, write
+from tests.agent.kinds import SUPERSEDED, below, deliver, pack_from_store, vary
 from tests.support.needs import need_root
 
 VOLUMES = ("volumes", "s3 volumes")
-SUPERSEDED = ".shotrelay/superseded/src/"
-
-
-def deliver(site, files, volume="v"):
-    """Returns the entries with which `pack` reads them from the store."""
-    packed = site.pack(files, volume)
-    published = site.publish(packed, volume)
-    assert published["failed"] == []
-    paths = {raw(file["key"]): file["path"] for file in published["escaped"]}
-    hashes = dict(packed["hashes"])
-    return [
-        file | {"blake3": hashes[file["id"]], "volume": volume, "path": paths.get(raw(file["key"]))}
-        for file in files
-    ]
-
-
-def pack_from_store(site, entries, volume):
-    args = site.pack_args(entries, volume) | {"root": None, "store": site.identity}
-    return site.agent.call("pack", **args)
 
 
 def test_a_store_gives_the_very_image_that_the_source_would(any_site):

@@ -12,8 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.agent.driver import MARKER, Refused, write
-from tests.agent.kinds import below, new_site, vary
-from tests.agent.test_kinds import SUPERSEDED, deliver, pack_from_store
+from tests.agent.kinds import SUPERSEDED, below, deliver, new_site, pack_from_store, vary
 from tests.support import s3_proxy
 from tests.support.s3_proxy import Answer, error
 

@@ -5,39 +5,18 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from shotrelay.catalog.delivery import admission, replicas
 from shotrelay.catalog.reports import progress
-from shotrelay.catalog.sites import registry, settings, space
+from shotrelay.catalog.sites import settings, space
 from shotrelay.catalog.totals import traffic
 from shotrelay.engines.native import _remark
-from shotrelay.steps.deliver.finish_plan import STEPS
 from shotrelay.steps.deliver.record_traffic import Meter
-from shotrelay.steps.deliver.release import release
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
 from shotrelay.steps.sites.check_site import prepare
+from tests.support.steps import admitted, ask, deliver
 from tests.support.world import shots
 
 LINK = ("tokyo", "rec")
-
-
-def ask(world, read, *args):
-    with world.context() as ctx, ctx.catalog.transaction() as db:
-        registry.register(db, ctx.config)
-        return read(db, *args)
-
-
-def admitted(ctx):
-    with ctx.catalog.transaction() as db:
-        return [one.id for one in admission.admit(db, admission.of_sources(["lhd"]))]
-
-
-def deliver(ctx, replica):
-    with ctx.catalog.transaction() as db:
-        steps = replicas.get(db, replica).steps_left
-    for step in steps:
-        STEPS[step](ctx, replica)
-    release(ctx, replica)
 
 
 def at_moment(monkeypatch, moment):

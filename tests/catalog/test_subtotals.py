@@ -11,7 +11,7 @@ from shotrelay.catalog.totals import coverage
 from shotrelay.domain.selection import Selection
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
-from tests.catalog.test_monitoring import admitted, ask, deliver
+from tests.support.steps import admitted, ask, deliver
 from tests.support.world import shots, write
 
 

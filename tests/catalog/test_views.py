@@ -2,7 +2,6 @@
 
 import random
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,10 +13,11 @@ from shotrelay import text
 from shotrelay.catalog.reports import shot_delays
 from shotrelay.monitoring import metrics
 from shotrelay.monitoring.summary import summarise
-from tests.support import watched
+from tests import CHECKOUT
+from tests.catalog import watched
 from tests.support.world import World
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = CHECKOUT / "docs"
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,6 @@ import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 
@@ -17,6 +16,7 @@ from shotrelay.catalog.problems import notifications, problems
 from shotrelay.codes import Code, Fault
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
+from tests import CHECKOUT
 from tests.support.world import World, write
 
 KEY = "{{ 7*7 }} <!channel> \r"
@@ -86,8 +86,8 @@ def sent(tmp_path_factory, postgres):
         "no catalog": [(paths["no catalog"], "e", "down")] * 3,
     }
     env = os.environ | {"AIRFLOW_HOME": str(root / "airflow"), "SHOTRELAY_CONFIG": paths["one"]}
-    argv = [sys.executable, "-m", "tests.support.notifying", json.dumps(asked), root / "answer"]
-    subprocess.run(argv, env=env, cwd=Path(__file__).parents[2], check=True)
+    argv = [sys.executable, "-m", "tests.operators.notifying", json.dumps(asked), root / "answer"]
+    subprocess.run(argv, env=env, cwd=CHECKOUT, check=True)
     return json.loads((root / "answer").read_text())
 
 

@@ -1,14 +1,10 @@
 """What Airflow learns from the installed package, and how its services find the configuration."""
 
-import json
-import os
-import subprocess
-import sys
 import uuid
-from pathlib import Path
 
 import pytest
 
+from tests.operators.in_airflow import found_by, in_airflow
 from tests.support.world import World
 
 _METADATA = """
@@ -69,20 +65,6 @@ from shotrelay.plugins import connection
 with connection.catalog().transaction() as db:
     found = db.exec_driver_sql("SELECT current_database()").scalar()
 """
-
-
-def in_airflow(home, *argv, **settings):
-    env = os.environ | {f"AIRFLOW__{key}": value for key, value in settings.items()}
-    env["AIRFLOW_HOME"] = str(home)
-    done = subprocess.run([sys.executable, *argv], env=env, capture_output=True, text=True, cwd="/")
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def found_by(script, home, **settings):
-    script += "\nimport json, sys; json.dump(found, open(sys.argv[1], 'w'))"
-    in_airflow(home, "-c", script, home / "found", **settings)
-    return json.loads(Path(home, "found").read_text())
 
 
 def test_airflow_lists_the_provider_whose_metadata_names_what_is_there(tmp_path):

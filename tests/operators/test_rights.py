@@ -3,7 +3,7 @@
 import pytest
 
 from shotrelay.steps.scan.scan import MassLossError, scan
-from tests.operators.test_provider import found_by
+from tests.operators.in_airflow import found_by
 from tests.support.world import shots
 
 _PAGE = """

@@ -157,7 +157,7 @@ def old(world):
     with closing(Catalog(world.settings["catalog"])) as catalog, catalog.migrating() as db:
         database.migrate(db, "0001")
     with psycopg.connect(world.settings["catalog"]) as db:
-        db.execute((Path(__file__).parents[1] / "support").joinpath("catalog_0001.sql").read_text())
+        db.execute(Path(__file__).with_name("catalog_0001.sql").read_text())
 
 
 def test_an_older_catalog_asks_for_an_upgrade_which_backs_it_up_and_keeps_its_content(

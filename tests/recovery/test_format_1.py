@@ -8,12 +8,13 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from shotrelay.catalog.models import SCHEMA, Base
+from tests import CHECKOUT
 from tests.fixtures.make import ITER, LHD, REVISED, STORES, configure
 from tests.support.world import read
 
 pytestmark = pytest.mark.empty_catalog
 
-FIRST = Path(__file__).parents[1] / "fixtures/format-1"
+FIRST = CHECKOUT / "tests/fixtures/format-1"
 
 
 @pytest.fixture(autouse=True)

@@ -24,7 +24,7 @@ def disk(world):
     disk.mkdir()
     point.mkdir()
     (world.root / "fail-at-close").touch()
-    script = Path(__file__).parents[1] / "support/faulty_fuse.py"
+    script = Path(__file__).with_name("faulty_fuse.py")
     with subprocess.Popen(["/usr/bin/python3", "-I", script, disk, point]) as server:
         eventually(lambda: os.path.ismount(point) or server.poll())
         assert server.poll() is None, "install python3-fusepy"

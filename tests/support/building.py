@@ -1,12 +1,13 @@
 """Building the wheel in a test."""
 
 import os
-from pathlib import Path
+
+from tests import CHECKOUT
 
 
 def quick_build_environment(scratch):
     # The checkout's compiled dependencies save minutes.
-    env = os.environ | {"CARGO_TARGET_DIR": str(Path(__file__).parents[2] / "agent/target")}
+    env = os.environ | {"CARGO_TARGET_DIR": str(CHECKOUT / "agent/target")}
     # So does leaving the agent's own code unoptimised.
     wrapper = scratch / "rustc-wrapper"
     wrapper.write_text('#!/bin/sh\nexec "$@" -C opt-level=0\n')

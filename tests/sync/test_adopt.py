@@ -4,7 +4,7 @@ import pytest
 
 from shotrelay.catalog.recovery import adoptions
 from shotrelay.errors import ShotrelayError
-from tests.sources.test_s3 import put_in_parts
+from tests.support.s3_proxy import put_in_parts
 from tests.support.world import assert_same_tree, flip, read, shots, write
 
 FILES = shots(range(5))

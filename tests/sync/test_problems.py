@@ -4,7 +4,6 @@ import getpass
 import os
 import re
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -15,6 +14,7 @@ from shotrelay.catalog.problems import acknowledgements, problems, retries
 from shotrelay.catalog.problems.problems import Counts, Problem
 from shotrelay.codes import Code
 from shotrelay.steps.scan.scan import scan
+from tests import CHECKOUT
 from tests.support.pulses import folder, pulse
 from tests.support.world import read, write
 
@@ -267,12 +267,14 @@ def test_a_handle_goes_by_the_code_and_not_by_the_words():
 
 
 def test_the_agent_and_the_manual_have_the_codes_of_the_core():
-    top = Path(__file__).parents[2]
-    declared = re.search(r"enum Code \{(.*?)\}", (top / "agent/src/error.rs").read_text(), re.S)
+    declared = re.search(
+        r"enum Code \{(.*?)\}", (CHECKOUT / "agent/src/error.rs").read_text(), re.S
+    )
     agents = {
         re.sub(r"\B([A-Z])", r"_\1", name).lower() for name in re.findall(r"\w+", declared[1])
     }
-    section = (top / "docs/problems.md").read_text().partition("## Codes")[2].partition("\n## ")[0]
+    page = (CHECKOUT / "docs/problems.md").read_text()
+    section = page.partition("## Codes")[2].partition("\n## ")[0]
     rows = (line.split("|")[1] for line in section.splitlines() if line.startswith("| `"))
 
     assert "disk_full" in agents and agents <= set(Code)

@@ -20,8 +20,8 @@ from playwright.sync_api import expect
 from bench import synthetic_catalog
 from shotrelay.catalog import Catalog
 from shotrelay.embedded.process import LOOPBACK
-from tests.support.browser import Server, api_server, chromium
 from tests.support.world import World, shots, write
+from tests.system.airflow.browser import Server, api_server, chromium
 
 SCRIPT = "<img src=x onerror=parent.document.title='run'>\"'"
 ODD_KEY = os.fsdecode(f"2025-26th/{SCRIPT}/Odd\r\u202e".encode() + b"\xff-7-1.zip")

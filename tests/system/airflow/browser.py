@@ -3,12 +3,12 @@
 import json
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import httpx
 from playwright.sync_api import expect, sync_playwright
 
 from shotrelay.embedded.process import LOOPBACK, Service, free_port, listens
+from tests import CHECKOUT
 from tests.support.needs import need_program
 
 _OFF_THE_NETWORK = (
@@ -69,11 +69,11 @@ def api_server(airflow, catalog_url, home):
     settings = {
         "API__PORT": str(port),
         "API__BASE_URL": url,
-        "CORE__AUTH_MANAGER": "tests.support.per_dag_rights.PerDagRights",
+        "CORE__AUTH_MANAGER": "tests.system.airflow.per_dag_rights.PerDagRights",
         "CORE__SIMPLE_AUTH_MANAGER_USERS": ",".join(map(":".join, _USERS.items())),
         "CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(home / "passwords.json"),
     }
-    path = (str(Path(__file__).parents[2]), airflow.env.get("PYTHONPATH"))
+    path = (str(CHECKOUT), airflow.env.get("PYTHONPATH"))
     env = airflow.env | {f"AIRFLOW__{key}": value for key, value in settings.items()}
     env |= {"SHOTRELAY_CATALOG": catalog_url, "PYTHONPATH": ":".join(filter(None, path))}
     argv = [sys.executable, "-m", "airflow", "api-server", "--apps", "core"]

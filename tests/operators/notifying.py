@@ -12,6 +12,7 @@ from airflow.sdk._shared.secrets_masker import mask_secret
 
 from shotrelay.errors import ShotrelayError
 from shotrelay.operators import failures
+from tests import CHECKOUT
 
 heard = []
 
@@ -70,7 +71,7 @@ def fail(config, dag_id, error, replica=None):
 def dags():
     from airflow.dag_processing.dagbag import DagBag
 
-    bag = DagBag(Path(__file__).parents[2] / "dags")
+    bag = DagBag(CHECKOUT / "dags")
     assert not bag.import_errors, bag.import_errors
     return {
         dag.dag_id: {
