@@ -16,6 +16,7 @@ from sqlalchemy.dialects.postgresql import insert
 from shotrelay.catalog.database import copy_rows, lock, records
 from shotrelay.catalog.delivery import holdings, replicas
 from shotrelay.catalog.models import (
+    EscapedPath,
     Exception_,
     Kind,
     Member,
@@ -159,6 +160,7 @@ def take_in(db: sa.Connection, receipt: Receipt) -> Tally | None:
         _match_revisions(db, receipt)
         volume_id = _add_volume(db, receipt)
     coverage.outdate_campaigns(db, receipt.source, [receipt.campaign])
+    _record_paths(db, receipt)
     if had:
         _add_absences(db, had, _listed.c.current)
         return None
@@ -276,9 +278,16 @@ def _add_replica(db: sa.Connection, receipt: Receipt, volume_id: int) -> Tally:
     again = new.on_conflict_do_update("replica_volume_id_site_uq", set_=verified)
     replica_id = db.execute(again.returning(Replica.id)).scalar_one()
     _add_absences(db, replica_id)
+    return held
+
+
+def _record_paths(db: sa.Connection, receipt: Receipt) -> None:
+    """A folder may have taken a file's name, or given it back, since the catalog's backup."""
+    here = (EscapedPath.source == receipt.source, EscapedPath.site == receipt.site)
+    present = (EscapedPath.key == _listed.c.key, _listed.c.absent.is_(None))
+    db.execute(sa.delete(EscapedPath).where(*here, *present))
     escaped = {file.key: file.path for file in receipt.files if file.path and not file.absent}
     replicas.record_escaped(db, receipt.source, receipt.site, escaped)
-    return held
 
 
 def _add_absences(db: sa.Connection, replica_id: int, *which: sa.ColumnElement[bool]) -> None:
