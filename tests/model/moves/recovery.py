@@ -23,7 +23,12 @@ def recover(model):
     for site in model.stores:
         commands.run_audit(model, site, "--full", "--repair", "--yes")
         model.check()
-    if (problems := _sync(model)) and _acknowledge_losses(model, problems):
+    problems = _sync(model)
+    if any(problem["code"] == "receipt" for problem in problems):
+        # The catalog was rebuilt without that receipt, so no repair knows what it said.
+        _rebuild(model)
+        problems = _sync(model)
+    if problems and _acknowledge_losses(model, problems):
         problems = _sync(model)
     if problems:
         model.fault("a sync fails though every cause is fixed", *map(_describe, problems[:8]))
@@ -50,7 +55,7 @@ def _acknowledge_losses(model, problems):
         for path, version in copies:
             if (site, path) in model.broken_images:
                 damaged[site].add(version)
-            else:
+            elif not model.oracle.spoiled_records or _is_claimed(model, site, version):
                 sound.add(version)
     keys = {key for key, _ in set().union(*damaged.values()) - sound} - model.source.files.keys()
     replaced = {(site, key) for site, versions in damaged.items() for key, _ in versions}
@@ -64,6 +69,11 @@ def _acknowledge_losses(model, problems):
         model.run("problems", "acknowledge", *handles, "--reason", "lost", "--until", "30d")
         model.acknowledged |= keys
     return handles
+
+
+def _is_claimed(model, site, version):
+    """A rebuilt catalog knows nothing of a copy whose receipt was spoiled."""
+    return site in model.claims.files.get(version.key, {}).get("sites", ())
 
 
 def _rebuild(model):

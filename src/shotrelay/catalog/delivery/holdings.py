@@ -14,6 +14,7 @@ from shotrelay.catalog.models import (
     State,
     Volume,
 )
+from shotrelay.catalog.models.audit import Finding
 
 VERIFIED = Replica.state == State.VERIFIED
 ESCAPED = sa.and_(
@@ -49,15 +50,20 @@ def copies(
     )
 
 
-def superseded(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
-    """A query over the verified copies that have left their paths for the site's `superseded/`."""
+def last_resort(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
+    """A query over copies that no longer count as verified, though their bytes were right.
+
+    They have moved to `superseded/`, or their image is damaged somewhere else.
+    """
+    intact = sa.select(Finding.replica_id, Finding.revision_id).where(Finding.intact)
+    sound = Exception_.kept | sa.tuple_(Exception_.replica_id, Exception_.revision_id).in_(intact)
     its = sa.and_(Member.volume_id == Volume.id, Member.revision_id == Exception_.revision_id)
     return (
         sa.select(*columns)
         .join_from(Exception_, Replica)
         .join(Volume, Volume.id == Replica.volume_id)
         .join(Member, its)
-        .where(Exception_.kept, Replica.site == site, VERIFIED, PROVEN)
+        .where(sound, Replica.site == site, VERIFIED, PROVEN)
         .correlate(None)
     )
 

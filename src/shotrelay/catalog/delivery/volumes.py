@@ -89,7 +89,7 @@ def stored(
 
 
 def superseded(db: sa.Connection, site: str, revisions: Collection[int]) -> dict[int, Stored]:
-    return _stored(db, holdings.superseded(site, *_STORED, sa.true()), site, revisions)
+    return _stored(db, holdings.last_resort(site, *_STORED, sa.true()), site, revisions)
 
 
 def _stored(

@@ -7,18 +7,22 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
-from shotrelay.catalog.delivery import holdings
+from shotrelay.catalog.delivery import holdings, shots
 from shotrelay.catalog.models import (
     Exception_,
     Kind,
     Member,
     Replica,
     Revision,
+    Shot,
+    Volume,
     Work,
 )
+from shotrelay.catalog.models.audit import Finding
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.plan.plans import Plan
 from shotrelay.catalog.plan.rules import Rule
+from shotrelay.catalog.prefixes import below
 from shotrelay.domain.volume_cuts import Missing
 
 
@@ -45,10 +49,7 @@ def missing(
 ) -> Iterator[tuple[Need, Missing]]:
     """Ordered by need and shot. `only` chooses a few of the campaign's files."""
     mends = plan is not None and plan.work in (Work.SYNC, Work.REPAIR)
-    hurt = {
-        site: Revision.id.in_(holdings.damaged(Replica.site == site)) if mends else sa.false()
-        for site in stores
-    }
+    hurt = {site: _repairs(site, campaign) if mends else sa.false() for site in stores}
     sites = [site for site in stores if mends or site in rules.sites_of(wishes, campaign)]
     state = sa.or_(holdings.VERIFIED, _on_its_way(plan))
     if only is not None:
@@ -65,10 +66,10 @@ def missing(
     }
     holds = {site: holdings.among(held.c.chosen, site) for site in stores}
     if mends:
-        last_resort = Revision.gone_at.is_not(None) & held.c.chosen.is_(None)
+        nowhere_else = Revision.gone_at.is_not(None) & held.c.chosen.is_(None)
         for site in stores:
-            holds[site] |= last_resort & Revision.id.in_(
-                holdings.superseded(site, Member.revision_id)
+            holds[site] |= nowhere_else & Revision.id.in_(
+                holdings.last_resort(site, Member.revision_id)
             )
     bits = (
         sa.or_(sa.false(), *(lacks[site] & hurt[site] for site in sites)),
@@ -102,14 +103,48 @@ def _on_its_way(plan: Plan | None) -> sa.ColumnElement[bool]:
     return holdings.ON_ITS_WAY & plan.volumes() if plan else sa.false()
 
 
+def _repairs(site: str, campaign: str) -> sa.ColumnElement[bool]:
+    """Whether a `revision` row belongs at the site because of damage, whatever the rules say."""
+    here = Replica.site == site
+    companions = _companions(here, Volume.campaign == campaign)
+    return Revision.id.in_(holdings.damaged(here)) | Revision.id.in_(companions)
+
+
+def _companions(*where: sa.ColumnElement[bool]) -> sa.CompoundSelect[int]:
+    """What else a damaged copy needs: its key's newer revision, and all of its whole shot."""
+    old = aliased(Revision)
+    found = (Finding.replica_id == Replica.id, Finding.revision_id == old.id, ~Finding.mended)
+    bad = (
+        sa.select(old.source, old.key, old.shot)
+        .join_from(Exception_, old, old.id == Exception_.revision_id)
+        .join(Replica, Replica.id == Exception_.replica_id)
+        .join(Volume, Volume.id == Replica.volume_id)
+        .where(Exception_.damaged, sa.exists().where(*found), *where)
+        .subquery()
+    )
+    newer = sa.select(Revision.id).where(
+        *(Revision.source == bad.c.source, Revision.key == bad.c.key),
+        *(Revision.current, Revision.gone_at.is_(None)),
+    )
+    # Equal numbers let PostgreSQL join by a hash.
+    same_number = sa.func.coalesce(Shot.number, -1) == sa.func.coalesce(bad.c.shot, -1)
+    folders = sa.select(Shot.id).where(
+        Shot.source == bad.c.source, same_number, below(bad.c.key, Shot.name)
+    )
+    whole = sa.select(Revision.id).join(Shot, shots.holds_revision(exact=True))
+    whole = whole.where(Shot.id.in_(folders.correlate(None)))
+    return sa.union(newer.correlate(None), whole.correlate(None))
+
+
 def damaged() -> sa.ColumnElement[bool]:
-    """Whether a `revision` row was found bad at a site that has no good copy of it yet."""
+    """Whether a `revision` row is needed to repair a copy at any site."""
     site, found = aliased(Replica), aliased(Exception_)
     mended = holdings.copies(Member.revision_id).where(
         Member.revision_id == found.revision_id, Replica.site == site.site, holdings.VERIFIED
     )
     bad = sa.select(found.revision_id).join(site, site.id == found.replica_id)
-    return Revision.id.in_(bad.where(found.damaged, ~mended.correlate(found, site).exists()))
+    bad = bad.where(found.damaged, ~mended.correlate(found, site).exists())
+    return Revision.id.in_(sa.union(bad, _companions()))
 
 
 def sizes(db: sa.Connection, source: str, only: sa.ColumnElement[bool]) -> dict[str, int]:
