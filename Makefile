@@ -39,7 +39,7 @@ lint: setup
 bench: setup
 	$(BIN)/python -m bench $(ARGS)
 
-EXPORT := uv export --quiet --frozen --no-dev --no-emit-project --no-hashes --no-header --no-annotate
+EXPORT := uv export --quiet --frozen --no-dev --extra demo --no-emit-project --no-hashes --no-header --no-annotate
 requirements: setup
 	$(EXPORT) > requirements.txt
 

@@ -17,7 +17,7 @@ ENV CARGO_HOME=/usr/local/cargo RUSTUP_HOME=/usr/local/rustup PATH=/usr/local/ca
 ENV UV_PROJECT_ENVIRONMENT=/opt/shotrelay UV_COMPILE_BYTECODE=1 UV_PYTHON_DOWNLOADS=never
 WORKDIR /src
 COPY pyproject.toml uv.lock ./
-RUN uv sync --frozen --no-dev --extra celery --no-install-project
+RUN uv sync --frozen --no-dev --all-extras --no-install-project
 COPY README.md hatch_build.py ./
 COPY agent agent
 COPY src src
@@ -26,7 +26,7 @@ COPY dags dags
 COPY operators operators
 COPY plugins plugins
 COPY sql sql
-RUN uv sync --frozen --no-dev --extra celery --no-editable
+RUN uv sync --frozen --no-dev --all-extras --no-editable
 
 
 # A site of the demo: sshd, and nothing of shotrelay.

@@ -31,7 +31,11 @@ def test_the_demo_passes_from_a_wheel_built_from_the_sdist(tmp_path):
     assert {top for top in tops if not top.startswith("shotrelay-")} == {"shotrelay"}
     run(uv, "venv", "--python", sys.executable, "venv")
     constraints = CHECKOUT / "requirements.txt"
-    run(uv, "pip", "install", "--python", "venv", "--constraints", constraints, wheel)
+    install = (uv, "pip", "install", "--python", "venv", "--constraints", constraints)
+    run(*install, wheel)
+    refusal = subprocess.run([tmp_path / "venv/bin/shotrelay", "demo"], capture_output=True)
+    assert refusal.returncode == 2 and b"moto[s3]" in refusal.stderr
+    run(*install, f"{wheel}[demo]")
     (tmp_path / "tmp").mkdir()
     env["TMPDIR"] = str(tmp_path / "tmp")
 

@@ -1,16 +1,20 @@
 """The demo's world: a local S3 server, four sites on this machine, and Airflow."""
 
 import os
+import shlex
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.metadata import requires
+from importlib.util import find_spec
 from pathlib import Path
 
 from shotrelay.embedded import airflow, s3, synthetic
-from shotrelay.errors import ShotrelayError
+from shotrelay.errors import ShotrelayError, UsageError
 
 SOURCE = "lhd"
 LIVE_SOURCE = "iter"
@@ -128,9 +132,23 @@ def _files(root: Path) -> dict[str, bytes]:
     return {str(p.relative_to(root)): p.read_bytes() for p in root.rglob("*") if p.is_file()}
 
 
+def _require_extra() -> None:
+    if all(map(find_spec, ("flask", "flask_cors", "moto"))):
+        return
+    # Not `shotrelay[demo]`, for which an installer might look on PyPI.
+    needs = (line.partition(";") for line in requires("shotrelay") or ())
+    packages = [package.strip() for package, _, marker in needs if "demo" in marker]
+    if find_spec("pip"):
+        command = [sys.executable, "-m", "pip", "install", *packages]
+    else:
+        command = ["uv", "pip", "install", "--python", sys.executable, *packages]
+    raise UsageError(f"the demo needs the extra `demo`. Install it with: {shlex.join(command)}")
+
+
 @contextmanager
 def run(say: Callable[[str], None]) -> Iterator[Demo]:
     """It lives in a temporary directory, which is kept only after a failure."""
+    _require_extra()
     # Nothing of the caller's own deployment may be touched.
     for name in list(os.environ):
         if name.startswith(("AWS_", "AIRFLOW")) or name == "SHOTRELAY_CATALOG":
