@@ -66,29 +66,17 @@ x-settings: &settings
   AIRFLOW__DAG_PROCESSOR__DAG_BUNDLE_CONFIG_LIST: >-
     [{"name": "shotrelay", "classpath": "shotrelay.provider.bundle.ShotrelayBundle", "kwargs": {}}]
   AIRFLOW__CORE__LOAD_EXAMPLES: "False"
-  AIRFLOW__CORE__DAGBAG_IMPORT_ERROR_TRACEBACKS: "False"
-  # The live pool gets as many slots, and the executor has room for both.
-  AIRFLOW__CORE__DEFAULT_POOL_TASK_SLOT_COUNT: "16"
-  AIRFLOW__CORE__PARALLELISM: "32"
   AIRFLOW__CELERY__WORKER_CONCURRENCY: "32"
   # A message that Celery delivered again would fail the try that is still running.
   AIRFLOW__CELERY__TASK_ACKS_LATE: "False"
   AIRFLOW__CELERY__EXTRA_CELERY_CONFIG: '{"worker_disable_prefetch": true}'
-  AIRFLOW__SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME: "0.5"
-  AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT: "60"
-  AIRFLOW__SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL: "30"
-  # A task waits two minutes for an API server that restarts, and doesn't spend its tries on it.
-  AIRFLOW__WORKERS__EXECUTION_API_RETRIES: "60"
-  AIRFLOW__WORKERS__EXECUTION_API_RETRY_WAIT_MAX: "3"
-  AIRFLOW__DAG_PROCESSOR__PARSING_PROCESSES: "1"
-  AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL: "60"
   AIRFLOW__LOGGING__BASE_LOG_FOLDER: /logs
   # Airflow's home is in memory, and these grow with every parse.
   AIRFLOW__LOGGING__DAG_PROCESSOR_CHILD_PROCESS_LOG_DIRECTORY: /logs/dag_processor
-  AIRFLOW__LOGGING__NAMESPACE_LEVELS: http.access=WARNING
 
 x-airflow: &airflow
   <<: *ours
+  env_file: &tuning src/shotrelay/embedded/airflow.env
   environment: *settings
   volumes: [*config, "logs:/logs"]
   depends_on:
@@ -139,6 +127,7 @@ services:
     <<: [*ours, *same-image]
     restart: "no"
     command: python /opt/docker/init.py
+    env_file: *tuning
     environment:
       <<: *settings
       PGHOST: postgres

@@ -44,24 +44,6 @@ _BUNDLES = {
     "shotrelay": "shotrelay.provider.bundle.ShotrelayBundle",
     "dags-folder": "airflow.dag_processing.bundles.local.LocalDagBundle",
 }
-_TUNING = {
-    # A worker for every slot here and in the live pool, so that other work can't take those.
-    "CORE__DEFAULT_POOL_TASK_SLOT_COUNT": "16",
-    "CORE__PARALLELISM": "32",
-    "SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": "0.5",
-    "SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT": "60",
-    "SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL": "30",
-    # A task waits two minutes for an API server that restarts, and doesn't spend its tries on it.
-    "WORKERS__EXECUTION_API_RETRIES": "60",
-    "WORKERS__EXECUTION_API_RETRY_WAIT_MAX": "3",
-    "DAG_PROCESSOR__PARSING_PROCESSES": "1",
-    "DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "60",
-    # A fault in the configuration shows as its one line.
-    "CORE__DAGBAG_IMPORT_ERROR_TRACEBACKS": "False",
-    "LOGGING__UVICORN_LOGGING_LEVEL": "WARNING",
-    "LOGGING__NAMESPACE_LEVELS": "http.access=WARNING",
-    "API__INSTANCE_NAME": "shotrelay",
-}
 
 
 def hostname() -> str:
@@ -231,9 +213,12 @@ def _environment(
         "API__SECRET_KEY": keys["api"],
         "API_AUTH__JWT_SECRET": keys["jwt"],
     }
+    tuning = Path(__file__).with_name("airflow.env").read_text()
     unproxied = ",".join(filter(None, (os.environ.get("no_proxy"), os.environ.get("NO_PROXY"))))
     return {
-        **{f"AIRFLOW__{key}": value for key, value in _TUNING.items()},
+        **dict(line.split("=", 1) for line in tuning.splitlines() if line.startswith("AIRFLOW")),
+        "AIRFLOW__LOGGING__UVICORN_LOGGING_LEVEL": "WARNING",
+        "AIRFLOW__API__INSTANCE_NAME": "shotrelay",
         **os.environ,
         **{f"AIRFLOW__{key}": value for key, value in fixed.items()},
         **dict.fromkeys(("no_proxy", "NO_PROXY"), f"{LOOPBACK},localhost,{unproxied}".rstrip(",")),

@@ -12,6 +12,7 @@ from pathlib import Path
 from tests.support.needs import need_program
 
 TOP = Path(__file__).parents[3]
+TUNING = "src/shotrelay/embedded/airflow.env"
 NOBODY = 65534
 USER = (NOBODY, NOBODY) if os.geteuid() == 0 else (os.getuid(), os.getgid())
 
@@ -58,6 +59,8 @@ def fresh():
         path = Path(folder)
         shutil.copytree(TOP / "docker", path / "docker")
         shutil.copy(TOP / "docker-compose.yml", path)
+        (path / TUNING).parent.mkdir(parents=True)
+        shutil.copy(TOP / TUNING, path / TUNING)
         for file in (path, *path.rglob("*")):
             os.chown(file, *USER)
         yield Checkout(path)

@@ -65,8 +65,9 @@ def test_neither_git_nor_the_builder_gets_what_configure_writes(checkout, monkey
 
     seen = subprocess.check_output([*git, "status", "--short"], text=True).split()[1::2]
 
-    assert seen == [".dockerignore", ".gitignore", "docker-compose.yml", "docker/"]
-    assert [path.name for path in image.make_context(tmp_path / "context").iterdir()] == ["docker"]
+    assert seen == [".dockerignore", ".gitignore", "docker-compose.yml", "docker/", "src/"]
+    context = image.make_context(tmp_path / "context")
+    assert {path.name for path in context.iterdir()} == {"docker", "src"}
 
 
 def test_configuring_again_keeps_secrets_keys_and_edits(checkout):
@@ -90,7 +91,15 @@ def test_an_unknown_profile_changes_nothing(checkout):
     result = checkout.configure("demo", "cellery")
 
     assert result.returncode == 2 and "there is no profile cellery" in result.stderr
-    assert {path.name for path in checkout.path.iterdir()} == {"docker", "docker-compose.yml"}
+    names = {path.name for path in checkout.path.iterdir()}
+    assert names == {"docker", "docker-compose.yml", "src"}
+
+
+def test_every_service_of_airflow_gets_the_tuning(every):
+    for name in (BASE | {"worker"}) - {"postgres"}:
+        settings = every[name]["environment"]
+        assert settings["AIRFLOW__CORE__PARALLELISM"] == "32"
+        assert settings["AIRFLOW__LOGGING__NAMESPACE_LEVELS"] == "http.access=WARNING"
 
 
 @pytest.mark.parametrize(
