@@ -13,11 +13,12 @@ from shotrelay.cancel import in_background
 from shotrelay.catalog.delivery import replicas
 from shotrelay.catalog.problems import acknowledgements, notifications
 from shotrelay.config import Config, load
+from shotrelay.embedded.catalog import open_catalog
 from shotrelay.errors import ShotrelayError
 from shotrelay.monitoring.messages import Message, claim_on_this_machine
 from shotrelay.operators import notifiers, urls
 from shotrelay.provider.configuration import find
-from shotrelay.steps.context import log, open_catalog
+from shotrelay.steps.context import log
 
 # Airflow ends a task's process 20 s after the task has failed.
 _CATALOG_SECONDS = 4

@@ -14,9 +14,9 @@ from shotrelay.cancel import Cancel
 from shotrelay.catalog import Catalog
 from shotrelay.catalog.delivery import admission
 from shotrelay.catalog.plan import backfills, outcomes, plans
+from shotrelay.embedded.catalog import open_catalog
 from shotrelay.errors import ShotrelayError
 from shotrelay.provider.configuration import load
-from shotrelay.steps.context import open_catalog
 
 T = TypeVar("T")
 

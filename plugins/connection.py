@@ -7,9 +7,9 @@ from contextlib import ExitStack
 
 from shotrelay.catalog import Catalog
 from shotrelay.config import load
+from shotrelay.embedded.catalog import open_catalog
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.provider.configuration import find
-from shotrelay.steps.context import open_catalog
 
 _opening = threading.Lock()
 _opened: Catalog | None = None

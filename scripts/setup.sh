@@ -49,6 +49,6 @@ uv sync --quiet --frozen
 # uv leaves compiling to the first import. Where that may not write, every start would do it anew.
 if [ -n "${PYTHONDONTWRITEBYTECODE:-}" ] && [ ! -e .venv/compiled ]; then
     env -u PYTHONDONTWRITEBYTECODE .venv/bin/python -c \
-        'import shotrelay.cli.main, shotrelay.cli.commands.sync, shotrelay.sites.remote, shotrelay.sources.s3'
+        'import shotrelay.cli.main, croniter, rich.progress, shotrelay.cli.commands.sync, shotrelay.sites.remote, shotrelay.sources.s3'
     touch .venv/compiled
 fi

@@ -18,7 +18,7 @@ from bench.results import Figure
 from shotrelay.catalog.models import Replica, State, Volume
 from shotrelay.config import load
 from shotrelay.embedded import airflow
-from shotrelay.steps.context import open_catalog
+from shotrelay.embedded.catalog import open_catalog
 
 _VOLUMES = 5000
 _RATE_BPS = 0.5e9

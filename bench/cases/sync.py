@@ -20,7 +20,7 @@ from bench.registry import Run, case
 from bench.results import Figure
 from shotrelay.catalog.models import Replica
 from shotrelay.config import load
-from shotrelay.steps.context import open_catalog
+from shotrelay.embedded.catalog import open_catalog
 
 _RTT_MS = 400
 _RATE_BPS = 8e9

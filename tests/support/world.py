@@ -16,7 +16,8 @@ import tomli_w
 
 from shotrelay.cli.main import run
 from shotrelay.config import load
-from shotrelay.steps.context import open_catalog, open_context
+from shotrelay.embedded.catalog import open_catalog
+from shotrelay.steps.context import open_context
 
 SHOTRELAY = str(Path(sys.executable).parent / "shotrelay")
 

@@ -14,12 +14,12 @@ from shotrelay.cancel import Cancel
 from shotrelay.catalog.sites import registry
 from shotrelay.config import Config, Link, Site
 from shotrelay.config.fields import split_ssh
+from shotrelay.embedded.catalog import open_catalog
 from shotrelay.engines.native import idle_engines_stopped
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.sites import Node, Sites
 from shotrelay.sites.credentials import NoConnections
 from shotrelay.sources import Sources
-from shotrelay.steps.context import open_catalog
 from shotrelay.steps.sites import check_mounts
 from shotrelay.steps.sites.probe import try_link
 

@@ -27,6 +27,11 @@ MIGRATIONS = files("shotrelay.sql") / "migrations"
 _NEWEST = max(s.name[:4] for s in (MIGRATIONS / "versions").iterdir() if s.name[:4].isdigit())
 _VERSIONS = f"{SCHEMA}.alembic_version"
 _REFUSALS = re.compile("authentication failed|no password|does not exist|pg_hba|invalid ")
+_SHORTAGES = {
+    "No space left|quota exceeded": "free some space or inodes on the disk of {}",
+    "out of memory|Cannot allocate": "free some memory, or raise the limit (`ulimit -v`)",
+    "Too many open files": "raise the limit with `ulimit -n 4096`",
+}
 # Keepalives at both ends, or a machine that dies would hold its locks for hours.
 _KEEPALIVES = {"keepalives_idle": 20, "keepalives_interval": 5, "keepalives_count": 6}
 _OPTIONS: dict[str, Any] = {"connect_timeout": 15} | _KEEPALIVES
@@ -34,8 +39,11 @@ _LOCK_TRIES = 40
 
 
 class Catalog:
-    def __init__(self, url: str, revive: Callable[[], None] | None = None) -> None:
-        """`revive` is called when the server doesn't answer."""
+    def __init__(
+        self, url: str, revive: Callable[[], None] | None = None, place: str = "its server"
+    ) -> None:
+        """`revive` is called when the server doesn't answer. Messages name its disk by `place`."""
+        self._place = place
         self._dsn = re.sub(r"^postgres(ql)?\+\w+", "postgresql", url)
         self._revive = revive
         self._engine = sa.create_engine(
@@ -75,7 +83,7 @@ class Catalog:
     @contextmanager
     def connection(self) -> Iterator[sa.Connection]:
         """A session of the caller's own, whose locks and temporary tables end with it."""
-        with _explained(), self._engine.connect() as db:
+        with _explained(self._place), self._engine.connect() as db:
             try:
                 yield db
             finally:
@@ -83,13 +91,13 @@ class Catalog:
 
     @contextmanager
     def transaction(self) -> Iterator[sa.Connection]:
-        with _explained(), self._engine.begin() as db:
+        with _explained(self._place), self._engine.begin() as db:
             yield db
 
     @contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:
         """Reads that all see the same moment."""
-        with _explained(), self._engine.connect() as db:
+        with _explained(self._place), self._engine.connect() as db:
             yield db.execution_options(isolation_level="REPEATABLE READ")
 
     @contextmanager
@@ -117,7 +125,7 @@ class Catalog:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explained(place: str) -> Iterator[None]:
     try:
         yield
     except (DBAPIError, psycopg.Error) as error:
@@ -129,6 +137,9 @@ def _explained() -> Iterator[None]:
             ) from None
         if not isinstance(cause, psycopg.OperationalError):
             raise
+        for pattern, fix in _SHORTAGES.items():
+            if re.search(pattern, line):
+                raise PassingError(f"catalog: {line}: {fix.format(place)}", Code.CATALOG) from None
         if _REFUSALS.search(line):
             raise ShotrelayError(
                 f"catalog: {line}: check the catalog's URL", Code.CATALOG

@@ -1,15 +1,14 @@
 """The commands and their flags. Each imports its own module when it runs, to start quickly."""
 
+import gc
 import signal
 import sys
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from shotrelay import config
-from shotrelay.cli import output
+from shotrelay.cli import last_resort
 from shotrelay.cli.flags import audit, catalog, problems
 from shotrelay.cli.flags.common import (
     AnySource,
@@ -19,8 +18,10 @@ from shotrelay.cli.flags.common import (
     Source,
     Unrepeated,
     Yes,
+    config_path,
     finish,
     joined,
+    load_config,
 )
 from shotrelay.errors import ShotrelayError, UsageError
 
@@ -29,7 +30,9 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    # Help in Rich's boxes would take twice as long to print.
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 
 rules_app = typer.Typer()
@@ -38,6 +41,8 @@ app.add_typer(rules_app, name="rules")
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(f"shotrelay {version('shotrelay')}")
         raise typer.Exit
 
@@ -57,7 +62,10 @@ def common(
 
     Exit status 0: all is done and verified. 1: something is not. 2: bad usage or configuration.
     """
-    cli.obj = config.find(path)
+    from shotrelay.cli import output
+
+    output.show_log()
+    cli.obj = path
 
 
 @app.command()
@@ -65,7 +73,7 @@ def init(cli: typer.Context) -> None:
     """Write a commented configuration for LHD's public bucket and a local store."""
     from shotrelay.cli.commands.init import init
 
-    init(cli.obj)
+    init(config_path(cli))
 
 
 @app.command()
@@ -73,7 +81,7 @@ def doctor(cli: typer.Context, json: Json = False) -> None:
     """Check every tool, site, source and link, and list the ports to open."""
     from shotrelay.cli.commands.doctor import doctor
 
-    finish(doctor(config.load(cli.obj), json))
+    finish(doctor(load_config(cli), json))
 
 
 @app.command()
@@ -86,7 +94,7 @@ def up(
     """Run Airflow on the configuration until Ctrl-C."""
     from shotrelay.cli.commands.up import up
 
-    up(cli.obj, port)
+    up(config_path(cli), port)
 
 
 @app.command()
@@ -106,8 +114,8 @@ def sync(
     """Scan and deliver now, in the foreground."""
     from shotrelay.cli import session
 
-    settings = config.load(cli.obj)
-    sources = session.chosen_sources(settings, source)
+    settings = load_config(cli)
+    sources = settings.chosen_sources(source)
     routes = (settings.route(name, settings.sources[name].replicate_to) for name in sources)
     with session.foreground(settings, {site for route in routes for site in route}) as ctx:
         from shotrelay.cli.commands.sync import sync
@@ -136,7 +144,7 @@ def backfill(
     from shotrelay.admin.backfill import wish
     from shotrelay.cli.commands import backfill
 
-    settings = config.load(cli.obj)
+    settings = load_config(cli)
     rule = wish(settings, source, to, joined(campaigns), shots, joined(diagnostics), priority)
     if dry_run:
         finish(backfill.dry_run(settings, rule, as_json=json))
@@ -163,7 +171,7 @@ def adopt(
     """Hash the copies that a store already has, so that they needn't be fetched."""
     from shotrelay.cli.commands.adopt import adopt
 
-    settings = config.load(cli.obj)
+    settings = load_config(cli)
     finish(adopt(settings, source, site, joined(campaigns), dry_run, fetch_unproven, json))
 
 
@@ -173,7 +181,7 @@ def rules(cli: typer.Context, json: Json = False) -> None:
     from shotrelay.cli.commands.rules import show
 
     if cli.invoked_subcommand is None:
-        show(config.load(cli.obj), json)
+        show(load_config(cli), json)
 
 
 @rules_app.command()
@@ -183,7 +191,7 @@ def drop(
     """Drop a backfill's rule. Its work is cancelled, and what has arrived stays."""
     from shotrelay.cli.commands.rules import drop
 
-    drop(config.load(cli.obj), rule, json)
+    drop(load_config(cli), rule, json)
 
 
 @app.command()
@@ -191,7 +199,7 @@ def pause(cli: typer.Context, site: str, json: Json = False) -> None:
     """Stop all work at a site and through it."""
     from shotrelay.cli.commands.rules import set_paused
 
-    set_paused(config.load(cli.obj), site, True, json)
+    set_paused(load_config(cli), site, True, json)
 
 
 @app.command()
@@ -199,7 +207,7 @@ def resume(cli: typer.Context, site: str, json: Json = False) -> None:
     """Let a paused site work again."""
     from shotrelay.cli.commands.rules import set_paused
 
-    set_paused(config.load(cli.obj), site, False, json)
+    set_paused(load_config(cli), site, False, json)
 
 
 @app.command()
@@ -207,7 +215,7 @@ def status(cli: typer.Context, source: AnySource = None, json: Json = False) -> 
     """Show coverage and problems, as of the last scan."""
     from shotrelay.cli.commands.status import status
 
-    finish(status(config.load(cli.obj), source, json))
+    finish(status(load_config(cli), source, json))
 
 
 @app.command()
@@ -228,7 +236,7 @@ def locate(
 
     if (shot is None) == (key is None):
         raise UsageError("give either --shot or --key")
-    finish(locate(config.load(cli.obj), source, shot or (), key or (), json))
+    finish(locate(load_config(cli), source, shot or (), key or (), json))
 
 
 @app.command()
@@ -249,7 +257,7 @@ def get(
     """Copy a shot out of any kind of store to this machine, and check it."""
     from shotrelay.cli.commands.get import get
 
-    finish(get(cli.obj, source, shot, site, store, into, json))
+    finish(get(config_path(cli), source, shot, site, store, into, json))
 
 
 @app.command()
@@ -266,7 +274,7 @@ def probe(
     """Send test volumes over a link, and measure it."""
     from shotrelay.cli.commands.probe import probe
 
-    probe(config.load(cli.obj), sender, receiver, size, count, rate, disk, json)
+    probe(load_config(cli), sender, receiver, size, count, rate, disk, json)
 
 
 for more in (audit, catalog, problems):
@@ -275,17 +283,24 @@ for more in (audit, catalog, problems):
 
 def main() -> None:
     for stop in (signal.SIGTERM, signal.SIGHUP):
-        # nohup's wish is kept.
+        # A signal that nohup ignores stays ignored.
         if signal.getsignal(stop) != signal.SIG_IGN:
             signal.signal(stop, signal.default_int_handler)
-    run(sys.argv[1:])
+    # Imports create many objects and almost no garbage, so frequent collections only cost time.
+    gc.set_threshold(200_000)
+    try:
+        with last_resort.no_tracebacks():
+            run(sys.argv[1:])
+    finally:
+        gc.freeze()  # Python then skips its last collections when it exits.
 
 
 def run(argv: list[str]) -> None:
     """Always ends with SystemExit."""
-    output.show_log()
     try:
         app(argv, prog_name="shotrelay")
     except ShotrelayError as error:
+        from shotrelay.cli import output
+
         output.say(f"shotrelay: {error}", style="red")
         sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -9,23 +9,23 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-import rich.box
-import rich.progress
+from rich import box
 from rich.console import Console
-from rich.prompt import Confirm
 from rich.table import Table
 from rich.text import Text
 
 from shotrelay import text
 
 if TYPE_CHECKING:
+    import rich.progress
+
     from shotrelay.steps.context import Progress
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 _SILENT_BAR_SECONDS = 5
-_live: list[rich.progress.Progress] = []
+_live: list["rich.progress.Progress"] = []
 
 
 def can_ask() -> bool:
@@ -33,6 +33,8 @@ def can_ask() -> bool:
 
 
 def agrees(question: str) -> bool:
+    from rich.prompt import Confirm
+
     with bars_hidden():
         return Confirm.ask(Text(question), console=err, default=False)
 
@@ -50,7 +52,7 @@ def show_json(value: object) -> None:
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: range) -> None:
-    table = Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="right" if index in numbers else "left", overflow="fold")
     for row in rows:
@@ -69,6 +71,8 @@ def show_log() -> None:
     log.handlers = [_LogHandler()]
     log.setLevel(logging.INFO)
     log.propagate = False
+    # For the warnings of libraries, which would otherwise come with tracebacks.
+    logging.lastResort = _LogHandler(logging.WARNING)
 
 
 @contextmanager
@@ -77,6 +81,8 @@ def progress_bars() -> Iterator[Callable[["Progress"], None]]:
     if not err.is_terminal:
         yield lambda _: None
         return
+    import rich.progress
+
     bars = rich.progress.Progress(
         rich.progress.TextColumn("{task.description}", markup=False),
         rich.progress.BarColumn(bar_width=20),

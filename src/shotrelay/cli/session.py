@@ -31,10 +31,3 @@ def foreground(config: Config, soon_needed: Iterable[str] = ()) -> Iterator["Con
         idle_engines_stopped(sites),
     ):
         yield ctx
-
-
-def chosen_sources(config: Config, source: str | None) -> list[str]:
-    if source is None:
-        return list(config.sources)
-    config.source(source)
-    return [source]

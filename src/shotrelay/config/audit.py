@@ -5,7 +5,6 @@ from itertools import pairwise
 from typing import Annotated
 from zoneinfo import ZoneInfo
 
-from croniter import croniter
 from pydantic import AfterValidator
 
 from shotrelay.config.fields import Duration, Rate, Schedule, Size, Table, Zone
@@ -29,6 +28,8 @@ class Audit(Table):
         """The longest that an audit at `now` may be the last one for."""
         if self.schedule == "manual":
             return timedelta(days=1)
+        from croniter import croniter
+
         runs = croniter(self.schedule, now.astimezone(ZoneInfo(self.timezone)))
         last, following = runs.get_prev(datetime), runs.get_next(datetime)
         times: list[datetime] = [last, following, runs.get_next(datetime)]

@@ -6,7 +6,6 @@ from datetime import timedelta
 from typing import Annotated
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
-from croniter import CroniterBadDateError, croniter
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from shotrelay.config.units import as_typed, parse_duration, parse_rate, parse_size
@@ -20,6 +19,8 @@ def _name(name: str) -> str:
 
 
 def _schedule(typed: str) -> str:
+    from croniter import CroniterBadDateError, croniter
+
     cron = " ".join(as_typed(typed).split())
     if cron.lower() == "manual":
         return "manual"

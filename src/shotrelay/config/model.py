@@ -318,6 +318,13 @@ class Config(Table):
             raise UsageError(f"there is no source {name}; {suggestion(name, self.sources)}")
         return self.sources[name]
 
+    def chosen_sources(self, name: str | None) -> list[str]:
+        """The named source, or all sources if none is named."""
+        if name is None:
+            return list(self.sources)
+        self.source(name)
+        return [name]
+
     def site(self, name: str) -> Site:
         if name not in self.sites:
             raise UsageError(f"there is no site {name}; {suggestion(name, self.sites)}")

@@ -4,10 +4,12 @@ It listens only on a socket in a directory that no other account can enter.
 """
 
 import contextlib
+import errno
 import fcntl
 import functools
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -19,13 +21,17 @@ from urllib.parse import quote
 import psycopg
 from psycopg import sql
 
-from shotrelay import programs
+from shotrelay import programs, text
 from shotrelay.errors import ShotrelayError
 
 _USER = "shotrelay"
 _LONGEST_SOCKET_DIRECTORY = 90
 _NOBODY = 65534
 _START_SECONDS = 120
+_LEAST_FREE_BYTES = 2**16
+# After a crash, the old server's children take a moment to end, or the new one is recovering.
+_BUSY = re.compile("already exists|still in use|did not start in time|system is (?!shut down)")
+_FULL = re.compile("No space left|quota exceeded")
 _SETTINGS = {
     "listen_addresses": "",
     "port": "5432",
@@ -54,18 +60,14 @@ class Postgres:
         return f"postgresql://{_USER}@/{database}?host={host}&port={_SETTINGS['port']}"
 
     def __enter__(self) -> Self:
-        try:
+        with self._explained():
             self._home.parent.mkdir(parents=True, exist_ok=True)
             _private_directory(self._home)
             # The kernel drops this lock when its process dies, so it counts the living users.
             self._users = (self._home / "users.lock").open("a")
-        except OSError as error:
-            raise ShotrelayError(
-                f"can't use {self._home}: {error.strerror}: set state_dir to a directory of yours"
-            ) from None
-        with self._control():
-            fcntl.flock(self._users, fcntl.LOCK_SH)
-            self._start()
+            with self._control():
+                fcntl.flock(self._users, fcntl.LOCK_SH)
+                self._start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -77,7 +79,7 @@ class Postgres:
         self._users.close()
 
     def revive(self) -> None:
-        with self._control():
+        with self._explained(), self._control():
             self._start()
 
     def create_database(self, name: str) -> None:
@@ -92,6 +94,40 @@ class Postgres:
         with (self._home / "control.lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise self._disk_full() from None
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN):
+                raise  # The directory is not the cause.
+            raise ShotrelayError(
+                f"can't use {error.filename or self._home}: {error.strerror}: "
+                "set state_dir to a directory that you can write to"
+            ) from None
+
+    def _disk_full(self) -> ShotrelayError:
+        return ShotrelayError(
+            f"the disk of state_dir {self._home.parent} has run out of space or inodes: "
+            "free some (see `df -h` and `df -i`), or move state_dir to a larger disk"
+        )
+
+    def _failure(self, what: str, output: str, fix: str) -> ShotrelayError:
+        """On a full disk PostgreSQL can't write its log, so this also looks at the disk."""
+        disk = os.statvfs(self._home)
+        no_space = disk.f_blocks and disk.f_bavail * disk.f_frsize < _LEAST_FREE_BYTES
+        if _FULL.search(output) or no_space or (disk.f_files and not disk.f_favail):
+            return self._disk_full()
+        found = re.search(r"(?:FATAL|PANIC): +(.*)", output)
+        cause = text.printable(found[1] if found else output.strip().partition("\n")[0])
+        if "memory" in cause:
+            fix = "free some memory, or raise the limit (`ulimit -v`) to 2 GB or more"
+        elif re.search("open files|file descriptors", cause):
+            fix = "raise the limit with `ulimit -n 4096`"
+        return ShotrelayError(f"can't {what} the embedded catalog ({cause}): {fix}")
 
     def _answers(self) -> bool:
         try:
@@ -112,12 +148,13 @@ class Postgres:
         deadline = time.monotonic() + _START_SECONDS
         while not self._answers():
             self._forget_dead_server()
-            # After a crash, the old server's children take a moment to go, or it is recovering.
-            self._run("pg_ctl", "start", "--pgdata", self._data, "--log", "log")
+            logged = self._log.stat().st_size if self._log.exists() else 0
+            result = self._run("pg_ctl", "start", "--pgdata", self._data, "--log", "log")
             if self._answers():
                 return
-            if time.monotonic() > deadline or not self._is_busy():
-                raise ShotrelayError(f"the embedded PostgreSQL didn't start: see {self._log}")
+            output = self._log_from(logged) + result.stderr
+            if time.monotonic() > deadline or _FULL.search(output) or not _BUSY.search(output):
+                raise self._failure("start", output, f"see {self._log}")
             time.sleep(0.5)
 
     def _forget_dead_server(self) -> None:
@@ -131,14 +168,11 @@ class Postgres:
                 pid_file.unlink()
                 (self._sockets / f".s.PGSQL.{_SETTINGS['port']}.lock").unlink()
 
-    def _is_busy(self) -> bool:
-        with contextlib.suppress(OSError), self._log.open("rb") as log:
-            log.seek(max(0, self._log.stat().st_size - 600))
-            tail = log.read()
-            return any(
-                s in tail for s in (b"already exists", b"still in use", b"system is", b"redo")
-            )
-        return False
+    def _log_from(self, offset: int) -> str:
+        with contextlib.suppress(FileNotFoundError), self._log.open("rb") as log:
+            log.seek(offset)
+            return text.decode(log.read())
+        return ""
 
     def _create(self) -> None:
         fresh = self._home / "data.new"
@@ -149,11 +183,8 @@ class Postgres:
             shutil.rmtree(fresh, ignore_errors=True)
             result = self._run("initdb", "--pgdata", fresh, *options, holding=[lock.fileno()])
         if result.returncode:
-            why = result.stderr.strip().partition("\n")[0]
-            raise ShotrelayError(
-                f"can't make the embedded catalog ({why}): set state_dir to a local directory, "
-                "or catalog to a PostgreSQL URL"
-            )
+            fix = "set state_dir to a local directory, or set catalog to a PostgreSQL URL"
+            raise self._failure("create", result.stderr, fix)
         with (fresh / "postgresql.conf").open("r+") as conf:
             # First, so that whatever a person writes below it wins.
             rest = conf.read()

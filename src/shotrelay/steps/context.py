@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from shotrelay.cancel import Cancel
 from shotrelay.catalog import Catalog
 from shotrelay.catalog.sites import nodes, ownership, registry
 from shotrelay.config import Config
-from shotrelay.embedded.postgres import Postgres
+from shotrelay.embedded.catalog import open_catalog
 from shotrelay.errors import PassingError, VersionError
 from shotrelay.sites import Node, Sites
 from shotrelay.sites.credentials import Connections, NoConnections
@@ -90,20 +90,6 @@ class Context:
             before_sleep=mention,
             reraise=True,
         )(work)
-
-
-@contextmanager
-def open_catalog(config: Config, *, any_version: bool = False) -> Iterator[Catalog]:
-    with ExitStack() as stack:
-        if config.catalog:
-            catalog = Catalog(config.catalog.get_secret_value())
-        else:
-            server = stack.enter_context(Postgres(config.state_dir))
-            catalog = Catalog(server.url(), server.revive)
-        stack.callback(catalog.close)
-        if not any_version:
-            catalog.prepare()
-        yield catalog
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from shotrelay.admin import backup as step
 from shotrelay.cancel import Cancel
 from shotrelay.cli import output, session
 from shotrelay.config import Config
+from shotrelay.embedded.catalog import open_catalog
 from shotrelay.monitoring.survey import survey
-from shotrelay.steps.context import open_catalog
 
 
 def backup(config: Config, to: str | None, as_json: bool) -> None:

@@ -10,7 +10,7 @@ from shotrelay.catalog.scan import accidents
 from shotrelay.catalog.sites import registry
 from shotrelay.cli import output
 from shotrelay.config import Config
-from shotrelay.steps.context import open_catalog
+from shotrelay.embedded.catalog import open_catalog
 from shotrelay.stores import location
 
 

@@ -16,8 +16,8 @@ from shotrelay.catalog.problems.problems import Problem, Status
 from shotrelay.cli import output, session
 from shotrelay.cli.commands import sync
 from shotrelay.config import Config
+from shotrelay.embedded.catalog import open_catalog
 from shotrelay.errors import UsageError
-from shotrelay.steps.context import open_catalog
 
 E = TypeVar("E", bound=enum.StrEnum)
 
@@ -36,7 +36,7 @@ class Choice:
 
     @property
     def sources(self) -> list[str]:
-        return session.chosen_sources(self.config, self.source)
+        return self.config.chosen_sources(self.source)
 
     def which(self) -> sa.ColumnElement[bool]:
         if self.site is not None:

@@ -7,7 +7,7 @@ from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.sites import pauses, registry
 from shotrelay.cli import output, session
 from shotrelay.config import Config
-from shotrelay.steps.context import open_catalog
+from shotrelay.embedded.catalog import open_catalog
 from shotrelay.steps.deliver.release import release_unneeded
 
 

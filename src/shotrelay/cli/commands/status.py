@@ -14,9 +14,9 @@ from shotrelay.catalog.reports.shot_delays import Delay, Waiting
 from shotrelay.catalog.sites import ownership, pauses, registry
 from shotrelay.catalog.totals import coverage
 from shotrelay.catalog.totals.coverage import Totals
-from shotrelay.cli import output, session
+from shotrelay.cli import output
 from shotrelay.config import Config
-from shotrelay.steps.context import open_catalog
+from shotrelay.embedded.catalog import open_catalog
 
 _MOST_PROBLEMS_SHOWN = 50
 _LAST_SHOTS = 5
@@ -25,7 +25,7 @@ _MISSES_SHOWN_FOR = timedelta(days=1)
 
 
 def status(config: Config, source: str | None, as_json: bool) -> bool:
-    sources = session.chosen_sources(config, source)
+    sources = config.chosen_sources(source)
     with open_catalog(config) as catalog:
         with catalog.transaction() as db:
             registry.register(db, config)

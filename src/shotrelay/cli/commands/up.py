@@ -14,8 +14,8 @@ from shotrelay.cli.commands.status import status
 from shotrelay.config import load
 from shotrelay.embedded import airflow, synthetic
 from shotrelay.embedded import demo as world
+from shotrelay.embedded.catalog import open_catalog
 from shotrelay.errors import ShotrelayError
-from shotrelay.steps.context import open_catalog
 
 _TICK_SECONDS = 3
 

@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shotrelay import config
-from shotrelay.cli.flags.common import Json, finish
+from shotrelay.cli.flags.common import Json, config_path, finish, load_config
 from shotrelay.errors import UsageError
 
 app = typer.Typer()
@@ -50,7 +49,7 @@ def audit(
     if site and not b3sum:
         from shotrelay.cli.commands.audit import audit
 
-        settings = config.load(cli.obj)
+        settings = load_config(cli)
         finish(
             audit(settings, site, full=full, repair=repair, yes=yes, accept=accept, as_json=json)
         )
@@ -58,4 +57,4 @@ def audit(
         raise UsageError("--store and --b3sum change nothing: to repair, give only the site")
     from shotrelay.cli.commands.audit_standalone import check
 
-    finish(check(cli.obj, site, store, b3sum, json))
+    finish(check(config_path(cli), site, store, b3sum, json))

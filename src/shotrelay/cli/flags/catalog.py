@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from shotrelay import config
-from shotrelay.cli.flags.common import Json, finish
+from shotrelay.cli.flags.common import Json, finish, load_config
 
 app = typer.Typer()
 catalog_app = typer.Typer(no_args_is_help=True, help="Back up, restore, upgrade or rebuild it.")
@@ -24,7 +23,7 @@ def backup(
     """Write a backup of the catalog. Work goes on meanwhile."""
     from shotrelay.cli.commands.catalog import backup
 
-    backup(config.load(cli.obj), to, json)
+    backup(load_config(cli), to, json)
 
 
 @catalog_app.command()
@@ -39,7 +38,7 @@ def restore(
     """Make the catalog what it was at a backup."""
     from shotrelay.cli.commands.catalog import restore
 
-    restore(config.load(cli.obj), file, replace, json)
+    restore(load_config(cli), file, replace, json)
 
 
 @catalog_app.command()
@@ -47,7 +46,7 @@ def upgrade(cli: typer.Context, json: Json = False) -> None:
     """Back up a catalog that an older shotrelay made, and bring it up to date."""
     from shotrelay.cli.commands.catalog import upgrade
 
-    upgrade(config.load(cli.obj), json)
+    upgrade(load_config(cli), json)
 
 
 @catalog_app.command()
@@ -62,4 +61,4 @@ def rebuild(
     """Add what the stores hold, and their rules, to an empty or outdated catalog."""
     from shotrelay.cli.commands.rebuild import rebuild
 
-    finish(rebuild(config.load(cli.obj), site or [], full, json))
+    finish(rebuild(load_config(cli), site or [], full, json))

@@ -1,11 +1,15 @@
 """The arguments and flags that several commands share."""
 
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperGroup, TyperOption
 
 from shotrelay.errors import UsageError
+
+if TYPE_CHECKING:
+    from shotrelay.config import Config
 
 Yes = Annotated[
     bool,
@@ -16,6 +20,19 @@ Campaigns = Annotated[list[str] | None, typer.Option(help="Like 7,19-21. Left ou
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
 AnySource = Annotated[str | None, typer.Argument(help="Left out: every source.")]
 Source = Annotated[str, typer.Argument(help="The source's name in the configuration.")]
+
+
+def config_path(cli: typer.Context) -> Path:
+    # Imported late, because pydantic is slow to load and `--help` doesn't need it.
+    from shotrelay import config
+
+    return config.find(cli.obj)
+
+
+def load_config(cli: typer.Context) -> "Config":
+    from shotrelay import config
+
+    return config.load(cli.obj)
 
 
 def finish(ok: bool) -> None:

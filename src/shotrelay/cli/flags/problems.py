@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shotrelay import config
-from shotrelay.cli.flags.common import Json, Yes, finish
+from shotrelay.cli.flags.common import Json, Yes, finish, load_config
 
 if TYPE_CHECKING:
     from shotrelay.cli.commands.problems import Choice
@@ -27,7 +26,7 @@ Page = Annotated[int, typer.Option(min=1, max=10**9, help="Which page to list.")
 def _choice(cli: typer.Context, *narrowing: str | None, handles: list[str] | None) -> "Choice":
     from shotrelay.cli.commands.problems import Choice
 
-    return Choice(config.load(cli.obj), [handle.lower() for handle in handles or ()], *narrowing)
+    return Choice(load_config(cli), [handle.lower() for handle in handles or ()], *narrowing)
 
 
 @problems_app.callback(invoke_without_command=True)
