@@ -148,6 +148,21 @@ def test_a_listing_that_breaks_off_marks_nothing_as_gone(world, s3, proxy):
     assert_converges(world, proxy, FILES | {"d": b"new"})
 
 
+@pytest.mark.parametrize("denied", ["listing", "objects"])
+def test_an_acknowledged_403_does_not_fail_a_sync(world, proxy, denied):
+    def tamper(request):
+        refused = bool(request.lists) == (denied == "listing")
+        return error(403, "AccessDenied") if refused else proxy.forward(request)
+
+    proxy.tamper = tamper
+    world.run("sync", status=1)
+    world.run("problems", "acknowledge", "--all", "--reason", "asked them", "--until", "2d")
+
+    problems = world.json("sync")["problems"]
+
+    assert {(one["code"], one["status"]) for one in problems} == {("s3_denied", "acknowledged")}
+
+
 def test_a_listing_goes_on_from_the_page_that_failed(world, proxy):
     pages = []
 

@@ -74,6 +74,16 @@ def test_the_embedded_catalog_says_that_it_lacks_memory(here):
     assert "embedded catalog" in line and "ulimit -v" in line
 
 
+def test_a_run_without_descriptors_leaves_the_embedded_catalog_usable(here):
+    del here.settings["catalog"]
+    here.run("rules")
+
+    for most in (6, 9):
+        assert "ulimit -n" in only_line(shell(here, f'ulimit -n {most}; "$@" status'))
+
+    here.run("rules")
+
+
 def test_output_that_cannot_be_written_gives_no_traceback(here):
     here.run("sync")
     assert "can't write the output" in only_line(shell(here, '"$@" status --json >/dev/full'))
@@ -110,3 +120,12 @@ main.main()
     details = Path(re.search(r"details are in (.*)", line)[1])
     assert "KeyError: 'secret'" in details.read_text()
     assert stat.S_IMODE(details.stat().st_mode) == 0o600
+
+
+def test_a_file_just_too_large_for_the_spool_shows_why(world):
+    world.site("here", spool_size="4MB")
+    world.directory("here", ["here"], {"big": bytes(3_990_000)})
+
+    (problem,) = world.json("sync", status=1)["problems"]
+
+    assert re.search("needs 4,028,948 bytes, .* only 4,000,000: raise", problem["reason"])

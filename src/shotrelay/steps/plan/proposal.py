@@ -120,12 +120,13 @@ class Proposal:
                 reason = f"its {text.size(file.size)} are over a volume's 15 TiB: split the file"
                 self._note(Code.TOO_LARGE, reason, site, file.key)
                 continue
-            if volume_cuts.EMPTY_IMAGE + footprint <= room:
+            if (needed := volume_cuts.EMPTY_IMAGE + footprint) <= room:
                 yield file
                 continue
+            # In bytes, since rounded sizes could look equal.
             reason = (
-                f"its {text.size(file.size)} don't fit through the spool at {site}, which takes "
-                f"files up to {text.size(room)}: raise sites.{site}.spool_size"
+                f"with its metadata it needs {needed:,} bytes, but the spool at {site} has room "
+                f"for only {room:,}: raise sites.{site}.spool_size"
             )
             self._note(Code.TOO_LARGE, reason, site, file.key)
 
