@@ -29,7 +29,7 @@ def main() -> None:
 
 
 def check_backups(config: Config) -> None:
-    """Now, and not in the first night."""
+    """Checks the directory now, so that the first nightly backup doesn't fail."""
     folder = config.backup.folder(config.state_dir)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -42,20 +42,20 @@ def check_backups(config: Config) -> None:
 
 
 def connect() -> psycopg.Connection:
-    """As the superuser, by libpq's own variables."""
+    """Connects as the superuser, with libpq's PG* variables."""
     try:
         return psycopg.connect(autocommit=True)
     except psycopg.OperationalError as error:
         if "authentication failed" in str(error):
             raise ShotrelayError(
                 "PostgreSQL refuses SHOTRELAY_POSTGRES_PASSWORD: "
-                "put back the .env with which its volume was made"
+                "restore the .env that was in use when its volume was created"
             ) from None
         raise ShotrelayError(str(error).partition("\n")[0]) from None
 
 
 def make_database(db: psycopg.Connection, name: str, password: str) -> None:
-    """With a role of the same name, which alone may enter it."""
+    """Creates the database, and a role of the same name. No other role may connect to it."""
 
     def execute(statement: str) -> None:
         db.execute(sql.SQL(statement).format(name=sql.Identifier(name)))

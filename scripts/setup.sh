@@ -46,7 +46,7 @@ fi
 export UV_PYTHON_DOWNLOADS=never
 [ -x .venv/bin/python ] || uv venv --quiet --clear --python "$python" .venv
 uv sync --quiet --frozen
-# uv leaves compiling to the first import. Where that may not write, every start would do it anew.
+# uv leaves compiling to the first import. If that can't write, every start would compile again.
 if [ -n "${PYTHONDONTWRITEBYTECODE:-}" ] && [ ! -e .venv/compiled ]; then
     env -u PYTHONDONTWRITEBYTECODE .venv/bin/python -c \
         'import shotrelay.cli.main, croniter, rich.progress, shotrelay.cli.commands.sync, shotrelay.sites.remote, shotrelay.sources.s3'

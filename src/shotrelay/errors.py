@@ -1,10 +1,10 @@
-"""Errors for users. Each message is one line that names the cause and, where known, the mend."""
+"""Errors for users. Each message is one line that names the cause and, if known, the fix."""
 
 from shotrelay.codes import Code, Fault
 
 
 class ShotrelayError(Exception):
-    """A fault that a person must mend: trying again won't help."""
+    """An error that a person must fix. Trying again won't help."""
 
     code = Code.FAILED
 
@@ -24,17 +24,17 @@ class UsageError(ShotrelayError):
 
 
 class PassingError(ShotrelayError):
-    """A fault that may be gone on the next try, such as a broken connection."""
+    """A temporary error, such as a broken connection."""
 
 
 class FencedError(PassingError):
-    """Another holder has taken the replica's lease over."""
+    """Another process has taken over the replica's lease."""
 
     code = Code.FENCED
 
 
 class VersionError(FencedError):
-    """The catalog is of another version than this shotrelay, which therefore may not touch it."""
+    """The catalog and this shotrelay have different versions, so it must not use the catalog."""
 
     code = Code.CATALOG
 

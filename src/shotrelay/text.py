@@ -1,4 +1,4 @@
-"""Values as people read them."""
+"""Formats values for people to read."""
 
 import difflib
 import os
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 
 def printable(text: str | bytes) -> str:
-    """One line in which no key can move the cursor or pose as another log line."""
+    """Escapes control characters, so that a key can't move the cursor or fake a log line."""
     plain = decode(text) if isinstance(text, bytes) else text
     if plain.isprintable():
         return plain

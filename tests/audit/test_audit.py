@@ -326,7 +326,7 @@ def test_a_retry_keeps_what_was_read_and_a_second_auditor_is_refused(world, monk
         if len(asked) == 2:
             with (
                 world.context("another") as ctx,
-                pytest.raises(PassingError, match="another audit"),
+                pytest.raises(PassingError, match="can't fix what an audit found"),
             ):
                 step.audit(ctx, "rec")
             raise PassingError("the connection broke")

@@ -11,7 +11,7 @@ from shotrelay.catalog.delivery import admission
 from shotrelay.cli import foreground
 from shotrelay.domain import shot_completion
 from shotrelay.domain.layouts import LAYOUTS, Pattern
-from shotrelay.domain.shot_completion import Completion, Sighting
+from shotrelay.domain.shot_completion import Completion, SeenShot
 from shotrelay.steps.deliver.pack import pack
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
@@ -55,7 +55,7 @@ def test_a_key_gives_its_place_and_its_shots_folder(layout, key, place, its_fold
     [
         ({"layout": "pattern"}, "pattern: this layout needs it"),
         ({"layout": "pattern", "pattern": "(?P<pulse>x)"}, "the group pulse is unknown"),
-        ({"layout": "pattern", "pattern": "("}, "no regular expression"),
+        ({"layout": "pattern", "pattern": "("}, "not a valid regular expression"),
         ({"pattern": JT60}, 'it needs layout = "pattern"'),
         ({"marker": "DONE"}, "marker: it needs a layout with a folder"),
         ({"layout": "imas", "marker": "*.done"}, "with no glob"),
@@ -302,7 +302,7 @@ def test_a_dropped_file_that_returns_unchanged_arrives_again(world):
 def test_a_long_listing_does_not_take_what_was_written_meanwhile_for_complete(marker):
     began = datetime(2030, 1, 1, tzinfo=UTC)
     written, ended = began + timedelta(seconds=10), began + timedelta(minutes=5)
-    seen = Sighting(b"a/", "", 1, 1, written, marker and written, True, False, 2, None, None)
+    seen = SeenShot(b"a/", "", 1, 1, written, marker and written, True, False, 2, None, None)
 
     assert Completion(timedelta(seconds=60), marker, began).judge(seen, ended).waiting
     assert not Completion(timedelta(seconds=60), marker, ended).judge(seen, ended).waiting
@@ -310,7 +310,7 @@ def test_a_long_listing_does_not_take_what_was_written_meanwhile_for_complete(ma
 
 def test_a_shot_that_changes_under_its_old_marker_must_be_quiet():
     now = datetime(2030, 1, 1, tzinfo=UTC)
-    seen = Sighting(b"a/", "", 1, 1, now, now - timedelta(days=1), False, False, 2, None, None)
+    seen = SeenShot(b"a/", "", 1, 1, now, now - timedelta(days=1), False, False, 2, None, None)
     later = now + shot_completion.REWRITE_SETTLE
 
     assert Completion(None, MARKER, now).judge(seen, now).again_at == later

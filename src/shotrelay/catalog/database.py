@@ -22,8 +22,8 @@ from shotrelay.text import printable
 
 T = TypeVar("T")
 MIGRATIONS = files("shotrelay.sql") / "migrations"
-# From the files' names, since importing Alembic would slow every task. And at once, or code that
-# is loaded would take itself for the version that has since been installed over it.
+# Read from the files' names, since importing Alembic would slow every task. Read at import, so
+# that a running process keeps its own version when a newer shotrelay is installed over it.
 _NEWEST = max(s.name[:4] for s in (MIGRATIONS / "versions").iterdir() if s.name[:4].isdigit())
 _VERSIONS = f"{SCHEMA}.alembic_version"
 _REFUSALS = re.compile("authentication failed|no password|does not exist|pg_hba|invalid ")
@@ -56,12 +56,12 @@ class Catalog:
         )
 
     def options(self) -> dict[str, Any]:
-        """libpq's, perhaps with the password."""
+        """The connection's options for libpq. They may include the password."""
         try:
             return _OPTIONS | psycopg.conninfo.conninfo_to_dict(self._dsn)
         except psycopg.ProgrammingError:
             # psycopg's message would quote the URL, password and all.
-            raise ShotrelayError("the catalog's URL is malformed: check its escapes") from None
+            raise ShotrelayError("the catalog's URL is malformed: check its % escapes") from None
 
     def _connect(self) -> psycopg.Connection[Any]:
         dsn = psycopg.conninfo.make_conninfo("", **self.options())
@@ -74,7 +74,7 @@ class Catalog:
             connection = psycopg.connect(dsn)
         # A generic plan can't see that one campaign holds ten files and another a million.
         settings = ["plan_cache_mode = force_custom_plan", "jit = off"]
-        # Or the schema would be the default one just when the role has its name.
+        # Otherwise our schema would be the default one whenever the role has the same name.
         settings += ["search_path = public", *(f"tcp_{k} = {n}" for k, n in _KEEPALIVES.items())]
         connection.execute("; ".join(f"SET {setting}" for setting in settings))
         connection.commit()
@@ -96,7 +96,7 @@ class Catalog:
 
     @contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:
-        """Reads that all see the same moment."""
+        """All reads in it see the catalog as it was at one moment."""
         with _explained(self._place), self._engine.connect() as db:
             yield db.execution_options(isolation_level="REPEATABLE READ")
 
@@ -116,8 +116,8 @@ class Catalog:
             with self.migrating() as db:
                 if version(db) is None:
                     migrate(db)
-                _insist_on_newest(version(db))
-        # Not the event "begin": a connection that it has refused goes on unchecked.
+                _require_newest(version(db))
+        # The event "begin" isn't enough: after it refuses a connection, it doesn't fire again.
         self._engine.dialect.do_begin = _hold_version  # type: ignore[method-assign]
 
     def close(self) -> None:
@@ -169,7 +169,7 @@ def refuse_newer(found: str | None) -> None:
 
 
 def _hold_version(dbapi_connection: Any) -> None:
-    """Begins each transaction. An upgrade waits for its end, and is seen by the next."""
+    """Checks the version as a transaction begins, and makes an upgrade wait until it ends."""
     # The lock comes first, so that a snapshot is taken after an upgrade that it waited for.
     script = f"LOCK {_VERSIONS} IN ACCESS SHARE MODE; SELECT version_num FROM {_VERSIONS}"
     with dbapi_connection.cursor() as cursor:
@@ -178,14 +178,14 @@ def _hold_version(dbapi_connection: Any) -> None:
             (found,) = cursor.fetchone() or (None,)
         except (UndefinedTable, InvalidSchemaName):
             found = None
-    _insist_on_newest(found)
+    _require_newest(found)
 
 
-def _insist_on_newest(found: str | None) -> None:
+def _require_newest(found: str | None) -> None:
     refuse_newer(found)
     if found is None:
         raise PassingError(
-            "the catalog's tables have gone: run `shotrelay catalog restore`", Code.CATALOG
+            "the catalog's tables are missing: run `shotrelay catalog restore`", Code.CATALOG
         )
     if found != newest_version():
         raise VersionError(
@@ -200,13 +200,13 @@ def _tables(db: sa.Connection) -> str:
 
 
 def lock_tables(db: sa.Connection, cancel: Cancel) -> None:
-    """All of them, until the transaction ends. Work that is under way always goes first."""
+    """Locks all tables until the transaction ends. Work that is running always goes first."""
     if not (tables := _tables(db)):
         return
     for _ in range(_LOCK_TRIES):
         try:
             with db.begin_nested():
-                # Under the second after which PostgreSQL would end one side of a deadlock.
+                # Less than one second, after which PostgreSQL would cancel one side of a deadlock.
                 db.execute(sa.text("SET LOCAL statement_timeout = '700ms'"))
                 db.execute(sa.text(f"LOCK TABLE {tables}"))
                 db.execute(sa.text("SET LOCAL statement_timeout = 0"))
@@ -216,18 +216,18 @@ def lock_tables(db: sa.Connection, cancel: Cancel) -> None:
                 raise
         cancel.sleep(1)
     raise ShotrelayError(
-        "the catalog stays busy, and nothing was changed: "
-        "let the running scans, plans and backups end, and try again"
+        "the catalog is busy, so nothing was changed: "
+        "wait until the running scans, plans and backups have finished, and try again"
     )
 
 
 def analyze(db: sa.Connection) -> None:
-    """After many rows have come at once, so that the next plan doesn't wait for autovacuum."""
+    """Updates the statistics after a large insert, without waiting for autovacuum."""
     db.execute(sa.text(f"ANALYZE {_tables(db)}"))
 
 
 def analyze_if_grown(db: sa.Connection, table: sa.FromClause, added: int) -> None:
-    """Below a tenth more rows, autovacuum's statistics are good enough."""
+    """Updates the table's statistics if it has grown by more than 10%."""
     assert isinstance(table, sa.Table)
     size = "SELECT reltuples FROM pg_class WHERE oid = CAST(:table AS regclass)"
     if added and added > db.execute(sa.text(size), {"table": table.fullname}).scalar_one() / 10:

@@ -10,7 +10,7 @@ from shotrelay.catalog.models.audit import DAMAGE, Flaw
 from shotrelay.cli import output
 
 Findings = Callable[[], Iterable[Found]]
-"""Gives them all, each time that it is called."""
+"""Each call returns all findings again."""
 
 _MOST_SHOWN = 100
 

@@ -1,4 +1,4 @@
-"""Delivers plans without Airflow: the same `admit` and the same steps, a thread a replica."""
+"""Delivers plans without Airflow: the same `admit` and steps, with one thread for each replica."""
 
 import functools
 import threading
@@ -28,7 +28,7 @@ _DEPTH = 3
 
 
 def deliver(ctx: Context, plan_ids: Collection[int]) -> list[Outcome]:
-    """Returns what this run made of each plan."""
+    """Returns this run's outcome for each plan."""
     with ctx.catalog.transaction() as db:
         mine = sa.or_(sa.false(), *(plans.get(db, plan_id).volumes() for plan_id in plan_ids))
     running: dict[int, Future[None]] = {}
@@ -36,7 +36,7 @@ def deliver(ctx: Context, plan_ids: Collection[int]) -> list[Outcome]:
     reviewed = time.monotonic()
     finished = functools.partial(is_finished, ctx, tending=False)
     with ThreadPoolExecutor(_MOST_THREADS) as pool:
-        # Beside the loop, which would otherwise wait for a dead node and let the links idle.
+        # In its own thread, so that the links don't stay idle while it waits for a dead node.
         tend = functools.partial(tend_nodes, ctx)
         tending = pool.submit(ctx.retrying, tend)
         try:
@@ -60,7 +60,7 @@ def deliver(ctx: Context, plan_ids: Collection[int]) -> list[Outcome]:
                 for replica in [replica for replica, future in running.items() if future.done()]:
                     running.pop(replica).result()
         except BaseException:
-            # What was admitted stays so, and the next run takes it up where it stopped.
+            # Admitted replicas stay admitted, and the next run continues where this one stopped.
             ctx.cancel.set()
             raise
     with ctx.catalog.snapshot() as db:
@@ -71,7 +71,7 @@ def _startable(ctx: Context, mine: admission.Scope, busy: bool) -> list[int]:
     with ctx.catalog.transaction() as db:
         found = admission.admit(db, mine, depth=_DEPTH) + admission.unattended(db, mine, 0)
         if not (found or busy or admission.anyone_at_work(db, _ABANDONED_SECONDS)):
-            # A run that died may be what fills the spools.
+            # The spools may be full of volumes from a run that died, so deliver those.
             config = ctx.config
             possible = (name for name in config.sources if not refusal(config, name, config.sites))
             others = admission.of_sources(list(possible))
@@ -91,12 +91,12 @@ def _deliver_one(ctx: Context, replica_id: int, changed: threading.Event) -> Non
     except CancelledError:
         raise
     except ShotrelayError:
-        pass  # It is the replica's reason now, and release makes a problem of it.
+        pass  # The step has recorded it on the replica, and release reports it as a problem.
     ctx.retrying(lambda: release(ctx, replica_id))
 
 
 def refusal(config: Config, source: str, destinations: Iterable[str]) -> UsageError | None:
-    """Why the command line can't deliver the source there, if so."""
+    """The reason why only Airflow can deliver the source to these sites, if there is one."""
     sites = [
         config.sites[site]
         for site in config.route(source, [config.source(source).origin, *destinations])

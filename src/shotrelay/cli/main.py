@@ -13,10 +13,10 @@ from shotrelay.cli.flags import audit, catalog, problems
 from shotrelay.cli.flags.common import (
     AnySource,
     Campaigns,
+    Commands,
     DryRun,
     Json,
     Source,
-    Unrepeated,
     Yes,
     config_path,
     finish,
@@ -26,7 +26,7 @@ from shotrelay.cli.flags.common import (
 from shotrelay.errors import ShotrelayError, UsageError
 
 app = typer.Typer(
-    cls=Unrepeated,
+    cls=Commands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -52,7 +52,10 @@ def common(
     cli: typer.Context,
     path: Annotated[
         Path | None,
-        typer.Option("--config", help="Left out: $SHOTRELAY_CONFIG, or ./shotrelay.toml."),
+        typer.Option(
+            "--config",
+            help="The configuration file. Default: $SHOTRELAY_CONFIG, or ./shotrelay.toml.",
+        ),
     ] = None,
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -60,7 +63,8 @@ def common(
 ) -> None:
     """Keep verified copies of fusion experiment archives at distant sites.
 
-    Exit status 0: all is done and verified. 1: something is not. 2: bad usage or configuration.
+    The exit status is 0 if all work is finished and verified, 1 if it is not, and 2 if the
+    command or the configuration is wrong.
     """
     from shotrelay.cli import output
 
@@ -70,7 +74,7 @@ def common(
 
 @app.command()
 def init(cli: typer.Context) -> None:
-    """Write a commented configuration for LHD's public bucket and a local store."""
+    """Write an example configuration, which copies LHD's public bucket to this machine."""
     from shotrelay.cli.commands.init import init
 
     init(config_path(cli))
@@ -88,10 +92,13 @@ def doctor(cli: typer.Context, json: Json = False) -> None:
 def up(
     cli: typer.Context,
     port: Annotated[
-        int | None, typer.Option(min=1, max=65535, help="The UI's. Left out: 8080, if it is free.")
+        int | None,
+        typer.Option(
+            min=1, max=65535, help="The port of the web UI. Default: 8080, if it is free."
+        ),
     ] = None,
 ) -> None:
-    """Run Airflow on the configuration until Ctrl-C."""
+    """Run Airflow on this machine until you press Ctrl-C."""
     from shotrelay.cli.commands.up import up
 
     up(config_path(cli), port)
@@ -99,7 +106,7 @@ def up(
 
 @app.command()
 def demo(
-    exit: Annotated[bool, typer.Option("--exit", help="Stop when the sync is checked.")] = False,
+    exit: Annotated[bool, typer.Option("--exit", help="Stop when the copies are checked.")] = False,
 ) -> None:
     """Replicate a synthetic archive through Airflow, all on this machine."""
     from shotrelay.cli.commands.up import demo
@@ -111,7 +118,7 @@ def demo(
 def sync(
     cli: typer.Context, source: AnySource = None, yes: Yes = False, json: Json = False
 ) -> None:
-    """Scan and deliver now, in the foreground."""
+    """Scan the sources and copy what is missing now, without Airflow."""
     from shotrelay.cli import session
 
     settings = load_config(cli)
@@ -128,19 +135,19 @@ def sync(
 def backfill(
     cli: typer.Context,
     source: Source,
-    to: Annotated[list[str], typer.Option(help="A site. Repeat it, or write rec,nii.")],
+    to: Annotated[list[str], typer.Option(help="The site to copy to. For several, write rec,nii.")],
     campaigns: Campaigns = None,
-    shots: Annotated[str | None, typer.Option(help="Like 90000-90999.")] = None,
+    shots: Annotated[str | None, typer.Option(help="Only these shots, like 90000-90999.")] = None,
     diagnostics: Annotated[
-        list[str] | None, typer.Option(help="Globs, like 'Bolometer,FIR*'.")
+        list[str] | None, typer.Option(help="Only these diagnostics, like 'Bolometer,FIR*'.")
     ] = None,
-    priority: Annotated[int, typer.Option(help="0 to 99. Higher goes first.")] = 50,
+    priority: Annotated[int, typer.Option(help="From 0 to 99. A higher priority goes first.")] = 50,
     dry_run: DryRun = False,
     detach: Annotated[bool, typer.Option("--detach", help="Leave the work to Airflow.")] = False,
     yes: Yes = False,
     json: Json = False,
 ) -> None:
-    """Add a standing rule for part of a source, and deliver what it asks for."""
+    """Copy part of a source to some sites, and add a rule that keeps it there."""
     from shotrelay.admin.backfill import wish
     from shotrelay.cli.commands import backfill
 
@@ -163,12 +170,12 @@ def adopt(
     fetch_unproven: Annotated[
         bool,
         typer.Option(
-            "--fetch-unproven", help="Have the next sync fetch what only matches by size."
+            "--fetch-unproven", help="Let the next sync fetch the files that match only by size."
         ),
     ] = False,
     json: Json = False,
 ) -> None:
-    """Hash the copies that a store already has, so that they needn't be fetched."""
+    """Check the copies that a store already has, so that they are not fetched again."""
     from shotrelay.cli.commands.adopt import adopt
 
     settings = load_config(cli)
@@ -177,7 +184,7 @@ def adopt(
 
 @rules_app.callback(invoke_without_command=True)
 def rules(cli: typer.Context, json: Json = False) -> None:
-    """List the standing rules, or drop one."""
+    """List the rules that say what is copied where, or drop one."""
     from shotrelay.cli.commands.rules import show
 
     if cli.invoked_subcommand is None:
@@ -188,7 +195,7 @@ def rules(cli: typer.Context, json: Json = False) -> None:
 def drop(
     cli: typer.Context, rule: Annotated[int, typer.Argument(min=0, max=2**62)], json: Json = False
 ) -> None:
-    """Drop a backfill's rule. Its work is cancelled, and what has arrived stays."""
+    """Drop a backfill's rule and cancel its work. Files that have arrived stay."""
     from shotrelay.cli.commands.rules import drop
 
     drop(load_config(cli), rule, json)
@@ -196,7 +203,7 @@ def drop(
 
 @app.command()
 def pause(cli: typer.Context, site: str, json: Json = False) -> None:
-    """Stop all work at a site and through it."""
+    """Stop all work at a site, including transfers that pass through it."""
     from shotrelay.cli.commands.rules import set_paused
 
     set_paused(load_config(cli), site, True, json)
@@ -212,7 +219,7 @@ def resume(cli: typer.Context, site: str, json: Json = False) -> None:
 
 @app.command()
 def status(cli: typer.Context, source: AnySource = None, json: Json = False) -> None:
-    """Show coverage and problems, as of the last scan."""
+    """Show what is verified at each site, and the problems, as of the last scan."""
     from shotrelay.cli.commands.status import status
 
     finish(status(load_config(cli), source, json))
@@ -224,14 +231,15 @@ def locate(
     source: Source,
     shot: Annotated[
         list[int] | None,
-        typer.Option(min=0, max=2**62, help="A shot's number. It may be repeated."),
+        typer.Option(min=0, max=2**62, help="A shot's number. You can repeat this option."),
     ] = None,
     key: Annotated[
-        list[str] | None, typer.Option(help="A key, below the source's url. It may be repeated.")
+        list[str] | None,
+        typer.Option(help="A file's path below the source's url. You can repeat this option."),
     ] = None,
     json: Json = False,
 ) -> None:
-    """Show where a shot or a file is verified, and why not elsewhere."""
+    """Show which sites have a verified copy of a shot or file, and why others don't."""
     from shotrelay.cli.commands.locate import locate
 
     if (shot is None) == (key is None):
@@ -244,17 +252,18 @@ def get(
     cli: typer.Context,
     source: Source,
     shot: Annotated[
-        list[int], typer.Option(min=0, max=2**62, help="A shot's number. It may be repeated.")
+        list[int],
+        typer.Option(min=0, max=2**62, help="A shot's number. You can repeat this option."),
     ],
-    into: Annotated[Path, typer.Option(help="A directory on this machine.")],
-    site: Annotated[str | None, typer.Option(help="The site whose store is read.")] = None,
+    into: Annotated[Path, typer.Option(help="The directory on this machine to copy into.")],
+    site: Annotated[str | None, typer.Option(help="Read from this site's store.")] = None,
     store: Annotated[
         str | None,
-        typer.Option(help="A store's directory or s3:// url. Needs no catalog or configuration."),
+        typer.Option(help="Read from this directory or s3:// url. It needs no configuration."),
     ] = None,
     json: Json = False,
 ) -> None:
-    """Copy a shot out of any kind of store to this machine, and check it."""
+    """Copy a shot from a store to this machine, and check it."""
     from shotrelay.cli.commands.get import get
 
     finish(get(config_path(cli), source, shot, site, store, into, json))
@@ -265,13 +274,17 @@ def probe(
     cli: typer.Context,
     sender: Annotated[str, typer.Argument(metavar="FROM")],
     receiver: Annotated[str, typer.Argument(metavar="TO")],
-    size: Annotated[str, typer.Option(help="Of each test volume.")] = "2GB",
-    count: Annotated[int, typer.Option(min=1, max=200, help="Volumes, back to back.")] = 1,
-    rate: Annotated[str | None, typer.Option(help="Left out: the link's.")] = None,
-    disk: Annotated[bool, typer.Option("--disk", help="Spool to spool, not in memory.")] = False,
+    size: Annotated[str, typer.Option(help="The size of each test volume.")] = "2GB",
+    count: Annotated[int, typer.Option(min=1, max=200, help="How many volumes to send.")] = 1,
+    rate: Annotated[
+        str | None, typer.Option(help="The rate to send at. Default: the link's rate.")
+    ] = None,
+    disk: Annotated[
+        bool, typer.Option("--disk", help="Read and write the spools, instead of memory.")
+    ] = False,
     json: Json = False,
 ) -> None:
-    """Send test volumes over a link, and measure it."""
+    """Send test volumes over a link, and measure its speed."""
     from shotrelay.cli.commands.probe import probe
 
     probe(load_config(cli), sender, receiver, size, count, rate, disk, json)

@@ -1,4 +1,4 @@
-"""Results go to stdout, and everything else to stderr. No text is ever taken for markup."""
+"""Results go to stdout, and everything else to stderr. Text is never treated as markup."""
 
 import json
 import logging
@@ -77,7 +77,7 @@ def show_log() -> None:
 
 @contextmanager
 def progress_bars() -> Iterator[Callable[["Progress"], None]]:
-    """On a terminal, one bar for each step that is at work."""
+    """On a terminal, shows one bar for each running step."""
     if not err.is_terminal:
         yield lambda _: None
         return
@@ -122,7 +122,7 @@ def progress_bars() -> Iterator[Callable[["Progress"], None]]:
 
 @contextmanager
 def bars_hidden() -> Iterator[None]:
-    """They would draw over a question."""
+    """Hides the progress bars, which would draw over a question."""
     for bars in _live:
         bars.stop()
     yield

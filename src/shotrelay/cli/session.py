@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def foreground(config: Config, soon_needed: Iterable[str] = ()) -> Iterator["Context"]:
-    """The logins at the sites `soon_needed` overlap with loading and starting the catalog."""
+    """Logs in at the sites `soon_needed` while the catalog is starting, to save time."""
     sites = Sites(config, NoConnections())
     sites.open_meanwhile(soon_needed)
     from shotrelay.steps.context import open_context

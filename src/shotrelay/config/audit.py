@@ -12,7 +12,7 @@ from shotrelay.config.fields import Duration, Rate, Schedule, Size, Table, Zone
 
 def _period(period: timedelta) -> timedelta:
     if period <= timedelta(0):
-        raise ValueError('it must be longer than nothing: write it like "90 days"')
+        raise ValueError('it must be more than zero: write it like "90 days"')
     return period
 
 
@@ -25,7 +25,7 @@ class Audit(Table):
     repair: bool = True
 
     def interval(self, now: datetime) -> timedelta:
-        """The longest that an audit at `now` may be the last one for."""
+        """The longest gap between two scheduled audits around `now`."""
         if self.schedule == "manual":
             return timedelta(days=1)
         from croniter import croniter

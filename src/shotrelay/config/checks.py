@@ -1,4 +1,4 @@
-"""What can't work, although each key is fine by itself."""
+"""Checks for keys that are each valid, but don't work together."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _SMALLEST_SPOOL = 2**20
 _FOLDERS = "a layout with a folder for each shot: imas, zarr, or a pattern that ends in /"
 
 
-class Fault(Exception):
+class InvalidKey(Exception):
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}")
 
@@ -31,14 +31,16 @@ def references(config: Config) -> None:
         named += [(f"links[{index}].from", link.sender), (f"links[{index}].to", link.receiver)]
     for key, site in named:
         if site not in config.sites:
-            raise Fault(key, f"there is no site {site}; {suggestion(site, config.sites)}")
+            raise InvalidKey(key, f"there is no site {site}; {suggestion(site, config.sites)}")
 
 
 def workable(config: Config) -> None:
     if config.catalog and not re.match(
         r"postgres(ql)?(\+\w+)?://", config.catalog.get_secret_value()
     ):
-        raise Fault("catalog", 'write a PostgreSQL URL, like "postgresql://user@host/database"')
+        raise InvalidKey(
+            "catalog", 'write a PostgreSQL URL, like "postgresql://user@host/database"'
+        )
     for name, site in config.sites.items():
         for node in site.each_node:
             _site(f"sites.{name}", node)
@@ -52,13 +54,15 @@ def workable(config: Config) -> None:
 
 def _site(key: str, site: Site) -> None:
     if site.ssh and site.ssh_conn_id:
-        raise Fault(f"{key}.ssh_conn_id", "ssh is set too; keep one of them")
+        raise InvalidKey(f"{key}.ssh_conn_id", "ssh is set too; keep one of them")
     if site.is_local:
         _absent(key, site, ("identity_file", "known_hosts", "ssh_config"), "it needs the key ssh")
     if site.spool_size and site.spool_size < _SMALLEST_SPOOL:
-        raise Fault(f"{key}.spool_size", "no volume fits: make it 1MiB or more")
+        raise InvalidKey(
+            f"{key}.spool_size", "it is too small for any volume: make it 1MiB or more"
+        )
     if site.spool_size and site.spool_size - (site.live_spool or 0) < _SMALLEST_SPOOL:
-        raise Fault(f"{key}.live_spool", "it leaves no room for other work: make it smaller")
+        raise InvalidKey(f"{key}.live_spool", "it leaves no room for other work: make it smaller")
     _store(key, site)
 
 
@@ -66,15 +70,15 @@ def _nodes(key: str, site: Site) -> None:
     for one, other in combinations(site.each_node, 2):
         if one.node_name == other.node_name:
             login = "ssh" if site.ssh else "ssh_conn_id"
-            raise Fault(f"{key}.{login}", f"{one.node_name} is there twice; remove one")
+            raise InvalidKey(f"{key}.{login}", f"{one.node_name} is listed twice; remove one")
         if one.address and one.address == other.address and one.port == other.port:
-            raise Fault(
+            raise InvalidKey(
                 f"{key}.address",
-                f"two nodes can't both be dialled at {one.address}: list an address for each "
-                "node, or behind NAT a port for each",
+                f"two nodes can't share the address {one.address}: list an address for each "
+                "node or, behind NAT, a port for each",
             )
         if one.bind and one.bind == other.bind and not _is_wildcard(one.bind):
-            raise Fault(f"{key}.bind", 'list an address for each node, or write "0.0.0.0"')
+            raise InvalidKey(f"{key}.bind", 'list an address for each node, or write "0.0.0.0"')
 
 
 def _is_wildcard(host: str) -> bool:
@@ -93,29 +97,33 @@ def _store(key: str, site: Site) -> None:
     _bucket(f"{key}.store", site.store)
     _, *prefix = site.store.removeprefix(S3_SCHEME).split("/")
     if any(part in ("", ".", "..") or re.search(r"[*?\x00-\x1f]", part) for part in prefix):
-        raise Fault(f"{key}.store", "s5cmd can't use this prefix: leave out //, ./, ../, * and ?")
+        raise InvalidKey(
+            f"{key}.store", "s5cmd can't use this prefix: leave out //, ./, ../, * and ?"
+        )
 
 
 def _bucket(key: str, url: str) -> None:
     if not re.match(r"[\w.-]+(/|$)", url.removeprefix(S3_SCHEME)):
-        raise Fault(key, 'it names no bucket: write it like "s3://bucket/prefix"')
+        raise InvalidKey(key, 'it names no bucket: write it like "s3://bucket/prefix"')
 
 
 def _link(key: str, link: Link, config: Config) -> None:
     if link.sender == link.receiver:
-        raise Fault(f"{key}.to", "a site needs no link to itself; remove this link")
+        raise InvalidKey(f"{key}.to", "a site needs no link to itself; remove this link")
     if config.link(link.sender, link.receiver) is not link:
-        raise Fault(key, f"{link.name} is there twice; for several routes, give one link paths")
+        raise InvalidKey(
+            key, f"{link.name} is listed twice; for several routes, give one link paths"
+        )
     if not link.rate:
-        raise Fault(f"{key}.rate", 'this key is required; add it, like rate = "8Gbps"')
+        raise InvalidKey(f"{key}.rate", 'this key is required; add it, like rate = "8Gbps"')
     if link.timetable and not link.timezone:
-        raise Fault(f"{key}.timezone", 'a timetable needs one: add it, like "Asia/Tokyo"')
+        raise InvalidKey(f"{key}.timezone", 'a timetable needs this key: add it, like "Asia/Tokyo"')
     if config.has_several_pairs(link):
         why = "they name the addresses of one node at each end, and a site here has several"
         _absent(key, link, ("paths",), why)
     if link.engine == "native":
         _absent(
-            key, link, ("command", "run_at", "identity_file"), "the native engine has no use for it"
+            key, link, ("command", "run_at", "identity_file"), "the native engine doesn't use it"
         )
         return
     _absent(key, link, ("encrypt", "listen", "paths"), "only the native engine has it")
@@ -124,9 +132,11 @@ def _link(key: str, link: Link, config: Config) -> None:
         return
     used = {name for word in link.command for name in PLACEHOLDER.findall(word)}
     for name in sorted(used - set(PLACEHOLDERS)):
-        raise Fault(f"{key}.command", f"{{{name}}} is unknown; {suggestion(name, PLACEHOLDERS)}")
+        raise InvalidKey(
+            f"{key}.command", f"{{{name}}} is unknown; {suggestion(name, PLACEHOLDERS)}"
+        )
     if not {"source", "target"} <= used:
-        raise Fault(f"{key}.command", 'write an argv list like ["cp", "{source}", "{target}"]')
+        raise InvalidKey(f"{key}.command", 'write an argv list like ["cp", "{source}", "{target}"]')
 
 
 def _source(key: str, source: Source, config: Config) -> None:
@@ -144,19 +154,21 @@ def _source(key: str, source: Source, config: Config) -> None:
         _bucket(f"{key}.url", source.url)
         _absent(key, source, ("symlinks",), "S3 has no symlinks")
     if source.anonymous and source.aws_conn_id:
-        raise Fault(f"{key}.aws_conn_id", "anonymous is set too; keep one of them")
+        raise InvalidKey(f"{key}.aws_conn_id", "anonymous is set too; keep one of them")
     _layout(key, source)
     _live(key, source, config)
     if source.campaigns and not source.keys.has_campaigns:
-        raise Fault(f"{key}.campaigns", f"the layout {source.layout} has none; set layout")
+        raise InvalidKey(
+            f"{key}.campaigns", f"the layout {source.layout} has no campaigns; set layout"
+        )
     if source.layout == "lhd" and not all(map(str.isdigit, source.campaigns or ())):
-        raise Fault(f"{key}.campaigns", 'LHD\'s campaigns are cycle numbers, like "7, 19-21"')
+        raise InvalidKey(f"{key}.campaigns", 'LHD\'s campaigns are cycle numbers, like "7, 19-21"')
     reachable = config.reachable(source.origin)
     for site in source.replicate_to:
         if not config.sites[site].store:
-            raise Fault(f"{key}.replicate_to", f"{site} has no store; set sites.{site}.store")
+            raise InvalidKey(f"{key}.replicate_to", f"{site} has no store; set sites.{site}.store")
         if site not in reachable:
-            raise Fault(
+            raise InvalidKey(
                 f"{key}.replicate_to",
                 f"no route leads to {site}; add [[links]] from {source.origin} to {site}",
             )
@@ -167,9 +179,11 @@ def _layout(key: str, source: Source) -> None:
         _absent(key, source, ("pattern",), 'it needs layout = "pattern"')
     elif not source.pattern:
         example = r"'(?P<campaign>[^/]+)/E(?P<shot>\d+)/'"
-        raise Fault(f"{key}.pattern", f"this layout needs it; add it, like pattern = {example}")
+        raise InvalidKey(
+            f"{key}.pattern", f"this layout needs it; add it, like pattern = {example}"
+        )
     if source.marker and not source.keys.has_folders:
-        raise Fault(f"{key}.marker", f"it needs {_FOLDERS}; or use settle")
+        raise InvalidKey(f"{key}.marker", f"it needs {_FOLDERS}; or use settle")
 
 
 def _live(key: str, source: Source, config: Config) -> None:
@@ -178,17 +192,19 @@ def _live(key: str, source: Source, config: Config) -> None:
             _absent(key, source, ("deadline",), f"it needs live, settle or {_FOLDERS}")
         return
     if not source.keys.can_be_watched:
-        raise Fault(f"{key}.live", f"it needs the layout lhd, or {_FOLDERS}")
+        raise InvalidKey(f"{key}.live", f"it needs the layout lhd, or {_FOLDERS}")
     if not source.replicate_to:
-        raise Fault(f"{key}.replicate_to", "a live source needs it: name the sites")
+        raise InvalidKey(
+            f"{key}.replicate_to", "a live source needs this key: list the sites to copy to"
+        )
     if (twin := f"{key.removeprefix('sources.')}_live") in config.sources:
-        raise Fault(f"sources.{twin}", f"its DAGs would clash with those of {key}; rename it")
+        raise InvalidKey(f"sources.{twin}", f"its DAGs would clash with those of {key}; rename it")
 
 
 def _absent(key: str, table: Site | Link | Source, names: Iterable[str], why: str) -> None:
     for name in names:
         if name in table.model_fields_set and getattr(table, name) is not None:
-            raise Fault(f"{key}.{name}", f"{why}; remove it")
+            raise InvalidKey(f"{key}.{name}", f"{why}; remove it")
 
 
 def _apart(config: Config) -> None:
@@ -208,7 +224,7 @@ def _apart(config: Config) -> None:
                 or (outer_key.endswith(".store") and not inner_key.endswith(".store"))
             )
             if inner.is_relative_to(outer) and not harmless:
-                raise Fault(inner_key, f"{inner} lies inside {outer_key}; move it elsewhere")
+                raise InvalidKey(inner_key, f"{inner} is inside {outer_key}; move it elsewhere")
 
 
 def _places(config: Config) -> Iterator[tuple[str | None, str, PurePosixPath]]:

@@ -1,4 +1,4 @@
-"""Turns what tomllib and pydantic refuse into the key and its mend.
+"""Turns the errors of tomllib and pydantic into a line that names the key and the fix.
 
 No line is quoted, since it may hold a password.
 """
@@ -14,7 +14,7 @@ from shotrelay.config.fields import Table
 from shotrelay.config.model import Config, Link, Site, Source
 from shotrelay.text import printable, suggestion
 
-_HOMES: dict[type[Table], str] = {
+_WHERE_KEYS_GO: dict[type[Table], str] = {
     Config: "at the top, above the first table",
     Source: "under [sources.NAME]",
     Site: "under [sites.NAME]",
@@ -42,7 +42,7 @@ _BY_LINE = {
     r"=\s*(#|$)": "give it a value, or remove the line",
     r'"[^"]*\\': "put text that has a backslash in single quotes",
     r"^\s*(;|//)": "start a comment with #",
-    "^```": "remove it, since it only frames an example",
+    "^```": "remove this line, which is Markdown and not TOML",
     r"^\s*\[": "write a table's heading like [sites.rec] or [[links]], alone on its line",
     r"^\s*[\w-]+\s*(:|$|[^=]*$)": 'write each line as key = value, like rate = "8Gbps"',
     r"=\s*\[": 'write a list like ["rec", "nii"]',
@@ -58,16 +58,16 @@ def for_syntax(error: ValueError, text: str) -> str:
     line = lines[number - 1]
     char = line[int(place[2] or 1) - 1 :][:1]
     if re.match("Cannot (overwrite|declare|mutate|redefine)|Duplicate", cause):
-        mend = "it is there twice; remove one, or give it a table of its own"
+        fix = "it is set twice; remove one, or give it a table of its own"
     elif char and not char.isprintable():
-        mend = f"remove the invisible character U+{ord(char):04X} in column {place[2]}"
+        fix = f"remove the invisible character U+{ord(char):04X} in column {place[2]}"
     elif not place[1] and cause.startswith(("Unclosed", "Invalid value")) and "=" not in line:
-        mend = "a list is still open; close it with ]"
+        fix = "a list is still open; close it with ]"
     else:
-        fitting = (mend for pattern, mend in _BY_LINE.items() if re.search(pattern, line))
-        mend = next(fitting, 'put text between two straight quotes, like rate = "8Gbps"')
+        fitting = (fix for pattern, fix in _BY_LINE.items() if re.search(pattern, line))
+        fix = next(fitting, 'put text between two straight quotes, like rate = "8Gbps"')
     key = re.match(r"\s*(\[+[\w. -]+\]*|[\w.-]+(?=\s*[=:]))", line)
-    return printable(f"line {number}{f', {key[1]}' if key else ''}: {mend}")
+    return printable(f"line {number}{f', {key[1]}' if key else ''}: {fix}")
 
 
 def for_values(error: ValidationError) -> str:
@@ -75,10 +75,10 @@ def for_values(error: ValidationError) -> str:
     fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     location = [part for part in fault["loc"] if part != "[key]"]
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)[1:]
-    return f"{key}: {_mend(fault, location, key)}"
+    return f"{key}: {_fix(fault, location, key)}"
 
 
-def _mend(fault: ErrorDetails, location: Sequence[str | int], key: str) -> str:
+def _fix(fault: ErrorDetails, location: Sequence[str | int], key: str) -> str:
     match fault["type"]:
         case "extra_forbidden":
             return _unknown(str(location[-1]), _table_at(location[:-1]), fault["input"])
@@ -99,8 +99,8 @@ def _mend(fault: ErrorDetails, location: Sequence[str | int], key: str) -> str:
 
 
 def _unknown(name: str, table: type[Table], value: object) -> str:
-    homes = [home for other, home in _HOMES.items() if name in _keys(other)]
-    if homes and table in _HOMES and not isinstance(value, dict):
+    homes = [home for other, home in _WHERE_KEYS_GO.items() if name in _keys(other)]
+    if homes and table in _WHERE_KEYS_GO and not isinstance(value, dict):
         return f"unknown key here; it goes {' or '.join(homes)}"
     return f"unknown key; {suggestion(name, _keys(table))}"
 

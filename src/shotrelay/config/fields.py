@@ -14,7 +14,9 @@ from shotrelay.config.units import as_typed, parse_duration, parse_rate, parse_s
 def _name(name: str) -> str:
     # Names become DAG ids, run ids and directories.
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", name):
-        raise ValueError("a name has up to 40 letters, digits, - and _, and starts with no sign")
+        raise ValueError(
+            "a name has up to 40 letters, digits, - and _, and can't start with - or _"
+        )
     return name
 
 
@@ -26,11 +28,15 @@ def _schedule(typed: str) -> str:
         return "manual"
     five_fields = cron.startswith("@") or len(cron.split()) == 5
     if not (five_fields and croniter.is_valid(cron)):
-        raise ValueError(f'{typed!r} is no schedule: write cron, like "0 2 * * *", or "manual"')
+        raise ValueError(
+            f'{typed!r} is not a cron schedule: write it like "0 2 * * *", or "manual"'
+        )
     try:
         croniter(cron).get_next()
     except CroniterBadDateError:
-        raise ValueError(f'{typed!r} never comes: correct its day, or write "manual"') from None
+        raise ValueError(
+            f'{typed!r} names an impossible date: correct it, or write "manual"'
+        ) from None
     return cron
 
 
@@ -39,7 +45,7 @@ def _timezone(name: str) -> str:
         ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
         example = _zones().get(name.lower().replace(" ", "_").rpartition("/")[2], "Asia/Tokyo")
-        raise ValueError(f'{name!r} is no time zone: write it like "{example}"') from None
+        raise ValueError(f'{name!r} is not a time zone: write it like "{example}"') from None
     return name
 
 
@@ -79,14 +85,14 @@ def split_ssh(target: str) -> tuple[str | None, str, int | None]:
 def _host(host: str) -> str:
     host = host.strip("[]")
     if not re.fullmatch(r"\w[\w.-]*|[0-9A-Fa-f.]*(:[0-9A-Fa-f.]*){2,}", host):
-        raise ValueError(f"{host!r} is no host name or IP address: a port goes in the key port")
+        raise ValueError(f"{host!r} is not a host name or IP address: a port goes in the key port")
     return host
 
 
 def _group(value: object) -> str:
     group = str(value).strip()
     if type(value) not in (int, str) or not re.fullmatch(r"[^-:/\x00-\x1f][^:/\x00-\x1f]*", group):
-        raise ValueError(f'{value!r} is no group: write its name or number, like "fusion"')
+        raise ValueError(f'{value!r} is not a group: write its name or number, like "fusion"')
     return group
 
 

@@ -1,4 +1,4 @@
-"""Reads the configuration file. Any fault becomes one line that names the key."""
+"""Reads the configuration file. Any error becomes one line that names the key."""
 
 import os
 import re
@@ -30,8 +30,8 @@ def load(given: str | Path | None = None) -> Config:
         checks.workable(config)
     except ValidationError as error:
         raise UsageError(printable(f"{path}: {error_messages.for_values(error)}")) from None
-    except checks.Fault as fault:
-        raise UsageError(printable(f"{path}: {fault}")) from None
+    except checks.InvalidKey as invalid:
+        raise UsageError(printable(f"{path}: {invalid}")) from None
     return config
 
 
@@ -43,7 +43,9 @@ def _read(path: Path) -> dict[str, Any]:
             f"{path} doesn't exist: write one with `shotrelay init`, or name it with --config"
         ) from None
     except OSError as error:
-        raise UsageError(f"{path} can't be read: {error.strerror}") from None
+        raise UsageError(
+            f"{path} can't be read: {error.strerror}: check the path and its permissions"
+        ) from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} isn't UTF-8: save it again as UTF-8") from None
     try:
@@ -63,7 +65,9 @@ def _resolve(config: Config, base: Path) -> None:
     def here(key: str, path: str | Path) -> str:
         expanded = os.path.expanduser(_plain(key, str(path)))
         if expanded.startswith("~"):
-            raise checks.Fault(key, f"{expanded.partition('/')[0]} is nobody's home: write ~/")
+            raise checks.InvalidKey(
+                key, f"{expanded.partition('/')[0]} is not a user's home: write ~/"
+            )
         return os.path.normpath(base / expanded)
 
     def at(site: Site, key: str, path: str) -> str:
@@ -71,7 +75,7 @@ def _resolve(config: Config, base: Path) -> None:
             return here(key, path)
         normal = os.path.normpath(_plain(key, path))
         if not f"{normal}/".startswith(("/", "~/")):
-            raise checks.Fault(key, "a path on another machine starts with / or ~/")
+            raise checks.InvalidKey(key, "a path on another machine starts with / or ~/")
         return normal
 
     config.state_dir = Path(here("state_dir", config.state_dir))
@@ -87,7 +91,7 @@ def _resolve(config: Config, base: Path) -> None:
         if site.store and site.store.lower().startswith(S3_SCHEME):
             site.store = _s3_url(site.store)
         elif site.store and "://" in site.store.removeprefix("file://"):
-            raise checks.Fault(
+            raise checks.InvalidKey(
                 f"sites.{name}.store",
                 'write "s3://bucket/prefix" or a directory; a server goes in store_endpoint_url',
             )
@@ -103,13 +107,13 @@ def _resolve(config: Config, base: Path) -> None:
         if source.url.lower().startswith(S3_SCHEME):
             source.url = _s3_url(source.url)
             if source.url.endswith("*"):
-                raise checks.Fault(
-                    f"sources.{name}.url", "it is a folder, not a glob: remove the *"
+                raise checks.InvalidKey(
+                    f"sources.{name}.url", "this must be a folder, not a glob: remove the *"
                 )
         else:
             directory = source.url.removeprefix("file://")
             if "://" in directory:
-                raise checks.Fault(
+                raise checks.InvalidKey(
                     f"sources.{name}.url",
                     'write "s3://bucket/prefix" or a directory; a server goes in endpoint_url',
                 )
@@ -117,22 +121,24 @@ def _resolve(config: Config, base: Path) -> None:
         source.replicate_to = list(dict.fromkeys(source.replicate_to))
     for index, link in enumerate(config.links):
         link.rate = link.rate or sum(path.rate for path in link.paths)
-        if link.identity_file and config.sites[_dialler(config, link)].is_local:
+        if link.identity_file and config.sites[_connecting_site(config, link)].is_local:
             link.identity_file = here(f"links[{index}].identity_file", link.identity_file)
 
 
 def _plain(key: str, path: str) -> str:
     """Refuses what would silently become a directory with an odd name."""
     if "://" in path:
-        raise checks.Fault(key, "a URL is no directory: write a path")
+        raise checks.InvalidKey(key, "this must be a directory, not a URL: write a path")
     if re.search(r"[\x00-\x1f]", path):
-        raise checks.Fault(key, "it has a control character: remove it, or write / for \\")
+        raise checks.InvalidKey(key, "it has a control character: remove it, or write / for \\")
     if variable := re.search(r"^\$\w+|\$\{\w+\}|/\$(USER|HOME)\b", path):
         name = variable[0].lstrip("/")
-        raise checks.Fault(key, f"{name} isn't expanded: write the path out, or start it with ~/")
+        raise checks.InvalidKey(
+            key, f"{name} isn't expanded: write the path out, or start it with ~/"
+        )
     if re.match(r"[\w.@-]+:[/~\\]", path):
-        raise checks.Fault(
-            key, "write a Linux path alone: a host goes in the site's ssh, and a bucket after s3://"
+        raise checks.InvalidKey(
+            key, "write a Linux path only: a host goes in the site's ssh, and a bucket after s3://"
         )
     return path
 
@@ -141,5 +147,5 @@ def _s3_url(typed: str) -> str:
     return S3_SCHEME + typed[len(S3_SCHEME) :].rstrip("/")
 
 
-def _dialler(config: Config, link: Link) -> str:
+def _connecting_site(config: Config, link: Link) -> str:
     return link.receiver if config.receiver_dials(link) else link.sender

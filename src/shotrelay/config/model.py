@@ -59,7 +59,7 @@ _MOST_LIVE_SHARE = 0.9
 
 def _layout(name: str) -> str:
     if name not in (*LAYOUTS, "pattern"):
-        raise ValueError(f"{name!r} is no layout: choose one of {', '.join(LAYOUTS)}, pattern")
+        raise ValueError(f"{name!r} is not a layout: choose one of {', '.join(LAYOUTS)}, pattern")
     return name
 
 
@@ -150,12 +150,12 @@ class Source(Table):
         return exclude.matcher(self.exclude)
 
     def excludes(self, key: bytes) -> bool:
-        """Never a marker, without which no shot would be complete."""
+        """A marker is never excluded, because no shot would be complete without it."""
         is_marker = self.marker and key.endswith(f"/{self.marker}".encode())
         return self._excluded(key) and not is_marker
 
     def md5_in(self, etag: str) -> str | None:
-        """The MD5 that an ETag may be. That of an upload in parts is none."""
+        """The MD5 that an ETag may be. The ETag of an upload in parts is not an MD5."""
         return etag.lower() if self.check_etag and re.fullmatch("[0-9a-fA-F]{32}", etag) else None
 
 
@@ -236,7 +236,7 @@ class LinkPath(Table):
 
 
 class Period(Table):
-    """One that runs past midnight belongs to the day on which it starts."""
+    """A period that runs past midnight belongs to the day on which it starts."""
 
     days: Annotated[frozenset[int], BeforeValidator(parse_days)] = EVERY_DAY
     start: Annotated[time, BeforeValidator(parse_time)] = Field(default=time(), alias="from")
@@ -275,7 +275,7 @@ class Link(Table):
         return {self.rate, *(period.rate for period in self.timetable)}
 
     def backwards(self, receiver_dials: bool) -> "Link":
-        """For a repair. The same site dials, so no firewall has to change."""
+        """The reverse link, for a repair. The same site connects, so no firewall has to change."""
         turned: dict[str, object] = {"sender": self.receiver, "receiver": self.sender}
         turned["paths"] = [
             path.model_copy(update={"sender": path.receiver, "receiver": path.sender})
@@ -368,7 +368,7 @@ class Config(Table):
 
     @property
     def stores(self) -> list[str]:
-        """The sites that have one."""
+        """The sites that have a store."""
         return [name for name, site in self.sites.items() if site.store]
 
     @property

@@ -15,7 +15,7 @@ def _import_path(typed: str) -> str:
     path = typed.replace(":", ".")
     if "." not in path or not all(part.isidentifier() for part in path.split(".")):
         raise ValueError(
-            f"{typed!r} is no import path: write it like "
+            f"{typed!r} is not an import path: write it like "
             '"airflow.providers.smtp.notifications.smtp.SmtpNotifier"'
         )
     return path
@@ -47,5 +47,5 @@ class Notify(Table):
         return table
 
     def recipients(self, occasion: Occasion) -> dict[str, Recipient]:
-        """By their keys in the configuration."""
+        """The recipients for this occasion, by their keys in the configuration."""
         return {f"notify.to[{n}]": one for n, one in enumerate(self.to) if occasion in one.on}

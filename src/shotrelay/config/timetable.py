@@ -1,4 +1,4 @@
-"""Times of the week, as people type them. Each parser raises ValueError with the mend."""
+"""Times of the week, as people type them. Each parser raises a ValueError with the fix."""
 
 import re
 from datetime import time
@@ -25,7 +25,7 @@ def _day(name: str) -> int:
     for number, day in enumerate(_DAYS):
         if len(typed) >= 3 and day.startswith(typed):
             return number
-    raise ValueError(f'{name.strip()!r} is no day: write days like "Mon-Fri" or "Sat, Sun"')
+    raise ValueError(f'{name.strip()!r} is not a day: write days like "Mon-Fri" or "Sat, Sun"')
 
 
 def parse_time(value: object) -> time:
@@ -34,5 +34,5 @@ def parse_time(value: object) -> time:
         r"([01]?[0-9]|2[0-3]|24(?=:00$)):([0-5][0-9])(?::([0-5][0-9]))?", as_typed(value)
     )
     if not match:
-        raise ValueError(f'{value!r} is no time of day: write it like "08:00" or "18:30"')
+        raise ValueError(f'{value!r} is not a time of day: write it like "08:00" or "18:30"')
     return time(int(match[1]) % 24, int(match[2]), int(match[3] or 0))

@@ -1,4 +1,4 @@
-"""Quantities as people type them. Each parser raises ValueError with the mend."""
+"""Quantities as people type them. Each parser raises a ValueError with the fix."""
 
 import re
 import unicodedata
@@ -57,7 +57,7 @@ def parse_size(value: object) -> int:
     """Bytes."""
     match = _SIZE.fullmatch(_quantity(value))
     if not match:
-        raise ValueError(f'{value!r} is no size: write it like "64GiB" or "1.5 TB"')
+        raise ValueError(f'{value!r} is not a size: write it like "64GiB" or "1.5 TB"')
     number, prefix, binary, unit = match.groups()
     if not prefix and (binary or not unit):
         raise ValueError(f'{value!r} has no unit: write it like "64GiB" or "1.5 TB"')
@@ -68,20 +68,20 @@ def parse_size(value: object) -> int:
         )
     if unit == "b" and prefix.isupper() and not binary:
         raise ValueError(f'{value!r} could mean bits: write "{number}{prefix}B" for bytes')
-    return _positive(value, int(_scale(number, prefix, binary)))
+    return _in_range(value, int(_scale(number, prefix, binary)), "1 B and 4 EB")
 
 
 def parse_rate(value: object) -> int:
-    """Bits a second."""
+    """Bits per second."""
     match = _RATE.fullmatch(_quantity(value))
     # "8Gbit" is how tc writes a rate, but "8GB" is a size.
     if not match or not (match[5] or match[4].lower().startswith("bit")):
-        raise ValueError(f'{value!r} is no rate: give it a unit, like "8Gbps" or "1GB/s"')
+        raise ValueError(f'{value!r} is not a rate: give it a unit, like "8Gbps" or "1GB/s"')
     number, prefix, binary, unit, per = match.groups()
     if unit == "B" and per.isupper():
         raise ValueError(f'{value!r} could mean bits or bytes: write "Gbps" or "GB/s"')
     bits = 8 if unit == "B" or unit.lower().startswith("byte") else 1
-    return _positive(value, int(_scale(number, prefix, binary) * bits))
+    return _in_range(value, int(_scale(number, prefix, binary) * bits), "1 bps and 4 Ebps")
 
 
 def parse_duration(value: object) -> timedelta:
@@ -98,16 +98,16 @@ def parse_duration(value: object) -> timedelta:
     parts = re.findall(_NUMBER + "([a-z]+)", typed)
     whole = re.fullmatch(rf"(?:{_NUMBER}[a-z]+\s*)+", typed)
     if not whole or any(unit not in _SECONDS for _, unit in parts):
-        raise ValueError(f'{value!r} is no length of time: give it a unit, like "60s" or "30 days"')
+        raise ValueError(f'{value!r} is not a duration: give it a unit, like "60s" or "30 days"')
     seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
     if seconds > _LONGEST_SECONDS:
         raise ValueError(f"{value!r} is too long: write at most 100 years, in days")
     return timedelta(seconds=seconds)
 
 
-def _positive(value: object, parsed: int) -> int:
+def _in_range(value: object, parsed: int, limits: str) -> int:
     if not 0 < parsed < 2**62:
-        raise ValueError(f"{value!r} is out of range: it must be above zero, and of this world")
+        raise ValueError(f"{value!r} is out of range: it must be between {limits}")
     return parsed
 
 
@@ -123,7 +123,7 @@ def parse_mode(value: object) -> int:
         if 4 <= owner <= 7 and not (group | others) & ~owner:
             return mode
     raise ValueError(
-        f'{value!r} is no mode for files: write three octal digits, like "640", '
+        f'{value!r} is not a valid file mode: write three octal digits, like "640", '
         "that let the owner read and give nobody more than the owner"
     )
 
@@ -154,7 +154,7 @@ def parse_shots(value: object) -> tuple[int, int]:
     typed = as_typed(value)
     span = _RANGE.fullmatch(f"{typed}-{typed}" if typed.isdigit() else typed)
     if not span or int(span[2]) >= 2**62:
-        raise ValueError(f'{value!r} is no range of shots: write it like "90000-90999"')
+        raise ValueError(f'{value!r} is not a range of shots: write it like "90000-90999"')
     first, last = int(span[1]), int(span[2])
     if first > last:
         raise ValueError(f'the range {value!r} runs backwards: write "{last}-{first}"')
@@ -169,18 +169,18 @@ def parse_globs(value: object) -> tuple[str, ...]:
 
 
 class Price(NamedTuple):
-    for_a_byte: float
+    per_byte: float
     currency: str
 
     def of(self, size: int) -> float:
-        return round(self.for_a_byte * size, 2)
+        return round(self.per_byte * size, 2)
 
 
 def parse_price(value: object) -> Price:
     """`"0.114 USD/GB"`, `"$0.114/GB"` or `"90 EUR per TB"`."""
     pattern = rf"([^\d\s.-]*)\s*{_NUMBER}([^\d\s/]*?)\s*(?:/|\bper\b)\s*([kKMGTP]i?B)"
     if not (match := re.fullmatch(pattern, as_typed(value))):
-        raise ValueError(f'{value!r} is no price: write it with its unit, like "0.114 USD/GB"')
+        raise ValueError(f'{value!r} is not a price: write it with its unit, like "0.114 USD/GB"')
     return Price(float(match[2]) / parse_size(f"1{match[4]}"), match[1] or match[3])
 
 

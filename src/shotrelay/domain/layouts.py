@@ -21,7 +21,7 @@ class Place(NamedTuple):
 
 
 class Layout:
-    """By itself it is `plain`, which reads nothing into a key."""
+    """The base class is the layout `plain`, whose keys have no campaign, shot or diagnostic."""
 
     has_campaigns = False
     has_folders = False
@@ -34,7 +34,7 @@ class Layout:
         return Place()
 
     def folder(self, key: bytes) -> bytes | None:
-        """That of the key's shot, with its `/`. It alone decides, so folders never nest."""
+        """The folder of the key's shot, ending in `/`. Shot folders never nest."""
         return None
 
     def target(self, link: bytes) -> bytes | None:
@@ -46,7 +46,7 @@ class Layout:
         return None
 
     def campaign_of(self, folder: bytes) -> str:
-        """The campaign of every key below this top-level folder, where that tells it."""
+        """The campaign of every key below this top-level folder, if its name shows one."""
         return NO_CAMPAIGN
 
     def may_hold(self, folder: bytes, campaigns: Collection[str]) -> bool:
@@ -98,7 +98,7 @@ class Imas(Layout):
     """`iter/3/134173/106/equilibrium.h5`: database, version, pulse, run and IDS.
 
     With MDSplus, `iter/3/134173/106/ids_001.tree` is a link to `iter/3/0/ids_1341730106.tree`,
-    whose folder is the run's ten thousands.
+    whose folder is the run's number divided by 10,000.
     """
 
     has_campaigns = has_folders = can_be_watched = splits_shots_by_diagnostic = True
@@ -169,12 +169,12 @@ class Pattern(Layout):
     """A regular expression with named groups. One that ends in `/` matches a shot's folder."""
 
     def __init__(self, pattern: str) -> None:
-        """Raises ValueError, with the mend."""
+        """Raises a ValueError that says how to fix the pattern."""
         example = r"write it in single quotes, like '(?P<campaign>[^/]+)/E(?P<shot>\d+)/'"
         try:
             self._regex = re.compile(pattern, re.DOTALL)
         except (re.error, OverflowError) as error:
-            raise ValueError(f"it is no regular expression ({error}): {example}") from None
+            raise ValueError(f"it is not a valid regular expression ({error}): {example}") from None
         groups = self._regex.groupindex
         for name in sorted(groups.keys() - set(GROUPS)):
             raise ValueError(f"the group {name} is unknown; {text.suggestion(name, GROUPS)}")

@@ -8,7 +8,7 @@ Route = dict[str, str | None]
 
 
 def reachable(links: Iterable[tuple[str, str]], start: str, avoid: Collection[str] = ()) -> Route:
-    """The way to every site over the fewest links. Of equal ways, the earlier link wins."""
+    """The way to every site over the fewest links. In a tie, the earlier link wins."""
     if start in avoid:
         return {}
     pairs = list(links)

@@ -19,7 +19,7 @@ class Selection:
         return self.campaigns is None or campaign in self.campaigns
 
     def has_shot(self, number: int | None) -> bool:
-        """All of it, whatever its campaign."""
+        """Whether all files of the shot are selected, ignoring the campaign."""
         within = not self.shots or (number is not None and self.shots[0] <= number <= self.shots[1])
         return within and not self.diagnostics
 

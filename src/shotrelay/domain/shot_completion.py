@@ -1,4 +1,4 @@
-"""When a shot is complete: by a marker, by having been quiet, or by both."""
+"""When a shot is complete: by a marker, by a time without changes, or by both."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -7,22 +7,22 @@ from typing import NamedTuple
 from shotrelay import text
 
 MOST_FILES = 500_000
-TOO_MANY = f"it has over {MOST_FILES:,} files, which can't appear at once: use fewer, larger ones"
-HELD = "it looks damaged at the source, which is a problem until a person accepts it"
+TOO_MANY = f"it has over {MOST_FILES:,} files, too many for one shot: use fewer, larger files"
+HELD = "it looks damaged at the source, so it isn't copied until you accept the change"
 REWRITE_SETTLE = timedelta(seconds=10)
 """For a shot that changes under its old marker, where no `settle` is set."""
 
 
-class Sighting(NamedTuple):
+class SeenShot(NamedTuple):
     """What a scan saw of a shot that differs from the catalog's."""
 
     name: bytes
     campaign: str
     number: int | None
     digest: int
-    """Of the differences."""
+    """A hash of the differences."""
     written_at: datetime | None
-    """The newest mtime of its files, the marker aside."""
+    """The newest mtime of its files, not counting the marker."""
     marked_at: datetime | None
     newly_marked: bool
     unreadable: bool
@@ -30,15 +30,15 @@ class Sighting(NamedTuple):
     known_digest: int | None
     known_changed_at: datetime | None
     in_parts: bool = False
-    """A new object came in parts, so its time is only that at which its upload began."""
+    """A new object was uploaded in parts, so its time only shows when the upload began."""
     dangling: bool = False
     """A link to its data points to nothing."""
-    harmed: bool = False
+    looks_damaged: bool = False
     """One of its changes looks like loss or damage."""
-    stripped: bool = False
-    """That is the loss of a file."""
-    standing: bool = False
-    """An earlier scan held it for that."""
+    lost_a_file: bool = False
+    """That change is the loss of a file."""
+    already_held: bool = False
+    """An earlier scan already held the shot back for that change."""
 
 
 class Verdict(NamedTuple):
@@ -65,19 +65,19 @@ class Completion:
 
     @property
     def quiet(self) -> timedelta:
-        """For what no new marker vouches for."""
+        """How long a shot must stay unchanged if it has no new marker."""
         return REWRITE_SETTLE if self.settle is None else self.settle
 
-    def judge(self, seen: Sighting, now: datetime) -> Verdict:
-        """Damage counts once the shot is complete, since until then its writer may be at work."""
+    def judge(self, seen: SeenShot, now: datetime) -> Verdict:
+        """Damage counts once the shot is complete, since until then it may still be written."""
         verdict = self._progress(seen, now)
-        # A purge takes the marker too. A watcher would mistake the start of a rewrite for one.
-        purged = seen.stripped and not self.watched and not verdict.again_at
-        if seen.standing or purged or (seen.harmed and not verdict.waiting):
+        # A purge removes the marker too. To a watcher, the start of a rewrite looks like a purge.
+        purged = seen.lost_a_file and not self.watched and not verdict.again_at
+        if seen.already_held or purged or (seen.looks_damaged and not verdict.waiting):
             return Verdict(verdict.changed_at, HELD, held=True)
         return verdict
 
-    def _progress(self, seen: Sighting, now: datetime) -> Verdict:
+    def _progress(self, seen: SeenShot, now: datetime) -> Verdict:
         times = filter(None, (seen.written_at, seen.marked_at, self.since))
         changed_at = now if seen.in_parts and self.quiet else min(now, max(times, default=now))
         if steady := seen.digest == seen.known_digest:

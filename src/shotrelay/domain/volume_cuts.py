@@ -8,7 +8,7 @@ from typing import NamedTuple
 MOST_ENTRIES = 100_000
 EMPTY_IMAGE = 32768
 MOST_DATA = 15 * 2**40
-"""Bytes in a volume, as the agent takes them."""
+"""The most bytes that the agent accepts in one volume."""
 
 
 class Missing(NamedTuple):

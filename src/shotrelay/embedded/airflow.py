@@ -31,7 +31,7 @@ _SERVICES = {
     "scheduler": ("--skip-serve-logs",),
     "triggerer": ("--skip-serve-logs",),
 }
-# Tasks are forked from the scheduler, so what it has loaded, none of them has to.
+# Tasks are forked from the scheduler, so they don't have to import these again.
 _PRELOADED = """
 from airflow.__main__ import main
 import sqlalchemy.orm, shotrelay.operators, shotrelay.sites.remote, shotrelay.sources.s3
@@ -51,7 +51,7 @@ def hostname() -> str:
 
 
 def await_api_server() -> None:
-    """It is the slowest to start, and each task that is resumed before then would lose a try."""
+    """The API server starts last, and a task that resumes before it is up would lose a try."""
     url = os.environ["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"] + "health"
     with httpx.Client(trust_env=False, timeout=60) as client:
         while True:
@@ -83,7 +83,7 @@ class Airflow:
             service.check()
 
     def revive(self) -> list[str]:
-        """Start again whatever has died, and name it."""
+        """Restarts the services that have stopped, and returns their names."""
         self._postgres.revive()
         dead = [name for name, one in self.services.items() if one.process.poll() is not None]
         for name in dead:
@@ -129,7 +129,7 @@ class Airflow:
 
 @contextmanager
 def run(config_path: Path, port: int | None = None) -> Iterator[Airflow]:
-    """With no port given, it takes the usual one if that is free."""
+    """Without a port, it uses 8080 if that is free, and otherwise any free port."""
     config = load(config_path)
     home = config.state_dir / "airflow"
     with ExitStack() as stack:
@@ -226,7 +226,7 @@ def _environment(
         "AIRFLOW_CONFIG": str(home / "airflow.cfg"),
         "SHOTRELAY_CONFIG": str(config_path),
         "DO_NOT_TRACK": "1",
-        # Or each task might compile what it imports anew. Python takes empty for unset.
+        # Otherwise each task might compile its imports again. An empty value counts as unset.
         "PYTHONDONTWRITEBYTECODE": "",
     }
 

@@ -1,4 +1,4 @@
-"""The demo's world: a local S3 server, four sites on this machine, and Airflow."""
+"""What the demo runs: a local S3 server, four sites on this machine, and Airflow."""
 
 import os
 import shlex
@@ -88,6 +88,7 @@ class Demo:
         ours = self.airflow.api("POST", f"/dags/{dag_id}/dagRuns", json={"logical_date": None})
         sync = (dag_id, ours["dag_run_id"])
         deadline = time.monotonic() + _RUN_SECONDS
+        logs = self.airflow.home / "logs"
         told: set[tuple[str, str]] = set()
         while True:
             self.airflow.check()
@@ -104,13 +105,13 @@ class Demo:
             if sync in told and pulses and told >= states.keys():
                 break
             if time.monotonic() > deadline:
-                raise ShotrelayError(f"the sync didn't end within {_RUN_SECONDS} s")
+                raise ShotrelayError(f"the sync didn't finish within {_RUN_SECONDS} s: see {logs}")
             time.sleep(1)
         if {states[sync], *pulses} != {"success"}:
-            raise ShotrelayError(f"a run failed: see {self.airflow.home / 'logs'}")
+            raise ShotrelayError(f"a run failed: see {logs}")
 
     def compare(self, store: Path) -> int:
-        """Read the bucket again, byte for byte against the store. Returns the files compared."""
+        """Compares the sources with the store, byte for byte. Returns the number of files."""
         root = store / SOURCE
         copies = {str(path.relative_to(root)) for path in root.rglob("*") if not path.is_dir()}
         pages = self.s3.client.get_paginator("list_objects_v2").paginate(Bucket=_BUCKET)
@@ -147,7 +148,7 @@ def _require_extra() -> None:
 
 @contextmanager
 def run(say: Callable[[str], None]) -> Iterator[Demo]:
-    """It lives in a temporary directory, which is kept only after a failure."""
+    """Runs in a temporary directory, which is kept only after a failure."""
     _require_extra()
     # Nothing of the caller's own deployment may be touched.
     for name in list(os.environ):

@@ -158,7 +158,7 @@ class Postgres:
             time.sleep(0.5)
 
     def _forget_dead_server(self) -> None:
-        """PostgreSQL takes any process with the old number for itself, even a zombie."""
+        """PostgreSQL refuses to start while any process has its old pid, even a zombie."""
         pid_file = self._data / "postmaster.pid"
         with contextlib.suppress(OSError, ValueError, IndexError):
             # The number is negative for a server in single-user mode.
@@ -178,7 +178,7 @@ class Postgres:
         fresh = self._home / "data.new"
         options = ("--auth=trust", f"--username={_USER}", "--encoding=UTF8", "--locale=C")
         with (self._home / "initdb.lock").open("a") as lock:
-            # An initdb outlives a caller that is killed, and holds this until it is done.
+            # If we are killed, initdb continues, and holds this lock until it has finished.
             fcntl.flock(lock, fcntl.LOCK_EX)
             shutil.rmtree(fresh, ignore_errors=True)
             result = self._run("initdb", "--pgdata", fresh, *options, holding=[lock.fileno()])
@@ -217,7 +217,7 @@ def _private_directory(path: Path) -> None:
     path.mkdir(mode=0o700, exist_ok=True)
     owner = _NOBODY if "setpriv" in _without_root() else os.geteuid()
     if path.is_symlink() or path.lstat().st_uid not in (os.geteuid(), owner):
-        raise ShotrelayError(f"{path} belongs to another account: run shotrelay as that one")
+        raise ShotrelayError(f"{path} belongs to another account: run shotrelay as that account")
     os.chown(path, owner, -1)
     path.chmod(0o700)
 
@@ -228,7 +228,8 @@ def _without_root() -> tuple[str, ...]:
     if os.geteuid() != 0:
         return ()
     mapped = ("unshare", "--user", "--map-user=1000", "--map-group=1000")
-    with contextlib.suppress(OSError):
+    # Any other error is temporary, and must not give the directory to another account.
+    with contextlib.suppress(FileNotFoundError):
         if subprocess.run([*mapped, "true"], capture_output=True).returncode == 0:
             return mapped
     return ("setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups")

@@ -44,10 +44,10 @@ class Service:
         log.parent.mkdir(parents=True, exist_ok=True)
         # So that a SIGKILL of this process doesn't leave the server running.
         setpriv = shutil.which("setpriv")
-        tether = [setpriv, "--pdeathsig", "TERM", "--"] if setpriv else []
+        die_with_parent = [setpriv, "--pdeathsig", "TERM", "--"] if setpriv else []
         with log.open("ab") as output:
             self.process = subprocess.Popen(
-                [*tether, *argv],
+                [*die_with_parent, *argv],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -67,7 +67,7 @@ class Service:
             raise ShotrelayError(f"{self.name} stopped with status {status}: see {self.log}")
 
     def listens_on(self, port: int) -> bool:
-        """Whether it is this server that has the port, which any local user may have taken."""
+        """Whether this server has the port. Another local user could have taken it first."""
         with contextlib.suppress(psutil.Error):
             return any(
                 found.status == psutil.CONN_LISTEN and found.laddr == (LOOPBACK, port)
@@ -97,7 +97,7 @@ def _end_orphans(leader: int) -> None:
                 os.kill(pid, signal.SIGKILL)
 
 
-def stop_all(services: Sequence[Service], patience: float = 10) -> None:
+def stop_all(services: Sequence[Service], grace_seconds: float = 10) -> None:
     """Stop the services and all their descendants, some of which have sessions of their own."""
     family: list[psutil.Process] = []
     for service in services:
@@ -106,7 +106,7 @@ def stop_all(services: Sequence[Service], patience: float = 10) -> None:
                 parent = psutil.Process(service.process.pid)
                 family += [parent, *parent.children(recursive=True)]
                 os.killpg(parent.pid, signal.SIGTERM)
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + grace_seconds
     for service in services:
         with contextlib.suppress(subprocess.TimeoutExpired):
             service.process.wait(max(0, deadline - time.monotonic()))

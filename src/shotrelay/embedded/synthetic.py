@@ -33,7 +33,7 @@ def archive(seed: int = 1998) -> Iterator[tuple[str, bytes]]:
 
 
 def write_pulse(entries: Path, number: int) -> str:
-    """One in the shape of an IMAS entry of ITER's, with its marker last. Returns its folder."""
+    """Writes a pulse shaped like an ITER IMAS entry, with its marker last. Returns its folder."""
     chance, folder = random.Random(number), f"iter/3/{number}/1"
     (entries / folder).mkdir(parents=True)
     for name, mean in _IDS.items():

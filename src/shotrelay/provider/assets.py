@@ -11,7 +11,7 @@ def delivered(*, site: str, source: str) -> Asset:
 
 
 def check_uri(uri: SplitResult) -> SplitResult:
-    """A DAG that is scheduled on any other form would wait for ever."""
+    """A DAG that is scheduled on any other form would never run."""
     source = uri.path.removeprefix("/")
     if not (uri.netloc and source) or "/" in source or uri.query:
         raise ValueError(f"{uri.geturl()} gets no events: write shotrelay://<site>/<source>")

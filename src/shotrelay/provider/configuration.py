@@ -17,7 +17,7 @@ _REDELIVERING = ("redis://", "rediss://", "sentinel://", "sqs://")
 
 
 def find(given: str | None = None) -> Path:
-    """As the command line does, and then in Airflow's home."""
+    """Looks where the command line looks, and then in Airflow's home."""
     path = config.find(given)
     if given or os.environ.get("SHOTRELAY_CONFIG") or os.path.exists(path):
         return path
@@ -36,13 +36,17 @@ def load(given: str | None = None, executor: str | None = None) -> Config:
         )
     loaded = config.load(path)
     for name in (_default_executor(), executor):
-        if name and not name.endswith("LocalExecutor") and (fault := _ties(loaded, name)):
-            raise UsageError(printable(f"{path}: {fault}"))
+        if (
+            name
+            and not name.endswith("LocalExecutor")
+            and (why := _needs_one_machine(loaded, name))
+        ):
+            raise UsageError(printable(f"{path}: {why}"))
     return loaded
 
 
 def celery_redelivers(executor: str | None = None) -> bool:
-    """Whether the broker hands a running task out again, for which Airflow then fails it."""
+    """Whether the broker delivers a running task again, which makes Airflow fail the task."""
     return (
         "Celery" in (executor or _default_executor())
         and str(conf.get("celery", "broker_url", fallback="redis://")).startswith(_REDELIVERING)
@@ -54,11 +58,11 @@ def _default_executor() -> str:
     return re.split("[,;]", str(conf.get("core", "executor")))[0].strip(" =")
 
 
-def _ties(loaded: Config, executor: str) -> str | None:
-    """What binds the configuration to one machine."""
+def _needs_one_machine(loaded: Config, executor: str) -> str | None:
+    """The reason why the configuration works on only one machine, if there is one."""
     if not loaded.catalog:
         return (
-            f"catalog: with {executor} each worker would start an embedded one of its own: "
+            f"catalog: with {executor} each worker would start its own embedded catalog: "
             "set catalog or SHOTRELAY_CATALOG to a PostgreSQL URL"
         )
     for name, site in loaded.sites.items():

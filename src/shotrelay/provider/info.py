@@ -1,4 +1,4 @@
-"""The provider's metadata. Every process of Airflow loads this, so it imports next to nothing."""
+"""The provider's metadata. Every process of Airflow loads this, so it imports almost nothing."""
 
 from typing import Any
 

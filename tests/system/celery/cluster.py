@@ -114,7 +114,7 @@ class Cluster(Deployment):
                 worker.service.wait_until(lambda log=log: " ready." in log.read_text(), 600)
             yield
         finally:
-            stop_all([worker.service for worker in self.workers.values()], patience=30)
+            stop_all([worker.service for worker in self.workers.values()], grace_seconds=30)
             self.workers.clear()
 
     def _start(self, name, release, env):

@@ -163,7 +163,7 @@ def test_openssh_has_a_name_for_the_hosts_uid(stack):
     [
         ("worker", {}, "run 'docker/configure celery'"),
         ("first-sync", {"SHOTRELAY_CONFIG": "/dev/null"}, "run 'docker/configure demo'"),
-        ("init", {"PGPASSWORD": "another"}, "put back the .env"),
+        ("init", {"PGPASSWORD": "another"}, "restore the .env"),
         ("init", {"CATALOG_PASSWORD": "a/b"}, "only letters and digits"),
         ("init", {"SHOTRELAY_CONFIG": "/etc/shotrelay/bare.toml"}, "set backup.directory"),
         (

@@ -20,7 +20,7 @@ from shotrelay.catalog.scan.listing import CHANGES, LISTING, Scope, time_of
 from shotrelay.codes import Code
 from shotrelay.config import Source
 from shotrelay.config.model import USUAL_SETTLE
-from shotrelay.domain.shot_completion import TOO_MANY, Completion, Sighting, Verdict
+from shotrelay.domain.shot_completion import TOO_MANY, Completion, SeenShot, Verdict
 
 LIVE_FOR = timedelta(hours=24)
 """A shot that has been complete for longer has no deadline, and is left to the nightly sync."""
@@ -116,11 +116,11 @@ def hold_back(
     completion = Completion(source.settle, source.marker, scope.began_at, watched, since, slack)
     now, held, complete = clock.now(db), Held(), 0
     _stop_waiting(db, scope, exact)
-    query = _sightings(scope, source, unlisted, dangling).execution_options(yield_per=_AT_ONCE)
+    query = _seen_shots(scope, source, unlisted, dangling).execution_options(yield_per=_AT_ONCE)
     harmed, stuck = [], []
     for rows in db.execute(query).partitions():
         done, waiting = [], []
-        for seen in map(Sighting._make, rows):
+        for seen in map(SeenShot._make, rows):
             if not (verdict := completion.judge(seen, now)).waiting:
                 done.append(_completed(seen, verdict, sequence, source, scope, now))
                 continue
@@ -179,7 +179,7 @@ def oversized(db: sa.Connection, scope: Scope) -> Iterator[Problem]:
             )
 
 
-def _waiting(seen: Sighting, verdict: Verdict) -> dict[str, Any]:
+def _waiting(seen: SeenShot, verdict: Verdict) -> dict[str, Any]:
     return {
         "name": seen.name,
         "campaign": seen.campaign,
@@ -192,7 +192,7 @@ def _waiting(seen: Sighting, verdict: Verdict) -> dict[str, Any]:
 
 
 def _completed(
-    seen: Sighting, verdict: Verdict, sequence: int, source: Source, scope: Scope, now: datetime
+    seen: SeenShot, verdict: Verdict, sequence: int, source: Source, scope: Scope, now: datetime
 ) -> dict[str, Any]:
     completed_at = verdict.completed_at or now
     wanted = source.campaigns is None or seen.campaign in source.campaigns
@@ -269,7 +269,7 @@ def _stop_waiting(db: sa.Connection, scope: Scope, exact: bool) -> None:
     db.execute(sa.update(Shot).where(*which).values(waiting=None, oversized=False, digest=None))
 
 
-def _sightings(
+def _seen_shots(
     scope: Scope, source: Source, unlisted: Sequence[bytes], dangling: Collection[bytes]
 ) -> sa.Select[*tuple[Any, ...]]:
     def marks(table: sa.Table) -> sa.ColumnElement[bool]:
@@ -282,9 +282,9 @@ def _sightings(
     signs = {
         "in_parts": new.token.contains("-") & lately if source.in_s3 else sa.false(),
         "dangling": new.shot_name == sa.any_(_array(dangling)),
-        "harmed": harmed,
-        "stripped": harmed & (new.accident == Accident.GONE),
-        "standing": harmed & new.standing,
+        "looks_damaged": harmed,
+        "lost_a_file": harmed & (new.accident == Accident.GONE),
+        "already_held": harmed & new.standing,
     }
     change = sa.func.concat(CHANGES.c.key, CHANGES.c.token, CHANGES.c.old_id)
     changed = (

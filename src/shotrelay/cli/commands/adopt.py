@@ -13,7 +13,7 @@ _EVIDENCE = {
     Evidence.BLAKE3: "the BLAKE3 hash of the source's bytes",
     Evidence.MD5: "the MD5 in the object's ETag",
     Evidence.ETAG: "the ETag of an upload in parts",
-    Evidence.SIZE: "their size alone, so they aren't verified: the source has no checksum for them",
+    Evidence.SIZE: "their size alone. They aren't verified, because the source has no checksum",
 }
 
 
@@ -60,7 +60,8 @@ def adopt(
         output.show(f"{found.absent:,} more of those campaigns aren't in the store")
     if differing:
         output.show(
-            f"{len(differing):,} didn't match. A rule for {site} fetches each, and keeps the old:"
+            f"{len(differing):,} didn't match. If a rule wants them at {site}, "
+            f"they are fetched again and the old files are kept:"
         )
     for key, why in list(differing.items())[:_MOST_SHOWN]:
         output.show(f"  {key}: {why}")

@@ -35,7 +35,7 @@ def audit(
             repairs = foreground.deliver(ctx, ctx.retrying(lambda: begin_repair(ctx, site)))
         with ctx.catalog.snapshot() as db:
             found = audits.get(db, found.id)
-            standing = problems.count(db, findings.of_site(site)).open
+            open_problems = problems.count(db, findings.of_site(site)).open
             if as_json:
                 printing.show_json(
                     store, lambda: findings.read(db, found.id), _json(found, repairs)
@@ -44,12 +44,12 @@ def audit(
                 printing.show(store, lambda: findings.read(db, found.id))
                 for line in step.summary(found):
                     output.show(line)
-    _say_what_is_left(found, standing, repairs if repair else None)
-    return not standing and not found.awaits
+    _say_what_is_left(found, open_problems, repairs if repair else None)
+    return not open_problems and not found.awaits
 
 
 def _audit(ctx: Context, site: str, full: bool, yes: bool) -> Audit:
-    """On a terminal, a loss that is too large to believe is put to the person."""
+    """On a terminal, asks the user before it records a very large loss."""
     found = ctx.retrying(lambda: step.audit(ctx, site, full=full, approved=yes))
     question = f"{found.awaits}. Are its disks mounted, and the files really lost?"
     if found.awaits and output.can_ask() and output.agrees(question):
@@ -57,24 +57,26 @@ def _audit(ctx: Context, site: str, full: bool, yes: bool) -> Audit:
     return found
 
 
-def _say_what_is_left(found: Audit, standing: int, repairs: Sequence[Outcome] | None) -> None:
+def _say_what_is_left(found: Audit, open_problems: int, repairs: Sequence[Outcome] | None) -> None:
     if found.awaits:
         output.say(
             f"{found.awaits}, so nothing was recorded or moved: check its disks and mounts. "
             "If they are really lost, run it again with --yes",
             style="red",
         )
-    elif standing:
+    elif open_problems:
         for outcome in repairs or ():
             for problem in outcome.problems[:10]:
                 if problem.is_open and problem.plan_id:
                     output.say(f"{outcome.source}: {problem}", style="red")
-        mend = (
-            f"`shotrelay audit {found.site} --repair` mends it"
+        advice = (
+            f"`shotrelay audit {found.site} --repair` repairs the damage"
             if repairs is None and found.missing + found.corrupt + found.receipts + found.too_open
-            else "`shotrelay problems` says why"
+            else "`shotrelay problems` shows the details"
         )
-        output.say(f"{found.site} has {text.count(standing, 'open problem')}: {mend}", style="red")
+        output.say(
+            f"{found.site} has {text.count(open_problems, 'open problem')}: {advice}", style="red"
+        )
 
 
 def _json(found: Audit, repairs: Sequence[Outcome]) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""`shotrelay audit --store` and `--b3sum`, which go by the store's receipts and need no catalog."""
+"""`shotrelay audit --store` and `--b3sum`, which use the store's receipts and need no catalog."""
 
 import io
 import json
@@ -61,9 +61,9 @@ def check(
     # No repair brings an older revision back, so it doesn't fail the check.
     counts.pop(Flaw.SUPERSEDED, 0)
     if counts.keys() == {Flaw.UNREADABLE}:
-        output.say(f"not all of {top} could be read: the list says why", "red")
+        output.say(f"not all of {top} could be read: see the reasons above", "red")
     elif counts:
-        output.say(f"{top} is damaged: `shotrelay audit SITE --full --repair` mends it", "red")
+        output.say(f"{top} is damaged: run `shotrelay audit SITE --full --repair`", "red")
     elif unknown and not totals["files"]:
         output.say(f"{top} has no receipts: `shotrelay audit SITE --repair` writes them", "red")
         return False

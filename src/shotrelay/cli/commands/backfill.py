@@ -16,11 +16,11 @@ from shotrelay.steps.scan.scan import scan
 def backfill(config: Config, wish: Rule, *, yes: bool, as_json: bool) -> bool:
     foreground.check_runnable(config, wish.source, wish.sites)
     with session.foreground(config, config.route(wish.source, wish.sites)) as ctx:
-        _look(ctx, wish)
+        _scan_and_check(ctx, wish)
         rule = step.add(ctx, wish, attended=True)
         with backfills.attending(ctx.catalog, rule.id):
             with ctx.catalog.transaction() as db:
-                # From here on the lock shows that it is attended, and ends with this process.
+                # From now on the lock shows that this process is working on the rule.
                 rules.update(db, rule.id, attended_until=None)
             plan_id = sync.make_plan(ctx, wish.source, rule, yes=yes)
             results = foreground.deliver(ctx, [plan_id])
@@ -31,18 +31,20 @@ def detach(config: Config, wish: Rule, *, yes: bool, as_json: bool) -> bool:
     with session.foreground(config) as ctx:
         # Where only Airflow can list the source, its run makes this check.
         if not foreground.refusal(config, wish.source, []):
-            _look(ctx, wish)
+            _scan_and_check(ctx, wish)
         rule = step.add(ctx, wish, approved=yes)
     if as_json:
         return sync.report(config, [], as_json, rule=rule.id)
-    output.show(f"Airflow fills rule {rule.id} in a run of {rule.source}_backfill.")
+    output.show(
+        f"Added rule {rule.id}. Airflow copies its files in a run of {rule.source}_backfill."
+    )
     return True
 
 
 def dry_run(config: Config, wish: Rule, *, as_json: bool) -> bool:
     foreground.check_runnable(config, wish.source, wish.sites)
     with session.foreground(config, config.route(wish.source, wish.sites)) as ctx:
-        _look(ctx, wish)
+        _scan_and_check(ctx, wish)
         expected = ctx.retrying(functools.partial(forecast, ctx, wish))
     if as_json:
         output.show_json(_json(expected))
@@ -51,7 +53,7 @@ def dry_run(config: Config, wish: Rule, *, as_json: bool) -> bool:
     return expected.ok
 
 
-def _look(ctx: Context, wish: Rule) -> None:
+def _scan_and_check(ctx: Context, wish: Rule) -> None:
     ctx.retrying(lambda: scan(ctx, wish.source, wish.selection), tries=3)
     step.check_matches(ctx, wish)
 

@@ -25,13 +25,15 @@ def backup(config: Config, to: str | None, as_json: bool) -> None:
 def restore(config: Config, file: Path, replace: bool, as_json: bool) -> None:
     with open_catalog(config, any_version=True) as catalog:
         change = step.restore(config, catalog, Cancel(), file.expanduser(), replace=replace)
-    # A store that hasn't moved on since the backup counts again at once.
+    # If a store hasn't changed since the backup, its copies count as verified again.
     with session.foreground(config) as ctx:
         survey(ctx)
     if as_json:
         output.show_json(_json(change))
     else:
-        output.show(f"Restored {file}. `shotrelay catalog rebuild` adds what has arrived since.")
+        output.show(
+            f"Restored {file}. `shotrelay catalog rebuild` adds the files that arrived later."
+        )
 
 
 def upgrade(config: Config, as_json: bool) -> None:

@@ -33,10 +33,12 @@ def doctor(config: Config, as_json: bool) -> bool:
         )
         return not failed
     output.show()
-    output.show("Firewalls must let in:" if ports else "No firewall needs a port opened.")
+    output.show(
+        "Open these ports in the firewalls:" if ports else "No firewall needs a port opened."
+    )
     for port in ports:
         number = f"TCP {port.port}" if port.port else "any port"
         where = f"{port.site} ({port.node})" if port.node else port.site
         output.show(f"  at {where}, {number} from {port.dialler}: {port.use}")
-    output.show(f"{text.count(failed, 'fault')} to mend." if failed else "No faults.", "bold")
+    output.show(f"{text.count(failed, 'check')} failed." if failed else "No check failed.", "bold")
     return not failed

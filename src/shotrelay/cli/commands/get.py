@@ -28,7 +28,9 @@ def get(
         opened = step.at_site(settings, site)
     elif store and not site:
         if not re.fullmatch(r"\w[\w-]*", source, re.ASCII):
-            raise UsageError(f"{source} is no source: give the name of its folder in the store")
+            raise UsageError(
+                f"{source} is not a valid source name: give the name of its folder in the store"
+            )
         opened = step.at_path(store)
     else:
         raise UsageError("give either --site or --store")

@@ -18,5 +18,5 @@ def init(path: Path) -> None:
     except OSError as error:
         raise UsageError(f"can't write {path}: {error.strerror}") from None
     output.show(f"Wrote {path}")
-    output.show("It pulls nothing until you set replicate_to and campaigns in it. Then run")
+    output.show("Nothing is copied until you set replicate_to and campaigns in it. Then run")
     output.show("`shotrelay doctor` to check it, and `shotrelay sync` or `shotrelay up`.")

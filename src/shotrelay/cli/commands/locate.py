@@ -55,8 +55,8 @@ def locate(
     unknown = [what for what, some in found.items() if not some]
     for what in unknown:
         output.say(
-            f"The catalog has no {what} in {source}. It knows what the last scan listed, "
-            "and a scan lists only the campaigns that are wanted somewhere."
+            f"The catalog has no {what} in {source}. It has only what the last scan listed, "
+            "and a scan lists only the campaigns that some site wants."
         )
     for problem in doubts:
         output.say(str(problem), style="red")

@@ -24,7 +24,7 @@ E = TypeVar("E", bound=enum.StrEnum)
 
 @dataclass(frozen=True)
 class Choice:
-    """Problems, as a person named them."""
+    """The problems that the user chose with handles and options."""
 
     config: Config
     handles: list[str]
@@ -50,7 +50,7 @@ class Choice:
             containing=self.containing,
         )
 
-    def insist_on(self, every: bool) -> None:
+    def require_handles_or_all(self, every: bool) -> None:
         if bool(self.handles) == every:
             raise UsageError("give either handles, as `shotrelay problems` lists them, or --all")
 
@@ -110,9 +110,9 @@ def _mention_pages(total: int, limit: int, page: int) -> None:
 
 
 def acknowledge(choice: Choice, every: bool, reason: str, until: str, as_json: bool) -> None:
-    choice.insist_on(every)
+    choice.require_handles_or_all(every)
     end, person = acknowledgements.parse_end(until), _person()
-    # With --all, what somebody has already said about a problem stands.
+    # --all doesn't replace the acknowledgements that exist.
     which = replace(choice, status=Status.OPEN if every else None).which()
     with open_catalog(choice.config) as catalog, catalog.transaction() as db:
         retries.require(db, choice.handles, which)
@@ -133,7 +133,7 @@ def _person() -> str:
 
 
 def withdraw(choice: Choice, every: bool, as_json: bool) -> None:
-    choice.insist_on(every)
+    choice.require_handles_or_all(every)
     with open_catalog(choice.config) as catalog, catalog.transaction() as db:
         if every:
             count = acknowledgements.withdraw_all(db, choice.sources)
@@ -146,7 +146,7 @@ def withdraw(choice: Choice, every: bool, as_json: bool) -> None:
 
 
 def retry(choice: Choice, yes: bool, as_json: bool) -> bool:
-    """A sync of their sources. One that is found again fails it, even if it is acknowledged."""
+    """Syncs the problems' sources. It fails if a problem comes back, even an acknowledged one."""
     which = choice.which()
     with session.foreground(choice.config) as ctx:
         with ctx.catalog.transaction() as db:
@@ -158,7 +158,7 @@ def retry(choice: Choice, yes: bool, as_json: bool) -> bool:
         with ctx.catalog.snapshot() as db:
             places = problems.count_by_place(db, which, problems.BLOCKING)
     for site in sorted({site for _, site, step in places if site and step == Step.AUDIT}):
-        output.say(f"What a sync can't mend needs another audit: `shotrelay audit {site} --repair`")
+        output.say(f"A sync can't fix what an audit found: run `shotrelay audit {site} --repair`")
     if left := sum(counts.total for counts in places.values()):
         output.say(f"The retry leaves {text.count(left, 'problem')}.", style="red")
     return ok and not left

@@ -24,11 +24,13 @@ def rebuild(config: Config, sites: Sequence[str], full: bool, as_json: bool) -> 
     else:
         _show(done, count, lost)
     for source in done.unconfigured:
-        mend = "if it is still wanted, give it that name and rebuild again before any sync"
-        output.say(f"The stores know the source {source}, which isn't configured: {mend}", "yellow")
+        fix = "to keep it, add it under that name, and rebuild again before the next sync"
+        output.say(f"The stores have the source {source}, which isn't configured: {fix}", "yellow")
     for store in done.stores:
         if store.fault:
-            output.say(f"{store.fault}; then rebuild again, before a sync sends it all anew", "red")
+            output.say(
+                f"{store.fault}; then rebuild again, or a sync will send all files again", "red"
+            )
     return not (count or any(store.fault or store.unusable for store in done.stores))
 
 
@@ -62,11 +64,11 @@ def _show(done: Rebuilt, count: int, lost: Sequence[Loss]) -> None:
         if store.volumes or not store.fault:
             output.show(f"{store.site}: added {files} ({text.size(store.size)}) in {volumes}")
         for path, why in store.unusable.items():
-            output.show(f"{store.site}: passed over {path}: {why}", "red")
+            output.show(f"{store.site}: skipped {path}: {why}", "red")
     if count:
         output.show(f"Missing or damaged, and left for the next sync: {text.count(count, 'file')}")
     for loss in lost[:_MOST_SHOWN]:
         output.show(
             f"  {loss.source} at {loss.site}: {text.decode(loss.key)}: {loss.reason}", "red"
         )
-    output.show("Next, run `shotrelay sync`: only a scan can tell what else the sources have.")
+    output.show("Next, run `shotrelay sync`: its scan finds what else the sources have.")

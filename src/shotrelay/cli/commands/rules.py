@@ -35,7 +35,7 @@ def drop(config: Config, rule_id: int, as_json: bool) -> None:
     if as_json:
         output.show_json({"dropped": _json(rule)})
     else:
-        output.show(f"Dropped rule {rule.id} and cancelled its work. What has arrived stays.")
+        output.show(f"Dropped rule {rule.id} and cancelled its work. Files that have arrived stay.")
 
 
 def _json(rule: Rule) -> dict[str, object]:
@@ -63,7 +63,7 @@ def set_paused(config: Config, site: str, pause: bool, as_json: bool) -> None:
         output.show_json({"site": site, "paused": pause})
     elif pause:
         output.show(
-            f"{site} is paused. Work goes round it, or waits for `shotrelay resume {site}`."
+            f"{site} is paused. Work takes another route, or waits for `shotrelay resume {site}`."
         )
     else:
-        output.show(f"{site} is back. Backfills go on at once, and the rest with the next sync.")
+        output.show(f"{site} is resumed. Backfills continue now, and other work at the next sync.")

@@ -136,7 +136,7 @@ def _show_shots(shots: Sequence[Delay], waiting: Sequence[Waiting]) -> None:
     for shot in waiting[:_LAST_SHOTS]:
         output.show(f"{shot.source}: {shot}")
     if len(waiting) > _LAST_SHOTS:
-        output.show("More shots wait, which --json lists")
+        output.show("More shots are waiting: --json lists them")
     for delay in shots[:_MOST_PROBLEMS_SHOWN]:
         output.show(f"{delay.source}: {delay}", style="red" if delay.missed else None)
 

@@ -23,7 +23,7 @@ from shotrelay.steps.scan.scan import scan
 
 
 def sync(ctx: Context, sources: Sequence[str], *, yes: bool, as_json: bool) -> bool:
-    """It also finishes repairs, and the approved backfills that no other run is seeing to."""
+    """It also finishes repairs, and the approved backfills that no other run is working on."""
     config = ctx.config
     with ExitStack() as attendance:
         with ctx.catalog.transaction() as db:
@@ -51,12 +51,12 @@ def sync(ctx: Context, sources: Sequence[str], *, yes: bool, as_json: bool) -> b
 
 
 def make_plan(ctx: Context, source: str, rule: Rule | None, *, yes: bool) -> int:
-    """On a terminal, a plan above `confirm_above` is put to the person."""
+    """On a terminal, asks the user about a plan that is larger than `confirm_above`."""
     plan_id = ctx.retrying(functools.partial(plan, ctx, source, rule, approved=yes))
     with ctx.catalog.transaction() as db:
         question = plans.get(db, plan_id).awaits
     if question and output.can_ask():
-        answer = approve if output.agrees(f"{question}. Go on?") else reject
+        answer = approve if output.agrees(f"{question}. Continue?") else reject
         ctx.retrying(functools.partial(answer, ctx, plan_id))
     return plan_id
 

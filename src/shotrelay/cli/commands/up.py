@@ -13,7 +13,7 @@ from shotrelay.cli import output
 from shotrelay.cli.commands.status import status
 from shotrelay.config import load
 from shotrelay.embedded import airflow, synthetic
-from shotrelay.embedded import demo as world
+from shotrelay.embedded import demo as setup
 from shotrelay.embedded.catalog import open_catalog
 from shotrelay.errors import ShotrelayError
 
@@ -29,13 +29,13 @@ def up(path: Path, port: int | None) -> None:
 
 
 def demo(stay: bool) -> None:
-    with world.run(output.show) as demo:
+    with setup.run(output.show) as demo:
         config = load(demo.config_path)
-        pulses = (synthetic.write_pulse(demo.entries, n) for n in count(world.FIRST_PULSE))
+        pulses = (synthetic.write_pulse(demo.entries, n) for n in count(setup.FIRST_PULSE))
         output.show(
-            f"Wrote the synthetic pulse {next(pulses)}, which {world.LIVE_SOURCE}_live delivers"
+            f"Wrote the synthetic pulse {next(pulses)}, which {setup.LIVE_SOURCE}_live delivers"
         )
-        output.show(f"Running {world.SOURCE}_sync through the scheduler")
+        output.show(f"Running {setup.SOURCE}_sync through the scheduler")
         demo.run_sync(lambda line: output.show(f"  {line}", style="dim"))
         for name, site in config.sites.items():
             if site.store:
@@ -43,7 +43,7 @@ def demo(stay: bool) -> None:
                 output.show(f"All {files} at {name} equal the source's, byte for byte", "green")
         output.show()
         if not status(config, None, as_json=False):
-            raise ShotrelayError("the catalog doesn't have everything as verified")
+            raise ShotrelayError("the demo failed: some copies aren't verified, as shown above")
         output.show()
         _show_login(demo.airflow)
         if stay:

@@ -15,29 +15,31 @@ def audit(
     cli: typer.Context,
     site: Annotated[str | None, typer.Argument(help="The site whose store is audited.")] = None,
     full: Annotated[
-        bool, typer.Option("--full", help="Read everything, not only what was read longest ago.")
+        bool,
+        typer.Option("--full", help="Read all files, not only those that are due for a check."),
     ] = False,
     repair: Annotated[
-        bool, typer.Option("--repair", help="Bring what is damaged from the nearest good copy.")
+        bool, typer.Option("--repair", help="Replace damaged files from the nearest good copy.")
     ] = False,
     yes: Annotated[
-        bool, typer.Option("--yes", help="Go on even if over 10% of the store seems gone.")
+        bool, typer.Option("--yes", help="Continue even if over 10% of the store is missing.")
     ] = False,
     accept: Annotated[
         bool,
         typer.Option(
-            "--accept-new-store", help="The store was replaced: all that it lacks is lost."
+            "--accept-new-store",
+            help="Confirm that the store was replaced, and that its missing files are lost.",
         ),
     ] = False,
     store: Annotated[
         str | None,
         typer.Option(
-            help="Check this directory or s3:// url by its own receipts, in place of a site. "
-            "Needs no catalog or configuration."
+            help="Check this directory or s3:// url against its receipts, instead of a site. "
+            "It needs no catalog or configuration."
         ),
     ] = None,
     b3sum: Annotated[
-        bool, typer.Option("--b3sum", help="Print the store's list for `b3sum --check` instead.")
+        bool, typer.Option("--b3sum", help="Only print the store's hashes, for `b3sum --check`.")
     ] = False,
     json: Json = False,
 ) -> None:

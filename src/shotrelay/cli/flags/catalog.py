@@ -8,19 +8,21 @@ import typer
 from shotrelay.cli.flags.common import Json, finish, load_config
 
 app = typer.Typer()
-catalog_app = typer.Typer(no_args_is_help=True, help="Back up, restore, upgrade or rebuild it.")
-app.add_typer(catalog_app, name="catalog", short_help="Look after the catalog.")
+catalog_app = typer.Typer(
+    no_args_is_help=True, help="Back up, restore, upgrade or rebuild the catalog."
+)
+app.add_typer(catalog_app, name="catalog")
 
 
 @catalog_app.command()
 def backup(
     cli: typer.Context,
     to: Annotated[
-        str | None, typer.Option(help="A new file, or a directory. Left out: backup.directory.")
+        str | None, typer.Option(help="A new file, or a directory. Default: backup.directory.")
     ] = None,
     json: Json = False,
 ) -> None:
-    """Write a backup of the catalog. Work goes on meanwhile."""
+    """Write a backup of the catalog. Other work can continue."""
     from shotrelay.cli.commands.catalog import backup
 
     backup(load_config(cli), to, json)
@@ -29,13 +31,13 @@ def backup(
 @catalog_app.command()
 def restore(
     cli: typer.Context,
-    file: Annotated[Path, typer.Argument(help="A backup.")],
+    file: Annotated[Path, typer.Argument(help="The backup file.")],
     replace: Annotated[
         bool, typer.Option("--replace", help="Back up and replace a catalog that isn't empty.")
     ] = False,
     json: Json = False,
 ) -> None:
-    """Make the catalog what it was at a backup."""
+    """Restore the catalog from a backup."""
     from shotrelay.cli.commands.catalog import restore
 
     restore(load_config(cli), file, replace, json)
@@ -43,7 +45,7 @@ def restore(
 
 @catalog_app.command()
 def upgrade(cli: typer.Context, json: Json = False) -> None:
-    """Back up a catalog that an older shotrelay made, and bring it up to date."""
+    """Back up a catalog that an older shotrelay made, and upgrade it."""
     from shotrelay.cli.commands.catalog import upgrade
 
     upgrade(load_config(cli), json)
@@ -53,12 +55,13 @@ def upgrade(cli: typer.Context, json: Json = False) -> None:
 def rebuild(
     cli: typer.Context,
     site: Annotated[
-        list[str] | None, typer.Option(help="Only this site's holdings. Repeat it for more.")
+        list[str] | None,
+        typer.Option(help="Read only this site's store. You can repeat this option."),
     ] = None,
     full: Annotated[bool, typer.Option("--full", help="Hash every file that it adds.")] = False,
     json: Json = False,
 ) -> None:
-    """Add what the stores hold, and their rules, to an empty or outdated catalog."""
+    """Fill an empty or outdated catalog with the files and rules found in the stores."""
     from shotrelay.cli.commands.rebuild import rebuild
 
     finish(rebuild(load_config(cli), site or [], full, json))

@@ -13,12 +13,16 @@ if TYPE_CHECKING:
 
 Yes = Annotated[
     bool,
-    typer.Option("--yes", help="Approve a plan above confirm_above, and a sync's held changes."),
+    typer.Option(
+        "--yes",
+        help="Approve a plan that is larger than confirm_above. In a sync, also accept "
+        "changes at the source that look like loss or damage.",
+    ),
 ]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
-Campaigns = Annotated[list[str] | None, typer.Option(help="Like 7,19-21. Left out: all.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show what would happen.")]
+Campaigns = Annotated[list[str] | None, typer.Option(help="Only these campaigns, like 7,19-21.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
-AnySource = Annotated[str | None, typer.Argument(help="Left out: every source.")]
+AnySource = Annotated[str | None, typer.Argument(help="The source's name. Default: all sources.")]
 Source = Annotated[str, typer.Argument(help="The source's name in the configuration.")]
 
 
@@ -44,15 +48,26 @@ def joined(repeated: list[str] | None) -> str | None:
     return ",".join(repeated) if repeated else None
 
 
-class Unrepeated(TyperGroup):
-    """Refuses to repeat an option that takes one value, since all but the last would be ignored."""
+class Commands(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        _keep_summaries_whole(self)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _refuse_repeats(self, ctx, list(args))
         return super().parse_args(ctx, args)
 
 
+def _keep_summaries_whole(group: TyperGroup) -> None:
+    """Otherwise the list of commands would cut each summary at the end of the line."""
+    for command in group.commands.values():
+        command.short_help = command.help
+        if isinstance(command, TyperGroup):
+            _keep_summaries_whole(command)
+
+
 def _refuse_repeats(command: Any, above: Any, args: list[str]) -> None:
+    """Only the last value of a repeated option would be used, without a warning."""
     ctx = command.context_class(command, parent=above, resilient_parsing=True)
     _, rest, given = command.make_parser(ctx).parse_args(args)
     for option in given:

@@ -13,13 +13,20 @@ app = typer.Typer()
 problems_app = typer.Typer()
 app.add_typer(problems_app, name="problems")
 
-Handles = Annotated[list[str] | None, typer.Argument(help="As `shotrelay problems` lists them.")]
-Source = Annotated[str | None, typer.Option(help="Only those of this source.")]
-Site = Annotated[str | None, typer.Option(help="Only those at this site.")]
-Step = Annotated[str | None, typer.Option(help="Only those of this step, like pack or audit.")]
-Containing = Annotated[str | None, typer.Option(help="Only those with this in key or reason.")]
-Every = Annotated[bool, typer.Option("--all", help="All of them, in place of handles.")]
-Limit = Annotated[int, typer.Option(min=1, max=100_000, help="How many a page lists.")]
+Handles = Annotated[
+    list[str] | None,
+    typer.Argument(help="The problems' handles, as `shotrelay problems` lists them."),
+]
+Source = Annotated[str | None, typer.Option(help="Only problems of this source.")]
+Site = Annotated[str | None, typer.Option(help="Only problems at this site.")]
+Step = Annotated[str | None, typer.Option(help="Only problems of this step, like pack or audit.")]
+Containing = Annotated[
+    str | None, typer.Option(help="Only problems with this text in their key or reason.")
+]
+Every = Annotated[
+    bool, typer.Option("--all", help="Choose all problems, instead of giving handles.")
+]
+Limit = Annotated[int, typer.Option(min=1, max=100_000, help="How many to list on a page.")]
 Page = Annotated[int, typer.Option(min=1, max=10**9, help="Which page to list.")]
 
 
@@ -36,7 +43,9 @@ def problems(
     site: Site = None,
     step: Step = None,
     containing: Containing = None,
-    status: Annotated[str | None, typer.Option(help="open, acknowledged or noted.")] = None,
+    status: Annotated[
+        str | None, typer.Option(help="Only open, acknowledged or noted problems.")
+    ] = None,
     limit: Limit = 100,
     page: Page = 1,
     json: Json = False,
@@ -49,7 +58,7 @@ def problems(
         choice = _choice(cli, source, site, step, containing, status, handles=None)
         finish(show(choice, limit, page, json))
     if source or site or step or containing or status or json:
-        # Ignoring them would widen the choice.
+        # If they were ignored, the subcommand would act on more problems than were meant.
         raise UsageError(f"write the options after `{cli.invoked_subcommand}`")
 
 
@@ -64,7 +73,7 @@ def retry(
     yes: Yes = False,
     json: Json = False,
 ) -> None:
-    """Try again now, in the foreground. With no handle and no option, try all."""
+    """Try the failed work again now. Without handles or options, retry all problems."""
     from shotrelay.cli.commands.problems import retry
 
     finish(retry(_choice(cli, source, site, step, containing, handles=handles), yes, json))
@@ -73,8 +82,10 @@ def retry(
 @problems_app.command()
 def acknowledge(
     cli: typer.Context,
-    reason: Annotated[str, typer.Option(help="Why it can wait.")],
-    until: Annotated[str, typer.Option(help="The last day, like 2031-03-31, or a span like 14d.")],
+    reason: Annotated[str, typer.Option(help="Why the problem can wait.")],
+    until: Annotated[
+        str, typer.Option(help="The last day, like 2031-03-31, or a duration, like 14d.")
+    ],
     handles: Handles = None,
     every: Every = False,
     source: Source = None,
@@ -83,7 +94,7 @@ def acknowledge(
     containing: Containing = None,
     json: Json = False,
 ) -> None:
-    """Keep known problems from turning runs red, until a date. They stay listed."""
+    """Keep known problems from failing runs until a date. They are still listed."""
     from shotrelay.cli.commands.problems import acknowledge
 
     choice = _choice(cli, source, site, step, containing, handles=handles)
@@ -98,7 +109,7 @@ def withdraw(
     source: Source = None,
     json: Json = False,
 ) -> None:
-    """End acknowledgements now."""
+    """End acknowledgements now, so that their problems fail runs again."""
     from shotrelay.cli.commands.problems import withdraw
 
     withdraw(_choice(cli, source, handles=handles), every, json)
@@ -112,7 +123,7 @@ def acknowledgements(
     page: Page = 1,
     json: Json = False,
 ) -> None:
-    """List the acknowledgements in force, also of problems that have gone."""
+    """List the active acknowledgements, including those whose problem is gone."""
     from shotrelay.cli.commands.problems import show_acknowledgements
 
     show_acknowledgements(_choice(cli, source, handles=None), limit, page, json)
