@@ -173,6 +173,8 @@ def test_campaigns(typed):
         ),
         ('layout = "lhd"', 'timezone = "paris"', "sources.lhd.timezone: .*Europe/Paris"),
         ("[sources.lhd]", '[audit]\nperiod = "3M"\n[sources.lhd]', "audit.period: .*months"),
+        ("[sources.lhd]", 'state_dir = ""\n[sources.lhd]', "state_dir: it is empty"),
+        ("[sources.lhd]", 'catalog = " "\n[sources.lhd]', "catalog: it is empty"),
         (SAMPLE, "# nothing\n", "is empty"),
         ("[[links]]", "[links]", r"links: .*double brackets"),
         ('rate = "8Gbps"', 'rate = "8Gbps"\nengine = "ftp"', r"links\[0\].engine: .*rsync"),

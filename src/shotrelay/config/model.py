@@ -76,6 +76,13 @@ def _marker(name: str) -> str:
     return name
 
 
+def _not_empty(value: object) -> object:
+    """An empty state_dir or catalog would silently start a new, empty catalog."""
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("it is empty; fill it in, or remove the key")
+    return value
+
+
 def _listed(value: object) -> object:
     if isinstance(value, str) and re.search(r"[,;]\s*[*/]|[,;]\s", value):
         raise ValueError('write several globs as a list, like ["*.tmp", "*.bak"]')
@@ -304,8 +311,8 @@ class Link(Table):
 
 
 class Config(Table):
-    state_dir: Path = Path("state")
-    catalog: SecretStr | None = None
+    state_dir: Annotated[Path, BeforeValidator(_not_empty)] = Path("state")
+    catalog: Annotated[SecretStr, BeforeValidator(_not_empty)] | None = None
     sources: dict[Name, Source] = {}
     sites: dict[Name, Site] = {}
     links: list[Link] = []
