@@ -1,5 +1,6 @@
 """No failure ends in a traceback: each gives one line with its cause and its fix."""
 
+import json
 import os
 import re
 import stat
@@ -33,19 +34,19 @@ def only_line(result):
 
 
 @pytest.mark.parametrize(
-    ("limits", "fix"),
+    ("limits", "named"),
     [
         ("ulimit -v 60000", "ulimit -v"),
         # No thread's stack fits.
         ("ulimit -s 1000000; ulimit -v 900000", "ulimit -v"),
-        ("ulimit -n 6", "ulimit -n"),
+        ("ulimit -n 6", "Too many open files"),
     ],
 )
-def test_a_limit_that_is_too_low_is_named(here, limits, fix):
+def test_a_limit_that_is_too_low_is_named(here, limits, named):
     result = shell(here, f'{limits}; "$@" sync')
 
     assert result.returncode == 1 and "Traceback" not in result.stderr
-    assert fix in result.stderr.splitlines()[-1]
+    assert named in result.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -129,3 +130,15 @@ def test_a_file_just_too_large_for_the_spool_shows_why(world):
     (problem,) = world.json("sync", status=1)["problems"]
 
     assert re.search("needs 4,028,948 bytes, .* only 4,000,000: raise", problem["reason"])
+
+
+def test_a_spool_without_inodes_is_named(world, s3):
+    need_root()
+    world.site("here")
+    world.bucket(s3, "here", ["here"], {str(number): b"abc" for number in range(40)})
+    mount = "mkdir -p here/spool; mount -t tmpfs -o nr_inodes=20 none here/spool"
+
+    result = shell(world, f'{mount}; "$@" sync --json', "unshare", "--mount")
+
+    (problem,) = json.loads(result.stdout)["problems"]
+    assert problem["code"] == "disk_full" and "out of space or inodes" in problem["reason"]

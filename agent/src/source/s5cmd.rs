@@ -161,6 +161,13 @@ pub fn complaint(line: &str) -> Option<Complaint> {
     };
     let code = error.split(':').next().unwrap_or_default();
     let reason = reason(&error);
+    if error.ends_with(": no space left on device") || error.ends_with(": disk quota exceeded") {
+        return Some(Complaint::General(Error::passing(
+            Code::DiskFull,
+            "the spool's disk has run out of space or inodes; free some there \
+             (see `df -h` and `df -i`)",
+        )));
+    }
     let mend = PERMANENT
         .iter()
         .find(|(codes, _)| codes.contains(&code))
