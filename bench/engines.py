@@ -10,8 +10,8 @@ from typing import Any
 
 from bench.link import Link, Network, Shape, Site
 from shotrelay import programs
+from shotrelay.agent.client import Agent, Message
 from shotrelay.cancel import Cancel, together
-from shotrelay.sites.agent import Agent, Message
 from shotrelay.sites.local import start_agent
 
 STEP_SECONDS = 0.1

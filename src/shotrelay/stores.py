@@ -4,11 +4,11 @@ from typing import Any
 from urllib.parse import quote
 
 from shotrelay import text
+from shotrelay.agent.client import Renewable
 from shotrelay.codes import Code
 from shotrelay.config import Site
 from shotrelay.errors import ShotrelayError
 from shotrelay.sites import Node
-from shotrelay.sites.agent import Renewable
 from shotrelay.sites.credentials import Connections
 
 _LONGEST_CAMPAIGN = 200

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from shotrelay.agent.client import Agent
 from shotrelay.catalog.delivery import shots
-from shotrelay.sites.agent import Agent
 from tests.audit.test_audit import audit, fill, problems
 from tests.support.pulses import folder, pulse
 from tests.support.world import write

@@ -15,8 +15,8 @@ import time
 import uuid
 from dataclasses import dataclass
 
+from shotrelay.agent.client import Agent
 from shotrelay.cli import main
-from shotrelay.sites.agent import Agent
 
 PATIENCE = 200
 _forks = multiprocessing.get_context("forkserver")

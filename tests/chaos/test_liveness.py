@@ -6,10 +6,10 @@ import time
 import psutil
 import pytest
 
+from shotrelay.agent import client
 from shotrelay.cancel import Cancel
 from shotrelay.embedded.process import Service
 from shotrelay.errors import PassingError
-from shotrelay.sites import agent as client
 from shotrelay.sites.local import start_agent
 from tests.support import processes
 from tests.support.airflow_tasks import ended

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
-from shotrelay.sites.agent import Agent
+from shotrelay.agent.client import Agent
 from tests.model import claims, formats, properties
 from tests.model.layouts import LAYOUTS
 from tests.model.oracle import Oracle

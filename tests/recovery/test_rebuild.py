@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
+from shotrelay.agent.client import Agent
 from shotrelay.catalog.sites import ownership
-from shotrelay.sites.agent import Agent
 from shotrelay.steps.deliver import finish_plan, publish
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan

@@ -9,14 +9,14 @@ from types import SimpleNamespace
 import pytest
 
 from shotrelay.admin import get
+from shotrelay.agent import client
+from shotrelay.agent.client import PROTOCOL, Agent, Pipes
 from shotrelay.cancel import Cancel
 from shotrelay.config import Link, Site
 from shotrelay.engines import Shipment
 from shotrelay.engines.command import CommandEngine
 from shotrelay.engines.interface import Ends
 from shotrelay.errors import PassingError, ShotrelayError
-from shotrelay.sites import agent as client
-from shotrelay.sites.agent import PROTOCOL, Agent, Pipes
 from tests.support.world import shots
 
 

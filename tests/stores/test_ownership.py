@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from shotrelay.agent.client import Agent
 from shotrelay.catalog.plan import rules as catalog_rules
 from shotrelay.catalog.recovery.rules_copy import Copy
-from shotrelay.sites.agent import Agent
 from shotrelay.steps.plan.plan import plan
 from tests.support import stores
 from tests.support.world import World, assert_same_tree, flip, read, shots, write

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from shotrelay.agent.client import Message, faults
 from shotrelay.catalog.delivery import hashes, volumes
 from shotrelay.catalog.delivery.hashes import Hashed
 from shotrelay.catalog.delivery.volumes import File
@@ -17,7 +18,6 @@ from shotrelay.catalog.totals import coverage
 from shotrelay.domain.layouts import NO_CAMPAIGN
 from shotrelay.domain.selection import Selection
 from shotrelay.errors import ShotrelayError, UsageError
-from shotrelay.sites.agent import Message, faults
 from shotrelay.sources.directory import Directory
 from shotrelay.steps.audit.close_copies import close_all
 from shotrelay.steps.context import Context, Progress

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from shotrelay import stores, text
+from shotrelay.agent.client import Agent, Message, Name, faults, from_wire
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
 from shotrelay.config import Config, Site
 from shotrelay.config.model import S3_SCHEME
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.sites import Node, Sites
-from shotrelay.sites.agent import Agent, Message, Name, faults, from_wire
 from shotrelay.sites.credentials import NoConnections
 from shotrelay.sites.local import LocalNode
 

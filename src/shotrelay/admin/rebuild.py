@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 
 from shotrelay import text
+from shotrelay.agent.client import Message, from_wire
 from shotrelay.cancel import Cancel, together
 from shotrelay.catalog import database
 from shotrelay.catalog.delivery import hashes
@@ -21,7 +22,6 @@ from shotrelay.catalog.sites import ownership, pauses, registry
 from shotrelay.catalog.totals import coverage
 from shotrelay.domain.layouts import NO_CAMPAIGN
 from shotrelay.errors import CancelledError, ShotrelayError
-from shotrelay.sites.agent import Message, from_wire
 from shotrelay.steps.context import Context, Progress, log
 from shotrelay.steps.plan.copy_rules import keep_rules_current
 from shotrelay.steps.sites.check_ownership import move_on

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import nullcontext
 from pathlib import PurePosixPath
 
+from shotrelay.agent.client import Message
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
 from shotrelay.engines import presets
@@ -16,7 +17,6 @@ from shotrelay.engines.partial_image import Part
 from shotrelay.engines.presets.invocation import is_plain_path
 from shotrelay.errors import DamagedError, ShotrelayError
 from shotrelay.sites import Node
-from shotrelay.sites.agent import Message
 from shotrelay.sites.node import slot
 
 _WATCH_SECONDS = 0.5

@@ -9,12 +9,12 @@ from typing import Any
 import tenacity
 
 from shotrelay import text
+from shotrelay.agent.client import Message, OccupiedError
 from shotrelay.cancel import Cancel, together
 from shotrelay.codes import Code
 from shotrelay.engines.interface import Ends, OnProgress, Remark, Sent, Shipment
 from shotrelay.errors import ShotrelayError
 from shotrelay.sites import Node, Sites
-from shotrelay.sites.agent import Message, OccupiedError
 
 _FIRST_WIRE = "shotrelay/1"
 """What an engine speaks that doesn't say."""

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import IO
 
 from shotrelay import programs
+from shotrelay.agent.client import Agent, Pipes
 from shotrelay.codes import Code
 from shotrelay.config import Site
 from shotrelay.errors import ShotrelayError
-from shotrelay.sites.agent import Agent, Pipes
 from shotrelay.sites.node import SshAccess
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from shotrelay.agent.client import Agent, Message
 from shotrelay.config import Site
-from shotrelay.sites.agent import Agent, Message
 
 _SPOOL_SHARE = 0.8
 

@@ -14,12 +14,12 @@ from pathlib import Path, PurePosixPath
 import paramiko
 
 from shotrelay import programs
+from shotrelay.agent.client import Agent, NoGreetingError, Pipes
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
 from shotrelay.config import Site
 from shotrelay.errors import PassingError, ShotrelayError
 from shotrelay.sites import ssh
-from shotrelay.sites.agent import Agent, NoGreetingError, Pipes
 from shotrelay.sites.credentials import SshLogin
 from shotrelay.sites.node import SshAccess
 from shotrelay.text import printable

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from shotrelay.agent.client import Message, from_wire, to_wire
 from shotrelay.cancel import Cancel
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.sites import Node
-from shotrelay.sites.agent import Message, from_wire, to_wire
 from shotrelay.sources.interface import Batch, ClosedError
 from shotrelay.text import count
 

@@ -6,10 +6,10 @@ import socket
 import psutil
 import pytest
 
+from shotrelay.agent.client import Agent
 from shotrelay.catalog.delivery import admission
 from shotrelay.catalog.sites.nodes import bar
 from shotrelay.embedded.process import free_port
-from shotrelay.sites.agent import Agent
 from shotrelay.steps.deliver.pack import pack
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
@@ -101,7 +101,7 @@ def assert_green(world):
 
 def test_a_node_that_hangs_is_given_up(world, pair, monkeypatch):
     _, (doomed, _) = pair()
-    monkeypatch.setattr("shotrelay.sites.agent._HEARTBEAT_SECONDS", 0.5)
+    monkeypatch.setattr("shotrelay.agent.client._HEARTBEAT_SECONDS", 0.5)
     monkeypatch.setattr(check_nodes, "_PATIENCE_SECONDS", 8)
     monkeypatch.setattr(check_nodes, "_PATIENCE_WITH_THE_DOWN", 1)
 

@@ -10,10 +10,10 @@ import sqlalchemy as sa
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shotrelay.agent.client import Agent
 from shotrelay.catalog.sites import link_shares
 from shotrelay.catalog.sites.link_shares import Transfer
 from shotrelay.catalog.sites.rate_division import Claim, divide
-from shotrelay.sites.agent import Agent
 from shotrelay.steps.sites.link_share import CatalogShare
 from tests.support.world import read, shots
 

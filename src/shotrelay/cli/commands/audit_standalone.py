@@ -10,11 +10,11 @@ from pathlib import Path
 
 from shotrelay import config, text
 from shotrelay.admin import get
+from shotrelay.agent.client import Message, from_wire
 from shotrelay.cancel import Cancel
 from shotrelay.catalog.audit.findings import Found
 from shotrelay.catalog.models.audit import Flaw
 from shotrelay.cli import findings, output
-from shotrelay.sites.agent import Message, from_wire
 
 
 def check(

@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 import sqlalchemy as sa
 
 from shotrelay import text
+from shotrelay.agent.client import Message, from_wire, to_wire
 from shotrelay.catalog.audit import findings, permissions
 from shotrelay.catalog.audit.permissions import Keys, Known, Sent
 from shotrelay.catalog.sites import pauses
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, ShotrelayError
-from shotrelay.sites.agent import Message, from_wire, to_wire
 from shotrelay.steps.context import Context, log
 
 Action = Literal["glance", "look", "close", "follow"]

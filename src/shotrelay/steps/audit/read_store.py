@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from shotrelay import stores, text
+from shotrelay.agent.client import Message, from_wire, to_wire
 from shotrelay.catalog.audit import findings, pending_findings
 from shotrelay.catalog.audit.inventory import UNKNOWN, Copy, Held, Inventory, Kept, Shown
 from shotrelay.catalog.audit.pending_findings import Suspicion
@@ -13,7 +14,6 @@ from shotrelay.catalog.models.audit import Flaw
 from shotrelay.catalog.sites import pauses
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
-from shotrelay.sites.agent import Message, from_wire, to_wire
 from shotrelay.steps.audit import close_copies
 from shotrelay.steps.context import Context, Progress, log
 

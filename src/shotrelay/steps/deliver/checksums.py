@@ -3,12 +3,12 @@
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
 
+from shotrelay.agent.client import Message, to_wire
 from shotrelay.catalog.delivery import hashes
 from shotrelay.catalog.delivery.hashes import Hashed
 from shotrelay.catalog.delivery.volumes import File
 from shotrelay.catalog.models import Evidence, Kind
 from shotrelay.codes import Fault
-from shotrelay.sites.agent import Message, to_wire
 from shotrelay.sources.checksums import Checksum
 from shotrelay.steps.context import Context
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shotrelay.agent.client import Message
 from shotrelay.cancel import Cancel
 from shotrelay.catalog.delivery import leases, replicas
 from shotrelay.catalog.delivery.leases import Lease
@@ -23,7 +24,6 @@ from shotrelay.errors import (
     ShotrelayError,
 )
 from shotrelay.sites import Node
-from shotrelay.sites.agent import Message
 from shotrelay.sites.node import slot
 from shotrelay.steps.context import Context, Progress, log
 from shotrelay.steps.sites import check_nodes

@@ -6,6 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from shotrelay.agent.client import Message, faults, to_wire
 from shotrelay.catalog import models
 from shotrelay.catalog.delivery import hashes, replicas, shots, spools, volumes
 from shotrelay.catalog.delivery.volumes import File, Stored
@@ -14,7 +15,6 @@ from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import PassingError
-from shotrelay.sites.agent import Message, faults, to_wire
 from shotrelay.sources.errors import CHANGED, GONE
 from shotrelay.steps.deliver.checksums import Expectations, entry
 from shotrelay.steps.deliver.lease import Job, replica_step

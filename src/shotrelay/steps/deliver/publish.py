@@ -4,10 +4,10 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from shotrelay import text
+from shotrelay.agent.client import Message, faults, to_wire
 from shotrelay.catalog.delivery import displaced_folders, replicas, shots, volumes
 from shotrelay.catalog.models import State, Step
 from shotrelay.codes import Code, Fault
-from shotrelay.sites.agent import Message, faults, to_wire
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.lease import Job, replica_step
 from shotrelay.steps.deliver.reveal import escaped_paths, reveal

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shotrelay import text
+from shotrelay.agent.client import Message, from_wire, to_wire
 from shotrelay.catalog import models
 from shotrelay.catalog.delivery import gone_shots, replicas, shots, volumes
 from shotrelay.catalog.delivery.shots import Version
@@ -16,7 +17,6 @@ from shotrelay.catalog.problems.problems import Problem
 from shotrelay.catalog.reports import shot_delays
 from shotrelay.codes import Code, Fault
 from shotrelay.domain.shot_completion import MOST_FILES
-from shotrelay.sites.agent import Message, from_wire, to_wire
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.pack import stored_entry
 from shotrelay.steps.sites.check_ownership import announce, move_on

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
+from shotrelay.agent.client import Message, faults
 from shotrelay.catalog.delivery import leases, volumes
 from shotrelay.catalog.delivery.volumes import File
 from shotrelay.catalog.models import Kind, Step
 from shotrelay.catalog.problems import problems
 from shotrelay.codes import Fault
-from shotrelay.sites.agent import Message, faults
 from shotrelay.sites.node import slot
 from shotrelay.sources.errors import CHANGED, GONE, BotchedError, ObjectError
 from shotrelay.steps.context import log

@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from shotrelay.agent.client import Message
 from shotrelay.cancel import POLL_SECONDS, Cancel, in_background, together
 from shotrelay.catalog.sites import failover, nodes, registry
 from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError, UsageError
 from shotrelay.sites import Node
-from shotrelay.sites.agent import Message
 from shotrelay.sites.first_reachable import most_hopeful
 from shotrelay.sites.node import spool_size
 from shotrelay.steps.context import Context, log

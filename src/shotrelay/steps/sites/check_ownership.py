@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
+from shotrelay.agent.client import Message
 from shotrelay.catalog.sites import ownership
 from shotrelay.codes import Code
 from shotrelay.errors import ShotrelayError
 from shotrelay.sites import Node
-from shotrelay.sites.agent import Message
 from shotrelay.steps.context import Context, log
 
 

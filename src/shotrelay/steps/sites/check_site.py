@@ -4,11 +4,11 @@ import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
+from shotrelay.agent.client import Message
 from shotrelay.cancel import Cancel, together
 from shotrelay.catalog.sites import ownership, pauses, registry, space
 from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
-from shotrelay.sites.agent import Message
 from shotrelay.sites.node import spool_size
 from shotrelay.steps.context import Context
 from shotrelay.steps.sites import check_nodes
