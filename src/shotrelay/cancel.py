@@ -5,11 +5,12 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from shotrelay.errors import CancelledError, ShotrelayError
 
 T = TypeVar("T")
+U = TypeVar("U")
 POLL_SECONDS = 0.2
 
 
@@ -48,6 +49,11 @@ def together(cancel: Cancel, *jobs: Callable[[Cancel], T]) -> list[T]:
             return [future.result() for future in futures]
         finally:
             shared.set()
+
+
+def both(cancel: Cancel, one: Callable[[Cancel], T], other: Callable[[Cancel], U]) -> tuple[T, U]:
+    """As `together`, for results of two types."""
+    return cast(tuple[T, U], tuple(together(cancel, one, other)))
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:

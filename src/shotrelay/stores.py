@@ -1,10 +1,10 @@
 """A site's store: as its agent takes it, and where things are in it."""
 
-from typing import Any
 from urllib.parse import quote
 
 from shotrelay import text
-from shotrelay.agent.client import Renewable
+from shotrelay.agent.client import Credentials, Renewable
+from shotrelay.agent.values import S3, Store
 from shotrelay.codes import Code
 from shotrelay.config import Site
 from shotrelay.errors import ShotrelayError
@@ -14,38 +14,37 @@ from shotrelay.sites.credentials import Connections
 _LONGEST_CAMPAIGN = 200
 
 
-def describe(node: Node, store_id: str | None, connections: Connections) -> dict[str, Any]:
+def describe(node: Node, store_id: str | None, connections: Connections) -> Store:
     """`store_id` is what the catalog knows of its identity. The result may hold secrets."""
     site = node.site
     if site.store is None:
         raise ShotrelayError(
             f"{node.name} has no store: set sites.{node.name}.store", Code.CONFIGURATION
         )
-    return {
-        "path": site.store,
-        "site": node.name,
-        "id": store_id,
-        "format": site.store_format,
-        "group": site.store_group,
-        "mode": site.store_mode,
-        "s3": _s3(node, connections) if site.store_in_s3 else None,
-    }
+    return Store(
+        site.store,
+        node.name,
+        store_id,
+        format=site.store_format,
+        group=site.store_group,
+        mode=site.store_mode,
+        s3=_s3(node, connections) if site.store_in_s3 else None,
+    )
 
 
-def _s3(node: Node, connections: Connections) -> dict[str, Any]:
+def _s3(node: Node, connections: Connections) -> S3:
     # Imported late, because boto3 is slow to load and most stores need none.
     from shotrelay.sources.s3 import store_access
 
     site = node.site
 
-    def log_in() -> tuple[dict[str, str], dict[str, Any]]:
+    def log_in() -> tuple[str, str, Credentials]:
         # A new session each time, since an old one never reads its files or its connection again.
         login = connections.aws(site.store_conn_id) if site.store_conn_id else None
         return store_access(site, login)
 
-    server, credentials = log_in()
-    renewable = Renewable(credentials, lambda: log_in()[1])
-    return server | {"credentials": renewable, "spool": site.spool}
+    endpoint, region, credentials = log_in()
+    return S3(endpoint, region, Renewable(credentials, lambda: log_in()[2]), site.spool)
 
 
 def location(site: Site, source: str, campaign: str | None, volume: str, path: bytes) -> str:

@@ -70,7 +70,7 @@ def test_an_installed_agent_that_would_not_understand_is_refused(world, files, e
 
 
 def test_an_installed_agent_of_another_version_works_if_it_understands(world, files):
-    older = 's/"version":"[^"]*"/"version":"0.0.1"/; s/,"wire":"[^"]*"//'
+    older = 's/"version":"[^"]*"/"version":"0.0.1"/'
     world.settings["sites"]["rec"]["agent_path"] = str(altered(world.root / "agent", answers=older))
 
     assert "agent 0.0.1" in world.run("doctor").out

@@ -11,6 +11,9 @@ import pytest
 from shotrelay.admin import get
 from shotrelay.agent import client
 from shotrelay.agent.client import PROTOCOL, Agent, Pipes
+from shotrelay.agent.get import Find
+from shotrelay.agent.node import Run
+from shotrelay.agent.source import Hash, List
 from shotrelay.cancel import Cancel
 from shotrelay.config import Link, Site
 from shotrelay.engines import Shipment
@@ -70,6 +73,31 @@ def test_a_line_that_is_not_of_the_protocol_ends_the_connection(reply):
         mock_agent(lambda _: [reply]).call("inspect", Cancel())
 
 
+@pytest.mark.parametrize(
+    ("operation", "result", "where"),
+    [
+        (Run("/", []), {"status": 0}, "output"),
+        (Run("/", []), {"status": "0", "output": ""}, "$.status"),
+        (Run("/", []), {"status": 0, "output": "", "new\n" * 1000: 1}, "unknown field"),
+        (List("/"), {"directories": [{"hex": "xyz"}]}, "$.directories[0]"),
+        (List("/"), {"directories": [5]}, "$.directories[0]"),
+        (Hash("/", []), {"hashes": [[1, "ab"]], "left_out": []}, "$.hashes[0][1]"),
+        (Hash("/", []), {"hashes": [[1, 5]], "left_out": []}, "$.hashes[0][1]"),
+    ],
+    ids=range(7),
+)
+def test_a_result_of_the_wrong_shape_is_one_short_line(operation, result, where):
+    agent = mock_agent(lambda _: [line(id=1, result=result)])
+    with pytest.raises(ShotrelayError, match=r"rec: the answer to \w+ has the wrong") as raised:
+        operation.call(agent, Cancel())
+    agent.close()
+
+    said = str(raised.value)
+    assert where in said
+    assert "\n" not in said
+    assert len(said) < 500
+
+
 def test_a_call_without_credentials_gets_none():
     def answer(message):
         return [line(id=1, result=message["result"]) if "answer" in message else line(id=1, ask=7)]
@@ -88,7 +116,7 @@ def get_from_mock(world):
 
     def run(chunk=None, size=2000):
         with get.at_path(str(world.root / "rec/store")) as real:
-            args = {"store": real.described, "source": "lhd", "shot": 948600}
+            args = Find(real.described, "lhd", 948600)._arguments()
             found = real.here.call("find", Cancel(), **args)
             (file := found["files"][0]["file"])["size"] = size
             event = {"id": file["id"], "start": 0, "data": "AAAA"} | (chunk or {})
@@ -111,10 +139,12 @@ def get_from_mock(world):
 
 def test_get_writes_only_within_the_files_that_it_asked_for(get_from_mock):
     too_long = base64.b64encode(bytes(2001)).decode()
-    wrong = [{"start": 2**40}, {"start": -1}, {"id": 999}, {"data": too_long}, {"data": 5}]
+    wrong = [{"start": 2**40}, {"start": -1}, {"id": 999}, {"data": too_long}]
     for chunk in wrong:
         with pytest.raises(ShotrelayError, match="rec sent data that is no part of the files"):
             get_from_mock(chunk)
+    with pytest.raises(ShotrelayError, match="rec: the answer to read has the wrong shape"):
+        get_from_mock({"data": 5})
     with pytest.raises(ShotrelayError, match="don't fit into"):
         get_from_mock(size=2**60)
 
@@ -126,9 +156,15 @@ def tool_arguments(spool, claimed):
     def answer(message):
         if message["op"] == "run":
             runs.append(message["args"]["argv"])
-        result = {"whole": False, "bytes": 0, "path": claimed, "status": 0, "output": ""}
-        result |= {"paths": [{"exists": True, "path": claimed}], "programs": {"rsync": claimed}}
-        return [line(id=message["id"], result=result)]
+        report = dict.fromkeys(("exists", "is_dir", "readable", "writable"), True)
+        report |= {"path": claimed, "free": 0, "store_id": None}
+        results = {
+            "expect": {"whole": False, "bytes": 0, "path": claimed},
+            "inspect": {"paths": [report], "programs": {"rsync": claimed}},
+            "run": {"status": 0, "output": ""},
+            "accept": {},
+        }
+        return [line(id=message["id"], result=results[message["op"]])]
 
     sender, receiver = (
         SimpleNamespace(name=n, title=n, agent=mock_agent(answer), site=Site(spool=spool), ssh=None)
@@ -151,6 +187,8 @@ def test_a_node_chooses_no_path_for_a_tool():
         "/spool/v/image.part",
     ]
     assert tool_arguments("~/spool", "/home/d.t-n")[1] == "/home/d.t-n/spool/v/image.part"
-    for home in ("-e sh", "host:/x", "/home/../etc", "/a;b", "/a\n", None):
+    for home in ("-e sh", "host:/x", "/home/../etc", "/a;b", "/a\n"):
         with pytest.raises(ShotrelayError, match="spool without ~"):
             tool_arguments("~/spool", home)
+    with pytest.raises(ShotrelayError, match="wrong shape"):
+        tool_arguments("~/spool", None)

@@ -17,6 +17,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from shotrelay import programs, stores
+from shotrelay.agent.node import Prepare
 from shotrelay.cancel import Cancel
 from shotrelay.config import Site
 from shotrelay.errors import PassingError
@@ -105,7 +106,7 @@ def test_a_token_that_cannot_be_renewed_is_a_temporary_error(world, minio, proxy
         if lost:
             (world.root / "credentials").unlink()
         with pytest.raises(PassingError, match="no AWS credentials" if lost else "ExpiredToken"):
-            node.agent.call("prepare", Cancel(), spool=node.site.spool, store=store)
+            Prepare(node.site.spool, store).call(node.agent, Cancel())
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from shotrelay.agent.client import Message, faults
+from shotrelay.agent import values
+from shotrelay.agent.node import Inspect
+from shotrelay.agent.source import Hash
+from shotrelay.agent.store import Adopt
+from shotrelay.agent.values import faults
 from shotrelay.catalog.delivery import hashes, volumes
 from shotrelay.catalog.delivery.hashes import Hashed
 from shotrelay.catalog.delivery.volumes import File
@@ -60,7 +64,7 @@ def adopt(
     layout = ctx.config.source(source).keys
     root = f"{settings.store}/{source}"
     node = ctx.sites.open(site)
-    if not node.agent.call("inspect", ctx.cancel, paths=[root], programs=[])["paths"][0]["is_dir"]:
+    if not Inspect([root]).call(node.agent, ctx.cancel).paths[0].is_dir:
         raise UsageError(f"{site} has no {root}: move the copies there, each under its key")
     tops = Directory(root, node).folders(ctx.cancel)
 
@@ -172,10 +176,7 @@ class _Adopter:
         node = ctx.sites.open(self.site)
         if self.plan:
             announce(ctx, node, self.source, max(files[id].sequence for id in ids))
-        result = node.agent.call(
-            "adopt",
-            ctx.cancel,
-            lambda event: self._report(f"adopt {volume[1]} at {self.site}", event),
+        result = Adopt(
             store=ctx.store(self.site, source=self.source),
             source=self.source,
             source_url=ctx.config.sources[self.source].url,
@@ -183,8 +184,10 @@ class _Adopter:
             volume=volume[1],
             dry_run=self.plan is None,
             files=expected.entries(ids),
+        ).call(
+            node.agent, ctx.cancel, lambda at: self._report(f"adopt {volume[1]} at {self.site}", at)
         )
-        rows = result["adopted"]
+        rows = result.adopted
         proofs = {id: how for id, _, how in rows if how not in (Evidence.BLAKE3, Evidence.SIZE)}
         hashed = expected.hashed({id: digest for id, digest, _ in rows}, proofs)
         adopted = {files[id]: (hashed[id], Evidence(how)) for id, _, how in rows}
@@ -196,32 +199,33 @@ class _Adopter:
                     volume,
                     campaign,
                     self.site,
-                    result["manifest_hash"],
+                    result.manifest_hash,
                     adopted,
-                    escaped_paths(result),
+                    escaped_paths(result.escaped),
                 )
         counted = {file: how for file, (_, how) in adopted.items() if file.kind != Kind.DIRECTORY}
         self.total.files += len(counted)
         self.total.size += sum(file.size for file in counted)
         self.total.evidence.update(counted.values())
-        self.total.absent += len(result["missing"])
-        return {id: fault.reason for id, fault in faults(result["mismatched"]).items()}
+        self.total.absent += len(result.missing)
+        return {id: fault.reason for id, fault in faults(result.mismatched).items()}
 
     def _hash_at_the_source(self, files: Sequence[File], expected: Expectations) -> None:
         """A directory can be read, so nothing less than its hash will do."""
         ctx, source = self.ctx, self.ctx.config.sources[self.source]
         origin = ctx.sites.open(source.origin)
-        found = origin.agent.call(
-            "hash",
-            ctx.cancel,
-            lambda event: self._report(f"hash {self.source} at {source.origin}", event),
+        found = Hash(
             root=source.url,
             follow=source.follows,
             files=[entry(file) for file in files if file.id not in expected.known],
             read_rate=ctx.read_rate(self.source, origin),
+        ).call(
+            origin.agent,
+            ctx.cancel,
+            lambda at: self._report(f"hash {self.source} at {source.origin}", at),
         )
-        expected.known |= {id: Hashed(bytes.fromhex(digest)) for id, digest in found["hashes"]}
-        expected.faults |= faults(found["left_out"])
+        expected.known |= {id: Hashed(digest) for id, digest in found.hashes}
+        expected.faults |= faults(found.left_out)
 
     def _present(self, files: Sequence[File]) -> list[File]:
         """The source is spared the files that the store doesn't have anyway."""
@@ -229,9 +233,9 @@ class _Adopter:
         root = f"{node.site.store}/{self.source}"
         named = [file for file in files if file.kind == Kind.FILE and _PLAIN.fullmatch(file.key)]
         paths = [f"{root}/{file.key.decode()}" for file in named]
-        seen = node.agent.call("inspect", self.ctx.cancel, paths=paths, programs=[])["paths"]
-        absent = {file.id for file, found in zip(named, seen, strict=True) if not found["exists"]}
+        seen = Inspect(paths).call(node.agent, self.ctx.cancel).paths
+        absent = {file.id for file, found in zip(named, seen, strict=True) if not found.exists}
         return [file for file in files if file.id not in absent]
 
-    def _report(self, label: str, event: Message) -> None:
-        self.ctx.progress(Progress(label, event["bytes"], event["total"]))
+    def _report(self, label: str, at: values.Progress) -> None:
+        self.ctx.progress(Progress(label, at.done, at.total))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from shotrelay import programs, stores, text
+from shotrelay.agent.node import Inspect, Prepare, Run
 from shotrelay.cancel import Cancel
 from shotrelay.catalog.sites import registry
 from shotrelay.config import Config, Link, Site
@@ -126,14 +127,14 @@ class _Doctor:
         return f"{way}, agent {node.agent.version}"
 
     def _spool(self, node: Node) -> str:
-        found = node.agent.call("prepare", Cancel(), spool=node.site.spool, store=None)
-        room = found["spool_free"] + found["spool_used"]
+        found = Prepare(node.site.spool).call(node.agent, Cancel())
+        room = found.spool_free + found.spool_used
         if (node.site.spool_size or 0) > room:
             raise ShotrelayError(
                 f"{node.site.spool} has room for {text.size(room)}: "
                 f"lower sites.{node.name}.spool_size, or free space"
             )
-        return f"{node.site.spool}, {text.size(found['spool_free'])} free"
+        return f"{node.site.spool}, {text.size(found.spool_free)} free"
 
     def _sharing(self, nodes: list[Node]) -> str:
         first, *others = nodes
@@ -151,17 +152,17 @@ class _Doctor:
         name, site, path = node.name, node.site, node.site.store
         store = stores.describe(node, self.store_ids.get(name), NoConnections())
         if not site.store_in_s3:
-            place = node.agent.call("inspect", Cancel(), paths=[path], programs=[])["paths"][0]
-            if not place["writable"] or (place["exists"] and not place["is_dir"]):
+            place = Inspect([store.path]).call(node.agent, Cancel()).paths[0]
+            if not place.writable or (place.exists and not place.is_dir):
                 raise ShotrelayError(
                     f"{path} is no directory that this account may write: "
                     f"mount or make it, or change sites.{name}.store"
                 )
-        found = node.agent.call(
-            "prepare", Cancel(), spool=site.spool, store=store, try_writing=True
+        found = Prepare(site.spool, store, try_writing=True).call(node.agent, Cancel())
+        room = (
+            "can be written" if found.store_free is None else f"{text.size(found.store_free)} free"
         )
-        room = "can be written" if site.store_in_s3 else f"{text.size(found['store_free'])} free"
-        new = "" if found["store_id"] else ", made on first use"
+        new = "" if found.store_id else ", made on first use"
         return f"{path}, {site.store_format}, {room}{new}"
 
     def _source(self, sources: Sources, name: str) -> str:
@@ -169,12 +170,10 @@ class _Doctor:
 
     def _s5cmd(self, node: Node) -> str:
         argv = [node.s5cmd(), "version"]
-        result = node.agent.call(
-            "run", Cancel(), argv=argv, env={}, files={}, spool=node.site.spool, lock=None
-        )
-        if result["status"]:
+        result = Run(node.site.spool, argv).call(node.agent, Cancel())
+        if result.status:
             raise ShotrelayError(f"{argv[0]} doesn't run: check sites.{node.name}.s5cmd_path")
-        return str(result["output"]).strip()
+        return result.output.strip()
 
     def _link(self, link: Link, sender: Node, receiver: Node) -> str:
         pair = (sender.site.node_name, receiver.site.node_name)

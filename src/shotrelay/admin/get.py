@@ -1,17 +1,18 @@
 """get: copies a shot out of a store to this machine. It needs no catalog."""
 
-import base64
 import os
 import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from shotrelay import stores, text
-from shotrelay.agent.client import Agent, Message, Name, faults, from_wire
+from shotrelay.agent.client import Agent
+from shotrelay.agent.get import Find, Held, Keep, Read, Reading, Scratch
+from shotrelay.agent.values import Store, faults
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
 from shotrelay.config import Config, Site
@@ -35,7 +36,7 @@ _NOT_WHOLE = (
 @dataclass(frozen=True)
 class OpenStore:
     node: Node
-    described: Message
+    described: Store
     here: Agent
     """This machine's, which checks what arrives."""
 
@@ -79,7 +80,7 @@ def at_path(path: str) -> Iterator[OpenStore]:
         closing(LocalNode(_HERE, Site(spool=spool, store=path))) as node,
     ):
         described = stores.describe(node, None, NoConnections())
-        yield OpenStore(node, described | {"site": None, "format": None}, node.agent)
+        yield OpenStore(node, replace(described, site=None, format=None), node.agent)
 
 
 def get(
@@ -92,21 +93,19 @@ def get(
 ) -> Got:
     """`progress` takes the bytes so far, and all that are to come."""
     into = _absolute(into, "--into")
-
-    def find() -> Message:
-        return store.node.agent.call(
-            "find", cancel, store=store.described, source=source, shot=shot
-        )
-
-    found = find()
+    find = Find(store.described, source, shot)
+    found = find.call(store.node.agent, cancel)
     for _ in range(_TRIES):
         got = Got()
-        if held := {entry["file"]["id"]: entry for entry in found["files"]}:
-            with closing(store.here.stream("scratch", cancel, into=str(into))) as holding:
-                getting = _Getting(store, source, held, into, next(holding)["path"], cancel, got)
-                getting.bring(found["folders"], progress)
+        if held := {entry.file.id: entry for entry in found.files}:
+            with closing(Scratch(str(into)).stream(store.here, cancel)) as holding:
+                getting = _Getting(store, source, held, into, next(holding).path, cancel, got)
+                getting.bring(found.folders, progress)
         tried = found
-        if not (got.problems and tried["folders"]) or (found := find()) == tried:
+        if (
+            not (got.problems and tried.folders)
+            or (found := find.call(store.node.agent, cancel)) == tried
+        ):
             break
     got.copies.sort(key=lambda copy: copy.key)
     return got
@@ -116,20 +115,19 @@ def get(
 class _Getting:
     store: OpenStore
     source: str
-    held: dict[int, Message]
+    held: dict[int, Held]
     into: Path
     scratch: str
     cancel: Cancel
     got: Got
 
-    def bring(self, folders: list[Name], progress: Callable[[int, int], None]) -> None:
+    def bring(self, folders: list[bytes], progress: Callable[[int, int], None]) -> None:
         """The files of each of `folders` get their names together, and the others one by one."""
         loose = dict(self.held)
-        groups: list[tuple[Name | None, list[int]]] = []
+        groups: list[tuple[bytes | None, list[int]]] = []
         for folder in folders:
-            prefix = from_wire(folder)
-            ids = [id for id in loose if self._key(id).startswith(prefix)]
-            groups.append((folder, [loose.pop(id)["file"]["id"] for id in ids]))
+            ids = [id for id in loose if self._key(id).startswith(folder)]
+            groups.append((folder, [loose.pop(id).file.id for id in ids]))
         groups.append((None, list(loose)))
         plan = [
             (folder, ids, _rounds(self.held[id] for id in self.keep(ids, folder)))
@@ -158,71 +156,53 @@ class _Getting:
                 if len(self.got.problems) == before:
                     self._finish(ids, whole)
                 if len(self.got.problems) > before:
-                    self.got.problems.setdefault(from_wire(whole), _NOT_WHOLE)
+                    self.got.problems.setdefault(whole, _NOT_WHOLE)
 
-    def _finish(self, ids: Iterable[int], folder: Name | None) -> None:
+    def _finish(self, ids: Iterable[int], folder: bytes | None) -> None:
         for id in self.keep(ids, folder):
             self.fail(id, "nothing of it arrived: try again")
 
-    def fetch(self, entries: list[Message], progress: Callable[[int], None]) -> set[int]:
+    def fetch(self, entries: list[Held], progress: Callable[[int], None]) -> set[int]:
         """Brings the files into the scratch directory, and returns the ids of those that came."""
         local, received, size = self.store.node.site.is_local, 0, _size(entries)
-        sizes = {entry["file"]["id"]: entry["file"]["size"] for entry in entries}
+        sizes = {entry.file.id: entry.file.size for entry in entries}
 
-        def hear(event: Message) -> None:
+        def hear(event: Reading) -> None:
             nonlocal received
-            received = event["bytes"] if local else received + self._write(event, sizes)
+            received = event.done if local else received + self._write(event, sizes)
             progress(min(received, size))
 
-        result = self.store.node.agent.call(
-            "read",
-            self.cancel,
-            hear,
-            store=self.store.described,
-            source=self.source,
-            files=entries,
-            into=self.scratch if local else None,
-        )
-        left_out = {id: fault for id, fault in faults(result["left_out"]).items() if id in sizes}
+        read = Read(self.store.described, self.source, entries, self.scratch if local else None)
+        result = read.call(self.store.node.agent, self.cancel, hear)
+        left_out = {id: fault for id, fault in faults(result.left_out).items() if id in sizes}
         for id, (_, reason) in left_out.items():
             self.fail(id, f"{reason}; get it from another site")
         return sizes.keys() - left_out.keys()
 
-    def keep(self, ids: Iterable[int], folder: Name | None) -> list[int]:
+    def keep(self, ids: Iterable[int], folder: bytes | None) -> list[int]:
         """Checks the files and gives them their names. Returns those that are yet to be fetched."""
-        result = self.store.here.call(
-            "keep",
-            self.cancel,
-            scratch=self.scratch,
-            into=str(self.into),
-            files=list(self.held.values()),
-            ids=list(ids),
-            folder=folder,
-        )
-        if folder is not None and result["refused"]:
-            self.got.problems[from_wire(folder)] = result["refused"]
-        for id, path in result["kept"]:
-            if (file := self.held[id]["file"])["kind"] != "directory":
-                place = self.into / text.decode(from_wire(path))
-                copy = Copy(from_wire(file["key"]), place, file["size"], file["blake3"])
+        keep = Keep(self.scratch, str(self.into), list(self.held.values()), list(ids), folder)
+        result = keep.call(self.store.here, self.cancel)
+        if folder is not None and result.refused:
+            self.got.problems[folder] = result.refused
+        for id, path in result.kept:
+            if (file := self.held[id].file).kind != "directory":
+                place = self.into / text.decode(path)
+                copy = Copy(file.key, place, file.size, file.blake3.hex())
                 self.got.copies.append(copy)
-        for failure in result["failed"]:
-            self.fail(failure["id"], failure["reason"])
-        return list(result["absent"])
+        for failure in result.failed:
+            self.fail(failure.id, failure.reason)
+        return result.absent
 
     def fail(self, id: int, reason: str) -> None:
         self.got.problems[self._key(id)] = reason
 
     def _key(self, id: int) -> bytes:
-        return from_wire(self.held[id]["file"]["key"])
+        return self.held[id].file.key
 
-    def _write(self, chunk: Message, sizes: dict[int, int]) -> int:
-        try:
-            id, start, data = chunk["id"], chunk["start"], base64.b64decode(chunk["data"])
-            asked_for = type(id) is type(start) is int and 0 <= start <= sizes[id] - len(data)
-        except (KeyError, TypeError, ValueError):
-            asked_for = False
-        if not asked_for:
+    def _write(self, chunk: Reading, sizes: dict[int, int]) -> int:
+        id, start, data = chunk.id, chunk.start, chunk.data
+        if id is None or id not in sizes or not 0 <= start <= sizes[id] - len(data):
             raise ShotrelayError(
                 f"{self.store.node.title} sent data that is no part of the files that were asked "
                 "for: check the agent there, or get the shot from another site",
@@ -242,17 +222,17 @@ class _Getting:
             ) from None
 
 
-def _rounds(entries: Iterable[Message]) -> list[list[Message]]:
-    rounds: dict[int, list[Message]] = defaultdict(list)
+def _rounds(entries: Iterable[Held]) -> list[list[Held]]:
+    rounds: dict[int, list[Held]] = defaultdict(list)
     size = 0
     for entry in entries:
         rounds[size // _ROUND_BYTES].append(entry)
-        size += entry["file"]["size"]
+        size += entry.file.size
     return list(rounds.values())
 
 
-def _size(entries: list[Message]) -> int:
-    return sum(entry["file"]["size"] for entry in entries)
+def _size(entries: list[Held]) -> int:
+    return sum(entry.file.size for entry in entries)
 
 
 def _absolute(path: Path, flag: str) -> Path:

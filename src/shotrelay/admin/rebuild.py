@@ -10,7 +10,9 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 
 from shotrelay import text
-from shotrelay.agent.client import Message, from_wire
+from shotrelay.agent import values
+from shotrelay.agent.records import Holding, RecordsHoldings, RecordsRules, Rules
+from shotrelay.agent.store import Claim
 from shotrelay.cancel import Cancel, together
 from shotrelay.catalog import database
 from shotrelay.catalog.delivery import hashes
@@ -88,23 +90,23 @@ def rebuild(ctx: Context, sites: Collection[str] = (), *, full: bool = False) ->
     return Rebuilt(chosen, news, sorted(named - config.sources.keys()))
 
 
-def _whoever_owns(ctx: Context, store: Store) -> Message:
-    return ctx.store(store.site) | {"catalog": None}
+def _whoever_owns(ctx: Context, store: Store) -> values.Store:
+    return replace(ctx.store(store.site), catalog=None)
 
 
 def _read_rules(ctx: Context, store: Store, cancel: Cancel) -> None:
-    def ask() -> Message:
+    def ask() -> Rules:
         agent = ctx.sites.open(store.site).agent
-        return agent.call("records_rules", cancel, store=_whoever_owns(ctx, store))
+        return RecordsRules(_whoever_owns(ctx, store)).call(agent, cancel)
 
     with _noting_faults(store):
         with ctx.catalog.transaction() as db:
             if store.site in pauses.paused(db):
                 raise ShotrelayError(f"{store.site} is paused: resume it")
         found = ctx.retrying(ask, tries=3)
-        store.id = found["store_id"]
-        if found["text"] is not None:
-            store.copy = Copy.parse(found["text"], store.site)
+        store.id = found.store_id
+        if found.text is not None:
+            store.copy = Copy.parse(found.text, store.site)
             if store.copy is None:
                 store.unusable[".shotrelay/rules.json"] = "it is damaged: check `shotrelay rules`"
 
@@ -146,7 +148,7 @@ def _claim(ctx: Context, store: Store, cancel: Cancel) -> dict[str, int]:
     with ctx.catalog.transaction() as db:
         ours = ownership.catalog_id(db)
     agent = ctx.sites.open(store.site).agent
-    return agent.call("claim", cancel, store=_whoever_owns(ctx, store), catalog=ours)
+    return Claim(_whoever_owns(ctx, store), ours).call(agent, cancel)
 
 
 def _take_in(ctx: Context, store: Store, source: str, full: bool, cancel: Cancel) -> None:
@@ -173,31 +175,28 @@ def _receipts(
     with ctx.catalog.transaction() as db:
         known = [] if source in store.ahead else rebuilds.known(db, source, store.site)
     files: list[Listed] = []
-    events = ctx.sites.open(store.site).agent.stream(
-        "records_holdings",
-        cancel,
+    events = RecordsHoldings(
         store=_whoever_owns(ctx, store),
         source=source,
         known=known,
         suspects=store.copy.suspects if store.copy else [],
         # Without its copy of the rules, nothing tells which volumes had damage.
         full=full or not store.copy,
-    )
+    ).stream(ctx.sites.open(store.site).agent, cancel)
     with closing(events):
         for event in events:
-            if "files" in event:
-                files += map(_listed, event["files"])
-            elif unreadable := event.get("unreadable"):
-                store.unusable[unreadable["receipt"]] = unreadable["reason"]
-            elif volume := event.get("volume"):
+            files += map(_listed, event.files)
+            if unreadable := event.unreadable:
+                store.unusable[unreadable.receipt] = unreadable.reason
+            elif volume := event.volume:
                 yield Receipt(
                     source,
                     store.site,
-                    volume["name"],
-                    volume["campaign"] or NO_CAMPAIGN,
-                    volume["manifest_hash"],
-                    _moment(volume["published_at"]),
-                    volume["image_size"],
+                    volume.name,
+                    volume.campaign or NO_CAMPAIGN,
+                    volume.manifest_hash,
+                    _moment(volume.published_at),
+                    volume.image_size,
                     files,
                 )
                 files = []
@@ -208,13 +207,16 @@ def _moment(seconds: int) -> datetime:
     return datetime.fromtimestamp(min(seconds, time.time()), UTC)
 
 
-def _listed(file: Message) -> Listed:
-    file["key"], file["path"] = from_wire(file["key"]), file["path"] and from_wire(file["path"])
-    file["blake3"] = bytes.fromhex(file["blake3"])
-    matched = file["evidence"] or (file["md5"] and Evidence.MD5.value)
-    file["proof"] = None if matched in (Evidence.BLAKE3, Evidence.SIZE) else matched
-    file["absent"] = file["absent"] and text.printable(file["absent"])
-    return Listed(*(file[name] for name in Listed._fields))
+def _listed(file: Holding) -> Listed:
+    matched = file.evidence or (Evidence.MD5.value if file.md5 else None)
+    return Listed(
+        *(file.key, file.sequence, file.kind, file.size, file.mtime_ns, file.mode, file.token),
+        *(file.shot, file.diagnostic, file.blake3, file.evidence),
+        proof=None if matched in (Evidence.BLAKE3, Evidence.SIZE) else matched,
+        path=file.path,
+        absent=file.absent and text.printable(file.absent),
+        lost=file.lost,
+    )
 
 
 @contextmanager

@@ -7,18 +7,19 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import asdict, dataclass
 from typing import Any
+
+import msgspec
 
 from shotrelay import errors
 from shotrelay.cancel import POLL_SECONDS, Cancel
-from shotrelay.codes import Code, Fault
+from shotrelay.codes import Code
 from shotrelay.text import printable
 
 PROTOCOL = 2
 Message = dict[str, Any]
-Name = str | dict[str, str]
 
 
 class OccupiedError(errors.PassingError):
@@ -43,22 +44,6 @@ _ERRORS: dict[str, type[errors.ShotrelayError]] = {
 }
 
 
-def to_wire(name: bytes) -> Name:
-    try:
-        return name.decode()
-    except UnicodeDecodeError:
-        return {"hex": name.hex()}
-
-
-def faults(failures: Iterable[Message]) -> dict[int, Fault]:
-    """By id, the files that an operation couldn't handle."""
-    return {one["id"]: Fault(Code(one["code"]), printable(one["reason"])) for one in failures}
-
-
-def from_wire(name: Name) -> bytes:
-    return name.encode() if isinstance(name, str) else bytes.fromhex(name["hex"])
-
-
 @dataclass(frozen=True)
 class Pipes:
     """The standard streams of a running agent."""
@@ -70,12 +55,18 @@ class Pipes:
     close: Callable[[], object]
 
 
-@dataclass
+@dataclass(frozen=True, repr=False)
+class Credentials:
+    key: str | None
+    secret: str | None
+    token: str | None
+
+
 class Renewable:
     """Credentials among a call's arguments. The agent asks for new ones when they are refused."""
 
-    value: Message = field(repr=False)
-    renew: Callable[[], Message]
+    def __init__(self, value: Credentials, renew: Callable[[], Credentials]) -> None:
+        self.value, self.renew = value, renew
 
 
 class NoGreetingError(errors.ShotrelayError):
@@ -85,7 +76,7 @@ class NoGreetingError(errors.ShotrelayError):
 
 
 class Agent:
-    """One agent process. Any number of threads may call it at once."""
+    """One agent process. Any number of threads may call it at once, each through an Operation."""
 
     def __init__(self, site: str, pipes: Pipes, title: str | None = None) -> None:
         self._site = site
@@ -134,11 +125,14 @@ class Agent:
         running = True
         renewables: list[Renewable] = []
 
-        def encode(credentials: object) -> Message:
-            if not isinstance(credentials, Renewable):
-                raise TypeError(f"{type(credentials).__name__} can't be sent to the agent")
-            renewables.append(credentials)
-            return {"value": credentials.value, "call": number}
+        def encode(value: bytes | Renewable) -> str | Message:
+            if isinstance(value, Renewable):
+                renewables.append(value)
+                return {"value": asdict(value.value), "call": number}
+            try:
+                return value.decode()
+            except UnicodeDecodeError:
+                return {"hex": value.hex()}
 
         try:
             self._send({"id": number, "op": op, "args": args}, encode)
@@ -155,6 +149,13 @@ class Agent:
         if error := message.get("error"):
             raise self._refusal(error["kind"], Code(error["code"]), printable(error["message"]))
         return message["result"] or {}
+
+    def wrong_answer(self, op: str, why: str) -> errors.ShotrelayError:
+        return errors.ShotrelayError(
+            f"{self._title}: the answer to {op} has the wrong shape ({printable(why)[:300]}). "
+            f"The agent has version {self.version}: {self._how_to_upgrade}",
+            Code.AGENT_UNUSABLE,
+        )
 
     def _refusal(self, kind: str, code: Code, message: str) -> errors.ShotrelayError:
         if code == Code.NOT_UNDERSTOOD:
@@ -211,7 +212,7 @@ class Agent:
                 if _is_reply(inbox.get(timeout=POLL_SECONDS)):
                     return
 
-    def _send(self, message: Message, encode: Callable[[object], Message] | None = None) -> None:
+    def _send(self, message: Message, encode: Callable[[Any], object] | None = None) -> None:
         line = json.dumps(message, separators=(",", ":"), default=encode).encode() + b"\n"
         try:
             with self._writing:
@@ -309,7 +310,7 @@ def _lines(read: Callable[[int], bytes], longest: int, cut: bool = False) -> Ite
 
 
 def _parsed(line: bytes) -> Message:
-    match message := json.loads(line):
+    match message := msgspec.json.decode(line):
         case {"id": int(), "error": {"kind": str(), "code": str(code), "message": str()}}:
             Code(code)
         case {"id": int(), "event": _} | {"id": int(), "result": _} | {"id": int(), "ask": int()}:
@@ -332,7 +333,7 @@ def _renewed(renewables: list[Renewable]) -> Message:
         renewables[0].value = renewables[0].renew()
     except errors.ShotrelayError as error:
         return {"refusal": str(error)}
-    return {"value": renewables[0].value}
+    return {"value": asdict(renewables[0].value)}
 
 
 def _spawn(target: Callable[[], None]) -> threading.Thread:

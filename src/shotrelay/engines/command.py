@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import nullcontext
 from pathlib import PurePosixPath
 
-from shotrelay.agent.client import Message
+from shotrelay.agent.node import Inspect, Ran
+from shotrelay.agent.spool import Accept, Expect
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
 from shotrelay.engines import presets
@@ -27,7 +28,7 @@ def _slot_path(node: Node, volume: str, cancel: Cancel) -> PurePosixPath:
     """By the configuration, since it goes into a tool's arguments on the other node."""
     first, *rest = PurePosixPath(node.site.spool).parts
     if first == "~":
-        first = node.agent.call("inspect", cancel, paths=["~"], programs=[])["paths"][0]["path"]
+        first = Inspect(["~"]).call(node.agent, cancel).paths[0].path
         if not (is_plain_path(first)):
             raise ShotrelayError(
                 f"{node.title}: the home directory's path has unusual characters: "
@@ -45,8 +46,8 @@ class CommandEngine:
         receiver = self._ends.receiver
         place = slot(receiver, shipment.volume, shipment.lease)
         started_at = time.time()
-        there = receiver.agent.call("expect", cancel, slot=place)
-        if there["whole"]:
+        there = Expect(place).call(receiver.agent, cancel)
+        if there.whole:
             return Sent(0, started_at, time.time())
         source = self._image(shipment, cancel)
         target = _slot_path(receiver, shipment.volume, cancel) / _PART
@@ -54,26 +55,20 @@ class CommandEngine:
             presets.Errand(self._ends, source, str(target), shipment.size, cancel)
         )
         part = Part(receiver, target, cancel)
-        resumed = self._resume(command, part, there["bytes"], shipment.size)
+        resumed = self._resume(command, part, there.size, shipment.size)
         with shipment.share.kept(lambda *_: None, cancel) if shipment.share else nullcontext():
             result, timeline = self._run(command, shipment, part, resumed, progress, cancel)
-        if result["status"]:
-            raise command.failure(self._ends.dialler.name, result["status"], result["output"])
-        receiver.agent.call(
-            "accept",
-            cancel,
-            slot=place,
-            image_size=shipment.size,
-            manifest_hash=shipment.manifest_hash,
-        )
+        if result.status:
+            raise command.failure(self._ends.dialler.name, result.status, result.output)
+        Accept(place, shipment.size, shipment.manifest_hash).call(receiver.agent, cancel)
         progress(shipment.size, Remark())
         return Sent(shipment.size - resumed, started_at, time.time(), timeline)
 
     def _image(self, shipment: Shipment, cancel: Cancel) -> str:
         sender = self._ends.sender
         path = str(_slot_path(sender, shipment.volume, cancel) / "image.erofs")
-        found = sender.agent.call("inspect", cancel, paths=[path], programs=[])["paths"][0]
-        if not found["exists"]:
+        found = Inspect([path]).call(sender.agent, cancel).paths[0]
+        if not found.exists:
             raise DamagedError(f"{sender.title}: {path} is gone from the spool")
         return path
 
@@ -96,20 +91,14 @@ class CommandEngine:
         arrived: int,
         progress: OnProgress,
         cancel: Cancel,
-    ) -> tuple[Message, list[tuple[float, int]]]:
+    ) -> tuple[Ran, list[tuple[float, int]]]:
         runner, receiver = self._ends.dialler, self._ends.receiver
         timeline = []
         running = Cancel(cancel)
+        # Each process would keep to the rate by itself, so only one runs at a time.
+        run = command.run(runner.site.spool, lock=f"{self._ends.sender.name}_to_{receiver.name}")
         with ThreadPoolExecutor(1) as pool:
-            call = pool.submit(
-                runner.agent.call,
-                "run",
-                running,
-                **command.invocation(),
-                spool=runner.site.spool,
-                # Each process would keep to the rate by itself, so only one runs at a time.
-                lock=f"{self._ends.sender.name}_to_{receiver.name}",
-            )
+            call = pool.submit(run.call, runner.agent, running)
             try:
                 while True:
                     done = wait([call], _WATCH_SECONDS).done

@@ -4,20 +4,30 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Iterator
-from typing import Any
 
 import tenacity
 
 from shotrelay import text
-from shotrelay.agent.client import Message, OccupiedError
-from shotrelay.cancel import Cancel, together
+from shotrelay.agent.client import OccupiedError
+from shotrelay.agent.engine import (
+    EngineOpen,
+    EngineRate,
+    EngineReceive,
+    EngineSend,
+    EngineStop,
+    Link,
+    Listen,
+    Opened,
+    Path,
+    Sending,
+    Transfer,
+)
+from shotrelay.cancel import Cancel, both, together
 from shotrelay.codes import Code
 from shotrelay.engines.interface import Ends, OnProgress, Remark, Sent, Shipment
 from shotrelay.errors import ShotrelayError
 from shotrelay.sites import Node, Sites
 
-_FIRST_WIRE = "shotrelay/1"
-"""What an engine speaks that doesn't say."""
 _OCCUPIED_TRIES = 150
 # An engine gives way after 3 s without a call. Tasks of two versions may each keep one end of the
 # link from doing so, until one of them pauses for longer.
@@ -31,18 +41,16 @@ class NativeEngine:
     def transfer(self, shipment: Shipment, progress: OnProgress, cancel: Cancel) -> Sent:
         engines = self._open_both(shipment, progress, cancel)
         if not shipment.share:
-            return self._move(engines, {}, shipment, progress, cancel)
+            return self._move(engines, (self._ends.link.rate, None), shipment, progress, cancel)
         # Only now, since an engine that isn't running can't be told of a cut.
-        with shipment.share.kept(self._set_rate, cancel) as (rate, turn):
-            return self._move(engines, {"rate_bps": rate, "turn": turn}, shipment, progress, cancel)
+        with shipment.share.kept(self._set_rate, cancel) as share:
+            return self._move(engines, share, shipment, progress, cancel)
 
-    def _set_rate(self, rate: int, turn: int, cancel: Cancel) -> None:
+    def _set_rate(self, rate: int, serial: int, cancel: Cancel) -> None:
         node, link = self._ends.sender, self._ends.name
-        node.agent.call(
-            "engine_rate", cancel, spool=node.site.spool, link=link, rate_bps=rate, turn=turn
-        )
+        EngineRate(node.site.spool, link, rate, serial).call(node.agent, cancel)
 
-    def _open_both(self, shipment: Shipment, progress: OnProgress, cancel: Cancel) -> list[Message]:
+    def _open_both(self, shipment: Shipment, progress: OnProgress, cancel: Cancel) -> list[Opened]:
         ends = self._ends
         opening = [functools.partial(self._open, node) for node in (ends.sender, ends.receiver)]
         engines = tenacity.Retrying(
@@ -56,7 +64,7 @@ class NativeEngine:
             ),
             reraise=True,
         )(together, cancel, *opening)
-        sent, received = (engine.get("wire", _FIRST_WIRE) for engine in engines)
+        sent, received = (engine.wire for engine in engines)
         if sent != received:
             raise ShotrelayError(
                 f"link {ends.link.name}: the engine at {ends.sender.title} speaks {sent}, and the "
@@ -68,77 +76,73 @@ class NativeEngine:
 
     def _move(
         self,
-        engines: list[Message],
-        share: Message,
+        engines: list[Opened],
+        share: tuple[int, int | None],
         shipment: Shipment,
         progress: OnProgress,
         cancel: Cancel,
     ) -> Sent:
         ends, (sender, receiver) = self._ends, engines
-        link = {
-            "name": ends.name,
-            "rate_bps": ends.link.rate,
-            "encrypt": ends.link.encrypt,
-            "paths": self._paths((sender if ends.receiver_dials else receiver)["port"]),
-            "stall_s": shipment.patience,
-        }
-        transfer = {
-            "volume": shipment.volume,
-            "lease": shipment.lease,
-            "size": shipment.size,
-            "hash": shipment.manifest_hash or hashlib.sha256(shipment.volume.encode()).hexdigest(),
-            "priority": shipment.priority,
-            "memory": shipment.in_memory,
-        }
-
-        def report(event: Message) -> None:
-            if shipment.share:
-                shipment.share.report(event["rate_bps"], bool(event["bottleneck"]))
-            progress(event["bytes"], _remark(event, "pair of nodes" if shipment.share else "link"))
-
-        def send(cancel: Cancel) -> Message:
-            return ends.sender.agent.call(
-                "engine_send",
-                cancel,
-                report,
-                spool=ends.sender.site.spool,
-                link=link
-                | share
-                | {"peer": receiver["fingerprint"], "dial": not ends.receiver_dials},
-                transfer=transfer,
-            )
-
-        def receive(cancel: Cancel) -> Message:
-            return ends.receiver.agent.call(
-                "engine_receive",
-                cancel,
-                spool=ends.receiver.site.spool,
-                link=link | {"peer": sender["fingerprint"], "dial": ends.receiver_dials},
-                transfer=transfer,
-                timeline=shipment.manifest_hash is None,
-            )
-
-        sent, received = together(cancel, send, receive)
-        return Sent(
-            sent["sent_bytes"],
-            received["started_at"],
-            received["finished_at"],
-            [(time, size) for time, size in received.get("timeline") or ()],
-            sent["rtt_ms"],
-            sent["connections"],
-            sent["bottleneck"],
+        paths = self._paths((sender if ends.receiver_dials else receiver).port or 0)
+        digest = shipment.manifest_hash or hashlib.sha256(shipment.volume.encode()).hexdigest()
+        transfer = Transfer(
+            shipment.volume,
+            shipment.lease,
+            shipment.size,
+            digest,
+            shipment.priority,
+            shipment.in_memory,
         )
 
-    def _open(self, node: Node, cancel: Cancel) -> Message:
+        def link(peer: Opened, dial: bool, rate: int, serial: int | None = None) -> Link:
+            return Link(
+                ends.name,
+                peer.fingerprint,
+                dial,
+                ends.link.encrypt,
+                paths,
+                shipment.patience,
+                rate,
+                serial,
+            )
+
+        def report(event: Sending) -> None:
+            if shipment.share:
+                shipment.share.report(event.rate_bps, bool(event.bottleneck))
+            progress(event.done, _remark(event, "pair of nodes" if shipment.share else "link"))
+
+        send = EngineSend(
+            ends.sender.site.spool, link(receiver, not ends.receiver_dials, *share), transfer
+        )
+        receive = EngineReceive(
+            ends.receiver.site.spool,
+            link(sender, ends.receiver_dials, ends.link.rate),
+            transfer,
+            timeline=shipment.manifest_hash is None,
+        )
+        sent, received = both(
+            cancel,
+            lambda cancel: send.call(ends.sender.agent, cancel, report),
+            lambda cancel: receive.call(ends.receiver.agent, cancel),
+        )
+        return Sent(
+            sent.sent_bytes,
+            received.started_at,
+            received.finished_at,
+            received.timeline,
+            sent.rtt_ms,
+            sent.connections,
+            sent.bottleneck,
+        )
+
+    def _open(self, node: Node, cancel: Cancel) -> Opened:
         listen = None
         if node is self._ends.listener:
-            addresses = (
-                [node.site.bind] if node.site.bind else [p["remote"] for p in self._paths(0)]
-            )
-            listen = {"bind": list(dict.fromkeys(addresses)), "port": node.site.port or 0}
-        return node.agent.call("engine_open", cancel, spool=node.site.spool, listen=listen)
+            addresses = [node.site.bind] if node.site.bind else [p.remote for p in self._paths(0)]
+            listen = Listen(list(dict.fromkeys(addresses)), node.site.port or 0)
+        return EngineOpen(node.site.spool, listen).call(node.agent, cancel)
 
-    def _paths(self, port: int) -> list[dict[str, Any]]:
+    def _paths(self, port: int) -> list[Path]:
         ends = self._ends
         pairs: list[tuple[str | None, str, int]] = [
             (p.receiver, p.sender, p.rate)
@@ -147,7 +151,7 @@ class NativeEngine:
             for p in ends.link.paths
         ]
         return [
-            {"local": local, "remote": remote, "port": port, "rate_bps": rate}
+            Path(local, remote, port, rate)
             for local, remote, rate in pairs or [(None, ends.listener.address, ends.link.rate)]
         ]
 
@@ -158,7 +162,7 @@ def idle_engines_stopped(sites: Sites) -> Iterator[None]:
 
     def stop(node: Node, cancel: Cancel) -> None:
         with contextlib.suppress(ShotrelayError):
-            node.agent.call("engine_stop", cancel, spool=node.site.spool)
+            EngineStop(node.site.spool).call(node.agent, cancel)
 
     try:
         yield
@@ -166,9 +170,9 @@ def idle_engines_stopped(sites: Sites) -> Iterator[None]:
         together(Cancel(), *(functools.partial(stop, node) for node in sites.opened()))
 
 
-def _remark(event: Message, carrier: str) -> Remark:
-    connections = text.count(event["connections"], "connection")
-    remark = f"{carrier} at {text.rate(event['rate_bps'])}, {connections}"
-    if event["rtt_ms"] is not None:
-        remark += f", RTT {event['rtt_ms']:.0f} ms"
-    return Remark(remark, event["bottleneck"])
+def _remark(event: Sending, carrier: str) -> Remark:
+    connections = text.count(event.connections, "connection")
+    remark = f"{carrier} at {text.rate(event.rate_bps)}, {connections}"
+    if event.rtt_ms is not None:
+        remark += f", RTT {event.rtt_ms:.0f} ms"
+    return Remark(remark, event.bottleneck)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from shotrelay.agent.node import Run
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
 from shotrelay.errors import PassingError
@@ -44,11 +45,11 @@ class Part:
 
     def _run(self, *argv: str) -> str:
         node = self.receiver
-        result = node.agent.call("run", self.cancel, argv=argv, spool=node.site.spool, lock=None)
-        if result["status"]:
+        result = Run(node.site.spool, argv).call(node.agent, self.cancel)
+        if result.status:
             raise PassingError(
-                f"{node.title}: {argv[0]} failed ({printable(result['output'].strip())}): "
+                f"{node.title}: {argv[0]} failed ({printable(result.output.strip())}): "
                 "check the spool, and that GNU findutils is installed",
                 Code.ENGINE_FAILED,
             )
-        return str(result["output"])
+        return result.output

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import TypeVar
 
+from shotrelay.agent.node import Sees
 from shotrelay.cancel import Cancel, in_background
 from shotrelay.errors import PassingError
 from shotrelay.sites.node import Node
@@ -39,4 +40,4 @@ def _look(opener: Callable[[], Node], sources: list[str]) -> tuple[int, Node]:
     node = opener()
     store = node.site.store and not node.site.store_in_s3
     mounts = [*sources, f"{node.site.store}/.shotrelay"] if store else sources
-    return node.agent.call("sees", Cancel(), directories=mounts)["filled"].count(False), node
+    return Sees(mounts).call(node.agent, Cancel()).filled.count(False), node

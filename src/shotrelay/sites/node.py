@@ -1,9 +1,11 @@
 """What the steps need from a site's machine."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
-from shotrelay.agent.client import Agent, Message
+from shotrelay.agent.client import Agent
+from shotrelay.agent.node import Prepared
+from shotrelay.agent.values import Slot
 from shotrelay.config import Site
 
 _SPOOL_SHARE = 0.8
@@ -42,12 +44,11 @@ class Node(Protocol):
     def close(self) -> None: ...
 
 
-def slot(node: Node, volume: str, lease: int) -> dict[str, Any]:
-    """A volume's place in the node's spool, as the agent takes it."""
-    return {"spool": node.site.spool, "volume": volume, "lease": lease}
+def slot(node: Node, volume: str, lease: int) -> Slot:
+    return Slot(node.site.spool, volume, lease)
 
 
-def spool_size(site: Site, prepared: Message) -> int:
+def spool_size(site: Site, prepared: Prepared) -> int:
     """What volumes may take of a node's spool, given the result of `prepare`."""
-    room = prepared["spool_free"] + prepared["spool_used"]
+    room = prepared.spool_free + prepared.spool_used
     return site.spool_size or max(1, int(_SPOOL_SHARE * room))

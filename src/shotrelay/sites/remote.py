@@ -15,6 +15,7 @@ import paramiko
 
 from shotrelay import programs
 from shotrelay.agent.client import Agent, NoGreetingError, Pipes
+from shotrelay.agent.node import Inspect
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
 from shotrelay.config import Site
@@ -51,10 +52,10 @@ class RemoteNode:
         with self._uploading, self._ssh_errors():
             if self._s5cmd is None:
                 path = self._versioned(programs.s5cmd())
-                found = self.agent.call("inspect", Cancel(), paths=[path], programs=[])["paths"][0]
-                if not found["exists"]:
+                found = Inspect([path]).call(self.agent, Cancel()).paths[0]
+                if not found.exists:
                     self._upload(programs.s5cmd(), path, "s5cmd_path")
-                self._s5cmd = found["path"]
+                self._s5cmd = found.path
             return self._s5cmd
 
     def close(self) -> None:

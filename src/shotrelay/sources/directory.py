@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from shotrelay.agent.client import Message, from_wire, to_wire
+from shotrelay.agent.source import Children, List, Listing
 from shotrelay.cancel import Cancel
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.sites import Node
@@ -23,32 +23,25 @@ class Directory:
 
     def folders(self, cancel: Cancel) -> list[bytes]:
         with _noting_a_closed_root() as note:
-            top = self._agent.call(
-                "list", cancel, note, root=self._root, prefixes=None, top_only=True
-            )
-        return [from_wire(name) for name in top["directories"]]
+            return List(self._root, top_only=True).call(self._agent, cancel, note).directories
 
     def children(self, folder: bytes, cancel: Cancel) -> list[tuple[bytes, int | None]]:
-        found = self._agent.call(
-            "children", cancel, root=self._root, folder=to_wire(folder), follow=self._follow
+        return list(
+            Children(self._root, folder, self._follow).call(self._agent, cancel).directories
         )
-        return [(from_wire(name), changed_ns) for name, changed_ns in found["directories"]]
 
     def listing(self, folders: Sequence[bytes] | None, cancel: Cancel) -> Iterator[Batch]:
-        prefixes = None if folders is None else [to_wire(folder) for folder in folders]
-        how = {"top_only": False, "follow": self._follow, "own": self._own}
+        listing = List(self._root, folders, follow=self._follow, own=self._own)
         with _noting_a_closed_root() as note:
-            for event in self._agent.stream(
-                "list", cancel, root=self._root, prefixes=prefixes, **how
-            ):
-                note(event)
+            for found in listing.stream(self._agent, cancel):
+                note(found)
                 yield Batch(
-                    [(from_wire(f[0]), f[1], f[2], f[3], f[4], f[5]) for f in event["files"]],
-                    [(from_wire(key), why) for key, why in event["skipped"]],
-                    [(from_wire(key), why) for key, why in event["unreadable"]],
-                    [from_wire(key) for key in event["outside"]],
-                    [from_wire(key) for key in event["dangling"]],
-                    [(from_wire(key), mode) for key, mode in event["closed"]],
+                    found.files,
+                    found.skipped,
+                    found.unreadable,
+                    found.outside,
+                    found.dangling,
+                    found.closed,
                 )
 
     def check(self, cancel: Cancel) -> str:
@@ -56,11 +49,11 @@ class Directory:
 
 
 @contextmanager
-def _noting_a_closed_root() -> Iterator[Callable[[Message], None]]:
+def _noting_a_closed_root() -> Iterator[Callable[[Listing], None]]:
     """Before `list` fails at the root, an event tells its mode under the empty key."""
     modes: list[int] = []
     try:
-        yield lambda event: modes.extend(mode for key, mode in event["closed"] if not key)
+        yield lambda event: modes.extend(mode for key, mode in event.closed if not key)
     except ShotrelayError as error:
         if modes and not isinstance(error, CancelledError | PassingError):
             raise ClosedError(error, modes[0]) from error

@@ -15,6 +15,7 @@ import botocore.parsers
 import tenacity
 from botocore.credentials import ReadOnlyCredentials
 
+from shotrelay.agent.client import Credentials
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code, Fault
 from shotrelay.config import Site, Source
@@ -310,8 +311,8 @@ class Bucket:
             raise ShotrelayError(f"{url}: {printable(str(error))}", Code.S3_REFUSED) from None
 
 
-def store_access(site: Site, login: AwsLogin | None) -> tuple[dict[str, str], dict[str, Any]]:
-    """The server of the site's store and the credentials for it, as the agent takes them."""
+def store_access(site: Site, login: AwsLogin | None) -> tuple[str, str, Credentials]:
+    """The endpoint and region of the site's store, and its credentials, as the agent takes them."""
     endpoint = site.store_endpoint_url or (login.endpoint_url if login else None)
     try:
         session = login.session if login else boto3.Session()
@@ -322,8 +323,7 @@ def store_access(site: Site, login: AwsLogin | None) -> tuple[dict[str, str], di
             # The agent fills it in, once AWS has told it where the bucket is.
             url = _AWS
         keys = _credentials(session)
-        credentials = {"key": keys.access_key, "secret": keys.secret_key, "token": keys.token}
-        return {"endpoint": url, "region": region}, credentials
+        return url, region, Credentials(keys.access_key, keys.secret_key, keys.token)
     except boto_errors.NoCredentialsError:
         raise ShotrelayError(
             f"{site.store}: there are no AWS credentials: give some through the AWS chain, "

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import tenacity
 
 from shotrelay import stores
+from shotrelay.agent.values import Access, ReadRate, Store
 from shotrelay.cancel import Cancel
 from shotrelay.catalog import Catalog
 from shotrelay.catalog.sites import nodes, ownership, registry
@@ -46,9 +47,7 @@ class Context:
     smallest_volume: int = 128 * 2**20
     """Below this, what it costs the runner to start a step outweighs the overlap."""
 
-    def store(
-        self, site: str, node: Node | None = None, *, source: str | None = None
-    ) -> dict[str, Any]:
+    def store(self, site: str, node: Node | None = None, *, source: str | None = None) -> Store:
         """The site's store, as the agent of this node, or of any, takes it.
 
         Whoever writes a source's files or receipts must name it, since it says who may read them.
@@ -56,23 +55,20 @@ class Context:
         with self.catalog.transaction() as db:
             known, catalog = registry.store_id(db, site), ownership.catalog_id(db)
         node = node or self.sites.open(site)
-        store = stores.describe(node, known, self.connections) | {"catalog": catalog}
+        store = replace(stores.describe(node, known, self.connections), catalog=catalog)
         if source is not None and not node.site.store_in_s3:
             settings = self.config.source(source)
-            store["source"] = {
-                "group": settings.store_group,
-                "mode": settings.store_mode,
-                "private": settings.in_s3 and not settings.anonymous,
-            }
+            private = settings.in_s3 and not settings.anonymous
+            return replace(store, source=Access(settings.store_group, settings.store_mode, private))
         return store
 
-    def read_rate(self, source: str, node: Node) -> dict[str, Any] | None:
+    def read_rate(self, source: str, node: Node) -> ReadRate | None:
         """The node's equal part of the limit on reading the source, as its agent takes it."""
         settings = self.config.source(source)
         if not settings.read_rate:
             return None
         part = settings.read_rate // len(self.config.sites[settings.origin].nodes)
-        return {"spool": node.site.spool, "name": source, "bps": max(1, part)}
+        return ReadRate(node.site.spool, source, max(1, part))
 
     def retrying(self, work: Callable[[], T], tries: int = 5) -> T:
         """Try again after a passing error, at doubling intervals from one second."""

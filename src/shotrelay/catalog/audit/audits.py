@@ -101,5 +101,5 @@ def sources_at(db: sa.Connection, site: str) -> list[str]:
     return list(db.scalars(query.distinct()))
 
 
-def accept_store(db: sa.Connection, site: str, store_id: str) -> None:
+def accept_store(db: sa.Connection, site: str, store_id: str | None) -> None:
     db.execute(sa.update(Site).where(Site.name == site).values(store_id=store_id))

@@ -143,7 +143,7 @@ def doubt(db: sa.Connection, scope: Scope, only_acknowledged: bool) -> None:
     db.execute(sa.delete(DOUBTS).where(DOUBTS.c.blake3.is_(None)))
 
 
-def doubted(db: sa.Connection, after: int) -> dict[File, str]:
+def doubted(db: sa.Connection, after: int) -> dict[File, bytes]:
     """The next by id, as they were listed, with the hashes that they should have."""
     query = (
         sa.select(DOUBTS.c.token, DOUBTS.c.blake3, *FILE_COLUMNS)
@@ -151,7 +151,7 @@ def doubted(db: sa.Connection, after: int) -> dict[File, str]:
         .where(DOUBTS.c.old_id > after)
     )
     rows = db.execute(query.order_by(DOUBTS.c.old_id).limit(_AT_ONCE))
-    return {File(*file)._replace(token=token): known.hex() for token, known, *file in rows}
+    return {File(*file)._replace(token=token): known for token, known, *file in rows}
 
 
 def settle_doubts(db: sa.Connection, intact: Collection[int], unread: Collection[int]) -> None:

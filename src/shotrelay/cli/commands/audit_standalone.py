@@ -10,7 +10,7 @@ from pathlib import Path
 
 from shotrelay import config, text
 from shotrelay.admin import get
-from shotrelay.agent.client import Message, from_wire
+from shotrelay.agent.audit import AuditAlone, Report
 from shotrelay.cancel import Cancel
 from shotrelay.catalog.audit.findings import Found
 from shotrelay.catalog.models.audit import Flaw
@@ -26,27 +26,25 @@ def check(
         sys.stdout.reconfigure(encoding="utf-8")  # The names' own bytes, whatever the locale.
     with opened as store, tempfile.TemporaryFile("w+") as kept:
 
-        def note(event: Message) -> None:
-            if "line" in event:
-                sys.stdout.write(f"{event['line']}\n")
-            elif "unlisted" in event:
-                name, why = event["unlisted"]
-                output.say(f"left out {text.decode(from_wire(name))}: {why}")
-            elif "finding" in event:
-                counts[event["finding"]["flaw"]] += 1
-                print(json.dumps(event["finding"]), file=kept)
+        def note(event: Report) -> None:
+            if event.line is not None:
+                sys.stdout.write(f"{event.line}\n")
+            elif event.unlisted:
+                name, why = event.unlisted
+                output.say(f"left out {text.decode(name)}: {why}")
+            elif one := event.finding:
+                counts[one.flaw] += 1
+                print(json.dumps([one.source, one.flaw, one.name.hex(), one.reason]), file=kept)
 
         def found() -> Iterator[Found]:
             kept.seek(0)
-            for one in map(json.loads, kept):
-                yield Found(one["source"], Flaw(one["flaw"]), from_wire(one["name"]), one["reason"])
+            for source, flaw, name, reason in map(json.loads, kept):
+                yield Found(source, Flaw(flaw), bytes.fromhex(name), reason)
 
-        top = store.described["path"]
-        totals = store.node.agent.call(
-            "audit_alone", Cancel(), note, store=store.described, b3sum=b3sum
-        )
+        top = store.described.path
+        totals = AuditAlone(store.described, b3sum).call(store.node.agent, Cancel(), note)
         if as_json:
-            read = {"read_files": totals["files"], "read_bytes": totals["bytes"]}
+            read = {"read_files": totals.files, "read_bytes": totals.size}
             findings.show_json(top, found, {"store": top} | read)
         elif b3sum:
             for one in found():
@@ -54,7 +52,7 @@ def check(
         else:
             findings.show(top, found)
             flaws = ", ".join(f"{count:,} {flaw}" for flaw, count in counts.items())
-            files = f"{text.count(totals['files'], 'file')} ({text.size(totals['bytes'])})"
+            files = f"{text.count(totals.files, 'file')} ({text.size(totals.size)})"
             output.show(f"{top}: read {files}: {flaws or 'nothing is wrong'}")
 
     unknown = counts.pop(Flaw.UNKNOWN, 0)
@@ -64,7 +62,7 @@ def check(
         output.say(f"not all of {top} could be read: see the reasons above", "red")
     elif counts:
         output.say(f"{top} is damaged: run `shotrelay audit SITE --full --repair`", "red")
-    elif unknown and not totals["files"]:
+    elif unknown and not totals.files:
         output.say(f"{top} has no receipts: `shotrelay audit SITE --repair` writes them", "red")
         return False
     return not counts

@@ -62,7 +62,7 @@ def get(
         output.say(f"{text.decode(key)}: {reason}", style="red")
     for shot in absent:
         output.say(
-            f"The store {held.described['path']} has no shot {shot} of {source}. "
+            f"The store {held.described.path} has no shot {shot} of {source}. "
             f"`shotrelay locate {source} --shot {shot}` shows where it is."
         )
     return not absent and not got.problems

@@ -7,6 +7,7 @@ authenticated by a certificate that the client makes for the occasion and hands 
 import shlex
 from urllib.parse import quote
 
+from shotrelay.agent.node import Run
 from shotrelay.engines.presets.invocation import STALL_SECONDS, Command, Errand, Fault
 from shotrelay.engines.presets.login import login
 from shotrelay.errors import PassingError
@@ -95,10 +96,8 @@ def _receiver_address(errand: Errand) -> str:
     if receiver.ssh or receiver.site.address:
         return receiver.address
     # This machine has been given no address, but the sender knows where our login came from.
-    seen = sender.agent.call(
-        "run", errand.cancel, argv=["printenv", "SSH_CLIENT"], spool=sender.site.spool, lock=None
-    )
-    return str(seen["output"]).partition(" ")[0] or receiver.address
+    seen = Run(sender.site.spool, ["printenv", "SSH_CLIENT"]).call(sender.agent, errand.cancel)
+    return seen.output.partition(" ")[0] or receiver.address
 
 
 def _faults(errand: Errand) -> list[Fault]:

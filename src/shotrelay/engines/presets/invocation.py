@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Any
 
+from shotrelay.agent.node import Inspect, Run
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
 from shotrelay.engines.interface import Ends
@@ -17,9 +17,9 @@ STALL_SECONDS = 120
 CONNECT_SECONDS = 30
 
 
-def is_plain_path(path: object) -> bool:
+def is_plain_path(path: str) -> bool:
     """Whether a path that one node has named may go into a tool's arguments on another."""
-    return isinstance(path, str) and bool(re.fullmatch(r"/|(/\.?\w[\w.@+-]*)+", path))
+    return bool(re.fullmatch(r"/|(/\.?\w[\w.@+-]*)+", path))
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,10 @@ class Errand:
 
     def need(self, node: Node, package: str, *names: str) -> str:
         """The path of the first of these programs that the node has."""
-        found = node.agent.call("inspect", self.cancel, paths=[], programs=names)["programs"]
+        found = Inspect(programs=names).call(node.agent, self.cancel).programs
         for name in names:
-            if found[name]:
-                return str(found[name]) if is_plain_path(found[name]) else name
+            if path := found.get(name):
+                return path if is_plain_path(path) else name
         raise ShotrelayError(
             f"{node.title}: {self.ends.link.name} needs {names[0]}, which is missing: "
             f"install it there (Debian's package is {package})",
@@ -74,12 +74,11 @@ class Command:
     """The tool writes the part in order, and carries on from its end."""
     faults: Sequence[Fault] = ()
 
-    def invocation(self) -> dict[str, Any]:
-        """As the agent's `run` takes it."""
+    def run(self, spool: str, lock: str) -> Run:
         argv = self.argv
         if self.script:
             argv = ["sh", "-ec", f'cd "$1"; shift\n{self.script}', "sh", "{files}", *argv]
-        return {"argv": argv, "env": self.env, "files": self.files}
+        return Run(spool, argv, self.env, self.files, lock)
 
     def failure(self, site: str, status: int, output: str) -> ShotrelayError:
         """What is not known to last is worth another try."""

@@ -4,6 +4,7 @@ import getpass
 import shlex
 from dataclasses import dataclass
 
+from shotrelay.agent.node import Inspect
 from shotrelay.codes import Code
 from shotrelay.engines.presets.invocation import CONNECT_SECONDS, STALL_SECONDS, Errand, Fault
 from shotrelay.errors import PassingError, ShotrelayError
@@ -84,11 +85,9 @@ def _keys(errand: Errand) -> list[str]:
     named = [
         key if key.startswith(("/", "~/")) else f"~/{key}" for key in ([own] if own else theirs)
     ]
-    found = ends.dialler.agent.call(
-        "inspect", errand.cancel, paths=[*named, *_USUAL_KEYS], programs=[]
-    )["paths"]
+    found = Inspect([*named, *_USUAL_KEYS]).call(ends.dialler.agent, errand.cancel).paths
     for keys in (found[: len(named)], [] if own else found[len(named) :]):
-        if readable := [key["path"] for key in keys if key["readable"]]:
+        if readable := [key.path for key in keys if key.readable]:
             return readable
     if own:
         raise ShotrelayError(

@@ -1,10 +1,13 @@
 """audit: compares a site's store with the catalog, and records the damage that it finds."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import sqlalchemy as sa
 
 from shotrelay import text
+from shotrelay.agent.node import Prepare
+from shotrelay.agent.records import RecordsRules
 from shotrelay.catalog.audit import audits, findings, pending_findings
 from shotrelay.catalog.audit.audits import Audit
 from shotrelay.catalog.audit.inventory import Inventory
@@ -65,11 +68,11 @@ def accept_new_store(ctx: Context, site: str) -> None:
     """Whatever is at the store's path is the site's store from now on, however empty it is."""
     _admit(ctx, site)
     node = ctx.sites.open(site)
-    store = ctx.store(site, node) | {"id": None, "create": True}
-    found = node.agent.call("prepare", ctx.cancel, spool=node.site.spool, store=store)
+    store = replace(ctx.store(site, node), id=None, create=True)
+    found = Prepare(node.site.spool, store).call(node.agent, ctx.cancel)
     check_ownership.insist_on_ours(ctx, node, found)
     with ctx.catalog.transaction() as db:
-        audits.accept_store(db, site, found["store_id"])
+        audits.accept_store(db, site, found.store_id)
 
 
 def summary(found: Audit) -> Iterator[str]:
@@ -98,7 +101,7 @@ def _admit(ctx: Context, site: str) -> None:
         raise SkippedError(f"{site} is paused")
     if not known:
         agent = ctx.sites.open(site).agent
-        if agent.call("records_rules", ctx.cancel, store=ctx.store(site))["store_id"]:
+        if RecordsRules(ctx.store(site)).call(agent, ctx.cancel).store_id:
             raise ShotrelayError(
                 f"{site} has a store that this catalog doesn't know: check state_dir and catalog. "
                 "If they are right, run `shotrelay catalog rebuild`",

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import sqlalchemy as sa
 
 from shotrelay import text
-from shotrelay.agent.client import Message, from_wire, to_wire
+from shotrelay.agent.audit import AuditModes, FileMode
 from shotrelay.catalog.audit import findings, permissions
 from shotrelay.catalog.audit.permissions import Keys, Known, Sent
 from shotrelay.catalog.sites import pauses
@@ -126,20 +126,21 @@ def _survey(
         else:
             new = permissions.of_folders(db, source, above - folders.keys())
             folders |= new
-        request: Message = {
-            "volumes": list(_with_modes(volumes, files)),
-            "shots": [(to_wire(folder), number) for folder, number in shots.items()],
-            "files": list(map(_known, files + permissions.files_of_shots(db, source, shots))),
-            "folders": [(to_wire(folder), new[folder]) for folder in sorted(new)],
-        }
+        modes = list(map(_mode, files + permissions.files_of_shots(db, source, shots)))
         db.commit()
         node = ctx.sites.open(site)
-        store = ctx.store(site, node, source=source)
-        request |= {"action": "look" if action == "glance" else action}
-        found = node.agent.call("audit_modes", ctx.cancel, store=store, source=source, **request)
+        found = AuditModes(
+            ctx.store(site, node, source=source),
+            source,
+            "look" if action == "glance" else action,
+            volumes=list(_with_modes(volumes, files)),
+            shots=list(shots.items()),
+            files=modes,
+            folders=sorted(new.items()),
+        ).call(node.agent, ctx.cancel)
         yield [
-            TooOpen(from_wire(one["path"]), one["reason"], (one["failed"] or {}).get("message"))
-            for one in found["too_open"]
+            TooOpen(one.path, one.reason, one.failed.message if one.failed else None)
+            for one in found.too_open
         ]
 
 
@@ -166,6 +167,5 @@ def _with_modes(volumes: Sequence[Sent], files: Sequence[Known]) -> Iterator[tup
     return ((v.name, v.campaign, closed[v.id]) for v in volumes if v.id in closed)
 
 
-def _known(file: Known) -> Message:
-    fields = ("sequence", "size", "mtime_ns", "mode", "shown")
-    return {"key": to_wire(file.key)} | {name: getattr(file, name) for name in fields}
+def _mode(file: Known) -> FileMode:
+    return FileMode(file.key, file.sequence, file.size, file.mtime_ns, file.mode, file.shown)

@@ -3,23 +3,35 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
-from typing import Any
 
 from shotrelay import stores, text
-from shotrelay.agent.client import Message, from_wire, to_wire
+from shotrelay.agent import audit
+from shotrelay.agent.audit import (
+    AuditList,
+    AuditRead,
+    AuditShots,
+    Damage,
+    Expected,
+    Listing,
+    OfVolume,
+    Verdicts,
+    Volume,
+)
+from shotrelay.agent.operation import Blake3
+from shotrelay.agent.values import ReadRate
 from shotrelay.catalog.audit import findings, pending_findings
 from shotrelay.catalog.audit.inventory import UNKNOWN, Copy, Held, Inventory, Kept, Shown
 from shotrelay.catalog.audit.pending_findings import Suspicion
 from shotrelay.catalog.models.audit import Flaw
 from shotrelay.catalog.sites import pauses
-from shotrelay.codes import Code, Fault
+from shotrelay.codes import Fault
 from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.steps.audit import close_copies
 from shotrelay.steps.context import Context, Progress, log
 
 _VOLUMES_AT_ONCE = 8
 _FILES_AT_ONCE = 100_000
-_NOTHING = "af1349b9f5f9a1a6a0404dea36dcc9499bcb25c9adc112b7cc9a93cae41f3262"
+_NOTHING = bytes.fromhex("af1349b9f5f9a1a6a0404dea36dcc9499bcb25c9adc112b7cc9a93cae41f3262")
 """The hash of no bytes, which is a directory's."""
 
 
@@ -41,7 +53,7 @@ class Examiner:
         """Returns the sources that have a folder. Whatever else is there is unknown."""
         folders, present = {f"{source}/".encode(): source for source in sources}, set()
         for event in self._list(None):
-            names = [from_wire(file[0]) for file in event["files"]]
+            names = [file[0] for file in event.files]
             present |= {folders[name] for name in names if name in folders}
             unknown = (name for name in names if name not in folders)
             self._add(Suspicion(None, Flaw.UNKNOWN, name, UNKNOWN) for name in unknown)
@@ -52,8 +64,8 @@ class Examiner:
         inventory, listed = self._inventory, 0
         inventory.begin_listing()
         for event in self._list(source):
-            inventory.add_listed(source, _listed(event), event["receipts"])
-            listed += len(event["files"])
+            inventory.add_listed(source, event.files, event.receipts)
+            listed += len(event.files)
             self._ctx.progress(Progress(f"list {source} at {self._name}", listed, None))
         if self.in_place:
             for copies in inventory.compare_files(source, not self._site.store_in_s3):
@@ -77,7 +89,7 @@ class Examiner:
         if not self._inventory.keeps_any(source):
             return
         for event in self._list(source, superseded=True):
-            rows = _listed(event)
+            rows = event.files
             self._inventory.add_superseded(source, ((p, key, size) for p, key, _, size in rows))
         for kept in self._inventory.doubtful_kept(source):
             self._read(source, [], [], kept)
@@ -92,7 +104,7 @@ class Examiner:
             if flawed is not None:
                 self._inventory.note_examined(ids, set(ids) - flawed)
             self._done += sum(replica.size for replica in batch)
-            self._show({"bytes": 0})
+            self._show(0)
 
     def _read(
         self,
@@ -110,17 +122,15 @@ class Examiner:
         self._db.commit()
         if (result := self._call(source, replicas, copies, kept)) is None:
             return None
-        verdicts = dict(zip((r.id for r in replicas), result["volumes"], strict=True))
+        verdicts = dict(zip((r.id for r in replicas), result.volumes, strict=True))
         if self.in_place:
-            damage = {copies[index]: found for index, found in result["files"]}
-            lost = dict(zip((one.copy for one in kept), result["kept"], strict=True))
+            damage = {copies[index]: found for index, found in result.files}
+            lost = dict(zip((one.copy for one in kept), result.kept, strict=True))
         else:
             damage = dict(_in_images(copies, verdicts))
             lost = dict(_in_images((one.copy for one in kept), verdicts))
         found = [_suspicion(source, copy, one) for copy, one in damage.items()]
-        found += [
-            self._loss(source, c, one) for c, one in lost.items() if one and not one["intact"]
-        ]
+        found += [self._loss(source, c, one) for c, one in lost.items() if one and not one.intact]
         for replica in replicas:
             found += _receipts(replica, verdicts[replica.id])
         pending_findings.forget_receipts(self._db, self._audit, verdicts)
@@ -130,12 +140,13 @@ class Examiner:
         self._add(found)
         return {one.replica_id for one in found if one.replica_id}
 
-    def _loss(self, source: str, copy: Copy, damage: Message) -> Suspicion:
+    def _loss(self, source: str, copy: Copy, damage: Damage) -> Suspicion:
         found = _suspicion(source, copy, damage)
         if found.flaw == Flaw.UNREADABLE:
             return found
+        digest = _expected(copy).blake3.hex()
         reason = (
-            f"an older revision ({text.size(copy.size)}, BLAKE3 {_expected(copy)['blake3'][:16]}) "
+            f"an older revision ({text.size(copy.size)}, BLAKE3 {digest[:16]}) "
             f"is lost at {self._name}: {found.reason}. No repair brings it back: restore it from "
             "a backup or from another site's store, or acknowledge this problem"
         )
@@ -143,23 +154,20 @@ class Examiner:
 
     def _call(
         self, source: str, replicas: Sequence[Held], copies: Sequence[Copy], kept: Sequence[Kept]
-    ) -> Message | None:
+    ) -> Verdicts | None:
         every = (*copies, *(one.copy for one in kept))
         images = set() if self.in_place else {copy.replica_id for copy in every}
         rate = self._ctx.config.audit.read_rate
         try:
             node = self._ctx.sites.open(self._name)
-            return node.agent.call(
-                "audit_read",
-                self._ctx.cancel,
-                self._show,
-                store=self._ctx.store(self._name, node),
-                source=source,
+            return AuditRead(
+                self._ctx.store(self._name, node),
+                source,
                 files=list(map(_expected, copies)) if self.in_place else [],
-                kept=[(_expected(c), list(map(to_wire, at))) for c, at in kept if self.in_place],
+                kept=[(_expected(copy), paths) for copy, paths in kept if self.in_place],
                 volumes=[_volume(replica, replica.id in images) for replica in replicas],
-                read_rate=rate and {"spool": node.site.spool, "name": "audit.all", "bps": rate},
-            )
+                read_rate=ReadRate(node.site.spool, "audit.all", rate) if rate else None,
+            ).call(node.agent, self._ctx.cancel, lambda at: self._show(at.done))
         except (PassingError, CancelledError):
             raise
         except ShotrelayError as error:
@@ -171,10 +179,10 @@ class Examiner:
             return None
 
     def _flawed_records(self, source: str, shots: Sequence[Shown]) -> Iterator[Suspicion]:
-        shown = [shot._asdict() | {"folder": to_wire(shot.folder)} for shot in shots]
+        shown = [audit.Shown(*shot) for shot in shots]
         agent, store = self._ctx.sites.open(self._name).agent, self._ctx.store(self._name)
-        found = agent.call("audit_shots", self._ctx.cancel, store=store, source=source, shots=shown)
-        for flaw, indexes in found.items():
+        found = AuditShots(store, source, shown).call(agent, self._ctx.cancel)
+        for flaw, indexes in (("missing", found.missing), ("damaged", found.damaged)):
             for index in indexes:
                 path = findings.path_of(source, shots[index].folder)
                 yield Suspicion(source, Flaw.RECEIPT, path, f"its shot record is {flaw}")
@@ -183,24 +191,17 @@ class Examiner:
         pending_findings.add(self._db, self._audit, found)
         self._db.commit()
 
-    def _list(self, source: str | None, superseded: bool = False) -> Iterator[Message]:
+    def _list(self, source: str | None, superseded: bool = False) -> Iterator[Listing]:
         agent, store = self._ctx.sites.open(self._name).agent, self._ctx.store(self._name)
-        return agent.stream(
-            "audit_list", self._ctx.cancel, store=store, source=source, superseded=superseded
-        )
+        return AuditList(store, source, superseded).stream(agent, self._ctx.cancel)
 
     def _folder(self, campaign: str) -> str:
         return PurePosixPath(stores.location(self._site, "", campaign, "any", b"")).parent.name
 
-    def _show(self, event: Message) -> None:
+    def _show(self, read: int) -> None:
         if self._total:
-            done = min(self._done + event["bytes"], self._total)
+            done = min(self._done + read, self._total)
             self._ctx.progress(Progress(f"audit {self._name}", done, self._total))
-
-
-def _listed(event: Message) -> Iterator[tuple[bytes, bytes | None, str | None, int]]:
-    for path, key, kind, size in event["files"]:
-        yield from_wire(path), None if key is None else from_wire(key), kind, size
 
 
 def _batches(replicas: Iterable[Held]) -> Iterator[list[Held]]:
@@ -217,45 +218,39 @@ def _batches(replicas: Iterable[Held]) -> Iterator[list[Held]]:
     yield from waiting.values()
 
 
-def _expected(copy: Copy) -> Message:
-    digest = copy.blake3.hex() if copy.blake3 else _NOTHING
-    return {"key": to_wire(copy.key), "kind": copy.kind, "size": copy.size, "blake3": digest}
+def _expected(copy: Copy) -> Expected:
+    return Expected(copy.key, copy.kind, copy.size, Blake3(copy.blake3 or _NOTHING))
 
 
-def _volume(replica: Held, image: bool) -> Message:
-    return {
-        "name": replica.volume,
-        "campaign": replica.campaign,
-        "manifest_hash": replica.manifest_hash,
-        "receipts": replica.receipts or [],
-        "image": image,
-    }
+def _volume(held: Held, image: bool) -> Volume:
+    return Volume(held.volume, held.campaign, held.manifest_hash, held.receipts or [], image)
 
 
-def _in_images(copies: Iterable[Copy], verdicts: dict[int, Any]) -> Iterator[tuple[Copy, Message]]:
+def _in_images(
+    copies: Iterable[Copy], verdicts: dict[int, OfVolume]
+) -> Iterator[tuple[Copy, Damage]]:
     own = {
-        (replica, from_wire(key)): damage
+        (replica, key): damage
         for replica, verdict in verdicts.items()
-        for key, damage in verdict["image"]["files"]
+        for key, damage in verdict.image.files
     }
     for copy in copies:
-        rest = verdicts[copy.replica_id]["image"]["rest"]
+        rest = verdicts[copy.replica_id].image.rest
         if damage := own.get((copy.replica_id, copy.key), rest):
             yield copy, damage
 
 
-def _suspicion(source: str, copy: Copy, damage: Message) -> Suspicion:
-    digest = damage["blake3"] and bytes.fromhex(damage["blake3"])
-    about = (source, Flaw(damage["flaw"]), copy.key, text.printable(damage["reason"]))
-    ids, code = (copy.replica_id, copy.revision_id), damage["code"] and Code(damage["code"])
-    return Suspicion(*about, *ids, digest, damage["intact"], code=code)
+def _suspicion(source: str, copy: Copy, damage: Damage) -> Suspicion:
+    about = (source, Flaw(damage.flaw), copy.key, text.printable(damage.reason))
+    ids = (copy.replica_id, copy.revision_id)
+    return Suspicion(*about, *ids, damage.blake3, damage.intact, code=damage.code)
 
 
-def _receipts(replica: Held, verdict: Message) -> Iterator[Suspicion]:
-    for path, damage in verdict["receipts"]:
-        about = (replica.source, Flaw(damage["flaw"]), path.encode(), damage["reason"])
-        yield Suspicion(*about, replica.id, code=damage["code"] and Code(damage["code"]))
-    if not verdict["receipts"] and not verdict["has_receipt"]:
+def _receipts(replica: Held, verdict: OfVolume) -> Iterator[Suspicion]:
+    for path, damage in verdict.receipts:
+        about = (replica.source, Flaw(damage.flaw), path.encode(), damage.reason)
+        yield Suspicion(*about, replica.id, code=damage.code)
+    if not verdict.receipts and not verdict.has_receipt:
         glob = f".shotrelay/receipts/{replica.source}/*.{replica.volume}.*".encode()
         reason = "the receipt is missing"
         yield Suspicion(replica.source, Flaw.RECEIPT, glob, reason, replica.id, absent=True)

@@ -1,5 +1,6 @@
 """Mends what an audit found. Files come by the ordinary reconciliation, the rest from here."""
 
+from shotrelay.agent.audit import AuditReceipt, Fates
 from shotrelay.catalog.audit import audits, findings, receipts
 from shotrelay.catalog.audit.audits import Audit
 from shotrelay.catalog.delivery import replicas, shots
@@ -52,11 +53,9 @@ def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> str:
             if line.proof == Evidence.MD5 and not delivery.from_store
             else None
         )
-        files.append(entry(line.file, md5) | ({"blake3": line.blake3.hex()} if line.blake3 else {}))
+        files.append(entry(line.file, md5, line.blake3))
     with taking_turns(ctx, audit.site, delivery.source) as held:
-        ctx.sites.open(audit.site).agent.call(
-            "audit_receipt",
-            held.cancel,
+        AuditReceipt(
             store=ctx.store(audit.site, source=delivery.source if source else None),
             source=delivery.source,
             source_url=source.url if source else "",
@@ -64,13 +63,13 @@ def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> str:
             volume=delivery.volume,
             manifest_hash=delivery.manifest_hash,
             files=files,
-            fates={
-                "failed": [line.file.id for line in lines if line.failed],
-                "late": [],
-                "hidden": [line.file.id for line in lines if line.hidden],
-                "adopted": [(line.file.id, line.evidence) for line in lines if line.evidence],
-            },
-        )
+            fates=Fates(
+                failed=[line.file.id for line in lines if line.failed],
+                late=[],
+                hidden=[line.file.id for line in lines if line.hidden],
+                adopted=[(line.file.id, line.evidence) for line in lines if line.evidence],
+            ),
+        ).call(ctx.sites.open(audit.site).agent, held.cancel)
     with ctx.catalog.transaction() as db:
         findings.note_receipt_written(db, audit, replica_id)
     log.info("Wrote the receipt of %s at %s anew", delivery.volume, audit.site)

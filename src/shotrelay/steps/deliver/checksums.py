@@ -3,7 +3,9 @@
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
 
-from shotrelay.agent.client import Message, to_wire
+from shotrelay.agent import values
+from shotrelay.agent.operation import Blake3
+from shotrelay.agent.values import Entry
 from shotrelay.catalog.delivery import hashes
 from shotrelay.catalog.delivery.hashes import Hashed
 from shotrelay.catalog.delivery.volumes import File
@@ -13,10 +15,10 @@ from shotrelay.sources.checksums import Checksum
 from shotrelay.steps.context import Context
 
 
-def entry(file: File, md5: str | None = None) -> Message:
+def entry(file: File, md5: str | None = None, blake3: bytes | None = None) -> Entry:
     """A file as the agent takes it."""
     checked = file.kind == Kind.FILE and file.size
-    return file._asdict() | {"key": to_wire(file.key), "md5": md5 if checked else None}
+    return Entry(*file, md5 if checked else None, Blake3(blake3) if blake3 else None)
 
 
 class Expectations:
@@ -30,14 +32,14 @@ class Expectations:
         self._files = {file.id: file for file in files}
         with ctx.catalog.transaction() as db:
             self.known = hashes.known(db, self._files.keys() - set(doubted))
-        self._first_read: dict[int, str] = {}
+        self._first_read: dict[int, bytes] = {}
         self._checksums: dict[int, Checksum | None] = {}
         self.faults: dict[int, Fault] = {}
         """The objects that are no longer as they were listed."""
         unhashed = (file for file in files if file.id not in self.known)
         self._ask([file.id for file in unhashed if file.kind == Kind.FILE and file.size], False)
 
-    def entries(self, ids: Collection[int] | None = None) -> list[Message]:
+    def entries(self, ids: Collection[int] | None = None) -> list[Entry]:
         chosen = self._files if ids is None else ids
         return [self._entry(self._files[id]) for id in chosen if id not in self.faults]
 
@@ -65,31 +67,31 @@ class Expectations:
                 again.append(id)
         return again
 
-    def unconfirmed(self, found: Mapping[int, str], proofs: Collection[int]) -> list[File]:
+    def unconfirmed(self, found: Mapping[int, bytes], proofs: Collection[int]) -> list[File]:
         """Those that match no guess at their parts' sizes, and so must be downloaded twice."""
         guessed = (id for id, sum in self._checksums.items() if sum and sum.guessed)
         ids = [id for id in guessed if id in found and id not in proofs and id not in self.known]
         self._first_read = {id: found[id] for id in ids}
         return [self._files[id] for id in ids]
 
-    def hashed(self, found: Mapping[int, str], proofs: Mapping[int, str]) -> dict[int, Hashed]:
+    def hashed(self, found: Mapping[int, bytes], proofs: Mapping[int, str]) -> dict[int, Hashed]:
         """From the agent's hashes, and the checksums that it matched."""
         return {
-            id: self.known.get(id)
-            or Hashed(bytes.fromhex(digest), Evidence(proofs[id]) if id in proofs else None)
+            id: self.known.get(id) or Hashed(digest, Evidence(proofs[id]) if id in proofs else None)
             for id, digest in found.items()
         }
 
-    def _entry(self, file: File) -> Message:
+    def _entry(self, file: File) -> Entry:
         if known := self.known.get(file.id):
             md5 = file.token.lower() if known.proof == Evidence.MD5 else None
-            return entry(file, md5) | {"blake3": known.blake3.hex()}
+            return entry(file, md5, known.blake3)
         if digest := self._first_read.get(file.id):
-            return entry(file) | {"blake3": digest}
+            return entry(file, blake3=digest)
         if not (checksum := self._checksums.get(file.id)):
             return entry(file)
-        md5 = checksum.digest if checksum.kind == Evidence.MD5 else None
-        return entry(file, md5) | {"checksum": asdict(checksum)}
+        checked = entry(file, checksum.digest if checksum.kind == Evidence.MD5 else None)
+        checked.checksum = values.Checksum(**asdict(checksum))
+        return checked
 
     def _ask(self, ids: Collection[int], thorough: bool) -> None:
         if not (ids and self._ctx.config.source(self._source).in_s3):

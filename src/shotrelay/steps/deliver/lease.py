@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
-from shotrelay.agent.client import Message
+from shotrelay.agent import values
+from shotrelay.agent.operation import Operation, Result
 from shotrelay.cancel import Cancel
 from shotrelay.catalog.delivery import leases, replicas
 from shotrelay.catalog.delivery.leases import Lease
@@ -48,18 +48,19 @@ class Job:
         label = f"{self.step} {self.delivery.volume} at {self.delivery.site}"
         self.ctx.progress(Progress(label, done, total, remark))
 
-    def call(self, op: str, **args: Any) -> Message:
-        """Have the site's agent work in the replica's place in the spool, and note its speed."""
+    @property
+    def slot(self) -> values.Slot:
+        return slot(self.node, self.delivery.volume, self.lease.number)
+
+    def timed(self, work: Operation[Result, values.Progress], *, limited: bool = False) -> Result:
+        """Have the site's agent do the step's work, and note its speed.
+
+        It is `limited` if it keeps to the source's read rate.
+        """
         node, start = self.node, time.monotonic()
-        result = node.agent.call(
-            op,
-            self.ctx.cancel,
-            lambda event: self.report(event["bytes"], event["total"]),
-            slot=slot(node, self.delivery.volume, self.lease.number),
-            **args,
-        )
+        result = work.call(node.agent, self.ctx.cancel, lambda at: self.report(at.done, at.total))
         seconds, source = time.monotonic() - start, self.delivery.source
-        set_bps = self.ctx.config.source(source).read_rate if args.get("read_rate") else None
+        set_bps = self.ctx.config.source(source).read_rate if limited else None
         with self.ctx.catalog.transaction() as db:
             timings.record(db, self.step, node.name, self.delivery.size, seconds, set_bps)
         return result

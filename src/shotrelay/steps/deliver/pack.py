@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 import sqlalchemy as sa
 
-from shotrelay.agent.client import Message, faults, to_wire
+from shotrelay.agent.spool import Pack, Packed, Release
+from shotrelay.agent.values import Entry, Failed, Store, faults
 from shotrelay.catalog import models
 from shotrelay.catalog.delivery import hashes, replicas, shots, spools, volumes
 from shotrelay.catalog.delivery.volumes import File, Stored
@@ -43,27 +43,25 @@ def pack(job: Job) -> None:
     else:
         image, found = _from_source(job, files, expected)
 
-    hashed = expected.hashed(dict(image["hashes"]), dict(image["proofs"]))
+    hashed = expected.hashed(dict(image.hashes), dict(image.proofs))
     packed = [files[id] for id in hashed]
     with ctx.catalog.transaction() as db:
         hashes.insist_on_known(db, delivery.source, hashed)
         problems.record(db, found)
         _send_shots_back(db, job)
-        volumes.seal(
-            db, delivery.volume_id, packed, hashed, image["manifest_hash"], image["image_size"]
-        )
+        volumes.seal(db, delivery.volume_id, packed, hashed, image.manifest_hash, image.image_size)
         if not packed:
             replicas.cancel_empty(db, job.lease, delivery)
             return
         replicas.record_spooled(db, job.lease, delivery)
     if delivery.downloaded:
-        _drop_staged(job, image["image_size"])
+        _drop_staged(job, image.image_size)
 
 
-def stored_entry(file: File, copy: Stored) -> Message:
-    path = copy.path and to_wire(copy.path)
-    where = {"volume": copy.volume, "path": path, "superseded": copy.superseded}
-    return entry(file) | {"blake3": copy.blake3.hex()} | where
+def stored_entry(file: File, copy: Stored) -> Entry:
+    stored = entry(file, blake3=copy.blake3)
+    stored.volume, stored.path, stored.superseded = copy.volume, copy.path, copy.superseded
+    return stored
 
 
 def _send_shots_back(db: sa.Connection, job: Job) -> None:
@@ -85,42 +83,41 @@ def _send_shots_back(db: sa.Connection, job: Job) -> None:
         problems.clear(db, *moved)
 
 
-def _write(job: Job, entries: list[Message], **where: Any) -> Message:
-    delivery = job.delivery
-    url = job.ctx.config.source(delivery.source).url
-    about = {"source": delivery.source, "source_url": url, "campaign": delivery.campaign}
-    return job.call("pack", files=entries, **about, **({"root": None} | where))
+def _write(
+    job: Job, entries: list[Entry], *, root: str | None = None, store: Store | None = None
+) -> Packed:
+    name, campaign = job.delivery.source, job.delivery.campaign
+    source = job.ctx.config.source(name)
+    follow, rate = (source.follows, job.ctx.read_rate(name, job.node)) if root else (False, None)
+    work = Pack(job.slot, name, source.url, campaign, entries, root, follow, store, rate)
+    return job.timed(work, limited=bool(rate))
 
 
 def _from_source(
     job: Job, files: dict[int, File], expected: Expectations
-) -> tuple[Message, list[Problem]]:
+) -> tuple[Packed, list[Problem]]:
     ctx, source = job.ctx, job.delivery.source
     if not job.delivery.staged:
-        root, rate = ctx.config.source(source).url, ctx.read_rate(source, job.node)
-        follow = ctx.config.source(source).follows
-        image = _write(job, expected.entries(), root=root, follow=follow, read_rate=rate)
-        if job.delivery.node and any(file["code"] == Code.GONE for file in image["left_out"]):
+        image = _write(job, expected.entries(), root=ctx.config.source(source).url)
+        if job.delivery.node and any(file.code == Code.GONE for file in image.left_out):
             # If only this node has lost the source, that cancels the volume before it is sealed.
             check_nodes.reconsider(ctx, [job.delivery.site])
-        return image, list(_problems(job, files, image["left_out"], {}))
+        return image, list(_problems(job, files, image.left_out, {}))
 
     image = _write(job, expected.entries())
     mismatches = (Code.CHECKSUM, Code.SOURCE_DAMAGED)
-    if expected.reconsider(
-        [file["id"] for file in image["left_out"] if file["code"] in mismatches]
-    ):
+    if expected.reconsider([file.id for file in image.left_out if file.code in mismatches]):
         image = _write(job, expected.entries())
-    if doubtful := expected.unconfirmed(dict(image["hashes"]), dict(image["proofs"])):
+    if doubtful := expected.unconfirmed(dict(image.hashes), dict(image.proofs)):
         expected.faults |= stage_again(job, doubtful)
         image = _write(job, expected.entries())
-        for file in image["left_out"]:
-            if file["code"] == Code.SOURCE_DAMAGED and file["id"] not in expected.known:
-                file |= {"code": Code.CHECKSUM, "reason": "two downloads of it differ"}
-    return image, list(_problems(job, files, image["left_out"], expected.faults))
+        for file in image.left_out:
+            if file.code == Code.SOURCE_DAMAGED and file.id not in expected.known:
+                file.code, file.reason = Code.CHECKSUM, "two downloads of it differ"
+    return image, list(_problems(job, files, image.left_out, expected.faults))
 
 
-def _from_store(job: Job, files: dict[int, File]) -> tuple[Message, list[Problem]]:
+def _from_store(job: Job, files: dict[int, File]) -> tuple[Packed, list[Problem]]:
     """A copy that turns out bad stops counting as verified, so the next plan looks elsewhere."""
     ctx, delivery = job.ctx, job.delivery
     with ctx.catalog.transaction() as db:
@@ -128,7 +125,7 @@ def _from_store(job: Job, files: dict[int, File]) -> tuple[Message, list[Problem
         stored |= volumes.superseded(db, delivery.site, files.keys() - stored.keys())
     entries = [stored_entry(files[id], copy) for id, copy in stored.items()]
     image = _write(job, entries, store=ctx.store(delivery.site, job.node))
-    left_out = faults(image["left_out"])
+    left_out = faults(image.left_out)
     damaged = {id: fault.reason for id, fault in left_out.items() if fault.code not in _REFUSALS}
     for id in [id for id in damaged if stored[id].superseded]:
         # It was the last resort, so another plan would find nothing better.
@@ -150,7 +147,7 @@ def _from_store(job: Job, files: dict[int, File]) -> tuple[Message, list[Problem
 
 
 def _problems(
-    job: Job, files: dict[int, File], left_out: Sequence[Message], changed: dict[int, Fault]
+    job: Job, files: dict[int, File], left_out: Sequence[Failed], changed: dict[int, Fault]
 ) -> Iterator[Problem]:
     delivery = job.delivery
     advice = {
@@ -172,8 +169,6 @@ def _drop_staged(job: Job, image_size: int) -> None:
     """If this fails, release removes them with the image."""
     with suppress(PassingError):
         node, volume = job.node, job.delivery.volume
-        node.agent.call(
-            "release", job.ctx.cancel, spool=node.site.spool, volumes=[volume], staged_only=True
-        )
+        Release(node.site.spool, [volume], staged_only=True).call(node.agent, job.ctx.cancel)
         with job.ctx.catalog.transaction() as db:
             spools.record_unstaged(db, job.delivery.id, image_size)

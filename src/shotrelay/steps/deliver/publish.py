@@ -4,7 +4,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from shotrelay import text
-from shotrelay.agent.client import Message, faults, to_wire
+from shotrelay.agent.operation import Blake3
+from shotrelay.agent.store import Ordered, Publish, Retire
+from shotrelay.agent.values import Store, faults
 from shotrelay.catalog.delivery import displaced_folders, replicas, shots, volumes
 from shotrelay.catalog.models import State, Step
 from shotrelay.codes import Code, Fault
@@ -46,25 +48,30 @@ def _publish(job: Job) -> None:
     announce(ctx, job.node, delivery.source, max(file.sequence for file in order))
     store = ctx.store(delivery.site, job.node, source=delivery.source)
     # Images never meet in a store, as the files of two volumes may.
-    alone = store["format"] == "files"
+    alone = store.format == "files"
     with taking_turns(ctx, delivery.site, delivery.source) if alone else nullcontext(ctx) as held:
         if alone and not job.node.site.store_in_s3:
             _make_way(replace(job, ctx=held), store)
-        result = replace(job, ctx=held).call(
-            "publish",
-            manifest_hash=delivery.manifest_hash,
-            store=store,
-            source=delivery.source,
-            campaign=delivery.campaign,
-            files=[f._asdict() | {"key": to_wire(f.key), "blake3": f.blake3.hex()} for f in order],
-            hidden=hidden,
+        files = [Ordered(f.id, f.key, f.sequence, f.kind, f.size, Blake3(f.blake3)) for f in order]
+        result = replace(job, ctx=held).timed(
+            Publish(
+                job.slot,
+                delivery.manifest_hash,
+                store,
+                delivery.source,
+                delivery.campaign,
+                files,
+                hidden,
+            )
         )
-    why = dict.fromkeys(result["late"], _LATE) | faults(result["failed"])
+    why = dict.fromkeys(result.late, _LATE) | faults(result.failed)
     # Only what the site vouches for counts.
-    stored = set(result["stored"])
+    stored = set(result.stored)
     failed = {file.id: why.get(file.id, _UNANSWERED) for file in order if file.id not in stored}
     with ctx.catalog.transaction() as db:
-        replicas.record_verified(db, job.lease, delivery, failed, escaped_paths(result), hidden)
+        replicas.record_verified(
+            db, job.lease, delivery, failed, escaped_paths(result.escaped), hidden
+        )
     but = f", but for {text.count(len(failed), 'file')}" if failed else ""
     log.info(
         f"Verified {delivery.volume} at {delivery.site}: "
@@ -72,7 +79,7 @@ def _publish(job: Job) -> None:
     )
 
 
-def _make_way(job: Job, store: Message) -> None:
+def _make_way(job: Job, store: Store) -> None:
     """What is current gets the name, and a folder that has gone from the source gives it up."""
     ctx, delivery = job.ctx, job.delivery
     with ctx.catalog.transaction() as db:
@@ -82,7 +89,4 @@ def _make_way(job: Job, store: Message) -> None:
         if not (folders := [folder for folder in found if not layout.folder(folder[:-1])]):
             return
         displaced_folders.record(db, delivery.source, delivery.site, folders)
-    about = {"source": delivery.source, "volume": delivery.volume}
-    job.node.agent.call(
-        "retire", ctx.cancel, store=store, folders=list(map(to_wire, folders)), **about
-    )
+    Retire(store, delivery.source, delivery.volume, folders).call(job.node.agent, ctx.cancel)

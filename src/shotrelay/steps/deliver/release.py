@@ -2,6 +2,7 @@
 
 import functools
 
+from shotrelay.agent.spool import Release
 from shotrelay.cancel import Cancel, together
 from shotrelay.catalog.delivery import replicas, spools
 from shotrelay.catalog.models import Step
@@ -53,10 +54,7 @@ def _free(ctx: Context, place: tuple[str, str], copies: dict[int, str], cancel: 
     site, name = place
     try:
         node = ctx.sites.open_node(site, name)
-        volumes = list(copies.values())
-        node.agent.call(
-            "release", cancel, spool=node.site.spool, volumes=volumes, staged_only=False
-        )
+        Release(node.site.spool, list(copies.values())).call(node.agent, cancel)
         removed = True
     except CancelledError:
         raise

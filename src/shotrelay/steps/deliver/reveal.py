@@ -6,7 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from shotrelay import text
-from shotrelay.agent.client import Message, from_wire, to_wire
+from shotrelay.agent.store import Escaped, Reveal, Shot
 from shotrelay.catalog import models
 from shotrelay.catalog.delivery import gone_shots, replicas, shots, volumes
 from shotrelay.catalog.delivery.shots import Version
@@ -30,7 +30,7 @@ _MOST_LOGGED = 10
 class _Whole(NamedTuple):
     version: Version
     files: list[File]
-    request: Message
+    request: Shot
 
 
 def reveal(
@@ -82,12 +82,8 @@ def _whole(db: sa.Connection, site: str, version: Version) -> _Whole | None:
     stored = volumes.stored(db, site, [file.id for file in files], hidden_too=True)
     if not files or len(stored) < len(files):
         return None
-    request = {
-        "folder": to_wire(version.name),
-        "sequence": version.sequence,
-        "shot": version.number,
-        "files": [stored_entry(file, stored[file.id]) for file in files],
-    }
+    entries = [stored_entry(file, stored[file.id]) for file in files]
+    request = Shot(version.name, version.sequence, version.number, entries)
     return _Whole(version, files, request)
 
 
@@ -97,22 +93,22 @@ def _show(ctx: Context, source: str, site: str, batch: Sequence[_Whole], plan_id
     announce(ctx, node, source, max(whole.version.sequence for whole in batch))
     store = ctx.store(site, node, source=source)
     with taking_turns(ctx, site, source) as held:
-        result = node.agent.call("reveal", held.cancel, store=store, source=source, shots=requests)
+        result = Reveal(store, source, requests).call(node.agent, held.cancel)
     shown: dict[Version, list[File]] = {}
     found = []
     with ctx.catalog.transaction() as db:
-        for (version, files, _), fate in zip(batch, result["shots"], strict=True):
-            lacking = {file["id"]: text.printable(file["reason"]) for file in fate["lacking"]}
+        for (version, files, _), fate in zip(batch, result.shots, strict=True):
+            lacking = {file.id: text.printable(file.reason) for file in fate.lacking}
             if lacking:
                 shots.record_lacking(db, source, version.campaign, site, lacking)
                 count = text.count(len(lacking), "file")
                 fault = Fault(Code.MISSING, f"{count} must come again: {min(lacking.values())}")
-            elif fate["stale"]:
+            elif fate.stale:
                 if shots.versions(db, [version.id]) != [version]:
                     continue
                 fault = Fault(Code.LATE, "the store has a newer version of it: sync again")
-            elif error := fate["failed"]:
-                fault = Fault(Code(error["code"]), error["message"])
+            elif error := fate.failed:
+                fault = Fault(error.code, error.message)
             else:
                 shown[version] = files
                 continue
@@ -123,18 +119,18 @@ def _show(ctx: Context, source: str, site: str, batch: Sequence[_Whole], plan_id
                 )
             )
         shots.record_revealed(db, source, site, shown)
-        replicas.record_escaped(db, source, site, escaped_paths(result))
+        replicas.record_escaped(db, source, site, escaped_paths(result.escaped))
         table = models.Problem
         tried = table.key.in_([whole.version.name for whole in batch])
         problems.clear(
             db, table.source == source, table.site == site, table.step == Step.PUBLISH, tried
         )
         problems.record(db, found)
-    if any(fate["lacking"] for fate in result["shots"]):
+    if any(fate.lacking for fate in result.shots):
         move_on(ctx, site, [source])
     for version in list(shown)[:_MOST_LOGGED]:
         log.info("%s is whole at %s", shot_delays.label(version.name, version.number), site)
 
 
-def escaped_paths(result: Message) -> dict[bytes, bytes]:
-    return {from_wire(file["key"]): from_wire(file["path"]) for file in result["escaped"]}
+def escaped_paths(escaped: Sequence[Escaped]) -> dict[bytes, bytes]:
+    return {file.key: file.path for file in escaped}

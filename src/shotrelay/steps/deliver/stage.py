@@ -1,18 +1,16 @@
 """stage: s5cmd downloads a volume's objects into the spool, each under its revision's id."""
 
 import base64
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
-from typing import Any
 
-from shotrelay.agent.client import Message, faults
+from shotrelay.agent.source import Object, Piece, Stage
+from shotrelay.agent.values import faults
 from shotrelay.catalog.delivery import leases, volumes
 from shotrelay.catalog.delivery.volumes import File
 from shotrelay.catalog.models import Kind, Step
 from shotrelay.catalog.problems import problems
 from shotrelay.codes import Fault
-from shotrelay.sites.node import slot
 from shotrelay.sources.errors import CHANGED, GONE, BotchedError, ObjectError
 from shotrelay.steps.context import log
 from shotrelay.steps.deliver.lease import Job, replica_step
@@ -31,13 +29,13 @@ def stage(job: Job) -> None:
     with ctx.catalog.transaction() as db:
         files = [file for file in volumes.files(db, delivery.volume_id) if file.kind == Kind.FILE]
     staging = _Staging(job)
-    staging.fetch(files, functools.partial(job.call, "stage"))
+    staging.fetch(files)
 
     # s5cmd's ranged reads can mix two versions. Where there is an MD5, pack finds that out.
     md5 = ctx.config.source(delivery.source).md5_in
     if rewritten := staging.confirm([f for f in files if f.size and not md5(f.token)]):
         # They have their ETag again, but may have had another while they were read.
-        staging.fetch(rewritten, staging.call, afresh=True)
+        staging.fetch(rewritten, afresh=True)
         for file in staging.confirm(rewritten):
             staging.failed[file.id] = CHANGED
 
@@ -56,7 +54,7 @@ def stage(job: Job) -> None:
 def stage_again(job: Job, files: Sequence[File]) -> dict[int, Fault]:
     """Returns the faults of those that didn't come."""
     staging = _Staging(job)
-    staging.fetch(files, staging.call, afresh=True)
+    staging.fetch(files, afresh=True)
     return staging.failed | staging.botched
 
 
@@ -69,15 +67,15 @@ class _Staging:
         self.botched: dict[int, Fault] = {}
         """Those that S3 kept answering badly for, while it was up."""
 
-    def fetch(self, files: Sequence[File], call: Callable[..., Message], **more: Any) -> None:
-        botched = self._try(files, call, **more)
+    def fetch(self, files: Sequence[File], *, afresh: bool = False) -> None:
+        botched = self._try(files, afresh=afresh)
         for pause in _PAUSES:
             if not botched:
                 return
             first = next(iter(botched.values())).reason
             log.warning(f"{first}; trying {count(len(botched), 'object')} again in {pause} s")
             self._cancel.sleep(pause)
-            botched = self._try([f for f in files if f.id in botched], self.call, afresh=True)
+            botched = self._try([f for f in files if f.id in botched], afresh=True)
         if botched:
             self._bucket.ping(self._cancel)
             for id, (code, reason) in botched.items():
@@ -96,20 +94,17 @@ class _Staging:
                 rewritten.append(file._replace(mtime_ns=head.mtime_ns))
         return rewritten
 
-    def call(self, **args: Any) -> Message:
-        """For a few of the objects, which says nothing of the step's speed."""
-        node, job = self._job.node, self._job
-        place = slot(node, job.delivery.volume, job.lease.number)
-        return node.agent.call("stage", self._cancel, slot=place, **args)
-
-    def _try(
-        self, files: Sequence[File], call: Callable[..., Message], **more: Any
-    ) -> dict[int, Fault]:
+    def _try(self, files: Sequence[File], *, afresh: bool) -> dict[int, Fault]:
         """Returns those that are worth another try."""
-        result = call(**self._arguments(files, **more))
-        self.failed |= faults(result["failed"])
-        botched = faults(result["botched"])
-        unaskable = set(result["unaskable"])
+        job, work = self._job, self._stage(files, afresh=afresh)
+        # Only a few are fetched afresh, which says nothing of the step's speed.
+        result = (
+            work.call(job.node.agent, self._cancel)
+            if afresh
+            else job.timed(work, limited=bool(work.read_rate))
+        )
+        self.failed |= faults(result.failed)
+        botched, unaskable = faults(result.botched), set(result.unaskable)
         for file in (file for file in files if file.id in unaskable):
             try:
                 self._bring(file)
@@ -124,21 +119,15 @@ class _Staging:
         start = 0
         with closing(self._bucket.read(file.key, file.token, file.size, _PIECE)) as pieces:
             for data in pieces:
-                piece = {"start": start, "data": base64.b64encode(data).decode()}
-                self.call(**self._arguments([file], piece=piece))
+                piece = Piece(start, base64.b64encode(data).decode())
+                self._stage([file], piece=piece).call(self._job.node.agent, self._cancel)
                 start += len(data)
 
-    def _arguments(self, files: Sequence[File], **more: Any) -> Message:
+    def _stage(
+        self, files: Sequence[File], *, afresh: bool = False, piece: Piece | None = None
+    ) -> Stage:
         bucket, job = self._bucket, self._job
         flags, env = bucket.s5cmd_access()
-        return {
-            "s5cmd": job.node.s5cmd(),
-            "flags": flags,
-            "env": env,
-            "bucket": bucket.name,
-            "read_rate": job.ctx.read_rate(job.delivery.source, job.node),
-            "objects": [
-                {"id": file.id, "key": bucket.whole_key(file.key), "size": file.size} | more
-                for file in files
-            ],
-        }
+        objects = [Object(f.id, bucket.whole_key(f.key), f.size, afresh, piece) for f in files]
+        rate = job.ctx.read_rate(job.delivery.source, job.node)
+        return Stage(job.slot, job.node.s5cmd(), flags, env, bucket.name, objects, rate)

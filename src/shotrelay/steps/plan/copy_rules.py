@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Collection
 
+from shotrelay.agent.records import RecordsRules, RecordsWriteRules
 from shotrelay.cancel import Cancel, together
 from shotrelay.catalog.recovery import rules_copy
 from shotrelay.catalog.recovery.rules_copy import Copy
@@ -25,10 +26,10 @@ def _write(ctx: Context, site: str, cancel: Cancel) -> None:
             return
         try:
             agent, store = ctx.sites.open(site).agent, ctx.store(site)
-            text = agent.call("records_rules", cancel, store=store)["text"]
+            text = RecordsRules(store).call(agent, cancel).text
             merged = ours.over(Copy.parse(text or "", site) or Copy()).text()
             if merged != text:
-                agent.call("records_write_rules", cancel, store=store, text=merged)
+                RecordsWriteRules(store, merged).call(agent, cancel)
         except CancelledError:
             raise
         except UsageError:

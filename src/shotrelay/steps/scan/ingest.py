@@ -8,6 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from shotrelay.agent.source import Hash
 from shotrelay.catalog.models import Kind, Step
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.problems.problems import Problem
@@ -222,18 +223,15 @@ class Intake:
         while known := accidents.doubted(db, after):
             db.commit()
             origin = ctx.sites.open(self.settings.origin)
-            found = origin.agent.call(
-                "hash",
+            files, rate = [entry(file) for file in known], ctx.read_rate(source, origin)
+            found = Hash(self.settings.url, files, self.settings.follows, rate).call(
+                origin.agent,
                 ctx.cancel,
-                lambda at: ctx.progress(Progress(f"hash {source}", at["bytes"], at["total"])),
-                root=self.settings.url,
-                follow=self.settings.follows,
-                files=[entry(file) for file in known],
-                read_rate=ctx.read_rate(source, origin),
+                lambda at: ctx.progress(Progress(f"hash {source}", at.done, at.total)),
             )
-            hashes = dict(found["hashes"])
+            hashes = dict(found.hashes)
             intact = [file.id for file, digest in known.items() if hashes.get(file.id) == digest]
-            accidents.settle_doubts(db, intact, [file["id"] for file in found["left_out"]])
+            accidents.settle_doubts(db, intact, [file.id for file in found.left_out])
             after = max(file.id for file in known)
 
     def remarks(self) -> Iterator[Problem]:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 
+from shotrelay.agent.node import Mark, Sees
 from shotrelay.cancel import Cancel, together
 from shotrelay.codes import Code
 from shotrelay.errors import ShotrelayError
@@ -14,7 +15,7 @@ def filled(node: Node, sources: Sequence[str], cancel: Cancel) -> set[str]:
     """The directories in which the node sees anything."""
     if not sources:
         return set()
-    seen = node.agent.call("sees", cancel, directories=sources)["filled"]
+    seen = Sees(sources).call(node.agent, cancel).filled
     return {source for source, any_there in zip(sources, seen, strict=True) if any_there}
 
 
@@ -44,7 +45,7 @@ def apart(first: Node, others: Sequence[Node], cancel: Cancel) -> dict[Node, Sho
 
     def fault(node: Node, lock: str, cancel: Cancel) -> ShotrelayError | None:
         try:
-            found = node.agent.call("sees", cancel, directories=[], lock=lock)["lock"]
+            found = Sees([], lock).call(node.agent, cancel).lock
         except ShotrelayError as error:
             cancel.check()
             return error
@@ -54,17 +55,17 @@ def apart(first: Node, others: Sequence[Node], cancel: Cancel) -> dict[Node, Sho
         faults = together(cancel, *(functools.partial(fault, node, lock) for node in others))
         if any(faults):
             # Had it died meanwhile, its lock would be free through no fault of theirs.
-            first.agent.call("sees", cancel, directories=[])
+            Sees([]).call(first.agent, cancel)
     return {node: error for node, error in zip(others, faults, strict=True) if error}
 
 
 @contextmanager
 def _marked(node: Node, directory: str, cancel: Cancel) -> Iterator[str]:
-    with closing(node.agent.stream("mark", cancel, directory=directory)) as events:
-        yield next(events)["path"]
+    with closing(Mark(directory).stream(node.agent, cancel)) as events:
+        yield next(events).path
 
 
-def _explained(node: Node, first: Node, lock: str) -> ShotrelayError | None:
+def _explained(node: Node, first: Node, lock: str | None) -> ShotrelayError | None:
     store, other = node.site.store, first.site.node_name
     if lock == "absent":
         return ShotrelayError(

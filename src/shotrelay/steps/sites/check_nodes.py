@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from shotrelay.agent.client import Message
+from shotrelay.agent.node import Prepare, Prepared
 from shotrelay.cancel import POLL_SECONDS, Cancel, in_background, together
 from shotrelay.catalog.sites import failover, nodes, registry
 from shotrelay.codes import Code
@@ -27,7 +27,7 @@ _PATIENCE_WITH_THE_DOWN = 15
 
 class Found(NamedTuple):
     spool_bytes: int
-    prepared: Message
+    prepared: Prepared
     """What the agent said, with the free space of all the spools in use."""
     store_fault: ShotrelayError | None
     """No node has the store, so the site can only relay."""
@@ -36,7 +36,7 @@ class Found(NamedTuple):
 @dataclass(frozen=True)
 class _Look:
     node: Node
-    prepared: Message
+    prepared: Prepared
     store_fault: ShotrelayError | None
     sources: set[str]
 
@@ -83,8 +83,8 @@ def examine(ctx: Context, site: str, *, create: bool = False) -> Found:
         log.warning("%s; the site's other nodes carry on", faults[name])
     for name in back:
         log.info("%s (%s) is back, and gets work again", site, name)
-    free = sum(look.prepared["spool_free"] for look in roll.sound.values())
-    return Found(smallest, first.prepared | {"spool_free": free}, first.store_fault)
+    first.prepared.spool_free = sum(look.prepared.spool_free for look in roll.sound.values())
+    return Found(smallest, first.prepared, first.store_fault)
 
 
 def _call_roll(ctx: Context, site: str, names: list[str], down: Collection[str]) -> _Roll:
@@ -129,32 +129,32 @@ def _look(ctx: Context, site: str, name: str) -> _Look:
     except ShotrelayError as error:
         if not (node.site.store and node.agent.alive):
             raise
-        prepared = node.agent.call("prepare", ctx.cancel, spool=node.site.spool, store=None)
+        prepared = Prepare(node.site.spool).call(node.agent, ctx.cancel)
         fault = error
     sources = check_mounts.filled(node, ctx.config.directories_at(site), ctx.cancel)
     return _Look(node, prepared, fault, sources)
 
 
-def _prepare(ctx: Context, node: Node, create: bool = False) -> Message:
-    store = ctx.store(node.name, node) | {"create": create} if node.site.store else None
-    return node.agent.call("prepare", ctx.cancel, spool=node.site.spool, store=store)
+def _prepare(ctx: Context, node: Node, create: bool = False) -> Prepared:
+    store = replace(ctx.store(node.name, node), create=create) if node.site.store else None
+    return Prepare(node.site.spool, store).call(node.agent, ctx.cancel)
 
 
 def _with_one_store(ctx: Context, site: str, roll: _Roll, create: bool) -> _Look:
     """Strikes the nodes that lack the site's store, and returns the look that speaks for it."""
     first = min(
         roll.sound.values(),
-        key=lambda look: (bool(look.store_fault), not look.prepared["store_id"]),
+        key=lambda look: (bool(look.store_fault), not look.prepared.store_id),
     )
     if first.store_fault or not first.node.site.store:
         return first
     roll.strike((look.node, look.store_fault) for look in roll.sound.values() if look.store_fault)
-    if not (first.prepared["store_id"] or create):
+    if not (first.prepared.store_id or create):
         return first
     others = [look.node for look in roll.sound.values() if look is not first]
     try:
         apart = check_mounts.apart(first.node, others, ctx.cancel)
-        if first.prepared["store_id"]:
+        if first.prepared.store_id:
             roll.strike(apart.items())
             return first
         # Nothing tells yet which of them has the store, and which a bare mount point.

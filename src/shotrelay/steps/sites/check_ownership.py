@@ -1,8 +1,10 @@
 """Keeps a catalog away from a store that has seen more than it knows."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from shotrelay.agent.client import Message
+from shotrelay.agent.node import Prepare, Prepared
+from shotrelay.agent.store import Claim
 from shotrelay.catalog.sites import ownership
 from shotrelay.codes import Code
 from shotrelay.errors import ShotrelayError
@@ -10,12 +12,12 @@ from shotrelay.sites import Node
 from shotrelay.steps.context import Context, log
 
 
-def insist_on_ours(ctx: Context, node: Node, prepared: Message) -> None:
+def insist_on_ours(ctx: Context, node: Node, prepared: Prepared) -> None:
     """By what `prepare` gave. The agent has already refused another catalog's store."""
     # After the store was read, since a publish raises the catalog's sequence before the store's.
     with ctx.catalog.transaction() as db:
         ours, catalog = ownership.sequences(db, node.name), ownership.catalog_id(db)
-    for source, sequence in prepared["store_sequences"].items():
+    for source, sequence in prepared.store_sequences.items():
         if sequence > ours.get(source, 0):
             raise ShotrelayError(
                 f"{node.title}: the store {node.site.store} has had changes of {source} that "
@@ -23,9 +25,9 @@ def insist_on_ours(ctx: Context, node: Node, prepared: Message) -> None:
                 "and catalog. If they are right, run `shotrelay catalog rebuild`",
                 Code.CATALOG_BEHIND,
             )
-    if prepared["store_id"] and not prepared["store_catalog"]:
-        store = ctx.store(node.name, node) | {"id": prepared["store_id"]}
-        node.agent.call("claim", ctx.cancel, store=store, catalog=catalog)
+    if prepared.store_id and not prepared.store_catalog:
+        store = replace(ctx.store(node.name, node), id=prepared.store_id)
+        Claim(store, catalog).call(node.agent, ctx.cancel)
 
 
 def announce(ctx: Context, node: Node, source: str, sequence: int) -> None:
@@ -35,7 +37,7 @@ def announce(ctx: Context, node: Node, source: str, sequence: int) -> None:
             return
     # Afterwards, nothing would show that the catalog had been behind.
     store = ctx.store(node.name, node)
-    found = node.agent.call("prepare", ctx.cancel, spool=node.site.spool, store=store)
+    found = Prepare(node.site.spool, store).call(node.agent, ctx.cancel)
     insist_on_ours(ctx, node, found)
     with ctx.catalog.transaction() as db:
         ownership.raise_sequences(db, node.name, {source: sequence})
@@ -50,9 +52,7 @@ def move_on(ctx: Context, site: str, sources: Iterable[str]) -> None:
                 reached, catalog = ownership.advance(db, source), ownership.catalog_id(db)
             announce(ctx, node, source, reached)
             store = ctx.store(site, node)
-            node.agent.call(
-                "claim", ctx.cancel, store=store, catalog=catalog, sequences={source: reached}
-            )
+            Claim(store, catalog, {source: reached}).call(node.agent, ctx.cancel)
     except ShotrelayError as error:
         ctx.cancel.check()
         log.warning("If the catalog is restored from an earlier backup, audit %s: %s", site, error)

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from shotrelay.agent.client import Message
+from shotrelay import text
+from shotrelay.agent.node import Prepare, Prepared
 from shotrelay.cancel import Cancel, together
 from shotrelay.catalog.sites import ownership, pauses, registry, space
 from shotrelay.codes import Code
@@ -59,9 +60,9 @@ def _each(ctx: Context, sites: Collection[str], create: bool) -> dict[str, Readi
 def _only_node(ctx: Context, name: str, create: bool, cancel: Cancel) -> check_nodes.Found:
     site = ctx.config.sites[name]
 
-    def ask(with_store: bool) -> Message:
-        store = ctx.store(name) | {"create": create} if with_store else None
-        return ctx.sites.open(name).agent.call("prepare", cancel, spool=site.spool, store=store)
+    def ask(with_store: bool) -> Prepared:
+        store = replace(ctx.store(name), create=create) if with_store else None
+        return Prepare(site.spool, store).call(ctx.sites.open(name).agent, cancel)
 
     fault = None
     try:
@@ -73,7 +74,7 @@ def _only_node(ctx: Context, name: str, create: bool, cancel: Cancel) -> check_n
     return check_nodes.Found(spool_size(site, found), found, fault)
 
 
-def _if_ahead(ctx: Context, name: str, found: Message) -> ShotrelayError | None:
+def _if_ahead(ctx: Context, name: str, found: Prepared) -> ShotrelayError | None:
     try:
         insist_on_ours(ctx, ctx.sites.open(name), found)
     except ShotrelayError as error:
@@ -102,7 +103,7 @@ def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness
             )
         else:
             room, found, fault = _only_node(ctx, name, create, cancel)
-        if found["store_id"] and not fault:
+        if found.store_id and not fault:
             fault = _if_ahead(replace(ctx, cancel=cancel), name, found)
     except CancelledError:
         raise
@@ -115,12 +116,14 @@ def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness
             space.record(db, name, str(error), None)
         return Readiness(fault=error)
     # A store that has yet to be made is no fault, but nothing can be published to it.
-    ready = not fault and bool(found["store_id"] or not site.store)
-    free = (found["spool_free"], found["store_free"])
-    lacking = counted - set(map(str, found["store_folders"])) if ready and site.store else set()
+    ready = not fault and bool(found.store_id or not site.store)
+    free = (found.spool_free, found.store_free)
+    lacking = (
+        counted - set(map(text.decode, found.store_folders)) if ready and site.store else set()
+    )
     emptied = {source: _emptied(name, site.store, source) for source in lacking}
     with ctx.catalog.transaction() as db:
-        store_id = None if fault else found["store_id"]
+        store_id = None if fault else found.store_id
         registry.record_site(db, name, room, store_id, ready=ready and not emptied)
         if site.store and (ready or (fault and fault.code in _AWAY)):
             away = dict.fromkeys(ctx.config.sources, fault) if fault else emptied
@@ -128,4 +131,4 @@ def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness
             ownership.record_away(db, name, ctx.config.sources, reasons)
         if not isinstance(fault, UsageError):
             space.record(db, name, str(fault) if fault else None, free)
-    return Readiness(room, fault, found["store_free"], emptied)
+    return Readiness(room, fault, found.store_free, emptied)

@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import compress, cycle, islice
 
+from shotrelay.agent.node import Prepare
+from shotrelay.agent.spool import DiskProbe, Release
 from shotrelay.cancel import Cancel, together
 from shotrelay.config import Config, Link
 from shotrelay.engines import Engine, Sent, Shipment, open_engine
@@ -124,17 +126,15 @@ def _test_volumes(
     cancel: Cancel, ends: Sequence[Node], names: list[str], size: int
 ) -> Iterator[list[SpoolSpeed]]:
     for node in ends:
-        free = node.agent.call("prepare", cancel, spool=node.site.spool, store=None)["spool_free"]
+        free = Prepare(node.site.spool).call(node.agent, cancel).spool_free
         if size * len(names) > free:
             raise UsageError(
                 f"the spool at {node.title} has {shown_size(free)} free: lower --size or --count"
             )
 
     def write(node: Node, name: str, keep: bool) -> SpoolSpeed:
-        speed = node.agent.call(
-            "disk_probe", cancel, slot=slot(node, name, 1), size=size, keep=keep
-        )
-        return SpoolSpeed(node.title, speed["write_bps"], speed["read_bps"])
+        speed = DiskProbe(slot(node, name, 1), size, keep).call(node.agent, cancel)
+        return SpoolSpeed(node.title, speed.write_bps, speed.read_bps)
 
     try:
         sending = [write(ends[0], name, keep=True) for name in names]
@@ -142,8 +142,7 @@ def _test_volumes(
     finally:
         for node in ends if names else ():
             with suppress(ShotrelayError):
-                spool = node.site.spool
-                node.agent.call("release", Cancel(), spool=spool, volumes=names, staged_only=False)
+                Release(node.site.spool, names).call(node.agent, Cancel())
 
 
 def measure(sent: Sequence[Sent], size: int, rate: int, spools: list[SpoolSpeed]) -> Measurement:

@@ -1,0 +1,60 @@
+"""Operations on a store's copy of the rules and its receipts, from which a catalog is rebuilt."""
+
+from collections.abc import Sequence
+
+from msgspec import field
+
+from shotrelay.agent.operation import Key, Operation, Record
+from shotrelay.agent.values import Done, Manifested, Proof, Store
+
+
+class Rules(Record):
+    store_id: str | None
+    text: str | None
+
+
+class RecordsRules(Operation[Rules, None]):
+    store: Store
+
+
+class RecordsWriteRules(Operation[Done, None]):
+    store: Store
+    text: str
+
+
+class Holding(Manifested, kw_only=True):
+    evidence: Proof | None
+    path: Key | None
+    absent: str | None
+    lost: bool
+
+
+class Volume(Record):
+    name: str
+    campaign: str | None
+    manifest_hash: str
+    published_at: int
+    image_size: int
+
+
+class Unreadable(Record):
+    receipt: str
+    reason: str
+
+
+class Holdings(Record):
+    """One of the first three, or progress. A volume comes after its files."""
+
+    files: list[Holding] = field(default_factory=list)
+    volume: Volume | None = None
+    unreadable: Unreadable | None = None
+    done: int = field(default=0, name="bytes")
+    total: int = 0
+
+
+class RecordsHoldings(Operation[Done, Holdings]):
+    store: Store
+    source: str
+    known: Sequence[str]
+    suspects: Sequence[str]
+    full: bool

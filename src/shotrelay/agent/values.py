@@ -1,0 +1,132 @@
+"""What the operations of several subjects take or give."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import field
+
+from shotrelay.agent.client import Renewable
+from shotrelay.agent.operation import Blake3, Key, Record
+from shotrelay.codes import Code, Fault
+from shotrelay.text import printable
+
+FileKind = Literal["file", "symlink", "directory"]
+Proof = Literal["blake3", "md5", "etag", "crc32", "crc32c", "crc64nvme", "sha1", "sha256", "size"]
+
+
+class Done(Record):
+    pass
+
+
+class Progress(Record):
+    done: int = field(name="bytes")
+    total: int
+
+
+class HeldPath(Record):
+    """It lasts until the call is stopped."""
+
+    path: str
+
+
+class Error(Record):
+    kind: str
+    code: Code
+    message: str
+
+
+class Failed(Record):
+    id: int
+    code: Code
+    reason: str
+
+
+def faults(failures: Iterable[Failed]) -> dict[int, Fault]:
+    """By id, the files that an operation couldn't handle."""
+    return {one.id: Fault(one.code, printable(one.reason)) for one in failures}
+
+
+class Slot(Record):
+    """A volume's place in a spool."""
+
+    spool: str
+    volume: str
+    lease: int
+
+
+class ReadRate(Record):
+    spool: str
+    name: str
+    bps: int
+
+
+class S3(Record):
+    endpoint: str
+    region: str
+    credentials: Renewable
+    spool: str
+
+
+@dataclass(frozen=True)
+class Access:
+    """Who may read a source's copies."""
+
+    group: str | None = None
+    mode: int | None = None
+    private: bool = False
+
+
+@dataclass(frozen=True)
+class Store:
+    """Where `site`, `id`, `catalog` or `format` is None, the store may have any."""
+
+    path: str
+    site: str | None = None
+    id: str | None = None
+    catalog: str | None = None
+    format: str | None = None
+    create: bool = False
+    group: str | None = None
+    mode: int | None = None
+    source: Access = Access()
+    s3: S3 | None = None
+
+
+class Revision(Record):
+    id: int
+    key: Key
+    sequence: int
+    kind: str
+    size: int
+    mtime_ns: int
+    mode: int
+    token: str
+    shot: int | None
+    diagnostic: str | None
+    md5: str | None
+    blake3: Blake3 | None = None
+
+
+class Manifested(Revision, kw_only=True):
+    """A revision as a manifest has it."""
+
+    kind: FileKind
+    blake3: Blake3
+    offset: int
+
+
+class Checksum(Record):
+    kind: str
+    digest: str
+    cuts: Sequence[Sequence[int]] = ()
+    guessed: bool = False
+
+
+class Entry(Revision):
+    """A revision to be read, with what is known of its bytes and of its copy in a store."""
+
+    checksum: Checksum | None = None
+    volume: str | None = None
+    path: Key | None = None
+    superseded: bool = False
