@@ -3,8 +3,9 @@
 import contextvars
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager, suppress
 from typing import TypeVar, cast
 
 from shotrelay.errors import CancelledError, ShotrelayError
@@ -12,6 +13,8 @@ from shotrelay.errors import CancelledError, ShotrelayError
 T = TypeVar("T")
 U = TypeVar("U")
 POLL_SECONDS = 0.2
+Chore = Generator[float, None, None]
+"""Work that is done again and again. It yields the seconds until its next round."""
 
 
 class Cancel:
@@ -68,3 +71,29 @@ def in_background(work: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
     return future
+
+
+@contextmanager
+def meanwhile(cancel: Cancel, chore: Chore, patience: float | None = None) -> Iterator[Cancel]:
+    """Runs the chore beside the block. If it fails, the Cancel that the block gets is set.
+
+    At the end the chore is closed, and waited for: with a `patience`, only for so many seconds.
+    """
+    held, done = Cancel(cancel), threading.Event()
+
+    def run() -> None:
+        try:
+            with closing(chore):
+                for pause in chore:
+                    if done.wait(pause):
+                        return
+        except ShotrelayError as error:
+            held.set(error)
+
+    running = in_background(run)
+    try:
+        yield held
+    finally:
+        done.set()
+        with suppress(TimeoutError):
+            running.result(patience)

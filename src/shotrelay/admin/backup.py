@@ -111,7 +111,7 @@ def _write(config: Config, catalog: Catalog, cancel: Cancel, path: Path) -> Back
     draft = path.with_name(_DRAFT)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with _turn(path.parent) as directory:
+        with _locked(path.parent) as directory:
             if os.path.lexists(path):
                 raise UsageError(f"{path} exists, and is never overwritten: choose another name")
             # A killed run may have left one, and its pg_dump may still be writing to it.
@@ -135,7 +135,7 @@ def _write(config: Config, catalog: Catalog, cancel: Cancel, path: Path) -> Back
 
 
 @contextmanager
-def _turn(folder: Path) -> Iterator[int]:
+def _locked(folder: Path) -> Iterator[int]:
     """One backup at a time in a directory. Yields the directory's descriptor."""
     directory = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
@@ -148,7 +148,7 @@ def _turn(folder: Path) -> Iterator[int]:
 def _thin_out(newest: Backup, keep: int) -> list[Path]:
     folder = newest.path.parent
     try:
-        with _turn(folder):
+        with _locked(folder):
             others = (path for path in folder.iterdir() if path != newest.path)
             routine = sorted((p for p in others if _ROUTINE.fullmatch(p.name)), reverse=True)
             old = routine[keep - 1 :]

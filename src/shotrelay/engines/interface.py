@@ -23,14 +23,14 @@ class Remark(NamedTuple):
 OnProgress = Callable[[int, Remark], None]
 """Takes the bytes that have arrived."""
 SetRate = Callable[[int, int, Cancel], object]
-"""Takes a rate and its turn. When it returns, the engine sends no faster."""
+"""Takes a rate and its serial number. When it returns, the engine sends no faster."""
 
 
 class Share(Protocol):
     """A transfer's part in the rate of a link that other pairs of nodes use too."""
 
     def kept(self, set_rate: SetRate, cancel: Cancel) -> AbstractContextManager[tuple[int, int]]:
-        """Waits for the first rate and its turn, and then follows the share as it changes."""
+        """Waits for the first rate and its serial number, and then follows the changes."""
 
     def report(self, rate_bps: int, held_back: bool) -> None:
         """What the pair carries, and whether something other than its rate keeps it to that."""

@@ -61,7 +61,7 @@ def test_in_any_order_of_asking_and_telling_the_engines_keep_to_the_rate(world):
     def tell(transfer):
         grant = running[transfer][1] = running[transfer][0]
         known = engines.get(transfer.pair, grant)
-        engines[transfer.pair] = max(known, grant, key=lambda grant: grant.turn)
+        engines[transfer.pair] = max(known, grant, key=lambda grant: grant.serial)
 
     def sending():
         started = {transfer.pair for transfer, (_, heard) in running.items() if heard}

@@ -6,7 +6,7 @@ from shotrelay.catalog.sites import store_locks
 from shotrelay.catalog.sites.store_locks import Ticket
 from shotrelay.errors import PassingError, ShotrelayError
 from shotrelay.steps.sites import store_lock as keeping
-from shotrelay.steps.sites.store_lock import taking_turns
+from shotrelay.steps.sites.store_lock import store_locked
 
 
 @pytest.fixture
@@ -23,8 +23,8 @@ def rival_gets(ctx, subject="lhd"):
         return store_locks.take(db, Ticket("rec", subject, "rival"))
 
 
-def test_a_turn_is_for_one_subject_and_keeps_no_transaction_open(world, ctx):
-    with taking_turns(ctx, "rec", "lhd"):
+def test_a_lock_is_for_one_subject_and_keeps_no_transaction_open(world, ctx):
+    with store_locked(ctx, "rec", "lhd"):
         assert (rival_gets(ctx), rival_gets(ctx, "iter")) == (False, True)
         idle = "state = 'idle in transaction' AND datname = current_database()"
         assert world.sql(f"SELECT query FROM pg_stat_activity WHERE {idle}") == []
@@ -33,7 +33,7 @@ def test_a_turn_is_for_one_subject_and_keeps_no_transaction_open(world, ctx):
 
 @pytest.mark.parametrize(("error", "freed"), [(ShotrelayError, True), (PassingError, False)])
 def test_it_is_left_to_lapse_where_the_agent_may_still_write(world, ctx, error, freed):
-    with pytest.raises(error), taking_turns(ctx, "rec", "lhd"):
+    with pytest.raises(error), store_locked(ctx, "rec", "lhd"):
         raise error("it failed")
 
     assert rival_gets(ctx) == freed
@@ -41,11 +41,11 @@ def test_it_is_left_to_lapse_where_the_agent_may_still_write(world, ctx, error, 
     assert rival_gets(ctx)
 
 
-def test_the_work_stops_when_the_turn_is_lost(world, ctx, monkeypatch):
+def test_the_work_stops_when_the_lock_is_lost(world, ctx, monkeypatch):
     monkeypatch.setattr(keeping, "_RENEW_SECONDS", 0.1)
     monkeypatch.setattr(keeping, "_LONGEST_UNRENEWED", 1)
 
-    with pytest.raises(PassingError, match="turn"), taking_turns(ctx, "rec", "lhd") as held:
+    with pytest.raises(PassingError, match="store lock"), store_locked(ctx, "rec", "lhd") as held:
         world.sql("UPDATE turn SET holder = 'rival'")
         held.cancel.sleep(60)
 

@@ -108,7 +108,7 @@ def record_faults(db: sa.Connection, site: str, faults: Mapping[str, Fault]) -> 
 
 def finish(db: sa.Connection, audit: Audit) -> None:
     """Its findings take the place of the last audit's."""
-    _take_turn(db, audit.site)
+    _lock_findings(db, audit.site)
     earlier = sa.select(tables.Audit.id).where(tables.Audit.site == audit.site)
     db.execute(
         sa.delete(Finding).where(Finding.audit_id.in_(earlier), Finding.audit_id != audit.id)
@@ -154,7 +154,7 @@ def _record_problems(db: sa.Connection, audit: Audit) -> None:
 
 def note_mended(db: sa.Connection, site: str, volume_id: int | None = None) -> None:
     """Call it when revisions have become verified at the site: the volume's, or any."""
-    _take_turn(db, site)
+    _lock_findings(db, site)
     audit = audits.latest(db, site, finished=True)
     if not audit or audit.repaired >= audit.missing + audit.corrupt:
         return
@@ -169,7 +169,7 @@ def note_mended(db: sa.Connection, site: str, volume_id: int | None = None) -> N
 def note_closed(db: sa.Connection, site: str, paths: Collection[bytes]) -> None:
     """Call it when these paths below the site's store are no longer too open."""
     if paths and (audit := audits.latest(db, site, finished=True)) and audit.too_open:
-        _take_turn(db, site)
+        _lock_findings(db, site)
         named = Finding.name == sa.any_(sa.literal(list(paths), sa.ARRAY(sa.LargeBinary)))
         _mend(db, audit, Finding.flaw == Flaw.TOO_OPEN, named)
         _clear_the_rest(db, audit)
@@ -177,7 +177,7 @@ def note_closed(db: sa.Connection, site: str, paths: Collection[bytes]) -> None:
 
 def note_all_closed(db: sa.Connection, audit: Audit, source: str) -> None:
     """A person may have closed some since the audit."""
-    _take_turn(db, audit.site)
+    _lock_findings(db, audit.site)
     _mend(db, audit, Finding.flaw == Flaw.TOO_OPEN, Finding.source == source)
     _clear_the_rest(db, audit)
 
@@ -214,7 +214,7 @@ def bad_records(db: sa.Connection, audit: Audit) -> dict[str, list[bytes]]:
 
 
 def note_receipt_written(db: sa.Connection, audit: Audit, replica_id: int) -> None:
-    _take_turn(db, audit.site)
+    _lock_findings(db, audit.site)
     _mend(db, audit, Finding.flaw == Flaw.RECEIPT, Finding.replica_id == replica_id)
 
 
@@ -230,7 +230,7 @@ def sources_with(db: sa.Connection, audit: Audit, *flaws: Flaw) -> list[str]:
     return sorted(filter(None, db.scalars(query.where(Finding.flaw.in_(flaws)).distinct())))
 
 
-def _take_turn(db: sa.Connection, site: str) -> None:
+def _lock_findings(db: sa.Connection, site: str) -> None:
     """Or a repair that lands while an audit finishes would be seen by neither.
 
     It comes after the lock on a campaign, never before.

@@ -77,9 +77,11 @@ def forget_receipts(db: sa.Connection, audit: Audit, replicas: Collection[int]) 
 def forget_repeats(db: sa.Connection, audit: Audit) -> None:
     """A folder that is too open may be met with each of its volumes."""
     mine = (Finding.audit_id == audit.id, Finding.flaw == Flaw.TOO_OPEN)
-    turn = sa.func.row_number().over(partition_by=Finding.name).label("turn")
-    found = sa.select(Finding.id, turn).where(*mine).subquery().c
-    db.execute(sa.delete(Finding).where(Finding.id.in_(sa.select(found.id).where(found.turn > 1))))
+    position = sa.func.row_number().over(partition_by=Finding.name).label("position")
+    found = sa.select(Finding.id, position).where(*mine).subquery().c
+    db.execute(
+        sa.delete(Finding).where(Finding.id.in_(sa.select(found.id).where(found.position > 1)))
+    )
 
 
 def restore(db: sa.Connection, source: str, copies: Collection[Copy]) -> None:

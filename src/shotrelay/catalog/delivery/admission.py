@@ -154,7 +154,7 @@ class _Board:
                 work.state == State.PLANNED
                 and work.mine
                 and (self._has_input(work) or self._may_start_early(work))
-                and self._has_turn(work, SENDING * self._times(work) * self._pairs(work))
+                and self._is_below_limit(work, SENDING * self._times(work) * self._pairs(work))
             ):
                 work.state = State.ADMITTED
                 yield work
@@ -195,7 +195,7 @@ class _Board:
             self._spoken_for += route
             return False
         onward = [work for work in route if work.upstream == first.site]
-        if not self._has_turn(first, MAKING * self._width(first.site)):
+        if not self._is_below_limit(first, MAKING * self._width(first.site)):
             return False
         if onward and all(
             self._alike(w, State.PLANNED, State.ADMITTED) >= LEAD * self._times(w) * self._pairs(w)
@@ -244,7 +244,7 @@ class _Board:
         # A spool that has shrunk since the plan was made must not stop it for ever.
         return not used or used + headroom + work.needs <= size
 
-    def _has_turn(self, work: _Work, most: int) -> bool:
+    def _is_below_limit(self, work: _Work, most: int) -> bool:
         publishing = sum(other.state == State.SPOOLED for other in self._rivals(work))
         backlog = PUBLISHING * self._times(work) * self._width(work.site)
         return self._alike(work, State.ADMITTED) < most and publishing < backlog
@@ -283,13 +283,15 @@ def _waiting_volumes(db: sa.Connection, mine: Scope, few: int) -> list[list[_Wor
         Replica.finished_at.is_(None),
         Replica.state == State.PLANNED,
     )
-    turn = sa.func.row_number().over(
+    position = sa.func.row_number().over(
         partition_by=(Volume.plan_id, Volume.sites), order_by=Volume.id
     )
-    queue = sa.select(Replica.id, turn.label("turn")).join(Volume).where(*waiting).subquery()
+    queue = (
+        sa.select(Replica.id, position.label("position")).join(Volume).where(*waiting).subquery()
+    )
     volumes = db.scalars(
         sa.select(Replica.volume_id)
-        .where(*waiting, Replica.id.in_(sa.select(queue.c.id).where(queue.c.turn <= few)))
+        .where(*waiting, Replica.id.in_(sa.select(queue.c.id).where(queue.c.position <= few)))
         # A planner that is taking these back has them locked.
         .with_for_update(skip_locked=True)
     ).all()

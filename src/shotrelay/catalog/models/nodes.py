@@ -24,7 +24,7 @@ class Node(Base):
     """When its work failed although it seemed in order. Another look would prove nothing."""
 
 
-class Turn(Base):
+class StoreLock(Base):
     """Who may write into a store on S3 that several nodes share."""
 
     __tablename__ = "turn"
@@ -45,7 +45,7 @@ class Share(Base):
     pair: Mapped[str]
     """Its two nodes. A pair's transfers have one rate, so they agree in the next three."""
     turn: Mapped[int]
-    """It rises with each new `given_bps`, and the engine ignores a lower one."""
+    """The serial number of `given_bps`. The engine ignores a lower one."""
     given_bps: Mapped[int]
     held_bps: Mapped[int]
     """The most that the engine may be sending: a cut counts once the engine has heard of it."""

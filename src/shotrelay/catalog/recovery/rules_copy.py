@@ -159,7 +159,7 @@ def due(db: sa.Connection, sites: Collection[str]) -> dict[str, Copy]:
     return found
 
 
-def take_turn(db: sa.Connection, site: str) -> Copy | None:
+def lock_if_due(db: sa.Connection, site: str) -> Copy | None:
     """Become the only writer of the site's copy. None if that is no longer due."""
     lock(db, f"rules copy {site}")
     return due(db, [site]).get(site)

@@ -115,7 +115,7 @@ class Scope:
         return self.folders is None or key.startswith(tuple(self.folders)) or key in self.keys
 
 
-def take_turn(db: sa.Connection, source: str) -> bool:
+def try_scan_lock(db: sa.Connection, source: str) -> bool:
     """Become the only one who lists the whole source, for as long as the connection lasts."""
     mine = try_lock(db, f"scan {source}", past_commits=True)
     db.commit()

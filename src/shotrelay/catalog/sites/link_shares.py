@@ -29,7 +29,7 @@ class Transfer:
 
 class Grant(NamedTuple):
     rate_bps: int
-    turn: int
+    serial: int
 
 
 def ask(
@@ -40,11 +40,11 @@ def ask(
     now, here = clock.now(db), Share.link == transfer.link
     db.execute(sa.delete(Share).where(here, Share.until < now))
     rows = db.execute(sa.select(Share).where(here)).all()
-    turn, given, held = next(
+    serial, given, held = next(
         ((row.turn, row.given_bps, row.held_bps) for row in rows if row.pair == transfer.pair),
         (0, 0, 0),
     )
-    if heard == (given, turn):
+    if heard == (given, serial):
         held = given
     others = {row.pair: row.held_bps for row in rows if row.pair != transfer.pair}
     free = max(0, rate - sum(others.values()))
@@ -59,16 +59,16 @@ def ask(
         due = given or (rate if most_urgent and free == rate else 0)
     else:
         due = min(divide(rate, claims)[transfer.pair], max(free, given))
-    if due != given or not turn:
-        # From the clock, because an engine remembers its turn for longer than the row lasts.
-        turn = max(turn + 1, int(now.timestamp() * 1e6))
-    of_pair = {"turn": turn, "given_bps": due, "held_bps": max(held, due)}
+    if due != given or not serial:
+        # From the clock, because an engine remembers its serial for longer than the row lasts.
+        serial = max(serial + 1, int(now.timestamp() * 1e6))
+    of_pair = {"turn": serial, "given_bps": due, "held_bps": max(held, due)}
     own = {"pair": transfer.pair, "priority": transfer.priority, "most_bps": most_bps}
     values = of_pair | own | {"until": now + leases.TERM}
     new = insert(Share).values(link=transfer.link, volume=transfer.volume, **values)
     db.execute(new.on_conflict_do_update("share_pk", set_=values))
     db.execute(sa.update(Share).where(here, Share.pair == transfer.pair).values(of_pair))
-    return Grant(due, turn)
+    return Grant(due, serial)
 
 
 def give_back(db: sa.Connection, transfer: Transfer) -> None:

@@ -6,7 +6,7 @@ from datetime import timedelta
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
-from shotrelay.catalog.models.nodes import Turn
+from shotrelay.catalog.models.nodes import StoreLock
 
 TERM = timedelta(seconds=60)
 """It outlasts the 30 s for which an agent works on after its caller has fallen silent."""
@@ -23,11 +23,11 @@ def take(db: sa.Connection, ticket: Ticket) -> bool:
     """Also to renew it. False while it is somebody else's."""
     now = sa.func.clock_timestamp()
     mine = {"holder": ticket.holder, "until": now + TERM}
-    new = insert(Turn).values(site=ticket.site, subject=ticket.subject, **mine)
-    free = sa.or_(Turn.holder == ticket.holder, Turn.until <= now)
+    new = insert(StoreLock).values(site=ticket.site, subject=ticket.subject, **mine)
+    free = sa.or_(StoreLock.holder == ticket.holder, StoreLock.until <= now)
     taken = new.on_conflict_do_update("turn_pk", set_=mine, where=free)
-    return db.scalar(taken.returning(Turn.holder)) is not None
+    return db.scalar(taken.returning(StoreLock.holder)) is not None
 
 
 def give_back(db: sa.Connection, ticket: Ticket) -> None:
-    db.execute(sa.delete(Turn).filter_by(**vars(ticket)))
+    db.execute(sa.delete(StoreLock).filter_by(**vars(ticket)))

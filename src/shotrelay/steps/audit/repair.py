@@ -11,7 +11,7 @@ from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.checksums import entry
 from shotrelay.steps.deliver.reveal import reveal
 from shotrelay.steps.plan.plan import plan_repair
-from shotrelay.steps.sites.store_lock import taking_turns
+from shotrelay.steps.sites.store_lock import store_locked
 
 
 def repair(ctx: Context, site: str) -> list[int]:
@@ -54,7 +54,7 @@ def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> str:
             else None
         )
         files.append(entry(line.file, md5, line.blake3))
-    with taking_turns(ctx, audit.site, delivery.source) as held:
+    with store_locked(ctx, audit.site, delivery.source) as held:
         AuditReceipt(
             store=ctx.store(audit.site, source=delivery.source if source else None),
             source=delivery.source,

@@ -1,7 +1,6 @@
 """The lease under which a step works on a replica, and what becomes of the step's faults."""
 
 import functools
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from shotrelay.agent import values
 from shotrelay.agent.operation import Operation, Result
-from shotrelay.cancel import Cancel
+from shotrelay.cancel import Chore, meanwhile
 from shotrelay.catalog.delivery import leases, replicas
 from shotrelay.catalog.delivery.leases import Lease
 from shotrelay.catalog.delivery.replicas import Delivery
@@ -33,7 +32,7 @@ _RENEW_SECONDS = leases.TERM.total_seconds() / 5
 
 @dataclass(frozen=True)
 class Job:
-    """One step's turn with one replica. Its context is cancelled when the lease is lost."""
+    """One step's work on one replica. Its context is cancelled when the lease is lost."""
 
     ctx: Context
     step: Step
@@ -98,7 +97,7 @@ def _is_due(step: Step, delivery: Delivery) -> bool:
             f"{name} was given up ({delivery.reason}): the next sync plans its files again"
         )
     if delivery.state == State.PLANNED:
-        raise ShotrelayError(f"{name} isn't admitted yet: the sync starts it in its turn")
+        raise ShotrelayError(f"{name} isn't admitted yet: the sync starts it when there is room")
     if step == Step.PUBLISH and delivery.publishes and delivery.state == State.ADMITTED:
         raise ShotrelayError(f"{name} isn't in the spool yet: run the steps before publish")
     return step in delivery.steps_left
@@ -140,15 +139,10 @@ def _faults_recorded(job: Job) -> Iterator[None]:
 @contextmanager
 def holding(ctx: Context, replica_id: int) -> Iterator[tuple[Context, Lease, Delivery]]:
     lease, delivery = _take(ctx, replica_id)
-    held = replace(ctx, cancel=Cancel(ctx.cancel))
-    done = threading.Event()
-    renewer = threading.Thread(target=_renew, args=(held, lease, done), daemon=True)
-    renewer.start()
     try:
-        yield held, lease, delivery
+        with meanwhile(ctx.cancel, _renewals(ctx, lease)) as cancel:
+            yield replace(ctx, cancel=cancel), lease, delivery
     finally:
-        done.set()
-        renewer.join()
         with suppress(PassingError), ctx.catalog.transaction() as db:
             leases.give_back(db, lease)
 
@@ -167,14 +161,14 @@ def _take(ctx: Context, replica_id: int) -> tuple[Lease, Delivery]:
         ctx.cancel.sleep(0.5)
 
 
-def _renew(held: Context, lease: Lease, done: threading.Event) -> None:
-    while not done.wait(_RENEW_SECONDS):
+def _renewals(ctx: Context, lease: Lease) -> Chore:
+    while True:
+        yield _RENEW_SECONDS
         try:
-            with held.catalog.transaction() as db:
+            with ctx.catalog.transaction() as db:
                 leases.renew(db, lease)
-        except FencedError as error:
-            held.cancel.set(error)
-            return
+        except FencedError:
+            raise
         except ShotrelayError as error:
             # The work may go on: if the lease is taken over meanwhile, its result is refused.
             log.warning("Couldn't renew a lease: %s", error)

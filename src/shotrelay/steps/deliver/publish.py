@@ -14,7 +14,7 @@ from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.lease import Job, replica_step
 from shotrelay.steps.deliver.reveal import escaped_paths, reveal
 from shotrelay.steps.sites.check_ownership import announce
-from shotrelay.steps.sites.store_lock import taking_turns
+from shotrelay.steps.sites.store_lock import store_locked
 
 _LATE = Fault(
     Code.LATE,
@@ -49,7 +49,7 @@ def _publish(job: Job) -> None:
     store = ctx.store(delivery.site, job.node, source=delivery.source)
     # Images never meet in a store, as the files of two volumes may.
     alone = store.format == "files"
-    with taking_turns(ctx, delivery.site, delivery.source) if alone else nullcontext(ctx) as held:
+    with store_locked(ctx, delivery.site, delivery.source) if alone else nullcontext(ctx) as held:
         if alone and not job.node.site.store_in_s3:
             _make_way(replace(job, ctx=held), store)
         files = [Ordered(f.id, f.key, f.sequence, f.kind, f.size, Blake3(f.blake3)) for f in order]

@@ -1,10 +1,10 @@
 """Tells the catalog what a running transfer moves. Nothing here can fail or slow the transfer."""
 
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from shotrelay.cancel import Cancel, Chore, meanwhile
 from shotrelay.catalog import Catalog
 from shotrelay.catalog.totals import traffic
 from shotrelay.steps.context import log
@@ -37,21 +37,19 @@ class Meter:
 
 @contextmanager
 def metering(catalog: Catalog, ends: tuple[str, str], set_bps: int) -> Iterator[Meter]:
-    meter, done = Meter(set_bps), threading.Event()
-    reporter = threading.Thread(target=_report, args=(catalog, ends, meter, done), daemon=True)
-    reporter.start()
-    try:
+    meter = Meter(set_bps)
+    with meanwhile(Cancel(), _reports(catalog, ends, meter), _LAST_REPORT_SECONDS):
         yield meter
-    finally:
-        done.set()
-        reporter.join(_LAST_REPORT_SECONDS)
 
 
-def _report(catalog: Catalog, ends: tuple[str, str], meter: Meter, done: threading.Event) -> None:
+def _reports(catalog: Catalog, ends: tuple[str, str], meter: Meter) -> Chore:
     since, recorded = time.monotonic(), 0
     last = warned = False
     while not last:
-        last = done.wait(traffic.REPORT_SECONDS)
+        try:
+            yield traffic.REPORT_SECONDS
+        except GeneratorExit:
+            last = True
         try:
             with catalog.transaction() as db:
                 until, moved = time.monotonic(), meter.moved

@@ -20,7 +20,7 @@ from shotrelay.domain.shot_completion import MOST_FILES
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.pack import stored_entry
 from shotrelay.steps.sites.check_ownership import announce, move_on
-from shotrelay.steps.sites.store_lock import taking_turns
+from shotrelay.steps.sites.store_lock import store_locked
 
 _SHOTS_AT_ONCE = 2000
 _FILES_AT_ONCE = 50_000
@@ -92,7 +92,7 @@ def _show(ctx: Context, source: str, site: str, batch: Sequence[_Whole], plan_id
     node = ctx.sites.open(site)
     announce(ctx, node, source, max(whole.version.sequence for whole in batch))
     store = ctx.store(site, node, source=source)
-    with taking_turns(ctx, site, source) as held:
+    with store_locked(ctx, site, source) as held:
         result = Reveal(store, source, requests).call(node.agent, held.cancel)
     shown: dict[Version, list[File]] = {}
     found = []

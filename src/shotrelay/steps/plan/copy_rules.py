@@ -22,7 +22,7 @@ def keep_rules_current(ctx: Context, sites: Collection[str] | None = None) -> No
 
 def _write(ctx: Context, site: str, cancel: Cancel) -> None:
     with ctx.catalog.transaction() as db:
-        if (ours := rules_copy.take_turn(db, site)) is None:
+        if (ours := rules_copy.lock_if_due(db, site)) is None:
             return
         try:
             agent, store = ctx.sites.open(site).agent, ctx.store(site)

@@ -176,7 +176,7 @@ def _until_settled(
 def _scan(ctx: Context, source: str, reach: _Reach, answer: Answer) -> _Pass:
     settings, (campaigns, also_wanted, whole) = ctx.config.sources[source], reach
     with ctx.catalog.connection() as db:
-        _await_turn(ctx, db, source)
+        _await_scan_lock(ctx, db, source)
         taken = Intake(ctx, db, settings, listing.begin(db, source, campaigns), also_wanted)
         archive, folders = ctx.sources.open(source), None
         tops: Collection[bytes] = ()
@@ -259,8 +259,8 @@ def _report_live(db: sa.Connection, taken: Intake) -> None:
         problems.clear(db, problems.matching([source], code=Code.SOURCE_EMPTY), ~had_files)
 
 
-def _await_turn(ctx: Context, db: sa.Connection, source: str) -> None:
-    if not listing.take_turn(db, source):
+def _await_scan_lock(ctx: Context, db: sa.Connection, source: str) -> None:
+    if not listing.try_scan_lock(db, source):
         log.info("Waiting for another scan of %s", source)
-        while not listing.take_turn(db, source):
+        while not listing.try_scan_lock(db, source):
             ctx.cancel.sleep(0.5)

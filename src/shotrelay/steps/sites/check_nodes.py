@@ -18,7 +18,7 @@ from shotrelay.sites.first_reachable import most_hopeful
 from shotrelay.sites.node import spool_size
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.sites import check_mounts
-from shotrelay.steps.sites.store_lock import taking_turns
+from shotrelay.steps.sites.store_lock import store_locked
 
 # Once one node has answered, the others get this long from the start.
 _PATIENCE_SECONDS = 45
@@ -160,7 +160,7 @@ def _with_one_store(ctx: Context, site: str, roll: _Roll, create: bool) -> _Look
         # Nothing tells yet which of them has the store, and which a bare mount point.
         for fault in apart.values():
             raise fault
-        with taking_turns(ctx, site, "identity") as held:
+        with store_locked(ctx, site, "identity") as held:
             return replace(first, prepared=_prepare(held, first.node, create=True))
     except ShotrelayError as error:
         ctx.cancel.check()

@@ -1,12 +1,11 @@
 """Keeps a transfer to its share of a link that several pairs of nodes use."""
 
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from shotrelay.cancel import Cancel
+from shotrelay.cancel import Cancel, Chore, meanwhile
 from shotrelay.catalog import Catalog
 from shotrelay.catalog.sites import link_shares
 from shotrelay.catalog.sites.link_shares import Grant, Transfer
@@ -39,18 +38,16 @@ class CatalogShare:
 
     @contextmanager
     def kept(self, set_rate: SetRate, cancel: Cancel) -> Iterator[Grant]:
-        done, telling = threading.Event(), Cancel(cancel)
-        keeper = threading.Thread(target=self._keep, args=(set_rate, telling, done), daemon=True)
+        telling = Cancel(cancel)
         try:
             while not (first := self._ask(None)).rate_bps:
                 cancel.sleep(_ASK_SECONDS)
-            keeper.start()
-            yield first
+            with meanwhile(cancel, self._follow(set_rate, telling)):
+                try:
+                    yield first
+                finally:
+                    telling.set()
         finally:
-            done.set()
-            telling.set()
-            if keeper.is_alive():
-                keeper.join()
             with suppress(PassingError), self._catalog.transaction() as db:
                 link_shares.give_back(db, self._transfer)
 
@@ -58,16 +55,17 @@ class CatalogShare:
         with self._catalog.transaction() as db:
             return link_shares.ask(db, self._transfer, self._rate, self.most_bps, heard)
 
-    def _keep(self, set_rate: SetRate, cancel: Cancel, done: threading.Event) -> None:
+    def _follow(self, set_rate: SetRate, cancel: Cancel) -> Chore:
         heard, pause, told = None, 0.0, 0.0
-        while not done.wait(pause):
+        while True:
+            yield pause
             pause = _ASK_SECONDS
             # While the catalog is away every pair keeps its rate, so their sum still holds.
             with suppress(ShotrelayError):
                 if (
                     grant := self._ask(heard)
                 ) != heard or time.monotonic() - told > _REMIND_SECONDS:
-                    set_rate(max(1, grant.rate_bps), grant.turn, cancel)
+                    set_rate(max(1, grant.rate_bps), grant.serial, cancel)
                     told = time.monotonic()
                     # Others may be waiting to hear that it has slowed down.
                     heard, pause = grant, 0.0 if heard and grant < heard else _ASK_SECONDS

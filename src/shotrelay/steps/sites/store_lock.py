@@ -1,13 +1,12 @@
 """S3 has no locks, and those in one node's spool mean nothing to the site's other nodes."""
 
 import secrets
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from shotrelay.cancel import POLL_SECONDS, Cancel, in_background
+from shotrelay.cancel import POLL_SECONDS, Chore, in_background, meanwhile
 from shotrelay.catalog.sites import store_locks
 from shotrelay.catalog.sites.store_locks import Ticket
 from shotrelay.codes import Code
@@ -15,13 +14,13 @@ from shotrelay.errors import CancelledError, PassingError, ShotrelayError
 from shotrelay.steps.context import Context
 
 _RENEW_SECONDS = 5
-# Early enough that the agent has stopped before the turn lapses.
+# Early enough that the agent has stopped before the lock lapses.
 _LONGEST_UNRENEWED = store_locks.TERM.total_seconds() / 3
 
 
 @contextmanager
-def taking_turns(ctx: Context, site: str, subject: str) -> Iterator[Context]:
-    """The context that it yields is cancelled if the turn can't be kept."""
+def store_locked(ctx: Context, site: str, subject: str) -> Iterator[Context]:
+    """The context that it yields is cancelled if the lock can't be kept."""
     settings = ctx.config.sites[site]
     if not (settings.has_several and settings.store_in_s3):
         yield ctx
@@ -29,19 +28,16 @@ def taking_turns(ctx: Context, site: str, subject: str) -> Iterator[Context]:
     ticket = Ticket(site, subject, secrets.token_hex(8))
     while not _take(ctx, ticket):
         ctx.cancel.sleep(POLL_SECONDS)
-    held, done = replace(ctx, cancel=Cancel(ctx.cancel)), threading.Event()
-    keeper = in_background(lambda: _keep(held, ticket, done))
     has_stopped = False
     try:
-        yield held
+        with meanwhile(ctx.cancel, _renewals(ctx, ticket)) as cancel:
+            yield replace(ctx, cancel=cancel)
         has_stopped = True
     except ShotrelayError as error:
-        # After these the agent may still be writing, so the turn is left to lapse.
+        # After these the agent may still be writing, so the lock is left to lapse.
         has_stopped = not isinstance(error, PassingError | CancelledError)
         raise
     finally:
-        done.set()
-        keeper.result()
         if has_stopped:
             with suppress(PassingError), ctx.catalog.transaction() as db:
                 store_locks.give_back(db, ticket)
@@ -52,16 +48,16 @@ def _take(ctx: Context, ticket: Ticket) -> bool:
         return store_locks.take(db, ticket)
 
 
-def _keep(held: Context, ticket: Ticket, done: threading.Event) -> None:
+def _renewals(ctx: Context, ticket: Ticket) -> Chore:
     renewed = time.monotonic()
-    while not done.wait(_RENEW_SECONDS):
+    while True:
+        yield _RENEW_SECONDS
         asked = time.monotonic()
         # In the background, since a catalog that is cut off doesn't fail, but hangs.
-        renewal = in_background(lambda: _take(held, ticket))
+        renewal = in_background(lambda: _take(ctx, ticket))
         with suppress(ShotrelayError, TimeoutError):
             if renewal.result(_RENEW_SECONDS):
                 renewed = asked
         if time.monotonic() - renewed > _LONGEST_UNRENEWED:
-            reason = f"{ticket.site}: its turn at the store was lost: check the catalog"
-            held.cancel.set(PassingError(reason, Code.CATALOG))
-            return
+            reason = f"{ticket.site}: the store lock was lost: check the catalog"
+            raise PassingError(reason, Code.CATALOG)
