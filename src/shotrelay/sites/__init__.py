@@ -35,8 +35,6 @@ class Sites:
     def open(self, name: str) -> Node:
         """Any node that is fit for work on the whole site."""
         site = self._site(name)
-        if not site.has_several:
-            return self.open_node(name, "")
         node, until = self._chosen.get(name, (None, 0))
         if not (node and node.agent.alive and time.monotonic() < until):
             down, warm = self.known_down(name), [node, *self.opened()]
@@ -48,11 +46,9 @@ class Sites:
         return node
 
     def open_node(self, name: str, node_name: str) -> Node:
-        """With no `node_name`, the first. A site with one node ignores it."""
+        """With no `node_name`, the first. A node that has no name answers to any."""
         site = self._site(name)
-        settings = (
-            site.nodes.get(node_name) if site.has_several and node_name else site.each_node[0]
-        )
+        settings = site.nodes.get(node_name, site.nodes.get("")) if node_name else site.each_node[0]
         if settings is None:
             raise ShotrelayError(
                 f"{name}: the node {node_name} is no longer configured", Code.CONFIGURATION

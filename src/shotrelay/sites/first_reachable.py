@@ -16,6 +16,8 @@ _HEAD_START_SECONDS = 2
 
 def fittest(openers: Sequence[Callable[[], Node]], sources: list[str]) -> Node:
     """The first to answer that lacks no mount, or else the one that lacks the fewest."""
+    if len(openers) == 1:
+        return openers[0]()
     asked: list[Future[tuple[int, Node]]] = []
     pending: set[Future[tuple[int, Node]]] = set()
     while pending or len(asked) < len(openers):

@@ -41,9 +41,9 @@ def release_unneeded(
 ) -> None:
     with ctx.catalog.transaction() as db:
         unneeded = spools.unneeded(db, ctx.config.sites, volume_id, leftovers=leftovers)
-        paused = pauses.paused(db)
+        paused, working = pauses.paused(db), nodes.spools(db) if unneeded else {}
         for site, node in list(unneeded):
-            lost = node and ctx.config.sites[site].has_several and node not in nodes.up(db, site)
+            lost = node and site in working and node not in working[site]
             # They are left in peace, and cleared when they are back.
             if site in paused or lost:
                 spools.record_released(db, unneeded.pop((site, node)), removed=False)

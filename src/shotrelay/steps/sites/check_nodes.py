@@ -1,4 +1,4 @@
-"""Looks at the nodes of a site that has several, and records which of them get work."""
+"""Looks at a site's nodes, and records which of them get work."""
 
 import functools
 import time
@@ -91,10 +91,8 @@ def _call_roll(ctx: Context, site: str, names: list[str], down: Collection[str])
     asking, start = replace(ctx, cancel=Cancel(ctx.cancel)), time.monotonic()
     looks: dict[str, Future[_Look]] = {}
     for name in names:
-        look = functools.partial(_look, asking, site, name)
-        looks[name] = in_background(
-            functools.partial(asking.retrying, look, tries=1 if name in down else 3)
-        )
+        tries = 1 if name in down else 3
+        looks[name] = in_background(functools.partial(_look, asking, site, name, tries))
     try:
         while pending := {name: look for name, look in looks.items() if not look.done()}:
             ctx.cancel.check()
@@ -121,18 +119,20 @@ def _call_roll(ctx: Context, site: str, names: list[str], down: Collection[str])
         asking.cancel.set()
 
 
-def _look(ctx: Context, site: str, name: str) -> _Look:
-    node = ctx.sites.open_node(site, name)
-    fault = None
+def _look(ctx: Context, site: str, name: str, tries: int) -> _Look:
+    opened, fault = functools.partial(ctx.sites.open_node, site, name), None
     try:
-        prepared = _prepare(ctx, node)
+        prepared = ctx.retrying(lambda: _prepare(ctx, opened()), tries)
     except ShotrelayError as error:
-        if not (node.site.store and node.agent.alive):
+        alive = {node.site.node_name for node in ctx.sites.opened() if node.name == site}
+        if not (ctx.config.sites[site].store and name in alive):
             raise
-        prepared = Prepare(node.site.spool).call(node.agent, ctx.cancel)
-        fault = error
-    sources = check_mounts.filled(node, ctx.config.directories_at(site), ctx.cancel)
-    return _Look(node, prepared, fault, sources)
+        prepared, fault = Prepare(opened().site.spool).call(opened().agent, ctx.cancel), error
+    # What a node sees of the sources only matters in comparison with the others.
+    sources = (
+        ctx.config.directories_at(site) if ctx.config.sites[site].nodes.keys() - {name} else []
+    )
+    return _Look(opened(), prepared, fault, check_mounts.filled(opened(), sources, ctx.cancel))
 
 
 def _prepare(ctx: Context, node: Node, create: bool = False) -> Prepared:
@@ -161,7 +161,8 @@ def _with_one_store(ctx: Context, site: str, roll: _Roll, create: bool) -> _Look
         for fault in apart.values():
             raise fault
         with store_locked(ctx, site, "identity") as held:
-            return replace(first, prepared=_prepare(held, first.node, create=True))
+            made = held.retrying(functools.partial(_prepare, held, first.node, create=True), 3)
+        return replace(first, prepared=made)
     except ShotrelayError as error:
         ctx.cancel.check()
         return replace(first, store_fault=error)

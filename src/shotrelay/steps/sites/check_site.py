@@ -5,12 +5,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from shotrelay import text
-from shotrelay.agent.node import Prepare, Prepared
+from shotrelay.agent.node import Prepared
 from shotrelay.cancel import Cancel, together
 from shotrelay.catalog.sites import ownership, pauses, registry, space
 from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
-from shotrelay.sites.node import spool_size
 from shotrelay.steps.context import Context
 from shotrelay.steps.sites import check_nodes
 from shotrelay.steps.sites.check_ownership import insist_on_ours
@@ -57,23 +56,6 @@ def _each(ctx: Context, sites: Collection[str], create: bool) -> dict[str, Readi
     return dict(zip(sites, together(ctx.cancel, *jobs), strict=True))
 
 
-def _only_node(ctx: Context, name: str, create: bool, cancel: Cancel) -> check_nodes.Found:
-    site = ctx.config.sites[name]
-
-    def ask(with_store: bool) -> Prepared:
-        store = replace(ctx.store(name), create=create) if with_store else None
-        return Prepare(site.spool, store).call(ctx.sites.open(name).agent, cancel)
-
-    fault = None
-    try:
-        found = ctx.retrying(lambda: ask(bool(site.store)), tries=3)
-    except ShotrelayError as error:
-        if not site.store or name not in (node.name for node in ctx.sites.opened()):
-            raise
-        found, fault = ask(with_store=False), error
-    return check_nodes.Found(spool_size(site, found), found, fault)
-
-
 def _if_ahead(ctx: Context, name: str, found: Prepared) -> ShotrelayError | None:
     try:
         insist_on_ours(ctx, ctx.sites.open(name), found)
@@ -97,12 +79,7 @@ def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness
     with ctx.catalog.transaction() as db:
         counted = ownership.sources_counted_at(db, name)
     try:
-        if site.has_several:
-            room, found, fault = check_nodes.examine(
-                replace(ctx, cancel=cancel), name, create=create
-            )
-        else:
-            room, found, fault = _only_node(ctx, name, create, cancel)
+        room, found, fault = check_nodes.examine(replace(ctx, cancel=cancel), name, create=create)
         if found.store_id and not fault:
             fault = _if_ahead(replace(ctx, cancel=cancel), name, found)
     except CancelledError:

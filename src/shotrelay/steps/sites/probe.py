@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import compress, cycle, islice
+from itertools import cycle, islice
 
 from shotrelay.agent.node import Prepare
 from shotrelay.agent.spool import DiskProbe, Release
@@ -100,20 +100,22 @@ def try_link(config: Config, sites: Sites, link: Link, pair: Pair, cancel: Cance
 
 
 def _living_pairs(config: Config, sites: Sites, link: Link, cancel: Cancel) -> list[Pair]:
-    def answers(site: str, name: str, _: Cancel) -> bool:
+    def fault(site: str, name: str, _: Cancel) -> ShotrelayError | None:
         try:
-            return bool(sites.open_node(site, name))
+            sites.open_node(site, name)
         except ShotrelayError as error:
-            log.warning("%s", error)
-            return False
+            return error
+        return None
 
     def living(site: str, cancel: Cancel) -> list[str]:
-        if not config.sites[site].has_several:
-            return [""]
         names = list(config.sites[site].nodes)
-        alive = together(cancel, *(functools.partial(answers, site, name) for name in names))
-        # With none, opening the first tells why.
-        return list(compress(names, alive)) or names[:1]
+        found = together(cancel, *(functools.partial(fault, site, name) for name in names))
+        faults = {name: error for name, error in zip(names, found, strict=True) if error}
+        if len(faults) == len(names):
+            raise faults[names[0]]
+        for error in faults.values():
+            log.warning("%s", error)
+        return [name for name in names if name not in faults]
 
     ends = together(cancel, *(functools.partial(living, s) for s in (link.sender, link.receiver)))
     # A link runs one tool at a time.
