@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import field
 
-from shotrelay.agent.operation import Blake3, Key, Operation, Record
+from shotrelay.agent.operation import Blake3, Digest, Key, Operation, Record
 from shotrelay.agent.values import (
     Done,
     Error,
@@ -23,7 +23,7 @@ FlawName = Literal["missing", "corrupt", "unknown", "receipt", "unreadable", "su
 class Damage(Record):
     flaw: FlawName
     reason: str
-    blake3: Blake3 | None
+    blake3: Digest | None
     intact: bool
     code: Code | None
 

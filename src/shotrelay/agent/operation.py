@@ -16,6 +16,7 @@ Event = TypeVar("Event")
 
 if TYPE_CHECKING:
     Key = bytes
+    Digest = bytes
 else:
 
     class _Bytes(type):
@@ -24,9 +25,12 @@ else:
     class Key(metaclass=_Bytes):
         """Plain bytes, under a name that keeps msgspec from reading them as base64."""
 
+    class Digest(metaclass=_Bytes):
+        """A hash that is only received, as plain bytes."""
+
 
 class Blake3(bytes):
-    """A file's hash, which travels as hexadecimal digits."""
+    """A file's hash, which is sent as hexadecimal digits, where plain bytes are sent as a key."""
 
     __slots__ = ()
 
@@ -77,10 +81,10 @@ def _decoded(agent: Agent, name: str, raw: object, shape: Any) -> Any:
 
 
 def _key_or_hash(kind: type, raw: Any) -> bytes:
-    if kind is Blake3:
-        if len(digest := Blake3.fromhex(raw)) != 32:
+    if kind is not Key:
+        if len(digest := bytes.fromhex(raw)) != 32:
             raise ValueError("Expected a hash")
-        return digest
+        return Blake3(digest) if kind is Blake3 else digest
     if type(raw) is str:
         return raw.encode()
     match raw:

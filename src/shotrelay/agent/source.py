@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import field
 
-from shotrelay.agent.operation import Blake3, Key, Operation, Record
+from shotrelay.agent.operation import Digest, Key, Operation, Record
 from shotrelay.agent.values import (
     Entry,
     Failed,
@@ -48,7 +48,7 @@ class Children(Operation[Folders, None]):
 
 
 class Hashes(Record):
-    hashes: list[tuple[int, Blake3]]
+    hashes: list[tuple[int, Digest]]
     left_out: list[Failed]
 
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from msgspec import field
 
-from shotrelay.agent.operation import Blake3, Operation, Record
+from shotrelay.agent.operation import Digest, Operation, Record
 from shotrelay.agent.values import Done, Entry, Failed, Progress, Proof, ReadRate, Slot, Store
 
 
 class Packed(Record):
     manifest_hash: str
     image_size: int
-    hashes: list[tuple[int, Blake3]]
+    hashes: list[tuple[int, Digest]]
     proofs: list[tuple[int, Proof]]
     left_out: list[Failed]
 

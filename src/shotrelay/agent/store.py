@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from shotrelay.agent.operation import Blake3, Key, Operation, Record
+from shotrelay.agent.operation import Blake3, Digest, Key, Operation, Record
 from shotrelay.agent.values import (
     Done,
     Entry,
@@ -87,7 +87,7 @@ class Reveal(Operation[Revealed, Progress]):
 
 class Adopted(Record):
     manifest_hash: str
-    adopted: list[tuple[int, Blake3, Proof]]
+    adopted: list[tuple[int, Digest, Proof]]
     mismatched: list[Failed]
     missing: list[int]
     escaped: list[Escaped]
