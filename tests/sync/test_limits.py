@@ -2,8 +2,10 @@
 
 import json
 
+import msgspec
 import pytest
 
+from shotrelay.agent.values import Revision
 from shotrelay.catalog.delivery.volumes import File
 from shotrelay.catalog.scan.listing import LONGEST_KEY
 from shotrelay.domain.volume_cuts import MOST_DATA, MOST_ENTRIES, Limits, Missing, cut
@@ -19,7 +21,9 @@ def test_the_fullest_volume_of_the_worst_keys_fits_its_manifest(length):
     key = b"\x01" * length
     files = (Missing(n, key, 1, None, True) for n in range(MOST_ENTRIES + 1))
     file = File(2**62, key, 2**62, "file", 2**62, 2**62, 0o777, "t" * 100, 2**62, key.decode())
-    sealed = entry(file, "m" * 32) | {"blake3": "h" * 64, "offset": 2**62}
+    sealed = msgspec.structs.asdict(entry(file, "m" * 32))
+    sealed = {name: sealed[name] for name in Revision.__struct_fields__}
+    sealed |= {"key": key.decode(), "blake3": "h" * 64, "offset": 2**62}
 
     count = len(next(cut(files, BOUNDLESS)).revisions)
 

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shotrelay.agent.client import Agent
+from shotrelay.agent.values import ReadRate
 from shotrelay.catalog.sites import link_shares
 from shotrelay.catalog.sites.link_shares import Transfer
 from shotrelay.catalog.sites.rate_division import Claim, divide
@@ -167,4 +168,4 @@ def test_the_nodes_divide_the_rate_at_which_the_source_is_read(world, spread):
     with world.context() as ctx:
         parts = [ctx.read_rate("lhd", ctx.sites.open_node("tokyo", m.name)) for m in machines]
 
-    assert parts == [{"spool": str(m.spool), "name": "lhd", "bps": 10**9} for m in machines]
+    assert parts == [ReadRate(str(m.spool), "lhd", 10**9) for m in machines]
