@@ -121,8 +121,8 @@ def test_the_server_of_a_store_at_aws(monkeypatch, region, expected):
     """Nothing is sent."""
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-    server, _ = store_access(Site(spool="/s", store="s3://copies", store_region=region), None)
-    assert (server["endpoint"], server["region"]) == expected
+    found = store_access(Site(spool="/s", store="s3://copies", store_region=region), None)
+    assert found[:2] == expected
 
 
 def check(bucket, *flags, **env):

@@ -93,7 +93,7 @@ class BadRecords(Record):
     damaged: list[int]
 
 
-class AuditShots(Operation[BadRecords, None]):
+class AuditShots(Operation[BadRecords, Progress]):
     store: Store
     source: str
     shots: Sequence[Shown]
@@ -118,7 +118,7 @@ class OpenPaths(Record):
     too_open: list[OpenPath]
 
 
-class AuditModes(Operation[OpenPaths, None]):
+class AuditModes(Operation[OpenPaths, Progress]):
     store: Store
     source: str
     action: Literal["look", "close", "follow"]
@@ -136,7 +136,7 @@ class Fates(Record):
     adopted: Sequence[tuple[int, str]]
 
 
-class AuditReceipt(Operation[Done, None]):
+class AuditReceipt(Operation[Done, Progress]):
     store: Store
     source: str
     source_url: str
