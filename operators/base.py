@@ -15,7 +15,7 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleExcept
 from shotrelay import text
 from shotrelay.cancel import Cancel
 from shotrelay.catalog.plan import backfills
-from shotrelay.errors import CancelledError, PassingError, ShotrelayError, VersionError
+from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError, VersionError
 from shotrelay.operators.hooks import AirflowConnections
 from shotrelay.provider.configuration import celery_redelivers, load
 from shotrelay.steps.context import Context, Progress, log, open_context
@@ -56,7 +56,7 @@ class OpensContext(BaseOperator):
                 raise AirflowFailException(str(error)) from None
             log.warning("Waiting for the upgrade: %s", error)
             raise AirflowRescheduleException(datetime.now(UTC) + _BETWEEN_LOOKS) from None
-        except (PassingError, CancelledError):
+        except (TemporaryError, CancelledError):
             raise
         except ShotrelayError as error:
             raise AirflowFailException(str(error)) from None
@@ -93,11 +93,11 @@ def seeing_to(ctx: Context, rule_id: int | None) -> Iterator[None]:
         try:
             yield
         except ShotrelayError:
-            with suppress(PassingError), ctx.catalog.transaction() as db:
+            with suppress(TemporaryError), ctx.catalog.transaction() as db:
                 backfills.postpone(db, rule_id, backfills.RETRY_AFTER)
             raise
         finally:
-            with suppress(PassingError), ctx.catalog.transaction() as db:
+            with suppress(TemporaryError), ctx.catalog.transaction() as db:
                 backfills.keep_attended(db, rule_id)
 
 

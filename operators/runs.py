@@ -13,7 +13,7 @@ from airflow.sdk.execution_time import comms, task_runner
 
 from shotrelay.catalog.delivery import admission
 from shotrelay.catalog.delivery.admission import Admitted
-from shotrelay.errors import PassingError
+from shotrelay.errors import TemporaryError
 from shotrelay.operators import urls
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.release import release
@@ -61,7 +61,7 @@ def check_deliver_dag(source: str, live: bool) -> None:
             log.warning("The DAG %s is paused, so nothing is delivered: unpause it", dag_id)
     except AirflowRuntimeError as error:
         if (error.error.detail or {}).get("status_code") == HTTPStatus.NOT_FOUND:
-            raise PassingError(
+            raise TemporaryError(
                 f"Airflow has no DAG {dag_id}: add shotrelay's DAG bundle, with this configuration"
             ) from None
 

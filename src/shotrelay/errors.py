@@ -23,11 +23,11 @@ class UsageError(ShotrelayError):
     code = Code.CONFIGURATION
 
 
-class PassingError(ShotrelayError):
+class TemporaryError(ShotrelayError):
     """A temporary error, such as a broken connection."""
 
 
-class FencedError(PassingError):
+class FencedError(TemporaryError):
     """Another process has taken over the replica's lease."""
 
     code = Code.FENCED

@@ -11,7 +11,7 @@ import pytest
 from shotrelay.catalog.audit import findings
 from shotrelay.catalog.delivery import replicas
 from shotrelay.config.audit import Audit
-from shotrelay.errors import PassingError
+from shotrelay.errors import TemporaryError
 from shotrelay.steps.audit import audit as step
 from shotrelay.steps.audit import read_store
 from shotrelay.steps.audit.audit import too_much
@@ -326,10 +326,10 @@ def test_a_retry_keeps_what_was_read_and_a_second_auditor_is_refused(world, monk
         if len(asked) == 2:
             with (
                 world.context("another") as ctx,
-                pytest.raises(PassingError, match="can't fix what an audit found"),
+                pytest.raises(TemporaryError, match="can't fix what an audit found"),
             ):
                 step.audit(ctx, "rec")
-            raise PassingError("the connection broke")
+            raise TemporaryError("the connection broke")
         return work(examiner, source, replicas, *rest)
 
     monkeypatch.setattr(read_store.Examiner, "_read", break_once)
@@ -346,7 +346,7 @@ def test_a_retry_finds_the_damage_again_although_the_slice_is_used_up(world, mon
     write(source, shots([2], size=9000, folder="2005-5th"))
     world.run("sync")
     flip(world.store("rec") / min(small), 0)
-    work, breaks = read_store.Examiner.read_queue, [PassingError("the connection broke")]
+    work, breaks = read_store.Examiner.read_queue, [TemporaryError("the connection broke")]
 
     def break_at_the_end(examiner, size):
         work(examiner, size)

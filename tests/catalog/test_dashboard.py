@@ -28,7 +28,7 @@ from shotrelay.catalog.reports.last_sync import Verdict
 from shotrelay.catalog.sites import space
 from shotrelay.config.units import parse_globs
 from shotrelay.domain.selection import Selection
-from shotrelay.errors import PassingError
+from shotrelay.errors import TemporaryError
 from shotrelay.plugins import rendering, spreadsheets
 from shotrelay.plugins.search import search
 from tests.support.world import shots, write
@@ -220,7 +220,7 @@ def test_a_retry_audits_again_only_where_a_sync_is_no_cure(db):
 
 
 def test_a_statement_that_waits_too_long_ends_in_one_line(db):
-    with pytest.raises(PassingError, match="was busy"), timeouts.limited(db, 0.01):
+    with pytest.raises(TemporaryError, match="was busy"), timeouts.limited(db, 0.01):
         db.execute(sa.text("SELECT pg_sleep(60)"))
 
 

@@ -9,7 +9,7 @@ import pytest
 from shotrelay.catalog.scan import listing, listing_pages
 from shotrelay.catalog.scan.listing import Changes
 from shotrelay.domain.selection import Selection
-from shotrelay.errors import PassingError
+from shotrelay.errors import TemporaryError
 from shotrelay.sources.interface import Batch
 from shotrelay.steps.scan import ingest
 from shotrelay.steps.scan.scan import MassLossError, scan
@@ -118,8 +118,8 @@ def test_new_pages_are_counted_and_kept_only_if_the_listing_ends(world, ctx):
     pages = [objects(b"a", 30), objects(b"b", 30)]
 
     # The error is met while the page before it is being copied in.
-    with pytest.raises(PassingError, match=r"^cut$"):
-        scan(replace(ctx, sources=Pages([*pages, PassingError("cut")])), "lhd")
+    with pytest.raises(TemporaryError, match=r"^cut$"):
+        scan(replace(ctx, sources=Pages([*pages, TemporaryError("cut")])), "lhd")
     assert catalogued(world) == {}
 
     assert scan(replace(ctx, sources=Pages(pages)), "lhd") == Changes(60, 0, 0)

@@ -9,7 +9,7 @@ import pytest
 from shotrelay.agent import client
 from shotrelay.cancel import Cancel
 from shotrelay.embedded.process import Service
-from shotrelay.errors import PassingError
+from shotrelay.errors import TemporaryError
 from shotrelay.sites.local import start_agent
 from tests.support import processes
 from tests.support.airflow_tasks import ended
@@ -28,7 +28,7 @@ def test_an_agent_that_hangs_is_given_up_and_one_with_nothing_to_say_is_not(
 
     process.signal(signal.SIGSTOP)
     try:
-        with pytest.raises(PassingError, match="rec: the agent has been silent"):
+        with pytest.raises(TemporaryError, match="rec: the agent has been silent"):
             agent.call("inspect", Cancel(), paths=[], programs=[])
     finally:
         process.signal()

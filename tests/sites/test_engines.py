@@ -17,7 +17,7 @@ from shotrelay.config.units import parse_rate
 from shotrelay.embedded.process import free_port
 from shotrelay.engines import Shipment, open_engine
 from shotrelay.engines.native import idle_engines_stopped
-from shotrelay.errors import CancelledError, DamagedError, PassingError, ShotrelayError
+from shotrelay.errors import CancelledError, DamagedError, ShotrelayError, TemporaryError
 from shotrelay.sites import Sites
 from shotrelay.sites.credentials import NoConnections
 from shotrelay.steps.deliver.finish_plan import STEPS
@@ -194,7 +194,7 @@ def test_a_killed_tool_is_a_passing_fault_and_the_next_try_finishes(bench):
         for pid in holders(bench.image("tokyo")):
             os.kill(pid, signal.SIGKILL)
 
-    shipment, _ = bench.interrupt(kill, PassingError)
+    shipment, _ = bench.interrupt(kill, TemporaryError)
     bench.transfer(shipment)
 
     assert bench.arrived()
@@ -284,7 +284,7 @@ def test_progress_counts_a_temporary_file_and_not_its_holes(world, sshd, tmp_pat
 def lasting_fault(bench, match):
     with pytest.raises(ShotrelayError, match=match) as caught:
         bench.transfer(bench.make(size=1000))
-    return not isinstance(caught.value, PassingError) and "\n" not in str(caught.value)
+    return not isinstance(caught.value, TemporaryError) and "\n" not in str(caught.value)
 
 
 @pytest.mark.parametrize("engine", PRESETS)
@@ -311,7 +311,7 @@ def test_an_sshd_that_is_down_is_a_passing_fault(bench):
         deaf.bind(("127.0.0.1", 0))
         rec.ssh = replace(rec.ssh, port=deaf.getsockname()[1])
 
-        with pytest.raises(PassingError, match="SSH gets through from tokyo"):
+        with pytest.raises(TemporaryError, match="SSH gets through from tokyo"):
             bench.transfer(bench.make(size=1000))
 
 

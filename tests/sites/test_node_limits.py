@@ -19,7 +19,7 @@ from shotrelay.config import Link, Site
 from shotrelay.engines import Shipment
 from shotrelay.engines.command import CommandEngine
 from shotrelay.engines.interface import Ends
-from shotrelay.errors import PassingError, ShotrelayError
+from shotrelay.errors import ShotrelayError, TemporaryError
 from tests.support.world import shots
 
 
@@ -46,7 +46,7 @@ def test_an_endless_line_ends_the_connection(monkeypatch):
     monkeypatch.setattr(client, "_LONGEST_LINE", 4 * 2**20)
     pieces = iter([b"x" * 2**20] * 100)
 
-    with pytest.raises(PassingError, match="a line is longer than 4 MiB"):
+    with pytest.raises(TemporaryError, match="a line is longer than 4 MiB"):
         mock_agent(lambda _: pieces).call("inspect", Cancel())
     assert len(list(pieces)) == 95
 
@@ -69,7 +69,7 @@ def test_a_long_line_on_stderr_is_cut():
     ids=range(6),
 )
 def test_a_line_that_is_not_of_the_protocol_ends_the_connection(reply):
-    with pytest.raises(PassingError, match="it broke the protocol"):
+    with pytest.raises(TemporaryError, match="it broke the protocol"):
         mock_agent(lambda _: [reply]).call("inspect", Cancel())
 
 

@@ -9,7 +9,7 @@ from shotrelay import programs
 from shotrelay.cancel import Cancel
 from shotrelay.config import Site
 from shotrelay.embedded.process import Service, free_port
-from shotrelay.errors import PassingError, ShotrelayError
+from shotrelay.errors import ShotrelayError, TemporaryError
 from shotrelay.sites.credentials import SshLogin
 from shotrelay.sites.remote import RemoteNode
 from tests.support import sshd as ssh_server
@@ -124,7 +124,7 @@ def test_a_host_key_that_is_not_trusted_is_refused_for_good(sshd, tmp_path, case
     ) as error:
         reach(sshd, known_hosts=str(tmp_path / "known"))
 
-    assert not isinstance(error.value, PassingError)
+    assert not isinstance(error.value, TemporaryError)
     assert sshd.logins() == logins
 
 
@@ -135,11 +135,11 @@ def test_a_key_that_cannot_log_in_is_no_passing_error(sshd, tmp_path, passphrase
     with pytest.raises(ShotrelayError, match=r"sites\.far\.identity_file") as error:
         reach(sshd, identity_file=str(tmp_path / "id"))
 
-    assert not isinstance(error.value, PassingError)
+    assert not isinstance(error.value, TemporaryError)
 
 
 def test_a_server_that_is_down_is_a_passing_error(sshd):
-    with pytest.raises(PassingError, match="sshd runs"):
+    with pytest.raises(TemporaryError, match="sshd runs"):
         reach(sshd, ssh=f"127.0.0.1:{free_port()}")
 
 
@@ -155,7 +155,7 @@ def test_a_broken_connection_is_opened_again(world, sshd):
         first = ctx.sites.open("rec")
         first._session.transport.sock.shutdown(SHUT_RDWR)
         eventually(lambda: not first.agent.alive)
-        with pytest.raises(PassingError):
+        with pytest.raises(TemporaryError):
             first.agent.call("inspect", Cancel(), paths=[], programs=[])
 
         assert ctx.sites.open("rec").agent.alive

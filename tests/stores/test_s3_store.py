@@ -20,7 +20,7 @@ from shotrelay import programs, stores
 from shotrelay.agent.node import Prepare
 from shotrelay.cancel import Cancel
 from shotrelay.config import Site
-from shotrelay.errors import PassingError
+from shotrelay.errors import TemporaryError
 from shotrelay.sites.credentials import NoConnections
 from shotrelay.sources.s3 import store_access
 from tests.support import s3_proxy
@@ -105,7 +105,7 @@ def test_a_token_that_cannot_be_renewed_is_a_temporary_error(world, minio, proxy
         assert tokens.given[0]["SecretAccessKey"] not in repr(store)
         if lost:
             (world.root / "credentials").unlink()
-        with pytest.raises(PassingError, match="no AWS credentials" if lost else "ExpiredToken"):
+        with pytest.raises(TemporaryError, match="no AWS credentials" if lost else "ExpiredToken"):
             Prepare(node.site.spool, store).call(node.agent, Cancel())
 
 

@@ -22,7 +22,7 @@ PROTOCOL = 2
 Message = dict[str, Any]
 
 
-class OccupiedError(errors.PassingError):
+class OccupiedError(errors.TemporaryError):
     """The engine of another build of the agent still has work in the spool."""
 
 
@@ -37,7 +37,7 @@ _PIECE = 2**16
 _LONGEST_LINE = 512 * 2**20
 _LONGEST_REMARK = 2**16
 _ERRORS: dict[str, type[errors.ShotrelayError]] = {
-    "passing": errors.PassingError,
+    "passing": errors.TemporaryError,
     "damaged": errors.DamagedError,
     "fenced": errors.FencedError,
     "cancelled": errors.CancelledError,
@@ -177,7 +177,7 @@ class Agent:
             greeting = self._greeting.get(timeout=_GREETING_SECONDS)
         except queue.Empty:
             self.close()
-            raise errors.PassingError(
+            raise errors.TemporaryError(
                 f"{self._title}: the agent doesn't answer", Code.AGENT_LOST
             ) from None
         if greeting is None:
@@ -205,7 +205,7 @@ class Agent:
     def _stop(self, number: int, inbox: queue.Queue[Message]) -> None:
         """Cancel a call, and give it a moment to let go of its files."""
         deadline = time.monotonic() + _CANCEL_SECONDS
-        with contextlib.suppress(errors.PassingError):
+        with contextlib.suppress(errors.TemporaryError):
             self._send({"cancel": number})
         while self.alive and time.monotonic() < deadline:
             with contextlib.suppress(queue.Empty):
@@ -225,14 +225,14 @@ class Agent:
             self._ended.set()
             raise self._lost() from None
 
-    def _lost(self) -> errors.PassingError:
+    def _lost(self) -> errors.TemporaryError:
         if self._silent_beats >= _MOST_SILENT_BEATS:
-            return errors.PassingError(
+            return errors.TemporaryError(
                 f"{self._title}: the agent has been silent for "
                 f"{_MOST_SILENT_BEATS * _HEARTBEAT_SECONDS} s: check the node and the way to it",
                 Code.AGENT_LOST,
             )
-        return errors.PassingError(
+        return errors.TemporaryError(
             f"{self._title}: lost the connection to the agent{self._why()}", Code.AGENT_LOST
         )
 
@@ -273,7 +273,7 @@ class Agent:
                 self._last_words.append(printable(line.strip()[:300]))
 
     def _beat(self) -> None:
-        with contextlib.suppress(errors.PassingError):
+        with contextlib.suppress(errors.TemporaryError):
             self._send({})
             while not self._ended.wait(_HEARTBEAT_SECONDS):
                 self._send({})

@@ -17,7 +17,7 @@ from shotrelay.cancel import Cancel
 from shotrelay.catalog.models import SCHEMA
 from shotrelay.catalog.problems.handles import handle_of
 from shotrelay.codes import Code
-from shotrelay.errors import PassingError, ShotrelayError, VersionError
+from shotrelay.errors import ShotrelayError, TemporaryError, VersionError
 from shotrelay.text import printable
 
 T = TypeVar("T")
@@ -139,12 +139,14 @@ def _explained(place: str) -> Iterator[None]:
             raise
         for pattern, fix in _SHORTAGES.items():
             if re.search(pattern, line):
-                raise PassingError(f"catalog: {line}: {fix.format(place)}", Code.CATALOG) from None
+                raise TemporaryError(
+                    f"catalog: {line}: {fix.format(place)}", Code.CATALOG
+                ) from None
         if _REFUSALS.search(line):
             raise ShotrelayError(
                 f"catalog: {line}: check the catalog's URL", Code.CATALOG
             ) from None
-        raise PassingError(f"catalog: {line}: check that PostgreSQL runs", Code.CATALOG) from None
+        raise TemporaryError(f"catalog: {line}: check that PostgreSQL runs", Code.CATALOG) from None
 
 
 def newest_version() -> str:
@@ -184,7 +186,7 @@ def _hold_version(dbapi_connection: Any) -> None:
 def _require_newest(found: str | None) -> None:
     refuse_newer(found)
     if found is None:
-        raise PassingError(
+        raise TemporaryError(
             "the catalog's tables are missing: run `shotrelay catalog restore`", Code.CATALOG
         )
     if found != newest_version():

@@ -7,7 +7,7 @@ import psycopg
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
-from shotrelay.errors import PassingError
+from shotrelay.errors import TemporaryError
 
 
 @contextmanager
@@ -19,7 +19,7 @@ def limited(db: sa.Connection, seconds: float) -> Iterator[sa.Connection]:
     except DBAPIError as error:
         if not isinstance(error.orig, psycopg.errors.QueryCanceled):
             raise
-        raise PassingError(
+        raise TemporaryError(
             f"the catalog was busy for {seconds:g} s, as it can be while a large plan is made: "
             "nothing was changed, so try again in a moment"
         ) from None

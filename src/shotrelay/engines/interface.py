@@ -92,5 +92,5 @@ class Engine(Protocol):
 
         Transfers that run at once keep to the link's rate between them. A repeat sends only what
         is missing, where the tool allows. A cancel stops the work at both ends. An image that
-        the sender lacks raises DamagedError, and a fault of the network PassingError.
+        the sender lacks raises DamagedError, and a fault of the network TemporaryError.
         """

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from shotrelay.agent.node import Run
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
-from shotrelay.errors import PassingError
+from shotrelay.errors import TemporaryError
 from shotrelay.sites import Node
 from shotrelay.text import printable
 
@@ -47,7 +47,7 @@ class Part:
         node = self.receiver
         result = Run(node.site.spool, argv).call(node.agent, self.cancel)
         if result.status:
-            raise PassingError(
+            raise TemporaryError(
                 f"{node.title}: {argv[0]} failed ({printable(result.output.strip())}): "
                 "check the spool, and that GNU findutils is installed",
                 Code.ENGINE_FAILED,

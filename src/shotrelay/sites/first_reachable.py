@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from shotrelay.agent.node import Sees
 from shotrelay.cancel import Cancel, in_background
-from shotrelay.errors import PassingError
+from shotrelay.errors import TemporaryError
 from shotrelay.sites.node import Node
 
 Fault = TypeVar("Fault", bound=BaseException)
@@ -35,7 +35,7 @@ def fittest(openers: Sequence[Callable[[], Node]], sources: list[str]) -> Node:
 
 def most_hopeful(faults: Iterable[Fault]) -> Fault:
     """Which of its nodes' faults stands for the site's: it is back as soon as any one is."""
-    return max(faults, key=lambda fault: isinstance(fault, PassingError))
+    return max(faults, key=lambda fault: isinstance(fault, TemporaryError))
 
 
 def _look(opener: Callable[[], Node], sources: list[str]) -> tuple[int, Node]:

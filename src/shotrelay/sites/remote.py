@@ -19,7 +19,7 @@ from shotrelay.agent.node import Inspect
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
 from shotrelay.config import Site
-from shotrelay.errors import PassingError, ShotrelayError
+from shotrelay.errors import ShotrelayError, TemporaryError
 from shotrelay.sites import ssh
 from shotrelay.sites.credentials import SshLogin
 from shotrelay.sites.node import SshAccess
@@ -80,7 +80,7 @@ class RemoteNode:
 
     def _explained(self, error: NoGreetingError, mend: str) -> ShotrelayError:
         if not self._session.transport.is_active():
-            return PassingError(f"{self.title}: the SSH connection broke", Code.SSH_UNREACHABLE)
+            return TemporaryError(f"{self.title}: the SSH connection broke", Code.SSH_UNREACHABLE)
         return ShotrelayError(f"{error}: in sites.{self.name}, {mend}", Code.AGENT_UNUSABLE)
 
     def _serve(self, path: str) -> Agent:
@@ -133,7 +133,7 @@ class RemoteNode:
         try:
             yield
         except (TimeoutError, paramiko.SSHException, OSError, EOFError) as error:
-            raise PassingError(
+            raise TemporaryError(
                 f"{self.title}: the SSH connection broke: {error}", Code.SSH_UNREACHABLE
             ) from None
 

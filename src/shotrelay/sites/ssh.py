@@ -15,7 +15,7 @@ import paramiko
 from shotrelay.codes import Code
 from shotrelay.config import Site
 from shotrelay.config.fields import split_ssh
-from shotrelay.errors import PassingError, ShotrelayError
+from shotrelay.errors import ShotrelayError, TemporaryError
 from shotrelay.sites.credentials import SshLogin
 from shotrelay.sites.node import SshAccess
 from shotrelay.sites.ssh_config import known_keys, parse_key, read_config
@@ -157,7 +157,7 @@ class _Dialler:
                 "(or load it into ssh-agent, if it has a passphrase)",
                 Code.SSH_REFUSED,
             )
-        return PassingError(
+        return TemporaryError(
             f"{self.name}: can't reach {where} over SSH ({error or 'the connection closed'}): "
             f"check sites.{self.name}.ssh, and that sshd runs and the firewall lets it through",
             Code.SSH_UNREACHABLE,

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from shotrelay.agent.source import Children, List, Listing
 from shotrelay.cancel import Cancel
-from shotrelay.errors import CancelledError, PassingError, ShotrelayError
+from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError
 from shotrelay.sites import Node
 from shotrelay.sources.interface import Batch, ClosedError
 from shotrelay.text import count
@@ -55,6 +55,6 @@ def _noting_a_closed_root() -> Iterator[Callable[[Listing], None]]:
     try:
         yield lambda event: modes.extend(mode for key, mode in event.closed if not key)
     except ShotrelayError as error:
-        if modes and not isinstance(error, CancelledError | PassingError):
+        if modes and not isinstance(error, CancelledError | TemporaryError):
             raise ClosedError(error, modes[0]) from error
         raise

@@ -1,7 +1,7 @@
 """Why one file of a source can't be read as it was listed."""
 
 from shotrelay.codes import Code, Fault
-from shotrelay.errors import PassingError, ShotrelayError
+from shotrelay.errors import ShotrelayError, TemporaryError
 
 CHANGED = Fault(Code.CHANGED, "it changed while it was read: the next scan picks it up")
 GONE = Fault(Code.GONE, "it vanished before it was read: the next scan notes that")
@@ -11,7 +11,7 @@ class ObjectError(ShotrelayError):
     """The rest of the bucket may be fine."""
 
 
-class BotchedError(PassingError):
+class BotchedError(TemporaryError):
     """The server answered badly for one object, and may do better another time."""
 
     code = Code.S3_UNAVAILABLE

@@ -20,7 +20,7 @@ from shotrelay.cancel import Cancel
 from shotrelay.codes import Code, Fault
 from shotrelay.config import Site, Source
 from shotrelay.config.model import S3_SCHEME
-from shotrelay.errors import PassingError, ShotrelayError, UsageError
+from shotrelay.errors import ShotrelayError, TemporaryError, UsageError
 from shotrelay.sites.credentials import AwsLogin
 from shotrelay.sources import checksums, parallel_listing
 from shotrelay.sources.checksums import Checksum
@@ -221,7 +221,7 @@ class Bucket:
         answered = answered or threading.Event()
         patiently = tenacity.Retrying(
             retry=tenacity.retry_if_exception(
-                lambda error: isinstance(error, PassingError) and answered.is_set()
+                lambda error: isinstance(error, TemporaryError) and answered.is_set()
             ),
             stop=tenacity.stop_after_attempt(_PAGE_TRIES),
             wait=tenacity.wait_exponential(),
@@ -247,8 +247,8 @@ class Bucket:
             raise self._no_listing()
         return page
 
-    def _no_listing(self) -> PassingError:
-        return PassingError(
+    def _no_listing(self) -> TemporaryError:
+        return TemporaryError(
             f"{self._source.url}: the answer is no whole S3 listing: "
             f"check {self._key}.endpoint_url",
             Code.S3_UNAVAILABLE,
@@ -285,7 +285,7 @@ class Bucket:
             status, code = _status(error), _code(error)
             answer = f"{url}: S3 answers {status} {printable(code)}"
             if _is_passing(error):
-                raise PassingError(answer, Code.S3_UNAVAILABLE) from None
+                raise TemporaryError(answer, Code.S3_UNAVAILABLE) from None
             if status == 404:
                 mend = f"check the bucket's name in {key}.url"
             elif status not in (401, 403):
@@ -303,7 +303,7 @@ class Bucket:
                 Code.S3_DENIED,
             ) from None
         except _BROKEN_CONNECTION as error:
-            raise PassingError(
+            raise TemporaryError(
                 f"{url}: {printable(str(error))[:300]}: check the network and {key}.endpoint_url",
                 Code.S3_UNAVAILABLE,
             ) from None
@@ -331,7 +331,7 @@ def store_access(site: Site, login: AwsLogin | None) -> tuple[str, str, Credenti
             Code.S3_DENIED,
         ) from None
     except _BROKEN_CONNECTION as error:
-        raise PassingError(
+        raise TemporaryError(
             f"{site.store}: {printable(str(error))[:300]}", Code.S3_UNAVAILABLE
         ) from None
     except (boto_errors.BotoCoreError, boto_errors.ClientError, ValueError) as error:

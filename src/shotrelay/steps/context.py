@@ -15,7 +15,7 @@ from shotrelay.catalog import Catalog
 from shotrelay.catalog.sites import nodes, ownership, registry
 from shotrelay.config import Config
 from shotrelay.embedded.catalog import open_catalog
-from shotrelay.errors import PassingError, VersionError
+from shotrelay.errors import TemporaryError, VersionError
 from shotrelay.sites import Node, Sites
 from shotrelay.sites.credentials import Connections, NoConnections
 from shotrelay.sources import Sources
@@ -78,7 +78,7 @@ class Context:
             log.warning("%s; trying again in %.0f s", error, state.upcoming_sleep)
 
         return tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(PassingError)
+            retry=tenacity.retry_if_exception_type(TemporaryError)
             & tenacity.retry_if_not_exception_type(VersionError),
             stop=tenacity.stop_after_attempt(tries),
             wait=tenacity.wait_exponential(max=30),

@@ -4,7 +4,7 @@ import pytest
 
 from shotrelay.catalog.sites import store_locks
 from shotrelay.catalog.sites.store_locks import Ticket
-from shotrelay.errors import PassingError, ShotrelayError
+from shotrelay.errors import ShotrelayError, TemporaryError
 from shotrelay.steps.sites import store_lock as keeping
 from shotrelay.steps.sites.store_lock import store_locked
 
@@ -31,7 +31,7 @@ def test_a_lock_is_for_one_subject_and_keeps_no_transaction_open(world, ctx):
     assert rival_gets(ctx)
 
 
-@pytest.mark.parametrize(("error", "freed"), [(ShotrelayError, True), (PassingError, False)])
+@pytest.mark.parametrize(("error", "freed"), [(ShotrelayError, True), (TemporaryError, False)])
 def test_it_is_left_to_lapse_where_the_agent_may_still_write(world, ctx, error, freed):
     with pytest.raises(error), store_locked(ctx, "rec", "lhd"):
         raise error("it failed")
@@ -45,7 +45,7 @@ def test_the_work_stops_when_the_lock_is_lost(world, ctx, monkeypatch):
     monkeypatch.setattr(keeping, "_RENEW_SECONDS", 0.1)
     monkeypatch.setattr(keeping, "_LONGEST_UNRENEWED", 1)
 
-    with pytest.raises(PassingError, match="store lock"), store_locked(ctx, "rec", "lhd") as held:
+    with pytest.raises(TemporaryError, match="store lock"), store_locked(ctx, "rec", "lhd") as held:
         world.sql("UPDATE turn SET holder = 'rival'")
         held.cancel.sleep(60)
 

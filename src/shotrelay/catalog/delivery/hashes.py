@@ -12,7 +12,7 @@ from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Evidence, Exception_, Member, Replica, Revision, Volume
 from shotrelay.catalog.totals import coverage
 from shotrelay.codes import Code
-from shotrelay.errors import PassingError
+from shotrelay.errors import TemporaryError
 
 _OTHER_BYTES = "its bytes aren't those that this revision was first read with"
 
@@ -37,7 +37,7 @@ def insist_on_known(db: sa.Connection, source: str, found: Mapping[int, Hashed])
     lock(db, f"hashes {source}")
     others = {id: old for id, old in known(db, found).items() if old.blake3 != found[id].blake3}
     if any(old.proof or not found[id].proof for id, old in others.items()):
-        raise PassingError("a file was read twice at once, with other bytes", Code.SOURCE_DAMAGED)
+        raise TemporaryError("a file was read twice at once, with other bytes", Code.SOURCE_DAMAGED)
     disprove(db, source, others)
 
 

@@ -18,7 +18,7 @@ from shotrelay.cancel import POLL_SECONDS, Cancel
 from shotrelay.catalog import models
 from shotrelay.catalog.database import Catalog, version
 from shotrelay.catalog.models import SCHEMA
-from shotrelay.errors import PassingError, ShotrelayError
+from shotrelay.errors import ShotrelayError, TemporaryError
 from shotrelay.text import printable
 
 _COPY = re.compile(rb"COPY .* FROM stdin;\n")
@@ -55,7 +55,7 @@ def dump(catalog: Catalog, into: Path, pg_dump: str | None, cancel: Cancel) -> N
             why = complaint()
             if "version mismatch" in why:
                 raise ShotrelayError(f"{why}: set backup.pg_dump to one as new as the server")
-            raise PassingError(f"the backup failed: {why}")
+            raise TemporaryError(f"the backup failed: {why}")
 
 
 def has_content(db: sa.Connection) -> bool:

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from shotrelay.agent.node import Run
 from shotrelay.engines.presets.invocation import STALL_SECONDS, Command, Errand, Fault
 from shotrelay.engines.presets.login import login
-from shotrelay.errors import PassingError
+from shotrelay.errors import TemporaryError
 
 _SERVER = "globus-gridftp-server"
 # What one connection carries over 400 ms with stock TCP buffers.
@@ -106,18 +106,18 @@ def _faults(errand: Errand) -> list[Fault]:
         Fault(
             _PORT_TAKEN,
             f"keep sites.{receiver}.port free of other links and programs, or leave it out",
-            PassingError,
+            TemporaryError,
         ),
         Fault(
             "not yet valid|not valid yet",
             f"set the clocks at {sender} and {receiver} to the same time",
-            PassingError,
+            TemporaryError,
         ),
         Fault(
             # A transfer that stalls is "aborted".
             "Unable to connect|Connection refused|timed out|No route|unreachable|was aborted",
             f"check that {sender} can reach sites.{receiver}.address and sites.{receiver}.port",
-            PassingError,
+            TemporaryError,
         ),
         Fault(
             "globus_url_parse",

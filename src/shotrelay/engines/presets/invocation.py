@@ -9,7 +9,7 @@ from shotrelay.agent.node import Inspect, Run
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
 from shotrelay.engines.interface import Ends
-from shotrelay.errors import PassingError, ShotrelayError
+from shotrelay.errors import ShotrelayError, TemporaryError
 from shotrelay.sites import Node
 from shotrelay.text import printable
 
@@ -91,4 +91,4 @@ class Command:
                         f"{ended} ({printable(line)}): {fault.mend}", Code.ENGINE_FAILED
                     )
         said = printable("; ".join(lines[-3:])) or "it gave no reason"
-        return PassingError(f"{ended}: {said}", Code.ENGINE_FAILED)
+        return TemporaryError(f"{ended}: {said}", Code.ENGINE_FAILED)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from shotrelay.agent.node import Inspect
 from shotrelay.codes import Code
 from shotrelay.engines.presets.invocation import CONNECT_SECONDS, STALL_SECONDS, Errand, Fault
-from shotrelay.errors import PassingError, ShotrelayError
+from shotrelay.errors import ShotrelayError, TemporaryError
 
 _USUAL_KEYS = ("~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa")
 _OPTIONS = (
@@ -117,12 +117,12 @@ def _faults(errand: Errand) -> list[Fault]:
         Fault(
             "ssh: (connect to host|Could not resolve)|dial tcp",
             f"check sites.{listener}.address, and that SSH gets through from {dialler}",
-            PassingError,
+            TemporaryError,
         ),
         Fault(
             "No space left|quota exceeded",
             f"free space in the spool at {ends.receiver.name}",
-            PassingError,
+            TemporaryError,
         ),
         Fault(
             "Permission denied|Read-only file system",

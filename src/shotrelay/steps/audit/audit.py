@@ -16,7 +16,7 @@ from shotrelay.catalog.models.audit import DAMAGE
 from shotrelay.catalog.sites import pauses, registry
 from shotrelay.catalog.totals import coverage
 from shotrelay.codes import Code, Fault
-from shotrelay.errors import CancelledError, PassingError, ShotrelayError
+from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError
 from shotrelay.steps.audit.read_store import Examiner, SkippedError
 from shotrelay.steps.context import Context
 from shotrelay.steps.plan.copy_rules import keep_rules_current
@@ -38,7 +38,7 @@ def audit(ctx: Context, site: str, *, full: bool = False, approved: bool = False
     _admit(ctx, site)
     with ctx.catalog.connection() as db:
         if not try_lock(db, f"audit {site}", past_commits=True):
-            raise PassingError(f"another audit of {site} is running: wait until it ends")
+            raise TemporaryError(f"another audit of {site} is running: wait until it ends")
         begun = audits.begin(db, site, ctx.holder, full)
         db.commit()
         try:
@@ -49,7 +49,7 @@ def audit(ctx: Context, site: str, *, full: bool = False, approved: bool = False
             db.rollback()
             explained = _explained(site, error)
             audits.update(db, begun.id, error=str(explained))
-            if not isinstance(error, PassingError):
+            if not isinstance(error, TemporaryError):
                 held = ctx.config.sources.keys() & audits.sources_at(db, site)
                 fault = Fault(error.code, f"audit failed: {explained}")
                 findings.record_faults(db, site, dict.fromkeys(held, fault))

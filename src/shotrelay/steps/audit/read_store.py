@@ -25,7 +25,7 @@ from shotrelay.catalog.audit.pending_findings import Suspicion
 from shotrelay.catalog.models.audit import Flaw
 from shotrelay.catalog.sites import pauses
 from shotrelay.codes import Fault
-from shotrelay.errors import CancelledError, PassingError, ShotrelayError
+from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError
 from shotrelay.steps.audit import close_copies
 from shotrelay.steps.context import Context, Progress, log
 
@@ -168,7 +168,7 @@ class Examiner:
                 volumes=[_volume(replica, replica.id in images) for replica in replicas],
                 read_rate=ReadRate(node.site.spool, "audit.all", rate) if rate else None,
             ).call(node.agent, self._ctx.cancel, lambda at: self._show(at.done))
-        except (PassingError, CancelledError):
+        except (TemporaryError, CancelledError):
             raise
         except ShotrelayError as error:
             # One object must not cost the rest. If the whole store is at fault, this fails too.

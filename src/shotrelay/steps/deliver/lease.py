@@ -19,8 +19,8 @@ from shotrelay.errors import (
     CancelledError,
     DamagedError,
     FencedError,
-    PassingError,
     ShotrelayError,
+    TemporaryError,
 )
 from shotrelay.sites import Node
 from shotrelay.sites.node import slot
@@ -127,7 +127,7 @@ def _faults_recorded(job: Job) -> Iterator[None]:
     except (CancelledError, FencedError):
         raise
     except ShotrelayError as error:
-        with suppress(PassingError), job.ctx.catalog.transaction() as db:
+        with suppress(TemporaryError), job.ctx.catalog.transaction() as db:
             if isinstance(error, DamagedError):
                 failing = replace(job.delivery, failed_step=job.step)
                 replicas.fail(db, job.lease, failing, error.fault, damaged=True)
@@ -143,7 +143,7 @@ def holding(ctx: Context, replica_id: int) -> Iterator[tuple[Context, Lease, Del
         with meanwhile(ctx.cancel, _renewals(ctx, lease)) as cancel:
             yield replace(ctx, cancel=cancel), lease, delivery
     finally:
-        with suppress(PassingError), ctx.catalog.transaction() as db:
+        with suppress(TemporaryError), ctx.catalog.transaction() as db:
             leases.give_back(db, lease)
 
 

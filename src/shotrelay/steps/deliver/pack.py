@@ -14,7 +14,7 @@ from shotrelay.catalog.models import Step, Work
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.codes import Code, Fault
-from shotrelay.errors import PassingError
+from shotrelay.errors import TemporaryError
 from shotrelay.sources.errors import CHANGED, GONE
 from shotrelay.steps.deliver.checksums import Expectations, entry
 from shotrelay.steps.deliver.lease import Job, replica_step
@@ -167,7 +167,7 @@ def _problems(
 
 def _drop_staged(job: Job, image_size: int) -> None:
     """If this fails, release removes them with the image."""
-    with suppress(PassingError):
+    with suppress(TemporaryError):
         node, volume = job.node, job.delivery.volume
         Release(node.site.spool, [volume], staged_only=True).call(node.agent, job.ctx.cancel)
         with job.ctx.catalog.transaction() as db:

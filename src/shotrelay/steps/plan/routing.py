@@ -10,7 +10,7 @@ from shotrelay.catalog.problems.problems import Problem
 from shotrelay.codes import Code
 from shotrelay.domain import routes
 from shotrelay.domain.routes import Route
-from shotrelay.errors import PassingError
+from shotrelay.errors import TemporaryError
 from shotrelay.steps.context import Context
 from shotrelay.steps.sites.check_site import Readiness, prepare
 
@@ -138,7 +138,7 @@ class Ways:
         for name, site in sorted(self.sites.items()):
             blocking = bool(stranded) or name in self._unconfirmed
             if site.fault and (name in stranded | self._unconfirmed or not site.spool_bytes):
-                mendable = blocking and isinstance(site.fault, PassingError)
+                mendable = blocking and isinstance(site.fault, TemporaryError)
                 yield Problem(
                     source,
                     Step.PLAN,

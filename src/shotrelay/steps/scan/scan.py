@@ -22,7 +22,7 @@ from shotrelay.catalog.sites import pauses, registry
 from shotrelay.catalog.totals import coverage
 from shotrelay.codes import ACCEPTABLE, Code
 from shotrelay.domain.selection import Selection
-from shotrelay.errors import CancelledError, PassingError, ShotrelayError
+from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError
 from shotrelay.sources.interface import ClosedError
 from shotrelay.steps.audit.close_copies import follow_source
 from shotrelay.steps.context import Context, log
@@ -101,7 +101,7 @@ def scan(
         raise
     except ShotrelayError as error:
         problem, known = Problem(source, Step.SCAN, error.code, str(error)), False
-        with suppress(PassingError), ctx.catalog.transaction() as db:
+        with suppress(TemporaryError), ctx.catalog.transaction() as db:
             problems.clear_scan(db, source, (), but=ACCEPTABLE - {error.code})
             problems.record(db, [problem])
             if isinstance(error, MassLossError):
@@ -112,7 +112,7 @@ def scan(
             known = not selection and acknowledgements.covers(db, problem)
         if not known:
             if not selection:
-                with suppress(PassingError):
+                with suppress(TemporaryError):
                     _look_at_stores(ctx, standing)
                     follow_source(ctx, source)
             raise

@@ -12,7 +12,7 @@ from shotrelay.agent.node import Prepare, Prepared
 from shotrelay.cancel import POLL_SECONDS, Cancel, in_background, together
 from shotrelay.catalog.sites import failover, nodes, registry
 from shotrelay.codes import Code
-from shotrelay.errors import CancelledError, PassingError, ShotrelayError, UsageError
+from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError, UsageError
 from shotrelay.sites import Node
 from shotrelay.sites.first_reachable import most_hopeful
 from shotrelay.sites.node import spool_size
@@ -106,7 +106,7 @@ def _call_roll(ctx: Context, site: str, names: list[str], down: Collection[str])
             try:
                 roll.sound[name] = future.result(0)
             except TimeoutError:
-                roll.faults[name] = PassingError(
+                roll.faults[name] = TemporaryError(
                     f"{site} ({name}): it doesn't answer: check the node and its mounts",
                     Code.AGENT_LOST,
                 )

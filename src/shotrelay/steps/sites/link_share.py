@@ -10,7 +10,7 @@ from shotrelay.catalog import Catalog
 from shotrelay.catalog.sites import link_shares
 from shotrelay.catalog.sites.link_shares import Grant, Transfer
 from shotrelay.engines.interface import SetRate
-from shotrelay.errors import PassingError, ShotrelayError
+from shotrelay.errors import ShotrelayError, TemporaryError
 
 _ASK_SECONDS = 0.25
 # A test volume, as `doctor` sends, gives its pair the link's whole rate.
@@ -48,7 +48,7 @@ class CatalogShare:
                 finally:
                     telling.set()
         finally:
-            with suppress(PassingError), self._catalog.transaction() as db:
+            with suppress(TemporaryError), self._catalog.transaction() as db:
                 link_shares.give_back(db, self._transfer)
 
     def _ask(self, heard: Grant | None) -> Grant:

@@ -10,7 +10,7 @@ from shotrelay.cancel import POLL_SECONDS, Chore, in_background, meanwhile
 from shotrelay.catalog.sites import store_locks
 from shotrelay.catalog.sites.store_locks import Ticket
 from shotrelay.codes import Code
-from shotrelay.errors import CancelledError, PassingError, ShotrelayError
+from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError
 from shotrelay.steps.context import Context
 
 _RENEW_SECONDS = 5
@@ -35,11 +35,11 @@ def store_locked(ctx: Context, site: str, subject: str) -> Iterator[Context]:
         has_stopped = True
     except ShotrelayError as error:
         # After these the agent may still be writing, so the lock is left to lapse.
-        has_stopped = not isinstance(error, PassingError | CancelledError)
+        has_stopped = not isinstance(error, TemporaryError | CancelledError)
         raise
     finally:
         if has_stopped:
-            with suppress(PassingError), ctx.catalog.transaction() as db:
+            with suppress(TemporaryError), ctx.catalog.transaction() as db:
                 store_locks.give_back(db, ticket)
 
 
@@ -60,4 +60,4 @@ def _renewals(ctx: Context, ticket: Ticket) -> Chore:
                 renewed = asked
         if time.monotonic() - renewed > _LONGEST_UNRENEWED:
             reason = f"{ticket.site}: the store lock was lost: check the catalog"
-            raise PassingError(reason, Code.CATALOG)
+            raise TemporaryError(reason, Code.CATALOG)
