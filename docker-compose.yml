@@ -1,5 +1,5 @@
 # Run docker/configure first: it writes the secrets, and chooses the profiles.
-# docs/deployment.md explains it all.
+# docs/how-to/deploy.md explains it all.
 
 x-service: &service
   restart: unless-stopped

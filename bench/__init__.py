@@ -1,1 +1,1 @@
-"""Benchmarks on emulated long links. docs/performance.md has the method and the figures."""
+"""Benchmarks on emulated long links. docs/reference/performance.md has method and figures."""

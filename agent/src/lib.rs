@@ -1,4 +1,5 @@
-//! The program that does shotrelay's file work on a node. docs/agent-protocol.md is its contract.
+//! The program that does shotrelay's file work on a node.
+//! docs/internals/agent-protocol.md is its contract.
 
 mod audit;
 mod engine;

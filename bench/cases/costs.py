@@ -1,4 +1,4 @@
-"""What the steps around the engine cost a node and the catalog. docs/sizing.md builds on these."""
+"""What the steps around the engine cost a node and the catalog."""
 
 import time
 from collections import Counter

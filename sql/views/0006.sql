@@ -1,4 +1,4 @@
--- Views for people who write SQL. docs/views.md describes them.
+-- Views for people who write SQL. docs/reference/views.md describes them.
 -- Their names and columns are a promise. Migration 0006 runs this file, so it never changes:
 -- a new view or column goes in the file of a new migration.
 

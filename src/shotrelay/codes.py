@@ -1,4 +1,4 @@
-"""What went wrong. Programs go by a code, and never by a message. docs/problems.md lists them."""
+"""The kinds of problem, for programs to go by. docs/reference/problems.md lists them."""
 
 import enum
 from typing import NamedTuple

@@ -105,7 +105,9 @@ def test_shots_are_late_where_the_live_tasks_say_so(seen):
 
 
 def test_the_manual_names_every_column_of_every_view(seen):
-    sections = re.findall(r"### `(v_\w+)`\n(.*?)(?=\n#|\Z)", (DOCS / "views.md").read_text(), re.S)
+    sections = re.findall(
+        r"### `(v_\w+)`\n(.*?)(?=\n#|\Z)", (DOCS / "reference/views.md").read_text(), re.S
+    )
     documented = {
         (view, column)
         for view, section in sections
@@ -152,7 +154,7 @@ def test_every_metric_that_an_alert_names_exists_and_the_manual_has_all(seen):
 
     assert len(named) > 10
     assert named <= {name for name, *_ in scrape(seen.world)}
-    manual = (DOCS / "monitoring.md").read_text()
+    manual = (DOCS / "how-to/monitor.md").read_text()
     assert [name for name in metrics.HELP if f"`{name}`" not in manual] == []
 
 

@@ -1,4 +1,4 @@
-"""Images, receipts and names, read as docs/volume-format.md describes them."""
+"""Images, receipts and names, read as docs/internals/volume-format.md describes them."""
 
 import functools
 import json

@@ -273,7 +273,7 @@ def test_the_agent_and_the_manual_have_the_codes_of_the_core():
     agents = {
         re.sub(r"\B([A-Z])", r"_\1", name).lower() for name in re.findall(r"\w+", declared[1])
     }
-    page = (CHECKOUT / "docs/problems.md").read_text()
+    page = (CHECKOUT / "docs/reference/problems.md").read_text()
     section = page.partition("## Codes")[2].partition("\n## ")[0]
     rows = (line.split("|")[1] for line in section.splitlines() if line.startswith("| `"))
 

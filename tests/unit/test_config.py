@@ -309,7 +309,7 @@ def test_the_template_pulls_nothing_until_its_comments_are_removed(tmp_path):
 
 
 def test_the_reference_documents_every_key():
-    reference = "".join(page.read_text() for page in Path(__file__).parents[2].glob("docs/*.md"))
+    reference = "".join(page.read_text() for page in Path(__file__).parents[2].glob("docs/*/*.md"))
     for table in fields.Table.__subclasses__():
         for name, field in table.model_fields.items():
             assert f"`{field.alias or name}`" in reference, f"{table.__name__}.{name}"

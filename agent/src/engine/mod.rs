@@ -1,4 +1,4 @@
-//! The native engine, which moves images over links. docs/engine.md is its manual.
+//! The native engine, which moves images over links. docs/internals/engine.md is its manual.
 //!
 //! An operation goes from `ops`, in the agent, to the node's one engine `process`. There it joins
 //! the `session` of its link, whose connections `net` provides and whose two ends are `send` and

@@ -1,6 +1,6 @@
 //! Who may read a copy: never more people than at the source, unless the configuration says so.
 //!
-//! docs/permissions.md has the rules.
+//! docs/reference/permissions.md has the rules.
 
 use std::os::fd::AsFd;
 use std::time::Duration;

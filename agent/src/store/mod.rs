@@ -1,4 +1,4 @@
-//! Stores: permanent, verified copies. docs/volume-format.md has their layout.
+//! Stores: permanent, verified copies. docs/internals/volume-format.md has their layout.
 
 pub mod adopt;
 pub mod identity;

@@ -1,4 +1,5 @@
-//! Volumes: the manifest, the image around it, and packing. docs/volume-format.md has the format.
+//! Volumes: the manifest, the image around it, and packing.
+//! docs/internals/volume-format.md has the format.
 
 pub mod checksum;
 pub mod entry;

@@ -1,4 +1,4 @@
-"""The client of docs/agent-protocol.md."""
+"""The client of docs/internals/agent-protocol.md."""
 
 import contextlib
 import itertools

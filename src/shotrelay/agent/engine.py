@@ -1,4 +1,4 @@
-"""Operations of the native engine. docs/engine.md describes them."""
+"""Operations of the native engine. docs/internals/engine.md describes them."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The configuration's tables and keys. docs/configuration.md describes each."""
+"""The configuration's tables and keys. docs/reference/configuration.md describes each."""
 
 import re
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""The agent's own engine. docs/engine.md says how it works."""
+"""The agent's own engine. docs/internals/engine.md says how it works."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The catalog's totals as Prometheus metrics. docs/monitoring.md describes each."""
+"""The catalog's totals as Prometheus metrics. docs/how-to/monitor.md describes each."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime

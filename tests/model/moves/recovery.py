@@ -7,7 +7,7 @@ from tests.model.moves.registry import move
 
 @move(1)
 def recover(model):
-    """What docs/catalog.md and docs/audit.md tell an operator to do."""
+    """What the pages on recovery and repair in docs/how-to/ tell an operator to do."""
     for fix in (store.mount, store.move_folder_back, source.remove_links_out):
         fix(model)
     if getattr(model.source, "rotten", None):

@@ -1,4 +1,4 @@
-"""An Airflow as a site sets one up by docs/own-airflow.md, with Celery's workers and Redis."""
+"""Airflow with Celery and Redis, set up as docs/how-to/use-your-own-airflow.md says."""
 
 import configparser
 import contextlib
@@ -30,7 +30,9 @@ CHECKOUT = Path(__file__).parents[3]
 def documented():
     """The settings that the docs give, as they stand there."""
     settings = configparser.ConfigParser(interpolation=None)
-    for block in (CHECKOUT / "docs/own-airflow.md").read_text().split("```ini\n")[1:]:
+    for block in (
+        (CHECKOUT / "docs/how-to/use-your-own-airflow.md").read_text().split("```ini\n")[1:]
+    ):
         settings.read_string(block.partition("```")[0])
     return settings
 
