@@ -20,4 +20,8 @@ mod volume;
 pub use self::audit::{Flags, check};
 pub use self::engine::run as run_engine;
 pub use self::os::child::guard;
-pub use self::protocol::serve;
+
+/// Answers calls on stdin and stdout until the caller is gone.
+pub fn serve() -> error::Result<()> {
+    protocol::serve(operations::dispatch)
+}

@@ -41,27 +41,30 @@ pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
         "engine_rate" => request.to(engine::rate),
         "engine_stop" => request.to(engine::stop),
         "disk_probe" => request.to(engine::disk_probe),
-        _ if op.starts_with("audit") => audit::dispatch(&request),
-        _ if op.starts_with("records") => rebuild::dispatch(&request),
-        _ => request.unknown(),
+        "audit_list" => request.to(audit::list::list),
+        "audit_read" => request.to(audit::read::read),
+        "audit_shots" => request.to(audit::shots::shots),
+        "audit_modes" => request.to(audit::modes::modes),
+        "audit_receipt" => request.to(audit::rewrite_receipt::receipt),
+        "audit_alone" => request.to(audit::standalone::serve),
+        "records_rules" => request.to(rebuild::rules_copy::read),
+        "records_write_rules" => request.to(rebuild::rules_copy::write),
+        "records_holdings" => request.to(rebuild::holdings::list),
+        _ => Err(Error::permanent(
+            Code::NotUnderstood,
+            format!("the agent has no operation {op:?}"),
+        )),
     }
 }
 
-pub struct Request<'a> {
-    pub op: &'a str,
+struct Request<'a> {
+    op: &'a str,
     args: &'a str,
     call: &'a Call,
 }
 
 impl Request<'_> {
-    pub fn unknown(&self) -> Result<Box<RawValue>> {
-        Err(Error::permanent(
-            Code::NotUnderstood,
-            format!("the agent has no operation {:?}", self.op),
-        ))
-    }
-
-    pub fn to<A: DeserializeOwned, R: Serialize>(
+    fn to<A: DeserializeOwned, R: Serialize>(
         &self,
         handler: fn(A, &Call) -> Result<R>,
     ) -> Result<Box<RawValue>> {

@@ -5,12 +5,12 @@ use std::io;
 use blake3::{Hash, Hasher};
 use serde::{Deserialize, Serialize};
 
-use super::Damage;
 use super::reader::{Content, Shelf};
 use crate::error::Result;
+use crate::os::stat::FileKind;
+use crate::store::damage::Damage;
 use crate::volume::key::Key;
-use crate::volume::manifest::{FileKind, hex_hash};
-use crate::volume::names;
+use crate::volume::{hex_hash, names};
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -26,7 +26,7 @@ pub struct Expected {
 pub fn check(shelf: &Shelf, source: &str, files: &[&Expected]) -> Result<Vec<Option<Damage>>> {
     let mut damage = vec![None; files.len()];
     // In S3 an empty directory is only in its receipt.
-    let stored = |&index: &usize| !shelf.in_s3() || files[index].kind != FileKind::Directory;
+    let stored = |&index: &usize| !shelf.store.in_s3() || files[index].kind != FileKind::Directory;
     let look = |indexes: &[usize], path_of: &dyn Fn(&Expected) -> Vec<u8>| {
         let paths = indexes.iter().map(|&at| below(source, &path_of(files[at])));
         shelf.read(&Vec::from_iter(paths), |at, content| {
@@ -36,12 +36,12 @@ pub fn check(shelf: &Shelf, source: &str, files: &[&Expected]) -> Result<Vec<Opt
     let indexes = Vec::from_iter((0..files.len()).filter(stored));
     let plain = |file: &Expected| match file.kind {
         FileKind::Directory => names::folder_path(&file.key),
-        _ => shelf.store.path_of(source, &file.key),
+        _ => shelf.store.backend.path_of(source, &file.key),
     };
     for (&index, outcome) in indexes.iter().zip(look(&indexes, &plain)?) {
         damage[index] = outcome.unwrap_or_else(Some);
     }
-    if shelf.in_s3() {
+    if shelf.store.in_s3() {
         return Ok(damage);
     }
 

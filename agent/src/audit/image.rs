@@ -7,9 +7,9 @@ use serde::Serialize;
 
 use super::reader::{Content, Shelf};
 use super::receipt::Sealed;
-use super::{Damage, Flaw};
 use crate::error::Result;
-use crate::store::publish::image::image_path;
+use crate::store::damage::{Damage, Flaw};
+use crate::store::layout::image_path;
 use crate::volume::erofs;
 use crate::volume::image::Locator;
 use crate::volume::key::Key;

@@ -2,16 +2,16 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::reader::{Listed, Shelf};
+use super::reader::Shelf;
 use super::{receipt, superseded};
 use crate::error::Result;
+use crate::os::stat::FileKind;
 use crate::protocol::paths::Name;
 use crate::protocol::{Call, Done};
 use crate::spool::read_rate::Throttle;
-use crate::store::Store;
-use crate::store::settings::Format;
+use crate::store::backend::Listed;
+use crate::store::settings::{Format, Store};
 use crate::volume::key::Key;
-use crate::volume::manifest::FileKind;
 
 const BATCH: usize = 2000;
 
@@ -48,7 +48,7 @@ pub fn list(args: Args, call: &Call) -> Result<Done> {
         }
         let key = (format == Format::Files && deep).then(|| match args.superseded {
             true => superseded::key_of(&shelf, path),
-            false => shelf.key_of(path),
+            false => shelf.store.backend.key_of(path),
         });
         batch
             .files

@@ -14,18 +14,19 @@ use super::image;
 use crate::error::{Code, Context, Error, Result};
 use crate::os::beneath::Beneath;
 use crate::os::permissions::{Access, readers_of_all};
+use crate::os::stat::{FileKind, kind_of, mtime_ns};
 use crate::os::{disk, parallel};
 use crate::protocol::paths::Name;
 use crate::protocol::{Call, Check};
-use crate::source::{kind_of, mtime_ns};
+use crate::store::layout::{OWN, receipts_directory, shots_directory};
 use crate::store::receipts::{Receipts, excerpts};
-use crate::store::settings::Format;
+use crate::store::settings::{Format, Store};
 use crate::store::shots::assembly;
 use crate::store::shots::record::folder_hash;
-use crate::store::{OWN, Place, Records, Store, receipts_directory, shots_directory};
+use crate::store::shots::records::Records;
 use crate::volume::key::Key;
-use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::names;
+use crate::volume::revision::Revision;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -82,7 +83,7 @@ pub struct Found {
 pub fn modes(args: Args, call: &Call) -> Result<Found> {
     let (store, check) = (&args.store, &|| call.check());
     let format = store.known(call)?.store_format;
-    let Place::Directory(top) = &store.place else {
+    let Some(top) = store.directory() else {
         let message = format!("{store} has no modes: its bucket's policy says who may read it");
         return Err(Error::permanent(Code::BadRequest, message));
     };
@@ -197,7 +198,7 @@ impl Survey<'_> {
             let (modes, excerpts) = read.unwrap_or_else(|_| (vec![volumes[&*name.volume]], vec![]));
             // First, so that the open files are in reach all the time.
             for excerpt in excerpts {
-                found.extend(self.renew(&excerpt)?);
+                found.extend(self.renew(excerpt)?);
             }
             for path in paths {
                 let treated = self.treat_own(&mut root, path.as_bytes(), modes.clone());
@@ -208,18 +209,19 @@ impl Survey<'_> {
     }
 
     /// An excerpt is too open if it names a file that has been closed since.
-    fn renew(&self, excerpt: &excerpts::Excerpt) -> Result<Option<TooOpen>> {
+    fn renew(&self, excerpt: excerpts::Excerpt) -> Result<Option<TooOpen>> {
         let path = self.top.join(&excerpt.path);
         let text = disk::if_found(fs::read(&path)).at("read", &path)?;
         let mode = path.metadata().map(|found| found.mode()).unwrap_or(0);
         if text == excerpt.text && mode & 0o077 & !excerpt.access.file_mode() == 0 {
             return Ok(None);
         }
+        let path = Key(excerpt.path.clone().into());
         if self.args.action != Action::Look {
-            excerpt.write(self.top)?;
+            excerpt.write(&self.args.store, self.top, self.check)?;
         }
         Ok(text.map(|_| TooOpen {
-            path: Key(excerpt.path.clone().into()),
+            path,
             reason: "this excerpt of a receipt no longer has only what its readers may read".into(),
             failed: None,
         }))

@@ -7,15 +7,16 @@ use super::files::{self, Expected};
 use super::image::{self, Verdict};
 use super::reader::Shelf;
 use super::receipt::{self, Sealed};
-use super::{Damage, superseded};
+use super::superseded;
 use crate::error::Result;
 use crate::protocol::Call;
 use crate::protocol::paths::Name;
 use crate::spool::read_rate::{ReadRate, Throttle};
-use crate::store::settings::Format;
-use crate::store::{Store, receipts_directory};
+use crate::store::damage::Damage;
+use crate::store::layout::receipts_directory;
+use crate::store::settings::{Format, Store};
+use crate::volume::hex_hash;
 use crate::volume::key::Key;
-use crate::volume::manifest::hex_hash;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -3,11 +3,11 @@
 use blake3::Hash;
 
 use super::reader::Shelf;
-use super::{Damage, Flaw};
 use crate::error::{Kind, Result};
+use crate::store::damage::{Damage, Flaw};
+use crate::store::layout::receipts_directory;
 use crate::store::receipts::excerpts;
 use crate::store::receipts::receipt::{ReceiptName, Summary, refuse_later};
-use crate::store::receipts_directory;
 use crate::volume::manifest::{MAX_MANIFEST, Manifest};
 
 pub struct Sealed {
@@ -36,7 +36,7 @@ pub struct Intact {
 
 /// Without those that are wholly closed to this user.
 pub fn names(shelf: &Shelf, source: &str) -> Result<Vec<ReceiptName>> {
-    let names = shelf.names(&receipts_directory(source))?;
+    let names = shelf.store.names(&receipts_directory(source), shelf.call)?;
     let parse = |name: &[u8]| ReceiptName::parse(str::from_utf8(name).ok()?);
     let readable =
         |name: &ReceiptName| excerpts::readable(shelf.store, source, &name.text).is_some();

@@ -3,25 +3,27 @@
 use std::collections::HashMap;
 
 use blake3::Hash;
-use rustix::fs::syncfs;
 use serde::Deserialize;
 
+use super::image;
 use super::reader::Shelf;
 use super::receipt::{self, Sealed};
-use super::{Flaw, image};
-use crate::error::{Context, Result};
-use crate::os::beneath::Beneath;
+use crate::error::Result;
 use crate::os::disk;
-use crate::os::permissions::Access;
 use crate::protocol::paths::Name;
 use crate::protocol::{Call, Done};
 use crate::spool::read_rate::Throttle;
+use crate::store::backend::OwnFile;
+use crate::store::damage::Flaw;
+use crate::store::layout::{OWN, receipts_directory};
 use crate::store::receipts::Receipts;
 use crate::store::receipts::receipt::{Fates, ReceiptName};
-use crate::store::settings::Format;
-use crate::store::{OWN, Place, Store, receipts_directory};
+use crate::store::settings::{Format, Store};
+use crate::volume::format::FORMAT;
+use crate::volume::hex_hash;
 use crate::volume::key::Key;
-use crate::volume::manifest::{FORMAT, Manifest, Revision, hex_hash};
+use crate::volume::manifest::Manifest;
+use crate::volume::revision::Revision;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -82,20 +84,25 @@ pub fn receipt(args: Args, call: &Call) -> Result<Done> {
             let path = format!("{directory}{name}");
             let (source, volume, round) = (&args.source, &args.volume, &disk::random_id()?[..8]);
             let kept = format!("{OWN}/superseded/{source}/{volume}/receipt-{round}.jsonl");
-            set_aside(&shelf, &path, &kept, access)?;
-            damaged.push(path);
+            if !store.backend.set_aside(&path, &kept, access, check)? {
+                damaged.push(path);
+            }
         }
     }
     // Those that were just moved must not be opened again.
     let receipts = Receipts::list(store, &args.source, check)?;
     receipts.write((&sealed.manifest, &sealed.text), format, fates, access)?;
-    if let Place::S3(bucket) = &store.place {
-        // Nothing can be removed there, so a damaged one of another name becomes a copy.
-        let name = ReceiptName::text(&sealed.manifest, &blake3::hash(&sealed.text));
-        let (client, written) = (bucket.client(check), format!("{directory}{name}"));
-        for path in damaged.iter().filter(|&path| *path != written) {
-            client.write_small(path, &client.read_small(&written)?.unwrap_or_default())?;
-        }
+    // A damaged one that could not be removed, and has another name, becomes a copy of the new one.
+    let written = directory + &ReceiptName::text(&sealed.manifest, &blake3::hash(&sealed.text));
+    for path in damaged.into_iter().filter(|path| *path != written) {
+        let text = store
+            .backend
+            .read_small(&written, check)?
+            .unwrap_or_default();
+        let modes = sealed.manifest.files.iter().map(|file| file.mode).collect();
+        store
+            .backend
+            .write_own(&OwnFile { path, text, modes }, access, check)?;
     }
     drop(turn);
     Ok(Done {})
@@ -111,22 +118,5 @@ fn renumber(fates: &mut Fates, from: &Manifest, to: &Manifest) {
     for ids in [&mut fates.failed, &mut fates.hidden] {
         *ids = ids.iter().filter_map(|id| new.get(id).copied()).collect();
         ids.sort_unstable();
-    }
-}
-
-fn set_aside(shelf: &Shelf, path: &str, kept: &str, access: Access) -> Result<()> {
-    match &shelf.store.place {
-        Place::Directory(top) => {
-            let store = disk::open(top)?;
-            let (mut from, mut to) = (Beneath::new(&store), Beneath::own(&store, access));
-            let moved = from.rename(path.as_bytes(), &mut to, kept.as_bytes());
-            moved.at("supersede", &top.join(path))?;
-            syncfs(&store).at("sync", top)
-        }
-        Place::S3(bucket) => {
-            let check = || shelf.call.check();
-            let client = bucket.client(&check);
-            client.write_small(kept, &client.read_small(path)?.unwrap_or_default())
-        }
     }
 }

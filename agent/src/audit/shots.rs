@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::error::Result;
 use crate::protocol::Call;
 use crate::protocol::paths::Name;
+use crate::store::settings::Store;
 use crate::store::shots::record::folder_hash;
-use crate::store::{Records, Store};
+use crate::store::shots::records::Records;
 use crate::volume::key::Key;
 
 #[derive(Deserialize)]

@@ -6,9 +6,9 @@ use blake3::Hasher;
 
 use super::files::{self, Expected};
 use super::reader::Shelf;
-use super::{Damage, Flaw};
 use crate::error::Result;
-use crate::store::OWN;
+use crate::store::damage::{Damage, Flaw};
+use crate::store::layout::OWN;
 use crate::volume::key::Key;
 
 /// Below the store.
@@ -18,7 +18,10 @@ pub fn directory(source: &str) -> String {
 
 /// The key of a path like `<volume>/replaced/<path>`, if that tells it.
 pub fn key_of(shelf: &Shelf, path: &[u8]) -> Option<Key> {
-    shelf.key_of(path.splitn(3, |&byte| byte == b'/').nth(2)?)
+    shelf
+        .store
+        .backend
+        .key_of(path.splitn(3, |&byte| byte == b'/').nth(2)?)
 }
 
 /// Each file comes with the paths below `directory` that may have it. One good copy will do: the

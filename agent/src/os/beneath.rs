@@ -2,14 +2,17 @@
 //!
 //! Going name by name also lifts the kernel's limit on the length of a path.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::{AtFlags, Mode, OFlags, Stat, fstat, openat, statat};
+use rustix::fs::{AtFlags, Dir, Mode, OFlags, Stat, fstat, openat, statat};
 use rustix::io::{Errno, Result};
 
 use super::durable;
 use super::permissions::Access;
+use super::stat::{FileKind, kind_of};
+use crate::protocol::Check;
 
 /// Remembers the last directory it reached, since sorted paths mostly share theirs.
 pub struct Beneath<'root> {
@@ -174,6 +177,32 @@ pub fn enter(parent: impl AsFd, name: &[u8], make: Option<Access>) -> Result<Own
     }?;
     access.admit(&directory)?;
     Ok(directory)
+}
+
+/// A directory and all that is below it, by path.
+pub type Listing = BTreeMap<Vec<u8>, Stat>;
+
+/// Empty unless a directory is at `top`.
+pub fn list(root: &mut Beneath, top: &[u8], check: Check) -> io::Result<Listing> {
+    let is_directory = |stat: &Stat| kind_of(stat) == Some(FileKind::Directory);
+    let found = root.stat(top)?.filter(is_directory);
+    let mut listing = Listing::from_iter(found.map(|stat| (top.to_vec(), stat)));
+    let mut unread = Vec::from_iter(listing.keys().cloned());
+    while let Some(directory) = unread.pop() {
+        for entry in Dir::new(root.open(&directory, OFlags::RDONLY | OFlags::DIRECTORY)?)? {
+            check().map_err(io::Error::other)?;
+            let entry = entry?;
+            let name = entry.file_name().to_bytes();
+            let path = [&directory, &b"/"[..], name].concat();
+            if !matches!(name, b"." | b"..")
+                && let Some(stat) = root.stat(&path)?
+            {
+                unread.extend(is_directory(&stat).then(|| path.clone()));
+                listing.insert(path, stat);
+            }
+        }
+    }
+    Ok(listing)
 }
 
 #[cfg(test)]

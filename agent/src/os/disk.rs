@@ -109,3 +109,16 @@ pub fn random_id() -> Result<String> {
     getrandom(&mut bytes, GetRandomFlags::empty()).context(|| "get random bytes")?;
     Ok(hex::encode(bytes))
 }
+
+/// None if `path` is missing or no directory.
+pub fn names_in(path: &Path) -> Result<Vec<String>> {
+    let entries = match fs::read_dir(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotADirectory => None,
+        entries => if_found(entries).at("list", path)?,
+    };
+    let names = entries.into_iter().flatten().map(|entry| {
+        let name = entry.at("list", path)?.file_name();
+        Ok(name.to_string_lossy().into_owned())
+    });
+    names.collect()
+}

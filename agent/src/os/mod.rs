@@ -9,4 +9,5 @@ pub mod lock;
 pub mod parallel;
 pub mod permissions;
 pub mod scratch;
+pub mod stat;
 pub mod uncached;

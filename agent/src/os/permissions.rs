@@ -13,9 +13,9 @@ use rustix::io::Errno;
 use rustix::process::{getegid, geteuid, getgroups};
 
 use super::child::{Child, Environment};
+use super::stat::{FileKind, kind_of};
 use crate::error::{Code, Context, Error, Result};
 use crate::protocol::Call;
-use crate::volume::manifest::{FileKind, Revision};
 
 const SETGID: u32 = 0o2000;
 /// The sticky bit marks a folder that is closed only because all its files are, and so may be
@@ -82,15 +82,14 @@ impl Access {
     }
 
     /// Whether a file has the group and mode that `dress` would give it.
-    pub fn fits(self, file: &Revision, stat: &Stat) -> bool {
-        let mode = stat.st_mode & 0o7777;
-        (file.kind != FileKind::File || mode == self.of(file.mode).file_mode())
+    pub fn fits(self, kind: FileKind, stat: &Stat) -> bool {
+        (kind != FileKind::File || stat.st_mode & 0o7777 == self.file_mode())
             && self.has_group(stat)
     }
 
     /// The bits by which a file or folder lets more people read or write than it should.
     pub fn excess(self, stat: &Stat) -> u32 {
-        let is_folder = crate::source::kind_of(stat) == Some(FileKind::Directory);
+        let is_folder = kind_of(stat) == Some(FileKind::Directory);
         let (mut allowed, matters) = match is_folder {
             // Whether a group that may enter may also write is for the site to say.
             true => (
@@ -129,7 +128,7 @@ impl Access {
         if excess == 0 {
             return Ok(());
         }
-        if crate::source::kind_of(&stat) != Some(FileKind::Directory) {
+        if kind_of(&stat) != Some(FileKind::Directory) {
             return self.give(opened, found & (0o700 | self.file_mode()));
         }
         // What a person has closed in part must not be opened again later.

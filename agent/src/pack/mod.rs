@@ -19,14 +19,16 @@ use crate::protocol::paths::{Absolute, Name};
 use crate::source;
 use crate::spool::read_rate::{ReadRate, Throttle};
 use crate::spool::{Claim, Slot};
-use crate::store::Store;
+use crate::store::settings::Store;
 use crate::volume::checksum::Evidence;
 use crate::volume::entry::Entry;
 use crate::volume::erofs;
+use crate::volume::format::FORMAT;
 use crate::volume::input::{LeftOut, Origin};
 use crate::volume::key::Key;
-use crate::volume::manifest::{self, FORMAT, Manifest, Revision};
+use crate::volume::manifest::{self, Manifest};
 use crate::volume::pieces::BATCH;
+use crate::volume::revision::Revision;
 
 /// In the volume's directory, while it is packed from a store in S3.
 const FETCHED: &str = "fetched";

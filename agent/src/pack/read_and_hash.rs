@@ -17,8 +17,9 @@ use crate::spool::read_rate::{ReadRate, Throttle};
 use crate::volume::checksum::{Checking, Checksum, Evidence};
 use crate::volume::entry::Entry;
 use crate::volume::input::{Input, LeftOut, Origin};
-use crate::volume::manifest::{self, Revision};
+use crate::volume::manifest;
 use crate::volume::pieces::{self, BATCH, Batch, Piece};
+use crate::volume::revision::Revision;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

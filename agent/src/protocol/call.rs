@@ -104,3 +104,6 @@ pub(super) fn send(message: &impl Serialize) -> bool {
     line.push(b'\n');
     std::io::stdout().lock().write_all(&line).is_ok()
 }
+
+/// Stops long work when its call is cancelled or fenced.
+pub type Check<'a> = &'a (dyn Fn() -> Result<()> + Sync);

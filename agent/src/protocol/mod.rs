@@ -6,13 +6,10 @@ pub mod paths;
 pub mod server;
 
 pub use self::ask::renew;
-pub use self::call::Call;
+pub use self::call::{Call, Check};
 pub use self::server::serve;
 
-use crate::error::{Code, Error, Result};
-
-/// Stops long work when its call is cancelled or fenced.
-pub type Check<'a> = &'a (dyn Fn() -> Result<()> + Sync);
+use crate::error::{Code, Error};
 
 /// The reply of an operation that has nothing to report: `{}`.
 #[derive(Debug, serde::Serialize)]

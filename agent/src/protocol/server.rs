@@ -16,7 +16,6 @@ use serde_json::value::RawValue;
 use super::ask;
 use super::call::{Call, send};
 use crate::error::{Code, Context, Error, Result};
-use crate::operations::dispatch;
 
 const PROTOCOL: u32 = 2;
 /// It has room for the largest shot.
@@ -43,14 +42,17 @@ enum Input {
     Line(Result<Line>),
 }
 
-pub fn serve() -> Result<()> {
+/// Runs the operation with this name on these arguments.
+type Dispatch = fn(&str, &str, &Call) -> Result<Box<RawValue>>;
+
+pub fn serve(dispatch: Dispatch) -> Result<()> {
     send(&serde_json::json!({"protocol": PROTOCOL, "version": env!("CARGO_PKG_VERSION")}));
     raise_file_limit();
     return_large_buffers();
     let (sender, inputs) = mpsc::channel();
     thread::spawn(move || read_lines(&sender));
     let calls = Calls::default();
-    let outcome = answer(&inputs, &calls);
+    let outcome = answer(&inputs, &calls, dispatch);
     calls.stop();
     outcome
 }
@@ -73,7 +75,7 @@ fn return_large_buffers() {
     }
 }
 
-fn answer(inputs: &mpsc::Receiver<Input>, calls: &Calls) -> Result<()> {
+fn answer(inputs: &mpsc::Receiver<Input>, calls: &Calls, dispatch: Dispatch) -> Result<()> {
     let mut patience = Duration::MAX;
     loop {
         let line = match inputs.recv_timeout(patience) {
@@ -92,7 +94,7 @@ fn answer(inputs: &mpsc::Receiver<Input>, calls: &Calls) -> Result<()> {
             continue;
         }
         match (line.id, line.op, line.cancel) {
-            (Some(id), Some(op), None) => calls.start(id, op, line.args)?,
+            (Some(id), Some(op), None) => calls.start(id, op, line.args, dispatch)?,
             (None, None, Some(id)) => calls.running().get(&id).map_or((), Call::cancel),
             (None, None, None) => patience = SILENCE,
             _ => {
@@ -149,7 +151,13 @@ impl Calls {
         self.0.lock()
     }
 
-    fn start(&self, id: u64, op: String, args: Option<Box<RawValue>>) -> Result<()> {
+    fn start(
+        &self,
+        id: u64,
+        op: String,
+        args: Option<Box<RawValue>>,
+        dispatch: Dispatch,
+    ) -> Result<()> {
         let call = Call::new(Some(id));
         if self.running().contains_key(&id) {
             return Err(Error::permanent(

@@ -12,13 +12,13 @@ use crate::error::Result;
 use crate::protocol::Call;
 use crate::protocol::paths::Name;
 use crate::spool::read_rate::Throttle;
-use crate::store::settings::Format;
+use crate::store::layout::{receipts_directory, shots_directory};
+use crate::store::settings::{Format, Store};
 use crate::store::shots::records::Records;
-use crate::store::{Store, receipts_directory, shots_directory};
 use crate::volume::checksum::Evidence;
 use crate::volume::erofs;
 use crate::volume::key::Key;
-use crate::volume::manifest::Revision;
+use crate::volume::revision::Revision;
 
 const FILES_IN_AN_EVENT: usize = 2000;
 

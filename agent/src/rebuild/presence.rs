@@ -5,26 +5,20 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use rustix::fs::Stat;
-
 use crate::audit::files::{self, Expected, below};
+use crate::audit::image;
 use crate::audit::reader::Shelf;
 use crate::audit::receipt::Sealed;
-use crate::audit::{Damage, image};
 use crate::error::Result;
-use crate::os::beneath::Beneath;
-use crate::os::{disk, parallel};
-use crate::source::kind_of;
-use crate::store::Place;
+use crate::os::stat::FileKind;
+use crate::store::backend::{Metadata, Time};
+use crate::store::damage::Damage;
 use crate::volume::key::Key;
-use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::names;
+use crate::volume::revision::Revision;
 
 /// A receipt whose file is later than it says by more seconds than this has been copied.
 const SLOWEST_WRITE: i64 = 60;
-
-/// Seconds since 1970, and nanoseconds.
-type Time = (i64, i64);
 
 pub struct Subject<'a> {
     pub file: &'a Revision,
@@ -41,16 +35,6 @@ pub struct Seen {
     pub damage: Option<String>,
 }
 
-/// What can be told of a file or an object without reading it.
-struct Look {
-    /// None in S3, where all are alike, and for a special file.
-    kind: Option<FileKind>,
-    size: u64,
-    mtime: Time,
-    /// When anything about it last changed.
-    ctime: Time,
-}
-
 pub struct Presence<'a> {
     pub shelf: &'a Shelf<'a>,
     /// Its path below the store.
@@ -60,10 +44,10 @@ pub struct Presence<'a> {
 
 impl Presence<'_> {
     pub fn of_files(&self, source: &str, subjects: &[Subject]) -> Result<Vec<Seen>> {
-        let in_s3 = self.shelf.in_s3();
+        let in_s3 = self.shelf.store.in_s3();
         let mut paths =
             Vec::from_iter(subjects.iter().map(|Subject { file, .. }| match file.kind {
-                _ if in_s3 => self.shelf.store.path_of(source, &file.key),
+                _ if in_s3 => self.shelf.store.backend.path_of(source, &file.key),
                 FileKind::Directory => names::folder_path(&file.key),
                 _ => names::path(&file.key),
             }));
@@ -105,12 +89,17 @@ impl Presence<'_> {
         Ok(seen)
     }
 
-    fn is_trusted(&self, subject: &Subject, look: &Look, written: &HashMap<&str, Time>) -> bool {
+    fn is_trusted(
+        &self,
+        subject: &Subject,
+        look: &Metadata,
+        written: &HashMap<&str, Time>,
+    ) -> bool {
         let file = subject.file;
         let alike = look.kind == Some(file.kind)
             && (subject.record.is_none() || look.mtime == file.mtime());
         let vouched = written.get(subject.record.unwrap_or(self.receipt));
-        (alike || self.shelf.in_s3())
+        (alike || self.shelf.store.in_s3())
             && look.size == file.size
             && Some(&look.ctime) < vouched
             && !subject.suspect
@@ -150,62 +139,9 @@ impl Presence<'_> {
     }
 
     /// Whatever hides a file from this is met again when it is hashed.
-    fn look(&self, paths: impl IntoIterator<Item = Vec<u8>>) -> Result<Vec<Option<Look>>> {
+    fn look(&self, paths: impl IntoIterator<Item = Vec<u8>>) -> Result<Vec<Option<Metadata>>> {
         let (paths, check) = (Vec::from_iter(paths), || self.shelf.call.check());
-        match &self.shelf.store.place {
-            Place::Directory(top) => {
-                let root = disk::open(top)?;
-                let look = |stat: Stat| Look {
-                    kind: kind_of(&stat),
-                    size: stat.st_size as u64,
-                    mtime: (stat.st_mtime, stat.st_mtime_nsec as i64),
-                    ctime: (stat.st_ctime, stat.st_ctime_nsec as i64),
-                };
-                let stat = |root: &mut Beneath, path: &Vec<u8>| {
-                    check().map(|()| root.stat(path).ok().flatten().map(look))
-                };
-                parallel::map_runs(&paths, || Beneath::new(&root), stat)
-            }
-            Place::S3(bucket) => {
-                let texts = Vec::from_iter(paths.iter().map(|path| String::from_utf8_lossy(path)));
-                let client = bucket.client(&check);
-                let heads = client.heads(&Vec::from_iter(texts.iter().map(AsRef::as_ref)))?;
-                let looks = heads.into_iter().map(|head| {
-                    let head = head?;
-                    let time = (seconds(&head.last_modified)?, 0);
-                    Some(Look {
-                        kind: None,
-                        size: head.size,
-                        mtime: time,
-                        ctime: time,
-                    })
-                });
-                Ok(looks.collect())
-            }
-        }
-    }
-}
-
-/// Of `2031-03-31T09:00:00Z`.
-fn seconds(utc: &str) -> Option<i64> {
-    let parts = utc.strip_suffix('Z')?.split(['-', 'T', ':', '.']).take(6);
-    let parts: Vec<i64> = parts.map(|part| part.parse().ok()).collect::<Option<_>>()?;
-    let [year, month, day, hour, minute, second] = parts.try_into().ok()?;
-    // In a year that starts in March, the leap day comes last.
-    let (year, month) = (year - i64::from(month < 3), (month + 9) % 12);
-    let leap_days = year / 4 - year / 100 + year / 400;
-    let days = 365 * year + leap_days + (153 * month + 2) / 5 + day - 719_469;
-    Some(((days * 24 + hour) * 60 + minute) * 60 + second)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::seconds;
-
-    #[test]
-    fn an_objects_time_becomes_seconds() {
-        assert_eq!(seconds("1970-01-01T00:00:01Z"), Some(1));
-        assert_eq!(seconds("2028-02-29T12:34:56.7Z"), Some(1_835_440_496));
-        assert_eq!(seconds("2028-02-29T12:34:56+09:00"), None);
+        let found = self.shelf.store.backend.stat(&paths, &check)?.into_iter();
+        Ok(found.map(|outcome| outcome.ok().flatten()).collect())
     }
 }

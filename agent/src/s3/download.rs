@@ -8,10 +8,9 @@ use std::thread;
 use ureq::BodyReader;
 use ureq::http::Method;
 
-use super::Client;
+use super::bucket::Client;
 use super::errors::{Stop, changed};
 use super::request::{Fault, Request, Response, Tries, header, needed};
-use super::upload::SEQUENCE;
 use crate::error::{Error, Result};
 
 /// One connection gets about 100 MB/s from S3, so a large object alone is read through several.
@@ -184,3 +183,5 @@ impl Read for Watched<'_> {
         count.map_err(|stop| io::Error::other(Error::from(self.stop.insert(stop).clone())))
     }
 }
+
+pub const SEQUENCE: &str = "x-amz-meta-shotrelay-sequence";

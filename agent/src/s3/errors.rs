@@ -2,8 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::error::{Code, Error, Result};
-use crate::store::Outcome;
+use crate::error::{Code, Error, Outcome, Result};
 
 /// Why something could not be done.
 #[derive(Clone)]

@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use ureq::http::Method;
 
-use super::Client;
+use super::bucket::Client;
 use super::errors::Stop;
 use super::objects::REQUESTS_AT_ONCE;
 use super::request::{Fault, Request, Response, needed, xml};
@@ -41,15 +41,6 @@ struct Page {
 }
 
 impl Client<'_> {
-    /// The last names and the sizes of the objects whose paths start with `prefix`.
-    pub fn list(self, prefix: &str) -> Result<Vec<(String, u64)>> {
-        let mut found = Vec::new();
-        self.list_below("", &[prefix.into()], |path, size| {
-            found.push((path.rsplit('/').next().unwrap_or_default().into(), size));
-        })?;
-        Ok(found)
-    }
-
     /// Gives `found` the path below `directory` and the size of all that matches a pattern there.
     /// One that ends in `/` matches a directory's entries, and one that ends in `*` any depth.
     pub fn list_below(
@@ -93,12 +84,6 @@ impl Client<'_> {
             }
         }
         Ok(())
-    }
-
-    /// The size of each object, or None where there is none.
-    pub fn sizes(self, paths: &[&str]) -> Result<Vec<Option<u64>>> {
-        let heads = self.heads(paths)?.into_iter();
-        Ok(heads.map(|head| head.map(|head| head.size)).collect())
     }
 
     /// None where there is no object.

@@ -5,15 +5,14 @@ use std::time::{Duration, Instant};
 
 use ureq::http::Method;
 
-use super::Bucket;
+use super::body::Bytes;
+use super::bucket::Client;
 use super::download::Version;
 use super::errors::{changed, outcome};
 use super::request::Request;
-use super::upload::{Bytes, Over, Source, Upload};
-use crate::error::{Code, Context, Error, Result};
+use super::upload::{Over, Source, Upload};
+use crate::error::{Code, Context, Error, Outcome, Result};
 use crate::os::{disk, parallel};
-use crate::protocol::Check;
-use crate::store::{OWN, Outcome};
 use crate::volume::manifest::MAX_MANIFEST;
 
 /// Small requests spend their time waiting, so many run at once.
@@ -30,12 +29,6 @@ pub struct Object {
     pub path: String,
     /// Zero if it isn't known. It only decides how many are read at once.
     pub size: u64,
-}
-
-#[derive(Clone, Copy)]
-pub struct Client<'a> {
-    pub bucket: &'a Bucket,
-    pub check: Check<'a>,
 }
 
 /// Gives `work` the index of each size, and whether it has the network almost to itself.
@@ -149,16 +142,6 @@ impl Client<'_> {
         outcome(self.upload(&upload, &|_| {}))
     }
 
-    /// As `write_small` and `await_listing`, for many objects with their paths below `directory`.
-    pub fn write_many(self, directory: &str, texts: &[(String, Vec<u8>)]) -> Result<()> {
-        let write = |(name, text): &(String, Vec<u8>)| {
-            let path = format!("{directory}{name}");
-            self.write_small(&path, text)?;
-            self.await_listing(&path)
-        };
-        parallel::map_on(REQUESTS_AT_ONCE, texts, write).map(drop)
-    }
-
     /// Some servers list a new object late, and the next holder of the lock must see this one.
     pub fn await_listing(self, path: &str) -> Result<()> {
         let start = Instant::now();
@@ -175,21 +158,20 @@ impl Client<'_> {
     }
 
     /// Shows that objects can be put and replaced, and that the server heeds conditions.
-    pub fn try_writing(self) -> Result<()> {
-        let path = format!("{OWN}/write-test");
+    pub fn try_writing(self, path: &str) -> Result<()> {
         let text = || {
             let id = disk::random_id();
             id.map(|id| format!("shotrelay doctor wrote this ({id}). It may be removed.\n"))
         };
-        self.write_small(&path, text()?.as_bytes())?;
-        let stale = self.read_version(&path)?.map(|(version, _)| version);
-        self.update_small(&path, |_| Ok(Some(text()?.into())))?;
+        self.write_small(path, text()?.as_bytes())?;
+        let stale = self.read_version(path)?.map(|(version, _)| version);
+        self.update_small(path, |_| Ok(Some(text()?.into())))?;
         let mut heeds = true;
         for over in [Over::Nothing, stale.as_ref().into()] {
-            heeds &= self.put_small(&path, text()?.as_bytes(), over)?.is_err();
+            heeds &= self.put_small(path, text()?.as_bytes(), over)?.is_err();
         }
         // Publishing removes nothing, so that need not be allowed.
-        let _ = self.send(Request::new(Method::DELETE, Some(&path)), |_| Ok(()));
+        let _ = self.send(Request::new(Method::DELETE, Some(path)), |_| Ok(()));
         if heeds {
             return Ok(());
         }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use ring::digest::{SHA256, digest};
 
-use super::Bucket;
+use super::bucket::Bucket;
 use crate::volume::key::Key;
 use crate::volume::names;
 

@@ -15,10 +15,11 @@ use serde::de::DeserializeOwned;
 use ureq::SendBody;
 use ureq::http::{self, Method};
 
+use super::body::Bytes;
+use super::bucket::Client;
 use super::errors::{Refusal, Stop};
 use super::login::Credentials;
-use super::upload::Bytes;
-use super::{Client, transport};
+use super::transport;
 use crate::error::{Code, Error, Result};
 
 pub type Response = http::Response<ureq::Body>;

@@ -1,6 +1,5 @@
 //! Writes an object, in parts if it is large. It appears complete or not at all.
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
 
@@ -10,28 +9,19 @@ use quick_xml::escape::escape;
 use serde::Deserialize;
 use ureq::http::Method;
 
-use super::Client;
-use super::download::Version;
+use super::body::Bytes;
+use super::bucket::Client;
+use super::download::{SEQUENCE, Version};
 use super::errors::{Stop, outcome};
 use super::request::{Request, needed, xml};
 use crate::error::{Context, Result};
-use crate::os::{direct_io, parallel};
-use crate::protocol::Check;
+use crate::os::parallel;
 
-pub const SEQUENCE: &str = "x-amz-meta-shotrelay-sequence";
 const PART: u64 = 16 << 20;
 const COPIED_PART: u64 = 256 << 20;
 /// S3's limit.
 const MOST_PARTS: u64 = 10_000;
 const PARTS_AT_ONCE: usize = 4;
-
-/// Bytes that can be read again, so that no try needs a copy of them.
-#[derive(Clone, Copy)]
-pub enum Bytes<'a> {
-    Memory(&'a [u8]),
-    /// From this offset on.
-    File(&'a File, u64),
-}
 
 #[derive(Clone, Copy)]
 pub enum Source<'a> {
@@ -172,41 +162,5 @@ fn md5(bytes: &mut dyn Read) -> io::Result<String> {
             0 => return Ok(BASE64_STANDARD.encode(md5.finalize())),
             count => md5.update(&buffer[..count]),
         }
-    }
-}
-
-impl<'a> Bytes<'a> {
-    pub fn reader(self, range: &Range<u64>, check: Check<'a>) -> Box<dyn Read + 'a> {
-        match self {
-            Self::Memory(bytes) => Box::new(&bytes[range.start as usize..range.end as usize]),
-            Self::File(file, offset) => {
-                let offset = offset + range.start;
-                let rest = Rest {
-                    file,
-                    offset,
-                    check,
-                };
-                Box::new(rest.take(range.end - range.start))
-            }
-        }
-    }
-}
-
-/// A file from an offset on.
-struct Rest<'a> {
-    file: &'a File,
-    offset: u64,
-    check: Check<'a>,
-}
-
-impl Read for Rest<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        (self.check)().map_err(io::Error::other)?;
-        let count = direct_io::read_at(self.file, buffer, self.offset)?;
-        if count == 0 && !buffer.is_empty() {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        self.offset += count as u64;
-        Ok(count)
     }
 }

@@ -10,15 +10,16 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, access};
 use serde::{Deserialize, Serialize};
 
-use crate::audit::reader::Shelf;
 use crate::error::Result;
 use crate::os::disk::{self, resolve};
 use crate::protocol::Call;
 use crate::protocol::paths::{Absolute, expand_home};
 use crate::spool;
-use crate::spool::read_rate::Throttle;
+use crate::store::backend::Storage;
+use crate::store::identity::Identity;
+use crate::store::layout::OWN;
 use crate::store::owner::Sequences;
-use crate::store::{Identity, Place, Store};
+use crate::store::settings::Store;
 use crate::volume::key::Key;
 
 #[derive(Deserialize)]
@@ -59,15 +60,16 @@ pub fn prepare(args: PrepareArgs, call: &Call) -> Result<Prepared> {
             store_sequences = store.sequences(identity, call)?;
             store_folders = filled_folders(store, call)?;
         }
-        match &store.place {
-            Place::Directory(path) => {
+        match store.backend.storage() {
+            Storage::Directory(path) => {
                 store_path = Some(resolve(path));
                 store_free = Some(disk::free_space(path)?);
             }
-            Place::S3(bucket) => {
+            Storage::S3(bucket) => {
                 store_path = Some(bucket.to_string().into());
                 if args.try_writing {
-                    bucket.client(&|| call.check()).try_writing()?;
+                    let path = format!("{OWN}/write-test");
+                    bucket.client(&|| call.check()).try_writing(&path)?;
                 }
             }
         }
@@ -90,12 +92,13 @@ pub fn prepare(args: PrepareArgs, call: &Call) -> Result<Prepared> {
 
 /// An empty one may be the bare mount point of a source's own disk.
 fn filled_folders(store: &Store, call: &Call) -> Result<Vec<Key>> {
-    let names = Shelf::new(store, Throttle::open(None)?, call).names("")?;
+    let names = store.names("", call)?;
     let folders = names.iter().filter_map(|name| name.strip_suffix(b"/"));
-    let filled = folders.filter(|name| match &store.place {
-        Place::Directory(top) => fs::read_dir(top.join(OsStr::from_bytes(name)))
-            .is_ok_and(|mut entries| entries.next().is_some()),
-        Place::S3(_) => true,
+    let filled = folders.filter(|name| {
+        store.directory().is_none_or(|top| {
+            fs::read_dir(top.join(OsStr::from_bytes(name)))
+                .is_ok_and(|mut entries| entries.next().is_some())
+        })
     });
     Ok(filled.map(|name| Key(name.into())).collect())
 }

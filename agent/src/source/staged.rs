@@ -12,10 +12,11 @@ use serde::Deserialize;
 
 use crate::error::{Code, Context, Error, Result};
 use crate::os::disk;
+use crate::os::stat::FileKind;
 use crate::protocol::Check;
 use crate::spool::Claim;
 use crate::spool::read_rate::Throttle;
-use crate::volume::manifest::{FileKind, Revision};
+use crate::volume::revision::Revision;
 
 /// Makes the directory, or keeps the one that an earlier call left.
 pub(super) fn make_staged(claim: &Claim) -> Result<()> {

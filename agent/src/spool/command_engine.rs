@@ -19,8 +19,8 @@ use crate::os::lock::Transient;
 use crate::os::scratch::Scratch;
 use crate::protocol::paths::{Absolute, Name};
 use crate::protocol::{Call, Done};
+use crate::volume::hex_hash;
 use crate::volume::image::Image;
-use crate::volume::manifest::hex_hash;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -8,23 +8,25 @@ use blake3::{Hash, Hasher};
 use rustix::fs::{OFlags, Stat, fstat, readlinkat, syncfs};
 use serde::{Deserialize, Serialize};
 
-use super::publish::Escaped;
-use super::read::find::stored_path;
+use super::publish::context::Escaped;
 use super::receipts::Receipts;
 use super::receipts::receipt::Fates;
-use super::settings::{Format, Place, Store};
+use super::settings::{Format, Store};
+use super::stored::stored_path;
 use crate::error::{Code, Context, Error, Result};
 use crate::os::beneath::{self, Beneath};
 use crate::os::direct_io::{self, Buffer};
+use crate::os::stat::{FileKind, kind_of, token};
 use crate::os::{disk, durable, parallel};
 use crate::protocol::paths::Name;
 use crate::protocol::{Call, Failed};
-use crate::source::{kind_of, token};
 use crate::volume::checksum::{Checking, Evidence};
 use crate::volume::entry::Entry;
+use crate::volume::format::FORMAT;
 use crate::volume::key::Key;
-use crate::volume::manifest::{self, FORMAT, FileKind, Manifest, Revision};
+use crate::volume::manifest::{self, Manifest};
 use crate::volume::pieces::BATCH;
+use crate::volume::revision::Revision;
 
 const CHANGED: &str = "it changed while it was read; adopt it again when nothing writes to it";
 
@@ -169,8 +171,8 @@ fn check_store<'s>(store: &'s Store, dry_run: bool, call: &Call) -> Result<&'s P
         false => Some(store.known(call)?),
     };
     let format = identity.map(|found| found.store_format).or(store.format);
-    match (&store.place, format.unwrap_or_default()) {
-        (Place::Directory(top), Format::Files) => Ok(top),
+    match (store.directory(), format.unwrap_or_default()) {
+        (Some(top), Format::Files) => Ok(top),
         _ => Err(Error::permanent(
             Code::BadRequest,
             format!(

@@ -1,20 +1,17 @@
 //! The identity file, which tells a store from the empty mount point of its disk.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::OWN;
-use super::settings::{Format, Place, Store};
+use super::settings::{Format, Store};
 use crate::error::{Code, Context, Error, Result};
 use crate::os::disk;
 use crate::os::lock::Transient;
-use crate::os::permissions::Access;
 use crate::protocol::{Call, Check};
-use crate::spool::mount;
-use crate::volume::manifest::check_format;
+use crate::volume::format::check_format;
 
 const PATH: &str = ".shotrelay/identity.json";
 
@@ -55,20 +52,14 @@ impl Identity {
 impl Store {
     /// Fails unless this is the store that was described. None if that is yet to be made.
     pub fn identity(&self, call: &Call) -> Result<Option<Identity>> {
-        let found = match &self.place {
-            Place::Directory(path) => Identity::read(path)?,
-            Place::S3(bucket) => {
-                let text = bucket.client(&|| call.check()).read_small(PATH)?;
-                text.map(|text| Identity::parse(&text, self)).transpose()?
-            }
-        };
-        self.insist(found)
+        let text = self.backend.read_small(PATH, &|| call.check())?;
+        self.insist(text.map(|text| Identity::parse(&text, self)).transpose()?)
     }
 
     fn insist(&self, found: Option<Identity>) -> Result<Option<Identity>> {
-        let mend = match self.place {
-            Place::Directory(_) => "its disk may be unmounted; mount it, or correct the path",
-            Place::S3(_) => "it may be another bucket or server; correct the url or the endpoint",
+        let mend = match self.in_s3() {
+            false => "its disk may be unmounted; mount it, or correct the path",
+            true => "it may be another bucket or server; correct the url or the endpoint",
         };
         let (code, flaw) = match (&found, self) {
             (
@@ -154,7 +145,7 @@ impl Store {
     pub fn make(&self, call: &Call) -> Result<Identity> {
         if let Some(found) = self.identity(call)? {
             // Its maker may have been killed before it freed the lock.
-            let lock = self.lock_path("identity")?;
+            let lock = self.backend.lock_path("identity")?;
             if lock.exists() {
                 drop(Transient::attempt(&lock));
             }
@@ -170,18 +161,8 @@ impl Store {
             catalog: self.catalog.clone(),
             sequences: BTreeMap::new(),
         };
-        if let Place::Directory(store) = &self.place {
-            mount::check("store", store)?;
-            make_directories(store, access)?;
-        }
-        let identity = self.update_identity(call, |found| Ok(found.unwrap_or(identity.clone())))?;
-        if let Place::Directory(store) = &self.place {
-            // The directories above it may be new too.
-            File::open(store)
-                .and_then(|store| Ok(rustix::fs::syncfs(store)?))
-                .at("sync", store)?;
-        }
-        Ok(identity)
+        self.backend.create(access)?;
+        self.update_identity(call, |found| Ok(found.unwrap_or(identity.clone())))
     }
 
     /// Loses no other writer's change. For that, `change` may be called more than once.
@@ -198,39 +179,13 @@ impl Store {
             let text = serde_json::to_vec(new).context(|| "write an identity")?;
             Ok((old.as_ref() != Some(new)).then(|| [&text[..], b"\n"].concat()))
         };
-        match &self.place {
-            Place::Directory(store) => {
-                let (path, access) = (store.join(PATH), self.own_access(call)?);
-                let old = disk::if_found(fs::read(&path)).at("read", &path)?;
-                if let Some(text) = rewrite(old.as_deref())? {
-                    disk::write_dressed(&path.with_extension("part"), &path, &[&text], access)?;
-                }
-            }
-            Place::S3(bucket) => bucket.client(check).update_small(PATH, rewrite)?,
-        }
+        self.backend
+            .update(PATH, self.own_access(call)?, check, &mut rewrite)?;
         last.map_or_else(|| self.existing(call), Ok)
     }
 
     pub(super) fn lock(&self, name: &str, check: Check) -> Result<Transient> {
-        let path = self.lock_path(name)?;
+        let path = self.backend.lock_path(name)?;
         Call::detached().wait_for(|| check().and_then(|()| Transient::attempt(&path)))
     }
-
-    /// S3 has no locks, so those of a store there are in the site's spool.
-    pub fn lock_path(&self, name: &str) -> Result<PathBuf> {
-        Ok(match &self.place {
-            Place::Directory(store) => store.join(OWN).join(format!("{name}.lock")),
-            Place::S3(bucket) => bucket.spool()?.join(format!(".{name}.lock")),
-        })
-    }
-}
-
-/// A top directory that is there already stays as its administrator made it.
-fn make_directories(store: &Path, access: Access) -> Result<()> {
-    if let Some(parent) = store.parent().filter(|_| !store.exists()) {
-        fs::create_dir_all(parent).at("make", parent)?;
-        access.make_top(store).at("make", store)?;
-    }
-    let own = store.join(OWN);
-    access.make_top(&own).at("make", &own)
 }

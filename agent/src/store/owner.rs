@@ -6,12 +6,12 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
+use super::identity::Identity;
+use super::layout::OWN;
 use super::receipts::Receipts;
-use super::{Identity, OWN, Store};
-use crate::audit::reader::Shelf;
+use super::settings::Store;
 use crate::error::Result;
 use crate::protocol::Call;
-use crate::spool::read_rate::Throttle;
 
 pub type Sequences = BTreeMap<String, u64>;
 
@@ -43,8 +43,8 @@ impl Store {
         if identity.catalog.is_some() {
             return Ok(sequences);
         }
-        let shelf = Shelf::new(self, Throttle::open(None)?, call);
-        for folder in shelf.names(&format!("{OWN}/receipts/"))? {
+
+        for folder in self.names(&format!("{OWN}/receipts/"), call)? {
             if let Some(source) = String::from_utf8_lossy(&folder).strip_suffix('/') {
                 let highest = Receipts::list(self, source, &|| call.check())?.highest();
                 raise(&mut sequences, source, highest);

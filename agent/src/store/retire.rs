@@ -9,20 +9,21 @@ use std::path::Path;
 use rustix::fs::syncfs;
 use serde::Deserialize;
 
+use super::layout::{OWN, receipts_directory, shots_directory};
 use super::receipts::receipt::Summary;
 use super::receipts::{Receipts, excerpts};
+use super::settings::Store;
 use super::shots::record::Record;
+use super::shots::records::Records;
 use super::superseded::Superseded;
-use super::{OWN, Place, Records, Store, receipts_directory, shots_directory};
 use crate::error::{Code, Context, Error, Result};
 use crate::os::beneath::{self, Beneath};
 use crate::os::scratch::Scratch;
+use crate::os::stat::{FileKind, kind_of};
 use crate::os::{disk, durable};
 use crate::protocol::paths::Name;
 use crate::protocol::{Call, Done};
-use crate::source::kind_of;
 use crate::volume::key::Key;
-use crate::volume::manifest::FileKind;
 use crate::volume::names;
 
 #[derive(Deserialize)]
@@ -38,7 +39,7 @@ pub struct Args {
 
 pub fn retire(args: Args, call: &Call) -> Result<Done> {
     let (store, source, check) = (&args.store, &*args.source, &|| call.check());
-    let Place::Directory(top) = &store.place else {
+    let Some(top) = store.directory() else {
         let message = "bad arguments for retire: in S3 a file and a folder can share a name";
         return Err(Error::permanent(Code::BadRequest, message));
     };

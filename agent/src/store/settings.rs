@@ -1,15 +1,20 @@
 //! A store, as the arguments of a call describe it.
 
 use std::fmt;
+use std::io::Read;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::Result;
+use super::backend::directory::Directory;
+use super::backend::{Backend, Storage, collect};
+use crate::error::{Kind, Outcome, Result};
 use crate::os::permissions::{Access, EVERYBODY};
-use crate::protocol::Call;
-use crate::protocol::paths::Absolute;
-use crate::s3::{Bucket, Login};
-use crate::volume::names;
+use crate::protocol::{Call, Check};
+use crate::s3::bucket::Bucket;
+use crate::s3::login::Login;
+use crate::s3::objects::Object;
+use crate::volume::key::Key;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -28,16 +33,11 @@ impl fmt::Display for Format {
     }
 }
 
-pub enum Place {
-    Directory(Absolute),
-    S3(Bucket),
-}
-
 /// The identity must agree with `site`, `id`, `catalog` and `format`, where those are given.
 #[derive(Deserialize)]
 #[serde(try_from = "Given")]
 pub struct Store {
-    pub place: Place,
+    pub backend: Box<dyn Backend>,
     pub site: Option<String>,
     pub id: Option<String>,
     /// The id of the catalog that speaks. Readers that have none leave it out.
@@ -82,9 +82,12 @@ impl TryFrom<Given> for Store {
 
     fn try_from(given: Given) -> Result<Self, String> {
         Ok(Self {
-            place: match given.s3 {
-                Some(login) => Place::S3(Bucket::new(given.path, login)?),
-                None => Place::Directory(given.path.try_into()?),
+            backend: match given.s3 {
+                Some(login) => Box::new(Bucket::new(given.path, login)?),
+                None => Box::new(Directory {
+                    top: given.path.try_into()?,
+                    for_catalog: given.id.is_some(),
+                }),
             },
             site: given.site,
             id: given.id,
@@ -114,20 +117,51 @@ impl Store {
         Ok(Access::new(self.group.as_deref(), self.mode, false, call)?.of(EVERYBODY))
     }
 
-    /// Where a store of files has the key, below its source's folder.
-    pub fn path_of(&self, source: &str, key: &[u8]) -> Vec<u8> {
-        match &self.place {
-            Place::Directory(_) => names::path(key),
-            Place::S3(bucket) => bucket.path_of(source, key).into(),
+    /// The store's top, unless it is in S3.
+    pub fn directory(&self) -> Option<&Path> {
+        match self.backend.storage() {
+            Storage::Directory(top) => Some(top),
+            Storage::S3(_) => None,
         }
+    }
+
+    pub fn in_s3(&self) -> bool {
+        self.directory().is_none()
+    }
+
+    /// The sorted names in `directory`. Those of directories end in `/`.
+    pub fn names(&self, directory: &str, call: &Call) -> Result<Vec<Key>> {
+        let (mut names, check) = (Vec::new(), &|| call.check());
+        self.backend.list(directory, false, check, &mut |entry| {
+            names.push(Key(entry.path.into()));
+            Ok(())
+        })?;
+        names.sort();
+        Ok(names)
+    }
+
+    /// Gives `read` the index and the bytes of each. A damaged one gives an error of its own.
+    pub fn read_own<R: Send>(
+        &self,
+        files: &[Object],
+        check: Check,
+        read: impl Fn(usize, &mut dyn Read) -> Result<R> + Sync,
+    ) -> Result<Vec<Outcome<R>>> {
+        let outcomes = collect(files.len(), |keep| {
+            self.backend.read_own(files, check, &|index, content| {
+                match read(index, content) {
+                    Err(error) if error.kind != Kind::Permanent => return Err(error),
+                    outcome => keep(index, outcome),
+                }
+                Ok(())
+            })
+        })?;
+        Ok(outcomes.into_iter().map(|outcome| outcome?).collect())
     }
 }
 
 impl fmt::Display for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.place {
-            Place::Directory(path) => path.display().fmt(f),
-            Place::S3(bucket) => bucket.fmt(f),
-        }
+        self.backend.fmt(f)
     }
 }

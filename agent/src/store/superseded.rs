@@ -4,75 +4,24 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, BufRead};
+use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
-use blake3::{Hash, Hasher};
 use rustix::fs::{
     AtFlags, OFlags, Stat, Timespec, Timestamps, linkat, readlinkat, symlinkat, syncfs, utimensat,
 };
 use rustix::io::Errno;
 
-use super::OWN;
+use super::layout::OWN;
+use super::stored::{hash_at, holds};
 use crate::os::beneath::Beneath;
-use crate::os::direct_io::{BLOCK, Buffer, round_up};
 use crate::os::durable;
 use crate::os::permissions::{Access, OWNER};
-use crate::os::uncached::Uncached;
+use crate::os::stat::{FileKind, kind_of};
 use crate::protocol::Check;
-use crate::source::kind_of;
-use crate::volume::manifest::{FileKind, Manifest, Revision};
-use crate::volume::pieces::BATCH;
-
-/// Whether `path` has the revision's bytes. A copy that can't be read hasn't.
-pub fn holds(
-    root: &mut Beneath,
-    path: &[u8],
-    stat: &Stat,
-    file: &Revision,
-    check: Check,
-) -> io::Result<bool> {
-    let hash = alike(stat, file).then(|| hash_at(root, path, stat, check).ok().flatten());
-    check().map_err(io::Error::other)?;
-    Ok(hash.flatten() == Some(file.blake3))
-}
-
-pub fn alike(stat: &Stat, file: &Revision) -> bool {
-    kind_of(stat) == Some(file.kind) && stat.st_size as u64 == file.size
-}
-
-/// The hash of a file as its disk has it, or of a symlink's target. None for anything else.
-pub fn hash_at(
-    root: &mut Beneath,
-    path: &[u8],
-    stat: &Stat,
-    check: Check,
-) -> io::Result<Option<Hash>> {
-    match kind_of(stat) {
-        Some(FileKind::Symlink) => {
-            let (parent, name) = root.parent(path)?;
-            Ok(Some(blake3::hash(readlinkat(parent, name, [])?.as_bytes())))
-        }
-        Some(FileKind::File) => {
-            let (size, mut hasher) = (stat.st_size as u64, Hasher::new());
-            let buffer =
-                &mut Buffer::new(round_up(size).clamp(BLOCK as u64, BATCH as u64) as usize);
-            let mut file = Uncached::new(root.open(path, OFlags::RDONLY)?, size, buffer);
-            loop {
-                check().map_err(io::Error::other)?;
-                let bytes = file.fill_buf()?;
-                let count = bytes.len();
-                if count == 0 {
-                    return Ok(Some(hasher.finalize()));
-                }
-                hasher.update(bytes);
-                file.consume(count);
-            }
-        }
-        _ => Ok(None),
-    }
-}
+use crate::volume::manifest::Manifest;
+use crate::volume::revision::Revision;
 
 /// What one volume, or one version of a shot, has superseded.
 pub struct Superseded<'a> {

@@ -4,8 +4,9 @@ use blake3::Hash;
 use serde::Deserialize;
 
 use super::checksum::Checksum;
+use super::hex_hash;
 use super::key::Key;
-use super::manifest::{Revision, hex_hash};
+use super::revision::Revision;
 use crate::protocol::paths::Name;
 
 #[derive(Deserialize)]

@@ -7,9 +7,10 @@
 use std::collections::HashMap;
 
 use super::image::Locator;
-use super::manifest::{FileKind, Manifest};
+use super::manifest::Manifest;
 use super::names::{self, Tree};
 use crate::os::direct_io::{BLOCK, round_up};
+use crate::os::stat::FileKind;
 
 const SUPERBLOCK_AT: usize = 1024;
 const MAGIC: u32 = 0xe0f5_e1e2;

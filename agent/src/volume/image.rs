@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use blake3::Hash;
 
-use super::manifest::{FORMAT, MAX_MANIFEST, Manifest};
+use super::format::FORMAT;
+use super::manifest::{MAX_MANIFEST, Manifest};
 use crate::error::{Context, Error, Result};
 use crate::os::disk;
 

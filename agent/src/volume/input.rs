@@ -10,11 +10,11 @@ use rustix::fs::{AtFlags, Mode, OFlags, Stat, fstat, openat, readlinkat, statat}
 use rustix::io::Errno;
 use serde::Serialize;
 
-use super::manifest::{FileKind, Revision};
+use super::revision::Revision;
 use crate::error::Code;
 use crate::os::beneath::Beneath;
 use crate::os::direct_io;
-use crate::source::{kind_of, token};
+use crate::os::stat::{FileKind, kind_of, token};
 
 /// Bytes are hashed as they are read, in steps that stay in the processor's cache.
 const STEP: usize = 256 << 10;

@@ -1,93 +1,20 @@
 //! The manifest: what a volume holds, and where in the image.
 
-use std::collections::HashSet;
-
-use blake3::Hash;
 use serde::{Deserialize, Serialize};
 
+use super::format::{FORMAT, check_format};
 use super::key::Key;
-use crate::error::{Code, Error, Kind, Result};
+use super::revision::{Revision, check_distinct};
+use crate::error::{Code, Error, Result};
 use crate::os::direct_io::{BLOCK, round_up};
 use crate::protocol::paths::Name;
 
-pub const FORMAT: u32 = 1;
 pub const MAX_FILES: usize = 200_000;
 pub const MAX_MANIFEST: u64 = 256 << 20;
-pub const MAX_KEY: usize = 16 << 10;
 /// EROFS numbers blocks with 32 bits. The rest of the 16 TiB is for the manifest and directories.
 pub const MAX_DATA: u64 = 15 << 40;
 /// The first block holds the locator and the superblock.
 pub const DATA_START: u64 = BLOCK as u64;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum FileKind {
-    File,
-    Symlink,
-    Directory,
-}
-
-/// One version of one file. A caller of `pack` gives all but the last two fields.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Revision {
-    pub id: u64,
-    pub key: Key,
-    pub sequence: u64,
-    pub kind: FileKind,
-    pub size: u64,
-    pub mtime_ns: i64,
-    pub mode: u32,
-    pub token: String,
-    pub md5: Option<String>,
-    pub shot: Option<i64>,
-    pub diagnostic: Option<Key>,
-    #[serde(with = "hex_hash", default = "hash_of_nothing")]
-    pub blake3: Hash,
-    /// Where the data starts in the image, or 0 if there is none.
-    #[serde(default)]
-    pub offset: u64,
-}
-
-fn hash_of_nothing() -> Hash {
-    blake3::hash(b"")
-}
-
-impl Revision {
-    /// Why no volume can hold this revision, if that is so.
-    pub fn flaw(&self) -> Option<String> {
-        let marker = self.size == 0 && self.key.last().is_none_or(|&last| last == b'/');
-        match self.kind {
-            _ if self.key.len() > MAX_KEY => Some(format!("the key is over {MAX_KEY} bytes long")),
-            FileKind::Directory if !marker => {
-                Some("a directory needs size 0 and a key that ends in /".into())
-            }
-            FileKind::Symlink if !(1..BLOCK as u64).contains(&self.size) => Some(format!(
-                "a symlink's target must have 1 to {} bytes",
-                BLOCK - 1
-            )),
-            _ => None,
-        }
-    }
-
-    /// The mode of a copy: never setuid, and always open to its owner.
-    pub fn permissions(&self) -> u32 {
-        match self.kind {
-            FileKind::File => self.mode & 0o777 | 0o400,
-            FileKind::Symlink => 0o777,
-            // Whoever may list a directory may enter it.
-            FileKind::Directory => self.mode & 0o777 | 0o700 | (self.mode & 0o044) >> 2,
-        }
-    }
-
-    /// Seconds and nanoseconds.
-    pub fn mtime(&self) -> (i64, i64) {
-        (
-            self.mtime_ns.div_euclid(1_000_000_000),
-            self.mtime_ns.rem_euclid(1_000_000_000),
-        )
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -200,45 +127,6 @@ pub fn lay_out(files: &mut [Revision]) -> Result<()> {
     Ok(())
 }
 
-/// What a JSON object says its format is, whatever else it has.
-pub fn format_of(object: &[u8]) -> Option<u32> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        format: u32,
-    }
-    let found = serde_json::from_slice::<Versioned>(object).ok();
-    found.map(|found| found.format)
-}
-
-/// Refuses a JSON object that a later version wrote. `what` names it.
-pub fn check_format(object: &[u8], what: impl std::fmt::Display) -> Result<()> {
-    match format_of(object) {
-        Some(format) if format > FORMAT => Err(Error::new(
-            Kind::OtherFormat,
-            Code::LaterFormat,
-            format!(
-                "{what} has format {format}, and this agent reads format {FORMAT}; upgrade \
-                 shotrelay, and the agent at this site"
-            ),
-        )),
-        _ => Ok(()),
-    }
-}
-
-/// Checks that the keys rise and that no id comes twice.
-pub fn check_distinct<'a>(files: impl IntoIterator<Item = &'a Revision>) -> Result<(), String> {
-    let (mut ids, mut last) = (HashSet::new(), None);
-    for Revision { id, key, .. } in files {
-        if last.replace(key) >= Some(key) {
-            return Err(format!("the key {key:?} is repeated or out of order"));
-        }
-        if !ids.insert(id) {
-            return Err(format!("the id {id} is repeated"));
-        }
-    }
-    Ok(())
-}
-
 pub fn check_count(files: usize) -> Result<()> {
     if files <= MAX_FILES {
         return Ok(());
@@ -251,25 +139,6 @@ pub fn check_count(files: usize) -> Result<()> {
     ))
 }
 
-/// A hash as 64 hexadecimal digits.
-pub mod hex_hash {
-    use blake3::Hash;
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    pub fn serialize<S: Serializer>(hash: &Hash, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&hash.to_hex())
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Hash, D::Error> {
-        Hash::from_hex(String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
-    }
-
-    pub fn optional<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Hash>, D::Error> {
-        let hash = Option::<String>::deserialize(deserializer)?.map(Hash::from_hex);
-        hash.transpose().map_err(serde::de::Error::custom)
-    }
-}
-
 #[cfg(test)]
 pub mod tests {
     use proptest::collection::vec;
@@ -279,6 +148,9 @@ pub mod tests {
 
     use super::super::{erofs, pieces};
     use super::*;
+    use crate::error::Kind;
+    use crate::os::stat::FileKind;
+    use crate::volume::revision::hash_of_nothing;
 
     pub fn seeded(cases: u32) -> ProptestConfig {
         let config = ProptestConfig::with_cases(cases);

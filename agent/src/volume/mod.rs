@@ -4,10 +4,13 @@
 pub mod checksum;
 pub mod entry;
 pub mod erofs;
+pub mod format;
+pub mod hex_hash;
 pub mod image;
 pub mod input;
 pub mod key;
 pub mod manifest;
 pub mod names;
 pub mod pieces;
+pub mod revision;
 pub mod verify;

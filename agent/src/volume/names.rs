@@ -6,7 +6,8 @@
 use std::collections::BTreeSet;
 
 use super::key::Key;
-use super::manifest::{FileKind, Revision};
+use super::revision::Revision;
+use crate::os::stat::FileKind;
 
 const MARKER: &[u8] = b"%shotrelay%";
 /// An escaped component, or the end of one.

@@ -8,7 +8,7 @@ use std::ops::Range;
 use blake3::hazmat::{self, ChainingValue, HasherExt, Mode};
 use blake3::{Hash, Hasher};
 
-use super::manifest::Revision;
+use super::revision::Revision;
 use crate::os::direct_io::BLOCK;
 
 /// The most bytes in a batch. It is a power of two, so a piece is a whole subtree of the hash.

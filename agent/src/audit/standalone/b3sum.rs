@@ -2,7 +2,7 @@
 
 use blake3::Hash;
 
-use super::Report;
+use super::report::Report;
 use crate::volume::key::Key;
 
 pub fn line(path: Vec<u8>, hash: &Hash) -> Report {

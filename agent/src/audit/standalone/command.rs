@@ -4,12 +4,13 @@ use std::io::{self, BufWriter, Write};
 
 use serde_json::json;
 
-use super::{Finding, Report, run};
-use crate::audit::Flaw;
+use super::report::{Finding, Report};
+use super::run;
 use crate::error::{Code, Context, Error, Result};
 use crate::protocol::Call;
-use crate::s3;
-use crate::store::Store;
+use crate::s3::login::login_from_environment;
+use crate::store::damage::Flaw;
+use crate::store::settings::Store;
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -83,7 +84,7 @@ pub fn check(flags: &Flags) -> Result<()> {
 
 fn describe(flags: &Flags) -> Result<Store> {
     let given = if flags.store.starts_with("s3://") {
-        let login = s3::login_from_environment(flags.endpoint_url.clone())?;
+        let login = login_from_environment(flags.endpoint_url.clone())?;
         json!({"path": flags.store.trim_end_matches('/'), "s3": login})
     } else {
         let path = crate::protocol::paths::expand_home(&flags.store);

@@ -6,13 +6,15 @@ use std::fs::File;
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
-use super::Finding;
+use super::report::Finding;
 use crate::audit::files::below;
 use crate::audit::reader::Shelf;
-use crate::audit::{Flaw, image, receipt};
+use crate::audit::{image, receipt};
 use crate::error::Result;
+use crate::store::damage::Flaw;
+use crate::store::layout::publish_lock;
 use crate::store::shots::record::RecordName;
-use crate::store::{Records, publish_lock};
+use crate::store::shots::records::Records;
 use crate::volume::key::Key;
 
 #[derive(Default)]
@@ -41,7 +43,7 @@ impl Changes {
                 let path = image::path(source, campaign, &manifest.volume);
                 changes.paths.insert(path);
                 for file in manifest.files {
-                    let hashed = shelf.hashed_path(source, &file.key);
+                    let hashed = shelf.store.backend.hashed_path(source, &file.key);
                     changes
                         .paths
                         .extend(hashed.map(|path| below(source, &path)));
@@ -78,10 +80,10 @@ pub fn is_within(folders: &HashSet<Key>, key: &Key) -> bool {
 
 /// A publish writes its receipt before it frees the lock. A reader may be unable to open that.
 fn await_writer(shelf: &Shelf, source: &str) -> Result<()> {
-    if shelf.in_s3() {
+    if shelf.store.in_s3() {
         return Ok(());
     }
-    let Ok(lock) = File::open(shelf.store.lock_path(&publish_lock(source))?) else {
+    let Ok(lock) = File::open(shelf.store.backend.lock_path(&publish_lock(source))?) else {
         return Ok(());
     };
     let held = || flock(&lock, FlockOperation::NonBlockingLockShared) == Err(Errno::WOULDBLOCK);

@@ -8,110 +8,30 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
+use super::b3sum;
 use super::concurrent_publishes::{Changes, is_within};
+use super::history::{Case, Held, Note};
 use super::partitions::Piles;
-use super::{Finding, Report, Reporter, Totals, b3sum};
-use crate::audit::files::{self, Expected, below};
+use super::report::{Finding, Report, Reporter, Totals};
+use crate::audit::files::{self, below};
 use crate::audit::image::{self, Verdict};
-use crate::audit::reader::{Listed, Shelf};
+use crate::audit::reader::Shelf;
 use crate::audit::receipt::{self, Intact};
-use crate::audit::{Damage, Flaw, superseded};
+use crate::audit::superseded;
 use crate::error::Result;
+use crate::os::stat::FileKind;
+use crate::store::backend::Listed;
+use crate::store::damage::{Damage, Flaw};
+use crate::store::layout::{receipts_directory, shots_directory};
 use crate::store::receipts::receipt::ReceiptName;
 use crate::store::settings::Format;
 use crate::store::shots::record::RecordName;
-use crate::store::{Records, receipts_directory, shots_directory};
+use crate::store::shots::records::Records;
 use crate::volume::key::Key;
-use crate::volume::manifest::{FileKind, Revision};
+use crate::volume::revision::Revision;
 
 const VOLUMES_AT_ONCE: usize = 8;
-
-#[derive(Serialize, Deserialize)]
-enum Note {
-    Listed { key: Key, path: Key },
-    Superseded { key: Key, path: Key, size: u64 },
-    Held(Held),
-}
-
-#[derive(Serialize, Deserialize)]
-struct Held {
-    file: Expected,
-    sequence: u64,
-    /// The store shows it, unless it has a newer one.
-    counts: bool,
-    /// In a store of volumes, what reading its image showed. A shot record has no such word.
-    read: Option<Result<(), Damage>>,
-}
-
-impl Held {
-    fn note(file: Revision, counts: bool, read: Option<Result<(), Damage>>) -> Note {
-        Note::Held(Self {
-            sequence: file.sequence,
-            file: Expected {
-                key: file.key,
-                kind: file.kind,
-                size: file.size,
-                blake3: file.blake3,
-            },
-            counts,
-            read,
-        })
-    }
-}
-
-/// All that is known of one key.
-#[derive(Default)]
-struct Case {
-    paths: Vec<Key>,
-    /// In `superseded/`, with their sizes.
-    superseded: Vec<(Key, u64)>,
-    held: Vec<Held>,
-}
-
-impl Case {
-    fn newest(&self) -> Option<&Held> {
-        let counting = self.held.iter().filter(|held| held.counts);
-        counting.max_by_key(|held| held.sequence)
-    }
-
-    /// One revision for each content that the store has shown, and shows no longer.
-    fn replaced(&self) -> impl Iterator<Item = &Held> {
-        let mut hashes = HashSet::<_>::from_iter(self.newest().map(|held| held.file.blake3));
-        let shown = |held: &&Held| held.counts && held.file.kind != FileKind::Directory;
-        (self.held.iter().filter(shown)).filter(move |held| hashes.insert(held.file.blake3))
-    }
-
-    /// What is wrong with every image that has these bytes.
-    fn loss_in_images(&self, old: &Held) -> Option<Damage> {
-        let same = self
-            .held
-            .iter()
-            .filter(|h| h.file.blake3 == old.file.blake3);
-        let reads = same.filter_map(|held| held.read.as_ref());
-        let damage = reads.map(|read| read.as_ref().err().filter(|damage| !damage.intact));
-        damage.collect::<Option<Vec<_>>>()?.pop().cloned()
-    }
-
-    /// One good copy will do, since a repair brings another in a new image.
-    fn damage_in_images(&self, newest: &Held) -> Option<Damage> {
-        let same = self.held.iter().filter(|h| h.sequence == newest.sequence);
-        let reads = Vec::from_iter(same.filter_map(|held| held.read.as_ref()));
-        match reads.last() {
-            _ if reads.iter().any(|read| read.is_ok()) => None,
-            Some(last) => last.as_ref().err().cloned(),
-            None => Some(Damage::new(Flaw::Missing, "no receipt says where it is")),
-        }
-    }
-
-    /// In S3, a shot's next version is put in place before its record.
-    fn has_next(&self, newest: &Held, damage: &Damage) -> bool {
-        let next = self.held.iter().filter(|h| h.sequence > newest.sequence);
-        next.map(|held| held.file.blake3.to_string())
-            .any(|hash| Some(hash) == damage.blake3)
-    }
-}
 
 pub struct Source<'a> {
     shelf: &'a Shelf<'a>,
@@ -257,7 +177,7 @@ impl<'a> Source<'a> {
                 }
                 let among = |ids: &[u64], file: &Revision| ids.binary_search(&file.id).is_ok();
                 for file in manifest.files {
-                    if let Some(path) = self.shelf.hashed_path(self.name, &file.key) {
+                    if let Some(path) = self.shelf.store.backend.hashed_path(self.name, &file.key) {
                         self.hashed.insert(path, file.key.clone());
                     }
                     if !among(&fates.failed, &file) {
@@ -302,7 +222,10 @@ impl<'a> Source<'a> {
             &mut |Listed { path, .. }| {
                 let whole = below(source, path);
                 let key = self.hashed.get(path).cloned();
-                match (self.format, key.or_else(|| shelf.key_of(path))) {
+                match (
+                    self.format,
+                    key.or_else(|| shelf.store.backend.key_of(path)),
+                ) {
                     (Format::Files, Some(key)) => {
                         let path = Key(whole);
                         notes.add(&key.clone(), &Note::Listed { key, path })
@@ -371,7 +294,7 @@ impl<'a> Source<'a> {
     ) -> Result<()> {
         let mut shown = Vec::new();
         for (key, case) in cases {
-            let path = below(self.name, &self.shelf.store.path_of(self.name, key));
+            let path = below(self.name, &self.shelf.store.backend.path_of(self.name, key));
             if self.format == Format::Volumes || !self.is_closed(&path) {
                 shown.extend(case.newest().map(|newest| (case, newest)));
             }
@@ -409,11 +332,14 @@ impl<'a> Source<'a> {
         // Only the listing tells whether a file has given way to a directory.
         let path = match &case.paths[..] {
             [path] => path.to_vec(),
-            _ => below(self.name, &self.shelf.store.path_of(self.name, &file.key)),
+            _ => below(
+                self.name,
+                &self.shelf.store.backend.path_of(self.name, &file.key),
+            ),
         };
         match file.kind {
             FileKind::Directory => None,
-            FileKind::Symlink if !self.shelf.in_s3() => {
+            FileKind::Symlink if !self.shelf.store.in_s3() => {
                 let why = "b3sum would follow the symlink".into();
                 Some(Report::Unlisted(Key(path), why))
             }
@@ -422,7 +348,10 @@ impl<'a> Source<'a> {
     }
 
     fn is_closed(&self, path: &[u8]) -> bool {
-        self.shelf.store.is_closed(OsStr::from_bytes(path))
+        self.shelf
+            .store
+            .backend
+            .is_closed(OsStr::from_bytes(path).as_ref())
     }
 
     fn unknown(&mut self, path: Key, key: Option<&Key>) -> Result<()> {

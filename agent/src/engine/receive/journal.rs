@@ -17,16 +17,11 @@ const DRAFT: &str = "image.journal.new";
 /// What a journal speaks of. It is void for any other image, file or format.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Subject {
-    #[serde(default = "first_format")]
     format: u32,
     hash: String,
     size: u64,
     chunk: usize,
     inode: u64,
-}
-
-fn first_format() -> u32 {
-    1
 }
 
 #[derive(Serialize, Deserialize)]

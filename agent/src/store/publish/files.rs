@@ -5,16 +5,16 @@ use std::path::Path;
 
 use rustix::fs::syncfs;
 
+use super::context::{Published, Publishing};
 use super::hide::Hiding;
 use super::place::Placing;
 use super::unpack::unpack;
-use super::{Published, Publishing};
 use crate::error::{Context, Result};
 use crate::os::beneath;
 use crate::os::disk::open;
 use crate::os::scratch::Scratch;
-use crate::store::OWN;
-use crate::volume::manifest::FileKind;
+use crate::os::stat::FileKind;
+use crate::store::layout::OWN;
 use crate::volume::names::Tree;
 
 /// In the scratch directory, the tree of the revisions that are shown at once.

@@ -7,19 +7,20 @@ use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 
-use super::Publishing;
-use crate::error::{Context, Result};
+use super::context::Publishing;
+use crate::error::{Context, Outcome, Result};
 use crate::os::beneath::Beneath;
 use crate::os::parallel;
-use crate::store::read::find::stored_path;
+use crate::os::stat::FileKind;
+use crate::store::damage::for_one;
 use crate::store::receipts::Receipts;
 use crate::store::shots::assembly;
 use crate::store::shots::record::{Record, folder_hash};
 use crate::store::shots::records::Records;
+use crate::store::stored::{holds, stored_path};
 use crate::store::superseded::Superseded;
-use crate::store::{Outcome, for_one, holds};
-use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::names;
+use crate::volume::revision::Revision;
 
 pub struct Hiding<'a> {
     pub publishing: &'a Publishing<'a>,

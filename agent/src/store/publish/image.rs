@@ -4,33 +4,14 @@ use std::path::Path;
 
 use rustix::fs::{CWD, syncfs};
 
-use super::{Published, Publishing};
+use super::context::{Published, Publishing};
 use crate::error::{Context, Kind, Result};
 use crate::os::beneath::{self, Beneath};
 use crate::os::scratch::Scratch;
 use crate::os::{direct_io, disk, durable};
-use crate::store::OWN;
+use crate::store::layout::{OWN, image_path};
 use crate::store::superseded::Superseded;
 use crate::volume::image::Image;
-use crate::volume::key::Key;
-
-const LONGEST_CAMPAIGN: usize = 200;
-
-/// Below `<store>/<source>/`. `stores.location` in the core gives the same path.
-pub fn image_path(campaign: Option<&Key>, volume: &str) -> String {
-    let mut folder = String::new();
-    for (index, &byte) in campaign.map_or(&[][..], |key| key).iter().enumerate() {
-        match byte {
-            b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' | b'-' | b'~' => folder.push(byte.into()),
-            b'.' | b'_' if index > 0 => folder.push(byte.into()),
-            _ => folder.push_str(&format!("%{byte:02X}")),
-        }
-    }
-    // Volumes have names of their own, so two campaigns may well share a folder.
-    folder.truncate(LONGEST_CAMPAIGN);
-    let folder = if folder.is_empty() { "_" } else { &folder };
-    format!("{folder}/{volume}.erofs")
-}
 
 pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
     let (image, access) = (publishing.image, publishing.access);

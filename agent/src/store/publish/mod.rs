@@ -1,5 +1,6 @@
 //! `publish`: puts a volume into a store of any kind. The order is data, names, receipt.
 
+pub mod context;
 pub mod files;
 pub mod hide;
 pub mod image;
@@ -8,23 +9,24 @@ pub mod put_objects;
 pub mod to_s3;
 pub mod unpack;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 use blake3::Hash;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
-use super::Outcome;
-use super::receipts::Receipts;
-use super::receipts::receipt::Fates;
-use super::settings::{Format, Place, Store};
+use self::context::{Published, Publishing};
+use super::backend::Storage;
+use super::settings::{Format, Store};
 use crate::error::{Code, Error, Kind, Result};
-use crate::os::permissions::Access;
+use crate::os::stat::FileKind;
+use crate::protocol::Call;
 use crate::protocol::paths::Name;
-use crate::protocol::{Call, Check, Failed};
 use crate::spool::Slot;
+use crate::volume::hex_hash;
 use crate::volume::image::Image;
 use crate::volume::key::Key;
-use crate::volume::manifest::{FileKind, Manifest, Revision, hex_hash};
+use crate::volume::manifest::Manifest;
+use crate::volume::revision::Revision;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -54,28 +56,6 @@ struct Ordered {
     blake3: Hash,
 }
 
-/// Each revision that was ordered is in one of the three lists.
-#[derive(Default, Serialize)]
-pub struct Published {
-    stored: Vec<u64>,
-    /// The store has had a newer revision, and doesn't show these.
-    late: Vec<u64>,
-    failed: Vec<Failed>,
-    escaped: Vec<Escaped>,
-}
-
-#[derive(Serialize)]
-pub struct Escaped {
-    pub key: Key,
-    pub path: Key,
-}
-
-impl Escaped {
-    pub fn list(paths: BTreeMap<Key, Key>) -> Vec<Self> {
-        Vec::from_iter(paths.into_iter().map(|(key, path)| Self { key, path }))
-    }
-}
-
 pub fn publish(mut args: Args, call: &Call) -> Result<Published> {
     args.files.sort_by(|a, b| a.key.cmp(&b.key));
     let store = &args.store;
@@ -97,11 +77,11 @@ pub fn publish(mut args: Args, call: &Call) -> Result<Published> {
         check: &|| claim.check(),
         call,
     };
-    match (&store.place, format) {
-        (Place::Directory(path), Format::Files) => files::publish(&publishing, path),
-        (Place::Directory(path), Format::Volumes) => image::publish(&publishing, path),
-        (Place::S3(bucket), Format::Files) => to_s3::publish_files(&publishing, bucket),
-        (Place::S3(bucket), Format::Volumes) => to_s3::publish_volume(&publishing, bucket),
+    match (store.backend.storage(), format) {
+        (Storage::Directory(path), Format::Files) => files::publish(&publishing, path),
+        (Storage::Directory(path), Format::Volumes) => image::publish(&publishing, path),
+        (Storage::S3(bucket), Format::Files) => to_s3::publish_files(&publishing, bucket),
+        (Storage::S3(bucket), Format::Volumes) => to_s3::publish_volume(&publishing, bucket),
     }
 }
 
@@ -148,79 +128,5 @@ impl Args {
                 }
         })?;
         Some(format!("it lacks that revision of {:?}", ordered.key))
-    }
-}
-
-/// What every kind of store needs to take a volume.
-pub struct Publishing<'a> {
-    pub store: &'a Store,
-    pub image: &'a Image,
-    /// For each of the manifest's revisions.
-    pub hidden: &'a [bool],
-    pub access: Access,
-    pub check: Check<'a>,
-    pub call: &'a Call,
-}
-
-impl Publishing<'_> {
-    pub fn lock(&self) -> Result<Receipts<'_>> {
-        Receipts::lock(
-            self.store,
-            &self.image.manifest.source,
-            self.check,
-            self.call,
-        )
-    }
-
-    /// Writes the receipt of a volume that is kept whole.
-    pub fn record_volume(&self) -> Result<Published> {
-        let manifest = (&self.image.manifest, &self.image.text[..]);
-        self.lock()?
-            .write(manifest, Format::Volumes, self.fates(), self.access)?;
-        Ok(Published {
-            stored: manifest.0.files.iter().map(|file| file.id).collect(),
-            ..Published::default()
-        })
-    }
-
-    /// Writes the receipt of a volume whose files are kept one by one.
-    pub fn record_files(
-        &self,
-        receipts: &Receipts,
-        outcomes: Vec<Outcome>,
-        late: &[bool],
-        escaped: BTreeMap<Key, Key>,
-    ) -> Result<Published> {
-        let Image { manifest, text, .. } = self.image;
-        let (mut stored, mut failed, mut fates) = (Vec::new(), Vec::new(), self.fates());
-        for ((file, outcome), late) in manifest.files.iter().zip(outcomes).zip(late) {
-            let id = file.id;
-            match outcome {
-                Err(error) => failed.push(Failed::of(id, error)),
-                Ok(()) if *late => fates.late.push(id),
-                Ok(()) => stored.push(id),
-            }
-        }
-        let late = fates.late.clone();
-        fates.failed = failed.iter().map(|failed| failed.id).collect();
-        receipts.write((manifest, text), Format::Files, fates, self.access)?;
-        let escaped = Escaped::list(escaped);
-        Ok(Published {
-            stored,
-            late,
-            failed,
-            escaped,
-        })
-    }
-
-    fn fates(&self) -> Fates {
-        let files = self.image.manifest.files.iter().zip(self.hidden);
-        let mut hidden =
-            Vec::from_iter(files.filter_map(|(file, hidden)| hidden.then_some(file.id)));
-        hidden.sort_unstable();
-        Fates {
-            hidden,
-            ..Fates::default()
-        }
     }
 }

@@ -10,18 +10,20 @@ use std::io;
 use rustix::fs::{OFlags, Stat, futimens, syncfs};
 
 use super::unpack::discard;
-use crate::error::{Context, Result};
+use crate::error::{Context, Outcome, Result};
 use crate::os::beneath::Beneath;
 use crate::os::parallel;
 use crate::os::permissions::{Access, readers_of_any};
+use crate::os::stat::{FileKind, kind_of, mtime_ns};
 use crate::protocol::Check;
-use crate::source::{kind_of, mtime_ns};
+use crate::store::damage::for_one;
 use crate::store::receipts::Receipts;
-use crate::store::superseded::{Superseded, holds};
-use crate::store::{Outcome, for_one, timestamps};
+use crate::store::stored::holds;
+use crate::store::superseded::Superseded;
 use crate::volume::key::Key;
-use crate::volume::manifest::{FileKind, Manifest, Revision};
+use crate::volume::manifest::Manifest;
 use crate::volume::names::{self, Tree};
+use crate::volume::revision::{Revision, timestamps};
 
 pub struct Placing<'a> {
     pub manifest: &'a Manifest,
@@ -132,7 +134,9 @@ impl Placing<'_> {
         };
         let occupant = if !holds(shown, &path, &found, file, self.check)? {
             Occupant::Other
-        } else if mtime_ns(&found) == file.mtime_ns && self.access.fits(file, &found) {
+        } else if mtime_ns(&found) == file.mtime_ns
+            && self.access.of(file.mode).fits(file.kind, &found)
+        {
             Occupant::Same
         } else {
             Occupant::SameContent

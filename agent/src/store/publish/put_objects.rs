@@ -7,15 +7,17 @@ use std::io::Read;
 
 use blake3::{Hash, Hasher};
 
-use crate::error::{Code, Context, Error, Result};
+use crate::error::{Code, Context, Error, Outcome, Result};
 use crate::os::direct_io;
 use crate::protocol::Call;
+use crate::s3::body::Bytes;
+use crate::s3::bucket::Client;
 use crate::s3::download::Version;
 use crate::s3::errors::outcome;
-use crate::s3::objects::{Client, spread};
+use crate::s3::objects::spread;
 use crate::s3::paths::{LONGEST_KEY, long_name};
-use crate::s3::upload::{Bytes, Over, Source, Upload};
-use crate::store::{OWN, Outcome};
+use crate::s3::upload::{Over, Source, Upload};
+use crate::store::layout::OWN;
 use crate::volume::image::Image;
 
 /// Bytes of the image that belong at a path.

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::image::image_path;
+use super::context::{Published, Publishing};
 use super::put_objects::{Content, Item, Putting};
-use super::{Published, Publishing};
 use crate::error::{Error, Result};
-use crate::s3::Bucket;
-use crate::s3::upload::Bytes;
+use crate::os::stat::FileKind;
+use crate::s3::body::Bytes;
+use crate::s3::bucket::Bucket;
+use crate::store::layout::image_path;
 use crate::store::receipts::Receipts;
 use crate::volume::key::Key;
-use crate::volume::manifest::FileKind;
 
 pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Published> {
     let &Publishing {

@@ -9,16 +9,17 @@ use blake3::hazmat::ChainingValue;
 use rustix::fs::{AtFlags, OFlags, futimens, symlinkat, syncfs, unlinkat, utimensat};
 use rustix::io::Errno;
 
-use super::Publishing;
-use crate::error::{Context, Error, Result};
+use super::context::Publishing;
+use crate::error::{Context, Error, Outcome, Result};
 use crate::os::beneath::Beneath;
 use crate::os::direct_io::{self, BLOCK, Buffer};
 use crate::os::permissions::Access;
+use crate::os::stat::FileKind;
 use crate::os::{disk, durable, parallel};
-use crate::store::{Outcome, for_one, timestamps};
-use crate::volume::manifest::{FileKind, Revision};
+use crate::store::damage::for_one;
 use crate::volume::names;
 use crate::volume::pieces::{self, BATCH, Piece};
+use crate::volume::revision::{Revision, timestamps};
 
 /// Smaller files go through the page cache, where the kernel merges their writes.
 const DIRECT_FROM: u64 = 256 << 10;

@@ -8,42 +8,17 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Code, Error, Result};
 use crate::os::beneath::{self, Beneath};
 use crate::os::disk;
+use crate::os::stat::{FileKind, kind_of};
 use crate::protocol::paths::Name;
 use crate::protocol::{Call, Check};
-use crate::source::kind_of;
-use crate::store::publish::image::image_path;
+use crate::store::layout::image_path;
 use crate::store::receipts::Receipts;
-use crate::store::settings::{Format, Place, Store};
+use crate::store::settings::{Format, Store};
 use crate::store::shots::record::Record;
 use crate::store::shots::records::Records;
+use crate::store::stored::{Held, stored_path};
 use crate::volume::entry::Entry;
 use crate::volume::key::Key;
-use crate::volume::manifest::{FileKind, Revision};
-use crate::volume::names;
-
-/// A revision in a store.
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Held {
-    /// In a store of volumes, its offset is that in the image.
-    pub file: Revision,
-    /// Of its image or of itself, below `<store>/<source>/`. None if it follows from the key.
-    pub path: Option<Key>,
-}
-
-/// Where a directory store has, or would have, a revision.
-pub fn stored_path(shown: &mut Beneath, file: &Revision) -> rustix::io::Result<Vec<u8>> {
-    if file.kind == FileKind::Directory {
-        return Ok(names::folder_path(&file.key));
-    }
-    let (plain, clash) = (names::path(&file.key), names::clash_path(&file.key));
-    let taken = shown.stat(&plain)?.as_ref().and_then(kind_of) == Some(FileKind::Directory);
-    Ok(if taken && shown.stat(&clash)?.is_some() {
-        clash
-    } else {
-        plain
-    })
-}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -112,9 +87,9 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
 /// A receipt has the mode that a file had when it was packed, but the copy follows the source.
 /// In S3 it has none, and is private like any object that needs credentials.
 fn narrow_modes(store: &Store, source: &str, files: &mut [Held]) -> Result<()> {
-    let shown = match &store.place {
-        Place::Directory(top) => beneath::enter(disk::open(top)?, source.as_bytes(), None).ok(),
-        Place::S3(_) => None,
+    let shown = match store.directory() {
+        Some(top) => beneath::enter(disk::open(top)?, source.as_bytes(), None).ok(),
+        None => None,
     };
     let mut shown = shown.as_ref().map(Beneath::new);
     for Held { file, path } in files {

@@ -6,18 +6,21 @@ use std::ops::Range;
 
 use blake3::Hasher;
 
-use super::{CHUNK, Sink};
+use super::sink::{CHUNK, Sink};
 use crate::error::{Code, Context, Result};
+use crate::os::stat::FileKind;
 use crate::protocol::Check;
-use crate::s3::Bucket;
+use crate::s3::bucket::{Bucket, Client};
 use crate::s3::errors::outcome;
-use crate::s3::objects::{Client, spread};
+use crate::s3::objects::spread;
 use crate::s3::paths::long_name;
+use crate::store::damage::DAMAGED;
+use crate::store::layout::OWN;
 use crate::store::receipts::Receipts;
 use crate::store::settings::{Format, Store};
-use crate::store::{DAMAGED, Held, OWN};
+use crate::store::stored::Held;
 use crate::volume::input::LeftOut;
-use crate::volume::manifest::{FileKind, Revision};
+use crate::volume::revision::Revision;
 
 /// Reading through a shorter gap in an image costs less than another request.
 const LONGEST_GAP: u64 = 256 << 10;
@@ -31,7 +34,7 @@ type Wanted<'a> = BTreeMap<String, Vec<(u64, &'a Revision)>>;
 pub fn path_of(store: &Store, source: &str, held: &Held, format: Format) -> String {
     let path = match (format, &held.path) {
         (Format::Volumes, Some(image)) => image.to_vec(),
-        _ => store.path_of(source, &held.file.key),
+        _ => store.backend.path_of(source, &held.file.key),
     };
     format!("{source}/{}", String::from_utf8_lossy(&path))
 }

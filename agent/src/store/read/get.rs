@@ -11,17 +11,18 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Code, Context, Error, Result};
-use crate::os::beneath::{self, Beneath};
+use crate::os::beneath::{self, Beneath, list};
 use crate::os::permissions::Access;
 use crate::os::scratch::Scratch;
+use crate::os::stat::FileKind;
 use crate::os::{disk, parallel};
 use crate::protocol::paths::Absolute;
 use crate::protocol::{Call, Done, Failed};
-use crate::store::reveal::compare::list;
-use crate::store::{DAMAGED, Held, alike, hash_at, timestamps};
+use crate::store::damage::DAMAGED;
+use crate::store::stored::{Held, alike, hash_at};
 use crate::volume::key::Key;
-use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::names::{self, Tree};
+use crate::volume::revision::{Revision, timestamps};
 
 /// No key gets this name.
 const WORK: &str = "%shotrelay%get";

@@ -3,34 +3,32 @@
 pub mod find;
 pub mod from_s3;
 pub mod get;
+pub mod sink;
 
 use std::collections::HashMap;
-use std::fs::{File, OpenOptions};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::fs::File;
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
-use self::find::{Held, locate, stored_path};
-use super::settings::{Format, Place, Store};
+use self::find::locate;
+use self::sink::{CHUNK, Sink, writer};
+use super::backend::Storage;
+use super::settings::{Format, Store};
 use super::shots::assembly;
+use super::stored::{Held, stored_path};
 use super::superseded::Search;
 use crate::error::{Context, Result};
 use crate::os::beneath::{self, Beneath};
+use crate::os::stat::FileKind;
 use crate::os::{disk, parallel};
 use crate::protocol::paths::{Absolute, Name};
 use crate::protocol::{Call, Check};
 use crate::volume::entry::Entry;
 use crate::volume::input::{Input, LeftOut, Origin, Spot};
-use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::names;
-
-/// The most bytes that a sink is given at once.
-pub const CHUNK: usize = 1 << 20;
-
-/// Takes bytes of a revision, with their place in it. An empty file comes as one empty chunk.
-pub type Sink<'a> = &'a (dyn Fn(&Revision, u64, &[u8]) -> Result<()> + Sync);
+use crate::volume::revision::Revision;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -68,8 +66,8 @@ pub fn read(args: Args, call: &Call) -> Result<Read> {
         Some(write) => write,
         None => &send,
     };
-    let left_out = match &store.place {
-        Place::Directory(top) => {
+    let left_out = match store.backend.storage() {
+        Storage::Directory(top) => {
             let (store, spots) = in_place(top, &args.source, format, &args.files)?;
             let origin = Origin::Store(store, spots);
             let start = || (Input::new(&origin), vec![0; CHUNK]);
@@ -78,7 +76,7 @@ pub fn read(args: Args, call: &Call) -> Result<Read> {
             })?;
             outcomes.into_iter().flatten().collect()
         }
-        Place::S3(bucket) => from_s3::fetch(
+        Storage::S3(bucket) => from_s3::fetch(
             (store, bucket),
             &args.source,
             format,
@@ -102,8 +100,8 @@ impl Store {
     ) -> Result<Origin> {
         let format = self.existing(call)?.store_format;
         let held = locate(self, format, source, entries, check)?;
-        let bucket = match &self.place {
-            Place::Directory(top) => {
+        let bucket = match self.backend.storage() {
+            Storage::Directory(top) => {
                 let (store, mut spots) = in_place(top, source, format, &held)?;
                 if format == Format::Files && entries.iter().any(|entry| entry.superseded) {
                     let search = Search::new(&store, top, source);
@@ -113,7 +111,7 @@ impl Store {
                 }
                 return Ok(Origin::Store(store, spots));
             }
-            Place::S3(bucket) => bucket,
+            Storage::S3(bucket) => bucket,
         };
         disk::remove_tree(room)?;
         disk::make_private(room)?;
@@ -203,21 +201,4 @@ fn pour(
         }
     }
     Ok(None)
-}
-
-/// A sink that writes each revision to `<into>/<id>`, and reports progress.
-fn writer<'a>(
-    into: &'a Path,
-    held: &[Held],
-    call: &'a Call,
-) -> impl Fn(&Revision, u64, &[u8]) -> Result<()> + Sync + use<'a> {
-    let advance = call.meter(held.iter().map(|held| held.file.size).sum());
-    move |file, start, bytes| {
-        let path = into.join(file.id.to_string());
-        let mut options = OpenOptions::new();
-        let opened = options.write(true).create(true).mode(0o600).open(&path);
-        let written = opened.and_then(|opened| opened.write_all_at(bytes, start));
-        advance(bytes.len() as u64);
-        written.at("write", &path)
-    }
 }

@@ -2,19 +2,18 @@
 //!
 //! An excerpt has a receipt's format, and is read in its place by whoever may not read that.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::fs::Access as Wish;
-use rustix::io::Errno;
-use rustix::process::geteuid;
 
 use super::receipt::Summary;
 use crate::error::{Context, Result};
 use crate::os::disk;
 use crate::os::permissions::{Access, EVERYBODY, GROUP};
-use crate::store::settings::{Place, Store};
-use crate::store::{OWN, receipts_directory, write_own};
+use crate::protocol::Check;
+use crate::store::backend::OwnFile;
+use crate::store::layout::{OWN, receipts_directory};
+use crate::store::settings::Store;
 use crate::volume::manifest::Manifest;
 
 /// The fuller one first.
@@ -24,6 +23,7 @@ pub struct Excerpt {
     /// Below the store.
     pub path: String,
     pub access: Access,
+    readers: u32,
     /// None if these readers need none.
     pub text: Option<Vec<u8>>,
 }
@@ -62,6 +62,7 @@ pub fn of(
         let mut excerpt = Excerpt {
             path: path(&manifest.source, audience, name),
             access: access.of(readers),
+            readers,
             text: None,
         };
         let repeats = readers == GROUP && files.len() == files_for(EVERYBODY).len();
@@ -84,33 +85,28 @@ pub fn of(
 }
 
 impl Excerpt {
-    pub fn write(&self, top: &Path) -> Result<()> {
-        match &self.text {
-            Some(text) => write_own(top, &self.path, &[text], (self.access, self.access)),
-            None => disk::remove_file(&top.join(&self.path)),
-        }
+    pub fn write(self, store: &Store, top: &Path, check: Check) -> Result<()> {
+        let Self {
+            path,
+            access,
+            readers,
+            text,
+        } = self;
+        let Some(text) = text else {
+            return disk::remove_file(&top.join(path));
+        };
+        let modes = vec![readers];
+        store
+            .backend
+            .write_own(&OwnFile { path, text, modes }, access, check)
     }
 }
 
 /// The path of the receipt with this name, or of as much of it as this user may read.
 pub fn readable(store: &Store, source: &str, name: &str) -> Option<String> {
     let whole = format!("{}{name}", receipts_directory(source));
-    let (Place::Directory(top), true) = (&store.place, store.is_closed(&whole)) else {
+    let (Some(top), true) = (store.directory(), store.backend.is_closed(whole.as_ref())) else {
         return Some(whole);
     };
     paths(source, name).find(|path| rustix::fs::access(top.join(path), Wish::READ_OK).is_ok())
-}
-
-impl Store {
-    /// Whether this user only reads the store, and may not read this path in it. For its owner,
-    /// and in the catalog's work, what can't be read is a fault.
-    pub fn is_closed(&self, path: impl AsRef<Path>) -> bool {
-        let Place::Directory(top) = &self.place else {
-            return false;
-        };
-        let anothers = |own: std::fs::Metadata| own.uid() != geteuid().as_raw();
-        self.id.is_none()
-            && rustix::fs::access(top.join(path), Wish::READ_OK) == Err(Errno::ACCESS)
-            && top.join(OWN).metadata().is_ok_and(anothers)
-    }
 }

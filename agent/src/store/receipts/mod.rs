@@ -4,24 +4,25 @@ pub mod excerpts;
 pub mod receipt;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::fs;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use blake3::Hash;
 
 use self::receipt::{Fates, Receipt, ReceiptName, Summary};
-use super::publish::image::image_path;
-use super::settings::{Format, Place, Store};
-use super::{Held, publish_lock, receipts_directory, write_own};
+use super::backend::OwnFile;
+use super::layout::{image_path, publish_lock, receipts_directory};
+use super::settings::{Format, Store};
+use super::stored::Held;
 use crate::error::{Context, Result};
-use crate::os::disk;
 use crate::os::lock::Transient;
 use crate::os::permissions::Access;
 use crate::protocol::{Call, Check};
-use crate::s3::Object;
+use crate::s3::objects::Object;
+use crate::volume::format::FORMAT;
 use crate::volume::key::Key;
-use crate::volume::manifest::{FORMAT, Manifest, Revision};
+use crate::volume::manifest::Manifest;
+use crate::volume::revision::Revision;
 
 /// A revision as its volume's receipt has it.
 pub struct Brought {
@@ -58,23 +59,9 @@ impl<'a> Receipts<'a> {
         let directory = receipts_directory(source);
         let mut names = Vec::new();
         let mut add = |name: &str, size| names.extend(ReceiptName::parse(name).zip(Some(size)));
-        match &store.place {
-            Place::Directory(top) => {
-                let path = top.join(&directory);
-                let entries = match store.is_closed(&path) {
-                    true => None,
-                    false => disk::if_found(fs::read_dir(&path)).at("list", &path)?,
-                };
-                for entry in entries.into_iter().flatten() {
-                    add(&entry.at("list", &path)?.file_name().to_string_lossy(), 0);
-                }
-            }
-            Place::S3(bucket) => {
-                for (name, size) in bucket.client(check).list(&directory)? {
-                    add(&name, size);
-                }
-            }
-        }
+        store
+            .backend
+            .list_own(&directory, &[String::new()], check, &mut add)?;
         Ok(Self {
             store,
             source: source.into(),
@@ -261,24 +248,18 @@ impl<'a> Receipts<'a> {
         };
         let line = serde_json::to_vec(&summary).context(|| "write a receipt")?;
         let name = ReceiptName::text(manifest, &manifest_hash);
-        let (path, parts) = (
-            format!("{}{name}", self.directory),
-            [&line, &b"\n"[..], text],
-        );
-        match &self.store.place {
-            Place::Directory(top) => {
-                let modes = Vec::from_iter(manifest.files.iter().map(|file| file.mode));
-                for excerpt in excerpts::of(&name, (&summary, manifest), &modes, access)? {
-                    excerpt.write(top)?;
-                }
-                let readers = (access.of_any(modes.clone()), access.of_all(modes));
-                write_own(top, &path, &parts, readers)
-            }
-            Place::S3(bucket) => {
-                let client = bucket.client(self.check);
-                client.write_small(&path, &parts.concat())?;
-                client.await_listing(&path)
+        let modes = Vec::from_iter(manifest.files.iter().map(|file| file.mode));
+        // In S3, the bucket's policy gives all receipts the same readers.
+        if let Some(top) = self.store.directory() {
+            for excerpt in excerpts::of(&name, (&summary, manifest), &modes, access)? {
+                excerpt.write(self.store, top, self.check)?;
             }
         }
+        let file = OwnFile {
+            path: format!("{}{name}", self.directory),
+            text: [&line, &b"\n"[..], text].concat(),
+            modes,
+        };
+        self.store.backend.write_own(&file, access, self.check)
     }
 }

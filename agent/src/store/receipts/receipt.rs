@@ -12,8 +12,10 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Code, Context, Error, Result};
 use crate::store::settings::Format;
 use crate::volume::checksum::Evidence;
+use crate::volume::format::{FORMAT, check_format, format_of};
+use crate::volume::hex_hash;
 use crate::volume::key::Key;
-use crate::volume::manifest::{FORMAT, Manifest, check_format, format_of, hex_hash};
+use crate::volume::manifest::Manifest;
 
 const NAME_MAX: usize = 255;
 const NO_SHOTS: &str = "none";

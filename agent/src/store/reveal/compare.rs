@@ -1,53 +1,27 @@
 //! Compares a version of a shot with what a directory of files has, and changes nothing.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 
-use rustix::fs::{Dir, OFlags, Stat};
+use rustix::fs::Stat;
 
-use super::Revealing;
+use super::context::Revealing;
 use crate::error::Code;
-use crate::os::beneath::Beneath;
+use crate::os::beneath::{Beneath, Listing, list};
 use crate::os::parallel;
-use crate::protocol::{Check, Failed};
-use crate::source::{kind_of, mtime_ns};
+use crate::os::stat::{FileKind, kind_of, mtime_ns};
+use crate::protocol::Failed;
 use crate::store::shots::assembly;
 use crate::store::shots::record::Record;
-use crate::store::{alike, holds};
+use crate::store::stored::{alike, holds};
 use crate::volume::key::Key;
-use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::names::{self, Tree};
+use crate::volume::revision::Revision;
 
 /// A shot with fewer files and bytes than these is not worth threads of its own.
 const MANY_FILES: usize = 256;
 const MANY_BYTES: u64 = 64 << 20;
-
-/// A directory and all that is below it, by path.
-pub type Listing = BTreeMap<Vec<u8>, Stat>;
-
-/// Empty unless a directory is at `top`.
-pub fn list(root: &mut Beneath, top: &[u8], check: Check) -> io::Result<Listing> {
-    let is_directory = |stat: &Stat| kind_of(stat) == Some(FileKind::Directory);
-    let found = root.stat(top)?.filter(is_directory);
-    let mut listing = Listing::from_iter(found.map(|stat| (top.to_vec(), stat)));
-    let mut unread = Vec::from_iter(listing.keys().cloned());
-    while let Some(directory) = unread.pop() {
-        for entry in Dir::new(root.open(&directory, OFlags::RDONLY | OFlags::DIRECTORY)?)? {
-            check().map_err(io::Error::other)?;
-            let entry = entry?;
-            let name = entry.file_name().to_bytes();
-            let path = [&directory, &b"/"[..], name].concat();
-            if !matches!(name, b"." | b"..")
-                && let Some(stat) = root.stat(&path)?
-            {
-                unread.extend(is_directory(&stat).then(|| path.clone()));
-                listing.insert(path, stat);
-            }
-        }
-    }
-    Ok(listing)
-}
 
 /// Where the new folder takes a file from.
 pub enum Take {
@@ -198,7 +172,7 @@ impl Surveying<'_> {
                 twin = Some((path, stat));
             }
         }
-        let dressed = |stat| untouched(stat, file) && access.fits(file, stat);
+        let dressed = |stat| untouched(stat, file) && access.of(file.mode).fits(file.kind, stat);
         let take = match twin {
             Some((path, stat)) if !assembled || dressed(stat) => Ok(Take::Shown(path.clone())),
             _ if assembled => Ok(Take::Assembled),

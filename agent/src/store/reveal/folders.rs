@@ -13,22 +13,22 @@ use rustix::fs::{OFlags, Stat, syncfs};
 use rustix::io::Errno;
 
 use super::compare::{Survey, Surveying, Take};
+use super::context::{Revealing, Shot};
 use super::exchange::Exchange;
-use super::{Revealing, Shot};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Outcome, Result};
 use crate::os::beneath::{self, Beneath};
 use crate::os::disk::open;
 use crate::os::parallel;
 use crate::os::permissions::{inherit, readers_of_any};
 use crate::os::scratch::Scratch;
-use crate::source::kind_of;
+use crate::os::stat::{FileKind, kind_of};
+use crate::store::damage::obstructed;
+use crate::store::layout::OWN;
 use crate::store::publish::place::{dress_directory, escaped, give_way};
 use crate::store::shots::assembly::{self, Clearing};
 use crate::store::shots::record::Record;
 use crate::store::superseded::{Superseded, link};
-use crate::store::{OWN, Outcome, obstructed};
 use crate::volume::key::Key;
-use crate::volume::manifest::FileKind;
 
 struct Folders<'a> {
     revealing: &'a Revealing<'a>,

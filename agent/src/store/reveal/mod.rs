@@ -1,26 +1,28 @@
 //! `reveal`: makes versions of shots the ones that a store shows. The record comes last.
 
 pub mod compare;
+pub mod context;
 pub mod exchange;
 pub mod folders;
 pub mod record_only;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::publish::Escaped;
+use self::context::{Revealing, Verdict};
+use super::publish::context::Escaped;
 use super::receipts::Receipts;
-use super::settings::{Format, Place, Store};
+use super::settings::{Format, Store};
 use super::shots::record::{Member, Record};
 use super::shots::records::Records;
 use crate::error::{Code, Error, Result};
-use crate::os::permissions::Access;
+use crate::os::stat::FileKind;
+use crate::protocol::Call;
 use crate::protocol::paths::Name;
-use crate::protocol::{Call, Check, Failed};
 use crate::volume::entry::Entry;
 use crate::volume::key::Key;
-use crate::volume::manifest::{FileKind, Revision, check_distinct};
+use crate::volume::revision::{Revision, check_distinct};
 
 /// In one call, and so in one shot.
 const MAX_FILES: usize = 500_000;
@@ -48,73 +50,6 @@ pub struct Revealed {
     escaped: Vec<Escaped>,
 }
 
-#[derive(Default, Serialize)]
-pub struct Verdict {
-    pub lacking: Vec<Failed>,
-    stale: bool,
-    pub failed: Option<Error>,
-}
-
-pub struct Shot {
-    pub record: Record,
-    /// The folder's newest record so far, unless that is damaged.
-    pub previous: Option<Record>,
-    pub verdict: Verdict,
-    /// The keys whose paths differ from them.
-    pub escaped: BTreeMap<Key, Key>,
-}
-
-impl Shot {
-    /// Whether nothing has stopped it so far.
-    pub fn goes_on(&self) -> bool {
-        let verdict = &self.verdict;
-        verdict.lacking.is_empty() && !verdict.stale && verdict.failed.is_none()
-    }
-}
-
-/// What every kind of store needs to reveal shots. It holds the source's lock.
-pub struct Revealing<'a> {
-    pub store: &'a Store,
-    pub source: &'a str,
-    pub receipts: Receipts<'a>,
-    records: Records<'a>,
-    pub access: Access,
-    pub check: Check<'a>,
-    pub call: &'a Call,
-}
-
-impl Revealing<'_> {
-    /// Writes the records of the shots that have come this far.
-    pub fn record(&self, shots: &[Shot]) -> Result<()> {
-        let changed = |shot: &&Shot| shot.goes_on() && shot.previous.as_ref() != Some(&shot.record);
-        let records = Vec::from_iter(shots.iter().filter(changed).map(|shot| &shot.record));
-        self.records.write(&records, self.access)
-    }
-
-    /// Pairs each version with what the store has recorded of its folder.
-    fn compare(&self, given: Vec<Record>) -> Result<Vec<Shot>> {
-        let names = self.records.names();
-        let newest = HashMap::<_, _>::from_iter(names.map(|n| (&n.folder_hash, n.sequence)));
-        let wanted = given.iter().map(|r| (r.name().folder_hash, r.sequence));
-        let wanted = HashMap::<_, _>::from_iter(wanted);
-        let read = self.records.read(
-            |name| wanted.get(&name.folder_hash) >= Some(&name.sequence),
-            |record| Ok((record.folder.clone(), record)),
-        )?;
-        let mut previous = HashMap::<_, _>::from_iter(read.into_iter().flatten());
-        let shots = given.into_iter().map(|record| Shot {
-            verdict: Verdict {
-                stale: newest.get(&record.name().folder_hash) > Some(&record.sequence),
-                ..Verdict::default()
-            },
-            previous: previous.remove(&record.folder),
-            record,
-            escaped: BTreeMap::new(),
-        });
-        Ok(shots.collect())
-    }
-}
-
 pub fn reveal(args: Args, call: &Call) -> Result<Revealed> {
     let given = check_shots(args.shots)?;
     let (store, source, check) = (&args.store, &*args.source, &|| call.check());
@@ -136,8 +71,8 @@ pub fn reveal(args: Args, call: &Call) -> Result<Revealed> {
         call,
     };
     let mut shots = revealing.compare(given)?;
-    match (&store.place, format) {
-        (Place::Directory(top), Format::Files) => folders::reveal(&revealing, top, &mut shots)?,
+    match (store.directory(), format) {
+        (Some(top), Format::Files) => folders::reveal(&revealing, top, &mut shots)?,
         _ => record_only::reveal(&revealing, format, &mut shots)?,
     }
     let (mut verdicts, mut escaped) = (Vec::new(), BTreeMap::new());

@@ -2,18 +2,17 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::{Revealing, Shot};
-use crate::error::{Code, Context, Result};
-use crate::os::beneath::Beneath;
-use crate::os::disk;
+use super::context::{Revealing, Shot};
+use crate::error::{Code, Result};
+use crate::os::stat::FileKind;
 use crate::protocol::Failed;
-use crate::source::kind_of;
-use crate::store::Held;
+use crate::store::backend::Storage;
 use crate::store::read::from_s3;
-use crate::store::settings::{Format, Place};
+use crate::store::settings::Format;
 use crate::store::shots::record::Member;
+use crate::store::stored::Held;
 use crate::volume::key::Key;
-use crate::volume::manifest::{FileKind, Revision};
+use crate::volume::revision::Revision;
 
 pub fn reveal(revealing: &Revealing, format: Format, shots: &mut [Shot]) -> Result<()> {
     let (mut owners, mut members) = (Vec::new(), Vec::<&Member>::new());
@@ -49,7 +48,7 @@ pub fn reveal(revealing: &Revealing, format: Format, shots: &mut [Shot]) -> Resu
                 .lacking
                 .push(Failed::new(id, Code::Missing, reason));
         } else if format == Format::Files {
-            let path = Key(revealing.store.path_of(revealing.source, &key));
+            let path = Key(revealing.store.backend.path_of(revealing.source, &key));
             shot.escaped.extend((path != key).then_some((key, path)));
         }
     }
@@ -61,21 +60,15 @@ fn missing(revealing: &Revealing, format: Format, held: Vec<Held>) -> Result<Vec
     let &Revealing { source, check, .. } = revealing;
     let path = |held: &Held| from_s3::path_of(revealing.store, source, held, format);
     let paths = BTreeSet::from_iter(held.iter().map(path));
-    let paths = Vec::from_iter(paths.iter().map(String::as_str));
-    let sizes = match &revealing.store.place {
-        Place::S3(bucket) => bucket.client(check).sizes(&paths)?,
-        Place::Directory(top) => {
-            let store = disk::open(top)?;
-            let sizes = paths.iter().map(|path| {
-                let found = Beneath::new(&store).stat(path.as_bytes());
-                let found = found.at("examine", &top.join(path))?;
-                let image = found.filter(|stat| kind_of(stat) == Some(FileKind::File));
-                Ok(image.map(|stat| stat.st_size as u64))
-            });
-            sizes.collect::<Result<_>>()?
-        }
-    };
-    let sizes = HashMap::<_, _>::from_iter(paths.into_iter().zip(sizes));
+    let bytes = Vec::from_iter(paths.iter().map(|path| Vec::from(path.as_str())));
+    let mut sizes = HashMap::new();
+    for (path, found) in paths
+        .into_iter()
+        .zip(revealing.store.backend.stat(&bytes, check)?)
+    {
+        let file = found?.filter(|found| found.kind == Some(FileKind::File));
+        sizes.insert(path, file.map(|file| file.size));
+    }
     let absent = Vec::from_iter(held.into_iter().filter(|held| {
         let (size, file) = (sizes[&*path(held)], &held.file);
         match format {
@@ -83,9 +76,9 @@ fn missing(revealing: &Revealing, format: Format, held: Vec<Held>) -> Result<Vec
             Format::Volumes => size < Some(file.offset + file.size),
         }
     }));
-    Ok(match (&revealing.store.place, format) {
+    Ok(match (revealing.store.backend.storage(), format) {
         // A newer version may have taken their paths already.
-        (Place::S3(bucket), Format::Files) => {
+        (Storage::S3(bucket), Format::Files) => {
             let ignore = &|_: &Revision, _, _: &[u8]| Ok(());
             let left_out = from_s3::fetch(
                 (revealing.store, bucket),

@@ -8,16 +8,16 @@ use std::path::Path;
 use rustix::fs::{AtFlags, unlinkat};
 
 use super::record::Record;
-use super::records::names_in;
 use crate::error::Result;
-use crate::os::beneath::Beneath;
+use crate::os::beneath::{Beneath, list};
+use crate::os::disk::names_in;
+use crate::os::stat::{FileKind, kind_of};
 use crate::protocol::Check;
-use crate::source::kind_of;
-use crate::store::reveal::compare::list;
+use crate::store::layout::OWN;
+use crate::store::stored::holds;
 use crate::store::superseded::Superseded;
-use crate::store::{OWN, holds};
-use crate::volume::manifest::{FileKind, Revision};
 use crate::volume::names;
+use crate::volume::revision::Revision;
 
 /// Below the store.
 pub fn directory(source: &str) -> String {

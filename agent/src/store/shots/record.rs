@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Code, Context, Error, Result};
 use crate::protocol::paths::Name;
+use crate::volume::format::{FORMAT, check_format};
 use crate::volume::key::Key;
-use crate::volume::manifest::{FORMAT, Revision, check_format, hex_hash};
-use crate::volume::names;
+use crate::volume::revision::Revision;
+use crate::volume::{hex_hash, names};
 
 const NO_SHOT: &str = "none";
 

@@ -1,0 +1,32 @@
+//! The version of the stored format, and the refusal of a later one.
+
+use serde::Deserialize;
+
+use crate::error::{Code, Error, Kind, Result};
+
+pub const FORMAT: u32 = 1;
+
+/// What a JSON object says its format is, whatever else it has.
+pub fn format_of(object: &[u8]) -> Option<u32> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        format: u32,
+    }
+    let found = serde_json::from_slice::<Versioned>(object).ok();
+    found.map(|found| found.format)
+}
+
+/// Refuses a JSON object that a later version wrote. `what` names it.
+pub fn check_format(object: &[u8], what: impl std::fmt::Display) -> Result<()> {
+    match format_of(object) {
+        Some(format) if format > FORMAT => Err(Error::new(
+            Kind::OtherFormat,
+            Code::LaterFormat,
+            format!(
+                "{what} has format {format}, and this agent reads format {FORMAT}; upgrade \
+                 shotrelay, and the agent at this site"
+            ),
+        )),
+        _ => Ok(()),
+    }
+}
