@@ -15,10 +15,11 @@ pub type Outcome<T = ()> = Result<T>;
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     /// Trying again may work.
-    Passing,
-    /// A person must mend something at the site.
+    #[serde(rename = "passing")]
+    Temporary,
+    /// A person must fix something at the site.
     Permanent,
-    /// Permanent too, but never to be taken for damage and passed over or mended.
+    /// Permanent too, but never to be treated as damage, and then skipped or repaired.
     #[serde(rename(serialize = "permanent"))]
     OtherFormat,
     /// This volume's image or staged files are missing or wrong.
@@ -97,8 +98,8 @@ impl Error {
         }
     }
 
-    pub fn passing(code: Code, message: impl Into<String>) -> Self {
-        Self::new(Kind::Passing, code, message)
+    pub fn temporary(code: Code, message: impl Into<String>) -> Self {
+        Self::new(Kind::Temporary, code, message)
     }
 
     pub fn permanent(code: Code, message: impl Into<String>) -> Self {
@@ -111,14 +112,14 @@ impl Error {
 
     /// Classifies `cause`. `action` completes the sentence "cannot ...".
     pub fn io(action: impl Display, cause: &io::Error) -> Self {
-        use Kind::{Passing, Permanent};
-        let (kind, code, mend) = match cause.kind() {
+        use Kind::{Permanent, Temporary};
+        let (kind, code, advice) = match cause.kind() {
             ErrorKind::PermissionDenied => {
                 (Permanent, Code::Denied, "; give the agent's user access")
             }
             ErrorKind::ReadOnlyFilesystem => (Permanent, Code::ReadOnly, "; mount it for writing"),
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
-                (Passing, Code::DiskFull, "; free some space there")
+                (Temporary, Code::DiskFull, "; free some space there")
             }
             ErrorKind::NotADirectory
             | ErrorKind::IsADirectory
@@ -128,9 +129,9 @@ impl Error {
             | ErrorKind::CrossesDevices
             | ErrorKind::AddrNotAvailable
             | ErrorKind::Unsupported => (Permanent, Code::IoError, ""),
-            _ => (Passing, Code::IoError, ""),
+            _ => (Temporary, Code::IoError, ""),
         };
-        Self::new(kind, code, format!("cannot {action}: {cause}{mend}"))
+        Self::new(kind, code, format!("cannot {action}: {cause}{advice}"))
     }
 }
 

@@ -5,7 +5,7 @@ use std::io;
 use blake3::{Hash, Hasher};
 use serde::{Deserialize, Serialize};
 
-use super::reader::{Content, Shelf};
+use super::reader::{Content, Reader};
 use crate::error::Result;
 use crate::os::stat::FileKind;
 use crate::store::damage::Damage;
@@ -23,25 +23,25 @@ pub struct Expected {
 }
 
 /// For each of `files`, what is wrong with it.
-pub fn check(shelf: &Shelf, source: &str, files: &[&Expected]) -> Result<Vec<Option<Damage>>> {
+pub fn check(reader: &Reader, source: &str, files: &[&Expected]) -> Result<Vec<Option<Damage>>> {
     let mut damage = vec![None; files.len()];
     // In S3 an empty directory is only in its receipt.
-    let stored = |&index: &usize| !shelf.store.in_s3() || files[index].kind != FileKind::Directory;
+    let stored = |&index: &usize| !reader.store.in_s3() || files[index].kind != FileKind::Directory;
     let look = |indexes: &[usize], path_of: &dyn Fn(&Expected) -> Vec<u8>| {
         let paths = indexes.iter().map(|&at| below(source, &path_of(files[at])));
-        shelf.read(&Vec::from_iter(paths), |at, content| {
+        reader.read(&Vec::from_iter(paths), |at, content| {
             compare(files[indexes[at]], content)
         })
     };
     let indexes = Vec::from_iter((0..files.len()).filter(stored));
     let plain = |file: &Expected| match file.kind {
         FileKind::Directory => names::folder_path(&file.key),
-        _ => shelf.store.backend.path_of(source, &file.key),
+        _ => reader.store.backend.path_of(source, &file.key),
     };
     for (&index, outcome) in indexes.iter().zip(look(&indexes, &plain)?) {
         damage[index] = outcome.unwrap_or_else(Some);
     }
-    if shelf.store.in_s3() {
+    if reader.store.in_s3() {
         return Ok(damage);
     }
 
@@ -72,7 +72,7 @@ fn compare(file: &Expected, content: &mut Content) -> io::Result<Option<Damage>>
     }
     // One of another size is hashed too, since it may be a newer revision.
     let mut hasher = Hasher::new();
-    let size = content.pour(u64::MAX, |bytes| _ = hasher.update(bytes))?;
+    let size = content.read_up_to(u64::MAX, |bytes| _ = hasher.update(bytes))?;
     let hash = hasher.finalize();
     let reason = match kind {
         FileKind::Symlink if file.kind != kind => "a symlink is in its place".into(),

@@ -5,7 +5,7 @@ use std::io;
 use blake3::{Hash, Hasher};
 use serde::Serialize;
 
-use super::reader::{Content, Shelf};
+use super::reader::{Content, Reader};
 use super::receipt::Sealed;
 use crate::error::Result;
 use crate::store::damage::{Damage, Flaw};
@@ -50,11 +50,16 @@ pub fn path(source: &str, campaign: Option<&Key>, volume: &str) -> Vec<u8> {
     format!("{source}/{}", image_path(campaign, volume)).into()
 }
 
-pub fn check(shelf: &Shelf, source: &str, images: &[&Sealed], hash: bool) -> Result<Vec<Verdict>> {
+pub fn check(
+    reader: &Reader,
+    source: &str,
+    images: &[&Sealed],
+    hash: bool,
+) -> Result<Vec<Verdict>> {
     let paths = images
         .iter()
         .map(|Sealed { manifest, .. }| path(source, manifest.campaign.as_ref(), &manifest.volume));
-    let verdicts = shelf.read(&Vec::from_iter(paths), |index, content| {
+    let verdicts = reader.read(&Vec::from_iter(paths), |index, content| {
         let whole = hash.then(Hasher::new);
         Pass { content, whole }.over(images[index])
     })?;
@@ -65,13 +70,13 @@ pub fn check(shelf: &Shelf, source: &str, images: &[&Sealed], hash: bool) -> Res
 }
 
 /// The manifest inside an image, for a volume that has lost its receipt.
-pub fn manifest_in(shelf: &Shelf, path: Vec<u8>, hash: &Hash) -> Result<Result<Sealed, Damage>> {
-    let mut found = shelf.read(&[path], |_, content| {
+pub fn manifest_in(reader: &Reader, path: Vec<u8>, hash: &Hash) -> Result<Result<Sealed, Damage>> {
+    let mut found = reader.read(&[path], |_, content| {
         let (mut start, mut text) = (Vec::new(), Vec::new());
-        let read = content.pour(Locator::SIZE as u64, |bytes| start.extend(bytes))?;
+        let read = content.read_up_to(Locator::SIZE as u64, |bytes| start.extend(bytes))?;
         if let Some(locator) = start.first_chunk().and_then(Locator::parse) {
-            content.pour(locator.offset.saturating_sub(read), |_| {})?;
-            content.pour(locator.len.min(MAX_MANIFEST), |bytes| text.extend(bytes))?;
+            content.read_up_to(locator.offset.saturating_sub(read), |_| {})?;
+            content.read_up_to(locator.len.min(MAX_MANIFEST), |bytes| text.extend(bytes))?;
         }
         Ok(text)
     })?;
@@ -120,7 +125,7 @@ impl Pass<'_, '_> {
 
     /// Whether that many bytes were left.
     fn take(&mut self, count: u64, mut take: impl FnMut(&[u8])) -> io::Result<bool> {
-        let taken = self.content.pour(count, |bytes| {
+        let taken = self.content.read_up_to(count, |bytes| {
             if let Some(whole) = &mut self.whole {
                 whole.update(bytes);
             }

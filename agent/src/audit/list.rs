@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::reader::Shelf;
+use super::reader::Reader;
 use super::{receipt, superseded};
 use crate::error::Result;
 use crate::os::stat::FileKind;
@@ -36,7 +36,7 @@ struct Batch {
 
 pub fn list(args: Args, call: &Call) -> Result<Done> {
     let format = args.store.existing(call)?.store_format;
-    let shelf = Shelf::new(&args.store, Throttle::open(None)?, call);
+    let reader = Reader::new(&args.store, Throttle::open(None)?, call);
     let (mut batch, deep) = (Batch::default(), args.source.is_some());
     let directory = args.source.as_ref().map(|source| match args.superseded {
         true => superseded::directory(source),
@@ -47,8 +47,8 @@ pub fn list(args: Args, call: &Call) -> Result<Done> {
             return Ok(());
         }
         let key = (format == Format::Files && deep).then(|| match args.superseded {
-            true => superseded::key_of(&shelf, path),
-            false => shelf.store.backend.key_of(path),
+            true => superseded::key_of(&reader, path),
+            false => reader.store.backend.key_of(path),
         });
         batch
             .files
@@ -58,10 +58,10 @@ pub fn list(args: Args, call: &Call) -> Result<Done> {
         }
         Ok(())
     };
-    shelf.list(&directory.unwrap_or_default(), deep, &mut found)?;
+    reader.list(&directory.unwrap_or_default(), deep, &mut found)?;
     call.event(&batch);
     if let Some(source) = args.source.as_ref().filter(|_| !args.superseded) {
-        for names in receipt::names(&shelf, source)?.chunks(BATCH) {
+        for names in receipt::names(&reader, source)?.chunks(BATCH) {
             let receipts = names.iter().map(|n| (n.text.clone(), n.volume.clone()));
             call.event(&Batch {
                 receipts: receipts.collect(),
@@ -69,7 +69,7 @@ pub fn list(args: Args, call: &Call) -> Result<Done> {
             });
         }
     }
-    // A disk that was unmounted meanwhile must not pass for an empty one.
+    // A disk that was unmounted meanwhile must not be mistaken for an empty one.
     args.store.existing(call).map(|_| Done {})
 }
 

@@ -1,4 +1,4 @@
-//! Compares a store with what it should hold: by the catalog's word, or alone by its receipts.
+//! Compares a store with what it should hold: according to the catalog, or to its own receipts.
 
 pub mod files;
 pub mod image;

@@ -62,7 +62,7 @@ struct Known {
     size: u64,
     mtime_ns: i64,
     mode: u32,
-    /// Whether the file at its path is to be seen to.
+    /// Whether the file at its path is to be checked.
     shown: bool,
 }
 
@@ -95,7 +95,7 @@ pub fn modes(args: Args, call: &Call) -> Result<Found> {
     for file in &args.files {
         by_key.entry(&file.key).or_default().push(file);
     }
-    let survey = Survey {
+    let checker = Checker {
         args: &args,
         top,
         store: disk::open(top)?,
@@ -103,20 +103,20 @@ pub fn modes(args: Args, call: &Call) -> Result<Found> {
         by_key,
         check,
     };
-    let mut found = survey.folders(format)?;
+    let mut found = checker.folders(format)?;
     found.extend(match format {
-        Format::Files => survey.files()?,
-        Format::Volumes => survey.images()?,
+        Format::Files => checker.files()?,
+        Format::Volumes => checker.images()?,
     });
-    found.extend(survey.receipts(&receipts)?);
-    found.extend(survey.records()?);
+    found.extend(checker.receipts(&receipts)?);
+    found.extend(checker.records()?);
     if args.action != Action::Look {
-        syncfs(&survey.store).at("sync", top)?;
+        syncfs(&checker.store).at("sync", top)?;
     }
     store.known(call).map(|_| Found { too_open: found })
 }
 
-struct Survey<'a> {
+struct Checker<'a> {
     args: &'a Args,
     top: &'a Path,
     store: File,
@@ -125,7 +125,7 @@ struct Survey<'a> {
     check: Check<'a>,
 }
 
-impl Survey<'_> {
+impl Checker<'_> {
     fn folders(&self, format: Format) -> Result<Vec<TooOpen>> {
         let (source, mut folders) = (&*self.args.source, Vec::new());
         for (key, mode) in &self.args.folders {
@@ -147,7 +147,7 @@ impl Survey<'_> {
             folders.push((own.into(), all, false));
         }
         self.each(&folders, |root, (path, mode, opens)| {
-            self.treat(root, path, FileKind::Directory, *mode, |_| *opens)
+            self.check_path(root, path, FileKind::Directory, *mode, |_| *opens)
         })
     }
 
@@ -160,14 +160,14 @@ impl Survey<'_> {
             }
             // Another revision may have the path, and be more closed.
             let is_it = |s: &Stat| (s.st_size as u64, mtime_ns(s)) == (file.size, file.mtime_ns);
-            self.treat(root, &path, FileKind::File, file.mode, is_it)
+            self.check_path(root, &path, FileKind::File, file.mode, is_it)
         })
     }
 
     fn images(&self) -> Result<Vec<TooOpen>> {
         self.each(&self.args.volumes, |root, (volume, campaign, mode)| {
             let path = image::path(&self.args.source, campaign.as_ref(), volume);
-            self.treat_own(root, &path, [*mode])
+            self.check_own(root, &path, [*mode])
         })
     }
 
@@ -201,8 +201,8 @@ impl Survey<'_> {
                 found.extend(self.renew(excerpt)?);
             }
             for path in paths {
-                let treated = self.treat_own(&mut root, path.as_bytes(), modes.clone());
-                found.extend(treated.at("examine", &self.top.join(path))?);
+                let checked = self.check_own(&mut root, path.as_bytes(), modes.clone());
+                found.extend(checked.at("examine", &self.top.join(path))?);
             }
         }
         Ok(found)
@@ -249,7 +249,7 @@ impl Survey<'_> {
         let any_file = || Vec::from_iter(self.args.files.iter().map(|file| file.mode));
         self.each(&paths, |root, (path, modes)| {
             let modes = modes.clone().unwrap_or_else(|_| any_file());
-            self.treat_own(root, path.as_bytes(), modes)
+            self.check_own(root, path.as_bytes(), modes)
         })
     }
 
@@ -265,12 +265,12 @@ impl Survey<'_> {
     fn each<T: Sync>(
         &self,
         items: &[T],
-        treat: impl Fn(&mut Beneath, &T) -> io::Result<Option<TooOpen>> + Sync,
+        check_path: impl Fn(&mut Beneath, &T) -> io::Result<Option<TooOpen>> + Sync,
     ) -> Result<Vec<TooOpen>> {
         let start = || Beneath::new(&self.store);
         let found = parallel::map_runs(items, start, |root, item| {
             (self.check)()?;
-            match treat(root, item) {
+            match check_path(root, item) {
                 // Reading it will show that.
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(None),
                 outcome => outcome.at("examine the modes in", self.top),
@@ -280,7 +280,7 @@ impl Survey<'_> {
     }
 
     /// For an image, a receipt or a record, which has files with these modes.
-    fn treat_own(
+    fn check_own(
         &self,
         root: &mut Beneath,
         path: &[u8],
@@ -290,11 +290,11 @@ impl Survey<'_> {
         if self.args.action == Action::Follow && root.stat(path)?.is_some() {
             self.access.of(mode).admit(root.parent(path)?.0)?;
         }
-        self.treat(root, path, FileKind::File, mode, |_| true)
+        self.check_path(root, path, FileKind::File, mode, |_| true)
     }
 
     /// `mode` is that at the source. `opens` says whether what is there may also be opened.
-    fn treat(
+    fn check_path(
         &self,
         root: &mut Beneath,
         path: &[u8],
@@ -320,7 +320,7 @@ impl Survey<'_> {
             match (opens, is_folder) {
                 (false, _) => Ok(()),
                 (true, true) => access.admit(opened),
-                (true, false) => access.dress(opened),
+                (true, false) => access.apply(opened),
             }
         };
         let changes = opens || (excess != 0 && self.args.action != Action::Look);

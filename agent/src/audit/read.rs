@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::files::{self, Expected};
 use super::image::{self, Verdict};
-use super::reader::Shelf;
+use super::reader::Reader;
 use super::receipt::{self, Sealed};
 use super::superseded;
 use crate::error::Result;
@@ -61,34 +61,34 @@ struct OfVolume {
 
 pub fn read(args: Args, call: &Call) -> Result<Found> {
     let format = args.store.existing(call)?.store_format;
-    let shelf = Shelf::new(&args.store, Throttle::open(args.read_rate.as_ref())?, call);
-    let damage = files::check(&shelf, &args.source, &Vec::from_iter(&args.files))?;
+    let reader = Reader::new(&args.store, Throttle::open(args.read_rate.as_ref())?, call);
+    let damage = files::check(&reader, &args.source, &Vec::from_iter(&args.files))?;
     let damage = damage.into_iter().enumerate();
     let found = Found {
         files: damage.filter_map(|(at, one)| Some((at, one?))).collect(),
-        kept: superseded::check(&shelf, &args.source, &args.kept)?,
-        volumes: volumes(&shelf, &args.source, format, &args.volumes)?,
+        kept: superseded::check(&reader, &args.source, &args.kept)?,
+        volumes: volumes(&reader, &args.source, format, &args.volumes)?,
     };
-    // A disk that was unmounted meanwhile must not pass for an empty one.
+    // A disk that was unmounted meanwhile must not be mistaken for an empty one.
     args.store.existing(call).map(|_| found)
 }
 
 fn volumes(
-    shelf: &Shelf,
+    reader: &Reader,
     source: &str,
     format: Format,
     volumes: &[Volume],
 ) -> Result<Vec<OfVolume>> {
     let names = volumes.iter().flat_map(|volume| &volume.receipts);
     let names = Vec::from_iter(names.map(String::as_str));
-    let mut receipts = receipt::read(shelf, source, &names)?.into_iter();
+    let mut receipts = receipt::read(reader, source, &names)?.into_iter();
     let directory = receipts_directory(source);
     let (mut found, mut images) = (Vec::new(), Vec::<(usize, Sealed)>::new());
     for (index, volume) in volumes.iter().enumerate() {
         let (mut of, mut sealed) = (OfVolume::default(), None);
         for (name, receipt) in volume.receipts.iter().zip(&mut receipts) {
             match receipt {
-                // Only offsets into an image need the very manifest that the catalog knows.
+                // Only offsets into an image need exactly the manifest that the catalog knows.
                 Ok(receipt)
                     if format == Format::Volumes
                         && receipt.summary.manifest_hash != volume.manifest_hash => {}
@@ -99,7 +99,7 @@ fn volumes(
         of.has_receipt = sealed.is_some();
         if volume.image {
             let path = image::path(source, volume.campaign.as_ref(), &volume.name);
-            let from_image = || image::manifest_in(shelf, path, &volume.manifest_hash);
+            let from_image = || image::manifest_in(reader, path, &volume.manifest_hash);
             match sealed.map_or_else(from_image, |sealed| Ok(Ok(sealed)))? {
                 Ok(sealed) => images.push((index, sealed)),
                 Err(damage) => of.image = Verdict::of_all(damage),
@@ -110,7 +110,7 @@ fn volumes(
     let sealed = Vec::from_iter(images.iter().map(|(_, sealed)| sealed));
     for ((index, _), verdict) in images
         .iter()
-        .zip(image::check(shelf, source, &sealed, false)?)
+        .zip(image::check(reader, source, &sealed, false)?)
     {
         found[*index].image = verdict;
     }

@@ -11,7 +11,7 @@ use crate::store::backend::{Listed, collect};
 use crate::store::damage::Damage;
 use crate::store::settings::Store;
 
-pub struct Shelf<'a> {
+pub struct Reader<'a> {
     pub store: &'a Store,
     pub call: &'a Call,
     throttle: Throttle,
@@ -23,12 +23,12 @@ pub struct Content<'a> {
     /// None in S3, where symlinks are objects like any other.
     pub kind: Option<FileKind>,
     bytes: &'a mut dyn BufRead,
-    shelf: &'a Shelf<'a>,
+    reader: &'a Reader<'a>,
 }
 
 impl Content<'_> {
     /// Gives `take` the next bytes, and returns their number: fewer than `most` only at the end.
-    pub fn pour(&mut self, most: u64, mut take: impl FnMut(&[u8])) -> io::Result<u64> {
+    pub fn read_up_to(&mut self, most: u64, mut take: impl FnMut(&[u8])) -> io::Result<u64> {
         let mut count = 0;
         while count < most {
             let ready = self.bytes.fill_buf()?;
@@ -40,13 +40,13 @@ impl Content<'_> {
             let len = chunk.len();
             self.bytes.consume(len);
             count += len as u64;
-            self.shelf.pay(len as u64).map_err(io::Error::other)?;
+            self.reader.pay(len as u64).map_err(io::Error::other)?;
         }
         Ok(count)
     }
 }
 
-impl<'a> Shelf<'a> {
+impl<'a> Reader<'a> {
     pub fn new(store: &'a Store, throttle: Throttle, call: &'a Call) -> Self {
         let done = AtomicU64::new(0);
         Self {
@@ -81,12 +81,20 @@ impl<'a> Shelf<'a> {
         paths: &[Vec<u8>],
         read: impl Fn(usize, &mut Content) -> io::Result<R> + Sync,
     ) -> Result<Vec<Result<R, Damage>>> {
-        let (shelf, check) = (self, &|| self.call.check());
+        let (reader, check) = (self, &|| self.call.check());
         collect(paths.len(), |keep| {
             self.store
                 .backend
                 .read(paths, check, &|index, kind, bytes| {
-                    read(index, &mut Content { kind, bytes, shelf }).map(|value| keep(index, value))
+                    read(
+                        index,
+                        &mut Content {
+                            kind,
+                            bytes,
+                            reader,
+                        },
+                    )
+                    .map(|value| keep(index, value))
                 })
         })
     }

@@ -1,8 +1,8 @@
-//! Checks receipts, and keeps the manifest's very bytes, which an image is compared with.
+//! Checks receipts, and keeps the manifest's exact bytes, which an image is compared with.
 
 use blake3::Hash;
 
-use super::reader::Shelf;
+use super::reader::Reader;
 use crate::error::{Kind, Result};
 use crate::store::damage::{Damage, Flaw};
 use crate::store::layout::receipts_directory;
@@ -35,11 +35,13 @@ pub struct Intact {
 }
 
 /// Without those that are wholly closed to this user.
-pub fn names(shelf: &Shelf, source: &str) -> Result<Vec<ReceiptName>> {
-    let names = shelf.store.names(&receipts_directory(source), shelf.call)?;
+pub fn names(reader: &Reader, source: &str) -> Result<Vec<ReceiptName>> {
+    let names = reader
+        .store
+        .names(&receipts_directory(source), reader.call)?;
     let parse = |name: &[u8]| ReceiptName::parse(str::from_utf8(name).ok()?);
     let readable =
-        |name: &ReceiptName| excerpts::readable(shelf.store, source, &name.text).is_some();
+        |name: &ReceiptName| excerpts::readable(reader.store, source, &name.text).is_some();
     Ok(names
         .iter()
         .filter_map(|name| parse(name))
@@ -47,17 +49,17 @@ pub fn names(shelf: &Shelf, source: &str) -> Result<Vec<ReceiptName>> {
         .collect())
 }
 
-pub fn read(shelf: &Shelf, source: &str, names: &[&str]) -> Result<Vec<Result<Intact, Damage>>> {
+pub fn read(reader: &Reader, source: &str, names: &[&str]) -> Result<Vec<Result<Intact, Damage>>> {
     let path = |name: &&str| {
         let whole = || format!("{}{name}", receipts_directory(source));
-        excerpts::readable(shelf.store, source, name)
+        excerpts::readable(reader.store, source, name)
             .unwrap_or_else(whole)
             .into()
     };
     let paths = Vec::from_iter(names.iter().map(path));
-    let outcomes = shelf.read(&paths, |index, content| {
+    let outcomes = reader.read(&paths, |index, content| {
         let mut text = Vec::new();
-        content.pour(2 * MAX_MANIFEST, |bytes| text.extend(bytes))?;
+        content.read_up_to(2 * MAX_MANIFEST, |bytes| text.extend(bytes))?;
         Ok(parse(names[index], text))
     })?;
     let judge = |outcome: Result<Result<Option<Intact>>, Damage>| {
@@ -87,7 +89,7 @@ fn parse(name: &str, mut text: Vec<u8>) -> Result<Option<Intact>> {
     let Some(sealed) = Sealed::of(text, &summary.manifest_hash)? else {
         return Ok(None);
     };
-    // No hash covers the summary, so it is held against the manifest.
+    // No hash covers the summary, so it is compared with the manifest.
     let (manifest, files) = (&sealed.manifest, &sealed.manifest.files);
     let agrees = summary.format == manifest.format
         && files.first().is_none_or(|f| f.key == summary.first_key)

@@ -1,4 +1,4 @@
-//! `audit_receipt`: writes a volume's receipt anew, from its image or from the catalog.
+//! `audit_receipt`: writes a volume's receipt again, from its image or from the catalog.
 
 use std::collections::HashMap;
 
@@ -6,7 +6,7 @@ use blake3::Hash;
 use serde::Deserialize;
 
 use super::image;
-use super::reader::Shelf;
+use super::reader::Reader;
 use super::receipt::{self, Sealed};
 use crate::error::Result;
 use crate::os::disk;
@@ -42,7 +42,7 @@ pub struct Args {
 pub fn receipt(args: Args, call: &Call) -> Result<Done> {
     let (store, check) = (&args.store, &|| call.check());
     let (format, access) = (store.known(call)?.store_format, store.access(call)?);
-    let shelf = Shelf::new(store, Throttle::open(None)?, call);
+    let reader = Reader::new(store, Throttle::open(None)?, call);
     let mut manifest = Manifest {
         format: FORMAT,
         volume: args.volume.clone(),
@@ -60,7 +60,7 @@ pub fn receipt(args: Args, call: &Call) -> Result<Done> {
             sealed.manifest.campaign.as_ref(),
             &args.volume,
         );
-        match image::manifest_in(&shelf, path, &args.manifest_hash)? {
+        match image::manifest_in(&reader, path, &args.manifest_hash)? {
             Ok(inside) => {
                 renumber(&mut fates, &sealed.manifest, &inside.manifest);
                 sealed = inside;
@@ -73,13 +73,13 @@ pub fn receipt(args: Args, call: &Call) -> Result<Done> {
         }
     }
 
-    let turn = Receipts::lock(store, &args.source, check, call)?;
-    let names = receipt::names(&shelf, &args.source)?;
+    let lock = Receipts::lock(store, &args.source, check, call)?;
+    let names = receipt::names(&reader, &args.source)?;
     let own = names.iter().filter(|name| name.volume == *args.volume);
     let own = Vec::from_iter(own.map(|name| name.text.as_str()));
     let directory = receipts_directory(&args.source);
     let mut damaged = Vec::new();
-    for (name, found) in own.iter().zip(receipt::read(&shelf, &args.source, &own)?) {
+    for (name, found) in own.iter().zip(receipt::read(&reader, &args.source, &own)?) {
         if found.is_err_and(|damage| damage.flaw != Flaw::Unreadable) {
             let path = format!("{directory}{name}");
             let (source, volume, round) = (&args.source, &args.volume, &disk::random_id()?[..8]);
@@ -104,7 +104,7 @@ pub fn receipt(args: Args, call: &Call) -> Result<Done> {
             .backend
             .write_own(&OwnFile { path, text, modes }, access, check)?;
     }
-    drop(turn);
+    drop(lock);
     Ok(Done {})
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use blake3::Hasher;
 
 use super::files::{self, Expected};
-use super::reader::Shelf;
+use super::reader::Reader;
 use crate::error::Result;
 use crate::store::damage::{Damage, Flaw};
 use crate::store::layout::OWN;
@@ -17,8 +17,8 @@ pub fn directory(source: &str) -> String {
 }
 
 /// The key of a path like `<volume>/replaced/<path>`, if that tells it.
-pub fn key_of(shelf: &Shelf, path: &[u8]) -> Option<Key> {
-    shelf
+pub fn key_of(reader: &Reader, path: &[u8]) -> Option<Key> {
+    reader
         .store
         .backend
         .key_of(path.splitn(3, |&byte| byte == b'/').nth(2)?)
@@ -27,16 +27,16 @@ pub fn key_of(shelf: &Shelf, path: &[u8]) -> Option<Key> {
 /// Each file comes with the paths below `directory` that may have it. One good copy will do: the
 /// others may be damaged ones that a repair has set aside.
 pub fn check(
-    shelf: &Shelf,
+    reader: &Reader,
     source: &str,
     files: &[(Expected, Vec<Key>)],
 ) -> Result<Vec<Option<Damage>>> {
     // The revisions of one key share their paths, and each of those is read once.
     let paths = BTreeSet::from_iter(files.iter().flat_map(|(_, paths)| paths));
     let whole = |path: &&Key| [directory(source).as_bytes(), path].concat();
-    let hashes = shelf.read(&Vec::from_iter(paths.iter().map(whole)), |_, content| {
+    let hashes = reader.read(&Vec::from_iter(paths.iter().map(whole)), |_, content| {
         let mut hasher = Hasher::new();
-        content.pour(u64::MAX, |bytes| _ = hasher.update(bytes))?;
+        content.read_up_to(u64::MAX, |bytes| _ = hasher.update(bytes))?;
         Ok(hasher.finalize())
     })?;
     let hashes = HashMap::<_, _>::from_iter(paths.into_iter().zip(hashes));
@@ -59,7 +59,7 @@ pub fn check(
     let expected = Vec::from_iter(lost.iter().map(|&index| &files[index].0));
     for (index, shown) in lost
         .into_iter()
-        .zip(files::check(shelf, source, &expected)?)
+        .zip(files::check(reader, source, &expected)?)
     {
         if shown.is_none() {
             damage[index] = None;

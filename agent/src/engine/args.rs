@@ -162,7 +162,7 @@ impl TryFrom<f64> for Rate {
 }
 
 impl Rate {
-    /// Bytes a second, which is how the engine reckons.
+    /// Bytes a second, which is how the engine counts.
     pub fn bytes(self) -> f64 {
         self.0.get() as f64 / 8.0
     }

@@ -30,7 +30,7 @@ pub fn open(args: Open, call: &Call) -> Result<Value> {
         let stream = call.wait_for(|| {
             let is_late = Instant::now() > deadline;
             match control::connect_or_start(&spool)? {
-                None if is_late => Err(Error::passing(Code::EngineOccupied, format!(
+                None if is_late => Err(Error::temporary(Code::EngineOccupied, format!(
                     "the engine of another version still has work in {}; try again when that is \
                      done",
                     spool.display()
@@ -42,7 +42,7 @@ pub fn open(args: Open, call: &Call) -> Result<Value> {
             return Ok(result);
         }
     }
-    Err(Error::passing(
+    Err(Error::temporary(
         Code::EngineFailed,
         format!(
             "the engine of {} ends as soon as it starts; check the node's memory and its limits on \
@@ -84,7 +84,7 @@ pub fn stop(args: Stop, call: &Call) -> Result<Value> {
 /// Starts no engine, because the other end would not know a new one's key.
 fn transfer(spool: &Path, request: &Request, call: &Call) -> Result<Value> {
     let gone = |what| {
-        Error::passing(
+        Error::temporary(
             Code::EngineFailed,
             format!(
                 "the engine of {} {what}; open it and try again",

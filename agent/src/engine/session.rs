@@ -66,7 +66,7 @@ impl Session {
             None => format!("{path}"),
         };
         let paths: Vec<_> = link.paths.iter().zip(&*trouble).map(describe).collect();
-        let (what, mend) = match (connections, heard) {
+        let (what, advice) = match (connections, heard) {
             (0, _) => (
                 "no connection",
                 "check the site's `address` and `port`, and that firewalls let TCP through to them",
@@ -80,10 +80,10 @@ impl Session {
                 "check the network between the sites and the disks of both spools",
             ),
         };
-        Error::passing(
+        Error::temporary(
             Code::LinkDown,
             format!(
-                "link {}: {what} for {:?} at {}; {mend}",
+                "link {}: {what} for {:?} at {}; {advice}",
                 link.name,
                 link.stall_s.duration(),
                 paths.join(", ")

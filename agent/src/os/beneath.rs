@@ -27,11 +27,11 @@ pub struct Beneath<'root> {
 
 impl<'root> Beneath<'root> {
     pub fn new(root: &'root impl AsFd) -> Self {
-        Self::dressing(root, Access::default())
+        Self::with_access(root, Access::default())
     }
 
     /// Gives `access` to the directories that it is asked to make.
-    pub fn dressing(root: &'root impl AsFd, access: Access) -> Self {
+    pub fn with_access(root: &'root impl AsFd, access: Access) -> Self {
         Self {
             root: root.as_fd(),
             last: None,
@@ -46,7 +46,7 @@ impl<'root> Beneath<'root> {
     pub fn own(store: &'root impl AsFd, access: Access) -> Self {
         Self {
             own: true,
-            ..Self::dressing(store, access)
+            ..Self::with_access(store, access)
         }
     }
 

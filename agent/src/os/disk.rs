@@ -55,13 +55,13 @@ pub fn remove_tree(path: &Path) -> Result<()> {
 
 /// Writes `parts` at `draft`, and renames that to `path` durably.
 pub fn write_whole(draft: &Path, path: &Path, parts: &[&[u8]]) -> Result<()> {
-    write_dressed(draft, path, parts, Access::default().of(OWNER))
+    write_with_access(draft, path, parts, Access::default().of(OWNER))
 }
 
 /// As `write_whole`, for a file in a store.
-pub fn write_dressed(draft: &Path, path: &Path, parts: &[&[u8]], access: Access) -> Result<()> {
+pub fn write_with_access(draft: &Path, path: &Path, parts: &[&[u8]], access: Access) -> Result<()> {
     let mut file = File::create(draft).at("make", draft)?;
-    access.dress(&file).at("set the group and mode of", draft)?;
+    access.apply(&file).at("set the group and mode of", draft)?;
     parts
         .iter()
         .try_for_each(|part| file.write_all(part))

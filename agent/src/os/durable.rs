@@ -26,7 +26,7 @@ fn syncfs_suffices(file: impl AsFd) -> bool {
     *REPORTS_ERRORS && fstatfs(file).is_ok_and(|found| LOCAL.contains(&(found.f_type as u32)))
 }
 
-/// For a file that is whole. With the next `syncfs`, it is on the disk.
+/// For a file that is complete. With the next `syncfs`, it is on the disk.
 pub fn finish(file: File) -> io::Result<()> {
     if !syncfs_suffices(&file) {
         file.sync_all()?;

@@ -28,7 +28,7 @@ pub const OWNER: u32 = 0o600;
 /// Or one thread could undo what another has just opened.
 static OPENING: Mutex<()> = Mutex::new(());
 
-/// The configuration's word, and the mode at the source of what is being made. Until that is
+/// The configured group and mode, and the mode at the source of what is being made. Until that is
 /// given, only the owner may read.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Access {
@@ -68,7 +68,7 @@ impl Access {
     pub fn file_mode(self) -> u32 {
         let source = self.source & if self.private { 0o700 } else { 0o777 };
         let everybody = source & source >> 3 & 0o005;
-        // Without store_group the copy's group is a stranger to the source.
+        // Without store_group the copy's group has nothing to do with the source's.
         let group = self.group.map_or(everybody << 3, |_| source & 0o070);
         (self.mode).unwrap_or(source & 0o700 | 0o400 | group | everybody)
     }
@@ -81,7 +81,7 @@ impl Access {
         mode | if provisional { MARK } else { 0 }
     }
 
-    /// Whether a file has the group and mode that `dress` would give it.
+    /// Whether a file has the group and mode that `apply` would give it.
     pub fn fits(self, kind: FileKind, stat: &Stat) -> bool {
         (kind != FileKind::File || stat.st_mode & 0o7777 == self.file_mode())
             && self.has_group(stat)
@@ -110,7 +110,7 @@ impl Access {
         self.group.is_none_or(|group| group.as_raw() == stat.st_gid)
     }
 
-    pub fn dress(self, file: impl AsFd) -> Result<(), Errno> {
+    pub fn apply(self, file: impl AsFd) -> Result<(), Errno> {
         self.give(file, self.file_mode())
     }
 
@@ -139,7 +139,7 @@ impl Access {
         }
     }
 
-    pub fn dress_symlink(self, parent: impl AsFd, name: &[u8]) -> Result<(), Errno> {
+    pub fn apply_to_symlink(self, parent: impl AsFd, name: &[u8]) -> Result<(), Errno> {
         match self.group {
             None => Ok(()),
             group => chownat(parent, name, None, group, AtFlags::SYMLINK_NOFOLLOW),

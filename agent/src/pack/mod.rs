@@ -10,7 +10,7 @@ use blake3::Hash;
 use rustix::fs::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 
-use self::read_and_hash::{Claims, Reading};
+use self::read_and_hash::{Expected, Reading};
 use crate::error::{Code, Context, Error, Result};
 use crate::os::direct_io::{self, Buffer, round_up};
 use crate::os::disk;
@@ -24,7 +24,7 @@ use crate::volume::checksum::Evidence;
 use crate::volume::entry::Entry;
 use crate::volume::erofs;
 use crate::volume::format::FORMAT;
-use crate::volume::input::{LeftOut, Origin};
+use crate::volume::input::{LeftOut, ReadFrom};
 use crate::volume::key::Key;
 use crate::volume::manifest::{self, Manifest};
 use crate::volume::pieces::BATCH;
@@ -74,26 +74,30 @@ pub fn pack(mut args: Args, call: &Call) -> Result<Packed> {
 
     let claim = args.slot.claim(call)?;
     let (check, fetched) = (&|| claim.check(), claim.directory().join(FETCHED));
-    // Only a root is the archive that the rate spares.
+    // `read_rate` protects the source, so it applies only when that is read.
     let throttle = Throttle::open(args.root.as_ref().and(args.read_rate.as_ref()))?;
-    let origin = match (&args.root, &args.store) {
-        (Some(root), None) => source::open_root(root).map(|root| Origin::Source(root, args.follow)),
-        (None, None) => source::open_staged(&claim, &manifest.files).map(Origin::Staged),
-        (None, Some(store)) => store.origin(&manifest.source, &args.files, &fetched, check, call),
+    let from = match (&args.root, &args.store) {
+        (Some(root), None) => {
+            source::open_root(root).map(|root| ReadFrom::Source(root, args.follow))
+        }
+        (None, None) => source::open_staged(&claim, &manifest.files).map(ReadFrom::Staged),
+        (None, Some(store)) => {
+            store.read_from(&manifest.source, &args.files, &fetched, check, call)
+        }
         (Some(_), Some(_)) => Err(Error::permanent(
             Code::BadRequest,
             "bad arguments for pack: both root and store",
         )),
     };
-    let claims = Claims::of(&args.files);
+    let expected = Expected::of(&args.files);
     drop(args.files);
-    let packed = origin.and_then(|origin| {
-        let origin = &origin;
+    let packed = from.and_then(|from| {
+        let from = &from;
         write(
             manifest,
             &Reading {
-                origin,
-                claims,
+                from,
+                expected,
                 throttle,
                 check,
                 call,
@@ -138,7 +142,7 @@ fn write(mut manifest: Manifest, reading: &Reading, claim: &Claim) -> Result<Pac
             .iter()
             .map(|file| (file.id, file.blake3.to_string()))
             .collect(),
-        proofs: std::mem::take(&mut reading.claims.proofs.lock()),
+        proofs: std::mem::take(&mut reading.expected.proofs.lock()),
         left_out,
     })
 }

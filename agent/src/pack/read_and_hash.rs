@@ -16,7 +16,7 @@ use crate::source;
 use crate::spool::read_rate::{ReadRate, Throttle};
 use crate::volume::checksum::{Checking, Checksum, Evidence};
 use crate::volume::entry::Entry;
-use crate::volume::input::{Input, LeftOut, Origin};
+use crate::volume::input::{Input, LeftOut, ReadFrom};
 use crate::volume::manifest;
 use crate::volume::pieces::{self, BATCH, Batch, Piece};
 use crate::volume::revision::Revision;
@@ -40,8 +40,8 @@ pub struct Hashed {
 pub fn hash(args: Args, call: &Call) -> Result<Hashed> {
     manifest::check_count(args.files.len())?;
     let reading = Reading {
-        origin: &Origin::Source(source::open_root(&args.root)?, args.follow),
-        claims: Claims::of(&args.files),
+        from: &ReadFrom::Source(source::open_root(&args.root)?, args.follow),
+        expected: Expected::of(&args.files),
         throttle: Throttle::open(args.read_rate.as_ref())?,
         check: &|| call.check(),
         call,
@@ -60,7 +60,7 @@ pub fn hash(args: Args, call: &Call) -> Result<Hashed> {
 }
 
 /// What each file's bytes must match, by its id.
-pub struct Claims {
+pub struct Expected {
     hashes: HashMap<u64, Hash>,
     /// Only for the files that have no hash yet.
     checksums: HashMap<u64, Checksum>,
@@ -68,7 +68,7 @@ pub struct Claims {
     pub proofs: Mutex<Vec<(u64, Evidence)>>,
 }
 
-impl Claims {
+impl Expected {
     pub fn of(entries: &[Entry]) -> Self {
         let unhashed = entries.iter().filter(|entry| entry.blake3.is_none());
         let hashes = entries.iter().filter_map(|e| Some((e.file.id, e.blake3?)));
@@ -82,17 +82,17 @@ impl Claims {
 }
 
 pub struct Reading<'a> {
-    pub origin: &'a Origin,
-    pub claims: Claims,
+    pub from: &'a ReadFrom,
+    pub expected: Expected,
     pub throttle: Throttle,
     pub check: Check<'a>,
     pub call: &'a Call,
 }
 
 impl Reading<'_> {
-    /// Parts the files that are worth reading from those that are known to be bad by now.
+    /// Separates the files that are worth reading from those that are known to be bad by now.
     pub fn sort_out(&self, files: Vec<Revision>) -> Result<(Vec<Revision>, Vec<LeftOut>)> {
-        let start = || Input::new(self.origin);
+        let start = || Input::new(self.from);
         let checks = parallel::map_runs(&files, start, |input, file| {
             self.call.check()?;
             Ok(match file.flaw() {
@@ -119,7 +119,7 @@ impl Reading<'_> {
     ) -> Result<Vec<Result<Hash, LeftOut>>> {
         let batches = pieces::batches(files);
         // A checksum needs the bytes in order, so one thread takes all the pieces of such a file.
-        let checksums = &self.claims.checksums;
+        let checksums = &self.expected.checksums;
         let continues =
             |piece: &Piece| piece.start > 0 && checksums.contains_key(&files[piece.file].id);
         let jobs: Vec<&[Batch]> = batches
@@ -127,7 +127,7 @@ impl Reading<'_> {
             .collect();
         let advance = self.call.meter(files.iter().map(|file| file.size).sum());
 
-        let start = || (Input::new(self.origin), None, Buffer::new(BATCH));
+        let start = || (Input::new(self.from), None, Buffer::new(BATCH));
         let shares = parallel::map(&jobs, start, |(input, checking, buffer), job| {
             let mut shares = Vec::new();
             for batch in *job {
@@ -147,14 +147,14 @@ impl Reading<'_> {
         let judge = |(file, hash): (&Revision, Result<Hash, LeftOut>)| {
             let hash = hash?;
             let Some(known) = self
-                .claims
+                .expected
                 .hashes
                 .get(&file.id)
                 .filter(|&known| *known != hash)
             else {
                 return Ok(hash);
             };
-            let (code, whose) = match self.origin.is_store() {
+            let (code, whose) = match self.from.is_store() {
                 true => (Code::Checksum, "the store's copy"),
                 false => (Code::SourceDamaged, "the source's file"),
             };
@@ -173,7 +173,7 @@ impl Reading<'_> {
         piece: &Piece,
         batch: &mut [u8],
     ) -> Result<ChainingValue, LeftOut> {
-        let checksum = self.claims.checksums.get(&file.id);
+        let checksum = self.expected.checksums.get(&file.id);
         if piece.start == 0 || checksum.is_none() {
             *checking = checksum.map(Checking::new);
         }
@@ -186,7 +186,7 @@ impl Reading<'_> {
         if let Some(checking) = checking.take_if(|_| is_last) {
             let proof = checking.verdict();
             let proof = proof.map_err(|reason| LeftOut::new(file, Code::Checksum, reason))?;
-            self.claims
+            self.expected
                 .proofs
                 .lock()
                 .extend(proof.map(|kind| (file.id, kind)));

@@ -76,14 +76,14 @@ fn return_large_buffers() {
 }
 
 fn answer(inputs: &mpsc::Receiver<Input>, calls: &Calls, dispatch: Dispatch) -> Result<()> {
-    let mut patience = Duration::MAX;
+    let mut timeout = Duration::MAX;
     loop {
-        let line = match inputs.recv_timeout(patience) {
+        let line = match inputs.recv_timeout(timeout) {
             Ok(Input::Bytes) => continue,
             Ok(Input::Line(line)) => line?,
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
             Err(RecvTimeoutError::Timeout) => {
-                return Err(Error::passing(
+                return Err(Error::temporary(
                     Code::AgentLost,
                     format!("the caller was silent for {SILENCE:?}"),
                 ));
@@ -96,7 +96,7 @@ fn answer(inputs: &mpsc::Receiver<Input>, calls: &Calls, dispatch: Dispatch) -> 
         match (line.id, line.op, line.cancel) {
             (Some(id), Some(op), None) => calls.start(id, op, line.args, dispatch)?,
             (None, None, Some(id)) => calls.running().get(&id).map_or((), Call::cancel),
-            (None, None, None) => patience = SILENCE,
+            (None, None, None) => timeout = SILENCE,
             _ => {
                 return Err(Error::permanent(
                     Code::BadRequest,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::presence::{Presence, Subject};
-use crate::audit::reader::Shelf;
+use crate::audit::reader::Reader;
 use crate::audit::receipt::{self, Intact};
 use crate::error::Result;
 use crate::protocol::Call;
@@ -27,7 +27,7 @@ const FILES_IN_AN_EVENT: usize = 2000;
 pub struct Args {
     store: Store,
     source: Name,
-    /// Volumes to pass over.
+    /// Volumes to skip.
     known: HashSet<String>,
     /// Volumes to hash, however they look.
     suspects: HashSet<String>,
@@ -67,9 +67,9 @@ struct Listed<'a> {
 
 pub fn list(args: Args, call: &Call) -> Result<()> {
     let format = args.store.existing(call)?.store_format;
-    let shelf = Shelf::new(&args.store, Throttle::open(None)?, call);
+    let reader = Reader::new(&args.store, Throttle::open(None)?, call);
     let mut volumes = BTreeMap::<_, Vec<_>>::new();
-    for name in receipt::names(&shelf, &args.source)? {
+    for name in receipt::names(&reader, &args.source)? {
         if !args.known.contains(&name.volume) {
             volumes.entry(name.volume).or_default().push(name.text);
         }
@@ -78,16 +78,16 @@ pub fn list(args: Args, call: &Call) -> Result<()> {
     // The oldest first, so that the catalog's ids rise as they did.
     volumes.sort();
     for names in volumes {
-        if let Some((name, intact)) = latest(&shelf, &args.source, names)? {
-            report(&args, &shelf, format, &name, &intact)?;
+        if let Some((name, intact)) = latest(&reader, &args.source, names)? {
+            report(&args, &reader, format, &name, &intact)?;
         }
     }
     Ok(())
 }
 
-/// A volume that was packed anew has several receipts. If one is damaged, it may be the last.
-fn latest(shelf: &Shelf, source: &str, names: Vec<String>) -> Result<Option<(String, Intact)>> {
-    let read = receipt::read(shelf, source, &Vec::from_iter(names.iter().map(|n| &**n)))?;
+/// A volume that was packed again has several receipts. If one is damaged, it may be the last.
+fn latest(reader: &Reader, source: &str, names: Vec<String>) -> Result<Option<(String, Intact)>> {
+    let read = receipt::read(reader, source, &Vec::from_iter(names.iter().map(|n| &**n)))?;
     let (count, mut found) = (names.len(), Vec::new());
     for (name, outcome) in names.into_iter().zip(read) {
         let receipt = format!("{}{name}", receipts_directory(source));
@@ -99,7 +99,7 @@ fn latest(shelf: &Shelf, source: &str, names: Vec<String>) -> Result<Option<(Str
             Ok(intact) => format!("it is one of the source {}", intact.sealed.manifest.source),
             Err(damage) => damage.reason,
         };
-        shelf.call.event(&Event::Unreadable { receipt, reason });
+        reader.call.event(&Event::Unreadable { receipt, reason });
     }
     found.sort_by_key(|(_, intact)| intact.summary.published_at);
     Ok(found.pop().filter(|_| found.len() + 1 == count))
@@ -107,7 +107,7 @@ fn latest(shelf: &Shelf, source: &str, names: Vec<String>) -> Result<Option<(Str
 
 fn report(
     args: &Args,
-    shelf: &Shelf,
+    reader: &Reader,
     format: Format,
     receipt: &str,
     intact: &Intact,
@@ -116,7 +116,7 @@ fn report(
     let (manifest, fates) = (&sealed.manifest, &summary.fates);
     let [failed, late, hidden] =
         [&fates.failed, &fates.late, &fates.hidden].map(HashSet::<&u64>::from_iter);
-    let revealed = revealed(shelf, &args.source, &manifest.files, &hidden)?;
+    let revealed = revealed(reader, &args.source, &manifest.files, &hidden)?;
     let never_held = |file: &Revision| match &file.id {
         id if failed.contains(id) => Some("the store did not get it"),
         id if hidden.contains(id) && !revealed.contains_key(id) => Some("no shot record names it"),
@@ -135,7 +135,7 @@ fn report(
         false => 0,
     };
     let presence = Presence {
-        shelf,
+        reader,
         receipt,
         published_at: summary.published_at,
     };
@@ -159,11 +159,11 @@ fn report(
                 absent: reason.map(Into::into).or(damage),
             }
         });
-        shelf.call.event(&Event::Files(&Vec::from_iter(listed)));
+        reader.call.event(&Event::Files(&Vec::from_iter(listed)));
     }
     // The caller must not take part of a volume for the whole.
-    shelf.call.check()?;
-    shelf.call.event(&Event::Volume {
+    reader.call.check()?;
+    reader.call.event(&Event::Volume {
         name: &manifest.volume,
         campaign: manifest.campaign.as_ref(),
         manifest_hash: summary.manifest_hash.to_string(),
@@ -175,7 +175,7 @@ fn report(
 
 /// The ids of the hidden revisions that their folder's newest record names, with its path.
 fn revealed(
-    shelf: &Shelf,
+    reader: &Reader,
     source: &str,
     files: &[Revision],
     hidden: &HashSet<&u64>,
@@ -183,9 +183,9 @@ fn revealed(
     if hidden.is_empty() {
         return Ok(HashMap::new());
     }
-    let check = || shelf.call.check();
+    let check = || reader.call.check();
     let shots = files.iter().filter(|file| hidden.contains(&file.id));
-    let records = Records::of_shots(shelf.store, source, shots.map(|file| file.shot), &check)?;
+    let records = Records::of_shots(reader.store, source, shots.map(|file| file.shot), &check)?;
     let named = records.newest().read(
         |_| true,
         |record| {

@@ -1,4 +1,4 @@
-//! A store's own account of itself, from which a lost catalog is rebuilt.
+//! A store's own records, from which a lost catalog is rebuilt.
 
 pub mod holdings;
 pub mod presence;

@@ -1,13 +1,13 @@
 //! Whether what a receipt lists is still there.
 //!
 //! A receipt, or a shot's record, proves that the bytes were right when it was written. A copy
-//! that has its size and has not been touched since is taken on that word. Any other is hashed.
+//! that has its size and has not been touched since is trusted. Any other is hashed.
 
 use std::collections::{BTreeSet, HashMap};
 
 use crate::audit::files::{self, Expected, below};
 use crate::audit::image;
-use crate::audit::reader::Shelf;
+use crate::audit::reader::Reader;
 use crate::audit::receipt::Sealed;
 use crate::error::Result;
 use crate::os::stat::FileKind;
@@ -36,7 +36,7 @@ pub struct Seen {
 }
 
 pub struct Presence<'a> {
-    pub shelf: &'a Shelf<'a>,
+    pub reader: &'a Reader<'a>,
     /// Its path below the store.
     pub receipt: &'a str,
     pub published_at: u64,
@@ -44,10 +44,10 @@ pub struct Presence<'a> {
 
 impl Presence<'_> {
     pub fn of_files(&self, source: &str, subjects: &[Subject]) -> Result<Vec<Seen>> {
-        let in_s3 = self.shelf.store.in_s3();
+        let in_s3 = self.reader.store.in_s3();
         let mut paths =
             Vec::from_iter(subjects.iter().map(|Subject { file, .. }| match file.kind {
-                _ if in_s3 => self.shelf.store.backend.path_of(source, &file.key),
+                _ if in_s3 => self.reader.store.backend.path_of(source, &file.key),
                 FileKind::Directory => names::folder_path(&file.key),
                 _ => names::path(&file.key),
             }));
@@ -82,7 +82,7 @@ impl Presence<'_> {
                 blake3: file.blake3,
             }
         }));
-        let damage = files::check(self.shelf, source, &Vec::from_iter(&expected))?;
+        let damage = files::check(self.reader, source, &Vec::from_iter(&expected))?;
         for (at, damage) in doubtful.into_iter().zip(damage) {
             seen[at].damage = damage.as_ref().map(Damage::proven).transpose()?;
         }
@@ -99,7 +99,7 @@ impl Presence<'_> {
         let alike = look.kind == Some(file.kind)
             && (subject.record.is_none() || look.mtime == file.mtime());
         let vouched = written.get(subject.record.unwrap_or(self.receipt));
-        (alike || self.shelf.store.in_s3())
+        (alike || self.reader.store.in_s3())
             && look.size == file.size
             && Some(&look.ctime) < vouched
             && !subject.suspect
@@ -115,7 +115,7 @@ impl Presence<'_> {
             && !subjects.iter().any(|subject| subject.suspect);
         let verdict = match trusted {
             true => None,
-            false => image::check(self.shelf, source, &[sealed], false)?.pop(),
+            false => image::check(self.reader, source, &[sealed], false)?.pop(),
         };
         let seen = subjects.iter().map(|Subject { file, .. }| {
             let damage = verdict.as_ref().and_then(|verdict| verdict.on(&file.key));
@@ -140,8 +140,8 @@ impl Presence<'_> {
 
     /// Whatever hides a file from this is met again when it is hashed.
     fn look(&self, paths: impl IntoIterator<Item = Vec<u8>>) -> Result<Vec<Option<Metadata>>> {
-        let (paths, check) = (Vec::from_iter(paths), || self.shelf.call.check());
-        let found = self.shelf.store.backend.stat(&paths, &check)?.into_iter();
+        let (paths, check) = (Vec::from_iter(paths), || self.reader.call.check());
+        let found = self.reader.store.backend.stat(&paths, &check)?.into_iter();
         Ok(found.map(|outcome| outcome.ok().flatten()).collect())
     }
 }

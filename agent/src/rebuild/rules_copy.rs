@@ -1,4 +1,4 @@
-//! A store's copy of the rules. What is in it is the caller's affair.
+//! A store's copy of the rules. The agent does not interpret it.
 
 use serde::{Deserialize, Serialize};
 

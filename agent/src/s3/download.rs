@@ -14,7 +14,7 @@ use super::request::{Fault, Request, Response, Tries, header, needed};
 use crate::error::{Error, Result};
 
 /// One connection gets about 100 MB/s from S3, so a large object alone is read through several.
-const LANES: usize = 4;
+const CONNECTIONS: usize = 4;
 const PIECE: u64 = 8 << 20;
 
 /// One version of an object.
@@ -55,29 +55,32 @@ impl Client<'_> {
             rest,
             body,
         };
-        let pour = |next: &mut dyn FnMut(&mut [u8]) -> Result<usize, Stop>| {
+        let read_from = |next: &mut dyn FnMut(&mut [u8]) -> Result<usize, Stop>| {
             let mut watched = Watched { next, stop: None };
             let result = read(&version, &mut watched);
             watched.stop.map_or_else(|| Ok(result?), Err)
         };
-        if !alone || all.end - all.start <= PIECE * LANES as u64 {
+        if !alone || all.end - all.start <= PIECE * CONNECTIONS as u64 {
             let mut download = download(all, Some(body));
-            return pour(&mut |buffer| download.next(buffer));
+            return read_from(&mut |buffer| download.next(buffer));
         }
 
         drop(body);
         let starts = all.clone().step_by(PIECE as usize);
         let piece = |start: u64| download(start..all.end.min(start + PIECE), None).whole();
         thread::scope(|scope| {
-            let lanes = Vec::from_iter((0..LANES).map(|lane| {
+            let connections = Vec::from_iter((0..CONNECTIONS).map(|connection| {
                 let (sender, pieces) = mpsc::sync_channel(0);
-                let mut starts = starts.clone().skip(lane).step_by(LANES);
+                let mut starts = starts.clone().skip(connection).step_by(CONNECTIONS);
                 scope.spawn(move || starts.all(|start| sender.send(piece(start)).is_ok()));
                 pieces
             }));
-            let mut pieces = lanes.iter().cycle().map_while(|lane| lane.recv().ok());
+            let mut pieces = connections
+                .iter()
+                .cycle()
+                .map_while(|connection| connection.recv().ok());
             let mut ready = io::Cursor::new(Vec::new());
-            pour(&mut |buffer| {
+            read_from(&mut |buffer| {
                 if ready.position() == ready.get_ref().len() as u64 {
                     ready = io::Cursor::new(pieces.next().transpose()?.unwrap_or_default());
                 }
@@ -103,7 +106,7 @@ impl Client<'_> {
             let version = Version::of(&response, range.map_or(0, |range| range.start))?;
             Ok((version, response.into_body().into_reader()))
         })?;
-        // Not every server heeds the condition.
+        // Not every server obeys the condition.
         if etag.is_some_and(|etag| etag != version.etag) {
             return Err(Stop::Object(changed(&self.url(path))));
         }

@@ -102,7 +102,7 @@ impl Refusal {
         let call = |code, fix| Stop::Call(Error::permanent(code, say(fix)));
         let object = |code, fix| Stop::Object(Error::permanent(code, say(fix)));
         match (self.status, &*self.code) {
-            _ if self.is(EXPIRED) => Stop::Call(Error::passing(
+            _ if self.is(EXPIRED) => Stop::Call(Error::temporary(
                 Code::S3Denied,
                 say("renew the store's credentials"),
             )),
@@ -135,5 +135,5 @@ impl Refusal {
 
 pub fn changed(place: &str) -> Error {
     let message = format!("{place} was written by someone else meanwhile; try again");
-    Error::passing(Code::Changed, message)
+    Error::temporary(Code::Changed, message)
 }

@@ -76,7 +76,7 @@ impl Keys {
                 Renewed::Value(renewed) => *current = renewed,
                 Renewed::Refusal(why) => {
                     let message = format!("cannot renew the store's credentials: {why}");
-                    return Err(Error::passing(Code::S3Denied, message));
+                    return Err(Error::temporary(Code::S3Denied, message));
                 }
             }
         }

@@ -101,7 +101,7 @@ impl Client<'_> {
         let url = self.url(path);
         let message =
             format!("{url} reads back as other bytes than were written; check the server");
-        Err(Error::passing(Code::S3Unavailable, message))
+        Err(Error::temporary(Code::S3Unavailable, message))
     }
 
     /// Replaces one of the store's own objects by what `change` makes of it, and loses no other
@@ -150,14 +150,14 @@ impl Client<'_> {
                 let url = self.url(path);
                 let message =
                     format!("{url} is not listed after {LISTED_WITHIN:?}; check the server");
-                return Err(Error::passing(Code::S3Unavailable, message));
+                return Err(Error::temporary(Code::S3Unavailable, message));
             }
             std::thread::sleep(Duration::from_millis(200));
         }
         Ok(())
     }
 
-    /// Shows that objects can be put and replaced, and that the server heeds conditions.
+    /// Shows that objects can be put and replaced, and that the server obeys conditions.
     pub fn try_writing(self, path: &str) -> Result<()> {
         let text = || {
             let id = disk::random_id();

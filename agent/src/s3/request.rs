@@ -34,7 +34,7 @@ const IN_PATH: &AsciiSet = &IN_QUERY.remove(b'/');
 const TRIES: u32 = 7;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// Ends the tries early where each of them waits for a timeout.
-const PATIENCE: Duration = Duration::from_secs(150);
+const RETRY_FOR: Duration = Duration::from_secs(150);
 const RENEWALS: u32 = 3;
 /// Many objects may be denied, and each renewal may cost the caller a login.
 const RENEW_AFTER_DENIAL: Duration = Duration::from_secs(30);
@@ -121,7 +121,7 @@ impl Tries {
     pub fn pause(&mut self) -> bool {
         self.failed += 1;
         let first = self.first.get_or_insert_with(Instant::now);
-        let again = self.failed < TRIES && first.elapsed() < PATIENCE;
+        let again = self.failed < TRIES && first.elapsed() < RETRY_FOR;
         if again {
             std::thread::sleep(FIRST_PAUSE * (1 << (self.failed - 1)));
         }
@@ -222,12 +222,12 @@ impl Client<'_> {
             "{} could not be read in several tries: {why}; check that object and the server",
             self.url(path)
         );
-        Stop::Object(Error::passing(Code::S3Unavailable, message))
+        Stop::Object(Error::temporary(Code::S3Unavailable, message))
     }
 
     fn unavailable(self, why: &str) -> Error {
         let fix = "check the network and store_endpoint_url";
-        Error::passing(
+        Error::temporary(
             Code::S3Unavailable,
             format!("{}: {why}; {fix}", self.bucket),
         )

@@ -12,7 +12,7 @@ use super::lookup::{Args, behind, has_dots, is_dots, is_link};
 use super::open_root;
 use super::readers::Reach;
 use super::walk::{Batch, Walk, flush};
-use super::walkers::Crew;
+use super::walkers::Walkers;
 use crate::error::{Code, Context, Error, Result};
 use crate::os::stat::{FileKind, kind_of};
 use crate::protocol::Call;
@@ -28,23 +28,23 @@ pub struct Listed {
 pub fn list(args: Args, call: &Call) -> Result<Listed> {
     let root = open_root(&args.root).inspect_err(|_| report_closed(&args.root, call))?;
     let (batch, follow) = (&Mutex::default(), args.follow);
-    let directories = Crew::run(
-        |crew| {
+    let directories = Walkers::run(
+        |walkers| {
             list_top(
                 &args,
                 root.as_fd(),
                 &Walk {
                     call,
-                    crew,
+                    walkers,
                     batch,
                     follow,
                 },
             )
         },
-        |crew, level| {
+        |walkers, level| {
             Walk {
                 call,
-                crew,
+                walkers,
                 batch,
                 follow,
             }

@@ -1,4 +1,4 @@
-//! What to say to s5cmd, and what its complaints mean.
+//! What to say to s5cmd, and what its errors mean.
 
 use serde::Deserialize;
 
@@ -55,7 +55,7 @@ pub fn line<W: AsRef<[u8]>>(words: &[W]) -> Option<String> {
 }
 
 #[derive(Debug)]
-pub enum Complaint {
+pub enum Failure {
     /// About one object, and no reason to stop.
     Object(Refusal),
     /// About the endpoint, the credentials or this node.
@@ -105,7 +105,7 @@ fn status(reason: &str) -> Option<u16> {
     reason.rsplit_once("status code: ")?.1.parse().ok()
 }
 
-/// Error codes that no retry mends, and what does.
+/// Error codes that no retry fixes, and what does.
 const PERMANENT: &[(&[&str], &str)] = &[
     (
         &[
@@ -144,8 +144,8 @@ const PERMANENT: &[(&[&str], &str)] = &[
     (&["Incorrect Usage"], "use s5cmd 2.3, and check its flags"),
 ];
 
-/// Codes that come with a 4xx status and still pass. A new attempt brings a new token.
-const PASSING: &[&str] = &[
+/// Codes that come with a 4xx status and are still temporary. A new attempt brings a new token.
+const TEMPORARY: &[&str] = &[
     "ExpiredToken",
     "RequestTimeout",
     "SlowDown",
@@ -153,7 +153,7 @@ const PASSING: &[&str] = &[
 ];
 
 /// Reads one line of s5cmd's output. None if it isn't an error.
-pub fn complaint(line: &str) -> Option<Complaint> {
+pub fn failure(line: &str) -> Option<Failure> {
     let (command, error) = match serde_json::from_str(line) {
         Ok(Report { command, error }) => (command, error?),
         Err(_) if line.starts_with("Incorrect Usage") => (String::new(), line.trim().to_owned()),
@@ -161,42 +161,35 @@ pub fn complaint(line: &str) -> Option<Complaint> {
     };
     let code = error.split(':').next().unwrap_or_default();
     let reason = reason(&error);
-    if error.ends_with(": no space left on device") || error.ends_with(": disk quota exceeded") {
-        return Some(Complaint::General(Error::passing(
-            Code::DiskFull,
-            "the spool's disk has run out of space or inodes; free some there \
-             (see `df -h` and `df -i`)",
-        )));
-    }
-    let mend = PERMANENT
+    let advice = PERMANENT
         .iter()
         .find(|(codes, _)| codes.contains(&code))
-        .map(|(_, mend)| *mend);
-    let mend = mend.or(error
+        .map(|(_, advice)| *advice);
+    let advice = advice.or(error
         .contains(" x509: ")
         .then_some("check the endpoint's certificate"));
-    if let Some(mend) = mend {
+    if let Some(advice) = advice {
         let code = match status(reason) {
             Some(401 | 403) => Code::S3Denied,
             _ => Code::S3Refused,
         };
-        return Some(Complaint::General(Error::permanent(
+        return Some(Failure::General(Error::permanent(
             code,
-            format!("s5cmd: {reason}; {mend}"),
+            format!("s5cmd: {reason}; {advice}"),
         )));
     }
 
     let status = status(reason);
     let refused = matches!(status, Some(400..500)) && !matches!(status, Some(408 | 429));
     let missing = status == Some(404);
-    if !refused || PASSING.contains(&code) {
-        return Some(Complaint::General(Error::passing(
+    if !refused || TEMPORARY.contains(&code) {
+        return Some(Failure::General(Error::temporary(
             Code::S3Unavailable,
             format!("s5cmd: {reason}"),
         )));
     }
     let archived = code == "InvalidObjectState";
-    Some(Complaint::Object(Refusal {
+    Some(Failure::Object(Refusal {
         command,
         reason: match archived {
             true => format!("{reason}; it is archived, so restore it at the source"),
@@ -219,9 +212,9 @@ mod tests {
 
     fn verdict(error: &str) -> Option<Kind> {
         let line = serde_json::json!({"command": "cp s3://b/a 9.whole 7.whole", "error": error});
-        match complaint(&line.to_string()).unwrap() {
-            Complaint::General(error) => Some(error.kind),
-            Complaint::Object(refusal) => {
+        match failure(&line.to_string()).unwrap() {
+            Failure::General(error) => Some(error.kind),
+            Failure::Object(refusal) => {
                 assert_eq!(refusal.id(), Some(7));
                 None
             }
@@ -237,11 +230,11 @@ mod tests {
             ),
             (
                 "SlowDown: wait status code: 503, request id: x, host id:",
-                Some(Kind::Passing),
+                Some(Kind::Temporary),
             ),
             (
                 "ExpiredToken: old status code: 400, request id: x, host id:",
-                Some(Kind::Passing),
+                Some(Kind::Temporary),
             ),
             (
                 "InvalidAccessKeyId: who status code: 403, request id:",
@@ -249,11 +242,11 @@ mod tests {
             ),
             (
                 "RequestError: Get \"http://h/NoSuchBucket\": refused",
-                Some(Kind::Passing),
+                Some(Kind::Temporary),
             ),
             (
                 "write 7.whole123: no space left on device",
-                Some(Kind::Passing),
+                Some(Kind::Temporary),
             ),
         ] {
             assert_eq!(verdict(error), expected, "{error}");

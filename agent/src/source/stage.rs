@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::s5cmd::{self, Complaint};
+use super::s5cmd::{self, Failure};
 use super::staged::{Piece, make_staged};
 use crate::error::{Code, Context, Error, Kind, Result};
 use crate::os::child::{Child, Environment};
@@ -26,7 +26,7 @@ use crate::volume::manifest::check_count;
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// s5cmd waits for ever on a connection that has gone quiet.
 const STALL: Duration = Duration::from_secs(60);
-/// This many passing errors with no download finished between them are an outage.
+/// This many temporary errors with no download finished between them are an outage.
 const OUTAGE: usize = 8;
 /// The same for bad answers. It is higher, so that a few broken objects don't stop the rest.
 const BOTCHED_OUTAGE: usize = 2 * WORKERS;
@@ -91,7 +91,7 @@ pub fn stage(args: Args, call: &Call) -> Result<Staged> {
         botched_in_a_row: 0,
     };
     let throttle = Throttle::open(args.read_rate.as_ref())?;
-    staging.take_stock(&throttle)?;
+    staging.find_wanted(&throttle)?;
     let outcome = staging.fetch(&throttle);
     // Also after an error: what has arrived is kept, and s5cmd's temporary files go.
     let tidied = staging
@@ -136,7 +136,7 @@ impl Staging<'_> {
     }
 
     /// Finds what is still wanted, after whatever an earlier call achieved.
-    fn take_stock(&mut self, throttle: &Throttle) -> Result<()> {
+    fn find_wanted(&mut self, throttle: &Throttle) -> Result<()> {
         for object in &self.args.objects {
             self.call.check()?;
             let (id, size, path) = (object.id, object.size, self.path(object.id));
@@ -239,8 +239,10 @@ impl Staging<'_> {
             let bytes = self.collect()?;
             self.call.progress(bytes.min(self.total), self.total);
             for line in &lines {
-                if let Some(complaint) = s5cmd::complaint(line) {
-                    trouble = self.hear(complaint, s5cmd::botched(line))?.or(trouble);
+                if let Some(failure) = s5cmd::failure(line) {
+                    trouble = self
+                        .handle_failure(failure, s5cmd::botched(line))?
+                        .or(trouble);
                 }
             }
             if let Some(status) = status {
@@ -252,14 +254,14 @@ impl Staging<'_> {
                 moved = (bytes, Instant::now());
             } else if moved.1.elapsed() > STALL {
                 let message = format!("nothing has come from S3 for {STALL:?}; check the endpoint");
-                return Err(trouble.unwrap_or(Error::passing(Code::S3Unavailable, message)));
+                return Err(trouble.unwrap_or(Error::temporary(Code::S3Unavailable, message)));
             }
         };
         match ids.iter().filter(|id| self.wanted.contains_key(id)).count() {
             0 => Ok(()),
             missing => Err(trouble.unwrap_or_else(|| {
                 let output = child.tail();
-                Error::passing(
+                Error::temporary(
                     Code::S3Unavailable,
                     format!("s5cmd ended ({status}) without {missing} objects: {output}"),
                 )
@@ -268,13 +270,13 @@ impl Staging<'_> {
     }
 
     /// Fails if s5cmd should be stopped. Returns an error that other objects may outlast.
-    fn hear(&mut self, complaint: Complaint, botched: Option<u64>) -> Result<Option<Error>> {
-        match (complaint, botched) {
-            (Complaint::Object(refusal), _) => {
+    fn handle_failure(&mut self, failure: Failure, botched: Option<u64>) -> Result<Option<Error>> {
+        match (failure, botched) {
+            (Failure::Object(refusal), _) => {
                 let Some(id) = refusal.id() else {
                     let error =
-                        Error::passing(Code::S3Unavailable, format!("s5cmd: {}", refusal.reason));
-                    return self.hear(Complaint::General(error), None);
+                        Error::temporary(Code::S3Unavailable, format!("s5cmd: {}", refusal.reason));
+                    return self.handle_failure(Failure::General(error), None);
                 };
                 if self.wanted.remove(&id).is_some() {
                     self.denied += usize::from(refusal.code == Code::S3Denied);
@@ -288,7 +290,7 @@ impl Staging<'_> {
                 }
                 Ok(None)
             }
-            (Complaint::General(error), Some(id)) if error.kind == Kind::Passing => {
+            (Failure::General(error), Some(id)) if error.kind == Kind::Temporary => {
                 self.botched_in_a_row += 1;
                 if self.botched_in_a_row >= BOTCHED_OUTAGE {
                     return Err(error);
@@ -298,9 +300,9 @@ impl Staging<'_> {
                 }
                 Ok(None)
             }
-            (Complaint::General(error), _) => {
+            (Failure::General(error), _) => {
                 self.errors_in_a_row += 1;
-                let hopeless = error.kind != Kind::Passing || self.errors_in_a_row >= OUTAGE;
+                let hopeless = error.kind != Kind::Temporary || self.errors_in_a_row >= OUTAGE;
                 if hopeless {
                     Err(error)
                 } else {

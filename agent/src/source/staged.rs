@@ -1,7 +1,7 @@
 //! The directory of staged files.
 //!
 //! They are never synced, because most are packed and removed before they reach the disk. After
-//! a power cut they could have the right size and the wrong bytes, so a restart voids them.
+//! a power cut they could have the right size and the wrong bytes, so they are discarded after a restart.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -84,7 +84,7 @@ impl Piece {
         let mut file = opened.at("open", &part)?;
         if file.metadata().at("examine", &part)?.len() != self.start {
             let message = format!("{} has lost a piece; stage it again", part.display());
-            return Err(Error::passing(Code::SpoolDamaged, message));
+            return Err(Error::temporary(Code::SpoolDamaged, message));
         }
         file.write_all(&data).at("write", &part)?;
         if self.start + data.len() as u64 == size {
@@ -109,7 +109,7 @@ fn this_boot() -> (String, Vec<u8>) {
     )
 }
 
-/// Whether this node staged the files in an earlier life. Another node that shares the spool
+/// Whether this node staged the files before its last restart. Another node that shares the spool
 /// has a boot id of its own, which proves nothing.
 fn restarted(claim: &Claim) -> bool {
     let (host, boot) = this_boot();

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::links::Trail;
 use super::lookup::{Found, INTO_OWN, behind, examine, is_dots, is_link, open_directory, reach};
 use super::readers::Reach;
-use super::walkers::Crew;
+use super::walkers::Walkers;
 use crate::error::{Context, Error, Result};
 use crate::os::stat::{FileKind, kind_of, mtime_ns, token};
 use crate::protocol::Call;
@@ -57,7 +57,7 @@ pub struct Level {
 
 pub struct Walk<'a> {
     pub call: &'a Call,
-    pub crew: &'a Crew<Level>,
+    pub walkers: &'a Walkers<Level>,
     pub batch: &'a Mutex<Batch>,
     pub follow: bool,
 }
@@ -81,7 +81,7 @@ impl Walk<'_> {
                 None
             }
         };
-        self.descend(top.and_then(|level| self.crew.offer(level)))
+        self.descend(top.and_then(|level| self.walkers.offer(level)))
     }
 
     pub fn descend(&self, top: Option<Level>) -> Result<()> {
@@ -101,7 +101,7 @@ impl Walk<'_> {
                     let (trail, hint) = (&level.trail, entry.file_type());
                     let below = self.visit(parent, trail, &level.key, name, hint);
                     levels.push(level);
-                    levels.extend(below.and_then(|level| self.crew.offer(level)));
+                    levels.extend(below.and_then(|level| self.walkers.offer(level)));
                 }
                 Some(Err(error)) => self.unreadable(level.key, error, level.trail.reach),
                 None if level.empty => {

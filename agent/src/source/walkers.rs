@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 
 const HELPERS: usize = 15;
 
-pub struct Crew<J> {
+pub struct Walkers<J> {
     state: Mutex<State<J>>,
     changed: Condvar,
 }
@@ -22,13 +22,13 @@ struct State<J> {
     error: Option<Error>,
 }
 
-impl<J: Send> Crew<J> {
+impl<J: Send> Walkers<J> {
     /// Runs `first` here, and `work` on every job that is offered. Any error fails the whole.
     pub fn run<R>(
         first: impl FnOnce(&Self) -> Result<R>,
         work: impl Fn(&Self, J) -> Result<()> + Sync,
     ) -> Result<R> {
-        let crew = Self {
+        let walkers = Self {
             state: Mutex::new(State {
                 waiting: Vec::new(),
                 open: 1,
@@ -39,9 +39,9 @@ impl<J: Send> Crew<J> {
         };
         let result = thread::scope(|scope| {
             let help = || {
-                while let Some(job) = crew.next() {
-                    if let Err(error) = crew.finishing(|| work(&crew, job)) {
-                        crew.state.lock().error.get_or_insert(error);
+                while let Some(job) = walkers.next() {
+                    if let Err(error) = walkers.finishing(|| work(&walkers, job)) {
+                        walkers.state.lock().error.get_or_insert(error);
                     }
                 }
             };
@@ -49,10 +49,10 @@ impl<J: Send> Crew<J> {
             let started = (0..HELPERS)
                 .map_while(|_| thread::Builder::new().spawn_scoped(scope, help).ok())
                 .count();
-            crew.state.lock().helpers = started;
-            crew.finishing(|| first(&crew))
+            walkers.state.lock().helpers = started;
+            walkers.finishing(|| first(&walkers))
         });
-        let failed = crew.state.lock().error.take();
+        let failed = walkers.state.lock().error.take();
         failed.map_or(result, Err)
     }
 
@@ -95,28 +95,28 @@ mod tests {
 
     use super::*;
 
-    fn tree(crew: &Crew<u32>, depth: u32, leaves: &AtomicUsize) -> Result<()> {
+    fn tree(walkers: &Walkers<u32>, depth: u32, leaves: &AtomicUsize) -> Result<()> {
         if depth == 0 {
             leaves.fetch_add(1, Ordering::Relaxed);
             return Ok(());
         }
-        let mut kept = (0..3).filter_map(|_| crew.offer(depth - 1));
-        kept.try_for_each(|depth| tree(crew, depth, leaves))
+        let mut kept = (0..3).filter_map(|_| walkers.offer(depth - 1));
+        kept.try_for_each(|depth| tree(walkers, depth, leaves))
     }
 
     #[test]
     fn every_job_is_done_once() {
         let leaves = AtomicUsize::new(0);
-        let work = |crew: &Crew<u32>, depth| tree(crew, depth, &leaves);
-        Crew::run(|crew| work(crew, 8), work).unwrap();
+        let work = |walkers: &Walkers<u32>, depth| tree(walkers, depth, &leaves);
+        Walkers::run(|walkers| work(walkers, 8), work).unwrap();
         assert_eq!(leaves.into_inner(), 3usize.pow(8));
     }
 
     #[test]
     fn jobs_run_beside_each_other_and_one_error_fails_all() {
         let together = Barrier::new(5);
-        let outcome = Crew::run(
-            |crew| Ok((0..5).filter_map(|job| crew.offer(job)).count()),
+        let outcome = Walkers::run(
+            |walkers| Ok((0..5).filter_map(|job| walkers.offer(job)).count()),
             |_, job| {
                 together.wait();
                 match job {

@@ -94,7 +94,7 @@ pub fn accept(args: AcceptArgs, call: &Call) -> Result<Done> {
         },
     };
     disk::remove_file(&path)?;
-    Err(Error::passing(Code::SpoolDamaged, flaw))
+    Err(Error::temporary(Code::SpoolDamaged, flaw))
 }
 
 #[derive(Deserialize)]
@@ -121,7 +121,7 @@ pub fn run(args: RunArgs, call: &Call) -> Result<Ran> {
     let lock = args
         .lock
         .map(|name| args.spool.join(format!(".lock-{name}")));
-    let _turn = lock.map(|path| Transient::wait(&path, call)).transpose()?;
+    let _lock = lock.map(|path| Transient::wait(&path, call)).transpose()?;
 
     let scratch = Scratch::new(&args.spool, call)?;
     for (name, text) in &args.files {

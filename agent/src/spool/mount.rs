@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use crate::error::{Code, Error, Result};
 use crate::os::disk;
 
-/// Makes the spool, unless its disk is away.
+/// Makes the spool, unless its disk is not mounted.
 pub fn make(spool: &Path) -> Result<()> {
     check("spool", spool)?;
     disk::make_private(spool)

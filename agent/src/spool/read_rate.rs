@@ -1,6 +1,6 @@
 //! `read_rate`: a token bucket in a file, so that every call on the node draws from it.
 //!
-//! Bytes are paid for before they are read. Nobody runs into debt, so a call that is killed
+//! Bytes are paid for before they are read. Nothing is read on credit, so a call that is killed
 //! holds no other back.
 
 use std::fs::File;

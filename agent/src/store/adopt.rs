@@ -61,13 +61,13 @@ struct Match {
 }
 
 /// Takes a copy's bytes in order, and compares them with the best that is known of the source's.
-struct Witness<'a> {
+struct Verifier<'a> {
     expected: Option<Hash>,
     hasher: Hasher,
     checking: Option<Checking<'a>>,
 }
 
-impl<'a> Witness<'a> {
+impl<'a> Verifier<'a> {
     fn new(entry: &'a Entry) -> Self {
         let checksum = entry.checksum.as_ref().filter(|_| entry.blake3.is_none());
         Self {
@@ -209,7 +209,7 @@ fn examine(
     buffer: &mut [u8],
     mut advance: impl FnMut(u64) -> io::Result<()>,
 ) -> io::Result<Option<Result<Match, String>>> {
-    let (file, mut witness) = (&entry.file, Witness::new(entry));
+    let (file, mut verifier) = (&entry.file, Verifier::new(entry));
     if let Some(flaw) = file.flaw() {
         return Ok(Some(Err(flaw)));
     }
@@ -224,7 +224,7 @@ fn examine(
         FileKind::Directory => {}
         FileKind::Symlink => {
             let (parent, name) = shown.parent(&path)?;
-            witness.update(readlinkat(parent, name, [])?.as_bytes());
+            verifier.update(readlinkat(parent, name, [])?.as_bytes());
         }
         FileKind::File => {
             let opened = shown.open(&path, OFlags::RDONLY)?;
@@ -232,7 +232,7 @@ fn examine(
             for start in (0..file.size).step_by(BATCH) {
                 let len = direct_io::round_up(file.size - start).min(BATCH as u64) as usize;
                 let count = direct_io::read_at(&opened, &mut buffer[..len], start)?;
-                witness.update(&buffer[..count]);
+                verifier.update(&buffer[..count]);
                 advance(count as u64)?;
             }
             if token(&fstat(&opened)?) != token(&stat) {
@@ -241,7 +241,7 @@ fn examine(
             durable::finish(opened)?;
         }
     }
-    Ok(Some(witness.verdict().map(|(hash, evidence)| Match {
+    Ok(Some(verifier.verdict().map(|(hash, evidence)| Match {
         hash,
         evidence,
         path,

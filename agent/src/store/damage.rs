@@ -71,7 +71,7 @@ impl Damage {
 
 pub const DAMAGED: &str = "the store's copy is damaged: its BLAKE3 hash isn't the receipt's";
 
-/// Tells an error that costs only this file from one that would hit any, such as a full disk.
+/// Tells an error that affects only this file from one that would hit any, such as a full disk.
 pub fn for_one<T>(file: &Revision, attempt: io::Result<T>) -> Result<Outcome<T>> {
     let error = match attempt {
         Ok(value) => return Ok(Ok(value)),

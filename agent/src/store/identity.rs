@@ -57,7 +57,7 @@ impl Store {
     }
 
     fn insist(&self, found: Option<Identity>) -> Result<Option<Identity>> {
-        let mend = match self.in_s3() {
+        let advice = match self.in_s3() {
             false => "its disk may be unmounted; mount it, or correct the path",
             true => "it may be another bucket or server; correct the url or the endpoint",
         };
@@ -77,13 +77,13 @@ impl Store {
             (Some(found), Self { id: Some(id), .. }) if found.id != *id => (
                 Code::StoreReplaced,
                 format!(
-                    "the store {self} has the identity {} and not {id}: {mend}",
+                    "the store {self} has the identity {} and not {id}: {advice}",
                     found.id
                 ),
             ),
             (None, Self { id: Some(_), .. }) => (
                 Code::StoreMissing,
-                format!("the store {self} has no identity file: {mend}"),
+                format!("the store {self} has no identity file: {advice}"),
             ),
             (
                 Some(found),
@@ -130,7 +130,7 @@ impl Store {
         })
     }
 
-    /// For writing: it must be the very store that the catalog knows.
+    /// For writing: it must be exactly the store that the catalog knows.
     pub fn known(&self, call: &Call) -> Result<Identity> {
         if self.id.is_none() {
             return Err(Error::permanent(
@@ -172,7 +172,7 @@ impl Store {
         change: impl Fn(Option<Identity>) -> Result<Identity>,
     ) -> Result<Identity> {
         let (check, mut last) = (&|| call.check(), None);
-        let _turn = self.lock("identity", check)?;
+        let _lock = self.lock("identity", check)?;
         let mut rewrite = |text: Option<&[u8]>| {
             let old = self.insist(text.map(|text| Identity::parse(text, self)).transpose()?)?;
             let new = last.insert(change(old.clone())?);

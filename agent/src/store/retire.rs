@@ -46,7 +46,7 @@ pub fn retire(args: Args, call: &Call) -> Result<Done> {
     let receipts = Receipts::lock(store, source, check, call)?;
     let (opened, work) = (disk::open(top)?, Scratch::new(&top.join(OWN), call)?);
     // First, so that no reader of the receipts looks for what has moved.
-    disown(&args, &receipts, top, &work.path().join("receipt"))?;
+    mark_as_failed(&args, &receipts, top, &work.path().join("receipt"))?;
 
     let shown = beneath::enter(&opened, source.as_bytes(), None);
     let shown = shown.at("open the directory", &top.join(source))?;
@@ -80,7 +80,7 @@ pub fn retire(args: Args, call: &Call) -> Result<Done> {
 }
 
 /// Lists all below the folders as failed, which is how a receipt says that the store lacks it.
-fn disown(args: &Args, receipts: &Receipts, top: &Path, draft: &Path) -> Result<()> {
+fn mark_as_failed(args: &Args, receipts: &Receipts, top: &Path, draft: &Path) -> Result<()> {
     let retired = receipts.read(
         |_| true,
         |name, receipt| {
@@ -99,7 +99,7 @@ fn disown(args: &Args, receipts: &Receipts, top: &Path, draft: &Path) -> Result<
             ))
         },
     )?;
-    // A damaged receipt is written anew from the catalog, which knows.
+    // A damaged receipt is written again from the catalog, which knows.
     for (name, ids) in retired
         .into_iter()
         .flatten()

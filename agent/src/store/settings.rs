@@ -40,7 +40,7 @@ pub struct Store {
     pub backend: Box<dyn Backend>,
     pub site: Option<String>,
     pub id: Option<String>,
-    /// The id of the catalog that speaks. Readers that have none leave it out.
+    /// The id of the calling catalog. Readers that have none leave it out.
     pub catalog: Option<String>,
     pub format: Option<Format>,
     /// For `prepare`: make it if it isn't there.
@@ -50,7 +50,7 @@ pub struct Store {
     source: OfSource,
 }
 
-/// What the source of a call says about who may read it. That wins over the site's word.
+/// What the source of a call says about who may read it. That overrides the site's settings.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct OfSource {

@@ -75,7 +75,7 @@ impl<'a> Superseded<'a> {
         name: &[u8],
     ) -> io::Result<()> {
         let stat = from.stat(path)?.ok_or(Errno::NOENT)?;
-        // An earlier call may have kept this very file, or another one from the same path.
+        // An earlier call may have kept exactly this file, or another one from the same path.
         for kept in places(&self.prefix.clone(), why, name) {
             match self.store.stat(&kept)? {
                 Some(found) if found.st_ino == stat.st_ino => break,
@@ -222,12 +222,12 @@ fn copy(from: &mut Beneath, path: &[u8], scratch: &File, access: Access) -> io::
     if kind_of(stat) == Some(FileKind::Symlink) {
         let (parent, link) = from.parent(path)?;
         symlinkat(readlinkat(parent, link, [])?, scratch, &name)?;
-        access.dress_symlink(scratch, name.as_bytes())?;
+        access.apply_to_symlink(scratch, name.as_bytes())?;
     } else {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
         let mut copy = Beneath::new(scratch).open(name.as_bytes(), flags)?;
         io::copy(&mut from.open(path, OFlags::RDONLY)?, &mut copy)?;
-        access.of(stat.st_mode).dress(&copy)?;
+        access.of(stat.st_mode).apply(&copy)?;
         copy.sync_all()?;
         durable::close(copy)?;
     }

@@ -46,23 +46,23 @@ impl LeftOut {
 }
 
 /// An open directory, and how revisions are found in it.
-pub enum Origin {
+pub enum ReadFrom {
     /// Under their keys, and through symlinks if it says so.
     Source(File, bool),
     /// Under their ids.
     Staged(File),
-    /// At their spots, by id.
-    Store(File, HashMap<u64, Result<Spot, LeftOut>>),
+    /// At their locations, by id.
+    Store(File, HashMap<u64, Result<Location, LeftOut>>),
 }
 
-impl Origin {
+impl ReadFrom {
     pub fn is_store(&self) -> bool {
         matches!(self, Self::Store(..))
     }
 }
 
 /// Where a store has a revision.
-pub struct Spot {
+pub struct Location {
     pub path: Vec<u8>,
     /// Of its bytes in the file at `path`. None if that is the file or symlink itself.
     pub offset: Option<u64>,
@@ -72,25 +72,25 @@ pub struct Spot {
 
 pub struct Input<'a> {
     beneath: Beneath<'a>,
-    origin: &'a Origin,
+    from: &'a ReadFrom,
 }
 
 impl<'a> Input<'a> {
-    pub fn new(origin: &'a Origin) -> Self {
-        let (Origin::Source(root, _) | Origin::Staged(root) | Origin::Store(root, _)) = origin;
+    pub fn new(from: &'a ReadFrom) -> Self {
+        let (ReadFrom::Source(root, _) | ReadFrom::Staged(root) | ReadFrom::Store(root, _)) = from;
         Self {
             beneath: Beneath::new(root),
-            origin,
+            from,
         }
     }
 
     /// Checks that the revision is there, without opening it.
     pub fn check(&mut self, file: &Revision) -> Result<(), LeftOut> {
-        let listed = matches!(self.origin, Origin::Source(..)) && !file.key.is_empty();
+        let listed = matches!(self.from, ReadFrom::Source(..)) && !file.key.is_empty();
         if file.kind == FileKind::Directory && !listed {
             return Ok(());
         }
-        self.at_spot(file, |input, path, offset| {
+        self.at_location(file, |input, path, offset| {
             input.check_at(file, path, offset)
         })
     }
@@ -119,19 +119,19 @@ impl<'a> Input<'a> {
         if file.kind == FileKind::Directory {
             return Ok(());
         }
-        self.at_spot(file, |input, path, offset| {
+        self.at_location(file, |input, path, offset| {
             input.read_at(file, (path, offset), start, buffer, &mut hash)
         })
     }
 
-    fn at_spot(
+    fn at_location(
         &mut self,
         file: &Revision,
         mut work: impl FnMut(&mut Self, &[u8], Option<u64>) -> Result<(), LeftOut>,
     ) -> Result<(), LeftOut> {
-        if let Origin::Store(_, spots) = self.origin
-            && let Some(Ok(spot)) = spots.get(&file.id)
-            && let Some(hidden) = &spot.hidden
+        if let ReadFrom::Store(_, locations) = self.from
+            && let Some(Ok(location)) = locations.get(&file.id)
+            && let Some(hidden) = &location.hidden
         {
             match work(self, hidden, None) {
                 // Its shot has been revealed meanwhile.
@@ -139,7 +139,7 @@ impl<'a> Input<'a> {
                 outcome => return outcome,
             }
         }
-        let (path, offset) = self.spot(file)?;
+        let (path, offset) = self.location(file)?;
         work(self, &path, offset)
     }
 
@@ -196,8 +196,10 @@ impl<'a> Input<'a> {
     /// The root, if `path` may lead through symlinks. The token tells whether it is the listed file.
     fn followed(&self, path: &[u8]) -> Option<&'a File> {
         let plain = |name: &[u8]| !matches!(name, b"" | b"." | b"..");
-        match self.origin {
-            Origin::Source(root, true) if path.split(|&byte| byte == b'/').all(plain) => Some(root),
+        match self.from {
+            ReadFrom::Source(root, true) if path.split(|&byte| byte == b'/').all(plain) => {
+                Some(root)
+            }
             _ => None,
         }
     }
@@ -222,21 +224,21 @@ impl<'a> Input<'a> {
         openat(root, path, flags, Mode::empty()).map(File::from)
     }
 
-    /// The path and offset, as in a `Spot`.
-    fn spot<'f>(&self, file: &'f Revision) -> Result<(Cow<'f, [u8]>, Option<u64>), LeftOut>
+    /// The path and offset, as in a `Location`.
+    fn location<'f>(&self, file: &'f Revision) -> Result<(Cow<'f, [u8]>, Option<u64>), LeftOut>
     where
         'a: 'f,
     {
-        Ok(match self.origin {
-            Origin::Source(..) => match file.key.strip_suffix(b"/") {
+        Ok(match self.from {
+            ReadFrom::Source(..) => match file.key.strip_suffix(b"/") {
                 Some(directory) if file.kind == FileKind::Directory => (directory.into(), None),
                 _ => (Cow::Borrowed(&file.key[..]), None),
             },
-            Origin::Staged(_) => (file.id.to_string().into_bytes().into(), Some(0)),
-            Origin::Store(_, spots) => {
-                let spot = spots.get(&file.id).ok_or_else(|| self.missing(file))?;
-                let spot = spot.as_ref().map_err(Clone::clone)?;
-                (Cow::Borrowed(&spot.path[..]), spot.offset)
+            ReadFrom::Staged(_) => (file.id.to_string().into_bytes().into(), Some(0)),
+            ReadFrom::Store(_, locations) => {
+                let location = locations.get(&file.id).ok_or_else(|| self.missing(file))?;
+                let location = location.as_ref().map_err(Clone::clone)?;
+                (Cow::Borrowed(&location.path[..]), location.offset)
             }
         })
     }
@@ -245,17 +247,17 @@ impl<'a> Input<'a> {
         let size = stat.st_size as u64;
         let same_size = file.kind == FileKind::Directory || size == file.size;
         let alike = same_size && kind_of(stat) == Some(file.kind);
-        match (self.origin, offset) {
-            (Origin::Source(..), _) if !alike || token(stat) != file.token => {
+        match (self.from, offset) {
+            (ReadFrom::Source(..), _) if !alike || token(stat) != file.token => {
                 let reason = "it has changed since the scan";
                 Err(LeftOut::new(file, Code::Changed, reason))
             }
-            (Origin::Staged(_), _) if !same_size => {
+            (ReadFrom::Staged(_), _) if !same_size => {
                 let reason = "its staged copy has the wrong size";
                 Err(LeftOut::new(file, Code::Unreadable, reason))
             }
-            (Origin::Store(..), None) if !alike => Err(LeftOut::other_size(file)),
-            (Origin::Store(..), Some(offset)) if size < offset.saturating_add(file.size) => {
+            (ReadFrom::Store(..), None) if !alike => Err(LeftOut::other_size(file)),
+            (ReadFrom::Store(..), Some(offset)) if size < offset.saturating_add(file.size) => {
                 Err(LeftOut::other_size(file))
             }
             _ => Ok(()),
@@ -263,10 +265,10 @@ impl<'a> Input<'a> {
     }
 
     fn missing(&self, file: &Revision) -> LeftOut {
-        match self.origin {
-            Origin::Source(..) => LeftOut::new(file, Code::Gone, "it has gone since the scan"),
-            Origin::Staged(_) => LeftOut::new(file, Code::Unreadable, "it was not staged"),
-            Origin::Store(..) => LeftOut::not_stored(file),
+        match self.from {
+            ReadFrom::Source(..) => LeftOut::new(file, Code::Gone, "it has gone since the scan"),
+            ReadFrom::Staged(_) => LeftOut::new(file, Code::Unreadable, "it was not staged"),
+            ReadFrom::Store(..) => LeftOut::not_stored(file),
         }
     }
 }

@@ -66,7 +66,7 @@ pub fn check(flags: &Flags) -> Result<()> {
     }
     if damaged > 0 {
         return Err(Error::damaged(format!(
-            "{store} is damaged; `shotrelay audit SITE --full --repair` mends it"
+            "{store} is damaged; `shotrelay audit SITE --full --repair` fixes it"
         )));
     }
     if unreadable > 0 {
@@ -76,7 +76,7 @@ pub fn check(flags: &Flags) -> Result<()> {
     if unknown > 0 && totals.files == 0 {
         return Err(Error::damaged(format!(
             "{store} has no receipts to check its files by; `shotrelay audit SITE --repair` \
-             writes them anew"
+             writes them again"
         )));
     }
     Ok(())

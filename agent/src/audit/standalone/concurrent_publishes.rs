@@ -1,4 +1,4 @@
-//! What was published while a check ran, and so is not held against the store.
+//! What was published while a check ran, and so is not reported as damage.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -8,7 +8,7 @@ use rustix::io::Errno;
 
 use super::report::Finding;
 use crate::audit::files::below;
-use crate::audit::reader::Shelf;
+use crate::audit::reader::Reader;
 use crate::audit::{image, receipt};
 use crate::error::Result;
 use crate::store::damage::Flaw;
@@ -28,22 +28,22 @@ pub struct Changes {
 impl Changes {
     /// Since the store had these `receipts` and `records`.
     pub fn since(
-        shelf: &Shelf,
+        reader: &Reader,
         source: &str,
         receipts: &HashSet<String>,
         records: &[RecordName],
     ) -> Result<Self> {
-        await_writer(shelf, source)?;
+        await_writer(reader, source)?;
         let mut changes = Self::default();
-        let names = receipt::names(shelf, source)?;
+        let names = receipt::names(reader, source)?;
         for name in names.iter().filter(|name| !receipts.contains(&name.text)) {
-            let read = receipt::read(shelf, source, &[&name.text])?;
+            let read = receipt::read(reader, source, &[&name.text])?;
             for manifest in read.into_iter().flatten().map(|new| new.sealed.manifest) {
                 let campaign = manifest.campaign.as_ref();
                 let path = image::path(source, campaign, &manifest.volume);
                 changes.paths.insert(path);
                 for file in manifest.files {
-                    let hashed = shelf.store.backend.hashed_path(source, &file.key);
+                    let hashed = reader.store.backend.hashed_path(source, &file.key);
                     changes
                         .paths
                         .extend(hashed.map(|path| below(source, &path)));
@@ -51,8 +51,8 @@ impl Changes {
                 }
             }
         }
-        let check = || shelf.call.check();
-        let folders = Records::list(shelf.store, source, &check)?
+        let check = || reader.call.check();
+        let folders = Records::list(reader.store, source, &check)?
             .newest()
             .readable()
             .read(
@@ -79,13 +79,13 @@ pub fn is_within(folders: &HashSet<Key>, key: &Key) -> bool {
 }
 
 /// A publish writes its receipt before it frees the lock. A reader may be unable to open that.
-fn await_writer(shelf: &Shelf, source: &str) -> Result<()> {
-    if shelf.store.in_s3() {
+fn await_writer(reader: &Reader, source: &str) -> Result<()> {
+    if reader.store.in_s3() {
         return Ok(());
     }
-    let Ok(lock) = File::open(shelf.store.backend.lock_path(&publish_lock(source))?) else {
+    let Ok(lock) = File::open(reader.store.backend.lock_path(&publish_lock(source))?) else {
         return Ok(());
     };
     let held = || flock(&lock, FlockOperation::NonBlockingLockShared) == Err(Errno::WOULDBLOCK);
-    shelf.call.wait_for(|| Ok((!held()).then_some(())))
+    reader.call.wait_for(|| Ok((!held()).then_some(())))
 }

@@ -15,22 +15,22 @@ use crate::volume::revision::Revision;
 pub enum Note {
     Listed { key: Key, path: Key },
     Superseded { key: Key, path: Key, size: u64 },
-    Held(Held),
+    Recorded(Recorded),
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Held {
+pub struct Recorded {
     pub file: Expected,
     pub sequence: u64,
     /// The store shows it, unless it has a newer one.
     pub counts: bool,
-    /// In a store of volumes, what reading its image showed. A shot record has no such word.
+    /// In a store of volumes, what reading its image showed. None for an entry of a shot record.
     pub read: Option<Result<(), Damage>>,
 }
 
-impl Held {
+impl Recorded {
     pub fn note(file: Revision, counts: bool, read: Option<Result<(), Damage>>) -> Note {
-        Note::Held(Self {
+        Note::Recorded(Self {
             sequence: file.sequence,
             file: Expected {
                 key: file.key,
@@ -46,28 +46,28 @@ impl Held {
 
 /// All that is known of one key.
 #[derive(Default)]
-pub struct Case {
+pub struct History {
     pub paths: Vec<Key>,
     /// In `superseded/`, with their sizes.
     pub superseded: Vec<(Key, u64)>,
-    pub held: Vec<Held>,
+    pub held: Vec<Recorded>,
 }
 
-impl Case {
-    pub fn newest(&self) -> Option<&Held> {
+impl History {
+    pub fn newest(&self) -> Option<&Recorded> {
         let counting = self.held.iter().filter(|held| held.counts);
         counting.max_by_key(|held| held.sequence)
     }
 
     /// One revision for each content that the store has shown, and shows no longer.
-    pub fn replaced(&self) -> impl Iterator<Item = &Held> {
+    pub fn replaced(&self) -> impl Iterator<Item = &Recorded> {
         let mut hashes = HashSet::<_>::from_iter(self.newest().map(|held| held.file.blake3));
-        let shown = |held: &&Held| held.counts && held.file.kind != FileKind::Directory;
+        let shown = |held: &&Recorded| held.counts && held.file.kind != FileKind::Directory;
         (self.held.iter().filter(shown)).filter(move |held| hashes.insert(held.file.blake3))
     }
 
     /// What is wrong with every image that has these bytes.
-    pub fn loss_in_images(&self, old: &Held) -> Option<Damage> {
+    pub fn loss_in_images(&self, old: &Recorded) -> Option<Damage> {
         let same = self
             .held
             .iter()
@@ -78,7 +78,7 @@ impl Case {
     }
 
     /// One good copy will do, since a repair brings another in a new image.
-    pub fn damage_in_images(&self, newest: &Held) -> Option<Damage> {
+    pub fn damage_in_images(&self, newest: &Recorded) -> Option<Damage> {
         let same = self.held.iter().filter(|h| h.sequence == newest.sequence);
         let reads = Vec::from_iter(same.filter_map(|held| held.read.as_ref()));
         match reads.last() {
@@ -89,7 +89,7 @@ impl Case {
     }
 
     /// In S3, a shot's next version is put in place before its record.
-    pub fn has_next(&self, newest: &Held, damage: &Damage) -> bool {
+    pub fn has_next(&self, newest: &Recorded, damage: &Damage) -> bool {
         let next = self.held.iter().filter(|h| h.sequence > newest.sequence);
         next.map(|held| held.file.blake3.to_string())
             .any(|hash| Some(hash) == damage.blake3)

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use self::report::{Finding, Report, Reporter, Totals};
 use self::source::Source;
 use super::list::belongs_at_top;
-use super::reader::Shelf;
+use super::reader::Reader;
 use crate::error::Result;
 use crate::protocol::Call;
 use crate::spool::read_rate::Throttle;
@@ -38,7 +38,7 @@ pub fn serve(args: Args, call: &Call) -> Result<Totals> {
 /// With `b3sum`, it reports a list in place of checking the files.
 fn run(store: &Store, b3sum: bool, call: &Call, report: Reporter) -> Result<Totals> {
     let format = store.existing(call)?.store_format;
-    let shelf = Shelf::new(store, Throttle::open(None)?, call);
+    let reader = Reader::new(store, Throttle::open(None)?, call);
     let top = store.names("", call)?;
     let sources = store.names(&format!("{OWN}/receipts/"), call)?;
     let mut totals = Totals::default();
@@ -47,7 +47,7 @@ fn run(store: &Store, b3sum: bool, call: &Call, report: Reporter) -> Result<Tota
             .ok()
             .and_then(|f| f.strip_suffix('/'))
         {
-            Source::new(&shelf, name, format, b3sum)?.check(&mut totals, report)?;
+            Source::new(&reader, name, format, b3sum)?.check(&mut totals, report)?;
         }
     }
     let known = |name: &Key| b3sum || belongs_at_top(name) || sources.contains(name);

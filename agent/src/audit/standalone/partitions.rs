@@ -13,26 +13,26 @@ use crate::error::{Context, Result};
 use crate::os::disk;
 
 /// Well below the usual limit of 1,024 descriptors.
-const MOST_PILES: u64 = 512;
-/// The bytes of receipts that go to one pile.
-const PILE_BYTES: u64 = 16 << 20;
+const MAX_PARTITIONS: u64 = 512;
+/// The bytes of receipts that go to one partition.
+const PARTITION_BYTES: u64 = 16 << 20;
 
-pub struct Piles<T> {
+pub struct Partitions<T> {
     files: Vec<BufWriter<File>>,
     kind: PhantomData<T>,
 }
 
-impl<T: Serialize + DeserializeOwned> Piles<T> {
+impl<T: Serialize + DeserializeOwned> Partitions<T> {
     /// For about this many bytes of records.
     pub fn new(bytes: u64) -> Result<Self> {
-        let count = bytes.div_ceil(PILE_BYTES).clamp(1, MOST_PILES);
+        let count = bytes.div_ceil(PARTITION_BYTES).clamp(1, MAX_PARTITIONS);
         Ok(Self {
             files: (0..count).map(|_| nameless()).collect::<Result<_>>()?,
             kind: PhantomData,
         })
     }
 
-    /// Records of one `group` end up in one pile.
+    /// Records of one `group` end up in one partition.
     pub fn add(&mut self, group: &[u8], record: &T) -> Result<()> {
         let mut hasher = DefaultHasher::new();
         group.hash(&mut hasher);
@@ -40,7 +40,7 @@ impl<T: Serialize + DeserializeOwned> Piles<T> {
         serde_json::to_writer(&mut self.files[index], record).context(using)
     }
 
-    pub fn into_piles(self) -> impl Iterator<Item = Result<impl Iterator<Item = Result<T>>>> {
+    pub fn into_partitions(self) -> impl Iterator<Item = Result<impl Iterator<Item = Result<T>>>> {
         self.files.into_iter().map(|file| {
             let mut file = file.into_inner().context(using)?;
             file.rewind().context(using)?;
@@ -70,18 +70,24 @@ mod tests {
 
     #[test]
     fn each_group_comes_back_whole_in_one_of_many_piles() {
-        let mut piles = Piles::new(8 * PILE_BYTES).unwrap();
+        let mut partitions = Partitions::new(8 * PARTITION_BYTES).unwrap();
         for number in 0..3000u32 {
             let group = number % 1000;
-            piles.add(&group.to_le_bytes(), &(group, number)).unwrap();
+            partitions
+                .add(&group.to_le_bytes(), &(group, number))
+                .unwrap();
         }
         let mut total = 0;
-        for pile in piles.into_piles() {
-            let mut pile = Vec::from_iter(pile.unwrap().map(Result::unwrap));
-            pile.sort_unstable();
-            assert!(pile.len() < 600);
-            assert!(pile.chunk_by(|a, b| a.0 == b.0).all(|all| all.len() == 3));
-            total += pile.len();
+        for partition in partitions.into_partitions() {
+            let mut partition = Vec::from_iter(partition.unwrap().map(Result::unwrap));
+            partition.sort_unstable();
+            assert!(partition.len() < 600);
+            assert!(
+                partition
+                    .chunk_by(|a, b| a.0 == b.0)
+                    .all(|all| all.len() == 3)
+            );
+            total += partition.len();
         }
         assert_eq!(total, 3000);
     }

@@ -1,7 +1,7 @@
 //! One source's files, against its receipts and shot records.
 //!
 //! Which revision of a key the store should show takes every receipt to tell. So all that they and
-//! the listing say is first sorted into piles by key, and then judged a pile at a time.
+//! the listing say is first sorted into partitions by key, and then judged a partition at a time.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsStr;
@@ -11,12 +11,12 @@ use parking_lot::Mutex;
 
 use super::b3sum;
 use super::concurrent_publishes::{Changes, is_within};
-use super::history::{Case, Held, Note};
-use super::partitions::Piles;
+use super::history::{History, Note, Recorded};
+use super::partitions::Partitions;
 use super::report::{Finding, Report, Reporter, Totals};
 use crate::audit::files::{self, below};
 use crate::audit::image::{self, Verdict};
-use crate::audit::reader::Shelf;
+use crate::audit::reader::Reader;
 use crate::audit::receipt::{self, Intact};
 use crate::audit::superseded;
 use crate::error::Result;
@@ -34,13 +34,13 @@ use crate::volume::revision::Revision;
 const VOLUMES_AT_ONCE: usize = 8;
 
 pub struct Source<'a> {
-    shelf: &'a Shelf<'a>,
+    reader: &'a Reader<'a>,
     name: &'a str,
     format: Format,
     b3sum: bool,
     /// With the key that each is about, if any. They wait until it is known what was published
     /// meanwhile.
-    suspects: Piles<(Finding, Option<Key>)>,
+    suspects: Partitions<(Finding, Option<Key>)>,
     /// The few keys that their paths don't give.
     hashed: HashMap<Vec<u8>, Key>,
     /// The same in `superseded/`: their paths and sizes.
@@ -48,55 +48,61 @@ pub struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    pub fn new(shelf: &'a Shelf, name: &'a str, format: Format, b3sum: bool) -> Result<Self> {
+    pub fn new(reader: &'a Reader, name: &'a str, format: Format, b3sum: bool) -> Result<Self> {
         Ok(Self {
-            shelf,
+            reader,
             name,
             format,
             b3sum,
-            suspects: Piles::new(0)?,
+            suspects: Partitions::new(0)?,
             hashed: HashMap::new(),
             keyless: Vec::new(),
         })
     }
 
     pub fn check(mut self, totals: &mut Totals, report: Reporter) -> Result<()> {
-        let (shelf, source) = (self.shelf, self.name);
+        let (reader, source) = (self.reader, self.name);
         let mut bytes = 0;
-        shelf.list(&receipts_directory(source), false, &mut |receipt| {
+        reader.list(&receipts_directory(source), false, &mut |receipt| {
             bytes += receipt.size;
             Ok(())
         })?;
-        let mut notes = Piles::new(bytes)?;
+        let mut notes = Partitions::new(bytes)?;
         let (records, folders) = self.note_records(&mut notes)?;
-        let receipts = receipt::names(shelf, source)?;
+        let receipts = receipt::names(reader, source)?;
         let images = self.note_receipts(&receipts, &folders, &mut notes, report)?;
         self.note_listing(&images, &mut notes)?;
         let replaced_too = !self.b3sum && self.note_superseded(&mut notes)?;
-        for pile in notes.into_piles() {
-            let mut cases = BTreeMap::<Key, Case>::new();
-            for note in pile? {
+        for partition in notes.into_partitions() {
+            let mut histories = BTreeMap::<Key, History>::new();
+            for note in partition? {
                 match note? {
-                    Note::Listed { key, path } => cases.entry(key).or_default().paths.push(path),
-                    Note::Superseded { key, path, size } => {
-                        cases.entry(key).or_default().superseded.push((path, size));
+                    Note::Listed { key, path } => {
+                        histories.entry(key).or_default().paths.push(path)
                     }
-                    Note::Held(held) => {
-                        let case = cases.entry(held.file.key.clone()).or_default();
-                        case.held.push(held);
+                    Note::Superseded { key, path, size } => {
+                        histories
+                            .entry(key)
+                            .or_default()
+                            .superseded
+                            .push((path, size));
+                    }
+                    Note::Recorded(held) => {
+                        let history = histories.entry(held.file.key.clone()).or_default();
+                        history.held.push(held);
                     }
                 }
             }
-            self.judge(&cases, totals, report)?;
+            self.judge(&histories, totals, report)?;
             if replaced_too {
-                self.judge_replaced(&cases)?;
+                self.judge_replaced(&histories)?;
             }
         }
 
         let receipts = receipts.into_iter().map(|name| name.text).collect();
-        let changes = Changes::since(shelf, source, &receipts, &records)?;
-        for pile in self.suspects.into_piles() {
-            for suspect in pile? {
+        let changes = Changes::since(reader, source, &receipts, &records)?;
+        for partition in self.suspects.into_partitions() {
+            for suspect in partition? {
                 let (finding, key) = suspect?;
                 if !changes.explain(&finding, key.as_ref()) {
                     report(Report::Finding(finding))?;
@@ -107,10 +113,13 @@ impl<'a> Source<'a> {
     }
 
     /// Returns the records' names, and the folders that they govern.
-    fn note_records(&mut self, notes: &mut Piles<Note>) -> Result<(Vec<RecordName>, HashSet<Key>)> {
-        let (shelf, notes) = (self.shelf, Mutex::new(notes));
-        let check = || shelf.call.check();
-        let records = Records::list(shelf.store, self.name, &check)?
+    fn note_records(
+        &mut self,
+        notes: &mut Partitions<Note>,
+    ) -> Result<(Vec<RecordName>, HashSet<Key>)> {
+        let (reader, notes) = (self.reader, Mutex::new(notes));
+        let check = || reader.call.check();
+        let records = Records::list(reader.store, self.name, &check)?
             .newest()
             .readable();
         let read = records.read(
@@ -120,7 +129,7 @@ impl<'a> Source<'a> {
                     let key = member.file.key.clone();
                     notes
                         .lock()
-                        .add(&key, &Held::note(member.file, true, None))?;
+                        .add(&key, &Recorded::note(member.file, true, None))?;
                 }
                 Ok(record.folder)
             },
@@ -143,7 +152,7 @@ impl<'a> Source<'a> {
         &mut self,
         names: &[ReceiptName],
         folders: &HashSet<Key>,
-        notes: &mut Piles<Note>,
+        notes: &mut Partitions<Note>,
         report: Reporter,
     ) -> Result<HashSet<Vec<u8>>> {
         let mut by_volume = BTreeMap::<&str, Vec<&str>>::new();
@@ -162,7 +171,7 @@ impl<'a> Source<'a> {
             });
             let sealed = Vec::from_iter(receipts.iter().map(|receipt| &receipt.sealed));
             let mut verdicts = match self.format {
-                Format::Volumes => image::check(self.shelf, self.name, &sealed, self.b3sum)?,
+                Format::Volumes => image::check(self.reader, self.name, &sealed, self.b3sum)?,
                 Format::Files => Vec::new(),
             }
             .into_iter();
@@ -177,14 +186,15 @@ impl<'a> Source<'a> {
                 }
                 let among = |ids: &[u64], file: &Revision| ids.binary_search(&file.id).is_ok();
                 for file in manifest.files {
-                    if let Some(path) = self.shelf.store.backend.hashed_path(self.name, &file.key) {
+                    if let Some(path) = self.reader.store.backend.hashed_path(self.name, &file.key)
+                    {
                         self.hashed.insert(path, file.key.clone());
                     }
                     if !among(&fates.failed, &file) {
                         let counts = !among(&fates.hidden, &file) && !is_within(folders, &file.key);
                         let damage = verdict.as_ref().map(|verdict| verdict.on(&file.key));
                         let read = damage.map(|damage| damage.cloned().map_or(Ok(()), Err));
-                        notes.add(&file.key.clone(), &Held::note(file, counts, read))?;
+                        notes.add(&file.key.clone(), &Recorded::note(file, counts, read))?;
                     }
                 }
             }
@@ -192,9 +202,9 @@ impl<'a> Source<'a> {
         Ok(images)
     }
 
-    /// Of a volume that was packed anew, a store of volumes has only the last image.
+    /// Of a volume that was packed again, a store of volumes has only the last image.
     fn read_receipts(&mut self, volumes: &[Vec<&str>]) -> Result<Vec<Intact>> {
-        let mut read = receipt::read(self.shelf, self.name, &volumes.concat())?.into_iter();
+        let mut read = receipt::read(self.reader, self.name, &volumes.concat())?.into_iter();
         let mut receipts = Vec::new();
         for names in volumes {
             let mut own = Vec::new();
@@ -214,9 +224,13 @@ impl<'a> Source<'a> {
         Ok(receipts)
     }
 
-    fn note_listing(&mut self, images: &HashSet<Vec<u8>>, notes: &mut Piles<Note>) -> Result<()> {
-        let (shelf, source) = (self.shelf, self.name);
-        shelf.list(
+    fn note_listing(
+        &mut self,
+        images: &HashSet<Vec<u8>>,
+        notes: &mut Partitions<Note>,
+    ) -> Result<()> {
+        let (reader, source) = (self.reader, self.name);
+        reader.list(
             &format!("{source}/"),
             true,
             &mut |Listed { path, .. }| {
@@ -224,7 +238,7 @@ impl<'a> Source<'a> {
                 let key = self.hashed.get(path).cloned();
                 match (
                     self.format,
-                    key.or_else(|| shelf.store.backend.key_of(path)),
+                    key.or_else(|| reader.store.backend.key_of(path)),
                 ) {
                     (Format::Files, Some(key)) => {
                         let path = Key(whole);
@@ -238,13 +252,13 @@ impl<'a> Source<'a> {
     }
 
     /// Tells whether this user may read what was replaced.
-    fn note_superseded(&mut self, notes: &mut Piles<Note>) -> Result<bool> {
-        let (shelf, directory) = (self.shelf, superseded::directory(self.name));
+    fn note_superseded(&mut self, notes: &mut Partitions<Note>) -> Result<bool> {
+        let (reader, directory) = (self.reader, superseded::directory(self.name));
         if self.format == Format::Volumes {
             return Ok(true);
         }
-        shelf.list(&directory, true, &mut |Listed { path, size, .. }| {
-            let (key, path) = (superseded::key_of(shelf, path), Key(path.into()));
+        reader.list(&directory, true, &mut |Listed { path, size, .. }| {
+            let (key, path) = (superseded::key_of(reader, path), Key(path.into()));
             match key {
                 Some(key) => notes.add(&key.clone(), &Note::Superseded { key, path, size })?,
                 None => self.keyless.push((path, size)),
@@ -254,25 +268,25 @@ impl<'a> Source<'a> {
         Ok(!self.is_closed(directory.as_bytes()))
     }
 
-    fn judge_replaced(&mut self, cases: &BTreeMap<Key, Case>) -> Result<()> {
-        let old = cases
+    fn judge_replaced(&mut self, histories: &BTreeMap<Key, History>) -> Result<()> {
+        let old = histories
             .values()
             .flat_map(|c| c.replaced().map(move |old| (c, old)));
         let old = Vec::from_iter(old);
         let damage = match self.format {
             Format::Volumes => {
-                Vec::from_iter(old.iter().map(|(case, old)| case.loss_in_images(old)))
+                Vec::from_iter(old.iter().map(|(history, old)| history.loss_in_images(old)))
             }
             Format::Files => {
-                let files = old.iter().map(|(case, Held { file, .. })| {
-                    let paths = case.superseded.iter().chain(&self.keyless);
+                let files = old.iter().map(|(history, Recorded { file, .. })| {
+                    let paths = history.superseded.iter().chain(&self.keyless);
                     let alike = paths.filter(|(_, size)| *size == file.size);
                     (file.clone(), alike.map(|(path, _)| path.clone()).collect())
                 });
-                superseded::check(self.shelf, self.name, &Vec::from_iter(files))?
+                superseded::check(self.reader, self.name, &Vec::from_iter(files))?
             }
         };
-        for ((_, Held { file, .. }), damage) in old.into_iter().zip(damage) {
+        for ((_, Recorded { file, .. }), damage) in old.into_iter().zip(damage) {
             let damage = match damage {
                 None => continue,
                 Some(damage) if damage.flaw == Flaw::Unreadable => damage,
@@ -288,17 +302,20 @@ impl<'a> Source<'a> {
 
     fn judge(
         &mut self,
-        cases: &BTreeMap<Key, Case>,
+        histories: &BTreeMap<Key, History>,
         totals: &mut Totals,
         report: Reporter,
     ) -> Result<()> {
         let mut shown = Vec::new();
-        for (key, case) in cases {
-            let path = below(self.name, &self.shelf.store.backend.path_of(self.name, key));
+        for (key, history) in histories {
+            let path = below(
+                self.name,
+                &self.reader.store.backend.path_of(self.name, key),
+            );
             if self.format == Format::Volumes || !self.is_closed(&path) {
-                shown.extend(case.newest().map(|newest| (case, newest)));
+                shown.extend(history.newest().map(|newest| (history, newest)));
             }
-            for path in case.paths.iter().filter(|_| case.held.is_empty()) {
+            for path in history.paths.iter().filter(|_| history.held.is_empty()) {
                 self.unknown(path.clone(), Some(key))?;
             }
         }
@@ -308,19 +325,21 @@ impl<'a> Source<'a> {
             totals.bytes += file.size;
         }
         let damage = match self.format {
-            Format::Volumes => {
-                Vec::from_iter(shown.iter().map(|(case, held)| case.damage_in_images(held)))
-            }
+            Format::Volumes => Vec::from_iter(
+                shown
+                    .iter()
+                    .map(|(history, held)| history.damage_in_images(held)),
+            ),
             Format::Files if self.b3sum => {
                 let lines = shown
                     .iter()
-                    .filter_map(|(case, held)| self.line(case, held));
+                    .filter_map(|(history, held)| self.line(history, held));
                 return lines.into_iter().try_for_each(report);
             }
-            Format::Files => files::check(self.shelf, self.name, &files)?,
+            Format::Files => files::check(self.reader, self.name, &files)?,
         };
-        for ((case, newest), damage) in shown.into_iter().zip(damage) {
-            if let Some(damage) = damage.filter(|damage| !case.has_next(newest, damage)) {
+        for ((history, newest), damage) in shown.into_iter().zip(damage) {
+            if let Some(damage) = damage.filter(|damage| !history.has_next(newest, damage)) {
                 let key = &newest.file.key;
                 self.suspect(key.to_vec(), damage, Some(key))?;
             }
@@ -328,18 +347,18 @@ impl<'a> Source<'a> {
         Ok(())
     }
 
-    fn line(&self, case: &Case, Held { file, .. }: &Held) -> Option<Report> {
+    fn line(&self, history: &History, Recorded { file, .. }: &Recorded) -> Option<Report> {
         // Only the listing tells whether a file has given way to a directory.
-        let path = match &case.paths[..] {
+        let path = match &history.paths[..] {
             [path] => path.to_vec(),
             _ => below(
                 self.name,
-                &self.shelf.store.backend.path_of(self.name, &file.key),
+                &self.reader.store.backend.path_of(self.name, &file.key),
             ),
         };
         match file.kind {
             FileKind::Directory => None,
-            FileKind::Symlink if !self.shelf.store.in_s3() => {
+            FileKind::Symlink if !self.reader.store.in_s3() => {
                 let why = "b3sum would follow the symlink".into();
                 Some(Report::Unlisted(Key(path), why))
             }
@@ -348,7 +367,7 @@ impl<'a> Source<'a> {
     }
 
     fn is_closed(&self, path: &[u8]) -> bool {
-        self.shelf
+        self.reader
             .store
             .backend
             .is_closed(OsStr::from_bytes(path).as_ref())

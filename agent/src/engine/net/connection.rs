@@ -50,7 +50,7 @@ impl Connection {
         (connection, Orders { outbox, dropped })
     }
 
-    /// What a dying connection loses is made good when it leaves its session.
+    /// What a dying connection loses is sent again when it leaves its session.
     pub fn send(&self, outbound: Outbound) {
         let _ = self.outbox.send(outbound);
     }

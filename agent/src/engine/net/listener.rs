@@ -75,7 +75,7 @@ impl Listeners {
             let addresses = (host.as_str(), 0).to_socket_addrs().map_err(|error| {
                 Error::permanent(
                     Code::CannotListen,
-                    format!("cannot resolve {host:?}: {error}; mend the site's `bind`"),
+                    format!("cannot resolve {host:?}: {error}; fix the site's `bind`"),
                 )
             })?;
             // A name may also have addresses of a family that the node lacks.
@@ -144,7 +144,7 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 fn explain(host: &str, port: u16, error: &io::Error) -> Error {
     match error.kind() {
         // It passes when the holder is the engine of the version before an upgrade.
-        ErrorKind::AddrInUse => Error::passing(
+        ErrorKind::AddrInUse => Error::temporary(
             Code::CannotListen,
             format!(
                 "port {port} is in use at {host}; stop what holds it, or change the site's `port`"
@@ -171,8 +171,8 @@ impl Door {
         loop {
             match listener.accept().await {
                 Ok((stream, from)) => {
-                    let seat = self.lobby.lock().enter(from.ip());
-                    tokio::spawn(self.clone().receive(stream, seat));
+                    let singleton = self.lobby.lock().enter(from.ip());
+                    tokio::spawn(self.clone().receive(stream, singleton));
                 }
                 // Out of descriptors, most likely. The backlog keeps the connection meanwhile.
                 Err(_) => sleep(RETRY_EVERY).await,
@@ -180,7 +180,7 @@ impl Door {
         }
     }
 
-    async fn receive(self: Arc<Self>, stream: TcpStream, mut seat: Seat) {
+    async fn receive(self: Arc<Self>, stream: TcpStream, mut singleton: Seat) {
         let introduce = async {
             let (wire, hello) = timeout(HELLO_TIMEOUT, self.greet(stream))
                 .await
@@ -203,9 +203,9 @@ impl Door {
         };
         let introduced = tokio::select! {
             introduced = introduce => introduced,
-            _ = &mut seat.evicted => None,
+            _ = &mut singleton.evicted => None,
         };
-        self.lobby.lock().leave(seat.from, seat.number);
+        self.lobby.lock().leave(singleton.from, singleton.number);
         if let Some((session, wire, hello)) = introduced {
             // Time spent waiting here for the call is not part of the start-up.
             let now = Instant::now();
@@ -294,9 +294,12 @@ mod tests {
         let mut crowd: Vec<_> = (0..100)
             .map(|_| lobby.enter([192, 0, 2, 2].into()))
             .collect();
-        crowd.retain_mut(|seat| seat.evicted.try_recv() == Err(TryRecvError::Empty));
+        crowd.retain_mut(|singleton| singleton.evicted.try_recv() == Err(TryRecvError::Empty));
         assert_eq!(
-            crowd.iter().map(|seat| seat.number).collect::<Vec<_>>(),
+            crowd
+                .iter()
+                .map(|singleton| singleton.number)
+                .collect::<Vec<_>>(),
             [99, 100, 101]
         );
         assert_eq!(peer.evicted.try_recv(), Err(TryRecvError::Empty));

@@ -72,7 +72,7 @@ pub fn connect_or_start(spool: &Path) -> Result<Option<UnixStream>> {
     if let Some(stream) = connect(spool)? {
         return Ok(Some(stream));
     }
-    let Some(seat) = singleton::attempt(spool)? else {
+    let Some(singleton) = singleton::attempt(spool)? else {
         return Ok(None);
     };
     let address = address(spool, build()?.as_bytes())?;
@@ -87,7 +87,7 @@ pub fn connect_or_start(spool: &Path) -> Result<Option<UnixStream>> {
         .arg("engine")
         .arg(spool)
         .stdin(OwnedFd::from(listener))
-        .stdout(OwnedFd::from(seat))
+        .stdout(OwnedFd::from(singleton))
         .stderr(Stdio::null())
         .status()
         .at("start the engine of", spool)?;

@@ -28,7 +28,7 @@ pub use self::caller::Caller;
 
 const WATCH_EVERY: Duration = Duration::from_millis(100);
 /// Lets a transfer's last frames out before `engine_stop` ends the process.
-const LAST_WORDS: Duration = Duration::from_millis(20);
+const FLUSH_BEFORE_EXIT: Duration = Duration::from_millis(20);
 /// From `engine_open` to the transfer that follows it, during which the engine won't give way.
 const BETWEEN_CALLS: Duration = Duration::from_secs(3);
 const MAX_WORKERS: usize = 32;
@@ -46,7 +46,7 @@ struct Work {
     idle: Duration,
 }
 
-/// Becomes the engine of `spool`. Stdin is the listening control socket, and stdout the seat.
+/// Becomes the engine of `spool`. Stdin is the listening control socket, and stdout the singleton.
 pub fn run(spool: &Path) -> Result<()> {
     let starting = || "start the engine";
     net::socket::detach().context(starting)?;
@@ -57,7 +57,7 @@ pub fn run(spool: &Path) -> Result<()> {
     let control = UnixListener::from(stdin.context(starting)?);
     control.local_addr().context(starting)?;
     let stdout = std::io::stdout().as_fd().try_clone_to_owned();
-    let seat = UnixListener::from(stdout.context(starting)?);
+    let singleton = UnixListener::from(stdout.context(starting)?);
 
     // The other cores are for the kernel's half of the work and for the disk's threads.
     let cores = thread::available_parallelism().map_or(1, usize::from);
@@ -84,7 +84,7 @@ pub fn run(spool: &Path) -> Result<()> {
     };
     thread::scope(|scope| {
         scope.spawn(|| engine.leave_when_idle(spool));
-        scope.spawn(|| singleton::answer(&seat, || engine.give_way()));
+        scope.spawn(|| singleton::answer(&singleton, || engine.give_way()));
         loop {
             let Ok((stream, _)) = control.accept() else {
                 thread::sleep(WATCH_EVERY);
@@ -153,7 +153,7 @@ impl Engine {
             Request::Stop => {
                 let work = self.work.lock();
                 if work.calls == 1 {
-                    thread::sleep(LAST_WORDS);
+                    thread::sleep(FLUSH_BEFORE_EXIT);
                     let reply = Reply::Outcome(Ok(json!({"stopped": true})));
                     let _ = control::write_line(stream, &reply);
                     std::process::exit(0);

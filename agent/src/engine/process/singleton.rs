@@ -1,7 +1,7 @@
 //! A spool has one engine at a time, whatever the agent's build. Two would each send at a link's
 //! whole rate, and only one could have the site's port.
 //!
-//! The engine that holds the seat, an abstract socket, is the one. Whoever connects to it asks the
+//! The engine that holds the singleton, an abstract socket, runs. Whoever connects to it asks the
 //! engine to leave, and nothing is said. Every version must keep this, and the socket's name.
 
 use std::io::ErrorKind;
@@ -30,9 +30,9 @@ pub fn attempt(spool: &Path) -> Result<Option<UnixListener>> {
 }
 
 /// Calls `leave` for each request. That returns only if the engine must stay.
-pub fn answer(seat: &UnixListener, leave: impl Fn()) {
+pub fn answer(singleton: &UnixListener, leave: impl Fn()) {
     loop {
-        match seat.accept() {
+        match singleton.accept() {
             Ok((stream, _)) if is_ours(&stream) => leave(),
             _ => std::thread::sleep(RETRY_EVERY),
         }

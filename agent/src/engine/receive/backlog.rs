@@ -34,7 +34,7 @@ impl Backlog {
     pub async fn room(&self) {
         let is_full = || self.chunks.load(Ordering::Relaxed) >= LIMIT;
         if is_full() {
-            let _turn = self.turn.lock().await;
+            let _lock = self.turn.lock().await;
             while is_full() {
                 self.freed.notified().await;
             }

@@ -71,7 +71,7 @@ fn incoming(args: &Move, part: Option<&Part>) -> Result<Incoming> {
     let transfer = &args.transfer;
     let mut secret = Secret::default();
     SystemRandom::new().fill(&mut secret).map_err(|_| {
-        Error::passing(
+        Error::temporary(
             Code::EngineFailed,
             "the kernel gave no random bytes; try again",
         )

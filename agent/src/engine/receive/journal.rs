@@ -14,7 +14,7 @@ const FORMAT: u32 = 1;
 const JOURNAL: &str = "image.journal";
 const DRAFT: &str = "image.journal.new";
 
-/// What a journal speaks of. It is void for any other image, file or format.
+/// What a journal describes. It is not valid for any other image, file or format.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Subject {
     format: u32,

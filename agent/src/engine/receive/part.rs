@@ -87,7 +87,7 @@ impl Part {
     pub fn finish(self) -> Result<()> {
         self.sink.close()?;
         if !chunk::missing(self.size, &self.sink.written()).is_empty() {
-            return Err(Error::passing(
+            return Err(Error::temporary(
                 Code::EngineFailed,
                 "the transfer ended with chunks unwritten; try again",
             ));

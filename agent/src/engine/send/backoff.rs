@@ -1,6 +1,6 @@
 //! Backs a path off when its set rate is more than it, or the receiver's disk, can take.
 //!
-//! TCP alone would not: hundreds of connections together overflow any queue. The governor does no
+//! TCP alone would not: hundreds of connections together overflow any queue. The backoff does no
 //! I/O, and is given one sample about every round trip.
 
 use super::bottleneck::Bottleneck;
@@ -36,7 +36,7 @@ pub struct Sample {
     pub limited: bool,
 }
 
-pub struct Governor {
+pub struct Backoff {
     limit: Option<(f64, Bottleneck)>,
     delivered: [f64; 4],
     hold: u32,
@@ -52,7 +52,7 @@ pub struct Governor {
     cuts: Option<(f64, u32)>,
 }
 
-impl Default for Governor {
+impl Default for Backoff {
     fn default() -> Self {
         Self {
             limit: None,
@@ -70,7 +70,7 @@ impl Default for Governor {
     }
 }
 
-impl Governor {
+impl Backoff {
     pub fn rate(&self, set: f64) -> f64 {
         self.limit.map_or(set, |(limit, _)| limit.min(set))
     }
@@ -175,12 +175,12 @@ mod tests {
     const SET: f64 = 1e9;
 
     /// Mean goodput and loss over `rounds` on a path that drops what exceeds `capacity`, and
-    /// `noise` of the rest. The governor learns of each round one round late.
-    fn run(governor: &mut Governor, rounds: u32, capacity: f64, noise: f64) -> (f64, f64) {
+    /// `noise` of the rest. The backoff learns of each round one round late.
+    fn run(backoff: &mut Backoff, rounds: u32, capacity: f64, noise: f64) -> (f64, f64) {
         let (mut sent, mut delivered, mut late) = (0.0, 0.0, Sample::default());
         for _ in 0..rounds {
-            let rate = governor.rate(SET);
-            governor.review(SET, &late);
+            let rate = backoff.rate(SET);
+            backoff.review(SET, &late);
             late = Sample {
                 delivered: rate.min(capacity),
                 loss: (1.0 - capacity / rate).max(0.0) + noise,
@@ -195,7 +195,7 @@ mod tests {
     #[test]
     fn a_path_with_room_is_left_at_its_set_rate() {
         assert_eq!(
-            run(&mut Governor::default(), 100, 2.0 * SET, 0.005),
+            run(&mut Backoff::default(), 100, 2.0 * SET, 0.005),
             (SET, 0.0)
         );
     }
@@ -203,41 +203,41 @@ mod tests {
     #[test]
     fn a_narrow_path_is_filled_but_not_flooded() {
         for capacity in [SET * 0.9, SET / 4.0, SET / 100.0] {
-            let mut governor = Governor::default();
-            run(&mut governor, 30, capacity, 0.0);
-            let (goodput, loss) = run(&mut governor, 300, capacity, 0.0);
+            let mut backoff = Backoff::default();
+            run(&mut backoff, 30, capacity, 0.0);
+            let (goodput, loss) = run(&mut backoff, 300, capacity, 0.0);
             assert!(
                 goodput > 0.95 * capacity && loss < 0.015,
                 "{goodput} {loss}"
             );
-            assert_eq!(governor.cause(), Some(Bottleneck::Network));
+            assert_eq!(backoff.cause(), Some(Bottleneck::Network));
         }
     }
 
     #[test]
     fn the_rate_returns_when_the_path_widens() {
-        let mut governor = Governor::default();
-        run(&mut governor, 100, SET / 10.0, 0.0);
-        run(&mut governor, 30, 2.0 * SET, 0.0);
-        assert_eq!((governor.rate(SET), governor.cause()), (SET, None));
+        let mut backoff = Backoff::default();
+        run(&mut backoff, 100, SET / 10.0, 0.0);
+        run(&mut backoff, 30, 2.0 * SET, 0.0);
+        assert_eq!((backoff.rate(SET), backoff.cause()), (SET, None));
     }
 
     #[test]
     fn steady_random_loss_is_not_taken_for_congestion() {
-        let (goodput, _) = run(&mut Governor::default(), 300, 2.0 * SET, 0.04);
+        let (goodput, _) = run(&mut Backoff::default(), 300, 2.0 * SET, 0.04);
         assert!(goodput > 0.95 * SET, "{goodput}");
     }
 
     #[test]
     fn a_slow_disk_is_given_a_little_more_than_it_takes() {
-        let mut governor = Governor::default();
+        let mut backoff = Backoff::default();
         let sample = Sample {
             delivered: SET / 10.0,
             receiver_disk_bound: true,
             ..Sample::default()
         };
-        (0..20).for_each(|_| governor.review(SET, &sample));
-        assert_eq!(governor.rate(SET), sample.delivered * 1.1);
-        assert_eq!(governor.cause(), Some(Bottleneck::ReceiverDisk));
+        (0..20).for_each(|_| backoff.review(SET, &sample));
+        assert_eq!(backoff.rate(SET), sample.delivered * 1.1);
+        assert_eq!(backoff.cause(), Some(Bottleneck::ReceiverDisk));
     }
 }

@@ -19,7 +19,7 @@ struct Flight {
     sent: Instant,
 }
 
-struct Lane {
+struct ConnectionState {
     connection: Connection,
     flights: VecDeque<Flight>,
     acknowledged: u64,
@@ -44,8 +44,8 @@ pub struct Measured {
 }
 
 #[derive(Default)]
-pub struct Lanes {
-    lanes: BTreeMap<ConnectionId, Lane>,
+pub struct Connections {
+    states: BTreeMap<ConnectionId, ConnectionState>,
     /// Taking turns keeps every connection's window open.
     free: VecDeque<ConnectionId>,
     spoke_on: ConnectionId,
@@ -53,9 +53,9 @@ pub struct Lanes {
     in_flight: u64,
 }
 
-impl Lanes {
+impl Connections {
     pub fn len(&self) -> usize {
-        self.lanes.len()
+        self.states.len()
     }
 
     pub fn in_flight(&self) -> u64 {
@@ -63,7 +63,7 @@ impl Lanes {
     }
 
     pub fn not_free(&self) -> usize {
-        self.lanes.len() - self.free.len()
+        self.states.len() - self.free.len()
     }
 
     pub fn has_free(&self) -> bool {
@@ -74,7 +74,7 @@ impl Lanes {
         let id = connection.id;
         self.leave(id, queue);
         self.free.push_back(id);
-        let lane = Lane {
+        let state = ConnectionState {
             counters: connection.counters(),
             connection,
             flights: VecDeque::new(),
@@ -84,20 +84,20 @@ impl Lanes {
             drained: true,
             retiring: false,
         };
-        self.lanes.insert(id, lane);
+        self.states.insert(id, state);
     }
 
     pub fn leave(&mut self, id: ConnectionId, queue: &mut Queue) {
-        if let Some(mut lane) = self.lanes.remove(&id) {
+        if let Some(mut state) = self.states.remove(&id) {
             self.free.retain(|&free| free != id);
-            self.in_flight -= lane.give_up(queue);
+            self.in_flight -= state.give_up(queue);
         }
     }
 
     pub fn drained(&mut self, id: ConnectionId) {
-        if let Some(lane) = self.lanes.get_mut(&id) {
-            lane.drained = true;
-            if !lane.stalled && !lane.retiring {
+        if let Some(state) = self.states.get_mut(&id) {
+            state.drained = true;
+            if !state.stalled && !state.retiring {
                 self.free.push_back(id);
             }
         }
@@ -105,29 +105,32 @@ impl Lanes {
 
     /// Gives the chunk to the connection that has been free for longest. There must be one.
     pub fn send(&mut self, now: Instant, chunk: Chunk) {
-        let lane = self.free.pop_front().and_then(|id| self.lanes.get_mut(&id));
-        let lane = lane.expect("a free connection is one of the lanes");
-        if lane.flights.is_empty() {
-            lane.moved = now;
+        let state = self
+            .free
+            .pop_front()
+            .and_then(|id| self.states.get_mut(&id));
+        let state = state.expect("a free connection is in the list");
+        if state.flights.is_empty() {
+            state.moved = now;
         }
-        lane.drained = false;
-        lane.flights.push_back(Flight {
+        state.drained = false;
+        state.flights.push_back(Flight {
             ticket: chunk.header.ticket,
             index: chunk.header.index,
             len: chunk.header.len,
             sent: now,
         });
         self.in_flight += u64::from(chunk.header.len);
-        lane.connection.send(Outbound::Chunk(chunk));
+        state.connection.send(Outbound::Chunk(chunk));
     }
 
     /// Each frame goes on another connection, so that a dead one can't swallow the repeats too.
     pub fn say(&mut self, frame: Frame) {
         let after = self.spoke_on.saturating_add(1);
-        let turns = || self.lanes.range(after..).chain(self.lanes.range(..after));
-        let sound = turns().find(|(_, lane)| !lane.stalled && !lane.retiring);
-        if let Some((&id, lane)) = sound.or_else(|| turns().next()) {
-            lane.connection.say(frame);
+        let turns = || self.states.range(after..).chain(self.states.range(..after));
+        let sound = turns().find(|(_, state)| !state.stalled && !state.retiring);
+        if let Some((&id, state)) = sound.or_else(|| turns().next()) {
+            state.connection.say(frame);
             self.spoke_on = id;
         }
     }
@@ -141,63 +144,63 @@ impl Lanes {
         queue: &mut Queue,
         mut arrived: impl FnMut(u32, Duration),
     ) {
-        let Some(lane) = self.lanes.get_mut(&id) else {
+        let Some(state) = self.states.get_mut(&id) else {
             return;
         };
-        while lane.acknowledged < count
-            && let Some(flight) = lane.flights.pop_front()
+        while state.acknowledged < count
+            && let Some(flight) = state.flights.pop_front()
         {
-            (lane.acknowledged, lane.moved) = (lane.acknowledged + 1, now);
-            if !lane.stalled {
+            (state.acknowledged, state.moved) = (state.acknowledged + 1, now);
+            if !state.stalled {
                 self.in_flight -= u64::from(flight.len);
             }
             queue.acknowledge(now, flight.ticket, flight.index);
             arrived(flight.len, now - flight.sent);
         }
-        if lane.stalled && lane.flights.is_empty() {
-            lane.stalled = false;
-            if lane.drained && !lane.retiring {
+        if state.stalled && state.flights.is_empty() {
+            state.stalled = false;
+            if state.drained && !state.retiring {
                 self.free.push_back(id);
             }
         }
     }
 
-    /// Gives the chunks of connections that have delivered nothing for `patience` to the others,
+    /// Gives the chunks of connections that have delivered nothing for `timeout` to the others,
     /// and closes those that stay stalled or have retired.
-    pub fn sweep(&mut self, now: Instant, patience: Duration, queue: &mut Queue) {
+    pub fn sweep(&mut self, now: Instant, timeout: Duration, queue: &mut Queue) {
         let mut changed = false;
-        self.lanes.retain(|_, lane| {
-            if lane.flights.is_empty() {
-                return !lane.retiring;
+        self.states.retain(|_, state| {
+            if state.flights.is_empty() {
+                return !state.retiring;
             }
-            let silent = now - lane.moved;
-            if silent > patience && !lane.stalled {
-                self.in_flight -= lane.give_up(queue);
+            let silent = now - state.moved;
+            if silent > timeout && !state.stalled {
+                self.in_flight -= state.give_up(queue);
                 changed = true;
             }
-            !lane.stalled || silent < patience + CLOSE_AFTER
+            !state.stalled || silent < timeout + CLOSE_AFTER
         });
         if changed {
             self.free
-                .retain(|id| self.lanes.get(id).is_some_and(|lane| !lane.stalled));
+                .retain(|id| self.states.get(id).is_some_and(|state| !state.stalled));
         }
     }
 
     /// Retires free connections until no more than `size` stay.
     pub fn shrink_to(&mut self, size: usize) {
-        let staying = self.lanes.values().filter(|lane| !lane.retiring).count();
+        let staying = self.states.values().filter(|state| !state.retiring).count();
         for _ in size..staying {
-            if let Some(lane) = self.free.pop_back().and_then(|id| self.lanes.get_mut(&id)) {
-                lane.retiring = true;
+            if let Some(state) = self.free.pop_back().and_then(|id| self.states.get_mut(&id)) {
+                state.retiring = true;
             }
         }
     }
 
     pub fn measure(&mut self) -> Measured {
         let (mut measured, mut lowest, mut present) = (Measured::default(), Duration::MAX, vec![]);
-        for lane in self.lanes.values_mut() {
-            let now = lane.connection.counters();
-            let before = std::mem::replace(&mut lane.counters, now);
+        for state in self.states.values_mut() {
+            let now = state.connection.counters();
+            let before = std::mem::replace(&mut state.counters, now);
             if now.segments != before.segments {
                 let add = |sum: u32, now: u32, before| sum.saturating_add(now.wrapping_sub(before));
                 measured.segments = add(measured.segments, now.segments, before.segments);
@@ -218,7 +221,7 @@ impl Lanes {
     }
 }
 
-impl Lane {
+impl ConnectionState {
     /// Puts its flights back in the queue, once, and gives their bytes.
     fn give_up(&mut self, queue: &mut Queue) -> u64 {
         if std::mem::replace(&mut self.stalled, true) {

@@ -82,7 +82,7 @@ impl Sending {
     }
 
     pub fn drained(&self, path: usize, id: ConnectionId) {
-        self.change(|sender, _| sender.paths[path].lanes.drained(id));
+        self.change(|sender, _| sender.paths[path].connections.drained(id));
     }
 
     pub fn handle(&self, path: usize, received: Received) -> io::Result<()> {
@@ -98,7 +98,7 @@ impl Sending {
 
     pub fn close(&self) {
         for path in &mut self.sender.lock().paths {
-            path.lanes = connections::Lanes::default();
+            path.connections = connections::Connections::default();
         }
     }
 

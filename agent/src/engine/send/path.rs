@@ -1,10 +1,10 @@
-//! One path of a link, with its own rate, pool and governor. It does no I/O, and is told the time.
+//! One path of a link, with its own rate, pool and backoff. It does no I/O, and is told the time.
 
 use std::time::{Duration, Instant};
 
-use super::backoff::{Governor, Sample};
+use super::backoff::{Backoff, Sample};
 use super::bottleneck::{Bottleneck, Tally};
-use super::connections::Lanes;
+use super::connections::Connections;
 use super::pacer::Pacer;
 use super::pool_size::{Pool, Supply};
 use super::queue::{Lack, Queue};
@@ -55,7 +55,7 @@ struct Period {
 }
 
 pub struct Path {
-    pub lanes: Lanes,
+    pub connections: Connections,
     /// Bytes a second: the path's own rate, and the lower of that and the link's.
     pub own_rate: f64,
     set_rate: f64,
@@ -66,7 +66,7 @@ pub struct Path {
     /// The share of connections that are repairing a loss, and so need another round trip.
     repairing: f64,
     pacer: Pacer,
-    governor: Governor,
+    backoff: Backoff,
     pool: Pool,
     period: Period,
     reviewed: Instant,
@@ -77,7 +77,7 @@ impl Path {
     pub fn new(now: Instant, own_rate: f64, link_rate: f64) -> Self {
         let set_rate = own_rate.min(link_rate);
         Self {
-            lanes: Lanes::default(),
+            connections: Connections::default(),
             own_rate,
             set_rate,
             rtt: None,
@@ -85,7 +85,7 @@ impl Path {
             least_delay: None,
             repairing: 0.0,
             pacer: Pacer::new(now, set_rate),
-            governor: Governor::default(),
+            backoff: Backoff::default(),
             pool: Pool::new(now),
             period: Period::default(),
             reviewed: now,
@@ -104,39 +104,39 @@ impl Path {
 
     pub fn join(&mut self, now: Instant, connection: Connection, queue: &mut Queue) {
         let rtt = connection.counters().min_rtt;
-        if self.lanes.len() == 0 {
+        if self.connections.len() == 0 {
             // A new connection's first chunk takes several windows.
             (self.rtt, self.delay, self.least_delay) = (Some(rtt), rtt * 3, None);
             self.pool.restart(now);
         }
         self.rtt = self.rtt.min(Some(rtt));
-        self.lanes.join(now, connection, queue);
+        self.connections.join(now, connection, queue);
     }
 
     pub fn block(&mut self, now: Instant) -> Option<Block> {
         if let Some(delay) = self.pacer.delay(now) {
-            Some(Block::Rate(delay, self.governor.cause()))
-        } else if self.lanes.in_flight() > self.window() {
+            Some(Block::Rate(delay, self.backoff.cause()))
+        } else if self.connections.in_flight() > self.window() {
             Some(Block::Window)
         } else {
-            (!self.lanes.has_free()).then_some(Block::Connections)
+            (!self.connections.has_free()).then_some(Block::Connections)
         }
     }
 
-    /// Bounds what piles up on the way, or in the sockets of a receiver that can't keep up.
+    /// Bounds what partitions up on the way, or in the sockets of a receiver that can't keep up.
     fn window(&self) -> u64 {
         let rtt = self.rtt.max(self.least_delay).unwrap_or_default();
         let under_way = rtt.mul_f64(1.1 + self.repairing) + SLACK;
         let on_the_wire = self.pacer.rate() * under_way.as_secs_f64();
-        (on_the_wire as u64).saturating_add((self.lanes.not_free() * CHUNK) as u64)
+        (on_the_wire as u64).saturating_add((self.connections.not_free() * CHUNK) as u64)
     }
 
     pub fn send(&mut self, now: Instant, chunk: Chunk) {
-        if self.lanes.in_flight() == 0 {
+        if self.connections.in_flight() == 0 {
             self.pool.restart(now);
         }
         self.pacer.spend(chunk.header.len);
-        self.lanes.send(now, chunk);
+        self.connections.send(now, chunk);
     }
 
     /// Gives the bytes that were newly acknowledged.
@@ -147,11 +147,12 @@ impl Path {
         queue: &mut Queue,
     ) -> f64 {
         let mut bytes = 0.0;
-        self.lanes.acknowledge(now, count, queue, |len, delay| {
-            bytes += f64::from(len);
-            self.delay = (self.delay * 63 + delay) / 64;
-            self.least_delay = Some(self.least_delay.map_or(delay, |least| least.min(delay)));
-        });
+        self.connections
+            .acknowledge(now, count, queue, |len, delay| {
+                bytes += f64::from(len);
+                self.delay = (self.delay * 63 + delay) / 64;
+                self.least_delay = Some(self.least_delay.map_or(delay, |least| least.min(delay)));
+            });
         self.period.delivered += bytes;
         bytes
     }
@@ -178,8 +179,8 @@ impl Path {
     ) {
         self.set_rate = self.own_rate.min(link_rate);
         if let Some(rtt) = self.rtt {
-            let patience = self.patience(rtt, ends, queue);
-            self.lanes.sweep(now, patience, queue);
+            let timeout = self.timeout(rtt, ends, queue);
+            self.connections.sweep(now, timeout, queue);
             let due = now - self.measured >= rtt.max(MIN_REVIEW);
             let supply = if due {
                 self.review(now, tally)
@@ -188,12 +189,12 @@ impl Path {
             };
             self.resize(now, rtt, supply);
         }
-        self.pacer.set_rate(now, self.governor.rate(self.set_rate));
-        self.pacer.allow_making_up(self.governor.cause().is_none());
+        self.pacer.set_rate(now, self.backoff.rate(self.set_rate));
+        self.pacer.allow_making_up(self.backoff.cause().is_none());
     }
 
     /// How long a connection may deliver nothing before its chunks go to another.
-    fn patience(&self, rtt: Duration, ends: Ends, queue: &Queue) -> Duration {
+    fn timeout(&self, rtt: Duration, ends: Ends, queue: &Queue) -> Duration {
         let usual = (self.delay * 2 + rtt / 2).max(MIN_PATIENCE);
         if ends.receiver_disk_bound {
             // Everything is held up, and a second copy would only queue too.
@@ -208,7 +209,7 @@ impl Path {
 
     /// Adds the kernel's counts to the totals, and tells whether a queue is filling.
     pub fn measure(&mut self, tally: &mut Tally) -> bool {
-        let measured = self.lanes.measure();
+        let measured = self.connections.measure();
         self.period.segments = self.period.segments.saturating_add(measured.segments);
         self.period.retransmitted = self
             .period
@@ -246,10 +247,11 @@ impl Path {
         };
         let rounds = seconds / self.rtt.unwrap_or_default().max(SLACK).as_secs_f64();
         self.repairing =
-            (f64::from(period.retransmitted) / rounds / self.lanes.len().max(1) as f64).min(2.0);
-        self.governor.review(self.set_rate, &sample);
+            (f64::from(period.retransmitted) / rounds / self.connections.len().max(1) as f64)
+                .min(2.0);
+        self.backoff.review(self.set_rate, &sample);
         let excused =
-            self.governor.is_recovering() || period.disk_bound + period.cpu_bound > seconds / 2.0;
+            self.backoff.is_recovering() || period.disk_bound + period.cpu_bound > seconds / 2.0;
         if period.starved == 0.0 {
             Supply::Ample
         } else if period.starved > seconds / 10.0 && !excused {
@@ -262,16 +264,16 @@ impl Path {
     fn resize(&mut self, now: Instant, rtt: Duration, supply: Supply) {
         let before = self.pool.size();
         self.pool
-            .review(now, self.governor.rate(self.set_rate), rtt, supply);
+            .review(now, self.backoff.rate(self.set_rate), rtt, supply);
         if self.pool.size() != before {
             self.announce_pool();
         }
-        self.lanes.shrink_to(self.pool.size() * 5 / 4 + 2);
+        self.connections.shrink_to(self.pool.size() * 5 / 4 + 2);
     }
 
     pub fn announce_pool(&mut self) {
         if let Some(size) = self.pool() {
-            self.lanes.say(Frame::Pool { size: size as u32 });
+            self.connections.say(Frame::Pool { size: size as u32 });
         }
     }
 }

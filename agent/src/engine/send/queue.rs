@@ -127,7 +127,7 @@ impl Queue {
         owner: Thread,
     ) -> (TransferId, Frame) {
         if let Some(older) = self.by_key(&key) {
-            older.end(Err(Error::passing(
+            older.end(Err(Error::temporary(
                 Code::EngineFailed,
                 "a newer call is sending this volume over this link",
             )));

@@ -87,7 +87,7 @@ impl Sender {
         let (id, offer) = self.queue.add(key, priority, source, owner);
         self.paths
             .iter_mut()
-            .for_each(|path| path.lanes.say(offer.clone()));
+            .for_each(|path| path.connections.say(offer.clone()));
         id
     }
 
@@ -100,7 +100,7 @@ impl Sender {
     }
 
     pub fn connections(&self) -> usize {
-        self.paths.iter().map(|path| path.lanes.len()).sum()
+        self.paths.iter().map(|path| path.connections.len()).sum()
     }
 
     /// Of the longest path.
@@ -116,13 +116,15 @@ impl Sender {
     pub fn join(&mut self, now: Instant, connection: Connection) {
         let path = &mut self.paths[connection.path];
         path.join(now, connection, &mut self.queue);
-        if path.lanes.len() == 1 {
-            self.queue.offers().for_each(|offer| path.lanes.say(offer));
+        if path.connections.len() == 1 {
+            self.queue
+                .offers()
+                .for_each(|offer| path.connections.say(offer));
         }
     }
 
     pub fn leave(&mut self, path: usize, id: ConnectionId) {
-        self.paths[path].lanes.leave(id, &mut self.queue);
+        self.paths[path].connections.leave(id, &mut self.queue);
     }
 
     pub fn handle(&mut self, now: Instant, path: usize, frame: Frame) -> io::Result<()> {
@@ -204,7 +206,9 @@ impl Sender {
             path.watch(now, self.rate, self.ends, &mut self.queue, &mut self.tally);
             if repeat {
                 self.offered = now;
-                self.queue.offers().for_each(|offer| path.lanes.say(offer));
+                self.queue
+                    .offers()
+                    .for_each(|offer| path.connections.say(offer));
                 path.announce_pool();
             }
         }

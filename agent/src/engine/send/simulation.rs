@@ -144,7 +144,7 @@ impl World {
     fn dial(&mut self) {
         for path in (0..self.rtts.len()).filter(|&path| Some(path) != self.dead_path) {
             let state = &self.sender.paths[path];
-            for _ in state.lanes.len()..state.pool().unwrap_or(1) {
+            for _ in state.connections.len()..state.pool().unwrap_or(1) {
                 self.dialled += 1;
                 let (now, rtt) = (self.now(), Duration::from_millis(self.rtts[path]));
                 let counters = move || Counters {
@@ -191,7 +191,7 @@ impl World {
         }
         pipe.window.retain(|&freed| freed > millis);
         if pipe.window.len() < self.window && std::mem::take(&mut pipe.draining) {
-            self.sender.paths[path].lanes.drained(id);
+            self.sender.paths[path].connections.drained(id);
         }
         let due = |line: &mut VecDeque<(u64, Outbound)>| {
             line.front().filter(|(at, _)| *at <= millis)?;
@@ -310,7 +310,7 @@ fn unequal_paths_are_each_filled_by_a_pool_of_their_own() {
         .sender
         .paths
         .iter()
-        .map(|path| path.lanes.len())
+        .map(|path| path.connections.len())
         .collect();
     assert!(pools[2] > 4 * pools[0], "{pools:?}");
 }

@@ -226,7 +226,7 @@ impl Backend for Directory {
         made.at("make the directory of", &path)?;
         let scratch = Scratch::new(&self.top.join(OWN), &Call::detached())?;
         let draft = scratch.path().join("draft");
-        disk::write_dressed(&draft, &path, &[&file.text], access.of_all(modes()))?;
+        disk::write_with_access(&draft, &path, &[&file.text], access.of_all(modes()))?;
         // Its directories may be new.
         let above = path.ancestors().skip(2);
         above
@@ -247,7 +247,7 @@ impl Backend for Directory {
             let OwnFile { path, text, modes } = file?;
             let draft = scratch.path().join(index.to_string());
             let written = File::create(&draft).and_then(|mut file| {
-                access.of_all(modes.iter().copied()).dress(&file)?;
+                access.of_all(modes.iter().copied()).apply(&file)?;
                 file.write_all(&text)?;
                 durable::finish(file)
             });
@@ -274,7 +274,7 @@ impl Backend for Directory {
             return Ok(());
         };
         let path = self.top.join(path);
-        disk::write_dressed(&path.with_extension("part"), &path, &[&text], access)
+        disk::write_with_access(&path.with_extension("part"), &path, &[&text], access)
     }
 
     fn set_aside(&self, path: &str, kept: &str, access: Access, _: Check) -> Result<bool> {

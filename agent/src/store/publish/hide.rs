@@ -44,7 +44,7 @@ enum Fate {
 }
 
 impl Hiding<'_> {
-    /// Sees to the hidden revisions whose outcome is good so far, and notes what becomes of them.
+    /// Handles the hidden revisions whose outcome is good so far, and notes what becomes of them.
     pub fn hide(
         &self,
         receipts: &Receipts,
@@ -128,7 +128,7 @@ impl Hiding<'_> {
         Ok(read.into_iter().flatten().map(by_folder).collect())
     }
 
-    /// `again` says that an earlier call brought this very revision.
+    /// `again` says that an earlier call brought exactly this revision.
     fn fate(
         &self,
         store: &mut Beneath,

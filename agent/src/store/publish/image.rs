@@ -25,7 +25,7 @@ pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
     let access = access.of_all(manifest.files.iter().map(|file| file.mode));
     let shown = beneath::enter(&store, manifest.source.as_bytes(), Some(access));
     let shown = shown.at("open the directory", &top.join(&manifest.source))?;
-    let mut shown = Beneath::dressing(&shown, access);
+    let mut shown = Beneath::with_access(&shown, access);
     let occupant = shown.stat(path.as_bytes()).at("examine", &whole)?;
 
     let is_file = occupant.is_some() && !whole.is_symlink();
@@ -37,8 +37,8 @@ pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
         disk::allocate(&copy, size).at("make room for", &draft)?;
         let write = |blocks: &[u8], at| direct_io::write_at(&copy, blocks, at).at("write", &draft);
         image.verify(&write, check, call)?;
-        let dressed = access.dress(&copy);
-        dressed.at("set the group and mode of", &draft)?;
+        let applied = access.apply(&copy);
+        applied.at("set the group and mode of", &draft)?;
         copy.sync_all().at("sync", &draft)?;
         durable::close(copy).at("write", &draft)?;
 
@@ -60,7 +60,7 @@ pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
     publishing.record_volume()
 }
 
-/// Whether an earlier call has put this very image there.
+/// Whether an earlier call has put exactly this image there.
 fn is_published(publishing: &Publishing, path: &Path) -> Result<bool> {
     let found = Image::open(path, &blake3::hash(&publishing.image.text));
     match found.and_then(|found| found.verify(&|_, _| Ok(()), publishing.check, publishing.call)) {

@@ -68,7 +68,7 @@ impl Placing<'_> {
     pub fn place(&self, late: &[bool], outcomes: &mut [Outcome]) -> Result<BTreeMap<Key, Key>> {
         let files = self.files;
         let mut mover = Mover {
-            shown: Beneath::dressing(self.shown, self.access),
+            shown: Beneath::with_access(self.shown, self.access),
             unpacked: Beneath::new(self.unpacked),
             superseded: Superseded::new(
                 self.store,
@@ -114,7 +114,7 @@ impl Placing<'_> {
             if wanted && outcomes[index].is_ok() {
                 outcomes[index] = for_one(
                     file,
-                    dress_directory(&mut mover.shown, file, path, self.access),
+                    finish_directory(&mut mover.shown, file, path, self.access),
                 )?;
             }
         }
@@ -122,7 +122,7 @@ impl Placing<'_> {
     }
 
     /// The path of a file in the store, and what is there now.
-    fn survey(&self, shown: &mut Beneath, index: usize) -> io::Result<(Vec<u8>, Occupant)> {
+    fn examine(&self, shown: &mut Beneath, index: usize) -> io::Result<(Vec<u8>, Occupant)> {
         let (file, mut path) = (self.files[index], self.tree.paths[index].clone());
         let mut found = shown.stat(&path)?;
         if found.as_ref().is_some_and(is_directory) {
@@ -159,7 +159,7 @@ impl<'a> Mover<'a> {
     }
 
     fn set_aside(&mut self, index: usize) -> io::Result<()> {
-        let (path, occupant) = self.placing.survey(&mut self.shown, index)?;
+        let (path, occupant) = self.placing.examine(&mut self.shown, index)?;
         if matches!(occupant, Occupant::Nothing | Occupant::Other) {
             self.superseded
                 .keep("late", &mut self.unpacked, &self.placing.tree.paths[index])?;
@@ -222,15 +222,15 @@ impl<'a> Mover<'a> {
 
     fn move_files(&mut self, indexes: &[usize], outcomes: &mut [Outcome]) -> Result<()> {
         let placing @ Placing { files, tree, .. } = self.placing;
-        let surveys = parallel::map_runs(
+        let examined = parallel::map_runs(
             indexes,
             || Beneath::new(placing.shown),
-            |shown, &index| for_one(files[index], placing.survey(shown, index)),
+            |shown, &index| for_one(files[index], placing.examine(shown, index)),
         )?;
 
         let mut moves = Vec::new();
-        for (&index, survey) in indexes.iter().zip(surveys) {
-            let kept = match &survey {
+        for (&index, examine) in indexes.iter().zip(examined) {
+            let kept = match &examine {
                 Ok((path, Occupant::Other)) => {
                     (placing.check)()?;
                     for_one(
@@ -240,7 +240,7 @@ impl<'a> Mover<'a> {
                 }
                 _ => Ok(()),
             };
-            match kept.and(survey) {
+            match kept.and(examine) {
                 Ok((path, occupant)) => moves.push((index, path, occupant)),
                 Err(reason) => outcomes[index] = Err(reason),
             }
@@ -313,7 +313,7 @@ pub fn give_way(
     Ok(there)
 }
 
-pub fn dress_directory(
+pub fn finish_directory(
     root: &mut Beneath,
     file: &Revision,
     path: &[u8],

@@ -79,7 +79,7 @@ impl<'a> Putting<'a> {
     ) -> Result<Vec<Outcome>> {
         let sizes = Vec::from_iter(items.iter().map(|item| item.content.size));
         let found = spread(sizes.iter().copied(), |index, alone| {
-            self.survey(&self.shown(&items[index]), alone)
+            self.examine(&self.shown(&items[index]), alone)
         })?;
         let mut replaces = false;
         for (item, found) in items.iter_mut().zip(&found) {
@@ -146,7 +146,7 @@ impl<'a> Putting<'a> {
                 path if bucket.fits(&path) => path,
                 _ => format!("{top}/{folder}/{}", long_name(shown)),
             };
-            match self.survey(&path, alone)? {
+            match self.examine(&path, alone)? {
                 Ok(None) => break path,
                 Ok(Some((_, found))) if found == content => return Ok(Ok(())),
                 // Any other error could be the same in every round.
@@ -166,7 +166,7 @@ impl<'a> Putting<'a> {
     }
 
     /// Reads what the path has now.
-    fn survey(&self, path: &str, alone: bool) -> Result<Outcome<Found>> {
+    fn examine(&self, path: &str, alone: bool) -> Result<Outcome<Found>> {
         if !self.client.bucket.fits(path) {
             let message = format!(
                 "S3 takes no key of over {LONGEST_KEY} bytes; give the store a shorter prefix"
@@ -191,12 +191,12 @@ impl<'a> Putting<'a> {
                 (self.advance)(bytes);
             }
         }))?;
-        Ok(match (self.survey(upload.path, alone)?, written) {
+        Ok(match (self.examine(upload.path, alone)?, written) {
             (Ok(Some((_, found))), _) if found == content => Ok(()),
             // Another node has the lock now, so this one must not write a receipt either.
             (_, Err(error)) if error.code == Code::Changed => return Err(error),
             (_, Err(error)) | (Err(error), _) => Err(error),
-            _ => Err(Error::passing(
+            _ => Err(Error::temporary(
                 Code::S3Unavailable,
                 format!(
                     "{} doesn't read back as it was written; check the server",

@@ -42,7 +42,7 @@ pub fn unpack(publishing: &Publishing, paths: &[Vec<u8>], into: &File) -> Result
     let cached = AtomicU64::new(0);
     direct_io::set(&image.file, true);
 
-    let start = || (Beneath::dressing(into, access), Buffer::new(BATCH));
+    let start = || (Beneath::with_access(into, access), Buffer::new(BATCH));
     let shares = parallel::map(&batches, start, |(beneath, buffer), batch| {
         check()?;
         let count = direct_io::read_at(&image.file, &mut buffer[..batch.len], batch.offset);
@@ -122,7 +122,7 @@ fn write(
         FileKind::Symlink => {
             let (parent, name) = into.make_parent(path)?;
             symlinkat(bytes, parent, name)?;
-            access.dress_symlink(parent, name)?;
+            access.apply_to_symlink(parent, name)?;
             utimensat(parent, name, &timestamps(file), AtFlags::SYMLINK_NOFOLLOW)?;
         }
         FileKind::File => {
@@ -159,7 +159,7 @@ fn finish(opened: File, file: &Revision, padded: bool, access: Access) -> io::Re
     if padded && !file.size.is_multiple_of(BLOCK as u64) {
         opened.set_len(file.size)?;
     }
-    access.of(file.mode).dress(&opened)?;
+    access.of(file.mode).apply(&opened)?;
     futimens(&opened, &timestamps(file))?;
     durable::finish(opened)
 }

@@ -59,7 +59,7 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
         },
     )?;
     let mut manifests = of_shot.into_iter().collect::<Result<Vec<_>>>()?;
-    // Of two copies of one revision, the later was sent to mend the earlier.
+    // Of two copies of one revision, the later was sent to fix the earlier.
     manifests.sort_by(|a, b| (a.0, &a.1.volume).cmp(&(b.0, &b.1.volume)));
     let mut newest = BTreeMap::<Key, Held>::new();
     for (_, manifest) in manifests {
@@ -117,7 +117,7 @@ fn recorded(receipts: &Receipts, format: Format, records: Vec<Record>) -> Result
     let mut brought = match format {
         Format::Files => Vec::new(),
         Format::Volumes => {
-            receipts.brought(members.iter().map(|m| (&m.file, m.volume.as_deref())))?
+            receipts.entries(members.iter().map(|m| (&m.file, m.volume.as_deref())))?
         }
     }
     .into_iter();
@@ -166,7 +166,7 @@ pub fn locate(
     }
 
     let wanted = entries.iter().map(|e| (&e.file, e.volume.as_deref()));
-    let brought = Receipts::list(store, source, check)?.brought(wanted)?;
+    let brought = Receipts::list(store, source, check)?.entries(wanted)?;
     let found = entries.iter().zip(brought);
     let held = found.filter_map(|(entry, brought)| Some(brought?.held(entry.file.clone(), format)));
     Ok(held.collect())

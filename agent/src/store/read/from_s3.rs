@@ -177,7 +177,7 @@ fn take(client: Client, format: Format, wanted: Wanted, sink: Sink) -> Result<Ve
             if format == Format::Files && version.size != files[0].1.size {
                 return Ok(vec![LeftOut::other_size(files[0].1)]);
             }
-            pour(bytes, range.start, files, sink)
+            copy_to_sink(bytes, range.start, files, sink)
         });
         Ok(outcome(read)?.unwrap_or_else(|error| {
             Vec::from_iter(files.iter().map(|(_, file)| match error.code {
@@ -191,7 +191,7 @@ fn take(client: Client, format: Format, wanted: Wanted, sink: Sink) -> Result<Ve
 }
 
 /// `object` gives its bytes from `position` on.
-fn pour(
+fn copy_to_sink(
     object: &mut dyn Read,
     mut position: u64,
     files: &[(u64, &Revision)],

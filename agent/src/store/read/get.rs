@@ -1,4 +1,4 @@
-//! The near end of `shotrelay get`: checks what came out of a store, and gives it its name.
+//! The local half of `shotrelay get`: checks what came out of a store, and gives it its name.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
@@ -54,7 +54,7 @@ pub struct KeepArgs {
     scratch: Absolute,
     into: Absolute,
     files: Vec<Held>,
-    /// The ids to see to. The others only claim their paths.
+    /// The ids to put in place. The others only claim their paths.
     ids: HashSet<u64>,
     /// If given, `ids` are all that it holds, and it appears whole or not at all.
     folder: Option<Key>,
@@ -170,7 +170,7 @@ fn keep_folder(
     }
     syncfs(scratch)?;
     let readers = Access::default().of_any(placed.iter().map(|(file, _)| file.mode));
-    Beneath::new(&whole).rename(folder, &mut Beneath::dressing(into, readers), folder)?;
+    Beneath::new(&whole).rename(folder, &mut Beneath::with_access(into, readers), folder)?;
     Ok(result)
 }
 
@@ -212,7 +212,7 @@ fn keep_one(
         name.push_str(".link");
         symlinkat(target, scratch, &name)?;
     } else {
-        Access::default().of(file.mode).dress(&draft)?;
+        Access::default().of(file.mode).apply(&draft)?;
     }
     utimensat(scratch, &name, &timestamps(file), AtFlags::SYMLINK_NOFOLLOW)?;
     let (parent, new_name) = into.make_parent(path)?;

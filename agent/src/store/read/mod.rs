@@ -26,7 +26,7 @@ use crate::os::{disk, parallel};
 use crate::protocol::paths::{Absolute, Name};
 use crate::protocol::{Call, Check};
 use crate::volume::entry::Entry;
-use crate::volume::input::{Input, LeftOut, Origin, Spot};
+use crate::volume::input::{Input, LeftOut, Location, ReadFrom};
 use crate::volume::names;
 use crate::volume::revision::Revision;
 
@@ -68,11 +68,11 @@ pub fn read(args: Args, call: &Call) -> Result<Read> {
     };
     let left_out = match store.backend.storage() {
         Storage::Directory(top) => {
-            let (store, spots) = in_place(top, &args.source, format, &args.files)?;
-            let origin = Origin::Store(store, spots);
-            let start = || (Input::new(&origin), vec![0; CHUNK]);
+            let (store, locations) = in_place(top, &args.source, format, &args.files)?;
+            let from = ReadFrom::Store(store, locations);
+            let start = || (Input::new(&from), vec![0; CHUNK]);
             let outcomes = parallel::map(&args.files, start, |(input, buffer), held| {
-                pour(input, buffer, &held.file, sink, check)
+                copy_to_sink(input, buffer, &held.file, sink, check)
             })?;
             outcomes.into_iter().flatten().collect()
         }
@@ -90,26 +90,26 @@ pub fn read(args: Args, call: &Call) -> Result<Read> {
 
 impl Store {
     /// Where `pack` reads `entries` from. What S3 holds is first fetched into `room`.
-    pub fn origin(
+    pub fn read_from(
         &self,
         source: &str,
         entries: &[Entry],
         room: &Path,
         check: Check,
         call: &Call,
-    ) -> Result<Origin> {
+    ) -> Result<ReadFrom> {
         let format = self.existing(call)?.store_format;
         let held = locate(self, format, source, entries, check)?;
         let bucket = match self.backend.storage() {
             Storage::Directory(top) => {
-                let (store, mut spots) = in_place(top, source, format, &held)?;
+                let (store, mut locations) = in_place(top, source, format, &held)?;
                 if format == Format::Files && entries.iter().any(|entry| entry.superseded) {
                     let search = Search::new(&store, top, source);
                     let search = search.at("list superseded/ in", top)?;
-                    spots.extend(superseded(search, entries, check));
+                    locations.extend(superseded(search, entries, check));
                     check()?;
                 }
-                return Ok(Origin::Store(store, spots));
+                return Ok(ReadFrom::Store(store, locations));
             }
             Storage::S3(bucket) => bucket,
         };
@@ -121,7 +121,7 @@ impl Store {
             let (path, offset) = (file.id.to_string().into(), Some(0));
             (
                 file.id,
-                Ok(Spot {
+                Ok(Location {
                     path,
                     offset,
                     hidden: None,
@@ -129,37 +129,37 @@ impl Store {
             )
         });
         let left_out = left_out.into_iter().map(|file| (file.id, Err(file)));
-        Ok(Origin::Store(
+        Ok(ReadFrom::Store(
             disk::open(room)?,
             fetched.chain(left_out).collect(),
         ))
     }
 }
 
-type Spots = HashMap<u64, Result<Spot, LeftOut>>;
+type Locations = HashMap<u64, Result<Location, LeftOut>>;
 
-fn superseded(mut search: Search, entries: &[Entry], check: Check) -> Spots {
-    let spots = entries.iter().filter(|e| e.superseded).filter_map(|entry| {
+fn superseded(mut search: Search, entries: &[Entry], check: Check) -> Locations {
+    let locations = entries.iter().filter(|e| e.superseded).filter_map(|entry| {
         let mut file = entry.file.clone();
         file.blake3 = entry.blake3?;
         let had = entry.path.as_ref().map(|path| path.to_vec());
-        let spot = Spot {
+        let location = Location {
             path: search.find(&file, &had.unwrap_or_else(|| names::path(&file.key)), check)?,
             offset: None,
             hidden: None,
         };
-        Some((file.id, Ok(spot)))
+        Some((file.id, Ok(location)))
     });
-    spots.collect()
+    locations.collect()
 }
 
-fn in_place(top: &Path, source: &str, format: Format, held: &[Held]) -> Result<(File, Spots)> {
+fn in_place(top: &Path, source: &str, format: Format, held: &[Held]) -> Result<(File, Locations)> {
     let store = disk::open(top)?;
     let shown = disk::if_found(beneath::enter(&store, source.as_bytes(), None));
     let Some(shown) = shown.at("open the directory", &top.join(source))? else {
-        return Ok((store, Spots::new()));
+        return Ok((store, Locations::new()));
     };
-    let spots = parallel::map_runs(
+    let locations = parallel::map_runs(
         held,
         || (Beneath::new(&store), Beneath::new(&shown)),
         |(store, shown), Held { file, path }| {
@@ -171,18 +171,18 @@ fn in_place(top: &Path, source: &str, format: Format, held: &[Held]) -> Result<(
                 _ => stored_path(shown, file).unwrap_or_else(|_| names::path(&file.key)),
             };
             let hidden = (!is_image).then(|| assembly::path(source, file));
-            let spot = Spot {
+            let location = Location {
                 path: [source.as_bytes(), b"/", &path].concat(),
                 offset: is_image.then_some(file.offset),
                 hidden: hidden.filter(|path| matches!(store.stat(path), Ok(Some(_)))),
             };
-            Ok((file.id, Ok(spot)))
+            Ok((file.id, Ok(location)))
         },
     )?;
-    Ok((store, spots.into_iter().collect()))
+    Ok((store, locations.into_iter().collect()))
 }
 
-fn pour(
+fn copy_to_sink(
     input: &mut Input,
     buffer: &mut [u8],
     file: &Revision,

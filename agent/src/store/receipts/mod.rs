@@ -25,13 +25,13 @@ use crate::volume::manifest::Manifest;
 use crate::volume::revision::Revision;
 
 /// A revision as its volume's receipt has it.
-pub struct Brought {
+pub struct ReceiptEntry {
     pub blake3: Hash,
     image: Arc<str>,
     offset: u64,
 }
 
-impl Brought {
+impl ReceiptEntry {
     pub fn held(self, file: Revision, format: Format) -> Held {
         let offset = self.offset;
         Held {
@@ -50,7 +50,7 @@ pub struct Receipts<'a> {
     /// With their sizes, which only S3 needs.
     names: Vec<(ReceiptName, u64)>,
     check: Check<'a>,
-    _turn: Option<Transient>,
+    _lock: Option<Transient>,
 }
 
 impl<'a> Receipts<'a> {
@@ -68,16 +68,16 @@ impl<'a> Receipts<'a> {
             directory,
             names,
             check,
-            _turn: None,
+            _lock: None,
         })
     }
 
     /// Takes the source's lock, which every writer of its files and receipts holds.
     pub fn lock(store: &'a Store, source: &str, check: Check<'a>, call: &Call) -> Result<Self> {
-        let turn = store.lock(&publish_lock(source), check)?;
+        let lock = store.lock(&publish_lock(source), check)?;
         store.known(call)?;
         Ok(Self {
-            _turn: Some(turn),
+            _lock: Some(lock),
             ..Self::list(store, source, check)?
         })
     }
@@ -148,11 +148,11 @@ impl<'a> Receipts<'a> {
     }
 
     /// For each revision, what the receipt of the volume beside it says of its key. A damaged
-    /// receipt costs only its files.
-    pub fn brought<'f>(
+    /// receipt affects only its files.
+    pub fn entries<'f>(
         &self,
         files: impl Iterator<Item = (&'f Revision, Option<&'f str>)>,
-    ) -> Result<Vec<Option<Brought>>> {
+    ) -> Result<Vec<Option<ReceiptEntry>>> {
         let (mut by_volume, mut brought) = (HashMap::<_, Vec<_>>::new(), Vec::new());
         for (index, (file, volume)) in files.enumerate() {
             by_volume
@@ -172,7 +172,7 @@ impl<'a> Receipts<'a> {
                 let image = Arc::clone(&image);
                 Some((
                     index,
-                    Brought {
+                    ReceiptEntry {
                         blake3,
                         image,
                         offset,
@@ -181,7 +181,7 @@ impl<'a> Receipts<'a> {
             });
             Ok((published_at, found.collect::<Vec<_>>()))
         })?;
-        // Of a volume that was packed anew, the last counts.
+        // Of a volume that was packed again, the last counts.
         let mut found: Vec<_> = found.into_iter().flatten().collect();
         found.sort_by_key(|(published_at, _)| *published_at);
         for (index, found) in found.into_iter().flat_map(|(_, found)| found) {
@@ -190,7 +190,7 @@ impl<'a> Receipts<'a> {
         Ok(brought)
     }
 
-    /// The ids that the store did not get when it was last given this very manifest, if it was.
+    /// The ids that the store did not get when it was last given exactly this manifest, if it was.
     pub fn failed_before(&self, volume: &str, text: &[u8]) -> Result<Option<Vec<u64>>> {
         let summaries = self.read(
             |name| name.volume == volume,

@@ -58,7 +58,7 @@ pub struct ReceiptName {
 }
 
 impl ReceiptName {
-    /// With the hash in the name, a volume that was packed anew keeps both its receipts.
+    /// With the hash in the name, a volume that was packed again keeps both its receipts.
     pub fn text(manifest: &Manifest, hash: &Hash) -> String {
         let files = || manifest.files.iter();
         let highest = files().map(|file| file.sequence).max().unwrap_or(0);

@@ -32,7 +32,7 @@ pub enum Take {
     Shown(Vec<u8>),
 }
 
-pub struct Survey {
+pub struct Comparison {
     pub tree: Tree,
     /// For each file, unless any is lacking.
     pub takes: Vec<Take>,
@@ -46,7 +46,7 @@ pub struct Survey {
     pub outdated_directories: Vec<Vec<u8>>,
 }
 
-pub struct Surveying<'a> {
+pub struct Comparing<'a> {
     pub revealing: &'a Revealing<'a>,
     pub store: &'a File,
     /// `<store>/<source>`.
@@ -64,8 +64,8 @@ struct Finding {
     twin: Option<Vec<u8>>,
 }
 
-impl Surveying<'_> {
-    pub fn survey(&self, record: &Record, previous: Option<&Record>) -> io::Result<Survey> {
+impl Comparing<'_> {
+    pub fn compare(&self, record: &Record, previous: Option<&Record>) -> io::Result<Comparison> {
         let folder = record.path();
         let mut listing = list(&mut Beneath::new(self.shown), &folder, self.revealing.check)?;
         let files = || record.files.iter().map(|member| &member.file);
@@ -115,7 +115,7 @@ impl Surveying<'_> {
                 outdated_directories.push(path.clone());
             }
         }
-        Ok(Survey {
+        Ok(Comparison {
             exact: exact && outdated.is_empty() && outdated_directories.is_empty(),
             tree,
             takes,
@@ -163,7 +163,7 @@ impl Surveying<'_> {
         let mut twin = None;
         if let Some((path, stat)) = visible {
             let trusted = match in_assembly.filter(|_| assembled) {
-                // It may be a repair, so only the very same file is beyond doubt.
+                // It may be a repair, so only the same inode is trusted.
                 Some(assembled) => assembled.st_ino == stat.st_ino,
                 // A second link may be from a version whose record a kill has prevented.
                 None => stat.st_nlink == 1 && recorded.is_some_and(|m| untouched(stat, &m.file)),
@@ -172,9 +172,12 @@ impl Surveying<'_> {
                 twin = Some((path, stat));
             }
         }
-        let dressed = |stat| untouched(stat, file) && access.of(file.mode).fits(file.kind, stat);
+        let has_attributes =
+            |stat| untouched(stat, file) && access.of(file.mode).fits(file.kind, stat);
         let take = match twin {
-            Some((path, stat)) if !assembled || dressed(stat) => Ok(Take::Shown(path.clone())),
+            Some((path, stat)) if !assembled || has_attributes(stat) => {
+                Ok(Take::Shown(path.clone()))
+            }
             _ if assembled => Ok(Take::Assembled),
             _ if in_assembly.is_some() => Err("its copy in the assembly is damaged"),
             _ if visible.is_some() => Err("the store's copy is damaged, or another revision"),

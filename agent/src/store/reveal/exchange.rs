@@ -50,7 +50,7 @@ impl<'a> Exchange<'a> {
     /// Shows the folder that has this name in the scratch directory.
     pub fn show(&self, name: &str, record: &Record, replacing: bool) -> io::Result<()> {
         let (folder, mut scratch) = (record.path(), Beneath::new(self.scratch));
-        let mut shown = Beneath::dressing(self.shown, self.access.of_any(record.modes()));
+        let mut shown = Beneath::with_access(self.shown, self.access.of_any(record.modes()));
         if !replacing {
             return scratch.rename(name.as_bytes(), &mut shown, &folder);
         }
@@ -77,7 +77,7 @@ impl<'a> Exchange<'a> {
             return Ok(());
         }
         if store.stat(&old)?.is_some() && store.stat(&new)?.is_some() {
-            let mut shown = Beneath::dressing(self.shown, self.access);
+            let mut shown = Beneath::with_access(self.shown, self.access);
             store.rename(&old, &mut shown, &record.path())?;
             syncfs(self.store)?;
         }

@@ -12,7 +12,7 @@ use std::path::Path;
 use rustix::fs::{OFlags, Stat, syncfs};
 use rustix::io::Errno;
 
-use super::compare::{Survey, Surveying, Take};
+use super::compare::{Comparing, Comparison, Take};
 use super::context::{Revealing, Shot};
 use super::exchange::Exchange;
 use crate::error::{Context, Error, Outcome, Result};
@@ -24,7 +24,7 @@ use crate::os::scratch::Scratch;
 use crate::os::stat::{FileKind, kind_of};
 use crate::store::damage::obstructed;
 use crate::store::layout::OWN;
-use crate::store::publish::place::{dress_directory, escaped, give_way};
+use crate::store::publish::place::{escaped, finish_directory, give_way};
 use crate::store::shots::assembly::{self, Clearing};
 use crate::store::shots::record::Record;
 use crate::store::superseded::{Superseded, link};
@@ -65,16 +65,20 @@ pub fn reveal(revealing: &Revealing, top: &Path, shots: &mut [Shot]) -> Result<(
         exchange: Exchange::new(store, shown, scratch, source, access),
     };
 
-    let surveys = folders.prepare(shots)?;
-    if surveys.iter().flatten().any(|survey| !survey.exact) {
+    let comparisons = folders.prepare(shots)?;
+    if comparisons
+        .iter()
+        .flatten()
+        .any(|comparison| !comparison.exact)
+    {
         sync()?;
     }
     revealing.store.known(call)?;
     let mut clearing = Clearing::new(store, top, source, check)?;
-    for (index, (shot, survey)) in shots.iter_mut().zip(surveys).enumerate() {
-        if let Some(survey) = survey {
+    for (index, (shot, comparison)) in shots.iter_mut().zip(comparisons).enumerate() {
+        if let Some(comparison) = comparison {
             check()?;
-            let shown = folders.show(index, shot, &survey);
+            let shown = folders.show(index, shot, &comparison);
             shot.verdict.failed = for_shot(&shot.record, shown)?.err();
         }
     }
@@ -96,12 +100,12 @@ pub fn reveal(revealing: &Revealing, top: &Path, shots: &mut [Shot]) -> Result<(
 }
 
 impl Folders<'_> {
-    /// Builds the new folders. Gives a survey for each shot that goes on.
-    fn prepare(&self, shots: &mut [Shot]) -> Result<Vec<Option<Survey>>> {
+    /// Builds the new folders. Gives a comparison for each shot that goes on.
+    fn prepare(&self, shots: &mut [Shot]) -> Result<Vec<Option<Comparison>>> {
         let going = || shots.iter().filter(|shot| shot.goes_on());
         let files = going().flat_map(|shot| &shot.record.files);
         let call = self.revealing.call;
-        let surveying = Surveying {
+        let comparing = Comparing {
             revealing: self.revealing,
             store: self.store,
             shown: self.shown,
@@ -113,26 +117,26 @@ impl Folders<'_> {
             if !shot.goes_on() {
                 return Ok(None);
             }
-            let survey = surveying.survey(&shot.record, shot.previous.as_ref())?;
-            if survey.lacking.is_empty() && !survey.exact {
-                self.build(index, &shot.record, &survey)?;
+            let comparison = comparing.compare(&shot.record, shot.previous.as_ref())?;
+            if comparison.lacking.is_empty() && !comparison.exact {
+                self.build(index, &shot.record, &comparison)?;
             }
-            Ok(Some(survey))
+            Ok(Some(comparison))
         };
         let prepared = parallel::map(
             &Vec::from_iter(shots.iter().enumerate()),
             || (),
             |(), &(index, shot)| for_shot(&shot.record, prepare(index, shot)),
         )?;
-        let surveys = shots.iter_mut().zip(prepared).map(|(shot, prepared)| {
-            let mut survey = prepared.unwrap_or_else(|reason| {
+        let comparisons = shots.iter_mut().zip(prepared).map(|(shot, prepared)| {
+            let mut comparison = prepared.unwrap_or_else(|reason| {
                 shot.verdict.failed = Some(reason);
                 None
             })?;
-            shot.verdict.lacking = std::mem::take(&mut survey.lacking);
-            shot.goes_on().then_some(survey)
+            shot.verdict.lacking = std::mem::take(&mut comparison.lacking);
+            shot.goes_on().then_some(comparison)
         });
-        Ok(surveys.collect())
+        Ok(comparisons.collect())
     }
 
     /// The keys that are new since the last record, and that `publish` has hashed as given.
@@ -143,7 +147,7 @@ impl Folders<'_> {
             files.filter(move |&member| previous(&member.file.key) != Some(member))
         }));
         let wanted = new.iter().map(|m| (&m.file, m.volume.as_deref()));
-        let brought = self.revealing.receipts.brought(wanted)?;
+        let brought = self.revealing.receipts.entries(wanted)?;
         let keys = new.iter().zip(brought).filter_map(|(member, brought)| {
             (brought?.blake3 == member.file.blake3).then(|| member.file.key.clone())
         });
@@ -151,7 +155,7 @@ impl Folders<'_> {
     }
 
     /// Makes the new folder, and keeps what it drops of the old one.
-    fn build(&self, index: usize, record: &Record, survey: &Survey) -> io::Result<()> {
+    fn build(&self, index: usize, record: &Record, comparison: &Comparison) -> io::Result<()> {
         let &Revealing {
             source,
             access,
@@ -160,10 +164,16 @@ impl Folders<'_> {
         } = self.revealing;
         let (folder, name) = (record.path(), index.to_string());
         let draft = |path: &[u8]| [name.as_bytes(), &path[folder.len()..]].concat();
-        let mut new = Beneath::dressing(self.scratch, access);
+        let mut new = Beneath::with_access(self.scratch, access);
         let (mut store, mut shown) = (Beneath::new(self.store), Beneath::new(self.shown));
-        let files = || record.files.iter().map(|m| &m.file).zip(&survey.tree.paths);
-        for ((file, path), take) in files().zip(&survey.takes) {
+        let files = || {
+            record
+                .files
+                .iter()
+                .map(|m| &m.file)
+                .zip(&comparison.tree.paths)
+        };
+        for ((file, path), take) in files().zip(&comparison.takes) {
             check().map_err(io::Error::other)?;
             new.for_mode(file.mode);
             let (from, at) = match take {
@@ -182,7 +192,7 @@ impl Folders<'_> {
                 access.close(new.open(&path, OFlags::RDONLY)?)?;
             }
         }
-        for path in survey.tree.directories.range(folder.clone()..) {
+        for path in comparison.tree.directories.range(folder.clone()..) {
             let is_folder = |old: &Stat| kind_of(old) == Some(FileKind::Directory);
             if let Some(old) = shown.stat(path)?.filter(is_folder) {
                 inherit(new.open(&draft(path), OFlags::RDONLY)?, &old)?;
@@ -190,22 +200,22 @@ impl Folders<'_> {
         }
         // Last, because each new entry changes a directory's mtime.
         for (file, path) in files().filter(|(file, _)| file.kind == FileKind::Directory) {
-            dress_directory(&mut new, file, &draft(path), access)?;
+            finish_directory(&mut new, file, &draft(path), access)?;
         }
 
         let mut superseded = self.superseded(record);
-        for path in &survey.outdated {
+        for path in &comparison.outdated {
             check().map_err(io::Error::other)?;
             superseded.keep("replaced", &mut shown, path)?;
         }
-        let mut directories = survey.outdated_directories.iter();
+        let mut directories = comparison.outdated_directories.iter();
         directories.try_for_each(|path| superseded.keep_directory("replaced", path))
     }
 
-    fn show(&self, index: usize, shot: &mut Shot, survey: &Survey) -> io::Result<()> {
+    fn show(&self, index: usize, shot: &mut Shot, comparison: &Comparison) -> io::Result<()> {
         let (record, folder) = (&shot.record, shot.record.path());
-        let mut shown = Beneath::dressing(self.shown, self.revealing.access);
-        for path in survey.tree.directories.range(..=folder.clone()) {
+        let mut shown = Beneath::with_access(self.shown, self.revealing.access);
+        for path in comparison.tree.directories.range(..=folder.clone()) {
             let superseded = &mut self.superseded(record);
             give_way(
                 &mut shown,
@@ -219,11 +229,11 @@ impl Folders<'_> {
         shown
             .for_mode(readers_of_any(record.modes()))
             .make_parent(&folder)?;
-        if !survey.exact {
+        if !comparison.exact {
             let name = index.to_string();
-            self.exchange.show(&name, record, survey.visible)?;
+            self.exchange.show(&name, record, comparison.visible)?;
         }
-        let files = record.files.iter().zip(&survey.tree.paths);
+        let files = record.files.iter().zip(&comparison.tree.paths);
         let keys = files.filter_map(|(member, path)| escaped(&member.file, path));
         shot.escaped.extend(keys);
         Ok(())
@@ -242,7 +252,7 @@ impl Folders<'_> {
     }
 }
 
-/// Tells an error that costs only this shot from one that would hit any, such as a full disk.
+/// Tells an error that affects only this shot from one that would hit any, such as a full disk.
 fn for_shot<T>(record: &Record, attempt: io::Result<T>) -> Result<Outcome<T>> {
     let error = match attempt.map_err(io::Error::downcast::<Error>) {
         Ok(value) => return Ok(Ok(value)),

@@ -22,7 +22,7 @@ pub fn reveal(revealing: &Revealing, format: Format, shots: &mut [Shot]) -> Resu
         owners.resize(members.len(), index);
     }
     let wanted = members.iter().map(|m| (&m.file, m.volume.as_deref()));
-    let brought = revealing.receipts.brought(wanted)?;
+    let brought = revealing.receipts.entries(wanted)?;
 
     // Two shots may have the same ids, so these go by their indexes.
     let (mut held, mut reasons) = (Vec::new(), HashMap::new());
