@@ -4,7 +4,21 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
+use rustix::fs::{StatVfs, statvfs};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+
+const NO_SPACE: &str = "; free some space there";
+const NO_INODES: &str = "; the disk has free space but no free inodes (see `df -i`), so remove \
+                         files there, or use a disk with more inodes";
+const NO_QUOTA: &str = "; free some space there, or raise the quota of bytes or of files for the \
+                        agent's user";
+const NO_THREADS: &str = "; raise the limits on processes (ulimit -u) and memory (ulimit -v) for \
+                          the agent's user";
+pub const NO_MEMORY: &str = "; free some memory on this node, or raise the memory limit \
+                             (ulimit -v) for the agent's user";
+/// A program that fails removes a few temporary files before the agent can look.
+const FEW_INODES: u64 = 64;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -114,13 +128,26 @@ impl Error {
     pub fn io(action: impl Display, cause: &io::Error) -> Self {
         use Kind::{Permanent, Temporary};
         let (kind, code, advice) = match cause.kind() {
+            _ if matches!(
+                Errno::from_io_error(cause),
+                Some(Errno::MFILE | Errno::NFILE)
+            ) =>
+            {
+                (
+                    Temporary,
+                    Code::IoError,
+                    "; raise the limit of open files (ulimit -n) for the agent's user",
+                )
+            }
+            ErrorKind::OutOfMemory => (Temporary, Code::IoError, NO_MEMORY),
+            // This is how Linux refuses a new thread or process.
+            ErrorKind::WouldBlock => (Temporary, Code::IoError, NO_THREADS),
+            ErrorKind::QuotaExceeded => (Temporary, Code::DiskFull, NO_QUOTA),
             ErrorKind::PermissionDenied => {
                 (Permanent, Code::Denied, "; give the agent's user access")
             }
             ErrorKind::ReadOnlyFilesystem => (Permanent, Code::ReadOnly, "; mount it for writing"),
-            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
-                (Temporary, Code::DiskFull, "; free some space there")
-            }
+            ErrorKind::StorageFull => (Temporary, Code::DiskFull, NO_SPACE),
             ErrorKind::NotADirectory
             | ErrorKind::IsADirectory
             | ErrorKind::InvalidFilename
@@ -133,6 +160,26 @@ impl Error {
         };
         Self::new(kind, code, format!("cannot {action}: {cause}{advice}"))
     }
+
+    /// Corrects the advice if the disk of `path` has run out of inodes, for which Linux gives the
+    /// same error as for space. Call it before anything is cleaned up.
+    pub fn on_disk(mut self, path: &Path) -> Self {
+        // XFS makes inodes from free space, so without space it reports none of either.
+        let lacks_inodes = |disk: StatVfs| {
+            disk.f_files > 0
+                && disk.f_favail < FEW_INODES
+                && disk.f_bavail.saturating_mul(disk.f_frsize) >= 1 << 20
+        };
+        if let Some(start) = self.message.strip_suffix(NO_SPACE)
+            && path
+                .ancestors()
+                .find_map(|above| statvfs(above).ok())
+                .is_some_and(lacks_inodes)
+        {
+            self.message = format!("{start}{NO_INODES}");
+        }
+        self
+    }
 }
 
 /// Says what was being done when an I/O error happened, and classifies the error.
@@ -143,6 +190,7 @@ pub trait Context<T>: Sized {
     /// Reads "cannot `verb` `path`: ...".
     fn at(self, verb: &str, path: &Path) -> Result<T> {
         self.context(|| format!("{verb} {}", path.display()))
+            .map_err(|error| error.on_disk(path))
     }
 }
 

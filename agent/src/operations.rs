@@ -52,7 +52,9 @@ pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
         "records_holdings" => request.to(rebuild::holdings::list),
         _ => Err(Error::permanent(
             Code::NotUnderstood,
-            format!("the agent has no operation {op:?}"),
+            format!(
+                "the agent has no operation {op:?}; use the agent that came with this shotrelay"
+            ),
         )),
     }
 }

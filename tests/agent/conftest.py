@@ -1,11 +1,12 @@
 import os
 import shutil
+import subprocess
 
 import pytest
 
 from tests.agent.driver import Agent, Site
 from tests.agent.kinds import KINDS, new_site, vary
-from tests.support.needs import need_program
+from tests.support.needs import need_program, need_root
 
 
 @pytest.fixture
@@ -40,6 +41,16 @@ def plain_agent(new_agent):
 def site(agent, tmp_path):
     yield Site(agent, tmp_path)
     shutil.rmtree(tmp_path, ignore_errors=True)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    need_root("to mount a small disk")
+    (tmp_path / "disk").mkdir()
+    options = "size=3m,nr_inodes=256"
+    subprocess.run(["mount", "-t", "tmpfs", "-o", options, "none", tmp_path / "disk"], check=True)
+    yield tmp_path / "disk"
+    subprocess.run(["umount", "--lazy", tmp_path / "disk"], check=True)
 
 
 @pytest.fixture

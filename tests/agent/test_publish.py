@@ -34,15 +34,6 @@ def receipts(site):
 
 
 @pytest.fixture
-def small_disk(tmp_path):
-    need_root("to mount a small disk")
-    (tmp_path / "disk").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=3m", "none", tmp_path / "disk"], check=True)
-    yield tmp_path / "disk"
-    subprocess.run(["umount", "--lazy", tmp_path / "disk"], check=True)
-
-
-@pytest.fixture
 def varied(varied):
     """Without store_group, a folder for one group is closed."""
     (varied.root / "empty/nested").chmod(0o755)
@@ -135,6 +126,15 @@ def test_a_full_store_is_a_passing_error_that_leaves_nothing(agent, small_disk):
     with (site.root / "a").open("wb") as sparse:
         sparse.truncate(2 << 20)
     with pytest.raises(Refused, match=r"^passing: .*free some space"):
+        site.publish(site.pack())
+    assert (contents(site.shown), site.litter()) == ({}, set())
+
+
+def test_a_store_without_inodes_is_not_called_full(agent, small_disk):
+    site = Site(agent, small_disk)
+    for number in range(150):
+        (site.root / str(number)).touch()
+    with pytest.raises(Refused, match=r"^passing: .*no free inodes"):
         site.publish(site.pack())
     assert (contents(site.shown), site.litter()) == ({}, set())
 
@@ -308,7 +308,7 @@ def test_a_higher_lease_stops_a_running_call_and_refuses_its_return(site, stuck_
 
 def test_release_stops_a_running_holder(site, stuck_publish):
     site.agent.call("release", spool=site.spool, volumes=["v", "absent"], staged_only=False)
-    with pytest.raises(Refused, match=r"^fenced: v was released"):
+    with pytest.raises(Refused, match=r"^fenced: the volume v was released"):
         site.agent.finish(stuck_publish[0])
     assert os.listdir(site.spool) == []
 

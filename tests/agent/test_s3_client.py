@@ -94,7 +94,7 @@ def test_a_listing_of_many_pages_is_complete_or_fails(site_of, proxy):
         return answer
 
     proxy.tamper = break_off
-    with pytest.raises(Refused, match=r"^passing: .*the listing breaks off"):
+    with pytest.raises(Refused, match=r"^passing: .*the listing ends too early"):
         site.agent.call("audit_alone", store=site.identity, b3sum=False)
 
 

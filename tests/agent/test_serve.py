@@ -4,7 +4,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.agent.driver import Refused
+from tests.agent.driver import Refused, eventually
 
 
 def test_the_greeting_names_the_protocol_and_the_version(agent, agent_binary):
@@ -25,6 +25,31 @@ def test_a_bad_call_is_refused_and_the_agent_carries_on(agent, op, args, words):
     with pytest.raises(Refused, match=f"^permanent: .*{words}"):
         agent.call(op, **args)
     assert agent.call("inspect", paths=[], programs=[]) == {"paths": [], "programs": {}}
+
+
+def limit_memory(agent, more):
+    process = psutil.Process(agent.process.pid)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + more, psutil.RLIM_INFINITY))
+
+
+def test_a_call_that_gets_no_thread_fails_alone_and_says_what_to_do(agent):
+    agent.send({})
+    eventually(lambda: psutil.Process(agent.process.pid).num_threads() == 2)
+    limit_memory(agent, 1 << 20)
+    with pytest.raises(Refused, match=r"^passing: cannot start a thread: .*ulimit -v"):
+        agent.call("inspect")
+    limit_memory(agent, 1 << 30)
+    assert agent.call("inspect") == {"paths": [], "programs": {}}
+
+
+def test_an_agent_without_memory_says_so_and_does_not_abort(capfd, new_agent):
+    agent = new_agent()
+    agent.call("inspect")
+    limit_memory(agent, 0)
+    with contextlib.suppress(BrokenPipeError):
+        agent.process.communicate(b" " * (200 << 20))
+    assert agent.process.wait() == 1
+    assert "out of memory; free some memory" in capfd.readouterr().err
 
 
 def test_a_cancelled_call_ends_while_others_are_served(site):

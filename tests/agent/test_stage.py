@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import pytest
 
 from shotrelay import programs
-from tests.agent.driver import ENV, Refused, alive, contents, eventually, revision
+from tests.agent.driver import ENV, Refused, Site, alive, contents, eventually, revision
 
 
 def start(site, endpoint, sizes, bucket="bucket", flags=("--retry-count", "0"), each=(), **more):
@@ -103,6 +103,18 @@ def test_a_key_with_a_newline_is_staged(site, scripted):
     assert stage(site, scripted.endpoint, sizes) == {}
     assert sorted(scripted.fetched) == list(sizes)
     assert staged(site) == {"1": b"data", "2": b"data"}
+
+
+@pytest.mark.parametrize(
+    ("objects", "filler", "advice"), [(400, 0, "no free inodes"), (40, 2990, "free some space")]
+)
+def test_a_spool_that_runs_out_while_s5cmd_writes_says_of_what(
+    agent, small_disk, scripted, objects, filler, advice
+):
+    site = Site(agent, small_disk)
+    (small_disk / "filler").write_bytes(bytes(filler << 10))
+    with pytest.raises(Refused, match=f"^passing: cannot download .*/spool/.*{advice}"):
+        stage(site, scripted.endpoint, {f"key{number}": 4 for number in range(objects)})
 
 
 def test_a_bad_object_costs_only_itself(site, s3):

@@ -82,7 +82,7 @@ pub fn manifest_in(reader: &Reader, path: Vec<u8>, hash: &Hash) -> Result<Result
     })?;
     Ok(match found.remove(0) {
         Ok(text) => Sealed::of(text, hash)?
-            .ok_or_else(|| Damage::corrupt("neither it nor a receipt has the manifest")),
+            .ok_or_else(|| Damage::corrupt("the manifest is in neither the image nor a receipt")),
         Err(damage) => Err(damage),
     })
 }
@@ -105,7 +105,7 @@ impl Pass<'_, '_> {
             let reason = match hasher.finalize() == file.blake3 {
                 true => continue,
                 false if whole => "its bytes in the image aren't those that were verified",
-                false => "its image is cut short",
+                false => "its image is too short",
             };
             files.push((file.key.clone(), Damage::corrupt(reason)));
         }

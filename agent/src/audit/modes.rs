@@ -222,7 +222,8 @@ impl Checker<'_> {
         }
         Ok(text.map(|_| TooOpen {
             path,
-            reason: "this excerpt of a receipt no longer has only what its readers may read".into(),
+            reason: "this excerpt of a receipt names files that its readers may no longer read"
+                .into(),
             failed: None,
         }))
     }

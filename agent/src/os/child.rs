@@ -116,7 +116,7 @@ impl Child {
         })?;
 
         let (sender, lines) = mpsc::sync_channel(1024);
-        std::thread::spawn(move || {
+        let reading = std::thread::Builder::new().spawn(move || {
             let mut output = BufReader::new(output);
             loop {
                 let mut line = Vec::new();
@@ -126,12 +126,13 @@ impl Child {
                 }
             }
         });
-        Ok(Self {
+        let child = Self {
             process,
             group,
             lines,
             tail: Vec::new(),
-        })
+        };
+        reading.map(|_| child).context(|| "start a thread")
     }
 
     /// Waits up to `period` for the program to end. Returns the lines that it wrote meanwhile,

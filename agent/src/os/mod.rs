@@ -6,6 +6,7 @@ pub mod direct_io;
 pub mod disk;
 pub mod durable;
 pub mod lock;
+pub mod memory;
 pub mod parallel;
 pub mod permissions;
 pub mod scratch;

@@ -1,13 +1,23 @@
 //! Spreads blocking file work over threads.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
+use std::thread::{self, Scope, ScopedJoinHandle};
 
-use crate::error::Result;
+use crate::error::{Context, Result};
 
 /// More threads than cores, so that some hash while others wait for the disk.
 fn threads() -> usize {
     (2 * thread::available_parallelism().map_or(1, usize::from)).clamp(8, 16)
+}
+
+/// As `Scope::spawn`, which panics when no thread can be started.
+pub fn spawn<'scope, R: Send + 'scope>(
+    scope: &'scope Scope<'scope, '_>,
+    work: impl FnOnce() -> R + Send + 'scope,
+) -> Result<ScopedJoinHandle<'scope, R>> {
+    thread::Builder::new()
+        .spawn_scoped(scope, work)
+        .context(|| "start a thread")
 }
 
 /// Applies `work` to every item, and returns the results in order. The first error stops it.
@@ -52,9 +62,15 @@ fn run<I: Sync, S, R: Send>(
         }
     };
     let mut results = thread::scope(|scope| {
-        let workers: Vec<_> = (0..threads.min(items.len()))
-            .map(|_| scope.spawn(worker))
-            .collect();
+        let mut workers = Vec::new();
+        for _ in 0..threads.min(items.len()) {
+            match spawn(scope, worker) {
+                Ok(started) => workers.push(started),
+                Err(error) if workers.is_empty() => return Err(error),
+                // At the user's limit of threads, fewer do the work.
+                Err(_) => break,
+            }
+        }
         let joined = workers.into_iter().map(|worker| worker.join());
         joined
             .map(|outcome| outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))

@@ -33,8 +33,12 @@ pub fn renew<T: DeserializeOwned>(id: u64, check: Check) -> Result<T> {
     };
     OPEN.lock().remove(&number);
     // The parser's message could quote a secret.
-    serde_json::from_str(answer?.get())
-        .map_err(|_| Error::permanent(Code::BadRequest, "the caller's answer is not valid"))
+    serde_json::from_str(answer?.get()).map_err(|_| {
+        Error::permanent(
+            Code::BadRequest,
+            "the renewed credentials are not valid; report this as a bug",
+        )
+    })
 }
 
 pub(super) fn answer(number: u64, result: Box<RawValue>) {

@@ -50,7 +50,8 @@ pub fn serve(dispatch: Dispatch) -> Result<()> {
     raise_file_limit();
     return_large_buffers();
     let (sender, inputs) = mpsc::channel();
-    thread::spawn(move || read_lines(&sender));
+    let reading = thread::Builder::new().spawn(move || read_lines(&sender));
+    reading.context(|| "start a thread")?;
     let calls = Calls::default();
     let outcome = answer(&inputs, &calls, dispatch);
     calls.stop();
@@ -85,7 +86,9 @@ fn answer(inputs: &mpsc::Receiver<Input>, calls: &Calls, dispatch: Dispatch) -> 
             Err(RecvTimeoutError::Timeout) => {
                 return Err(Error::temporary(
                     Code::AgentLost,
-                    format!("the caller was silent for {SILENCE:?}"),
+                    format!(
+                        "the caller was silent for {SILENCE:?}; check the network to this node"
+                    ),
                 ));
             }
         };
@@ -173,10 +176,12 @@ impl Calls {
             calls.running().remove(&id);
             reply(id, outcome);
         };
-        thread::Builder::new()
-            .spawn(work)
-            .map(drop)
-            .context(|| "start a thread")
+        // Only this call fails. Those that are running may still finish.
+        if let Err(error) = thread::Builder::new().spawn(work) {
+            self.running().remove(&id);
+            reply(id, Err(error).context(|| "start a thread"));
+        }
+        Ok(())
     }
 
     fn stop(&self) {

@@ -12,6 +12,7 @@ use super::bucket::Client;
 use super::errors::{Stop, changed};
 use super::request::{Fault, Request, Response, Tries, header, needed};
 use crate::error::{Error, Result};
+use crate::os::parallel;
 
 /// One connection gets about 100 MB/s from S3, so a large object alone is read through several.
 const CONNECTIONS: usize = 4;
@@ -69,12 +70,12 @@ impl Client<'_> {
         let starts = all.clone().step_by(PIECE as usize);
         let piece = |start: u64| download(start..all.end.min(start + PIECE), None).whole();
         thread::scope(|scope| {
-            let connections = Vec::from_iter((0..CONNECTIONS).map(|connection| {
+            let connections = Result::<Vec<_>>::from_iter((0..CONNECTIONS).map(|connection| {
                 let (sender, pieces) = mpsc::sync_channel(0);
                 let mut starts = starts.clone().skip(connection).step_by(CONNECTIONS);
-                scope.spawn(move || starts.all(|start| sender.send(piece(start)).is_ok()));
-                pieces
-            }));
+                let fetch = move || starts.all(|start| sender.send(piece(start)).is_ok());
+                parallel::spawn(scope, fetch).map(|_| pieces)
+            }))?;
             let mut pieces = connections
                 .iter()
                 .cycle()

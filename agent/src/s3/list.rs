@@ -123,7 +123,7 @@ impl Client<'_> {
             let next = page.next_continuation_token.as_deref();
             // Taking this for the end would make the rest of the store look missing.
             if page.is_truncated && next.is_none_or(|next| next.is_empty() || Some(next) == token) {
-                return Err(Fault::Broken("the listing breaks off".into()));
+                return Err(Fault::Broken("the listing ends too early".into()));
             }
             Ok(page)
         })?;

@@ -75,7 +75,9 @@ impl Keys {
             match protocol::renew(call, check)? {
                 Renewed::Value(renewed) => *current = renewed,
                 Renewed::Refusal(why) => {
-                    let message = format!("cannot renew the store's credentials: {why}");
+                    let message = format!(
+                        "cannot renew the store's credentials: {why}; check where they come from"
+                    );
                     return Err(Error::temporary(Code::S3Denied, message));
                 }
             }

@@ -75,7 +75,9 @@ impl Client<'_> {
         let whole = |version: &Version, content: &mut dyn Read| {
             let (url, mut bytes) = (self.url(path), Vec::new());
             if version.size > LARGEST_OWN {
-                let message = format!("{url} is too large to be shotrelay's; move it away");
+                let message = format!(
+                    "{url} is too large to be a file that shotrelay wrote; move it out of the store"
+                );
                 return Err(Error::permanent(Code::TooLarge, message));
             }
             let read = content.read_to_end(&mut bytes);

@@ -143,7 +143,7 @@ pub fn xml<T: DeserializeOwned>(response: Response) -> Result<T, Fault> {
     let body = body.read_to_vec()?;
     quick_xml::de::from_reader(&body[..]).map_err(|error| match Refusal::parse(500, &body) {
         refusal if refusal.code.is_empty() => {
-            Fault::Broken(format!("the answer isn't S3's: {error}"))
+            Fault::Broken(format!("the answer is not from an S3 server: {error}"))
         }
         mut refusal => {
             if refusal.code == "PreconditionFailed" {

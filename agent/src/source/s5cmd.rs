@@ -1,5 +1,6 @@
 //! What to say to s5cmd, and what its errors mean.
 
+use rustix::io::Errno;
 use serde::Deserialize;
 
 use crate::error::{Code, Error};
@@ -58,8 +59,10 @@ pub fn line<W: AsRef<[u8]>>(words: &[W]) -> Option<String> {
 pub enum Failure {
     /// About one object, and no reason to stop.
     Object(Refusal),
-    /// About the endpoint, the credentials or this node.
+    /// About the endpoint or the credentials.
     General(Error),
+    /// This node could not write a download.
+    Node(Errno),
 }
 
 #[derive(Debug)]
@@ -152,6 +155,13 @@ const TEMPORARY: &[&str] = &[
     "SerializationError",
 ];
 
+/// Go's words for the errors of a disk.
+const NODE_ERRORS: [(&str, Errno); 3] = [
+    (": no space left on device", Errno::NOSPC),
+    (": disk quota exceeded", Errno::DQUOT),
+    (": read-only file system", Errno::ROFS),
+];
+
 /// Reads one line of s5cmd's output. None if it isn't an error.
 pub fn failure(line: &str) -> Option<Failure> {
     let (command, error) = match serde_json::from_str(line) {
@@ -159,6 +169,10 @@ pub fn failure(line: &str) -> Option<Failure> {
         Err(_) if line.starts_with("Incorrect Usage") => (String::new(), line.trim().to_owned()),
         Err(_) => return None,
     };
+    // Only the end counts, because a key can contain any text.
+    if let Some(&(_, errno)) = NODE_ERRORS.iter().find(|(text, _)| error.ends_with(text)) {
+        return Some(Failure::Node(errno));
+    }
     let code = error.split(':').next().unwrap_or_default();
     let reason = reason(&error);
     let advice = PERMANENT
@@ -185,7 +199,7 @@ pub fn failure(line: &str) -> Option<Failure> {
     if !refused || TEMPORARY.contains(&code) {
         return Some(Failure::General(Error::temporary(
             Code::S3Unavailable,
-            format!("s5cmd: {reason}"),
+            format!("s5cmd: {reason}; if this lasts, check the network and the source's server"),
         )));
     }
     let archived = code == "InvalidObjectState";
@@ -214,6 +228,7 @@ mod tests {
         let line = serde_json::json!({"command": "cp s3://b/a 9.whole 7.whole", "error": error});
         match failure(&line.to_string()).unwrap() {
             Failure::General(error) => Some(error.kind),
+            Failure::Node(errno) => Some(Error::io("write", &errno.into()).kind),
             Failure::Object(refusal) => {
                 assert_eq!(refusal.id(), Some(7));
                 None

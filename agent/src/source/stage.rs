@@ -16,7 +16,7 @@ use super::s5cmd::{self, Failure};
 use super::staged::{Piece, make_staged};
 use crate::error::{Code, Context, Error, Kind, Result};
 use crate::os::child::{Child, Environment};
-use crate::os::disk;
+use crate::os::{disk, parallel};
 use crate::protocol::{Call, Failed};
 use crate::spool::read_rate::{ReadRate, Throttle};
 use crate::spool::{Claim, Slot};
@@ -195,7 +195,7 @@ impl Staging<'_> {
         let ids: Vec<_> = listed.iter().map(|(object, _)| object.id).collect();
         let (given, feeding) = (&AtomicUsize::new(0), &Call::detached());
         std::thread::scope(|scope| {
-            let feeder = scope.spawn(move || {
+            let feeder = parallel::spawn(scope, move || {
                 for (object, line) in listed {
                     throttle.take(object.size, &|| feeding.check())?;
                     given.fetch_add(1, Ordering::Relaxed);
@@ -204,7 +204,7 @@ impl Staging<'_> {
                     }
                 }
                 Ok::<_, Error>(())
-            });
+            })?;
             let outcome = self.invoke(vec!["run".into()], input.into(), &ids, given);
             feeding.cancel();
             match feeder.join() {
@@ -263,7 +263,8 @@ impl Staging<'_> {
                 let output = child.tail();
                 Error::temporary(
                     Code::S3Unavailable,
-                    format!("s5cmd ended ({status}) without {missing} objects: {output}"),
+                    format!("s5cmd ended ({status}) without {missing} objects; check its flags and this node's \
+                         memory. Its last output: {output}"),
                 )
             })),
         }
@@ -272,6 +273,7 @@ impl Staging<'_> {
     /// Fails if s5cmd should be stopped. Returns an error that other objects may outlast.
     fn handle_failure(&mut self, failure: Failure, botched: Option<u64>) -> Result<Option<Error>> {
         match (failure, botched) {
+            (Failure::Node(errno), _) => Err(errno).at("download objects into", &self.downloads),
             (Failure::Object(refusal), _) => {
                 let Some(id) = refusal.id() else {
                     let error =

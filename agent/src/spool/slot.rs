@@ -84,14 +84,18 @@ impl Claim {
             return Err(Error::new(
                 Kind::Fenced,
                 Code::Fenced,
-                format!("{volume} was released"),
+                format!(
+                    "the volume {volume} was released from the spool, so this work on it has stopped"
+                ),
             ));
         }
         match read_lease(&self.lease).context(reading)? {
             seen if seen > *lease => Err(Error::new(
                 Kind::Fenced,
                 Code::Fenced,
-                format!("lease {seen} has taken {volume} over from lease {lease}"),
+                format!(
+                    "lease {seen} has taken {volume} over from lease {lease}; a newer task continues it"
+                ),
             )),
             _ => Ok(()),
         }

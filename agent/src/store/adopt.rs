@@ -176,7 +176,7 @@ fn check_store<'s>(store: &'s Store, dry_run: bool, call: &Call) -> Result<&'s P
         _ => Err(Error::permanent(
             Code::BadRequest,
             format!(
-                "only a directory of plain files can be adopted, and {store} is none; use a backfill"
+                "only a directory of plain files can be adopted, and {store} is not one; use a backfill"
             ),
         )),
     }
@@ -261,7 +261,9 @@ fn difference(file: &Revision, stat: &Stat) -> Option<String> {
     let (size, expected) = (stat.st_size as u64, file.size);
     if kind_of(stat) != Some(file.kind) {
         let kind = format!("{:?}", file.kind).to_lowercase();
-        return Some(format!("it is no {kind}, as it is at the source"));
+        return Some(format!(
+            "it is a {kind} at the source, but not in the store"
+        ));
     }
     (file.kind != FileKind::Directory && size != expected)
         .then(|| format!("it has {size} bytes, but the source's has {expected}"))

@@ -66,7 +66,7 @@ impl Image {
         }
         let locator = Locator::parse(&start).ok_or_else(|| damaged("is not a volume"))?;
         if locator.len > MAX_MANIFEST || locator.offset.saturating_add(locator.len) > size {
-            return Err(damaged("is cut short"));
+            return Err(damaged("is too short"));
         }
         let mut text = vec![0; locator.len as usize];
         file.read_exact_at(&mut text, locator.offset)

@@ -285,6 +285,6 @@ fn short(file: &Revision) -> LeftOut {
     LeftOut::new(
         file,
         Code::Unreadable,
-        "it doesn't hold as many bytes as its size says",
+        "reading it gave fewer bytes than its size; check its disk",
     )
 }

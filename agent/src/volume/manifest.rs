@@ -67,7 +67,9 @@ impl Manifest {
             Err(error) => error.to_string(),
         };
         check_format(bytes, "the manifest")?;
-        Err(Error::damaged(format!("the manifest is not valid: {flaw}")))
+        Err(Error::damaged(format!(
+            "the manifest is not valid: {flaw}; pack the volume again"
+        )))
     }
 
     fn check(&self) -> Result<(), String> {
@@ -115,7 +117,7 @@ pub fn lay_out(files: &mut [Revision]) -> Result<()> {
             return Err(Error::permanent(
                 Code::TooLarge,
                 format!(
-                    "{:?} takes the volume over the limit of {} TiB; plan smaller volumes",
+                    "{:?} takes the volume over the limit of {} TiB; lower `volume_size`",
                     file.key,
                     MAX_DATA >> 40
                 ),
@@ -133,9 +135,7 @@ pub fn check_count(files: usize) -> Result<()> {
     }
     Err(Error::permanent(
         Code::TooLarge,
-        format!(
-            "{files} files are over the limit of {MAX_FILES} in a volume; plan smaller volumes"
-        ),
+        format!("{files} files are over the limit of {MAX_FILES} in a volume; lower `volume_size`"),
     ))
 }
 

@@ -66,7 +66,7 @@ pub fn check(flags: &Flags) -> Result<()> {
     }
     if damaged > 0 {
         return Err(Error::damaged(format!(
-            "{store} is damaged; `shotrelay audit SITE --full --repair` fixes it"
+            "{store} is damaged; `shotrelay audit SITE --full --repair` repairs it"
         )));
     }
     if unreadable > 0 {

@@ -75,7 +75,7 @@ impl Listeners {
             let addresses = (host.as_str(), 0).to_socket_addrs().map_err(|error| {
                 Error::permanent(
                     Code::CannotListen,
-                    format!("cannot resolve {host:?}: {error}; fix the site's `bind`"),
+                    format!("cannot resolve {host:?}: {error}; correct the site's `bind`"),
                 )
             })?;
             // A name may also have addresses of a family that the node lacks.

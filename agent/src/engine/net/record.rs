@@ -96,7 +96,9 @@ impl Records {
 
     fn next_nonce(&mut self) -> io::Result<Nonce> {
         if self.sequence >= MAX_RECORDS {
-            return Err(io::Error::other("the connection's key is used up"));
+            return Err(io::Error::other(
+                "the connection has sent all that one TLS key allows",
+            ));
         }
         let mut nonce = self.iv;
         for (byte, count) in nonce[4..].iter_mut().zip(self.sequence.to_be_bytes()) {

@@ -182,7 +182,7 @@ fn some(count: usize) -> io::Result<usize> {
     match count {
         0 => Err(io::Error::new(
             ErrorKind::UnexpectedEof,
-            "the other end hung up",
+            "the other end closed the connection",
         )),
         _ => Ok(count),
     }

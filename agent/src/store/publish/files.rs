@@ -9,7 +9,7 @@ use super::context::{Published, Publishing};
 use super::hide::Hiding;
 use super::place::Placing;
 use super::unpack::unpack;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::os::beneath;
 use crate::os::disk::open;
 use crate::os::scratch::Scratch;
@@ -41,7 +41,8 @@ pub fn publish(publishing: &Publishing, path: &Path) -> Result<Published> {
     let unpacked = work.path().join(TREE);
     fs::create_dir(&unpacked).at("make", &unpacked)?;
     let scratch = &open(work.path())?;
-    let mut outcomes = unpack(publishing, &drafts, scratch)?;
+    let on_disk = |error: Error| error.on_disk(path);
+    let mut outcomes = unpack(publishing, &drafts, scratch).map_err(on_disk)?;
     syncfs(store).at("sync", path)?;
 
     let receipts = publishing.lock()?;
@@ -63,7 +64,7 @@ pub fn publish(publishing: &Publishing, path: &Path) -> Result<Published> {
         check,
     };
     let mut placed = Vec::from_iter(indexes.iter().map(|&index| outcomes[index].clone()));
-    let escaped = placing.place(&overtaken, &mut placed)?;
+    let escaped = placing.place(&overtaken, &mut placed).map_err(on_disk)?;
     let mut late = vec![false; hidden.len()];
     for (index, fate) in indexes.into_iter().zip(placed.into_iter().zip(overtaken)) {
         (outcomes[index], late[index]) = fate;
@@ -75,7 +76,9 @@ pub fn publish(publishing: &Publishing, path: &Path) -> Result<Published> {
         scratch,
         paths: &drafts,
     };
-    hiding.hide(&receipts, &mut outcomes, &mut late)?;
+    hiding
+        .hide(&receipts, &mut outcomes, &mut late)
+        .map_err(on_disk)?;
     syncfs(store).at("sync", path)?;
     publishing.record_files(&receipts, outcomes, &late, escaped)
 }

@@ -63,7 +63,10 @@ pub fn publish(mut args: Args, call: &Call) -> Result<Published> {
     let claim = args.slot.claim(call)?;
     let image = Image::open(&claim.image(), &args.manifest_hash)?;
     if let Some(flaw) = args.difference(&image.manifest) {
-        let message = format!("{} is not what was ordered: {flaw}", image.path.display());
+        let message = format!(
+            "{} is not what was ordered: {flaw}; pack it again",
+            image.path.display()
+        );
         return Err(Error::new(Kind::Damaged, Code::WrongVolume, message));
     }
     let highest = args.files.iter().map(|file| file.sequence).max();

@@ -179,7 +179,7 @@ impl Comparing<'_> {
                 Ok(Take::Shown(path.clone()))
             }
             _ if assembled => Ok(Take::Assembled),
-            _ if in_assembly.is_some() => Err("its copy in the assembly is damaged"),
+            _ if in_assembly.is_some() => Err("its copy in .shotrelay/assembly is damaged"),
             _ if visible.is_some() => Err("the store's copy is damaged, or another revision"),
             _ => Err("it is missing from the store"),
         };

@@ -65,7 +65,8 @@ pub fn reveal(revealing: &Revealing, top: &Path, shots: &mut [Shot]) -> Result<(
         exchange: Exchange::new(store, shown, scratch, source, access),
     };
 
-    let comparisons = folders.prepare(shots)?;
+    let on_disk = |error: Error| error.on_disk(top);
+    let comparisons = folders.prepare(shots).map_err(on_disk)?;
     if comparisons
         .iter()
         .flatten()
@@ -79,7 +80,7 @@ pub fn reveal(revealing: &Revealing, top: &Path, shots: &mut [Shot]) -> Result<(
         if let Some(comparison) = comparison {
             check()?;
             let shown = folders.show(index, shot, &comparison);
-            shot.verdict.failed = for_shot(&shot.record, shown)?.err();
+            shot.verdict.failed = for_shot(&shot.record, shown).map_err(on_disk)?.err();
         }
     }
     let added =

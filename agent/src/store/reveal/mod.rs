@@ -95,7 +95,7 @@ fn check_shots(shots: Vec<Given>) -> Result<Vec<Record>> {
             Code::TooLarge,
             format!(
                 "{count} files are over the limit of {MAX_FILES} that can appear at once; \
-             reveal fewer shots in a call, or give a shot this large the layout plain"
+             for a source with shots this large, set layout = \"plain\""
             ),
         ));
     }
