@@ -120,6 +120,14 @@ impl Error {
         Self::new(Kind::Permanent, code, message)
     }
 
+    pub fn bad_request(message: impl Into<String>) -> Self {
+        Self::permanent(Code::BadRequest, message)
+    }
+
+    pub fn too_large(message: impl Into<String>) -> Self {
+        Self::permanent(Code::TooLarge, message)
+    }
+
     pub fn damaged(message: impl Into<String>) -> Self {
         Self::new(Kind::Damaged, Code::SpoolDamaged, message)
     }

@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::os::stat::FileKind;
 use crate::store::damage::Damage;
 use crate::volume::key::Key;
+use crate::volume::revision::Revision;
 use crate::volume::{hex_hash, names};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -20,6 +21,17 @@ pub struct Expected {
     pub size: u64,
     #[serde(with = "hex_hash")]
     pub blake3: Hash,
+}
+
+impl From<&Revision> for Expected {
+    fn from(file: &Revision) -> Self {
+        Self {
+            key: file.key.clone(),
+            kind: file.kind,
+            size: file.size,
+            blake3: file.blake3,
+        }
+    }
 }
 
 /// For each of `files`, what is wrong with it.

@@ -8,7 +8,6 @@ use crate::error::Result;
 use crate::os::stat::FileKind;
 use crate::protocol::paths::Name;
 use crate::protocol::{Call, Done};
-use crate::spool::read_rate::Throttle;
 use crate::store::backend::Listed;
 use crate::store::settings::{Format, Store};
 use crate::volume::key::Key;
@@ -36,7 +35,7 @@ struct Batch {
 
 pub fn list(args: Args, call: &Call) -> Result<Done> {
     let format = args.store.existing(call)?.store_format;
-    let reader = Reader::new(&args.store, Throttle::open(None)?, call);
+    let reader = Reader::new(&args.store, None, call)?;
     let (mut batch, deep) = (Batch::default(), args.source.is_some());
     let directory = args.source.as_ref().map(|source| match args.superseded {
         true => superseded::directory(source),

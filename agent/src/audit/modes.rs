@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::files::below;
 use super::image;
-use crate::error::{Code, Context, Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::os::beneath::Beneath;
 use crate::os::permissions::{Access, readers_of_all};
 use crate::os::stat::{FileKind, kind_of, mtime_ns};
@@ -85,7 +85,7 @@ pub fn modes(args: Args, call: &Call) -> Result<Found> {
     let format = store.known(call)?.store_format;
     let Some(top) = store.directory() else {
         let message = format!("{store} has no modes: its bucket's policy says who may read it");
-        return Err(Error::permanent(Code::BadRequest, message));
+        return Err(Error::bad_request(message));
     };
     let receipts = match args.action {
         Action::Look => Receipts::list(store, &args.source, check)?,

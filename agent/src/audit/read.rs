@@ -11,7 +11,7 @@ use super::superseded;
 use crate::error::Result;
 use crate::protocol::Call;
 use crate::protocol::paths::Name;
-use crate::spool::read_rate::{ReadRate, Throttle};
+use crate::spool::read_rate::ReadRate;
 use crate::store::damage::Damage;
 use crate::store::layout::receipts_directory;
 use crate::store::settings::{Format, Store};
@@ -61,7 +61,7 @@ struct OfVolume {
 
 pub fn read(args: Args, call: &Call) -> Result<Found> {
     let format = args.store.existing(call)?.store_format;
-    let reader = Reader::new(&args.store, Throttle::open(args.read_rate.as_ref())?, call);
+    let reader = Reader::new(&args.store, args.read_rate.as_ref(), call)?;
     let damage = files::check(&reader, &args.source, &Vec::from_iter(&args.files))?;
     let damage = damage.into_iter().enumerate();
     let found = Found {

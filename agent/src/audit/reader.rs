@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crate::error::Result;
 use crate::os::stat::FileKind;
 use crate::protocol::Call;
-use crate::spool::read_rate::Throttle;
+use crate::spool::read_rate::{ReadRate, Throttle};
 use crate::store::backend::{Listed, collect};
 use crate::store::damage::Damage;
 use crate::store::settings::Store;
@@ -47,14 +47,13 @@ impl Content<'_> {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(store: &'a Store, throttle: Throttle, call: &'a Call) -> Self {
-        let done = AtomicU64::new(0);
-        Self {
+    pub fn new(store: &'a Store, rate: Option<&ReadRate>, call: &'a Call) -> Result<Self> {
+        Ok(Self {
             store,
             call,
-            throttle,
-            done,
-        }
+            throttle: Throttle::open(rate)?,
+            done: AtomicU64::new(0),
+        })
     }
 
     fn pay(&self, bytes: u64) -> Result<()> {

@@ -12,7 +12,6 @@ use crate::error::Result;
 use crate::os::disk;
 use crate::protocol::paths::Name;
 use crate::protocol::{Call, Done};
-use crate::spool::read_rate::Throttle;
 use crate::store::backend::OwnFile;
 use crate::store::damage::Flaw;
 use crate::store::layout::{OWN, receipts_directory};
@@ -42,7 +41,7 @@ pub struct Args {
 pub fn receipt(args: Args, call: &Call) -> Result<Done> {
     let (store, check) = (&args.store, &|| call.check());
     let (format, access) = (store.known(call)?.store_format, store.access(call)?);
-    let reader = Reader::new(store, Throttle::open(None)?, call);
+    let reader = Reader::new(store, None, call)?;
     let mut manifest = Manifest {
         format: FORMAT,
         volume: args.volume.clone(),

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::chunk::MAX_IMAGE;
 use super::frame::Key;
 use super::net::Fingerprint;
-use crate::error::{Code, Error, Result};
+use crate::error::{Error, Result};
 use crate::protocol::paths::{Absolute, Name};
 
 const MAX_PATHS: usize = 64;
@@ -112,7 +112,7 @@ impl Move {
         } else {
             return Ok(());
         };
-        Err(Error::permanent(Code::BadRequest, fault))
+        Err(Error::bad_request(fault))
     }
 }
 

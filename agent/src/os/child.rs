@@ -28,8 +28,7 @@ pub type Environment = BTreeMap<String, Option<String>>;
 /// The body of the guard process.
 pub fn guard() -> Result<()> {
     if getpgrp() != getpid() {
-        return Err(Error::permanent(
-            Code::BadRequest,
+        return Err(Error::bad_request(
             "a guard must lead its own process group",
         ));
     }

@@ -11,11 +11,11 @@ use rustix::fs::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 
 use self::read_and_hash::{Expected, Reading};
-use crate::error::{Code, Context, Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::os::direct_io::{self, Buffer, round_up};
 use crate::os::disk;
-use crate::protocol::Call;
 use crate::protocol::paths::{Absolute, Name};
+use crate::protocol::{Call, Failed};
 use crate::source;
 use crate::spool::read_rate::{ReadRate, Throttle};
 use crate::spool::{Claim, Slot};
@@ -24,7 +24,7 @@ use crate::volume::checksum::Evidence;
 use crate::volume::entry::Entry;
 use crate::volume::erofs;
 use crate::volume::format::FORMAT;
-use crate::volume::input::{LeftOut, ReadFrom};
+use crate::volume::input::ReadFrom;
 use crate::volume::key::Key;
 use crate::volume::manifest::{self, Manifest};
 use crate::volume::pieces::BATCH;
@@ -55,7 +55,7 @@ pub struct Packed {
     hashes: Vec<(u64, String)>,
     /// The source's checksums that were matched.
     proofs: Vec<(u64, Evidence)>,
-    left_out: Vec<LeftOut>,
+    left_out: Vec<Failed>,
 }
 
 pub fn pack(mut args: Args, call: &Call) -> Result<Packed> {
@@ -84,8 +84,7 @@ pub fn pack(mut args: Args, call: &Call) -> Result<Packed> {
         (None, Some(store)) => {
             store.read_from(&manifest.source, &args.files, &fetched, check, call)
         }
-        (Some(_), Some(_)) => Err(Error::permanent(
-            Code::BadRequest,
+        (Some(_), Some(_)) => Err(Error::bad_request(
             "bad arguments for pack: both root and store",
         )),
     };

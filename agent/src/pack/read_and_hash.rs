@@ -11,12 +11,12 @@ use crate::error::{Code, Result};
 use crate::os::direct_io::{BLOCK, Buffer};
 use crate::os::parallel;
 use crate::protocol::paths::Absolute;
-use crate::protocol::{Call, Check};
+use crate::protocol::{Call, Check, Failed};
 use crate::source;
 use crate::spool::read_rate::{ReadRate, Throttle};
 use crate::volume::checksum::{Checking, Checksum, Evidence};
 use crate::volume::entry::Entry;
-use crate::volume::input::{Input, LeftOut, ReadFrom};
+use crate::volume::input::{Input, ReadFrom};
 use crate::volume::manifest;
 use crate::volume::pieces::{self, BATCH, Batch, Piece};
 use crate::volume::revision::Revision;
@@ -34,7 +34,7 @@ pub struct Args {
 #[derive(Serialize)]
 pub struct Hashed {
     hashes: Vec<(u64, String)>,
-    left_out: Vec<LeftOut>,
+    left_out: Vec<Failed>,
 }
 
 pub fn hash(args: Args, call: &Call) -> Result<Hashed> {
@@ -91,12 +91,12 @@ pub struct Reading<'a> {
 
 impl Reading<'_> {
     /// Separates the files that are worth reading from those that are known to be bad by now.
-    pub fn sort_out(&self, files: Vec<Revision>) -> Result<(Vec<Revision>, Vec<LeftOut>)> {
+    pub fn sort_out(&self, files: Vec<Revision>) -> Result<(Vec<Revision>, Vec<Failed>)> {
         let start = || Input::new(self.from);
         let checks = parallel::map_runs(&files, start, |input, file| {
             self.call.check()?;
             Ok(match file.flaw() {
-                Some(flaw) => Err(LeftOut::new(file, Code::Unreadable, flaw)),
+                Some(flaw) => Err(Failed::new(file.id, Code::Unreadable, flaw)),
                 None => input.check(file),
             })
         })?;
@@ -116,7 +116,7 @@ impl Reading<'_> {
         &self,
         files: &[Revision],
         write: impl Fn(&[u8], u64) -> Result<()> + Sync,
-    ) -> Result<Vec<Result<Hash, LeftOut>>> {
+    ) -> Result<Vec<Result<Hash, Failed>>> {
         let batches = pieces::batches(files);
         // A checksum needs the bytes in order, so one thread takes all the pieces of such a file.
         let checksums = &self.expected.checksums;
@@ -144,7 +144,7 @@ impl Reading<'_> {
             Ok(shares)
         })?;
         let hashes = pieces::hashes(files, shares.into_iter().flatten());
-        let judge = |(file, hash): (&Revision, Result<Hash, LeftOut>)| {
+        let judge = |(file, hash): (&Revision, Result<Hash, Failed>)| {
             let hash = hash?;
             let Some(known) = self
                 .expected
@@ -159,7 +159,7 @@ impl Reading<'_> {
                 false => (Code::SourceDamaged, "the source's file"),
             };
             let reason = format!("{whose} has the BLAKE3 hash {hash}, not {known}");
-            Err(LeftOut::new(file, code, reason))
+            Err(Failed::new(file.id, code, reason))
         };
         Ok(files.iter().zip(hashes).map(judge).collect())
     }
@@ -172,7 +172,7 @@ impl Reading<'_> {
         file: &Revision,
         piece: &Piece,
         batch: &mut [u8],
-    ) -> Result<ChainingValue, LeftOut> {
+    ) -> Result<ChainingValue, Failed> {
         let checksum = self.expected.checksums.get(&file.id);
         if piece.start == 0 || checksum.is_none() {
             *checking = checksum.map(Checking::new);
@@ -185,7 +185,7 @@ impl Reading<'_> {
         let is_last = piece.start + piece.bytes.len() as u64 == file.size;
         if let Some(checking) = checking.take_if(|_| is_last) {
             let proof = checking.verdict();
-            let proof = proof.map_err(|reason| LeftOut::new(file, Code::Checksum, reason))?;
+            let proof = proof.map_err(|reason| Failed::new(file.id, Code::Checksum, reason))?;
             self.expected
                 .proofs
                 .lock()

@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 
 use super::Check;
 use super::call::send;
-use crate::error::{Code, Error, Result};
+use crate::error::{Error, Result};
 
 const CHECK_EVERY: Duration = Duration::from_millis(50);
 
@@ -34,10 +34,7 @@ pub fn renew<T: DeserializeOwned>(id: u64, check: Check) -> Result<T> {
     OPEN.lock().remove(&number);
     // The parser's message could quote a secret.
     serde_json::from_str(answer?.get()).map_err(|_| {
-        Error::permanent(
-            Code::BadRequest,
-            "the renewed credentials are not valid; report this as a bug",
-        )
+        Error::bad_request("the renewed credentials are not valid; report this as a bug")
     })
 }
 

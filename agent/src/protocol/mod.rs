@@ -16,7 +16,7 @@ use crate::error::{Code, Error};
 pub struct Done {}
 
 /// One file that an operation could not handle, while it handled the rest.
-#[derive(Debug, serde::Serialize)]
+#[derive(Clone, Debug, serde::Serialize)]
 pub struct Failed {
     pub id: u64,
     pub code: Code,

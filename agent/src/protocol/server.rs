@@ -101,8 +101,7 @@ fn answer(inputs: &mpsc::Receiver<Input>, calls: &Calls, dispatch: Dispatch) -> 
             (None, None, Some(id)) => calls.running().get(&id).map_or((), Call::cancel),
             (None, None, None) => timeout = SILENCE,
             _ => {
-                return Err(Error::permanent(
-                    Code::BadRequest,
+                return Err(Error::bad_request(
                     "a line must be a call, a cancel, an answer or a heartbeat",
                 ));
             }
@@ -124,18 +123,12 @@ fn read_lines(inputs: &mpsc::Sender<Input>) {
         let mut text = Vec::new();
         let line = match stdin.by_ref().take(MAX_LINE).read_until(b'\n', &mut text) {
             Ok(_) if text.ends_with(b"\n") => serde_json::from_slice(&text).map_err(|error| {
-                Error::permanent(
-                    Code::BadRequest,
-                    format!("not a line of the protocol: {error}"),
-                )
+                Error::bad_request(format!("not a line of the protocol: {error}"))
             }),
-            Ok(count) if count as u64 == MAX_LINE => Err(Error::permanent(
-                Code::TooLarge,
-                format!(
-                    "a line is over the limit of {} MiB; put fewer files into a volume",
-                    MAX_LINE >> 20
-                ),
-            )),
+            Ok(count) if count as u64 == MAX_LINE => Err(Error::too_large(format!(
+                "a line is over the limit of {} MiB; put fewer files into a volume",
+                MAX_LINE >> 20
+            ))),
             // The caller has gone, perhaps in the middle of a line.
             _ => return,
         };
@@ -163,10 +156,9 @@ impl Calls {
     ) -> Result<()> {
         let call = Call::new(Some(id));
         if self.running().contains_key(&id) {
-            return Err(Error::permanent(
-                Code::BadRequest,
-                format!("call {id} is still running; use a new id"),
-            ));
+            return Err(Error::bad_request(format!(
+                "call {id} is still running; use a new id"
+            )));
         }
         self.running().insert(id, call.clone());
         let calls = self.clone();

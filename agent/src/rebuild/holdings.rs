@@ -11,7 +11,6 @@ use crate::audit::receipt::{self, Intact};
 use crate::error::Result;
 use crate::protocol::Call;
 use crate::protocol::paths::Name;
-use crate::spool::read_rate::Throttle;
 use crate::store::layout::{receipts_directory, shots_directory};
 use crate::store::settings::{Format, Store};
 use crate::store::shots::records::Records;
@@ -67,7 +66,7 @@ struct Listed<'a> {
 
 pub fn list(args: Args, call: &Call) -> Result<()> {
     let format = args.store.existing(call)?.store_format;
-    let reader = Reader::new(&args.store, Throttle::open(None)?, call);
+    let reader = Reader::new(&args.store, None, call)?;
     let mut volumes = BTreeMap::<_, Vec<_>>::new();
     for name in receipt::names(&reader, &args.source)? {
         if !args.known.contains(&name.volume) {

@@ -73,15 +73,7 @@ impl Presence<'_> {
             let path = (!plain).then_some(Key(path));
             Seen { path, damage: None }
         }));
-        let expected = Vec::from_iter(doubtful.iter().map(|&at| {
-            let file = subjects[at].file;
-            Expected {
-                key: file.key.clone(),
-                kind: file.kind,
-                size: file.size,
-                blake3: file.blake3,
-            }
-        }));
+        let expected = Vec::from_iter(doubtful.iter().map(|&at| Expected::from(subjects[at].file)));
         let damage = files::check(self.reader, source, &Vec::from_iter(&expected))?;
         for (at, damage) in doubtful.into_iter().zip(damage) {
             seen[at].damage = damage.as_ref().map(Damage::proven).transpose()?;

@@ -114,7 +114,7 @@ pub fn login_from_environment(endpoint: Option<String>) -> Result<Value> {
             token: get("aws_session_token"),
         })
     };
-    let missing = |what: &str| Error::permanent(Code::BadRequest, what);
+    let missing = |what: &str| Error::bad_request(what);
     let credentials = credentials(&|key| variable(&key.to_uppercase()))
         .or_else(|| credentials(&setting))
         .ok_or_else(|| {

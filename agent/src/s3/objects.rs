@@ -78,7 +78,7 @@ impl Client<'_> {
                 let message = format!(
                     "{url} is too large to be a file that shotrelay wrote; move it out of the store"
                 );
-                return Err(Error::permanent(Code::TooLarge, message));
+                return Err(Error::too_large(message));
             }
             let read = content.read_to_end(&mut bytes);
             read.context(|| format!("read {url}"))?;

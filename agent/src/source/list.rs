@@ -13,7 +13,7 @@ use super::open_root;
 use super::readers::Reach;
 use super::walk::{Batch, Walk, flush};
 use super::walkers::Walkers;
-use crate::error::{Code, Context, Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::os::stat::{FileKind, kind_of};
 use crate::protocol::Call;
 use crate::protocol::paths::Absolute;
@@ -91,10 +91,9 @@ fn list_top(args: &Args, root: BorrowedFd, walk: &Walk) -> Result<Vec<Key>> {
         names.sort();
         names.dedup();
         if let Some(name) = names.iter().find(|name| has_dots(name)) {
-            return Err(Error::permanent(
-                Code::BadRequest,
-                format!("the prefix {name:?} is not a path below the source"),
-            ));
+            return Err(Error::bad_request(format!(
+                "the prefix {name:?} is not a path below the source"
+            )));
         }
         names.iter().try_for_each(|name| visit(name))?;
     } else {

@@ -69,10 +69,7 @@ impl Piece {
         let data = BASE64_STANDARD.decode(&self.data).ok();
         let data = data.filter(|data| self.start.saturating_add(data.len() as u64) <= size);
         let data = data.ok_or_else(|| {
-            Error::permanent(
-                Code::BadRequest,
-                "bad arguments: a piece must be base64, and lie within its object",
-            )
+            Error::bad_request("bad arguments: a piece must be base64, and lie within its object")
         })?;
         throttle.take(data.len() as u64, check)?;
 

@@ -139,10 +139,9 @@ pub fn run(args: RunArgs, call: &Call) -> Result<Ran> {
         .argv
         .iter()
         .map(|word| word.replace("{files}", &directory));
-    let program = argv.next().ok_or(Error::permanent(
-        Code::BadRequest,
-        "bad arguments for run: argv is empty",
-    ))?;
+    let program = argv
+        .next()
+        .ok_or(Error::bad_request("bad arguments for run: argv is empty"))?;
     let mut command = Child::command(&program, &args.env)?;
     command.args(argv);
 

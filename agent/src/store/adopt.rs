@@ -173,12 +173,9 @@ fn check_store<'s>(store: &'s Store, dry_run: bool, call: &Call) -> Result<&'s P
     let format = identity.map(|found| found.store_format).or(store.format);
     match (store.directory(), format.unwrap_or_default()) {
         (Some(top), Format::Files) => Ok(top),
-        _ => Err(Error::permanent(
-            Code::BadRequest,
-            format!(
-                "only a directory of plain files can be adopted, and {store} is not one; use a backfill"
-            ),
-        )),
+        _ => Err(Error::bad_request(format!(
+            "only a directory of plain files can be adopted, and {store} is not one; use a backfill"
+        ))),
     }
 }
 

@@ -61,63 +61,43 @@ impl Store {
             false => "its disk may be unmounted; mount it, or correct the path",
             true => "it may be another bucket or server; correct the url or the endpoint",
         };
-        let (code, flaw) = match (&found, self) {
-            (
-                Some(found),
-                Self {
-                    site: Some(site), ..
-                },
-            ) if found.site != *site => (
-                Code::WrongStore,
-                format!(
-                    "{self} is the store of the site {}, not of {site}; give each site its own store",
-                    found.site
-                ),
-            ),
-            (Some(found), Self { id: Some(id), .. }) if found.id != *id => (
-                Code::StoreReplaced,
-                format!(
-                    "the store {self} has the identity {} and not {id}: {advice}",
-                    found.id
-                ),
-            ),
-            (None, Self { id: Some(_), .. }) => (
-                Code::StoreMissing,
-                format!("the store {self} has no identity file: {advice}"),
-            ),
-            (
-                Some(found),
-                Self {
-                    format: Some(format),
-                    ..
-                },
-            ) if found.store_format != *format => (
-                Code::WrongStore,
-                format!(
-                    "the store {self} holds {0} and can't change to {format}; set store_format = \
-                     \"{0}\" again, or add another site with a store of its own",
-                    found.store_format
-                ),
-            ),
-            (
-                Some(Identity {
-                    catalog: Some(owner),
-                    ..
-                }),
-                Self {
-                    catalog: Some(ours),
-                    ..
-                },
-            ) if owner != ours => (
-                Code::OtherCatalog,
-                format!(
-                    "the store {self} belongs to another catalog; check state_dir and catalog. \
-                     If this one is to take the other's place, run `shotrelay catalog rebuild`"
-                ),
-            ),
-            _ => return Ok(found),
+        let refuse = |code, message: String| Err(Error::permanent(code, message));
+        let Some(found) = found else {
+            let message = format!("the store {self} has no identity file: {advice}");
+            return self
+                .id
+                .as_ref()
+                .map_or(Ok(None), |_| refuse(Code::StoreMissing, message));
         };
-        Err(Error::permanent(code, flaw))
+        if let Some(site) = self.site.as_ref().filter(|site| **site != found.site) {
+            let other = &found.site;
+            let message = format!(
+                "{self} is the store of the site {other}, not of {site}; give each site its own store"
+            );
+            return refuse(Code::WrongStore, message);
+        }
+        if let Some(id) = self.id.as_ref().filter(|id| **id != found.id) {
+            let other = &found.id;
+            let message =
+                format!("the store {self} has the identity {other} and not {id}: {advice}");
+            return refuse(Code::StoreReplaced, message);
+        }
+        if let Some(format) = self.format.filter(|format| *format != found.store_format) {
+            let message = format!(
+                "the store {self} holds {0} and can't change to {format}; set store_format = \
+                 \"{0}\" again, or add another site with a store of its own",
+                found.store_format
+            );
+            return refuse(Code::WrongStore, message);
+        }
+        if found.catalog.is_some() && self.catalog.is_some() && found.catalog != self.catalog {
+            let message = format!(
+                "the store {self} belongs to another catalog; check state_dir and catalog. \
+                 If this one is to take the other's place, run `shotrelay catalog rebuild`"
+            );
+            return refuse(Code::OtherCatalog, message);
+        }
+        Ok(Some(found))
     }
 
     /// For reading: any store that fits the description will do.
@@ -125,7 +105,7 @@ impl Store {
         self.identity(call)?.ok_or_else(|| {
             Error::permanent(
                 Code::StoreMissing,
-                format!("{self} is not a store, or is empty: it has no {PATH}; correct the path"),
+                format!("{self} is no store, or an empty one: it has no {PATH}; correct the path"),
             )
         })
     }
@@ -133,10 +113,9 @@ impl Store {
     /// For writing: it must be exactly the store that the catalog knows.
     pub fn known(&self, call: &Call) -> Result<Identity> {
         if self.id.is_none() {
-            return Err(Error::permanent(
-                Code::BadRequest,
-                format!("nothing is written into {self} without its id; prepare the store first"),
-            ));
+            return Err(Error::bad_request(format!(
+                "nothing is written into {self} without its id; prepare the store first"
+            )));
         }
         self.existing(call)
     }
@@ -154,9 +133,7 @@ impl Store {
         let (access, site) = (self.own_access(call)?, self.site.clone());
         let identity = Identity {
             id: disk::random_id()?,
-            site: site.ok_or_else(|| {
-                Error::permanent(Code::BadRequest, "a new store needs a site; name it")
-            })?,
+            site: site.ok_or_else(|| Error::bad_request("a new store needs a site; name it"))?,
             store_format: self.format.unwrap_or_default(),
             catalog: self.catalog.clone(),
             sequences: BTreeMap::new(),

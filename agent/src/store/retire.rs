@@ -16,7 +16,7 @@ use super::settings::Store;
 use super::shots::record::Record;
 use super::shots::records::Records;
 use super::superseded::Superseded;
-use crate::error::{Code, Context, Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::os::beneath::{self, Beneath};
 use crate::os::scratch::Scratch;
 use crate::os::stat::{FileKind, kind_of};
@@ -41,7 +41,7 @@ pub fn retire(args: Args, call: &Call) -> Result<Done> {
     let (store, source, check) = (&args.store, &*args.source, &|| call.check());
     let Some(top) = store.directory() else {
         let message = "bad arguments for retire: in S3 a file and a folder can share a name";
-        return Err(Error::permanent(Code::BadRequest, message));
+        return Err(Error::bad_request(message));
     };
     let receipts = Receipts::lock(store, source, check, call)?;
     let (opened, work) = (disk::open(top)?, Scratch::new(&top.join(OWN), call)?);

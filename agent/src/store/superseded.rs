@@ -2,8 +2,7 @@
 //!
 //! Its folders are closed: nothing here says who may read a damaged or unknown file.
 
-use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
@@ -15,10 +14,11 @@ use rustix::io::Errno;
 
 use super::layout::OWN;
 use super::stored::{hash_at, holds};
+use crate::error::Result;
 use crate::os::beneath::Beneath;
-use crate::os::durable;
 use crate::os::permissions::{Access, OWNER};
 use crate::os::stat::{FileKind, kind_of};
+use crate::os::{disk, durable};
 use crate::protocol::Check;
 use crate::volume::manifest::Manifest;
 use crate::volume::revision::Revision;
@@ -152,10 +152,10 @@ pub struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    pub fn new(store: &'a File, top: &Path, source: &str) -> io::Result<Self> {
+    pub fn new(store: &'a File, top: &Path, source: &str) -> Result<Self> {
         let (own, mut folders) = (Path::new(OWN).join("superseded").join(source), Vec::new());
-        for by in names_in(&top.join(&own))? {
-            for why in names_in(&top.join(&own).join(&by))? {
+        for by in disk::names_in(&top.join(&own))? {
+            for why in disk::names_in(&top.join(&own).join(&by))? {
                 folders.push(own.join(&by).join(why).join("").into_os_string().into_vec());
             }
         }
@@ -173,14 +173,6 @@ impl<'a> Search<'a> {
         self.folders.swap(0, index);
         Some([&self.folders[0], path].concat())
     }
-}
-
-fn names_in(folder: &Path) -> io::Result<Vec<OsString>> {
-    if !folder.is_dir() {
-        return Ok(Vec::new());
-    }
-    let names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name()));
-    names.collect()
 }
 
 /// The paths below the store that `name` may be kept at, in the order in which they are taken.
@@ -218,7 +210,7 @@ pub fn link(
 /// Copies a file or symlink into `scratch`, and returns its name there.
 fn copy(from: &mut Beneath, path: &[u8], scratch: &File, access: Access) -> io::Result<String> {
     let stat = &from.stat(path)?.ok_or(Errno::NOENT)?;
-    let name = crate::os::disk::random_id().map_err(io::Error::other)?;
+    let name = disk::random_id().map_err(io::Error::other)?;
     if kind_of(stat) == Some(FileKind::Symlink) {
         let (parent, link) = from.parent(path)?;
         symlinkat(readlinkat(parent, link, [])?, scratch, &name)?;

@@ -8,42 +8,16 @@ use std::io;
 
 use rustix::fs::{AtFlags, Mode, OFlags, Stat, fstat, openat, readlinkat, statat};
 use rustix::io::Errno;
-use serde::Serialize;
 
 use super::revision::Revision;
 use crate::error::Code;
 use crate::os::beneath::Beneath;
 use crate::os::direct_io;
 use crate::os::stat::{FileKind, kind_of, token};
+use crate::protocol::Failed;
 
 /// Bytes are hashed as they are read, in steps that stay in the processor's cache.
 const STEP: usize = 256 << 10;
-
-#[derive(Clone, Debug, Serialize)]
-pub struct LeftOut {
-    pub id: u64,
-    code: Code,
-    reason: String,
-}
-
-impl LeftOut {
-    pub fn new(file: &Revision, code: Code, reason: impl Into<String>) -> Self {
-        Self {
-            id: file.id,
-            code,
-            reason: reason.into(),
-        }
-    }
-
-    pub fn not_stored(file: &Revision) -> Self {
-        Self::new(file, Code::Gone, "it is missing from the store")
-    }
-
-    pub fn other_size(file: &Revision) -> Self {
-        let reason = "the store's copy has another size or kind";
-        Self::new(file, Code::Checksum, reason)
-    }
-}
 
 /// An open directory, and how revisions are found in it.
 pub enum ReadFrom {
@@ -52,7 +26,7 @@ pub enum ReadFrom {
     /// Under their ids.
     Staged(File),
     /// At their locations, by id.
-    Store(File, HashMap<u64, Result<Location, LeftOut>>),
+    Store(File, HashMap<u64, Result<Location, Failed>>),
 }
 
 impl ReadFrom {
@@ -85,7 +59,7 @@ impl<'a> Input<'a> {
     }
 
     /// Checks that the revision is there, without opening it.
-    pub fn check(&mut self, file: &Revision) -> Result<(), LeftOut> {
+    pub fn check(&mut self, file: &Revision) -> Result<(), Failed> {
         let listed = matches!(self.from, ReadFrom::Source(..)) && !file.key.is_empty();
         if file.kind == FileKind::Directory && !listed {
             return Ok(());
@@ -100,7 +74,7 @@ impl<'a> Input<'a> {
         file: &Revision,
         path: &[u8],
         offset: Option<u64>,
-    ) -> Result<(), LeftOut> {
+    ) -> Result<(), Failed> {
         match self.stat(file, path) {
             Ok(Some(stat)) => self.compare(file, offset, &stat),
             Ok(None) => Err(self.missing(file)),
@@ -115,7 +89,7 @@ impl<'a> Input<'a> {
         start: u64,
         buffer: &mut [u8],
         mut hash: impl FnMut(&[u8]),
-    ) -> Result<(), LeftOut> {
+    ) -> Result<(), Failed> {
         if file.kind == FileKind::Directory {
             return Ok(());
         }
@@ -127,8 +101,8 @@ impl<'a> Input<'a> {
     fn at_location(
         &mut self,
         file: &Revision,
-        mut work: impl FnMut(&mut Self, &[u8], Option<u64>) -> Result<(), LeftOut>,
-    ) -> Result<(), LeftOut> {
+        mut work: impl FnMut(&mut Self, &[u8], Option<u64>) -> Result<(), Failed>,
+    ) -> Result<(), Failed> {
         if let ReadFrom::Store(_, locations) = self.from
             && let Some(Ok(location)) = locations.get(&file.id)
             && let Some(hidden) = &location.hidden
@@ -150,7 +124,7 @@ impl<'a> Input<'a> {
         start: u64,
         buffer: &mut [u8],
         mut hash: impl FnMut(&[u8]),
-    ) -> Result<(), LeftOut> {
+    ) -> Result<(), Failed> {
         if file.kind == FileKind::Symlink && offset.is_none() {
             let target = match self.followed(path) {
                 Some(root) => readlinkat(root, path, []),
@@ -225,7 +199,7 @@ impl<'a> Input<'a> {
     }
 
     /// The path and offset, as in a `Location`.
-    fn location<'f>(&self, file: &'f Revision) -> Result<(Cow<'f, [u8]>, Option<u64>), LeftOut>
+    fn location<'f>(&self, file: &'f Revision) -> Result<(Cow<'f, [u8]>, Option<u64>), Failed>
     where
         'a: 'f,
     {
@@ -243,47 +217,56 @@ impl<'a> Input<'a> {
         })
     }
 
-    fn compare(&self, file: &Revision, offset: Option<u64>, stat: &Stat) -> Result<(), LeftOut> {
+    fn compare(&self, file: &Revision, offset: Option<u64>, stat: &Stat) -> Result<(), Failed> {
         let size = stat.st_size as u64;
         let same_size = file.kind == FileKind::Directory || size == file.size;
         let alike = same_size && kind_of(stat) == Some(file.kind);
         match (self.from, offset) {
             (ReadFrom::Source(..), _) if !alike || token(stat) != file.token => {
                 let reason = "it has changed since the scan";
-                Err(LeftOut::new(file, Code::Changed, reason))
+                Err(Failed::new(file.id, Code::Changed, reason))
             }
             (ReadFrom::Staged(_), _) if !same_size => {
                 let reason = "its staged copy has the wrong size";
-                Err(LeftOut::new(file, Code::Unreadable, reason))
+                Err(Failed::new(file.id, Code::Unreadable, reason))
             }
-            (ReadFrom::Store(..), None) if !alike => Err(LeftOut::other_size(file)),
+            (ReadFrom::Store(..), None) if !alike => Err(other_size(file)),
             (ReadFrom::Store(..), Some(offset)) if size < offset.saturating_add(file.size) => {
-                Err(LeftOut::other_size(file))
+                Err(other_size(file))
             }
             _ => Ok(()),
         }
     }
 
-    fn missing(&self, file: &Revision) -> LeftOut {
+    fn missing(&self, file: &Revision) -> Failed {
         match self.from {
-            ReadFrom::Source(..) => LeftOut::new(file, Code::Gone, "it has gone since the scan"),
-            ReadFrom::Staged(_) => LeftOut::new(file, Code::Unreadable, "it was not staged"),
-            ReadFrom::Store(..) => LeftOut::not_stored(file),
+            ReadFrom::Source(..) => Failed::new(file.id, Code::Gone, "it has gone since the scan"),
+            ReadFrom::Staged(_) => Failed::new(file.id, Code::Unreadable, "it was not staged"),
+            ReadFrom::Store(..) => not_stored(file),
         }
     }
 }
 
-fn unreadable(file: &Revision, error: impl Into<io::Error>) -> LeftOut {
-    LeftOut::new(
-        file,
+pub fn not_stored(file: &Revision) -> Failed {
+    Failed::new(file.id, Code::Gone, "it is missing from the store")
+}
+
+pub fn other_size(file: &Revision) -> Failed {
+    let reason = "the store's copy has another size or kind";
+    Failed::new(file.id, Code::Checksum, reason)
+}
+
+fn unreadable(file: &Revision, error: impl Into<io::Error>) -> Failed {
+    Failed::new(
+        file.id,
         Code::Unreadable,
         format!("cannot read it: {}", error.into()),
     )
 }
 
-fn short(file: &Revision) -> LeftOut {
-    LeftOut::new(
-        file,
+fn short(file: &Revision) -> Failed {
+    Failed::new(
+        file.id,
         Code::Unreadable,
         "reading it gave fewer bytes than its size; check its disk",
     )

@@ -35,14 +35,11 @@ impl Manifest {
         })?;
         bytes.push(b'\n');
         if bytes.len() as u64 > MAX_MANIFEST {
-            return Err(Error::permanent(
-                Code::TooLarge,
-                format!(
-                    "the manifest of {} is over the limit of {} MiB; put fewer files into a volume",
-                    self.volume,
-                    MAX_MANIFEST >> 20
-                ),
-            ));
+            return Err(Error::too_large(format!(
+                "the manifest of {} is over the limit of {} MiB; put fewer files into a volume",
+                self.volume,
+                MAX_MANIFEST >> 20
+            )));
         }
         Ok(bytes)
     }
@@ -52,7 +49,7 @@ impl Manifest {
         check_count(self.files.len())?;
         self.files.sort_by(|a, b| a.key.cmp(&b.key));
         check_distinct(&self.files)
-            .map_err(|flaw| Error::permanent(Code::BadRequest, format!("bad arguments: {flaw}")))?;
+            .map_err(|flaw| Error::bad_request(format!("bad arguments: {flaw}")))?;
         lay_out(&mut self.files)?;
         self.to_bytes().map(drop)
     }
@@ -114,14 +111,11 @@ pub fn lay_out(files: &mut [Revision]) -> Result<()> {
     let mut end = DATA_START;
     for file in files {
         if file.size > MAX_DATA - end {
-            return Err(Error::permanent(
-                Code::TooLarge,
-                format!(
-                    "{:?} takes the volume over the limit of {} TiB; lower `volume_size`",
-                    file.key,
-                    MAX_DATA >> 40
-                ),
-            ));
+            return Err(Error::too_large(format!(
+                "{:?} takes the volume over the limit of {} TiB; lower `volume_size`",
+                file.key,
+                MAX_DATA >> 40
+            )));
         }
         file.offset = if file.size == 0 { 0 } else { end };
         end += round_up(file.size);
@@ -133,10 +127,9 @@ pub fn check_count(files: usize) -> Result<()> {
     if files <= MAX_FILES {
         return Ok(());
     }
-    Err(Error::permanent(
-        Code::TooLarge,
-        format!("{files} files are over the limit of {MAX_FILES} in a volume; lower `volume_size`"),
-    ))
+    Err(Error::too_large(format!(
+        "{files} files are over the limit of {MAX_FILES} in a volume; lower `volume_size`"
+    )))
 }
 
 #[cfg(test)]

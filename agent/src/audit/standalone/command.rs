@@ -91,7 +91,7 @@ fn describe(flags: &Flags) -> Result<Store> {
         let path = std::path::absolute(&path).at("find", &path)?;
         json!({"path": path.to_string_lossy()})
     };
-    serde_json::from_value(given).map_err(|e| Error::permanent(Code::BadRequest, e.to_string()))
+    serde_json::from_value(given).map_err(|e| Error::bad_request(e.to_string()))
 }
 
 fn line(finding: &Finding) -> String {

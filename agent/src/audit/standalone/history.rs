@@ -32,12 +32,7 @@ impl Recorded {
     pub fn note(file: Revision, counts: bool, read: Option<Result<(), Damage>>) -> Note {
         Note::Recorded(Self {
             sequence: file.sequence,
-            file: Expected {
-                key: file.key,
-                kind: file.kind,
-                size: file.size,
-                blake3: file.blake3,
-            },
+            file: Expected::from(&file),
             counts,
             read,
         })

@@ -16,7 +16,6 @@ use super::list::belongs_at_top;
 use super::reader::Reader;
 use crate::error::Result;
 use crate::protocol::Call;
-use crate::spool::read_rate::Throttle;
 use crate::store::layout::OWN;
 use crate::store::settings::Store;
 use crate::volume::key::Key;
@@ -38,7 +37,7 @@ pub fn serve(args: Args, call: &Call) -> Result<Totals> {
 /// With `b3sum`, it reports a list in place of checking the files.
 fn run(store: &Store, b3sum: bool, call: &Call, report: Reporter) -> Result<Totals> {
     let format = store.existing(call)?.store_format;
-    let reader = Reader::new(store, Throttle::open(None)?, call);
+    let reader = Reader::new(store, None, call)?;
     let top = store.names("", call)?;
     let sources = store.names(&format!("{OWN}/receipts/"), call)?;
     let mut totals = Totals::default();

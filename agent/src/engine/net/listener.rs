@@ -171,8 +171,8 @@ impl Door {
         loop {
             match listener.accept().await {
                 Ok((stream, from)) => {
-                    let singleton = self.lobby.lock().enter(from.ip());
-                    tokio::spawn(self.clone().receive(stream, singleton));
+                    let entry = self.lobby.lock().enter(from.ip());
+                    tokio::spawn(self.clone().receive(stream, entry));
                 }
                 // Out of descriptors, most likely. The backlog keeps the connection meanwhile.
                 Err(_) => sleep(RETRY_EVERY).await,
@@ -180,7 +180,7 @@ impl Door {
         }
     }
 
-    async fn receive(self: Arc<Self>, stream: TcpStream, mut singleton: Seat) {
+    async fn receive(self: Arc<Self>, stream: TcpStream, mut entry: Entry) {
         let introduce = async {
             let (wire, hello) = timeout(HELLO_TIMEOUT, self.greet(stream))
                 .await
@@ -203,9 +203,9 @@ impl Door {
         };
         let introduced = tokio::select! {
             introduced = introduce => introduced,
-            _ = &mut singleton.evicted => None,
+            _ = &mut entry.evicted => None,
         };
-        self.lobby.lock().leave(singleton.from, singleton.number);
+        self.lobby.lock().leave(entry.from, entry.number);
         if let Some((session, wire, hello)) = introduced {
             // Time spent waiting here for the call is not part of the start-up.
             let now = Instant::now();
@@ -226,16 +226,16 @@ impl Door {
     }
 }
 
-/// Bounds what strangers can hold. When it is full, the address with the most seats loses its
+/// Bounds what strangers can hold. When it is full, the address with the most entries loses its
 /// oldest, so a crowd at one address never displaces a peer at another.
 struct Lobby {
     capacity: usize,
     taken: usize,
     entered: u64,
-    seats: HashMap<IpAddr, BTreeMap<u64, oneshot::Sender<()>>>,
+    entries: HashMap<IpAddr, BTreeMap<u64, oneshot::Sender<()>>>,
 }
 
-struct Seat {
+struct Entry {
     from: IpAddr,
     number: u64,
     evicted: oneshot::Receiver<()>,
@@ -247,24 +247,25 @@ impl Lobby {
             capacity,
             taken: 0,
             entered: 0,
-            seats: HashMap::new(),
+            entries: HashMap::new(),
         }
     }
 
-    fn enter(&mut self, from: IpAddr) -> Seat {
+    fn enter(&mut self, from: IpAddr) -> Entry {
         if self.taken >= self.capacity
-            && let Some((&crowd, seats)) = self.seats.iter().max_by_key(|(_, seats)| seats.len())
-            && let Some((&oldest, _)) = seats.first_key_value()
+            && let Some((&crowd, entries)) =
+                self.entries.iter().max_by_key(|(_, entries)| entries.len())
+            && let Some((&oldest, _)) = entries.first_key_value()
         {
             self.leave(crowd, oldest);
         }
         let (held, evicted) = oneshot::channel();
         (self.taken, self.entered) = (self.taken + 1, self.entered + 1);
-        self.seats
+        self.entries
             .entry(from)
             .or_default()
             .insert(self.entered, held);
-        Seat {
+        Entry {
             from,
             number: self.entered,
             evicted,
@@ -272,10 +273,10 @@ impl Lobby {
     }
 
     fn leave(&mut self, from: IpAddr, number: u64) {
-        if let Some(seats) = self.seats.get_mut(&from) {
-            self.taken -= usize::from(seats.remove(&number).is_some());
-            if seats.is_empty() {
-                self.seats.remove(&from);
+        if let Some(entries) = self.entries.get_mut(&from) {
+            self.taken -= usize::from(entries.remove(&number).is_some());
+            if entries.is_empty() {
+                self.entries.remove(&from);
             }
         }
     }
@@ -294,12 +295,9 @@ mod tests {
         let mut crowd: Vec<_> = (0..100)
             .map(|_| lobby.enter([192, 0, 2, 2].into()))
             .collect();
-        crowd.retain_mut(|singleton| singleton.evicted.try_recv() == Err(TryRecvError::Empty));
+        crowd.retain_mut(|entry| entry.evicted.try_recv() == Err(TryRecvError::Empty));
         assert_eq!(
-            crowd
-                .iter()
-                .map(|singleton| singleton.number)
-                .collect::<Vec<_>>(),
+            crowd.iter().map(|entry| entry.number).collect::<Vec<_>>(),
             [99, 100, 101]
         );
         assert_eq!(peer.evicted.try_recv(), Err(TryRecvError::Empty));

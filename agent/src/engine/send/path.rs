@@ -123,7 +123,7 @@ impl Path {
         }
     }
 
-    /// Bounds what partitions up on the way, or in the sockets of a receiver that can't keep up.
+    /// Bounds what builds up on the way, or in the sockets of a receiver that can't keep up.
     fn window(&self) -> u64 {
         let rtt = self.rtt.max(self.least_delay).unwrap_or_default();
         let under_way = rtt.mul_f64(1.1 + self.repairing) + SLACK;

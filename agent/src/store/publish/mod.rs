@@ -26,7 +26,6 @@ use crate::volume::hex_hash;
 use crate::volume::image::Image;
 use crate::volume::key::Key;
 use crate::volume::manifest::Manifest;
-use crate::volume::revision::Revision;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -44,7 +43,7 @@ pub struct Args {
     hidden: HashSet<u64>,
 }
 
-#[derive(Deserialize, PartialEq)]
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Ordered {
     id: u64,
@@ -109,26 +108,9 @@ impl Args {
             ));
         }
         let mut pairs = files.iter().zip(&self.files);
-        let (_, ordered) = pairs.find(|&(file, ordered)| {
-            let &Revision {
-                id,
-                ref key,
-                sequence,
-                kind,
-                size,
-                blake3,
-                ..
-            } = file;
-            let key = key.clone();
-            *ordered
-                != Ordered {
-                    id,
-                    key,
-                    sequence,
-                    kind,
-                    size,
-                    blake3,
-                }
+        let (_, ordered) = pairs.find(|(a, b)| {
+            (a.id, &a.key, a.sequence, a.kind, a.size, a.blake3)
+                != (b.id, &b.key, b.sequence, b.kind, b.size, b.blake3)
         })?;
         Some(format!("it lacks that revision of {:?}", ordered.key))
     }

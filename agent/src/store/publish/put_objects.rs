@@ -171,7 +171,7 @@ impl<'a> Putting<'a> {
             let message = format!(
                 "S3 takes no key of over {LONGEST_KEY} bytes; give the store a shorter prefix"
             );
-            return Ok(Err(Error::permanent(Code::TooLarge, message)));
+            return Ok(Err(Error::too_large(message)));
         }
         let hash = |version: &Version, bytes: &mut dyn Read| {
             Content::of(bytes).map(|content| Some((version.clone(), content)))

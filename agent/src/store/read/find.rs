@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Code, Error, Result};
+use crate::error::{Error, Result};
 use crate::os::beneath::{self, Beneath};
 use crate::os::disk;
 use crate::os::stat::{FileKind, kind_of};
@@ -149,13 +149,10 @@ pub fn locate(
         .iter()
         .find(|entry| entry.file.kind != FileKind::Directory && !known(entry))
     {
-        return Err(Error::permanent(
-            Code::BadRequest,
-            format!(
-                "bad arguments for pack: {:?} needs blake3 and volume to be read from a store",
-                entry.file.key
-            ),
-        ));
+        return Err(Error::bad_request(format!(
+            "bad arguments for pack: {:?} needs blake3 and volume to be read from a store",
+            entry.file.key
+        )));
     }
     if format == Format::Files {
         let held = entries.iter().map(|entry| Held {

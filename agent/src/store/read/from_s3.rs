@@ -9,7 +9,7 @@ use blake3::Hasher;
 use super::sink::{CHUNK, Sink};
 use crate::error::{Code, Context, Result};
 use crate::os::stat::FileKind;
-use crate::protocol::Check;
+use crate::protocol::{Check, Failed};
 use crate::s3::bucket::{Bucket, Client};
 use crate::s3::errors::outcome;
 use crate::s3::objects::spread;
@@ -19,7 +19,7 @@ use crate::store::layout::OWN;
 use crate::store::receipts::Receipts;
 use crate::store::settings::{Format, Store};
 use crate::store::stored::Held;
-use crate::volume::input::LeftOut;
+use crate::volume::input::{not_stored, other_size};
 use crate::volume::revision::Revision;
 
 /// Reading through a shorter gap in an image costs less than another request.
@@ -48,7 +48,7 @@ pub fn fetch(
     held: &[Held],
     sink: Sink,
     check: Check,
-) -> Result<Vec<LeftOut>> {
+) -> Result<Vec<Failed>> {
     let (client, mut wanted) = (bucket.client(check), Wanted::new());
     let with_data = || {
         held.iter()
@@ -167,7 +167,7 @@ fn spans<'a>(wanted: &'a Wanted) -> Vec<Span<'a>> {
     spans
 }
 
-fn take(client: Client, format: Format, wanted: Wanted, sink: Sink) -> Result<Vec<LeftOut>> {
+fn take(client: Client, format: Format, wanted: Wanted, sink: Sink) -> Result<Vec<Failed>> {
     let spans = spans(&wanted);
     let sizes = spans.iter().map(|span| span.range.end - span.range.start);
     let left_out = spread(sizes, |index, alone| {
@@ -175,15 +175,15 @@ fn take(client: Client, format: Format, wanted: Wanted, sink: Sink) -> Result<Ve
         let part = (format == Format::Volumes).then(|| range.clone());
         let read = client.download(path, part, alone, |version, bytes| {
             if format == Format::Files && version.size != files[0].1.size {
-                return Ok(vec![LeftOut::other_size(files[0].1)]);
+                return Ok(vec![other_size(files[0].1)]);
             }
             copy_to_sink(bytes, range.start, files, sink)
         });
         Ok(outcome(read)?.unwrap_or_else(|error| {
             Vec::from_iter(files.iter().map(|(_, file)| match error.code {
-                Code::Missing => LeftOut::not_stored(file),
-                Code::Corrupt => LeftOut::other_size(file),
-                code => LeftOut::new(file, code, &error.message),
+                Code::Missing => not_stored(file),
+                Code::Corrupt => other_size(file),
+                code => Failed::new(file.id, code, &error.message),
             }))
         }))
     })?;
@@ -196,7 +196,7 @@ fn copy_to_sink(
     mut position: u64,
     files: &[(u64, &Revision)],
     sink: Sink,
-) -> Result<Vec<LeftOut>> {
+) -> Result<Vec<Failed>> {
     let (mut chunk, mut left_out) = (Vec::new(), Vec::new());
     for &(offset, file) in files {
         let reading = || format!("read {:?} from the store", file.key);
@@ -214,9 +214,9 @@ fn copy_to_sink(
             sink(file, start, &chunk)?;
         }
         if hasher.count() < file.size {
-            left_out.push(LeftOut::other_size(file));
+            left_out.push(other_size(file));
         } else if hasher.finalize() != file.blake3 {
-            left_out.push(LeftOut::new(file, Code::Checksum, DAMAGED));
+            left_out.push(Failed::new(file.id, Code::Checksum, DAMAGED));
         }
     }
     Ok(left_out)

@@ -24,9 +24,9 @@ use crate::os::beneath::{self, Beneath};
 use crate::os::stat::FileKind;
 use crate::os::{disk, parallel};
 use crate::protocol::paths::{Absolute, Name};
-use crate::protocol::{Call, Check};
+use crate::protocol::{Call, Check, Failed};
 use crate::volume::entry::Entry;
-use crate::volume::input::{Input, LeftOut, Location, ReadFrom};
+use crate::volume::input::{Input, Location, ReadFrom};
 use crate::volume::names;
 use crate::volume::revision::Revision;
 
@@ -41,7 +41,7 @@ pub struct Args {
 
 #[derive(Serialize)]
 pub struct Read {
-    left_out: Vec<LeftOut>,
+    left_out: Vec<Failed>,
 }
 
 pub fn read(args: Args, call: &Call) -> Result<Read> {
@@ -104,8 +104,7 @@ impl Store {
             Storage::Directory(top) => {
                 let (store, mut locations) = in_place(top, source, format, &held)?;
                 if format == Format::Files && entries.iter().any(|entry| entry.superseded) {
-                    let search = Search::new(&store, top, source);
-                    let search = search.at("list superseded/ in", top)?;
+                    let search = Search::new(&store, top, source)?;
                     locations.extend(superseded(search, entries, check));
                     check()?;
                 }
@@ -136,7 +135,7 @@ impl Store {
     }
 }
 
-type Locations = HashMap<u64, Result<Location, LeftOut>>;
+type Locations = HashMap<u64, Result<Location, Failed>>;
 
 fn superseded(mut search: Search, entries: &[Entry], check: Check) -> Locations {
     let locations = entries.iter().filter(|e| e.superseded).filter_map(|entry| {
@@ -188,7 +187,7 @@ fn copy_to_sink(
     file: &Revision,
     sink: Sink,
     check: Check,
-) -> Result<Option<LeftOut>> {
+) -> Result<Option<Failed>> {
     if file.kind == FileKind::Directory {
         return Ok(None);
     }

@@ -7,19 +7,19 @@ use rustix::fs::{RenameFlags, renameat_with, syncfs};
 use rustix::io::Errno;
 
 use crate::os::beneath::Beneath;
-use crate::os::durable;
 use crate::os::permissions::Access;
+use crate::os::{disk, durable};
 use crate::store::shots::assembly;
 use crate::store::shots::record::{Record, folder_hash};
 
 pub struct Exchange<'a> {
-    store: &'a File,
+    pub store: &'a File,
     /// `<store>/<source>`.
-    shown: &'a File,
+    pub shown: &'a File,
     /// Has the new folders, and takes the old ones.
-    scratch: &'a File,
-    source: &'a str,
-    access: Access,
+    pub scratch: &'a File,
+    pub source: &'a str,
+    pub access: Access,
 }
 
 /// Where both folders wait while two renames stand in for an exchange, below the store. It is
@@ -30,23 +30,7 @@ struct Parked {
     new: Vec<u8>,
 }
 
-impl<'a> Exchange<'a> {
-    pub fn new(
-        store: &'a File,
-        shown: &'a File,
-        scratch: &'a File,
-        source: &'a str,
-        access: Access,
-    ) -> Self {
-        Self {
-            store,
-            shown,
-            scratch,
-            source,
-            access,
-        }
-    }
-
+impl Exchange<'_> {
     /// Shows the folder that has this name in the scratch directory.
     pub fn show(&self, name: &str, record: &Record, replacing: bool) -> io::Result<()> {
         let (folder, mut scratch) = (record.path(), Beneath::new(self.scratch));
@@ -81,7 +65,7 @@ impl<'a> Exchange<'a> {
             store.rename(&old, &mut shown, &record.path())?;
             syncfs(self.store)?;
         }
-        let name = crate::os::disk::random_id().map_err(io::Error::other)?;
+        let name = disk::random_id().map_err(io::Error::other)?;
         store.rename(&both, &mut Beneath::new(self.scratch), name.as_bytes())
     }
 

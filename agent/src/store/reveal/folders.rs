@@ -62,7 +62,13 @@ pub fn reveal(revealing: &Revealing, top: &Path, shots: &mut [Shot]) -> Result<(
         store,
         shown,
         scratch,
-        exchange: Exchange::new(store, shown, scratch, source, access),
+        exchange: Exchange {
+            store,
+            shown,
+            scratch,
+            source,
+            access,
+        },
     };
 
     let on_disk = |error: Error| error.on_disk(top);

@@ -16,7 +16,7 @@ use super::receipts::Receipts;
 use super::settings::{Format, Store};
 use super::shots::record::{Member, Record};
 use super::shots::records::Records;
-use crate::error::{Code, Error, Result};
+use crate::error::{Error, Result};
 use crate::os::stat::FileKind;
 use crate::protocol::Call;
 use crate::protocol::paths::Name;
@@ -91,19 +91,13 @@ pub fn reveal(args: Args, call: &Call) -> Result<Revealed> {
 fn check_shots(shots: Vec<Given>) -> Result<Vec<Record>> {
     let count: usize = shots.iter().map(|shot| shot.files.len()).sum();
     if count > MAX_FILES {
-        return Err(Error::permanent(
-            Code::TooLarge,
-            format!(
-                "{count} files are over the limit of {MAX_FILES} that can appear at once; \
+        return Err(Error::too_large(format!(
+            "{count} files are over the limit of {MAX_FILES} that can appear at once; \
              for a source with shots this large, set layout = \"plain\""
-            ),
-        ));
+        )));
     }
     let bad = |folder: &Key, flaw| {
-        Error::permanent(
-            Code::BadRequest,
-            format!("bad arguments for reveal: in {folder:?}, {flaw}"),
-        )
+        Error::bad_request(format!("bad arguments for reveal: in {folder:?}, {flaw}"))
     };
     let mut folders = Vec::from_iter(shots.iter().map(|shot| &shot.folder));
     folders.sort();
