@@ -95,7 +95,7 @@ def test_a_store_without_receipts_or_identity_does_not_pass(world, request):
     assert b"has no receipts" in agent(store.top, status=1).stderr
     assert "has no receipts" in world.run("audit", "--store", store.top, status=1).err
     store.remove(".shotrelay")
-    assert b"is no store" in agent(store.top, status=1).stderr
+    assert b"is not a store" in agent(store.top, status=1).stderr
 
 
 def test_a_publish_that_has_yet_to_write_its_receipt_is_waited_for(world, request):

@@ -137,7 +137,7 @@ def test_a_new_task_waits_for_an_old_ones_engine_and_then_takes_its_port(
     assert (is_gone(link.sender.engine), is_gone(receiver.engine)) == (True, True)
 
 
-@pytest.mark.parametrize(("journal_format", "resumes"), [(None, True), (1, True), (2, False)])
+@pytest.mark.parametrize(("journal_format", "resumes"), [(None, False), (1, True), (2, False)])
 def test_another_build_resumes_a_transfer_only_from_a_journal_of_its_format(
     tmp_path, new_end, journal_format, resumes
 ):

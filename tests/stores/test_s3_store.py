@@ -135,7 +135,7 @@ def check(bucket, *flags, **env):
     return result.stderr
 
 
-REACHED = "is no store"
+REACHED = "is not a store"
 KEYS = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
 
 

@@ -140,7 +140,7 @@ def test_get_says_why_it_found_nothing(world, site):
     fill(world)
 
     assert "has no shot 7 of lhd" in get(world, shot=7, status=1).err
-    assert "is no store" in get(world, "--store", world.root, status=1).err
+    assert "is not a store" in get(world, "--store", world.root, status=1).err
     assert "either" in get(world, "--store", world.root, "--site", "rec", status=2).err
     assert "did you mean rec" in get(world, "--site", "reck", status=2).err
     assert not (world.root / "got").exists()

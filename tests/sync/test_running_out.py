@@ -141,4 +141,4 @@ def test_a_spool_without_inodes_is_named(world, s3):
     result = shell(world, f'{mount}; "$@" sync --json', "unshare", "--mount")
 
     (problem,) = json.loads(result.stdout)["problems"]
-    assert problem["code"] == "disk_full" and "out of space or inodes" in problem["reason"]
+    assert problem["code"] == "disk_full" and "no free inodes" in problem["reason"]

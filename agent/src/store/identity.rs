@@ -105,7 +105,7 @@ impl Store {
         self.identity(call)?.ok_or_else(|| {
             Error::permanent(
                 Code::StoreMissing,
-                format!("{self} is no store, or an empty one: it has no {PATH}; correct the path"),
+                format!("{self} is not a store, or is empty: it has no {PATH}; correct the path"),
             )
         })
     }
