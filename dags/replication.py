@@ -90,7 +90,7 @@ def sync_dag(name: str, source: Source) -> DAG:
     ) as dag:
         scan = ScanOperator(task_id="scan", source=name)
         plan = PlanOperator(task_id="plan", source=name)
-        scan >> see_through(plan, NIGHTLY_APPROVAL)
+        scan >> approve_and_deliver(plan, NIGHTLY_APPROVAL)
         if source.deadline and not source.live:
             dag.get_task("report") >> DeadlineOperator(task_id="deadline", plan=plan.output)
     return dag
@@ -107,7 +107,7 @@ def backfill_dag(name: str, config: Config) -> DAG:
         **DAG_DEFAULTS,
     ) as dag:
         scan = BackfillScanOperator(task_id="scan", source=name)
-        scan >> see_through(BackfillPlanOperator(task_id="plan", source=name))
+        scan >> approve_and_deliver(BackfillPlanOperator(task_id="plan", source=name))
     return dag
 
 
@@ -131,7 +131,9 @@ def live_dag(name: str, source: Source) -> DAG:
     return dag
 
 
-def see_through(plan: PlanOperator, approve_within: timedelta | None = None) -> PlanOperator:
+def approve_and_deliver(
+    plan: PlanOperator, approve_within: timedelta | None = None
+) -> PlanOperator:
     approve = ApprovePlanOperator(
         task_id="approve", plan=plan.output, response_timeout=approve_within
     )

@@ -8,7 +8,7 @@ from airflow.sdk import Context as TaskContext
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
 from shotrelay.catalog.plan import backfills, plans
-from shotrelay.operators.base import OpensContext, seeing_to
+from shotrelay.operators.base import OpensContext, claiming_rule
 from shotrelay.steps.plan.plan import approve, reject
 
 APPROVE, REJECT = "Approve", "Reject"
@@ -44,7 +44,7 @@ class ApprovePlanOperator(OpensContext, HITLOperator):
         with self.opened(context) as ctx:
             with ctx.catalog.transaction() as db:
                 rule_id = plans.get(db, int(self.plan)).rule_id
-            with seeing_to(ctx, rule_id):
+            with claiming_rule(ctx, rule_id):
                 (approve if approved else reject)(ctx, int(self.plan))
         if not approved:
             raise AirflowFailException("the plan was rejected, and nothing was moved")

@@ -12,7 +12,7 @@ from shotrelay.catalog.plan import backfills, rules
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.config import Config
 from shotrelay.errors import ShotrelayError, UsageError
-from shotrelay.operators.base import seeing_to
+from shotrelay.operators.base import claiming_rule
 from shotrelay.operators.planning import PlanOperator, ScanOperator
 from shotrelay.operators.triggers import RuleTrigger, payloads
 from shotrelay.steps.context import Context, log
@@ -78,32 +78,32 @@ class BackfillScanOperator(ScanOperator):
     """Lists the campaigns that the backfill needs."""
 
     def step(self, ctx: Context, task: TaskContext) -> dict[str, int]:
-        wish = _requested(ctx, self.source, task)
-        with seeing_to(ctx, wish.id):
-            return asdict(scan(ctx, self.source, wish.selection))
+        requested = _requested(ctx, self.source, task)
+        with claiming_rule(ctx, requested.id):
+            return asdict(scan(ctx, self.source, requested.selection))
 
 
 class BackfillPlanOperator(PlanOperator):
     """Adds the backfill's rule and plans it, or only forecasts it."""
 
     def step(self, ctx: Context, task: TaskContext) -> int:
-        wish = _requested(ctx, self.source, task)
+        requested = _requested(ctx, self.source, task)
         try:
-            backfill.check_matches(ctx, wish)
+            backfill.check_matches(ctx, requested)
         except UsageError:
-            if wish.id and not wish.approved:
-                backfill.drop(ctx, wish.id)
-            elif wish.id:
+            if requested.id and not requested.approved:
+                backfill.drop(ctx, requested.id)
+            elif requested.id:
                 with ctx.catalog.transaction() as db:
-                    backfills.conclude(db, wish.id, filled=True)
+                    backfills.conclude(db, requested.id, filled=True)
             raise
         if task["params"].get("dry_run"):
-            expected = forecast(ctx, wish)
+            expected = forecast(ctx, requested)
             for line in expected.summary():
                 log.info("%s", line)
             if not expected.ok:
                 raise ShotrelayError("the backfill wouldn't get through: see the forecast above")
             raise AirflowSkipException("it was a dry run")
-        rule = wish if wish.id else backfill.add(ctx, wish, attended=True)
-        with seeing_to(ctx, rule.id):
+        rule = requested if requested.id else backfill.add(ctx, requested, attended=True)
+        with claiming_rule(ctx, rule.id):
             return self.make_plan(ctx, rule)

@@ -84,12 +84,12 @@ class StepOperator(OpensContext):
 
 
 @contextmanager
-def seeing_to(ctx: Context, rule_id: int | None) -> Iterator[None]:
+def claiming_rule(ctx: Context, rule_id: int | None) -> Iterator[None]:
     """Keeps Airflow from starting another run for a backfill's rule, until the next task is due."""
     if not rule_id:
         yield
         return
-    with backfills.attending(ctx.catalog, rule_id):
+    with backfills.claiming(ctx.catalog, rule_id):
         try:
             yield
         except ShotrelayError:
@@ -98,7 +98,7 @@ def seeing_to(ctx: Context, rule_id: int | None) -> Iterator[None]:
             raise
         finally:
             with suppress(TemporaryError), ctx.catalog.transaction() as db:
-                backfills.keep_attended(db, rule_id)
+                backfills.extend_claim(db, rule_id)
 
 
 class ProgressLog:

@@ -8,7 +8,7 @@ from airflow.sdk import Context as TaskContext
 from airflow.sdk.exceptions import AirflowSkipException
 
 from shotrelay.catalog.delivery import replicas, spools, volumes
-from shotrelay.catalog.delivery.replicas import Delivery
+from shotrelay.catalog.delivery.replicas import Replica
 from shotrelay.catalog.models import State, Step, Work
 from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, ShotrelayError
@@ -48,10 +48,10 @@ class ReplicaOperator(StepOperator):
     def refuse_other_sources(self, ctx: Context, task: TaskContext) -> None:
         """The right to trigger one source's DAG gives none over another's work."""
         with ctx.catalog.transaction() as db:
-            delivery = replicas.get(db, self.replica_id(task))
-        if self.source not in (None, delivery.source):
+            replica = replicas.get(db, self.replica_id(task))
+        if self.source not in (None, replica.source):
             raise ShotrelayError(
-                f"replica {delivery.id} isn't one of {self.source}: "
+                f"replica {replica.id} isn't one of {self.source}: "
                 "trigger the source's sync DAG instead",
                 Code.BAD_REQUEST,
             )
@@ -72,14 +72,14 @@ class _StepOfDelivery(ReplicaOperator):
         if applied:
             runs.start_admitted(ctx)
         with ctx.catalog.transaction() as db:
-            delivery = replicas.get(db, self.replica_id(task))
-            passed_on = not delivery.steps_left and spools.is_awaited(db, delivery.id)
-        runs.skip(list(self._idle_followers(delivery.steps_left, passed_on)))
+            replica = replicas.get(db, self.replica_id(task))
+            passed_on = not replica.steps_left and spools.is_awaited(db, replica.id)
+        runs.skip(list(self._idle_followers(replica.steps_left, passed_on)))
         if not applied:
             raise AirflowSkipException(f"this replica needs no {self.performs}")
-        self.follow_up(ctx, delivery)
+        self.follow_up(ctx, replica)
 
-    def follow_up(self, ctx: Context, delivery: Delivery) -> None:
+    def follow_up(self, ctx: Context, replica: Replica) -> None:
         pass
 
     def _idle_followers(self, left: Sequence[Step], passed_on: bool) -> Iterator[str]:
@@ -114,14 +114,14 @@ class TransferOperator(_StepOfDelivery):
     performs = Step.TRANSFER
     ui_color = "#d3e8fb"
 
-    def follow_up(self, ctx: Context, delivery: Delivery) -> None:
+    def follow_up(self, ctx: Context, replica: Replica) -> None:
         """A live shot can't wait for another task's start and login, so it is published at once.
 
         The task `publish` still emits the event, and tries again if this fails.
         """
-        if delivery.work == Work.LIVE and Step.PUBLISH in delivery.steps_left:
+        if replica.work == Work.LIVE and Step.PUBLISH in replica.steps_left:
             try:
-                STEPS[Step.PUBLISH](ctx, delivery.id)
+                STEPS[Step.PUBLISH](ctx, replica.id)
             except CancelledError:
                 raise
             except ShotrelayError as error:
@@ -143,22 +143,22 @@ class PublishOperator(_StepOfDelivery):
         """Also where an earlier try verified the volume, and died before it could say so."""
         super().perform(ctx, task)
         with ctx.catalog.transaction() as db:
-            delivery = replicas.get(db, self.replica_id(task))
-            shots = volumes.shots(db, delivery.id)
-            shown = volumes.shows_any(db, delivery.id)
-        if delivery.state != State.VERIFIED:
+            replica = replicas.get(db, self.replica_id(task))
+            shots = volumes.shots(db, replica.id)
+            shown = volumes.shows_any(db, replica.id)
+        if replica.state != State.VERIFIED:
             return False
         if not shown:
             # The publish that completes its shot will tell.
             return True
         about: dict[str, Any] = {
-            "volume": delivery.volume,
-            "campaign": delivery.campaign or None,
+            "volume": replica.volume,
+            "campaign": replica.campaign or None,
             "shots": shots,
-            "files": delivery.files,
-            "bytes": delivery.size,
+            "files": replica.files,
+            "bytes": replica.size,
         }
-        asset = delivered(site=delivery.site, source=delivery.source)
+        asset = delivered(site=replica.site, source=replica.source)
         task["outlet_events"][DELIVERED].add(asset, extra=about)
         return True
 

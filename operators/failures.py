@@ -109,12 +109,12 @@ def _notify(
 
 def _is_acknowledged(db: sa.Connection, context: TaskContext) -> bool:
     """Other runs stay green for an acknowledged fault, but a delivery's can't."""
-    replica = str((getattr(context.get("dag_run"), "conf", None) or {}).get("replica"))
-    if not replica.isdigit():
+    replica_id = str((getattr(context.get("dag_run"), "conf", None) or {}).get("replica"))
+    if not replica_id.isdigit():
         return False
-    delivery = replicas.get(db, int(replica))
-    step, fault = delivery.failed_step, delivery.fault
-    return bool(step and fault and acknowledgements.covers(db, delivery.problem(step, fault)))
+    replica = replicas.get(db, int(replica_id))
+    step, fault = replica.failed_step, replica.fault
+    return bool(step and fault and acknowledgements.covers(db, replica.problem(step, fault)))
 
 
 def _in_catalog(config: Config, work: Callable[[sa.Connection], T]) -> T:

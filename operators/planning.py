@@ -14,7 +14,7 @@ from shotrelay.catalog.plan.rules import Rule
 from shotrelay.errors import ShotrelayError
 from shotrelay.operators import runs
 from shotrelay.operators.approval import ApprovePlanOperator
-from shotrelay.operators.base import StepOperator, seeing_to
+from shotrelay.operators.base import StepOperator, claiming_rule
 from shotrelay.operators.triggers import PlanTrigger
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.finish_plan import is_finished
@@ -92,14 +92,14 @@ class DeliverOperator(OfPlanOperator):
         plan_id = int(self.plan)
         with ctx.catalog.transaction() as db:
             awaited = plans.get(db, plan_id)
-        with seeing_to(ctx, awaited.rule_id):
-            runs.see_to_unattended(ctx)
+        with claiming_rule(ctx, awaited.rule_id):
+            runs.restart_abandoned(ctx)
             if is_finished(ctx, plan_id):
                 return
         runs.start_admitted(ctx)
         runs.check_deliver_dag(awaited.source, awaited.work == Work.LIVE)
         with ctx.catalog.transaction() as db:
-            now = outcomes.standing(db, plans.get(db, plan_id))
+            now = outcomes.count_volumes(db, plans.get(db, plan_id))
         log.info(
             f"{now.volumes - now.volumes_left:,} of {text.count(now.volumes, 'volume')} done, "
             f"{text.size(now.size_left)} to go"

@@ -42,7 +42,7 @@ def start_admitted(ctx: Context) -> None:
         _start(replica)
 
 
-def see_to_unattended(ctx: Context) -> None:
+def restart_abandoned(ctx: Context) -> None:
     """Start the runs that a dying task admitted, and give up where a run was stopped."""
     with ctx.catalog.transaction() as db:
         unattended = admission.unattended(

@@ -101,7 +101,7 @@ def _plan(ctx: Context) -> int:
     backfill.check_matches(ctx, rule)
     plan_id = plan(ctx, "lhd", backfill.add(ctx, rule, attended=True), approved=True)
     with ctx.catalog.transaction() as db:
-        return outcomes.standing(db, plans.get(db, plan_id)).volumes
+        return outcomes.count_volumes(db, plans.get(db, plan_id)).volumes
 
 
 @dataclass(frozen=True)

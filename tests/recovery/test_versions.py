@@ -11,7 +11,7 @@ import pytest
 from shotrelay import programs
 from shotrelay.embedded.process import free_port
 from shotrelay.engines import native
-from shotrelay.steps.deliver.lease import Job
+from shotrelay.steps.deliver.lease import RunningStep
 from tests.agent.driver import Agent, Refused, Site
 from tests.engine.ends import End, Link, is_gone, wait_until
 from tests.sites.nodes.test_spread import pack_the_first
@@ -122,7 +122,7 @@ def test_a_new_task_waits_for_an_old_ones_engine_and_then_takes_its_port(
     monkeypatch.setattr(native, "_OCCUPIED_PAUSE", (0.1, 0.5))
     waiting = threading.Event()
     monkeypatch.setattr(
-        Job, "report", lambda *said: "another version" in str(said) and waiting.set()
+        RunningStep, "report", lambda *said: "another version" in str(said) and waiting.set()
     )
 
     with ThreadPoolExecutor() as pool:

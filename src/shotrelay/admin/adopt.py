@@ -28,7 +28,7 @@ from shotrelay.steps.context import Context, Progress
 from shotrelay.steps.deliver.checksums import Expectations, entry
 from shotrelay.steps.deliver.reveal import escaped_paths
 from shotrelay.steps.scan.scan import scan
-from shotrelay.steps.sites.check_ownership import announce, move_on
+from shotrelay.steps.sites.check_ownership import move_on, record_sequence
 from shotrelay.steps.sites.check_site import prepare
 
 _MOST_FILES = 20_000
@@ -175,7 +175,7 @@ class _Adopter:
             (volume,) = plans.name_volumes(db, self.source, 1)
         node = ctx.sites.open(self.site)
         if self.plan:
-            announce(ctx, node, self.source, max(files[id].sequence for id in ids))
+            record_sequence(ctx, node, self.source, max(files[id].sequence for id in ids))
         result = Adopt(
             store=ctx.store(self.site, source=self.source),
             source=self.source,

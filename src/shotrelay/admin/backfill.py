@@ -73,7 +73,7 @@ def add(ctx: Context, rule: Rule, *, approved: bool = False, attended: bool = Fa
         registry.register(db, ctx.config)
         added = backfills.add(db, rule)
         if attended:
-            backfills.keep_attended(db, added.id)
+            backfills.extend_claim(db, added.id)
         if approved:
             backfills.approve(db, added)
     log.info(f"Rule {added.id}: {rule.selection} of {rule.source}, at {', '.join(rule.sites)}")

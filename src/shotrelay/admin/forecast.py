@@ -9,14 +9,14 @@ import sqlalchemy as sa
 
 from shotrelay import text
 from shotrelay.catalog.models import Step
-from shotrelay.catalog.plan.plans import Way
+from shotrelay.catalog.plan.plans import VolumeRoute
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.catalog.sites import pauses
 from shotrelay.catalog.totals import timings
 from shotrelay.steps.context import Context
 from shotrelay.steps.plan.proposal import Proposal
-from shotrelay.steps.plan.routing import Ways
+from shotrelay.steps.plan.routing import Router
 
 # Logging in, planning, starting the engines and clearing up.
 _FIXED_SECONDS = 4
@@ -107,12 +107,12 @@ def forecast(ctx: Context, rule: Rule) -> Forecast:
     loads = Counter[tuple[Step, str]]()
     files = size = volumes = egress = 0
     with ctx.catalog.transaction() as db:
-        ways = Ways(ctx, rule.source, pauses.paused(db), create_stores=False)
-        proposal = Proposal(ctx, db, rule.source, ways, None)
-        for _, cut, way in proposal.volumes([rule]):
+        router = Router(ctx, rule.source, pauses.paused(db), create_stores=False)
+        proposal = Proposal(ctx, db, rule.source, router, None)
+        for _, cut, route in proposal.volumes([rule]):
             files, size, volumes = files + cut.files, size + cut.size, volumes + 1
-            egress += cut.size if way.downloaded and not way.from_store else 0
-            for step, place in _steps(way):
+            egress += cut.size if route.downloaded and not route.from_store else 0
+            for step, place in _steps(route):
                 loads[step, place] += cut.likely_image_size if step == Step.TRANSFER else cut.size
         steps = [_time(ctx, db, rule.source, *where, load) for where, load in loads.items()]
     times = [step.seconds or 0 for step in steps]
@@ -128,7 +128,7 @@ def forecast(ctx: Context, rule: Rule) -> Forecast:
                 *(name, site.spool_bytes, loads[Step.PUBLISH, name], site.store_free),
                 nodes=len(ctx.config.sites[name].nodes),
             )
-            for name, site in sorted(ways.sites.items())
+            for name, site in sorted(router.sites.items())
         ],
         egress_bytes=egress,
         egress_cost=price and price.of(egress),
@@ -138,14 +138,14 @@ def forecast(ctx: Context, rule: Rule) -> Forecast:
     )
 
 
-def _steps(way: Way) -> Iterator[tuple[Step, str]]:
-    if way.downloaded and not way.from_store:
-        yield Step.STAGE, way.start
-    yield Step.PACK, way.start
-    for site, upstream in way.route.items():
+def _steps(route: VolumeRoute) -> Iterator[tuple[Step, str]]:
+    if route.downloaded and not route.from_store:
+        yield Step.STAGE, route.start
+    yield Step.PACK, route.start
+    for site, upstream in route.tree.items():
         if upstream:
             yield Step.TRANSFER, f"{upstream}>{site}"
-        if site in way.destinations:
+        if site in route.destinations:
             yield Step.PUBLISH, site
 
 

@@ -73,7 +73,9 @@ def _startable(ctx: Context, mine: admission.Scope, busy: bool) -> list[int]:
         if not (found or busy or admission.anyone_at_work(db, _ABANDONED_SECONDS)):
             # The spools may be full of volumes from a run that died, so deliver those.
             config = ctx.config
-            possible = (name for name in config.sources if not refusal(config, name, config.sites))
+            possible = (
+                name for name in config.sources if not why_only_airflow(config, name, config.sites)
+            )
             others = admission.of_sources(list(possible))
             found = admission.admit(db, sa.false(), others) + admission.unattended(db, others, 0)
     return [replica.id for replica in found]
@@ -95,7 +97,7 @@ def _deliver_one(ctx: Context, replica_id: int, changed: threading.Event) -> Non
     ctx.retrying(lambda: release(ctx, replica_id))
 
 
-def refusal(config: Config, source: str, destinations: Iterable[str]) -> UsageError | None:
+def why_only_airflow(config: Config, source: str, destinations: Iterable[str]) -> UsageError | None:
     """The reason why only Airflow can deliver the source to these sites, if there is one."""
     sites = [
         config.sites[site]
@@ -114,5 +116,5 @@ def refusal(config: Config, source: str, destinations: Iterable[str]) -> UsageEr
 
 
 def check_runnable(config: Config, source: str, destinations: Iterable[str]) -> None:
-    if error := refusal(config, source, destinations):
+    if error := why_only_airflow(config, source, destinations):
         raise error

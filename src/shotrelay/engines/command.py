@@ -42,31 +42,31 @@ class CommandEngine:
     def __init__(self, ends: Ends) -> None:
         self._ends = ends
 
-    def transfer(self, shipment: Shipment, progress: OnProgress, cancel: Cancel) -> Sent:
+    def transfer(self, request: Shipment, progress: OnProgress, cancel: Cancel) -> Sent:
         receiver = self._ends.receiver
-        place = slot(receiver, shipment.volume, shipment.lease)
+        place = slot(receiver, request.volume, request.lease)
         started_at = time.time()
         there = Expect(place).call(receiver.agent, cancel)
         if there.whole:
             return Sent(0, started_at, time.time())
-        source = self._image(shipment, cancel)
-        target = _slot_path(receiver, shipment.volume, cancel) / _PART
+        source = self._image(request, cancel)
+        target = _slot_path(receiver, request.volume, cancel) / _PART
         command = presets.command(
-            presets.Errand(self._ends, source, str(target), shipment.size, cancel)
+            presets.Errand(self._ends, source, str(target), request.size, cancel)
         )
         part = Part(receiver, target, cancel)
-        resumed = self._resume(command, part, there.size, shipment.size)
-        with shipment.share.kept(lambda *_: None, cancel) if shipment.share else nullcontext():
-            result, timeline = self._run(command, shipment, part, resumed, progress, cancel)
+        resumed = self._resume(command, part, there.size, request.size)
+        with request.share.kept(lambda *_: None, cancel) if request.share else nullcontext():
+            result, timeline = self._run(command, request, part, resumed, progress, cancel)
         if result.status:
             raise command.failure(self._ends.dialler.name, result.status, result.output)
-        Accept(place, shipment.size, shipment.manifest_hash).call(receiver.agent, cancel)
-        progress(shipment.size, Remark())
-        return Sent(shipment.size - resumed, started_at, time.time(), timeline)
+        Accept(place, request.size, request.manifest_hash).call(receiver.agent, cancel)
+        progress(request.size, Remark())
+        return Sent(request.size - resumed, started_at, time.time(), timeline)
 
-    def _image(self, shipment: Shipment, cancel: Cancel) -> str:
+    def _image(self, request: Shipment, cancel: Cancel) -> str:
         sender = self._ends.sender
-        path = str(_slot_path(sender, shipment.volume, cancel) / "image.erofs")
+        path = str(_slot_path(sender, request.volume, cancel) / "image.erofs")
         found = Inspect([path]).call(sender.agent, cancel).paths[0]
         if not found.exists:
             raise DamagedError(f"{sender.title}: {path} is gone from the spool")
@@ -86,7 +86,7 @@ class CommandEngine:
     def _run(
         self,
         command: presets.Command,
-        shipment: Shipment,
+        request: Shipment,
         part: Part,
         arrived: int,
         progress: OnProgress,
@@ -103,7 +103,7 @@ class CommandEngine:
                 while True:
                     done = wait([call], _WATCH_SECONDS).done
                     # It never falls, although a file may be renamed while it is counted.
-                    now = min(max(arrived, part.written()), shipment.size)
+                    now = min(max(arrived, part.written()), request.size)
                     timeline.append((time.time(), now - arrived))
                     progress(arrived := now, Remark())
                     if done:

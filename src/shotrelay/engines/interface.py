@@ -87,7 +87,7 @@ class Sent:
 
 
 class Engine(Protocol):
-    def transfer(self, shipment: Shipment, progress: OnProgress, cancel: Cancel) -> Sent:
+    def transfer(self, request: Shipment, progress: OnProgress, cancel: Cancel) -> Sent:
         """Bring the image from the sender's spool to the receiver's, whole and durable.
 
         Transfers that run at once keep to the link's rate between them. A repeat sends only what

@@ -38,25 +38,25 @@ class NativeEngine:
     def __init__(self, ends: Ends) -> None:
         self._ends = ends
 
-    def transfer(self, shipment: Shipment, progress: OnProgress, cancel: Cancel) -> Sent:
-        engines = self._open_both(shipment, progress, cancel)
-        if not shipment.share:
-            return self._move(engines, (self._ends.link.rate, None), shipment, progress, cancel)
+    def transfer(self, request: Shipment, progress: OnProgress, cancel: Cancel) -> Sent:
+        engines = self._open_both(request, progress, cancel)
+        if not request.share:
+            return self._move(engines, (self._ends.link.rate, None), request, progress, cancel)
         # Only now, since an engine that isn't running can't be told of a cut.
-        with shipment.share.kept(self._set_rate, cancel) as share:
-            return self._move(engines, share, shipment, progress, cancel)
+        with request.share.kept(self._set_rate, cancel) as share:
+            return self._move(engines, share, request, progress, cancel)
 
     def _set_rate(self, rate: int, serial: int, cancel: Cancel) -> None:
         node, link = self._ends.sender, self._ends.name
         EngineRate(node.site.spool, link, rate, serial).call(node.agent, cancel)
 
-    def _open_both(self, shipment: Shipment, progress: OnProgress, cancel: Cancel) -> list[Opened]:
+    def _open_both(self, request: Shipment, progress: OnProgress, cancel: Cancel) -> list[Opened]:
         ends = self._ends
         opening = [functools.partial(self._open, node) for node in (ends.sender, ends.receiver)]
         engines = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(OccupiedError),
             # Somebody is waiting for a test volume.
-            stop=tenacity.stop_after_attempt(_OCCUPIED_TRIES if shipment.manifest_hash else 3),
+            stop=tenacity.stop_after_attempt(_OCCUPIED_TRIES if request.manifest_hash else 3),
             wait=tenacity.wait_random(*_OCCUPIED_PAUSE),
             sleep=cancel.sleep,
             before_sleep=lambda _: progress(
@@ -78,20 +78,20 @@ class NativeEngine:
         self,
         engines: list[Opened],
         share: tuple[int, int | None],
-        shipment: Shipment,
+        request: Shipment,
         progress: OnProgress,
         cancel: Cancel,
     ) -> Sent:
         ends, (sender, receiver) = self._ends, engines
         paths = self._paths((sender if ends.receiver_dials else receiver).port or 0)
-        digest = shipment.manifest_hash or hashlib.sha256(shipment.volume.encode()).hexdigest()
+        digest = request.manifest_hash or hashlib.sha256(request.volume.encode()).hexdigest()
         transfer = Transfer(
-            shipment.volume,
-            shipment.lease,
-            shipment.size,
+            request.volume,
+            request.lease,
+            request.size,
             digest,
-            shipment.priority,
-            shipment.in_memory,
+            request.priority,
+            request.in_memory,
         )
 
         def link(peer: Opened, dial: bool, rate: int, serial: int | None = None) -> Link:
@@ -101,15 +101,15 @@ class NativeEngine:
                 dial,
                 ends.link.encrypt,
                 paths,
-                shipment.patience,
+                request.patience,
                 rate,
                 serial,
             )
 
         def report(event: Sending) -> None:
-            if shipment.share:
-                shipment.share.report(event.rate_bps, bool(event.bottleneck))
-            progress(event.done, _remark(event, "pair of nodes" if shipment.share else "link"))
+            if request.share:
+                request.share.report(event.rate_bps, bool(event.bottleneck))
+            progress(event.done, _remark(event, "pair of nodes" if request.share else "link"))
 
         send = EngineSend(
             ends.sender.site.spool, link(receiver, not ends.receiver_dials, *share), transfer
@@ -118,7 +118,7 @@ class NativeEngine:
             ends.receiver.site.spool,
             link(sender, ends.receiver_dials, ends.link.rate),
             transfer,
-            timeline=shipment.manifest_hash is None,
+            timeline=request.manifest_hash is None,
         )
         sent, received = both(
             cancel,

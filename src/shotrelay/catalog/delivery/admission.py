@@ -75,7 +75,7 @@ def keep_for_live(db: sa.Connection, config: Config) -> None:
             db.execute(sa.update(Site).where(Site.name == site.name).values(live_bytes=kept))
 
 
-def hold_still(db: sa.Connection) -> None:
+def lock_admission(db: sa.Connection) -> None:
     """Keep `admit` out until the transaction ends."""
     lock(db, "admit")
 
@@ -88,7 +88,7 @@ def admit(
     Of the volumes in `finishing`, only those that have already started go on. `depth` multiplies
     the limits on links and publishing for small volumes, where a waiting step costs little.
     """
-    hold_still(db)
+    lock_admission(db)
     spools = _spools(db)
     started = _load(db, starting if finishing is None else finishing, Replica.reserved_bytes > 0)
     board = _Board(started, spools, depth)
@@ -113,7 +113,7 @@ def admit(
 
 def move(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
     """Give these reservations to other nodes of their sites, as far as those have room now."""
-    hold_still(db)
+    lock_admission(db)
     started = _load(db, sa.and_(*which), Replica.reserved_bytes > 0)
     board = _Board(started, _spools(db), 1)
     for work in (work for work in started if work.mine):

@@ -32,7 +32,7 @@ def known(db: sa.Connection, revisions: Iterable[int]) -> dict[int, Hashed]:
     return {revision: Hashed(digest, proof) for revision, digest, proof in rows if digest}
 
 
-def insist_on_known(db: sa.Connection, source: str, found: Mapping[int, Hashed]) -> None:
+def check_against_known(db: sa.Connection, source: str, found: Mapping[int, Hashed]) -> None:
     """Call it before new hashes are recorded. Another volume may have been read meanwhile."""
     lock(db, f"hashes {source}")
     others = {id: old for id, old in known(db, found).items() if old.blake3 != found[id].blake3}

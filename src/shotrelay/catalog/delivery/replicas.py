@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.orm import aliased
 
+from shotrelay.catalog import models
 from shotrelay.catalog.audit import findings
 from shotrelay.catalog.database import any_of, records
 from shotrelay.catalog.delivery import admission, holdings, leases
@@ -17,7 +18,6 @@ from shotrelay.catalog.models import (
     Kind,
     Member,
     Plan,
-    Replica,
     Revision,
     Site,
     State,
@@ -32,13 +32,14 @@ from shotrelay.codes import Code, Fault
 from shotrelay.errors import ShotrelayError
 from shotrelay.text import printable
 
+_TABLE = models.Replica
 _HIDDEN = "it has arrived, and waits for the rest of its shot"
 _NOW = sa.func.clock_timestamp()
-_UNFINISHED = Replica.finished_at.is_(None)
+_UNFINISHED = _TABLE.finished_at.is_(None)
 
 
 @dataclass(frozen=True)
-class Delivery:
+class Replica:
     """A replica, with what the steps need to know of its volume."""
 
     id: int
@@ -70,7 +71,7 @@ class Delivery:
         return self.downloaded and not self.from_store
 
     @property
-    def spread_sites(self) -> list[str]:
+    def multi_node_sites(self) -> list[str]:
         """The sites with several nodes on one of which its next step depends."""
         ends = [(self.site, self.node)]
         if self.upstream and self.state == State.ADMITTED:
@@ -94,49 +95,54 @@ class Delivery:
         return Fault(self.code, self.reason) if self.code and self.reason else None
 
     def problem(
-        self, step: Step, fault: Fault, key: bytes | None = None, mendable: bool = False
+        self, step: Step, fault: Fault, key: bytes | None = None, retryable: bool = False
     ) -> Problem:
         return Problem(
-            self.source, step, *fault, self.site, key, self.volume, self.plan_id, mendable=mendable
+            self.source,
+            step,
+            *fault,
+            self.site,
+            key,
+            self.volume,
+            self.plan_id,
+            retryable=retryable,
         )
 
 
-def get(db: sa.Connection, replica_id: int) -> Delivery:
-    sender = aliased(Replica)
-    there = sa.and_(sender.volume_id == Replica.volume_id, sender.site == Replica.upstream)
+def get(db: sa.Connection, replica_id: int) -> Replica:
+    sender = aliased(_TABLE)
+    there = sa.and_(sender.volume_id == _TABLE.volume_id, sender.site == _TABLE.upstream)
     query = (
         sa.select(
-            *(Replica.id, Replica.site, Replica.upstream, Replica.publishes, Replica.state),
-            *(Replica.code, Replica.reason, Replica.failed_step),
+            *(_TABLE.id, _TABLE.site, _TABLE.upstream, _TABLE.publishes, _TABLE.state),
+            *(_TABLE.code, _TABLE.reason, _TABLE.failed_step),
             *(Volume.id, Volume.name, Volume.source),
             *(Volume.campaign, Volume.files, Volume.size, Volume.image_size, Volume.from_store),
             *(Volume.downloaded, Volume.manifest_hash, Plan.id, Plan.priority, Plan.work),
-            *(Replica.node, sa.func.coalesce(sender.node, "")),
+            *(_TABLE.node, sa.func.coalesce(sender.node, "")),
         )
-        .join_from(Replica, Volume)
+        .join_from(_TABLE, Volume)
         .join(Plan)
         .outerjoin(sender, there)
-        .where(Replica.id == replica_id)
+        .where(_TABLE.id == replica_id)
     )
-    if not (found := records(db, Delivery, query)):
+    if not (found := records(db, Replica, query)):
         raise ShotrelayError(f"the catalog has no replica {replica_id}: run the source's sync")
     return found[0]
 
 
-def is_ready_upstream(db: sa.Connection, delivery: Delivery) -> bool:
-    there = (Replica.volume_id == delivery.volume_id, Replica.site == delivery.upstream)
-    return db.scalar(sa.select(Replica.spooled_at).where(*there)) is not None
+def is_ready_upstream(db: sa.Connection, replica: Replica) -> bool:
+    there = (_TABLE.volume_id == replica.volume_id, _TABLE.site == replica.upstream)
+    return db.scalar(sa.select(_TABLE.spooled_at).where(*there)) is not None
 
 
-def record_spooled(
-    db: sa.Connection, lease: Lease, delivery: Delivery, sent_bytes: int = 0
-) -> None:
+def record_spooled(db: sa.Connection, lease: Lease, replica: Replica, sent_bytes: int = 0) -> None:
     leases.update(
         db,
         lease,
         state=State.SPOOLED,
         spooled_at=_NOW,
-        finished_at=None if delivery.publishes else _NOW,
+        finished_at=None if replica.publishes else _NOW,
         sent_bytes=sent_bytes,
         code=None,
         reason=None,
@@ -147,7 +153,7 @@ def record_spooled(
 def record_verified(
     db: sa.Connection,
     lease: Lease,
-    delivery: Delivery,
+    replica: Replica,
     failed: Mapping[int, Fault],
     escaped: Mapping[bytes, bytes],
     hidden: Collection[int] = (),
@@ -167,27 +173,27 @@ def record_verified(
         absent.append({"revision_id": revision, "reason": printable(fault.reason)})
         # Nobody misses a revision that its successor has overtaken.
         if is_needed or fault.code != Code.LATE:
-            mendable = fault.code not in (Code.LATE, Code.OBSTRUCTED)
-            found.append(delivery.problem(Step.PUBLISH, fault, key, mendable))
+            retryable = fault.code not in (Code.LATE, Code.OBSTRUCTED)
+            found.append(replica.problem(Step.PUBLISH, fault, key, retryable))
     if absent:
-        db.execute(insert(Exception_).values(replica_id=delivery.id), absent)
+        db.execute(insert(Exception_).values(replica_id=replica.id), absent)
     problems.record(db, found)
     if hidden:
         waiting = sa.func.unnest(sa.literal(list(hidden), sa.ARRAY(sa.BigInteger))).column_valued()
-        rows = sa.select(sa.literal(delivery.id), waiting, sa.literal(_HIDDEN), sa.true())
+        rows = sa.select(sa.literal(replica.id), waiting, sa.literal(_HIDDEN), sa.true())
         new = insert(Exception_).from_select(
             ["replica_id", "revision_id", "reason", "hidden"], rows
         )
         db.execute(new.on_conflict_do_nothing())
-    record_escaped(db, delivery.source, delivery.site, escaped)
-    files, size = delivery.files, delivery.size
+    record_escaped(db, replica.source, replica.site, escaped)
+    files, size = replica.files, replica.size
     if failed or hidden:
         files, size = db.execute(
             holdings.copies(sa.func.count(), sa.func.coalesce(sa.func.sum(Revision.size), 0))
             .join(Revision, Revision.id == Member.revision_id)
-            .where(Replica.id == delivery.id, Revision.kind != Kind.DIRECTORY)
+            .where(_TABLE.id == replica.id, Revision.kind != Kind.DIRECTORY)
         ).one()
-    coverage.add(db, delivery.source, delivery.campaign, delivery.site, delivery.id)
+    coverage.add(db, replica.source, replica.campaign, replica.site, replica.id)
     leases.update(
         db,
         lease,
@@ -199,7 +205,7 @@ def record_verified(
         reason=None,
         failed_step=None,
     )
-    findings.note_mended(db, delivery.site, delivery.volume_id)
+    findings.note_mended(db, replica.site, replica.volume_id)
 
 
 def record_escaped(db: sa.Connection, source: str, site: str, paths: Mapping[bytes, bytes]) -> None:
@@ -217,84 +223,84 @@ def record_fault(db: sa.Connection, lease: Lease, step: Step, fault: Fault) -> N
 
 
 def fail(
-    db: sa.Connection, lease: Lease, delivery: Delivery, fault: Fault, *, damaged: bool = False
+    db: sa.Connection, lease: Lease, replica: Replica, fault: Fault, *, damaged: bool = False
 ) -> None:
     """Give the replica up, with all that depends on it. The next plan tries again."""
-    admission.hold_still(db)
+    admission.lock_admission(db)
     reason = printable(fault.reason)
     leases.update(db, lease, state=State.FAILED, code=fault.code, reason=reason, finished_at=_NOW)
-    step = delivery.failed_step or delivery.steps_left[0]
-    problems.record(db, [delivery.problem(step, fault, mendable=damaged)])
+    step = replica.failed_step or replica.steps_left[0]
+    problems.record(db, [replica.problem(step, fault, retryable=damaged)])
     if damaged:
         leases.update(db, lease, spooled_at=None, failed_step=None)
-    elif delivery.failed_step:
-        db.execute(sa.update(Site).where(Site.name == delivery.site).values(ready_at=None))
+    elif replica.failed_step:
+        db.execute(sa.update(Site).where(Site.name == replica.site).values(ready_at=None))
         # The same fault awaits the rest, and each would first be fetched and packed in vain.
-        _end(db, State.FAILED, reason, *_next_in_line(delivery, step), code=fault.code)
+        _end(db, State.FAILED, reason, *_next_in_line(replica, step), code=fault.code)
     _end_what_is_cut_off(db, State.FAILED)
 
 
-def _next_in_line(delivery: Delivery, step: Step) -> list[sa.ColumnElement[bool]]:
-    volumes = sa.select(Volume.id).where(Volume.plan_id == delivery.plan_id)
-    same = [Replica.site == delivery.site, Replica.volume_id.in_(volumes)]
-    same.append(Replica.state == State.PLANNED)
+def _next_in_line(replica: Replica, step: Step) -> list[sa.ColumnElement[bool]]:
+    volumes = sa.select(Volume.id).where(Volume.plan_id == replica.plan_id)
+    same = [_TABLE.site == replica.site, _TABLE.volume_id.in_(volumes)]
+    same.append(_TABLE.state == State.PLANNED)
     if step == Step.PUBLISH:
         return [*same, ~awaited_downstream()]
-    return [*same, Replica.upstream.is_not_distinct_from(delivery.upstream)]
+    return [*same, _TABLE.upstream.is_not_distinct_from(replica.upstream)]
 
 
-def cancel_empty(db: sa.Connection, lease: Lease, delivery: Delivery) -> None:
-    admission.hold_still(db)
+def cancel_empty(db: sa.Connection, lease: Lease, replica: Replica) -> None:
+    admission.lock_admission(db)
     leases.renew(db, lease)
     # Cancelling raises the lease's number, and release would wait for its term to end.
     leases.give_back(db, lease)
-    cancel_volumes(db, "no file was left to pack", Volume.id == delivery.volume_id)
+    cancel_volumes(db, "no file was left to pack", Volume.id == replica.volume_id)
 
 
 def cancel_volumes(db: sa.Connection, reason: str, which: sa.ColumnElement[bool]) -> None:
-    admission.hold_still(db)
-    _end(db, State.CANCELLED, reason, Replica.volume_id.in_(sa.select(Volume.id).where(which)))
+    admission.lock_admission(db)
+    _end(db, State.CANCELLED, reason, _TABLE.volume_id.in_(sa.select(Volume.id).where(which)))
 
 
 def cancel_site(db: sa.Connection, site: str, reason: str) -> None:
-    admission.hold_still(db)
-    from_there = sa.and_(Replica.upstream == site, Replica.spooled_at.is_(None))
-    _end(db, State.CANCELLED, reason, sa.or_(Replica.site == site, from_there))
+    admission.lock_admission(db)
+    from_there = sa.and_(_TABLE.upstream == site, _TABLE.spooled_at.is_(None))
+    _end(db, State.CANCELLED, reason, sa.or_(_TABLE.site == site, from_there))
     _end_what_is_cut_off(db, State.CANCELLED)
 
 
 def cancel(db: sa.Connection, reason: str, replica_ids: Collection[int]) -> None:
-    admission.hold_still(db)
-    _end(db, State.CANCELLED, reason, Replica.id == any_of(replica_ids))
+    admission.lock_admission(db)
+    _end(db, State.CANCELLED, reason, _TABLE.id == any_of(replica_ids))
     _end_what_is_cut_off(db, State.CANCELLED)
 
 
 def awaited_downstream() -> sa.Exists:
     """Whether another replica has yet to be sent from this one."""
-    child = aliased(Replica)
+    child = aliased(_TABLE)
     return sa.exists().where(
-        child.volume_id == Replica.volume_id,
-        child.upstream == Replica.site,
+        child.volume_id == _TABLE.volume_id,
+        child.upstream == _TABLE.site,
         child.finished_at.is_(None),
         child.spooled_at.is_(None),
     )
 
 
 def _end_what_is_cut_off(db: sa.Connection, state: State) -> None:
-    parent = aliased(Replica)
+    parent = aliased(_TABLE)
     orphaned = sa.exists().where(
-        parent.volume_id == Replica.volume_id,
-        parent.site == Replica.upstream,
+        parent.volume_id == _TABLE.volume_id,
+        parent.site == _TABLE.upstream,
         parent.finished_at.is_not(None),
         parent.spooled_at.is_(None),
     )
     lost = "the volume didn't reach the site before this one"
     live = sa.select(Volume.id).join(Plan).where(Plan.work == Work.LIVE, ~Plan.finished)
-    early = sa.and_(Replica.state == State.ADMITTED, Replica.volume_id.in_(live))
-    while _end(db, state, lost, orphaned, sa.or_(Replica.state == State.PLANNED, early)):
+    early = sa.and_(_TABLE.state == State.ADMITTED, _TABLE.volume_id.in_(live))
+    while _end(db, state, lost, orphaned, sa.or_(_TABLE.state == State.PLANNED, early)):
         pass
     unwanted = "no site beyond this one waits for it"
-    while _end(db, State.CANCELLED, unwanted, ~Replica.publishes, ~awaited_downstream()):
+    while _end(db, State.CANCELLED, unwanted, ~_TABLE.publishes, ~awaited_downstream()):
         pass
 
 
@@ -307,9 +313,9 @@ def _end(
 ) -> int:
     """The new lease number stops whoever is at work on them."""
     return db.execute(
-        sa.update(Replica)
+        sa.update(_TABLE)
         .where(_UNFINISHED, *which)
         .values(state=state, code=code, reason=reason, finished_at=_NOW)
-        .values(lease=Replica.lease + 1)
-        .values(reserved_bytes=sa.case((Replica.in_spool, Replica.reserved_bytes), else_=0))
+        .values(lease=_TABLE.lease + 1)
+        .values(reserved_bytes=sa.case((_TABLE.in_spool, _TABLE.reserved_bytes), else_=0))
     ).rowcount

@@ -60,7 +60,7 @@ def waiting(db: sa.Connection, source: str) -> set[bytes]:
     return set(db.scalars(query))
 
 
-def send_back(db: sa.Connection, plan_id: int, names: Collection[bytes], reason: str) -> None:
+def mark_incomplete(db: sa.Connection, plan_id: int, names: Collection[bytes], reason: str) -> None:
     """Unless a scan has already seen how they changed since they were planned."""
     db.execute(
         sa.update(Shot)

@@ -46,17 +46,20 @@ def contents(db: sa.Connection, source: str, campaigns: frozenset[str] | None) -
     return Contents(first, last, [n for n in db.scalars(names.limit(_MOST_DIAGNOSTICS_NAMED)) if n])
 
 
-def find(db: sa.Connection, wish: Rule) -> Rule | None:
-    for rule in rules.of_source(db, wish.source):
-        if not rule.configured and (rule.sites, rule.selection) == (wish.sites, wish.selection):
+def find(db: sa.Connection, new: Rule) -> Rule | None:
+    for rule in rules.of_source(db, new.source):
+        if not rule.configured and (rule.sites, rule.selection) == (
+            new.sites,
+            new.selection,
+        ):
             return rule
     return None
 
 
-def add(db: sa.Connection, wish: Rule) -> Rule:
+def add(db: sa.Connection, new: Rule) -> Rule:
     """Asking again for the same thing takes up the rule that is there."""
     lock(db, "register")
-    rule = find(db, wish) or replace(wish, id=rules.insert(db, wish))
+    rule = find(db, new) or replace(new, id=rules.insert(db, new))
     # The later time makes this outweigh what the stores' copies say of the rule.
     again = {
         "filled": False,
@@ -64,8 +67,8 @@ def add(db: sa.Connection, wish: Rule) -> Rule:
         "retry_at": None,
         "created_at": rules.next_moment(db),
     }
-    rules.update(db, rule.id, priority=wish.priority, **again)
-    return replace(rule, priority=wish.priority, filled=False, proposed=False)
+    rules.update(db, rule.id, priority=new.priority, **again)
+    return replace(rule, priority=new.priority, filled=False, proposed=False)
 
 
 def approve(db: sa.Connection, rule: Rule) -> None:
@@ -81,7 +84,7 @@ def drop(db: sa.Connection, rule: Rule) -> None:
     rules.delete(db, rule.id)
     if rule.filled:
         # Its work is the nightly plan's by now, which takes back what hasn't started.
-        plans.ask_for_another_round(db, Plan.source == rule.source, Plan.rule_id.is_(None))
+        plans.mark_outdated(db, Plan.source == rule.source, Plan.rule_id.is_(None))
     its_own = sa.select(Plan.id).where(Plan.rule_id == rule.id)
     replicas.cancel_volumes(db, "its rule was dropped", Volume.plan_id.in_(its_own))
     problems.clear(db, models.Problem.plan_id.in_(its_own))
@@ -104,12 +107,12 @@ def retry_now(db: sa.Connection) -> None:
     db.execute(sa.update(table).where(soon).values(retry_at=None))
 
 
-def keep_attended(db: sa.Connection, rule_id: int) -> None:
+def extend_claim(db: sa.Connection, rule_id: int) -> None:
     rules.update(db, rule_id, attended_until=sa.func.now() + BETWEEN_TASKS)
 
 
 @contextmanager
-def attending(catalog: Catalog, rule_id: int) -> Iterator[None]:
+def claiming(catalog: Catalog, rule_id: int) -> Iterator[None]:
     """No other run takes the rule up meanwhile. This ends the moment that the process dies."""
     with catalog.connection() as db:
         db.execute(sa.select(sa.func.pg_advisory_lock_shared(lock_number(f"rule {rule_id}"))))
@@ -117,7 +120,7 @@ def attending(catalog: Catalog, rule_id: int) -> Iterator[None]:
         yield
 
 
-def unattended(
+def unclaimed(
     db: sa.Connection, source: str, *which: sa.ColumnExpressionArgument[bool]
 ) -> list[Rule]:
     """The rules that aren't filled, and that no run is filling."""
@@ -136,9 +139,9 @@ def claim_due(db: sa.Connection, source: str, *, lapsed_too: bool) -> Rule | Non
     """A rule for Airflow to start a run for. `lapsed_too` adds those whose run fell silent."""
     table = models.Rule
     due = sa.func.coalesce(table.retry_at < sa.func.now(), True)
-    for rule in unattended(
+    for rule in unclaimed(
         db, source, due, sa.true() if lapsed_too else table.attended_until.is_(None)
     ):
-        keep_attended(db, rule.id)
+        extend_claim(db, rule.id)
         return rule
     return None

@@ -42,15 +42,15 @@ def missing(
     db: sa.Connection,
     source: str,
     campaign: str,
-    wishes: Sequence[Rule],
+    plan_rules: Sequence[Rule],
     stores: Sequence[str],
     plan: Plan | None,
     only: sa.ColumnElement[bool] | None = None,
 ) -> Iterator[tuple[Need, Missing]]:
     """Ordered by need and shot. `only` chooses a few of the campaign's files."""
-    mends = plan is not None and plan.work in (Work.SYNC, Work.REPAIR)
-    hurt = {site: _repairs(site, campaign) if mends else sa.false() for site in stores}
-    sites = [site for site in stores if mends or site in rules.sites_of(wishes, campaign)]
+    repairs = plan is not None and plan.work in (Work.SYNC, Work.REPAIR)
+    to_repair = {site: _repairs(site, campaign) if repairs else sa.false() for site in stores}
+    sites = [site for site in stores if repairs or site in rules.sites_of(plan_rules, campaign)]
     state = sa.or_(holdings.VERIFIED, _on_its_way(plan))
     if only is not None:
         state &= Member.revision_id.in_(sa.select(Revision.id).where(only).correlate(None))
@@ -61,18 +61,19 @@ def missing(
     model = sa.and_(holdings.VERIFIED, holdings.PROVEN, shown)
     held = holdings.by_revision(source, campaign, state, model, present=True)
     lacks = {
-        site: (rules.wanted(wishes, site) | hurt[site]) & ~holdings.among(held.c.sites, site)
+        site: (rules.wanted(plan_rules, site) | to_repair[site])
+        & ~holdings.among(held.c.sites, site)
         for site in sites
     }
     holds = {site: holdings.among(held.c.chosen, site) for site in stores}
-    if mends:
+    if repairs:
         nowhere_else = Revision.gone_at.is_not(None) & held.c.chosen.is_(None)
         for site in stores:
             holds[site] |= nowhere_else & Revision.id.in_(
                 holdings.last_resort(site, Member.revision_id)
             )
     bits = (
-        sa.or_(sa.false(), *(lacks[site] & hurt[site] for site in sites)),
+        sa.or_(sa.false(), *(lacks[site] & to_repair[site] for site in sites)),
         Revision.gone_at.is_not(None),
         *(Revision.mode.bitwise_and(bits) == bits for bits in (0o040, 0o044)),
         *lacks.values(),

@@ -22,7 +22,7 @@ from shotrelay.codes import Code
 
 
 @dataclass(frozen=True)
-class Standing:
+class VolumeCounts:
     volumes: int
     volumes_left: int
     size: int
@@ -75,7 +75,7 @@ def has_work_left(db: sa.Connection, plan: Plan) -> bool:
     )
 
 
-def standing(db: sa.Connection, plan: Plan) -> Standing:
+def count_volumes(db: sa.Connection, plan: Plan) -> VolumeCounts:
     left = sa.func.bool_or(Replica.finished_at.is_(None)).label("left")
     volumes = _replicas(plan, Volume.size, left).group_by(Volume.id).subquery().c
     row = db.execute(
@@ -84,12 +84,12 @@ def standing(db: sa.Connection, plan: Plan) -> Standing:
             *(sa.func.sum(volumes.size), sa.func.sum(volumes.size).filter(volumes.left)),
         )
     ).one()
-    return Standing(*(int(value or 0) for value in row))
+    return VolumeCounts(*(int(value or 0) for value in row))
 
 
 def open_problems(db: sa.Connection, plan: Plan, most: int = 100) -> list[Problem]:
     """The first few that concern the plan. Any that calls for action is among them."""
-    if plan.rule_id and not plan.wishes(db):
+    if plan.rule_id and not plan.rules(db):
         return [
             Problem(plan.source, Step.PLAN, Code.RULE_DROPPED, f"rule {plan.rule_id} was dropped")
         ]
@@ -113,7 +113,7 @@ def _concerning(db: sa.Connection, plan: Plan) -> Iterator[sa.ColumnElement[bool
     paused = sa.exists().where(models.Site.name == table.site, models.Site.paused)
     yield sa.or_(table.step != Step.AUDIT, sa.false() if plan.rule_id else ~paused)
     # What a scan met in other campaigns is not this plan's affair.
-    if (campaigns := rules.campaigns_of(plan.wishes(db))) is not None:
+    if (campaigns := rules.campaigns_of(plan.rules(db))) is not None:
         yield sa.or_(table.campaign.is_(None), table.campaign.in_(campaigns))
 
 
@@ -146,5 +146,5 @@ def outcome(db: sa.Connection, plan: Plan, holder: str | None = None) -> Outcome
         sent={(sender, receiver): int(sent) for sender, receiver, sent in db.execute(links)},
         problems=found,
         unlisted=_unlisted(db, plan, found),
-        volumes_left=standing(db, plan).volumes_left,
+        volumes_left=count_volumes(db, plan).volumes_left,
     )

@@ -27,7 +27,7 @@ from shotrelay.domain.volume_cuts import Cut
 from shotrelay.errors import ShotrelayError
 
 LIVE_PRIORITY = 2 * rules.NIGHTLY_PRIORITY
-FAULTS_LAST = timedelta(hours=1)
+AVOID_BROKEN_FOR = timedelta(hours=1)
 """A running plan keeps off a broken link for this long, and then tries it again."""
 _FILES_AT_ONCE = 20_000
 
@@ -55,7 +55,7 @@ class Plan:
             table.source == self.source, table.work == self.work, same_rule
         )
 
-    def wishes(self, db: sa.Connection) -> list[Rule]:
+    def rules(self, db: sa.Connection) -> list[Rule]:
         every = rules.of_source(db, self.source)
         return [r for r in every if (r.id == self.rule_id if self.rule_id else r.nightly)]
 
@@ -84,7 +84,7 @@ def update(db: sa.Connection, plan_id: int, **values: Any) -> None:
     db.execute(sa.update(models.Plan).where(models.Plan.id == plan_id).values(values))
 
 
-def ask_for_another_round(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
+def mark_outdated(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
     db.execute(sa.update(models.Plan).where(~models.Plan.finished, *which).values(outdated=True))
 
 
@@ -111,7 +111,7 @@ def begin_round(db: sa.Connection, plan: Plan) -> None:
         problems.clear(db, models.Problem.plan_id.in_(theirs))
 
 
-def take_back(db: sa.Connection, plan: Plan) -> int:
+def delete_unstarted_volumes(db: sa.Connection, plan: Plan) -> int:
     """Remove the volumes that haven't started, to plan them from today's rules, routes and files.
 
     Returns the bytes of those that were still waiting.
@@ -141,17 +141,17 @@ def broken_links(db: sa.Connection, plan: Plan) -> list[BrokenLink]:
     query = (
         sa.select(Replica.upstream, Replica.site, Volume.name, Replica.code, Replica.reason)
         .join(Volume)
-        .where(Volume.plan_id == plan.id, Replica.finished_at > sa.func.now() - FAULTS_LAST)
+        .where(Volume.plan_id == plan.id, Replica.finished_at > sa.func.now() - AVOID_BROKEN_FOR)
         .where(Replica.state == State.FAILED, Replica.failed_step == Step.TRANSFER)
     )
     return list({link[:2]: link for link in records(db, BrokenLink, query)}.values())
 
 
 @dataclass(frozen=True)
-class Way:
+class VolumeRoute:
     """How a volume is made, and where it goes."""
 
-    route: Route
+    tree: Route
     destinations: tuple[str, ...]
     from_store: bool
     downloaded: bool
@@ -159,7 +159,7 @@ class Way:
 
     @property
     def start(self) -> str:
-        return next(iter(self.route))
+        return next(iter(self.tree))
 
 
 def name_volumes(db: sa.Connection, source: str, count: int) -> list[tuple[int, str]]:
@@ -172,7 +172,7 @@ def name_volumes(db: sa.Connection, source: str, count: int) -> list[tuple[int, 
 class Proposed(NamedTuple):
     campaign: str
     cut: Cut
-    way: Way
+    route: VolumeRoute
 
 
 def add_volumes(db: sa.Connection, plan: Plan, proposed: Iterable[Proposed]) -> None:
@@ -200,19 +200,19 @@ def _insert(db: sa.Connection, plan: Plan, batch: Sequence[Proposed]) -> None:
     db.execute(
         sa.insert(Volume).values(plan_id=plan.id, source=plan.source),
         [
-            {"id": number, "name": name, "campaign": campaign, "sites": list(way.route)}
+            {"id": number, "name": name, "campaign": campaign, "sites": list(route.tree)}
             | {"files": cut.files, "size": cut.size, "image_size": cut.image_size}
-            | {"from_store": way.from_store, "downloaded": way.downloaded}
-            for (number, name), (campaign, cut, way) in named
+            | {"from_store": route.from_store, "downloaded": route.downloaded}
+            for (number, name), (campaign, cut, route) in named
         ],
     )
     db.execute(
         sa.insert(Replica).values(state=State.PLANNED),
         [
             {"volume_id": number, "site": site, "upstream": upstream}
-            | {"publishes": site in volume.way.destinations}
+            | {"publishes": site in volume.route.destinations}
             for (number, _), volume in named
-            for site, upstream in volume.way.route.items()
+            for site, upstream in volume.route.tree.items()
         ],
     )
     members = ((number, each) for (number, _), volume in named for each in volume.cut.revisions)

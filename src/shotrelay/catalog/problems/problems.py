@@ -82,7 +82,8 @@ class Problem:
     volume: str | None = None
     plan_id: int | None = None
     blocking: bool = True
-    mendable: bool = False
+    retryable: bool = False
+    """Planning again at once may fix it. Its column is called `mendable`."""
     campaign: str | None = None
     found_at: datetime | None = field(default=None, compare=False)
     retried_at: datetime | None = field(default=None, compare=False)
@@ -145,7 +146,7 @@ def record(db: sa.Connection, found: Iterable[Problem]) -> None:
     rows = (
         (
             *(p.source, str(p.step), str(p.code), printable(p.reason), p.site, p.key, p.volume),
-            *(p.plan_id, p.blocking, p.mendable, p.campaign, p.handle),
+            *(p.plan_id, p.blocking, p.retryable, p.campaign, p.handle),
         )
         for p in found
     )

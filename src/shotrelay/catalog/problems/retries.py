@@ -34,7 +34,7 @@ def ask(db: sa.Connection, which: sa.ColumnElement[bool]) -> Retry:
     """End every wait that keeps the problems from being tried. They stand until they are."""
     # Plans come before problems, in the order of a planner's locks.
     theirs = list(db.scalars(sa.select(Problem.plan_id).where(which).distinct()))
-    plans.ask_for_another_round(db, Plan.id.in_(theirs))
+    plans.mark_outdated(db, Plan.id.in_(theirs))
     backfills = sa.select(Plan.rule_id).where(Plan.id.in_(theirs))
     db.execute(sa.update(models.Rule).where(models.Rule.id.in_(backfills)).values(retry_at=None))
     # A running plan keeps off a link for as long as it remembers the link's failure.

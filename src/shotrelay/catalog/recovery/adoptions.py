@@ -64,7 +64,7 @@ def record(
     escaped: Mapping[bytes, bytes],
 ) -> None:
     proven = {f.id: found for f, (found, how) in adopted.items() if how != Evidence.SIZE}
-    hashes.insist_on_known(db, plan.source, proven)
+    hashes.check_against_known(db, plan.source, proven)
     replicas.record_escaped(db, plan.source, site, escaped)
     number, name = volume
     files = sum(file.kind != Kind.DIRECTORY for file in adopted)

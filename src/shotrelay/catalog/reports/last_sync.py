@@ -14,7 +14,7 @@ from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Plan, Replica, State, Step, Volume, Work
 from shotrelay.catalog.models.monitoring import PlanRun
 from shotrelay.catalog.plan import outcomes, plans
-from shotrelay.catalog.plan.outcomes import Standing
+from shotrelay.catalog.plan.outcomes import VolumeCounts
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.catalog.reports.progress import SourceState
@@ -65,7 +65,7 @@ class Night:
     holder: str | None
     """Who ran the last sync."""
     awaits: str | None
-    standing: Standing | None
+    standing: VolumeCounts | None
     moving: bool
     open_problems: int
     """Not those of backfills, which don't turn a night red."""
@@ -111,7 +111,7 @@ def last(db: sa.Connection, source: SourceState) -> Night:
         source,
         holder=newest.holder if newest else None,
         awaits=newest.awaits if newest and not newest.finished else None,
-        standing=outcomes.standing(db, plans.get(db, newest.id)) if newest else None,
+        standing=outcomes.count_volumes(db, plans.get(db, newest.id)) if newest else None,
         moving=bool(db.scalar(unfinished)),
         open_problems=counts.open,
         acknowledged_problems=counts.acknowledged,

@@ -38,10 +38,10 @@ def evacuate(db: sa.Connection) -> None:
     if not (sources := db.scalars(query).all()):
         return
     plans.exclude_planners(db, *sources)
-    admission.hold_still(db)
+    admission.lock_admission(db)
     theirs = Replica.volume_id.in_(sa.select(Volume.id).where(Volume.source.in_(sources)))
     admission.move(db, theirs, _on_lost_node(Replica), Replica.state == State.PLANNED)
     lost = db.scalars(sa.select(Replica.id).where(theirs, _stranded())).all()
     if lost:
         replicas.cancel(db, "its node was lost: another volume brings its files", lost)
-        plans.ask_for_another_round(db, Plan.source.in_(sources))
+        plans.mark_outdated(db, Plan.source.in_(sources))

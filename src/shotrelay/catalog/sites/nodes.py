@@ -11,7 +11,7 @@ from shotrelay.catalog import models
 from shotrelay.catalog.database import lock
 from shotrelay.catalog.models import Plan, Replica, Site, State, Step, Work
 from shotrelay.catalog.models.nodes import Node
-from shotrelay.catalog.plan.plans import FAULTS_LAST
+from shotrelay.catalog.plan.plans import AVOID_BROKEN_FOR
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.codes import Code
@@ -28,7 +28,7 @@ def _lately(moment: sa.SQLColumnExpression[object], span: timedelta) -> sa.Colum
     return sa.func.coalesce(sa.and_(moment > sa.func.now() - span, ~new_run), False)
 
 
-_BARRED = _lately(Node.barred_at, FAULTS_LAST)
+_BARRED = _lately(Node.barred_at, AVOID_BROKEN_FOR)
 _DUE = sa.and_(~UP, ~_BARRED, ~_lately(Node.checked_at, LOOK_AGAIN))
 
 

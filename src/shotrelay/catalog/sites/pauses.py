@@ -14,7 +14,7 @@ def paused(db: sa.Connection) -> frozenset[str]:
 def set_paused(db: sa.Connection, site: str, pause: bool) -> None:
     """Running plans are made again, round the site or through it."""
     plans.exclude_planners(db, *db.scalars(sa.select(Source.name)))
-    plans.ask_for_another_round(db)
+    plans.mark_outdated(db)
     if not pause and site in paused(db):
         shots.waive_deadlines(db, site)
     db.execute(sa.update(Site).where(Site.name == site).values(paused=pause))

@@ -18,7 +18,7 @@ def backfill(config: Config, wish: Rule, *, yes: bool, as_json: bool) -> bool:
     with session.foreground(config, config.route(wish.source, wish.sites)) as ctx:
         _scan_and_check(ctx, wish)
         rule = step.add(ctx, wish, attended=True)
-        with backfills.attending(ctx.catalog, rule.id):
+        with backfills.claiming(ctx.catalog, rule.id):
             with ctx.catalog.transaction() as db:
                 # From now on the lock shows that this process is working on the rule.
                 rules.update(db, rule.id, attended_until=None)
@@ -30,7 +30,7 @@ def backfill(config: Config, wish: Rule, *, yes: bool, as_json: bool) -> bool:
 def detach(config: Config, wish: Rule, *, yes: bool, as_json: bool) -> bool:
     with session.foreground(config) as ctx:
         # Where only Airflow can list the source, its run makes this check.
-        if not foreground.refusal(config, wish.source, []):
+        if not foreground.why_only_airflow(config, wish.source, []):
             _scan_and_check(ctx, wish)
         rule = step.add(ctx, wish, approved=yes)
     if as_json:

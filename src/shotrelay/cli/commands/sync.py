@@ -40,11 +40,11 @@ def sync(ctx: Context, sources: Sequence[str], *, yes: bool, as_json: bool) -> b
                 continue
             plan_ids.append(make_plan(ctx, name, None, yes=yes))
             with ctx.catalog.transaction() as db:
-                left = backfills.unattended(db, name, models.Rule.approved)
+                left = backfills.unclaimed(db, name, models.Rule.approved)
                 if repair := spools.unfinished_repair(db, name):
                     plan_ids.append(repair)
             for rule in left:
-                attendance.enter_context(backfills.attending(ctx.catalog, rule.id))
+                attendance.enter_context(backfills.claiming(ctx.catalog, rule.id))
                 plan_ids.append(make_plan(ctx, name, rule, yes=yes))
         results += foreground.deliver(ctx, plan_ids)
     return report(config, results, as_json)

@@ -70,7 +70,7 @@ def accept_new_store(ctx: Context, site: str) -> None:
     node = ctx.sites.open(site)
     store = replace(ctx.store(site, node), id=None, create=True)
     found = Prepare(node.site.spool, store).call(node.agent, ctx.cancel)
-    check_ownership.insist_on_ours(ctx, node, found)
+    check_ownership.check_not_behind(ctx, node, found)
     with ctx.catalog.transaction() as db:
         audits.accept_store(db, site, found.store_id)
 
@@ -115,21 +115,21 @@ def _audit(ctx: Context, db: sa.Connection, audit: Audit, approved: bool) -> lis
     if fault := prepare(ctx, [audit.site], create_stores=False)[audit.site].fault:
         raise fault
     inventory = Inventory(db, audit, ctx.config.sources)
-    examiner = Examiner(ctx, inventory)
+    reader = Examiner(ctx, inventory)
     sources = inventory.sources()
-    present = examiner.list_top(sources)
+    present = reader.list_top(sources)
     # A source that is no longer configured is neither audited nor unknown.
     audited = (name for name in ctx.config.sources if sources[name] or name in present)
     held = {name: inventory.held(name) for name in audited}
     files, size = (sum(totals[at] for totals in held.values()) for at in (0, 1))
     audits.update(db, audit.id, held_files=files, held_bytes=size)
     for source in held:
-        examiner.compare(source)
+        reader.compare(source)
 
     def must_ask() -> bool:
         if pending_findings.any_about_copies(db, audit):
             inventory.catch_up()
-            pending_findings.dismiss_work_in_flight(db, audit, in_place=examiner.in_place)
+            pending_findings.dismiss_work_in_flight(db, audit, in_place=reader.in_place)
         lost = {} if approved else pending_findings.newly_lost(db, audit)
         if why := too_much(audit.site, lost, {name: totals[0] for name, totals in held.items()}):
             mend = (
@@ -142,12 +142,12 @@ def _audit(ctx: Context, db: sa.Connection, audit: Audit, approved: bool) -> lis
 
     # Hours of reading would only put the question off.
     if not must_ask():
-        examiner.read_queue(_choose_slice(ctx, inventory))
+        reader.read_queue(_choose_slice(ctx, inventory))
         if not must_ask():
-            pending_findings.record_damage(db, audit, in_place=examiner.in_place)
+            pending_findings.record_damage(db, audit, in_place=reader.in_place)
             audits.record_read(db, audit.id, inventory.unsound())
             findings.finish(db, audit)
-            findings.record_faults(db, audit.site, examiner.faults)
+            findings.record_faults(db, audit.site, reader.faults)
             db.commit()
     return list(held)
 

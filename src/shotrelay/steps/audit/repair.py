@@ -43,25 +43,25 @@ def repair(ctx: Context, site: str) -> list[int]:
 def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> str:
     """Returns its source."""
     with ctx.catalog.transaction() as db:
-        delivery = replicas.get(db, replica_id)
+        replica = replicas.get(db, replica_id)
         lines = receipts.lines(db, audit.site, replica_id)
-    source = ctx.config.sources.get(delivery.source)
+    source = ctx.config.sources.get(replica.source)
     files = []
     for line in lines:
         md5 = (
             line.file.token.lower()
-            if line.proof == Evidence.MD5 and not delivery.from_store
+            if line.proof == Evidence.MD5 and not replica.from_store
             else None
         )
         files.append(entry(line.file, md5, line.blake3))
-    with store_locked(ctx, audit.site, delivery.source) as held:
+    with store_locked(ctx, audit.site, replica.source) as held:
         AuditReceipt(
-            store=ctx.store(audit.site, source=delivery.source if source else None),
-            source=delivery.source,
+            store=ctx.store(audit.site, source=replica.source if source else None),
+            source=replica.source,
             source_url=source.url if source else "",
-            campaign=delivery.campaign,
-            volume=delivery.volume,
-            manifest_hash=delivery.manifest_hash,
+            campaign=replica.campaign,
+            volume=replica.volume,
+            manifest_hash=replica.manifest_hash,
             files=files,
             fates=Fates(
                 failed=[line.file.id for line in lines if line.failed],
@@ -72,5 +72,5 @@ def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> str:
         ).call(ctx.sites.open(audit.site).agent, held.cancel)
     with ctx.catalog.transaction() as db:
         findings.note_receipt_written(db, audit, replica_id)
-    log.info("Wrote the receipt of %s at %s anew", delivery.volume, audit.site)
-    return delivery.source
+    log.info("Wrote the receipt of %s at %s anew", replica.volume, audit.site)
+    return replica.source

@@ -26,7 +26,7 @@ from shotrelay.steps.deliver.reveal import reveal
 from shotrelay.steps.deliver.stage import stage
 from shotrelay.steps.deliver.transfer import transfer
 from shotrelay.steps.plan.plan import plan_round
-from shotrelay.steps.sites.check_nodes import reconsider
+from shotrelay.steps.sites.check_nodes import recheck
 
 # Files that are counted in about a second, for which the next pulse might wait.
 _QUICK_COUNT = 200_000
@@ -98,7 +98,7 @@ def tend_nodes(ctx: Context, *, patient: bool = True) -> None:
         return
     with ctx.catalog.transaction() as db:
         due = nodes.sites_due(db) - pauses.paused(db)
-    reconsider(ctx, due if patient else ())
+    recheck(ctx, due if patient else ())
     release_unneeded(ctx)
 
 
@@ -107,7 +107,7 @@ def _reveal_the_rest(ctx: Context, plan: Plan) -> None:
     if not ctx.config.source(plan.source).tracks_shots:
         return
     with ctx.catalog.transaction() as db:
-        wanting = {site for rule in plan.wishes(db) for site in rule.sites}
+        wanting = {site for rule in plan.rules(db) for site in rule.sites}
         stores = set(ctx.config.stores) - pauses.paused(db)
     which = live.in_plan(plan.id) if plan.work == Work.LIVE else sa.true()
     for site in sorted(stores & wanting if plan.rule_id else stores):
@@ -139,10 +139,10 @@ def _reason_to_plan_again(plan: Plan, blocking: list[Problem], busy: bool) -> st
     if plan.outdated:
         return "a site, a link or a copy has come or gone"
     # Work that runs for weeks must not give a site up for good.
-    overdue = datetime.now(UTC) - plan.planned_at > plans.FAULTS_LAST
+    overdue = datetime.now(UTC) - plan.planned_at > plans.AVOID_BROKEN_FOR
     for problem in blocking:
         if busy and overdue and problem.is_general and problem.site:
             return str(problem)
-        if not busy and problem.mendable and not plan.mended:
+        if not busy and problem.retryable and not plan.mended:
             return str(problem)
     return None

@@ -11,7 +11,7 @@ from shotrelay.agent.operation import Operation, Result
 from shotrelay.cancel import Chore, meanwhile
 from shotrelay.catalog.delivery import leases, replicas
 from shotrelay.catalog.delivery.leases import Lease
-from shotrelay.catalog.delivery.replicas import Delivery
+from shotrelay.catalog.delivery.replicas import Replica
 from shotrelay.catalog.models import State, Step
 from shotrelay.catalog.sites.nodes import register as register_nodes
 from shotrelay.catalog.totals import timings
@@ -31,25 +31,25 @@ _RENEW_SECONDS = leases.TERM.total_seconds() / 5
 
 
 @dataclass(frozen=True)
-class Job:
+class RunningStep:
     """One step's work on one replica. Its context is cancelled when the lease is lost."""
 
     ctx: Context
     step: Step
     lease: Lease
-    delivery: Delivery
+    replica: Replica
 
     @property
     def node(self) -> Node:
-        return self.ctx.sites.open_node(self.delivery.site, self.delivery.node)
+        return self.ctx.sites.open_node(self.replica.site, self.replica.node)
 
     def report(self, done: int, total: int, remark: str = "") -> None:
-        label = f"{self.step} {self.delivery.volume} at {self.delivery.site}"
+        label = f"{self.step} {self.replica.volume} at {self.replica.site}"
         self.ctx.progress(Progress(label, done, total, remark))
 
     @property
     def slot(self) -> values.Slot:
-        return slot(self.node, self.delivery.volume, self.lease.number)
+        return slot(self.node, self.replica.volume, self.lease.number)
 
     def timed(self, work: Operation[Result, values.Progress], *, limited: bool = False) -> Result:
         """Have the site's agent do the step's work, and note its speed.
@@ -58,10 +58,10 @@ class Job:
         """
         node, start = self.node, time.monotonic()
         result = work.call(node.agent, self.ctx.cancel, lambda at: self.report(at.done, at.total))
-        seconds, source = time.monotonic() - start, self.delivery.source
+        seconds, source = time.monotonic() - start, self.replica.source
         set_bps = self.ctx.config.source(source).read_rate if limited else None
         with self.ctx.catalog.transaction() as db:
-            timings.record(db, self.step, node.name, self.delivery.size, seconds, set_bps)
+            timings.record(db, self.step, node.name, self.replica.size, seconds, set_bps)
         return result
 
 
@@ -69,18 +69,18 @@ ReplicaStep = Callable[[Context, int], bool]
 """Takes a replica's id. Returns False where the step doesn't apply or is already done."""
 
 
-def replica_step(step: Step) -> Callable[[Callable[[Job], None]], ReplicaStep]:
-    def wrap(work: Callable[[Job], None]) -> ReplicaStep:
+def replica_step(step: Step) -> Callable[[Callable[[RunningStep], None]], ReplicaStep]:
+    def wrap(work: Callable[[RunningStep], None]) -> ReplicaStep:
         @functools.wraps(work)
         def run(ctx: Context, replica_id: int) -> bool:
-            with holding(ctx, replica_id) as (held, lease, delivery):
-                if not _is_due(step, delivery) or _is_taken_away(ctx, delivery):
+            with holding(ctx, replica_id) as (held, lease, replica):
+                if not _is_due(step, replica) or _is_taken_away(ctx, replica):
                     return False
-                with _faults_recorded(job := Job(held, step, lease, delivery)):
+                with _faults_recorded(running := RunningStep(held, step, lease, replica)):
                     try:
-                        work(job)
+                        work(running)
                     except ShotrelayError as error:
-                        if not _is_taken_away(ctx, delivery, error):
+                        if not _is_taken_away(ctx, replica, error):
                             raise
                         return False
                 return True
@@ -90,73 +90,73 @@ def replica_step(step: Step) -> Callable[[Callable[[Job], None]], ReplicaStep]:
     return wrap
 
 
-def _is_due(step: Step, delivery: Delivery) -> bool:
-    name = f"{delivery.volume} at {delivery.site}"
-    if delivery.state == State.FAILED:
+def _is_due(step: Step, replica: Replica) -> bool:
+    name = f"{replica.volume} at {replica.site}"
+    if replica.state == State.FAILED:
         raise ShotrelayError(
-            f"{name} was given up ({delivery.reason}): the next sync plans its files again"
+            f"{name} was given up ({replica.reason}): the next sync plans its files again"
         )
-    if delivery.state == State.PLANNED:
+    if replica.state == State.PLANNED:
         raise ShotrelayError(f"{name} isn't admitted yet: the sync starts it when there is room")
-    if step == Step.PUBLISH and delivery.publishes and delivery.state == State.ADMITTED:
+    if step == Step.PUBLISH and replica.publishes and replica.state == State.ADMITTED:
         raise ShotrelayError(f"{name} isn't in the spool yet: run the steps before publish")
-    return step in delivery.steps_left
+    return step in replica.steps_left
 
 
-def _is_taken_away(ctx: Context, delivery: Delivery, fault: ShotrelayError | None = None) -> bool:
+def _is_taken_away(ctx: Context, replica: Replica, fault: ShotrelayError | None = None) -> bool:
     """Whether one of several nodes was lost, and the replica with it. That fails no run."""
-    if not delivery.spread_sites or isinstance(fault, CancelledError):
+    if not replica.multi_node_sites or isinstance(fault, CancelledError):
         return False
     if not fault:
         # A step's start has the newest configuration, and no scan may come for weeks.
         with ctx.catalog.transaction() as db:
             register_nodes(db, ctx.config)
-    suspects = delivery.spread_sites if fault and not isinstance(fault, FencedError) else []
-    check_nodes.reconsider(ctx, suspects)
+    suspects = replica.multi_node_sites if fault and not isinstance(fault, FencedError) else []
+    check_nodes.recheck(ctx, suspects)
     with ctx.catalog.transaction() as db:
-        now = replicas.get(db, delivery.id)
+        now = replicas.get(db, replica.id)
     if now.state == State.CANCELLED:
-        log.warning("Leaving %s at %s: %s", delivery.volume, delivery.site, now.reason)
+        log.warning("Leaving %s at %s: %s", replica.volume, replica.site, now.reason)
     return now.state == State.CANCELLED
 
 
 @contextmanager
-def _faults_recorded(job: Job) -> Iterator[None]:
+def _faults_recorded(running: RunningStep) -> Iterator[None]:
     try:
         yield
     except (CancelledError, FencedError):
         raise
     except ShotrelayError as error:
-        with suppress(TemporaryError), job.ctx.catalog.transaction() as db:
+        with suppress(TemporaryError), running.ctx.catalog.transaction() as db:
             if isinstance(error, DamagedError):
-                failing = replace(job.delivery, failed_step=job.step)
-                replicas.fail(db, job.lease, failing, error.fault, damaged=True)
+                failing = replace(running.replica, failed_step=running.step)
+                replicas.fail(db, running.lease, failing, error.fault, damaged=True)
             else:
-                replicas.record_fault(db, job.lease, job.step, error.fault)
+                replicas.record_fault(db, running.lease, running.step, error.fault)
         raise
 
 
 @contextmanager
-def holding(ctx: Context, replica_id: int) -> Iterator[tuple[Context, Lease, Delivery]]:
-    lease, delivery = _take(ctx, replica_id)
+def holding(ctx: Context, replica_id: int) -> Iterator[tuple[Context, Lease, Replica]]:
+    lease, replica = _take(ctx, replica_id)
     try:
         with meanwhile(ctx.cancel, _renewals(ctx, lease)) as cancel:
-            yield replace(ctx, cancel=cancel), lease, delivery
+            yield replace(ctx, cancel=cancel), lease, replica
     finally:
         with suppress(TemporaryError), ctx.catalog.transaction() as db:
             leases.give_back(db, lease)
 
 
-def _take(ctx: Context, replica_id: int) -> tuple[Lease, Delivery]:
+def _take(ctx: Context, replica_id: int) -> tuple[Lease, Replica]:
     waited = False
     while True:
         with ctx.catalog.transaction() as db:
             lease = leases.take(db, replica_id, ctx.holder)
-            delivery = replicas.get(db, replica_id)
+            replica = replicas.get(db, replica_id)
         if lease:
-            return lease, delivery
+            return lease, replica
         if not waited:
-            log.info("Waiting for the lease on %s at %s", delivery.volume, delivery.site)
+            log.info("Waiting for the lease on %s at %s", replica.volume, replica.site)
         waited = True
         ctx.cancel.sleep(0.5)
 

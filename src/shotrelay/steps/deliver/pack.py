@@ -17,7 +17,7 @@ from shotrelay.codes import Code, Fault
 from shotrelay.errors import TemporaryError
 from shotrelay.sources.errors import CHANGED, GONE
 from shotrelay.steps.deliver.checksums import Expectations, entry
-from shotrelay.steps.deliver.lease import Job, replica_step
+from shotrelay.steps.deliver.lease import RunningStep, replica_step
 from shotrelay.steps.deliver.stage import stage_again
 from shotrelay.steps.sites import check_nodes
 from shotrelay.steps.sites.check_ownership import move_on
@@ -27,35 +27,35 @@ _REFUSALS = (Code.ARCHIVED, Code.S3_DENIED, Code.S3_REFUSED, Code.S3_UNAVAILABLE
 
 
 @replica_step(Step.PACK)
-def pack(job: Job) -> None:
-    ctx, delivery = job.ctx, job.delivery
+def pack(running: RunningStep) -> None:
+    ctx, replica = running.ctx, running.replica
     with ctx.catalog.transaction() as db:
-        files = {file.id: file for file in volumes.files(db, delivery.volume_id)}
+        files = {file.id: file for file in volumes.files(db, replica.volume_id)}
 
     if not files:
         with ctx.catalog.transaction() as db:
-            replicas.cancel_empty(db, job.lease, delivery)
-            _send_shots_back(db, job)
+            replicas.cancel_empty(db, running.lease, replica)
+            _mark_changed_shots(db, running)
         return
-    expected = Expectations(ctx, delivery.source, files.values())
-    if delivery.from_store:
-        image, found = _from_store(job, files)
+    expected = Expectations(ctx, replica.source, files.values())
+    if replica.from_store:
+        image, found = _from_store(running, files)
     else:
-        image, found = _from_source(job, files, expected)
+        image, found = _from_source(running, files, expected)
 
     hashed = expected.hashed(dict(image.hashes), dict(image.proofs))
     packed = [files[id] for id in hashed]
     with ctx.catalog.transaction() as db:
-        hashes.insist_on_known(db, delivery.source, hashed)
+        hashes.check_against_known(db, replica.source, hashed)
         problems.record(db, found)
-        _send_shots_back(db, job)
-        volumes.seal(db, delivery.volume_id, packed, hashed, image.manifest_hash, image.image_size)
+        _mark_changed_shots(db, running)
+        volumes.seal(db, replica.volume_id, packed, hashed, image.manifest_hash, image.image_size)
         if not packed:
-            replicas.cancel_empty(db, job.lease, delivery)
+            replicas.cancel_empty(db, running.lease, replica)
             return
-        replicas.record_spooled(db, job.lease, delivery)
-    if delivery.downloaded:
-        _drop_staged(job, image.image_size)
+        replicas.record_spooled(db, running.lease, replica)
+    if replica.downloaded:
+        _drop_staged(running, image.image_size)
 
 
 def stored_entry(file: File, copy: Stored) -> Entry:
@@ -64,95 +64,106 @@ def stored_entry(file: File, copy: Stored) -> Entry:
     return stored
 
 
-def _send_shots_back(db: sa.Connection, job: Job) -> None:
+def _mark_changed_shots(db: sa.Connection, running: RunningStep) -> None:
     """A shot with a file that changed under stage or pack wasn't complete after all."""
-    delivery, table = job.delivery, models.Problem
-    source = job.ctx.config.source(delivery.source)
+    replica, table = running.replica, models.Problem
+    source = running.ctx.config.source(replica.source)
     if not source.tracks_shots:
         return
     moved = (
-        table.source == delivery.source,
-        table.volume == delivery.volume,
+        table.source == replica.source,
+        table.volume == replica.volume,
         table.code.in_([Code.CHANGED, Code.GONE]),
     )
     keys = [problem.key or b"" for problem in problems.read(db, *moved)]
     names = {source.shot_name(key, source.keys.place(key).shot) for key in keys}
-    shots.send_back(db, delivery.plan_id, set(filter(None, names)), "it changed while it was read")
-    if delivery.work == Work.LIVE:
+    shots.mark_incomplete(
+        db, replica.plan_id, set(filter(None, names)), "it changed while it was read"
+    )
+    if replica.work == Work.LIVE:
         # The watcher brings it again, so nobody needs to look at this.
         problems.clear(db, *moved)
 
 
 def _write(
-    job: Job, entries: list[Entry], *, root: str | None = None, store: Store | None = None
+    running: RunningStep,
+    entries: list[Entry],
+    *,
+    root: str | None = None,
+    store: Store | None = None,
 ) -> Packed:
-    name, campaign = job.delivery.source, job.delivery.campaign
-    source = job.ctx.config.source(name)
-    follow, rate = (source.follows, job.ctx.read_rate(name, job.node)) if root else (False, None)
-    work = Pack(job.slot, name, source.url, campaign, entries, root, follow, store, rate)
-    return job.timed(work, limited=bool(rate))
+    name, campaign = running.replica.source, running.replica.campaign
+    source = running.ctx.config.source(name)
+    follow, rate = (
+        (source.follows, running.ctx.read_rate(name, running.node)) if root else (False, None)
+    )
+    work = Pack(running.slot, name, source.url, campaign, entries, root, follow, store, rate)
+    return running.timed(work, limited=bool(rate))
 
 
 def _from_source(
-    job: Job, files: dict[int, File], expected: Expectations
+    running: RunningStep, files: dict[int, File], expected: Expectations
 ) -> tuple[Packed, list[Problem]]:
-    ctx, source = job.ctx, job.delivery.source
-    if not job.delivery.staged:
-        image = _write(job, expected.entries(), root=ctx.config.source(source).url)
-        if job.delivery.node and any(file.code == Code.GONE for file in image.left_out):
+    ctx, source = running.ctx, running.replica.source
+    if not running.replica.staged:
+        image = _write(running, expected.entries(), root=ctx.config.source(source).url)
+        if running.replica.node and any(file.code == Code.GONE for file in image.left_out):
             # If only this node has lost the source, that cancels the volume before it is sealed.
-            check_nodes.reconsider(ctx, [job.delivery.site])
-        return image, list(_problems(job, files, image.left_out, {}))
+            check_nodes.recheck(ctx, [running.replica.site])
+        return image, list(_problems(running, files, image.left_out, {}))
 
-    image = _write(job, expected.entries())
+    image = _write(running, expected.entries())
     mismatches = (Code.CHECKSUM, Code.SOURCE_DAMAGED)
     if expected.reconsider([file.id for file in image.left_out if file.code in mismatches]):
-        image = _write(job, expected.entries())
+        image = _write(running, expected.entries())
     if doubtful := expected.unconfirmed(dict(image.hashes), dict(image.proofs)):
-        expected.faults |= stage_again(job, doubtful)
-        image = _write(job, expected.entries())
+        expected.faults |= stage_again(running, doubtful)
+        image = _write(running, expected.entries())
         for file in image.left_out:
             if file.code == Code.SOURCE_DAMAGED and file.id not in expected.known:
                 file.code, file.reason = Code.CHECKSUM, "two downloads of it differ"
-    return image, list(_problems(job, files, image.left_out, expected.faults))
+    return image, list(_problems(running, files, image.left_out, expected.faults))
 
 
-def _from_store(job: Job, files: dict[int, File]) -> tuple[Packed, list[Problem]]:
+def _from_store(running: RunningStep, files: dict[int, File]) -> tuple[Packed, list[Problem]]:
     """A copy that turns out bad stops counting as verified, so the next plan looks elsewhere."""
-    ctx, delivery = job.ctx, job.delivery
+    ctx, replica = running.ctx, running.replica
     with ctx.catalog.transaction() as db:
-        stored = volumes.stored(db, delivery.site, files)
-        stored |= volumes.superseded(db, delivery.site, files.keys() - stored.keys())
+        stored = volumes.stored(db, replica.site, files)
+        stored |= volumes.superseded(db, replica.site, files.keys() - stored.keys())
     entries = [stored_entry(files[id], copy) for id, copy in stored.items()]
-    image = _write(job, entries, store=ctx.store(delivery.site, job.node))
+    image = _write(running, entries, store=ctx.store(replica.site, running.node))
     left_out = faults(image.left_out)
     damaged = {id: fault.reason for id, fault in left_out.items() if fault.code not in _REFUSALS}
     for id in [id for id in damaged if stored[id].superseded]:
         # It was the last resort, so another plan would find nothing better.
-        why = f"no good copy is left, not even in superseded/ at {delivery.site}: {damaged.pop(id)}"
+        why = f"no good copy is left, not even in superseded/ at {replica.site}: {damaged.pop(id)}"
         left_out[id] = Fault(Code.NO_GOOD_COPY, f"{why}. Restore it from a backup, and audit")
     if damaged:
         with ctx.catalog.transaction() as db:
-            volumes.record_damage(db, delivery.source, delivery.campaign, delivery.site, damaged)
-        move_on(ctx, delivery.site, [delivery.source])
+            volumes.record_damage(db, replica.source, replica.campaign, replica.site, damaged)
+        move_on(ctx, replica.site, [replica.source])
     reasons = dict.fromkeys(files.keys() - stored.keys(), "it is no longer verified") | damaged
     bad = {
-        id: Fault(Code.CORRUPT, f"the copy at {delivery.site} is bad: {why}")
+        id: Fault(Code.CORRUPT, f"the copy at {replica.site} is bad: {why}")
         for id, why in reasons.items()
     }
     return image, [
-        delivery.problem(Step.PACK, fault, files[id].key, id in bad)
+        replica.problem(Step.PACK, fault, files[id].key, id in bad)
         for id, fault in (left_out | bad).items()
     ]
 
 
 def _problems(
-    job: Job, files: dict[int, File], left_out: Sequence[Failed], changed: dict[int, Fault]
+    running: RunningStep,
+    files: dict[int, File],
+    left_out: Sequence[Failed],
+    changed: dict[int, Fault],
 ) -> Iterator[Problem]:
-    delivery = job.delivery
+    replica = running.replica
     advice = {
         Code.CHECKSUM: "either the download or the object is damaged. If this server's ETags "
-        f"are no MD5s, set sources.{delivery.source}.check_etag = false",
+        f"are no MD5s, set sources.{replica.source}.check_etag = false",
         Code.SOURCE_DAMAGED: "the source is damaged. Restore the file there from a good copy; "
         "if its new bytes are right, write it again, so that it becomes a new revision",
     }
@@ -161,14 +172,14 @@ def _problems(
             fault = Fault(fault.code, f"{fault.reason}: {advice[fault.code]}")
         fault = {Code.CHANGED: CHANGED, Code.GONE: GONE}.get(fault.code, fault)
         # What went wrong between S3 and the image may go right on a second download.
-        mendable = delivery.staged and id not in changed
-        yield delivery.problem(Step.PACK, fault, files[id].key, mendable)
+        retryable = replica.staged and id not in changed
+        yield replica.problem(Step.PACK, fault, files[id].key, retryable)
 
 
-def _drop_staged(job: Job, image_size: int) -> None:
+def _drop_staged(running: RunningStep, image_size: int) -> None:
     """If this fails, release removes them with the image."""
     with suppress(TemporaryError):
-        node, volume = job.node, job.delivery.volume
-        Release(node.site.spool, [volume], staged_only=True).call(node.agent, job.ctx.cancel)
-        with job.ctx.catalog.transaction() as db:
-            spools.record_unstaged(db, job.delivery.id, image_size)
+        node, volume = running.node, running.replica.volume
+        Release(node.site.spool, [volume], staged_only=True).call(node.agent, running.ctx.cancel)
+        with running.ctx.catalog.transaction() as db:
+            spools.record_unstaged(db, running.replica.id, image_size)

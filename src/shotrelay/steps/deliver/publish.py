@@ -11,9 +11,9 @@ from shotrelay.catalog.delivery import displaced_folders, replicas, shots, volum
 from shotrelay.catalog.models import State, Step
 from shotrelay.codes import Code, Fault
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.deliver.lease import Job, replica_step
+from shotrelay.steps.deliver.lease import RunningStep, replica_step
 from shotrelay.steps.deliver.reveal import escaped_paths, reveal
-from shotrelay.steps.sites.check_ownership import announce
+from shotrelay.steps.sites.check_ownership import record_sequence
 from shotrelay.steps.sites.store_lock import store_locked
 
 _LATE = Fault(
@@ -28,38 +28,38 @@ def publish(ctx: Context, replica_id: int) -> bool:
     """Returns False where it doesn't apply or is already done. Shots are revealed all the same."""
     published = _publish(ctx, replica_id)
     with ctx.catalog.transaction() as db:
-        delivery = replicas.get(db, replica_id)
-        source = ctx.config.source(delivery.source)
-        if delivery.state != State.VERIFIED or not source.tracks_shots:
+        replica = replicas.get(db, replica_id)
+        source = ctx.config.source(replica.source)
+        if replica.state != State.VERIFIED or not source.tracks_shots:
             return published
         names = {source.shot_name(key, shot) for _, key, shot in shots.of_replica(db, replica_id)}
     touched = shots.named(set(filter(None, names)))
-    reveal(ctx, delivery.source, delivery.site, touched, delivery.plan_id)
+    reveal(ctx, replica.source, replica.site, touched, replica.plan_id)
     return published
 
 
 @replica_step(Step.PUBLISH)
-def _publish(job: Job) -> None:
-    ctx, delivery = job.ctx, job.delivery
-    layout = ctx.config.source(delivery.source).keys
+def _publish(running: RunningStep) -> None:
+    ctx, replica = running.ctx, running.replica
+    layout = ctx.config.source(replica.source).keys
     with ctx.catalog.transaction() as db:
-        order = volumes.order(db, delivery.volume_id)
+        order = volumes.order(db, replica.volume_id)
     hidden = [file.id for file in order if layout.folder(file.key)] if layout.has_folders else []
-    announce(ctx, job.node, delivery.source, max(file.sequence for file in order))
-    store = ctx.store(delivery.site, job.node, source=delivery.source)
+    record_sequence(ctx, running.node, replica.source, max(file.sequence for file in order))
+    store = ctx.store(replica.site, running.node, source=replica.source)
     # Images never meet in a store, as the files of two volumes may.
     alone = store.format == "files"
-    with store_locked(ctx, delivery.site, delivery.source) if alone else nullcontext(ctx) as held:
-        if alone and not job.node.site.store_in_s3:
-            _make_way(replace(job, ctx=held), store)
+    with store_locked(ctx, replica.site, replica.source) if alone else nullcontext(ctx) as held:
+        if alone and not running.node.site.store_in_s3:
+            _make_way(replace(running, ctx=held), store)
         files = [Ordered(f.id, f.key, f.sequence, f.kind, f.size, Blake3(f.blake3)) for f in order]
-        result = replace(job, ctx=held).timed(
+        result = replace(running, ctx=held).timed(
             Publish(
-                job.slot,
-                delivery.manifest_hash,
+                running.slot,
+                replica.manifest_hash,
                 store,
-                delivery.source,
-                delivery.campaign,
+                replica.source,
+                replica.campaign,
                 files,
                 hidden,
             )
@@ -70,23 +70,23 @@ def _publish(job: Job) -> None:
     failed = {file.id: why.get(file.id, _UNANSWERED) for file in order if file.id not in stored}
     with ctx.catalog.transaction() as db:
         replicas.record_verified(
-            db, job.lease, delivery, failed, escaped_paths(result.escaped), hidden
+            db, running.lease, replica, failed, escaped_paths(result.escaped), hidden
         )
     but = f", but for {text.count(len(failed), 'file')}" if failed else ""
     log.info(
-        f"Verified {delivery.volume} at {delivery.site}: "
-        f"{text.count(delivery.files, 'file')}, {text.size(delivery.size)}{but}"
+        f"Verified {replica.volume} at {replica.site}: "
+        f"{text.count(replica.files, 'file')}, {text.size(replica.size)}{but}"
     )
 
 
-def _make_way(job: Job, store: Store) -> None:
+def _make_way(running: RunningStep, store: Store) -> None:
     """What is current gets the name, and a folder that has gone from the source gives it up."""
-    ctx, delivery = job.ctx, job.delivery
+    ctx, replica = running.ctx, running.replica
     with ctx.catalog.transaction() as db:
-        found = displaced_folders.folders(db, delivery.volume_id, delivery.site)
+        found = displaced_folders.folders(db, replica.volume_id, replica.site)
         # A whole shot's folder is exchanged with all that is in it.
-        layout = ctx.config.source(delivery.source).keys
+        layout = ctx.config.source(replica.source).keys
         if not (folders := [folder for folder in found if not layout.folder(folder[:-1])]):
             return
-        displaced_folders.record(db, delivery.source, delivery.site, folders)
-    Retire(store, delivery.source, delivery.volume, folders).call(job.node.agent, ctx.cancel)
+        displaced_folders.record(db, replica.source, replica.site, folders)
+    Retire(store, replica.source, replica.volume, folders).call(running.node.agent, ctx.cancel)

@@ -12,28 +12,28 @@ from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.lease import holding
-from shotrelay.steps.sites.check_nodes import reconsider
-from shotrelay.steps.sites.find_bad_node import bar_culprit
+from shotrelay.steps.sites.check_nodes import recheck
+from shotrelay.steps.sites.find_bad_node import exclude_bad_node
 
 
 def release(ctx: Context, replica_id: int) -> None:
     """The last step of every delivery. One that hasn't finished by now is given up."""
-    with holding(ctx, replica_id) as (_, lease, delivery):
-        if delivery.spread_sites and delivery.steps_left and delivery.failed_step:
-            delivery = bar_culprit(ctx, delivery)
-        if delivery.steps_left:
-            fault = delivery.fault or Fault(
+    with holding(ctx, replica_id) as (_, lease, replica):
+        if replica.multi_node_sites and replica.steps_left and replica.failed_step:
+            replica = exclude_bad_node(ctx, replica)
+        if replica.steps_left:
+            fault = replica.fault or Fault(
                 Code.STOPPED, "its delivery was stopped before it finished"
             )
             with ctx.catalog.transaction() as db:
-                plans.exclude_planners(db, delivery.source)
+                plans.exclude_planners(db, replica.source)
                 # What went over a link backwards can also come from the source.
-                backwards = ctx.config.link(str(delivery.upstream), delivery.site) is None
-                if delivery.failed_step == Step.TRANSFER and (ctx.config.has_detours or backwards):
-                    plans.update(db, delivery.plan_id, outdated=True)
-                replicas.fail(db, lease, delivery, fault)
-            log.warning("Gave up %s at %s: %s", delivery.volume, delivery.site, fault.reason)
-    release_unneeded(ctx, delivery.volume_id)
+                backwards = ctx.config.link(str(replica.upstream), replica.site) is None
+                if replica.failed_step == Step.TRANSFER and (ctx.config.has_detours or backwards):
+                    plans.update(db, replica.plan_id, outdated=True)
+                replicas.fail(db, lease, replica, fault)
+            log.warning("Gave up %s at %s: %s", replica.volume, replica.site, fault.reason)
+    release_unneeded(ctx, replica.volume_id)
 
 
 def release_unneeded(
@@ -66,4 +66,4 @@ def _free(ctx: Context, place: tuple[str, str], copies: dict[int, str], cancel: 
     with ctx.catalog.transaction() as db:
         spools.record_released(db, copies, removed=removed)
     if name and not removed:
-        reconsider(ctx, [site])
+        recheck(ctx, [site])

@@ -19,7 +19,7 @@ from shotrelay.codes import Code, Fault
 from shotrelay.domain.shot_completion import MOST_FILES
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.pack import stored_entry
-from shotrelay.steps.sites.check_ownership import announce, move_on
+from shotrelay.steps.sites.check_ownership import move_on, record_sequence
 from shotrelay.steps.sites.store_lock import store_locked
 
 _SHOTS_AT_ONCE = 2000
@@ -90,7 +90,7 @@ def _whole(db: sa.Connection, site: str, version: Version) -> _Whole | None:
 def _show(ctx: Context, source: str, site: str, batch: Sequence[_Whole], plan_id: int) -> None:
     requests = [whole.request for whole in batch]
     node = ctx.sites.open(site)
-    announce(ctx, node, source, max(whole.version.sequence for whole in batch))
+    record_sequence(ctx, node, source, max(whole.version.sequence for whole in batch))
     store = ctx.store(site, node, source=source)
     with store_locked(ctx, site, source) as held:
         result = Reveal(store, source, requests).call(node.agent, held.cancel)
@@ -115,7 +115,7 @@ def _show(ctx: Context, source: str, site: str, batch: Sequence[_Whole], plan_id
             about = (site, version.name, None, plan_id)
             found.append(
                 Problem(
-                    source, Step.PUBLISH, fault.code, fault.reason, *about, mendable=bool(lacking)
+                    source, Step.PUBLISH, fault.code, fault.reason, *about, retryable=bool(lacking)
                 )
             )
         shots.record_revealed(db, source, site, shown)

@@ -13,7 +13,7 @@ from shotrelay.catalog.problems import problems
 from shotrelay.codes import Fault
 from shotrelay.sources.errors import CHANGED, GONE, BotchedError, ObjectError
 from shotrelay.steps.context import log
-from shotrelay.steps.deliver.lease import Job, replica_step
+from shotrelay.steps.deliver.lease import RunningStep, replica_step
 from shotrelay.text import count
 
 _PIECE = 4 * 2**20
@@ -24,15 +24,15 @@ _SAME_TIME_NS = 10**9
 
 
 @replica_step(Step.STAGE)
-def stage(job: Job) -> None:
-    ctx, delivery = job.ctx, job.delivery
+def stage(running: RunningStep) -> None:
+    ctx, replica = running.ctx, running.replica
     with ctx.catalog.transaction() as db:
-        files = [file for file in volumes.files(db, delivery.volume_id) if file.kind == Kind.FILE]
-    staging = _Staging(job)
+        files = [file for file in volumes.files(db, replica.volume_id) if file.kind == Kind.FILE]
+    staging = _Staging(running)
     staging.fetch(files)
 
     # s5cmd's ranged reads can mix two versions. Where there is an MD5, pack finds that out.
-    md5 = ctx.config.source(delivery.source).md5_in
+    md5 = ctx.config.source(replica.source).md5_in
     if rewritten := staging.confirm([f for f in files if f.size and not md5(f.token)]):
         # They have their ETag again, but may have had another while they were read.
         staging.fetch(rewritten, afresh=True)
@@ -41,28 +41,28 @@ def stage(job: Job) -> None:
 
     failed = staging.failed | staging.botched
     found = [
-        delivery.problem(job.step, failed[file.id], file.key, file.id in staging.botched)
+        replica.problem(running.step, failed[file.id], file.key, file.id in staging.botched)
         for file in files
         if file.id in failed
     ]
     with ctx.catalog.transaction() as db:
-        leases.update(db, job.lease, code=None, reason=None, failed_step=None)
-        volumes.leave_out(db, delivery.volume_id, failed)
+        leases.update(db, running.lease, code=None, reason=None, failed_step=None)
+        volumes.leave_out(db, replica.volume_id, failed)
         problems.record(db, found)
 
 
-def stage_again(job: Job, files: Sequence[File]) -> dict[int, Fault]:
+def stage_again(running: RunningStep, files: Sequence[File]) -> dict[int, Fault]:
     """Returns the faults of those that didn't come."""
-    staging = _Staging(job)
+    staging = _Staging(running)
     staging.fetch(files, afresh=True)
     return staging.failed | staging.botched
 
 
 class _Staging:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._cancel = job.ctx.cancel
-        self._bucket = job.ctx.sources.bucket(job.delivery.source)
+    def __init__(self, running: RunningStep) -> None:
+        self._job = running
+        self._cancel = running.ctx.cancel
+        self._bucket = running.ctx.sources.bucket(running.replica.source)
         self.failed: dict[int, Fault] = {}
         self.botched: dict[int, Fault] = {}
         """Those that S3 kept answering badly for, while it was up."""
@@ -96,12 +96,12 @@ class _Staging:
 
     def _try(self, files: Sequence[File], *, afresh: bool) -> dict[int, Fault]:
         """Returns those that are worth another try."""
-        job, work = self._job, self._stage(files, afresh=afresh)
+        running, work = self._job, self._stage(files, afresh=afresh)
         # Only a few are fetched afresh, which says nothing of the step's speed.
         result = (
-            work.call(job.node.agent, self._cancel)
+            work.call(running.node.agent, self._cancel)
             if afresh
-            else job.timed(work, limited=bool(work.read_rate))
+            else running.timed(work, limited=bool(work.read_rate))
         )
         self.failed |= faults(result.failed)
         botched, unaskable = faults(result.botched), set(result.unaskable)
@@ -126,8 +126,8 @@ class _Staging:
     def _stage(
         self, files: Sequence[File], *, afresh: bool = False, piece: Piece | None = None
     ) -> Stage:
-        bucket, job = self._bucket, self._job
+        bucket, running = self._bucket, self._job
         flags, env = bucket.s5cmd_access()
         objects = [Object(f.id, bucket.whole_key(f.key), f.size, afresh, piece) for f in files]
-        rate = job.ctx.read_rate(job.delivery.source, job.node)
-        return Stage(job.slot, job.node.s5cmd(), flags, env, bucket.name, objects, rate)
+        rate = running.ctx.read_rate(running.replica.source, running.node)
+        return Stage(running.slot, running.node.s5cmd(), flags, env, bucket.name, objects, rate)

@@ -16,7 +16,7 @@ from shotrelay.engines import Sent, Shipment, open_engine
 from shotrelay.engines.interface import Remark
 from shotrelay.errors import ShotrelayError
 from shotrelay.steps.context import log
-from shotrelay.steps.deliver.lease import Job, replica_step
+from shotrelay.steps.deliver.lease import RunningStep, replica_step
 from shotrelay.steps.deliver.record_traffic import metering
 from shotrelay.steps.sites.link_share import CatalogShare
 
@@ -29,20 +29,20 @@ class _RateChangedError(ShotrelayError):
 
 
 @replica_step(Step.TRANSFER)
-def transfer(job: Job) -> None:
-    if job.delivery.work == Work.LIVE:
-        job = _await_image(job)
-    ctx, delivery = job.ctx, job.delivery
-    link = ctx.config.link_either_way(str(delivery.upstream), delivery.site)
+def transfer(running: RunningStep) -> None:
+    if running.replica.work == Work.LIVE:
+        running = _await_image(running)
+    ctx, replica = running.ctx, running.replica
+    link = ctx.config.link_either_way(str(replica.upstream), replica.site)
     if link is None:
         raise ShotrelayError(
-            f"the link {delivery.upstream}>{delivery.site} is not configured", Code.CONFIGURATION
+            f"the link {replica.upstream}>{replica.site} is not configured", Code.CONFIGURATION
         )
     earlier = 0
     while True:
         rate, start = link.rate_at(_now()), time.monotonic()
         try:
-            sent = _send(job, link, rate)
+            sent = _send(running, link, rate)
             break
         except _RateChangedError as change:
             # Any engine can be stopped and resumed, so the timetable works with all of them.
@@ -50,50 +50,50 @@ def transfer(job: Job) -> None:
             earlier = change.arrived
     seconds = time.monotonic() - start
     with ctx.catalog.transaction() as db:
-        replicas.record_spooled(db, job.lease, delivery, earlier + sent.size)
+        replicas.record_spooled(db, running.lease, replica, earlier + sent.size)
         timings.record(db, Step.TRANSFER, link.name, sent.size, seconds, rate)
     held_back = f", held back by the {sent.bottleneck}" if sent.bottleneck else ""
     log.info(
-        f"Sent {text.size(sent.size)} of {delivery.volume} over {link.name} in {seconds:.1f} s "
+        f"Sent {text.size(sent.size)} of {replica.volume} over {link.name} in {seconds:.1f} s "
         f"({text.rate(8 * sent.size / seconds)}, queueing included){held_back}"
     )
 
 
-def _await_image(job: Job) -> Job:
+def _await_image(running: RunningStep) -> RunningStep:
     """A live transfer may start before the image is ready upstream, and log in meanwhile."""
-    ctx, delivery = job.ctx, job.delivery
-    ctx.sites.open_meanwhile([str(delivery.upstream)], delivery.upstream_node)
-    ctx.sites.open_meanwhile([delivery.site], delivery.node)
+    ctx, replica = running.ctx, running.replica
+    ctx.sites.open_meanwhile([str(replica.upstream)], replica.upstream_node)
+    ctx.sites.open_meanwhile([replica.site], replica.node)
     while True:
         with ctx.catalog.transaction() as db:
-            if replicas.is_ready_upstream(db, delivery):
-                return replace(job, delivery=replicas.get(db, delivery.id))
+            if replicas.is_ready_upstream(db, replica):
+                return replace(running, replica=replicas.get(db, replica.id))
         ctx.cancel.sleep(_POLL_SECONDS)
 
 
-def _send(job: Job, link: Link, rate: int) -> Sent:
-    ctx, delivery = job.ctx, job.delivery
-    size, cancel = delivery.image_size, Cancel(ctx.cancel)
+def _send(running: RunningStep, link: Link, rate: int) -> Sent:
+    ctx, replica = running.ctx, running.replica
+    size, cancel = replica.image_size, Cancel(ctx.cancel)
 
     def progress(done: int, remark: Remark) -> None:
         meter.progress(done, remark.bottleneck)
-        job.report(done, size, str(remark))
+        running.report(done, size, str(remark))
         if done < size and link.rate_at(_now()) != rate:
             cancel.set(_RateChangedError(done))
 
-    shipment = Shipment(
-        delivery.volume, size, delivery.manifest_hash, job.lease.number, delivery.priority
+    request = Shipment(
+        replica.volume, size, replica.manifest_hash, running.lease.number, replica.priority
     )
-    pair = (delivery.upstream_node, delivery.node)
+    pair = (replica.upstream_node, replica.node)
     if ctx.config.has_several_pairs(link):
         alone = link.engine != "native"
-        sharer = delivery.volume if alone else " > ".join(pair)
-        claim = Transfer(link.name, delivery.volume, sharer, delivery.priority, alone)
-        shipment = replace(shipment, share=CatalogShare(ctx.catalog, claim, rate))
+        sharer = replica.volume if alone else " > ".join(pair)
+        claim = Transfer(link.name, replica.volume, sharer, replica.priority, alone)
+        request = replace(request, share=CatalogShare(ctx.catalog, claim, rate))
     at_rate = link.model_copy(update={"rate": rate})
     engine = open_engine(ctx.config, ctx.sites, at_rate, cancel, pair)
-    with metering(ctx.catalog, (str(delivery.upstream), delivery.site), rate) as meter:
-        sent = engine.transfer(shipment, progress, cancel)
+    with metering(ctx.catalog, (str(replica.upstream), replica.site), rate) as meter:
+        sent = engine.transfer(request, progress, cancel)
         meter.finish(sent.size, sent.bottleneck)
     return sent
 

@@ -21,7 +21,7 @@ from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.release import release_unneeded
 from shotrelay.steps.plan.copy_rules import keep_rules_current
 from shotrelay.steps.plan.proposal import Proposal
-from shotrelay.steps.plan.routing import Ways
+from shotrelay.steps.plan.routing import Router
 
 
 def plan(ctx: Context, source: str, rule: Rule | None = None, *, approved: bool = False) -> int:
@@ -104,7 +104,7 @@ def plan_round(ctx: Context, plan_id: int) -> None:
                 db, [Problem(plan.source, Step.PLAN, Code.APPROVAL, reason, plan_id=plan.id)]
             )
         admission.keep_for_live(db, ctx.config)
-        left = outcomes.standing(db, plan)
+        left = outcomes.count_volumes(db, plan)
     if leisurely:
         with ctx.catalog.transaction() as db:
             plans.update_statistics(db, plan)
@@ -119,33 +119,33 @@ def plan_round(ctx: Context, plan_id: int) -> None:
 
 def _add_volumes(ctx: Context, db: sa.Connection, plan: Plan) -> str | None:
     """Or none, and then it returns why the plan needs approval."""
-    wishes = plan.wishes(db)
-    for rule in (rule for rule in wishes if rule.proposed and not plan.approved):
+    plan_rules = plan.rules(db)
+    for rule in (rule for rule in plan_rules if rule.proposed and not plan.approved):
         return (
             f"backfill {rule.id} wants {plan.source} at {', '.join(rule.sites)}, and was restored "
             "from a copy of the rules that not all stores agree with"
         )
     most = ctx.config.sources[plan.source].confirm_above
-    if plan.approved or (plan.rule_id and all(_is_allowed(db, rule, most) for rule in wishes)):
+    if plan.approved or (plan.rule_id and all(_is_allowed(db, rule, most) for rule in plan_rules)):
         most = None
     ready = live.ready_spools(db) if plan.work == Work.LIVE else None
-    ways = Ways(ctx, plan.source, pauses.paused(db), plans.broken_links(db, plan), live=ready)
+    router = Router(ctx, plan.source, pauses.paused(db), plans.broken_links(db, plan), live=ready)
     if plan.work in (Work.SYNC, Work.BACKFILL):
-        wanting = {site for rule in wishes for site in rule.sites}
-        ways.confirm(wanting.intersection(ctx.config.stores))
-    proposal = Proposal(ctx, db, plan.source, ways, plan)
+        wanting = {site for rule in plan_rules for site in rule.sites}
+        router.confirm(wanting.intersection(ctx.config.stores))
+    proposal = Proposal(ctx, db, plan.source, router, plan)
     files = size = 0
 
     def within_the_limit(allowed: int) -> Iterator[Proposed]:
         nonlocal files, size
-        for volume in proposal.volumes(wishes):
+        for volume in proposal.volumes(plan_rules):
             files, size = files + volume.cut.files, size + volume.cut.size
             if most is None or size - allowed <= most:
                 yield volume
 
     with db.begin_nested() as draft:
         # What an earlier plan was allowed needn't be approved again.
-        allowed = plans.take_back(db, plan)
+        allowed = plans.delete_unstarted_volumes(db, plan)
         plans.add_volumes(db, plan, within_the_limit(allowed))
         if most is not None and size - allowed > most:
             draft.rollback()
@@ -155,11 +155,11 @@ def _add_volumes(ctx: Context, db: sa.Connection, plan: Plan) -> str | None:
             )
     problems.record(db, proposal.problems())
     if plan.work in (Work.SYNC, Work.BACKFILL):
-        problems.record(db, list(unproven.problems(db, plan.source, wishes, plan.id)))
+        problems.record(db, list(unproven.problems(db, plan.source, plan_rules, plan.id)))
     # What couldn't be routed wasn't counted, so it must still pass the limit later.
-    if most is None or not ways.unserved:
+    if most is None or not router.unserved:
         plans.update(db, plan.id, approved=True)
-        for rule in wishes:
+        for rule in plan_rules:
             backfills.approve(db, rule)
     return None
 

@@ -19,7 +19,7 @@ from shotrelay.codes import Code
 from shotrelay.domain import volume_cuts
 from shotrelay.domain.volume_cuts import Limits, Missing
 from shotrelay.steps.context import Context
-from shotrelay.steps.plan.routing import Ways
+from shotrelay.steps.plan.routing import Router
 
 # Even a small plan is cut into this many volumes, so that its steps overlap.
 _FEWEST_VOLUMES = 16
@@ -32,45 +32,47 @@ class Proposal:
     ctx: Context
     db: sa.Connection
     source: str
-    ways: Ways
+    router: Router
     plan: Plan | None
     _found: list[Problem] = field(default_factory=list)
 
-    def volumes(self, wishes: Sequence[Rule]) -> Iterator[Proposed]:
+    def volumes(self, plan_rules: Sequence[Rule]) -> Iterator[Proposed]:
         settings, work = self.ctx.config.sources[self.source], self.plan and self.plan.work
         only = self._narrowing()
-        campaigns, expected = self._where_to_look(wishes, only)
+        campaigns, expected = self._where_to_look(plan_rules, only)
         smallest = _SMALLEST_LIVE_VOLUME if work == Work.LIVE else self.ctx.smallest_volume
         size = min(max(expected // _FEWEST_VOLUMES, smallest), settings.volume_size)
         if work == Work.REPAIR:
-            wishes = ()
+            plan_rules = ()
         stores = self.ctx.config.stores
-        for site in sorted({site for rule in wishes for site in rule.sites} - set(stores)):
+        for site in sorted({site for rule in plan_rules for site in rule.sites} - set(stores)):
             reason = (
                 f"a rule asks for {site}, which has no store: set sites.{site}.store, or drop it"
             )
             self._note(Code.CONFIGURATION, reason, site, None)
         for campaign in campaigns:
             missing = missing_files.missing(
-                self.db, self.source, campaign, wishes, stores, self.plan, only
+                self.db, self.source, campaign, plan_rules, stores, self.plan, only
             )
             for need, group in groupby(self._complete(missing), key=lambda pair: pair[0]):
                 if need.gone and not need.holders:
                     for (_, file), site in product(group, need.lacking):
                         self._note(Code.NO_GOOD_COPY, _LOST, site, file.key)
                     continue
-                if not (ways := self.ways.find(need)):
+                if not (choices := self.router.find(need)):
                     continue
-                room, tightest = min(map(self.ways.room, ways))
+                room, tightest = min(map(self.router.room, choices))
                 files = self._fitting((file for _, file in group), room, tightest)
-                for cut in volume_cuts.cut(files, Limits(size, min(map(self.ways.portion, ways)))):
+                for cut in volume_cuts.cut(
+                    files, Limits(size, min(map(self.router.portion, choices)))
+                ):
                     self.ctx.cancel.check()
-                    for way in ways:
-                        yield Proposed(campaign, cut, way)
+                    for route in choices:
+                        yield Proposed(campaign, cut, route)
 
     def problems(self) -> list[Problem]:
         """Those that the volumes so far ran into."""
-        return [*self.ways.problems(self.source, self.plan), *self._found]
+        return [*self.router.problems(self.source, self.plan), *self._found]
 
     def _narrowing(self) -> sa.ColumnElement[bool] | None:
         """The few files that a live plan or a repair is about."""
@@ -88,17 +90,17 @@ class Proposal:
         return (p for p in missing if p[0].holders or settings.keys.folder(p[1].key) not in waiting)
 
     def _where_to_look(
-        self, wishes: Sequence[Rule], only: sa.ColumnElement[bool] | None
+        self, plan_rules: Sequence[Rule], only: sa.ColumnElement[bool] | None
     ) -> tuple[list[str], int]:
         """The campaigns that may lack something, and roughly how many bytes."""
         if only is not None:
             sizes = missing_files.sizes(self.db, self.source, only)
             return list(sizes), sum(sizes.values())
-        if all(rule.nightly for rule in wishes):
+        if all(rule.nightly for rule in plan_rules):
             gaps = [
                 row
                 for row in coverage.read(self.db, [self.source], away_too=True)
-                if not row.complete and row.site in rules.sites_of(wishes, row.campaign)
+                if not row.complete and row.site in rules.sites_of(plan_rules, row.campaign)
             ]
             lacking: dict[str, int] = {}
             for gap in gaps:
@@ -110,7 +112,7 @@ class Proposal:
             ).items():
                 lacking.setdefault(campaign, size)
             return list(lacking), sum(lacking.values())
-        (rule,) = wishes
+        (rule,) = plan_rules
         campaigns = coverage.campaigns(self.db, self.source, rule.selection)
         return campaigns, backfills.size_of(self.db, self.source, rule.selection) or 0
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.plan.missing_files import Need
-from shotrelay.catalog.plan.plans import BrokenLink, Plan, Way
+from shotrelay.catalog.plan.plans import BrokenLink, Plan, VolumeRoute
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.codes import Code
 from shotrelay.domain import routes
@@ -17,7 +17,7 @@ from shotrelay.steps.sites.check_site import Readiness, prepare
 _VOLUMES_IN_A_SPOOL = 3
 
 
-class Ways:
+class Router:
     """It calls on a site only when a way leads through it."""
 
     def __init__(
@@ -52,36 +52,38 @@ class Ways:
         found = prepare(self._ctx, sites, create_stores=self._create_stores)
         self.sites |= {site: ready.for_source(self._name) for site, ready in found.items()}
 
-    def find(self, need: Need) -> list[Way]:
+    def find(self, need: Need) -> list[VolumeRoute]:
         """Usually one. Sites that are nearest to different copies get a way each."""
         while True:
-            ways = self._best(need)
-            unasked = {site for way in ways for site in way.route} - self.sites.keys()
+            choices = self._best(need)
+            unasked = {site for route in choices for site in route.tree} - self.sites.keys()
             if not unasked:
-                self.unserved |= set(need.lacking) - {s for way in ways for s in way.destinations}
-                return ways
+                self.unserved |= set(need.lacking) - {
+                    s for route in choices for s in route.destinations
+                }
+                return choices
             self._ask(unasked)
 
-    def room(self, way: Way) -> tuple[int, str]:
+    def room(self, route: VolumeRoute) -> tuple[int, str]:
         """The largest image that fits through, and the site that sets that limit."""
         return min(
             ((size - (0 if self._live else kept)) // copies, site)
-            for site, size, kept, copies in self._spools(way)
+            for site, size, kept, copies in self._spools(route)
         )
 
-    def portion(self, way: Way) -> int:
+    def portion(self, route: VolumeRoute) -> int:
         """The largest image with which steps overlap, even in the space kept for live work."""
-        portion = self.room(way)[0] // _VOLUMES_IN_A_SPOOL
-        own = (kept // copies // 2 for _, _, kept, copies in self._spools(way) if kept)
+        portion = self.room(route)[0] // _VOLUMES_IN_A_SPOOL
+        own = (kept // copies // 2 for _, _, kept, copies in self._spools(route) if kept)
         return min([portion, *own]) if self._live else portion
 
-    def _spools(self, way: Way) -> Iterator[tuple[str, int, int, int]]:
-        for site, upstream in way.route.items():
+    def _spools(self, route: VolumeRoute) -> Iterator[tuple[str, int, int, int]]:
+        for site, upstream in route.tree.items():
             size = self.sites[site].spool_bytes
-            copies = 2 if way.downloaded and not upstream else 1
+            copies = 2 if route.downloaded and not upstream else 1
             yield site, size, self._ctx.config.kept_for_live(site, size), copies
 
-    def _best(self, need: Need) -> list[Way]:
+    def _best(self, need: Need) -> list[VolumeRoute]:
         down = {name for name, site in self.sites.items() if not site.spool_bytes}
         faulty = {name for name, site in self.sites.items() if site.fault}
         avoid, links = down | self._paused, self._links(without_broken=True)
@@ -98,7 +100,9 @@ class Ways:
             if reaching:
                 served[min(reaching, key=lambda s: (not s[1], _hops(trees[s], site)))].append(site)
         return [
-            Way(routes.leading_to(trees[start], sites), tuple(sites), start[1], self._in_s3(*start))
+            VolumeRoute(
+                routes.leading_to(trees[start], sites), tuple(sites), start[1], self._in_s3(*start)
+            )
             for start, sites in served.items()
         ]
 
@@ -138,7 +142,7 @@ class Ways:
         for name, site in sorted(self.sites.items()):
             blocking = bool(stranded) or name in self._unconfirmed
             if site.fault and (name in stranded | self._unconfirmed or not site.spool_bytes):
-                mendable = blocking and isinstance(site.fault, TemporaryError)
+                retryable = blocking and isinstance(site.fault, TemporaryError)
                 yield Problem(
                     source,
                     Step.PLAN,
@@ -149,7 +153,7 @@ class Ways:
                     None,
                     plan_id,
                     blocking,
-                    mendable,
+                    retryable,
                 )
         for name in sorted(stranded):
             if not self.sites.get(name, Readiness()).fault:

@@ -44,7 +44,7 @@ class _Part:
 
 
 @dataclass
-class Intake:
+class Ingest:
     ctx: Context
     db: sa.Connection
     settings: Source
@@ -188,8 +188,8 @@ class Intake:
         return [problem.key for problem in self.found if problem.code in failed and problem.key]
 
     def _wanted(self) -> list[Selection]:
-        wishes = [rule.selection for rule in rules.in_force(self.db, self.scope.source)]
-        return [*wishes, self.also_wanted] if self.also_wanted else wishes
+        plan_rules = [rule.selection for rule in rules.in_force(self.db, self.scope.source)]
+        return [*plan_rules, self.also_wanted] if self.also_wanted else plan_rules
 
     def tally(self, answer: Answer) -> accidents.Tally:
         return accidents.tally(self.db, self.scope, self._wanted(), answer.campaigns(self.losses))

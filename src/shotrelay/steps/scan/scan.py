@@ -26,7 +26,7 @@ from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError
 from shotrelay.sources.interface import ClosedError
 from shotrelay.steps.audit.close_copies import follow_source
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.scan.ingest import Intake
+from shotrelay.steps.scan.ingest import Ingest
 from shotrelay.steps.sites.check_site import prepare
 from shotrelay.text import count, duration
 
@@ -177,7 +177,7 @@ def _scan(ctx: Context, source: str, reach: _Reach, answer: Answer) -> _Pass:
     settings, (campaigns, also_wanted, whole) = ctx.config.sources[source], reach
     with ctx.catalog.connection() as db:
         _await_scan_lock(ctx, db, source)
-        taken = Intake(ctx, db, settings, listing.begin(db, source, campaigns), also_wanted)
+        taken = Ingest(ctx, db, settings, listing.begin(db, source, campaigns), also_wanted)
         archive, folders = ctx.sources.open(source), None
         tops: Collection[bytes] = ()
         if campaigns is not None:
@@ -234,7 +234,7 @@ def scan_folders(
     """
     settings, archive = ctx.config.sources[source], ctx.sources.open(source)
     with ctx.catalog.connection() as db:
-        taken = Intake(ctx, db, settings, listing.begin(db, source, settings.campaigns, folders))
+        taken = Ingest(ctx, db, settings, listing.begin(db, source, settings.campaigns, folders))
         taken.add(archive.listing([folder[:-1] for folder in folders], ctx.cancel))
         if targets := taken.widen_to_targets():
             taken.add(archive.listing(targets, ctx.cancel))
@@ -247,7 +247,7 @@ def scan_folders(
     return held
 
 
-def _report_live(db: sa.Connection, taken: Intake) -> None:
+def _report_live(db: sa.Connection, taken: Ingest) -> None:
     source, key = taken.scope.source, models.Problem.key
     listed = key.in_(sa.select(listing.LISTING.c.key))
     problems.clear(db, problems.matching([source], code=Code.LINK_OUTSIDE), listed)

@@ -168,7 +168,7 @@ def _with_one_store(ctx: Context, site: str, roll: _Roll, create: bool) -> _Look
         return replace(first, store_fault=error)
 
 
-def reconsider(ctx: Context, sites: Iterable[str]) -> None:
+def recheck(ctx: Context, sites: Iterable[str]) -> None:
     """Look at these sites' nodes again, and take the work from any node that is lost."""
     several = (name for name in sites if (site := ctx.config.sites.get(name)) and site.has_several)
     together(ctx.cancel, *(functools.partial(_review, ctx, site) for site in several))

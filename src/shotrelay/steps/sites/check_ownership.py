@@ -12,7 +12,7 @@ from shotrelay.sites import Node
 from shotrelay.steps.context import Context, log
 
 
-def insist_on_ours(ctx: Context, node: Node, prepared: Prepared) -> None:
+def check_not_behind(ctx: Context, node: Node, prepared: Prepared) -> None:
     """By what `prepare` gave. The agent has already refused another catalog's store."""
     # After the store was read, since a publish raises the catalog's sequence before the store's.
     with ctx.catalog.transaction() as db:
@@ -30,7 +30,7 @@ def insist_on_ours(ctx: Context, node: Node, prepared: Prepared) -> None:
         Claim(store, catalog).call(node.agent, ctx.cancel)
 
 
-def announce(ctx: Context, node: Node, source: str, sequence: int) -> None:
+def record_sequence(ctx: Context, node: Node, source: str, sequence: int) -> None:
     """Call it before the store gets anything of this sequence."""
     with ctx.catalog.transaction() as db:
         if ownership.sequences(db, node.name).get(source, 0) >= sequence:
@@ -38,7 +38,7 @@ def announce(ctx: Context, node: Node, source: str, sequence: int) -> None:
     # Afterwards, nothing would show that the catalog had been behind.
     store = ctx.store(node.name, node)
     found = Prepare(node.site.spool, store).call(node.agent, ctx.cancel)
-    insist_on_ours(ctx, node, found)
+    check_not_behind(ctx, node, found)
     with ctx.catalog.transaction() as db:
         ownership.raise_sequences(db, node.name, {source: sequence})
 
@@ -50,7 +50,7 @@ def move_on(ctx: Context, site: str, sources: Iterable[str]) -> None:
             node = ctx.sites.open(site)
             with ctx.catalog.transaction() as db:
                 reached, catalog = ownership.advance(db, source), ownership.catalog_id(db)
-            announce(ctx, node, source, reached)
+            record_sequence(ctx, node, source, reached)
             store = ctx.store(site, node)
             Claim(store, catalog, {source: reached}).call(node.agent, ctx.cancel)
     except ShotrelayError as error:

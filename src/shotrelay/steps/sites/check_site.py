@@ -12,7 +12,7 @@ from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
 from shotrelay.steps.context import Context
 from shotrelay.steps.sites import check_nodes
-from shotrelay.steps.sites.check_ownership import insist_on_ours
+from shotrelay.steps.sites.check_ownership import check_not_behind
 
 NOT_OURS = frozenset({Code.OTHER_CATALOG, Code.CATALOG_BEHIND})
 # With any other fault, such as a broken connection, the store may well be in order.
@@ -58,7 +58,7 @@ def _each(ctx: Context, sites: Collection[str], create: bool) -> dict[str, Readi
 
 def _if_ahead(ctx: Context, name: str, found: Prepared) -> ShotrelayError | None:
     try:
-        insist_on_ours(ctx, ctx.sites.open(name), found)
+        check_not_behind(ctx, ctx.sites.open(name), found)
     except ShotrelayError as error:
         ctx.cancel.check()
         return error

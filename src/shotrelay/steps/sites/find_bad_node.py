@@ -1,7 +1,7 @@
 """Finds the node to blame for a delivery that has failed although its nodes seem in order."""
 
 from shotrelay.catalog.delivery import replicas
-from shotrelay.catalog.delivery.replicas import Delivery
+from shotrelay.catalog.delivery.replicas import Replica
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.sites import failover, nodes
 from shotrelay.config import Link
@@ -10,25 +10,25 @@ from shotrelay.steps.context import Context
 from shotrelay.steps.sites.probe import try_link
 
 
-def bar_culprit(ctx: Context, delivery: Delivery) -> Delivery:
+def exclude_bad_node(ctx: Context, replica: Replica) -> Replica:
     """Returns the delivery, which is cancelled if other nodes can do its work."""
-    culprit: tuple[str, str] | None = (delivery.site, delivery.node)
-    if delivery.failed_step == Step.TRANSFER:
-        culprit = _broken_end(ctx, delivery)
+    culprit: tuple[str, str] | None = (replica.site, replica.node)
+    if replica.failed_step == Step.TRANSFER:
+        culprit = _broken_end(ctx, replica)
     with ctx.catalog.transaction() as db:
         if culprit:
-            nodes.bar(db, ctx.config, *culprit, str(delivery.reason), delivery.plan_id)
+            nodes.bar(db, ctx.config, *culprit, str(replica.reason), replica.plan_id)
     with ctx.catalog.transaction() as db:
         failover.evacuate(db)
-        return replicas.get(db, delivery.id)
+        return replicas.get(db, replica.id)
 
 
-def _broken_end(ctx: Context, delivery: Delivery) -> tuple[str, str] | None:
+def _broken_end(ctx: Context, replica: Replica) -> tuple[str, str] | None:
     """The end whose replacement lets a test volume through."""
-    link = ctx.config.link_either_way(str(delivery.upstream), delivery.site)
+    link = ctx.config.link_either_way(str(replica.upstream), replica.site)
     if link is None:
         return None
-    sender, receiver = delivery.upstream_node, delivery.node
+    sender, receiver = replica.upstream_node, replica.node
     if _carries(ctx, link, sender, receiver):
         return None
     with ctx.catalog.transaction() as db:

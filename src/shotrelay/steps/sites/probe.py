@@ -77,8 +77,8 @@ def probe(
             label = f"probe {link.name}"
             report(Progress(label, sum(arrived.values()), size * count, str(remark)))
 
-        shipment = Shipment(name, size, None, in_memory=not disk, patience=patience)
-        return engine.transfer(shipment, progress, cancel)
+        request = Shipment(name, size, None, in_memory=not disk, patience=patience)
+        return engine.transfer(request, progress, cancel)
 
     with ExitStack() as stack:
         sending, spools = [], []
