@@ -1,6 +1,6 @@
 """A test here mostly waits, so those of one file that take a `rig` run side by side in threads.
 
-Those marked `slow` run only with --chaos, which `make chaos` gives.
+Those marked `long` run only with --chaos, which `make chaos` gives.
 """
 
 import shutil
@@ -17,7 +17,7 @@ from tests.chaos.rig import built  # noqa: E402
 
 def pytest_addoption(parser):
     group = parser.getgroup("chaos")
-    group.addoption("--chaos", action="store_true", help="also run the slow faults")
+    group.addoption("--chaos", action="store_true", help="also run the long faults")
     group.addoption("--seed", type=int, default=1, help="for contents, victims and moments")
     group.addoption("--kills", type=int, default=200, help="how many random kills must hit")
     group.addoption("--storm", type=float, help="or else their seconds; 600 in Airflow")
@@ -25,14 +25,10 @@ def pytest_addoption(parser):
     group.addoption("--abreast", type=int, default=6, help="how many faults run side by side")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: runs only with --chaos")
-
-
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("chaos"):
-        config.hook.pytest_deselected(items=[t for t in items if t.get_closest_marker("slow")])
-        items[:] = [test for test in items if not test.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=[t for t in items if t.get_closest_marker("long")])
+        items[:] = [test for test in items if not test.get_closest_marker("long")]
 
 
 @pytest.fixture(scope="session")

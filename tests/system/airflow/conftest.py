@@ -17,7 +17,7 @@ from tests.support.deployment import Deployment
 from tests.support.world import World
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def deployment(request, tmp_path_factory, s3_server, sshd):
     world = World(tmp_path_factory.mktemp("airflow"))
     s3 = SimpleNamespace(endpoint=s3_server.endpoint, client=s3_server.client)

@@ -1,4 +1,4 @@
-"""A running task is killed, and then cleared. tests/chaos/test_airflow.py has the slow faults."""
+"""A running task is killed, and then cleared. tests/chaos/test_airflow.py has the long faults."""
 
 import json
 import os

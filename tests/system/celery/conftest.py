@@ -18,7 +18,7 @@ from tests.system.celery import cluster as parts
 _ENGINES_HOST = "127.0.0.3"
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def cluster(request, tmp_path_factory, s3_server, sshd):
     need_root("to give each worker its own mounts")
     root = tmp_path_factory.mktemp("own")
