@@ -16,6 +16,7 @@ from shotrelay.agent.values import Entry, Slot, Store
 from shotrelay.cancel import Cancel, together
 from shotrelay.errors import ShotrelayError
 from shotrelay.sites.local import start_agent
+from tests import CHECKOUT
 
 OPERATIONS = {signature(one)[0]: one for one in Operation.__subclasses__()}
 # What the agent takes and Python has no use for.
@@ -39,9 +40,7 @@ def agent(agent_binary):
 
 
 def test_both_languages_have_the_same_operations():
-    rust = "".join(
-        file.read_text() for file in (Path(__file__).parents[2] / "agent/src").rglob("*.rs")
-    )
+    rust = "".join(file.read_text() for file in (CHECKOUT / "agent/src").rglob("*.rs"))
     assert set(re.findall(r'"(\w+)" => request\.to\(', rust)) == OPERATIONS.keys()
 
 

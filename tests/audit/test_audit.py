@@ -15,35 +15,16 @@ from shotrelay.errors import TemporaryError
 from shotrelay.steps.audit import audit as step
 from shotrelay.steps.audit import read_store
 from shotrelay.steps.audit.audit import too_much
+from tests.audit.auditing import ARCHIVE, audit, fill, problems
 from tests.support import stores
 from tests.support.world import SHOTRELAY, assert_same_tree, flip, read, shots, write
 
-ARCHIVE = shots(range(948600, 948606))
 KEYS = sorted(ARCHIVE)
-LISTS = ("missing", "corrupt", "repaired", "unknown", "receipts")
-LISTS += ("too_open", "unreadable", "superseded")
-
-
-def audit(world, *flags, site="rec", status=0):
-    """The lists that aren't empty."""
-    found = world.json("audit", site, *flags, status=status)
-    return {name: found[name] for name in LISTS if found[name]}
-
-
-def fill(world, request=None, kind="files", files=ARCHIVE, **keys):
-    store = stores.configure(world, request, kind)
-    source = world.directory("rec", ["rec"], files, **keys)
-    world.run("sync")
-    return source, store
 
 
 def verified(world, site="rec"):
     coverage = world.run("status", "--json", status=None).json["coverage"]
     return sum(row["verified_files"] for row in coverage if row["site"] == site)
-
-
-def problems(world):
-    return world.sql("SELECT key, blocking FROM problem WHERE step = 'audit' ORDER BY key")
 
 
 @pytest.mark.parametrize("kind", ["files", "s3 files"])

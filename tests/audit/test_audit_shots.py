@@ -6,7 +6,7 @@ import pytest
 
 from shotrelay.agent.client import Agent
 from shotrelay.catalog.delivery import shots
-from tests.audit.test_audit import audit, fill, problems
+from tests.audit.auditing import audit, fill, problems
 from tests.support.pulses import folder, pulse
 from tests.support.world import write
 

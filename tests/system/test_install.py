@@ -4,15 +4,13 @@ import re
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import psutil
 import pytest
 
+from tests import CHECKOUT
 from tests.support.building import quick_build_environment
 from tests.support.needs import need_program
-
-CHECKOUT = Path(__file__).parents[2]
 
 
 @pytest.mark.timeout(1200)

@@ -17,39 +17,13 @@ from pathlib import Path
 import pytest
 import tomli_w
 
-from shotrelay.config import Source, fields, load
+from shotrelay.config import Source, fields
 from shotrelay.config.units import parse_campaigns, parse_duration, parse_rate, parse_size
 from shotrelay.errors import UsageError
 from shotrelay.sources.s3 import Bucket
+from tests import CHECKOUT
 from tests.support.world import SHOTRELAY
-
-SAMPLE = """\
-[sources.lhd]
-url = "s3://bucket/prefix/"
-layout = "lhd"
-origin = "tokyo"
-replicate_to = ["rec"]
-campaigns = "7, 19-21"
-
-[sites.tokyo]
-spool = "spool/"
-
-[sites.rec]
-ssh = "dtn@rec.invalid:2222"
-spool = "~/spool"
-store = "/archive/"
-
-[[links]]
-from = "tokyo"
-to = "rec"
-rate = "8Gbps"
-"""
-
-
-def loaded(tmp_path, text):
-    path = tmp_path / "shotrelay.toml"
-    path.write_bytes(text.encode())
-    return load(path)
+from tests.unit.sample import SAMPLE, loaded
 
 
 @pytest.mark.parametrize("saved", [SAMPLE, "\ufeff" + SAMPLE, SAMPLE.replace("\n", "\r\n")])
@@ -281,7 +255,7 @@ def test_the_command_line_and_every_dag_file_give_the_same_line(tmp_path):
     path = tmp_path / "shotrelay.toml"
     path.write_text(SAMPLE.replace('"8Gbps"', "8"))
     env = os.environ | {"SHOTRELAY_CONFIG": str(path), "AIRFLOW_HOME": str(tmp_path)}
-    dags = Path(__file__).parents[2] / "dags"
+    dags = CHECKOUT / "dags"
     # The dag-processor stores what this class finds.
     script = (
         "import json, sys; from airflow.dag_processing.dagbag import DagBag;"
@@ -309,7 +283,7 @@ def test_the_template_pulls_nothing_until_its_comments_are_removed(tmp_path):
 
 
 def test_the_reference_documents_every_key():
-    reference = "".join(page.read_text() for page in Path(__file__).parents[2].glob("docs/*/*.md"))
+    reference = "".join(page.read_text() for page in CHECKOUT.glob("docs/*/*.md"))
     for table in fields.Table.__subclasses__():
         for name, field in table.model_fields.items():
             assert f"`{field.alias or name}`" in reference, f"{table.__name__}.{name}"

@@ -14,7 +14,8 @@ from shotrelay.steps.deliver.pack import pack
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
 from shotrelay.steps.sites import check_nodes
-from tests.sites.nodes.test_spread import noted, pack_the_first, work
+from tests.sites.nodes.recorded import noted, work
+from tests.support.steps import pack_the_first
 from tests.support.world import eventually, read, shots, write
 
 pytestmark = pytest.mark.usefixtures("no_waits")

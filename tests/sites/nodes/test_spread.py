@@ -2,7 +2,6 @@
 
 import importlib
 import shutil
-from collections import Counter
 
 import pytest
 import sqlalchemy as sa
@@ -12,23 +11,15 @@ from alembic.operations import Operations
 from shotrelay.catalog.delivery import admission
 from shotrelay.catalog.sites import space
 from shotrelay.embedded.process import free_port
-from shotrelay.steps.deliver.pack import pack
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
+from tests.sites.nodes.recorded import noted, work
 from tests.support import pulses, stores
 from tests.support.needs import need_program
+from tests.support.steps import pack_the_first
 from tests.support.world import read, shots, write
 
 SMALL = "5kB"
-
-
-def work(world, site, state="verified"):
-    query = "SELECT node FROM replica WHERE site = :site AND state = :state"
-    return Counter(node for (node,) in world.sql(query, site=site, state=state))
-
-
-def noted(world):
-    return [(p["site"], p["reason"]) for p in world.json("status")["problems"] if not p["blocking"]]
 
 
 def test_volumes_spread_over_the_nodes_of_every_site_on_the_route(world, spread):
@@ -258,11 +249,3 @@ def test_a_catalog_with_work_in_flight_carries_on_after_its_upgrade(world):
     assert world.sql("SELECT count(*) FROM replica WHERE state IN ('failed', 'cancelled')") == [
         (0,)
     ]
-
-
-def pack_the_first(ctx):
-    scan(ctx, "lhd")
-    plan(ctx, "lhd")
-    with ctx.catalog.transaction() as db:
-        first, *_ = admission.admit(db, sa.true())
-    assert pack(ctx, first.id)

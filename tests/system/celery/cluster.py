@@ -19,12 +19,11 @@ from shotrelay import programs
 from shotrelay.embedded import airflow as embedded
 from shotrelay.embedded import postgres
 from shotrelay.embedded.process import LOOPBACK, Service, free_port, listens, stop_all
+from tests import CHECKOUT
 from tests.support.deployment import ENDED, Deployment
 from tests.support.needs import need_program
 from tests.support.wire import Wire
 from tests.support.world import eventually
-
-CHECKOUT = Path(__file__).parents[3]
 
 
 def documented():

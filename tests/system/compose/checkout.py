@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests import CHECKOUT
 from tests.support.needs import need_program
 
-TOP = Path(__file__).parents[3]
 TUNING = "src/shotrelay/embedded/airflow.env"
 NOBODY = 65534
 USER = (NOBODY, NOBODY) if os.geteuid() == 0 else (os.getuid(), os.getgid())
@@ -57,10 +57,10 @@ def fresh():
     # Not in pytest's own folder, which other users can't enter.
     with tempfile.TemporaryDirectory(prefix="shotrelay-compose-") as folder:
         path = Path(folder)
-        shutil.copytree(TOP / "docker", path / "docker")
-        shutil.copy(TOP / "docker-compose.yml", path)
+        shutil.copytree(CHECKOUT / "docker", path / "docker")
+        shutil.copy(CHECKOUT / "docker-compose.yml", path)
         (path / TUNING).parent.mkdir(parents=True)
-        shutil.copy(TOP / TUNING, path / TUNING)
+        shutil.copy(CHECKOUT / TUNING, path / TUNING)
         for file in (path, *path.rglob("*")):
             os.chown(file, *USER)
         yield Checkout(path)

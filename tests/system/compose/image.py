@@ -10,9 +10,9 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tests import CHECKOUT
 from tests.support.building import quick_build_environment
 from tests.support.needs import need_program
-from tests.system.compose.checkout import TOP
 
 _PATH = "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -30,24 +30,24 @@ class Image:
 
 
 def instructions(stage):
-    text = re.sub(r"(?m)^#.*\n|\\\n", "", (TOP / "docker/Dockerfile").read_text())
+    text = re.sub(r"(?m)^#.*\n|\\\n", "", (CHECKOUT / "docker/Dockerfile").read_text())
     (lines,) = re.findall(rf"(?ms)^FROM \S+ AS {stage}\n(.*?)(?=^FROM |\Z)", text)
     return [line.split(" ", 1) for line in lines.splitlines() if line]
 
 
 def make_context(into):
     """It knows only the forms that .dockerignore has: all, but for names, but for patterns."""
-    everything, *rules = re.findall(r"(?m)^[^#\n].*", (TOP / ".dockerignore").read_text())
+    everything, *rules = re.findall(r"(?m)^[^#\n].*", (CHECKOUT / ".dockerignore").read_text())
     assert everything == "*"
     names = {rule[1:] for rule in rules if rule.startswith("!")}
     patterns = [rule.removeprefix("**/") for rule in rules if not rule.startswith("!")]
 
     def ignored(folder, found):
-        if Path(folder) == TOP:
+        if Path(folder) == CHECKOUT:
             return set(found) - names
         return [name for name in found if any(map(Path(folder, name).match, patterns))]
 
-    return shutil.copytree(TOP, into, symlinks=True, ignore=ignored)
+    return shutil.copytree(CHECKOUT, into, symlinks=True, ignore=ignored)
 
 
 def install(context, home):

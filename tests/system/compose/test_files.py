@@ -10,9 +10,10 @@ from cryptography.fernet import Fernet
 
 from shotrelay import programs
 from shotrelay.config import load
+from tests import CHECKOUT
 from tests.support.needs import need_program, need_root
 from tests.system.compose import image
-from tests.system.compose.checkout import TOP, USER, fresh
+from tests.system.compose.checkout import USER, fresh
 
 BASE = {"postgres", "init", "api-server", "dag-processor", "scheduler", "triggerer"}
 CELERY = {"redis", "worker"}
@@ -58,8 +59,8 @@ def test_secrets_are_private_and_never_the_same(checkout):
 def test_neither_git_nor_the_builder_gets_what_configure_writes(checkout, monkeypatch, tmp_path):
     checkout.configure("demo")
     for name in (".gitignore", ".dockerignore"):
-        (checkout.path / name).write_bytes((TOP / name).read_bytes())
-    monkeypatch.setattr(image, "TOP", checkout.path)
+        (checkout.path / name).write_bytes((CHECKOUT / name).read_bytes())
+    monkeypatch.setattr(image, "CHECKOUT", checkout.path)
     subprocess.run(["git", "init", "--quiet", tmp_path / "git"], check=True)
     git = ["git", f"--git-dir={tmp_path}/git/.git", f"--work-tree={checkout.path}"]
 
@@ -174,7 +175,7 @@ def test_tasks_call_the_api_server_below_the_path_of_its_address(checkout, url, 
     env = checkout.services(SHOTRELAY_URL=url)["scheduler"]["environment"]
     env |= {"USER": "shotrelay", "HOME": "/", "PATH": "/usr/bin:/bin"}
     argv = [need_program("bwrap", "bubblewrap"), "--ro-bind", "/", "/", "--tmpfs", "/tmp"]
-    argv += ["sh", "-c", (TOP / "docker/entrypoint").read_text(), "entrypoint"]
+    argv += ["sh", "-c", (CHECKOUT / "docker/entrypoint").read_text(), "entrypoint"]
     argv += ["printenv", "AIRFLOW__CORE__EXECUTION_API_SERVER_URL"]
 
     result = subprocess.run(argv, env=env, capture_output=True, text=True)

@@ -3,7 +3,7 @@
 import pytest
 
 from shotrelay.errors import UsageError
-from tests.unit.test_config import SAMPLE, loaded
+from tests.unit.sample import SAMPLE, loaded
 
 TWO = 'ssh = ["dtn@a.invalid", "dtn@b.invalid"]\n'
 
