@@ -155,6 +155,7 @@ def test_s3_takes_odd_keys_and_a_bad_file_costs_only_itself(site_of):
     assert "BLAKE3" in reasons[9]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["s3 files", "s3 volumes"])
 def test_a_large_object_streams_to_s3_and_back(site_of, kind):
     site = site_of(kind)
@@ -166,6 +167,7 @@ def test_a_large_object_streams_to_s3_and_back(site_of, kind):
     assert packed["hashes"] == [[entry["id"], entry["blake3"]] for entry in entries]
 
 
+@pytest.mark.slow
 def test_an_upload_that_is_killed_leaves_no_part_of_an_object(site_of, new_agent):
     site = site_of("s3 volumes")
     packed = site.pack_objects({"large": random.Random(1).randbytes(40 << 20)})
@@ -194,6 +196,7 @@ def test_s3_has_no_free_space_to_tell_and_a_missing_bucket_is_named(site_of):
         site.agent.call("prepare", spool=site.spool, store=store)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["files", "volumes"])
 def test_all_that_is_published_has_the_sites_group_and_mode(site_of, kind):
     need_root("to give files to any group")

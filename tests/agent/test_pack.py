@@ -45,11 +45,13 @@ def causes(packed):
     return {left["id"]: left["code"] for left in packed["left_out"]}
 
 
+@pytest.mark.slow
 def test_fsck_accepts_a_volume(varied):
     assert varied.pack()["image_size"] == varied.image().stat().st_size
     fsck(varied.image())
 
 
+@pytest.mark.slow
 def test_the_kernel_shows_every_file_as_it_was(varied):
     assert varied.pack()["left_out"] == []
     with mounted(varied.image()) as top:
@@ -58,6 +60,7 @@ def test_the_kernel_shows_every_file_as_it_was(varied):
         assert (top / "names").stat().st_nlink == 2 + len(os.listdir(top / "names"))
 
 
+@pytest.mark.slow
 def test_the_kernel_shows_impossible_keys_under_escaped_names(site):
     site.pack_objects({"a": b"1", "a//b": b"2", "../x": b"3", MANIFEST: b"4", "": None})
     fsck(site.image())
@@ -71,6 +74,7 @@ def test_the_kernel_shows_impossible_keys_under_escaped_names(site):
         }
 
 
+@pytest.mark.slow
 def test_a_directory_of_50000_entries_is_listed_in_batches_and_comes_out_right(site):
     names = {f"{number:x}" + "x" * (number % 23) for number in range(50_000)}
     (site.root / "big").mkdir()
@@ -85,6 +89,7 @@ def test_a_directory_of_50000_entries_is_listed_in_batches_and_comes_out_right(s
         assert all(os.path.isfile(f"{top}/big/{name}") for name in names)
 
 
+@pytest.mark.slow
 def test_a_file_over_4_gib_is_packed_mounted_and_published(site):
     size, marks = (
         (4 << 30) + 5000,
@@ -177,6 +182,7 @@ def test_a_wrong_md5_costs_only_that_file_and_leaves_none_of_its_bytes(site, siz
     assert site.image().read_bytes()[4096 : start + size] == bytes(start - 4096) + data
 
 
+@pytest.mark.slow
 def test_a_volume_with_no_files_left_is_valid(site):
     files = site.stage_by_hand({"a": b"data"})
     (site.spool / "v/staged/1").unlink()
@@ -209,6 +215,7 @@ def test_the_image_stays_within_the_documented_bound(site, key):
     assert site.pack_objects(objects)["image_size"] <= bound
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "words"),
     [

@@ -91,6 +91,7 @@ def test_a_reader_sees_only_whole_versions(site):
     assert [found for found, _ in itertools.groupby(seen)] == [None, *map(files, range(1, 9))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("faults", "calls"),
     [({}, ("linkat", "renameat", "renameat2", "syncfs", "unlinkat")), (NO_EXCHANGE, ("renameat",))],
@@ -131,6 +132,7 @@ def test_a_kill_at_any_step_loses_nothing_and_shows_no_mix(
     assert all(state in states for state in possible)
 
 
+@pytest.mark.slow
 def test_many_shots_come_through_kills_at_random_moments(site, new_agent):
     chance, healthy, folders = random.Random(1), site.agent, [f"{n}.zarr/" for n in range(20)]
     held, replaced = {}, []
@@ -164,6 +166,7 @@ def test_many_shots_come_through_kills_at_random_moments(site, new_agent):
     assert sorted(site.superseded().values()) == sorted(replaced)
 
 
+@pytest.mark.slow
 def test_a_folder_whose_record_a_kill_prevented_is_not_trusted(site, new_agent):
     old = bring(site, {"a": b"first"}, "v1", 10)
     show(site, version(old, 10))
@@ -299,6 +302,7 @@ def test_hidden_and_plain_revisions_share_a_volume(site):
     assert (os.listdir(site.shown / "db"), got(site)) == (["b"], {"db/b": b"plain"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("faults", [NO_EXCHANGE, NO_LINKS], ids=["links", "copies"])
 def test_a_folder_has_the_stores_group_and_mode(site_of, new_agent, faults):
     need_root("to give files to another group")
@@ -329,6 +333,7 @@ def test_a_folder_that_cannot_be_replaced_costs_only_its_shot(site, plain_agent)
     assert (visible(site), litter(site)) == (NEW, set())
 
 
+@pytest.mark.slow
 def test_a_full_disk_fails_the_call_and_changes_no_folder(site, new_agent):
     new, site.agent = rewrite(site), faulty(new_agent, {"linkat": "error=ENOSPC"})
     with pytest.raises(Refused, match=r"^passing: .*free some space"):

@@ -27,6 +27,7 @@ def verified(world, site="rec"):
     return sum(row["verified_files"] for row in coverage if row["site"] == site)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["files", "s3 files"])
 def test_only_the_damaged_files_move_and_the_bad_copies_are_kept(world, request, kind):
     _, store = fill(world, request, kind)
@@ -56,6 +57,7 @@ def test_only_the_damaged_files_move_and_the_bad_copies_are_kept(world, request,
     assert audit(world, "--full") == {"unknown": unknown}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["volumes", "s3 volumes"])
 def test_a_damaged_image_is_not_reported_again_once_its_file_is_repaired(world, request, kind):
     _, store = fill(world, request, kind)
@@ -72,6 +74,7 @@ def test_a_damaged_image_is_not_reported_again_once_its_file_is_repaired(world, 
     assert read(world.root / "got")[KEYS[0]] == ARCHIVE[KEYS[0]]
 
 
+@pytest.mark.slow
 def test_every_byte_of_an_image_counts_and_a_copy_found_good_is_verified_again(world):
     _, store = fill(world, kind="volumes")
     [image] = store.paths(".erofs")
@@ -102,6 +105,7 @@ def test_a_lost_image_shows_without_reading_and_comes_back_in_a_new_volume(world
     assert audit(world, "--full") == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["files", "volumes", "s3 files"])
 def test_odd_names_raise_no_false_alarm_and_receipts_are_written_anew(world, request, kind):
     store = stores.configure(world, request, kind)
@@ -153,6 +157,7 @@ def test_symlinks_directories_and_escaped_names_are_checked_and_repaired(world):
     assert audit(world, "--full") == {}
 
 
+@pytest.mark.slow
 def test_adopted_copies_are_audited(world):
     world.site("rec")
     world.directory("rec", ["rec"], ARCHIVE)
@@ -173,6 +178,7 @@ def chain(world):
     return source
 
 
+@pytest.mark.slow
 def test_repair_goes_backwards_over_a_link_when_the_source_has_lost_the_file(world):
     source = chain(world)
     (source / KEYS[0]).unlink()
@@ -202,6 +208,7 @@ def test_the_next_sync_repairs_from_the_nearest_good_copy(world):
     assert world.sql("SELECT corrupt, repaired FROM audit") == [(1, 1)]
 
 
+@pytest.mark.slow
 def test_what_has_no_good_copy_stands_as_one_problem_until_it_is_back(world):
     source, store = fill(world)
     (source / KEYS[0]).unlink()
@@ -219,6 +226,7 @@ def test_what_has_no_good_copy_stands_as_one_problem_until_it_is_back(world):
     world.run("sync")
 
 
+@pytest.mark.slow
 def test_an_older_revision_is_held_until_the_newer_one_arrives(world):
     source, _ = fill(world)
     write(source, {KEYS[0]: b"revised"})
@@ -233,6 +241,7 @@ def test_an_older_revision_is_held_until_the_newer_one_arrives(world):
     assert audit(world, "--full") == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["_list", "_read"])
 def test_a_sync_in_the_middle_of_an_audit_raises_no_false_alarm(world, monkeypatch, moment):
     source, _ = fill(world)
@@ -250,6 +259,7 @@ def test_a_sync_in_the_middle_of_an_audit_raises_no_false_alarm(world, monkeypat
     assert not waiting
 
 
+@pytest.mark.slow
 def test_a_publish_that_the_catalog_never_heard_of_raises_no_false_alarm(world, monkeypatch):
     source, _ = fill(world)
     write(source, {KEYS[0]: b"revised", KEYS[1]: b"revised", "2025-26th/new": b"new"})
@@ -268,6 +278,7 @@ def test_a_publish_that_the_catalog_never_heard_of_raises_no_false_alarm(world, 
     assert audit(world, "--full", status=1) == {"corrupt": KEYS[1:2]}
 
 
+@pytest.mark.slow
 def test_each_night_reads_the_oldest_slice_and_missed_nights_are_made_up_for(world):
     world.settings["audit"] = {"period": "6 days", "min_slice": "1B"}
     world.site("rec")
@@ -296,6 +307,7 @@ def test_each_night_reads_the_oldest_slice_and_missed_nights_are_made_up_for(wor
     assert [night(days, status=1)["corrupt"] for days in (4, 2)] == [[cut], [flipped, cut]]
 
 
+@pytest.mark.slow
 def test_a_retry_keeps_what_was_read_and_a_second_auditor_is_refused(world, monkeypatch):
     world.settings["audit"] = {"read_rate": "1Gbps"}
     fill(world, files=shots([1], folder="2004-4th") | shots([2], folder="2005-5th"))
@@ -321,6 +333,7 @@ def test_a_retry_keeps_what_was_read_and_a_second_auditor_is_refused(world, monk
     assert (world.spool("rec") / ".rate-audit.all").stat().st_size, "the rate wasn't drawn from"
 
 
+@pytest.mark.slow
 def test_a_retry_finds_the_damage_again_although_the_slice_is_used_up(world, monkeypatch):
     world.settings["audit"] = {"min_slice": "5kB"}
     source, _ = fill(world, files=(small := shots([1], folder="2004-4th")))
@@ -360,6 +373,7 @@ def test_a_small_source_that_is_gone_needs_approval_in_a_large_store():
     assert "of iter at rec" in too_much("rec", {"iter": 50}, {"iter": 50, "lhd": 10**6})
 
 
+@pytest.mark.slow
 def test_a_large_loss_is_not_recorded_until_a_person_agrees(world):
     source, store = fill(world)
     store.remove("lhd/2025-26th/FIR1")
@@ -383,6 +397,7 @@ def test_a_large_loss_is_not_recorded_until_a_person_agrees(world):
     assert problems(world) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["files", "volumes"])
 def test_a_wiped_store_marks_nothing_until_it_is_accepted(world, kind):
     _, store = fill(world, kind=kind)
@@ -401,6 +416,7 @@ def test_a_wiped_store_marks_nothing_until_it_is_accepted(world, kind):
     assert world.json("sync")["files"] == 0
 
 
+@pytest.mark.slow
 def test_an_archived_object_is_no_damage_and_hides_no_other(world, request):
     _, store = fill(world, request, "s3 files")
     key = f"copies/lhd/{KEYS[0]}"
@@ -415,6 +431,7 @@ def test_an_archived_object_is_no_damage_and_hides_no_other(world, request):
     assert world.sql("SELECT count(*) FROM reading") == [(0,)]
 
 
+@pytest.mark.slow
 def test_damage_beyond_the_listed_problems_is_repaired_too(world, monkeypatch):
     monkeypatch.setattr(findings, "MOST_DAMAGED", 2)
     _, store = fill(world)
@@ -427,6 +444,7 @@ def test_damage_beyond_the_listed_problems_is_repaired_too(world, monkeypatch):
     assert problems(world) == []
 
 
+@pytest.mark.slow
 def test_a_source_that_is_no_longer_configured_is_left_alone(world):
     world.directory("rec", ["rec"], ARCHIVE, name="old")
     _, store = fill(world)
@@ -436,6 +454,7 @@ def test_a_source_that_is_no_longer_configured_is_left_alone(world):
     assert audit(world, "--full") == {}
 
 
+@pytest.mark.slow
 def test_what_cannot_be_audited_is_skipped_or_refused(world):
     world.pair()
     world.directory("tokyo", ["rec"], ARCHIVE)
@@ -452,6 +471,7 @@ def test_what_cannot_be_audited_is_skipped_or_refused(world):
     assert "audit.period" in world.run("audit", "rec", status=2).err
 
 
+@pytest.mark.slow
 def test_a_store_that_the_catalog_has_never_seen_is_refused(world):
     fill(world)
     world.sql("UPDATE site SET store_id = NULL")

@@ -10,6 +10,8 @@ from tests.audit.auditing import audit, fill, problems
 from tests.support.pulses import folder, pulse
 from tests.support.world import write
 
+pytestmark = pytest.mark.slow
+
 PULSES = pulse(7) | pulse(8) | pulse(9)
 EQUILIBRIUM, MAGNETICS, MASTER = sorted(pulse(7))
 

@@ -5,6 +5,8 @@ import pytest
 from tests.support.pulses import pulse
 from tests.support.world import flip, read, write
 
+pytestmark = pytest.mark.slow
+
 
 def adopted(world, files, key, layout):
     """No rule wants the source at far, which has one of its files."""

@@ -7,6 +7,8 @@ import pytest
 from tests.support import stores
 from tests.support.world import flip, read, shots, write
 
+pytestmark = pytest.mark.slow
+
 OLD = shots(range(948600, 948606))
 KEY = min(OLD)
 KINDS = ["files", "volumes", "s3 files"]

@@ -102,6 +102,7 @@ def test_volumes_overlap_but_never_overdraw_a_spool(world):
     assert world.sql("SELECT sum(reserved_bytes) FROM replica WHERE site = 'rec'")[0][0] <= 2**20
 
 
+@pytest.mark.slow
 def test_sources_that_cross_in_full_spools_do_not_deadlock(world):
     for site, other in (("east", "west"), ("west", "east")):
         world.site(site, spool_size="1MiB")
@@ -208,6 +209,7 @@ def test_the_embedded_server_is_private_and_lasts_as_long_as_its_users(tmp_path)
     assert not os.path.exists(sockets)
 
 
+@pytest.mark.slow
 def test_the_embedded_server_comes_back_after_a_kill(world):
     del world.settings["catalog"]
     world.site("here")

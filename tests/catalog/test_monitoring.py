@@ -103,6 +103,7 @@ def test_a_sync_records_what_its_link_carried_and_its_store_took(world, engine):
     assert rec.store_free == measured - 16_000
 
 
+@pytest.mark.slow
 def test_a_failure_to_record_fails_no_transfer(world):
     world.pair()
     world.directory("tokyo", ["rec"], shots([100]))
@@ -181,6 +182,7 @@ def test_an_idle_link_says_what_it_waits_for(world):
     assert ask(world, traffic.links)[0].bottleneck == "receiver store"
 
 
+@pytest.mark.slow
 def test_a_run_is_overdue_once_its_time_and_the_grace_have_passed(world):
     world.site("here")
     world.directory("here", ["here"], shots([100]), timezone="Asia/Tokyo")

@@ -14,6 +14,8 @@ from shotrelay.sources.interface import Batch
 from shotrelay.steps.scan import ingest
 from shotrelay.steps.scan.scan import MassLossError, scan
 
+pytestmark = pytest.mark.slow
+
 FOLDERS = {"1": b"1998_1st", "2": b"1998-2nd", "3": b"1999-3rd"}
 NAMES = [b"", b"\0", b"a", b"a\0", b"a/", *(b"FIR1/FIR1-%d-1.zip" % shot for shot in range(12))]
 KEYS = [b"", b"index.html", *(b"%s/%s" % (f, name) for f in FOLDERS.values() for name in NAMES)]

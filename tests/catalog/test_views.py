@@ -184,6 +184,7 @@ def test_the_summary_of_a_good_night_asks_for_nothing(world):
     assert lines == ["shotrelay: nothing needs you", "lhd: verified 1 file (3 B) at here"]
 
 
+@pytest.mark.slow
 def test_acknowledged_damage_raises_no_alarm(world):
     world.site("here")
     source = world.directory("here", ["here"], {f"f{n}": b"123" for n in range(40)})

@@ -15,7 +15,7 @@ from tests.support.airflow_tasks import ended, family, task_process
 from tests.support.deployment import ENDED, Deployment
 from tests.support.world import eventually, shots
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.timeout(1200)]
 # Airflow's own patience with its API server is at most 15 s.
 OUTAGE_SECONDS = 20
 

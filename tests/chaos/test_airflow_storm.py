@@ -18,6 +18,8 @@ from tests.support.airflow_tasks import family
 from tests.support.deployment import Deployment
 from tests.support.world import eventually
 
+pytestmark = pytest.mark.slow
+
 SERVICES = ["scheduler", "triggerer", "api-server", "postgres"]
 SECONDS_BETWEEN_SERVICES = (20, 70)
 CHANCE = 0.4
@@ -110,7 +112,7 @@ class Storm:
         self._next_service = time.monotonic() + self.rig.chance.uniform(*SECONDS_BETWEEN_SERVICES)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(0)
 def test_every_night_is_green_despite_random_deaths(new_rig, pytestconfig, monkeypatch, capsys):
     monkeypatch.setenv("AIRFLOW__CORE__PARALLELISM", "8")

@@ -10,7 +10,9 @@ from tests.chaos.witness import manifest
 from tests.support.needs import need_program, need_root
 from tests.support.world import eventually, flip, read
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
+
+long = pytest.mark.long
 FILE = 100_000
 
 
@@ -35,11 +37,11 @@ def flip_in_image(path, part):
     ("site", "op", "part", "store_format"),
     [
         ("tokyo", "engine_send", "file", "files"),
-        pytest.param("tokyo", "engine_send", "manifest", "files", marks=slow),
-        pytest.param("rec", "publish", "file", "files", marks=slow),
-        pytest.param("rec", "publish", "locator", "files", marks=slow),
-        pytest.param("rec", "publish", "file", "volumes", marks=slow),
-        pytest.param("rec", "publish", "inodes", "volumes", marks=slow),
+        pytest.param("tokyo", "engine_send", "manifest", "files", marks=long),
+        pytest.param("rec", "publish", "file", "files", marks=long),
+        pytest.param("rec", "publish", "locator", "files", marks=long),
+        pytest.param("rec", "publish", "file", "volumes", marks=long),
+        pytest.param("rec", "publish", "inodes", "volumes", marks=long),
     ],
 )
 def test_a_flipped_bit_in_a_spool_is_mended_by_the_same_run(rig, site, op, part, store_format):
@@ -53,7 +55,7 @@ def test_a_flipped_bit_in_a_spool_is_mended_by_the_same_run(rig, site, op, part,
     rig.settle(twice=1.2 * (FILE if (part, store_format) == ("file", "files") else rig.needed()))
 
 
-@slow
+@long
 def test_a_flipped_bit_in_a_download_is_caught_by_its_etag(rig):
     one_volume(rig, in_s3=True)
     run = rig.start()
@@ -68,11 +70,11 @@ def test_a_flipped_bit_in_a_download_is_caught_by_its_etag(rig):
 @pytest.mark.parametrize(
     ("site", "phase", "op"),
     [
-        pytest.param("tokyo", "after", "stage", marks=slow),
-        pytest.param("tokyo", "progress", "pack", marks=slow),
-        pytest.param("tokyo", "progress", "engine_send", marks=slow),
+        pytest.param("tokyo", "after", "stage", marks=long),
+        pytest.param("tokyo", "progress", "pack", marks=long),
+        pytest.param("tokyo", "progress", "engine_send", marks=long),
         ("rec", "progress", "engine_receive"),
-        pytest.param("rec", "before", "publish", marks=slow),
+        pytest.param("rec", "before", "publish", marks=long),
     ],
 )
 def test_a_wiped_spool_is_filled_again_by_the_same_run(rig, site, phase, op):
@@ -105,7 +107,7 @@ FULL = [
 ]
 
 
-@pytest.mark.parametrize("where", [["rec/spool", "rec/store"], pytest.param(None, marks=slow)])
+@pytest.mark.parametrize("where", [["rec/spool", "rec/store"], pytest.param(None, marks=long)])
 def test_a_run_outlives_disks_that_are_full_for_a_moment(rig, where):
     need_root()
     faults = [(disk, op) for disk, op in FULL if not where or disk in where]
@@ -125,7 +127,7 @@ def test_a_run_outlives_disks_that_are_full_for_a_moment(rig, where):
     rig.settle()
 
 
-@slow
+@long
 @pytest.mark.parametrize(("disk", "op"), FULL)
 def test_a_disk_that_stays_full_is_named_and_nothing_is_verified(rig, disk, op):
     need_root()
@@ -144,7 +146,7 @@ def test_a_disk_that_stays_full_is_named_and_nothing_is_verified(rig, disk, op):
     rig.settle(twice=1.1 * rig.needed() * (op == "publish"))
 
 
-@pytest.mark.parametrize("store_format", ["files", pytest.param("volumes", marks=slow)])
+@pytest.mark.parametrize("store_format", ["files", pytest.param("volumes", marks=long)])
 def test_a_store_that_is_unmounted_under_a_publish_leaves_its_mount_point_empty(rig, store_format):
     need_root()
     one_volume(rig, ("rec", store_format))
@@ -161,7 +163,7 @@ def test_a_store_that_is_unmounted_under_a_publish_leaves_its_mount_point_empty(
     rig.settle(twice=1.1 * rig.needed())
 
 
-@slow
+@long
 def test_a_spool_that_is_unmounted_under_a_transfer_costs_at_most_its_volume(rig):
     need_root()
     rig.lay_out(rate="4Mbps")
@@ -175,7 +177,7 @@ def test_a_spool_that_is_unmounted_under_a_transfer_costs_at_most_its_volume(rig
     rig.settle(twice=1.1 * rig.needed())
 
 
-@pytest.mark.parametrize("site", [pytest.param("tokyo", marks=slow), "rec"])
+@pytest.mark.parametrize("site", [pytest.param("tokyo", marks=long), "rec"])
 def test_a_spool_whose_disk_is_in_fstab_and_not_mounted_gets_no_work(rig, site):
     """The site's agent sees an fstab of the test's own, in a mount namespace of its own."""
     need_root()
@@ -196,7 +198,7 @@ def test_a_spool_whose_disk_is_in_fstab_and_not_mounted_gets_no_work(rig, site):
     assert os.listdir(disk) == ["spool"]
 
 
-@pytest.mark.parametrize("store_format", ["files", pytest.param("volumes", marks=slow)])
+@pytest.mark.parametrize("store_format", ["files", pytest.param("volumes", marks=long)])
 def test_what_is_verified_outlasts_a_power_cut(rig, store_format):
     """The store's device is copied as the agent answers, without what is still in the cache."""
     need_root()

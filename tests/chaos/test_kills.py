@@ -10,7 +10,9 @@ import pytest
 from tests.support.needs import need_program
 from tests.support.world import eventually
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
+
+long = pytest.mark.long
 SIZE = 6_000_000
 # The journal is a second behind, and some more is in flight. Starting afresh would cost 4 MB.
 RESENT = 2_600_000
@@ -59,8 +61,8 @@ def failures(run):
     [
         ("tokyo", ["list", "prepare", "pack", "engine_send", "release"], False),
         ("rec", ["prepare", "engine_open", "engine_receive", "publish", "release"], True),
-        pytest.param("tokyo", ["stage", "engine_open", "engine_send"], True, marks=slow),
-        pytest.param("rec", ["engine_receive", "publish", "publish"], False, marks=slow),
+        pytest.param("tokyo", ["stage", "engine_open", "engine_send"], True, marks=long),
+        pytest.param("rec", ["engine_receive", "publish", "publish"], False, marks=long),
     ],
 )
 def test_a_run_outlives_its_agents(rig, site, ops, remote):
@@ -74,7 +76,7 @@ def test_a_run_outlives_its_agents(rig, site, ops, remote):
     rig.settle(twice=RESENT)
 
 
-@pytest.mark.parametrize("site", ["tokyo", pytest.param("rec", marks=slow)])
+@pytest.mark.parametrize("site", ["tokyo", pytest.param("rec", marks=long)])
 def test_a_run_outlives_s5cmd_and_an_engine(rig, site):
     run = one_volume(rig, in_s3=True)
     with amid(rig, "stage", "tokyo"):
@@ -104,10 +106,10 @@ def strike(rig, victim):
     ("victim", "steps"),
     [
         ("cli", [("engine_send", "tokyo"), ("publish", "rec")]),
-        pytest.param("cli", AT_WORK, marks=slow),
-        pytest.param("cli", [("stage", "tokyo")], marks=slow),
-        pytest.param("postgres", AT_WORK, marks=slow),
-        pytest.param("backend", [("stage", "tokyo"), *AT_WORK[3:]], marks=slow),
+        pytest.param("cli", AT_WORK, marks=long),
+        pytest.param("cli", [("stage", "tokyo")], marks=long),
+        pytest.param("postgres", AT_WORK, marks=long),
+        pytest.param("backend", [("stage", "tokyo"), *AT_WORK[3:]], marks=long),
     ],
 )
 def test_a_kill_in_the_middle_of_each_step(rig, victim, steps):
@@ -121,7 +123,7 @@ def test_a_kill_in_the_middle_of_each_step(rig, victim, steps):
     rig.settle(twice=RESENT)
 
 
-@pytest.mark.parametrize("victim", ["postgres", pytest.param("cli", marks=slow)])
+@pytest.mark.parametrize("victim", ["postgres", pytest.param("cli", marks=long)])
 def test_a_kill_after_each_step_is_done_and_before_it_is_recorded(rig, victim):
     rig.lay_out(own_postgres=victim != "cli")
     rig.source(rig.files(4, 250_000))
@@ -134,7 +136,7 @@ def test_a_kill_after_each_step_is_done_and_before_it_is_recorded(rig, victim):
     rig.settle()
 
 
-@slow
+@long
 def test_a_kill_while_the_embedded_catalog_is_made(rig):
     rig.lay_out(own_postgres=True)
     rig.source(rig.files(2, 1000))
@@ -145,7 +147,7 @@ def test_a_kill_while_the_embedded_catalog_is_made(rig):
     rig.settle()
 
 
-@slow
+@long
 def test_the_embedded_catalog_starts_where_another_process_has_the_dead_servers_number(rig):
     """As after a restart of the machine or the container."""
     rig.lay_out(own_postgres=True)
@@ -161,7 +163,7 @@ def test_the_embedded_catalog_starts_where_another_process_has_the_dead_servers_
         rig.settle()
 
 
-@slow
+@long
 @pytest.mark.parametrize("site", ["tokyo", "rec"])
 def test_a_run_outlives_cuts_of_ssh(rig, site):
     run = one_volume(rig, ssh=[site])
@@ -180,7 +182,7 @@ def test_a_run_outlives_cuts_of_ssh(rig, site):
     rig.settle(twice=RESENT)
 
 
-@slow
+@long
 @pytest.mark.parametrize("how", ["ssh", "agent"])
 def test_a_site_that_falls_silent_is_called_again(rig, how):
     """As behind a jump host, where TCP sees nothing wrong."""
@@ -199,7 +201,7 @@ def test_a_site_that_falls_silent_is_called_again(rig, how):
     rig.settle()
 
 
-@pytest.mark.parametrize("seconds", [2, pytest.param(40, marks=slow)])
+@pytest.mark.parametrize("seconds", [2, pytest.param(40, marks=long)])
 def test_a_run_outlives_flipped_bits_and_a_cut_of_the_link(rig, seconds):
     run, wire = one_volume(rig), rig.links["rec"]
     wire.flip()
@@ -217,7 +219,7 @@ def test_a_run_outlives_flipped_bits_and_a_cut_of_the_link(rig, seconds):
     rig.settle(twice=RESENT)
 
 
-@slow
+@long
 @pytest.mark.parametrize("op", ["engine_receive", "publish"])
 def test_a_run_that_slept_through_its_lease_does_no_harm(rig, op):
     """Meanwhile a second run has finished its work, and delivered newer revisions too."""
@@ -234,7 +236,7 @@ def test_a_run_that_slept_through_its_lease_does_no_harm(rig, op):
     rig.settle(twice=RESENT)
 
 
-@slow
+@long
 def test_an_old_revision_whose_run_was_killed_arrives_after_the_new(rig):
     rig.lay_out("rec", ("nii", "volumes"))
     rig.source(old := rig.files(3, 20_000))
@@ -252,7 +254,7 @@ def test_an_old_revision_whose_run_was_killed_arrives_after_the_new(rig):
     assert sorted(path.read_bytes() for path in late) == sorted(old.values())
 
 
-@slow
+@long
 def test_of_two_runs_at_once_the_survivor_finishes_what_the_other_began(rig):
     rig.lay_out(rate="8Mbps")
     rig.source(rig.files(24, 250_000), volume_size="1MB")
@@ -269,7 +271,7 @@ def test_of_two_runs_at_once_the_survivor_finishes_what_the_other_began(rig):
     rig.settle(twice=RESENT)
 
 
-@slow
+@long
 @pytest.mark.parametrize("store_format", ["files", "volumes"])
 def test_an_upload_outlives_its_agent(rig, store_format):
     rig.lay_out(("rec", store_format), every=2)
@@ -290,7 +292,7 @@ def test_an_upload_outlives_its_agent(rig, store_format):
     rig.settle()
 
 
-@slow
+@long
 @pytest.mark.parametrize(("victim", "site"), [("agent", "tokyo"), ("agent", "rec"), ("cli", None)])
 def test_rsync_ends_with_whoever_is_killed_and_is_resumed(rig, victim, site):
     need_program("rsync")
@@ -303,7 +305,7 @@ def test_rsync_ends_with_whoever_is_killed_and_is_resumed(rig, victim, site):
     assert rig.ssh["rec"].forth < SIZE + RESENT
 
 
-@slow
+@long
 def test_a_lock_goes_whose_holder_was_killed_just_after_it_made_the_store(rig):
     rig.lay_out()
     rig.source(rig.files(2, 1000))

@@ -15,6 +15,8 @@ from tests.support import processes
 from tests.support.airflow_tasks import ended
 from tests.support.world import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_agent_that_hangs_is_given_up_and_one_with_nothing_to_say_is_not(
     agent_binary, tmp_path, monkeypatch

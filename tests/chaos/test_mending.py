@@ -8,7 +8,9 @@ import pytest
 from tests.support.loss import lose_catalog
 from tests.support.world import flip, shots
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
+
+long = pytest.mark.long
 FILE = 50_000
 REPAIR = ("audit", "rec", "--full", "--repair", "--json")
 
@@ -24,9 +26,9 @@ def filled(rig, *stores):
     ("victim", "phase"),
     [
         ("agent", "sent"),
-        pytest.param("cli", "before", marks=slow),
-        pytest.param("cli", "after", marks=slow),
-        pytest.param("postgres", "after", marks=slow),
+        pytest.param("cli", "before", marks=long),
+        pytest.param("cli", "after", marks=long),
+        pytest.param("postgres", "after", marks=long),
     ],
 )
 def test_a_shot_over_several_volumes_appears_and_is_replaced_whole(rig, victim, phase):
@@ -46,7 +48,7 @@ def test_a_shot_over_several_volumes_appears_and_is_replaced_whole(rig, victim, 
 
 
 @pytest.mark.parametrize(
-    "victim", ["agent", pytest.param("cli", marks=slow), pytest.param(None, marks=slow)]
+    "victim", ["agent", pytest.param("cli", marks=long), pytest.param(None, marks=long)]
 )
 def test_a_flipped_bit_and_a_lost_file_in_a_store_are_repaired(rig, victim):
     flipped, lost, *_ = filled(rig)
@@ -72,7 +74,7 @@ def test_a_flipped_bit_and_a_lost_file_in_a_store_are_repaired(rig, victim):
     rig.assert_audits_clean()
 
 
-@pytest.mark.parametrize("store_format", ["files", pytest.param("volumes", marks=slow)])
+@pytest.mark.parametrize("store_format", ["files", pytest.param("volumes", marks=long)])
 def test_what_a_killed_audit_found_damaged_is_not_fresh_and_is_read_first(rig, store_format):
     rig.world.settings["audit"] = {"min_slice": "1B"}
     cycles = [shots([n], folder=f"20{n}-{n}th", diagnostics=["FIR1"]) for n in range(10, 20)]
@@ -98,7 +100,7 @@ def test_what_a_killed_audit_found_damaged_is_not_fresh_and_is_read_first(rig, s
     assert (found["corrupt"], found["read_files"]) == ([key], 1)
 
 
-@pytest.mark.parametrize("store_format", ["files", pytest.param("volumes", marks=slow)])
+@pytest.mark.parametrize("store_format", ["files", pytest.param("volumes", marks=long)])
 def test_audit_repair_and_rebuild_work_over_ssh_and_outlive_its_cuts(rig, store_format):
     rig.lay_out(("rec", store_format), rate="40Mbps", ssh=["tokyo", "rec"])
     rig.source(files := rig.files(8, FILE))
@@ -127,7 +129,7 @@ def test_audit_repair_and_rebuild_work_over_ssh_and_outlive_its_cuts(rig, store_
     rig.assert_audits_clean()
 
 
-@slow
+@long
 def test_a_flipped_bit_in_a_stored_image_is_repaired(rig):
     keys = filled(rig, ("rec", "volumes"))
     (image,) = rig.store().glob("lhd/*/*")
@@ -142,7 +144,7 @@ def test_a_flipped_bit_in_a_stored_image_is_repaired(rig):
     rig.assert_tidy()
 
 
-@slow
+@long
 @pytest.mark.parametrize(("wiped", "answer"), [("lhd", "--yes"), ("", "--accept-new-store")])
 def test_a_wiped_store_is_filled_again_once_a_person_says_so(rig, wiped, answer):
     filled(rig, "rec", "nii")
@@ -161,7 +163,7 @@ def test_a_wiped_store_is_filled_again_once_a_person_says_so(rig, wiped, answer)
     rig.assert_audits_clean()
 
 
-@slow
+@long
 @pytest.mark.parametrize("store_format", ["files", "volumes"])
 def test_an_audit_finds_no_fault_with_a_publish_that_was_never_recorded(rig, store_format):
     filled(rig, ("rec", store_format))
@@ -173,7 +175,7 @@ def test_an_audit_finds_no_fault_with_a_publish_that_was_never_recorded(rig, sto
     rig.settle()
 
 
-@slow
+@long
 def test_the_next_sync_finishes_a_repair_whose_run_was_killed(rig):
     """A second audit finds the files good, and so plans no repair that would take it up."""
     rig.damage("rec", filled(rig)[0])

@@ -14,6 +14,8 @@ from tests.chaos.gauge import Crowd, Gauge
 from tests.support.deployment import ENDED, Deployment
 from tests.support.world import eventually
 
+pytestmark = pytest.mark.slow
+
 SAMPLE_SECONDS = 10
 NIGHT_SECONDS = 300
 BYTES_A_SECOND = 125_000
@@ -47,7 +49,7 @@ def services(rig, airflow):
     yield Crowd("PostgreSQL under Airflow", rig.find("postgres")[0].pid)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(0)
 def test_nothing_grows_under_a_steady_load(new_rig, pytestconfig, monkeypatch, capsys):
     seconds = 60 * pytestconfig.getoption("soak")

@@ -11,6 +11,8 @@ import pytest
 from shotrelay.embedded.postgres import Postgres
 from tests.chaos.command import Call
 
+pytestmark = pytest.mark.slow
+
 # Deployments that run side by side: the kind of source, the stores, and the sites behind SSH.
 LANES = [
     ("s3", ["rec"], []),
@@ -129,7 +131,7 @@ class Storm:
             time.sleep(chance.uniform(0, 0.5))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(0)
 def test_random_kills(new_rig, pytestconfig, capsys):
     wanted, seconds = pytestconfig.getoption("kills"), pytestconfig.getoption("storm")

@@ -9,6 +9,8 @@ import pytest
 from tests.chaos.gauge import Crowd, Gauge
 from tests.support.world import eventually, flip
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_false_verified_is_caught_while_the_run_goes_on(rig):
     rig.lay_out()

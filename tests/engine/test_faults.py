@@ -102,6 +102,7 @@ def test_a_transfer_outlives_the_loss_of_all_connections(link, new_proxy):
     assert link.receiver.image().read_bytes() == data
 
 
+@pytest.mark.slow
 def test_the_other_path_carries_on_when_one_goes_silent(link, new_proxy):
     proxies = [new_proxy(link.receiver.port) for _ in range(2)]
     link.settings["paths"] = [path(proxy.port, rate_bps=8 * 10 * MB) for proxy in proxies]
@@ -114,6 +115,7 @@ def test_the_other_path_carries_on_when_one_goes_silent(link, new_proxy):
     assert proxies[1].carried > 10 * MB
 
 
+@pytest.mark.slow
 def test_a_closed_port_is_a_passing_error_that_names_it(link):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -125,6 +127,7 @@ def test_a_closed_port_is_a_passing_error_that_names_it(link):
                 end.agent.finish(call)
 
 
+@pytest.mark.slow
 def test_garbage_and_idle_connections_get_nothing_and_stall_nothing(link, undo):
     def stranger():
         return undo.enter_context(socket.create_connection(("127.0.0.1", link.receiver.port), 30))
@@ -176,6 +179,7 @@ def test_a_listener_with_another_key_is_refused(link, new_end):
         link.sender.agent.finish(link.send(size=MB, memory=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "options"), [("tmpfs", "size=4m"), ("ramfs", "mode=700")])
 def test_a_full_spool_is_refused_at_once_and_one_without_direct_io_works(
     undo, new_end, tmp_path, kind, options

@@ -7,6 +7,8 @@ from bench.link import Network, Shape
 from tests.engine.ends import MB, Link, path, wait_until
 from tests.support.needs import need_program, need_root
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def namespaces():

@@ -26,6 +26,7 @@ def test_agents_that_open_at_once_share_one_detached_engine(agent_binary, tmp_pa
     assert os.getsid(engine.pid) == engine.pid
 
 
+@pytest.mark.slow
 def test_another_build_replaces_an_engine_once_that_has_no_work(
     new_end, agent_binary, tmp_path, undo
 ):
@@ -48,6 +49,7 @@ def test_another_build_replaces_an_engine_once_that_has_no_work(
     wait_until(lambda: is_gone(ours.engine))
 
 
+@pytest.mark.slow
 def test_an_idle_engine_leaves_without_litter(new_end):
     end = new_end("a", ["127.0.0.1"], idle_s=1)
     wait_until(lambda: is_gone(end.engine))
@@ -96,6 +98,7 @@ def test_a_port_in_use_and_a_foreign_address_name_their_keys(new_end):
         end.open()
 
 
+@pytest.mark.slow
 def test_the_engine_raises_its_limit_on_open_files(new_end):
     end = new_end("a", wrapper=[need_program("prlimit", "util-linux"), "--nofile=64:900"])
     assert end.engine.rlimit(psutil.RLIMIT_NOFILE) == (900, 900)

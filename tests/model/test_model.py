@@ -8,6 +8,8 @@ import pytest
 from tests.model.game import Game, Tally
 from tests.model.model import Shape
 
+pytestmark = pytest.mark.slow
+
 _SHORT_RUN = 160
 _OVERTIME = 60
 _MOST_MOVES_IN_A_WORLD = 100

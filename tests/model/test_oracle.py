@@ -4,12 +4,16 @@ import itertools
 import os
 import subprocess
 
+import pytest
+
 from tests.model.game import Game, Tally
 from tests.model.model import Shape
 from tests.model.moves import source
 from tests.model.sources import NAME, flipped
 from tests.model.trees import TEAM, USERS, read_tree
 from tests.support.needs import need_root
+
+pytestmark = pytest.mark.slow
 
 _STRANGER = 4343
 

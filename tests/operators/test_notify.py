@@ -91,6 +91,7 @@ def sent(tmp_path_factory, postgres):
     return json.loads((root / "answer").read_text())
 
 
+@pytest.mark.slow
 def test_each_notifier_gets_the_message_in_its_own_argument_with_keys_as_text(sent):
     heard = dict(sent["many"][0]["heard"])
 
@@ -105,6 +106,7 @@ def test_each_notifier_gets_the_message_in_its_own_argument_with_keys_as_text(se
     assert heard["own a"].startswith("<p>{{ 7*7 }} &lt;!channel&gt;")
 
 
+@pytest.mark.slow
 def test_each_broken_notifier_gets_one_line_and_holds_up_no_other(sent):
     causes = (
         "no answer within 1 s",
@@ -119,25 +121,30 @@ def test_each_broken_notifier_gets_one_line_and_holds_up_no_other(sent):
         assert cause in line
 
 
+@pytest.mark.slow
 def test_many_failures_of_one_task_make_one_message_even_with_no_catalog(sent):
     assert [len(one["heard"]) for one in sent["flood"]] == [1, *[0] * 19, 1]
     assert [len(one["heard"]) for one in sent["no catalog"]] == [1, 0, 0]
 
 
+@pytest.mark.slow
 def test_an_acknowledged_fault_sends_no_message_and_holds_back_no_other(sent):
     assert [len(one["heard"]) for one in sent["known"]] == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_failed_run_sends_a_message_only_if_none_of_its_tasks_did(sent):
     assert [len(one["heard"]) for one in sent["runs"]] == [0, 1, 0]
     assert sent["runs"][1]["heard"][0][1].startswith("shotrelay: a run of killed failed")
 
 
+@pytest.mark.slow
 def test_a_message_that_reached_nobody_holds_back_no_other(sent):
     ((_, message),) = sent["mended"][1]["heard"]
     assert "It also failed 1 time since the last message." in message
 
 
+@pytest.mark.slow
 def test_every_dag_has_a_short_doc_and_tags_and_tells_of_its_failures(sent):
     assert {"lhd_sync", "iter_live", "shotrelay_monitor", "shotrelay_summary"} <= sent[
         "dags"

@@ -67,6 +67,7 @@ with connection.catalog().transaction() as db:
 """
 
 
+@pytest.mark.slow
 def test_airflow_lists_the_provider_whose_metadata_names_what_is_there(tmp_path):
     listed = in_airflow(tmp_path, "-m", "airflow", "providers", "list", "--output", "plain")
     found = found_by(_METADATA, tmp_path)
@@ -77,6 +78,7 @@ def test_airflow_lists_the_provider_whose_metadata_names_what_is_there(tmp_path)
     assert found["uris"] == ["shotrelay://rec/lhd", *["write shotrelay://<site>/<source>"] * 4]
 
 
+@pytest.mark.slow
 def test_the_page_finds_the_configuration_in_airflows_home(tmp_path, postgres):
     postgres.create_database(name := f"test_{uuid.uuid4().hex}")
     World(tmp_path, postgres.url(name)).save()
@@ -111,6 +113,7 @@ def test_the_bundle_has_no_example_and_inherits_no_default_that_would_stop_it(ho
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("executor", "without", "mend"),
     [

@@ -6,6 +6,8 @@ from shotrelay.steps.scan.scan import MassLossError, scan
 from tests.operators.in_airflow import found_by
 from tests.support.world import shots
 
+pytestmark = pytest.mark.slow
+
 _PAGE = """
 from types import SimpleNamespace
 from fastapi.testclient import TestClient

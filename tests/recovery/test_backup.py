@@ -57,6 +57,7 @@ def test_a_restored_catalog_goes_on_where_its_backup_was_made(world, source, pos
     assert world.json("sync")["files"] == 2
 
 
+@pytest.mark.slow
 def test_the_embedded_catalog_is_backed_up_and_restored(tmp_path):
     world = World(tmp_path)
     world.site("here")
@@ -72,6 +73,7 @@ def test_the_embedded_catalog_is_backed_up_and_restored(tmp_path):
     assert world.json("status")["coverage"][0]["verified_files"] == 2
 
 
+@pytest.mark.slow
 def test_pg_restore_reads_a_backup(world, source, postgres):
     backup = back_up(world, "--to", world.root / "named.dump")
     assert back_up(world, "--to", f"{world.root}/new/").parent == world.root / "new"
@@ -84,6 +86,7 @@ def test_pg_restore_reads_a_backup(world, source, postgres):
     assert world.json("sync")["files"] == 0
 
 
+@pytest.mark.slow
 def test_a_restore_replaces_content_only_on_request_and_only_with_a_whole_backup(world, source):
     write(source, shots([3]))
     with world.context() as ctx:
@@ -124,6 +127,7 @@ def test_old_backups_go_but_for_a_much_larger_one_and_other_files(world):
     assert set(first.parent.iterdir()) == {large, other, *later}
 
 
+@pytest.mark.slow
 def test_a_backup_that_fails_leaves_nothing_and_removes_nothing(world):
     good = back_up(world)
     wrapper(world, "print('half'); sys.exit('pg_dump: error: disk full')")
@@ -135,6 +139,7 @@ def test_a_backup_that_fails_leaves_nothing_and_removes_nothing(world):
     assert list(good.parent.iterdir()) == [good]
 
 
+@pytest.mark.slow
 def test_the_password_reaches_pg_dump_but_not_its_arguments(world):
     world.settings["catalog"] = world.settings["catalog"].replace("@", ":hunter%402@")
     seen = world.root / "seen"
@@ -181,6 +186,7 @@ def test_an_older_catalog_asks_for_an_upgrade_which_backs_it_up_and_keeps_its_co
     assert world.json("status", status=1)["coverage"] == status["coverage"]
 
 
+@pytest.mark.slow
 def test_an_upgrade_gives_way_to_work_that_is_under_way(world, old):
     url = world.settings["catalog"]
     waiting = (
@@ -199,6 +205,7 @@ def test_an_upgrade_gives_way_to_work_that_is_under_way(world, old):
     assert world.sql("SELECT mendable FROM problem") == [(True,)]
 
 
+@pytest.mark.slow
 def test_an_upgrade_changes_nothing_unless_the_backup_is_made(world, old):
     world.settings["backup"] = {"directory": str(world.path / "below a file")}
 
@@ -206,6 +213,7 @@ def test_an_upgrade_changes_nothing_unless_the_backup_is_made(world, old):
     assert "version 0001" in world.run("status", status=1).err
 
 
+@pytest.mark.slow
 def test_a_newer_catalog_is_refused_even_by_a_process_that_was_running(world):
     with world.context() as ctx:
         world.sql("UPDATE alembic_version SET version_num = '9999'")

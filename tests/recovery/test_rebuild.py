@@ -95,6 +95,7 @@ def whereabouts(world, *keys):
     return [(file["blake3"], file["paths"], file["evidence"]) for file in found]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["files", "s3 files"])
 def test_holdings_paths_and_rules_come_back(world, store, lose, kind):
     store(kind)
@@ -126,6 +127,7 @@ def test_holdings_paths_and_rules_come_back(world, store, lose, kind):
     assert world.json("sync")["files"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_what_was_deleted_or_changed_since_its_receipt_is_not_verified(world, store, lose, kind):
     harm = store(kind)
@@ -145,6 +147,7 @@ def test_what_was_deleted_or_changed_since_its_receipt_is_not_verified(world, st
     assert rebuild(world)["lost"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["files", "volumes"])
 def test_a_shot_counts_only_as_its_newest_record_has_it(world, store, lose, monkeypatch, kind):
     store(kind)
@@ -220,6 +223,7 @@ def test_silent_damage_shows_to_a_full_rebuild_or_if_an_audit_had_found_it(world
     assert [file["key"] for file in rebuild(world, status=1)["lost"]] == [A]
 
 
+@pytest.mark.slow
 def test_a_store_that_is_away_is_not_filled_and_its_old_rules_stay_dropped(
     world, two, lose, no_waits
 ):
@@ -245,6 +249,7 @@ def test_a_store_that_is_away_is_not_filled_and_its_old_rules_stay_dropped(
     assert world.json("sync")["volumes"] == 0
 
 
+@pytest.mark.slow
 def test_two_earlier_catalogs_with_the_same_ids_become_one(world, two, lose, monkeypatch):
     """Before stores knew their catalog, one that started empty went on in them."""
     world.run("backfill", "lhd", "--to", "far", "--campaigns", 7)
@@ -268,6 +273,7 @@ def test_two_earlier_catalogs_with_the_same_ids_become_one(world, two, lose, mon
     assert world.json("sync")["files"] == 1
 
 
+@pytest.mark.slow
 def test_a_catalog_that_has_scanned_or_comes_from_a_backup_gains_what_it_lacks(world, two, lose):
     rule = world.json("backfill", "lhd", "--to", "here", "--campaigns", 7)["rule"]
     world.run("sync")
@@ -291,6 +297,7 @@ def test_a_catalog_that_has_scanned_or_comes_from_a_backup_gains_what_it_lacks(w
     assert verified(world) == before[0] | {B: []}
 
 
+@pytest.mark.slow
 def test_a_healthy_catalog_is_left_as_it_is(world, two):
     world.run("backfill", "lhd", "--to", "here", "--campaigns", 7)
     world.run("sync")
@@ -306,6 +313,7 @@ def test_a_healthy_catalog_is_left_as_it_is(world, two):
     assert rows() == before
 
 
+@pytest.mark.slow
 def test_an_old_version_that_returns_at_the_source_is_not_taken_for_present(world, s3, lose):
     world.site("here")
     for content in (b"first", b"other"):
@@ -322,6 +330,7 @@ def test_an_old_version_that_returns_at_the_source_is_not_taken_for_present(worl
     assert read(world.store("here")) == {"a": b"first"}
 
 
+@pytest.mark.slow
 def test_adopted_and_renamed_copies_keep_their_evidence_and_their_paths(world, s3, lose):
     world.site("here")
     world.bucket(s3, "here", ["here"], {"old": b"1", "a": b"2", "a/b": b"3"}, layout="plain")
@@ -338,6 +347,7 @@ def test_adopted_and_renamed_copies_keep_their_evidence_and_their_paths(world, s
     assert world.json("sync")["volumes"] == 0
 
 
+@pytest.mark.slow
 def test_damaged_records_and_failed_or_late_files_cost_only_themselves(world, lose):
     world.site("here")
     source = world.directory("here", ["here"], NEW | OLD)
@@ -361,6 +371,7 @@ def test_damaged_records_and_failed_or_late_files_cost_only_themselves(world, lo
     assert_same_tree(source, world.store("here"))
 
 
+@pytest.mark.slow
 def test_a_rebuild_that_is_killed_is_finished_by_the_next(world, lose):
     world.site("here")
     world.directory("here", ["here"], shots(range(6)) | OLD, volume_size="4kB")
@@ -387,6 +398,7 @@ def test_a_rebuild_that_is_killed_is_finished_by_the_next(world, lose):
     assert verified(world) == before
 
 
+@pytest.mark.slow
 def test_a_plan_with_nothing_new_to_say_only_looks_at_the_stores(world, two, monkeypatch):
     world.run("sync")
     ops, real = [], Agent.stream
@@ -399,6 +411,7 @@ def test_a_plan_with_nothing_new_to_say_only_looks_at_the_stores(world, two, mon
     assert ops == ["prepare", "prepare"]
 
 
+@pytest.mark.slow
 def test_shots_are_adopted_and_rebuilt_and_never_backfilled_in_part(world, lose):
     world.site("here")
     world.directory("here", ["here"], pulse(1), layout="imas")
@@ -413,6 +426,7 @@ def test_shots_are_adopted_and_rebuilt_and_never_backfilled_in_part(world, lose)
     assert "arrive whole" in part.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["files", "volumes"])
 def test_a_shot_that_has_left_the_source_is_repaired_after_a_rebuild(world, lose, kind):
     world.site("here")

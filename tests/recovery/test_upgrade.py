@@ -15,6 +15,8 @@ from tests.support import release
 from tests.support.wire import HOST, Wire
 from tests.support.world import eventually, read, shots
 
+pytestmark = pytest.mark.slow
+
 MB = 10**6
 
 

@@ -86,6 +86,7 @@ def test_a_rewrite_and_the_targets_of_symlinks_follow_live(world):
     assert_same_tree(source, world.store("rec", "iter"))
 
 
+@pytest.mark.slow
 def test_lhd_and_zarr_in_s3_can_be_live_too(world, s3):
     world.pair()
     source = live_source(world, layout="lhd", settle="0.3s")
@@ -108,6 +109,7 @@ def test_lhd_and_zarr_in_s3_can_be_live_too(world, s3):
     assert read(world.store("rec", "mast")) == files
 
 
+@pytest.mark.slow
 def test_a_slow_scan_of_the_whole_does_not_undo_what_the_watcher_found_meanwhile(
     world, monkeypatch
 ):
@@ -180,6 +182,7 @@ def test_a_shot_that_did_not_arrive_is_tried_again_and_shows_its_missed_deadline
     assert "missed its deadline" in world.run("status", status=None).out
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_waits")
 def test_a_blind_watcher_says_so_once_and_recovers(world):
     world.pair()
@@ -202,6 +205,7 @@ def test_a_blind_watcher_says_so_once_and_recovers(world):
     assert world.json("status", status=1)["problems"] == []
 
 
+@pytest.mark.slow
 def test_a_transfer_that_started_early_ends_when_its_image_is_never_made(world, no_waits):
     world.pair()
     source = live_source(world, pulse(7))
@@ -217,6 +221,7 @@ def test_a_transfer_that_started_early_ends_when_its_image_is_never_made(world, 
     assert world.sql("SELECT state FROM replica") == [("failed",)] * 2
 
 
+@pytest.mark.slow
 def test_a_shot_whose_diagnostics_come_one_by_one_waits_for_the_last(world):
     world.pair()
     source = live_source(world, layout="lhd", settle="1s")
@@ -248,6 +253,7 @@ def test_a_scan_that_fails_loses_no_pulse(world, monkeypatch):
         assert deliver_next(ctx, watcher).files == 4
 
 
+@pytest.mark.slow
 def test_a_pulse_that_changes_under_pack_comes_again_by_itself(world):
     world.pair()
     source = live_source(world, pulse(7), settle="0.3s")

@@ -79,6 +79,7 @@ def verified(world):
     return [row["verified_files"] for row in world.json("status", status=None)["coverage"]]
 
 
+@pytest.mark.slow
 def test_real_imas_and_zarr_data_open_at_a_relayed_site_with_the_same_values(world):
     import imas
     import numpy
@@ -113,6 +114,7 @@ def test_real_imas_and_zarr_data_open_at_a_relayed_site_with_the_same_values(wor
     assert [sorted(file["sites"]) for file in located] == [["nii", "rec"]] * 2
 
 
+@pytest.mark.slow
 def test_a_reader_sees_only_whole_versions_of_a_shot_larger_than_the_spool(world):
     world.pair(rate="100Mbps")
     world.settings["sites"]["rec"]["spool_size"] = "1MiB"
@@ -154,6 +156,7 @@ def test_a_reader_sees_only_whole_versions_of_a_shot_larger_than_the_spool(world
     assert verified(world) == [6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store_format", ["files", "volumes"])
 def test_an_accepted_removal_of_a_file_needs_no_volume(world, store_format):
     world.pair()
@@ -170,6 +173,7 @@ def test_an_accepted_removal_of_a_file_needs_no_volume(world, store_format):
     assert world.json("locate", "iter", "--key", dropped, status=None)["files"][0]["sites"] == []
 
 
+@pytest.mark.slow
 def test_a_shot_that_is_gone_from_the_source_is_kept(world):
     world.pair()
     source = iter_source(world, pulse(7) | pulse(8))
@@ -220,6 +224,7 @@ def test_a_marker_lets_a_shot_go_and_its_removal_keeps_the_old_version(world):
     assert world.json("status")["waiting_shots"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "make"), [("imas", pulse), ("lhd", lambda n: shots([n]))])
 def test_settle_holds_back_all_of_a_shot_of_which_one_file_is_young(world, layout, make):
     world.pair()
@@ -237,6 +242,7 @@ def test_settle_holds_back_all_of_a_shot_of_which_one_file_is_young(world, layou
     assert {row["shot"] for row in world.json("status")["shots"] if row["verified_at"]} == {7, 8}
 
 
+@pytest.mark.slow
 def test_a_file_that_changes_under_pack_sends_its_shot_back_to_waiting(world):
     world.pair()
     source = iter_source(world, pulse(7), settle="1h")
@@ -260,6 +266,7 @@ def test_a_file_that_changes_under_pack_sends_its_shot_back_to_waiting(world):
     assert_same_tree(source, world.store("rec", "iter"))
 
 
+@pytest.mark.slow
 def test_a_pattern_selects_by_campaign_and_a_layout_that_fits_nothing_says_so(world):
     world.pair()
     files = {"op1/E100/mag/ip": b"1", "op2/E200/mag/ip": b"2"}
@@ -273,6 +280,7 @@ def test_a_pattern_selects_by_campaign_and_a_layout_that_fits_nothing_says_so(wo
     assert world.json("locate", "lhd", "--shot", 200)["files"][0]["sites"] == ["rec"]
 
 
+@pytest.mark.slow
 def test_a_shot_of_too_many_files_is_refused_before_it_travels(world, monkeypatch):
     monkeypatch.setattr(shot_completion, "MOST_FILES", 3)
     world.pair()
@@ -284,6 +292,7 @@ def test_a_shot_of_too_many_files_is_refused_before_it_travels(world, monkeypatc
     assert world.sql("SELECT count(*) FROM member") == [(report["files"],)] == [(3,)]
 
 
+@pytest.mark.slow
 def test_a_dropped_file_that_returns_unchanged_arrives_again(world):
     world.pair()
     source = iter_source(world, pulse(7) | {f"{folder(7)}/more/x": b"x"})
@@ -298,6 +307,7 @@ def test_a_dropped_file_that_returns_unchanged_arrives_again(world):
         assert_same_tree(source, world.store("rec", "iter"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("marker", [None, MARKER])
 def test_a_long_listing_does_not_take_what_was_written_meanwhile_for_complete(marker):
     began = datetime(2030, 1, 1, tzinfo=UTC)
@@ -308,6 +318,7 @@ def test_a_long_listing_does_not_take_what_was_written_meanwhile_for_complete(ma
     assert not Completion(timedelta(seconds=60), marker, ended).judge(seen, ended).waiting
 
 
+@pytest.mark.slow
 def test_a_shot_that_changes_under_its_old_marker_must_be_quiet():
     now = datetime(2030, 1, 1, tzinfo=UTC)
     seen = SeenShot(b"a/", "", 1, 1, now, now - timedelta(days=1), False, False, 2, None, None)

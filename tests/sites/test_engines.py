@@ -25,6 +25,8 @@ from tests.support.needs import need_program
 from tests.support.sshd import keygen
 from tests.support.world import World, assert_same_tree, eventually, flip
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = {
     "rsync": {"rsync": "rsync"},
     "rclone": {"rclone": "rclone"},

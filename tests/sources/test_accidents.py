@@ -61,6 +61,7 @@ def regular_files(root):
     return {path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", [rot, empty, shorten_unseen, link, make_folder])
 def test_one_damaged_file_is_held_and_the_rest_goes_on(world, harm):
     source = synced(world)
@@ -92,6 +93,7 @@ def test_a_chmod_passes_and_a_file_that_is_put_right_is_no_longer_held(world):
     assert_same_tree(source, world.store("here"))
 
 
+@pytest.mark.slow
 def test_rot_is_held_also_behind_a_revision_that_was_never_read(world):
     source = synced(world)
     (source / FIRST).chmod(0o444)
@@ -102,6 +104,7 @@ def test_rot_is_held_also_behind_a_revision_that_was_never_read(world):
     assert read(world.store("here")) == FILES
 
 
+@pytest.mark.slow
 def test_one_question_says_all_that_was_seen(world, monkeypatch):
     source, keys = synced(world), sorted(FILES)
     harms = [os.unlink, os.unlink, lambda path: os.truncate(path, 500), empty, rot]
@@ -122,6 +125,7 @@ def test_one_question_says_all_that_was_seen(world, monkeypatch):
     assert (world.json("sync")["files"], len(asked)) == (3, 2)
 
 
+@pytest.mark.slow
 def test_a_sync_that_stops_at_the_question_still_notices_a_missing_store(world):
     source = synced(world)
     for key in FILES:
@@ -133,6 +137,7 @@ def test_a_sync_that_stops_at_the_question_still_notices_a_missing_store(world):
     assert world.json("locate", "lhd", "--key", FIRST, status=1)["files"][0]["sites"] == []
 
 
+@pytest.mark.slow
 def test_copies_close_with_their_source_while_the_question_is_open(world):
     source = synced(world)
     for key in FILES:
@@ -145,6 +150,7 @@ def test_copies_close_with_their_source_while_the_question_is_open(world):
     assert read(world.store("here")) == FILES
 
 
+@pytest.mark.slow
 def test_the_terminal_is_asked_about_a_single_file_too(world, monkeypatch):
     source, asked = synced(world), []
     empty(source / FIRST)
@@ -167,6 +173,7 @@ def test_a_reprocessed_campaign_passes_and_a_truncated_one_does_not(world):
     assert "24 of 24 files shrank" in world.run("sync", status=1).err
 
 
+@pytest.mark.slow
 def test_a_backfill_holds_back_too_and_answers_no_question_about_other_campaigns(world):
     other = shots([1], folder="2024-25th")
     source = synced(world, FILES | other)
@@ -181,6 +188,7 @@ def test_a_backfill_holds_back_too_and_answers_no_question_about_other_campaigns
     assert read(world.store("here")) == FILES | other
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("marker", [None, MARKER])
 def test_a_purge_that_leaves_the_folders_empties_no_store(world, marker):
     marks = {f"{folder(n)}/{MARKER}": b"" for n in range(10, 18) if marker}
@@ -195,6 +203,7 @@ def test_a_purge_that_leaves_the_folders_empties_no_store(world, marker):
         assert read(world.store("here")) == PULSES | marks
 
 
+@pytest.mark.slow
 def test_a_shot_that_lost_a_file_is_held_whole_even_if_it_is_then_written_to(world):
     source = synced(world, PULSES, layout="imas")
     (source / LOST).unlink()
@@ -215,6 +224,7 @@ def test_a_shot_that_lost_a_file_is_held_whole_even_if_it_is_then_written_to(wor
     assert "equilibrium.h5" in world.run("audit", "here", "--full", status=1).out
 
 
+@pytest.mark.slow
 def test_a_lost_shot_that_is_only_partly_restored_is_held(world):
     source = synced(world, PULSES, layout="imas")
     aside = (source / folder(10)).rename(world.root / "aside")
@@ -237,6 +247,7 @@ def test_files_lost_from_shots_count_toward_the_question(world):
     assert "5 of 24 files seem gone" in world.run("sync", status=1).err
 
 
+@pytest.mark.slow
 def test_a_loss_that_takes_the_marker_too_can_be_accepted(world):
     files = PULSES | {f"{folder(n)}/{MARKER}": b"" for n in range(10, 18)}
     source = synced(world, files, layout="imas", marker=MARKER)
@@ -251,6 +262,7 @@ def test_a_loss_that_takes_the_marker_too_can_be_accepted(world):
     assert read(world.store("here")) == files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["PURGED.txt", "log", MARKER])
 def test_a_small_write_hides_no_purge(world, name):
     runs = [folder(number) for number in range(10, 18)]
@@ -267,6 +279,7 @@ def test_a_small_write_hides_no_purge(world, name):
     assert read(world.store("here")) == files
 
 
+@pytest.mark.slow
 def test_a_stray_file_in_a_shot_that_is_gone_does_not_replace_it(world):
     source = synced(world, PULSES, layout="imas")
     shutil.rmtree(source / folder(10))
@@ -278,6 +291,7 @@ def test_a_stray_file_in_a_shot_that_is_gone_does_not_replace_it(world):
     assert read(world.store("here")) == PULSES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gone_first", [False, True])
 def test_shots_that_are_rewritten_with_other_files_pass(world, gone_first):
     source = synced(world, PULSES, layout="imas")
@@ -293,6 +307,7 @@ def test_shots_that_are_rewritten_with_other_files_pass(world, gone_first):
     assert_same_tree(source, world.store("here"))
 
 
+@pytest.mark.slow
 def test_a_link_in_the_place_of_a_shot_is_held(world):
     source = synced(world, PULSES, layout="imas")
     shutil.rmtree(source / folder(10))
@@ -304,6 +319,7 @@ def test_a_link_in_the_place_of_a_shot_is_held(world):
     assert world.sql("SELECT count(*), count(gone_at) FROM revision") == [(24, 0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nights", [("a/b", "a/b/c/d", "a/b"), ("a/b/c/d", "a/b", "a/b/c/d")])
 def test_a_name_that_changes_its_kind_a_night_later_is_held(world, nights):
     source = synced(world, {"a/other": b"0", nights[0]: b"first"}, layout="plain")
@@ -322,6 +338,7 @@ def test_a_name_that_changes_its_kind_a_night_later_is_held(world, nights):
         assert read(source).items() <= read(world.store("here")).items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [10, 1900])
 def test_a_small_campaign_that_is_truncated_is_held(world, size):
     small, large = shots(range(3), folder="2024-25th"), shots(range(40))
@@ -357,6 +374,7 @@ def answer(monkeypatch, *replies):
     return asked
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", [os.unlink, rot, make_folder])
 def test_what_is_acknowledged_is_neither_accepted_nor_asked_about(world, monkeypatch, harm):
     source = synced(world, PULSES, layout="imas")
@@ -374,6 +392,7 @@ def test_what_is_acknowledged_is_neither_accepted_nor_asked_about(world, monkeyp
     assert (read(world.store("here")), asked) == (PULSES, [])
 
 
+@pytest.mark.slow
 def test_an_acknowledged_file_keeps_its_folder_from_being_replaced(world):
     source = synced(world, files := {"a/b": b"1", "c": b"2"}, layout="plain")
     shutil.rmtree(source / "a")
@@ -386,6 +405,7 @@ def test_an_acknowledged_file_keeps_its_folder_from_being_replaced(world):
     assert read(world.store("here")) == files
 
 
+@pytest.mark.slow
 def test_a_yes_for_one_file_accepts_no_rot_since(world, monkeypatch):
     source, last = synced(world), max(FILES)
     make_folder(source / FIRST)
@@ -397,6 +417,7 @@ def test_a_yes_for_one_file_accepts_no_rot_since(world, monkeypatch):
     assert len(asked) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("emptied", [1, 5])
 def test_a_yes_accepts_no_mass_loss_since(world, monkeypatch, emptied):
     source, keys = synced(world), sorted(FILES)
@@ -414,6 +435,7 @@ def test_a_yes_accepts_no_mass_loss_since(world, monkeypatch, emptied):
     assert (read(world.store("here")), len(asked)) == (FILES, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{"campaigns": 25}, {"replicate_to": []}])
 @pytest.mark.parametrize("size", [0, 10])
 def test_the_question_of_a_backfill_can_be_answered_without_a_rule(world, keys, size):
@@ -431,6 +453,7 @@ def test_the_question_of_a_backfill_can_be_answered_without_a_rule(world, keys, 
     assert_same_tree(source, world.store("here"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", [os.unlink, rot, empty])
 def test_the_watcher_holds_back_too_until_the_file_is_restored(world, harm):
     source = synced(world, pulse(10), layout="imas", live=True)
@@ -448,6 +471,7 @@ def test_the_watcher_holds_back_too_until_the_file_is_restored(world, harm):
         eventually(lambda: watcher.look() or not world.sql("SELECT 1 FROM problem"), 20)
 
 
+@pytest.mark.slow
 def test_the_watcher_leaves_many_shrunken_files_to_the_nightly_scan(world):
     files = pulse(10, names="abcde")
     source = synced(world, files, layout="imas", live=True)
@@ -464,6 +488,7 @@ def list_objects_as_written(monkeypatch, hours_ago):
     monkeypatch.setattr(s3_pages, "_parse_time", lambda _: moment)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hours", "held"), [(1, True), (-1, False)])
 def test_in_s3_a_new_etag_is_held_unless_the_object_was_read_within_its_second(
     world, s3, monkeypatch, hours, held
@@ -479,6 +504,7 @@ def test_in_s3_a_new_etag_is_held_unless_the_object_was_read_within_its_second(
     assert read(world.store("here")) == {"a": b"good" if held else b"gold"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"campaigns": 26}, {"live": True}])
 def test_a_mistyped_prefix_is_refused(world, s3, keys):
     world.site("here")
@@ -488,6 +514,7 @@ def test_a_mistyped_prefix_is_refused(world, s3, keys):
         assert codes(world.json(command, status=1)) == [("source_empty", None)]
 
 
+@pytest.mark.slow
 def test_only_a_live_directory_may_be_empty_at_first(world):
     world.site("here")
     source = world.directory("here", ["here"], layout="imas", marker=MARKER)
@@ -503,6 +530,7 @@ def test_only_a_live_directory_may_be_empty_at_first(world):
     assert world.sql("SELECT code FROM problem") == []
 
 
+@pytest.mark.slow
 def test_whole_shots_settle_by_default_and_a_sync_waits_for_that_once(world, monkeypatch):
     world.site("here")
     source = world.directory("here", ["here"], pulse(7) | pulse(8), layout="imas", settle=None)
@@ -521,6 +549,7 @@ def test_whole_shots_settle_by_default_and_a_sync_waits_for_that_once(world, mon
     assert world.sql("SELECT DISTINCT shot FROM revision") == [(7,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hours", "files"), [(1, [0, 1]), (48, [1, 0])])
 def test_a_recent_upload_in_parts_settles_from_when_it_was_first_seen(
     world, s3, monkeypatch, hours, files

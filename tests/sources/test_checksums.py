@@ -11,7 +11,7 @@ from tests.support.world import flip, read, write
 
 MIB = 2**20
 DATA = random.Random(1).randbytes(12 * MIB)
-pytestmark = pytest.mark.usefixtures("no_waits")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_waits")]
 
 
 def upload(s3, key, sizes, algorithm=None, kind=None):

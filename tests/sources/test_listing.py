@@ -19,6 +19,8 @@ from shotrelay.steps.scan.scan import scan
 from tests.support import s3_proxy
 from tests.support.s3_proxy import error
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def proxy(world, s3, no_waits, monkeypatch):

@@ -55,6 +55,7 @@ def test_a_second_night_fetches_only_what_has_a_new_etag(world, s3):
     assert (world.store("here") / "new").stat().st_mtime == modified.timestamp()
 
 
+@pytest.mark.slow
 def test_keys_are_taken_below_the_prefix(world, s3):
     world.site("here")
     objects = {"lhd/": b"", "lhd/a": b"a", "lhd/folder/": b"", "lhd2/b": b"b"}
@@ -82,6 +83,7 @@ def test_folders_are_found_and_listed_at_any_depth(world, s3):
     assert [file[0] for batch in batches for file in batch.files] == [b"a/b/c/1", b"a/b/c/d/2"]
 
 
+@pytest.mark.slow
 def test_a_listing_of_several_pages_is_read_to_its_end(world, s3):
     world.site("here")
     world.bucket(s3, "here", ["here"], {f"k{number}": b"" for number in range(1005)})
@@ -89,6 +91,7 @@ def test_a_listing_of_several_pages_is_read_to_its_end(world, s3):
     assert world.json("sync")["files"] == 1005
 
 
+@pytest.mark.slow
 def test_a_private_bucket_is_read_through_the_aws_chain(world, s3, monkeypatch):
     s3.client.delete_bucket_policy(Bucket=s3.bucket)
     world.site("here")
@@ -103,6 +106,7 @@ def test_a_private_bucket_is_read_through_the_aws_chain(world, s3, monkeypatch):
     assert "hunter2" not in result.out + result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["url", "endpoint_url"])
 def test_a_wrong_address_names_its_key(world, s3, no_waits, monkeypatch, key):
     monkeypatch.setattr("botocore.endpoint.time.sleep", lambda _: None)
@@ -113,6 +117,7 @@ def test_a_wrong_address_names_its_key(world, s3, no_waits, monkeypatch, key):
     assert f"sources.lhd.{key}" in world.run("sync", status=1).err
 
 
+@pytest.mark.slow
 def test_etags_that_are_no_md5_raise_no_false_alarm(world, s3):
     world.site("here")
     world.bucket(s3, "here", ["here"])
@@ -136,6 +141,7 @@ def test_a_download_that_does_not_match_its_etag_is_fetched_again(world, s3):
     assert read(world.store("here")) == {"a": b"aaaa", "b": b"bbbb"}
 
 
+@pytest.mark.slow
 def test_the_command_line_says_that_it_cannot_see_connections(world, s3):
     world.site("here")
     world.bucket(s3, "here", ["here"], anonymous=False, aws_conn_id="nifs")

@@ -17,6 +17,8 @@ from tests.support import s3_proxy
 from tests.support.s3_proxy import error, put_in_parts
 from tests.support.world import read
 
+pytestmark = pytest.mark.slow
+
 # s5cmd fetches the first two, and boto3 the last.
 FILES = {"a": b"first", "b": b"second", "c/": b"third"}
 RANGE = 50 * 2**20

@@ -11,6 +11,8 @@ from shotrelay.steps.scan import watch
 from tests.support.pulses import MARKER, age, mark, pulse
 from tests.support.world import assert_same_tree, eventually, flip, read, shots, write
 
+pytestmark = pytest.mark.slow
+
 RUN = "ITER/3/134173/106"
 TARGETS = {f"ITER/3/0/ids_1341730106.{kind}": kind.encode() for kind in ("tree", "datafile")}
 

@@ -12,7 +12,7 @@ from tests.support.needs import need_program, need_root
 from tests.support.world import eventually, read
 
 FILES = {"small": b"small", "deep/large": random.Random(1).randbytes(9 << 20)}
-pytestmark = pytest.mark.usefixtures("no_waits")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_waits")]
 
 
 @pytest.fixture

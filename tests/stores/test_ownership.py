@@ -29,6 +29,7 @@ def second_catalog(world, postgres):
     return other
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["files", "s3 volumes"])
 def test_a_second_catalog_is_refused_until_it_is_rebuilt(world, postgres, request, kind):
     store = stores.configure(world, request, kind)
@@ -60,6 +61,7 @@ def test_a_store_that_no_catalog_has_claimed_goes_by_its_receipts(world, postgre
     assert json.loads(path.read_text()) == identity
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ahead", "layout"), [(0, "plain"), (DAY, "plain"), (DAY, "imas")])
 def test_a_restored_catalog_is_refused_until_it_is_rebuilt(world, ahead, layout):
     world.site("rec")
@@ -95,6 +97,7 @@ def test_a_revision_that_comes_late_is_not_verified(world):
     assert "late" in codes(world.json("status", status=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forgery", ["source", "key"])
 def test_a_volume_that_is_not_what_was_ordered_changes_nothing(world, monkeypatch, forgery):
     world.site("rec")
@@ -116,6 +119,7 @@ def test_a_volume_that_is_not_what_was_ordered_changes_nothing(world, monkeypatc
     assert (read(world.store("rec", "other")), sites(world)) == ({"a": b"theirs"}, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("away", ["store", "source", "path"])
 def test_a_sync_with_nothing_to_send_notices_a_store_that_is_away(world, away):
     site = world.site("rec")
@@ -143,6 +147,7 @@ def test_a_sync_with_nothing_to_send_notices_a_store_that_is_away(world, away):
     assert sites(world) == ["rec"]
 
 
+@pytest.mark.slow
 def test_a_site_that_is_no_longer_configured_does_not_count(world):
     world.site("rec")
     world.site("nii")
@@ -156,6 +161,7 @@ def test_a_site_that_is_no_longer_configured_does_not_count(world):
     assert world.sql("SELECT site FROM v_copies") == [("rec",)]
 
 
+@pytest.mark.slow
 def test_a_backfill_that_only_one_store_knows_waits_for_approval(world, postgres):
     world.site("rec")
     world.site("nii")
@@ -194,6 +200,7 @@ def test_a_backfill_that_only_one_store_knows_waits_for_approval(world, postgres
     assert read(world.store("nii")) == shots([1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store_format", ["files", "volumes"])
 def test_damage_that_was_found_after_a_backup_is_not_forgotten(world, store_format):
     store = stores.DirectoryStore(world.site("rec", store_format=store_format)["store"])
@@ -211,6 +218,7 @@ def test_damage_that_was_found_after_a_backup_is_not_forgotten(world, store_form
     assert world.json("sync")["files"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["plain", "imas"])
 def test_a_link_that_an_operator_left_in_a_folders_place_is_not_touched(world, layout):
     world.site("rec")
@@ -227,6 +235,7 @@ def test_a_link_that_an_operator_left_in_a_folders_place_is_not_touched(world, l
     assert read(folder) == {"3/100/1/master.h5": b"1"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["plain", "imas"])
 def test_a_link_that_takes_a_moved_folders_place_gets_its_name(world, postgres, layout):
     world.site("rec")
@@ -259,6 +268,7 @@ def test_a_link_that_takes_a_moved_folders_place_gets_its_name(world, postgres, 
     assert read(world.store("rec") / "op1") == read(source / "op1")
 
 
+@pytest.mark.slow
 def test_a_catalog_that_is_refused_makes_no_store_in_a_bare_mount_point(world, postgres):
     world.site("rec")
     world.site("nii")
@@ -274,6 +284,7 @@ def test_a_catalog_that_is_refused_makes_no_store_in_a_bare_mount_point(world, p
     assert not top.exists()
 
 
+@pytest.mark.slow
 def test_a_rebuilt_copy_of_a_catalog_shuts_the_original_out(world, postgres):
     world.site("rec")
     source = world.directory("rec", ["rec"], {"iter/3/1/1/a.h5": b"first"}, layout="imas")
@@ -291,6 +302,7 @@ def test_a_rebuilt_copy_of_a_catalog_shuts_the_original_out(world, postgres):
     assert copy.json("audit", "rec", "--repair", "--yes")["repaired"] == ["iter/3/1/1/a.h5"]
 
 
+@pytest.mark.slow
 def test_an_object_that_s3_refuses_to_give_is_not_taken_for_damaged(world, request, s3):
     store = stores.configure(world, request, "s3 files")
     world.directory("rec", ["rec"], {"a": b"right"})

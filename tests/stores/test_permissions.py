@@ -13,6 +13,8 @@ from tests.agent.driver import Agent
 from tests.support.needs import need_program, need_root
 from tests.support.world import shots, write
 
+pytestmark = pytest.mark.slow
+
 STAFF, STRANGERS = 4242, 4343
 OPEN = shots([948600, 948601], diagnostics=["Bolometer"])
 SECRET = shots([948600, 948601], diagnostics=["Secret"], seed=2)

@@ -40,6 +40,7 @@ def test_only_what_differs_or_is_absent_is_fetched_afterwards(world, sshd):
     assert_same_tree(source, world.store("rec"))
 
 
+@pytest.mark.slow
 def test_s3_gives_the_best_evidence_that_it_has(world, s3):
     world.pair()
     world.bucket(s3, "tokyo", [], {"whole": b"whole", "wrong": b"right"})
@@ -55,6 +56,7 @@ def test_s3_gives_the_best_evidence_that_it_has(world, s3):
     assert report["mismatched"] == ["unprovable", "wrong"]
 
 
+@pytest.mark.slow
 def test_a_copy_adopted_by_its_size_is_no_model_for_other_sites(world, s3):
     world.pair()
     world.site("nii")
@@ -78,6 +80,7 @@ def by_size(world, s3, copy):
     assert world.json(*ADOPT)["evidence"] == {"size": 1}
 
 
+@pytest.mark.slow
 def test_a_copy_adopted_by_its_size_is_present_but_not_verified(world, s3):
     by_size(world, s3, b"wrong")
 
@@ -101,6 +104,7 @@ def test_a_copy_adopted_by_its_size_is_present_but_not_verified(world, s3):
     assert read(world.store("rec")) == {"a": b"right"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("copy", "fetched"), [(b"right", 0), (b"wrong", 1)])
 def test_adopting_again_finds_better_evidence(world, s3, copy, fetched):
     by_size(world, s3, copy)
@@ -112,6 +116,7 @@ def test_adopting_again_finds_better_evidence(world, s3, copy, fetched):
     assert world.json("locate", "lhd", "--key", "a")["files"][0]["proof"] == {"rec": "etag"}
 
 
+@pytest.mark.slow
 def test_another_sites_download_proves_an_adopted_copy(world, s3):
     by_size(world, s3, b"right")
     inode = (world.store("rec") / "a").stat().st_ino
@@ -125,6 +130,7 @@ def test_another_sites_download_proves_an_adopted_copy(world, s3):
     assert (world.store("rec") / "a").stat().st_ino == inode
 
 
+@pytest.mark.slow
 def test_a_stopped_adoption_goes_on_where_it_was(world):
     world.pair()
     world.directory("tokyo", ["rec"], FILES, volume_size="4kB")
@@ -151,6 +157,7 @@ def test_copies_in_the_wrong_place_get_the_right_one(world):
     assert str(world.store("rec")) in world.run(*ADOPT, status=2).err
 
 
+@pytest.mark.slow
 def test_an_older_revision_is_not_adopted_by_its_size(world, s3):
     world.pair()
     world.bucket(s3, "tokyo", ["rec"], {"a": b"old"}, check_etag=False)
@@ -162,6 +169,7 @@ def test_an_older_revision_is_not_adopted_by_its_size(world, s3):
     assert read(world.store("rec")) == {"a": b"new"}
 
 
+@pytest.mark.slow
 def test_a_copy_found_corrupt_is_not_adopted_again_by_its_size(world, s3):
     world.pair()
     world.bucket(s3, "tokyo", ["rec"], check_etag=False)
@@ -176,6 +184,7 @@ def test_a_copy_found_corrupt_is_not_adopted_again_by_its_size(world, s3):
     assert read(world.store("rec")) == {"a": b"right"}
 
 
+@pytest.mark.slow
 def test_adopting_a_restored_copy_ends_its_problem(world):
     world.pair()
     world.directory("tokyo", ["rec"], {"a": b"right"})

@@ -102,6 +102,7 @@ def test_a_selection_that_matches_nothing_lists_what_exists(world, source, flags
     assert states(world) == []
 
 
+@pytest.mark.slow
 def test_a_dry_run_forecasts_and_changes_nothing(world, s3):
     world.pair(rate="16kbps")
     world.bucket(s3, "tokyo", [], OLD | NEW, egress_price="$125 / MB", volume_size="8kB")
@@ -122,6 +123,7 @@ def test_a_dry_run_forecasts_and_changes_nothing(world, s3):
     assert world.json(*ask, "--dry-run")["seconds"] == 0
 
 
+@pytest.mark.slow
 def test_a_forecast_takes_measured_rates_and_says_when_a_store_is_too_small(world, source):
     world.settings["sites"]["rec"]["spool_size"] = world.settings["sites"]["tokyo"][
         "spool_size"
@@ -158,6 +160,7 @@ def test_a_large_backfill_waits_and_no_other_run_picks_it_up(world, source):
     assert (states(world), world.json("status")["problems"]) == (["filled"], [])
 
 
+@pytest.mark.slow
 def test_a_large_sync_waits_too(world, source):
     settings(world).update(confirm_above="20kB", replicate_to=["rec"])
 
@@ -192,6 +195,7 @@ def running(world):
     process.communicate()
 
 
+@pytest.mark.slow
 def test_the_nightly_sync_overtakes_a_backfill_and_a_drop_ends_it(world, running):
     process, source = running
     write(source, NEW)
@@ -211,6 +215,7 @@ def test_the_nightly_sync_overtakes_a_backfill_and_a_drop_ends_it(world, running
     assert world.spooled() == []
 
 
+@pytest.mark.slow
 def test_a_backfill_survives_a_kill(world, running):
     process, source = running
     process.kill()
@@ -240,6 +245,7 @@ def test_a_backfill_leaves_the_spool_to_waiting_nightly_work(world):
     assert (len(first), len(then)) == (1, 1)
 
 
+@pytest.mark.slow
 def test_overlapping_rules_deliver_a_file_once(world, source):
     for flags in (["--campaigns", 7], ["--shots", "100-101"]):
         world.run("backfill", "lhd", "--to", "rec", *flags, "--detach", "--yes")
@@ -287,6 +293,7 @@ def test_a_rule_whose_site_lost_its_store_is_a_problem(world, source):
     assert "sites.rec.store" in world.run("sync", status=1).err
 
 
+@pytest.mark.slow
 def test_a_small_backfill_to_a_paused_site_is_finished_after_the_resume(world, source):
     settings(world)["confirm_above"] = "1GB"
     world.run("pause", "rec")

@@ -96,6 +96,7 @@ def test_a_key_stays_text_on_the_terminal(world):
     assert "[red]\\x1b[2J\\nfake line (1 B)" in world.run("locate", "lhd", "--key", key).out
 
 
+@pytest.mark.slow
 def test_doctor_checks_everything_and_lists_the_ports(world, s3, sshd):
     need_program("rsync")
     port = free_port()
@@ -141,6 +142,7 @@ def test_doctor_says_how_to_mend_each_fault(world, s3, sshd):
     assert found["link rec>nii"]["status"] == "skipped"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "flags", "spools"), [("native", [], 0), ("native", ["--disk"], 2), ("rsync", [], 2)]
 )

@@ -16,6 +16,7 @@ from shotrelay.steps.scan.scan import scan
 BOUNDLESS = Limits(size=2**62, image_size=2**62)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [127, 1024, LONGEST_KEY])
 def test_the_fullest_volume_of_the_worst_keys_fits_its_manifest(length):
     key = b"\x01" * length

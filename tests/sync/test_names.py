@@ -19,6 +19,8 @@ from tests.support.pulses import folder
 from tests.support.stores import configure
 from tests.support.world import assert_same_tree, read, write
 
+pytestmark = pytest.mark.slow
+
 SHOT = 7
 COPY = {"engine": "command", "command": ["cp", "{source}", "{target}"]}
 CONTROLS = [chr(code) for code in (*range(1, 32), 0x7F, 0x85)]

@@ -57,6 +57,7 @@ def test_an_acknowledged_problem_stays_visible_and_turns_nothing_red(world, sour
     assert "ticket 7" in world.run("problems").out
 
 
+@pytest.mark.slow
 def test_an_acknowledgement_covers_no_other_file_and_no_other_gap(world, source):
     acknowledge_the_one(world)
     write(source, {"new": b"2"})
@@ -112,6 +113,7 @@ def test_a_retry_fails_until_the_cause_is_mended(world, source):
     assert world.json("problems", "retry")["files"] == 0
 
 
+@pytest.mark.slow
 def test_a_broken_link_keeps_its_handle_from_volume_to_volume(world, no_waits):
     world.pair(engine="command", command=["false", "{source}", "{target}"])
     world.directory("tokyo", ["rec"], {"a": b"1"}, layout="plain")
@@ -126,6 +128,7 @@ def test_a_broken_link_keeps_its_handle_from_volume_to_volume(world, no_waits):
     world.run("sync", status=1)
 
 
+@pytest.mark.slow
 def test_a_store_that_is_down_can_be_acknowledged(world, no_waits):
     world.site("here")
     source = world.directory("here", ["here"], {"a": b"1"}, layout="plain")
@@ -142,6 +145,7 @@ def test_a_store_that_is_down_can_be_acknowledged(world, no_waits):
     assert world.json("rules")["rules"][-1]["state"] == "filling"
 
 
+@pytest.mark.slow
 def test_what_an_audit_found_holds_up_no_backfill_and_no_night_while_its_site_is_paused(world):
     world.site("here")
     world.directory("here", ["here"], {"a": b"1"}, layout="plain")
@@ -156,6 +160,7 @@ def test_what_an_audit_found_holds_up_no_backfill_and_no_night_while_its_site_is
     world.run("sync")
 
 
+@pytest.mark.slow
 def test_the_loss_of_much_of_a_source_or_a_store_cannot_be_acknowledged(world):
     world.site("here")
     files = {f"{n}": b"1" for n in range(10)}
@@ -171,6 +176,7 @@ def test_the_loss_of_much_of_a_source_or_a_store_cannot_be_acknowledged(world):
         assert "is a question" in refusal.err
 
 
+@pytest.mark.slow
 def test_a_source_that_is_down_can_be_acknowledged(world, no_waits):
     world.site("here")
     source = world.directory("here", ["here"], {"a": b"1"}, layout="plain")
@@ -196,6 +202,7 @@ def test_a_retry_through_the_catalog_makes_a_postponed_backfill_due(world, no_wa
     assert listed(world)[0]["retried_at"]
 
 
+@pytest.mark.slow
 def test_many_problems_are_counted_paged_and_acknowledged_together(world):
     world.site("here")
     source = world.directory("here", ["here"], {"a": b"1"}, layout="plain")

@@ -51,6 +51,7 @@ def test_each_link_carries_a_volume_once_however_many_lie_beyond(world, relay_st
     assert world.spooled() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store_format", ["files", "volumes"])
 def test_a_site_added_later_is_filled_from_the_nearest_store(world, s3, store_format, monkeypatch):
     chain(world)
@@ -85,6 +86,7 @@ def test_a_bad_copy_is_not_passed_on_but_replaced_from_the_source(world):
     assert [row["verified_files"] for row in world.json("status")["coverage"]] == [12, 12]
 
 
+@pytest.mark.slow
 def test_a_paused_site_holds_up_nobody_and_is_filled_later(world):
     chain(world)
     for site in world.settings["sites"].values():
@@ -113,6 +115,7 @@ def with_detour(world, **link):
     return world.directory("tokyo", ["nii"], FILES, volume_size="200kB")
 
 
+@pytest.mark.slow
 def test_work_goes_round_a_relay_that_is_down(world, no_waits):
     source = with_detour(world)
     world.settings["sites"]["rec"]["agent_path"] = "/no/agent"
@@ -124,6 +127,7 @@ def test_work_goes_round_a_relay_that_is_down(world, no_waits):
     assert_same_tree(source, world.store("nii"))
 
 
+@pytest.mark.slow
 def test_work_goes_round_a_link_that_breaks(world, no_waits):
     source = with_detour(world, engine="command", command=["false", "{source}", "{target}"])
 
@@ -134,6 +138,7 @@ def test_work_goes_round_a_link_that_breaks(world, no_waits):
     assert world.spooled() == []
 
 
+@pytest.mark.slow
 def test_a_pause_reroutes_a_run_that_is_under_way(world):
     source = with_detour(world, rate="8kbps")
     run = world.start("sync", "--json")
@@ -150,6 +155,7 @@ def test_a_pause_reroutes_a_run_that_is_under_way(world):
     assert world.spooled() == []
 
 
+@pytest.mark.slow
 def test_a_relay_whose_store_is_unmounted_still_relays(world):
     chain(world)
     source = world.directory("tokyo", ["rec", "nii"], {"a": b"a"})
@@ -199,6 +205,7 @@ def test_a_forecast_follows_the_timetable():
     assert seconds == pytest.approx(5400)
 
 
+@pytest.mark.slow
 def test_a_timetable_changes_the_rate_of_a_running_transfer(world, monkeypatch):
     # At the office's rate it would take a day.
     office = [{"from": "08:00", "to": "18:00", "rate": "8kbps"}]

@@ -26,6 +26,7 @@ def test_help_imports_no_large_library():
     assert not modules & (FOR_TRANSFERS | FOR_STEPS | {"psycopg", "pydantic", "rich", "sqlalchemy"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "unneeded"),
     [

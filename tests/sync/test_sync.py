@@ -75,6 +75,7 @@ def test_a_file_gone_from_the_source_is_marked_and_kept(world):
     assert [row["campaign"] for row in world.json("status")["coverage"]] == ["26"]
 
 
+@pytest.mark.slow
 def test_a_real_tree_of_ten_thousand_files_arrives_over_ssh(world, sshd):
     world.site("tokyo", sshd=sshd, store=False)
     world.site("rec", sshd=sshd)
@@ -155,6 +156,7 @@ def test_campaigns_narrow_what_is_listed_and_delivered(world):
     assert world.sql("SELECT count(*) FROM revision WHERE gone_at IS NOT NULL") == [(0,)]
 
 
+@pytest.mark.slow
 def test_many_volumes_pass_through_spools_that_hold_few(world):
     world.site("tokyo", store=False, spool_size="1MiB")
     world.site("rec", spool_size="1MiB")
@@ -203,6 +205,7 @@ def test_an_unmounted_store_is_never_filled(world):
     assert world.json("sync")["files"] == 1
 
 
+@pytest.mark.slow
 def test_a_site_that_is_down_does_not_hold_up_another(world, sshd):
     world.pair()
     world.site("nii", sshd=sshd, identity_file=str(sshd.home / "host"))
@@ -218,6 +221,7 @@ def test_a_site_that_is_down_does_not_hold_up_another(world, sshd):
     assert_same_tree(source, world.store("nii"))
 
 
+@pytest.mark.slow
 def test_a_failing_link_stops_the_rest_from_being_packed_in_vain(world, no_waits):
     world.pair(engine="command", command=["false", "{source}", "{target}"])
     source = world.directory("tokyo", ["rec"], shots(range(40)), volume_size="4kB")
@@ -260,6 +264,7 @@ def test_volumes_that_never_started_are_planned_afresh(world):
     assert (report["files"], report["bytes"], report["volumes"]) == (2, 6, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_the_next_run_finishes_what_a_stopped_one_began(world, stop):
     world.pair(rate="40Mbps")
@@ -279,6 +284,7 @@ def test_the_next_run_finishes_what_a_stopped_one_began(world, stop):
     assert world.spooled() == []
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_deliver_each_volume_once(world):
     world.pair(rate="100Mbps")
     source = world.directory("tokyo", ["rec"], shots(range(20), size=10**6), volume_size="4MB")
@@ -291,6 +297,7 @@ def test_two_runs_at_once_deliver_each_volume_once(world):
     assert_same_tree(source, world.store("rec"))
 
 
+@pytest.mark.slow
 def test_a_command_leaves_no_process_behind(world):
     del world.settings["catalog"]
     world.pair()

@@ -12,6 +12,8 @@ from tests import CHECKOUT
 from tests.support.building import quick_build_environment
 from tests.support.needs import need_program
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.timeout(1200)
 def test_the_demo_passes_from_a_wheel_built_from_the_sdist(tmp_path):

@@ -210,6 +210,7 @@ def test_a_store_that_cannot_work_is_refused(tmp_path, keys, line):
         loaded(tmp_path, SAMPLE.replace('store = "/archive/"', keys))
 
 
+@pytest.mark.slow
 def test_no_value_of_any_key_ends_in_a_traceback(tmp_path):
     odd = ["", "\0", "a\nb", "~x", "9" * 5000, "(", -1, 2**63 - 1, float("nan"), True]
     odd += [date(2025, 1, 1), time(8), [], [[1]], ["a", 1], {}, {"a": {}}, [{"a": 1}]]
@@ -251,6 +252,7 @@ def test_what_boto3_refuses_names_its_key(key, value):
         Bucket("lhd", Source(**keys | {key: value}, anonymous=True), None)
 
 
+@pytest.mark.slow
 def test_the_command_line_and_every_dag_file_give_the_same_line(tmp_path):
     path = tmp_path / "shotrelay.toml"
     path.write_text(SAMPLE.replace('"8Gbps"', "8"))

@@ -18,7 +18,7 @@ from tests.sites.nodes.recorded import noted, work
 from tests.support.steps import pack_the_first
 from tests.support.world import eventually, read, shots, write
 
-pytestmark = pytest.mark.usefixtures("no_waits")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_waits")]
 VOLUME = "500kB"
 
 

@@ -89,6 +89,7 @@ def test_in_any_order_of_asking_and_telling_the_engines_keep_to_the_rate(world):
     assert sending() > RATE - 3
 
 
+@pytest.mark.slow
 def test_a_live_volume_gets_the_rate_once_the_other_pair_has_slowed_down(world):
     backfill, live = Transfer("a>b", "v1", "x", 0, False), Transfer("a>b", "v2", "y", 1, False)
     with world.context() as ctx, ctx.catalog.transaction() as db:
@@ -105,6 +106,7 @@ def test_a_live_volume_gets_the_rate_once_the_other_pair_has_slowed_down(world):
         assert ask(backfill, cut).rate_bps == RATE
 
 
+@pytest.mark.slow
 def test_the_share_of_a_transfer_that_died_goes_to_the_others(world):
     dead = Transfer("a>b", "v1", "x", 0, False)
     living = replace(dead, volume="v2", pair="y")
@@ -126,6 +128,7 @@ def test_an_engine_is_reminded_of_a_share_that_has_not_changed(world):
             assert [told.get(timeout=60) for _ in range(2)] == [first, first]
 
 
+@pytest.mark.slow
 def test_real_engines_are_given_the_timetables_rate_between_them(world, spread, monkeypatch):
     spread("tokyo", store=False)
     spread("rec")
@@ -161,6 +164,7 @@ def test_real_engines_are_given_the_timetables_rate_between_them(world, spread, 
     assert any(len(rates) > 1 and sum(rates.values()) > 15_999_990 for rates in moments)
 
 
+@pytest.mark.slow
 def test_the_nodes_divide_the_rate_at_which_the_source_is_read(world, spread):
     machines = spread("tokyo")
     world.directory("tokyo", [], read_rate="2Gbps")

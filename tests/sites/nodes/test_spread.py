@@ -60,6 +60,7 @@ def test_room_is_reserved_on_one_node_and_the_spools_add_up(world, spread):
     assert (tokyo.spool_bytes, tokyo.spool_reserved) == (3 * 2**20, sum(reserved.values()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["files", "volumes", "s3 files"])
 def test_shots_whose_volumes_reach_different_nodes_appear_whole(world, spread, request, kind):
     stores.configure(world, request, kind)
@@ -79,6 +80,7 @@ def test_shots_whose_volumes_reach_different_nodes_appear_whole(world, spread, r
     assert world.json("audit", "rec", "--full")["unknown"] == []
 
 
+@pytest.mark.slow
 def test_a_tool_carries_volumes_between_any_of_the_nodes(world, spread):
     spread("rec")
     world.site("tokyo", store=False)
@@ -106,6 +108,7 @@ def filled(world, spread):
     return machines
 
 
+@pytest.mark.slow
 def test_a_node_without_the_store_gets_no_work_until_it_has_it(world, filled):
     (first, second), store = filled, world.root / "rec/store"
     before = work(world, "rec")
@@ -124,6 +127,7 @@ def test_a_node_without_the_store_gets_no_work_until_it_has_it(world, filled):
     assert noted(world) == []
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_store_is_not_taken_for_the_store(world, filled):
     store, copy = world.root / "rec/store", world.root / "copy"
     odd = filled[1]
@@ -138,6 +142,7 @@ def test_a_copy_of_the_store_is_not_taken_for_the_store(world, filled):
     assert "mount the one store" in world.run("doctor", status=1).out
 
 
+@pytest.mark.slow
 def test_a_store_whose_locks_stay_on_one_node_is_used_from_one(world, filled):
     store = world.root / "rec/store"
     for name in ("upper", "work"):
@@ -152,6 +157,7 @@ def test_a_store_whose_locks_stay_on_one_node_is_used_from_one(world, filled):
     assert "mount the store with flock across nodes" in noted(world)[0][1]
 
 
+@pytest.mark.slow
 def test_no_store_is_made_while_the_nodes_disagree_on_it(world, spread):
     first, _ = spread("rec", own_mounts=True)
     world.directory("rec", ["rec"], shots(range(1)))
@@ -165,6 +171,7 @@ def test_no_store_is_made_while_the_nodes_disagree_on_it(world, spread):
     world.run("sync")
 
 
+@pytest.mark.slow
 def test_a_node_without_the_source_neither_lists_nor_packs_it(world, spread):
     first, second = spread("tokyo", store=False, own_mounts=True)
     world.site("rec")
@@ -177,6 +184,7 @@ def test_a_node_without_the_source_neither_lists_nor_packs_it(world, spread):
     assert "is empty here" in noted(world)[0][1]
 
 
+@pytest.mark.slow
 def test_doctor_checks_every_node_and_pair_and_names_their_ports(world, spread):
     ports = [free_port(), free_port()]
     senders, receivers = spread("tokyo", store=False), spread("rec", port=ports)
@@ -197,6 +205,7 @@ def test_doctor_checks_every_node_and_pair_and_names_their_ports(world, spread):
     assert failed == [f"site tokyo ({senders[0].name})"]
 
 
+@pytest.mark.slow
 def test_work_on_the_whole_site_uses_any_node_that_lives(world, spread):
     first, _ = spread("rec")
     world.site("tokyo", store=False)
@@ -215,6 +224,7 @@ def test_work_on_the_whole_site_uses_any_node_that_lives(world, spread):
     assert world.json("locate", "lhd", "--shot", 1)["files"][0]["sites"] == ["rec"]
 
 
+@pytest.mark.slow
 def test_work_in_flight_carries_on_when_a_site_gets_more_nodes(world, spread):
     first, _ = spread("tokyo", store=False)
     several = world.settings["sites"]["tokyo"]
@@ -232,6 +242,7 @@ def test_work_in_flight_carries_on_when_a_site_gets_more_nodes(world, spread):
     assert world.sql("SELECT count(*) FROM volume") == [(2,)]
 
 
+@pytest.mark.slow
 def test_a_catalog_with_work_in_flight_carries_on_after_its_upgrade(world):
     world.pair()
     world.directory("tokyo", ["rec"], files := shots(range(3)), volume_size=SMALL)

@@ -2,8 +2,12 @@
 
 import shutil
 
+import pytest
+
 from tests.support.deployment import ENDED
 from tests.support.world import eventually, flip, read, shots
+
+pytestmark = pytest.mark.slow
 
 ARCHIVE = shots(range(6))
 DAG = "shotrelay_audit"

@@ -5,7 +5,7 @@ import pytest
 from tests.support.deployment import ENDED
 from tests.support.world import World, eventually
 
-pytestmark = pytest.mark.empty_catalog
+pytestmark = [pytest.mark.slow, pytest.mark.empty_catalog]
 
 
 def configure(world, s3):

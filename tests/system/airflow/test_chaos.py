@@ -3,8 +3,12 @@
 import json
 import os
 
+import pytest
+
 from tests.support.airflow_tasks import ended, task_process
 from tests.support.world import eventually, read, write
+
+pytestmark = pytest.mark.slow
 
 SIZE = 30_000_000
 

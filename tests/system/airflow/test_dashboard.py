@@ -23,6 +23,8 @@ from shotrelay.embedded.process import LOOPBACK
 from tests.support.world import World, shots, write
 from tests.system.airflow.browser import Server, api_server, chromium
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = "<img src=x onerror=parent.document.title='run'>\"'"
 ODD_KEY = os.fsdecode(f"2025-26th/{SCRIPT}/Odd\r\u202e".encode() + b"\xff-7-1.zip")
 ODD_KEY_SHOWN = f"2025-26th/{SCRIPT}/Odd\\r\\u202e\\xff-7-1.zip"

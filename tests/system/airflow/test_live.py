@@ -1,7 +1,11 @@
 """`<source>_live` on a real scheduler."""
 
+import pytest
+
 from tests.support.pulses import MARKER, mark, pulse
 from tests.support.world import assert_same_tree, eventually, write
+
+pytestmark = pytest.mark.slow
 
 
 def configure(world, s3):

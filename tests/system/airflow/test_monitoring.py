@@ -12,6 +12,8 @@ from shotrelay.embedded.airflow import USER
 from tests.support.deployment import ENDED
 from tests.support.world import eventually
 
+pytestmark = pytest.mark.slow
+
 ODD = "{{ 7*7 }}<b>"
 
 

@@ -8,6 +8,8 @@ import pytest
 from tests.support import nodes
 from tests.support.world import eventually, read, shots, write
 
+pytestmark = pytest.mark.slow
+
 UNDO = contextlib.ExitStack()
 MACHINES = []
 

@@ -5,8 +5,11 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from tests.support.world import eventually, read, shots, write
+
+pytestmark = pytest.mark.slow
 
 
 def configure(world, s3):

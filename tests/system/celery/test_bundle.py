@@ -6,7 +6,7 @@ import pytest
 from tests.support.pulses import MARKER, mark, pulse
 from tests.support.world import assert_same_tree, eventually, read, shots, write
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 PRODUCER, CONSUMER = "shotrelay_example_end_of_day", "shotrelay_example_new_shots"
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.world import eventually, read, shots, write
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 LATE = {"AIRFLOW__CELERY__TASK_ACKS_LATE": "True"}
 """Airflow's default, which the docs turn off."""
 MB = 10**6

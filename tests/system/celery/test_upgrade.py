@@ -7,7 +7,7 @@ from shotrelay.catalog import database
 from tests.support import release
 from tests.support.world import eventually, read, shots
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 MB = 10**6
 FILES = shots(range(3), size=5 * MB)
 

@@ -15,6 +15,8 @@ from tests.support.needs import need_program, need_root
 from tests.system.compose import image
 from tests.system.compose.checkout import USER, fresh
 
+pytestmark = pytest.mark.slow
+
 BASE = {"postgres", "init", "api-server", "dag-processor", "scheduler", "triggerer"}
 CELERY = {"redis", "worker"}
 DEMO = {"s3", "tokyo", "rec", "nii", "first-sync"}

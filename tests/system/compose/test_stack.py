@@ -21,7 +21,7 @@ from tests.system.compose.image import Image
 from tests.system.compose.network import Network
 from tests.system.compose.stack import Stack
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 EXECUTOR = "AIRFLOW__CORE__EXECUTOR"
 
 
