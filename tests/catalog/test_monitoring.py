@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from shotrelay.agent.engine import Sending
 from shotrelay.catalog.reports import progress
 from shotrelay.catalog.sites import settings, space
 from shotrelay.catalog.totals import traffic
@@ -115,7 +116,7 @@ def test_a_failure_to_record_fails_no_transfer(world):
 
 def test_the_meter_leaves_out_what_was_resumed_and_hears_the_engines_bottleneck():
     meter = Meter(8000)
-    event = {"connections": 4, "rate_bps": 1, "rtt_ms": 2, "bottleneck": "receiver disk"}
+    event = Sending(0, 0, rate_bps=1, connections=4, rtt_ms=2, bottleneck="receiver disk")
     meter.progress(0, None)
     meter.progress(10**9, None)
     meter.progress(10**9 + 500, _remark(event, "link").bottleneck)
