@@ -121,6 +121,7 @@ def test_an_unmounted_store_is_not_written(site):
     assert os.listdir(site.store) == []
 
 
+@pytest.mark.slow
 def test_a_full_store_is_a_passing_error_that_leaves_nothing(agent, small_disk):
     site = Site(agent, small_disk)
     with (site.root / "a").open("wb") as sparse:
@@ -164,6 +165,7 @@ def test_each_damaged_copy_that_a_volume_replaces_is_kept(site):
     assert site.superseded() == {"v/replaced/a": b"bad1", "v/replaced-2/a": b"bad2"}
 
 
+@pytest.mark.slow
 def test_a_file_that_cannot_be_linked_is_copied_before_it_is_replaced(site, plain_agent):
     need_root("to make a file of another user")
     write(site.shown, {"a": b"theirs"})
@@ -321,6 +323,7 @@ def test_another_volume_sweeps_what_a_killed_publish_left(site, stuck_publish, n
     assert (contents(site.shown), site.litter()) == ({"b": b"2"}, set())
 
 
+@pytest.mark.slow
 def test_publishing_finishes_after_kills_at_any_point(site, new_agent):
     chance = random.Random(1)
     keys = [f"d{number % 7}/{number}" for number in range(300)]

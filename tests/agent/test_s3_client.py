@@ -16,6 +16,8 @@ from tests.agent.kinds import SUPERSEDED, below, deliver, new_site, pack_from_st
 from tests.support import s3_proxy
 from tests.support.s3_proxy import Answer, error
 
+pytestmark = pytest.mark.slow
+
 KINDS = ("s3 files", "s3 volumes")
 MIB = 2**20
 

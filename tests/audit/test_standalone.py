@@ -13,6 +13,8 @@ from tests.support import stores
 from tests.support.needs import need_program
 from tests.support.world import eventually, flip, shots, write
 
+pytestmark = pytest.mark.slow
+
 ARCHIVE = shots(range(948600, 948603))
 KEYS = sorted(ARCHIVE)
 

@@ -14,9 +14,11 @@ from shotrelay.engines import native
 from shotrelay.steps.deliver.lease import RunningStep
 from tests.agent.driver import Agent, Refused, Site
 from tests.engine.ends import End, Link, is_gone, wait_until
-from tests.sites.nodes.test_spread import pack_the_first
 from tests.support import pulses
+from tests.support.steps import pack_the_first
 from tests.support.world import eventually, read, shots, write
+
+pytestmark = pytest.mark.slow
 
 
 def other_build(path, wire=b"shotrelay/1"):

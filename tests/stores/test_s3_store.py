@@ -28,6 +28,8 @@ from tests.support.minio import KEY, SECRET
 from tests.support.s3_proxy import error
 from tests.support.world import shots
 
+pytestmark = pytest.mark.slow
+
 ARCHIVE = shots(range(948600, 948603))
 
 

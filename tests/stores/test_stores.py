@@ -47,6 +47,7 @@ def problems(result):
     return {problem["key"]: problem["reason"] for problem in result.json["problems"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_get_gives_a_shots_newest_revisions_with_or_without_a_configuration(world, site, kind):
     store = site(kind)["store"]
@@ -161,6 +162,7 @@ def test_a_change_of_format_is_refused_with_the_mend(world, site):
     assert 'set store_format = "volumes"' in store_check(world, status=1)
 
 
+@pytest.mark.slow
 def test_doctor_tries_a_store_in_s3_and_leaves_it_empty(world, site, s3, monkeypatch):
     settings = site("s3 files")
 
@@ -172,6 +174,7 @@ def test_doctor_tries_a_store_in_s3_and_leaves_it_empty(world, site, s3, monkeyp
     assert "no AWS credentials" in store_check(world, status=1)
 
 
+@pytest.mark.slow
 def test_the_sites_group_and_mode_reach_the_store_and_doctor_checks_the_group(world, site):
     settings = site("files", store_group=os.getegid(), store_mode="0440")
     fill(world)
@@ -182,6 +185,7 @@ def test_the_sites_group_and_mode_reach_the_store_and_doctor_checks_the_group(wo
     assert "no group no-such-group" in store_check(world, status=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "wanted"),
     [

@@ -13,6 +13,8 @@ import pytest
 from tests.support.needs import need_root
 from tests.support.world import SHOTRELAY
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def here(world):
