@@ -91,7 +91,7 @@ class Code(enum.StrEnum):
 
 
 QUESTIONS = frozenset({Code.APPROVAL, Code.SOURCE_LOSS, Code.STORE_LOSS})
-"""They must be answered, and can't be acknowledged."""
+"""Problems that ask a question. They must be answered, and can't be acknowledged."""
 ACCEPTABLE = frozenset({Code.HELD, Code.SOURCE_LOSS})
 """Accidents at a source, which a sync holds back until a person accepts them."""
 
@@ -99,4 +99,4 @@ ACCEPTABLE = frozenset({Code.HELD, Code.SOURCE_LOSS})
 class Fault(NamedTuple):
     code: Code
     reason: str
-    """For people."""
+    """The message, which is only for people to read."""

@@ -33,7 +33,7 @@ from shotrelay.steps.sites.check_site import prepare
 
 _MOST_FILES = 20_000
 _PLAIN = re.compile(rb"(?:(?:\A|/)[\w+=-][\w+=. -]{0,254})+")
-"""Such a key is surely its own path."""
+"""A key that matches needs no escaping, so it is also its path in the store."""
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Adoption:
     """Each key, and how its copy differs."""
     absent: int = 0
     to_fetch: int = 0
-    """Those that only matched by size, and were given up."""
+    """How many copies matched only by size, and will be fetched by the next sync."""
 
 
 def adopt(
@@ -57,7 +57,7 @@ def adopt(
     dry_run: bool,
     fetch_unproven: bool = False,
 ) -> Adoption:
-    """Each batch is recorded when it is done, so a stopped run loses at most one."""
+    """Adopt the selected copies at the site. A run that is stopped loses at most one batch."""
     settings = ctx.config.site(site)
     if not settings.store or settings.store_in_s3 or settings.store_format != "files":
         raise UsageError(f"adopt needs plain files in a directory: check sites.{site}.store")
@@ -147,7 +147,7 @@ class _Adopter:
             else:
                 chosen.append(file.id)
         mismatched = self._adopt(campaign, by_id, expected, chosen)
-        # Its ETag may be no MD5, or its parts of several sizes.
+        # A mismatch may be false: the ETag may not be an MD5, or the parts may differ in size.
         again = expected.reconsider(mismatched)
         again = [id for id in again if expected.is_certain(id) or by_id[id].key not in doubtful]
         mismatched = {id: why for id, why in mismatched.items() if id not in again}
@@ -167,7 +167,7 @@ class _Adopter:
     def _adopt(
         self, campaign: str, files: dict[int, File], expected: Expectations, ids: list[int]
     ) -> dict[int, str]:
-        """Returns how the copies differ that don't match."""
+        """Adopt these files as one volume. Returns how each copy that doesn't match differs."""
         if not ids:
             return {}
         ctx = self.ctx
@@ -211,7 +211,7 @@ class _Adopter:
         return {id: fault.reason for id, fault in faults(result.mismatched).items()}
 
     def _hash_at_the_source(self, files: Sequence[File], expected: Expectations) -> None:
-        """A directory can be read, so nothing less than its hash will do."""
+        """Hash the files at a directory source, so that each copy is compared by its hash."""
         ctx, source = self.ctx, self.ctx.config.sources[self.source]
         origin = ctx.sites.open(source.origin)
         found = Hash(
@@ -228,7 +228,7 @@ class _Adopter:
         expected.faults |= faults(found.left_out)
 
     def _present(self, files: Sequence[File]) -> list[File]:
-        """The source is spared the files that the store doesn't have anyway."""
+        """Leave out the files that the store lacks, so that the source needn't read them."""
         node = self.ctx.sites.open(self.site)
         root = f"{node.site.store}/{self.source}"
         named = [file for file in files if file.kind == Kind.FILE and _PLAIN.fullmatch(file.key)]

@@ -1,4 +1,4 @@
-"""A backfill: a new standing rule, whose plan yields to the nightly work."""
+"""Adds and drops backfills: rules whose work has a lower priority than the nightly sync."""
 
 from collections.abc import Iterable
 
@@ -25,7 +25,7 @@ def wish(
     diagnostics: object = None,
     priority: int = rules.USUAL_PRIORITY,
 ) -> Rule:
-    """The rule that a person asks for, from what they typed."""
+    """Check the options that a person typed, and make a rule of them."""
     origin = config.source(source).origin
     sites = sorted({site for names in to for site in names.replace(",", " ").split()})
     if not sites:
@@ -48,7 +48,7 @@ def wish(
 
 
 def check_matches(ctx: Context, rule: Rule) -> None:
-    """After the scan: refuse a selection that matches nothing, and say what there is."""
+    """Refuse a selection that matches nothing, and say what the source has. Scan first."""
     selection = rule.selection
     with ctx.catalog.transaction() as db:
         if backfills.size_of(db, rule.source, selection) is not None:
@@ -68,7 +68,7 @@ def check_matches(ctx: Context, rule: Rule) -> None:
 
 
 def add(ctx: Context, rule: Rule, *, approved: bool = False, attended: bool = False) -> Rule:
-    """Airflow starts a run for the rule at once, unless the caller has `attended` to it."""
+    """Add the rule. Airflow starts a run for it, unless the caller runs it (`attended`)."""
     with ctx.catalog.transaction() as db:
         registry.register(db, ctx.config)
         added = backfills.add(db, rule)
@@ -78,7 +78,7 @@ def add(ctx: Context, rule: Rule, *, approved: bool = False, attended: bool = Fa
             backfills.approve(db, added)
     log.info(f"Rule {added.id}: {rule.selection} of {rule.source}, at {', '.join(rule.sites)}")
     if not attended:
-        # Otherwise its plan follows at once, and does this.
+        # An attended rule is planned next, and planning copies the rules to the stores.
         keep_rules_current(ctx)
     return added
 

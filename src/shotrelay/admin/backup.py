@@ -1,4 +1,4 @@
-"""Backups of the catalog, and what is done only after one: an upgrade and a restore."""
+"""Backs up, upgrades and restores the catalog. The last two make a backup first."""
 
 import fcntl
 import functools
@@ -35,7 +35,7 @@ class Backup:
 
 @dataclass(frozen=True)
 class Change:
-    """From which version of the catalog to which, and the backup made before."""
+    """The catalog's version before and after, and the backup that was made first."""
 
     found: str | None
     version: str
@@ -43,7 +43,7 @@ class Change:
 
 
 def backup(config: Config, catalog: Catalog, cancel: Cancel, to: str | None = None) -> Backup:
-    """Into the configured directory, which it then thins out, or `to` a file or a directory."""
+    """Back up `to` a file or directory. By default, use backup.directory and remove old backups."""
     with catalog.transaction() as db:
         new = database.version(db) is None
     if new:
@@ -72,7 +72,7 @@ def upgrade(config: Config, catalog: Catalog, cancel: Cancel) -> Change:
 def restore(
     config: Config, catalog: Catalog, cancel: Cancel, archive: Path, *, replace: bool
 ) -> Change:
-    """All or nothing. An older backup is upgraded on the way."""
+    """Replace the catalog with a backup, in one transaction. An older backup is upgraded."""
     if not archive.is_file():
         folder = config.backup.folder(config.state_dir)
         raise UsageError(f"there is no file {archive}: backups are in {folder}")
@@ -89,7 +89,7 @@ def restore(
         found = database.version(db)
         database.refuse_newer(found)
         database.migrate(db)
-        # The spools have moved on since. What hadn't arrived by then is planned again.
+        # The spools have changed since the backup, so unfinished volumes are planned again.
         replicas.cancel_volumes(db, "the catalog was restored from a backup", sa.true())
         reason = "the catalog was restored, and has yet to look at the store: rebuild it, or sync"
         ownership.doubt_all(db, reason)
@@ -136,7 +136,7 @@ def _write(config: Config, catalog: Catalog, cancel: Cancel, path: Path) -> Back
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[int]:
-    """One backup at a time in a directory. Yields the directory's descriptor."""
+    """Lock the directory against other backups, and yield its descriptor."""
     directory = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(directory, fcntl.LOCK_EX)
@@ -152,7 +152,7 @@ def _thin_out(newest: Backup, keep: int) -> list[Path]:
             others = (path for path in folder.iterdir() if path != newest.path)
             routine = sorted((p for p in others if _ROUTINE.fullmatch(p.name)), reverse=True)
             old = routine[keep - 1 :]
-            # A catalog that shrank so much was lost, and must not push out its good backup.
+            # A catalog that shrank this much has probably lost data, so keep its last good backup.
             largest = max(routine, key=lambda path: path.stat().st_size, default=None)
             if largest and largest in old and largest.stat().st_size > 2 * newest.size:
                 log.warning("Kept %s, which is over twice as large as the new backup", largest)

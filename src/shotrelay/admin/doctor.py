@@ -1,4 +1,4 @@
-"""Checks all that the configuration names. It makes no store, and moves none of a source."""
+"""Checks everything that the configuration names, without creating a store or copying data."""
 
 import contextlib
 import functools
@@ -39,7 +39,7 @@ class Port:
     dialler: str
     use: str
     node: str
-    """Empty where the site has one."""
+    """The node's name. Empty at a site with one node."""
 
 
 def examine(config: Config) -> Iterator[Finding]:
@@ -183,6 +183,7 @@ class _Doctor:
 
 
 def ports(config: Config) -> list[Port]:
+    """The ports that the firewalls must open."""
     found = []
     for name, site in config.sites.items():
         if not site.is_local:
@@ -197,7 +198,7 @@ def ports(config: Config) -> list[Port]:
             use = f"SSH, for {link.engine} on {link.name}"
             found += _ssh_ports(listener, config.sites[listener], dialler, use)
         if link.engine == "gridftp":
-            # Its data connections start at the sender, whichever end runs it.
+            # GridFTP's data connections start at the sender, whichever end runs the client.
             dialler, listener = link.sender, link.receiver
         if link.engine not in ("rsync", "rclone"):
             for node in config.sites[listener].each_node:

@@ -28,7 +28,7 @@ class StepTime:
     place: str
     size: int
     seconds: float | None
-    """None where the step has no set rate and has never been measured."""
+    """None if the step has no configured rate and has never been measured."""
     measured: bool
 
     def __str__(self) -> str:
@@ -102,7 +102,7 @@ class Forecast:
 
 
 def forecast(ctx: Context, rule: Rule) -> Forecast:
-    """It adds no rule and makes no store. The time assumes that no other work shares the links."""
+    """Estimate the backfill without adding it. The time assumes that the links are free."""
     source = ctx.config.sources[rule.source]
     loads = Counter[tuple[Step, str]]()
     files = size = volumes = egress = 0
@@ -120,7 +120,8 @@ def forecast(ctx: Context, rule: Rule) -> Forecast:
     price = source.egress_price
     return Forecast(
         *(files, size, volumes),
-        # The steps overlap, but for the first volume's way in and the last one's way out.
+        # The steps run in parallel, except at the start of the first volume and the end of the
+        # last.
         seconds=_FIXED_SECONDS + slowest + (sum(times) - slowest) / volumes if volumes else 0,
         steps=steps,
         rooms=[

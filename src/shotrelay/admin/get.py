@@ -23,9 +23,9 @@ from shotrelay.sites.credentials import NoConnections
 from shotrelay.sites.local import LocalNode
 
 _HERE = "this machine"
-# Files get their names after each round, so a get that is stopped loses no more than one.
+# Files are put in place after each round, so a get that is stopped loses at most one round.
 _ROUND_BYTES = 4 * 2**30
-# How often a shot is tried that keeps being replaced while it is read.
+# How many times to try a shot that is replaced while it is read.
 _TRIES = 3
 _NOT_WHOLE = (
     "nothing of this folder was written, since it isn't whole: if the store is taking a new"
@@ -38,7 +38,7 @@ class OpenStore:
     node: Node
     described: Store
     here: Agent
-    """This machine's, which checks what arrives."""
+    """The agent on this machine, which checks the files that arrive."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def at_site(config: Config, name: str) -> Iterator[OpenStore]:
 
 @contextmanager
 def at_path(path: str) -> Iterator[OpenStore]:
-    """A directory on this machine or an s3:// url, whichever site and format it has."""
+    """Open the store in a local directory or at an s3:// url, whatever its site and format."""
     if path.lower().startswith(S3_SCHEME):
         path = S3_SCHEME + path[len(S3_SCHEME) :].rstrip("/")
     else:
@@ -91,7 +91,7 @@ def get(
     progress: Callable[[int, int], None],
     cancel: Cancel,
 ) -> Got:
-    """`progress` takes the bytes so far, and all that are to come."""
+    """Copy a shot into a directory. `progress` receives the bytes done and the total."""
     into = _absolute(into, "--into")
     find = Find(store.described, source, shot)
     found = find.call(store.node.agent, cancel)
@@ -122,7 +122,7 @@ class _Getting:
     got: Got
 
     def bring(self, folders: list[bytes], progress: Callable[[int, int], None]) -> None:
-        """The files of each of `folders` get their names together, and the others one by one."""
+        """Fetch all files. Those in one of `folders` appear together, and the others one by one."""
         loose = dict(self.held)
         groups: list[tuple[bytes | None, list[int]]] = []
         for folder in folders:

@@ -155,7 +155,7 @@ class Finding(Record):
 
 
 class Report(Record):
-    """One of the first three, or progress."""
+    """An event. It has a `finding`, a `line` or an `unlisted` path, or else only progress."""
 
     finding: Finding | None = None
     line: str | None = None

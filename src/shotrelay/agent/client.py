@@ -1,4 +1,4 @@
-"""The client of docs/internals/agent-protocol.md."""
+"""The client of the agent's protocol: JSON lines over the agent's standard streams."""
 
 import contextlib
 import itertools
@@ -27,13 +27,13 @@ class OccupiedError(errors.TemporaryError):
 
 
 _HEARTBEAT_SECONDS = 5
-# Beats and not seconds, so that a caller that was itself asleep doesn't blame the agent.
+# Counted in heartbeats, not seconds, so that a suspended caller doesn't blame the agent.
 _MOST_SILENT_BEATS = 12
 _GREETING_SECONDS = 60
 _CANCEL_SECONDS = 5
 _BUFFERED_EVENTS = 16
 _PIECE = 2**16
-# As the agent's own limit. It has room for the largest shot.
+# The same as the agent's limit. It is enough for the largest shot.
 _LONGEST_LINE = 512 * 2**20
 _LONGEST_REMARK = 2**16
 _ERRORS: dict[str, type[errors.ShotrelayError]] = {
@@ -50,7 +50,7 @@ class Pipes:
 
     write: Callable[[bytes], object]
     stdout: Callable[[int], bytes]
-    """Gives up to so many bytes as soon as there are any, and none at the end."""
+    """Reads up to this many bytes, as soon as there are any. Returns b"" at the end."""
     stderr: Callable[[int], bytes]
     close: Callable[[], object]
 
@@ -203,7 +203,7 @@ class Agent:
                     raise self._lost() from None
 
     def _stop(self, number: int, inbox: queue.Queue[Message]) -> None:
-        """Cancel a call, and give it a moment to let go of its files."""
+        """Cancel a call, and wait briefly for it to close its files."""
         deadline = time.monotonic() + _CANCEL_SECONDS
         with contextlib.suppress(errors.TemporaryError):
             self._send({"cancel": number})
@@ -218,7 +218,7 @@ class Agent:
             with self._writing:
                 self._pipes.write(line[:_PIECE])
                 for start in range(_PIECE, len(line), _PIECE):
-                    # No answer can come while a long line is on a slow way.
+                    # The agent can't answer while a long line is still crossing a slow link.
                     self._note_life()
                     self._pipes.write(line[start : start + _PIECE])
         except (OSError, EOFError, ValueError):
@@ -260,7 +260,7 @@ class Agent:
             self._greeting.put(None)
 
     def _deliver(self, message: Message) -> None:
-        # Blocking here holds a listing back while the catalog catches up.
+        # Blocking here slows a listing down until the catalog has caught up.
         while (inbox := self._inboxes.get(message.get("id") or 0)) and self.alive:
             self._note_life()
             with contextlib.suppress(queue.Full):
@@ -282,7 +282,10 @@ class Agent:
                     self._send({"id": next(self._ids), "op": "inspect", "args": nothing})
 
     def _watch(self) -> None:
-        """TCP notices neither a node that hangs nor a cut behind a jump host."""
+        """Close an agent that has gone silent.
+
+        TCP misses a hung node, or a cut behind a jump host.
+        """
         while not self._ended.wait(_HEARTBEAT_SECONDS):
             self._silent_beats += 1
             if self._silent_beats >= _MOST_SILENT_BEATS:
@@ -294,7 +297,11 @@ class Agent:
 
 
 def _lines(read: Callable[[int], bytes], longest: int, cut: bool = False) -> Iterator[bytes]:
-    """A longer line is an error, or is cut. A last one with no end counts only if lines are cut."""
+    """Split a stream into lines.
+
+    A line over `longest` is an error, unless `cut` shortens it. Only with `cut` is an unterminated
+    last line returned.
+    """
     pending = bytearray()
     while data := read(2**20):
         for index, piece in enumerate(data.split(b"\n")):
@@ -326,7 +333,7 @@ def _is_reply(message: Message) -> bool:
 
 
 def _renewed(renewables: list[Renewable]) -> Message:
-    """A node gets new credentials only for a call that came with them."""
+    """Answer a request for new credentials. Only a call that came with credentials gets any."""
     if not renewables:
         return {"refusal": "this call has no credentials"}
     try:

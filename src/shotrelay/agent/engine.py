@@ -1,4 +1,4 @@
-"""Operations of the native engine. docs/internals/engine.md describes them."""
+"""Operations of the native engine."""
 
 from collections.abc import Sequence
 
@@ -93,7 +93,7 @@ class EngineRate(Operation[Done, None]):
     link: str
     rate_bps: int
     rate_serial: int = field(name="turn")
-    """The engine ignores a rate with a lower one than it has heard."""
+    """The engine ignores a rate whose serial number is lower than the last one."""
 
 
 class Stopped(Record):

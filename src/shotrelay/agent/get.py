@@ -25,7 +25,7 @@ class Find(Operation[Found, None]):
 
 
 class Reading(Record):
-    """Progress where the agent writes the files itself, and otherwise a piece of one."""
+    """An event: progress if the agent writes the files itself, or else a piece of a file."""
 
     done: int = field(default=0, name="bytes")
     total: int = 0

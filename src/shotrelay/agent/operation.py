@@ -1,4 +1,4 @@
-"""The one way in which arguments are encoded, and results and events are checked and decoded."""
+"""Encodes every operation's arguments, and checks and decodes its result and events."""
 
 import functools
 import re
@@ -30,13 +30,13 @@ else:
 
 
 class Blake3(bytes):
-    """A file's hash, which is sent as hexadecimal digits, where plain bytes are sent as a key."""
+    """A file's hash. It is sent as hexadecimal digits, while plain bytes are sent as a key."""
 
     __slots__ = ()
 
 
 class Record(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
-    """A default here must be the agent's too, since it isn't sent."""
+    """A value in the protocol. Defaults aren't sent, so each must equal the agent's default."""
 
 
 class Operation(Record, Generic[Result, Event]):
@@ -52,7 +52,7 @@ class Operation(Record, Generic[Result, Event]):
         return decoded
 
     def stream(self, agent: Agent, cancel: Cancel) -> Generator[Event, None, None]:
-        """Leaving early stops the call."""
+        """Yield the call's events. Closing the generator cancels the call."""
         name, _, event = signature(type(self))
         with closing(agent.stream(name, cancel, **self._arguments())) as events:
             for raw in events:
@@ -68,7 +68,7 @@ class Operation(Record, Generic[Result, Event]):
 
 @functools.cache
 def signature(operation: Any) -> tuple[str, Any, Any]:
-    """Its name, and the types of its result and events."""
+    """The operation's name, and the types of its result and its events."""
     result, event = get_args(operation.__orig_bases__[0])
     return re.sub(r"\B(?=[A-Z])", "_", operation.__name__).lower(), result, event
 

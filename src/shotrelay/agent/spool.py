@@ -17,7 +17,7 @@ class Packed(Record):
 
 
 class Pack(Operation[Packed, Progress]):
-    """With neither `root` nor `store`, it reads the staged files."""
+    """Pack files from `root`, from `store` or, with neither, from the staged downloads."""
 
     slot: Slot
     source: str

@@ -16,7 +16,7 @@ from shotrelay.agent.values import (
 
 
 class Claim(Operation[dict[str, int], None]):
-    """Gives each source's sequence."""
+    """Make the store belong to this catalog. Returns the store's sequence for each source."""
 
     store: Store
     catalog: str

@@ -1,4 +1,4 @@
-"""What the operations of several subjects take or give."""
+"""Arguments and results that many operations share."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Progress(Record):
 
 
 class HeldPath(Record):
-    """It lasts until the call is stopped."""
+    """A temporary path, which exists until the call is stopped."""
 
     path: str
 
@@ -43,7 +43,7 @@ class Failed(Record):
 
 
 def faults(failures: Iterable[Failed]) -> dict[int, Fault]:
-    """By id, the files that an operation couldn't handle."""
+    """The error of each file that an operation couldn't handle, by the file's id."""
     return {one.id: Fault(one.code, printable(one.reason)) for one in failures}
 
 
@@ -79,7 +79,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Store:
-    """Where `site`, `id`, `catalog` or `format` is None, the store may have any."""
+    """A store. Its `site`, `id`, `catalog` and `format` are checked, unless they are None."""
 
     path: str
     site: str | None = None

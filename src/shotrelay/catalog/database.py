@@ -42,7 +42,7 @@ class Catalog:
     def __init__(
         self, url: str, revive: Callable[[], None] | None = None, place: str = "its server"
     ) -> None:
-        """`revive` is called when the server doesn't answer. Messages name its disk by `place`."""
+        """`revive` restarts a server that doesn't answer. `place` names its disk in messages."""
         self._place = place
         self._dsn = re.sub(r"^postgres(ql)?\+\w+", "postgresql", url)
         self._revive = revive
@@ -82,7 +82,7 @@ class Catalog:
 
     @contextmanager
     def connection(self) -> Iterator[sa.Connection]:
-        """A session of the caller's own, whose locks and temporary tables end with it."""
+        """A private session. Its locks and temporary tables end when it closes."""
         with _explained(self._place), self._engine.connect() as db:
             try:
                 yield db
@@ -96,7 +96,7 @@ class Catalog:
 
     @contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:
-        """All reads in it see the catalog as it was at one moment."""
+        """A transaction in which all reads see the catalog as it was at one moment."""
         with _explained(self._place), self._engine.connect() as db:
             yield db.execution_options(isolation_level="REPEATABLE READ")
 
@@ -109,7 +109,7 @@ class Catalog:
             db.commit()
 
     def prepare(self) -> None:
-        """Make the tables on first use, and from now on refuse a catalog of another version."""
+        """Create the tables on first use. Every later transaction checks the catalog's version."""
         with self.transaction() as db:
             found = version(db)
         if found != newest_version():
@@ -253,12 +253,12 @@ def lock_number(name: str) -> int:
 
 
 def lock(db: sa.Connection, name: str) -> None:
-    """Held until the transaction ends."""
+    """Wait for a named lock, which is held until the transaction ends."""
     db.execute(sa.select(sa.func.pg_advisory_xact_lock(lock_number(name))))
 
 
 def try_lock(db: sa.Connection, name: str, *, past_commits: bool = False) -> bool:
-    """Held until the transaction ends, or with `past_commits` until the connection does."""
+    """Try a named lock. It lasts for the transaction or, with `past_commits`, the connection."""
     take = sa.func.pg_try_advisory_lock if past_commits else sa.func.pg_try_advisory_xact_lock
     return bool(db.scalar(sa.select(take(lock_number(name)))))
 
@@ -276,7 +276,10 @@ def records(db: sa.Connection, kind: Callable[..., T], query: sa.Executable) -> 
 def copy_rows(
     db: sa.Connection, table: sa.FromClause, types: dict[str, str], rows: Iterable[Sequence[Any]]
 ) -> int:
-    """Binary COPY, which counts the rows. `types` gives each column's type, in the rows' order."""
+    """Insert with binary COPY, and return the number of rows.
+
+    `types` lists the columns in order.
+    """
     assert isinstance(table, sa.Table)
     name = sql.Identifier(*filter(None, (table.schema, table.name)))
     columns = sql.SQL(", ").join(map(sql.Identifier, types))

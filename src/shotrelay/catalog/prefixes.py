@@ -9,7 +9,7 @@ Key = sa.SQLColumnExpression[bytes]
 
 
 def below(key: Key, folder: Key) -> sa.ColumnElement[bool]:
-    """`folder` ends in `/`, and `0` is the byte after that."""
+    """Whether the key is below the folder, which ends in `/`. `0` is the byte after `/`."""
     end = sa.func.set_byte(folder, sa.func.length(folder) - 1, ord("0"))
     return sa.and_(key >= folder, key < end)
 

@@ -12,7 +12,7 @@ from shotrelay.errors import TemporaryError
 
 @contextmanager
 def limited(db: sa.Connection, seconds: float) -> Iterator[sa.Connection]:
-    """No statement of the transaction takes longer, even if it waits for a lock."""
+    """Limit the time of each statement in the transaction, including its waits for locks."""
     db.execute(sa.select(sa.func.set_config("statement_timeout", f"{seconds}s", True)))
     try:
         yield db

@@ -1,4 +1,4 @@
-"""A site's table, where a list gives a key one value for each of its nodes."""
+"""Splits a site's table into its nodes. A list gives a key one value for each node."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ _OF_A_NODE = (*_LOGINS, "spool", "spool_size", "address", "bind", "port")
 
 
 def split(table: Any, validate: Callable[[Any], T]) -> list[T]:
-    """Each node's keys, checked as if it were a site by itself."""
+    """Validate each node's keys as if the node were a site by itself."""
     if not isinstance(table, dict):
         return [validate(table)]
     lists = {key: table[key] for key in _OF_A_NODE if isinstance(table.get(key), list)}

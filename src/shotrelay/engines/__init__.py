@@ -1,4 +1,4 @@
-"""What moves an image over a link."""
+"""The engines, which move an image over a link."""
 
 from shotrelay.cancel import Cancel, together
 from shotrelay.config import Config, Link
@@ -13,7 +13,10 @@ __all__ = ["Engine", "Sent", "Shipment", "open_engine"]
 def open_engine(
     config: Config, sites: Sites, link: Link, cancel: Cancel, pair: tuple[str, str] = ("", "")
 ) -> Engine:
-    """`pair` names the sending and the receiving node, where their sites have several."""
+    """Open the link's engine.
+
+    `pair` names the sending and receiving nodes, if there are several.
+    """
     sender, receiver = together(
         cancel,
         lambda _: sites.open_node(link.sender, pair[0]),

@@ -25,7 +25,11 @@ _PART = "image.part"
 
 
 def _slot_path(node: Node, volume: str, cancel: Cancel) -> PurePosixPath:
-    """By the configuration, since it goes into a tool's arguments on the other node."""
+    """The volume's directory in the spool.
+
+    It comes from the configuration and not from the node, since it goes into a command on the other
+    node.
+    """
     first, *rest = PurePosixPath(node.site.spool).parts
     if first == "~":
         first = Inspect(["~"]).call(node.agent, cancel).paths[0].path
@@ -73,9 +77,9 @@ class CommandEngine:
         return path
 
     def _resume(self, command: presets.Command, part: Part, length: int, size: int) -> int:
-        """The bytes to carry on from. Another engine's part may have holes, so it is removed."""
+        """How many bytes to resume from. Another engine's part may have holes, so it is removed."""
         engine = self._ends.link.engine
-        # The native engine leaves a mark in place, but gives the part its full length at once.
+        # The native engine doesn't remove the mark, but it extends the part to its full length.
         if command.resumes and 0 < length < size and part.is_marked(engine):
             return length
         part.clear()
@@ -95,14 +99,14 @@ class CommandEngine:
         runner, receiver = self._ends.dialler, self._ends.receiver
         timeline = []
         running = Cancel(cancel)
-        # Each process would keep to the rate by itself, so only one runs at a time.
+        # Each process would use the whole rate, so only one runs at a time.
         run = command.run(runner.site.spool, lock=f"{self._ends.sender.name}_to_{receiver.name}")
         with ThreadPoolExecutor(1) as pool:
             call = pool.submit(run.call, runner.agent, running)
             try:
                 while True:
                     done = wait([call], _WATCH_SECONDS).done
-                    # It never falls, although a file may be renamed while it is counted.
+                    # Progress must not go down when a file is renamed while it is counted.
                     now = min(max(arrived, part.written()), request.size)
                     timeline.append((time.time(), now - arrived))
                     progress(arrived := now, Remark())

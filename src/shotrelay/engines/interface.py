@@ -1,4 +1,4 @@
-"""The contract of every engine. tests/sites/test_engines.py holds each to it."""
+"""The contract of every engine. tests/sites/test_engines.py checks each engine against it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -11,7 +11,7 @@ from shotrelay.sites import Node
 
 
 class Remark(NamedTuple):
-    """On the link's state."""
+    """The link's state, for a progress display."""
 
     text: str = ""
     bottleneck: str | None = None
@@ -30,10 +30,10 @@ class Share(Protocol):
     """A transfer's part in the rate of a link that other pairs of nodes use too."""
 
     def kept(self, set_rate: SetRate, cancel: Cancel) -> AbstractContextManager[tuple[int, int]]:
-        """Waits for the first rate and its serial number, and then follows the changes."""
+        """Wait for the first rate and its serial number. Later changes go to `set_rate`."""
 
     def report(self, rate_bps: int, held_back: bool) -> None:
-        """What the pair carries, and whether something other than its rate keeps it to that."""
+        """Report the pair's real rate, and whether something other than its share limits it."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Ends:
 
     @property
     def name(self) -> str:
-        """The link's, with the nodes where a site has several."""
+        """The link's name, with the nodes' names where a site has several."""
         return f"{self.sender.title}>{self.receiver.title}"
 
     @property
@@ -62,7 +62,7 @@ class Shipment:
     volume: str
     size: int
     manifest_hash: str | None
-    """None for a test volume, which is no image."""
+    """None for a test volume, which is not a real image."""
     lease: int = 1
     priority: int = 0
     in_memory: bool = False
@@ -70,7 +70,7 @@ class Shipment:
     patience: int = 30
     """Seconds without progress after which the transfer fails."""
     share: Share | None = None
-    """None where the link has one pair of nodes, which keep to its rate by themselves."""
+    """None if the link has one pair of nodes, which may use the whole rate."""
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,9 @@ class Sent:
 
 class Engine(Protocol):
     def transfer(self, request: Shipment, progress: OnProgress, cancel: Cancel) -> Sent:
-        """Bring the image from the sender's spool to the receiver's, whole and durable.
+        """Copy the complete image from the sender's spool to the receiver's, durably.
 
-        Transfers that run at once keep to the link's rate between them. A repeat sends only what
-        is missing, where the tool allows. A cancel stops the work at both ends. An image that
-        the sender lacks raises DamagedError, and a fault of the network TemporaryError.
+        Transfers that run at the same time share the link's rate. A repeat sends only what is
+        missing, if the tool can. A cancel stops both ends. It raises DamagedError if the sender
+        lacks the image, and TemporaryError if the network fails.
         """

@@ -1,4 +1,4 @@
-"""The agent's own engine. docs/internals/engine.md says how it works."""
+"""The engine that is built into the agent."""
 
 import contextlib
 import functools
@@ -29,8 +29,8 @@ from shotrelay.errors import ShotrelayError
 from shotrelay.sites import Node, Sites
 
 _OCCUPIED_TRIES = 150
-# An engine gives way after 3 s without a call. Tasks of two versions may each keep one end of the
-# link from doing so, until one of them pauses for longer.
+# An engine exits after 3 s without a call. Tasks of two versions can each keep one end of the link
+# busy, until one of them pauses for longer than that.
 _OCCUPIED_PAUSE = (1, 7)
 
 
@@ -42,7 +42,7 @@ class NativeEngine:
         engines = self._open_both(request, progress, cancel)
         if not request.share:
             return self._move(engines, (self._ends.link.rate, None), request, progress, cancel)
-        # Only now, since an engine that isn't running can't be told of a cut.
+        # Ask for a share only now: an engine must be running to be told of a lower rate.
         with request.share.kept(self._set_rate, cancel) as share:
             return self._move(engines, share, request, progress, cancel)
 
@@ -55,7 +55,7 @@ class NativeEngine:
         opening = [functools.partial(self._open, node) for node in (ends.sender, ends.receiver)]
         engines = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(OccupiedError),
-            # Somebody is waiting for a test volume.
+            # A person is waiting for a test volume, so give up sooner.
             stop=tenacity.stop_after_attempt(_OCCUPIED_TRIES if request.manifest_hash else 3),
             wait=tenacity.wait_random(*_OCCUPIED_PAUSE),
             sleep=cancel.sleep,
@@ -158,7 +158,7 @@ class NativeEngine:
 
 @contextlib.contextmanager
 def idle_engines_stopped(sites: Sites) -> Iterator[None]:
-    """For a command that should leave no process behind. They would go a little later anyway."""
+    """Stop the idle engines on exit, for a command that should leave no process behind."""
 
     def stop(node: Node, cancel: Cancel) -> None:
         with contextlib.suppress(ShotrelayError):

@@ -21,7 +21,7 @@ class Part:
     cancel: Cancel
 
     def clear(self) -> None:
-        """Remove it, with any engine's journal, mark or temporary file."""
+        """Remove the part, with any engine's journal, mark or temporary file."""
         self._find("-delete")
 
     def mark(self, engine: str) -> None:
@@ -31,9 +31,10 @@ class Part:
         return bool(self._find("-name", f"{self.path.name}.{engine}"))
 
     def written(self) -> int:
-        """The bytes that have arrived, under whatever name and in whatever order.
+        """The bytes that have arrived, in any file and in any order.
 
-        A file's length counts its holes, and its blocks count room that is only reserved.
+        A file's length includes holes and its blocks include reserved space, so the smaller one
+        counts.
         """
         files = (line.split() for line in self._find("-printf", r"%s %b\n").splitlines())
         return sum(min(int(length), int(blocks) * _BLOCK) for length, blocks in files)

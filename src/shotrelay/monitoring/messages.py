@@ -30,13 +30,13 @@ class Message:
 
 
 def _shortened(line: str) -> str:
-    """From the middle, since a key comes first and its reason last."""
+    """Cut a long line in the middle, since its key comes first and its reason last."""
     half = _LONGEST_LINE // 2
     return line if len(line) <= _LONGEST_LINE else f"{line[:half]}...{line[-half:]}"
 
 
 def claim_on_this_machine(config: Config, topic: str) -> bool:
-    """Stands in for the catalog's record of messages, since its outage fails every task at once."""
+    """Limit repeated messages without the catalog, whose outage fails every task at once."""
     try:
         folder = config.state_dir / "notices"
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The catalog's totals as Prometheus metrics. docs/how-to/monitor.md describes each."""
+"""The catalog's totals as Prometheus metrics."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -63,7 +63,7 @@ class Metrics(Collector):
         self._families: dict[str, Metric] = {}
 
     def add(self, labels: dict[str, str], /, **values: float | datetime | None) -> None:
-        """What isn't known gets no sample."""
+        """Add a sample for each value that isn't None."""
         for name, value in values.items():
             if value is None:
                 continue

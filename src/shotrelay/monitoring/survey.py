@@ -1,4 +1,4 @@
-"""survey: keeps what the dashboard and the metrics show fresh, also while nothing moves."""
+"""survey: updates the figures for the dashboard and the metrics, even while nothing moves."""
 
 from shotrelay import text
 from shotrelay.catalog.sites import pauses, registry
@@ -8,7 +8,7 @@ from shotrelay.steps.sites.check_site import prepare
 
 
 def survey(ctx: Context) -> None:
-    """A site's fault is recorded, and fails only the runs that need the site."""
+    """Check every site. An error is recorded, and fails only the runs that need that site."""
     with ctx.catalog.transaction() as db:
         registry.register(db, ctx.config)
     with ctx.catalog.transaction() as db:

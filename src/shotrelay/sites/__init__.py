@@ -30,10 +30,10 @@ class Sites:
         self._locks: dict[tuple[str, str], threading.Lock] = defaultdict(threading.Lock)
         self._chosen: dict[str, tuple[Node, float]] = {}
         self.known_down: Callable[[str], Collection[str]] = lambda _: ()
-        """The nodes of a site that the catalog gives no work."""
+        """Returns the nodes of a site that the catalog knows to be down."""
 
     def open(self, name: str) -> Node:
-        """Any node that is fit for work on the whole site."""
+        """Open any node that can do work for the whole site."""
         site = self._site(name)
         node, until = self._chosen.get(name, (None, 0))
         if not (node and node.agent.alive and time.monotonic() < until):
@@ -46,7 +46,7 @@ class Sites:
         return node
 
     def open_node(self, name: str, node_name: str) -> Node:
-        """With no `node_name`, the first. A node that has no name answers to any."""
+        """Open the named node, or the first one. A site's only node matches any name."""
         site = self._site(name)
         settings = site.nodes.get(node_name, site.nodes.get("")) if node_name else site.each_node[0]
         if settings is None:
@@ -76,10 +76,10 @@ class Sites:
         return RemoteNode(name, site, login)
 
     def open_meanwhile(self, names: Iterable[str], node_name: str | None = None) -> None:
-        """A login at a distant site takes seconds, which other work can hide."""
+        """Start logging in in the background, since that takes seconds at a distant site."""
 
         def connect(name: str, node: str) -> None:
-            # Whoever needs the site meets the fault again, and reports it.
+            # The code that needs the site gets the same error again, and reports it.
             with suppress(ShotrelayError):
                 self.open_node(name, node)
 

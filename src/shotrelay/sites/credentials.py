@@ -35,7 +35,7 @@ class Connections(Protocol):
 
 
 class NoConnections:
-    """What the command line has."""
+    """For the command line, which has no Airflow connections."""
 
     def ssh(self, conn_id: str) -> SshLogin:
         raise _unseen(conn_id, "ssh")

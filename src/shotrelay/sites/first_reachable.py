@@ -15,7 +15,7 @@ _HEAD_START_SECONDS = 2
 
 
 def fittest(openers: Sequence[Callable[[], Node]], sources: list[str]) -> Node:
-    """The first to answer that lacks no mount, or else the one that lacks the fewest."""
+    """The first node that answers and has every mount, or else the one that lacks the fewest."""
     if len(openers) == 1:
         return openers[0]()
     asked: list[Future[tuple[int, Node]]] = []
@@ -34,7 +34,7 @@ def fittest(openers: Sequence[Callable[[], Node]], sources: list[str]) -> Node:
 
 
 def most_hopeful(faults: Iterable[Fault]) -> Fault:
-    """Which of its nodes' faults stands for the site's: it is back as soon as any one is."""
+    """The error to report for a site. A temporary one wins, since one working node is enough."""
     return max(faults, key=lambda fault: isinstance(fault, TemporaryError))
 
 

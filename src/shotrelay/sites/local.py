@@ -14,10 +14,10 @@ from shotrelay.sites.node import SshAccess
 
 
 def start_agent(site: str, argv: Sequence[str]) -> Agent:
-    """`argv` ends with the agent's path."""
+    """Start an agent on this machine. `argv` ends with the agent's path."""
     pipe = subprocess.PIPE
     try:
-        # Its own session keeps Ctrl-C from it: it stops in good order when its stdin closes.
+        # In its own session it doesn't get Ctrl-C. It stops cleanly when its stdin closes.
         process = subprocess.Popen(
             [*argv, "serve"], stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
         )
@@ -29,7 +29,7 @@ def start_agent(site: str, argv: Sequence[str]) -> Agent:
     stdin = process.stdin
 
     def write(line: bytes) -> None:
-        # Past the buffer, whose lock would keep `close` waiting for an agent that hangs.
+        # Bypass the buffer, whose lock would make `close` wait for an agent that hangs.
         rest = memoryview(line)
         while rest:
             rest = rest[os.write(stdin.fileno(), rest) :]

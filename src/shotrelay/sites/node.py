@@ -25,7 +25,7 @@ class SshAccess:
 
 class Node(Protocol):
     name: str
-    """Its site's."""
+    """The name of its site."""
 
     title: str
     """For messages: its site, and which node it is where there are several."""
@@ -34,12 +34,12 @@ class Node(Protocol):
     agent: Agent
 
     address: str
-    """Where other sites dial it."""
+    """The address that other sites connect to."""
 
     ssh: SshAccess | None
 
     def s5cmd(self) -> str:
-        """The program's path on the node, where it is put if need be."""
+        """The path of s5cmd on the node. It is uploaded if it is missing."""
 
     def close(self) -> None: ...
 
@@ -49,6 +49,6 @@ def slot(node: Node, volume: str, lease: int) -> Slot:
 
 
 def spool_size(site: Site, prepared: Prepared) -> int:
-    """What volumes may take of a node's spool, given the result of `prepare`."""
+    """The space that volumes may use in a node's spool, given the result of `prepare`."""
     room = prepared.spool_free + prepared.spool_used
     return site.spool_size or max(1, int(_SPOOL_SHARE * room))

@@ -25,7 +25,7 @@ from shotrelay.sites.credentials import SshLogin
 from shotrelay.sites.node import SshAccess
 from shotrelay.text import printable
 
-# Large enough that a listing isn't held to one window a round trip.
+# Large enough that the window doesn't slow down a listing on a long link.
 _WINDOW = 32 * 2**20
 _LONGEST_BANNER = 2**20
 _ABANDONED_UPLOAD_SECONDS = 3600
@@ -64,7 +64,7 @@ class RemoteNode:
 
     def _start_agent(self) -> Agent:
         path = self.site.agent_path or self._versioned(programs.agent())
-        # Trying first saves the round trips of a look through SFTP.
+        # Try to run it first, which saves the round trips of checking over SFTP.
         try:
             return self._serve(path)
         except NoGreetingError as error:

@@ -25,7 +25,7 @@ _KEEPALIVE_SECONDS = 10
 _DEAD_PEER_MS = 45_000
 _MOST_JUMPS = 8
 
-# paramiko logs a traceback for each fault that it also raises.
+# paramiko logs a traceback for each error that it also raises.
 logging.getLogger("paramiko").setLevel(logging.CRITICAL)
 
 
@@ -146,7 +146,7 @@ class _Dialler:
     def _explained(
         self, error: Exception, transport: paramiko.Transport | None, where: str
     ) -> ShotrelayError:
-        # paramiko raises the fault of the last kind of key it tried, which says little.
+        # paramiko raises the error of the last kind of key that it tried, which says little.
         greeted = transport and transport.is_active() and transport.initial_kex_done
         if isinstance(error, paramiko.BadAuthenticationType) or (
             greeted and "timeout" not in str(error).lower()
@@ -190,7 +190,7 @@ class _Dialler:
     def _trust(
         self, login: SshLogin, options: dict[str, Any], hostname: str, port: int
     ) -> tuple[list[paramiko.PKey], str]:
-        """The host keys to accept, and what to say of any other."""
+        """The host keys to accept, and the message for any other key."""
         shown = f"{self.name}: the host key of {hostname} ({{fingerprint}})"
         if login.host_key:
             typed = login.host_key if " " in login.host_key else f"ssh-rsa {login.host_key}"
@@ -224,7 +224,7 @@ def _socket(via: _Hop | None, proxy_command: str | None, hostname: str, port: in
 
 
 def _transport(sock: Any, trusted: list[paramiko.PKey], more: dict[str, Any]) -> paramiko.Transport:
-    """One that asks the server for a kind of host key that we know."""
+    """A transport that asks the server for a kind of host key that we know."""
     transport = paramiko.Transport(sock, **more)
     known = {key.get_name() for key in trusted}
     if "ssh-rsa" in known:

@@ -19,12 +19,12 @@ _USUAL_MIB = (5, 8, 10, 15, 16, 25, 32, 50, 64, 100, 128, 256, 512, 1024)
 
 
 class NoPartsError(Exception):
-    """The server doesn't tell of single parts."""
+    """The server gives no information about an object's parts."""
 
 
 @dataclass(frozen=True)
 class Checksum:
-    """As the agent takes it."""
+    """A checksum in the form that the agent takes."""
 
     kind: str
     digest: str
@@ -34,7 +34,7 @@ class Checksum:
 
 
 def find(ask: Ask, etag: str, size: int, *, by_etag: bool, thorough: bool) -> Checksum | None:
-    """Unless it is `thorough`, it takes the likely for granted, so a mismatch may be its own."""
+    """Find the object's checksum. Unless `thorough`, it guesses, so a mismatch may be false."""
     digest, parts = match.groups() if (match := _ETAG.fullmatch(etag)) else (None, None)
     if by_etag and digest and not parts and not thorough:
         return Checksum("md5", digest.lower())
@@ -52,7 +52,7 @@ def find(ask: Ask, etag: str, size: int, *, by_etag: bool, thorough: bool) -> Ch
         found.append((name.lower(), base64.b64decode(value).hex(), int(of_parts or 0)))
     if not found:
         return None
-    # One of the whole needs no sizes of parts.
+    # Prefer a checksum of the whole object, which needs no part sizes.
     kind, value, count = min(found, key=lambda one: bool(one[2]))
     if not count:
         return Checksum(kind, value)

@@ -15,7 +15,7 @@ class Directory:
     def __init__(
         self, root: str, node: Node, *, follow: bool = False, own: Sequence[str] = ()
     ) -> None:
-        """No link is followed to the site's `own` store and spools."""
+        """Links into the site's `own` store and spools are never followed."""
         self._root = root
         self._follow = follow
         self._own = list(own)
@@ -50,7 +50,7 @@ class Directory:
 
 @contextmanager
 def _noting_a_closed_root() -> Iterator[Callable[[Listing], None]]:
-    """Before `list` fails at the root, an event tells its mode under the empty key."""
+    """Raise ClosedError if `list` reports the root's mode (the empty key) and then fails."""
     modes: list[int] = []
     try:
         yield lambda event: modes.extend(mode for key, mode in event.closed if not key)

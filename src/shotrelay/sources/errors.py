@@ -8,10 +8,10 @@ GONE = Fault(Code.GONE, "it vanished before it was read: the next scan notes tha
 
 
 class ObjectError(ShotrelayError):
-    """The rest of the bucket may be fine."""
+    """One object can't be read. The rest of the bucket may be fine."""
 
 
 class BotchedError(TemporaryError):
-    """The server answered badly for one object, and may do better another time."""
+    """The server sent a bad response for one object. Another try may work."""
 
     code = Code.S3_UNAVAILABLE

@@ -15,7 +15,7 @@ Listed = tuple[bytes, str, int, int, int, str]
 class Batch:
     files: Sequence[Listed]
     skipped: Sequence[tuple[bytes, str]] = ()
-    """What is no file or symlink, and what it is."""
+    """Entries that are neither files nor symlinks, each with its type."""
     unreadable: Sequence[tuple[bytes, str]] = ()
     """Keys and folders that couldn't be listed, and why."""
     outside: Sequence[bytes] = ()
@@ -23,11 +23,11 @@ class Batch:
     dangling: Sequence[bytes] = ()
     """The other symlinks that point to nothing."""
     closed: Sequence[tuple[bytes, int]] = ()
-    """What is unreadable and not open to everybody, with the most that a mode below can have."""
+    """Unreadable entries that aren't open to everybody, with the widest mode possible below."""
 
 
 class ClosedError(ShotrelayError):
-    """The source can't be listed, and no file in it has more than `mode`."""
+    """The source can't be listed, and no file in it is more open than `mode`."""
 
     def __init__(self, cause: ShotrelayError, mode: int) -> None:
         super().__init__(str(cause), cause.code)
@@ -39,12 +39,12 @@ class Archive(Protocol):
         """The names of the top-level folders."""
 
     def children(self, folder: bytes, cancel: Cancel) -> list[tuple[bytes, int | None]]:
-        """The folders in one that is empty or ends in `/`, and when their own entries changed."""
+        """The subfolders of `folder` (empty, or ending in `/`), with their times of change."""
 
     def listing(self, folders: Sequence[bytes] | None, cancel: Cancel) -> Iterator[Batch]:
-        """Everything, or all below these folders of any depth, in no order.
+        """List everything, or everything below these folders, in any order.
 
-        It raises rather than end early.
+        If it can't finish, it raises an error.
         """
 
     def check(self, cancel: Cancel) -> str:

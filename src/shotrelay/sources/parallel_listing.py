@@ -14,7 +14,7 @@ AT_ONCE = 16
 _MOST_WAITING = 10_000
 
 HandOver = Callable[[str], bool]
-"""Leaves a folder to another thread, unless too many wait already."""
+"""Gives a folder to another thread. Returns False if too many are already waiting."""
 Walk = Callable[[str, HandOver, Cancel], Iterator[Batch]]
 
 

@@ -56,7 +56,7 @@ class Head:
     mtime_ns: int
 
     def has(self, listed: str) -> bool:
-        """Some servers send an ETag with an object, but none in a listing."""
+        """Whether it matches a listed token. Some servers leave the ETag out of a listing."""
         return listed in (self.token, token("", self.mtime_ns))
 
 
@@ -106,7 +106,10 @@ class Bucket:
         hand_over: parallel_listing.HandOver,
         cancel: Cancel,
     ) -> Iterator[Batch]:
-        """S3 itself splits a large folder by the delimiter, so no order of keys is relied on."""
+        """List a folder.
+
+        A large one is split by S3's delimiter, so the order of keys doesn't matter.
+        """
         pages = self._pages(prefix, cancel, answered)
         if _has_large_folders(first := next(pages), prefix):
             pages = self._pages(prefix, cancel, answered, Delimiter="/")
@@ -159,7 +162,7 @@ class Bucket:
     def checksums(
         self, objects: Sequence[tuple[bytes, str, int]], cancel: Cancel, *, thorough: bool = False
     ) -> list[Checksum | Fault | None]:
-        """For each key, token and size. A fault says why the object isn't as it was listed."""
+        """The checksum for each key, token and size, or why the object isn't as it was listed."""
 
         def find(listed: tuple[bytes, str, int]) -> Checksum | Fault | None:
             key, its_token, size = listed
@@ -192,7 +195,7 @@ class Bucket:
         return found
 
     def read(self, key: bytes, token: str, size: int, piece: int) -> Generator[bytes, None, None]:
-        """An object's bytes, `piece` at a time. They come from one answer, so of one version."""
+        """Yield an object's bytes in pieces. They come from one response, so from one version."""
         with self._explained(), _blamed_on_the_object():
             found = self._client.get_object(Bucket=self.name, Key=self.whole_key(key))
             with closing(found["Body"]) as body:
@@ -217,7 +220,7 @@ class Bucket:
     def _pages(
         self, prefix: str, cancel: Cancel, answered: threading.Event | None = None, **options: Any
     ) -> Iterator[Any]:
-        """A listing can take hours, so once the server has `answered`, a fault is waited out."""
+        """Yield a listing's pages. Once the server has `answered`, temporary errors are retried."""
         answered = answered or threading.Event()
         patiently = tenacity.Retrying(
             retry=tenacity.retry_if_exception(
@@ -365,7 +368,7 @@ def _s5cmd_credentials(session: boto3.Session) -> dict[str, str]:
 
 
 def _has_large_folders(first: Any, prefix: str) -> bool:
-    """By a folder's first page. Listing small ones one by one would only take more requests."""
+    """Whether the first page shows a few large subfolders, which are worth listing separately."""
     if not (first["IsTruncated"] and first["Objects"]):
         return False
     names = [found.key[len(prefix) :].partition("/") for found in first["Objects"]]

@@ -1,4 +1,4 @@
-"""Reads the objects in a page of an S3 listing, since botocore's parser would bound its rate."""
+"""Parses the objects in a page of an S3 listing, because botocore's parser is too slow."""
 
 import re
 from datetime import datetime
@@ -55,7 +55,7 @@ def token(etag: str, mtime_ns: int) -> str:
 
 
 def nanoseconds(time: datetime | None) -> int:
-    """In whole seconds, since a listing may have finer times than an object's headers."""
+    """The time in whole seconds, since a listing may be more exact than an object's headers."""
     return int(time.timestamp()) * 10**9 if time else 0
 
 
@@ -67,7 +67,7 @@ def _parse_time(text: str | None) -> int:
 
 
 def _encoded(body: bytes) -> bytes:
-    """Does what boto3 asked for, where a server ignores `encoding-type=url`.
+    """URL-encode the keys, for a server that ignores `encoding-type=url`.
 
     An XML parser would refuse a whole page for one control character, and read CR as LF.
     """

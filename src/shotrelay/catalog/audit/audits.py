@@ -65,7 +65,7 @@ def latest(db: sa.Connection, site: str, *, finished: bool = False) -> Audit | N
 
 
 def begin(db: sa.Connection, site: str, holder: str, full: bool) -> Audit:
-    """A holder that tries again keeps what it has read. Findings are always made anew."""
+    """Start an audit, or continue the holder's unfinished one. Findings always start empty."""
     unfinished = sa.select(_TABLE.id).where(_TABLE.site == site, _TABLE.finished_at.is_(None))
     db.execute(sa.delete(Finding).where(Finding.audit_id.in_(unfinished)))
     last = latest(db, site)
@@ -90,7 +90,7 @@ def record_read(db: sa.Connection, audit_id: int, replicas: Collection[int]) -> 
 
 
 def totals(db: sa.Connection, replicas: sa.ColumnElement[bool]) -> tuple[int, int]:
-    """The files and bytes that they brought."""
+    """The verified files and bytes of these replicas."""
     sums = (sa.func.sum(Replica.verified_files), sa.func.sum(Replica.verified_bytes))
     files, size = db.execute(sa.select(*sums).where(replicas)).one()
     return int(files or 0), int(size or 0)

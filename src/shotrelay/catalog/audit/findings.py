@@ -1,4 +1,4 @@
-"""What an audit has recorded. Each finding is a problem until it is mended."""
+"""What audits have found. Each finding is a problem until it is fixed."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
@@ -18,13 +18,13 @@ from shotrelay.catalog.problems.problems import Problem
 from shotrelay.codes import Code, Fault
 
 MOST_UNKNOWN = 1000
-"""No more unknown files become problems. A store that awaits adoption has millions."""
+"""At most this many unknown files become problems. Before adoption, a store has millions."""
 
 MOST_DAMAGED = 10_000
-"""Nor do more damaged ones. Repair goes by the exceptions, and so reaches them all."""
+"""At most this many damaged files become problems. A repair still covers all of them."""
 
 MOST_OTHERS = 1000
-"""Nor do more of each other kind, but for receipts."""
+"""The same limit for each other kind of finding. Receipts have no limit."""
 
 _MORE = "the audit found more than is listed here: its --json has it all"
 _PAGE = 10_000
@@ -43,14 +43,14 @@ class Found(NamedTuple):
     source: str | None
     flaw: Flaw
     name: bytes
-    """A key. For an unknown file, a receipt or what is too open, its path below the store."""
+    """A key. For an unknown file, a receipt or a path that is too open: its path in the store."""
     reason: str
     mended: bool = False
     code: Code | None = None
 
     @property
     def is_key(self) -> bool:
-        """Whether `name` is one."""
+        """Whether `name` is a key, and not a path."""
         about_a_receipt = self.name.startswith(b".shotrelay/receipts/")
         unreadable = self.flaw == Flaw.UNREADABLE and not about_a_receipt
         return unreadable or self.flaw in (*DAMAGE, Flaw.SUPERSEDED)
@@ -82,7 +82,7 @@ def read(db: sa.Connection, audit_id: int, *which: sa.ColumnElement[bool]) -> It
 
 
 def of_site(site: str) -> sa.ColumnElement[bool]:
-    """A choice of problems."""
+    """A filter for the problems that audits found at the site."""
     return problems.matching(site=site, step=Step.AUDIT)
 
 
@@ -93,21 +93,21 @@ def count(db: sa.Connection, audit: Audit) -> None:
 
 
 def stop(db: sa.Connection, audit: Audit, sources: list[str], why: str, mend: str) -> None:
-    """The audit waits for a person. Nothing that it found is recorded as damage."""
+    """Stop the audit until a person approves. Nothing that it found is recorded as damage."""
     count(db, audit)
     audits.update(db, audit.id, awaits=why)
     record_faults(db, audit.site, dict.fromkeys(sources, Fault(Code.STORE_LOSS, f"{why}: {mend}")))
 
 
 def record_faults(db: sa.Connection, site: str, faults: Mapping[str, Fault]) -> None:
-    """For each source, what kept the audit from its work. They stand until the next one ends."""
+    """Record why each source couldn't be audited. These problems last until the next audit ends."""
     table = models.Problem
     problems.clear(db, of_site(site), table.key.is_(None), table.code != Code.MORE_DAMAGE)
     problems.record(db, (Problem(name, Step.AUDIT, *why, site) for name, why in faults.items()))
 
 
 def finish(db: sa.Connection, audit: Audit) -> None:
-    """Its findings take the place of the last audit's."""
+    """Finish the audit. Its findings replace those of the previous audit."""
     _lock_findings(db, audit.site)
     earlier = sa.select(tables.Audit.id).where(tables.Audit.site == audit.site)
     db.execute(
@@ -115,13 +115,13 @@ def finish(db: sa.Connection, audit: Audit) -> None:
     )
     count(db, audit)
     audits.update(db, audit.id, finished_at=sa.func.clock_timestamp())
-    # A store of volumes may have had a second copy all along.
+    # A store of volumes may already have a second, good copy.
     _mend(db, audit, _is_mended(audit.site))
     _record_problems(db, audit)
 
 
 def _record_problems(db: sa.Connection, audit: Audit) -> None:
-    """One that still stands keeps its row, and so the time when it was found."""
+    """Turn findings into problems. A problem that was already known keeps its row and its date."""
     # A nested loop would scan the problems again for each finding, while their table grows.
     db.execute(sa.text("SET LOCAL enable_nestloop = off"))
     table = models.Problem
@@ -153,7 +153,7 @@ def _record_problems(db: sa.Connection, audit: Audit) -> None:
 
 
 def note_mended(db: sa.Connection, site: str, volume_id: int | None = None) -> None:
-    """Call it when revisions have become verified at the site: the volume's, or any."""
+    """Clear the findings that are fixed by newly verified revisions: the volume's, or any."""
     _lock_findings(db, site)
     audit = audits.latest(db, site, finished=True)
     if not audit or audit.repaired >= audit.missing + audit.corrupt:
@@ -167,7 +167,7 @@ def note_mended(db: sa.Connection, site: str, volume_id: int | None = None) -> N
 
 
 def note_closed(db: sa.Connection, site: str, paths: Collection[bytes]) -> None:
-    """Call it when these paths below the site's store are no longer too open."""
+    """Clear the findings about these paths in the store, which are no longer too open."""
     if paths and (audit := audits.latest(db, site, finished=True)) and audit.too_open:
         _lock_findings(db, site)
         named = Finding.name == sa.any_(sa.literal(list(paths), sa.ARRAY(sa.LargeBinary)))
@@ -176,14 +176,14 @@ def note_closed(db: sa.Connection, site: str, paths: Collection[bytes]) -> None:
 
 
 def note_all_closed(db: sa.Connection, audit: Audit, source: str) -> None:
-    """A person may have closed some since the audit."""
+    """Clear all of the source's "too open" findings, including those that a person fixed."""
     _lock_findings(db, audit.site)
     _mend(db, audit, Finding.flaw == Flaw.TOO_OPEN, Finding.source == source)
     _clear_the_rest(db, audit)
 
 
 def _clear_the_rest(db: sa.Connection, audit: Audit) -> None:
-    """Ends the problem that stands for all the findings which aren't listed."""
+    """Clear the "more than is listed" problem, once the findings behind it are fixed."""
     still_open = audit.too_open > MOST_OTHERS and sources_with(db, audit, Flaw.TOO_OPEN)
     lasting = max(audit.unreadable, audit.superseded) > MOST_OTHERS
     if not (audit.damaged > 0 or still_open or lasting):
@@ -191,7 +191,7 @@ def _clear_the_rest(db: sa.Connection, audit: Audit) -> None:
 
 
 def note_shown(db: sa.Connection, source: str, site: str, folders: Collection[bytes]) -> None:
-    """Call it when these shots have appeared at the site, each with a new record."""
+    """Clear the findings about these shots, which have appeared at the site with new records."""
     note_mended(db, site)
     if (audit := audits.latest(db, site, finished=True)) and audit.receipts:
         paths = [path_of(source, folder) for folder in folders]
@@ -200,12 +200,12 @@ def note_shown(db: sa.Connection, source: str, site: str, folders: Collection[by
 
 
 def path_of(source: str, folder: bytes) -> bytes:
-    """What a finding about a shot's record is named."""
+    """The name of a finding about a shot's record."""
     return f"{source}/".encode() + folder
 
 
 def bad_records(db: sa.Connection, audit: Audit) -> dict[str, list[bytes]]:
-    """For each source, the folders of the shots."""
+    """For each source, the folders of the shots whose records are missing or damaged."""
     folders: dict[str, list[bytes]] = {}
     which = (Finding.flaw == Flaw.RECEIPT, Finding.replica_id.is_(None), ~Finding.mended)
     for found in read(db, audit.id, *which):
@@ -219,7 +219,7 @@ def note_receipt_written(db: sa.Connection, audit: Audit, replica_id: int) -> No
 
 
 def bad_receipts(db: sa.Connection, audit: Audit) -> list[int]:
-    """Their replicas."""
+    """The ids of the replicas whose receipts are missing or damaged."""
     query = sa.select(Finding.replica_id).where(Finding.audit_id == audit.id, ~Finding.mended)
     found = db.scalars(query.where(Finding.flaw == Flaw.RECEIPT).distinct())
     return sorted(filter(None, found))
@@ -231,15 +231,15 @@ def sources_with(db: sa.Connection, audit: Audit, *flaws: Flaw) -> list[str]:
 
 
 def _lock_findings(db: sa.Connection, site: str) -> None:
-    """Or a repair that lands while an audit finishes would be seen by neither.
+    """Lock the site's findings, so that an audit and a repair that end together see each other.
 
-    It comes after the lock on a campaign, never before.
+    Take it after the lock on a campaign, never before.
     """
     lock(db, f"findings {site}")
 
 
 def _is_mended(site: str) -> sa.ColumnElement[bool]:
-    """The site has that revision again, or the key's newest, or no longer needs either."""
+    """Whether the site has the revision again, has the key's newest one, or needs neither."""
     damaged = sa.exists().where(
         Exception_.replica_id == Finding.replica_id,
         Exception_.revision_id == Finding.revision_id,

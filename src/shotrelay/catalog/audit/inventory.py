@@ -1,8 +1,8 @@
-"""What a store should hold, against what it lists. An audit's session keeps the temporary tables.
+"""Compares what a store should hold with its listing, in temporary tables.
 
-A store **answers for** the newest revision of each key that was verified there. That includes one
-which was found damaged and isn't repaired yet, since it may be found good again. It
-also **keeps** the revisions that were good when they were replaced.
+The audit **expects** the newest revision of every key that was verified there. That includes a
+damaged copy that isn't repaired yet, since it may be found good again. The store also **keeps** the
+revisions that were good when they were replaced.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -86,7 +86,7 @@ _EXCEPTION = sa.and_(
 _ITS_MEMBER = sa.and_(Member.volume_id == Replica.volume_id, Member.revision_id == Revision.id)
 GOOD = Exception_.replica_id.is_(None)
 SENT = sa.and_(Replica.publishes, holdings.VERIFIED | Replica.admitted_at.is_not(None))
-"""It may have put files into the store, whatever became of it."""
+"""Whether a replica may have put files into the store, even if it failed later."""
 
 
 class Copy(NamedTuple):
@@ -102,7 +102,7 @@ class Copy(NamedTuple):
 class Kept(NamedTuple):
     copy: Copy
     paths: list[bytes]
-    """In `superseded/`, those that may have it."""
+    """The paths in `superseded/` that may hold it."""
 
 
 class Shown(NamedTuple):
@@ -140,6 +140,7 @@ def members(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tupl
 
 
 def answered_for(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
+    """A query over the copies that the audit expects at the site."""
     unrepaired = sa.case((Exception_.damaged, ~holdings.verified_at(site)), else_=False)
     overtaken = sa.exists().where(_overtaken.c.revision_id == Member.revision_id)
     return members(site, *columns).where(holdings.VERIFIED, GOOD | unrepaired, ~overtaken)
@@ -150,7 +151,7 @@ def _kept_query(*columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, 
 
 
 def _may_have(keyed: bool) -> sa.Select[bytes]:
-    """The paths in `superseded/` that may have a revision. One too long for S3 tells no key."""
+    """The paths in `superseded/` that may hold a revision. A hashed S3 path shows no key."""
     listed = _superseded.c
     key = listed.key == Revision.key if keyed else listed.key.is_(None)
     alike = (listed.source == Revision.source, listed.size == Revision.size, key)
@@ -163,7 +164,7 @@ def _either(*choices: sa.Select[int]) -> sa.Select[int]:
 
 
 class Inventory:
-    """Every method commits: an audit takes hours, and would hold up every vacuum."""
+    """One audit's comparison. Every method commits, since a long transaction blocks vacuum."""
 
     def __init__(self, db: sa.Connection, audit: Audit, sources: Iterable[str]) -> None:
         self.db, self.audit, self.site = db, audit, audit.site
@@ -178,12 +179,12 @@ class Inventory:
         self._note_kept()
 
     def catch_up(self) -> None:
-        """Before findings are judged: deliveries have gone on, and there may be millions."""
+        """Before judging the findings, take in the deliveries since the start, and analyze."""
         self.db.execute(sa.text(f"ANALYZE {SCHEMA}.finding"))
         self._note_overtaken()
 
     def _note_overtaken(self) -> None:
-        """Finds the revisions whose place a newer one has taken."""
+        """Find the revisions that a newer one has replaced at the site."""
         older = aliased(Revision)
         same_key = (older.source == Revision.source) & (older.key == Revision.key)
         query = members(self.site, older.id).where(holdings.VERIFIED, GOOD | Exception_.damaged)
@@ -191,7 +192,7 @@ class Inventory:
         self._fill(_overtaken, query.distinct())
 
     def _note_kept(self) -> None:
-        """Before any listing, so that all of them must be in it."""
+        """Find the replaced revisions that the store keeps. It runs before the store is listed."""
         old, its = aliased(Revision), aliased(Member)
         # Identical content is kept only once.
         same = members(self.site, Member.revision_id).where(
@@ -225,7 +226,7 @@ class Inventory:
         return dict(self.db.execute(sa.select(Source.name, has).order_by(Source.name)).all())
 
     def held(self, source: str) -> tuple[int, int]:
-        """The files and bytes that the store answers for."""
+        """The number of files and bytes that the store should hold."""
         each = answered_for(self.site, Revision.id, Revision.size).distinct()
         files = each.where(Revision.source == source, Revision.kind != Kind.DIRECTORY).subquery()
         totals = sa.select(sa.func.count(), sa.func.coalesce(sa.func.sum(files.c.size), 0))
@@ -246,7 +247,7 @@ class Inventory:
         self.db.commit()
 
     def compare_files(self, source: str, with_kinds: bool) -> Iterator[list[Copy]]:
-        """Records the unknown files. Yields the copies that the listing doesn't bear out."""
+        """Record the unknown files. Yield the copies that are not listed as expected."""
         self.db.execute(sa.text("ANALYZE listed, receipts"))
         mine = Revision.source == source
         self._find_hashed_keys(mine)
@@ -264,7 +265,7 @@ class Inventory:
             yield self._copies(sa.tuple_(Replica.id, Member.revision_id).in_(within))
 
     def compare_images(self, source: str, folder_of: Callable[[str], str]) -> sa.Select[int]:
-        """Records the unknown files. Selects the replicas that the listing doesn't bear out."""
+        """Record the unknown files. Select the replicas whose images are not listed as expected."""
         self.db.execute(sa.text("ANALYZE listed, receipts"))
         campaigns = sa.select(Volume.campaign).where(Volume.source == source).distinct()
         folders = {campaign: folder_of(campaign) for campaign in self.db.scalars(campaigns)}
@@ -293,10 +294,10 @@ class Inventory:
         self.db.commit()
 
     def doubtful_kept(self, source: str) -> Iterator[list[Kept]]:
-        """Those that no listing bears out, and those that were lost at the last audit."""
+        """The kept revisions that are not listed, or that the last audit found lost."""
         self.db.execute(sa.text("ANALYZE superseded"))
         listed = sa.exists().where(_listed.c.key == Revision.key, _listed.c.size == Revision.size)
-        # In S3, a file that its shot has dropped keeps its path.
+        # In S3, a file that was removed from its shot stays at its path.
         unlisted = _kept_query(*_kept.c).where(
             ~_may_have(True).exists(), ~_may_have(False).exists()
         )
@@ -330,7 +331,7 @@ class Inventory:
         return sa.select(*columns).where(*found)
 
     def _pages(self, pairs: sa.Select[*tuple[Any, ...]]) -> Iterator[sa.Select[*tuple[Any, ...]]]:
-        """Of replicas and revisions."""
+        """Split a query for pairs of replica and revision into pages."""
         self._fill(_suspects, pairs)
         pair, last = sa.tuple_(*_suspects.c), (0, 0)
         while page := self.db.execute(
@@ -348,7 +349,7 @@ class Inventory:
         return _either(here.where(~listed), here.where(Replica.id.in_(damaged)))
 
     def shots(self, source: str) -> Iterator[list[Shown]]:
-        """Only those that are a folder have records."""
+        """The shots that should have a record in the store: those with a folder of their own."""
         query = sa.select(Shot.name, Shot.number, ShotCopy.sequence).join_from(Shot, ShotCopy)
         query = query.where(Shot.source == source, ShotCopy.site == self.site)
         query = query.where(sa.func.substr(Shot.name, sa.func.length(Shot.name)) == b"/")
@@ -364,9 +365,9 @@ class Inventory:
         self._fill(_queue, sa.select(place, _covered.c.replica_id).where(*chosen))
 
     def enqueue_slice(self, share: float, least: int, overdue_after: timedelta) -> int:
-        """This share of the bytes, and all that are overdue. Returns their bytes.
+        """Queue this share of the bytes, and all overdue replicas. Returns the bytes queued.
 
-        First come those that were never read from the disk, then those read longest ago.
+        Replicas that no audit has read come first, and then those that were read longest ago.
         """
         replicas = _covered.join(Replica, Replica.id == _covered.c.replica_id)
         _, total = audits.totals(self.db, Replica.id.in_(sa.select(_covered.c.replica_id)))
@@ -375,7 +376,7 @@ class Inventory:
             Reading.replica_id == Replica.id, Reading.read_at >= self.audit.started_at
         )
         size = Replica.verified_bytes
-        # A slice ends beyond its budget. On a retry, that must not crowd out a damaged volume.
+        # A slice overshoots its budget. On a retry, that must not leave out a damaged volume.
         beyond = self.db.scalar(
             sa.select(sa.func.max(size)).select_from(replicas).where(read_by_now)
         )
@@ -416,7 +417,7 @@ class Inventory:
         return self._copies(Replica.id == any_of(replicas))
 
     def note_examined(self, replicas: Collection[int], sound: Collection[int]) -> None:
-        """The others count as read only once what was found in them is recorded."""
+        """Mark replicas as examined. Only the `sound` ones count as read before the audit ends."""
         audits.record_read(self.db, self.audit.id, sound)
         chosen = _covered.c.replica_id == any_of(replicas)
         self.db.execute(sa.update(_covered).where(chosen).values(examined=True))
@@ -426,7 +427,7 @@ class Inventory:
         self.db.commit()
 
     def unsound(self) -> list[int]:
-        """The replicas that were read, and don't count as read yet."""
+        """The replicas that were read and have findings, except the unreadable ones."""
         waiting = (_covered.c.examined, _covered.c.read_at.is_not(None))
         refused = sa.select(Finding.replica_id).where(
             Finding.audit_id == self.audit.id, Finding.flaw == Flaw.UNREADABLE

@@ -1,4 +1,4 @@
-"""Findings from when they are made until they are recorded as damage, or dismissed."""
+"""A running audit's findings, until they are recorded as damage or dismissed."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -69,13 +69,13 @@ def add(db: sa.Connection, audit: Audit, found: Iterable[Suspicion]) -> None:
 
 
 def forget_receipts(db: sa.Connection, audit: Audit, replicas: Collection[int]) -> None:
-    """They are being read a second time."""
+    """Delete the findings about these replicas' receipts, which are being read again."""
     theirs = (Finding.revision_id.is_(None), Finding.replica_id == any_of(replicas))
     db.execute(sa.delete(Finding).where(Finding.audit_id == audit.id, *theirs))
 
 
 def forget_repeats(db: sa.Connection, audit: Audit) -> None:
-    """A folder that is too open may be met with each of its volumes."""
+    """Keep one finding for each path that is too open. Several volumes may report one folder."""
     mine = (Finding.audit_id == audit.id, Finding.flaw == Flaw.TOO_OPEN)
     position = sa.func.row_number().over(partition_by=Finding.name).label("position")
     found = sa.select(Finding.id, position).where(*mine).subquery().c
@@ -85,7 +85,7 @@ def forget_repeats(db: sa.Connection, audit: Audit) -> None:
 
 
 def restore(db: sa.Connection, source: str, copies: Collection[Copy]) -> None:
-    """These were damaged, and are found good again."""
+    """Count these damaged copies as verified again, since they were found good."""
     by_replica = defaultdict(list)
     for copy in copies:
         by_replica[copy.replica_id].append(copy.revision_id)
@@ -102,9 +102,10 @@ def any_about_copies(db: sa.Connection, audit: Audit) -> bool:
 
 
 def dismiss_work_in_flight(db: sa.Connection, audit: Audit, *, in_place: bool) -> None:
-    """A store changes before the catalog does, and both have moved on since the copy was read.
+    """Dismiss the findings that a delivery during the audit explains.
 
-    `in_place` is for a store of files, where a newer revision takes the older one's path.
+    A store changes before the catalog does. `in_place` is for a store of files, where a newer
+    revision takes the path of the older one.
     """
     about_copies = (Finding.audit_id == audit.id, _DAMAGED)
     still_due = answered_for(audit.site, Member.revision_id).where(_ITS_COPY)
@@ -135,7 +136,7 @@ def dismiss_work_in_flight(db: sa.Connection, audit: Audit, *, in_place: bool) -
 
 
 def newly_lost(db: sa.Connection, audit: Audit) -> dict[str, int]:
-    """For each source, the files that count as verified and aren't there as they should be."""
+    """For each source, how many files count as verified but are missing or corrupt."""
     query = (
         sa.select(Revision.source, sa.func.count(Revision.id.distinct()))
         .join(Finding, Finding.revision_id == Revision.id)
@@ -146,7 +147,7 @@ def newly_lost(db: sa.Connection, audit: Audit) -> dict[str, int]:
 
 
 def record_damage(db: sa.Connection, audit: Audit, *, in_place: bool) -> None:
-    """In a store of files, all the replicas that have a revision share one copy of it."""
+    """Record the findings as damage. With `in_place`, all replicas of a revision share one copy."""
     mine = Finding.audit_id == audit.id
     order = (Finding.revision_id, Finding.replica_id)
     query = (
@@ -174,7 +175,7 @@ def record_damage(db: sa.Connection, audit: Audit, *, in_place: bool) -> None:
         later.replica_id > Finding.replica_id,
     )
     db.execute(sa.delete(Finding).where(mine, repeated))
-    # A volume of which nothing is left needs no receipt.
+    # A volume with no good copy left needs no receipt.
     useful = answered_for(audit.site, Replica.id).where(Replica.id == Finding.replica_id, GOOD)
     needless = (Finding.absent, ~useful.correlate(Finding).exists())
     db.execute(sa.delete(Finding).where(mine, Finding.revision_id.is_(None), *needless))

@@ -1,6 +1,6 @@
-"""Who may read a site's copies, as the source has it now. The unit of work is a volume.
+"""Who may read a site's copies, according to the source's current modes.
 
-A replaced revision is no more open than it was, nor than its key is now.
+A replaced revision is never more open than it was, or than its key is now.
 """
 
 from collections.abc import Collection, Iterator
@@ -55,17 +55,17 @@ class Known(NamedTuple):
     shot: int | None
     mode: int
     shown: bool
-    """A store of files has it at its key's path, and it is among the chosen keys."""
+    """Whether it is among the chosen keys, and a store of files has it at its key's path."""
 
 
 def take_changes(db: sa.Connection, source: str) -> Keys | None:
-    """The keys whose readers have changed, as they are now. They last as long as the session."""
+    """Copy the keys whose modes changed into a temporary table, and select them."""
     mine = sa.select(ModeChange.key, ModeChange.found_at).where(ModeChange.source == source)
     if not db.scalar(sa.select(mine.exists())):
         return None
     _changed.create(db)
     db.execute(sa.insert(_changed).from_select(["key", "found_at"], mine))
-    # A volume that is packed already brings the modes of that time.
+    # A volume that is already packed carries the old modes.
     begun = Replica.admitted_at.is_not(None) | Volume.manifest_hash.is_not(None)
     coming = sa.select(Revision.key).join(Member, Member.revision_id == Revision.id)
     coming = coming.join(Volume, Volume.id == Member.volume_id).join(Replica)
@@ -77,7 +77,7 @@ def take_changes(db: sa.Connection, source: str) -> Keys | None:
 
 
 def forget_changes(db: sa.Connection, source: str) -> None:
-    """Every site has followed those that `take_changes` gave."""
+    """Forget the changes that `take_changes` returned, once every site has applied them."""
     same = (ModeChange.key == _changed.c.key, ModeChange.found_at == _changed.c.found_at)
     done = (ModeChange.source == source, ~_changed.c.on_its_way)
     db.execute(sa.delete(ModeChange).where(*same, *done))
@@ -99,13 +99,13 @@ def unusual(source: str) -> Keys:
 
 
 def volumes(db: sa.Connection, source: str, site: str, keys: Keys | None) -> Iterator[list[Sent]]:
-    """Those that may have brought the site any of the keys (None: any key), a few at a time."""
+    """Yield, in batches, the volumes that may have brought one of the keys (None: any key)."""
     query = sa.select(Volume.id, Volume.name, Volume.campaign, Volume.files).join(Replica)
     query = query.where(Volume.source == source, Replica.site == site, SENT)
     if keys is not None:
         theirs = sa.select(Member.volume_id).join(Revision, Revision.id == Member.revision_id)
         theirs = theirs.where(Revision.source == source, Revision.key.in_(keys))
-        # Each of the two has an index of its own.
+        # Current and older revisions have separate indexes.
         both = sa.union(theirs.where(Revision.current), theirs.where(~Revision.current))
         query = query.where(Volume.id.in_(both))
     batch: list[Sent] = []
@@ -121,7 +121,7 @@ def volumes(db: sa.Connection, source: str, site: str, keys: Keys | None) -> Ite
 
 
 def files(db: sa.Connection, site: str, ids: Collection[int], keys: Keys | None) -> list[Known]:
-    """All in these volumes. Only those of the `keys` (None: any) count as shown."""
+    """All files in these volumes. Only those among the `keys` (None: any) count as shown."""
     old, now = aliased(Revision), aliased(Revision)
     same_key = (Revision.source == old.source, Revision.key == old.key)
     newer = members(site, Revision.id).where(*same_key, Revision.sequence > old.sequence)
@@ -140,7 +140,7 @@ def files(db: sa.Connection, site: str, ids: Collection[int], keys: Keys | None)
 
 
 def files_of_shots(db: sa.Connection, source: str, folders: Collection[bytes]) -> list[Known]:
-    """A shot's record also names the files that other volumes brought."""
+    """All files of these shots, whichever volume brought them."""
     each = _each(folders)
     query = sa.select(sa.null(), *_columns(Revision), Revision.mode, sa.false())
     query = query.join_from(each, Revision, below(Revision.key, each.c.folder))
@@ -148,9 +148,9 @@ def files_of_shots(db: sa.Connection, source: str, folders: Collection[bytes]) -
 
 
 def of_folders(db: sa.Connection, source: str, folders: Collection[bytes]) -> dict[bytes, int]:
-    """Whoever may read one file below a folder can list it at the source.
+    """The mode of each folder. Whoever may read a file below it may list it.
 
-    A file that is gone says nothing about that, and counts only if the folder has no other.
+    Files that are gone from the source count only if the folder has no other files.
     """
 
     def mode(inside: sa.ColumnElement[bool]) -> sa.ColumnElement[int]:

@@ -1,4 +1,4 @@
-"""What a replica's receipt must say, for when the store has lost it."""
+"""The content of a replica's receipt, for writing a lost one again."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class Line(NamedTuple):
 
 def lines(db: sa.Connection, site: str, replica_id: int) -> list[Line]:
     hidden = sa.func.coalesce(Exception_.hidden, False)
-    # A damaged copy that another has replaced must not be taken for the later of the two.
+    # A damaged copy that was replaced must not look newer than its replacement.
     failed = sa.case(
         (inventory.GOOD | hidden, False),
         (Exception_.damaged, holdings.verified_at(site)),

@@ -18,14 +18,14 @@ class Flaw(enum.StrEnum):
     RECEIPT = enum.auto()
     """A volume's receipt or a shot's record is missing or damaged."""
     UNREADABLE = enum.auto()
-    """The store won't give it, which says nothing about its bytes."""
+    """The store refuses to read it. Its bytes may still be right."""
     SUPERSEDED = enum.auto()
     """A revision that was verified and then replaced is missing or corrupt."""
     TOO_OPEN = enum.auto()
 
 
 DAMAGE = (Flaw.MISSING, Flaw.CORRUPT)
-"""With these, a copy stops counting as verified."""
+"""The flaws that stop a copy from counting as verified."""
 
 
 class Audit(Base):
@@ -41,7 +41,7 @@ class Audit(Base):
     finished_at: Mapped[datetime | None]
     """Set when its findings were recorded."""
     awaits: Mapped[str | None]
-    """Why it stopped to ask, until it is approved."""
+    """Why it waits for approval, while it does."""
     error: Mapped[str | None]
     """Why its last try failed."""
     held_files: Mapped[Count]
@@ -56,11 +56,11 @@ class Audit(Base):
     unreadable: Mapped[Count]
     superseded: Mapped[Count]
     repaired: Mapped[Count]
-    """Of the missing and corrupt files, by any run since."""
+    """How many of the missing and corrupt files have been repaired since."""
 
 
 class Finding(Base):
-    """An audit finds again what still stands, so those of earlier audits go when it finishes."""
+    """One thing that an audit found. A finished audit's findings replace the earlier ones."""
 
     __tablename__ = "finding"
     __table_args__ = (
@@ -72,17 +72,17 @@ class Finding(Base):
     id: Mapped[Id]
     audit_id: Mapped[int] = mapped_column(sa.ForeignKey(Audit.id, ondelete="CASCADE"))
     source: Mapped[str | None]
-    """None for what lies outside every source's folder."""
+    """None for a path outside every source's folder."""
     flaw: Mapped[Flaw] = mapped_column(as_text(Flaw))
     name: Mapped[bytes]
-    """A key. For an unknown file, a receipt or what is too open, its path below the store."""
+    """A key. For an unknown file, a receipt or a path that is too open: its path in the store."""
     reason: Mapped[str]
     code: Mapped[Code | None]
     """Why it is unreadable."""
     replica_id: Mapped[int | None]
     revision_id: Mapped[int | None]
     blake3: Mapped[bytes | None]
-    """Of what is there in its place."""
+    """The hash of the bytes that were found instead."""
     intact: Mapped[Off]
     """Its own bytes are right, but the image around them isn't."""
     absent: Mapped[Off]
@@ -91,7 +91,7 @@ class Finding(Base):
 
 
 class Reading(Base):
-    """When an audit last read a replica. With no row, its publish was the last to."""
+    """When an audit last read a replica. With no row, it was last read when it was published."""
 
     __tablename__ = "reading"
 

@@ -48,12 +48,12 @@ class Work(enum.StrEnum):
 
 
 class Evidence(enum.StrEnum):
-    """What some bytes were found to share with the source's file."""
+    """How a copy was matched with the source's file."""
 
     BLAKE3 = enum.auto()
     MD5 = enum.auto()
     ETAG = enum.auto()
-    """That of an upload in parts."""
+    """The ETag of a multipart upload."""
     CRC32 = enum.auto()
     CRC32C = enum.auto()
     CRC64NVME = enum.auto()

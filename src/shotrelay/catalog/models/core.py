@@ -29,7 +29,7 @@ class Source(Base):
     name: Mapped[str] = mapped_column(primary_key=True)
     layout: Mapped[str]
     sequence: Mapped[Count]
-    """That of the last scan."""
+    """The sequence number of the last scan."""
     scanned_at: Mapped[datetime | None]
 
 
@@ -43,7 +43,7 @@ class Site(Base):
     live_bytes: Mapped[Count]
     """The part of its spool that only live work may take."""
     ready_at: Mapped[datetime | None]
-    """When its spool and store were last found in order, unless they have failed since."""
+    """When its spool and store last passed their check. None after a failure."""
     paused: Mapped[Off]
 
 
@@ -62,7 +62,7 @@ class Rule(Base):
     approved: Mapped[bool]
     filled: Mapped[Off]
     proposed: Mapped[Off]
-    """Only a store says that it was asked for, so a person must approve it, however small."""
+    """The rule came from a store in a rebuild, so a person must approve it whatever its size."""
     attended_until: Mapped[datetime | None]
     retry_at: Mapped[datetime | None]
     created_at: Mapped[Now]
@@ -80,7 +80,7 @@ class Revision(Base):
 
     id: Mapped[Id]
     sequence: Mapped[int]
-    """When the scan found it, in microseconds, so that it also rises from catalog to catalog."""
+    """When the scan found it, in microseconds, so that a new catalog also gives higher numbers."""
     size: Mapped[int]
     mtime_ns: Mapped[int]
     shot: Mapped[int | None]
@@ -98,7 +98,7 @@ class Revision(Base):
 
 
 class ModeChange(Base):
-    """A key whose readers have changed at the source, until its copies have followed."""
+    """A key whose mode has changed at the source, until its copies have the new mode."""
 
     __tablename__ = "mode_change"
 
@@ -108,7 +108,7 @@ class ModeChange(Base):
 
 
 class Campaign(Base):
-    """Its row is the lock on its coverage."""
+    """A campaign. Locking its row locks its coverage."""
 
     __tablename__ = "campaign"
 
@@ -139,15 +139,15 @@ class Plan(Base):
     source: Mapped[str] = mapped_column(sa.ForeignKey(Source.name))
     work: Mapped[Work]
     rule_id: Mapped[int | None]
-    """A backfill's, which may since have been dropped."""
+    """For a backfill, its rule. The rule may have been dropped since."""
     priority: Mapped[int]
     approved: Mapped[Off]
     awaits: Mapped[str | None]
     """Why it needs approval, while it does."""
     mended: Mapped[Off]
-    """It has had its one more round for what a fresh volume may cure."""
+    """It has used its one extra round, for problems that a new volume may fix."""
     outdated: Mapped[Off]
-    """A site or a link has come or gone since its last round."""
+    """A site or a link has gone up or down since the plan's last round."""
     finished: Mapped[Off]
     created_at: Mapped[Now]
     planned_at: Mapped[Now]
@@ -171,7 +171,7 @@ class Volume(Base):
     from_store: Mapped[Off]
     """It is packed from the store of its first site, and not from the source."""
     downloaded: Mapped[Off]
-    """It is packed from S3, and so needs its room twice."""
+    """It is downloaded from S3 and then packed, so it needs twice its size in the spool."""
     manifest_hash: Mapped[str | None]
     """Set when it is sealed."""
 
@@ -205,16 +205,16 @@ class Replica(Base):
     upstream: Mapped[str | None] = mapped_column(sa.ForeignKey(Site.name))
     """None where the volume is packed."""
     node: Mapped[str] = mapped_column(server_default="")
-    """Whose spool has its reservation. Empty before that, and at a site with one node."""
+    """The node whose spool has its reservation. Empty before that, and at a site with one node."""
     publishes: Mapped[bool]
     state: Mapped[State]
     code: Mapped[Code | None]
     reason: Mapped[str | None]
     failed_step: Mapped[Step | None]
-    """The step whose last try failed through a fault of the site or the link."""
+    """The step whose last try failed because of the site or the link."""
     reserved_bytes: Mapped[Count]
     in_spool: Mapped[Off]
-    """The spool may hold something of it."""
+    """The spool may still hold some of its data."""
     lease: Mapped[Count]
     lease_until: Mapped[datetime | None]
     holder: Mapped[str | None]
@@ -227,7 +227,7 @@ class Replica(Base):
 
 
 class Exception_(Base):
-    """A revision that a verified replica doesn't give its site."""
+    """A revision that is in a verified replica, but isn't verified at that site."""
 
     __tablename__ = "exception"
 
@@ -235,11 +235,11 @@ class Exception_(Base):
     revision_id: Mapped[int] = mapped_column(primary_key=True, index=True)
     reason: Mapped[str]
     hidden: Mapped[Off]
-    """It has arrived, and waits out of sight for the rest of its shot."""
+    """It has arrived, and stays hidden until the rest of its shot is there."""
     damaged: Mapped[Off]
     """It was verified there once, so it is repaired whatever the rules and the source say."""
     kept: Mapped[Off]
-    """It was good when it left its path for `superseded/`, and is audited there."""
+    """It was good when it was moved to `superseded/`, and is audited there."""
 
 
 class EscapedPath(Base):

@@ -18,7 +18,7 @@ sa.Index(
 
 
 class SourceSetting(Base):
-    """The three `_setting` tables mirror the configuration, and hold nothing that has left it."""
+    """The three `_setting` tables are a copy of the current configuration."""
 
     __tablename__ = "source_setting"
 
@@ -54,7 +54,7 @@ class LinkSetting(Base):
 
 
 class SiteSpace(Base):
-    """What the last look at a site found."""
+    """The result of the last check of a site."""
 
     __tablename__ = "site_space"
 
@@ -66,7 +66,7 @@ class SiteSpace(Base):
 
 
 class LinkSample(Base):
-    """What all transfers together moved from one site to another in a stretch of time."""
+    """What all transfers together sent over one link in one interval."""
 
     __tablename__ = "link_sample"
 
@@ -78,7 +78,7 @@ class LinkSample(Base):
     set_bps: Mapped[int]
     busy_from: Mapped[float] = mapped_column(sa.Double)
     busy_to: Mapped[float] = mapped_column(sa.Double)
-    """Seconds into the stretch. Where samples were merged, only the difference has a meaning."""
+    """Seconds into the interval. In a merged sample, only the difference has a meaning."""
     bottleneck: Mapped[str | None]
 
 
@@ -110,7 +110,7 @@ class _Sums(_OfCampaign):
 
 
 class _Subtotal(_Sums):
-    """The row whose site is empty has, as wanted, all that the source has."""
+    """In the row whose site is empty, the wanted counts are everything that the source has."""
 
     __abstract__ = True
 
@@ -142,7 +142,7 @@ class RuleCoverage(_Sums):
 
 
 class Backlog(_OfCampaign):
-    """How many of the files that one scan found a rule still lacks at a site."""
+    """How many files of one scan a rule still needs at a site."""
 
     __tablename__ = "backlog"
 
@@ -152,7 +152,7 @@ class Backlog(_OfCampaign):
 
 
 class Notice(Base):
-    """The last message about one kind of failure, and how many have been held back since."""
+    """When one kind of failure was last reported, and how many messages were skipped since."""
 
     __tablename__ = "notice"
 

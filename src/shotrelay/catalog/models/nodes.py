@@ -1,4 +1,4 @@
-"""What only the sites with several nodes need."""
+"""Tables for the sites that have several nodes."""
 
 from datetime import datetime
 
@@ -8,7 +8,7 @@ from shotrelay.catalog.models.base import Base, Count
 
 
 class Node(Base):
-    """A site with one node has no row."""
+    """One of a site's nodes. A site with only one node has no row."""
 
     __tablename__ = "node"
 
@@ -16,12 +16,12 @@ class Node(Base):
     name: Mapped[str] = mapped_column(primary_key=True)
     """Its `ssh` or `ssh_conn_id`."""
     spool_bytes: Mapped[Count]
-    """0 until it is first found in order."""
+    """0 until the node first passes its check."""
     fault: Mapped[str | None]
     """Why it gets no work."""
     checked_at: Mapped[datetime | None]
     barred_at: Mapped[datetime | None]
-    """When its work failed although it seemed in order. Another look would prove nothing."""
+    """When its work failed although it had passed its check, so that checking again is no use."""
 
 
 class StoreLock(Base):
@@ -43,13 +43,13 @@ class Share(Base):
     link: Mapped[str] = mapped_column(primary_key=True)
     volume: Mapped[str] = mapped_column(primary_key=True)
     pair: Mapped[str]
-    """Its two nodes. A pair's transfers have one rate, so they agree in the next three."""
+    """The two nodes. All transfers of a pair have the same values in the next three columns."""
     turn: Mapped[int]
     """The serial number of `given_bps`. The engine ignores a lower one."""
     given_bps: Mapped[int]
     held_bps: Mapped[int]
-    """The most that the engine may be sending: a cut counts once the engine has heard of it."""
+    """The most that the engine may be sending. A lower rate counts once the engine has it."""
     priority: Mapped[int]
     most_bps: Mapped[int | None]
-    """What the pair can use, where it has failed to use what it was given."""
+    """What the pair can really send, if that is less than it was given."""
     until: Mapped[datetime]

@@ -1,4 +1,4 @@
-"""What a person may need to look at, and what a person has said about it."""
+"""Problems, and their acknowledgements."""
 
 from datetime import datetime
 
@@ -12,7 +12,7 @@ from shotrelay.codes import Code
 
 
 class Problem(Base):
-    """It stands until the next scan (if a scan found it) or the next plan tries again."""
+    """A problem. It lasts until the next scan (if a scan found it) or the next plan tries again."""
 
     __tablename__ = "problem"
 
@@ -30,10 +30,10 @@ class Problem(Base):
     mendable: Mapped[bool]
     """A fresh volume may cure it, as after damage in a spool."""
     campaign: Mapped[str | None]
-    """Set by a scan, which answers only for the campaigns that it listed."""
+    """Set by a scan, which clears only the problems of the campaigns that it listed."""
     found_at: Mapped[Now]
     handle: Mapped[str] = mapped_column(index=True)
-    """The same each time it is found, and for each volume that meets the same fault."""
+    """Its short name, which is the same each time and in each volume where it is found."""
     retried_at: Mapped[datetime | None]
     """When a person asked for another try, which hasn't happened yet."""
     losses: Mapped[dict[str, str] | None] = mapped_column(JSONB)
@@ -41,7 +41,7 @@ class Problem(Base):
 
 
 class Acknowledgement(Base):
-    """It repeats what the problem is, since it outlives the problem's rows."""
+    """It copies the problem's fields, since it lasts longer than the problem's rows."""
 
     __tablename__ = "acknowledgement"
 

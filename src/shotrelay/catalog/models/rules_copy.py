@@ -1,4 +1,4 @@
-"""What it takes to keep the stores' copies of the rules current."""
+"""Tables that keep the stores' copies of the rules up to date."""
 
 from datetime import datetime
 
@@ -10,7 +10,7 @@ from shotrelay.catalog.models.core import Site
 
 
 class DroppedRule(Base):
-    """It outweighs the rule in a store that missed the drop."""
+    """A dropped rule. It overrides the same rule in a store that missed the drop."""
 
     __tablename__ = "dropped_rule"
 
@@ -32,6 +32,6 @@ class RulesCopy(Base):
 
     site: Mapped[str] = mapped_column(sa.ForeignKey(Site.name), primary_key=True)
     digest: Mapped[str]
-    """Of what the catalog had to say."""
+    """The digest of the content that the catalog tried to write."""
     written: Mapped[bool]
     tried_at: Mapped[datetime]

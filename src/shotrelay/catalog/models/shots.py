@@ -1,4 +1,4 @@
-"""Shots that are delivered whole, or only once they are complete."""
+"""Shots that are delivered as a unit, or only once they are complete."""
 
 from datetime import datetime
 
@@ -14,7 +14,7 @@ from shotrelay.catalog.models.core import Site, Source
 
 
 class Shot(Base):
-    """There are rows only where the layout has shot folders, or the source waits for shots."""
+    """A shot. It has a row only if the layout has shot folders, or the source waits for shots."""
 
     __tablename__ = "shot"
     __table_args__ = (
@@ -31,34 +31,34 @@ class Shot(Base):
     campaign: Mapped[str]
     number: Mapped[int | None]
     waiting: Mapped[str | None]
-    """Why what the last scan saw of it isn't in the catalog yet."""
+    """Why the shot's latest changes aren't in the catalog yet."""
     oversized: Mapped[Off]
     """It waits because it has more files than can appear at once."""
     digest: Mapped[int | None]
-    """Of what waits."""
+    """A digest of the changes that wait."""
     changed_at: Mapped[datetime]
     sequence: Mapped[int | None]
-    """That of the scan which last found it complete and changed."""
+    """The sequence of the last scan that found it changed and complete."""
     found_at: Mapped[datetime | None]
-    """When that scan was. What has gone from the source since is still part of it."""
+    """When that scan ran. Files that left the source after it still belong to the shot."""
     completed_at: Mapped[datetime | None]
     due_at: Mapped[datetime | None]
-    """Its deadline, unless it was long complete when it was found."""
+    """Its deadline. None if it had long been complete when it was found."""
     live: Mapped[Off]
-    """It is for a live plan to deliver, until one has."""
+    """It waits for a live plan to deliver it."""
     plan_id: Mapped[int | None] = mapped_column(index=True)
-    """The last live plan that took it up."""
+    """The last live plan that included it."""
 
 
 class ShotCopy(Base):
-    """The newest version of a shot that a site has whole."""
+    """The newest version of a shot that is complete at a site."""
 
     __tablename__ = "shot_copy"
 
     shot_id: Mapped[int] = mapped_column(sa.ForeignKey(Shot.id), primary_key=True)
     site: Mapped[str] = mapped_column(sa.ForeignKey(Site.name), primary_key=True)
     sequence: Mapped[int]
-    """It is up to date if this is its shot's."""
+    """The copy is up to date if this equals the shot's sequence."""
     completed_at: Mapped[datetime]
     verified_at: Mapped[datetime]
     """The delay runs from `completed_at` to this."""

@@ -23,6 +23,6 @@ class StoredSource(Base):
     site: Mapped[str] = mapped_column(sa.ForeignKey(Site.name), primary_key=True)
     source: Mapped[str] = mapped_column(primary_key=True)
     sequence: Mapped[Count]
-    """The highest that this catalog has let go there. A store that has a higher one is ahead."""
+    """The highest sequence that this catalog has sent there. A store with a higher one is ahead."""
     away: Mapped[str | None]
-    """Why its copies there can't be counted on, by the last look at the store."""
+    """Why its copies there don't count for now, according to the last check of the store."""

@@ -1,1 +1,1 @@
-"""What a person may need to look at, and what a person has said about it."""
+"""Problems, their acknowledgements and retries, and the record of messages about them."""

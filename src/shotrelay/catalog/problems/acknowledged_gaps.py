@@ -1,4 +1,4 @@
-"""Which gaps in coverage are explained by acknowledged problems alone."""
+"""Which gaps in coverage, and which damaged files, have only acknowledged problems."""
 
 from collections.abc import Iterable
 
@@ -53,7 +53,7 @@ def _is_excused(db: sa.Connection, row: Totals) -> bool:
 
 
 def _keys(row: Totals) -> sa.CTE:
-    """Of the files and shot folders whose acknowledged problems keep them from the site."""
+    """The keys of the files and shot folders that acknowledged problems keep from the site."""
     concerns = Problem.step.in_(_BEFORE_THE_LINKS) | (Problem.site == row.site)
     return sa.select(Problem.key).where(*_acknowledged(row.source), concerns).cte()
 
@@ -69,7 +69,7 @@ def _bad_files(row: Totals, keys: sa.CTE) -> sa.CTE:
 
 
 def _their_shots(row: Totals, keys: sa.CTE, bad: sa.CTE) -> sa.Select[int]:
-    """Where shots are folders that appear whole, one bad file holds back the others."""
+    """The other files of those shots. A shot's folder appears as a unit, so they wait too."""
     is_folder = Shot.name.op("LIKE", is_comparison=True)(b"%/")
     folders = sa.select(Shot.name).where(Shot.source == row.source, is_folder)
     held_back = sa.union(
@@ -82,7 +82,7 @@ def _their_shots(row: Totals, keys: sa.CTE, bad: sa.CTE) -> sa.Select[int]:
 
 
 def _given_up(row: Totals) -> sa.Select[int]:
-    """A fault of a site or a link also ends the volumes that were next in line."""
+    """The files of the volumes that failed because of an acknowledged site or link problem."""
     plans = sa.select(Problem.plan_id).where(
         *_acknowledged(row.source), Problem.key.is_(None), Problem.volume.is_not(None)
     )

@@ -1,4 +1,4 @@
-"""A person's word that a problem is known, which keeps it from turning runs red until a date."""
+"""A person can acknowledge a problem, so that it doesn't fail runs until a given date."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -25,13 +25,13 @@ _UNITS = {"h": "hours", "d": "days", "w": "weeks"}
 @dataclass(frozen=True)
 class Entry:
     problem: Problem
-    """As it was when it was acknowledged."""
+    """The problem as it was when it was acknowledged."""
     standing: bool
     """Whether the latest run found it again."""
 
 
 def parse_end(typed: str, zone: tzinfo | None = None) -> datetime:
-    """A date counts to its last second, in `zone` or else in this machine's."""
+    """Parse a date, a time or a duration. A date includes its last second, in `zone` or locally."""
     typed = typed.strip()
     with suppress(ValueError, OverflowError):
         if span := re.fullmatch(r"(\d+) ?(h|hours?|d|days?|w|weeks?)", typed):
@@ -49,7 +49,7 @@ def parse_end(typed: str, zone: tzinfo | None = None) -> datetime:
 def acknowledge(
     db: sa.Connection, which: sa.ColumnElement[bool], *, reason: str, until: datetime, person: str
 ) -> int:
-    """The problems that match now, and no later ones. Returns how many handles they have."""
+    """Acknowledge the problems that match now. Returns the number of their handles."""
     reason = printable(reason.strip())
     if not 0 < len(reason) <= LONGEST_REASON:
         raise UsageError(f"reason: say why it can wait, in at most {LONGEST_REASON:,} characters")
@@ -75,7 +75,7 @@ def acknowledge(
 
 
 def _refuse_questions(db: sa.Connection, which: sa.ColumnElement[bool]) -> None:
-    """Until one is answered, plans, scans or audits are thrown away, and nobody would notice."""
+    """Refuse to acknowledge a question: plans, scans or audits would be discarded unnoticed."""
     for problem in problems.read(db, which, models.Problem.code.in_(QUESTIONS), most=1):
         raise UsageError(
             f"problem {problem.handle} is a question, which must be answered and can't be "
@@ -84,7 +84,7 @@ def _refuse_questions(db: sa.Connection, which: sa.ColumnElement[bool]) -> None:
 
 
 def withdraw(db: sa.Connection, handles: Collection[str], sources: Iterable[str]) -> int:
-    """Nothing is withdrawn unless each handle is acknowledged, in one of the sources."""
+    """Withdraw these acknowledgements. If one of them isn't in the sources, withdraw none."""
     chosen = (Acknowledgement.handle == problems.any_handle(handles), _of(sources))
     known = set(db.scalars(sa.select(Acknowledgement.handle).where(*chosen)))
     for handle in sorted(set(handles) - known):
@@ -109,7 +109,7 @@ def count(db: sa.Connection, sources: Iterable[str]) -> int:
 
 
 def read(db: sa.Connection, sources: Iterable[str], *, most: int, skip: int = 0) -> list[Entry]:
-    """Those in force, the first to end first."""
+    """The current acknowledgements. The one that ends first comes first."""
     table = Acknowledgement
     standing = sa.exists().where(models.Problem.handle == table.handle)
     query = (

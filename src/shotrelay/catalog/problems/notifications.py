@@ -10,7 +10,10 @@ from shotrelay.catalog.models.monitoring import Notice
 
 
 def claim(db: sa.Connection, topic: str, repeat_after: timedelta) -> int | None:
-    """None if a message on the topic went out too lately. Else, how many were held back since."""
+    """Claim the right to send a message on the topic.
+
+    Returns how many were skipped since the last one, or None if that one is too recent.
+    """
     lock(db, f"notice {topic}")
     moment, this = sa.func.clock_timestamp(), Notice.topic == topic
     recent = (Notice.sent_at > moment - repeat_after).label("recent")
@@ -30,7 +33,7 @@ def any_since(db: sa.Connection, prefix: str, moment: datetime) -> bool:
 
 
 def give_back(db: sa.Connection, topic: str, repeat_after: timedelta, unsent: int) -> None:
-    """The message reached nobody, so the next failure may try at once."""
+    """Undo a claim whose message reached nobody, so that the next failure may send at once."""
     db.execute(
         sa.update(Notice)
         .where(Notice.topic == topic)
@@ -39,7 +42,7 @@ def give_back(db: sa.Connection, topic: str, repeat_after: timedelta, unsent: in
 
 
 def held_back(db: sa.Connection, within: timedelta) -> dict[str, int]:
-    """For each topic whose last message is that recent."""
+    """How many messages were skipped, for each topic whose last message is that recent."""
     recent = (Notice.held_back > 0, Notice.sent_at > sa.func.now() - within)
     query = sa.select(Notice.topic, Notice.held_back).where(*recent).order_by(Notice.topic)
     return dict(db.execute(query).all())

@@ -1,4 +1,4 @@
-"""What a person may need to look at. There may be millions, so readers count and take pages."""
+"""Records and reads problems. There may be millions, so readers count them or take pages."""
 
 import enum
 from collections.abc import Collection, Iterable
@@ -42,15 +42,15 @@ _COLUMNS = {
 
 class Status(enum.StrEnum):
     OPEN = enum.auto()
-    """It turns runs red."""
+    """It makes runs fail."""
     ACKNOWLEDGED = enum.auto()
     NOTED = enum.auto()
-    """It never blocked anything, as with a socket that was skipped."""
+    """It is only for information, like a socket that was skipped."""
 
 
 @dataclass(frozen=True)
 class Excuse:
-    """What a person said in acknowledging a problem."""
+    """Who acknowledged a problem, why, and until when."""
 
     reason: str
     person: str
@@ -164,7 +164,7 @@ def clear_scan(
     campaigns: Collection[str] | None = None,
     but: Collection[Code] = (),
 ) -> None:
-    """Those of the whole source, and those in the campaigns (None: in any)."""
+    """Clear a scan's problems: the source's own, and those in the campaigns (None: all)."""
     within = sa.true() if campaigns is None else _TABLE.campaign.in_(campaigns)
     found = (_TABLE.source == source, _TABLE.step == Step.SCAN, _TABLE.code.not_in(list(but)))
     clear(db, *found, _TABLE.campaign.is_(None) | within)
@@ -180,7 +180,7 @@ def matching(
     status: Status | None = None,
     containing: str | None = None,
 ) -> sa.ColumnElement[bool]:
-    """A choice of problems. What is left out doesn't narrow it."""
+    """A filter for problems. Only the arguments that are given narrow it."""
     tests: list[sa.ColumnElement[bool]] = []
     if sources is not None:
         tests.append(_TABLE.source.in_(list(sources)))
@@ -213,7 +213,7 @@ def _pattern(part: bytes) -> bytes:
 def read(
     db: sa.Connection, *which: sa.ColumnElement[bool], most: int | None = None, skip: int = 0
 ) -> list[Problem]:
-    """The open ones first, and a whole site's fault before the files that it may explain."""
+    """The matching problems: open ones first, and those of a site before those of files."""
     acknowledged = Acknowledgement.handle.is_not(None)
     order = (acknowledged | ~_TABLE.blocking, ~acknowledged, _TABLE.key.is_not(None))
     query = (
@@ -245,7 +245,7 @@ def count(db: sa.Connection, *which: sa.ColumnElement[bool]) -> Counts:
 def count_by_place(
     db: sa.Connection, *which: sa.ColumnElement[bool]
 ) -> dict[tuple[str, str | None, Step], Counts]:
-    """For each source, site and step that has any."""
+    """The counts for each source, site and step that has problems."""
     place = (_TABLE.source, _TABLE.site, _TABLE.step)
     query = _counting().add_columns(*place).where(*which).group_by(*place).order_by(*place)
     return {(row.source, row.site, row.step): Counts(*row[:3]) for row in db.execute(query)}

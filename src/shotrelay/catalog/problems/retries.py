@@ -1,4 +1,4 @@
-"""Another try at problems, asked for through the catalog alone."""
+"""Asks for problems to be tried again. It changes only the catalog."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from shotrelay.text import printable
 class Retry:
     problems: int
     sources: list[str]
-    """Each needs a sync, which the caller starts. Airflow resumes backfills by itself."""
+    """The caller starts a sync for each of these. Airflow resumes backfills by itself."""
 
 
 def require(db: sa.Connection, handles: Collection[str], *which: sa.ColumnElement[bool]) -> None:
@@ -31,13 +31,13 @@ def require(db: sa.Connection, handles: Collection[str], *which: sa.ColumnElemen
 
 
 def ask(db: sa.Connection, which: sa.ColumnElement[bool]) -> Retry:
-    """End every wait that keeps the problems from being tried. They stand until they are."""
-    # Plans come before problems, in the order of a planner's locks.
+    """Let the next run try these problems at once. They stay listed until then."""
+    # Lock plans before problems, in the same order as a planner.
     theirs = list(db.scalars(sa.select(Problem.plan_id).where(which).distinct()))
     plans.mark_outdated(db, Plan.id.in_(theirs))
     backfills = sa.select(Plan.rule_id).where(Plan.id.in_(theirs))
     db.execute(sa.update(models.Rule).where(models.Rule.id.in_(backfills)).values(retry_at=None))
-    # A running plan keeps off a link for as long as it remembers the link's failure.
+    # A running plan avoids a link for as long as it has a record of the link's failure.
     failed = sa.select(Volume.id).where(Volume.plan_id.in_(theirs))
     db.execute(
         sa.update(Replica)

@@ -18,7 +18,7 @@ REASON = "it was adopted by its size alone, so it is present but not verified"
 
 
 def at(source: str, site: str) -> sa.Select[int]:
-    """Their revisions."""
+    """Select the revisions that are unproven at the site."""
     query = holdings.copies(Member.revision_id, unproven_too=True).where(holdings.UNPROVEN)
     return query.where(Volume.source == source, Replica.site == site).correlate(None)
 
@@ -26,7 +26,7 @@ def at(source: str, site: str) -> sa.Select[int]:
 def problems(
     db: sa.Connection, source: str, wishes: Sequence[Rule], plan_id: int
 ) -> Iterator[Problem]:
-    """One for each site, since there may be millions."""
+    """One problem for each site with unproven copies, which may number millions."""
     for site in sorted({site for rule in wishes for site in rule.sites}):
         wanted = (Revision.id.in_(at(source, site)), rules.wanted(wishes, site))
         query = sa.select(sa.func.count()).where(*wanted, ~holdings.verified_at(site))
@@ -40,7 +40,7 @@ def problems(
 
 
 def give_up(db: sa.Connection, source: str, site: str, selection: Selection) -> int:
-    """They count as missing from now on. Returns how many."""
+    """Count the selected unproven copies as missing from now on. Returns how many there are."""
     reason = sa.literal("it only matched by size, and is to be fetched")
     rows = at(source, site).add_columns(Replica.id, reason)
     rows = rows.join(Revision, Revision.id == Member.revision_id).where(rules.selected(selection))

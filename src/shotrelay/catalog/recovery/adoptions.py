@@ -37,7 +37,7 @@ def candidates(
 
 
 def doubtful_keys(db: sa.Connection, source: str, campaign: str, site: str) -> set[bytes]:
-    """Those of which the site is known to have had an older revision, or a bad copy."""
+    """The keys for which the site is known to have had an older revision or a bad copy."""
     query = inventory.members(site, Revision.key).join(Volume, Volume.id == Replica.volume_id)
     there = (Volume.source == source, Volume.campaign == campaign, holdings.VERIFIED)
     return set(db.scalars(query.where(*there, ~Revision.current | ~inventory.GOOD)))

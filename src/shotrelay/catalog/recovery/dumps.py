@@ -1,4 +1,4 @@
-"""The catalog's schema as an archive of pg_dump, and back."""
+"""Dumps the catalog's schema with pg_dump, and loads it again."""
 
 import os
 import re
@@ -22,13 +22,13 @@ from shotrelay.errors import ShotrelayError, TemporaryError
 from shotrelay.text import printable
 
 _COPY = re.compile(rb"COPY .* FROM stdin;\n")
-# What only psql understands, and what older servers don't.
+# Lines that only psql or a newer server understands.
 _NOT_FOR_US = (b"\\restrict ", b"\\unrestrict ", b"SET transaction_timeout ")
 _CHUNK = 1 << 20
 
 
 def dump(catalog: Catalog, into: Path, pg_dump: str | None, cancel: Cancel) -> None:
-    """It sees one moment, and holds nobody up."""
+    """Write a consistent dump, without blocking other work."""
     with catalog.transaction() as db:
         info = _driver(db).info
         reached = {name: getattr(info, name) for name in ("host", "port", "user", "dbname")}
@@ -36,7 +36,7 @@ def dump(catalog: Catalog, into: Path, pg_dump: str | None, cancel: Cancel) -> N
     options = {name: value for name, value in catalog.options().items() if "password" not in name}
     if options.get("hostaddr"):
         options["hostaddr"] = None  # It may list the addresses of other hosts.
-    # The bundled one has no TLS, and would fall back to a clear connection.
+    # The bundled pg_dump has no TLS, and would fall back to an unencrypted connection.
     program = pg_dump or (shutil.which("pg_dump") if encrypted else programs.postgres("pg_dump"))
     if not program:
         raise ShotrelayError(
@@ -59,7 +59,7 @@ def dump(catalog: Catalog, into: Path, pg_dump: str | None, cancel: Cancel) -> N
 
 
 def has_content(db: sa.Connection) -> bool:
-    """Whether it knows anything that the configuration doesn't say."""
+    """Whether the catalog has any files or backfills."""
     if version(db) is None:
         return False
     backfills = sa.select(models.Rule.id).where(~models.Rule.configured)
@@ -91,7 +91,7 @@ def load(db: sa.Connection, archive: Path, pg_dump: str | None) -> None:
 
 
 def _execute(connection: psycopg.Connection[Any], script: Iterator[bytes]) -> bool:
-    """False if the script breaks off within a table."""
+    """Run the script. Returns False if it ends in the middle of a table."""
     statements: list[bytes] = []
     for line in script:
         if not _COPY.fullmatch(line):
@@ -134,7 +134,7 @@ def _driver(db: sa.Connection) -> psycopg.Connection[Any]:
 def _running(
     argv: Sequence[str | Path], **options: Any
 ) -> Iterator[tuple["subprocess.Popen[bytes]", Callable[[], str]]]:
-    """The process, and a function that gives its first complaint."""
+    """Run a program. Yields the process, and a function that returns its first error line."""
     with tempfile.TemporaryFile() as errors:
 
         def complaint() -> str:

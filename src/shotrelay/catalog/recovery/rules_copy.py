@@ -1,7 +1,7 @@
 """The copy of the rules that each store keeps.
 
-A copy is merged with the one before it, and never just replaced. So a catalog that starts empty
-after a loss can't erase what a rebuild needs.
+A new copy is merged with the old one. So a new, empty catalog can't erase the rules that a rebuild
+needs.
 """
 
 import hashlib
@@ -50,14 +50,14 @@ class Entry(BaseModel):
 
     @property
     def rank(self) -> tuple[datetime, int]:
-        """Of two entries for one wish, the higher stands."""
+        """Of two entries for the same rule, the one with the higher rank wins."""
         return self.changed_at, _STATES.index(self.state)
 
 
 class Copy(BaseModel):
     backfills: list[Entry] = []
     configured: list[Entry] = []
-    """The last of each source. A rebuild takes its own from the configuration."""
+    """Each source's last configured rule. A rebuild uses the configuration instead."""
     stores: dict[str, str] = {}
     """Each site's store id, so that a rebuild can tell a store that is unmounted from a new one."""
     suspects: list[str] = []
@@ -81,7 +81,7 @@ class Copy(BaseModel):
 
     @classmethod
     def parse(cls, text: str, site: str) -> Self | None:
-        """None if it is damaged."""
+        """Parse a store's copy. Returns None if it is damaged."""
         try:
             whole = json.loads(text)
             if whole["format"] > FORMAT:
@@ -142,7 +142,7 @@ def _suspects(db: sa.Connection) -> dict[str, list[str]]:
 
 
 def due(db: sa.Connection, sites: Collection[str]) -> dict[str, Copy]:
-    """The sites whose copies should be written now, and what the catalog has to say to each."""
+    """The sites whose copies should be written now, each with the content to write."""
     age = sa.func.now() - RulesCopy.tried_at
     back = sa.func.coalesce(Site.ready_at > RulesCopy.tried_at, False)
     lapsed = sa.case((RulesCopy.written, age > _RENEW_AFTER), else_=(age > _RETRY_AFTER) | back)
@@ -183,9 +183,10 @@ def agreed(copies: Iterable[Copy | None]) -> set[Wish]:
 def take_in(
     db: sa.Connection, copy: Copy, sources: Collection[str], trusted: Collection[Wish]
 ) -> list[Entry]:
-    """Apply the entries of these sources that are newer than the catalog's. Returns them.
+    """Apply and return these sources' entries that are newer than the catalog's.
 
-    One site's word must not get it data, so what isn't `trusted` waits for approval.
+    One site must not be able to order data for itself, so a rule that isn't `trusted` waits for
+    approval.
     """
     plans.exclude_planners(db, *sources)
     lock(db, "register")

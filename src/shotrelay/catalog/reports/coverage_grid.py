@@ -35,7 +35,7 @@ class Fill(enum.StrEnum):
 @dataclass(frozen=True)
 class Cell:
     files: int = 0
-    """In the source."""
+    """The number of files in the source."""
     size: int = 0
     wanted_files: int = 0
     wanted_bytes: int = 0
@@ -51,7 +51,7 @@ class Cell:
 
     @property
     def gap_files(self) -> int:
-        """Neither there nor wanted there: what a backfill would add."""
+        """The files that are neither there nor wanted there. A backfill would add them."""
         return max(0, self.files - self.wanted_files - self.kept_files)
 
     @property
@@ -100,7 +100,7 @@ def campaigns(db: sa.Connection, source: str) -> list[Row[str]]:
     query = sa.select(table.campaign, table.site, *sums).where(table.source == source)
     for name, site, *counts in db.execute(query.group_by(table.campaign, table.site)):
         rows[name].counts[site] = dict(zip(COUNTS, counts, strict=True))
-    # What `shotrelay status` reports, which also knows of empty directories.
+    # Use the totals of `shotrelay status`, which also count empty directories.
     for totals in coverage.read(db, [source]):
         rows[totals.campaign].counts[totals.site] |= {
             **{name: getattr(totals, name) for name in COUNTS if not name.startswith("kept")},
@@ -150,7 +150,7 @@ def shots(
 
 
 def shot(db: sa.Connection, source: str, number: int, campaign: str | None = None) -> Row[int]:
-    """Without a campaign, all that have a shot of this number count."""
+    """One shot's row. Without a campaign, it sums every campaign's shot of this number."""
     table = ShotTotal
     every = db.scalars(sa.select(Campaign.name).where(Campaign.source == source)).all()
     names = every if campaign is None else [campaign]
@@ -169,7 +169,7 @@ def shots_of_diagnostic(
     after: int | None,
     incomplete: bool,
 ) -> Page[int]:
-    """These are counted on the spot, so the page of a rare diagnostic may end early."""
+    """One diagnostic's shots. They are counted now, so a rare diagnostic's page may be short."""
     table = DiagnosticTotal
     this = (table.source == source, table.campaign == campaign, table.diagnostic == name)
     ends = sa.select(table.first_shot, table.last_shot).where(*this, table.site == AT_SOURCE)
@@ -211,7 +211,7 @@ _Table = type[DiagnosticTotal] | type[ShotTotal]
 
 
 def _count(table: _Table, name: str) -> sa.ColumnElement[int]:
-    """A store that is away has nothing."""
+    """One of the table's counts. A store that is unavailable counts as empty."""
     away = sa.false() if name.startswith("wanted") else ownership.is_away(table.source, table.site)
     return sa.case((away, 0), else_=getattr(table, name))
 
@@ -234,7 +234,7 @@ def _names(
     incomplete: bool,
     page: int,
 ) -> Sequence[Name]:
-    """One more than a page, if there are that many."""
+    """The names for one page, and one more if there is a next page."""
     lacking = sa.and_(table.site != AT_SOURCE, table.wanted_files > _count(table, "verified_files"))
     query = sa.select(column).where(*which, lacking if incomplete else table.site == AT_SOURCE)
     return db.scalars(query.distinct().order_by(column).limit(page + 1)).all()

@@ -12,22 +12,22 @@ from shotrelay.catalog.reports import shot_delays
 
 LATELY = timedelta(hours=24)
 _REMEMBERED = timedelta(days=7)
-"""An older shot that is still missing shows as lag."""
+"""A shot that is older than this and still missing is reported as lag."""
 
 
 @dataclass(frozen=True)
 class Punctuality:
-    """Of the shots that were given a deadline in the last week."""
+    """How well a site kept the deadlines of the last week's shots."""
 
     site: str
     delivered: int
-    """Verified there lately."""
+    """Shots that were verified there in the last 24 hours."""
     late: int
-    """Of those."""
+    """How many of the delivered shots were late."""
     overdue: int
     """Past their deadline and still not verified."""
     last_seconds: float | None
-    """The delay of the newest that was delivered."""
+    """The delay of the newest delivered shot."""
     worst_seconds: float | None
 
 

@@ -32,11 +32,11 @@ from shotrelay.catalog.sites import ownership
 class Copy:
     site: str
     path: bytes
-    """Below `<store>/<source>/`."""
+    """The path below `<store>/<source>/`."""
     volume: str
     verified_at: datetime
     evidence: Evidence | None
-    """Where it was adopted."""
+    """How it was matched, if it was adopted."""
     proof: Evidence
     """What ties its hash to the source. BLAKE3 means that the origin hashed what it read."""
 
@@ -59,7 +59,7 @@ class Whereabouts:
     blake3: str | None = None
     copies: dict[str, Copy] = field(default_factory=dict)
     unproven: set[str] = field(default_factory=set)
-    """The sites that have it, adopted by its size alone."""
+    """The sites whose copy was adopted by its size alone."""
     absent: dict[str, str] = field(default_factory=dict)
     """For each other site, why it isn't verified there."""
 

@@ -1,4 +1,4 @@
-"""Files, a page at a time: those of a shot, or those whose keys begin alike."""
+"""Files, a page at a time: those of a shot, or those with a given key prefix."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ from shotrelay.catalog.totals.subtotals import NO_SHOT
 
 FILES_A_PAGE = 50
 MOST_FILES_SIFTED = 20_000
-"""Among more than these, picking out the incomplete ones would take too long."""
+"""In a shot with more files than this, filtering for incomplete ones would take too long."""
 _MOST_FILES_SORTED = 200_000
 
 
@@ -41,7 +41,7 @@ class Browser:
         *,
         incomplete: bool = False,
     ) -> Files:
-        """`NO_SHOT` gives the campaign's files that belong to none."""
+        """A shot's files. `NO_SHOT` gives the campaign's files that belong to no shot."""
         files = coverage_grid.shot(self.db, self.source, shot, campaign).files
         which = [Revision.kind != Kind.DIRECTORY]
         if shot == NO_SHOT:
@@ -76,7 +76,7 @@ class Browser:
         keys = sa.select(Revision.id, Revision.key).where(
             Revision.source == self.source, Revision.current, *which
         )
-        # Left to itself, the planner may walk all keys in order until it has met a page's worth.
+        # Otherwise the planner may walk through all keys in order to fill one page.
         rows = keys.subquery() if by_key_index else keys.cte().prefix_with("MATERIALIZED")
         later = sa.true() if self.after is None else rows.c.key > self.after
         query = sa.select(rows.c.id).where(later).order_by(rows.c.key).limit(FILES_A_PAGE + 1)
@@ -89,6 +89,6 @@ class Browser:
 
 
 def why_waiting(db: sa.Connection, source: str, number: int) -> list[str]:
-    """Why what the last scan saw of the shot isn't in the catalog yet."""
+    """Why the shot's latest changes aren't in the catalog yet."""
     query = sa.select(Shot.waiting).where(Shot.source == source, Shot.number == number)
     return [reason for reason in db.scalars(query.where(Shot.waiting.is_not(None))) if reason]

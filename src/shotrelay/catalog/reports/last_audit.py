@@ -23,9 +23,9 @@ class Audited:
     site: str
     finished: Audit | None
     unfinished: Audit | None
-    """A later one, which runs, waits for approval or failed."""
+    """A later audit that is running, waits for approval or has failed."""
     read_since: datetime | None
-    """Every volume there has been hashed since."""
+    """Every volume there has been read and hashed since this time."""
 
 
 def of_sites(db: sa.Connection, sites: Sequence[str]) -> list[Audited]:
@@ -42,7 +42,7 @@ def of_sites(db: sa.Connection, sites: Sequence[str]) -> list[Audited]:
 
 
 def to_repeat(db: sa.Connection, which: sa.ColumnElement[bool]) -> list[str]:
-    """The sites where one of these problems ends only with another audit. A sync repairs files."""
+    """The sites where only another audit can clear one of these problems. A sync repairs files."""
     query = sa.select(Problem.site).distinct().where(which, Problem.step == Step.AUDIT)
     return sorted(
         filter(None, db.scalars(query.where(Problem.code.not_in([Code.MISSING, Code.CORRUPT]))))
@@ -50,7 +50,7 @@ def to_repeat(db: sa.Connection, which: sa.ColumnElement[bool]) -> list[str]:
 
 
 def findings(db: sa.Connection, audit_id: int, sources: Sequence[str]) -> list[Found]:
-    """The first that aren't mended, in these sources or outside all."""
+    """The first findings that aren't fixed, in these sources or outside every source."""
     query = (
         sa.select(Finding.source, Finding.flaw, Finding.name, Finding.reason)
         .where(Finding.audit_id == audit_id, ~Finding.mended)

@@ -22,17 +22,17 @@ from shotrelay.catalog.reports.progress import SourceState
 LATELY = timedelta(hours=24)
 MOST_FAILURES = 100
 _UNASKED = (Work.SYNC, Work.LIVE, Work.REPAIR)
-"""The work that nobody has to start."""
+"""The kinds of work that start automatically."""
 
 
 class Verdict(enum.StrEnum):
-    """The worst comes first."""
+    """The state of a source's sync. The worst comes first."""
 
     FAILED = enum.auto()
     OVERDUE = enum.auto()
     APPROVAL = enum.auto()
     UNSCANNED = enum.auto()
-    """Its syncs run, but a pause or an acknowledged fault keeps them from scanning."""
+    """Its syncs run, but don't scan because of a pause or an acknowledged problem."""
     BEHIND = enum.auto()
     """Files are missing, though no problem is open and nothing is on its way."""
     ACKNOWLEDGED = enum.auto()
@@ -68,7 +68,7 @@ class Night:
     standing: VolumeCounts | None
     moving: bool
     open_problems: int
-    """Not those of backfills, which don't turn a night red."""
+    """Without the problems of backfills, which don't fail the nightly sync."""
     acknowledged_problems: int
     arrivals: list[Arrival]
     failures: list[Failure]
@@ -134,7 +134,7 @@ def _arrivals(db: sa.Connection, plan_ids: sa.Select[int], since: datetime) -> l
 def _failures(
     source: str, since: datetime
 ) -> sa.Select[str, str, Step | None, str | None, datetime | None, str | None]:
-    """Those that had a run. The volumes that were given up behind them had none."""
+    """The deliveries that started and failed, without those that were cancelled as a result."""
     return (
         sa.select(
             *(Volume.name, Replica.site, Replica.failed_step, Replica.reason),

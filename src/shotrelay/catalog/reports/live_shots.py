@@ -40,7 +40,7 @@ class LiveShot:
 
 
 def newest(db: sa.Connection, source: str, most: int, before: int | None = None) -> list[LiveShot]:
-    """The last to be complete comes first. `before` is the id of the last on the page before."""
+    """A page of shots, newest first. `before` is the id of the previous page's last shot."""
     query = sa.select(Shot).where(Shot.source == source, Shot.completed_at.is_not(None))
     if before is not None:
         edge = db.scalar(sa.select(Shot.completed_at).where(Shot.id == before)) or now(db)

@@ -23,7 +23,7 @@ GRACE = timedelta(hours=2)
 _RECENT_VOLUMES = 50
 _AT_ONE_SITE = (Step.TRANSFER, Step.PUBLISH, Step.AUDIT)
 _MOST_EXCUSED = 5000
-"""Each costs a look-up, on every page and scrape."""
+"""Each acknowledged key costs a look-up, for every page and every scrape of the metrics."""
 _FORESEEABLE = timedelta(days=36_500)
 
 
@@ -31,7 +31,7 @@ _FORESEEABLE = timedelta(days=36_500)
 class Lag:
     site: str
     files: int
-    """Unverified ones that the nightly sync should bring, less those with acknowledged problems."""
+    """Files that the nightly sync has yet to verify, without those with acknowledged problems."""
     seconds: float
     """How long the oldest has waited since it was both found and wanted. 0 if none waits."""
 
@@ -56,12 +56,12 @@ class SourceState:
     """Some of its totals are out of date, until a run has counted them again."""
     lags: list[Lag]
     scan_overdue: bool = False
-    """Also where syncs run without a scan: its fault is acknowledged, or its origin paused."""
+    """Also set if syncs run but skip the scan, for an acknowledged problem or a paused origin."""
 
 
 @dataclass(frozen=True)
 class Backfill:
-    """A file that two sites want counts twice. All is 0 until the rule is approved."""
+    """A backfill's progress. A file counts once for each site. All counts are 0 until approval."""
 
     rule: Rule
     created_at: datetime
@@ -70,9 +70,9 @@ class Backfill:
     verified_files: int
     verified_bytes: int
     rate_bps: float | None
-    """At which its last volumes were verified, at all its sites together."""
+    """The rate at which its last volumes were verified, summed over its sites."""
     finish_at: datetime | None
-    """None where that can't be told: a site that lacks files is paused, or gets none."""
+    """None if it can't be estimated, because a site that lacks files is paused or receives none."""
 
 
 def record_run(db: sa.Connection, plan_id: int, holder: str) -> None:
@@ -80,7 +80,7 @@ def record_run(db: sa.Connection, plan_id: int, holder: str) -> None:
 
 
 def sources(db: sa.Connection) -> list[SourceState]:
-    """Those in the configuration."""
+    """The state of each configured source."""
     its_syncs = (Plan.source == Source.name, Plan.work == Work.SYNC)
     rows = db.execute(
         sa.select(SourceSetting, Source.layout, Source.scanned_at)
@@ -119,7 +119,7 @@ def _lags(db: sa.Connection, source: str, moment: datetime) -> list[Lag]:
 
 def _lag(db: sa.Connection, source: str, site: str, nightly: list[Rule], moment: datetime) -> Lag:
     found_at = sa.func.to_timestamp(Backlog.sequence / 1e6)
-    # Rules may overlap. The most that one lacks of a scan's files is then a lower bound.
+    # Rules may overlap, so take the largest backlog of any one rule as a lower bound.
     scans = (
         sa.select(Backlog.campaign, Backlog.sequence, sa.func.max(Backlog.files).label("files"))
         .add_columns(sa.func.min(sa.func.greatest(found_at, models.Rule.created_at)).label("since"))
@@ -158,7 +158,7 @@ class _AtSite:
 
 
 def backfills(db: sa.Connection) -> list[Backfill]:
-    """Those that aren't filled yet."""
+    """The backfills that aren't finished."""
     table = models.Rule
     unfilled = (~table.configured, ~table.filled, table.source.in_(sa.select(SourceSetting.name)))
     created = dict(db.execute(sa.select(table.id, table.created_at).where(*unfilled)).all())
@@ -192,7 +192,7 @@ def _backfill(db: sa.Connection, rule: Rule, created_at: datetime) -> Backfill:
 
 
 def _recent_bps(db: sa.Connection, rule: Rule, site: str, moment: datetime) -> float:
-    """Up to now, so that it falls while nothing arrives."""
+    """The recent rate at the site. It is measured up to now, so it falls while nothing arrives."""
     its_own = (
         sa.select(Replica.verified_bytes, Replica.admitted_at, Replica.finished_at)
         .join_from(Replica, Volume)

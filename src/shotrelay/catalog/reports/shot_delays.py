@@ -24,7 +24,7 @@ class Delay:
     due_at: datetime | None
     verified_at: datetime | None
     seconds: float
-    """So far, while it isn't verified."""
+    """The delay. It keeps growing until the shot is verified."""
     missed: bool
     excused: bool
     """It can't arrive for now: the site is paused, or the shot is changing again."""
@@ -62,7 +62,7 @@ def label(name: bytes, number: int | None) -> str:
 def read(
     db: sa.Connection, source: str, *which: sa.ColumnElement[bool], most: int | None = None
 ) -> list[Delay]:
-    """Of the `most` shots that were completed last, the newest first."""
+    """The delays of the last `most` shots to be completed, newest first."""
     query = sa.select(Shot).where(Shot.source == source, Shot.completed_at.is_not(None), *which)
     found = db.execute(query.order_by(Shot.completed_at.desc()).limit(most)).all()
     copies = sa.select(ShotCopy).where(ShotCopy.shot_id == any_of(shot.id for shot in found))
@@ -85,7 +85,7 @@ def read(
 
 
 def of_plan(db: sa.Connection, plan_id: int) -> list[Delay]:
-    """The shots that a live plan took up, or else those verified since the plan was made."""
+    """The delays of a live plan's shots. For another plan, of the shots verified since it began."""
     plan = plans.get(db, plan_id)
     if plan.work == Work.LIVE:
         return read(db, plan.source, Shot.plan_id == plan_id)

@@ -29,9 +29,10 @@ S3_TIME_STEP = timedelta(seconds=1)
 HOW_TO_ACCEPT = "run `shotrelay sync --yes`, or the sync DAG with accept_gone"
 _MANY_SHARE = 0.1
 _FEWEST_OF_MANY = 5
-# Reprocessing makes about half of the files somewhat smaller. Truncation makes all of them smaller.
+# Reprocessing makes about half of the files a little smaller. Truncation shrinks all of them.
 _TRUNCATED_SHARE = 0.8
-# Of the bytes that a shot drops: so many must be written, or be left beside a rewritten file.
+# A shot counts as rewritten if it writes half as many bytes as it drops, or if it rewrites a file
+# and still has 1% as many.
 _WRITTEN_SHARE, _LEFT_SHARE = 0.5, 0.01
 _AT_ONCE = 20_000
 
@@ -68,7 +69,7 @@ _GONE = CHANGES.c.key.is_(None)
 @dataclass(frozen=True)
 class Tally:
     seen: dict[Accident, tuple[int, bytes]]
-    """How many files, and one of their keys."""
+    """For each kind of accident, the number of files and one example key."""
     of: int
     held: bool
 
@@ -106,12 +107,12 @@ def _is_stored() -> sa.ColumnElement[bool]:
 
 
 def _known_hash(*alike: str) -> sa.ColumnElement[Any]:
-    """One that goes back to the source's own bytes."""
+    """The known hash of a `revision` row, if it was checked against the source's own bytes."""
     return _hash(holdings.PROVEN, *alike)
 
 
 def _hash(which: sa.ColumnElement[bool], *alike: str) -> sa.ColumnElement[Any]:
-    """Of a `revision` row, or else of its key's latest earlier one with these columns the same."""
+    """The hash of a `revision` row, or else of its key's latest older row with equal `alike`."""
     earlier = aliased(Revision)
     hashes = sa.select(Member.blake3).where(Member.blake3.is_not(None), which).limit(1)
     its_own = hashes.where(Member.revision_id == Revision.id)
@@ -123,12 +124,12 @@ def _hash(which: sa.ColumnElement[bool], *alike: str) -> sa.ColumnElement[Any]:
 
 
 def _was_written(file: sa.Table) -> sa.ColumnElement[bool]:
-    """A write leaves the ctime equal to the mtime, even where the clock is too coarse to move."""
+    """Whether the last change was a write: that leaves the ctime equal to the mtime."""
     return file.c.token == sa.func.concat_ws(":", file.c.size, file.c.mtime_ns, file.c.mtime_ns)
 
 
 def doubt(db: sa.Connection, scope: Scope, only_acknowledged: bool) -> None:
-    """Fill DOUBTS with a directory's files of which only the ctime has moved."""
+    """Fill DOUBTS with the files whose ctime has changed, but not their size or mtime."""
     new = LISTING.c
     touched = (
         sa.select(Revision.id, new.token, _known_hash("size", "mtime_ns"))
@@ -144,7 +145,7 @@ def doubt(db: sa.Connection, scope: Scope, only_acknowledged: bool) -> None:
 
 
 def doubted(db: sa.Connection, after: int) -> dict[File, bytes]:
-    """The next by id, as they were listed, with the hashes that they should have."""
+    """The next batch of files to hash again, each with the hash that it should have."""
     query = (
         sa.select(DOUBTS.c.token, DOUBTS.c.blake3, *FILE_COLUMNS)
         .join_from(DOUBTS, Revision, Revision.id == DOUBTS.c.old_id)
@@ -160,7 +161,7 @@ def settle_doubts(db: sa.Connection, intact: Collection[int], unread: Collection
 
 
 def find(db: sa.Connection, scope: Scope, source: Source, wanted: Sequence[Selection]) -> None:
-    """Mark the accidents in CHANGES. Only what was once read has copies to hold back for."""
+    """Mark the accidents in CHANGES. Only a file that was once read has copies to protect."""
     _find_damaged(db, source, scope.source)
     _find_gone(db, scope, source)
     _set(db, _OLD, CHANGES.c.held, ~_was_read(), held=False)
@@ -168,7 +169,7 @@ def find(db: sa.Connection, scope: Scope, source: Source, wanted: Sequence[Selec
         _find_displaced(db, scope, source)
     shrank = CHANGES.c.accident == Accident.SHRANK
     if db.scalar(sa.select(sa.exists().where(shrank))):
-        # A watcher sees too little of the source to ask about it. The nightly scan judges these.
+        # A watcher sees too little of the source to judge these, so the nightly scan does.
         if scope.folders is None or not tally(db, scope, wanted).many:
             shrank &= CHANGES.c.campaign.in_(_harmed_campaigns(db, scope, wanted))
         _set(db, shrank, _OLD, _was_read(), held=True)
@@ -200,7 +201,7 @@ def _find_damaged(db: sa.Connection, source: Source, name: str) -> None:
     ]
     enough = new.campaign.in_(truncated) | (new.size * 2 <= Revision.size)
     _mark(db, Accident.SHRANK, *revised, smaller, enough, held=False)
-    # They stay held when the others that made them many are accepted.
+    # An acknowledged file stays held, even after the other shrunken files were accepted.
     acknowledged = new.key.in_(answers.held_keys(name, problems.Status.ACKNOWLEDGED))
     _mark(db, Accident.SHRANK, *revised, smaller, acknowledged, held=True)
     if source.in_s3:
@@ -223,7 +224,10 @@ def _find_damaged(db: sa.Connection, source: Source, name: str) -> None:
 
 
 def _find_gone(db: sa.Connection, scope: Scope, source: Source) -> None:
-    """What a rewritten shot has dropped is no loss, unless it was held before the rewrite."""
+    """Mark lost files.
+
+    One that a rewritten shot dropped is not lost, unless it was already held.
+    """
     gone, new = (_GONE, _OLD, Revision.kind != Kind.DIRECTORY), CHANGES.c
     _mark(db, Accident.GONE, *gone, new.shot_name.is_(None), held=False)
     its_own = (
@@ -244,7 +248,7 @@ def is_marker(key: Key, folder: Key, marker: str | None) -> sa.ColumnElement[boo
 
 
 def _stripped(source: Source) -> sa.Select[Any]:
-    """The shots that lost files and weren't rewritten. A purge may leave a note, or write a log."""
+    """The shots that lost files without being rewritten. A purge may leave a note or a log."""
     new, was = CHANGES.c, Revision
     touched = sa.and_(was.size == new.size, was.mtime_ns == new.mtime_ns)
     touched &= was.token == new.token if source.in_s3 else sa.true()
@@ -287,7 +291,7 @@ def _find_displaced(db: sa.Connection, scope: Scope, source: Source) -> None:
 
 
 def _spread(db: sa.Connection, source: Source, flag: str, among: sa.ColumnElement[bool]) -> None:
-    """Set the flag also on what can only change together with a row that has it."""
+    """Copy the flag to the rows that can only change together with a flagged row."""
     other = CHANGES.alias().c
     if source.keys.has_folders:
         shots = sa.select(other.shot_name).where(other[flag])
@@ -296,7 +300,7 @@ def _spread(db: sa.Connection, source: Source, flag: str, among: sa.ColumnElemen
 
 
 def _spread_by_name(db: sa.Connection, flag: str, outwards: Any = None) -> None:
-    """Between a file and a folder of one name. They are both in CHANGES only if one is gone."""
+    """Copy the flag between a file and a folder of the same name, of which one is gone."""
     this, other = CHANGES.c, CHANGES.alias().c
     replaced = this.accident == Accident.REPLACED
     if not db.scalar(sa.select(sa.exists().where(replaced) & sa.exists().where(_GONE))):
@@ -310,7 +314,10 @@ def _spread_by_name(db: sa.Connection, flag: str, outwards: Any = None) -> None:
 
 
 def accept(db: sa.Connection, source: Source, campaigns: Collection[str], shown: bool) -> None:
-    """All in the campaigns, and elsewhere what was `shown` as held. Nothing that is kept."""
+    """Accept the accidents in the campaigns and, if `shown`, those that were held before.
+
+    Acknowledged (`kept`) ones are never accepted.
+    """
     row = CHANGES.c
     answered = row.campaign.in_(list(campaigns)) | row.accident.is_(None)
     _set(db, row.held, ~row.kept, answered | (row.standing if shown else sa.false()), held=False)
@@ -333,7 +340,7 @@ def _are_many(files: int, of: int) -> bool:
 
 
 def _harmed_campaigns(db: sa.Connection, scope: Scope, wanted: Sequence[Selection]) -> list[str]:
-    """Those with many accidents, among all their files or among the wanted ones."""
+    """The campaigns with many accidents, among all their files or among the wanted ones."""
     both = (sa.func.count(), sa.func.count().filter(_selected(wanted)))
     counts = sa.select(Revision.campaign, *both).group_by(Revision.campaign)
     accidents = counts.where(_OLD, CHANGES.c.accident != Accident.UNREAD)
@@ -345,7 +352,7 @@ def _harmed_campaigns(db: sa.Connection, scope: Scope, wanted: Sequence[Selectio
 def tally(
     db: sa.Connection, scope: Scope, wanted: Sequence[Selection], answered: Collection[str] = ()
 ) -> Tally:
-    """Of the wanted files and all that are held, but for the kept and the `answered` campaigns."""
+    """Count the accidents of wanted or held files, without `kept` ones and `answered` campaigns."""
     row, selected = CHANGES.c, _selected(wanted)
     example = sa.func.decode(sa.func.min(sa.func.encode(CHANGED_KEY, "hex").collate("C")), "hex")
     rows = db.execute(
@@ -361,7 +368,7 @@ def tally(
 
 
 def withhold(db: sa.Connection, scope: Scope, source: Source, unlisted: Sequence[bytes]) -> None:
-    """Take what is held out of CHANGES, and make it the scope's problems."""
+    """Remove the held changes from CHANGES, and record a problem for each."""
     table, held = models.Problem, (CHANGES.c.held, CHANGES.c.accident.is_not(None))
     its_own = problems.matching([scope.source], code=Code.HELD)
     # A watcher may have found one since this listing began.

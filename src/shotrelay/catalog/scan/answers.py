@@ -1,4 +1,4 @@
-"""What a person was asked about a source's accidents, and what the answer lets through."""
+"""The open question about a source's accidents, and which of them an answer accepts."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -18,24 +18,24 @@ Losses = Mapping[str, str]
 
 @dataclass(frozen=True)
 class Answer:
-    """It never covers what is acknowledged."""
+    """Which accidents a person accepts. Acknowledged ones are never included."""
 
     everything: bool = False
     held: bool = False
-    """The keys that have a `held` problem."""
+    """Accept the keys that have a `held` problem."""
     losses: Losses = field(default_factory=dict)
-    """As a question showed them. A campaign in which they have changed since isn't accepted."""
+    """The losses that the question showed. A campaign whose losses changed since isn't accepted."""
 
     def __bool__(self) -> bool:
         return bool(self.everything or self.held or self.losses)
 
     def campaigns(self, found: Losses) -> list[str]:
-        """Those in which it accepts all."""
+        """The campaigns in which every accident is accepted."""
         return [c for c, digest in found.items() if self.everything or self.losses.get(c) == digest]
 
 
 def losses(db: sa.Connection) -> Losses:
-    """Of CHANGES."""
+    """The losses in CHANGES."""
     each = sa.func.hashtext(sa.func.concat(CHANGED_KEY, CHANGES.c.accident))
     query = sa.select(CHANGES.c.campaign, sa.cast(sa.func.sum(each), sa.Text))
     query = query.where(CHANGES.c.accident.is_not(None)).group_by(CHANGES.c.campaign)
@@ -52,7 +52,7 @@ def asked(db: sa.Connection, source: str) -> Losses:
 
 
 def ask(db: sa.Connection, source: str, found: Losses, unseen: Collection[str]) -> None:
-    """After recording the question. An earlier one was also about the `unseen` campaigns."""
+    """Attach the losses to the recorded question, with the `unseen` campaigns of an earlier one."""
     about = {**dict.fromkeys(unseen, ""), **found}
     db.execute(sa.update(models.Problem).where(_question(source)).values(losses=about))
 
@@ -68,7 +68,7 @@ def held_keys(source: str, status: problems.Status | None = None) -> sa.Select[A
 
 
 def acknowledged_keys(source: str) -> sa.Select[Any]:
-    """Also those whose problem has ended, since it is acknowledged if it comes back."""
+    """The acknowledged held keys, including those whose problem has ended and may come back."""
     its = Acknowledgement
     which = (its.source == source, its.code == Code.HELD, its.ends_at > sa.func.now())
     return sa.select(its.key).where(*which)

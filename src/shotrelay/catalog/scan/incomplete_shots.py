@@ -1,6 +1,6 @@
-"""Keeps a shot's changes out of the catalog until it is complete.
+"""Keeps a shot's changes out of the catalog until the shot is complete.
 
-So the catalog always has each shot as it last was complete, and plans need not ask.
+So the catalog always has the last complete version of each shot, and plans needn't check.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -37,9 +37,9 @@ class Held:
     keys: set[bytes] = field(default_factory=set)
     """For a watcher: the files or folders that only wait for time to pass."""
     again_at: datetime | None = None
-    """When the first of those will have waited enough."""
+    """When the first of those will have waited long enough."""
     settles_in: float | None = None
-    """The seconds until the last has, of those that are worth waiting for."""
+    """Seconds until the last one has waited long enough, among those with a short wait."""
 
     def until(self, moment: datetime, now: datetime, keys: Iterable[bytes]) -> None:
         self.keys.update(keys)
@@ -51,7 +51,7 @@ class Held:
 def shape_listing(
     db: sa.Connection, scope: Scope, source: Source, unlisted: Sequence[bytes]
 ) -> None:
-    """Before the comparison, where shots are folders."""
+    """Adjust LISTING before the comparison, for a layout with shot folders."""
     file = LISTING.c
     # A file outside a shot's folder is part of the shot only if the folder links to it.
     link = LISTING.alias().c
@@ -61,7 +61,7 @@ def shape_listing(
         db.execute(sa.update(LISTING).where(*unlinked).values(shot_name=None))
     else:
         db.execute(sa.delete(LISTING).where(*unlinked))
-    # A shot of which a purge has left only folders and the marker is gone, and isn't an empty shot.
+    # A shot with only folders and the marker left was purged. It is gone, not empty.
     hollow = sa.select(file.shot_name).group_by(file.shot_name)
     hollow = hollow.having(
         sa.func.bool_and(_is_no_data(file.kind, file.key, file.shot_name, source))
@@ -90,7 +90,7 @@ def _array(keys: Collection[bytes]) -> sa.ColumnElement[Any]:
 
 
 def shape_changes(db: sa.Connection, scope: Scope, source: Source) -> None:
-    """After the comparison, where shots are folders."""
+    """Adjust CHANGES after the comparison, for a layout with shot folders."""
     _name_the_dropped(db, scope)
     _leave_the_overtaken(db, scope)
     _renew_the_returned(db, scope)
@@ -107,9 +107,9 @@ def hold_back(
     dangling: Collection[bytes],
     accept: bool,
 ) -> Held:
-    """Take what must wait out of CHANGES, but leave the shots that are held for an accident.
+    """Remove incomplete shots from CHANGES, but leave those that are held for an accident.
 
-    `since` is when a watcher last looked. `dangling` are the shots whose links lack a target.
+    `since` is when a watcher last looked. `dangling` are the shots with a link that has no target.
     """
     watched, exact = scope.folders is not None, source.keys.has_folders
     slack = S3_TIME_STEP if watched and source.in_s3 else timedelta()
@@ -139,7 +139,7 @@ def hold_back(
         db.execute(
             sa.update(Shot).where(mine, Shot.sequence == sequence).values(found_at=sa.func.now())
         )
-    # No new version comes of these shots, so what they lost is only marked as gone.
+    # These shots get no new version, so their lost files are only marked as gone.
     lost = (CHANGES.c.accident == Accident.GONE, name == sa.any_(_array(stuck)))
     db.execute(sa.update(CHANGES).where(*lost).values(shot_name=None))
     names = sa.select(Shot.name).where(mine, Shot.waiting.is_not(None))
@@ -147,7 +147,7 @@ def hold_back(
     db.execute(sa.delete(CHANGES).where(name.in_(names)))
     # Files outside any shot may be what a shot's symlinks point to, so they go with one.
     if completion.quiet and (not complete if watched else source.settle):
-        # One from the far future must not wait for ever.
+        # A file whose mtime is far in the future must not wait for ever.
         written = time_of(CHANGES.c.mtime_ns)
         recent = written.between(scope.began_at - completion.quiet, now + completion.quiet)
         young = sa.delete(CHANGES).where(name.is_(None), recent)
@@ -170,7 +170,7 @@ def _save(db: sa.Connection, source: str, rows: Sequence[dict[str, Any]]) -> Non
 
 
 def oversized(db: sa.Connection, scope: Scope) -> Iterator[Problem]:
-    """They would wait for ever, so a person must know."""
+    """A problem for each shot with too many files, which would otherwise wait for ever."""
     query = sa.select(Shot.name, Shot.campaign).where(Shot.source == scope.source)
     for name, campaign in db.execute(query.where(Shot.oversized)).all():
         if scope.campaigns is None or campaign in scope.campaigns:
@@ -207,7 +207,7 @@ def _completed(
 
 
 def _name_the_dropped(db: sa.Connection, scope: Scope) -> None:
-    """A file that is gone from a folder which is still there is a change to that shot."""
+    """Assign each file that is gone to its shot, if the shot's folder still exists."""
     gone = CHANGES.c.key.is_(None)
     if not db.scalar(sa.select(sa.exists().where(gone))):
         return
@@ -220,7 +220,7 @@ def _name_the_dropped(db: sa.Connection, scope: Scope) -> None:
 
 
 def _renew_the_returned(db: sa.Connection, scope: Scope) -> None:
-    """A file that was dropped is new when it comes back, or a store would take it for late."""
+    """Make a dropped file that comes back a new revision. A store would refuse it as late."""
     dropped = sa.exists().where(
         *(Revision.id == CHANGES.c.old_id, Revision.gone_at <= Shot.found_at),
         *(Shot.source == scope.source, Shot.name == CHANGES.c.shot_name),
@@ -229,7 +229,7 @@ def _renew_the_returned(db: sa.Connection, scope: Scope) -> None:
 
 
 def _miss_the_rest(db: sa.Connection, scope: Scope, marker: str | None) -> None:
-    """A shot that was gone and has files again has lost the rest, which its copies still have."""
+    """When a lost shot comes back in part, mark the files that are still missing as gone."""
     back = sa.select(CHANGES.c.shot_name).correlate(None)
     rest = (
         sa.select(Revision.id, Revision.key, Revision.campaign, Shot.name, sa.false())
@@ -245,7 +245,7 @@ def _miss_the_rest(db: sa.Connection, scope: Scope, marker: str | None) -> None:
 
 
 def _leave_the_overtaken(db: sa.Connection, scope: Scope) -> None:
-    """Another scan has seen these shots since this listing began."""
+    """Skip the shots that another scan has seen since this listing began."""
     newer = sa.select(Shot.name).where(Shot.source == scope.source, _overtaken(scope))
     for table in (CHANGES, LISTING):
         db.execute(sa.delete(table).where(table.c.shot_name.in_(newer)))
@@ -256,7 +256,7 @@ def _overtaken(scope: Scope) -> sa.ColumnElement[bool]:
 
 
 def _stop_waiting(db: sa.Connection, scope: Scope, exact: bool) -> None:
-    """For the shots that are gone, or are as the catalog has them."""
+    """End the wait of the shots that are gone, or that no longer differ from the catalog."""
     if scope.folders is not None and not exact:
         return
     changed = sa.exists().where(CHANGES.c.shot_name == Shot.name)
@@ -277,7 +277,7 @@ def _seen_shots(
 
     exact, new = source.keys.has_folders, CHANGES.c
     lately = time_of(new.mtime_ns) > scope.began_at - _LONGEST_UPLOAD
-    # A shot with no folder needn't be whole, so only the harmed file is held.
+    # A shot with no folder needn't arrive as a unit, so only the damaged file is held.
     harmed = new.held if exact else sa.false()
     signs = {
         "in_parts": new.token.contains("-") & lately if source.in_s3 else sa.false(),

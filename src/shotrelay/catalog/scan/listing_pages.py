@@ -1,6 +1,6 @@
-"""A page of a bucket's listing is a range of keys, and most are either unchanged or wholly new.
+"""Compares each page of a bucket's listing, as one range of keys, with the catalog.
 
-Such a range is settled on the spot, and stays out of the diff.
+Most ranges are unchanged or entirely new. Those are settled at once, and skip the comparison.
 """
 
 import enum
@@ -14,7 +14,7 @@ from shotrelay.catalog.database import copy_rows
 from shotrelay.catalog.models import Revision
 from shotrelay.catalog.scan.listing import COLUMNS, SETTLED, Scope
 
-# Neither occurs in what it joins: S3's keys are UTF-8, and tokens are printable.
+# These separators can't occur in the values: S3's keys are UTF-8, and tokens are printable.
 _BETWEEN_KEYS, _BETWEEN_WORDS = b"\xff", "\n"
 _ASKED = ("first", "last", "length")
 
@@ -34,7 +34,7 @@ class Page:
 
     @classmethod
     def of(cls, keys: Sequence[bytes], sizes: Iterable[int], tokens: Iterable[str]) -> Self | None:
-        """None if it is out of order, and so no range."""
+        """Returns None if the keys are not sorted, since they are then not a range."""
         if list(keys) != sorted(set(keys)):
             return None
         words = (_BETWEEN_WORDS.join(map(str, sizes)), _BETWEEN_WORDS.join(tokens))
@@ -45,7 +45,7 @@ class Page:
 
 
 class Judge:
-    """Use it within `listing.in_index_order`."""
+    """Compares pages with the catalog. Use it within `listing.in_index_order`."""
 
     def __init__(self, db: sa.Connection, scope: Scope) -> None:
         self._db = db
@@ -75,7 +75,7 @@ class Judge:
         self._query = sa.select(known).join_from(pages, known, sa.true()).order_by(page.number)
 
     def __call__(self, pages: Sequence[Page]) -> list[Range]:
-        """It compares every byte, so a page that skips keys is only `MIXED`."""
+        """Classify each page. Every key is compared, so a page that skips keys is `MIXED`."""
         ends = {name: [getattr(page, name) for page in pages] for name in _ASKED}
         verdicts, new = [], list[Page]()
         for page, (in_scope, *known) in zip(
@@ -93,13 +93,16 @@ class Judge:
 
 
 def settle(db: sa.Connection, ends: Iterable[tuple[bytes, bytes]]) -> None:
-    """Each range is given by its first and its last key."""
+    """Record ranges as settled. Each is given by its first and its last key."""
     rows = ((first, last + b"\0") for first, last in ends)
     copy_rows(db, SETTLED, {"start": "bytea", "end": "bytea"}, rows)
 
 
 def insert(db: sa.Connection, scope: Scope, rows: Iterable[tuple[Any, ...]]) -> int:
-    """Rows as `listing.add` takes them. Returns how many. Only the scan's end may commit them."""
+    """Insert new revisions from rows like those of `listing.add`, and return how many.
+
+    They must not be committed before the scan ends.
+    """
     ours = (scope.source, scope.next_sequence)
     types = {"source": "text", "sequence": "int8"} | COLUMNS
     return copy_rows(db, Revision.__table__, types, (ours + row[:-1] for row in rows))

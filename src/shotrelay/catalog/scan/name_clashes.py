@@ -1,6 +1,6 @@
-"""In a directory, what has the name of a folder or a file would push that out of a store.
+"""Finds a file that takes a folder's name at the source, or a folder that takes a file's.
 
-That is so whether the other went in this scan or long before.
+The new one would push the old one out of a store, however long ago the old one left the source.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ def as_folder(key: sa.SQLColumnExpression[bytes]) -> sa.ColumnElement[bytes]:
 
 
 def takes_a_folders_name(scope: Scope, copied: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
-    """Of a row of CHANGES. Only the `revision` rows that were `copied` count."""
+    """Whether a row of CHANGES replaces a folder that has `copied` files."""
     new, its = CHANGES.c, aliased(Revision)
     went_at = sa.select(its.gone_at).where(its.id == new.old_id).correlate(CHANGES)
     dropped = sa.exists().where(
@@ -33,9 +33,9 @@ def takes_a_folders_name(scope: Scope, copied: sa.ColumnElement[bool]) -> sa.Col
 
 
 def add_files_in_the_way(db: sa.Connection, scope: Scope, exact: bool) -> None:
-    """Put into CHANGES, as gone, each file whose name a new folder has."""
+    """Add to CHANGES, as gone, each file whose name a new folder has taken."""
     new = CHANGES.c
-    # What a shot with a folder of its own has lost is there already.
+    # Files lost inside a shot's own folder are already in CHANGES.
     start = sa.case((below(new.key, new.shot_name), new.shot_name), else_=new.key)
     # bytea has no regular expressions, and this encoding keeps the slashes.
     path = sa.func.encode(start if exact else new.key, "escape")
@@ -70,5 +70,5 @@ def _outlived(
 
 
 def _first(query: sa.Select[Any]) -> sa.ScalarSelect[Any]:
-    """As a scalar, so that it is one probe of the index."""
+    """The first row as a scalar, which costs only one probe of the index."""
     return query.limit(1).scalar_subquery()

@@ -1,7 +1,7 @@
-"""What becomes of the work on a node that is down, or no longer configured.
+"""Moves work away from a node that is down or no longer configured.
 
-A replica that has only reserved its room moves to another node. Any other is cancelled, and its
-files are planned again in a new volume, so a node that comes back can't mistake it for its own.
+A replica that has only reserved space moves to another node. Any other is cancelled, and its files
+are planned again in a new volume. So a node that comes back can't confuse the two.
 """
 
 import sqlalchemy as sa

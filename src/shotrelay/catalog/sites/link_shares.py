@@ -1,7 +1,7 @@
-"""The running transfers' shares of a link's rate, where the link has several pairs of nodes.
+"""Divides a link's rate between its pairs of nodes.
 
-A pair gets more only from what no other pair's engine may still be sending, so the sum holds at
-every moment, whichever processes run the transfers.
+A pair only gets rate that no other pair's engine may still be using. So the sum never exceeds the
+link's rate, whichever processes run the transfers.
 """
 
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Transfer:
     pair: str
     priority: int
     alone: bool
-    """A tool keeps the rate that it was started with, so it gets all or nothing."""
+    """An external tool can't change its rate, so it gets the whole rate or nothing."""
 
 
 class Grant(NamedTuple):
@@ -35,7 +35,7 @@ class Grant(NamedTuple):
 def ask(
     db: sa.Connection, transfer: Transfer, rate: int, most_bps: int | None, heard: Grant | None
 ) -> Grant:
-    """The pair's rate from now on. `heard` is the last one that its engine is known to obey."""
+    """Return the pair's rate from now on. `heard` is the last rate that its engine confirmed."""
     lock(db, f"share {transfer.link}")
     now, here = clock.now(db), Share.link == transfer.link
     db.execute(sa.delete(Share).where(here, Share.until < now))
@@ -60,7 +60,7 @@ def ask(
     else:
         due = min(divide(rate, claims)[transfer.pair], max(free, given))
     if due != given or not serial:
-        # From the clock, because an engine remembers its serial for longer than the row lasts.
+        # Taken from the clock, because an engine remembers its serial after the row is deleted.
         serial = max(serial + 1, int(now.timestamp() * 1e6))
     of_pair = {"turn": serial, "given_bps": due, "held_bps": max(held, due)}
     own = {"pair": transfer.pair, "priority": transfer.priority, "most_bps": most_bps}

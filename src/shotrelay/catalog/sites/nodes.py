@@ -23,7 +23,7 @@ UP = sa.and_(Node.fault.is_(None), Node.spool_bytes > 0)
 
 
 def _lately(moment: sa.SQLColumnExpression[object], span: timedelta) -> sa.ColumnElement[bool]:
-    """A new run tries everything again, since a person may have mended it just before."""
+    """Whether the moment is within `span`, and no run has begun since. A new run retries all."""
     new_run = sa.exists().where(Plan.created_at > moment, Plan.work != Work.LIVE)
     return sa.func.coalesce(sa.and_(moment > sa.func.now() - span, ~new_run), False)
 
@@ -55,7 +55,7 @@ def register(db: sa.Connection, config: Config) -> None:
 
 
 def _inherit(db: sa.Connection, site: str, name: str) -> None:
-    """The first in the list is taken for the one node that the site had."""
+    """When a site gets several nodes, the first one takes over its spool and its work."""
     size = sa.select(Site.spool_bytes).where(Site.name == site).scalar_subquery()
     db.execute(sa.update(Node).filter_by(site=site, name=name).values(spool_bytes=size))
     held = sa.and_(Replica.node == "", sa.or_(Replica.reserved_bytes > 0, Replica.in_spool))
@@ -84,7 +84,7 @@ def down(db: sa.Connection, site: str) -> set[str]:
 
 
 def due(db: sa.Connection, site: str) -> set[str]:
-    """Those that get no work, and are worth another look."""
+    """The nodes that get no work, and should be checked again."""
     return _names(db, site, _DUE)
 
 
@@ -99,7 +99,7 @@ def record(
     sizes: Mapping[str, int],
     faults: Mapping[str, str],
 ) -> int:
-    """Some nodes were found in order, and others not. Returns the smallest spool in use."""
+    """Record which nodes passed their check and which failed. Returns the smallest spool in use."""
     lock(db, f"nodes {site}")
     look = sa.update(Node).where(Node.site == site).values(checked_at=sa.func.clock_timestamp())
     for name, size in sizes.items():
@@ -108,7 +108,7 @@ def record(
     for name, fault in faults.items():
         db.execute(look.where(Node.name == name).values(fault=printable(fault)))
     if not up(db, site):
-        # A bar must not leave the site without a node.
+        # The site must keep at least one node, so end the suspensions.
         spared = look.where(Node.name.in_(list(sizes)))
         db.execute(spared.values(fault=None, barred_at=None))
     _show_problems(db, config, site)
@@ -121,7 +121,7 @@ def record_look(db: sa.Connection, site: str, names: Collection[str]) -> None:
 
 
 def bar(db: sa.Connection, config: Config, site: str, name: str, fault: str, plan_id: int) -> None:
-    """Keep work from the node, unless it is the site's last, or that didn't help the last time."""
+    """Give the node no work, unless it is the site's last node or this didn't help last time."""
     lock(db, f"nodes {site}")
     arrived = Replica.state.in_([State.SPOOLED, State.VERIFIED])
     helped = sa.exists().where(Replica.site == site, arrived, Replica.finished_at > Node.barred_at)
@@ -133,7 +133,10 @@ def bar(db: sa.Connection, config: Config, site: str, name: str, fault: str, pla
 
 
 def _show_problems(db: sa.Connection, config: Config, site: str) -> None:
-    """They belong to no plan, so they stand until the node is back."""
+    """Record a problem for each failed node.
+
+    It belongs to no plan, and lasts until the node works.
+    """
     faulty = sa.select(Node.name, Node.fault).where(Node.site == site, Node.fault.is_not(None))
     reasons = [f"the node {name} gets no work: {fault}" for name, fault in db.execute(faulty)]
     now = {

@@ -1,4 +1,4 @@
-"""Whether each store is where the catalog thinks, and has seen no more than the catalog knows."""
+"""What the catalog knows of each store: whether it is available, and its highest sequence."""
 
 from collections.abc import Collection, Mapping
 
@@ -27,7 +27,7 @@ def raise_sequences(db: sa.Connection, site: str, reached: Mapping[str, int]) ->
 
 
 def catch_up(db: sa.Connection, site: str, reached: Mapping[str, int]) -> None:
-    """After a rebuild. What a later scan finds is newer than all that the store has."""
+    """After a rebuild, raise the sequences, so that later scans are newer than the store."""
     for source, sequence in sorted(reached.items()):
         higher = sa.func.greatest(Source.sequence, sequence)
         db.execute(sa.update(Source).where(Source.name == source).values(sequence=higher))
@@ -42,7 +42,7 @@ def sources_counted_at(db: sa.Connection, site: str) -> set[str]:
 def record_away(
     db: sa.Connection, site: str, sources: Collection[str], reasons: Mapping[str, str]
 ) -> None:
-    """The other `sources` were found in order."""
+    """Record why some of the `sources` are unavailable at the site. The others are available."""
     for source in sorted(sources):
         reason = printable(reasons[source]) if source in reasons else None
         new = insert(StoredSource).values(site=site, source=source, away=reason)
@@ -57,7 +57,7 @@ def doubt_all(db: sa.Connection, reason: str) -> None:
 
 
 def advance(db: sa.Connection, source: str) -> int:
-    """A sequence for something other than a scan that the stores must remember."""
+    """Take a new sequence number, for a change other than a scan that the stores must record."""
     later = sa.update(Source).where(Source.name == source).values(sequence=Source.sequence + 1)
     return db.execute(later.returning(Source.sequence)).scalar_one()
 

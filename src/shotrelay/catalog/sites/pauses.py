@@ -1,4 +1,4 @@
-"""A paused site gets no work and passes none on."""
+"""A paused site gets no work and relays none."""
 
 import sqlalchemy as sa
 
@@ -12,7 +12,7 @@ def paused(db: sa.Connection) -> frozenset[str]:
 
 
 def set_paused(db: sa.Connection, site: str, pause: bool) -> None:
-    """Running plans are made again, round the site or through it."""
+    """Pause or resume the site. Running plans are made again, to avoid the site or to use it."""
     plans.exclude_planners(db, *db.scalars(sa.select(Source.name)))
     plans.mark_outdated(db)
     if not pause and site in paused(db):

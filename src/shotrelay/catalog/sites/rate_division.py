@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 _TRICKLE = 0.02
-"""For all that is overtaken, so that its connections stay open and nothing stalls."""
+"""The share for lower priorities, so that their connections stay open and don't stall."""
 
 
 class Claim(NamedTuple):
@@ -14,7 +14,7 @@ class Claim(NamedTuple):
 
 
 def divide(rate: int, claims: Mapping[str, Claim]) -> dict[str, int]:
-    """The more urgent first, and equals equally. What one can't use goes to the others."""
+    """Serve higher priorities first, and equal ones equally. Unused rate goes to the others."""
     shares = dict.fromkeys(claims, int(_TRICKLE * rate) // len(claims))
     left = rate - sum(shares.values())
     levels = sorted({claim.priority for claim in claims.values()}, reverse=True)
@@ -28,5 +28,5 @@ def divide(rate: int, claims: Mapping[str, Claim]) -> dict[str, int]:
             more = min(want, left // (len(wants) - served))
             shares[pair] += more
             left -= more
-    # Where all are held back, the rest lets them speed up at once when they can.
+    # If no pair can use the rest, share it out, so that they can speed up at once.
     return {pair: share + left // len(claims) for pair, share in shares.items()}

@@ -1,4 +1,4 @@
-"""The configuration's facts, for those who read only the catalog."""
+"""A copy of the configuration in the catalog, for readers that have only the catalog."""
 
 from collections.abc import Sequence
 from datetime import time
@@ -18,7 +18,7 @@ _OF_SOURCES = {"url", "origin", "schedule", "timezone", "live", "deadline"}
 
 
 def record(db: sa.Connection, config: Config) -> None:
-    """It writes only what has changed."""
+    """Copy the configuration into the catalog, writing only what has changed."""
     sources = [
         {"name": name} | source.model_dump(include=_OF_SOURCES)
         for name, source in config.sources.items()
@@ -37,7 +37,7 @@ def record(db: sa.Connection, config: Config) -> None:
             ownership.record_away(
                 db, new["name"], config.sources, dict.fromkeys(config.sources, reason)
             )
-        # What was found of the old spool and store says nothing of the new ones.
+        # The last check was of the old spool and store, so forget it.
         db.execute(sa.update(Site).where(Site.name == new["name"]).values(ready_at=None))
         db.execute(sa.delete(SiteSpace).where(SiteSpace.site == new["name"]))
     _mirror(db, LinkSetting, [_link_row(link) for link in config.links])
@@ -71,7 +71,7 @@ def _link_row(link: Link) -> _Row:
 
 
 def links(db: sa.Connection) -> list[Link]:
-    """With their ends, engine, rate and timetable, and no other key."""
+    """The links. Only their sites, engine, rate and timetable are filled in."""
     return [
         Link.model_construct(
             sender=row.sender,

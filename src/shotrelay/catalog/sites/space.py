@@ -24,13 +24,13 @@ class SiteState:
     paused: bool
     ready_at: datetime | None
     fault: str | None
-    """What the last look at it found wrong."""
+    """The error from the site's last check."""
     measured_at: datetime | None
     spool_bytes: int
-    """What volumes may take of the spools in use. 0 until the site is first looked at."""
+    """The spool space that volumes may use. 0 until the site is first checked."""
     spool_reserved: int
     spool_free: int | None
-    """On its file system, when last measured."""
+    """Free space on the spool's file system, when it was last measured."""
     store_bytes: int
     """All that was verified there, with the revisions that have since been replaced."""
     store_free: int | None
@@ -44,7 +44,7 @@ class SiteState:
 
     @property
     def store_fill(self) -> float | None:
-        """Of the room that the replicas can have. Others' files on the same disk are left out."""
+        """How full the store is. Other people's files on the same disk don't count."""
         if self.store_free is None:
             return None
         return self.store_bytes / (self.store_bytes + self.store_free) if self.store_free else 1.0
@@ -53,7 +53,7 @@ class SiteState:
 def record(
     db: sa.Connection, site: str, fault: str | None, free: tuple[int, int | None] | None
 ) -> None:
-    """`free` is of the spool and the store. None keeps the last figures."""
+    """Record a check. `free` is the spool's and the store's free space. None keeps the old ones."""
     found: dict[str, object] = {"fault": fault and printable(fault)}
     if free:
         found |= {"spool_free": free[0], "store_free": free[1], "measured_at": sa.func.now()}
@@ -62,7 +62,7 @@ def record(
 
 
 def sites(db: sa.Connection) -> list[SiteState]:
-    """Those in the configuration."""
+    """The state of each configured site."""
     verified = sa.func.sum(Replica.verified_bytes)
     since = Replica.finished_at > SiteSpace.measured_at
     held = (

@@ -9,7 +9,7 @@ from sqlalchemy.dialects.postgresql import insert
 from shotrelay.catalog.models.nodes import StoreLock
 
 TERM = timedelta(seconds=60)
-"""It outlasts the 30 s for which an agent works on after its caller has fallen silent."""
+"""Longer than the 30 s for which an agent keeps working after it loses its caller."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Ticket:
 
 
 def take(db: sa.Connection, ticket: Ticket) -> bool:
-    """Also to renew it. False while it is somebody else's."""
+    """Take or renew the lock. Returns False if somebody else has it."""
     now = sa.func.clock_timestamp()
     mine = {"holder": ticket.holder, "until": now + TERM}
     new = insert(StoreLock).values(site=ticket.site, subject=ticket.subject, **mine)

@@ -44,7 +44,7 @@ class Totals:
 
 
 def read(db: sa.Connection, sources: Iterable[str], *, away_too: bool = False) -> list[Totals]:
-    """Nothing is verified in a store that is away, unless `away_too` counts on its return."""
+    """The totals. An unavailable store counts as empty, unless `away_too` is set."""
     away = sa.false() if away_too else ownership.is_away(Coverage.source, Coverage.site)
     verified = (sa.case((away, 0), else_=getattr(Coverage, name)) for name in _VERIFIED)
     query = sa.select(Coverage.source, Coverage.campaign, Coverage.site)
@@ -54,7 +54,7 @@ def read(db: sa.Connection, sources: Iterable[str], *, away_too: bool = False) -
 
 
 def campaigns(db: sa.Connection, source: str, selection: Selection) -> list[str]:
-    """Those that a scan has found."""
+    """The selected campaigns that a scan has found."""
     known = db.scalars(sa.select(Campaign.name).where(Campaign.source == source))
     return sorted(filter(selection.touches, known), key=campaign_order)
 
@@ -71,7 +71,7 @@ def outdate_campaigns(db: sa.Connection, source: str, names: Iterable[str]) -> N
 
 
 def refresh(catalog: Catalog, source: str, most_files: int | None = None) -> None:
-    """A campaign that had over `most_files` is left stale, since counting it locks it for long."""
+    """Recount stale campaigns. Those with over `most_files` are skipped, to avoid a long lock."""
     with catalog.transaction() as db:
         query = sa.select(Campaign.name).where(Campaign.source == source, Campaign.stale)
         if most_files is not None:
@@ -91,7 +91,7 @@ def refresh(catalog: Catalog, source: str, most_files: int | None = None) -> Non
 
 
 def lock_campaign(db: sa.Connection, source: str, campaign: str) -> bool:
-    """Returns whether it is stale."""
+    """Lock the campaign's totals, and return whether they are stale."""
     query = sa.select(Campaign.stale).where(Campaign.source == source, Campaign.name == campaign)
     return bool(db.scalar(query.with_for_update()))
 

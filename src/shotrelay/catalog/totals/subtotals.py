@@ -19,7 +19,7 @@ from shotrelay.catalog.plan import rules
 from shotrelay.catalog.plan.rules import Rule
 
 AT_SOURCE = ""
-"""In place of a site: the row that has, as wanted, all that the source has."""
+"""The site of the row whose wanted counts are everything that the source has."""
 NO_DIAGNOSTIC = ""
 NO_SHOT = -1
 
@@ -28,7 +28,7 @@ COUNTS = tuple(
 )
 
 _Group = sa.Row[*tuple[Any, ...]]
-"""Files that count alike, and that share either a diagnostic, a shot or a scan."""
+"""Files that count the same way, and share a diagnostic, a shot or a scan."""
 _Sums = dict[tuple[Any, ...], Counter[str]]
 _SPLITS: dict[type[Base], tuple[tuple[str, ...], tuple[str, ...]]] = {
     DiagnosticTotal: (("diagnostic", "site"), COUNTS),
@@ -67,7 +67,7 @@ class _Tally:
 def recount(
     db: sa.Connection, source: str, campaign: str, standing: Sequence[Rule]
 ) -> dict[str, Counter[str]]:
-    """Returns the whole campaign's counts at each site that wants some of it."""
+    """Count the campaign again. Returns its totals at each site that wants some of it."""
     here = [rule for rule in standing if rule.selection.touches(campaign)]
     held = holdings.by_revision(source, campaign, holdings.VERIFIED)
     sites = _sites_with(db, Volume.source == source, Volume.campaign == campaign)
@@ -120,7 +120,7 @@ def add(
 
 
 def by_shot(db: sa.Connection, source: str, *which: sa.ColumnElement[bool]) -> _Sums:
-    """Counts a few files on the spot, for each shot and site."""
+    """Count a small set of files now, for each shot and site."""
     standing = rules.in_force(db, source)
     sites = db.scalars(sa.select(Site.name)).all()
     held = holdings.copies(sa.func.array_agg(Replica.site).label("sites")).correlate(Revision)

@@ -15,7 +15,7 @@ _SMALLEST_TELLING_BYTES = 32 * 2**20
 def record(
     db: sa.Connection, step: Step, place: str, size: int, seconds: float, set_bps: int | None
 ) -> None:
-    """`place` is a site or a link, and `set_bps` the rate that it was held to."""
+    """Record one run of a step. `place` is a site or a link, and `set_bps` its rate limit."""
     if size < _SMALLEST_TELLING_BYTES:
         return
     here = (Timing.step == step, Timing.place == place)
@@ -30,7 +30,7 @@ def record(
 
 
 def measured_bps(db: sa.Connection, step: Step, place: str, set_bps: int | None) -> float | None:
-    """Bytes over the time in which any was at work, since volumes overlap."""
+    """The recent rate. Volumes overlap, so it counts the time in which any of them was running."""
     query = sa.select(Timing.started_at, Timing.ended_at, Timing.size).where(
         Timing.step == step, Timing.place == place, Timing.set_bps.is_not_distinct_from(set_bps)
     )

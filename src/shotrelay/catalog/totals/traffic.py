@@ -32,12 +32,12 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 @dataclass(frozen=True)
 class Point:
     at: datetime
-    """When the stretch starts."""
+    """When the interval starts."""
     seconds: int
     rate_bps: float
-    """The mean over the whole stretch, idle time included."""
+    """The mean over the whole interval, including idle time."""
     set_bps: int | None
-    """None where the link was idle, as are the next two."""
+    """None if the link was idle. The same holds for the next two fields."""
     efficiency: float | None
     """What arrived, as a share of what the set rate allows while a transfer runs."""
     bottleneck: str | None
@@ -51,7 +51,7 @@ class LinkState:
     backwards: bool
     """The configured link runs the other way, and a repair uses it."""
     set_bps: int
-    """By the timetable, at this moment."""
+    """The rate that the timetable sets now."""
     rate_bps: float
     """Over the last ten seconds."""
     efficiency: float | None
@@ -62,7 +62,7 @@ class LinkState:
     """Volumes that are handed to the engine."""
     volumes_left: int
     sent_bytes: int
-    """Ever, by transfers that finished."""
+    """The total of all transfers that ever finished."""
 
 
 def record(
@@ -121,7 +121,7 @@ def thin(db: sa.Connection) -> None:
 
 
 def _merged(seconds: int) -> sa.Select[*tuple[Any, ...]]:
-    """Start, bytes, busy seconds, set rate and the usual bottleneck, for stretches this long."""
+    """Start, bytes, busy seconds, set rate and usual bottleneck, for intervals of this length."""
     start = sa.func.to_timestamp(
         sa.func.floor(sa.extract("epoch", LinkSample.started_at) / seconds) * seconds
     ).label("stretch")
@@ -144,7 +144,7 @@ def _floor(moment: datetime, seconds: int) -> datetime:
 
 
 def _reported_until(db: sa.Connection) -> datetime:
-    """The end of the last sample to which no running transfer has more to add."""
+    """The end of the last sample that no running transfer will add to."""
     return _floor(now(db) - timedelta(seconds=REPORT_SECONDS + 0.5), FINEST)
 
 
@@ -234,7 +234,7 @@ def _work(db: sa.Connection) -> dict[tuple[str, str], sa.Row[*tuple[Any, ...]]]:
 
 
 def _why_idle(db: sa.Connection, ends: tuple[str, str]) -> str | None:
-    """By the waiting volume that has come nearest."""
+    """Why the link is idle, judged by the waiting volume that is closest to being sent."""
     before = aliased(Replica)
     nearest = db.execute(
         sa.select(before.spooled_at, before.upstream)

@@ -16,9 +16,9 @@ _SERVER = "globus-gridftp-server"
 # What one connection carries over 400 ms with stock TCP buffers.
 _CONNECTION_BPS = 50 * 10**6
 _FEWEST_CONNECTIONS, _MOST_CONNECTIONS = 4, 128
-# Both ends insist on a directory of authorities, although none is needed. This one holds none.
+# Both ends require a directory of certificate authorities, but need none. This one has none.
 _NO_AUTHORITIES = "/"
-# A server whose client vanishes may hang on to the port, so it is killed once it is an orphan.
+# A server that loses its client may keep the port, so it is killed when its parent exits.
 _WHILE_SSH_LASTS = (
     "(while grep -qx PPid:.$PPID /proc/$$/status; do sleep 1; done; kill -9 $$) >/dev/null 2>&1 & "
     'exec "$@"'
@@ -59,7 +59,7 @@ def gridftp(errand: Errand) -> Command:
         env |= {"GLOBUS_TCP_PORT_RANGE": ports} if ports else {}
     else:
         urls = [f"file://{source}", remote + target]
-        # Left to itself, the server names the address at which SSH reached it.
+        # By default, the server announces the address at which SSH reached it.
         server += ["-data-interface", site.address] if site.address else []
         server += ["-port-range", ports] if ports else []
     # The client puts these words after the host in OpenSSH's argv, where options still count.
@@ -87,7 +87,7 @@ def _server(errand: Errand, user: str) -> list[str]:
         errand.ends.listener, "globus-gridftp-server-progs", _SERVER, f"/usr/sbin/{_SERVER}"
     )
     argv = [program, "-ssh", "-disable-usage-stats"]
-    # It calls whoever SSH let in anonymous, and must be told when that is root.
+    # The server treats the SSH user as anonymous, and needs extra flags if that user is root.
     return [*argv, "-allow-root", "-anonymous-user", user] if user == "root" else argv
 
 

@@ -1,4 +1,4 @@
-"""What a preset is given, and what it makes of that."""
+"""A preset's input, and the command that it builds."""
 
 import re
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ class Errand:
 
 @dataclass(frozen=True)
 class Fault:
-    """A failure that is known by a line of the tool's output."""
+    """A failure that is recognised by a line of the tool's output."""
 
     pattern: str
     mend: str
@@ -71,7 +71,7 @@ class Command:
     script: str = ""
     """If there is one, sh runs it in that directory, with argv as its arguments."""
     resumes: bool = False
-    """The tool writes the part in order, and carries on from its end."""
+    """The tool writes the part in order, and can resume from its end."""
     faults: Sequence[Fault] = ()
 
     def run(self, spool: str, lock: str) -> Run:
@@ -81,7 +81,7 @@ class Command:
         return Run(spool, argv, self.env, self.files, lock)
 
     def failure(self, site: str, status: int, output: str) -> ShotrelayError:
-        """What is not known to last is worth another try."""
+        """The error for a failed run. A failure that isn't recognised counts as temporary."""
         ended = f"{site}: {PurePosixPath(self.argv[0]).name} ended with status {status}"
         lines = [line.strip() for line in output.splitlines() if line.strip()]
         for fault in self.faults:

@@ -22,7 +22,7 @@ _OPTIONS = (
 
 @dataclass(frozen=True)
 class Login:
-    """Every tool splits OpenSSH's options in its own way, so they hold no path but plain names.
+    """OpenSSH's options for a tool. They hold only plain names, as each tool splits them its way.
 
     `script` links those names to the real files, in the command's directory.
     """
@@ -43,7 +43,7 @@ class Login:
 
 
 def login(errand: Errand, *, reads_config: bool = True) -> Login:
-    """`reads_config` is false for a tool with its own SSH client, which knows no aliases."""
+    """Build the login. Turn `reads_config` off for a tool with its own SSH client."""
     dialler, listener = errand.ends.dialler, errand.ends.listener
     errand.need(dialler, "openssh-client", "ssh")
     peer, host = listener.ssh, listener.address.lower()

@@ -25,7 +25,7 @@ _SETTINGS = {
     "ignore_checksum": "true",
     "sftp_disable_hashcheck": "true",
     "sftp_shell_type": "none",
-    # SSH's window holds each connection back on a long link. sshd drops logins beyond 10 at once.
+    # SSH's window limits each connection on a long link. sshd refuses over 10 logins at once.
     "multi_thread_streams": 8,
     "multi_thread_cutoff": "64M",
 }
