@@ -2,7 +2,12 @@
 
 from pathlib import Path
 
-from tests.support.world import write
+import pytest
+
+from tests.support.loss import lose_catalog
+from tests.support.world import read, write
+
+SECRET = "secret/file"
 
 
 def test_a_file_whose_name_a_folder_took_is_found_under_its_new_name(world):
@@ -19,3 +24,32 @@ def test_a_file_whose_name_a_folder_took_is_found_under_its_new_name(world):
 
     (file,) = world.json("locate", "lhd", "--key", "a")["files"]
     assert Path(file["paths"]["rec"]).read_bytes() == b"a file"
+
+
+@pytest.mark.parametrize("restored", [False, True])
+def test_a_file_that_was_closed_and_then_left_the_source_stays_closed(world, postgres, restored):
+    world.site("rec")
+    world.site("far")
+    world.link("rec", "far")
+    files = {f"f{n}": b"synthetic %d" % n for n in range(30)} | {SECRET: b"closed later"}
+    source = world.directory("rec", ["rec", "far"], files, layout="plain")
+    world.run("sync")
+    backup = world.json("catalog", "backup")["path"]
+    (source / "secret").chmod(0o700)
+    world.run("sync")
+    (source / SECRET).unlink()
+    (source / "f1").unlink()
+    if restored:
+        world.run("catalog", "restore", backup, "--replace")
+    else:
+        lose_catalog(world, postgres)
+    world.run("catalog", "rebuild")
+    world.run("sync")
+    for key in (SECRET, "f1"):
+        (world.store("far") / key).unlink()
+
+    world.run("audit", "far", "--repair")
+
+    assert read(world.store("far")) == files
+    modes = [(world.store("far") / key).stat().st_mode & 0o777 for key in (SECRET, "f1")]
+    assert modes == [0o600, 0o644]

@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::protocol::Call;
 use crate::protocol::paths::Name;
 use crate::store::layout::{receipts_directory, shots_directory};
+use crate::store::receipts::excerpts::closed_since;
 use crate::store::settings::{Format, Store};
 use crate::store::shots::records::Records;
 use crate::volume::checksum::Evidence;
@@ -62,6 +63,8 @@ struct Listed<'a> {
     absent: Option<String>,
     /// Whether the store once held it.
     lost: bool,
+    /// The bits of its mode that the source has taken away since it was packed.
+    closed: u32,
 }
 
 pub fn list(args: Args, call: &Call) -> Result<()> {
@@ -144,6 +147,11 @@ fn report(
     }
     .into_iter();
 
+    let mut closed = match args.store.directory() {
+        Some(top) => closed_since(top, receipt, manifest, args.store.access(reader.call)?)?,
+        None => Vec::new(),
+    }
+    .into_iter();
     let evidence = HashMap::<_, _>::from_iter(fates.adopted.iter().map(|(id, how)| (id, how)));
     for files in manifest.files.chunks(FILES_IN_AN_EVENT) {
         let listed = files.iter().map(|file| {
@@ -155,6 +163,7 @@ fn report(
                 evidence: evidence.get(&file.id).copied(),
                 path,
                 lost: damage.is_some() && !late.contains(&file.id),
+                closed: closed.next().unwrap_or(0),
                 absent: reason.map(Into::into).or(damage),
             }
         });

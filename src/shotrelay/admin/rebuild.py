@@ -90,8 +90,8 @@ def rebuild(ctx: Context, sites: Collection[str] = (), *, full: bool = False) ->
     return Rebuilt(chosen, news, sorted(named - config.sources.keys()))
 
 
-def _whoever_owns(ctx: Context, store: Store) -> values.Store:
-    return replace(ctx.store(store.site), catalog=None)
+def _whoever_owns(ctx: Context, store: Store, source: str | None = None) -> values.Store:
+    return replace(ctx.store(store.site, source=source), catalog=None)
 
 
 def _read_rules(ctx: Context, store: Store, cancel: Cancel) -> None:
@@ -176,7 +176,7 @@ def _receipts(
         known = [] if source in store.ahead else rebuilds.known(db, source, store.site)
     files: list[Listed] = []
     events = RecordsHoldings(
-        store=_whoever_owns(ctx, store),
+        store=_whoever_owns(ctx, store, source),
         source=source,
         known=known,
         suspects=store.copy.suspects if store.copy else [],
@@ -216,6 +216,7 @@ def _listed(file: Holding) -> Listed:
         path=file.path,
         absent=file.absent and text.printable(file.absent),
         lost=file.lost,
+        closed=file.closed,
     )
 
 

@@ -27,6 +27,7 @@ class Holding(Manifested, kw_only=True):
     path: Key | None
     absent: str | None
     lost: bool
+    closed: int
 
 
 class Volume(Record):

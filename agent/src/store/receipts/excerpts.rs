@@ -2,6 +2,9 @@
 //!
 //! An excerpt has a receipt's format, and is read in its place by whoever may not read that.
 
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::fs::Access as Wish;
@@ -100,6 +103,41 @@ impl Excerpt {
             .backend
             .write_own(&OwnFile { path, text, modes }, access, check)
     }
+}
+
+/// For each file of the receipt at `receipt`, the bits of its mode that it has lost since.
+///
+/// A manifest has the modes of its time. Once the source has lost a file, only the receipt's
+/// own mode and its excerpts tell that the file was closed there later.
+pub fn closed_since(
+    top: &Path,
+    receipt: &str,
+    manifest: &Manifest,
+    access: Access,
+) -> Result<Vec<u32>> {
+    let (whole, name) = (
+        top.join(receipt),
+        receipt.rsplit('/').next().unwrap_or(receipt),
+    );
+    let of_all = whole.metadata().at("read", &whole)?.mode();
+    let mut readers = HashMap::<u64, u32>::new();
+    for (audience, mode) in AUDIENCES {
+        let path = top.join(path(&manifest.source, audience, name));
+        let text = disk::if_found(fs::read(&path)).at("read", &path)?;
+        let listed = text
+            .as_ref()
+            .and_then(|text| text.splitn(2, |&byte| byte == b'\n').nth(1));
+        // A damaged excerpt opens nothing.
+        let part = listed.and_then(|listed| Manifest::parse(listed).ok());
+        for file in part.into_iter().flat_map(|part| part.files) {
+            *readers.entry(file.id).or_default() |= mode;
+        }
+    }
+    let lost = manifest.files.iter().map(|file| {
+        let now = of_all | readers.get(&file.id).unwrap_or(&0);
+        (access.of(file.mode).file_mode() & !now & 0o044) / 4 * 7
+    });
+    Ok(lost.collect())
 }
 
 /// The path of the receipt with this name, or of as much of it as this user may read.

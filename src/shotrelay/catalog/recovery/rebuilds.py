@@ -33,6 +33,7 @@ from shotrelay.catalog.models import (
 )
 from shotrelay.catalog.plan import plans
 from shotrelay.catalog.prefixes import below
+from shotrelay.catalog.scan import listing
 from shotrelay.catalog.sites import ownership
 from shotrelay.catalog.totals import coverage
 
@@ -57,6 +58,8 @@ class Listed(NamedTuple):
     """Why the store doesn't hold it."""
     lost: bool
     """The store once did."""
+    closed: int
+    """The bits of `mode` that the source has taken away since."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,7 @@ _TYPES = _OF_REVISION | {
     "path": "bytea",
     "absent": "text",
     "lost": "bool",
+    "closed": "int2",
 }
 _listed = sa.Table(
     "listed",
@@ -161,6 +165,7 @@ def take_in(db: sa.Connection, receipt: Receipt) -> Tally | None:
         volume_id = _add_volume(db, receipt)
     coverage.outdate_campaigns(db, receipt.source, [receipt.campaign])
     _record_paths(db, receipt)
+    _close(db)
     if had:
         _add_absences(db, had, _listed.c.current)
         return None
@@ -279,6 +284,15 @@ def _add_replica(db: sa.Connection, receipt: Receipt, volume_id: int) -> Tally:
     replica_id = db.execute(again.returning(Replica.id)).scalar_one()
     _add_absences(db, replica_id)
     return held
+
+
+def _close(db: sa.Connection) -> None:
+    """No scan could do this for a file that has left the source, so its copies would reopen."""
+    closed = _listed.c.closed
+    wider = (Revision.id == _listed.c.revision_id, Revision.mode.bitwise_and(closed) != 0)
+    listing.note_modes(db, sa.select(Revision.source, Revision.key).where(*wider))
+    narrower = Revision.mode.bitwise_and(closed.bitwise_not())
+    db.execute(sa.update(Revision).where(*wider).values(mode=narrower))
 
 
 def _record_paths(db: sa.Connection, receipt: Receipt) -> None:

@@ -187,11 +187,12 @@ def narrow(db: sa.Connection, source: str, closed: Mapping[bytes, int]) -> None:
             *(Revision.source == source, Revision.current, Revision.gone_at.is_(None), within),
             Revision.mode.bitwise_and(0o077 & ~mode) != 0,
         )
-        _note_modes(db, sa.select(Revision.source, Revision.key).where(*wider))
+        note_modes(db, sa.select(Revision.source, Revision.key).where(*wider))
         db.execute(sa.update(Revision).where(*wider).values(mode=Revision.mode.bitwise_and(mode)))
 
 
-def _note_modes(db: sa.Connection, changed: sa.Select[str, bytes]) -> None:
+def note_modes(db: sa.Connection, changed: sa.Select[str, bytes]) -> None:
+    """The next sync changes the modes of these keys' copies at every site."""
     new = insert(ModeChange).from_select(["source", "key"], changed)
     db.execute(new.on_conflict_do_update("mode_change_pk", set_={"found_at": sa.func.now()}))
 
@@ -215,7 +216,7 @@ def _take_modes(db: sa.Connection, source: str) -> None:
     in_place = CHANGES.c.same & (Revision.mode != CHANGES.c.mode)
     narrower = Revision.mode.bitwise_and(CHANGES.c.mode.bitwise_not()).bitwise_and(0o077) != 0
     changed = sa.select(sa.literal(source), CHANGES.c.key).where(its, in_place | narrower)
-    _note_modes(db, changed.distinct())
+    note_modes(db, changed.distinct())
     closing = _closing_around_losses(db, sa.select(CHANGES.c.key).where(its, narrower))
     # The copies of a replaced revision close too, even if its successor never arrives.
     mode = sa.case((in_place, CHANGES.c.mode), else_=Revision.mode.bitwise_and(CHANGES.c.mode))
@@ -254,7 +255,7 @@ def _close_losses(db: sa.Connection, source: str, folder: bytes) -> None:
         still_open = sa.exists().where(*here, ~missing, reads) | sa.exists().where(*new)
         if not db.scalar(sa.select(still_open)):
             wider = (*here, missing, reads)
-            _note_modes(db, sa.select(Revision.source, Revision.key).where(*wider))
+            note_modes(db, sa.select(Revision.source, Revision.key).where(*wider))
             narrower = Revision.mode.bitwise_and(0o7777 & ~bits)
             db.execute(sa.update(Revision).where(*wider).values(mode=narrower))
 

@@ -13,6 +13,7 @@ from shotrelay.catalog.sites import pauses
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.context import Context, log
+from shotrelay.steps.sites.check_ownership import move_on
 
 Action = Literal["glance", "look", "close", "follow"]
 """`follow` also opens what the source has opened again. `glance` may raise a false alarm about a
@@ -103,6 +104,8 @@ def _close(
             fault = Fault(Code.TOO_OPEN, f"{path} at {site} is too open: {one.failed}")
     if count:
         log.info("%s: closed %s of %s", site, text.count(count, "path"), source)
+        # A catalog from an earlier backup would open them again.
+        move_on(ctx, site, [source])
     return fault
 
 
