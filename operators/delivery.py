@@ -8,15 +8,15 @@ from airflow.sdk import Context as TaskContext
 from airflow.sdk.exceptions import AirflowSkipException
 
 from shotrelay.catalog.delivery import replicas, spools, volumes
-from shotrelay.catalog.delivery.replicas import Replica
-from shotrelay.catalog.models import State, Step, Work
+from shotrelay.catalog.models import State, Step
 from shotrelay.codes import Code
-from shotrelay.errors import CancelledError, ShotrelayError
+from shotrelay.errors import ShotrelayError
 from shotrelay.operators import runs
 from shotrelay.operators.base import StepOperator
 from shotrelay.provider.assets import delivered
-from shotrelay.steps.context import Context, log
+from shotrelay.steps.context import Context
 from shotrelay.steps.deliver.finish_plan import STEPS
+from shotrelay.steps.deliver.live_shortcuts import publish_early
 from shotrelay.steps.deliver.release import release
 
 DELIVERED = AssetAlias("shotrelay_delivered")
@@ -57,7 +57,7 @@ class ReplicaOperator(StepOperator):
             )
 
 
-class _StepOfDelivery(ReplicaOperator):
+class _ReplicaStepOperator(ReplicaOperator):
     performs: ClassVar[Step]
 
     def __init__(self, *, trigger_rule: str = TriggerRule.NONE_FAILED, **kwargs: Any) -> None:
@@ -74,61 +74,45 @@ class _StepOfDelivery(ReplicaOperator):
         with ctx.catalog.transaction() as db:
             replica = replicas.get(db, self.replica_id(task))
             passed_on = not replica.steps_left and spools.is_awaited(db, replica.id)
-        runs.skip(list(self._idle_followers(replica.steps_left, passed_on)))
+        runs.skip(list(self._tasks_to_skip(replica.steps_left, passed_on)))
         if not applied:
             raise AirflowSkipException(f"this replica needs no {self.performs}")
-        self.follow_up(ctx, replica)
+        publish_early(ctx, replica, after=self.performs)
 
-    def follow_up(self, ctx: Context, replica: Replica) -> None:
-        pass
-
-    def _idle_followers(self, left: Sequence[Step], passed_on: bool) -> Iterator[str]:
+    def _tasks_to_skip(self, steps_left: Sequence[Step], passed_on: bool) -> Iterator[str]:
         """The next tasks that would have nothing to do. Skipping saves a process for each."""
         for task in self.downstream_list:
             if task.upstream_task_ids != {self.task_id}:
                 continue
-            if isinstance(task, _StepOfDelivery) and task.performs not in left:
+            if isinstance(task, _ReplicaStepOperator) and task.performs not in steps_left:
                 yield task.task_id
-                yield from task._idle_followers(left, passed_on)
+                yield from task._tasks_to_skip(steps_left, passed_on)
             elif isinstance(task, ReleaseOperator) and passed_on:
                 yield task.task_id
 
 
-class S5cmdStageOperator(_StepOfDelivery):
+class S5cmdStageOperator(_ReplicaStepOperator):
     """Downloads the volume's objects into the origin's spool."""
 
     performs = Step.STAGE
     ui_color = "#fde7c7"
 
 
-class PackVolumeOperator(_StepOfDelivery):
+class PackVolumeOperator(_ReplicaStepOperator):
     """Hashes the files and writes the volume's image."""
 
     performs = Step.PACK
     ui_color = "#fdf3c7"
 
 
-class TransferOperator(_StepOfDelivery):
+class TransferOperator(_ReplicaStepOperator):
     """Brings the image over the link."""
 
     performs = Step.TRANSFER
     ui_color = "#d3e8fb"
 
-    def follow_up(self, ctx: Context, replica: Replica) -> None:
-        """A live shot can't wait for another task's start and login, so it is published at once.
 
-        The task `publish` still emits the event, and tries again if this fails.
-        """
-        if replica.work == Work.LIVE and Step.PUBLISH in replica.steps_left:
-            try:
-                STEPS[Step.PUBLISH](ctx, replica.id)
-            except CancelledError:
-                raise
-            except ShotrelayError as error:
-                log.warning("Leaving it to publish: %s", error)
-
-
-class PublishOperator(_StepOfDelivery):
+class PublishOperator(_ReplicaStepOperator):
     """Verifies every file, puts it into the store, and emits `shotrelay://<site>/<source>`."""
 
     performs = Step.PUBLISH

@@ -5,11 +5,11 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TypeVar
 
-import sqlalchemy as sa
 from airflow.sdk import Context as TaskContext
 
 from shotrelay import text
 from shotrelay.cancel import in_background
+from shotrelay.catalog import Connection
 from shotrelay.catalog.delivery import replicas
 from shotrelay.catalog.problems import acknowledgements, notifications
 from shotrelay.config import Config, load
@@ -73,7 +73,7 @@ def _notify(
         return
     wait = config.notify.repeat_after
 
-    def claim(db: sa.Connection) -> int | None:
+    def claim(db: Connection) -> int | None:
         if _is_acknowledged(db, context):
             return None
         # A message from before the run may have held back that of its task.
@@ -107,7 +107,7 @@ def _notify(
             _in_catalog(config, lambda db: notifications.give_back(db, topic, wait, unsent))
 
 
-def _is_acknowledged(db: sa.Connection, context: TaskContext) -> bool:
+def _is_acknowledged(db: Connection, context: TaskContext) -> bool:
     """Other runs stay green for an acknowledged fault, but a delivery's can't."""
     replica_id = str((getattr(context.get("dag_run"), "conf", None) or {}).get("replica"))
     if not replica_id.isdigit():
@@ -117,7 +117,7 @@ def _is_acknowledged(db: sa.Connection, context: TaskContext) -> bool:
     return bool(step and fault and acknowledgements.covers(db, replica.problem(step, fault)))
 
 
-def _in_catalog(config: Config, work: Callable[[sa.Connection], T]) -> T:
+def _in_catalog(config: Config, work: Callable[[Connection], T]) -> T:
     def run() -> T:
         with open_catalog(config) as catalog, catalog.transaction() as db:
             return work(db)

@@ -8,7 +8,6 @@ from airflow.sdk import Context as TaskContext
 from airflow.sdk import TriggerRule
 
 from shotrelay import text
-from shotrelay.catalog.models import Work
 from shotrelay.catalog.plan import outcomes, plans
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.errors import ShotrelayError
@@ -17,7 +16,7 @@ from shotrelay.operators.approval import ApprovePlanOperator
 from shotrelay.operators.base import StepOperator, claiming_rule
 from shotrelay.operators.triggers import PlanTrigger
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.deliver.finish_plan import is_finished
+from shotrelay.steps.deliver.finish_plan import advance_plan, recover_nodes
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
 
@@ -93,11 +92,12 @@ class DeliverOperator(OfPlanOperator):
         with ctx.catalog.transaction() as db:
             awaited = plans.get(db, plan_id)
         with claiming_rule(ctx, awaited.rule_id):
-            runs.restart_abandoned(ctx)
-            if is_finished(ctx, plan_id):
+            runs.restart_abandoned(ctx, task)
+            recover_nodes(ctx, check_lost=not awaited.work.is_urgent)
+            if advance_plan(ctx, plan_id):
                 return
         runs.start_admitted(ctx)
-        runs.check_deliver_dag(awaited.source, awaited.work == Work.LIVE)
+        runs.check_deliver_dag(task, awaited.source, awaited.work.is_urgent)
         with ctx.catalog.transaction() as db:
             now = outcomes.count_volumes(db, plans.get(db, plan_id))
         log.info(
@@ -123,7 +123,7 @@ class ReportOperator(OfPlanOperator):
             link = ""
             if problem.volume and problem.site:
                 where = (problem.source, problem.volume, problem.site)
-                link = f" ({runs.run_url(*where, live=plan.work == Work.LIVE)})"
+                link = f" ({runs.run_url(*where, live=plan.work.is_urgent)})"
             (log.error if problem.is_open else log.warning)("%s%s", problem, link)
         if not outcome.ok:
             raise ShotrelayError(f"{outcome.shortfall()}; `shotrelay problems` lists them all")

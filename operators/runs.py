@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
 
+from airflow.sdk import Context as TaskContext
 from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.execution_time import comms, task_runner
 
 from shotrelay.catalog.delivery import admission
-from shotrelay.catalog.delivery.admission import Admitted
+from shotrelay.catalog.delivery.admission import QueuedReplica
 from shotrelay.errors import TemporaryError
 from shotrelay.operators import urls
 from shotrelay.steps.context import Context, log
@@ -42,22 +43,22 @@ def start_admitted(ctx: Context) -> None:
         _start(replica)
 
 
-def restart_abandoned(ctx: Context) -> None:
+def restart_abandoned(ctx: Context, task: TaskContext) -> None:
     """Start the runs that a dying task admitted, and give up where a run was stopped."""
     with ctx.catalog.transaction() as db:
         unattended = admission.unattended(
             db, admission.of_sources(ctx.config.sources), _UNATTENDED_SECONDS
         )
     for replica in unattended:
-        if not _start(replica) and _has_ended(replica):
+        if not _start(replica) and _has_ended(task, replica):
             release(ctx, replica.id)
 
 
-def check_deliver_dag(source: str, live: bool) -> None:
+def check_deliver_dag(task: TaskContext, source: str, live: bool) -> None:
     """Without it, a site's own DAG would wait for ever, and not say for what."""
     dag_id = deliver_dag_id(source, live)
     try:
-        if task_runner.RuntimeTaskInstance.get_dag(dag_id).is_paused:
+        if task["ti"].get_dag(dag_id).is_paused:
             log.warning("The DAG %s is paused, so nothing is delivered: unpause it", dag_id)
     except AirflowRuntimeError as error:
         if (error.error.detail or {}).get("status_code") == HTTPStatus.NOT_FOUND:
@@ -71,10 +72,10 @@ def skip(task_ids: Sequence[str]) -> None:
         _ask(comms.SkipDownstreamTasks(tasks=list(task_ids)))
 
 
-def _start(replica: Admitted) -> bool:
+def _start(replica: QueuedReplica) -> bool:
     """False if its run exists already."""
     request = comms.TriggerDagRun(
-        dag_id=deliver_dag_id(replica.source, replica.live),
+        dag_id=deliver_dag_id(replica.source, replica.work.is_urgent),
         run_id=run_id(replica.volume, replica.site),
         conf={"replica": replica.id},
     )
@@ -87,9 +88,12 @@ def _start(replica: Admitted) -> bool:
     return True
 
 
-def _has_ended(replica: Admitted) -> bool:
-    run = (deliver_dag_id(replica.source, replica.live), run_id(replica.volume, replica.site))
-    return task_runner.RuntimeTaskInstance.get_dagrun_state(*run) in ("success", "failed")
+def _has_ended(task: TaskContext, replica: QueuedReplica) -> bool:
+    run = (
+        deliver_dag_id(replica.source, replica.work.is_urgent),
+        run_id(replica.volume, replica.site),
+    )
+    return task["ti"].get_dagrun_state(*run) in ("success", "failed")
 
 
 def _ask(request: Any) -> Any:

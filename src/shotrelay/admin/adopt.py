@@ -86,7 +86,7 @@ def adopt(
             adopter.take(campaign, batch, doubtful)
     if plan:
         with ctx.catalog.transaction() as db:
-            hashes.settle(db, source)
+            hashes.verify_adopted(db, source)
             if fetch_unproven:
                 adopter.total.to_fetch = unproven.give_up(db, source, site, selection)
         if left_open := close_all(ctx, source, site):

@@ -6,8 +6,6 @@ import time
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import sqlalchemy as sa
-
 from shotrelay.catalog.delivery import admission, replicas
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.plan import outcomes, plans
@@ -16,7 +14,7 @@ from shotrelay.config import Config
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
 from shotrelay.sites.credentials import NoConnections
 from shotrelay.steps.context import Context
-from shotrelay.steps.deliver.finish_plan import STEPS, is_finished, tend_nodes
+from shotrelay.steps.deliver.finish_plan import STEPS, advance_plan, recover_nodes
 from shotrelay.steps.deliver.release import release
 
 _POLL_SECONDS = 0.5
@@ -30,26 +28,26 @@ _DEPTH = 3
 def deliver(ctx: Context, plan_ids: Collection[int]) -> list[Outcome]:
     """Returns this run's outcome for each plan."""
     with ctx.catalog.transaction() as db:
-        mine = sa.or_(sa.false(), *(plans.get(db, plan_id).volumes() for plan_id in plan_ids))
+        mine = plans.volumes_of(db, plan_ids)
     running: dict[int, Future[None]] = {}
     changed = threading.Event()
     reviewed = time.monotonic()
-    finished = functools.partial(is_finished, ctx, tending=False)
+    advance = functools.partial(advance_plan, ctx)
     with ThreadPoolExecutor(_MOST_THREADS) as pool:
         # In its own thread, so that the links don't stay idle while it waits for a dead node.
-        tend = functools.partial(tend_nodes, ctx)
-        tending = pool.submit(ctx.retrying, tend)
+        recover = functools.partial(recover_nodes, ctx)
+        recovering = pool.submit(ctx.retrying, recover)
         try:
             while True:
                 if not running or time.monotonic() - reviewed > _REVIEW_SECONDS:
                     reviewed = time.monotonic()
-                    done = [ctx.retrying(functools.partial(finished, p)) for p in plan_ids]
+                    done = [ctx.retrying(functools.partial(advance, p)) for p in plan_ids]
                     if all(done) and not running:
-                        tending.result()
+                        recovering.result()
                         break
-                    if tending.done():
-                        tending.result()
-                        tending = pool.submit(ctx.retrying, tend)
+                    if recovering.done():
+                        recovering.result()
+                        recovering = pool.submit(ctx.retrying, recover)
                 changed.clear()
                 for replica in ctx.retrying(lambda: _startable(ctx, mine, bool(running))):
                     if replica not in running:
@@ -77,7 +75,9 @@ def _startable(ctx: Context, mine: admission.Scope, busy: bool) -> list[int]:
                 name for name in config.sources if not why_only_airflow(config, name, config.sites)
             )
             others = admission.of_sources(list(possible))
-            found = admission.admit(db, sa.false(), others) + admission.unattended(db, others, 0)
+            found = admission.admit(db, admission.NOTHING, others) + admission.unattended(
+                db, others, 0
+            )
     return [replica.id for replica in found]
 
 

@@ -32,23 +32,15 @@ _SMALL = 2**30
 
 Scope = sa.ColumnElement[bool]
 """The volumes that a caller is prepared to run."""
+NOTHING: Scope = sa.false()
 
 
 def of_sources(sources: Collection[str]) -> Scope:
     return Volume.source.in_(list(sources))
 
 
-@dataclass(frozen=True)
-class Admitted:
-    id: int
-    source: str
-    volume: str
-    site: str
-    live: bool
-
-
 @dataclass
-class _Work:
+class QueuedReplica:
     id: int
     source: str
     volume: str
@@ -62,11 +54,8 @@ class _Work:
     spooled: bool
     finished: bool
     mine: bool
-    live: bool
+    work: Work
     node: str
-
-    def admitted(self) -> Admitted:
-        return Admitted(self.id, self.source, self.volume, self.site, self.live)
 
 
 def keep_for_live(db: sa.Connection, config: Config) -> None:
@@ -82,7 +71,7 @@ def lock_admission(db: sa.Connection) -> None:
 
 def admit(
     db: sa.Connection, starting: Scope, finishing: Scope | None = None, depth: int = 1
-) -> list[Admitted]:
+) -> list[QueuedReplica]:
     """Admit what may start now, by priority and then by age. The caller must run it.
 
     Of the volumes in `finishing`, only those that have already started go on. `depth` multiplies
@@ -97,18 +86,20 @@ def admit(
     for route in _waiting_volumes(db, starting, MAKING * widest):
         if board.start(route):
             admitted.append(route[0])
-            for work in route:
-                reserve = sa.update(Replica).values(reserved_bytes=work.reserved, node=work.node)
-                db.execute(reserve.where(Replica.id == work.id))
+            for replica in route:
+                reserve = sa.update(Replica).values(
+                    reserved_bytes=replica.reserved, node=replica.node
+                )
+                db.execute(reserve.where(Replica.id == replica.id))
     admitted += board.forward()
     if admitted:
         now = sa.func.clock_timestamp()
         db.execute(
             sa.update(Replica)
-            .where(Replica.id.in_([work.id for work in admitted]))
+            .where(Replica.id.in_([replica.id for replica in admitted]))
             .values(state=State.ADMITTED, in_spool=True, admitted_at=now, lease_until=now)
         )
-    return [work.admitted() for work in admitted]
+    return admitted
 
 
 def move(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
@@ -116,10 +107,10 @@ def move(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
     lock_admission(db)
     started = _load(db, sa.and_(*which), Replica.reserved_bytes > 0)
     board = _Board(started, _spools(db), 1)
-    for work in (work for work in started if work.mine):
-        if (node := board.choose_node(work)) is not None:
-            work.node = node
-            db.execute(sa.update(Replica).where(Replica.id == work.id).values(node=node))
+    for replica in (replica for replica in started if replica.mine):
+        if (node := board.choose_node(replica)) is not None:
+            replica.node = node
+            db.execute(sa.update(Replica).where(Replica.id == replica.id).values(node=node))
 
 
 @dataclass(frozen=True)
@@ -140,125 +131,149 @@ def _spools(db: sa.Connection) -> dict[str, _Spools]:
 class _Board:
     """Everything that holds spool space. Less urgent work doesn't count against a limit."""
 
-    def __init__(self, started: list[_Work], spools: dict[str, _Spools], depth: int) -> None:
+    def __init__(
+        self, started: list[QueuedReplica], spools: dict[str, _Spools], depth: int
+    ) -> None:
         self._depth = depth
         self._started = started
         self._spools = spools
         self._full: set[str] = set()
-        self._spoken_for: list[_Work] = []
+        self._spoken_for: list[QueuedReplica] = []
 
-    def forward(self) -> Iterator[_Work]:
+    def forward(self) -> Iterator[QueuedReplica]:
         """The replicas whose upstream copy is ready and whose link has room."""
-        for work in self._started:
+        for replica in self._started:
             if (
-                work.state == State.PLANNED
-                and work.mine
-                and (self._has_input(work) or self._may_start_early(work))
-                and self._is_below_limit(work, SENDING * self._times(work) * self._pairs(work))
+                replica.state == State.PLANNED
+                and replica.mine
+                and (self._has_input(replica) or self._may_start_early(replica))
+                and self._is_below_limit(
+                    replica, SENDING * self._times(replica) * self._pairs(replica)
+                )
             ):
-                work.state = State.ADMITTED
-                yield work
+                replica.state = State.ADMITTED
+                yield replica
 
-    def _times(self, work: _Work) -> int:
-        return self._depth if work.needs <= _SMALL else 1
+    def _times(self, replica: QueuedReplica) -> int:
+        return self._depth if replica.needs <= _SMALL else 1
 
     def _width(self, site: str) -> int:
         return len(self._spools[site].sizes)
 
-    def _pairs(self, work: _Work) -> int:
+    def _pairs(self, replica: QueuedReplica) -> int:
         """How many transfers keep every node at both ends of its link at work."""
-        return max(self._width(work.site), self._width(work.upstream or work.site))
+        return max(self._width(replica.site), self._width(replica.upstream or replica.site))
 
-    def _upstream(self, work: _Work) -> _Work | None:
-        same = (other for other in self._started if other.volume_id == work.volume_id)
-        return next((other for other in same if other.site == work.upstream), None)
+    def _upstream(self, replica: QueuedReplica) -> QueuedReplica | None:
+        same = (other for other in self._started if other.volume_id == replica.volume_id)
+        return next((other for other in same if other.site == replica.upstream), None)
 
-    def _has_input(self, work: _Work) -> bool:
-        upstream = self._upstream(work)
-        return upstream.spooled if upstream else work.upstream is None
+    def _has_input(self, replica: QueuedReplica) -> bool:
+        upstream = self._upstream(replica)
+        return upstream.spooled if upstream else replica.upstream is None
 
-    def _may_start_early(self, work: _Work) -> bool:
+    def _may_start_early(self, replica: QueuedReplica) -> bool:
         """For a small live volume, starting the task and logging in take as long as the work."""
-        if not work.live or work.needs > _LARGEST_EARLY:
+        if not replica.work.is_urgent or replica.needs > _LARGEST_EARLY:
             return False
-        upstream = self._upstream(work)
+        upstream = self._upstream(replica)
         if not (upstream and upstream.state == State.ADMITTED and self._has_input(upstream)):
             return False
         admitted = (other for other in self._started if other.state == State.ADMITTED)
         return sum(not self._has_input(other) for other in admitted) < EARLY
 
-    def start(self, route: list[_Work]) -> bool:
+    def start(self, route: list[QueuedReplica]) -> bool:
         """Reserve a volume's route and admit its first replica, if there is room."""
         first = route[0]
         if not first.mine:
             # Another run will start it, and less urgent work must leave it room.
             self._spoken_for += route
             return False
-        onward = [work for work in route if work.upstream == first.site]
+        onward = [replica for replica in route if replica.upstream == first.site]
         if not self._is_below_limit(first, MAKING * self._width(first.site)):
             return False
         if onward and all(
-            self._alike(w, State.PLANNED, State.ADMITTED) >= LEAD * self._times(w) * self._pairs(w)
-            for w in onward
+            self._alike(other, State.PLANNED, State.ADMITTED)
+            >= LEAD * self._times(other) * self._pairs(other)
+            for other in onward
         ):
             return False
         # Space that an earlier volume waits for isn't given to a later, smaller one.
-        chosen = {work.site: self.choose_node(work) for work in route}
+        chosen = {replica.site: self.choose_node(replica) for replica in route}
         self._full |= {site for site, node in chosen.items() if node is None}
-        if any(work.site in self._full for work in route):
+        if any(replica.site in self._full for replica in route):
             return False
-        for work in route:
-            work.reserved, work.node = work.needs, chosen[work.site] or ""
+        for replica in route:
+            replica.reserved, replica.node = replica.needs, chosen[replica.site] or ""
         first.state = State.ADMITTED
         self._started += route
         return True
 
-    def choose_node(self, work: _Work) -> str | None:
+    def choose_node(self, replica: QueuedReplica) -> str | None:
         """The least busy one with room. Equals take turns, in step at both ends of a link."""
-        sizes = self._spools[work.site].sizes
-        names = [node for node, size in sizes.items() if size >= work.needs] or list(sizes)
-        first = work.volume_id % len(names)
+        sizes = self._spools[replica.site].sizes
+        names = [node for node, size in sizes.items() if size >= replica.needs] or list(sizes)
+        first = replica.volume_id % len(names)
 
         def load(node: str) -> tuple[int, int]:
             rivals = [
-                other for other in self._at(work.site, node) if other.priority >= work.priority
+                other
+                for other in self._at(replica.site, node)
+                if other.priority >= replica.priority
             ]
-            making = sum(o.upstream is None and o.state == State.ADMITTED for o in rivals)
-            return 0 if work.upstream else making, len(rivals)
+            making = sum(
+                other.upstream is None and other.state == State.ADMITTED for other in rivals
+            )
+            return 0 if replica.upstream else making, len(rivals)
 
-        fitting = (node for node in names[first:] + names[:first] if self._fits(work, node))
+        fitting = (node for node in names[first:] + names[:first] if self._fits(replica, node))
         return min(fitting, key=load, default=None)
 
-    def _at(self, site: str, node: str) -> list[_Work]:
-        return [w for w in self._started if w.site == site and (not node or w.node == node)]
+    def _at(self, site: str, node: str) -> list[QueuedReplica]:
+        return [
+            other
+            for other in self._started
+            if other.site == site and (not node or other.node == node)
+        ]
 
-    def _fits(self, work: _Work, node: str) -> bool:
-        here, spools = self._at(work.site, node), self._spools[work.site]
+    def _fits(self, replica: QueuedReplica, node: str) -> bool:
+        here, spools = self._at(replica.site, node), self._spools[replica.site]
         used = sum(other.reserved for other in here)
-        live = sum(other.reserved for other in here if other.live)
+        live = sum(other.reserved for other in here if other.work.is_urgent)
         size, kept = spools.sizes[node], spools.kept_for_live
-        urgent = (o for o in self._spoken_for if o.site == work.site and o.priority > work.priority)
+        urgent = (
+            other
+            for other in self._spoken_for
+            if other.site == replica.site and other.priority > replica.priority
+        )
         headroom = max((other.needs for other in urgent), default=0)
-        if not work.live:
+        if not replica.work.is_urgent:
             headroom = max(headroom, kept - live)
         # A spool that has shrunk since the plan was made must not stop it for ever.
-        return not used or used + headroom + work.needs <= size
+        return not used or used + headroom + replica.needs <= size
 
-    def _is_below_limit(self, work: _Work, most: int) -> bool:
-        publishing = sum(other.state == State.SPOOLED for other in self._rivals(work))
-        backlog = PUBLISHING * self._times(work) * self._width(work.site)
-        return self._alike(work, State.ADMITTED) < most and publishing < backlog
+    def _is_below_limit(self, replica: QueuedReplica, most: int) -> bool:
+        publishing = sum(other.state == State.SPOOLED for other in self._rivals(replica))
+        backlog = PUBLISHING * self._times(replica) * self._width(replica.site)
+        return self._alike(replica, State.ADMITTED) < most and publishing < backlog
 
-    def _alike(self, work: _Work, *states: State) -> int:
-        return sum(o.upstream == work.upstream and o.state in states for o in self._rivals(work))
+    def _alike(self, replica: QueuedReplica, *states: State) -> int:
+        return sum(
+            other.upstream == replica.upstream and other.state in states
+            for other in self._rivals(replica)
+        )
 
-    def _rivals(self, work: _Work) -> Iterator[_Work]:
+    def _rivals(self, replica: QueuedReplica) -> Iterator[QueuedReplica]:
         for other in self._started:
-            if other.site == work.site and other.priority >= work.priority and not other.finished:
+            if (
+                other.site == replica.site
+                and other.priority >= replica.priority
+                and not other.finished
+            ):
                 yield other
 
 
-def _load(db: sa.Connection, mine: Scope, *which: sa.ColumnElement[bool]) -> list[_Work]:
+def _load(db: sa.Connection, mine: Scope, *which: sa.ColumnElement[bool]) -> list[QueuedReplica]:
     twice = sa.and_(Volume.downloaded, Replica.upstream.is_(None))
     query = (
         sa.select(
@@ -266,17 +281,17 @@ def _load(db: sa.Connection, mine: Scope, *which: sa.ColumnElement[bool]) -> lis
             *(Replica.state, Plan.priority, Replica.reserved_bytes),
             Volume.image_size * sa.case((twice, 2), else_=1),
             *(Replica.spooled_at.is_not(None), Replica.finished_at.is_not(None), mine),
-            *(Plan.work == Work.LIVE, Replica.node),
+            *(Plan.work, Replica.node),
         )
         .join_from(Replica, Volume)
         .join(Plan)
         .where(*which)
         .order_by(Plan.priority.desc(), Volume.id, Replica.upstream.nulls_first())
     )
-    return records(db, _Work, query)
+    return records(db, QueuedReplica, query)
 
 
-def _waiting_volumes(db: sa.Connection, mine: Scope, few: int) -> list[list[_Work]]:
+def _waiting_volumes(db: sa.Connection, mine: Scope, few: int) -> list[list[QueuedReplica]]:
     """The next few for each plan and route, so that a full route doesn't hide the others."""
     waiting = (
         Replica.upstream.is_(None),
@@ -295,17 +310,16 @@ def _waiting_volumes(db: sa.Connection, mine: Scope, few: int) -> list[list[_Wor
         # A planner that is taking these back has them locked.
         .with_for_update(skip_locked=True)
     ).all()
-    routes: dict[int, list[_Work]] = defaultdict(list)
-    for work in _load(db, mine, Volume.id.in_(volumes), Replica.finished_at.is_(None)):
-        routes[work.volume_id].append(work)
+    routes: dict[int, list[QueuedReplica]] = defaultdict(list)
+    for replica in _load(db, mine, Volume.id.in_(volumes), Replica.finished_at.is_(None)):
+        routes[replica.volume_id].append(replica)
     return list(routes.values())
 
 
-def unattended(db: sa.Connection, scope: Scope, seconds: float) -> list[Admitted]:
+def unattended(db: sa.Connection, scope: Scope, seconds: float) -> list[QueuedReplica]:
     """Admitted replicas whose lease nobody has held for that long."""
     idle = sa.extract("epoch", sa.func.clock_timestamp() - Replica.lease_until) >= seconds
-    found = _load(db, scope, scope, Replica.reserved_bytes > 0, Replica.finished_at.is_(None), idle)
-    return [work.admitted() for work in found]
+    return _load(db, scope, scope, Replica.reserved_bytes > 0, Replica.finished_at.is_(None), idle)
 
 
 def anyone_at_work(db: sa.Connection, seconds: float) -> bool:

@@ -53,7 +53,7 @@ def disprove(db: sa.Connection, source: str, revisions: Collection[int]) -> None
         db.execute(theirs.where(Member.blake3.is_not(None)).values(evidence=Evidence.SIZE))
 
 
-def settle(db: sa.Connection, source: str) -> bool:
+def verify_adopted(db: sa.Connection, source: str) -> bool:
     """Judge the copies that were adopted by size, where their hash is known by now.
 
     Returns whether there were any.
@@ -62,7 +62,7 @@ def settle(db: sa.Connection, source: str) -> bool:
     first = sa.select(other.revision_id, other.blake3).where(
         other.blake3.is_not(None), other.evidence.is_distinct_from(Evidence.SIZE)
     )
-    return _hold_to(db, source, first.subquery(), holdings.UNPROVEN)
+    return _impose_hash(db, source, first.subquery(), holdings.UNPROVEN)
 
 
 def reconcile(db: sa.Connection, source: str) -> None:
@@ -77,11 +77,11 @@ def reconcile(db: sa.Connection, source: str) -> None:
     disputed = disputed.having(sa.func.count(Member.blake3.distinct()) > 1).correlate(None)
     first = members.where(Member.revision_id.in_(disputed)).ext(distinct_on(Member.revision_id))
     first = first.order_by(Member.revision_id, Replica.finished_at, Volume.name)
-    _hold_to(db, source, first.subquery(), holdings.PROVEN)
-    settle(db, source)
+    _impose_hash(db, source, first.subquery(), holdings.PROVEN)
+    verify_adopted(db, source)
 
 
-def _hold_to(
+def _impose_hash(
     db: sa.Connection, source: str, first: sa.Subquery, which: sa.ColumnElement[bool]
 ) -> bool:
     """Give these members the `first` hash. Copies that had another are damaged."""

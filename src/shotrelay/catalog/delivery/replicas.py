@@ -80,6 +80,7 @@ class Replica:
 
     @property
     def steps_left(self) -> list[Step]:
+        """The steps that still apply to this replica, in order. Nothing else decides this."""
         steps = []
         if self.state == State.ADMITTED and self.upstream:
             steps = [Step.TRANSFER]
@@ -134,6 +135,13 @@ def get(db: sa.Connection, replica_id: int) -> Replica:
 def is_ready_upstream(db: sa.Connection, replica: Replica) -> bool:
     there = (_TABLE.volume_id == replica.volume_id, _TABLE.site == replica.upstream)
     return db.scalar(sa.select(_TABLE.spooled_at).where(*there)) is not None
+
+
+def changed_files(replica: Replica) -> sa.ColumnElement[bool]:
+    """Selects the problems of the files that changed or vanished while the volume was made."""
+    table = models.Problem
+    of_volume = (table.source == replica.source, table.volume == replica.volume)
+    return sa.and_(*of_volume, table.code.in_([Code.CHANGED, Code.GONE]))
 
 
 def record_spooled(db: sa.Connection, lease: Lease, replica: Replica, sent_bytes: int = 0) -> None:
@@ -262,6 +270,11 @@ def cancel_volumes(db: sa.Connection, reason: str, which: sa.ColumnElement[bool]
     _end(db, State.CANCELLED, reason, _TABLE.volume_id.in_(sa.select(Volume.id).where(which)))
 
 
+def cancel_other_sources(db: sa.Connection, configured: Collection[str]) -> None:
+    unknown = Volume.source.not_in(list(configured))
+    cancel_volumes(db, "its source is no longer configured", unknown)
+
+
 def cancel_site(db: sa.Connection, site: str, reason: str) -> None:
     admission.lock_admission(db)
     from_there = sa.and_(_TABLE.upstream == site, _TABLE.spooled_at.is_(None))
@@ -295,7 +308,8 @@ def _end_what_is_cut_off(db: sa.Connection, state: State) -> None:
         parent.spooled_at.is_(None),
     )
     lost = "the volume didn't reach the site before this one"
-    live = sa.select(Volume.id).join(Plan).where(Plan.work == Work.LIVE, ~Plan.finished)
+    urgent = Plan.work.in_([work for work in Work if work.is_urgent])
+    live = sa.select(Volume.id).join(Plan).where(urgent, ~Plan.finished)
     early = sa.and_(_TABLE.state == State.ADMITTED, _TABLE.volume_id.in_(live))
     while _end(db, state, lost, orphaned, sa.or_(_TABLE.state == State.PLANNED, early)):
         pass

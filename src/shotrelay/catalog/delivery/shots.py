@@ -17,18 +17,24 @@ from shotrelay.catalog.models import (
     Kind,
     Member,
     Plan,
+    Problem,
     Replica,
     Revision,
     Rule,
     Shot,
     ShotCopy,
+    Step,
     Volume,
 )
 from shotrelay.catalog.prefixes import below
+from shotrelay.catalog.problems import problems
 from shotrelay.catalog.totals import coverage
 from shotrelay.domain.layouts import Layout
 
 DROPPED = "its shot was rewritten without it"
+
+Scope = sa.ColumnElement[bool]
+"""Selects some of a source's shots."""
 
 
 class Version(NamedTuple):
@@ -42,7 +48,7 @@ class Version(NamedTuple):
     completed_at: datetime
 
 
-def named(names: Collection[bytes]) -> sa.ColumnElement[bool]:
+def named(names: Collection[bytes]) -> Scope:
     return Shot.name == sa.any_(sa.literal(list(names), sa.ARRAY(sa.LargeBinary)))
 
 
@@ -103,7 +109,7 @@ def due(
     source: str,
     site: str,
     exact: bool,
-    which: sa.ColumnElement[bool],
+    which: Scope,
     assembling: Collection[bytes],
 ) -> list[int]:
     """The shots that the site has all of, but doesn't show yet as they are now."""
@@ -175,6 +181,12 @@ def record_revealed(
     record_copies(db, site, list(shown))
     if shown:
         findings.note_shown(db, source, site, [version.name for version in shown])
+
+
+def clear_problems(db: sa.Connection, source: str, site: str, names: Collection[bytes]) -> None:
+    """Clears the problems of earlier tries to reveal these shots."""
+    of_publish = problems.matching([source], site=site, step=Step.PUBLISH)
+    problems.clear(db, of_publish, Problem.key.in_(list(names)))
 
 
 def _credit(db: sa.Connection, shown: sa.Result[int, int], every: Mapping[int, File]) -> None:

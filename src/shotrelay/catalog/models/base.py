@@ -40,11 +40,33 @@ class Step(enum.StrEnum):
 
 
 class Work(enum.StrEnum):
+    """Why a plan was made. The properties say how the kinds of work differ."""
+
     SYNC = enum.auto()
     BACKFILL = enum.auto()
     ADOPTION = enum.auto()
     LIVE = enum.auto()
     REPAIR = enum.auto()
+
+    @property
+    def is_urgent(self) -> bool:
+        """It goes first, has its own DAGs and spool space, and skips all that can wait."""
+        return self == Work.LIVE
+
+    @property
+    def is_by_shot(self) -> bool:
+        """Each plan delivers only the shots that it claimed from the live watcher."""
+        return self == Work.LIVE
+
+    @property
+    def is_partial(self) -> bool:
+        """It is about a few files, and not about all that the rules want."""
+        return self in (Work.LIVE, Work.REPAIR)
+
+    @property
+    def repairs(self) -> bool:
+        """It also replaces damaged copies, even those that no rule wants."""
+        return self in (Work.SYNC, Work.REPAIR)
 
 
 class Evidence(enum.StrEnum):

@@ -9,7 +9,9 @@ from shotrelay.catalog.models import Plan, Problem, Replica, Revision, Shot, Sit
 from shotrelay.catalog.models.monitoring import PlanRun
 from shotrelay.catalog.prefixes import below, below_any
 from shotrelay.catalog.problems import problems
+from shotrelay.catalog.scan import listing
 from shotrelay.catalog.scan.incomplete_shots import LIVE_FOR
+from shotrelay.codes import Code
 
 FIRST_RETRY = timedelta(minutes=2)
 """After a plan that didn't deliver a shot. Each later wait is as long as all before it."""
@@ -55,12 +57,9 @@ def claim(db: sa.Connection, source: str, plan_id: int) -> None:
     db.execute(sa.update(Shot).where(*_unclaimed(source)).values(plan_id=plan_id))
 
 
-def in_plan(plan_id: int) -> sa.ColumnElement[bool]:
-    return Shot.plan_id == plan_id
-
-
 def conclude(db: sa.Connection, plan_id: int) -> None:
-    db.execute(sa.update(Shot).where(in_plan(plan_id), Shot.waiting.is_(None)).values(live=False))
+    delivered = (Shot.plan_id == plan_id, Shot.waiting.is_(None))
+    db.execute(sa.update(Shot).where(*delivered).values(live=False))
 
 
 def files_of(db: sa.Connection, source: str, plan_id: int, exact: bool) -> sa.ColumnElement[bool]:
@@ -101,3 +100,15 @@ def knows(db: sa.Connection, source: str, folder: bytes) -> bool:
     """Whether a scan has found anything below it."""
     here = (Revision.source == source, Revision.current, below_any(Revision.key, [folder]))
     return bool(db.scalar(sa.select(sa.exists().where(*here))))
+
+
+def clear_link_problems(db: sa.Connection, source: str) -> None:
+    """Clears the `link_outside` problems of the keys that this connection has just listed."""
+    listed = Problem.key.in_(sa.select(listing.LISTING.c.key))
+    problems.clear(db, problems.matching([source], code=Code.LINK_OUTSIDE), listed)
+
+
+def clear_empty_problem(db: sa.Connection, source: str, *, blocking_too: bool) -> None:
+    """Clears the problem which says that the source is empty."""
+    which = sa.true() if blocking_too else ~problems.BLOCKING
+    problems.clear(db, problems.matching([source], code=Code.SOURCE_EMPTY), which)

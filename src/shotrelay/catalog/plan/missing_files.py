@@ -16,14 +16,16 @@ from shotrelay.catalog.models import (
     Revision,
     Shot,
     Volume,
-    Work,
 )
 from shotrelay.catalog.models.audit import Finding
-from shotrelay.catalog.plan import rules
+from shotrelay.catalog.plan import live, rules
 from shotrelay.catalog.plan.plans import Plan
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.prefixes import below
 from shotrelay.domain.volume_cuts import Missing
+
+Scope = sa.ColumnElement[bool]
+"""Selects some of a source's revisions."""
 
 
 class Need(NamedTuple):
@@ -45,10 +47,10 @@ def missing(
     plan_rules: Sequence[Rule],
     stores: Sequence[str],
     plan: Plan | None,
-    only: sa.ColumnElement[bool] | None = None,
+    only: Scope | None = None,
 ) -> Iterator[tuple[Need, Missing]]:
     """Ordered by need and shot. `only` chooses a few of the campaign's files."""
-    repairs = plan is not None and plan.work in (Work.SYNC, Work.REPAIR)
+    repairs = plan is not None and plan.work.repairs
     to_repair = {site: _repairs(site, campaign) if repairs else sa.false() for site in stores}
     sites = [site for site in stores if repairs or site in rules.sites_of(plan_rules, campaign)]
     state = sa.or_(holdings.VERIFIED, _on_its_way(plan))
@@ -137,6 +139,15 @@ def _companions(*where: sa.ColumnElement[bool]) -> sa.CompoundSelect[int]:
     return sa.union(newer.correlate(None), whole.correlate(None))
 
 
+def scope_of(db: sa.Connection, plan: Plan | None, has_folders: bool) -> Scope | None:
+    """The few files that a live plan or a repair is about. None for all other work."""
+    if not (plan and plan.work.is_partial):
+        return None
+    if plan.work.is_by_shot:
+        return live.files_of(db, plan.source, plan.id, has_folders)
+    return damaged()
+
+
 def damaged() -> sa.ColumnElement[bool]:
     """Whether a `revision` row is needed to repair a copy at any site."""
     site, found = aliased(Replica), aliased(Exception_)
@@ -148,7 +159,7 @@ def damaged() -> sa.ColumnElement[bool]:
     return Revision.id.in_(sa.union(bad, _companions()))
 
 
-def sizes(db: sa.Connection, source: str, only: sa.ColumnElement[bool]) -> dict[str, int]:
+def sizes(db: sa.Connection, source: str, only: Scope) -> dict[str, int]:
     """The bytes that `only` chooses, in each campaign."""
     query = sa.select(Revision.campaign, sa.func.sum(Revision.size)).group_by(Revision.campaign)
     chosen = query.where(Revision.source == source, Revision.current, only)

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from shotrelay import text
 from shotrelay.catalog import models
-from shotrelay.catalog.models import Replica, State, Step, Volume, Work
+from shotrelay.catalog.models import Replica, State, Step, Volume
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.plan.plans import Plan
 from shotrelay.catalog.problems import problems
@@ -108,7 +108,7 @@ def _concerning(db: sa.Connection, plan: Plan) -> Iterator[sa.ColumnElement[bool
     table = models.Problem
     yield table.source == plan.source
     its_own = table.plan_id.in_(plan.same_work())
-    yield its_own if plan.work in (Work.LIVE, Work.REPAIR) else its_own | table.plan_id.is_(None)
+    yield its_own if plan.work.is_partial else its_own | table.plan_id.is_(None)
     # What audits found is the nightly sync's to mend, once the site isn't paused.
     paused = sa.exists().where(models.Site.name == table.site, models.Site.paused)
     yield sa.or_(table.step != Step.AUDIT, sa.false() if plan.rule_id else ~paused)

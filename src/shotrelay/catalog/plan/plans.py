@@ -48,7 +48,7 @@ class Plan:
     def same_work(self) -> sa.Select[int]:
         """The ids of the plans that this one continues, and that continue it."""
         table = models.Plan
-        if self.work == Work.LIVE:
+        if self.work.is_by_shot:
             return sa.select(table.id).where(table.id == self.id)
         same_rule = table.rule_id.is_not_distinct_from(self.rule_id)
         return sa.select(table.id).where(
@@ -62,13 +62,17 @@ class Plan:
     def volumes(self) -> sa.ColumnElement[bool]:
         return Volume.plan_id.in_(self.same_work())
 
+    def shots(self) -> sa.ColumnElement[bool]:
+        """Selects the shots of its source that this plan may deliver."""
+        return models.Shot.plan_id == self.id if self.work.is_by_shot else sa.true()
+
 
 _FIELDS = [getattr(models.Plan, field.name) for field in fields(Plan)]
 
 
 def create(db: sa.Connection, source: str, work: Work, rule: Rule | None = None) -> Plan:
     priority = rule.priority if rule else rules.NIGHTLY_PRIORITY
-    if work == Work.LIVE:
+    if work.is_urgent:
         priority = LIVE_PRIORITY
     new = sa.insert(models.Plan).values(source=source, work=work, priority=priority)
     return records(db, Plan, new.values(rule_id=rule and rule.id).returning(*_FIELDS))[0]
@@ -78,6 +82,11 @@ def get(db: sa.Connection, plan_id: int) -> Plan:
     for plan in records(db, Plan, sa.select(*_FIELDS).where(models.Plan.id == plan_id)):
         return plan
     raise ShotrelayError(f"the catalog has no plan {plan_id}: start a new run")
+
+
+def volumes_of(db: sa.Connection, plan_ids: Iterable[int]) -> sa.ColumnElement[bool]:
+    """Selects the volumes that these plans wait for."""
+    return sa.or_(sa.false(), *(get(db, plan_id).volumes() for plan_id in plan_ids))
 
 
 def update(db: sa.Connection, plan_id: int, **values: Any) -> None:
@@ -104,7 +113,7 @@ def begin_round(db: sa.Connection, plan: Plan) -> None:
         # It inherits what the filled backfills, the repairs and the live plans left undone.
         table = models.Plan
         filled = [rule.id for rule in rules.of_source(db, plan.source) if rule.filled]
-        ended = sa.and_(table.work.in_([Work.LIVE, Work.REPAIR]), table.finished)
+        ended = sa.and_(table.work.in_([work for work in Work if work.is_partial]), table.finished)
         theirs = sa.select(table.id).where(
             table.source == plan.source, table.rule_id.in_(filled) | ended
         )

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-import sqlalchemy as sa
-
 from shotrelay import text
 from shotrelay.agent.node import Prepare
 from shotrelay.agent.records import RecordsRules
+from shotrelay.catalog import Connection
 from shotrelay.catalog.audit import audits, findings, pending_findings
 from shotrelay.catalog.audit.audits import Audit
 from shotrelay.catalog.audit.inventory import Inventory
@@ -110,7 +109,7 @@ def _admit(ctx: Context, site: str) -> None:
         raise SkippedError(f"the catalog knows of nothing at {site} yet")
 
 
-def _audit(ctx: Context, db: sa.Connection, audit: Audit, approved: bool) -> list[str]:
+def _audit(ctx: Context, db: Connection, audit: Audit, approved: bool) -> list[str]:
     """Returns the sources that it looked at."""
     if fault := prepare(ctx, [audit.site], create_stores=False)[audit.site].fault:
         raise fault

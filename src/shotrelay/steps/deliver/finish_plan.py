@@ -4,10 +4,8 @@ import functools
 from dataclasses import replace
 from datetime import UTC, datetime
 
-import sqlalchemy as sa
-
 from shotrelay.catalog.delivery import hashes
-from shotrelay.catalog.models import Step, Work
+from shotrelay.catalog.models import Step
 from shotrelay.catalog.plan import backfills, live, outcomes, plans
 from shotrelay.catalog.plan.plans import Plan
 from shotrelay.catalog.problems import problems
@@ -39,110 +37,120 @@ STEPS: dict[Step, ReplicaStep] = {
 }
 
 
-def is_finished(ctx: Context, plan_id: int, *, tending: bool = True) -> bool:
-    """Whether nothing more will come of the plan. It gets another round where that may help.
+def advance_plan(ctx: Context, plan_id: int) -> bool:
+    """Does what a plan needs between its deliveries. Returns whether the plan has now ended.
 
-    Without `tending`, the caller must `tend_nodes` itself.
+    Airflow and `shotrelay sync` both call this again and again, while they run the replicas' steps.
     """
-    if tending and _has_nodes_to_tend(ctx):
-        with ctx.catalog.transaction() as db:
-            urgent = plans.get(db, plan_id).work == Work.LIVE
-        tend_nodes(ctx, patient=not urgent)
     while True:
         with ctx.catalog.snapshot() as db:
             plan = plans.get(db, plan_id)
-            busy = outcomes.has_work_left(db, plan)
-        if not (busy or plan.awaits):
-            with ctx.catalog.transaction() as db:
-                # What it has read at the source may prove adopted copies right or wrong.
-                if plan.work != Work.LIVE and hashes.settle(db, plan.source):
-                    plan = replace(plan, outdated=True)
-            _reveal_the_rest(ctx, plan)
-            _close_the_rest(ctx, plan)
+            delivering = outcomes.has_work_left(db, plan)
+        if not (delivering or plan.awaits):
+            if _verify_adopted_copies(ctx, plan):
+                plan = replace(plan, outdated=True)
+            _reveal_remaining_shots(ctx, plan)
+            _correct_permissions(ctx, plan)
         with ctx.catalog.snapshot() as db:
             blocking = [problem for problem in outcomes.open_problems(db, plan) if problem.is_open]
-        if not (why := _reason_to_plan_again(plan, blocking, busy)):
+        if not _plan_again_if_useful(ctx, plan, blocking, delivering):
             break
-        log.info("Planning again: %s", why)
-        plan_round(ctx, plan.id)
-        if not (busy or plan.outdated):
-            with ctx.catalog.transaction() as db:
-                plans.update(db, plan.id, mended=True)
-    if busy:
-        # A delivery that died before its release may be what the rest waits for.
+    if delivering:
+        # A run that died before its release may hold the spool space that the others wait for.
         release_unneeded(ctx)
-    else:
-        with ctx.catalog.transaction() as db:
-            plans.update(db, plan.id, finished=True)
-            if plan.work == Work.LIVE and not blocking:
-                live.conclude(db, plan.id)
-            # One that waits for approval is taken up by Airflow, which asks in the UI.
-            if plan.rule_id and not plan.awaits:
-                # Single bad files are left to the nightly sync.
-                whole_sites = any(problem.is_general for problem in blocking)
-                backfills.conclude(db, plan.rule_id, filled=not whole_sites)
-        coverage.refresh(ctx.catalog, plan.source, _QUICK_COUNT if plan.work == Work.LIVE else None)
-    return not busy
+        return False
+    _record_end(ctx, plan, blocking)
+    return True
 
 
-def _has_nodes_to_tend(ctx: Context) -> bool:
-    return any(site.has_several for site in ctx.config.sites.values())
+def recover_nodes(ctx: Context, *, check_lost: bool = True) -> None:
+    """Moves work away from the nodes that are down, and frees the spools of those that are back.
 
-
-def tend_nodes(ctx: Context, *, patient: bool = True) -> None:
-    """Take the work from lost nodes, and clear the spools of those that are back.
-
-    Only a `patient` caller looks for the lost ones, which may take a login's timeout.
+    `check_lost` first tries to log in to the nodes that are down, which can take until a timeout.
     """
-    if not _has_nodes_to_tend(ctx):
+    if not any(site.has_several for site in ctx.config.sites.values()):
         return
     with ctx.catalog.transaction() as db:
         due = nodes.sites_due(db) - pauses.paused(db)
-    recheck(ctx, due if patient else ())
+    recheck(ctx, due if check_lost else ())
     release_unneeded(ctx)
 
 
-def _reveal_the_rest(ctx: Context, plan: Plan) -> None:
+def _verify_adopted_copies(ctx: Context, plan: Plan) -> bool:
+    """Compares copies that were adopted by size with the hashes that the plan has now read.
+
+    Returns whether there were any. Those that are wrong need another round of planning.
+    """
+    if plan.work.is_urgent:
+        return False
+    with ctx.catalog.transaction() as db:
+        return hashes.verify_adopted(db, plan.source)
+
+
+def _reveal_remaining_shots(ctx: Context, plan: Plan) -> None:
     """A shot that only lost files needs no volume, and a publish may die before its reveal."""
     if not ctx.config.source(plan.source).tracks_shots:
         return
     with ctx.catalog.transaction() as db:
         wanting = {site for rule in plan.rules(db) for site in rule.sites}
         stores = set(ctx.config.stores) - pauses.paused(db)
-    which = live.in_plan(plan.id) if plan.work == Work.LIVE else sa.true()
+    which = plan.shots()
     for site in sorted(stores & wanting if plan.rule_id else stores):
         try:
             ctx.retrying(functools.partial(reveal, ctx, plan.source, site, which, plan.id), tries=3)
         except CancelledError:
             raise
         except ShotrelayError as error:
-            _note(ctx, plan, site, Fault(error.code, str(error)))
+            _record_problem(ctx, plan, site, Fault(error.code, str(error)))
 
 
-def _close_the_rest(ctx: Context, plan: Plan) -> None:
+def _correct_permissions(ctx: Context, plan: Plan) -> None:
     faults = close_delivered(ctx, plan.source, plan.id)
     # A live shot doesn't wait for what may be millions of changes.
-    if plan.work != Work.LIVE:
+    if not plan.work.is_urgent:
         faults |= follow_source(ctx, plan.source)
     for site, fault in faults.items():
-        _note(ctx, plan, site, fault)
+        _record_problem(ctx, plan, site, fault)
 
 
-def _note(ctx: Context, plan: Plan, site: str, fault: Fault) -> None:
+def _record_problem(ctx: Context, plan: Plan, site: str, fault: Fault) -> None:
     problem = Problem(plan.source, Step.PUBLISH, *fault, site, plan_id=plan.id)
     with ctx.catalog.transaction() as db:
         if problem not in outcomes.open_problems(db, plan):
             problems.record(db, [problem])
 
 
-def _reason_to_plan_again(plan: Plan, blocking: list[Problem], busy: bool) -> str | None:
+def _plan_again_if_useful(
+    ctx: Context, plan: Plan, blocking: list[Problem], delivering: bool
+) -> bool:
+    """Plans another round if that may deliver more. Returns whether it did."""
+    reason: Problem | str | None = None
     if plan.outdated:
-        return "a site, a link or a copy has come or gone"
-    # Work that runs for weeks must not give a site up for good.
-    overdue = datetime.now(UTC) - plan.planned_at > plans.AVOID_BROKEN_FOR
-    for problem in blocking:
-        if busy and overdue and problem.is_general and problem.site:
-            return str(problem)
-        if not busy and problem.retryable and not plan.mended:
-            return str(problem)
-    return None
+        reason = "the sites, links or copies that it can use have changed"
+    elif delivering:
+        # A plan that runs for weeks must try a failed site again from time to time.
+        if datetime.now(UTC) - plan.planned_at > plans.AVOID_BROKEN_FOR:
+            reason = next((one for one in blocking if one.is_general and one.site), None)
+    elif not plan.mended:
+        reason = next((one for one in blocking if one.retryable), None)
+    if not reason:
+        return False
+    log.info("Planning again: %s", reason)
+    plan_round(ctx, plan.id)
+    if not (delivering or plan.outdated):
+        with ctx.catalog.transaction() as db:
+            plans.update(db, plan.id, mended=True)
+    return True
+
+
+def _record_end(ctx: Context, plan: Plan, blocking: list[Problem]) -> None:
+    with ctx.catalog.transaction() as db:
+        plans.update(db, plan.id, finished=True)
+        if plan.work.is_by_shot and not blocking:
+            live.conclude(db, plan.id)
+        # A backfill that waits for approval stays open, so that Airflow asks in its UI.
+        if plan.rule_id and not plan.awaits:
+            # Single files that failed are left to the nightly sync.
+            site_failed = any(problem.is_general for problem in blocking)
+            backfills.conclude(db, plan.rule_id, filled=not site_failed)
+    coverage.refresh(ctx.catalog, plan.source, _QUICK_COUNT if plan.work.is_urgent else None)

@@ -74,13 +74,14 @@ def replica_step(step: Step) -> Callable[[Callable[[RunningStep], None]], Replic
         @functools.wraps(work)
         def run(ctx: Context, replica_id: int) -> bool:
             with holding(ctx, replica_id) as (held, lease, replica):
-                if not _is_due(step, replica) or _is_taken_away(ctx, replica):
+                _check_order(step, replica)
+                if step not in replica.steps_left or _lost_its_node(ctx, replica):
                     return False
                 with _faults_recorded(running := RunningStep(held, step, lease, replica)):
                     try:
                         work(running)
                     except ShotrelayError as error:
-                        if not _is_taken_away(ctx, replica, error):
+                        if not _lost_its_node(ctx, replica, error):
                             raise
                         return False
                 return True
@@ -90,7 +91,7 @@ def replica_step(step: Step) -> Callable[[Callable[[RunningStep], None]], Replic
     return wrap
 
 
-def _is_due(step: Step, replica: Replica) -> bool:
+def _check_order(step: Step, replica: Replica) -> None:
     name = f"{replica.volume} at {replica.site}"
     if replica.state == State.FAILED:
         raise ShotrelayError(
@@ -100,10 +101,9 @@ def _is_due(step: Step, replica: Replica) -> bool:
         raise ShotrelayError(f"{name} isn't admitted yet: the sync starts it when there is room")
     if step == Step.PUBLISH and replica.publishes and replica.state == State.ADMITTED:
         raise ShotrelayError(f"{name} isn't in the spool yet: run the steps before publish")
-    return step in replica.steps_left
 
 
-def _is_taken_away(ctx: Context, replica: Replica, fault: ShotrelayError | None = None) -> bool:
+def _lost_its_node(ctx: Context, replica: Replica, fault: ShotrelayError | None = None) -> bool:
     """Whether one of several nodes was lost, and the replica with it. That fails no run."""
     if not replica.multi_node_sites or isinstance(fault, CancelledError):
         return False

@@ -3,14 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-import sqlalchemy as sa
-
 from shotrelay.agent.spool import Pack, Packed, Release
 from shotrelay.agent.values import Entry, Failed, Store, faults
-from shotrelay.catalog import models
+from shotrelay.catalog import Connection
 from shotrelay.catalog.delivery import hashes, replicas, shots, spools, volumes
 from shotrelay.catalog.delivery.volumes import File, Stored
-from shotrelay.catalog.models import Step, Work
+from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.codes import Code, Fault
@@ -64,25 +62,21 @@ def stored_entry(file: File, copy: Stored) -> Entry:
     return stored
 
 
-def _mark_changed_shots(db: sa.Connection, running: RunningStep) -> None:
+def _mark_changed_shots(db: Connection, running: RunningStep) -> None:
     """A shot with a file that changed under stage or pack wasn't complete after all."""
-    replica, table = running.replica, models.Problem
+    replica = running.replica
     source = running.ctx.config.source(replica.source)
     if not source.tracks_shots:
         return
-    moved = (
-        table.source == replica.source,
-        table.volume == replica.volume,
-        table.code.in_([Code.CHANGED, Code.GONE]),
-    )
-    keys = [problem.key or b"" for problem in problems.read(db, *moved)]
+    changed = replicas.changed_files(replica)
+    keys = [problem.key or b"" for problem in problems.read(db, changed)]
     names = {source.shot_name(key, source.keys.place(key).shot) for key in keys}
     shots.mark_incomplete(
         db, replica.plan_id, set(filter(None, names)), "it changed while it was read"
     )
-    if replica.work == Work.LIVE:
+    if replica.work.is_by_shot:
         # The watcher brings it again, so nobody needs to look at this.
-        problems.clear(db, *moved)
+        problems.clear(db, changed)
 
 
 def _write(

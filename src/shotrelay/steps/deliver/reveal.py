@@ -3,11 +3,9 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-import sqlalchemy as sa
-
 from shotrelay import text
 from shotrelay.agent.store import Escaped, Reveal, Shot
-from shotrelay.catalog import models
+from shotrelay.catalog import Connection
 from shotrelay.catalog.delivery import gone_shots, replicas, shots, volumes
 from shotrelay.catalog.delivery.shots import Version
 from shotrelay.catalog.delivery.volumes import File
@@ -37,7 +35,7 @@ def reveal(
     ctx: Context,
     source: str,
     site: str,
-    which: sa.ColumnElement[bool],
+    which: shots.Scope,
     plan_id: int,
     again: Collection[bytes] = (),
 ) -> None:
@@ -76,7 +74,7 @@ def _batches(ctx: Context, source: str, site: str, ids: Collection[int]) -> Iter
             yield batch
 
 
-def _whole(db: sa.Connection, site: str, version: Version) -> _Whole | None:
+def _whole(db: Connection, site: str, version: Version) -> _Whole | None:
     """None if a scan has changed the shot meanwhile."""
     files = shots.files(db, version.id)
     stored = volumes.stored(db, site, [file.id for file in files], hidden_too=True)
@@ -120,11 +118,7 @@ def _show(ctx: Context, source: str, site: str, batch: Sequence[_Whole], plan_id
             )
         shots.record_revealed(db, source, site, shown)
         replicas.record_escaped(db, source, site, escaped_paths(result.escaped))
-        table = models.Problem
-        tried = table.key.in_([whole.version.name for whole in batch])
-        problems.clear(
-            db, table.source == source, table.site == site, table.step == Step.PUBLISH, tried
-        )
+        shots.clear_problems(db, source, site, [whole.version.name for whole in batch])
         problems.record(db, found)
     if any(fate.lacking for fate in result.shots):
         move_on(ctx, site, [source])

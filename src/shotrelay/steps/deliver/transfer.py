@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from shotrelay import text
 from shotrelay.cancel import Cancel
 from shotrelay.catalog.delivery import replicas
-from shotrelay.catalog.models import Step, Work
+from shotrelay.catalog.models import Step
 from shotrelay.catalog.sites.link_shares import Transfer
 from shotrelay.catalog.totals import timings
 from shotrelay.codes import Code
@@ -17,10 +17,9 @@ from shotrelay.engines.interface import Remark
 from shotrelay.errors import ShotrelayError
 from shotrelay.steps.context import log
 from shotrelay.steps.deliver.lease import RunningStep, replica_step
+from shotrelay.steps.deliver.live_shortcuts import wait_for_image
 from shotrelay.steps.deliver.record_traffic import metering
 from shotrelay.steps.sites.link_share import CatalogShare
-
-_POLL_SECONDS = 0.2
 
 
 class _RateChangedError(ShotrelayError):
@@ -30,8 +29,7 @@ class _RateChangedError(ShotrelayError):
 
 @replica_step(Step.TRANSFER)
 def transfer(running: RunningStep) -> None:
-    if running.replica.work == Work.LIVE:
-        running = _await_image(running)
+    running = replace(running, replica=wait_for_image(running.ctx, running.replica))
     ctx, replica = running.ctx, running.replica
     link = ctx.config.link_either_way(str(replica.upstream), replica.site)
     if link is None:
@@ -57,18 +55,6 @@ def transfer(running: RunningStep) -> None:
         f"Sent {text.size(sent.size)} of {replica.volume} over {link.name} in {seconds:.1f} s "
         f"({text.rate(8 * sent.size / seconds)}, queueing included){held_back}"
     )
-
-
-def _await_image(running: RunningStep) -> RunningStep:
-    """A live transfer may start before the image is ready upstream, and log in meanwhile."""
-    ctx, replica = running.ctx, running.replica
-    ctx.sites.open_meanwhile([str(replica.upstream)], replica.upstream_node)
-    ctx.sites.open_meanwhile([replica.site], replica.node)
-    while True:
-        with ctx.catalog.transaction() as db:
-            if replicas.is_ready_upstream(db, replica):
-                return replace(running, replica=replicas.get(db, replica.id))
-        ctx.cancel.sleep(_POLL_SECONDS)
 
 
 def _send(running: RunningStep, link: Link, rate: int) -> Sent:

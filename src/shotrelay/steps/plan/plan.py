@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-import sqlalchemy as sa
-
 from shotrelay import text
+from shotrelay.catalog import Connection
 from shotrelay.catalog.delivery import admission, replicas
-from shotrelay.catalog.models import Step, Volume, Work
+from shotrelay.catalog.models import Step, Work
 from shotrelay.catalog.plan import backfills, live, outcomes, plans, rules
 from shotrelay.catalog.plan.plans import Plan, Proposed
 from shotrelay.catalog.plan.rules import Rule
@@ -55,15 +54,14 @@ def _start(ctx: Context, source: str, work: Work, rule: Rule | None, approved: b
     with ctx.catalog.transaction() as db:
         registry.register(db, ctx.config)
     with ctx.catalog.transaction() as db:
-        unknown = Volume.source.not_in(list(ctx.config.sources))
-        replicas.cancel_volumes(db, "its source is no longer configured", unknown)
+        replicas.cancel_other_sources(db, ctx.config.sources)
         plan_id = _create(ctx, db, source, work, rule, approved)
     plan_round(ctx, plan_id)
     return plan_id
 
 
 def _create(
-    ctx: Context, db: sa.Connection, source: str, work: Work, rule: Rule | None, approved: bool
+    ctx: Context, db: Connection, source: str, work: Work, rule: Rule | None, approved: bool
 ) -> int:
     new = plans.create(db, source, work, rule)
     plans.update(db, new.id, approved=approved)
@@ -89,8 +87,7 @@ def reject(ctx: Context, plan_id: int) -> None:
 def plan_round(ctx: Context, plan_id: int) -> None:
     with ctx.catalog.transaction() as db:
         plan = plans.get(db, plan_id)
-    # A live shot doesn't wait for housekeeping.
-    if leisurely := plan.work != Work.LIVE:
+    if not plan.work.is_urgent:
         # Before new names arrive in a folder that has been closed. The plan's end reports faults.
         follow_source(ctx, plan.source)
         release_unneeded(ctx, leftovers=True)
@@ -105,7 +102,7 @@ def plan_round(ctx: Context, plan_id: int) -> None:
             )
         admission.keep_for_live(db, ctx.config)
         left = outcomes.count_volumes(db, plan)
-    if leisurely:
+    if not plan.work.is_urgent:
         with ctx.catalog.transaction() as db:
             plans.update_statistics(db, plan)
         # Approving a rule outdates its campaigns, and deliveries add nothing to such totals.
@@ -117,7 +114,7 @@ def plan_round(ctx: Context, plan_id: int) -> None:
     )
 
 
-def _add_volumes(ctx: Context, db: sa.Connection, plan: Plan) -> str | None:
+def _add_volumes(ctx: Context, db: Connection, plan: Plan) -> str | None:
     """Or none, and then it returns why the plan needs approval."""
     plan_rules = plan.rules(db)
     for rule in (rule for rule in plan_rules if rule.proposed and not plan.approved):
@@ -128,9 +125,9 @@ def _add_volumes(ctx: Context, db: sa.Connection, plan: Plan) -> str | None:
     most = ctx.config.sources[plan.source].confirm_above
     if plan.approved or (plan.rule_id and all(_is_allowed(db, rule, most) for rule in plan_rules)):
         most = None
-    ready = live.ready_spools(db) if plan.work == Work.LIVE else None
+    ready = live.ready_spools(db) if plan.work.is_urgent else None
     router = Router(ctx, plan.source, pauses.paused(db), plans.broken_links(db, plan), live=ready)
-    if plan.work in (Work.SYNC, Work.BACKFILL):
+    if not plan.work.is_partial:
         wanting = {site for rule in plan_rules for site in rule.sites}
         router.confirm(wanting.intersection(ctx.config.stores))
     proposal = Proposal(ctx, db, plan.source, router, plan)
@@ -154,7 +151,7 @@ def _add_volumes(ctx: Context, db: sa.Connection, plan: Plan) -> str | None:
                 f"which is above confirm_above ({text.size(most)})"
             )
     problems.record(db, proposal.problems())
-    if plan.work in (Work.SYNC, Work.BACKFILL):
+    if not plan.work.is_partial:
         problems.record(db, list(unproven.problems(db, plan.source, plan_rules, plan.id)))
     # What couldn't be routed wasn't counted, so it must still pass the limit later.
     if most is None or not router.unserved:
@@ -164,7 +161,7 @@ def _add_volumes(ctx: Context, db: sa.Connection, plan: Plan) -> str | None:
     return None
 
 
-def _is_allowed(db: sa.Connection, rule: Rule, most: int | None) -> bool:
+def _is_allowed(db: Connection, rule: Rule, most: int | None) -> bool:
     if rule.approved or most is None:
         return True
     return (backfills.size_of(db, rule.source, rule.selection) or 0) <= most

@@ -4,12 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, product
 
-import sqlalchemy as sa
-
 from shotrelay import text
+from shotrelay.catalog import Connection
 from shotrelay.catalog.delivery import shots
 from shotrelay.catalog.models import Step, Work
-from shotrelay.catalog.plan import backfills, live, missing_files, rules
+from shotrelay.catalog.plan import backfills, missing_files, rules
 from shotrelay.catalog.plan.missing_files import Need
 from shotrelay.catalog.plan.plans import Plan, Proposed
 from shotrelay.catalog.plan.rules import Rule
@@ -30,7 +29,7 @@ _LOST = "no good copy is left, in any store or at the source: restore it from a 
 @dataclass
 class Proposal:
     ctx: Context
-    db: sa.Connection
+    db: Connection
     source: str
     router: Router
     plan: Plan | None
@@ -38,9 +37,9 @@ class Proposal:
 
     def volumes(self, plan_rules: Sequence[Rule]) -> Iterator[Proposed]:
         settings, work = self.ctx.config.sources[self.source], self.plan and self.plan.work
-        only = self._narrowing()
+        only = missing_files.scope_of(self.db, self.plan, settings.keys.has_folders)
         campaigns, expected = self._where_to_look(plan_rules, only)
-        smallest = _SMALLEST_LIVE_VOLUME if work == Work.LIVE else self.ctx.smallest_volume
+        smallest = _SMALLEST_LIVE_VOLUME if work and work.is_urgent else self.ctx.smallest_volume
         size = min(max(expected // _FEWEST_VOLUMES, smallest), settings.volume_size)
         if work == Work.REPAIR:
             plan_rules = ()
@@ -74,13 +73,6 @@ class Proposal:
         """Those that the volumes so far ran into."""
         return [*self.router.problems(self.source, self.plan), *self._found]
 
-    def _narrowing(self) -> sa.ColumnElement[bool] | None:
-        """The few files that a live plan or a repair is about."""
-        if self.plan and self.plan.work == Work.LIVE:
-            exact = self.ctx.config.sources[self.source].keys.has_folders
-            return live.files_of(self.db, self.source, self.plan.id, exact)
-        return missing_files.damaged() if self.plan and self.plan.work == Work.REPAIR else None
-
     def _complete(self, missing: Iterator[tuple[Need, Missing]]) -> Iterator[tuple[Need, Missing]]:
         """The source no longer has a shot that is changing again as the catalog knows it."""
         settings = self.ctx.config.sources[self.source]
@@ -90,7 +82,7 @@ class Proposal:
         return (p for p in missing if p[0].holders or settings.keys.folder(p[1].key) not in waiting)
 
     def _where_to_look(
-        self, plan_rules: Sequence[Rule], only: sa.ColumnElement[bool] | None
+        self, plan_rules: Sequence[Rule], only: missing_files.Scope | None
     ) -> tuple[list[str], int]:
         """The campaigns that may lack something, and roughly how many bytes."""
         if only is not None:

@@ -6,9 +6,8 @@ from datetime import datetime
 from itertools import chain
 from typing import Any
 
-import sqlalchemy as sa
-
 from shotrelay.agent.source import Hash
+from shotrelay.catalog import Connection
 from shotrelay.catalog.models import Kind, Step
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.problems.problems import Problem
@@ -46,7 +45,7 @@ class _Part:
 @dataclass
 class Ingest:
     ctx: Context
-    db: sa.Connection
+    db: Connection
     settings: Source
     scope: Scope
     also_wanted: Selection | None = None

@@ -6,11 +6,9 @@ from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
-import sqlalchemy as sa
-
-from shotrelay.catalog import models
+from shotrelay.catalog import Connection
 from shotrelay.catalog.models import Step
-from shotrelay.catalog.plan import rules
+from shotrelay.catalog.plan import live, rules
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.problems import acknowledgements, problems
 from shotrelay.catalog.problems.problems import Problem
@@ -247,19 +245,18 @@ def scan_folders(
     return held
 
 
-def _report_live(db: sa.Connection, taken: Ingest) -> None:
-    source, key = taken.scope.source, models.Problem.key
-    listed = key.in_(sa.select(listing.LISTING.c.key))
-    problems.clear(db, problems.matching([source], code=Code.LINK_OUTSIDE), listed)
+def _report_live(db: Connection, taken: Ingest) -> None:
+    source = taken.scope.source
+    live.clear_link_problems(db, source)
     links = (found for found in taken.found if found.code == Code.LINK_OUTSIDE)
     problems.record(db, [link for link in links if taken.scope.covers(link.key or b"")])
     if taken.keys:
         # If it had files before, only a scan of the whole can tell that they are back.
-        had_files = problems.BLOCKING if registry.last_scans(db, [source])[source] else sa.false()
-        problems.clear(db, problems.matching([source], code=Code.SOURCE_EMPTY), ~had_files)
+        had_files = registry.last_scans(db, [source])[source]
+        live.clear_empty_problem(db, source, blocking_too=not had_files)
 
 
-def _await_scan_lock(ctx: Context, db: sa.Connection, source: str) -> None:
+def _await_scan_lock(ctx: Context, db: Connection, source: str) -> None:
     if not listing.try_scan_lock(db, source):
         log.info("Waiting for another scan of %s", source)
         while not listing.try_scan_lock(db, source):
