@@ -319,7 +319,7 @@ def test_a_retry_keeps_what_was_read_and_a_second_auditor_is_refused(world, monk
         if len(asked) == 2:
             with (
                 world.context("another") as ctx,
-                pytest.raises(TemporaryError, match="can't fix what an audit found"),
+                pytest.raises(TemporaryError, match="another audit"),
             ):
                 step.audit(ctx, "rec")
             raise TemporaryError("the connection broke")

@@ -7,7 +7,7 @@ pub mod server;
 
 pub use self::ask::renew;
 pub use self::call::{Call, Check};
-pub use self::server::serve;
+pub use self::server::{raise_file_limit, serve};
 
 use crate::error::{Code, Error};
 

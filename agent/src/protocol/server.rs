@@ -58,8 +58,8 @@ pub fn serve(dispatch: Dispatch) -> Result<()> {
     outcome
 }
 
-/// Many calls at once, deep trees and s5cmd's workers each need more than the usual 1,024 files.
-fn raise_file_limit() {
+/// Many calls, deep trees, s5cmd and one long link each need more than the usual 1,024 files.
+pub fn raise_file_limit() {
     let mut limit = getrlimit(Resource::Nofile);
     let wanted = limit.maximum.unwrap_or(u64::MAX).min(65_536);
     limit.current = limit.current.map(|current| current.max(wanted));

@@ -50,7 +50,7 @@ struct Work {
 pub fn run(spool: &Path) -> Result<()> {
     let starting = || "start the engine";
     net::socket::detach().context(starting)?;
-    net::socket::raise_file_limit();
+    crate::protocol::raise_file_limit();
     // Half a broken engine would hang its calls. Dead, it fails them and is started afresh.
     std::panic::set_hook(Box::new(|_| std::process::abort()));
     let stdin = std::io::stdin().as_fd().try_clone_to_owned();
