@@ -1,4 +1,7 @@
-"""Operations of the audit."""
+"""Operations of the audit.
+
+Each checks the store's identity before it starts. Those that only read check it again at the end.
+"""
 
 from collections.abc import Sequence
 from typing import Literal

@@ -19,6 +19,12 @@ class Found(Record):
 
 
 class Find(Operation[Found, None]):
+    """Gives each of a shot's folders exactly as its newest record has it.
+
+    Outside those folders it gives each key's newest revision that is not hidden, by the receipts.
+    The ids are new, from 1, and each mode is narrowed to that of the copy.
+    """
+
     store: Store
     source: str
     shot: int
@@ -39,6 +45,8 @@ class Unread(Record):
 
 
 class Read(Operation[Unread, Reading]):
+    """Writes each file to `<into>/<id>`, or else sends it in events. The caller checks it."""
+
     store: Store
     source: str
     files: Sequence[Held]
@@ -57,6 +65,13 @@ class Kept(Record):
 
 
 class Keep(Operation[Kept, Progress]):
+    """Hashes `<scratch>/<id>`, and renames it to its key's path, but never over another file.
+
+    A file that is there already with the right hash is `kept` too. With `folder`, the files are
+    kept only if all are there and right, by one rename. A folder that is there already must be
+    exactly these files, or it is `refused`.
+    """
+
     scratch: str
     into: str
     files: Sequence[Held]

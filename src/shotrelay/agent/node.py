@@ -8,6 +8,8 @@ from shotrelay.agent.values import Done, HeldPath, Store
 
 
 class Prepared(Record):
+    """The paths are resolved. `store_free` is None in S3."""
+
     spool: str
     spool_free: int
     spool_used: int
@@ -20,9 +22,18 @@ class Prepared(Record):
 
 
 class Prepare(Operation[Prepared, None]):
+    """Makes the spool, with mode 0700, and checks the store's identity.
+
+    With `store.id`, the store must have that identity, or the call fails and makes nothing. Without
+    it, `store.create` makes a missing store, and otherwise `store_id` is None. It refuses the store
+    of another site, format or catalog, a group that the agent can't give, and a new store below a
+    mount point that isn't mounted.
+    """
+
     spool: str
     store: Store | None = None
     try_writing: bool = False
+    """Puts a test object into a store in S3, reads it back and removes it."""
 
 
 class PathReport(Record):
@@ -31,6 +42,7 @@ class PathReport(Record):
     is_dir: bool
     readable: bool
     writable: bool
+    """The path, or else its nearest existing parent."""
     free: int
     store_id: str | None
 
@@ -46,6 +58,8 @@ class Inspect(Operation[Inspected, None]):
 
 
 class Mark(Operation[Done, HeldPath]):
+    """Holds a locked file in the directory, or its nearest existing parent, until it is stopped."""
+
     directory: str
 
 
@@ -55,6 +69,8 @@ class Seen(Record):
 
 
 class Sees(Operation[Seen, None]):
+    """Whether each directory has an entry, and whether the file of a `Mark` is seen as locked."""
+
     directories: Sequence[str]
     lock: str | None = None
 
@@ -65,6 +81,12 @@ class Ran(Record):
 
 
 class Run(Operation[Ran, None]):
+    """Waits for the named `lock`, and runs the program with no shell.
+
+    `files` are written with mode 0600 into a private directory under the spool, whose path replaces
+    `{files}` in `argv`.
+    """
+
     spool: str
     argv: Sequence[str]
     env: Mapping[str, str | None] = {}

@@ -30,6 +30,20 @@ class Top(Record):
 
 
 class List(Operation[Top, Listing]):
+    """Streams what is below `prefixes`, or with `top_only` only returns the top directories.
+
+    Only empty directories are listed, as `dir/` with size 0 and a constant token. Any other token
+    covers size, mtime and ctime. A symlink's size is the length of its target.
+
+    FIFOs, sockets and devices are `skipped`. A directory that can't be read is `unreadable`, with a
+    key that ends in `/`, and so is a single entry under its own key. If `root` can't be opened, an
+    event has it under the empty key before the error.
+
+    With `follow`, a symlink that leads out of `root` stands for its target. It is `skipped` if it
+    would make a loop, and `unreadable` if its target is missing, is in one of the `own` paths or
+    holds one. No other symlink is followed. The other operations take `follow` in the same sense.
+    """
+
     root: str
     prefixes: Sequence[Key] | None = None
     top_only: bool = False
@@ -53,6 +67,8 @@ class Hashes(Record):
 
 
 class Hash(Operation[Hashes, Progress]):
+    """Gives what `Pack` would, and writes nothing."""
+
     root: str
     files: Sequence[Entry]
     follow: bool = False
@@ -60,6 +76,8 @@ class Hash(Operation[Hashes, Progress]):
 
 
 class Piece(Record):
+    """Part of an unaskable object. The caller sends one in each call, in order."""
+
     start: int
     base64: str = field(name="data")
 
@@ -79,6 +97,16 @@ class Staged(Record):
 
 
 class Stage(Operation[Staged, Progress]):
+    """Downloads the objects that are not yet staged with the right size.
+
+    An object that is missing, archived, denied or of another size is `failed`. Refused credentials
+    and a wrong bucket or region are permanent errors. No connection, a 429 answer and an expired
+    token are temporary ones, and what has arrived is kept.
+
+    s5cmd reads a large object in ranges, which can mix two versions. `Pack` notices that if there
+    is a checksum. Otherwise the caller must check afterwards that the ETag has not changed.
+    """
+
     slot: Slot
     s5cmd: str
     flags: Sequence[str]

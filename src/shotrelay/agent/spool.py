@@ -17,7 +17,20 @@ class Packed(Record):
 
 
 class Pack(Operation[Packed, Progress]):
-    """Pack files from `root`, from `store` or, with neither, from the staged downloads."""
+    """Pack a new image from `root`, from `store` or, with neither, from the staged downloads.
+
+    Keys and ids must not repeat, and all metadata comes from the entries. A file is left out as
+    `changed`, `gone`, `checksum`, `source_damaged` or `unreadable`.
+
+    Below `root`, a file must have its token before and after it is read. Only there does
+    `read_rate` apply.
+
+    A staged file that is missing or has the wrong size is `unreadable`. If all of `staged/` is
+    missing, or is from before a restart, the error is `damaged` and the old image stays.
+
+    In a `store`, a missing copy is `gone`, and one with another size or hash is `checksum`. Hidden
+    revisions are read too. What S3 holds is first fetched, which takes twice the spool space.
+    """
 
     slot: Slot
     source: str
@@ -31,6 +44,8 @@ class Pack(Operation[Packed, Progress]):
 
 
 class Arrived(Record):
+    """The path of `image.part`, and how much of it is there already."""
+
     path: str
     size: int = field(name="bytes")
     whole: bool
@@ -41,15 +56,23 @@ class Expect(Operation[Arrived, None]):
 
 
 class Accept(Operation[Done, None]):
+    """Checks the size and the manifest's hash of `image.part`, syncs it and renames it.
+
+    A wrong one is removed, and the error is temporary.
+    """
+
     slot: Slot
     image_size: int
     manifest_hash: str | None
 
 
 class Release(Operation[Done, None]):
+    """Removes each volume's directory with its lease. A running holder ends as `fenced`."""
+
     spool: str
     volumes: Sequence[str]
     staged_only: bool = False
+    """Removes only `staged/`, and disturbs no holder."""
 
 
 class Speeds(Record):
@@ -61,3 +84,4 @@ class DiskProbe(Operation[Speeds, Progress]):
     slot: Slot
     size: int
     keep: bool = False
+    """Leaves an incompressible `image.erofs`."""

@@ -24,6 +24,8 @@ class Claim(Operation[dict[str, int], None]):
 
 
 class Escaped(Record):
+    """A key whose path below `<store>/<source>/` differs from it."""
+
     key: Key
     path: Key
 
@@ -45,6 +47,21 @@ class Published(Record):
 
 
 class Publish(Operation[Published, Progress]):
+    """Refuses a volume as `wrong_volume` unless it has exactly this source, campaign and files.
+
+    A file is `failed` if its hash is wrong, or if the store refuses its name, its size or access to
+    its directory. The directories above it are still made. `escaped` also has each earlier file
+    that gave its name to one of the volume's directories, and is the same when the call is
+    repeated.
+
+    A store of volumes takes the whole image or nothing. One wrong file makes the call fail as
+    `damaged`, and `failed` and `escaped` are always empty.
+
+    The `hidden` revisions wait for `Reveal`. A directory of files keeps them out of sight and out
+    of `escaped`, and other stores put them in place as usual. An id that the manifest lacks is
+    ignored.
+    """
+
     slot: Slot
     manifest_hash: str | None
     store: Store
@@ -62,6 +79,11 @@ class Retire(Operation[Done, None]):
 
 
 class Shot(Record):
+    """One version of a shot. Its folder ends in `/`, and folders never nest.
+
+    `files` is the exact set and is not empty. Their `path` is ignored.
+    """
+
     folder: Key
     sequence: int
     shot: int | None
@@ -69,8 +91,15 @@ class Shot(Record):
 
 
 class Fate(Record):
+    """Any of these leaves the shot as it was, and out of `escaped`. The other shots go on."""
+
     lacking: list[Failed]
+    """In a directory of files, neither the assembly nor the visible folder has the bytes.
+    Elsewhere, the volume's receipt lacks the hash, or the image or object is missing or has the
+    wrong size. An empty directory is never lacking.
+    """
     stale: bool
+    """The folder has a record with a higher sequence."""
     failed: Error | None
 
 
@@ -80,6 +109,12 @@ class Revealed(Record):
 
 
 class Reveal(Operation[Revealed, Progress]):
+    """Repeating it is harmless, and finishes a call that was killed.
+
+    After a repair, publish the file as hidden, and reveal the same sequence with the file's new
+    `volume`. Over 500,000 files, nested folders and keys outside their folder are refused at once.
+    """
+
     store: Store
     source: str
     shots: Sequence[Shot]
@@ -94,6 +129,13 @@ class Adopted(Record):
 
 
 class Adopt(Operation[Adopted, Progress]):
+    """Hashes files in a directory of files, changes none, and writes a receipt of any that match.
+
+    A file must have the right kind and size, and must not change while it is read. Its proof is
+    `size` if the entry has no hash and no checksum, or only guessed cuts that don't match. With
+    `dry_run` nothing is written, and the store needs no identity.
+    """
+
     store: Store
     source: str
     source_url: str

@@ -56,21 +56,33 @@ class Slot(Record):
 
 
 class ReadRate(Record):
+    """All calls with this spool and name share the rate, through the file `<spool>/.rate-<name>`.
+
+    `Pack` and `Hash` wait before each 4 MiB. `Stage` waits before each object, so the average
+    holds, but each object is read at full speed.
+    """
+
     spool: str
     name: str
     bps: int
 
 
 class S3(Record):
+    """`{region}` in the endpoint stands for the region, which the server may correct."""
+
     endpoint: str
     region: str
     credentials: Renewable
     spool: str
+    """Holds the store's locks."""
 
 
 @dataclass(frozen=True)
 class Access:
-    """Who may read a source's copies."""
+    """Who may read a source's copies.
+
+    It overrides the site's group and mode, except for the store's top, identity and rules.
+    """
 
     group: str | None = None
     mode: int | None = None
@@ -79,7 +91,10 @@ class Access:
 
 @dataclass(frozen=True)
 class Store:
-    """A store. Its `site`, `id`, `catalog` and `format` are checked, unless they are None."""
+    """A store. Its `site`, `id`, `catalog` and `format` are checked, unless they are None.
+
+    Writing needs `id`. `group` is a name, or a number as text.
+    """
 
     path: str
     site: str | None = None
