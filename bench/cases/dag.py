@@ -22,7 +22,11 @@ _MEAN_SIZE = 5_000_000
 
 @case("dag", programs=("minio", "sshd"))
 def dag(run: Run) -> Iterator[Figure]:
-    """A whole run of the sync DAG from S3: 30 volumes of 1 GB at 1 Gbps."""
+    """A whole run of the sync DAG from S3: 30 volumes of 1 GB at 1 Gbps.
+
+    The run is timed from queued to finished. The link is idle while the first volume is scanned,
+    planned, staged and packed, and while the last is published.
+    """
     volumes = max(1, round(_VOLUMES * run.scale))
     size = volumes * deploy.write_files(run.memory / "files", _FILES_IN_A_VOLUME, _MEAN_SIZE)
     with Network() as network:

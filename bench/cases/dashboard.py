@@ -1,4 +1,9 @@
-"""How long each route of the Replication page takes on a catalog of 22 million files."""
+"""How long each route of the Replication page takes on a catalog of 22 million files.
+
+The catalog also has 45,000 volumes, 50,000 open problems and 400 days of link rates, in 9.5 GB.
+Each page is asked three times, logged in and with warm caches. The figure is the slowest answer,
+without the browser's drawing.
+"""
 
 import json
 import os

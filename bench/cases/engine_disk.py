@@ -41,7 +41,11 @@ def _until_synced(argv: list[str], destination: Path) -> float:
 
 @case("disk", programs=(*_PROGRAMS, "globus-gridftp-server", "globus-url-copy"))
 def disk(run: Run) -> Iterator[Figure]:
-    """16 GB to disk at 400 ms, against GridFTP at the best of a sweep."""
+    """16 GB to disk at 400 ms, against GridFTP at the best of a sweep.
+
+    Both send the same 8 files to the same disk, and are timed until the files are synced. GridFTP
+    runs unencrypted, with `-fast -pp`. A virtual disk can stall for tenths of a second.
+    """
     size, count = int(2 * GB * run.scale), 8
     with far_apart(run.memory, run.disk, Shape(400)) as pair:
         images = _make_images(pair, size, count)
@@ -75,7 +79,12 @@ def disk(run: Run) -> Iterator[Figure]:
 
 @case("clear", programs=_PROGRAMS)
 def clear(run: Run) -> Iterator[Figure]:
-    """The processor time that encrypt = false saves: 8 GB to disk at 4 Gbps and 200 ms."""
+    """The processor time that encrypt = false saves: 8 GB to disk at 4 Gbps and 200 ms.
+
+    The kernel's work in the emulator's process is not counted. The two settings are separate runs,
+    so the saving has the noise of both. The receiver may save nothing, because it computes a keyed
+    hash instead of decrypting.
+    """
     size, count = int(2 * GB * run.scale), 4
     costs = {}
     for encrypt in True, False:

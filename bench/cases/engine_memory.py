@@ -1,4 +1,8 @@
-"""The native engine, memory to memory."""
+"""The native engine, memory to memory.
+
+It encrypts, and starts cold for each figure. Goodput is all payload, over the time from the first
+connect to the last byte. TCP has Linux's default buffer limits: `tcp_rmem` 6 MB, `tcp_wmem` 4 MB.
+"""
 
 from collections.abc import Iterator
 
@@ -35,7 +39,12 @@ def _startup_seconds(outcome: Outcome, rate_bps: float) -> float:
 
 @case("rate", programs=_PROGRAMS)
 def rate(run: Run) -> Iterator[Figure]:
-    """8 Gbps for 60 s at three distances, and the memory that it takes."""
+    """8 Gbps for 60 s at three distances, and the memory that it takes.
+
+    Socket memory is the largest of samples 5 s apart. At 400 ms, three round trips of handshakes
+    and half a trip to the first byte take 2.3% of the minute. The emulator also costs more there,
+    since Linux sends only two segments at a time on a connection that carries a few MB a second.
+    """
     lines = {}
     for rtt in 16, 200, 400:
         with far_apart(run.memory, run.memory, Shape(rtt)) as pair:

@@ -1,4 +1,8 @@
-"""Live pulses through Airflow, over a link that a backfill keeps full, and on to a further site."""
+"""Live pulses through Airflow, over a link that a backfill keeps full, and on to a further site.
+
+The delays are the catalog's, from the marker's mtime. The stores are on disk, and the spools and
+databases in memory, because one disk can't carry all three sites.
+"""
 
 import os
 import time

@@ -1,4 +1,7 @@
-"""Two nodes at each end of one link, and what the death of one costs."""
+"""Two nodes at each end of one link, and what the death of one costs.
+
+The node loses its spool and its engine a third of the way through.
+"""
 
 import os
 import shutil

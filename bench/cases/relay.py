@@ -1,4 +1,7 @@
-"""A backfill over one link and over two, against each other and against their forecasts."""
+"""A backfill over one link and over two, against each other and against their forecasts.
+
+Each has a new catalog, so the forecast has no measured steps to go by.
+"""
 
 import os
 import shutil

@@ -134,7 +134,12 @@ def _apart(step: Callable[[Context], int], path: Path) -> _Spent:
 
 @case("scale", root=False)
 def scale(run: Run) -> Iterator[Figure]:
-    """Scan, rescan, plan, `locate` and `status` at 2.2 and at 22 million keys."""
+    """Scan, rescan, plan, `locate` and `status` at 2.2 and at 22 million keys.
+
+    The scan is handed a finished listing in pages of 1,000 keys. The catalog is the embedded one,
+    on disk. A first scan is one transaction, so one PostgreSQL process limits it: that writes each
+    row and its four indexes. PostgreSQL's memory includes its part of the shared buffers.
+    """
     rates = []
     for share in (0.1 * run.scale, run.scale):
         keys = len(Keys(share))
@@ -213,7 +218,11 @@ def _versions(catalog: Catalog) -> tuple[int, ...]:
 
 @case("listing", root=False)
 def listing(run: Run) -> Iterator[Figure]:
-    """Listing 2.2 million keys at 200 ms a page, against boto3's paginator and `s5cmd ls`."""
+    """Listing 2.2 million keys at 200 ms a page, against boto3's paginator and `s5cmd ls`.
+
+    The server is a stand-in for S3 on loopback, and each peer lists for 15 s. shotrelay is limited
+    by the one core that parses the XML, which a whole scan also uses to fill the catalog.
+    """
     share = 0.1 * run.scale
     keys = len(Keys(share))
     with listing_server.serve(share, _PAGE_SECONDS, run.disk / "log") as endpoint:

@@ -1,4 +1,14 @@
-"""A whole `shotrelay sync`, verified, against tools that only copy."""
+"""A whole `shotrelay sync`, verified, against tools that only copy.
+
+The command is timed from its start to its exit, which includes the SSH login and the scan. Each
+byte is hashed twice, encrypted, and passes through two spools, so the processor is the limit. The
+source, the spools and the catalog are in memory, and the store is on disk. A peer that isn't done
+within 14 to 36 s is given the rate of its second half.
+
+The S3 server is MinIO beside the origin, on the same cores, so AWS may give other ratios. It comes
+from conda-forge's `minio-server`, and the peers from Debian's `globus-gass-copy-progs`,
+`globus-gridftp-server-progs`, `rclone` and `rsync`.
+"""
 
 import os
 import shutil
