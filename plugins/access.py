@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-import sqlalchemy as sa
 from airflow.api_fastapi.app import get_auth_manager
 from airflow.api_fastapi.auth.managers.models.resource_details import DagDetails
 from airflow.api_fastapi.core_api.security import get_user
@@ -14,7 +13,7 @@ from airflow.configuration import conf
 from airflow.models.dag import DagModel
 from fastapi import Depends, HTTPException, Request
 
-from shotrelay.catalog import timeouts
+from shotrelay.catalog import Connection, database
 from shotrelay.catalog.sites import settings
 from shotrelay.plugins import connection
 
@@ -56,7 +55,7 @@ Someone = Annotated[Visitor, Depends(visitor)]
 class Visit:
     """One request's view of the catalog."""
 
-    db: sa.Connection
+    db: Connection
     visitor: Visitor
     sources: list[str]
     """Those that the visitor may read."""
@@ -81,7 +80,7 @@ def visit(who: Visitor, *, acting: bool = False) -> Iterator[Visit]:
     catalog = connection.catalog()
     with (
         catalog.transaction() if acting else catalog.snapshot() as db,
-        timeouts.limited(db, _PATIENCE_SECONDS),
+        database.time_limit(db, _PATIENCE_SECONDS),
     ):
         every = settings.source_names(db)
         readable = [name for name in every if who.may("GET", f"{name}_sync")]

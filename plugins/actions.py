@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo
 
-import sqlalchemy as sa
 from fastapi import APIRouter, Depends, HTTPException
 from pydantic import AwareDatetime, BaseModel, Field
 
 from shotrelay import text
-from shotrelay.catalog import models
+from shotrelay.catalog import Filter, models
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.problems import acknowledgements, problems, retries
 from shotrelay.catalog.reports import last_audit
@@ -144,7 +143,7 @@ def withdraw(who: Someone, choice: Withdrawal) -> Done:
     return Done("Withdrew the acknowledgement.")
 
 
-def _problems(here: Visit, choice: SeenProblems) -> sa.ColumnElement[bool]:
+def _problems(here: Visit, choice: SeenProblems) -> Filter:
     if choice.source and here.source(choice.source) not in here.editable:
         raise HTTPException(403, f"this takes the right to edit {choice.source}_sync")
     if choice.handle is None and choice.seen_at is None:

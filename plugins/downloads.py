@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 
-from shotrelay.catalog.problems import problem_batches
+from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.catalog.reports import coverage_grid
 from shotrelay.catalog.totals import coverage
@@ -49,7 +49,7 @@ def coverage_csv(who: Someone, source: Text | None = None) -> StreamingResponse:
 def problems_csv(who: Someone, choice: Annotated[ProblemChoice, Query()]) -> StreamingResponse:
     with visit(who) as here:
         which = choice.among(here.chosen(choice.source))
-    found = problem_batches.every(connection.catalog(), which)
+    found = problems.every(connection.catalog(), which)
     headings = (
         *("handle", "status", "source", "site", "step", "key", "key_hex", "volume", "reason"),
         *("found_at", "acknowledged_by", "acknowledged_until", "acknowledged_because"),

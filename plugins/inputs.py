@@ -2,9 +2,9 @@
 
 from typing import Annotated
 
-import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
+from shotrelay.catalog import Filter
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Status
 
@@ -20,7 +20,7 @@ class ProblemChoice(BaseModel):
     containing: Text | None = None
     handle: Text | None = None
 
-    def among(self, sources: list[str]) -> sa.ColumnElement[bool]:
+    def among(self, sources: list[str]) -> Filter:
         handles = None if self.handle is None else [self.handle]
         return problems.matching(
             sources, handles=handles, status=self.status, containing=self.containing

@@ -17,7 +17,6 @@ from shotrelay.catalog.reports import (
     file_search,
     last_audit,
     last_sync,
-    live_shots,
     progress,
     shot_delays,
 )
@@ -100,7 +99,9 @@ def transfers(
         part = Part(here)
         moving = _moving(part, span, _LIVE_SHOTS_A_PAGE + 1)
         if source:
-            older = live_shots.newest(here.db, here.source(source), _LIVE_SHOTS_A_PAGE + 1, before)
+            older = shot_delays.newest_shots(
+                here.db, here.source(source), _LIVE_SHOTS_A_PAGE + 1, before
+            )
             moving["live"][source] = older
         return part.render(
             "transfers",
@@ -124,7 +125,7 @@ def _moving(part: Part, span: Span, shots: int) -> dict[str, Any]:
         "links": links,
         "history": {ends: traffic.history(db, *ends, span.length) for ends in links},
         "backfills": [one for one in progress.backfills(db) if one.rule.source in part.sources],
-        "live": {name: live_shots.newest(db, name, shots) for name in live},
+        "live": {name: shot_delays.newest_shots(db, name, shots) for name in live},
     }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from fastapi.responses import HTMLResponse
 
 from shotrelay import stores
-from shotrelay.catalog.clock import now
+from shotrelay.catalog.database import now
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.reports import coverage_grid, progress
 from shotrelay.catalog.reports.file_locations import Copy, Whereabouts

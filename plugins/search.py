@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import sqlalchemy as sa
-
 from shotrelay import text
+from shotrelay.catalog import Connection
 from shotrelay.catalog.reports import coverage_grid, file_search
 from shotrelay.catalog.reports.file_search import Browser, Files
 from shotrelay.catalog.reports.progress import SourceState
@@ -26,7 +25,7 @@ class Hits:
 
 
 def search(
-    db: sa.Connection,
+    db: Connection,
     source: SourceState,
     stores: Sequence[SiteState],
     typed: str,

@@ -11,17 +11,17 @@ from hypothesis import strategies as st
 
 from bench import synthetic_catalog as synthetic
 from shotrelay import text
-from shotrelay.catalog import Catalog, timeouts
+from shotrelay.catalog import Catalog, database
 from shotrelay.catalog.audit import findings
 from shotrelay.catalog.models.audit import Flaw
-from shotrelay.catalog.problems import problem_batches, problems
+from shotrelay.catalog.problems import problems
 from shotrelay.catalog.reports import (
     coverage_grid,
     file_search,
     last_audit,
     last_sync,
-    live_shots,
     progress,
+    shot_delays,
 )
 from shotrelay.catalog.reports.coverage_grid import Fill
 from shotrelay.catalog.reports.last_sync import Verdict
@@ -192,11 +192,11 @@ def test_a_night_is_verified_only_when_nothing_speaks_against_it(db):
 
 
 def test_a_live_shot_is_late_once_its_deadline_has_passed(db):
-    newest = live_shots.newest(db, "iter", 48)
+    newest = shot_delays.newest_shots(db, "iter", 48)
     assert [shot.number for shot in newest if shot.late] == [104386]
-    assert live_shots.newest(db, "iter", 2, before=newest[9].id) == newest[10:12]
+    assert shot_delays.newest_shots(db, "iter", 2, before=newest[9].id) == newest[10:12]
     db.execute(sa.text("UPDATE shot SET sequence = 2 WHERE number = 104390"))
-    rewritten = live_shots.newest(db, "iter", 11)[-1]
+    rewritten = shot_delays.newest_shots(db, "iter", 11)[-1]
     assert rewritten.late and not rewritten.verified and rewritten.seconds > 30 * 60
 
 
@@ -220,7 +220,7 @@ def test_a_retry_audits_again_only_where_a_sync_is_no_cure(db):
 
 
 def test_a_statement_that_waits_too_long_ends_in_one_line(db):
-    with pytest.raises(TemporaryError, match="was busy"), timeouts.limited(db, 0.01):
+    with pytest.raises(TemporaryError, match="was busy"), database.time_limit(db, 0.01):
         db.execute(sa.text("SELECT pg_sleep(60)"))
 
 
@@ -231,7 +231,7 @@ def test_a_real_sync_shows_as_it_went(world, monkeypatch):
     for number in range(5):
         os.mkfifo(root / f"2025-26th/pipe{number}")
     world.run("sync")
-    monkeypatch.setattr(problem_batches, "_BATCH", 2)
+    monkeypatch.setattr(problems, "_BATCH", 2)
     with world.context() as ctx, ctx.catalog.snapshot() as db:
         night = last_sync.last(db, source(db, "lhd"))
         assert (night.verdict, night.arrivals) == (
@@ -243,7 +243,7 @@ def test_a_real_sync_shows_as_it_went(world, monkeypatch):
         stores = [site for site in space.sites(db) if site.store]
         [file] = search(db, night.source, stores, r"2025-26th/odd/\xff\r", None).found.files
         assert list(file.copies) == ["rec"]
-        every = list(problem_batches.every(ctx.catalog, problems.matching()))
+        every = list(problems.every(ctx.catalog, problems.matching()))
         assert len(every) == len({problem.key for problem in every}) == 5
 
 

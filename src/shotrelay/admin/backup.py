@@ -10,14 +10,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-import sqlalchemy as sa
-
 from shotrelay import text
 from shotrelay.cancel import Cancel
 from shotrelay.catalog import Catalog, database
-from shotrelay.catalog.delivery import replicas
 from shotrelay.catalog.recovery import dumps
-from shotrelay.catalog.sites import ownership
 from shotrelay.config import Config
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.steps.context import log
@@ -89,10 +85,7 @@ def restore(
         found = database.version(db)
         database.refuse_newer(found)
         database.migrate(db)
-        # The spools have changed since the backup, so unfinished volumes are planned again.
-        replicas.cancel_volumes(db, "the catalog was restored from a backup", sa.true())
-        reason = "the catalog was restored, and has yet to look at the store: rebuild it, or sync"
-        ownership.doubt_all(db, reason)
+        dumps.distrust_sites(db)
         database.analyze(db)
     return Change(found, database.newest_version(), saved)
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-import sqlalchemy as sa
-
 from shotrelay import text
+from shotrelay.catalog import Connection
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.plan.plans import VolumeRoute
 from shotrelay.catalog.plan.rules import Rule
@@ -150,9 +149,7 @@ def _steps(route: VolumeRoute) -> Iterator[tuple[Step, str]]:
             yield Step.PUBLISH, site
 
 
-def _time(
-    ctx: Context, db: sa.Connection, source: str, step: Step, place: str, size: int
-) -> StepTime:
+def _time(ctx: Context, db: Connection, source: str, step: Step, place: str, size: int) -> StepTime:
     link = next((link for link in ctx.config.links if link.name == place), None)
     if link:
         known = {rate: timings.measured_bps(db, step, place, rate) for rate in link.rates}

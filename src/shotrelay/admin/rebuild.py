@@ -7,14 +7,12 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
-import sqlalchemy as sa
-
 from shotrelay import text
 from shotrelay.agent import values
 from shotrelay.agent.records import Holding, RecordsHoldings, RecordsRules, Rules
 from shotrelay.agent.store import Claim
 from shotrelay.cancel import Cancel, together
-from shotrelay.catalog import database
+from shotrelay.catalog import Connection, database
 from shotrelay.catalog.delivery import hashes
 from shotrelay.catalog.models import Evidence
 from shotrelay.catalog.recovery import rebuilds, rules_copy
@@ -111,7 +109,7 @@ def _read_rules(ctx: Context, store: Store, cancel: Cancel) -> None:
                 store.unusable[".shotrelay/rules.json"] = "it is damaged: check `shotrelay rules`"
 
 
-def _record_identity(db: sa.Connection, store: Store, merged: Copy) -> None:
+def _record_identity(db: Connection, store: Store, merged: Copy) -> None:
     """Even that of a store that is away, or the next sync would fill its empty mount point."""
     if known := store.id or merged.stores.get(store.site):
         rebuilds.record_store(db, store.site, known)

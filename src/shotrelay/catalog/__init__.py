@@ -1,7 +1,10 @@
-"""All SQL. Each module's functions take a connection, so the caller draws the transaction."""
+"""All SQL. Each module's functions take a connection, so the caller decides on the transaction."""
 
-from sqlalchemy import Connection
+from sqlalchemy import ColumnElement, Connection
 
 from shotrelay.catalog.database import Catalog
 
-__all__ = ["Catalog", "Connection"]
+__all__ = ["Catalog", "Connection", "Filter"]
+
+Filter = ColumnElement[bool]
+"""A condition that one of the catalog's functions builds, for passing to another."""

@@ -1,9 +1,10 @@
-"""Connections to the catalog, and its migrations."""
+"""Connections to the catalog, its migrations, and helpers for locks and queries."""
 
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from importlib.resources import files
 from typing import Any, TypeVar
 
@@ -268,6 +269,15 @@ def any_of(ids: Iterable[int]) -> sa.ColumnElement[Any]:
     return sa.any_(sa.literal(list(ids), sa.ARRAY(sa.BigInteger)))
 
 
+def byte_array(values: Iterable[bytes]) -> sa.ColumnElement[Any]:
+    return sa.literal(list(values), sa.ARRAY(sa.LargeBinary))
+
+
+def any_key(keys: Iterable[bytes]) -> sa.ColumnElement[Any]:
+    """Like `any_of`, for keys and paths."""
+    return sa.any_(byte_array(keys))
+
+
 def records(db: sa.Connection, kind: Callable[..., T], query: sa.Executable) -> list[T]:
     """Each row as a `kind`, whose fields are in the order of the query's columns."""
     return [kind(*row) for row in db.execute(query)]
@@ -292,3 +302,24 @@ def copy_rows(
             for row in rows:
                 copy.write_row(row)
         return int(cursor.rowcount)
+
+
+def now(db: sa.Connection) -> datetime:
+    """The time by the catalog's clock, which is the same for all its users."""
+    moment: datetime = db.execute(sa.select(sa.func.clock_timestamp())).scalar_one()
+    return moment.astimezone(UTC)
+
+
+@contextmanager
+def time_limit(db: sa.Connection, seconds: float) -> Iterator[sa.Connection]:
+    """Limit the time of each statement in the transaction, including its waits for locks."""
+    db.execute(sa.select(sa.func.set_config("statement_timeout", f"{seconds}s", True)))
+    try:
+        yield db
+    except DBAPIError as error:
+        if not isinstance(error.orig, QueryCanceled):
+            raise
+        raise TemporaryError(
+            f"the catalog was busy for {seconds:g} s, as it can be while a large plan is made: "
+            "nothing was changed, so try again in a moment"
+        ) from None

@@ -5,6 +5,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from shotrelay.catalog.database import byte_array
+
 Key = sa.SQLColumnExpression[bytes]
 
 
@@ -21,5 +23,5 @@ def below_any(key: Key, folders: Iterable[bytes]) -> sa.ColumnElement[bool]:
 def starts_with_any(
     key: sa.SQLColumnExpression[Any], prefixes: Sequence[bytes]
 ) -> sa.ColumnElement[bool]:
-    prefix = sa.func.unnest(sa.literal(list(prefixes), sa.ARRAY(sa.LargeBinary))).column_valued()
+    prefix = sa.func.unnest(byte_array(prefixes)).column_valued()
     return sa.exists().where(sa.func.substr(key, 1, sa.func.length(prefix)) == prefix)

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-import sqlalchemy as sa
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from shotrelay.catalog.problems import acknowledged_damage, problems
+from shotrelay.catalog import Connection
+from shotrelay.catalog.problems import acknowledged_gaps, problems
 from shotrelay.catalog.problems.problems import Status
-from shotrelay.catalog.reports import deadlines, last_audit, progress
+from shotrelay.catalog.reports import last_audit, progress, shot_delays
 from shotrelay.catalog.sites import space
 from shotrelay.catalog.totals import coverage, traffic
 
@@ -78,7 +78,7 @@ class Metrics(Collector):
         return iter(self._families.values())
 
 
-def read(db: sa.Connection, sources: Sequence[str]) -> Metrics:
+def read(db: Connection, sources: Sequence[str]) -> Metrics:
     found = Metrics()
     found.add({}, catalog_up=True)
     _add_coverage(found, db, sources)
@@ -93,7 +93,7 @@ def read(db: sa.Connection, sources: Sequence[str]) -> Metrics:
     return found
 
 
-def _add_coverage(found: Metrics, db: sa.Connection, sources: Sequence[str]) -> None:
+def _add_coverage(found: Metrics, db: Connection, sources: Sequence[str]) -> None:
     for row in coverage.read(db, sources):
         found.add(
             {"source": row.source, "campaign": row.campaign, "site": row.site},
@@ -112,7 +112,7 @@ def _add_coverage(found: Metrics, db: sa.Connection, sources: Sequence[str]) -> 
             )
 
 
-def _add_source(found: Metrics, db: sa.Connection, source: progress.SourceState) -> None:
+def _add_source(found: Metrics, db: Connection, source: progress.SourceState) -> None:
     name = {"source": source.name}
     found.add(name, last_scan_timestamp_seconds=source.scanned_at, sync_overdue=source.overdue)
     found.add(name, scan_overdue=source.scan_overdue)
@@ -122,7 +122,7 @@ def _add_source(found: Metrics, db: sa.Connection, source: progress.SourceState)
         return
     if source.deadline:
         found.add(name, live_deadline_seconds=source.deadline.total_seconds())
-    for kept in deadlines.of_source(db, source.name):
+    for kept in shot_delays.deadline_stats(db, source.name):
         found.add(
             name | {"site": kept.site},
             live_last_delay_seconds=kept.last_seconds,
@@ -132,14 +132,14 @@ def _add_source(found: Metrics, db: sa.Connection, source: progress.SourceState)
         )
 
 
-def _add_problems(found: Metrics, db: sa.Connection, sources: Sequence[str]) -> None:
+def _add_problems(found: Metrics, db: Connection, sources: Sequence[str]) -> None:
     for source in sources:
         counts = problems.count(db, problems.matching([source]))
         for status in Status:
             found.add({"source": source, "status": status}, problems=getattr(counts, status))
 
 
-def _add_links(found: Metrics, db: sa.Connection) -> None:
+def _add_links(found: Metrics, db: Connection) -> None:
     for link in traffic.links(db):
         ends = {"from": link.sender, "to": link.receiver}
         found.add(
@@ -172,7 +172,7 @@ def _add_sites(found: Metrics, sites: Sequence[space.SiteState]) -> None:
         )
 
 
-def _add_audits(found: Metrics, db: sa.Connection, stores: Sequence[str]) -> None:
+def _add_audits(found: Metrics, db: Connection, stores: Sequence[str]) -> None:
     for audited in last_audit.of_sites(db, stores):
         site, later = {"site": audited.site}, audited.unfinished
         found.add(
@@ -181,7 +181,7 @@ def _add_audits(found: Metrics, db: sa.Connection, stores: Sequence[str]) -> Non
             audit_oldest_read_timestamp_seconds=audited.read_since,
         )
         if report := audited.finished:
-            known = acknowledged_damage.count(db, audited.site, report.id)
+            known = acknowledged_gaps.damaged_files(db, audited.site, report.id)
             found.add(
                 site,
                 audit_last_timestamp_seconds=report.finished_at,

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
-import sqlalchemy as sa
-
 from shotrelay import text
-from shotrelay.catalog.clock import now
-from shotrelay.catalog.problems import acknowledged_damage, notifications, problems
+from shotrelay.catalog import Connection
+from shotrelay.catalog.database import now
+from shotrelay.catalog.problems import acknowledged_gaps, notifications, problems
 from shotrelay.catalog.problems.problems import Status
-from shotrelay.catalog.reports import deadlines, last_audit, last_sync, progress
+from shotrelay.catalog.reports import last_audit, last_sync, progress, shot_delays
 from shotrelay.catalog.reports.last_sync import Night, Verdict
 from shotrelay.catalog.sites import registry, space
 from shotrelay.monitoring.messages import Message
@@ -32,13 +31,13 @@ def summarise(ctx: Context, url: str | None = None) -> Message:
     return Message.of(f"shotrelay: {verdict}", [*worries, *[""] * bool(worries), *news], url)
 
 
-def _source(db: sa.Connection, state: progress.SourceState) -> _Lines:
+def _source(db: Connection, state: progress.SourceState) -> _Lines:
     night = last_sync.last(db, state)
     for about in (_troubles(db, night), _arrivals(night), _deadlines(db, state)):
         yield from ((kind, f"{state.name}: {line}") for kind, line in about)
 
 
-def _troubles(db: sa.Connection, night: Night) -> _Lines:
+def _troubles(db: Connection, night: Night) -> _Lines:
     state = night.source
     if state.overdue:
         yield _WORRY, f"the sync that was due at {state.due_at:%Y-%m-%d %H:%M %Z} hasn't planned"
@@ -73,8 +72,8 @@ def _arrivals(night: Night) -> _Lines:
             yield stuck, f"{lag.site} lacks {files}, the oldest for {waited}"
 
 
-def _deadlines(db: sa.Connection, state: progress.SourceState) -> _Lines:
-    for kept in deadlines.of_source(db, state.name) if state.live else ():
+def _deadlines(db: Connection, state: progress.SourceState) -> _Lines:
+    for kept in shot_delays.deadline_stats(db, state.name) if state.live else ():
         if kept.overdue:
             yield _WORRY, f"{kept.site} lacks {text.count(kept.overdue, 'overdue shot')}"
         if kept.worst_seconds is not None:
@@ -86,7 +85,7 @@ def _deadlines(db: sa.Connection, state: progress.SourceState) -> _Lines:
             yield bool(kept.late), f"{shots} reached {kept.site}, {late}"
 
 
-def _backfills(db: sa.Connection) -> _Lines:
+def _backfills(db: Connection) -> _Lines:
     for backfill in progress.backfills(db):
         rule = backfill.rule
         line = f"{rule.source}: backfill {rule.id} ({rule.selection}, to {', '.join(rule.sites)})"
@@ -99,7 +98,7 @@ def _backfills(db: sa.Connection) -> _Lines:
         yield _NEWS, line
 
 
-def _sites(db: sa.Connection) -> _Lines:
+def _sites(db: Connection) -> _Lines:
     sites = space.sites(db)
     for site in sites:
         if site.paused:
@@ -114,13 +113,15 @@ def _sites(db: sa.Connection) -> _Lines:
             yield _WORRY, f"{audited.site}: the audit didn't finish: {why}"
         if report and report.damaged:
             damaged = text.count(report.damaged, "damaged file")
-            open_still = report.damaged > acknowledged_damage.count(db, audited.site, report.id)
+            open_still = report.damaged > acknowledged_gaps.damaged_files(
+                db, audited.site, report.id
+            )
             yield open_still, f"{audited.site}: the audit found {damaged}, not yet repaired"
         elif report:
             read = f"read {text.size(report.read_bytes)}, with {report.repaired:,} repaired"
             yield _NEWS, f"{audited.site}: the audit of {report.started_at:%Y-%m-%d} {read}"
 
 
-def _held_back(db: sa.Connection) -> _Lines:
+def _held_back(db: Connection) -> _Lines:
     for topic, count in notifications.held_back(db, last_sync.LATELY).items():
         yield _NEWS, f"{topic} failed {text.count(count, 'more time')} after its last message"

@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from shotrelay.agent.client import Agent
 from shotrelay.agent.values import ReadRate
 from shotrelay.catalog.sites import link_shares
-from shotrelay.catalog.sites.link_shares import Transfer
-from shotrelay.catalog.sites.rate_division import Claim, divide
+from shotrelay.catalog.sites.link_shares import Claim, Transfer, divide
 from shotrelay.steps.sites.link_share import CatalogShare
 from tests.support.world import read, shots
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from shotrelay.catalog import models
 from shotrelay.catalog.audit import audits
 from shotrelay.catalog.audit.audits import Audit
-from shotrelay.catalog.database import lock
+from shotrelay.catalog.database import any_key, lock
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Exception_, Member, Revision, Step
 from shotrelay.catalog.models import audit as tables
@@ -28,15 +28,8 @@ MOST_OTHERS = 1000
 
 _MORE = "the audit found more than is listed here: its --json has it all"
 _PAGE = 10_000
-_COUNTS = {
-    "missing": Flaw.MISSING,
-    "corrupt": Flaw.CORRUPT,
-    "unknown": Flaw.UNKNOWN,
-    "receipts": Flaw.RECEIPT,
-    "too_open": Flaw.TOO_OPEN,
-    "unreadable": Flaw.UNREADABLE,
-    "superseded": Flaw.SUPERSEDED,
-}
+_COUNTS = {"receipts" if flaw == Flaw.RECEIPT else flaw.value: flaw for flaw in Flaw}
+"""The audit's column that counts each flaw."""
 
 
 class Found(NamedTuple):
@@ -170,8 +163,7 @@ def note_closed(db: sa.Connection, site: str, paths: Collection[bytes]) -> None:
     """Clear the findings about these paths in the store, which are no longer too open."""
     if paths and (audit := audits.latest(db, site, finished=True)) and audit.too_open:
         _lock_findings(db, site)
-        named = Finding.name == sa.any_(sa.literal(list(paths), sa.ARRAY(sa.LargeBinary)))
-        _mend(db, audit, Finding.flaw == Flaw.TOO_OPEN, named)
+        _mend(db, audit, Finding.flaw == Flaw.TOO_OPEN, Finding.name == any_key(paths))
         _clear_the_rest(db, audit)
 
 
@@ -195,8 +187,7 @@ def note_shown(db: sa.Connection, source: str, site: str, folders: Collection[by
     note_mended(db, site)
     if (audit := audits.latest(db, site, finished=True)) and audit.receipts:
         paths = [path_of(source, folder) for folder in folders]
-        named = Finding.name == sa.any_(sa.literal(paths, sa.ARRAY(sa.LargeBinary)))
-        _mend(db, audit, Finding.flaw == Flaw.RECEIPT, named)
+        _mend(db, audit, Finding.flaw == Flaw.RECEIPT, Finding.name == any_key(paths))
 
 
 def path_of(source: str, folder: bytes) -> bytes:

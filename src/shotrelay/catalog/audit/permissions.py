@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
 from shotrelay.catalog.audit.inventory import GOOD, SENT, members
-from shotrelay.catalog.database import any_of, records
+from shotrelay.catalog.database import any_of, byte_array, records
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import (
     Exception_,
@@ -173,8 +173,7 @@ def of_folders(db: sa.Connection, source: str, folders: Collection[bytes]) -> di
 
 
 def _each(folders: Collection[bytes]) -> sa.TableValuedAlias:
-    names = sa.literal(list(folders), sa.ARRAY(sa.LargeBinary))
-    return sa.func.unnest(names).table_valued("folder").render_derived()
+    return sa.func.unnest(byte_array(folders)).table_valued("folder").render_derived()
 
 
 def _columns(table: type[Revision]) -> list[Any]:

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
+from shotrelay.catalog.audit import findings
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Member, Problem, Replica, Revision, Shot, State, Step, Volume
+from shotrelay.catalog.models.audit import DAMAGE, Finding
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.prefixes import below
 from shotrelay.catalog.problems import problems, unproven
@@ -93,3 +95,17 @@ def _given_up(row: Totals) -> sa.Select[int]:
         .where(Volume.plan_id.in_(plans), Volume.campaign == row.campaign)
         .where(Replica.site == row.site, Replica.state == State.FAILED)
     )
+
+
+def damaged_files(db: sa.Connection, site: str, audit_id: int) -> int:
+    """How many of the audit's unrepaired missing and corrupt files are acknowledged."""
+    known = sa.select(Problem.source, Problem.key).where(
+        findings.of_site(site), problems.ACKNOWLEDGED
+    )
+    query = sa.select(sa.func.count()).where(
+        Finding.audit_id == audit_id,
+        Finding.flaw.in_(DAMAGE),
+        ~Finding.mended,
+        sa.tuple_(Finding.source, Finding.name).in_(known),
+    )
+    return db.execute(query).scalar_one()

@@ -1,7 +1,7 @@
 """Records and reads problems. There may be millions, so readers count them or take pages."""
 
 import enum
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import chain
@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from shotrelay.catalog import models
-from shotrelay.catalog.database import copy_rows
+from shotrelay.catalog.database import Catalog, any_of, copy_rows
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.models.problems import Acknowledgement
 from shotrelay.catalog.problems.handles import handle_of
@@ -38,6 +38,7 @@ _COLUMNS = {
     "mendable": "bool",
     "campaign": "text",
 }
+_BATCH = 2000
 
 
 class Status(enum.StrEnum):
@@ -256,3 +257,17 @@ def _counting() -> sa.Select[*tuple[Any, ...]]:
     kinds = (plain & _TABLE.blocking, ~plain, plain & ~_TABLE.blocking)
     counts = (sa.func.count().filter(kind) for kind in kinds)
     return sa.select(*counts).select_from(_TABLE).outerjoin(Acknowledgement, IN_FORCE)
+
+
+def every(catalog: Catalog, which: sa.ColumnElement[bool]) -> Iterator[Problem]:
+    """Yield the matching problems in batches. A slow reader holds no connection between them."""
+    number, last = _TABLE.id, 0
+    while True:
+        with catalog.snapshot() as db:
+            query = sa.select(number).where(which, number > last).order_by(number)
+            ids = db.scalars(query.limit(_BATCH)).all()
+            batch = read(db, number == any_of(ids))
+        if not ids:
+            return
+        yield from batch
+        last = ids[-1]

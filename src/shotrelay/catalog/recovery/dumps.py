@@ -17,7 +17,9 @@ from shotrelay import programs
 from shotrelay.cancel import POLL_SECONDS, Cancel
 from shotrelay.catalog import models
 from shotrelay.catalog.database import Catalog, version
+from shotrelay.catalog.delivery import replicas
 from shotrelay.catalog.models import SCHEMA
+from shotrelay.catalog.sites import ownership
 from shotrelay.errors import ShotrelayError, TemporaryError
 from shotrelay.text import printable
 
@@ -88,6 +90,13 @@ def load(db: sa.Connection, archive: Path, pg_dump: str | None) -> None:
         raise ShotrelayError(
             f"{archive} holds no catalog: choose one of `shotrelay catalog backup`"
         )
+
+
+def distrust_sites(db: sa.Connection) -> None:
+    """After a restore, cancel the unfinished volumes and count no store until it is checked."""
+    replicas.cancel_volumes(db, "the catalog was restored from a backup", sa.true())
+    reason = "the catalog was restored, and has yet to look at the store: rebuild it, or sync"
+    ownership.doubt_all(db, reason)
 
 
 def _execute(connection: psycopg.Connection[Any], script: Iterator[bytes]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from shotrelay.catalog import models
-from shotrelay.catalog.database import any_of
+from shotrelay.catalog.database import any_key, any_of
 from shotrelay.catalog.delivery import hashes, holdings
 from shotrelay.catalog.models import (
     EscapedPath,
@@ -90,7 +90,7 @@ def among(
     known = hashes.known(db, files)
     for revision, first in known.items():
         files[revision].blake3 = first.blake3.hex()
-    keys = sa.any_(sa.literal([file.key for file in files.values()], sa.ARRAY(sa.LargeBinary)))
+    keys = any_key(file.key for file in files.values())
     paths = db.execute(
         sa.select(EscapedPath).where(EscapedPath.source == source, EscapedPath.key == keys)
     )

@@ -8,8 +8,7 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 
 from shotrelay.catalog import models
-from shotrelay.catalog.clock import now
-from shotrelay.catalog.database import records
+from shotrelay.catalog.database import now, records
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Plan, Replica, State, Step, Volume, Work
 from shotrelay.catalog.models.monitoring import PlanRun

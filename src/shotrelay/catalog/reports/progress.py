@@ -8,8 +8,7 @@ import sqlalchemy as sa
 from croniter import croniter
 
 from shotrelay.catalog import models
-from shotrelay.catalog.clock import now
-from shotrelay.catalog.database import records
+from shotrelay.catalog.database import now, records
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Campaign, Plan, Replica, Revision, Source, Step, Volume, Work
 from shotrelay.catalog.models.monitoring import Backlog, PlanRun, RuleCoverage, SourceSetting

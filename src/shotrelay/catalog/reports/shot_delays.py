@@ -1,17 +1,21 @@
-"""How long each shot took from complete to verified, at each site that wants it."""
+"""How long each shot took from complete to verified at each site, against its deadline."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
 from shotrelay import text
-from shotrelay.catalog.clock import now
-from shotrelay.catalog.database import any_of, records
+from shotrelay.catalog.database import any_of, now, records
 from shotrelay.catalog.models import Shot, ShotCopy, Work
 from shotrelay.catalog.plan import plans, rules
 from shotrelay.catalog.sites import pauses
+
+LATELY = timedelta(hours=24)
+_REMEMBERED = timedelta(days=7)
+"""A shot that is older than this and still missing is reported as lag."""
 
 
 @dataclass(frozen=True)
@@ -105,3 +109,85 @@ def waiting(db: sa.Connection, sources: Collection[str], most: int) -> list[Wait
     query = sa.select(Shot.source, Shot.name, Shot.number, Shot.waiting, Shot.changed_at)
     query = query.where(Shot.source.in_(list(sources)), Shot.waiting.is_not(None))
     return records(db, Waiting, query.order_by(Shot.changed_at.desc()).limit(most))
+
+
+@dataclass(frozen=True)
+class Punctuality:
+    """How well a site kept the deadlines of the last week's shots."""
+
+    site: str
+    delivered: int
+    """Shots that were verified there in the last 24 hours."""
+    late: int
+    """How many of the delivered shots were late."""
+    overdue: int
+    """Past their deadline and still not verified."""
+    last_seconds: float | None
+    """The delay of the newest delivered shot."""
+    worst_seconds: float | None
+
+
+def deadline_stats(db: sa.Connection, source: str) -> list[Punctuality]:
+    moment = now(db)
+    live = (Shot.due_at.is_not(None), Shot.completed_at > moment - _REMEMBERED)
+    every = read(db, source, *live)
+    nightly = rules.nightly(db, source)
+    found = []
+    for site in sorted({site for rule in nightly for site in rule.sites}):
+        here = [delay for delay in every if delay.site == site]
+        delivered = [d for d in here if d.verified_at and d.verified_at > moment - LATELY]
+        found.append(
+            Punctuality(
+                site,
+                delivered=len(delivered),
+                late=sum(delay.missed for delay in delivered),
+                overdue=sum(delay.missed and not delay.verified_at for delay in here),
+                last_seconds=delivered[0].seconds if delivered else None,
+                worst_seconds=max((delay.seconds for delay in delivered), default=None),
+            )
+        )
+    return found
+
+
+@dataclass(frozen=True)
+class LiveShot:
+    id: int
+    name: bytes
+    number: int | None
+    completed_at: datetime
+    due_at: datetime | None
+    delays: list[Delay]
+
+    @property
+    def allowed(self) -> float | None:
+        """Seconds from its completion to its deadline."""
+        return (self.due_at - self.completed_at).total_seconds() if self.due_at else None
+
+    @property
+    def seconds(self) -> float:
+        return max((delay.seconds for delay in self.delays), default=0)
+
+    @property
+    def verified(self) -> bool:
+        return bool(self.delays) and all(delay.verified_at for delay in self.delays)
+
+    @property
+    def late(self) -> bool:
+        return any(delay.missed for delay in self.delays)
+
+
+def newest_shots(
+    db: sa.Connection, source: str, most: int, before: int | None = None
+) -> list[LiveShot]:
+    """A page of shots, newest first. `before` is the id of the previous page's last shot."""
+    query = sa.select(Shot).where(Shot.source == source, Shot.completed_at.is_not(None))
+    if before is not None:
+        edge = db.scalar(sa.select(Shot.completed_at).where(Shot.id == before)) or now(db)
+        query = query.where(sa.tuple_(Shot.completed_at, Shot.id) < (edge, before))
+    shots = db.execute(query.order_by(Shot.completed_at.desc(), Shot.id.desc()).limit(most)).all()
+    at_sites = defaultdict(list)
+    for delay in read(db, source, Shot.id.in_([shot.id for shot in shots])):
+        at_sites[delay.name].append(delay)
+    return [
+        LiveShot(s.id, s.name, s.number, s.completed_at, s.due_at, at_sites[s.name]) for s in shots
+    ]

@@ -11,7 +11,7 @@ from sqlalchemy.orm import aliased
 
 from shotrelay import text
 from shotrelay.catalog import models
-from shotrelay.catalog.database import any_of
+from shotrelay.catalog.database import any_key, any_of
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.delivery.volumes import FILE_COLUMNS, File
 from shotrelay.catalog.models import Kind, Member, Replica, Revision, Step
@@ -403,7 +403,7 @@ def in_doubt(db: sa.Connection, source: str, keys: Collection[bytes]) -> list[Pr
     """The open problems which say that the source may no longer have these files as they were."""
     table = models.Problem
     whole = table.code.in_([Code.SOURCE_LOSS, Code.SOURCE_EMPTY])
-    named = table.key == sa.any_(sa.literal(list(keys), sa.ARRAY(sa.LargeBinary)))
+    named = table.key == any_key(keys)
     its_own = table.code.in_([Code.HELD, Code.LINK_OUTSIDE]) & named
     is_open = problems.matching([source], status=problems.Status.OPEN)
     return problems.read(db, is_open, whole | its_own, most=problems.MOST_REPORTED)

@@ -11,7 +11,8 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
-from shotrelay.catalog import clock
+from shotrelay.catalog import database
+from shotrelay.catalog.database import any_key, byte_array
 from shotrelay.catalog.models import Kind, Revision, Shot, Step
 from shotrelay.catalog.prefixes import Key, below, below_any
 from shotrelay.catalog.problems.problems import Problem
@@ -82,11 +83,7 @@ def _is_no_data(
 
 
 def _has_any(folder: Key, keys: Collection[bytes]) -> sa.ColumnElement[bool]:
-    return sa.exists().where(below(sa.func.unnest(_array(keys)).column_valued(), folder))
-
-
-def _array(keys: Collection[bytes]) -> sa.ColumnElement[Any]:
-    return sa.literal(list(keys), sa.ARRAY(sa.LargeBinary))
+    return sa.exists().where(below(sa.func.unnest(byte_array(keys)).column_valued(), folder))
 
 
 def shape_changes(db: sa.Connection, scope: Scope, source: Source) -> None:
@@ -114,7 +111,7 @@ def hold_back(
     watched, exact = scope.folders is not None, source.keys.has_folders
     slack = S3_TIME_STEP if watched and source.in_s3 else timedelta()
     completion = Completion(source.settle, source.marker, scope.began_at, watched, since, slack)
-    now, held, complete = clock.now(db), Held(), 0
+    now, held, complete = database.now(db), Held(), 0
     _stop_waiting(db, scope, exact)
     query = _seen_shots(scope, source, unlisted, dangling).execution_options(yield_per=_AT_ONCE)
     harmed, stuck = [], []
@@ -140,10 +137,10 @@ def hold_back(
             sa.update(Shot).where(mine, Shot.sequence == sequence).values(found_at=sa.func.now())
         )
     # These shots get no new version, so their lost files are only marked as gone.
-    lost = (CHANGES.c.accident == Accident.GONE, name == sa.any_(_array(stuck)))
+    lost = (CHANGES.c.accident == Accident.GONE, name == any_key(stuck))
     db.execute(sa.update(CHANGES).where(*lost).values(shot_name=None))
     names = sa.select(Shot.name).where(mine, Shot.waiting.is_not(None))
-    names = names.where(Shot.name != sa.all_(_array(harmed)))
+    names = names.where(Shot.name != sa.all_(byte_array(harmed)))
     db.execute(sa.delete(CHANGES).where(name.in_(names)))
     # Files outside any shot may be what a shot's symlinks point to, so they go with one.
     if completion.quiet and (not complete if watched else source.settle):
@@ -281,7 +278,7 @@ def _seen_shots(
     harmed = new.held if exact else sa.false()
     signs = {
         "in_parts": new.token.contains("-") & lately if source.in_s3 else sa.false(),
-        "dangling": new.shot_name == sa.any_(_array(dangling)),
+        "dangling": new.shot_name == any_key(dangling),
         "looks_damaged": harmed,
         "lost_a_file": harmed & (new.accident == Accident.GONE),
         "already_held": harmed & new.standing,

@@ -4,17 +4,20 @@ A pair only gets rate that no other pair's engine may still be using. So the sum
 link's rate, whichever processes run the transfers.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
-from shotrelay.catalog import clock
+from shotrelay.catalog import database
 from shotrelay.catalog.database import lock
 from shotrelay.catalog.delivery import leases
 from shotrelay.catalog.models.nodes import Share
-from shotrelay.catalog.sites.rate_division import Claim, divide
+
+_TRICKLE = 0.02
+"""The share for lower priorities, so that their connections stay open and don't stall."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ def ask(
 ) -> Grant:
     """Return the pair's rate from now on. `heard` is the last rate that its engine confirmed."""
     lock(db, f"share {transfer.link}")
-    now, here = clock.now(db), Share.link == transfer.link
+    now, here = database.now(db), Share.link == transfer.link
     db.execute(sa.delete(Share).where(here, Share.until < now))
     rows = db.execute(sa.select(Share).where(here)).all()
     serial, given, held = next(
@@ -74,3 +77,28 @@ def ask(
 def give_back(db: sa.Connection, transfer: Transfer) -> None:
     lock(db, f"share {transfer.link}")
     db.execute(sa.delete(Share).filter_by(link=transfer.link, volume=transfer.volume))
+
+
+class Claim(NamedTuple):
+    priority: int
+    most_bps: int | None = None
+    """None where the pair could use any rate."""
+
+
+def divide(rate: int, claims: Mapping[str, Claim]) -> dict[str, int]:
+    """Serve higher priorities first, and equal ones equally. Unused rate goes to the others."""
+    shares = dict.fromkeys(claims, int(_TRICKLE * rate) // len(claims))
+    left = rate - sum(shares.values())
+    levels = sorted({claim.priority for claim in claims.values()}, reverse=True)
+    for level in levels:
+        wants = sorted(
+            (rate if claim.most_bps is None else max(0, claim.most_bps - shares[pair]), pair)
+            for pair, claim in claims.items()
+            if claim.priority == level
+        )
+        for served, (want, pair) in enumerate(wants):
+            more = min(want, left // (len(wants) - served))
+            shares[pair] += more
+            left -= more
+    # If no pair can use the rest, share it out, so that they can speed up at once.
+    return {pair: share + left // len(claims) for pair, share in shares.items()}

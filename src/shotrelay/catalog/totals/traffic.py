@@ -10,8 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.orm import aliased
 
-from shotrelay.catalog.clock import now
-from shotrelay.catalog.database import try_lock
+from shotrelay.catalog.database import now, try_lock
 from shotrelay.catalog.models import Replica, State
 from shotrelay.catalog.models.monitoring import LinkSample
 from shotrelay.catalog.sites import settings

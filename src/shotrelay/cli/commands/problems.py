@@ -7,9 +7,8 @@ import socket
 from dataclasses import asdict, dataclass, replace
 from typing import TypeVar
 
-import sqlalchemy as sa
-
 from shotrelay import text
+from shotrelay.catalog import Filter
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import acknowledgements, problems, retries
 from shotrelay.catalog.problems.problems import Problem, Status
@@ -38,7 +37,7 @@ class Choice:
     def sources(self) -> list[str]:
         return self.config.chosen_sources(self.source)
 
-    def which(self) -> sa.ColumnElement[bool]:
+    def which(self) -> Filter:
         if self.site is not None:
             self.config.site(self.site)
         return problems.matching(

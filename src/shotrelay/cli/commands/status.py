@@ -5,7 +5,7 @@ from dataclasses import asdict
 from datetime import timedelta
 
 from shotrelay import text
-from shotrelay.catalog import clock
+from shotrelay.catalog import database
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.problems import acknowledged_gaps, problems
 from shotrelay.catalog.problems.problems import Problem, Status
@@ -38,7 +38,7 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
             excused = acknowledged_gaps.excused(db, totals)
             wanted = [name for name in sources if rules.in_force(db, name)]
             paused = sorted(pauses.paused(db))
-            since = clock.now(db) - _MISSES_SHOWN_FOR
+            since = database.now(db) - _MISSES_SHOWN_FOR
             shots = [
                 d for name in sources for d in shot_delays.recent(db, name, _LAST_SHOTS, since)
             ]

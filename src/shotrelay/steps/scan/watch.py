@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from shotrelay.catalog import clock
+from shotrelay.catalog import database
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.plan import live
 from shotrelay.catalog.problems import problems
@@ -113,7 +113,7 @@ class Watcher:
     def look(self) -> None:
         """Put what has become complete into the catalog."""
         with self._ctx.catalog.transaction() as db:
-            began_at = clock.now(db)
+            began_at = database.now(db)
             if not self._source.in_s3 and self._source.origin in pauses.paused(db):
                 return
             pending = live.unfinished(db, self._name)
