@@ -59,7 +59,8 @@ class Publish(Operation[Published, Progress]):
 
     The `hidden` revisions wait for `Reveal`. A directory of files keeps them out of sight and out
     of `escaped`, and other stores put them in place as usual. An id that the manifest lacks is
-    ignored.
+    ignored. In a directory of files, a hidden revision is dropped if the shot's record names it and
+    the visible copy is intact, and is late if the record is of a newer version.
     """
 
     slot: Slot
@@ -109,7 +110,10 @@ class Revealed(Record):
 
 
 class Reveal(Operation[Revealed, Progress]):
-    """Repeating it is harmless, and finishes a call that was killed.
+    """Makes these versions of shots visible. Repeating it finishes a call that was killed.
+
+    A file is looked for in the assembly first. A visible one is hashed, unless the last record has
+    its hash, size and mtime and it has no second link. A folder that is already right stays.
 
     After a repair, publish the file as hidden, and reveal the same sequence with the file's new
     `volume`. Over 500,000 files, nested folders and keys outside their folder are refused at once.
