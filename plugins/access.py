@@ -58,10 +58,10 @@ class Visit:
     db: Connection
     visitor: Visitor
     sources: list[str]
-    """Those that the visitor may read."""
+    """The sources that the visitor may read."""
     editable: list[str]
     may_pause: bool
-    """A pause stops every source, so it takes the right to edit them all."""
+    """A pause stops every source, so it needs permission to edit them all."""
 
     def source(self, name: str) -> str:
         if name not in self.sources:
@@ -86,9 +86,11 @@ def visit(who: Visitor, *, acting: bool = False) -> Iterator[Visit]:
         readable = [name for name in every if who.may("GET", f"{name}_sync")]
         editable = [name for name in readable if who.may("PUT", f"{name}_sync")]
         if not readable and (every or not who.may("GET", None)):
-            raise HTTPException(403, "you may read no source's sync DAG: ask an administrator")
+            raise HTTPException(
+                403, "you don't have permission to read any source's sync DAG: ask an administrator"
+            )
         if acting and not editable:
-            raise HTTPException(403, "this takes the right to edit a source's sync DAG")
+            raise HTTPException(403, "you need permission to edit a source's sync DAG")
         yield Visit(db, who, readable, editable, may_pause=bool(every) and editable == every)
 
 

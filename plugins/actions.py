@@ -48,10 +48,10 @@ class SeenProblems(ProblemChoice):
     seen_at: AwareDatetime | None = None
     """Problems that were found later are left alone, since nobody has looked at them."""
     seen: int | None = None
-    """How many were shown. A long scan's problems appear well after the time that they bear."""
+    """How many were shown. A long scan's problems appear well after their own time stamps."""
 
 
-class Excuse(SeenProblems):
+class Acknowledgement(SeenProblems):
     reason: Text
     until: Text
     timezone: ZoneInfo = ZoneInfo("UTC")
@@ -86,10 +86,10 @@ def resume(who: Someone, choice: SiteChoice) -> Done:
 def _set_paused(who: Someone, site: str, paused: bool) -> None:
     with visit(who, acting=True) as here:
         if not here.may_pause:
-            raise HTTPException(403, "this takes the right to edit every source's sync DAG")
+            raise HTTPException(403, "you need permission to edit every source's sync DAG")
         known = [state.name for state in space.sites(here.db)]
         if site not in known:
-            raise UsageError(f"site: there is none of that name; {text.suggestion(site, known)}")
+            raise UsageError(f"site: no site has that name; {text.suggestion(site, known)}")
         pauses.set_paused(here.db, site, paused)
     log.info("%s %s %s", text.printable(who.name), "paused" if paused else "resumed", site)
 
@@ -107,11 +107,11 @@ def retry(who: Someone, choice: SeenProblems) -> Done:
 
 
 @router.post("/acknowledge")
-def acknowledge(who: Someone, excuse: Excuse) -> Done:
+def acknowledge(who: Someone, form: Acknowledgement) -> Done:
     with visit(who, acting=True) as here:
-        until = acknowledgements.parse_end(excuse.until, excuse.timezone)
+        until = acknowledgements.parse_end(form.until, form.timezone)
         count = acknowledgements.acknowledge(
-            here.db, _problems(here, excuse), reason=excuse.reason, until=until, person=who.name
+            here.db, _problems(here, form), reason=form.reason, until=until, person=who.name
         )
     return Done(f"Acknowledged {text.count(count, 'problem')}.")
 
@@ -145,7 +145,7 @@ def withdraw(who: Someone, choice: Withdrawal) -> Done:
 
 def _problems(here: Visit, choice: SeenProblems) -> Filter:
     if choice.source and here.source(choice.source) not in here.editable:
-        raise HTTPException(403, f"this takes the right to edit {choice.source}_sync")
+        raise HTTPException(403, f"you need permission to edit {choice.source}_sync")
     if choice.handle is None and choice.seen_at is None:
         raise UsageError("handle: name a problem, or give seen_at for all that match")
     which = choice.among([choice.source] if choice.source else here.editable)
@@ -160,10 +160,10 @@ def _problems(here: Visit, choice: SeenProblems) -> Filter:
 
 @router.post("/backfill")
 def backfill(who: Someone, wish: Wish) -> Done:
-    """Only checks the form, so that a slip shows here and not in a failed run's log."""
+    """Only checks the form, so that a mistake shows here and not in a failed run's log."""
     with visit(who) as here:
         if not here.may_backfill(here.source(wish.source)):
-            raise HTTPException(403, f"this takes the right to edit {wish.source}_backfill")
+            raise HTTPException(403, f"you need permission to edit {wish.source}_backfill")
     if not wish.to:
         raise UsageError("to: choose at least one site")
     conf = wish.model_dump(exclude={"source"})

@@ -39,7 +39,7 @@ def _open(stack: ExitStack) -> Catalog:
     try:
         config = load(find())
     except UsageError as error:
-        # The server's fault, and not that of whoever asks.
+        # This is the server's error, not the visitor's.
         raise ShotrelayError(
             f"Airflow's API server needs SHOTRELAY_CATALOG or SHOTRELAY_CONFIG: {error}"
         ) from None

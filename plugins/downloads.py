@@ -63,8 +63,8 @@ def _problem_row(problem: Problem) -> Sequence[object]:
         *(problem.key, problem.key and problem.key.hex(), problem.volume, problem.reason),
     )
     said = problem.acknowledged
-    excuse = (as_text(said.person), _time(said.ends_at), as_text(said.reason)) if said else [""] * 3
-    return (*map(as_text, words), _time(problem.found_at), *excuse)
+    note = (as_text(said.person), _time(said.ends_at), as_text(said.reason)) if said else [""] * 3
+    return (*map(as_text, words), _time(problem.found_at), *note)
 
 
 def _time(moment: datetime | None) -> str:

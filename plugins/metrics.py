@@ -21,7 +21,7 @@ def metrics(who: Someone) -> Response:
         with visit(who) as seen:
             found = read(seen.db, seen.sources)
     except ShotrelayError as error:
-        # A failed scrape would look like a fault of Airflow or of the login.
+        # A failed scrape would look like a failure of Airflow or of the login.
         log.warning("No metrics: %s", error)
         found = Metrics()
         found.add({}, catalog_up=False)

@@ -42,7 +42,7 @@ class Part:
         return [site for site in route if site in self.sites and self.sites[site].store]
 
     def columns(self, source: str, totals: coverage_grid.Row[Any]) -> list[str]:
-        """Those, and any other site that wants or has some of it."""
+        """The stores that a backfill can fill, and any other site that wants or has the source."""
         return list(dict.fromkeys([*self.destinations(source), *filter(None, totals.counts)]))
 
     def is_scanned_whole(self, source: str) -> bool:

@@ -21,7 +21,7 @@ _ROWS_A_CHUNK = 1000
 
 
 def as_text(value: str | bytes | None) -> str:
-    """An apostrophe goes before what would turn into something else, and before an apostrophe."""
+    """Put an apostrophe before text that a spreadsheet would convert, or that starts with one."""
     shown = text.decode(value) if isinstance(value, bytes) else str(value or "")
     if not shown.isprintable():
         shown = text.printable(shown)

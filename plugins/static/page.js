@@ -45,11 +45,11 @@ function replace(html, keeping) {
   all("a, button, summary").find((one) => one.outerHTML === focused)?.focus({ preventScroll: true });
 }
 
-function report(error, passing) {
+function report(error, temporary) {
   const kept = content.hasChildNodes() ? ` What is shown is from ${airflow.formatTime(shownAt, "medium")}.` : "";
-  const mend = error.status === 401 ? " Reload the page to log in." : passing ? " This page keeps trying." : "";
+  const advice = error.status === 401 ? " Reload the page to log in." : temporary ? " This page keeps trying." : "";
   fault.firstChild.textContent = FAULTS[error.status] ?? "The page failed.";
-  fault.lastChild.textContent = error.message.replace(/\.?$/, ".") + mend + kept;
+  fault.lastChild.textContent = error.message.replace(/\.?$/, ".") + advice + kept;
 }
 
 function isInUse() {
@@ -83,11 +83,11 @@ async function load() {
   [shown, content.hidden, loading.hidden, fault.hidden] = [address, false, true, !error];
   content.classList.toggle("outdated", Boolean(error));
   if (error) {
-    const passing = !(error.status >= 400 && error.status < 500);
+    const temporary = !(error.status >= 400 && error.status < 500);
     if (!same) replace("", false);
-    report(error, passing);
+    report(error, temporary);
     updated.textContent = "";
-    if (passing) refreshIn(RETRY_SECONDS);
+    if (temporary) refreshIn(RETRY_SECONDS);
     return;
   }
   replace(html, same);

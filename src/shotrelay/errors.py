@@ -1,6 +1,20 @@
 """Errors for users. Each message is one line that names the cause and, if known, the fix."""
 
+import re
+
 from shotrelay.codes import Code, Fault
+
+_LIMITS = {
+    "out of memory|Cannot allocate": "free some memory, or raise the limit (`ulimit -v`)",
+    "Too many open files in system": "raise the sysctl fs.file-max",
+    "Too many open files": "raise the limit with `ulimit -n 4096`",
+    "Resource temporarily unavailable": "raise the limit on processes (`ulimit -u`)",
+}
+
+
+def fix_for_limit(error: object) -> str | None:
+    """What to do if the error says that memory, open files or processes ran out."""
+    return next((fix for text, fix in _LIMITS.items() if re.search(text, str(error))), None)
 
 
 class ShotrelayError(Exception):

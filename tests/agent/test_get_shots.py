@@ -70,7 +70,7 @@ def test_one_bad_file_keeps_only_its_folder_away(site, get, tmp_path, harm):
     problems = get(site).problems
 
     assert problems.keys() == {f"{FOLDER}removed".encode(), FOLDER.encode()}
-    assert "nothing of this folder was written" in problems[FOLDER.encode()]
+    assert "this folder was not written" in problems[FOLDER.encode()]
     assert os.listdir(tmp_path / "got/db/7") == ["2"]
     assert contents(tmp_path / "got" / other) == NEW
 

@@ -100,7 +100,7 @@ def test_a_restore_replaces_content_only_on_request_and_only_with_a_whole_backup
     for content in (b"", b"SELECT 1;", whole[:-30], whole[:-1500]):
         (world.root / "bad").write_bytes(content)
         result = world.run("catalog", "restore", world.root / "bad", "--replace", status=1)
-        assert "is no whole backup" in result.err
+        assert "is not a complete backup" in result.err
     assert world.sql(EVERYTHING) == before
 
     saved = world.json("catalog", "restore", backup, "--replace")["backup"]

@@ -423,7 +423,7 @@ def test_shots_are_adopted_and_rebuilt_and_never_backfilled_in_part(world, lose)
     rebuild(world)
     assert world.json("sync")["volumes"] == 0
     part = world.run("backfill", "lhd", "--to", "here", "--diagnostics", "master", status=2)
-    assert "arrive whole" in part.err
+    assert "copied as one folder" in part.err
 
 
 @pytest.mark.slow

@@ -87,7 +87,7 @@ def test_engines_that_speak_differently_are_refused_before_they_meet(world, file
 
     (problem,) = world.json("sync", status=1)["problems"]
 
-    assert "the engine at tokyo speaks shotrelay/1, and the one at rec shotrelay/2" in str(problem)
+    assert "tokyo speaks shotrelay/1, but the one at rec speaks shotrelay/2" in str(problem)
     assert_converges(world, files)
 
 
@@ -234,5 +234,5 @@ def test_a_copy_of_the_rules_of_a_later_format_is_left_alone(world, own):
     world.run("backfill", "iter", "--to", "rec", "--shots", "1-2")
     refused = world.run("catalog", "rebuild", status=1)
 
-    assert "a newer shotrelay wrote its rules" in refused.out + refused.err
+    assert "a newer shotrelay wrote the store's copy of the rules" in refused.out + refused.err
     assert (own / "rules.json").read_text() == later

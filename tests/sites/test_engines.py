@@ -313,7 +313,7 @@ def test_an_sshd_that_is_down_is_a_passing_fault(bench):
         deaf.bind(("127.0.0.1", 0))
         rec.ssh = replace(rec.ssh, port=deaf.getsockname()[1])
 
-        with pytest.raises(TemporaryError, match="SSH gets through from tokyo"):
+        with pytest.raises(TemporaryError, match="tokyo can reach it over SSH"):
             bench.transfer(bench.make(size=1000))
 
 

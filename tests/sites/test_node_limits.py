@@ -88,7 +88,7 @@ def test_a_line_that_is_not_of_the_protocol_ends_the_connection(reply):
 )
 def test_a_result_of_the_wrong_shape_is_one_short_line(operation, result, where):
     agent = mock_agent(lambda _: [line(id=1, result=result)])
-    with pytest.raises(ShotrelayError, match=r"rec: the answer to \w+ has the wrong") as raised:
+    with pytest.raises(ShotrelayError, match=r"rec: the agent's answer to \w+ has an") as raised:
         operation.call(agent, Cancel())
     agent.close()
 
@@ -141,9 +141,11 @@ def test_get_writes_only_within_the_files_that_it_asked_for(get_from_mock):
     too_long = base64.b64encode(bytes(2001)).decode()
     wrong = [{"start": 2**40}, {"start": -1}, {"id": 999}, {"data": too_long}]
     for chunk in wrong:
-        with pytest.raises(ShotrelayError, match="rec sent data that is no part of the files"):
+        with pytest.raises(
+            ShotrelayError, match="rec sent data that doesn't belong to the requested"
+        ):
             get_from_mock(chunk)
-    with pytest.raises(ShotrelayError, match="rec: the answer to read has the wrong shape"):
+    with pytest.raises(ShotrelayError, match="rec: the agent's answer to read has an unexpected"):
         get_from_mock({"data": 5})
     with pytest.raises(ShotrelayError, match="don't fit into"):
         get_from_mock(size=2**60)
@@ -190,5 +192,5 @@ def test_a_node_chooses_no_path_for_a_tool():
     for home in ("-e sh", "host:/x", "/home/../etc", "/a;b", "/a\n"):
         with pytest.raises(ShotrelayError, match="spool without ~"):
             tool_arguments("~/spool", home)
-    with pytest.raises(ShotrelayError, match="wrong shape"):
+    with pytest.raises(ShotrelayError, match="unexpected format"):
         tool_arguments("~/spool", None)

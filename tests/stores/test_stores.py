@@ -166,7 +166,7 @@ def test_a_change_of_format_is_refused_with_the_mend(world, site):
 def test_doctor_tries_a_store_in_s3_and_leaves_it_empty(world, site, s3, monkeypatch):
     settings = site("s3 files")
 
-    assert "can be written, made on first use" in store_check(world, status=0)
+    assert "can be written, created on first use" in store_check(world, status=0)
     assert s3.client.list_objects_v2(Bucket=s3.bucket)["KeyCount"] == 0
     settings["store"] = "s3://no-such-bucket"
     assert "make the bucket" in store_check(world, status=1)

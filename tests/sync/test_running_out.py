@@ -41,7 +41,7 @@ def only_line(result):
         ("ulimit -v 60000", "ulimit -v"),
         # No thread's stack fits.
         ("ulimit -s 1000000; ulimit -v 900000", "ulimit -v"),
-        ("ulimit -n 6", "Too many open files"),
+        ("ulimit -n 6", "ulimit -n"),
     ],
 )
 def test_a_limit_that_is_too_low_is_named(here, limits, named):

@@ -60,7 +60,10 @@ def adopt(
     """Adopt the selected copies at the site. A run that is stopped loses at most one batch."""
     settings = ctx.config.site(site)
     if not settings.store or settings.store_in_s3 or settings.store_format != "files":
-        raise UsageError(f"adopt needs plain files in a directory: check sites.{site}.store")
+        raise UsageError(
+            f"can't adopt at {site}: its store must be a directory of plain files. "
+            f"Check sites.{site}.store and store_format"
+        )
     layout = ctx.config.source(source).keys
     root = f"{settings.store}/{source}"
     node = ctx.sites.open(site)
@@ -142,7 +145,8 @@ class _Adopter:
                 self.total.evidence[Evidence.SIZE] += 1
             elif file.size and file.key in doubtful and not expected.is_certain(file.id):
                 self.total.mismatched[file.key] = (
-                    "it may be the older or damaged copy that was here"
+                    "it has the right size, but may be an older or damaged copy that this site had "
+                    "before"
                 )
             else:
                 chosen.append(file.id)

@@ -36,14 +36,19 @@ def wish(
         if site not in config.reachable(origin):
             raise UsageError(f"to: no route leads to {site}; add [[links]] from {origin} to {site}")
     if not 0 <= priority < rules.NIGHTLY_PRIORITY:
-        raise UsageError(f"priority: choose 0 to {rules.NIGHTLY_PRIORITY - 1}; higher goes first")
+        raise UsageError(
+            f"priority: choose 0 to {rules.NIGHTLY_PRIORITY - 1}; a higher number goes first"
+        )
     selection = Selection(
         parsed("campaigns", parse_campaigns, campaigns),
         parsed("shots", parse_shots, shots),
         parsed("diagnostics", parse_globs, diagnostics),
     )
     if selection.diagnostics and config.source(source).keys.splits_shots_by_diagnostic:
-        raise UsageError(f"diagnostics: the shots of {source} arrive whole; leave this out")
+        raise UsageError(
+            f"diagnostics: each shot of {source} is copied as one folder, "
+            f"with all its diagnostics; leave this option out"
+        )
     return Rule(source, tuple(sites), selection, priority)
 
 
@@ -59,7 +64,7 @@ def check_matches(ctx: Context, rule: Rule) -> None:
     folders = ctx.sources.open(rule.source).folders(ctx.cancel)
     campaigns = sorted({*scanned, *map(layout.campaign_of, folders)} - {""}, key=campaign_order)
     hints = [f"it has the campaigns {', '.join(campaigns)}" if campaigns else "it has no campaigns"]
-    where = "those chosen have" if selection.campaigns else "it has"
+    where = "the chosen campaigns have" if selection.campaigns else "it has"
     if there.first_shot is not None:
         hints.append(f"{where} shots {there.first_shot}-{there.last_shot}")
     if there.diagnostics:

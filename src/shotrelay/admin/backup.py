@@ -121,7 +121,7 @@ def _write(config: Config, catalog: Catalog, cancel: Cancel, path: Path) -> Back
     except OSError as error:
         raise ShotrelayError(
             f"can't write a backup into {path.parent}: {error.strerror}: "
-            "mend that, or set backup.directory"
+            "fix that, or set backup.directory"
         ) from None
     log.info("Backed the catalog up to %s (%s)", path, text.size(size))
     return Backup(path, size)
@@ -154,6 +154,7 @@ def _thin_out(newest: Backup, keep: int) -> list[Path]:
                 path.unlink()
     except OSError as error:
         raise ShotrelayError(
-            f"the backup is made, but old ones in {folder} can't be removed: {error.strerror}"
+            f"the backup was written, but old backups in {folder} can't be removed: "
+            f"{error.strerror}: check the directory's permissions"
         ) from None
     return old

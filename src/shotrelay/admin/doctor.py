@@ -17,7 +17,7 @@ from shotrelay.config import Config, Link, Site
 from shotrelay.config.fields import split_ssh
 from shotrelay.embedded.catalog import open_catalog
 from shotrelay.engines.native import idle_engines_stopped
-from shotrelay.errors import ShotrelayError, UsageError
+from shotrelay.errors import ShotrelayError, UsageError, fix_for_limit
 from shotrelay.sites import Node, Sites
 from shotrelay.sites.credentials import NoConnections
 from shotrelay.sources import Sources
@@ -66,7 +66,8 @@ def _version(program: Path, flag: str) -> str:
             [program, flag], capture_output=True, text=True, check=True
         ).stdout.strip()
     except (OSError, subprocess.CalledProcessError) as error:
-        raise ShotrelayError(f"{error}: install shotrelay again") from None
+        fix = fix_for_limit(error) or "install shotrelay again"
+        raise ShotrelayError(f"{error}: {fix}") from None
 
 
 def _catalog(config: Config, store_ids: dict[str, str | None]) -> str:
@@ -155,14 +156,14 @@ class _Doctor:
             place = Inspect([store.path]).call(node.agent, Cancel()).paths[0]
             if not place.writable or (place.exists and not place.is_dir):
                 raise ShotrelayError(
-                    f"{path} is no directory that this account may write: "
-                    f"mount or make it, or change sites.{name}.store"
+                    f"{path} is not a directory that this account can write to: "
+                    f"mount or create it, or change sites.{name}.store"
                 )
         found = Prepare(site.spool, store, try_writing=True).call(node.agent, Cancel())
         room = (
             "can be written" if found.store_free is None else f"{text.size(found.store_free)} free"
         )
-        new = "" if found.store_id else ", made on first use"
+        new = "" if found.store_id else ", created on first use"
         return f"{path}, {site.store_format}, {room}{new}"
 
     def _source(self, sources: Sources, name: str) -> str:

@@ -27,9 +27,9 @@ _HERE = "this machine"
 _ROUND_BYTES = 4 * 2**30
 # How many times to try a shot that is replaced while it is read.
 _TRIES = 3
-_NOT_WHOLE = (
-    "nothing of this folder was written, since it isn't whole: if the store is taking a new"
-    " version of it, try again"
+_INCOMPLETE = (
+    "this folder was not written, because some of its files failed: "
+    "if the store is receiving a new version of it, try again"
 )
 
 
@@ -156,11 +156,11 @@ class _Getting:
                 if len(self.got.problems) == before:
                     self._finish(ids, whole)
                 if len(self.got.problems) > before:
-                    self.got.problems.setdefault(whole, _NOT_WHOLE)
+                    self.got.problems.setdefault(whole, _INCOMPLETE)
 
     def _finish(self, ids: Iterable[int], folder: bytes | None) -> None:
         for id in self.keep(ids, folder):
-            self.fail(id, "nothing of it arrived: try again")
+            self.fail(id, "the file didn't arrive: try again")
 
     def fetch(self, entries: list[Held], progress: Callable[[int], None]) -> set[int]:
         """Brings the files into the scratch directory, and returns the ids of those that came."""
@@ -204,8 +204,8 @@ class _Getting:
         id, start, data = chunk.id, chunk.start, chunk.data
         if id is None or id not in sizes or not 0 <= start <= sizes[id] - len(data):
             raise ShotrelayError(
-                f"{self.store.node.title} sent data that is no part of the files that were asked "
-                "for: check the agent there, or get the shot from another site",
+                f"{self.store.node.title} sent data that doesn't belong to the requested files: "
+                f"check the agent there, or get the shot from another site",
                 Code.AGENT_UNUSABLE,
             )
 

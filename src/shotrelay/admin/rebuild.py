@@ -1,4 +1,4 @@
-"""rebuild: takes the stores' rules and receipts into the catalog, which it only adds to."""
+"""rebuild: adds the stores' rules and receipts to the catalog. It removes nothing."""
 
 import functools
 import time
@@ -31,7 +31,7 @@ _FEWEST_FILES_ANALYZED = 10_000
 
 @dataclass
 class Store:
-    """What came of one site's store."""
+    """The result of reading one site's store."""
 
     site: str
     id: str | None = None
@@ -41,22 +41,22 @@ class Store:
     size: int = 0
     fault: str | None = None
     ahead: set[str] = field(default_factory=set)
-    """The sources of which it has seen more than the catalog."""
+    """The sources for which the store is ahead of the catalog."""
     unusable: dict[str, str] = field(default_factory=dict)
-    """Receipts and other records that were passed over, each with the reason."""
+    """Receipts and other records that were skipped, each with the reason."""
 
 
 @dataclass(frozen=True)
 class Rebuilt:
     stores: list[Store]
     rules: list[Entry]
-    """Those that the catalog lacked, or didn't know to be dropped."""
+    """The rules that the catalog lacked, or didn't know were dropped."""
     unconfigured: list[str]
-    """Sources that the stores have rules for."""
+    """Sources that have rules in the stores, but aren't configured."""
 
 
 def rebuild(ctx: Context, sites: Collection[str] = (), *, full: bool = False) -> Rebuilt:
-    """Every store's rules are read, and the receipts at `sites`, or else at all."""
+    """Read the rules of every store, and the receipts at `sites` (by default, everywhere)."""
     config = ctx.config
     for site in sites:
         config.site_with_store(site)
@@ -69,7 +69,7 @@ def rebuild(ctx: Context, sites: Collection[str] = (), *, full: bool = False) ->
         for store in stores:
             _record_identity(db, store, merged)
     if not any(store.copy for store in stores):
-        log.warning("No store has a copy of the rules: ask for any backfills again")
+        log.warning("No store has a copy of the rules: if you had backfills, request them again")
     with ctx.catalog.transaction() as db:
         trusted = rules_copy.agreed(store.copy for store in stores if store.id or store.fault)
         news = rules_copy.take_in(db, merged, config.sources, trusted)
@@ -110,10 +110,10 @@ def _read_rules(ctx: Context, store: Store, cancel: Cancel) -> None:
 
 
 def _record_identity(db: Connection, store: Store, merged: Copy) -> None:
-    """Even that of a store that is away, or the next sync would fill its empty mount point."""
+    """Record the store's id even if it is unmounted, or a sync would fill the mount point."""
     if known := store.id or merged.stores.get(store.site):
         rebuilds.record_store(db, store.site, known)
-    # Where other stores' records don't know it, it has yet to be made.
+    # A store that no other store has a record of was never created, which is no error.
     if not (store.id or store.fault) and (known or not merged.stores):
         store.fault = (
             f"{store.site}: there is no store: mount it, or correct sites.{store.site}.store"
@@ -122,7 +122,8 @@ def _record_identity(db: Connection, store: Store, merged: Copy) -> None:
 
 def _read_receipts(ctx: Context, store: Store, full: bool, cancel: Cancel) -> None:
     with _noting_faults(store):
-        # First, so that no other catalog writes any more. This one stays behind until the end.
+        # Claim it first, so that no other catalog writes to it. This catalog stays behind until the
+        # end.
         reached = ctx.retrying(functools.partial(_claim, ctx, store, cancel), tries=3)
         with ctx.catalog.transaction() as db:
             ours = ownership.sequences(db, store.site)
@@ -169,7 +170,7 @@ def _take_in(ctx: Context, store: Store, source: str, full: bool, cancel: Cancel
 def _receipts(
     ctx: Context, store: Store, source: str, full: bool, cancel: Cancel
 ) -> Iterator[Receipt]:
-    """One at a time. Where the store is ahead, even those that the catalog has may be outdated."""
+    """Yield the store's receipts. Known ones are skipped, unless the store is ahead."""
     with ctx.catalog.transaction() as db:
         known = [] if source in store.ahead else rebuilds.known(db, source, store.site)
     files: list[Listed] = []
@@ -201,7 +202,7 @@ def _receipts(
 
 
 def _moment(seconds: int) -> datetime:
-    # No hash covers it, and a node's clock may be ahead.
+    # No hash protects this time, and a node's clock may be ahead.
     return datetime.fromtimestamp(min(seconds, time.time()), UTC)
 
 
@@ -220,7 +221,7 @@ def _listed(file: Holding) -> Listed:
 
 @contextmanager
 def _noting_faults(store: Store) -> Iterator[None]:
-    """One store's fault doesn't stop the others."""
+    """Record an error as this store's result, so that the other stores continue."""
     try:
         yield
     except CancelledError:

@@ -152,7 +152,8 @@ class Agent:
 
     def wrong_answer(self, op: str, why: str) -> errors.ShotrelayError:
         return errors.ShotrelayError(
-            f"{self._title}: the answer to {op} has the wrong shape ({printable(why)[:300]}). "
+            f"{self._title}: the agent's answer to {op} has an unexpected format "
+            f"({printable(why)[:300]}). "
             f"The agent has version {self.version}: {self._how_to_upgrade}",
             Code.AGENT_UNUSABLE,
         )
@@ -178,7 +179,9 @@ class Agent:
         except queue.Empty:
             self.close()
             raise errors.TemporaryError(
-                f"{self._title}: the agent doesn't answer", Code.AGENT_LOST
+                f"{self._title}: the agent doesn't answer: check that the node isn't overloaded, "
+                f"and that its login doesn't wait for input",
+                Code.AGENT_LOST,
             ) from None
         if greeting is None:
             self.close()
@@ -229,11 +232,14 @@ class Agent:
         if self._silent_beats >= _MOST_SILENT_BEATS:
             return errors.TemporaryError(
                 f"{self._title}: the agent has been silent for "
-                f"{_MOST_SILENT_BEATS * _HEARTBEAT_SECONDS} s: check the node and the way to it",
+                f"{_MOST_SILENT_BEATS * _HEARTBEAT_SECONDS} s: "
+                f"check the node and its network connection",
                 Code.AGENT_LOST,
             )
         return errors.TemporaryError(
-            f"{self._title}: lost the connection to the agent{self._why()}", Code.AGENT_LOST
+            f"{self._title}: lost the connection to the agent{self._why()}: if this repeats, "
+            f"check the node and its network connection",
+            Code.AGENT_LOST,
         )
 
     def _why(self) -> str:
@@ -324,7 +330,7 @@ def _parsed(line: bytes) -> Message:
             if "error" in message:
                 raise ValueError("an error has no kind, code or message")
         case _:
-            raise ValueError("a line is no event, question or reply")
+            raise ValueError("a line is not an event, a question or a reply")
     return dict(message)
 
 

@@ -44,7 +44,7 @@ class Unreadable(Record):
 
 
 class Holdings(Record):
-    """One of the first three, or progress. A volume comes after its files."""
+    """An event: `files`, then their `volume`, or an `unreadable` receipt, or only progress."""
 
     files: list[Holding] = field(default_factory=list)
     volume: Volume | None = None

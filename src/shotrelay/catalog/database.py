@@ -18,7 +18,7 @@ from shotrelay.cancel import Cancel
 from shotrelay.catalog.models import SCHEMA
 from shotrelay.catalog.problems.handles import handle_of
 from shotrelay.codes import Code
-from shotrelay.errors import ShotrelayError, TemporaryError, VersionError
+from shotrelay.errors import ShotrelayError, TemporaryError, VersionError, fix_for_limit
 from shotrelay.text import printable
 
 T = TypeVar("T")
@@ -28,11 +28,7 @@ MIGRATIONS = files("shotrelay.sql") / "migrations"
 _NEWEST = max(s.name[:4] for s in (MIGRATIONS / "versions").iterdir() if s.name[:4].isdigit())
 _VERSIONS = f"{SCHEMA}.alembic_version"
 _REFUSALS = re.compile("authentication failed|no password|does not exist|pg_hba|invalid ")
-_SHORTAGES = {
-    "No space left|quota exceeded": "free some space or inodes on the disk of {}",
-    "out of memory|Cannot allocate": "free some memory, or raise the limit (`ulimit -v`)",
-    "Too many open files": "raise the limit with `ulimit -n 4096`",
-}
+_DISK_FULL = re.compile("No space left|quota exceeded")
 # Keepalives at both ends, or a machine that dies would hold its locks for hours.
 _KEEPALIVES = {"keepalives_idle": 20, "keepalives_interval": 5, "keepalives_count": 6}
 _OPTIONS: dict[str, Any] = {"connect_timeout": 15} | _KEEPALIVES
@@ -138,11 +134,9 @@ def _explained(place: str) -> Iterator[None]:
             ) from None
         if not isinstance(cause, psycopg.OperationalError):
             raise
-        for pattern, fix in _SHORTAGES.items():
-            if re.search(pattern, line):
-                raise TemporaryError(
-                    f"catalog: {line}: {fix.format(place)}", Code.CATALOG
-                ) from None
+        full = _DISK_FULL.search(line) and f"free some space or inodes on the disk of {place}"
+        if fix := full or fix_for_limit(line):
+            raise TemporaryError(f"catalog: {line}: {fix}", Code.CATALOG) from None
         if _REFUSALS.search(line):
             raise ShotrelayError(
                 f"catalog: {line}: check the catalog's URL", Code.CATALOG

@@ -73,7 +73,10 @@ class CommandEngine:
         path = str(_slot_path(sender, request.volume, cancel) / "image.erofs")
         found = Inspect([path]).call(sender.agent, cancel).paths[0]
         if not found.exists:
-            raise DamagedError(f"{sender.title}: {path} is gone from the spool")
+            raise DamagedError(
+                f"{sender.title}: {path} is gone from the spool: "
+                f"the volume must be sent there again"
+            )
         return path
 
     def _resume(self, command: presets.Command, part: Part, length: int, size: int) -> int:

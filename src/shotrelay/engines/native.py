@@ -67,9 +67,9 @@ class NativeEngine:
         sent, received = (engine.wire for engine in engines)
         if sent != received:
             raise ShotrelayError(
-                f"link {ends.link.name}: the engine at {ends.sender.title} speaks {sent}, and the "
-                f"one at {ends.receiver.title} {received}: install one version's agent at both, "
-                "or remove the sites' agent_path",
+                f"link {ends.link.name}: the engine at {ends.sender.title} speaks {sent}, but the "
+                f"one at {ends.receiver.title} speaks {received}: "
+                f"install the same version of the agent at both, or remove the sites' agent_path",
                 Code.AGENT_UNUSABLE,
             )
         return engines

@@ -15,7 +15,7 @@ from shotrelay.steps.context import Context
 
 _MOST_PROBLEMS = 3
 _NEARLY_FULL = 0.9
-_WORRY, _NEWS = True, False
+_ATTENTION, _NEWS = True, False
 _Lines = Iterator[tuple[bool, str]]
 
 
@@ -25,32 +25,37 @@ def summarise(ctx: Context, url: str | None = None) -> Message:
     with ctx.catalog.snapshot() as db:
         lines = [line for state in progress.sources(db) for line in _source(db, state)]
         lines += (*_backfills(db), *_sites(db), *_held_back(db))
-    worries = [line for kind, line in lines if kind == _WORRY]
+    attention = [line for kind, line in lines if kind == _ATTENTION]
     news = [line for kind, line in lines if kind == _NEWS]
-    verdict = f"{text.count(len(worries), 'thing')} to look at" if worries else "nothing needs you"
-    return Message.of(f"shotrelay: {verdict}", [*worries, *[""] * bool(worries), *news], url)
+    verdict = (
+        f"{text.count(len(attention), 'thing')} to look at" if attention else "nothing needs you"
+    )
+    return Message.of(f"shotrelay: {verdict}", [*attention, *[""] * bool(attention), *news], url)
 
 
 def _source(db: Connection, state: progress.SourceState) -> _Lines:
     night = last_sync.last(db, state)
-    for about in (_troubles(db, night), _arrivals(night), _deadlines(db, state)):
+    for about in (_problems(db, night), _arrivals(night), _deadlines(db, state)):
         yield from ((kind, f"{state.name}: {line}") for kind, line in about)
 
 
-def _troubles(db: Connection, night: Night) -> _Lines:
+def _problems(db: Connection, night: Night) -> _Lines:
     state = night.source
     if state.overdue:
-        yield _WORRY, f"the sync that was due at {state.due_at:%Y-%m-%d %H:%M %Z} hasn't planned"
+        yield (
+            _ATTENTION,
+            f"the sync that was due at {state.due_at:%Y-%m-%d %H:%M %Z} hasn't made its plan yet",
+        )
     elif state.scan_overdue:
         last = f"since {state.scanned_at:%Y-%m-%d %H:%M %Z}" if state.scanned_at else "yet"
-        yield _WORRY, f"it hasn't been scanned {last}, so new files go unnoticed"
+        yield _ATTENTION, f"it hasn't been scanned {last}, so new files go unnoticed"
     its_own = problems.matching([state.name])
     counts = problems.count(db, its_own)
     first = problems.read(db, its_own, problems.matching(status=Status.OPEN), most=_MOST_PROBLEMS)
-    yield from ((_WORRY, str(problem)) for problem in first)
+    yield from ((_ATTENTION, str(problem)) for problem in first)
     if counts.open > len(first):
         more = text.count(counts.open - len(first), "more open problem")
-        yield _WORRY, f"{more}, which `shotrelay problems` lists"
+        yield _ATTENTION, f"{more}, which `shotrelay problems` lists"
     if counts.acknowledged:
         yield _NEWS, text.count(counts.acknowledged, "acknowledged problem")
     if night.failure_count:
@@ -75,7 +80,7 @@ def _arrivals(night: Night) -> _Lines:
 def _deadlines(db: Connection, state: progress.SourceState) -> _Lines:
     for kept in shot_delays.deadline_stats(db, state.name) if state.live else ():
         if kept.overdue:
-            yield _WORRY, f"{kept.site} lacks {text.count(kept.overdue, 'overdue shot')}"
+            yield _ATTENTION, f"{kept.site} lacks {text.count(kept.overdue, 'overdue shot')}"
         if kept.worst_seconds is not None:
             shots, worst = (
                 text.count(kept.delivered, "live shot"),
@@ -104,13 +109,13 @@ def _sites(db: Connection) -> _Lines:
         if site.paused:
             yield _NEWS, f"{site.name} is paused"
         elif site.fault:
-            yield _WORRY, site.fault
+            yield _ATTENTION, site.fault
         if site.store_free is not None and (site.store_fill or 0) >= _NEARLY_FULL:
-            yield _WORRY, f"{site.name}: the store has only {text.size(site.store_free)} free"
+            yield _ATTENTION, f"{site.name}: the store has only {text.size(site.store_free)} free"
     for audited in last_audit.of_sites(db, [site.name for site in sites if site.store]):
         later, report = audited.unfinished, audited.finished
         if later and (why := later.stopped):
-            yield _WORRY, f"{audited.site}: the audit didn't finish: {why}"
+            yield _ATTENTION, f"{audited.site}: the audit didn't finish: {why}"
         if report and report.damaged:
             damaged = text.count(report.damaged, "damaged file")
             open_still = report.damaged > acknowledged_gaps.damaged_files(

@@ -21,6 +21,6 @@ def survey(ctx: Context) -> None:
         if found.fault:
             log.warning("%s", found.fault)
         elif found.store_free is None:
-            log.info("%s is in order", site)
+            log.info("%s is working", site)
         else:
-            log.info("%s is in order, with %s free in its store", site, text.size(found.store_free))
+            log.info("%s is working, with %s free in its store", site, text.size(found.store_free))

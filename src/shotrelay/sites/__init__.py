@@ -51,7 +51,9 @@ class Sites:
         settings = site.nodes.get(node_name, site.nodes.get("")) if node_name else site.each_node[0]
         if settings is None:
             raise ShotrelayError(
-                f"{name}: the node {node_name} is no longer configured", Code.CONFIGURATION
+                f"{name}: the node {node_name} is no longer configured: add it again, "
+                f"or run a sync to plan without it",
+                Code.CONFIGURATION,
             )
         with self._locks[key := (name, settings.node_name)]:
             node = self._nodes.get(key)
@@ -63,7 +65,11 @@ class Sites:
 
     def _site(self, name: str) -> Site:
         if name not in self._config.sites:
-            raise ShotrelayError(f"the site {name} is no longer configured", Code.CONFIGURATION)
+            raise ShotrelayError(
+                f"the site {name} is no longer configured: add [sites.{name}] again, "
+                f"or run a sync to plan without it",
+                Code.CONFIGURATION,
+            )
         return self._config.sites[name]
 
     def _connect(self, name: str, site: Site) -> Node:

@@ -41,7 +41,7 @@ class NoConnections:
         raise _unseen(conn_id, "ssh")
 
     def aws(self, conn_id: str) -> AwsLogin:
-        raise _unseen(conn_id, "the AWS chain")
+        raise _unseen(conn_id, "the standard AWS credentials (AWS_* variables or ~/.aws)")
 
 
 def _unseen(conn_id: str, instead: str) -> UsageError:

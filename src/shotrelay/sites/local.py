@@ -9,7 +9,7 @@ from shotrelay import programs
 from shotrelay.agent.client import Agent, Pipes
 from shotrelay.codes import Code
 from shotrelay.config import Site
-from shotrelay.errors import ShotrelayError
+from shotrelay.errors import ShotrelayError, fix_for_limit
 from shotrelay.sites.node import SshAccess
 
 
@@ -22,8 +22,9 @@ def start_agent(site: str, argv: Sequence[str]) -> Agent:
             [*argv, "serve"], stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
         )
     except OSError as error:
+        fix = fix_for_limit(error) or f"check sites.{site}.agent_path, or install shotrelay again"
         raise ShotrelayError(
-            f"{site}: can't run {argv[0]}: {error.strerror}", Code.AGENT_UNUSABLE
+            f"{site}: can't run {argv[0]}: {error.strerror}: {fix}", Code.AGENT_UNUSABLE
         ) from None
     assert process.stdin and process.stdout and process.stderr
     stdin = process.stdin

@@ -29,6 +29,7 @@ from shotrelay.text import printable
 _WINDOW = 32 * 2**20
 _LONGEST_BANNER = 2**20
 _ABANDONED_UPLOAD_SECONDS = 3600
+_CHECK_NETWORK = "if this repeats, check the node and its network connection"
 
 
 class RemoteNode:
@@ -75,12 +76,14 @@ class RemoteNode:
             return self._serve(path)
         except NoGreetingError as error:
             raise self._explained(
-                error, "set tools_dir to a place where programs may run"
+                error, "set tools_dir to a directory in which programs are allowed to run"
             ) from None
 
     def _explained(self, error: NoGreetingError, mend: str) -> ShotrelayError:
         if not self._session.transport.is_active():
-            return TemporaryError(f"{self.title}: the SSH connection broke", Code.SSH_UNREACHABLE)
+            return TemporaryError(
+                f"{self.title}: the SSH connection broke: {_CHECK_NETWORK}", Code.SSH_UNREACHABLE
+            )
         return ShotrelayError(f"{error}: in sites.{self.name}, {mend}", Code.AGENT_UNUSABLE)
 
     def _serve(self, path: str) -> Agent:
@@ -134,7 +137,8 @@ class RemoteNode:
             yield
         except (TimeoutError, paramiko.SSHException, OSError, EOFError) as error:
             raise TemporaryError(
-                f"{self.title}: the SSH connection broke: {error}", Code.SSH_UNREACHABLE
+                f"{self.title}: the SSH connection broke: {error}: {_CHECK_NETWORK}",
+                Code.SSH_UNREACHABLE,
             ) from None
 
 

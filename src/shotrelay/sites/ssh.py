@@ -50,7 +50,9 @@ def connect(name: str, site: Site, login: SshLogin | None) -> Session:
         dialler = _Dialler(name, site, config_file, read_config(config_file))
     except (OSError, ValueError, paramiko.SSHException) as error:
         raise ShotrelayError(
-            f"{name}: can't read {config_file}: {error}", Code.CONFIGURATION
+            f"{name}: can't read {config_file}: {error}: fix it, "
+            f"or set sites.{name}.ssh_config to another file",
+            Code.CONFIGURATION,
         ) from None
     with contextlib.ExitStack() as clients:
         hop = dialler.reach(login or _login(str(site.ssh)), clients)
@@ -104,7 +106,7 @@ class _Dialler:
             jumps = options["proxyjump"].split(",")
         if depth > _MOST_JUMPS:
             raise ShotrelayError(
-                f"{self.name}: ProxyJump goes in a circle: mend {self.config_file}",
+                f"{self.name}: ProxyJump forms a loop: fix {self.config_file}",
                 Code.CONFIGURATION,
             )
         via = self.reach(_login(jumps[-1]), clients, jumps[:-1], depth + 1) if jumps else None
@@ -182,8 +184,8 @@ class _Dialler:
             with contextlib.suppress(paramiko.SSHException, ValueError):
                 return kind.from_private_key(io.StringIO(login.private_key), login.passphrase)
         raise ShotrelayError(
-            f"{self.name}: the connection's private_key is no Ed25519, ECDSA or RSA key, "
-            "or its private_key_passphrase is wrong",
+            f"{self.name}: the connection's private_key is not an Ed25519, ECDSA or RSA key, "
+            f"or its private_key_passphrase is wrong: correct the Airflow connection",
             Code.CONFIGURATION,
         )
 
@@ -194,7 +196,11 @@ class _Dialler:
         shown = f"{self.name}: the host key of {hostname} ({{fingerprint}})"
         if login.host_key:
             typed = login.host_key if " " in login.host_key else f"ssh-rsa {login.host_key}"
-            return parse_key(typed), f"{shown} isn't the connection's host_key: find out why"
+            return (
+                parse_key(typed),
+                f"{shown} isn't the connection's host_key: ask the site why, "
+                f"before you change the Airflow connection",
+            )
         files = options.get("userknownhostsfile", "~/.ssh/known_hosts").split()
         files = [self.site.known_hosts] if self.site.known_hosts else files
         entry = options.get("hostkeyalias") or (hostname if port == 22 else f"[{hostname}]:{port}")

@@ -3,8 +3,10 @@
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import ShotrelayError, TemporaryError
 
-CHANGED = Fault(Code.CHANGED, "it changed while it was read: the next scan picks it up")
-GONE = Fault(Code.GONE, "it vanished before it was read: the next scan notes that")
+CHANGED = Fault(
+    Code.CHANGED, "it changed while it was read: the next scan will find the new version"
+)
+GONE = Fault(Code.GONE, "it vanished before it was read: the next scan will record that")
 
 
 class ObjectError(ShotrelayError):

@@ -35,7 +35,7 @@ _AWS = "https://s3.{region}.amazonaws.com"
 _HEADS_AT_ONCE = 16
 _PAGE_TRIES = 6
 _FEW_FOLDERS = 4
-_PASSING_CODES = {"SlowDown", "RequestTimeout", "Throttling", "ExpiredToken"}
+_TEMPORARY_CODES = {"SlowDown", "RequestTimeout", "Throttling", "ExpiredToken"}
 _CUT_SHORT = "S3's answer was cut short or damaged"
 _BROKEN_BODY = (
     boto_errors.IncompleteReadError,
@@ -131,7 +131,7 @@ class Bucket:
         first = next(self._pages(self._prefix, cancel, MaxKeys=20))
         files = [found for found in first["Objects"] if found.size]
         if not files:
-            return f"{self._source.url} can be listed, and starts with no file"
+            return f"{self._source.url} can be listed, but its first keys include no file to read"
         with self._explained():
             self._client.head_object(Bucket=self.name, Key=files[0].key)
         return f"{self._source.url} can be listed and read"
@@ -196,7 +196,7 @@ class Bucket:
 
     def read(self, key: bytes, token: str, size: int, piece: int) -> Generator[bytes, None, None]:
         """Yield an object's bytes in pieces. They come from one response, so from one version."""
-        with self._explained(), _blamed_on_the_object():
+        with self._explained(), _as_object_errors():
             found = self._client.get_object(Bucket=self.name, Key=self.whole_key(key))
             with closing(found["Body"]) as body:
                 if not _head(found).has(token) or found.get("ContentLength", size) != size:
@@ -222,7 +222,7 @@ class Bucket:
     ) -> Iterator[Any]:
         """Yield a listing's pages. Once the server has `answered`, temporary errors are retried."""
         answered = answered or threading.Event()
-        patiently = tenacity.Retrying(
+        retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(
                 lambda error: isinstance(error, TemporaryError) and answered.is_set()
             ),
@@ -233,7 +233,7 @@ class Bucket:
         )
         while True:
             cancel.check()
-            page = patiently(self._page, prefix, options)
+            page = retrying(self._page, prefix, options)
             answered.set()
             yield page
             if not page["IsTruncated"]:
@@ -252,7 +252,7 @@ class Bucket:
 
     def _no_listing(self) -> TemporaryError:
         return TemporaryError(
-            f"{self._source.url}: the answer is no whole S3 listing: "
+            f"{self._source.url}: the server's answer is not a complete S3 listing: "
             f"check {self._key}.endpoint_url",
             Code.S3_UNAVAILABLE,
         )
@@ -276,7 +276,7 @@ class Bucket:
             raise UsageError(f'{self._key}.region: write it like "ap-northeast-1"') from None
         except ValueError:
             raise UsageError(
-                f"{self._key}.endpoint_url: a host's name has only letters, digits, - and ."
+                f"{self._key}.endpoint_url: a host name may contain only letters, digits, - and ."
             ) from None
 
     @contextmanager
@@ -287,8 +287,8 @@ class Bucket:
         except boto_errors.ClientError as error:
             status, code = _status(error), _code(error)
             answer = f"{url}: S3 answers {status} {printable(code)}"
-            if _is_passing(error):
-                raise TemporaryError(answer, Code.S3_UNAVAILABLE) from None
+            if _is_temporary(error):
+                raise TemporaryError(f"{answer}: try again later", Code.S3_UNAVAILABLE) from None
             if status == 404:
                 mend = f"check the bucket's name in {key}.url"
             elif status not in (401, 403):
@@ -301,8 +301,8 @@ class Bucket:
             raise ShotrelayError(f"{answer}: {mend}", refusal) from None
         except boto_errors.NoCredentialsError:
             raise ShotrelayError(
-                f"{url}: there are no AWS credentials: give some through the AWS chain or "
-                f"{key}.aws_conn_id, or set {key}.anonymous = true for a public bucket",
+                f"{url}: there are no AWS credentials: set the AWS_* variables, ~/.aws/credentials "
+                f"or {key}.aws_conn_id, or set {key}.anonymous = true for a public bucket",
                 Code.S3_DENIED,
             ) from None
         except _BROKEN_CONNECTION as error:
@@ -311,7 +311,9 @@ class Bucket:
                 Code.S3_UNAVAILABLE,
             ) from None
         except boto_errors.BotoCoreError as error:
-            raise ShotrelayError(f"{url}: {printable(str(error))}", Code.S3_REFUSED) from None
+            raise ShotrelayError(
+                f"{url}: {printable(str(error))}: check the AWS settings and {key}", Code.S3_REFUSED
+            ) from None
 
 
 def store_access(site: Site, login: AwsLogin | None) -> tuple[str, str, Credentials]:
@@ -329,16 +331,22 @@ def store_access(site: Site, login: AwsLogin | None) -> tuple[str, str, Credenti
         return url, region, Credentials(keys.access_key, keys.secret_key, keys.token)
     except boto_errors.NoCredentialsError:
         raise ShotrelayError(
-            f"{site.store}: there are no AWS credentials: give some through the AWS chain, "
-            "or the site's store_conn_id",
+            f"{site.store}: there are no AWS credentials: set the AWS_* variables, "
+            f"~/.aws/credentials or the site's store_conn_id",
             Code.S3_DENIED,
         ) from None
     except _BROKEN_CONNECTION as error:
         raise TemporaryError(
-            f"{site.store}: {printable(str(error))[:300]}", Code.S3_UNAVAILABLE
+            f"{site.store}: {printable(str(error))[:300]}: "
+            f"check the network and the site's store_endpoint_url",
+            Code.S3_UNAVAILABLE,
         ) from None
     except (boto_errors.BotoCoreError, boto_errors.ClientError, ValueError) as error:
-        raise ShotrelayError(f"{site.store}: {printable(str(error))}", Code.S3_REFUSED) from None
+        raise ShotrelayError(
+            f"{site.store}: {printable(str(error))}: check the AWS settings, "
+            f"and the site's store_region and store_endpoint_url",
+            Code.S3_REFUSED,
+        ) from None
 
 
 def _s5cmd_server(
@@ -384,7 +392,7 @@ def _head(found: Any) -> Head:
 
 
 @contextmanager
-def _blamed_on_the_object() -> Iterator[None]:
+def _as_object_errors() -> Iterator[None]:
     try:
         yield
     except _BROKEN_BODY:
@@ -400,15 +408,15 @@ def _blamed_on_the_object() -> Iterator[None]:
             raise ObjectError(
                 f"{answer}; it is archived, so restore it at the source", Code.ARCHIVED
             ) from None
-        if _is_passing(error):
+        if _is_temporary(error):
             raise
         raise ObjectError(
             f"{answer}: check that the source's credentials may read it", Code.S3_DENIED
         ) from None
 
 
-def _is_passing(error: boto_errors.ClientError) -> bool:
-    return _status(error) >= 500 or _status(error) in (408, 429) or _code(error) in _PASSING_CODES
+def _is_temporary(error: boto_errors.ClientError) -> bool:
+    return _status(error) >= 500 or _status(error) in (408, 429) or _code(error) in _TEMPORARY_CODES
 
 
 def _code(error: boto_errors.ClientError) -> str:

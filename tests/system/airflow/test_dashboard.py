@@ -220,7 +220,7 @@ def test_bad_input_gets_one_line(filled):
             ("retry", {}, "name a problem"),
             ("retry", {"seen_at": "2999-01-01T00:00Z", "seen": 1}, "more problems match"),
             ("retry", {"handle": "none"}, "there is no problem none"),
-            ("acknowledge", {"handle": "", "reason": "x", "until": "soon"}, "is no date"),
+            ("acknowledge", {"handle": "", "reason": "x", "until": "soon"}, "is not a date"),
             ("backfill", {"source": "shared"}, "at least one site"),
             ("backfill", {"source": "shared", "to": ["nii"], "shots": "9-1"}, "runs backwards"),
         ):
@@ -308,7 +308,7 @@ def test_an_editor_pauses_and_acknowledges_in_either_theme(filled, browser):
         dialog.get_by_label("Why it can wait").fill(SCRIPT)
         dialog.get_by_label("Until").fill("2001-01-01")
         dialog.get_by_role("button", name="Acknowledge").click()
-        expect(dialog.get_by_role("alert")).to_contain_text("is past")
+        expect(dialog.get_by_role("alert")).to_contain_text("is in the past")
         dialog.get_by_label("Until").fill("3d")
         dialog.get_by_role("button", name="Acknowledge").click()
         frame.get_by_role("link", name="Acknowledged 1").click()

@@ -26,7 +26,7 @@ MOST_DAMAGED = 10_000
 MOST_OTHERS = 1000
 """The same limit for each other kind of finding. Receipts have no limit."""
 
-_MORE = "the audit found more than is listed here: its --json has it all"
+_MORE = "the audit found more than is listed here: `shotrelay audit --json` lists everything"
 _PAGE = 10_000
 _COUNTS = {"receipts" if flaw == Flaw.RECEIPT else flaw.value: flaw for flaw in Flaw}
 """The audit's column that counts each flaw."""

@@ -33,7 +33,10 @@ from shotrelay.catalog.models import (
 )
 from shotrelay.catalog.models.audit import Finding, Flaw, Reading
 
-UNKNOWN = "the catalog doesn't know it: remove it, or `shotrelay adopt` it if it is the source's"
+UNKNOWN = (
+    "the catalog doesn't know this file: remove it or, if it is a "
+    "copy of a source's file, run `shotrelay adopt`"
+)
 
 _HASHED = b"%shotrelay%key-"
 

@@ -42,7 +42,8 @@ def parse_end(typed: str, zone: tzinfo | None = None) -> datetime:
             end = datetime.fromisoformat(typed)
         return (end if end.tzinfo else end.replace(tzinfo=zone)).astimezone(UTC)
     raise UsageError(
-        f"until: '{printable(typed)}' is no date; write it like 2031-03-31, 2031-03-31T09:00 or 14d"
+        f"until: '{printable(typed)}' is not a date; write it like 2031-03-31, "
+        f"2031-03-31T09:00 or 14d"
     )
 
 
@@ -52,10 +53,12 @@ def acknowledge(
     """Acknowledge the problems that match now. Returns the number of their handles."""
     reason = printable(reason.strip())
     if not 0 < len(reason) <= LONGEST_REASON:
-        raise UsageError(f"reason: say why it can wait, in at most {LONGEST_REASON:,} characters")
+        raise UsageError(
+            f"reason: say why the problem can wait, in at most {LONGEST_REASON:,} characters"
+        )
     if until <= db.execute(sa.select(sa.func.now())).scalar_one():
         raise UsageError(
-            f"until: {until.astimezone():%Y-%m-%d %H:%M %Z} is past; give a later date"
+            f"until: {until.astimezone():%Y-%m-%d %H:%M %Z} is in the past; give a later date"
         )
     _refuse_questions(db, which)
     db.execute(sa.delete(Acknowledgement).where(~_IN_FORCE))

@@ -32,16 +32,17 @@ def problems(
         query = sa.select(sa.func.count()).where(*wanted, ~holdings.verified_at(site))
         if number := db.execute(query).scalar_one():
             reason = (
-                f"{site} has {text.count(number, 'file')} that only matched by size, and can't "
-                f"be called verified: `shotrelay adopt {source} --site {site}` looks for a "
-                "checksum again, and with --fetch-unproven the next sync fetches the rest"
+                f"{site} has {text.count(number, 'file')} that only matched by "
+                f"size, which doesn't count as verified. Run `shotrelay adopt {source} --site "
+                f"{site}` to look for checksums again, "
+                f"and add --fetch-unproven to have the next sync copy the rest"
             )
             yield Problem(source, Step.PLAN, Code.UNPROVEN, reason, site, plan_id=plan_id)
 
 
 def give_up(db: sa.Connection, source: str, site: str, selection: Selection) -> int:
     """Count the selected unproven copies as missing from now on. Returns how many there are."""
-    reason = sa.literal("it only matched by size, and is to be fetched")
+    reason = sa.literal("it only matched by size, so the next sync copies it again")
     rows = at(source, site).add_columns(Replica.id, reason)
     rows = rows.join(Revision, Revision.id == Member.revision_id).where(rules.selected(selection))
     new = insert(Exception_).from_select(["revision_id", "replica_id", "reason"], rows)

@@ -20,7 +20,7 @@ from shotrelay.catalog.database import Catalog, version
 from shotrelay.catalog.delivery import replicas
 from shotrelay.catalog.models import SCHEMA
 from shotrelay.catalog.sites import ownership
-from shotrelay.errors import ShotrelayError, TemporaryError
+from shotrelay.errors import ShotrelayError, TemporaryError, fix_for_limit
 from shotrelay.text import printable
 
 _COPY = re.compile(rb"COPY .* FROM stdin;\n")
@@ -56,8 +56,10 @@ def dump(catalog: Catalog, into: Path, pg_dump: str | None, cancel: Cancel) -> N
         if process.returncode:
             why = complaint()
             if "version mismatch" in why:
-                raise ShotrelayError(f"{why}: set backup.pg_dump to one as new as the server")
-            raise TemporaryError(f"the backup failed: {why}")
+                raise ShotrelayError(
+                    f"{why}: set backup.pg_dump to a pg_dump that is at least as new as the server"
+                )
+            raise TemporaryError(f"the backup failed: {why}: fix that, and try again")
 
 
 def has_content(db: sa.Connection) -> bool:
@@ -84,18 +86,23 @@ def load(db: sa.Connection, archive: Path, pg_dump: str | None) -> None:
         assert process.stdout
         whole = _execute(_driver(db), iter(process.stdout))
         if process.wait() or not whole:
-            raise ShotrelayError(f"{archive} is no whole backup ({complaint()}): choose another")
+            raise ShotrelayError(
+                f"{archive} is not a complete backup ({complaint()}): choose another"
+            )
     db.execute(sa.text("SET search_path = public"))
     if version(db) is None:
         raise ShotrelayError(
-            f"{archive} holds no catalog: choose one of `shotrelay catalog backup`"
+            f"{archive} holds no catalog: choose a file that `shotrelay catalog backup` wrote"
         )
 
 
 def distrust_sites(db: sa.Connection) -> None:
     """After a restore, cancel the unfinished volumes and count no store until it is checked."""
     replicas.cancel_volumes(db, "the catalog was restored from a backup", sa.true())
-    reason = "the catalog was restored, and has yet to look at the store: rebuild it, or sync"
+    reason = (
+        "the store hasn't been checked since the catalog was restored: "
+        "run `shotrelay catalog rebuild` or `shotrelay sync`"
+    )
     ownership.doubt_all(db, reason)
 
 
@@ -153,9 +160,8 @@ def _running(
         try:
             process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stderr=errors, **options)
         except OSError as error:
-            raise ShotrelayError(
-                f"can't run {argv[0]}: {error.strerror}: check backup.pg_dump"
-            ) from None
+            fix = fix_for_limit(error) or "check backup.pg_dump"
+            raise ShotrelayError(f"can't run {argv[0]}: {error.strerror}: {fix}") from None
         with process:
             try:
                 yield process, complaint

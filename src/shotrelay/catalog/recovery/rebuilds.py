@@ -1,7 +1,7 @@
-"""Takes a store's receipts into the catalog. It only adds, a whole replica at a time.
+"""Adds a store's receipts to the catalog, one replica at a time.
 
-The ids in a manifest are those of a catalog that may be lost, and count for nothing. A volume is
-known by its name, and a revision by its key and change token, as in a scan.
+The ids in a manifest come from a catalog that may be lost, so they are ignored. A volume is matched
+by its name, and a revision by its key and change token, as in a scan.
 """
 
 from collections.abc import Collection, Sequence
@@ -57,7 +57,7 @@ class Listed(NamedTuple):
     absent: str | None
     """Why the store doesn't hold it."""
     lost: bool
-    """The store once did."""
+    """The store held it earlier."""
     closed: int
     """The bits of `mode` that the source has taken away since."""
 
@@ -131,7 +131,7 @@ def record_store(db: sa.Connection, site: str, store_id: str) -> None:
 
 
 def known(db: sa.Connection, source: str, site: str) -> list[str]:
-    """The volumes of which the catalog knows more than their receipts at the site can tell."""
+    """The volumes whose receipts at the site would tell the catalog nothing new."""
     query = sa.select(Volume.name).join(Replica)
     return list(db.scalars(query.where(Volume.source == source, Replica.site == site, _SETTLED)))
 
@@ -142,7 +142,7 @@ def exclude_scans(db: sa.Connection, sources: Sequence[str]) -> None:
 
 
 def take_in(db: sa.Connection, receipt: Receipt) -> Tally | None:
-    """What the site gains. None if the catalog has that replica, or other work by its name."""
+    """Add a receipt, and return what the site gains. None if its volume is already known there."""
     exclude_scans(db, [receipt.source])
     plans.exclude_planners(db, receipt.source)
     volume = db.execute(sa.select(Volume).where(Volume.name == receipt.volume)).one_or_none()
@@ -173,7 +173,7 @@ def take_in(db: sa.Connection, receipt: Receipt) -> Tally | None:
 
 
 def forget_shots(db: sa.Connection, source: str) -> None:
-    """A store may show newer versions of them. The next scan gives each a newer one still."""
+    """Forget the source's shots, which may be newer in a store. The next scan renumbers them."""
     folders = (Shot.source == source, sa.func.substr(Shot.name, sa.func.length(Shot.name)) == b"/")
     # What a refused sync has scanned may have a lower sequence than its folder's record.
     was_read = sa.exists().where(Member.revision_id == Revision.id, Member.blake3.is_not(None))
@@ -202,7 +202,7 @@ def _match_members(db: sa.Connection, volume_id: int) -> None:
 
 
 def _match_revisions(db: sa.Connection, receipt: Receipt) -> None:
-    """Each file is its key's current revision, or else a new row: current if it is the newer."""
+    """Match each file with its key's current revision, or add a row, which is current if newer."""
     new = _listed.c
     its_key = (Revision.source == receipt.source, Revision.key == new.key, Revision.current)
     found = sa.select(Revision.id).where(*its_key).scalar_subquery()
@@ -214,7 +214,7 @@ def _match_revisions(db: sa.Connection, receipt: Receipt) -> None:
     was_read = sa.exists().where(Member.revision_id == Revision.id, Member.blake3.is_not(None))
     same_look = (Revision.size == new.size) & (Revision.mtime_ns == new.mtime_ns)
     newer |= ~alike & (same_look | (Revision.size == 0)) & ~was_read.correlate(Revision)
-    # Or a later delivery of it would count as late in this store.
+    # Otherwise this store would refuse a later delivery of it as late.
     db.execute(sa.update(Revision).where(paired, alike, newer).values(sequence=new.sequence))
     replaced = sa.select(Revision.id).where(paired, newer)
     db.execute(
@@ -242,7 +242,7 @@ def _match_revisions(db: sa.Connection, receipt: Receipt) -> None:
 
 
 def _add_volume(db: sa.Connection, receipt: Receipt) -> int:
-    """One that was only planned, in a catalog from a backup, takes the receipt's content."""
+    """Add the volume. One that a restored catalog had only planned gets the receipt's content."""
     sealed = _tally(receipt.files)._asdict() | {
         "image_size": receipt.image_size,
         "manifest_hash": receipt.manifest_hash,
@@ -259,7 +259,7 @@ def _add_volume(db: sa.Connection, receipt: Receipt) -> int:
 
 
 def _plan(db: sa.Connection, source: str) -> int:
-    """Like adopted copies, these came with no work of this catalog's."""
+    """The plan for rebuilt volumes. Like adopted ones, this catalog didn't deliver them."""
     known = sa.select(Plan.id).where(Plan.source == source, Plan.work == Work.ADOPTION)
     if not (plan_id := db.scalar(known.limit(1))):
         plan_id = plans.create(db, source, Work.ADOPTION).id
@@ -296,7 +296,7 @@ def _close(db: sa.Connection) -> None:
 
 
 def _record_paths(db: sa.Connection, receipt: Receipt) -> None:
-    """A folder may have taken a file's name, or given it back, since the catalog's backup."""
+    """Update the escaped paths. A file and a folder may have swapped names since the backup."""
     here = (EscapedPath.source == receipt.source, EscapedPath.site == receipt.site)
     present = (EscapedPath.key == _listed.c.key, _listed.c.absent.is_(None))
     db.execute(sa.delete(EscapedPath).where(*here, *present))

@@ -85,7 +85,10 @@ class Copy(BaseModel):
         try:
             whole = json.loads(text)
             if whole["format"] > FORMAT:
-                raise ShotrelayError(f"{site}: a newer shotrelay wrote its rules: install that one")
+                raise ShotrelayError(
+                    f"{site}: a newer shotrelay wrote the store's copy of the rules: "
+                    f"install that version"
+                )
             intact = _digest(whole["content"]) == whole["sha256"]
             return cls.model_validate(whole["content"]) if intact else None
         except (ValueError, KeyError, TypeError):

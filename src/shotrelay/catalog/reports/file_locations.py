@@ -166,5 +166,5 @@ def _explain(
                     own.get(site)
                     or replicas.get(site)
                     or next(iter(own.values()), None)
-                    or reasons[None].get(site, "not planned yet: the next sync will")
+                    or reasons[None].get(site, "not planned yet: the next sync will plan it")
                 )

@@ -52,15 +52,15 @@ _OF_MANY = {
     Accident.EMPTIED: "became empty",
     Accident.ROTTED: "changed their bytes under the same size and mtime",
     Accident.REPLACED: "were replaced by a link or a folder",
-    Accident.UNREAD: "were touched and can't be read",
+    Accident.UNREAD: "have a new ctime and can't be read",
 }
 _OF_ONE = {
     Accident.GONE: "it is gone from the source, or excluded",
     Accident.SHRANK: "it shrank at the source",
     Accident.EMPTIED: "it became empty at the source",
     Accident.ROTTED: "its bytes changed at the source, but its size and mtime did not",
-    Accident.REPLACED: "a file, folder or link has taken the place of another kind at the source",
-    Accident.UNREAD: "it was touched at the source, and can't be read to see if it is damaged",
+    Accident.REPLACED: "its type (file, folder or link) changed at the source",
+    Accident.UNREAD: "its ctime changed at the source, and it can't be read to check for damage",
 }
 _OLD = Revision.id == CHANGES.c.old_id
 _GONE = CHANGES.c.key.is_(None)

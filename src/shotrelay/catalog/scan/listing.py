@@ -1,4 +1,4 @@
-"""Takes a source's listing in through COPY, and diffs it in the database."""
+"""Loads a source's listing with COPY, and compares it with the catalog in the database."""
 
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from shotrelay.catalog.prefixes import Key, below_any, starts_with_any
 from shotrelay.catalog.totals import coverage
 
 LONGEST_KEY = 2600
-"""Bytes. A longer one doesn't fit into an index entry."""
+"""In bytes. A longer key doesn't fit into an index entry."""
 
 COLUMNS = {
     "key": "bytea",
@@ -62,14 +62,14 @@ DOUBTS = sa.Table(
     *(sa.Column("token", sa.Text), sa.Column("blake3", sa.LargeBinary)),
     prefixes=["TEMPORARY"],
 )
-"""The files that may no longer have their known hash. It is null where they can't be read."""
+"""The files to hash again, with their known hashes. The hash is null if one can't be read."""
 SETTLED = sa.Table(
     "settled",
     _temporary,
     *(sa.Column("start", sa.LargeBinary), sa.Column("end", sa.LargeBinary)),
     prefixes=["TEMPORARY"],
 )
-"""Ranges of keys in which the catalog already is as they were listed. `end` is outside."""
+"""Ranges of keys in which the catalog already matches the listing. `end` is exclusive."""
 
 
 @dataclass(frozen=True)
@@ -84,12 +84,12 @@ class Changes:
 
 @dataclass(frozen=True)
 class Scope:
-    """What a listing answers for."""
+    """The part of a source that a listing covers."""
 
     source: str
     campaigns: Collection[str] | None
     folders: Sequence[bytes] | None
-    """Each ends in `/`. Only a watcher lists single ones."""
+    """Each ends in `/`. Only a watcher lists single folders."""
     sequence: int
     began_at: datetime
     """What another scan has found since then is newer than this listing."""
@@ -142,14 +142,14 @@ def add(db: sa.Connection, rows: Iterable[Sequence[Any]]) -> None:
 
 @contextmanager
 def in_index_order(db: sa.Connection) -> Iterator[None]:
-    """A new source isn't in the statistics, and to the planner any index then looks as good."""
+    """Force the index on keys. A new source has no statistics, so the planner may pick another."""
     db.execute(sa.text("SET enable_sort = off"))
     yield
     db.execute(sa.text("RESET enable_sort"))
 
 
 def finish(db: sa.Connection, scope: Scope) -> None:
-    """After the last `add`."""
+    """Finish the listing, after the last `add`."""
     if scope.folders is not None:
         # A file or link that has taken a folder's place is listed under the folder's name.
         db.execute(sa.delete(LISTING).where(~scope.watched(LISTING.c.key)))
@@ -170,7 +170,7 @@ def compare(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> int:
 
 
 def keep_only_modes(db: sa.Connection, scope: Scope, closed: Mapping[bytes, int]) -> None:
-    """Undo the comparison of a directory's listing, but let the copies close with their source."""
+    """Undo the comparison, but keep the mode changes, so that copies close with their source."""
     db.rollback()
     _diff(db, scope, ())
     narrow(db, scope.source, closed)
@@ -178,7 +178,7 @@ def keep_only_modes(db: sa.Connection, scope: Scope, closed: Mapping[bytes, int]
 
 
 def narrow(db: sa.Connection, source: str, closed: Mapping[bytes, int]) -> None:
-    """No file at or below these keys, which can't be listed, has more than their modes."""
+    """Limit the modes of the files at or below these keys, which can't be listed."""
     lock(db, f"changes {source}")
     for key, mode in closed.items():
         within = Revision.key == key
@@ -211,7 +211,7 @@ def _diff(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> None:
 
 
 def _take_modes(db: sa.Connection, source: str) -> None:
-    """Who may read a file also changes with its folders, and that is no new revision."""
+    """Apply mode changes. A change that comes from a file's folders makes no new revision."""
     its = Revision.id == CHANGES.c.old_id
     in_place = CHANGES.c.same & (Revision.mode != CHANGES.c.mode)
     narrower = Revision.mode.bitwise_and(CHANGES.c.mode.bitwise_not()).bitwise_and(0o077) != 0
@@ -240,7 +240,7 @@ def _closing_around_losses(db: sa.Connection, closed: sa.Select[bytes]) -> set[b
 
 
 def _close_losses(db: sa.Connection, source: str, folder: bytes) -> None:
-    """While their loss is in question, they would keep the folder's copies open."""
+    """Narrow the modes of missing files, which would otherwise keep the folder's copies open."""
 
     def inside(key: Key) -> sa.ColumnElement[bool]:
         return below_any(key, [folder]) if folder else key.is_not(None)
@@ -271,7 +271,7 @@ def time_of(nanoseconds: sa.SQLColumnExpression[Any]) -> sa.ColumnElement[dateti
 def record(
     db: sa.Connection, scope: Scope, sequence: int, inserted: int = 0, into: Collection[str] = ()
 ) -> Changes:
-    """Make the catalog take what is left in CHANGES. Others were `inserted`, `into` campaigns."""
+    """Apply CHANGES to the catalog. `inserted` files were added earlier, `into` these campaigns."""
     listed, known = CHANGES.c.key.is_not(None), CHANGES.c.old_id.is_not(None)
     revised = sa.and_(listed, known, ~CHANGES.c.same)
     old = sa.update(Revision).where(Revision.id == CHANGES.c.old_id)
@@ -300,7 +300,7 @@ def _unsettled(db: sa.Connection, scope: Scope) -> sa.Subquery:
     """The revisions between the settled ranges, and any that is listed again."""
     lowest, highest = b"", b"\xff" * LONGEST_KEY
     if scope.campaigns is not None:
-        # Or the outer gaps would lead through all other campaigns.
+        # Otherwise the first and last gaps would cover all other campaigns.
         keys = _sortable(Revision.key)
         ends = db.execute(sa.select(sa.func.min(keys), sa.func.max(keys)).where(*scope.known()))
         lowest, highest = (bytes.fromhex(key or "") for key in ends.one())

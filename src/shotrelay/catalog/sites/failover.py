@@ -43,5 +43,5 @@ def evacuate(db: sa.Connection) -> None:
     admission.move(db, theirs, _on_lost_node(Replica), Replica.state == State.PLANNED)
     lost = db.scalars(sa.select(Replica.id).where(theirs, _stranded())).all()
     if lost:
-        replicas.cancel(db, "its node was lost: another volume brings its files", lost)
+        replicas.cancel(db, "its node was lost: its files will be sent in another volume", lost)
         plans.mark_outdated(db, Plan.source.in_(sources))

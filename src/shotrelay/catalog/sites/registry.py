@@ -34,8 +34,8 @@ def _register_source(db: sa.Connection, name: str, layout: str) -> None:
     elif known.layout != layout:
         if known.scanned_at:
             raise UsageError(
-                f"sources.{name}.layout: its files were catalogued as {known.layout}; "
-                "set that again, or give the source a new name"
+                f"sources.{name}.layout: the catalog has this source's files with the layout "
+                f"{known.layout}; change it back, or give the source a new name"
             )
         db.execute(sa.update(Source).where(Source.name == name).values(layout=layout))
 

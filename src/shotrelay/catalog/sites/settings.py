@@ -33,7 +33,7 @@ def record(db: sa.Connection, config: Config) -> None:
     ]
     for old, new in _mirror(db, SiteSetting, sites):
         if old["store"] != new["store"]:
-            reason = "its store has another path now, at which the next sync will look"
+            reason = "the store's path has changed: the next sync will check the new path"
             ownership.record_away(
                 db, new["name"], config.sources, dict.fromkeys(config.sources, reason)
             )

@@ -105,7 +105,8 @@ def _faults(errand: Errand) -> list[Fault]:
     return [
         Fault(
             _PORT_TAKEN,
-            f"keep sites.{receiver}.port free of other links and programs, or leave it out",
+            f"make sure that no other link or program uses sites.{receiver}.port, "
+            f"or remove that key",
             TemporaryError,
         ),
         Fault(
@@ -125,6 +126,6 @@ def _faults(errand: Errand) -> list[Fault]:
         ),
         Fault(
             "Login incorrect|support the DCSC|SSH client script not installed",
-            "install the Grid Community Toolkit's GridFTP at both ends, with its stock settings",
+            "install the Grid Community Toolkit's GridFTP at both ends, with its default settings",
         ),
     ]

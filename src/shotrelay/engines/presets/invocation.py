@@ -91,4 +91,7 @@ class Command:
                         f"{ended} ({printable(line)}): {fault.mend}", Code.ENGINE_FAILED
                     )
         said = printable("; ".join(lines[-3:])) or "it gave no reason"
-        return TemporaryError(f"{ended}: {said}", Code.ENGINE_FAILED)
+        return TemporaryError(
+            f"{ended}: {said}: if this repeats, test the link with `shotrelay doctor`",
+            Code.ENGINE_FAILED,
+        )

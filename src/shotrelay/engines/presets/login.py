@@ -105,8 +105,8 @@ def _faults(errand: Errand) -> list[Fault]:
         Fault(
             r"Permission denied \(|unable to authenticate|Too many authentication failures"
             "|(parse|read) private key|ssh-agent",
-            f"name a key at {dialler} that has no passphrase in identity_file of the link "
-            f"{ends.link.name}, and add its public half to authorized_keys at {listener}",
+            f"set identity_file of the link {ends.link.name} to a key at {dialler} that has no "
+            f"passphrase, and add its public key to authorized_keys at {listener}",
         ),
         Fault(
             "Host key verification failed|knownhosts:",
@@ -116,7 +116,7 @@ def _faults(errand: Errand) -> list[Fault]:
         ),
         Fault(
             "ssh: (connect to host|Could not resolve)|dial tcp",
-            f"check sites.{listener}.address, and that SSH gets through from {dialler}",
+            f"check sites.{listener}.address, and that {dialler} can reach it over SSH",
             TemporaryError,
         ),
         Fault(

@@ -8,7 +8,7 @@ from shotrelay.engines.presets.login import login
 _FAULTS = (
     Fault(
         "is your shell clean|protocol version mismatch",
-        "keep the shell's start-up files at the other end from printing",
+        "make sure that the shell's start-up files at the other end print nothing",
     ),
     Fault(r"unknown option|\(code [124]\)", "install rsync 3 at both ends"),
 )
