@@ -19,7 +19,7 @@ DOC = """
 Lists every store, reads again the part that was read longest ago, and repairs what is missing or
 corrupt from the nearest good copy.
 
-**Green means that no damage is left.** The log of a site's `audit` names what it found. If over
+**The run succeeds if no damage is left.** The log of a site's `audit` names what it found. If over
 10% of a store seems gone, `approve` asks before anything is recorded or moved.
 """
 

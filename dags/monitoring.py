@@ -1,4 +1,4 @@
-"""The DAGs that keep people informed."""
+"""The DAGs that measure the sites and send the daily summary."""
 
 from airflow.sdk import DAG
 
@@ -10,12 +10,12 @@ MONITOR_DOC = """
 Keeps the Replication page and the metrics fresh: each hour it reads the configuration, and
 measures the spool and store of every site that isn't paused.
 
-A site that is down doesn't turn it red. The page and the log of `survey` name the fault.
+A site that is down doesn't fail the run. The page and the log of `survey` show the error.
 """
 SUMMARY_DOC = """
 Sends the last 24 hours, and what needs a person, to the notifiers under `[notify]`.
 
-Trigger it to test them. **Red means that a notifier is broken**, and the log says which and why.
+Trigger it to test them. **The run fails if a notifier is broken**, and the log says which and why.
 """
 
 with DAG(

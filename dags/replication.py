@@ -53,27 +53,31 @@ LIVE_DEFAULTS = TASK_DEFAULTS | {"pool": LIVE_POOL, "priority_weight": 1000}
 SYNC_DOC = """
 Scans the source, and delivers its new and revised files to every site that wants them.
 
-**Green means that all it planned is verified.** The log of `report` says what arrived, and links
-to any delivery that failed. To try again, trigger a new run: it moves only what is still missing.
+**The run succeeds if all that it planned is verified.** The log of `report` says what arrived, and
+links to any delivery that failed. To try again, trigger a new run. It moves only what is missing.
 """
 BACKFILL_DOC = """
 Adds a standing rule, such as "cycles 7 and 19-21 belong at rec", and delivers what it asks for.
 Trigger it with **Dry run** first: the log of `plan` then forecasts size, time and cost.
 
-It yields to the nightly sync, and starts again by itself while its rule isn't filled. To stop it,
+The nightly sync goes first. A backfill starts again by itself until it is finished. To stop it,
 drop the rule with `shotrelay rules drop`.
 """
 LIVE_DOC = """
 Starts by itself when shots are complete, and delivers them ahead of all other work.
 
-**Green means that they are verified in time**, at every site that isn't paused. `deadline` fails
-the moment that one is late, while the delivery goes on. A shot that didn't arrive, or that changed
-again on the way, gets a new run by itself.
+**The run succeeds if they are verified in time** at every site that isn't paused. `deadline` fails
+as soon as one is late, while the delivery goes on. A shot that didn't arrive, or that changed on
+the way, gets a new run by itself.
 """
 DELIVER_DOC = """
 One run brings one volume to one site, and skips the steps that don't apply there.
 
 The sync starts these runs as spool space and links become free. Don't trigger them by hand.
+"""
+LIVE_DELIVER_DOC = """
+To save time, `transfer` also publishes a live volume. `publish` then emits the asset event, and
+publishes only if `transfer` could not.
 """
 
 
@@ -147,12 +151,12 @@ def approve_and_deliver(
 def deliver_dag(name: str, *, live: bool = False) -> DAG:
     with DAG(
         deliver_dag_id(name, live),
-        # The catalog's `admit` is the real limit.
+        # These are high, because the catalog's `admit` limits the runs.
         max_active_runs=256,
         max_active_tasks=256,
         # Finishing a volume comes before starting another.
         default_args=(LIVE_DEFAULTS if live else TASK_DEFAULTS) | {"weight_rule": "upstream"},
-        doc_md=DELIVER_DOC,
+        doc_md=DELIVER_DOC + LIVE_DELIVER_DOC if live else DELIVER_DOC,
         tags={"shotrelay", name},
         **DAG_DEFAULTS,
     ) as dag:

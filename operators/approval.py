@@ -1,4 +1,4 @@
-"""Puts a plan above `confirm_above` to a person, in the Airflow UI."""
+"""Asks a person in the Airflow UI to approve a plan above `confirm_above`."""
 
 from collections.abc import Sequence
 from typing import Any

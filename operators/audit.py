@@ -53,21 +53,21 @@ class AuditOperator(_OfSite):
         full = bool(task["params"].get("full")) if self.full is None else self.full
         found = _audit(ctx, self.site, full, approved=False)
         following = self.get_flat_relatives(upstream=False)
-        askers = [t.task_id for t in following if isinstance(t, ApproveAuditOperator)]
-        menders = [t.task_id for t in following if isinstance(t, RepairOperator)]
-        if found.awaits and not askers:
+        approvals = [t.task_id for t in following if isinstance(t, ApproveAuditOperator)]
+        repairs = [t.task_id for t in following if isinstance(t, RepairOperator)]
+        if found.awaits and not approvals:
             raise ShotrelayError(f"{found.awaits}: check its disks, or audit it with --yes")
         if not found.awaits:
             if not any(isinstance(t, ConcludeAuditOperator) for t in following):
                 _fail_if_damaged(ctx, self.site)
             damaged = found.missing + found.corrupt + found.receipts > found.repaired
             damaged = damaged or bool(_open_problems(ctx, self.site))
-            runs.skip(askers if damaged else askers + menders)
+            runs.skip(approvals if damaged else approvals + repairs)
         return {name: getattr(found, name) for name in _COUNTS}
 
 
 class ApproveAuditOperator(OpensContext, HITLOperator):
-    """Asks in the UI where too much of a store seems gone, and then lets the audit go on.
+    """Asks for approval in the UI if too much of a store seems lost, and then continues the audit.
 
     :param site: the site's name in the configuration.
     """
@@ -83,12 +83,12 @@ class ApproveAuditOperator(OpensContext, HITLOperator):
         with self.opened(context) as ctx:
             audit = self._unfinished(ctx)
             if not audit.awaits:
-                # It was approved, and then the try failed.
+                # An earlier try was approved, and failed afterwards.
                 _audit(ctx, self.site, audit.full, approved=True)
                 return None
         self.body = (
-            f"{audit.awaits}. Check its disks and mounts first. If you approve, the store is "
-            "looked at again, and what is still gone counts as lost and is repaired."
+            f"{audit.awaits}. Check its disks and mounts first. If you approve, the audit checks "
+            "the store again. Files that are still gone then count as lost, and are repaired."
         )
         return super().execute(context)
 
@@ -106,7 +106,10 @@ class ApproveAuditOperator(OpensContext, HITLOperator):
         if not audit or audit.finished_at:
             raise AirflowSkipException("the site's last audit needs no approval")
         if audit.holder != ctx.holder:
-            raise ShotrelayError(f"a later audit of {self.site} has taken this one's place")
+            raise ShotrelayError(
+                f"a later audit of {self.site} has replaced this one: answer the question in that "
+                "run"
+            )
         return audit
 
 
@@ -118,7 +121,7 @@ class _AfterAudit(_OfSite):
 
 
 class RepairOperator(_AfterAudit):
-    """Mends receipts and modes, and plans the repair of files. Returns the plans' ids.
+    """Repairs receipts and modes, and plans the repair of files. Returns the plans' ids.
 
     :param site: the site's name in the configuration.
     """
@@ -158,8 +161,8 @@ def _open_problems(ctx: Context, site: str) -> int:
 
 
 def _fail_if_damaged(ctx: Context, site: str) -> None:
-    if standing := _open_problems(ctx, site):
+    if count := _open_problems(ctx, site):
         raise ShotrelayError(
-            f"{site} has {text.count(standing, 'open problem')}: `shotrelay problems` lists them, "
-            f"and `shotrelay audit {site} --repair` mends what it can"
+            f"{site} has {text.count(count, 'open problem')}: `shotrelay problems` lists them, "
+            f"and `shotrelay audit {site} --repair` repairs what it can"
         )

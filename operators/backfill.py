@@ -51,7 +51,7 @@ def form(config: Config, source: str) -> dict[str, Param]:
 
 
 def waiting_rules(source: str, config: str | None = None) -> Asset:
-    """Has an event for each rule that no run is filling: a detached one, or one due a retry."""
+    """An asset with an event for each backfill that needs a run: it was detached, or is retried."""
     watcher = AssetWatcher(name=f"{source}_rules", trigger=RuleTrigger(source, config))
     return Asset(f"{source}_backfill_waiting", watchers=[watcher])
 
@@ -66,7 +66,7 @@ def _requested(ctx: Context, source: str, task: TaskContext) -> Rule:
         to, priority = typed.get("to") or [], typed.get("priority", rules.USUAL_PRIORITY)
         sites = [to] if isinstance(to, str) else to
         return backfill.wish(ctx.config, source, sites, **parts, priority=priority)
-    # Airflow may fold several events into one run. The others' rules come up again.
+    # Airflow may give one run several events. The other rules get a new event later.
     rule_id = min(waiting)
     with ctx.catalog.transaction() as db:
         if rule := rules.get(db, rule_id):
@@ -102,7 +102,9 @@ class BackfillPlanOperator(PlanOperator):
             for line in expected.summary():
                 log.info("%s", line)
             if not expected.ok:
-                raise ShotrelayError("the backfill wouldn't get through: see the forecast above")
+                raise ShotrelayError(
+                    "the backfill cannot deliver all its files: the forecast above says why"
+                )
             raise AirflowSkipException("it was a dry run")
         rule = requested if requested.id else backfill.add(ctx, requested, attended=True)
         with claiming_rule(ctx, rule.id):

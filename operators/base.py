@@ -35,7 +35,7 @@ class OpensContext(BaseOperator):
 
     @contextmanager
     def opened(self, task: TaskContext) -> Iterator[Context]:
-        """Only a passing error leaves Airflow free to retry."""
+        """Opens a step's context. Airflow retries the task only after a temporary error."""
         if celery_redelivers(self.executor):
             log.warning(
                 "Airflow may end this try if it outlasts Celery's visibility_timeout: "
@@ -51,7 +51,8 @@ class OpensContext(BaseOperator):
             ) as ctx:
                 yield replace(ctx, smallest_volume=_SMALLEST_VOLUME)
         except VersionError as error:
-            # The wheel and `catalog upgrade` never come at the same moment. This costs no retry.
+            # The package and the catalog are never upgraded at the same moment, so wait for the
+            # other one. Rescheduling uses up no retry.
             if task["task_reschedule_count"] >= _LONGEST_UPGRADE / _BETWEEN_LOOKS:
                 raise AirflowFailException(str(error)) from None
             log.warning("Waiting for the upgrade: %s", error)
@@ -85,7 +86,7 @@ class StepOperator(OpensContext):
 
 @contextmanager
 def claiming_rule(ctx: Context, rule_id: int | None) -> Iterator[None]:
-    """Keeps Airflow from starting another run for a backfill's rule, until the next task is due."""
+    """Keeps Airflow from starting another run for a backfill, until this run's next task is due."""
     if not rule_id:
         yield
         return
@@ -102,7 +103,7 @@ def claiming_rule(ctx: Context, rule_id: int | None) -> Iterator[None]:
 
 
 class ProgressLog:
-    """A line every few seconds, with the rate since the line before."""
+    """Logs progress every few seconds, with the rate since the previous line."""
 
     def __init__(self) -> None:
         self._time = time.monotonic()

@@ -1,4 +1,4 @@
-"""What all of shotrelay's DAGs and tasks have in common, whatever the Airflow's own defaults."""
+"""The settings of all of shotrelay's DAGs and tasks. They override Airflow's defaults."""
 
 from datetime import timedelta
 from typing import Any
@@ -22,7 +22,7 @@ TASK_DEFAULTS: dict[str, Any] = {
 DAG_DEFAULTS: dict[str, Any] = {
     "catchup": False,
     "is_paused_upon_creation": False,
-    # One site that is down would get the deliveries to all others paused.
+    # Otherwise one site that is down would make Airflow pause the deliveries to all sites.
     "max_consecutive_failed_dag_runs": 0,
     "on_failure_callback": notify_failed_run,
 }

@@ -46,13 +46,13 @@ class ReplicaOperator(StepOperator):
         return int(str(named))
 
     def refuse_other_sources(self, ctx: Context, task: TaskContext) -> None:
-        """The right to trigger one source's DAG gives none over another's work."""
+        """Raises for another source's replica: a user may be allowed to trigger only this DAG."""
         with ctx.catalog.transaction() as db:
             replica = replicas.get(db, self.replica_id(task))
         if self.source not in (None, replica.source):
             raise ShotrelayError(
-                f"replica {replica.id} isn't one of {self.source}: "
-                "trigger the source's sync DAG instead",
+                f"replica {replica.id} does not belong to {self.source}: trigger the source's "
+                "sync DAG instead",
                 Code.BAD_REQUEST,
             )
 
@@ -80,7 +80,7 @@ class _ReplicaStepOperator(ReplicaOperator):
         publish_early(ctx, replica, after=self.performs)
 
     def _tasks_to_skip(self, steps_left: Sequence[Step], passed_on: bool) -> Iterator[str]:
-        """The next tasks that would have nothing to do. Skipping saves a process for each."""
+        """The following tasks that have nothing to do. Skipping them saves a process for each."""
         for task in self.downstream_list:
             if task.upstream_task_ids != {self.task_id}:
                 continue
@@ -106,7 +106,7 @@ class PackVolumeOperator(_ReplicaStepOperator):
 
 
 class TransferOperator(_ReplicaStepOperator):
-    """Brings the image over the link."""
+    """Sends the image over the link. For live work, see `steps.deliver.live_shortcuts`."""
 
     performs = Step.TRANSFER
     ui_color = "#d3e8fb"
@@ -124,7 +124,7 @@ class PublishOperator(_ReplicaStepOperator):
         self.outlets = [*self.outlets, DELIVERED]
 
     def perform(self, ctx: Context, task: TaskContext) -> bool:
-        """Also where an earlier try verified the volume, and died before it could say so."""
+        """Emits the event even if an earlier try, or the task transfer, has verified the volume."""
         super().perform(ctx, task)
         with ctx.catalog.transaction() as db:
             replica = replicas.get(db, self.replica_id(task))
@@ -133,7 +133,7 @@ class PublishOperator(_ReplicaStepOperator):
         if replica.state != State.VERIFIED:
             return False
         if not shown:
-            # The publish that completes its shot will tell.
+            # All its files are still hidden. The publish that completes their shot emits the event.
             return True
         about: dict[str, Any] = {
             "volume": replica.volume,
@@ -148,7 +148,7 @@ class PublishOperator(_ReplicaStepOperator):
 
 
 class ReleaseOperator(ReplicaOperator):
-    """Frees the spools, and gives up a replica that didn't finish. Use it `as_teardown()`."""
+    """Frees the spools, and marks an unfinished replica as failed. Use it `as_teardown()`."""
 
     def step(self, ctx: Context, task: TaskContext) -> None:
         self.refuse_other_sources(ctx, task)

@@ -1,4 +1,4 @@
-"""Tells people of a task or a run that has failed for good."""
+"""Notifies people when a task or a run has failed and will not be retried."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 def notify_failure(task: TaskContext) -> None:
-    """A task's `on_failure_callback`. What goes wrong here is only logged."""
+    """A task's `on_failure_callback`. An error in sending is only logged."""
     failed, error = task["ti"], task.get("exception")
     _notify(
         task,
@@ -42,14 +42,14 @@ def notify_failure(task: TaskContext) -> None:
 
 
 def notify_failed_run(run: TaskContext) -> None:
-    """A DAG's `on_failure_callback`, for a task that was killed: Airflow runs none for that."""
+    """A DAG's `on_failure_callback`. It covers killed tasks, for which Airflow runs no callback."""
     dag_id = run["dag"].dag_id
     started_at = getattr(run.get("dag_run"), "start_date", None) or datetime.now(UTC)
     _notify(
         run,
         topic=dag_id,
         subject=f"a run of {dag_id} failed",
-        reason="No task has said why. One may have been killed, as for lack of memory.",
+        reason="No task reported an error. One may have been killed because memory ran out.",
         path=urls.run_path(dag_id, run["run_id"]),
         unless_told_since=started_at,
     )
@@ -76,7 +76,7 @@ def _notify(
     def claim(db: Connection) -> int | None:
         if _is_acknowledged(db, context):
             return None
-        # A message from before the run may have held back that of its task.
+        # The task's own message may have been suppressed as a repeat of one before this run.
         if unless_told_since and notifications.any_since(db, f"{topic}.", unless_told_since - wait):
             return None
         return notifications.claim(db, topic, wait)
@@ -87,7 +87,8 @@ def _notify(
         held_back = 0 if claim_on_this_machine(config, topic) else None
     if held_back is None:
         log.info(
-            "No message is sent, since one about %s went out lately, or it is acknowledged", topic
+            "No message is sent about %s: one was sent recently, or the problem is acknowledged",
+            topic,
         )
         return
 
@@ -95,7 +96,7 @@ def _notify(
     if held_back:
         lines.append(f"It also failed {text.count(held_back, 'time')} since the last message.")
     if seconds := wait.total_seconds():
-        lines.append(f"Its further failures send no message for {text.duration(seconds)}.")
+        lines.append(f"If it fails again within {text.duration(seconds)}, no message is sent.")
     message = Message.of(f"shotrelay: {subject}", lines, urls.absolute(path))
     patience = _SENDING_SECONDS if "exception" in context else _SENDING_SECONDS_IN_PROCESSOR
     faults = notifiers.send(recipients, message, context, patience)
@@ -108,7 +109,7 @@ def _notify(
 
 
 def _is_acknowledged(db: Connection, context: TaskContext) -> bool:
-    """Other runs stay green for an acknowledged fault, but a delivery's can't."""
+    """Whether the run's replica failed with an acknowledged problem, which needs no message."""
     replica_id = str((getattr(context.get("dag_run"), "conf", None) or {}).get("replica"))
     if not replica_id.isdigit():
         return False

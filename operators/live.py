@@ -1,4 +1,4 @@
-"""What `<source>_live` has of its own: its event, its plan and its deadline."""
+"""The parts of `<source>_live`: the event that starts it, its plan and its deadline."""
 
 import asyncio
 import functools
@@ -27,7 +27,7 @@ _RESTART_SECONDS = 10
 
 
 def complete_shots(source: str, config: str | None = None) -> Asset:
-    """Has an event whenever shots are complete that no run is delivering."""
+    """An asset with an event whenever there are complete shots that no run is delivering."""
     watcher = AssetWatcher(name=f"{source}_shots", trigger=ShotTrigger(source, config))
     return Asset(f"{source}_shots_complete", watchers=[watcher])
 
@@ -58,7 +58,7 @@ class ShotTrigger(SourceTrigger):
                 await asyncio.sleep(_RESTART_SECONDS)
 
     def _watch(self, announce: Announce, cancel: Cancel) -> None:
-        """Until the configuration changes."""
+        """Watches the source until the configuration file changes."""
         path, config = find(self.config), load(self.config)
         read = path.read_bytes()
         with open_context(

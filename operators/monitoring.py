@@ -21,7 +21,7 @@ class SurveyOperator(StepOperator):
 
 
 class SummaryOperator(StepOperator):
-    """Sends the summary. It isn't retried for a broken notifier, since the others have had it."""
+    """Sends the summary. A broken notifier causes no retry, since the others have sent it."""
 
     def step(self, ctx: Context, task: TaskContext) -> None:
         message = summarise(ctx, urls.absolute("/plugin/replication"))
@@ -30,7 +30,7 @@ class SummaryOperator(StepOperator):
         recipients = ctx.config.notify.recipients("summary")
         faults = notifiers.send(recipients, message, task, _SENDING_SECONDS)
         log.info("Sent to %s", text.count(len(recipients) - len(faults), "notifier"))
-        # A wrong one for failures would else show only on the day that it is needed.
+        # Check the notifiers for failures too, or a mistake would show only when one is needed.
         others = ctx.config.notify.recipients("failure").items()
         faults += notifiers.check({k: r for k, r in others if k not in recipients}, message, task)
         if faults:

@@ -29,7 +29,10 @@ _BODIES = ("html_content", "text", "message", "body", "message_body", "descripti
 def send(
     recipients: Mapping[str, Recipient], message: Message, task: TaskContext, seconds: float
 ) -> list[str]:
-    """To all at once, so that none can hold up another. Returns a line for each that failed."""
+    """Sends to all recipients at once, so that none delays another.
+
+    Returns a line for each failure.
+    """
     context = cast(TaskContext, {**task, "shotrelay": message})
     faults, sending = {}, {}
     for key, recipient in recipients.items():
@@ -49,7 +52,7 @@ def send(
 
 
 def check(recipients: Mapping[str, Recipient], message: Message, task: TaskContext) -> list[str]:
-    """All that `send` can tell without sending."""
+    """Builds each notifier without sending anything. Returns a line for each failure."""
     faults = {}
     for key, recipient in recipients.items():
         try:
@@ -66,7 +69,7 @@ def _lines(recipients: Mapping[str, Recipient], faults: Mapping[str, str]) -> li
 
 
 def describe(error: BaseException | str) -> str:
-    """One line, without the secrets that Airflow knows of."""
+    """The error as one line, without the secrets that Airflow knows of."""
     said = printable(str(redact(str(error))))
     ours = isinstance(error, ShotrelayError | str) or type(error).__name__ == "AirflowFailException"
     return said if ours else f"{type(error).__name__}: {said}"
@@ -101,12 +104,12 @@ def _imported(path: str) -> type[BaseNotifier]:
             f"it can't be imported ({error}): check the path, or install its provider"
         ) from None
     if not (isinstance(found, type) and issubclass(found, BaseNotifier)):
-        raise UsageError("it is no notifier: name a subclass of Airflow's BaseNotifier")
+        raise UsageError("this class is not a notifier: name a subclass of Airflow's BaseNotifier")
     return found
 
 
 def _parameters(kind: type) -> list[str]:
-    """With those that it passes on to its parents as **kwargs."""
+    """The arguments that a notifier takes, including those it passes to its parents as **kwargs."""
     names = []
     for parent in kind.__mro__[: kind.__mro__.index(BaseNotifier)]:
         if "__init__" in vars(parent):
@@ -126,7 +129,7 @@ def _rendered(value: Any, context: Mapping[str, Any]) -> Any:
 
 
 def _notify(notifier: BaseNotifier, context: TaskContext) -> None:
-    # Calling the notifier itself would render its arguments again, and so evaluate users' keys.
+    # Calling the notifier would render its arguments again, and so run file names as templates.
     if type(notifier).notify is BaseNotifier.notify:
         asyncio.run(notifier.async_notify(context))
     else:

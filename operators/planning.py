@@ -39,8 +39,9 @@ class SourceOperator(StepOperator):
 class ScanOperator(SourceOperator):
     """Lists the source into the catalog. Returns how many keys are new, revised and gone.
 
-    It holds back what looks lost or damaged, and fails if that is over a tenth of the source.
-    The run's `accept_gone` accepts it, and `accept_held` and `accept_losses` what was shown.
+    It holds back what looks lost or damaged, and fails if that is over a tenth of the source. In
+    the run's form, `accept_gone` accepts all of it, while `accept_held` and `accept_losses` accept
+    only what an earlier run has reported.
     """
 
     def step(self, ctx: Context, task: TaskContext) -> dict[str, int]:

@@ -1,7 +1,7 @@
-"""Each admitted replica is one run of `<source>_deliver`.
+"""Starts one run of `<source>_deliver` for each admitted replica.
 
-The Task SDK's public ways to start a run or skip a task both end the task that asks, so this
-module, and no other, speaks to the task's supervisor directly.
+The Task SDK's public ways to start a run or to skip a task both end the calling task. So `_send`
+uses the private channel to the task's supervisor, for these two requests only.
 """
 
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def run_url(source: str, volume: str, site: str, live: bool = False) -> str:
 
 
 def start_admitted(ctx: Context) -> None:
-    """Every step calls this as it ends, so the next volume never waits for a poll."""
+    """Admits what may start, and starts its runs. Every step calls this, so no volume waits."""
     with ctx.catalog.transaction() as db:
         admitted = admission.admit(db, admission.of_sources(ctx.config.sources))
     for replica in admitted:
@@ -44,7 +44,7 @@ def start_admitted(ctx: Context) -> None:
 
 
 def restart_abandoned(ctx: Context, task: TaskContext) -> None:
-    """Start the runs that a dying task admitted, and give up where a run was stopped."""
+    """Starts the runs that a dying task admitted, and releases replicas whose run was stopped."""
     with ctx.catalog.transaction() as db:
         unattended = admission.unattended(
             db, admission.of_sources(ctx.config.sources), _UNATTENDED_SECONDS
@@ -55,7 +55,7 @@ def restart_abandoned(ctx: Context, task: TaskContext) -> None:
 
 
 def check_deliver_dag(task: TaskContext, source: str, live: bool) -> None:
-    """Without it, a site's own DAG would wait for ever, and not say for what."""
+    """Reports a missing or paused deliver DAG, for which the caller would wait for ever."""
     dag_id = deliver_dag_id(source, live)
     try:
         if task["ti"].get_dag(dag_id).is_paused:
@@ -69,18 +69,18 @@ def check_deliver_dag(task: TaskContext, source: str, live: bool) -> None:
 
 def skip(task_ids: Sequence[str]) -> None:
     if task_ids:
-        _ask(comms.SkipDownstreamTasks(tasks=list(task_ids)))
+        _send(comms.SkipDownstreamTasks(tasks=list(task_ids)))
 
 
 def _start(replica: QueuedReplica) -> bool:
-    """False if its run exists already."""
+    """Starts the replica's run. Returns False if the run exists already."""
     request = comms.TriggerDagRun(
         dag_id=deliver_dag_id(replica.source, replica.work.is_urgent),
         run_id=run_id(replica.volume, replica.site),
         conf={"replica": replica.id},
     )
     try:
-        if isinstance(_ask(request), comms.ErrorResponse):
+        if isinstance(_send(request), comms.ErrorResponse):
             return False
         log.info("Started %s at %s", replica.volume, replica.site)
     except AirflowRuntimeError as error:
@@ -96,5 +96,5 @@ def _has_ended(task: TaskContext, replica: QueuedReplica) -> bool:
     return task["ti"].get_dagrun_state(*run) in ("success", "failed")
 
 
-def _ask(request: Any) -> Any:
+def _send(request: Any) -> Any:
     return task_runner.SUPERVISOR_COMMS.send(request)

@@ -30,7 +30,7 @@ _BETWEEN_RULES_SECONDS = 10
 
 
 async def in_thread(wait: Callable[[Cancel], T]) -> T:
-    """A thread of its own, since waits of minutes would use up the event loop's few."""
+    """Runs `wait` in a new thread, since long waits would use up the event loop's few threads."""
     cancel, pool = Cancel(), ThreadPoolExecutor(1)
     try:
         return await asyncio.get_running_loop().run_in_executor(pool, wait, cancel)
@@ -40,7 +40,7 @@ async def in_thread(wait: Callable[[Cancel], T]) -> T:
 
 
 def payloads(task: TaskContext) -> list[dict[str, Any]]:
-    """Of the triggers that started the run. A site's own DAG may also run on other events."""
+    """The payloads of the trigger events that started the run. Other events are left out."""
     events = [event for some in task["triggering_asset_events"].values() for event in some]
     found = (event.extra.get("payload") for event in events)
     return [payload for payload in found if isinstance(payload, dict)]
@@ -65,8 +65,8 @@ class PlanTrigger(BaseTrigger):
         try:
             await in_thread(self._wait)
         except ShotrelayError as error:
-            # A task that meets the same fault reports it where people look. But one that doesn't,
-            # as on a worker that is upgraded before the triggerer, would defer again at once.
+            # The resumed task usually gets the same error, and reports it. If it does not, as on a
+            # worker that was upgraded before the triggerer, it would defer again at once.
             self.log.warning("Can't watch plan %s: %s", self.plan, error)
             await asyncio.sleep(_AFTER_FAULT_SECONDS)
         yield TriggerEvent({"plan": self.plan})
@@ -99,10 +99,10 @@ class SourceTrigger(BaseEventTrigger):
 
 
 class RuleTrigger(SourceTrigger):
-    """Fires for each backfill's rule that no run is filling."""
+    """Fires for each unfinished backfill that no run is working on."""
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        # After a restart or an outage, the runs that were under way get time to show life.
+        # After a restart or an outage, running backfills get time to extend their claims.
         grace = backfills.BETWEEN_TASKS.total_seconds()
         settled = time.monotonic() + grace
         while True:

@@ -6,12 +6,12 @@ from airflow.sdk.configuration import conf
 
 
 def base() -> str:
-    """Empty where Airflow doesn't know its own address."""
+    """Airflow's address. Empty if `[api] base_url` is not set."""
     return str(conf.get("api", "base_url", fallback="")).rstrip("/")
 
 
 def absolute(path: str) -> str | None:
-    """For a message, in which a path alone would lead nowhere."""
+    """The full address of a page, for use in a message. None if Airflow's address is unknown."""
     return base() + path if base() else None
 
 

@@ -14,7 +14,7 @@ from shotrelay.config.audit import Audit
 from shotrelay.errors import TemporaryError
 from shotrelay.steps.audit import audit as step
 from shotrelay.steps.audit import read_store
-from shotrelay.steps.audit.audit import too_much
+from shotrelay.steps.audit.audit import reason_to_ask
 from tests.audit.auditing import ARCHIVE, audit, fill, problems
 from tests.support import stores
 from tests.support.world import SHOTRELAY, assert_same_tree, flip, read, shots, write
@@ -245,7 +245,7 @@ def test_an_older_revision_is_held_until_the_newer_one_arrives(world):
 @pytest.mark.parametrize("moment", ["_list", "_read"])
 def test_a_sync_in_the_middle_of_an_audit_raises_no_false_alarm(world, monkeypatch, moment):
     source, _ = fill(world)
-    work, waiting = getattr(read_store.Examiner, moment), [world]
+    work, waiting = getattr(read_store.StoreReader, moment), [world]
 
     def after_a_sync(*args):
         if waiting:
@@ -253,7 +253,7 @@ def test_a_sync_in_the_middle_of_an_audit_raises_no_false_alarm(world, monkeypat
             waiting.pop().run("sync")
         return work(*args)
 
-    monkeypatch.setattr(read_store.Examiner, moment, after_a_sync)
+    monkeypatch.setattr(read_store.StoreReader, moment, after_a_sync)
 
     assert audit(world, "--full") == {}
     assert not waiting
@@ -312,7 +312,7 @@ def test_a_retry_keeps_what_was_read_and_a_second_auditor_is_refused(world, monk
     world.settings["audit"] = {"read_rate": "1Gbps"}
     fill(world, files=shots([1], folder="2004-4th") | shots([2], folder="2005-5th"))
     monkeypatch.setattr(read_store, "_VOLUMES_AT_ONCE", 1)
-    work, asked = read_store.Examiner._read, []
+    work, asked = read_store.StoreReader._read, []
 
     def break_once(examiner, source, replicas, *rest):
         asked.extend(replica.campaign for replica in replicas)
@@ -325,7 +325,7 @@ def test_a_retry_keeps_what_was_read_and_a_second_auditor_is_refused(world, monk
             raise TemporaryError("the connection broke")
         return work(examiner, source, replicas, *rest)
 
-    monkeypatch.setattr(read_store.Examiner, "_read", break_once)
+    monkeypatch.setattr(read_store.StoreReader, "_read", break_once)
 
     assert world.json("audit", "rec", "--full")["read_files"] == 4
     assert asked[0] != asked[1] == asked[2] and len(asked) == 3
@@ -340,14 +340,14 @@ def test_a_retry_finds_the_damage_again_although_the_slice_is_used_up(world, mon
     write(source, shots([2], size=9000, folder="2005-5th"))
     world.run("sync")
     flip(world.store("rec") / min(small), 0)
-    work, breaks = read_store.Examiner.read_queue, [TemporaryError("the connection broke")]
+    work, breaks = read_store.StoreReader.read_queue, [TemporaryError("the connection broke")]
 
     def break_at_the_end(examiner, size):
         work(examiner, size)
         if breaks:
             raise breaks.pop()
 
-    monkeypatch.setattr(read_store.Examiner, "read_queue", break_at_the_end)
+    monkeypatch.setattr(read_store.StoreReader, "read_queue", break_at_the_end)
 
     assert audit(world, status=1) == {"corrupt": [min(small)]}
 
@@ -366,11 +366,11 @@ def test_the_interval_is_the_longest_gap_around_an_audit():
     ],
 )
 def test_a_few_lost_files_need_no_approval_and_many_do(lost, held, asks):
-    assert bool(too_much("rec", {"lhd": lost}, {"lhd": held})) == asks
+    assert bool(reason_to_ask("rec", {"lhd": lost}, {"lhd": held})) == asks
 
 
 def test_a_small_source_that_is_gone_needs_approval_in_a_large_store():
-    assert "of iter at rec" in too_much("rec", {"iter": 50}, {"iter": 50, "lhd": 10**6})
+    assert "of iter at rec" in reason_to_ask("rec", {"iter": 50}, {"iter": 50, "lhd": 10**6})
 
 
 @pytest.mark.slow
@@ -458,7 +458,7 @@ def test_a_source_that_is_no_longer_configured_is_left_alone(world):
 def test_what_cannot_be_audited_is_skipped_or_refused(world):
     world.pair()
     world.directory("tokyo", ["rec"], ARCHIVE)
-    assert "nothing at rec" in world.json("audit", "rec")["skipped"]
+    assert "nothing has been delivered to rec" in world.json("audit", "rec")["skipped"]
     world.run("pause", "rec")
     assert world.json("audit", "rec")["skipped"] == "rec is paused"
     assert world.sql("SELECT count(*) FROM audit") == [(0,)]

@@ -16,7 +16,7 @@ from shotrelay.catalog.totals import coverage
 from shotrelay.domain.selection import Selection
 from shotrelay.embedded.postgres import Postgres
 from shotrelay.errors import FencedError, ShotrelayError
-from shotrelay.steps.deliver.lease import holding
+from shotrelay.steps.deliver.lease import leased
 from shotrelay.steps.deliver.pack import pack
 from shotrelay.steps.deliver.publish import publish
 from shotrelay.steps.deliver.release import release
@@ -135,7 +135,7 @@ def test_losing_the_lease_stops_the_work(world):
     world.directory("here", ["here"], {"a": b"a"})
     with world.context() as ctx:
         planned(ctx)
-        with holding(ctx, admit(ctx)[0].id) as (held, _, _), pytest.raises(FencedError):
+        with leased(ctx, admit(ctx)[0].id) as (held, _, _), pytest.raises(FencedError):
             world.sql("UPDATE replica SET lease = lease + 1")
             held.cancel.sleep(60)
 

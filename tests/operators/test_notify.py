@@ -112,7 +112,7 @@ def test_each_broken_notifier_gets_one_line_and_holds_up_no_other(sent):
         "no answer within 1 s",
         "OSError: no route\\nto ***",
         "can't be imported (No module named 'no')",
-        "it is no notifier",
+        "this class is not a notifier",
         "'chanel'; it takes channel, text",
         "'txt': use {{ shotrelay.subject }}",
     )

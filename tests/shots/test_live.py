@@ -194,7 +194,7 @@ def test_a_blind_watcher_says_so_once_and_recovers(world):
     def until():
         if (look := next(looks)) == 6:
             (problem,) = world.json("status", status=1)["problems"]
-            assert "live watcher is blind" in problem["reason"]
+            assert "live watcher cannot read" in problem["reason"]
             away.rename(source)
         return look == 11
 

@@ -246,18 +246,32 @@ def test_a_backfill_leaves_the_spool_to_waiting_nightly_work(world):
 
 
 @pytest.mark.slow
+def test_a_rule_for_a_site_without_a_store_says_how_to_fix_or_drop_it(world, source):
+    world.run("backfill", "lhd", "--to", "rec", "--campaigns", 7, "--detach", "--yes")
+    ((rule,),) = world.sql("SELECT id FROM rule WHERE NOT configured")
+
+    def reasons():
+        return [problem["reason"] for problem in world.json("sync", status=1)["problems"]]
+
+    wants, drop = f"backfill {rule} wants lhd at rec", f"or run: shotrelay rules drop {rule}"
+    del world.settings["sites"]["rec"]["store"]
+    assert reasons() == [f"{wants}, which has no store. Set sites.rec.store, {drop}"]
+    del world.settings["sites"]["rec"], world.settings["links"]
+    assert reasons() == [f"{wants}, which is not in shotrelay.toml. Add the site, {drop}"]
+
+
 def test_overlapping_rules_deliver_a_file_once(world, source):
     for flags in (["--campaigns", 7], ["--shots", "100-101"]):
         world.run("backfill", "lhd", "--to", "rec", *flags, "--detach", "--yes")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(admission, "_Board", _one_at_a_time(admission._Board))
+        patch.setattr(admission, "_Capacity", _one_at_a_time(admission._Capacity))
         report = world.json("sync")
 
     assert (report["files"], states(world)) == (8, ["filled", "filled"])
 
 
-def _one_at_a_time(board):
-    class OneAtATime(board):
+def _one_at_a_time(capacity):
+    class OneAtATime(capacity):
         def start(self, route):
             return all(work.finished for work in self._started) and super().start(route)
 

@@ -21,12 +21,12 @@ _POLL_SECONDS = 0.5
 _MOST_THREADS = 128
 _ABANDONED_SECONDS = 15
 _REVIEW_SECONDS = 5
-# A small volume spends most of its turn on round trips.
+# A small volume spends most of its time on round trips, so more of them run at once.
 _DEPTH = 3
 
 
 def deliver(ctx: Context, plan_ids: Collection[int]) -> list[Outcome]:
-    """Returns this run's outcome for each plan."""
+    """Delivers the plans. Returns, for each plan, what this run has delivered."""
     with ctx.catalog.transaction() as db:
         mine = plans.volumes_of(db, plan_ids)
     running: dict[int, Future[None]] = {}
@@ -98,7 +98,7 @@ def _deliver_one(ctx: Context, replica_id: int, changed: threading.Event) -> Non
 
 
 def why_only_airflow(config: Config, source: str, destinations: Iterable[str]) -> UsageError | None:
-    """The reason why only Airflow can deliver the source to these sites, if there is one."""
+    """An error if delivering the source to these sites needs an Airflow connection."""
     sites = [
         config.sites[site]
         for site in config.route(source, [config.source(source).origin, *destinations])

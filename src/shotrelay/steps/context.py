@@ -1,4 +1,4 @@
-"""All that a step needs from whoever runs it."""
+"""What a step needs from its caller: the configuration, the catalog, the sites and sources."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ class Progress:
     label: str
     done: int
     total: int | None
-    """Bytes, or None while a scan counts keys."""
+    """The total in bytes. None if `done` counts keys, as in a scan."""
     remark: str = ""
 
 
@@ -45,12 +45,13 @@ class Context:
     progress: Callable[[Progress], None]
     cancel: Cancel
     smallest_volume: int = 128 * 2**20
-    """Below this, what it costs the runner to start a step outweighs the overlap."""
+    """Plans avoid smaller volumes, since starting each step would cost more than overlapping saves.
+    """
 
     def store(self, site: str, node: Node | None = None, *, source: str | None = None) -> Store:
-        """The site's store, as the agent of this node, or of any, takes it.
+        """Describes the site's store for the agent of `node`, or of any node of the site.
 
-        Whoever writes a source's files or receipts must name it, since it says who may read them.
+        To write a source's files or receipts, pass `source`: its settings say who may read them.
         """
         with self.catalog.transaction() as db:
             known, catalog = registry.store_id(db, site), ownership.catalog_id(db)
@@ -63,7 +64,7 @@ class Context:
         return store
 
     def read_rate(self, source: str, node: Node) -> ReadRate | None:
-        """The node's equal part of the limit on reading the source, as its agent takes it."""
+        """This node's share of the source's `read_rate`. All nodes get equal shares."""
         settings = self.config.source(source)
         if not settings.read_rate:
             return None
@@ -71,7 +72,7 @@ class Context:
         return ReadRate(node.site.spool, source, max(1, part))
 
     def retrying(self, work: Callable[[], T], tries: int = 5) -> T:
-        """Try again after a passing error, at doubling intervals from one second."""
+        """Runs `work`, and tries again after a temporary error: after 1 s, 2 s, 4 s and so on."""
 
         def mention(state: tenacity.RetryCallState) -> None:
             error = state.outcome and state.outcome.exception()

@@ -138,8 +138,8 @@ def test_a_copy_of_the_store_is_not_taken_for_the_store(world, filled):
     world.run("sync")
 
     assert (read(world.store("rec")), read(copy)) == (read(world.root / "lhd-source"), before)
-    assert "mount the one store at every node" in noted(world)[0][1]
-    assert "mount the one store" in world.run("doctor", status=1).out
+    assert "mount the same store on every node" in noted(world)[0][1]
+    assert "mount the same store" in world.run("doctor", status=1).out
 
 
 @pytest.mark.slow
@@ -154,7 +154,7 @@ def test_a_store_whose_locks_stay_on_one_node_is_used_from_one(world, filled):
     world.run("sync")
 
     assert read(world.store("rec")) == read(world.root / "lhd-source")
-    assert "mount the store with flock across nodes" in noted(world)[0][1]
+    assert "mount the store so that flock works across nodes" in noted(world)[0][1]
 
 
 @pytest.mark.slow
@@ -164,7 +164,7 @@ def test_no_store_is_made_while_the_nodes_disagree_on_it(world, spread):
     (store := world.root / "rec/store").mkdir()
     first.lose(store)
 
-    assert "mount the one store at every node" in world.run("sync", status=1).out
+    assert "mount the same store on every node" in world.run("sync", status=1).out
 
     assert list(store.iterdir()) == []
     first.run("umount", store)

@@ -1,8 +1,8 @@
-"""`admit` decides what may start.
+"""`admit` decides which replicas may start.
 
-A volume reserves spool space along its whole route before it is made. Once started it can
-therefore always finish, so full spools make work wait and can't deadlock it. Where a site has
-several nodes, the reservation is on one of them, and the limits grow with their number.
+A volume reserves spool space along its whole route before it is made. So a volume that has started
+can always finish: full spools make work wait, but never deadlock it. At a site with several nodes,
+the reservation is on one node, and the limits grow with the number of nodes.
 """
 
 from collections import defaultdict
@@ -21,9 +21,9 @@ MAKING = 2
 SENDING = 3
 """Transfers handed to one link's engine at once, so that the next is ready when one ends."""
 PUBLISHING = 5
-"""A site that has this many to publish gets no more until it catches up."""
+"""A site with this many volumes waiting for publish gets no more until it catches up."""
 LEAD = 7
-"""Volumes that are started and have yet to cross a link."""
+"""Volumes that may be started but not yet sent over a link."""
 EARLY = 6
 """Live transfers that may start before their image is ready upstream. Each holds a worker."""
 _LARGEST_EARLY = 4 * 2**30
@@ -41,6 +41,8 @@ def of_sources(sources: Collection[str]) -> Scope:
 
 @dataclass
 class QueuedReplica:
+    """A replica as admission sees it: its place in the queue and its spool space in bytes."""
+
     id: int
     source: str
     volume: str
@@ -59,39 +61,43 @@ class QueuedReplica:
 
 
 def keep_for_live(db: sa.Connection, config: Config) -> None:
+    """Records how much of each spool is kept for live work."""
     for site in db.execute(sa.select(Site)).all():
         if (kept := config.kept_for_live(site.name, site.spool_bytes)) != site.live_bytes:
             db.execute(sa.update(Site).where(Site.name == site.name).values(live_bytes=kept))
 
 
 def lock_admission(db: sa.Connection) -> None:
-    """Keep `admit` out until the transaction ends."""
+    """Blocks `admit` in other transactions until this one ends."""
     lock(db, "admit")
 
 
 def admit(
     db: sa.Connection, starting: Scope, finishing: Scope | None = None, depth: int = 1
 ) -> list[QueuedReplica]:
-    """Admit what may start now, by priority and then by age. The caller must run it.
+    """Admits the replicas that may start now, by priority and then by age.
 
-    Of the volumes in `finishing`, only those that have already started go on. `depth` multiplies
-    the limits on links and publishing for small volumes, where a waiting step costs little.
+    The caller must run them.
+
+    New volumes come from `starting`. Started ones continue if they are in `finishing`, which is
+    `starting` by default. For small volumes, `depth` multiplies the limits on sending and
+    publishing.
     """
     lock_admission(db)
     spools = _spools(db)
     started = _load(db, starting if finishing is None else finishing, Replica.reserved_bytes > 0)
-    board = _Board(started, spools, depth)
-    admitted = list(board.forward())
+    capacity = _Capacity(started, spools, depth)
+    admitted = list(capacity.forward())
     widest = max((len(site.sizes) for site in spools.values()), default=1)
     for route in _waiting_volumes(db, starting, MAKING * widest):
-        if board.start(route):
+        if capacity.start(route):
             admitted.append(route[0])
             for replica in route:
                 reserve = sa.update(Replica).values(
                     reserved_bytes=replica.reserved, node=replica.node
                 )
                 db.execute(reserve.where(Replica.id == replica.id))
-    admitted += board.forward()
+    admitted += capacity.forward()
     if admitted:
         now = sa.func.clock_timestamp()
         db.execute(
@@ -103,12 +109,12 @@ def admit(
 
 
 def move(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
-    """Give these reservations to other nodes of their sites, as far as those have room now."""
+    """Moves these reservations to other nodes of their sites, where those have room now."""
     lock_admission(db)
     started = _load(db, sa.and_(*which), Replica.reserved_bytes > 0)
-    board = _Board(started, _spools(db), 1)
+    capacity = _Capacity(started, _spools(db), 1)
     for replica in (replica for replica in started if replica.mine):
-        if (node := board.choose_node(replica)) is not None:
+        if (node := capacity.choose_node(replica)) is not None:
             replica.node = node
             db.execute(sa.update(Replica).where(Replica.id == replica.id).values(node=node))
 
@@ -116,7 +122,7 @@ def move(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
 @dataclass(frozen=True)
 class _Spools:
     sizes: dict[str, int]
-    """For each node that may take work. A site's only node has no name."""
+    """The spool size of each node that may take work. A site's only node has the name ""."""
     kept_for_live: int
 
 
@@ -128,8 +134,11 @@ def _spools(db: sa.Connection) -> dict[str, _Spools]:
     }
 
 
-class _Board:
-    """Everything that holds spool space. Less urgent work doesn't count against a limit."""
+class _Capacity:
+    """The replicas that hold spool space, and the limits on starting more.
+
+    Work of a lower priority does not count against a limit.
+    """
 
     def __init__(
         self, started: list[QueuedReplica], spools: dict[str, _Spools], depth: int
@@ -138,10 +147,10 @@ class _Board:
         self._started = started
         self._spools = spools
         self._full: set[str] = set()
-        self._spoken_for: list[QueuedReplica] = []
+        self._left_to_others: list[QueuedReplica] = []
 
     def forward(self) -> Iterator[QueuedReplica]:
-        """The replicas whose upstream copy is ready and whose link has room."""
+        """Admits the replicas whose image is ready upstream and whose link has room."""
         for replica in self._started:
             if (
                 replica.state == State.PLANNED
@@ -161,7 +170,7 @@ class _Board:
         return len(self._spools[site].sizes)
 
     def _pairs(self, replica: QueuedReplica) -> int:
-        """How many transfers keep every node at both ends of its link at work."""
+        """How many transfers it takes to use every node at both ends of the replica's link."""
         return max(self._width(replica.site), self._width(replica.upstream or replica.site))
 
     def _upstream(self, replica: QueuedReplica) -> QueuedReplica | None:
@@ -173,7 +182,7 @@ class _Board:
         return upstream.spooled if upstream else replica.upstream is None
 
     def _may_start_early(self, replica: QueuedReplica) -> bool:
-        """For a small live volume, starting the task and logging in take as long as the work."""
+        """Whether a live transfer may start before its image is ready, to log in meanwhile."""
         if not replica.work.is_urgent or replica.needs > _LARGEST_EARLY:
             return False
         upstream = self._upstream(replica)
@@ -187,7 +196,7 @@ class _Board:
         first = route[0]
         if not first.mine:
             # Another run will start it, and less urgent work must leave it room.
-            self._spoken_for += route
+            self._left_to_others += route
             return False
         onward = [replica for replica in route if replica.upstream == first.site]
         if not self._is_below_limit(first, MAKING * self._width(first.site)):
@@ -210,7 +219,7 @@ class _Board:
         return True
 
     def choose_node(self, replica: QueuedReplica) -> str | None:
-        """The least busy one with room. Equals take turns, in step at both ends of a link."""
+        """The least busy node with room. Equally busy nodes are used in rotation at both ends."""
         sizes = self._spools[replica.site].sizes
         names = [node for node, size in sizes.items() if size >= replica.needs] or list(sizes)
         first = replica.volume_id % len(names)
@@ -243,7 +252,7 @@ class _Board:
         size, kept = spools.sizes[node], spools.kept_for_live
         urgent = (
             other
-            for other in self._spoken_for
+            for other in self._left_to_others
             if other.site == replica.site and other.priority > replica.priority
         )
         headroom = max((other.needs for other in urgent), default=0)
@@ -292,7 +301,7 @@ def _load(db: sa.Connection, mine: Scope, *which: sa.ColumnElement[bool]) -> lis
 
 
 def _waiting_volumes(db: sa.Connection, mine: Scope, few: int) -> list[list[QueuedReplica]]:
-    """The next few for each plan and route, so that a full route doesn't hide the others."""
+    """The next few volumes of each plan and route, so that a full route blocks no other."""
     waiting = (
         Replica.upstream.is_(None),
         Replica.finished_at.is_(None),
@@ -307,7 +316,7 @@ def _waiting_volumes(db: sa.Connection, mine: Scope, few: int) -> list[list[Queu
     volumes = db.scalars(
         sa.select(Replica.volume_id)
         .where(*waiting, Replica.id.in_(sa.select(queue.c.id).where(queue.c.position <= few)))
-        # A planner that is taking these back has them locked.
+        # Skip the volumes that a planner has locked to delete them.
         .with_for_update(skip_locked=True)
     ).all()
     routes: dict[int, list[QueuedReplica]] = defaultdict(list)
@@ -317,7 +326,7 @@ def _waiting_volumes(db: sa.Connection, mine: Scope, few: int) -> list[list[Queu
 
 
 def unattended(db: sa.Connection, scope: Scope, seconds: float) -> list[QueuedReplica]:
-    """Admitted replicas whose lease nobody has held for that long."""
+    """The started replicas that are unfinished, and had no lease holder for that many seconds."""
     idle = sa.extract("epoch", sa.func.clock_timestamp() - Replica.lease_until) >= seconds
     return _load(db, scope, scope, Replica.reserved_bytes > 0, Replica.finished_at.is_(None), idle)
 

@@ -1,4 +1,4 @@
-"""Folders that have left the source, and whose names a volume's files or links now have."""
+"""Folders in a store that must move, because the source now has a file or link of that name."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,10 @@ _REASON = "a file or link has taken its folder's name, so it is kept in supersed
 
 
 def folders(db: sa.Connection, volume_id: int, site: str) -> list[bytes]:
-    """Each ends in `/`. One with a file still on its way to the site stays where it is."""
+    """The folders that the volume displaces at the site, each ending in `/`.
+
+    A folder is left out while one of its files is still on its way to the site.
+    """
     new, its = aliased(Revision), aliased(Member)
     folder = new.key.op("||", return_type=sa.LargeBinary)(b"/")
     inside = sa.select(Revision.id).where(Revision.source == new.source, Revision.current)
@@ -26,18 +29,18 @@ def folders(db: sa.Connection, volume_id: int, site: str) -> list[bytes]:
     needed = inside.where(Revision.gone_at.is_(None) | coming.correlate(Revision).exists())
     query = sa.select(folder).join_from(its, new, new.id == its.revision_id)
     query = query.where(its.volume_id == volume_id, new.kind != Kind.DIRECTORY, new.current)
-    # As scalars, so that each is one probe of the index.
+    # As scalar subqueries, each takes a single look-up in the index.
     first = inside.limit(1).scalar_subquery()
     unneeded = needed.limit(1).scalar_subquery().is_(None)
     return list(db.scalars(query.where(sa.case((first.is_(None), False), else_=unneeded))))
 
 
 def record(db: sa.Connection, source: str, site: str, displaced: Sequence[bytes]) -> None:
-    """Call it before they move, since a verified copy must be at its path."""
+    """Records that the folders' files are no longer verified. Call it before the folders move."""
     theirs = sa.select(Revision.id).where(
         Revision.source == source, below_any(Revision.key, displaced)
     )
-    # Each of the two has an index of its own.
+    # Current and older revisions have separate indexes.
     every = sa.union(theirs.where(Revision.current), theirs.where(~Revision.current))
     campaigns = sa.select(Revision.campaign).where(Revision.id.in_(every)).distinct()
     coverage.outdate_campaigns(db, source, db.scalars(campaigns).all())

@@ -1,4 +1,4 @@
-"""A rebuilt catalog has no version of a shot that has left the source, since no scan sees it."""
+"""Restores the rows of shots that are gone from the source, which a rebuilt catalog lacks."""
 
 from collections.abc import Collection
 from datetime import timedelta
@@ -14,14 +14,14 @@ from shotrelay.catalog.sites import ownership
 
 
 def recall(db: sa.Connection, source: str, folders: Collection[bytes]) -> None:
-    """Gives those of the folders a version, or their repaired files would never be shown."""
+    """Adds a shot row for each folder that has none, so that its repaired files can be revealed."""
     known = db.scalars(sa.select(Shot.name).where(Shot.source == source, shots.named(folders)))
     for folder in sorted(set(folders) - set(known)):
         _recall(db, source, folder)
 
 
 def _recall(db: sa.Connection, source: str, folder: bytes) -> None:
-    """Its files are those that any store has or has lost. The shot had dropped the others."""
+    """Adds one shot, made of the files that any store has or had. The others count as dropped."""
     its = (Revision.source == source, below(Revision.key, sa.literal(folder)))
     copies = holdings.copies(Member.revision_id, hidden_too=True, unproven_too=True)
     copied = copies.where(Member.revision_id == Revision.id, holdings.VERIFIED)
@@ -32,7 +32,7 @@ def _recall(db: sa.Connection, source: str, folder: bytes) -> None:
     dropped = [file for file in files if not file.stored]
     if not kept or not all(file.gone_at for file in files):
         return
-    # Showing the shot without it would take its earlier revision out of the folder.
+    # Revealing the shot without such a file would remove its earlier revision from the folder.
     unsent = Revision.key.in_([file.key for file in dropped])
     if db.scalar(sa.select(sa.exists().where(*its, ~Revision.current, unsent, stored))):
         return

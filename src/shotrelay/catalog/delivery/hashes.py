@@ -14,7 +14,7 @@ from shotrelay.catalog.totals import coverage
 from shotrelay.codes import Code
 from shotrelay.errors import TemporaryError
 
-_OTHER_BYTES = "its bytes aren't those that this revision was first read with"
+_OTHER_BYTES = "its bytes differ from those that this revision had when it was first read"
 
 
 class Hashed(NamedTuple):
@@ -24,7 +24,7 @@ class Hashed(NamedTuple):
 
 
 def known(db: sa.Connection, revisions: Iterable[int]) -> dict[int, Hashed]:
-    """Of those that were ever read at the source, or matched with its checksum."""
+    """The hashes of those revisions that were read at the source, or matched its checksum."""
     query = sa.select(Member.revision_id, Member.blake3, Member.proof).where(
         Member.revision_id == any_of(revisions), Member.blake3.is_not(None), holdings.PROVEN
     )
@@ -33,18 +33,25 @@ def known(db: sa.Connection, revisions: Iterable[int]) -> dict[int, Hashed]:
 
 
 def check_against_known(db: sa.Connection, source: str, found: Mapping[int, Hashed]) -> None:
-    """Call it before new hashes are recorded. Another volume may have been read meanwhile."""
+    """Raises if a new hash differs from a known one. Call it before recording new hashes.
+
+    Another volume with the same revision may have been packed meanwhile.
+    """
     lock(db, f"hashes {source}")
     others = {id: old for id, old in known(db, found).items() if old.blake3 != found[id].blake3}
     if any(old.proof or not found[id].proof for id, old in others.items()):
-        raise TemporaryError("a file was read twice at once, with other bytes", Code.SOURCE_DAMAGED)
+        raise TemporaryError(
+            f"two volumes read the same file of {source} at the same time, and got different "
+            "bytes: check the source's storage, and sync again",
+            Code.SOURCE_DAMAGED,
+        )
     disprove(db, source, others)
 
 
 def disprove(db: sa.Connection, source: str, revisions: Collection[int]) -> None:
-    """Their hashes were never checked, and the source's own checksum speaks against them.
+    """Withdraws hashes that were never checked, and that the source's own checksum contradicts.
 
-    So their copies only have the right size, until the revision has a hash that was checked.
+    Their copies count as matched by size only, until the revision has a checked hash.
     """
     if revisions:
         campaigns = sa.select(Revision.campaign).where(Revision.id == any_of(revisions))
@@ -54,10 +61,7 @@ def disprove(db: sa.Connection, source: str, revisions: Collection[int]) -> None
 
 
 def verify_adopted(db: sa.Connection, source: str) -> bool:
-    """Judge the copies that were adopted by size, where their hash is known by now.
-
-    Returns whether there were any.
-    """
+    """Checks the copies adopted by size whose hash is now known. Returns whether there were any."""
     other = aliased(Member)
     first = sa.select(other.revision_id, other.blake3).where(
         other.blake3.is_not(None), other.evidence.is_distinct_from(Evidence.SIZE)
@@ -66,7 +70,7 @@ def verify_adopted(db: sa.Connection, source: str) -> bool:
 
 
 def reconcile(db: sa.Connection, source: str) -> None:
-    """Receipts may give a revision two hashes. The one that was verified first stands."""
+    """Where receipts give a revision two hashes, keeps the one that was verified first."""
     members = (
         sa.select(Member.revision_id, Member.blake3)
         .join(Replica, Replica.volume_id == Member.volume_id)
@@ -84,7 +88,7 @@ def reconcile(db: sa.Connection, source: str) -> None:
 def _impose_hash(
     db: sa.Connection, source: str, first: sa.Subquery, which: sa.ColumnElement[bool]
 ) -> bool:
-    """Give these members the `first` hash. Copies that had another are damaged."""
+    """Gives these members the hash in `first`, and marks copies with another hash as damaged."""
     theirs = [Member.revision_id == first.c.revision_id, Member.volume_id == Volume.id, which]
     theirs.append(Volume.source == source)
     if not (campaigns := set(db.scalars(sa.select(Volume.campaign).where(*theirs).distinct()))):

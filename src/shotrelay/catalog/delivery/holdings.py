@@ -1,4 +1,4 @@
-"""What is present: a site's verified volumes, less its exceptions."""
+"""Queries for what a site has: the files of its verified volumes, without their exceptions."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ ESCAPED = sa.and_(
     EscapedPath.site == Replica.site,
 )
 PROVEN = Member.evidence.is_distinct_from(Evidence.SIZE)
-# As a literal, or the planner couldn't choose the partial index.
+# As a literal, so that PostgreSQL can use the partial index.
 UNPROVEN = Member.evidence == sa.literal_column("'size'")
 ON_ITS_WAY = sa.and_(Replica.publishes, Replica.finished_at.is_(None))
 
@@ -51,9 +51,9 @@ def copies(
 
 
 def last_resort(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
-    """A query over copies that no longer count as verified, though their bytes were right.
+    """A query over copies that no longer count as verified, although their bytes were right.
 
-    They have moved to `superseded/`, or their image is damaged somewhere else.
+    They have moved to `superseded/`, or another part of their image is damaged.
     """
     intact = sa.select(Finding.replica_id, Finding.revision_id).where(Finding.intact)
     sound = Exception_.kept | sa.tuple_(Exception_.replica_id, Exception_.revision_id).in_(intact)
@@ -69,26 +69,26 @@ def last_resort(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*
 
 
 def verified_at(site: str) -> sa.Exists:
-    """Whether a `revision` row is present at the site."""
+    """Whether a `revision` row is verified at the site."""
     here = (Member.revision_id == Revision.id, Replica.site == site, VERIFIED)
     return copies(Member.revision_id).where(*here).correlate(Revision).exists()
 
 
 def arrived_at(site: str) -> sa.Exists:
-    """Whether it is present, or waits there for the rest of its shot."""
+    """Whether a `revision` row is verified at the site, or waits there for the rest of its shot."""
     here = (Member.revision_id == Revision.id, Replica.site == site, VERIFIED)
     return copies(Member.revision_id, hidden_too=True).where(*here).correlate(Revision).exists()
 
 
 def present_at(site: str) -> sa.Exists:
-    """Whether it needn't be sent there again, verified or not."""
+    """Whether the site has a `revision` row in any form, so that it need not be sent again."""
     here = (Member.revision_id == Revision.id, Replica.site == site, VERIFIED)
     query = copies(Member.revision_id, hidden_too=True, unproven_too=True)
     return query.where(*here).correlate(Revision).exists()
 
 
 def damaged(*where: sa.ColumnElement[bool]) -> sa.Select[int]:
-    """The revisions that were verified and then found bad, whether or not they are mended."""
+    """The revisions that were verified and later found damaged, including those repaired since."""
     query = sa.select(Exception_.revision_id).join(Replica).where(Exception_.damaged, *where)
     return query.correlate(None)
 
@@ -100,9 +100,10 @@ def by_revision(
     *chosen: sa.ColumnElement[bool],
     present: bool = False,
 ) -> sa.Subquery:
-    """`revision_id`, the `sites` with a replica of it in that state, and those `chosen` of them.
+    """A subquery of where each revision of the campaign is.
 
-    With `present`, whatever needn't be sent again counts, verified or not.
+    `sites` lists the sites with a replica in that state, and `chosen` those that also meet the
+    `chosen` conditions. With `present`, hidden copies and copies adopted by size count too.
     """
     sites = sa.func.array_agg(Replica.site)
     columns = (Member.revision_id, sites.label("sites"), sites.filter(*chosen).label("chosen"))

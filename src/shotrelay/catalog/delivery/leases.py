@@ -18,14 +18,14 @@ class Lease:
 
 
 def take(db: sa.Connection, replica_id: int, holder: str) -> Lease | None:
-    """None while somebody else's lease runs."""
+    """Takes the replica's lease. Returns None while somebody else holds it."""
     now = sa.func.clock_timestamp()
     number = db.scalar(
         sa.update(Replica)
         .where(Replica.id == replica_id)
         .where(sa.or_(Replica.lease_until.is_(None), Replica.lease_until <= now))
         .values(lease=Replica.lease + 1, lease_until=now + TERM)
-        # Whoever finished it keeps the credit.
+        # A finished replica keeps the name of the holder that delivered it.
         .values(holder=sa.case((Replica.finished_at.is_(None), holder), else_=Replica.holder))
         .returning(Replica.lease)
     )
@@ -41,7 +41,7 @@ def give_back(db: sa.Connection, lease: Lease) -> None:
 
 
 def update(db: sa.Connection, lease: Lease, **values: object) -> None:
-    """Change the replica, unless the lease has been taken over."""
+    """Changes the replica. Raises FencedError if the lease has been taken over."""
     if not db.execute(_while_held(lease).values(values)).rowcount:
         raise FencedError("the replica was cancelled, or another run has taken it over")
 

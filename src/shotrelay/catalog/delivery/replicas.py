@@ -1,4 +1,4 @@
-"""A replica's way from admitted to verified, failed or cancelled."""
+"""A replica is one volume at one site. It goes from admitted to verified, failed or cancelled."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ _UNFINISHED = _TABLE.finished_at.is_(None)
 
 @dataclass(frozen=True)
 class Replica:
-    """A replica, with what the steps need to know of its volume."""
+    """A replica's row, with what the steps need to know about its volume and plan."""
 
     id: int
     site: str
@@ -72,7 +72,7 @@ class Replica:
 
     @property
     def multi_node_sites(self) -> list[str]:
-        """The sites with several nodes on one of which its next step depends."""
+        """The sites that its next step uses, if they have several nodes."""
         ends = [(self.site, self.node)]
         if self.upstream and self.state == State.ADMITTED:
             ends.append((self.upstream, self.upstream_node))
@@ -92,7 +92,7 @@ class Replica:
 
     @property
     def fault(self) -> Fault | None:
-        """That of its last try."""
+        """Why its last try failed, if it did."""
         return Fault(self.code, self.reason) if self.code and self.reason else None
 
     def problem(
@@ -166,11 +166,11 @@ def record_verified(
     escaped: Mapping[bytes, bytes],
     hidden: Collection[int] = (),
 ) -> None:
-    """All but the `failed` revisions were hashed at the site, and are durable in its store.
+    """Records that the site has hashed and durably stored all but the `failed` revisions.
 
-    The `hidden` ones don't count until their shots appear.
+    The `hidden` ones do not count as verified until their shots are revealed.
     """
-    # The replica's lock comes before the campaign's, as where a rule is dropped.
+    # Lock the replica before the campaign, as dropping a rule does, to avoid a deadlock.
     leases.renew(db, lease)
     needed = Revision.current & Revision.gone_at.is_(None)
     absent, found = [], []
@@ -179,7 +179,7 @@ def record_verified(
     ):
         fault = failed[revision]
         absent.append({"revision_id": revision, "reason": printable(fault.reason)})
-        # Nobody misses a revision that its successor has overtaken.
+        # It is no problem if a revision arrives after its successor.
         if is_needed or fault.code != Code.LATE:
             retryable = fault.code not in (Code.LATE, Code.OBSTRUCTED)
             found.append(replica.problem(Step.PUBLISH, fault, key, retryable))
@@ -226,14 +226,17 @@ def record_escaped(db: sa.Connection, source: str, site: str, paths: Mapping[byt
 
 
 def record_fault(db: sa.Connection, lease: Lease, step: Step, fault: Fault) -> None:
-    """A try failed. This is the replica's reason if no later one succeeds."""
+    """Records why a try failed. A later try that succeeds clears it."""
     leases.update(db, lease, code=fault.code, reason=printable(fault.reason), failed_step=step)
 
 
 def fail(
     db: sa.Connection, lease: Lease, replica: Replica, fault: Fault, *, damaged: bool = False
 ) -> None:
-    """Give the replica up, with all that depends on it. The next plan tries again."""
+    """Marks the replica as failed, with all replicas that depend on it. The next plan tries again.
+
+    `damaged` says that only this image was bad, and that the site itself works.
+    """
     admission.lock_admission(db)
     reason = printable(fault.reason)
     leases.update(db, lease, state=State.FAILED, code=fault.code, reason=reason, finished_at=_NOW)
@@ -243,7 +246,7 @@ def fail(
         leases.update(db, lease, spooled_at=None, failed_step=None)
     elif replica.failed_step:
         db.execute(sa.update(Site).where(Site.name == replica.site).values(ready_at=None))
-        # The same fault awaits the rest, and each would first be fetched and packed in vain.
+        # The waiting replicas would fail in the same way, after being packed for nothing.
         _end(db, State.FAILED, reason, *_next_in_line(replica, step), code=fault.code)
     _end_what_is_cut_off(db, State.FAILED)
 
@@ -289,7 +292,7 @@ def cancel(db: sa.Connection, reason: str, replica_ids: Collection[int]) -> None
 
 
 def awaited_downstream() -> sa.Exists:
-    """Whether another replica has yet to be sent from this one."""
+    """Whether the next site on the route still needs the image of a `replica` row."""
     child = aliased(_TABLE)
     return sa.exists().where(
         child.volume_id == _TABLE.volume_id,
@@ -307,13 +310,13 @@ def _end_what_is_cut_off(db: sa.Connection, state: State) -> None:
         parent.finished_at.is_not(None),
         parent.spooled_at.is_(None),
     )
-    lost = "the volume didn't reach the site before this one"
+    lost = "the volume didn't reach the previous site on its route"
     urgent = Plan.work.in_([work for work in Work if work.is_urgent])
     live = sa.select(Volume.id).join(Plan).where(urgent, ~Plan.finished)
     early = sa.and_(_TABLE.state == State.ADMITTED, _TABLE.volume_id.in_(live))
     while _end(db, state, lost, orphaned, sa.or_(_TABLE.state == State.PLANNED, early)):
         pass
-    unwanted = "no site beyond this one waits for it"
+    unwanted = "no later site on its route needs the volume any more"
     while _end(db, State.CANCELLED, unwanted, ~_TABLE.publishes, ~awaited_downstream()):
         pass
 
@@ -325,7 +328,7 @@ def _end(
     *which: sa.ColumnElement[bool],
     code: Code = Code.STOPPED,
 ) -> int:
-    """The new lease number stops whoever is at work on them."""
+    """Ends these replicas, and returns their number. Raising the lease stops any step at work."""
     return db.execute(
         sa.update(_TABLE)
         .where(_UNFINISHED, *which)

@@ -1,4 +1,4 @@
-"""A shot's files arrive out of sight, and count as verified when the whole shot has appeared."""
+"""A shot's files stay hidden as they arrive, and count as verified once the shot is revealed."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -38,7 +38,7 @@ Scope = sa.ColumnElement[bool]
 
 
 class Version(NamedTuple):
-    """A shot as a scan found it complete."""
+    """A shot as it was when a scan found it complete."""
 
     id: int
     name: bytes
@@ -53,7 +53,7 @@ def named(names: Collection[bytes]) -> Scope:
 
 
 def holds_revision(exact: bool) -> sa.ColumnElement[bool]:
-    """Joins a `shot` row to its files."""
+    """Joins a `shot` row to its files: by its folder if `exact`, or else by its number."""
     here = (Revision.source == Shot.source, Revision.current)
     if not exact:
         return sa.and_(*here, Revision.shot == Shot.number, Revision.gone_at.is_(None))
@@ -67,7 +67,7 @@ def waiting(db: sa.Connection, source: str) -> set[bytes]:
 
 
 def mark_incomplete(db: sa.Connection, plan_id: int, names: Collection[bytes], reason: str) -> None:
-    """Unless a scan has already seen how they changed since they were planned."""
+    """Marks the shots as incomplete, unless a scan has seen them again since they were planned."""
     db.execute(
         sa.update(Shot)
         .where(Plan.id == plan_id, Shot.source == Plan.source, named(names))
@@ -77,7 +77,7 @@ def mark_incomplete(db: sa.Connection, plan_id: int, names: Collection[bytes], r
 
 
 def waive_deadlines(db: sa.Connection, site: str) -> None:
-    """For what a paused site couldn't get. A miss at another site stays on record."""
+    """Removes the deadlines of shots that a paused site lacks, unless they were late elsewhere."""
     copy = sa.exists().where(ShotCopy.shot_id == Shot.id, ShotCopy.sequence == Shot.sequence)
     has_it, was_late = (
         copy.where(ShotCopy.site == site),
@@ -112,7 +112,7 @@ def due(
     which: Scope,
     assembling: Collection[bytes],
 ) -> list[int]:
-    """The shots that the site has all of, but doesn't show yet as they are now."""
+    """The shots that are complete at the site, but not yet revealed in their current version."""
     files = sa.exists().where(holds_revision(exact)).correlate(Shot)
     shown = sa.exists().where(
         ShotCopy.shot_id == Shot.id, ShotCopy.site == site, ShotCopy.sequence == Shot.sequence
@@ -150,7 +150,7 @@ def awaits_targets(
 
 
 def record_copies(db: sa.Connection, site: str, shown: Sequence[Version]) -> None:
-    """A repair shows the same version again, and leaves its delay as it was."""
+    """Records when the site got these versions. Revealing one again keeps its first time."""
     if not shown:
         return
     new = insert(ShotCopy).values(site=site, verified_at=sa.func.clock_timestamp())
@@ -165,7 +165,7 @@ def record_copies(db: sa.Connection, site: str, shown: Sequence[Version]) -> Non
 def record_revealed(
     db: sa.Connection, source: str, site: str, shown: Mapping[Version, Sequence[File]]
 ) -> None:
-    """Each of these folders at the site now is exactly its files."""
+    """Records that each of these shots' folders at the site now holds exactly these files."""
     every = {file.id: file for some in shown.values() for file in some}
     for campaign in sorted({version.campaign for version in shown}):
         ids = (f.id for v, some in shown.items() if v.campaign == campaign for f in some)
@@ -207,7 +207,7 @@ def _credit(db: sa.Connection, shown: sa.Result[int, int], every: Mapping[int, F
 def _record_left_behind(
     db: sa.Connection, source: str, site: str, shown: Sequence[Version], kept: Mapping[int, File]
 ) -> None:
-    """What the folders had or awaited before is in `superseded/` now."""
+    """Records that all other files of these folders have moved to `superseded/`."""
     folders = sa.func.unnest(
         sa.literal([version.name for version in shown], sa.ARRAY(sa.LargeBinary)),
         sa.literal([version.sequence for version in shown], sa.ARRAY(sa.BigInteger)),
@@ -219,7 +219,7 @@ def _record_left_behind(
         .join_from(folders, Revision, below(Revision.key, folders.c.name))
         .where(Revision.source == source, Revision.sequence <= folders.c.sequence)
     )
-    # Each of the two has an index of its own.
+    # Current and older revisions have separate indexes.
     both = sa.union_all(earlier.where(Revision.current), earlier.where(~Revision.current))
     others = [row for row in db.execute(both) if row.id not in kept]
     if not others:
@@ -251,7 +251,7 @@ def record_lacking(
 
 
 def of_replica(db: sa.Connection, replica_id: int) -> list[tuple[int, bytes, int | None]]:
-    """The id, key and shot number of each of its files."""
+    """The id, key and shot number of each file in the replica's volume."""
     query = (
         sa.select(Revision.id, Revision.key, Revision.shot)
         .join_from(Replica, Volume)

@@ -1,4 +1,4 @@
-"""Which spool copies may go."""
+"""Finds the volumes that can be removed from the spools."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -17,9 +17,9 @@ def unneeded(
 ) -> dict[tuple[str, str], dict[int, str]]:
     """For each site and node, the replicas that nobody waits for, with their volumes' names.
 
-    With a `volume_id`, other volumes are left to their own deliveries, if these went well.
-    `leftovers` adds those that an earlier release couldn't reach. Those on one of several nodes
-    are added as soon as that is back.
+    With a `volume_id`, other volumes are included only if they failed or were cancelled.
+    `leftovers` adds the replicas that an earlier release could not reach. At a site with several
+    nodes, those are always added once their node is back.
     """
     is_back = sa.exists().where(Node.site == Replica.site, Node.name == Replica.node, nodes.UP)
     reserved = Replica.reserved_bytes > 0
@@ -29,7 +29,7 @@ def unneeded(
         .where(reserved | Replica.in_spool, Replica.in_spool if leftovers else reserved | is_back)
         .where(Replica.site.in_(list(sites)), Replica.finished_at.is_not(None))
         .where(~awaited_downstream())
-        # The holder of a cancelled one may not know yet, and could make its directory again.
+        # A step may still be running for a cancelled replica, and would make its folder again.
         .where(sa.or_(Replica.state != State.CANCELLED, Replica.lease_until <= sa.func.now()))
     )
     if volume_id:
@@ -45,7 +45,7 @@ def unneeded(
 
 
 def unfinished_repair(db: sa.Connection, source: str) -> int | None:
-    """A plan of one. If its run has died, nothing else would ever free its room in the spools."""
+    """A repair plan with replicas left. If its run has died, they still hold spool space."""
     plan_id: int | None = db.scalar(
         sa.select(sa.func.max(Plan.id))
         .select_from(Replica)
@@ -57,7 +57,7 @@ def unfinished_repair(db: sa.Connection, source: str) -> int | None:
 
 
 def is_awaited(db: sa.Connection, replica_id: int) -> bool:
-    """Then the deliveries downstream will release it."""
+    """Whether a later site still needs this replica's image. That site's release then frees it."""
     return bool(
         db.scalar(
             sa.select(awaited_downstream()).select_from(Replica).where(Replica.id == replica_id)
@@ -66,7 +66,7 @@ def is_awaited(db: sa.Connection, replica_id: int) -> bool:
 
 
 def record_released(db: sa.Connection, replica_ids: Collection[int], *, removed: bool) -> None:
-    """The reservation ends either way, so that a site that is down can't block new work."""
+    """Ends the reservations even if the images remain, so a site that is down blocks nothing."""
     db.execute(
         sa.update(Replica)
         .where(Replica.id.in_(list(replica_ids)), Replica.in_spool)

@@ -38,7 +38,7 @@ FILE_COLUMNS = [getattr(Revision, name) for name in File._fields]
 
 
 class Stored(NamedTuple):
-    """How a store has a revision."""
+    """Where a store keeps a revision, and with which hash."""
 
     blake3: bytes
     volume: str
@@ -50,7 +50,10 @@ _STORED = (Member.revision_id, Member.blake3, Volume.name, EscapedPath.path)
 
 
 def files(db: sa.Connection, volume_id: int) -> list[File]:
-    """Those still worth packing. Some may since be revised, gone, or brought by other work."""
+    """The volume's files that must still be packed.
+
+    Since planning, some may have been revised, removed, or delivered by other work.
+    """
     sites = db.scalars(
         sa.select(Replica.site).where(Replica.volume_id == volume_id, holdings.ON_ITS_WAY)
     )
@@ -66,7 +69,7 @@ def files(db: sa.Connection, volume_id: int) -> list[File]:
 
 
 class Ordered(NamedTuple):
-    """What a sealed volume must have of a revision."""
+    """A member of a sealed volume, which publish must find in the image."""
 
     id: int
     key: bytes
@@ -112,7 +115,7 @@ def record_damage(
     damaged: Mapping[int, str],
     replica_id: int | None = None,
 ) -> None:
-    """The site's store no longer has these revisions as they were verified.
+    """Records that the site's copies of these revisions are missing or corrupt.
 
     In a store of volumes, `replica_id` names the one image that is bad.
     """
@@ -136,7 +139,7 @@ def record_damage(
 
 
 def shots(db: sa.Connection, replica_id: int) -> list[int]:
-    """Those of which the replica gave its site any file."""
+    """The numbers of the shots of which the replica has verified any file."""
     query = holdings.copies(Revision.shot).join(Revision, Revision.id == Member.revision_id)
     query = query.where(Replica.id == replica_id, Revision.shot.is_not(None))
     return list(db.scalars(query.distinct().order_by(Revision.shot)))
@@ -160,7 +163,7 @@ def seal(
     manifest_hash: str,
     image_size: int,
 ) -> None:
-    """From now on its members are exactly the packed files."""
+    """Records the image. From now on the volume's members are exactly the packed files."""
     rows = sa.func.unnest(
         sa.literal([file.id for file in packed], sa.ARRAY(sa.BigInteger)),
         sa.literal([hashes[file.id].blake3 for file in packed], sa.ARRAY(sa.LargeBinary)),

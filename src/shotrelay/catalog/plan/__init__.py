@@ -1,1 +1,1 @@
-"""Rules, and the plans that bring what they lack."""
+"""Rules, and the plans that deliver what the rules want."""

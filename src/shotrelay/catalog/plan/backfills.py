@@ -1,4 +1,4 @@
-"""A backfill's rule, from the request until it is filled or dropped."""
+"""A backfill's rule, from the request until it is finished or dropped."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from shotrelay.catalog.totals import coverage
 from shotrelay.domain.selection import Selection
 
 BETWEEN_TASKS = timedelta(minutes=2)
-"""How long a run in Airflow counts as attending to its rule after its last sign of life."""
+"""How long a run in Airflow keeps its claim on a rule after its last task."""
 RETRY_AFTER = timedelta(hours=1)
 INDEFINITELY = timedelta(days=36_500)
 _MOST_DIAGNOSTICS_NAMED = 200
@@ -32,7 +32,7 @@ class Contents:
 
 
 def size_of(db: sa.Connection, source: str, selection: Selection) -> int | None:
-    """Bytes, or None if nothing is selected."""
+    """The size of the selection in bytes, or None if it selects nothing."""
     query = sa.select(sa.func.sum(Revision.size))
     size = db.scalar(query.where(Revision.source == source, rules.selected(selection)))
     return None if size is None else int(size)
@@ -57,10 +57,10 @@ def find(db: sa.Connection, new: Rule) -> Rule | None:
 
 
 def add(db: sa.Connection, new: Rule) -> Rule:
-    """Asking again for the same thing takes up the rule that is there."""
+    """Adds the rule. If the same sites and selection already have one, starts that one again."""
     lock(db, "register")
     rule = find(db, new) or replace(new, id=rules.insert(db, new))
-    # The later time makes this outweigh what the stores' copies say of the rule.
+    # With a later time, this wins over the copies of the rule in the stores.
     again = {
         "filled": False,
         "proposed": False,
@@ -78,12 +78,12 @@ def approve(db: sa.Connection, rule: Rule) -> None:
 
 
 def drop(db: sa.Connection, rule: Rule) -> None:
-    """Cancels its work in flight. What has arrived stays, and stays verified."""
+    """Deletes the rule and cancels its work. Files that have arrived stay, and stay verified."""
     plans.exclude_planners(db, rule.source)
     rules.record_dropped(db, rule, rules.next_moment(db))
     rules.delete(db, rule.id)
     if rule.filled:
-        # Its work is the nightly plan's by now, which takes back what hasn't started.
+        # The nightly plan has its volumes by now, and deletes the unstarted ones in its next round.
         plans.mark_outdated(db, Plan.source == rule.source, Plan.rule_id.is_(None))
     its_own = sa.select(Plan.id).where(Plan.rule_id == rule.id)
     replicas.cancel_volumes(db, "its rule was dropped", Volume.plan_id.in_(its_own))
@@ -97,7 +97,7 @@ def conclude(db: sa.Connection, rule_id: int, *, filled: bool) -> None:
 
 
 def postpone(db: sa.Connection, rule_id: int, wait: timedelta) -> None:
-    """Airflow starts no run for it meanwhile."""
+    """Keeps Airflow from starting a run for the rule during `wait`."""
     rules.update(db, rule_id, retry_at=sa.func.now() + wait)
 
 
@@ -113,7 +113,7 @@ def extend_claim(db: sa.Connection, rule_id: int) -> None:
 
 @contextmanager
 def claiming(catalog: Catalog, rule_id: int) -> Iterator[None]:
-    """No other run takes the rule up meanwhile. This ends the moment that the process dies."""
+    """Keeps other runs from claiming the rule, until the block ends or the process dies."""
     with catalog.connection() as db:
         db.execute(sa.select(sa.func.pg_advisory_lock_shared(lock_number(f"rule {rule_id}"))))
         db.commit()
@@ -123,7 +123,7 @@ def claiming(catalog: Catalog, rule_id: int) -> Iterator[None]:
 def unclaimed(
     db: sa.Connection, source: str, *which: sa.ColumnExpressionArgument[bool]
 ) -> list[Rule]:
-    """The rules that aren't filled, and that no run is filling."""
+    """The unfinished backfills that no run is working on."""
     table = models.Rule
     lapsed = sa.func.coalesce(table.attended_until < sa.func.now(), True)
     return [
@@ -136,7 +136,10 @@ def unclaimed(
 
 
 def claim_due(db: sa.Connection, source: str, *, lapsed_too: bool) -> Rule | None:
-    """A rule for Airflow to start a run for. `lapsed_too` adds those whose run fell silent."""
+    """Claims a rule for which Airflow should start a run.
+
+    `lapsed_too` includes the rules whose run has stopped extending its claim.
+    """
     table = models.Rule
     due = sa.func.coalesce(table.retry_at < sa.func.now(), True)
     for rule in unclaimed(

@@ -1,4 +1,4 @@
-"""Which shots a live plan takes up."""
+"""Which shots a live plan delivers."""
 
 from datetime import timedelta
 
@@ -14,7 +14,7 @@ from shotrelay.catalog.scan.incomplete_shots import LIVE_FOR
 from shotrelay.codes import Code
 
 FIRST_RETRY = timedelta(minutes=2)
-"""After a plan that didn't deliver a shot. Each later wait is as long as all before it."""
+"""The wait after a plan failed to deliver a shot. The total wait doubles with each further try."""
 _LATEST_REVISIONS = 50_000
 
 
@@ -38,20 +38,20 @@ def unclaimed(db: sa.Connection, source: str) -> set[tuple[int, int | None]]:
 
 
 def plan_of(db: sa.Connection, source: str, holder: str) -> int | None:
-    """A task's second try goes on with the shots that its first took up."""
+    """The holder's unfinished live plan. A task's second try continues with it."""
     query = sa.select(Plan.id).join(PlanRun, PlanRun.plan_id == Plan.id)
     mine = (Plan.source == source, Plan.work == Work.LIVE, ~Plan.finished, PlanRun.holder == holder)
     return db.scalar(query.where(*mine).limit(1))
 
 
 def ready_spools(db: sa.Connection) -> dict[str, int]:
-    """Their sizes, at the sites that were found in order since the night before last."""
+    """The spool size of each site that passed a check in the last two days."""
     lately = Site.ready_at > sa.func.now() - timedelta(days=2)
     return dict(db.execute(sa.select(Site.name, Site.spool_bytes).where(lately)).all())
 
 
 def claim(db: sa.Connection, source: str, plan_id: int) -> None:
-    """What went wrong for these shots before is tried again."""
+    """Gives the unclaimed shots to the plan, and clears the problems of earlier tries."""
     earlier = sa.select(Shot.plan_id).where(*_unclaimed(source))
     problems.clear(db, Problem.plan_id.in_(earlier))
     db.execute(sa.update(Shot).where(*_unclaimed(source)).values(plan_id=plan_id))
@@ -65,7 +65,7 @@ def conclude(db: sa.Connection, plan_id: int) -> None:
 def files_of(db: sa.Connection, source: str, plan_id: int, exact: bool) -> sa.ColumnElement[bool]:
     """Whether a `revision` row is for the plan to deliver."""
     its_own = sa.select(Revision.id).join_from(Shot, Revision, shots.holds_revision(exact))
-    # Files outside any shot may be what its symlinks point to. The ids bound the search.
+    # A shot's symlinks may point to files outside any shot. Only the newest ids are searched.
     newest = db.scalar(sa.select(sa.func.max(Revision.id))) or 0
     oldest = sa.extract("epoch", sa.func.now() - timedelta(hours=1)) * 1e6
     loose = sa.select(Revision.id).where(
@@ -79,7 +79,7 @@ def files_of(db: sa.Connection, source: str, plan_id: int, exact: bool) -> sa.Co
         loose = loose.where(
             ~sa.exists().where(Shot.live, Shot.source == source, below(Revision.key, Shot.name))
         )
-    # As `Imas.target` names them, for any run of the pulse.
+    # The names that `Imas.target` gives, for any run of the pulse.
     target = sa.func.convert_to(sa.func.concat("%/_/ids_", Shot.number, "____.%"), "UTF8")
     targets = sa.select(Revision.id).where(
         *(Shot.plan_id == plan_id, Revision.source == source, Revision.current),
@@ -90,14 +90,14 @@ def files_of(db: sa.Connection, source: str, plan_id: int, exact: bool) -> sa.Co
 
 
 def unfinished(db: sa.Connection, source: str) -> list[bytes]:
-    """The names of the shots that wait, and changed lately."""
+    """The names of the incomplete shots that changed recently."""
     pending = (Shot.waiting.is_not(None), Shot.changed_at > sa.func.now() - LIVE_FOR)
     query = sa.select(Shot.name).where(Shot.source == source, *pending)
     return list(db.scalars(query.order_by(Shot.changed_at.desc()).limit(1000)))
 
 
 def knows(db: sa.Connection, source: str, folder: bytes) -> bool:
-    """Whether a scan has found anything below it."""
+    """Whether a scan has found anything in the folder."""
     here = (Revision.source == source, Revision.current, below_any(Revision.key, [folder]))
     return bool(db.scalar(sa.select(sa.exists().where(*here))))
 

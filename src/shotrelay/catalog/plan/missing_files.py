@@ -1,4 +1,4 @@
-"""What is missing: wanted, less present, less on its way."""
+"""Finds the missing files: those that are wanted, but neither present nor on their way."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, compress
@@ -29,15 +29,20 @@ Scope = sa.ColumnElement[bool]
 
 
 class Need(NamedTuple):
+    """Which sites lack a file, and which sites hold a copy that they can get it from."""
+
     lacking: tuple[str, ...]
     holders: tuple[str, ...]
     repair: bool = False
-    """One of the sites had it once."""
+    """One of the sites had a copy, which is now damaged."""
     gone: bool = False
-    """Only a store can give it."""
+    """The source no longer has the file, so it must come from a store."""
     readers: tuple[bool, bool] = (True, True)
-    """Whether its group may read it, and whether everybody may. An image and a receipt are as
-    closed as their most closed file, so files with other readers travel in another volume."""
+    """Whether its group may read the file, and whether everybody may.
+
+    An image and a receipt are as closed as their most closed file, so files with different readers
+    go into different volumes.
+    """
 
 
 def missing(
@@ -49,7 +54,7 @@ def missing(
     plan: Plan | None,
     only: Scope | None = None,
 ) -> Iterator[tuple[Need, Missing]]:
-    """Ordered by need and shot. `only` chooses a few of the campaign's files."""
+    """Yields the campaign's missing files, ordered by need and shot. `only` narrows the search."""
     repairs = plan is not None and plan.work.repairs
     to_repair = {site: _repairs(site, campaign) if repairs else sa.false() for site in stores}
     sites = [site for site in stores if repairs or site in rules.sites_of(plan_rules, campaign)]
@@ -59,7 +64,7 @@ def missing(
     shown = ~sa.exists().where(
         Exception_.replica_id == Replica.id, Exception_.revision_id == Member.revision_id
     )
-    # A copy that was only adopted by its size must not become the model for others.
+    # A copy that was adopted by its size alone must not be copied to other sites.
     model = sa.and_(holdings.VERIFIED, holdings.PROVEN, shown)
     held = holdings.by_revision(source, campaign, state, model, present=True)
     lacks = {
@@ -102,7 +107,7 @@ def missing(
 
 
 def _on_its_way(plan: Plan | None) -> sa.ColumnElement[bool]:
-    """Other work doesn't count, since it may be less urgent, or be dropped."""
+    """Selects the plan's own unfinished replicas. Other work may be less urgent, or be dropped."""
     return holdings.ON_ITS_WAY & plan.volumes() if plan else sa.false()
 
 
@@ -114,7 +119,7 @@ def _repairs(site: str, campaign: str) -> sa.ColumnElement[bool]:
 
 
 def _companions(*where: sa.ColumnElement[bool]) -> sa.CompoundSelect[int]:
-    """What else a damaged copy needs: its key's newer revision, and all of its whole shot."""
+    """What else a repair needs: the damaged key's newer revision, and the rest of its shot."""
     old = aliased(Revision)
     found = (Finding.replica_id == Replica.id, Finding.revision_id == old.id, ~Finding.mended)
     bad = (
@@ -151,16 +156,16 @@ def scope_of(db: sa.Connection, plan: Plan | None, has_folders: bool) -> Scope |
 def damaged() -> sa.ColumnElement[bool]:
     """Whether a `revision` row is needed to repair a copy at any site."""
     site, found = aliased(Replica), aliased(Exception_)
-    mended = holdings.copies(Member.revision_id).where(
+    repaired = holdings.copies(Member.revision_id).where(
         Member.revision_id == found.revision_id, Replica.site == site.site, holdings.VERIFIED
     )
     bad = sa.select(found.revision_id).join(site, site.id == found.replica_id)
-    bad = bad.where(found.damaged, ~mended.correlate(found, site).exists())
+    bad = bad.where(found.damaged, ~repaired.correlate(found, site).exists())
     return Revision.id.in_(sa.union(bad, _companions()))
 
 
 def sizes(db: sa.Connection, source: str, only: Scope) -> dict[str, int]:
-    """The bytes that `only` chooses, in each campaign."""
+    """The bytes that `only` selects in each campaign."""
     query = sa.select(Revision.campaign, sa.func.sum(Revision.size)).group_by(Revision.campaign)
     chosen = query.where(Revision.source == source, Revision.current, only)
     return {campaign: int(size) for campaign, size in db.execute(chosen)}

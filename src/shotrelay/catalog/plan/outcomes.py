@@ -1,7 +1,7 @@
-"""How far a plan has got, and what came of it.
+"""How far a plan has got, and its result.
 
-A plan answers for its own volumes, and for those of the same work that were still on their way
-when it was made.
+A plan covers its own volumes, and those of earlier plans for the same work that were still on their
+way when it was made.
 """
 
 from collections import Counter
@@ -36,12 +36,12 @@ class Outcome:
     size: int
     volumes: int
     sent: dict[tuple[str, str], int]
-    """Bytes, for each link."""
+    """The bytes sent over each link."""
     problems: list[Problem]
-    """The first of them, with the open ones in front."""
+    """The plan's problems, up to a limit. The open ones come first."""
     volumes_left: int
     unlisted: Counts = field(default_factory=Counts)
-    """The rest of them."""
+    """How many more problems there are."""
 
     @property
     def ok(self) -> bool:
@@ -88,7 +88,7 @@ def count_volumes(db: sa.Connection, plan: Plan) -> VolumeCounts:
 
 
 def open_problems(db: sa.Connection, plan: Plan, most: int = 100) -> list[Problem]:
-    """The first few that concern the plan. Any that calls for action is among them."""
+    """The plan's first few problems. Those that need action come first."""
     if plan.rule_id and not plan.rules(db):
         return [
             Problem(plan.source, Step.PLAN, Code.RULE_DROPPED, f"rule {plan.rule_id} was dropped")
@@ -96,7 +96,7 @@ def open_problems(db: sa.Connection, plan: Plan, most: int = 100) -> list[Proble
     concerning = list(_concerning(db, plan))
     if not plan.rule_id:
         return problems.read(db, *concerning, most=most)
-    # A backfill that a whole site or link fails isn't done, however well the fault is known.
+    # If a whole site or link failed, a backfill is unfinished even if that is acknowledged.
     whole = problems.GENERAL & problems.BLOCKING
     faults = [
         replace(p, acknowledged=None) for p in problems.read(db, *concerning, whole, most=most)
@@ -109,10 +109,10 @@ def _concerning(db: sa.Connection, plan: Plan) -> Iterator[sa.ColumnElement[bool
     yield table.source == plan.source
     its_own = table.plan_id.in_(plan.same_work())
     yield its_own if plan.work.is_partial else its_own | table.plan_id.is_(None)
-    # What audits found is the nightly sync's to mend, once the site isn't paused.
+    # The nightly sync repairs what audits found, unless the site is paused.
     paused = sa.exists().where(models.Site.name == table.site, models.Site.paused)
     yield sa.or_(table.step != Step.AUDIT, sa.false() if plan.rule_id else ~paused)
-    # What a scan met in other campaigns is not this plan's affair.
+    # A scan's problems in other campaigns do not concern this plan.
     if (campaigns := rules.campaigns_of(plan.rules(db))) is not None:
         yield sa.or_(table.campaign.is_(None), table.campaign.in_(campaigns))
 
@@ -126,7 +126,7 @@ def _unlisted(db: sa.Connection, plan: Plan, listed: list[Problem]) -> Counts:
 
 
 def outcome(db: sa.Connection, plan: Plan, holder: str | None = None) -> Outcome:
-    """With a `holder`, only what that holder delivered is counted."""
+    """The plan's result. With a `holder`, only what that holder delivered is counted."""
     mine = Replica.holder == holder if holder else sa.true()
     most = (sa.func.max(Replica.verified_files), sa.func.max(Replica.verified_bytes))
     arrived = _replicas(plan, *most).where(mine, Replica.state == State.VERIFIED)

@@ -1,4 +1,4 @@
-"""Plans: what is missing, and the volumes and replicas that will bring it."""
+"""Plans, and the volumes and replicas with which they deliver what is missing."""
 
 import secrets
 from collections.abc import Iterable, Sequence
@@ -28,7 +28,7 @@ from shotrelay.errors import ShotrelayError
 
 LIVE_PRIORITY = 2 * rules.NIGHTLY_PRIORITY
 AVOID_BROKEN_FOR = timedelta(hours=1)
-"""A running plan keeps off a broken link for this long, and then tries it again."""
+"""A running plan avoids a broken link for this long, and then tries it again."""
 _FILES_AT_ONCE = 20_000
 
 
@@ -40,13 +40,16 @@ class Plan:
     rule_id: int | None
     approved: bool
     awaits: str | None
+    """Why the plan needs approval, if it does."""
     mended: bool
+    """It has planned again after a retryable problem, which a plan does only once."""
     outdated: bool
+    """Something has changed that calls for another round of planning."""
     created_at: datetime
     planned_at: datetime
 
     def same_work(self) -> sa.Select[int]:
-        """The ids of the plans that this one continues, and that continue it."""
+        """The ids of all plans for the same work. Each takes over what the earlier ones left."""
         table = models.Plan
         if self.work.is_by_shot:
             return sa.select(table.id).where(table.id == self.id)
@@ -98,19 +101,19 @@ def mark_outdated(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
 
 
 def exclude_planners(db: sa.Connection, *sources: str) -> None:
-    """Until the transaction ends. It comes before the lock on admission, never after."""
+    """Blocks other planners until the transaction ends. Take it before `lock_admission`."""
     for source in sorted(sources):
         lock(db, f"plan {source}")
 
 
 def begin_round(db: sa.Connection, plan: Plan) -> None:
-    """Become the source's only planner. Whatever had a problem is tried again."""
+    """Locks planning for the source, and clears the problems that this round will try again."""
     exclude_planners(db, plan.source)
     db.execute(sa.text("SET LOCAL work_mem = '64MB'"))
     update(db, plan.id, outdated=False, finished=False, awaits=None, planned_at=sa.func.now())
     problems.clear(db, models.Problem.plan_id.in_(plan.same_work()))
     if plan.work == Work.SYNC:
-        # It inherits what the filled backfills, the repairs and the live plans left undone.
+        # The sync takes over what finished backfills, repairs and live plans left undone.
         table = models.Plan
         filled = [rule.id for rule in rules.of_source(db, plan.source) if rule.filled]
         ended = sa.and_(table.work.in_([work for work in Work if work.is_partial]), table.finished)
@@ -121,7 +124,7 @@ def begin_round(db: sa.Connection, plan: Plan) -> None:
 
 
 def delete_unstarted_volumes(db: sa.Connection, plan: Plan) -> int:
-    """Remove the volumes that haven't started, to plan them from today's rules, routes and files.
+    """Deletes the volumes that have not started, so that their files can be planned again.
 
     Returns the bytes of those that were still waiting.
     """
@@ -161,10 +164,11 @@ class VolumeRoute:
     """How a volume is made, and where it goes."""
 
     tree: Route
+    """Each site on the route, with the site that sends to it. The first site packs the volume."""
     destinations: tuple[str, ...]
     from_store: bool
     downloaded: bool
-    """Its files are in the first spool beside its image for a while."""
+    """The files come from S3, so the first spool holds both them and the image for a while."""
 
     @property
     def start(self) -> str:
@@ -174,7 +178,7 @@ class VolumeRoute:
 def name_volumes(db: sa.Connection, source: str, count: int) -> list[tuple[int, str]]:
     sequence = sa.func.pg_get_serial_sequence(f"{models.SCHEMA}.volume", "id")
     each = sa.select(sa.func.nextval(sequence)).select_from(sa.func.generate_series(1, count))
-    # The random part keeps it apart from a lost catalog's volumes in the same store.
+    # The random part keeps the name different from a lost catalog's volumes in the store.
     return [(n, f"{source}-{n:06}-{secrets.token_hex(3)}") for n in sorted(db.scalars(each))]
 
 
@@ -185,7 +189,7 @@ class Proposed(NamedTuple):
 
 
 def add_volumes(db: sa.Connection, plan: Plan, proposed: Iterable[Proposed]) -> None:
-    """Many at a time, since a statement costs as much as a hundred files."""
+    """Inserts the volumes in batches, since one statement costs as much as a hundred files."""
     batch: list[Proposed] = []
     files = 0
     for volume in proposed:
@@ -198,7 +202,7 @@ def add_volumes(db: sa.Connection, plan: Plan, proposed: Iterable[Proposed]) -> 
 
 
 def update_statistics(db: sa.Connection, plan: Plan) -> None:
-    """Until autovacuum came round, a search for a few files would read all of a large plan."""
+    """Updates PostgreSQL's statistics after a large plan, or small queries would read all of it."""
     files = db.scalar(sa.select(sa.func.sum(Volume.files)).where(Volume.plan_id == plan.id))
     if files and files >= _FILES_AT_ONCE:
         analyze_if_grown(db, Member.__table__, int(files))

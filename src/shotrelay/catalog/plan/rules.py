@@ -1,7 +1,7 @@
-"""Standing wishes: this selection of a source belongs at these sites.
+"""A rule says that a selection of a source belongs at some sites.
 
-The configuration gives each source one. A backfill adds another, and sees it through until it is
-filled. From then on the nightly sync keeps it so.
+The configuration gives each source one rule. A backfill adds another, and delivers it until it is
+finished (`filled`). From then on the nightly sync keeps it up to date.
 """
 
 from collections.abc import Sequence
@@ -99,7 +99,10 @@ def record_dropped(db: sa.Connection, rule: Rule, when: datetime) -> None:
 
 
 def next_moment(db: sa.Connection) -> datetime:
-    """Now, but after every change of rules, even one by a lost catalog whose clock was ahead."""
+    """The time for a change of rules: now, or just after the latest change if that is later.
+
+    The latest change may come from a lost catalog whose clock was ahead.
+    """
     times = (models.Rule.created_at, DroppedRule.dropped_at)
     later = (sa.select(sa.func.max(t) + timedelta(microseconds=1)).label(None) for t in times)
     moment: datetime = db.execute(sa.select(sa.func.greatest(sa.func.now(), *later))).scalar_one()
@@ -119,7 +122,7 @@ def sites_of(rules: Sequence[Rule], campaign: str) -> list[str]:
 
 
 def campaigns_of(rules: Sequence[Rule]) -> frozenset[str] | None:
-    """None if any campaign may be wanted."""
+    """The campaigns that the rules want. None if a rule wants all of them."""
     if any(rule.selection.campaigns is None for rule in rules):
         return None
     return frozenset(name for rule in rules for name in rule.selection.campaigns or ())

@@ -16,7 +16,7 @@ from shotrelay.catalog.sites import pauses, registry
 from shotrelay.catalog.totals import coverage
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError
-from shotrelay.steps.audit.read_store import Examiner, SkippedError
+from shotrelay.steps.audit.read_store import SkippedError, StoreReader
 from shotrelay.steps.context import Context
 from shotrelay.steps.plan.copy_rules import keep_rules_current
 from shotrelay.steps.sites import check_ownership
@@ -24,17 +24,18 @@ from shotrelay.steps.sites.check_ownership import move_on
 from shotrelay.steps.sites.check_site import prepare
 
 MOST_LOST = 0.1
-"""Where more of a store seems gone, the fault is likely not in its files."""
+"""If a larger share of a store seems gone, a disk or mount is the likely cause, so the audit asks.
+"""
 FEW_FILES = 4
-"""So few are repaired unasked, unless they are most of the store."""
+"""Up to this many lost files are repaired without asking, unless they are most of the store."""
 
 
 def audit(ctx: Context, site: str, *, full: bool = False, approved: bool = False) -> Audit:
-    """Unless it is `approved`, one that finds too much gone records nothing, and `awaits`.
+    """Audits the site's store. If the same holder calls it again, it continues where it stopped.
 
-    Called again by the same holder, it goes on where it stopped.
+    If too much seems lost and `approved` is false, it records no damage, and sets `awaits`.
     """
-    _admit(ctx, site)
+    _check_auditable(ctx, site)
     with ctx.catalog.connection() as db:
         if not try_lock(db, f"audit {site}", past_commits=True):
             raise TemporaryError(f"another audit of {site} is running: wait until it ends")
@@ -64,8 +65,8 @@ def audit(ctx: Context, site: str, *, full: bool = False, approved: bool = False
 
 
 def accept_new_store(ctx: Context, site: str) -> None:
-    """Whatever is at the store's path is the site's store from now on, however empty it is."""
-    _admit(ctx, site)
+    """Makes whatever is at the store's path the site's store, even if it is empty."""
+    _check_auditable(ctx, site)
     node = ctx.sites.open(site)
     store = replace(ctx.store(site, node), id=None, create=True)
     found = Prepare(node.site.spool, store).call(node.agent, ctx.cancel)
@@ -91,7 +92,8 @@ def summary(found: Audit) -> Iterator[str]:
     yield f"{found.site}: {flaws or 'nothing is wrong'}"
 
 
-def _admit(ctx: Context, site: str) -> None:
+def _check_auditable(ctx: Context, site: str) -> None:
+    """Raises unless the site has a store that the catalog knows, and is not paused."""
     ctx.config.site_with_store(site)
     with ctx.catalog.transaction() as db:
         registry.register(db, ctx.config)
@@ -106,18 +108,20 @@ def _admit(ctx: Context, site: str) -> None:
                 "If they are right, run `shotrelay catalog rebuild`",
                 Code.OTHER_CATALOG,
             )
-        raise SkippedError(f"the catalog knows of nothing at {site} yet")
+        raise SkippedError(
+            f"nothing has been delivered to {site} yet, so there is nothing to audit"
+        )
 
 
 def _audit(ctx: Context, db: Connection, audit: Audit, approved: bool) -> list[str]:
-    """Returns the sources that it looked at."""
+    """Lists the store, reads a part of it and records the damage. Returns the audited sources."""
     if fault := prepare(ctx, [audit.site], create_stores=False)[audit.site].fault:
         raise fault
     inventory = Inventory(db, audit, ctx.config.sources)
-    reader = Examiner(ctx, inventory)
+    reader = StoreReader(ctx, inventory)
     sources = inventory.sources()
     present = reader.list_top(sources)
-    # A source that is no longer configured is neither audited nor unknown.
+    # The files of a source that is no longer configured are not audited or reported.
     audited = (name for name in ctx.config.sources if sources[name] or name in present)
     held = {name: inventory.held(name) for name in audited}
     files, size = (sum(totals[at] for totals in held.values()) for at in (0, 1))
@@ -130,16 +134,18 @@ def _audit(ctx: Context, db: Connection, audit: Audit, approved: bool) -> list[s
             inventory.catch_up()
             pending_findings.dismiss_work_in_flight(db, audit, in_place=reader.in_place)
         lost = {} if approved else pending_findings.newly_lost(db, audit)
-        if why := too_much(audit.site, lost, {name: totals[0] for name, totals in held.items()}):
-            mend = (
+        if why := reason_to_ask(
+            audit.site, lost, {name: totals[0] for name, totals in held.items()}
+        ):
+            advice = (
                 "check its disks and mounts. If they are really lost, approve the audit in the "
                 f"Airflow UI, or run `shotrelay audit {audit.site} --repair --yes`"
             )
-            findings.stop(db, audit, sorted(lost), why, mend)
+            findings.stop(db, audit, sorted(lost), why, advice)
         db.commit()
         return bool(why)
 
-    # Hours of reading would only put the question off.
+    # Ask before the reading, which can take hours.
     if not must_ask():
         reader.read_queue(_choose_slice(ctx, inventory))
         if not must_ask():
@@ -152,18 +158,22 @@ def _audit(ctx: Context, db: Connection, audit: Audit, approved: bool) -> list[s
 
 
 def _choose_slice(ctx: Context, inventory: Inventory) -> int:
+    """Queues the volumes that this audit reads again. Returns their size in bytes."""
     settings, now = ctx.config.audit, inventory.audit.started_at
     interval = settings.interval(now)
     last = audits.latest(inventory.db, inventory.site, finished=True)
-    # The share of the nights that were missed is made up for.
+    # After nights without an audit, it reads more.
     share = max(interval, now - last.started_at if last else interval) / settings.period
     return inventory.enqueue_slice(
         1 if inventory.audit.full else share, settings.min_slice, settings.period - interval
     )
 
 
-def too_much(site: str, lost: Mapping[str, int], held: Mapping[str, int]) -> str | None:
-    """What to ask about, given each source's files. One source may have a disk of its own."""
+def reason_to_ask(site: str, lost: Mapping[str, int], held: Mapping[str, int]) -> str | None:
+    """Why a person must approve this loss, or None. `lost` and `held` count each source's files.
+
+    Each source is also judged alone, since it may have a disk of its own.
+    """
 
     def many(gone: int, of: int) -> bool:
         return gone > MOST_LOST * of and gone > FEW_FILES
@@ -185,7 +195,7 @@ def _explained(site: str, error: ShotrelayError) -> ShotrelayError:
     if error.code not in (Code.STORE_MISSING, Code.STORE_REPLACED):
         return error
     return ShotrelayError(
-        f"{error}. Nothing was marked. If the store was replaced for good, "
-        f"`shotrelay audit {site} --accept-new-store --repair` fills it again",
+        f"{error}. No file was marked as lost. If the store was replaced on purpose, run "
+        f"`shotrelay audit {site} --accept-new-store --repair` to copy its files again",
         error.code,
     )

@@ -1,4 +1,4 @@
-"""Finds the copies that are more open than their source, and closes them. No data moves."""
+"""Finds copies that more people can read than their source, and corrects their modes."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -16,22 +16,25 @@ from shotrelay.steps.context import Context, log
 from shotrelay.steps.sites.check_ownership import move_on
 
 Action = Literal["glance", "look", "close", "follow"]
-"""`follow` also opens what the source has opened again. `glance` may raise a false alarm about a
-folder, but spares the catalog a search for an open file in it, which may read every row."""
+"""What to do with a copy that is too open: `look` reports it, and `close` corrects it.
+
+`follow` also opens a copy again if its source was opened. `glance` is a quick `look` that may
+report a folder wrongly: it does not search the whole catalog for an open file in that folder.
+"""
 
 _FOLDERS_KEPT = 100_000
 
 
 class TooOpen(NamedTuple):
     path: bytes
-    """Below the store."""
+    """Relative to the store."""
     reason: str
     failed: str | None
     """Why it couldn't be closed."""
 
 
 def follow_source(ctx: Context, source: str) -> dict[str, Fault]:
-    """Brings the modes that scans have found changed to every site. Returns the sites' faults."""
+    """Applies the modes that scans found changed at every site. Returns each site's fault."""
     with ctx.catalog.connection() as db:
         if (keys := permissions.take_changes(db, source)) is None:
             return {}
@@ -44,14 +47,17 @@ def follow_source(ctx: Context, source: str) -> dict[str, Fault]:
 
 
 def close_delivered(ctx: Context, source: str, plan_id: int) -> dict[str, Fault]:
-    """A closed file may arrive in a folder that is only open for files which are gone."""
+    """Closes the folders into which the plan has delivered closed files. Returns each site's fault.
+
+    Such a folder may still be open because of files that are gone.
+    """
     with ctx.catalog.connection() as db:
         keys = permissions.closed_in(db, plan_id)
         return {} if keys is None else _at_every_site(ctx, db, source, keys, "close")
 
 
 def close_all(ctx: Context, source: str, site: str) -> Fault | None:
-    """Closes whatever is too open of the source at the site, or says why not."""
+    """Closes the source's copies at the site that are too open. Returns the fault, if any."""
     with ctx.catalog.connection() as db:
         return _close(ctx, db, source, site, None, "close")
 
@@ -59,7 +65,7 @@ def close_all(ctx: Context, source: str, site: str) -> Fault | None:
 def look(
     ctx: Context, db: sa.Connection, source: str, site: str, *, full: bool
 ) -> Iterator[list[TooOpen]]:
-    """Unless it is `full`, it passes over the volumes in which every file is open to all."""
+    """Reports the copies that are too open. Unless `full`, skips volumes that all may read."""
     settings = ctx.config.sources[source]
     needs_login = settings.in_s3 and not settings.anonymous
     every = full or needs_login or settings.store_mode or ctx.config.sites[site].store_mode
@@ -67,7 +73,7 @@ def look(
 
 
 def _sites(ctx: Context) -> list[str]:
-    """Those whose stores have modes."""
+    """The sites whose stores have file modes, which those in S3 do not."""
     return [name for name in ctx.config.stores if not ctx.config.sites[name].store_in_s3]
 
 
@@ -117,7 +123,7 @@ def _survey(
     layout, folders = ctx.config.sources[source].keys, dict[bytes, int]()
     in_place = ctx.config.sites[site].store_format == "files"
     for volumes in permissions.volumes(db, source, site, keys):
-        # Only what has changed follows, so that a person's chmod of another copy lasts.
+        # Only changed files follow the source, so a person's chmod of another copy stays.
         chosen = keys if action == "follow" else None
         files = permissions.files(db, site, [volume.id for volume in volumes], chosen)
         shots = {folder: f.shot for f in files if (folder := layout.folder(f.key))}
@@ -148,7 +154,7 @@ def _survey(
 
 
 def _at_least(files: Sequence[Known], folders: Collection[bytes]) -> dict[bytes, int]:
-    """As open as these files alone make them."""
+    """The mode that each folder needs for these files alone."""
     found = dict.fromkeys(folders, 0o600)
     for file in files:
         for folder in found.keys() & {b"", *_folders(file.key)}:
@@ -163,7 +169,7 @@ def _folders(key: bytes) -> Iterator[bytes]:
 
 
 def _with_modes(volumes: Sequence[Sent], files: Sequence[Known]) -> Iterator[tuple[str, str, int]]:
-    """Each with the mode of its most closed file."""
+    """Each volume's name and campaign, with the mode of its most closed file."""
     closed: dict[int | None, int] = {}
     for file in files:
         closed[file.volume_id] = closed.get(file.volume_id, 0o777) & file.mode

@@ -1,4 +1,4 @@
-"""An audit's work at the store: it lists everything, and reads what it is asked to."""
+"""The part of an audit that works at the store: it lists all files, and reads some of them."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,14 +32,14 @@ from shotrelay.steps.context import Context, Progress, log
 _VOLUMES_AT_ONCE = 8
 _FILES_AT_ONCE = 100_000
 _NOTHING = bytes.fromhex("af1349b9f5f9a1a6a0404dea36dcc9499bcb25c9adc112b7cc9a93cae41f3262")
-"""The hash of no bytes, which is a directory's."""
+"""The BLAKE3 hash of no bytes. Directories have this hash."""
 
 
 class SkippedError(ShotrelayError):
-    """The site is not to be audited now, and that is no fault."""
+    """The site cannot be audited now, for example because it is paused. This is no failure."""
 
 
-class Examiner:
+class StoreReader:
     def __init__(self, ctx: Context, inventory: Inventory) -> None:
         self._ctx, self._inventory, self._db = ctx, inventory, inventory.db
         self._audit, self._name = inventory.audit, inventory.site
@@ -50,7 +50,10 @@ class Examiner:
         """For each source, why some of it couldn't be read."""
 
     def list_top(self, sources: Iterable[str]) -> set[str]:
-        """Returns the sources that have a folder. Whatever else is there is unknown."""
+        """Lists the top of the store. Returns the sources that have a folder there.
+
+        Every other name is reported as unknown.
+        """
         folders, present = {f"{source}/".encode(): source for source in sources}, set()
         for event in self._list(None):
             names = [file[0] for file in event.files]
@@ -60,7 +63,7 @@ class Examiner:
         return present
 
     def compare(self, source: str) -> None:
-        """Lists the source's folder, and reads only what is in doubt after that."""
+        """Lists the source's folder, and reads the files and receipts that look wrong there."""
         inventory, listed = self._inventory, 0
         inventory.begin_listing()
         for event in self._list(source):
@@ -95,7 +98,7 @@ class Examiner:
             self._read(source, [], [], kept)
 
     def read_queue(self, size: int) -> None:
-        """`size` is for the progress that it shows."""
+        """Reads all queued volumes. `size` is their total, which is only used to show progress."""
         self._done, self._total = 0, size
         for batch in _batches(self._inventory.queued()):
             ids = [replica.id for replica in batch]
@@ -146,9 +149,9 @@ class Examiner:
             return found
         digest = _expected(copy).blake3.hex()
         reason = (
-            f"an older revision ({text.size(copy.size)}, BLAKE3 {digest[:16]}) "
-            f"is lost at {self._name}: {found.reason}. No repair brings it back: restore it from "
-            "a backup or from another site's store, or acknowledge this problem"
+            f"an older revision ({text.size(copy.size)}, BLAKE3 {digest[:16]}) is lost at "
+            f"{self._name}: {found.reason}. shotrelay cannot repair older revisions: restore it "
+            "from a backup or from another site's store, or acknowledge this problem"
         )
         return found._replace(flaw=Flaw.SUPERSEDED, reason=reason)
 
@@ -171,7 +174,7 @@ class Examiner:
         except (TemporaryError, CancelledError):
             raise
         except ShotrelayError as error:
-            # One object must not cost the rest. If the whole store is at fault, this fails too.
+            # One bad object must not stop the audit. If the whole store is broken, this raises.
             deque(self._list(None), maxlen=0)
             reason = f"part of the store wasn't audited: {error}"
             self.faults.setdefault(source, Fault(error.code, reason))
@@ -205,7 +208,7 @@ class Examiner:
 
 
 def _batches(replicas: Iterable[Held]) -> Iterator[list[Held]]:
-    """Each of one source."""
+    """Groups the replicas into batches, each of a single source."""
     waiting: dict[str, list[Held]] = {}
     for replica in replicas:
         batch = waiting.setdefault(replica.source, [])

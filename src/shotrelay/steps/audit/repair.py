@@ -1,4 +1,4 @@
-"""Mends what an audit found. Files come by the ordinary reconciliation, the rest from here."""
+"""Repairs what an audit found: receipts and modes directly, and files through ordinary plans."""
 
 from shotrelay.agent.audit import AuditReceipt, Fates
 from shotrelay.catalog.audit import audits, findings, receipts
@@ -15,7 +15,7 @@ from shotrelay.steps.sites.store_lock import store_locked
 
 
 def repair(ctx: Context, site: str) -> list[int]:
-    """Returns the plans that the caller must deliver."""
+    """Repairs what the site's last audit found. Returns the plans for the caller to deliver."""
     with ctx.catalog.transaction() as db:
         audit = audits.latest(db, site, finished=True)
         if not audit:
@@ -26,7 +26,7 @@ def repair(ctx: Context, site: str) -> list[int]:
         too_open = set(findings.sources_with(db, audit, Flaw.TOO_OPEN))
     # First, because a publish stops at a damaged receipt.
     rewritten = {_write_receipt(ctx, audit, replica) for replica in bad_receipts}
-    # A manifest has the modes of its time, which a new receipt takes at first.
+    # A new receipt starts with the modes in the manifest, which may be too open by now.
     for source in (name for name in ctx.config.sources if name in too_open | rewritten):
         if fault := close_all(ctx, source, site):
             log.warning("%s", fault.reason)
@@ -41,7 +41,7 @@ def repair(ctx: Context, site: str) -> list[int]:
 
 
 def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> str:
-    """Returns its source."""
+    """Writes the replica's receipt again from the catalog. Returns the name of its source."""
     with ctx.catalog.transaction() as db:
         replica = replicas.get(db, replica_id)
         lines = receipts.lines(db, audit.site, replica_id)
@@ -72,5 +72,5 @@ def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> str:
         ).call(ctx.sites.open(audit.site).agent, held.cancel)
     with ctx.catalog.transaction() as db:
         findings.note_receipt_written(db, audit, replica_id)
-    log.info("Wrote the receipt of %s at %s anew", replica.volume, audit.site)
+    log.info("Wrote the receipt of %s at %s again", replica.volume, audit.site)
     return replica.source

@@ -1,4 +1,4 @@
-"""Has the agent read files against the best that is known of their bytes."""
+"""Chooses the hash or checksum that the agent compares each file with when it reads it."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
@@ -16,18 +16,18 @@ from shotrelay.steps.context import Context
 
 
 def entry(file: File, md5: str | None = None, blake3: bytes | None = None) -> Entry:
-    """A file as the agent takes it."""
+    """Describes a file for the agent, with the hashes that its bytes must match."""
     checked = file.kind == Kind.FILE and file.size
     return Entry(*file, md5 if checked else None, Blake3(blake3) if blake3 else None)
 
 
 class Expectations:
-    """Each file's one hash or, until it has one, the source's own checksum."""
+    """What each file must match: its revision's hash or, before it has one, a source's checksum."""
 
     def __init__(
         self, ctx: Context, source: str, files: Collection[File], doubted: Collection[int] = ()
     ) -> None:
-        """The hashes of the `doubted` were never checked, so their checksums count instead."""
+        """The files in `doubted` must match the source's checksum, and not their known hash."""
         self._ctx, self._source = ctx, source
         self._files = {file.id: file for file in files}
         with ctx.catalog.transaction() as db:
@@ -51,7 +51,10 @@ class Expectations:
         return id in self.known or bool(checksum and not checksum.guessed)
 
     def reconsider(self, mismatched: Collection[int]) -> list[int]:
-        """Asks S3 more closely. Returns those that are to be compared with something else now."""
+        """Asks S3 for exact checksums of the files that did not match.
+
+        Returns the files that now have a different checksum to match, and so must be read again.
+        """
         before = {id: self._checksums.get(id) for id in mismatched}
         self._ask(mismatched, True)
         again = []
@@ -62,20 +65,23 @@ class Expectations:
             elif id not in self.known:
                 again += [id] if old else []
             elif new and not new.guessed and not self.known[id].proof:
-                # An earlier version took the hash from a download that it didn't check.
+                # An earlier release recorded this hash from a download that it did not check.
                 del self.known[id]
                 again.append(id)
         return again
 
     def unconfirmed(self, found: Mapping[int, bytes], proofs: Collection[int]) -> list[File]:
-        """Those that match no guess at their parts' sizes, and so must be downloaded twice."""
+        """The files that must be downloaded a second time, and compared with the first download.
+
+        They were uploaded in parts of unknown size, and no guessed size gave their checksum.
+        """
         guessed = (id for id, sum in self._checksums.items() if sum and sum.guessed)
         ids = [id for id in guessed if id in found and id not in proofs and id not in self.known]
         self._first_read = {id: found[id] for id in ids}
         return [self._files[id] for id in ids]
 
     def hashed(self, found: Mapping[int, bytes], proofs: Mapping[int, str]) -> dict[int, Hashed]:
-        """From the agent's hashes, and the checksums that it matched."""
+        """The hashes to record, from the agent's hashes and the kinds of checksum that matched."""
         return {
             id: self.known.get(id) or Hashed(digest, Evidence(proofs[id]) if id in proofs else None)
             for id, digest in found.items()
@@ -107,7 +113,7 @@ class Expectations:
 
 
 def _agree(quick: Checksum, thorough: Checksum) -> bool:
-    """Whether the parts did all have the size of the first."""
+    """Whether the quick checksum was right to assume that all parts are as large as the first."""
     if quick.kind != thorough.kind:
         return False
     return quick.cuts == thorough.cuts or set(thorough.cuts[0][:-1]) == set(quick.cuts[0])

@@ -1,4 +1,4 @@
-"""What Airflow and `shotrelay sync` share in seeing a plan through."""
+"""Brings a plan to its end. Airflow and `shotrelay sync` both use it."""
 
 import functools
 from dataclasses import replace
@@ -26,7 +26,7 @@ from shotrelay.steps.deliver.transfer import transfer
 from shotrelay.steps.plan.plan import plan_round
 from shotrelay.steps.sites.check_nodes import recheck
 
-# Files that are counted in about a second, for which the next pulse might wait.
+# A live plan recounts at most this many files, which takes about a second.
 _QUICK_COUNT = 200_000
 
 STEPS: dict[Step, ReplicaStep] = {
@@ -88,7 +88,10 @@ def _verify_adopted_copies(ctx: Context, plan: Plan) -> bool:
 
 
 def _reveal_remaining_shots(ctx: Context, plan: Plan) -> None:
-    """A shot that only lost files needs no volume, and a publish may die before its reveal."""
+    """Reveals the complete shots that no publish has revealed.
+
+    A shot that only lost files needs no volume, and a publish may die before it reveals.
+    """
     if not ctx.config.source(plan.source).tracks_shots:
         return
     with ctx.catalog.transaction() as db:
@@ -105,8 +108,9 @@ def _reveal_remaining_shots(ctx: Context, plan: Plan) -> None:
 
 
 def _correct_permissions(ctx: Context, plan: Plan) -> None:
+    """Closes the copies that are more open than their source."""
     faults = close_delivered(ctx, plan.source, plan.id)
-    # A live shot doesn't wait for what may be millions of changes.
+    # Urgent work does not wait for this, since millions of modes may have changed.
     if not plan.work.is_urgent:
         faults |= follow_source(ctx, plan.source)
     for site, fault in faults.items():

@@ -1,4 +1,4 @@
-"""The lease under which a step works on a replica, and what becomes of the step's faults."""
+"""Runs a step while it holds the replica's lease, and records the step's errors."""
 
 import functools
 import time
@@ -32,7 +32,7 @@ _RENEW_SECONDS = leases.TERM.total_seconds() / 5
 
 @dataclass(frozen=True)
 class RunningStep:
-    """One step's work on one replica. Its context is cancelled when the lease is lost."""
+    """One step at work on one replica. Its context is cancelled when the lease is lost."""
 
     ctx: Context
     step: Step
@@ -52,9 +52,9 @@ class RunningStep:
         return slot(self.node, self.replica.volume, self.lease.number)
 
     def timed(self, work: Operation[Result, values.Progress], *, limited: bool = False) -> Result:
-        """Have the site's agent do the step's work, and note its speed.
+        """Runs an operation on the site's agent, shows its progress and records its speed.
 
-        It is `limited` if it keeps to the source's read rate.
+        `limited` says that the source's `read_rate` applies to the operation.
         """
         node, start = self.node, time.monotonic()
         result = work.call(node.agent, self.ctx.cancel, lambda at: self.report(at.done, at.total))
@@ -70,10 +70,12 @@ ReplicaStep = Callable[[Context, int], bool]
 
 
 def replica_step(step: Step) -> Callable[[Callable[[RunningStep], None]], ReplicaStep]:
+    """Makes a function into a step that takes a replica's id, and runs only where it applies."""
+
     def wrap(work: Callable[[RunningStep], None]) -> ReplicaStep:
         @functools.wraps(work)
         def run(ctx: Context, replica_id: int) -> bool:
-            with holding(ctx, replica_id) as (held, lease, replica):
+            with leased(ctx, replica_id) as (held, lease, replica):
                 _check_order(step, replica)
                 if step not in replica.steps_left or _lost_its_node(ctx, replica):
                     return False
@@ -92,23 +94,29 @@ def replica_step(step: Step) -> Callable[[Callable[[RunningStep], None]], Replic
 
 
 def _check_order(step: Step, replica: Replica) -> None:
+    """Raises if the step was started too early, or for a replica that has failed."""
     name = f"{replica.volume} at {replica.site}"
     if replica.state == State.FAILED:
         raise ShotrelayError(
-            f"{name} was given up ({replica.reason}): the next sync plans its files again"
+            f"{name} has failed ({replica.reason}): the next sync plans its files again"
         )
     if replica.state == State.PLANNED:
-        raise ShotrelayError(f"{name} isn't admitted yet: the sync starts it when there is room")
+        raise ShotrelayError(
+            f"{name} is waiting for spool space or a link: the sync starts it when there is room"
+        )
     if step == Step.PUBLISH and replica.publishes and replica.state == State.ADMITTED:
         raise ShotrelayError(f"{name} isn't in the spool yet: run the steps before publish")
 
 
 def _lost_its_node(ctx: Context, replica: Replica, fault: ShotrelayError | None = None) -> bool:
-    """Whether one of several nodes was lost, and the replica with it. That fails no run."""
+    """Whether the replica was cancelled because its node is down.
+
+    That fails no run, since the site's other nodes take over its files.
+    """
     if not replica.multi_node_sites or isinstance(fault, CancelledError):
         return False
     if not fault:
-        # A step's start has the newest configuration, and no scan may come for weeks.
+        # The configuration may have changed, and the next scan may be weeks away.
         with ctx.catalog.transaction() as db:
             register_nodes(db, ctx.config)
     suspects = replica.multi_node_sites if fault and not isinstance(fault, FencedError) else []
@@ -116,7 +124,7 @@ def _lost_its_node(ctx: Context, replica: Replica, fault: ShotrelayError | None 
     with ctx.catalog.transaction() as db:
         now = replicas.get(db, replica.id)
     if now.state == State.CANCELLED:
-        log.warning("Leaving %s at %s: %s", replica.volume, replica.site, now.reason)
+        log.warning("Stopped work on %s at %s: %s", replica.volume, replica.site, now.reason)
     return now.state == State.CANCELLED
 
 
@@ -137,7 +145,8 @@ def _faults_recorded(running: RunningStep) -> Iterator[None]:
 
 
 @contextmanager
-def holding(ctx: Context, replica_id: int) -> Iterator[tuple[Context, Lease, Replica]]:
+def leased(ctx: Context, replica_id: int) -> Iterator[tuple[Context, Lease, Replica]]:
+    """Waits for the replica's lease, and renews it until the block ends."""
     lease, replica = _take(ctx, replica_id)
     try:
         with meanwhile(ctx.cancel, _renewals(ctx, lease)) as cancel:
@@ -170,5 +179,5 @@ def _renewals(ctx: Context, lease: Lease) -> Chore:
         except FencedError:
             raise
         except ShotrelayError as error:
-            # The work may go on: if the lease is taken over meanwhile, its result is refused.
-            log.warning("Couldn't renew a lease: %s", error)
+            # The work may go on. If another run takes the lease, the catalog refuses our result.
+            log.warning("Could not renew the replica's lease, and will try again: %s", error)

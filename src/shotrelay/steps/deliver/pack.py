@@ -20,7 +20,7 @@ from shotrelay.steps.deliver.stage import stage_again
 from shotrelay.steps.sites import check_nodes
 from shotrelay.steps.sites.check_ownership import move_on
 
-# With these, S3 doesn't give an object, which says nothing about its bytes.
+# With these codes S3 refused to send an object, so its bytes may still be good.
 _REFUSALS = (Code.ARCHIVED, Code.S3_DENIED, Code.S3_REFUSED, Code.S3_UNAVAILABLE, Code.CHANGED)
 
 
@@ -63,7 +63,7 @@ def stored_entry(file: File, copy: Stored) -> Entry:
 
 
 def _mark_changed_shots(db: Connection, running: RunningStep) -> None:
-    """A shot with a file that changed under stage or pack wasn't complete after all."""
+    """Marks a shot as incomplete again if one of its files changed during stage or pack."""
     replica = running.replica
     source = running.ctx.config.source(replica.source)
     if not source.tracks_shots:
@@ -75,7 +75,7 @@ def _mark_changed_shots(db: Connection, running: RunningStep) -> None:
         db, replica.plan_id, set(filter(None, names)), "it changed while it was read"
     )
     if replica.work.is_by_shot:
-        # The watcher brings it again, so nobody needs to look at this.
+        # The live watcher finds the shot again, so nobody needs to look at this.
         problems.clear(db, changed)
 
 
@@ -102,7 +102,7 @@ def _from_source(
     if not running.replica.staged:
         image = _write(running, expected.entries(), root=ctx.config.source(source).url)
         if running.replica.node and any(file.code == Code.GONE for file in image.left_out):
-            # If only this node has lost the source, that cancels the volume before it is sealed.
+            # The source may be unmounted on this node only. Then this cancels the volume.
             check_nodes.recheck(ctx, [running.replica.site])
         return image, list(_problems(running, files, image.left_out, {}))
 
@@ -120,7 +120,10 @@ def _from_source(
 
 
 def _from_store(running: RunningStep, files: dict[int, File]) -> tuple[Packed, list[Problem]]:
-    """A copy that turns out bad stops counting as verified, so the next plan looks elsewhere."""
+    """Packs the copies in the site's own store.
+
+    A bad copy is recorded as damaged, so that the next plan takes the file from somewhere else.
+    """
     ctx, replica = running.ctx, running.replica
     with ctx.catalog.transaction() as db:
         stored = volumes.stored(db, replica.site, files)
@@ -130,7 +133,7 @@ def _from_store(running: RunningStep, files: dict[int, File]) -> tuple[Packed, l
     left_out = faults(image.left_out)
     damaged = {id: fault.reason for id, fault in left_out.items() if fault.code not in _REFUSALS}
     for id in [id for id in damaged if stored[id].superseded]:
-        # It was the last resort, so another plan would find nothing better.
+        # This was the last copy, so planning again would not help.
         why = f"no good copy is left, not even in superseded/ at {replica.site}: {damaged.pop(id)}"
         left_out[id] = Fault(Code.NO_GOOD_COPY, f"{why}. Restore it from a backup, and audit")
     if damaged:
@@ -157,7 +160,7 @@ def _problems(
     replica = running.replica
     advice = {
         Code.CHECKSUM: "either the download or the object is damaged. If this server's ETags "
-        f"are no MD5s, set sources.{replica.source}.check_etag = false",
+        f"are not MD5 checksums, set sources.{replica.source}.check_etag = false",
         Code.SOURCE_DAMAGED: "the source is damaged. Restore the file there from a good copy; "
         "if its new bytes are right, write it again, so that it becomes a new revision",
     }
@@ -165,13 +168,13 @@ def _problems(
         if fault.code in advice:
             fault = Fault(fault.code, f"{fault.reason}: {advice[fault.code]}")
         fault = {Code.CHANGED: CHANGED, Code.GONE: GONE}.get(fault.code, fault)
-        # What went wrong between S3 and the image may go right on a second download.
+        # A second download may succeed, unless the object itself has changed.
         retryable = replica.staged and id not in changed
         yield replica.problem(Step.PACK, fault, files[id].key, retryable)
 
 
 def _drop_staged(running: RunningStep, image_size: int) -> None:
-    """If this fails, release removes them with the image."""
+    """Removes the downloaded files from the spool. If this fails, release removes them later."""
     with suppress(TemporaryError):
         node, volume = running.node, running.replica.volume
         Release(node.site.spool, [volume], staged_only=True).call(node.agent, running.ctx.cancel)

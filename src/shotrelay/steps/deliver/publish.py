@@ -18,14 +18,21 @@ from shotrelay.steps.sites.store_lock import store_locked
 
 _LATE = Fault(
     Code.LATE,
-    "the store has had a newer revision of it, and keeps this one in superseded/: "
-    "if this is the newest, run `shotrelay catalog rebuild`",
+    "the store already had a newer revision of this file, so this one was put in superseded/. If "
+    "this one is the newest, run `shotrelay catalog rebuild`",
 )
-_UNANSWERED = Fault(Code.BUG, "the site's agent didn't answer for it")
+_UNANSWERED = Fault(
+    Code.BUG,
+    "the site's agent did not say whether it stored this file. This is a bug in shotrelay: sync "
+    "again, and report it",
+)
 
 
 def publish(ctx: Context, replica_id: int) -> bool:
-    """Returns False where it doesn't apply or is already done. Shots are revealed all the same."""
+    """Publishes the replica, and reveals the shots that are now complete at its site.
+
+    Returns False if the replica needs no publish or is already verified. It still reveals then.
+    """
     published = _publish(ctx, replica_id)
     with ctx.catalog.transaction() as db:
         replica = replicas.get(db, replica_id)
@@ -47,7 +54,7 @@ def _publish(running: RunningStep) -> None:
     hidden = [file.id for file in order if layout.folder(file.key)] if layout.has_folders else []
     record_sequence(ctx, running.node, replica.source, max(file.sequence for file in order))
     store = ctx.store(replica.site, running.node, source=replica.source)
-    # Images never meet in a store, as the files of two volumes may.
+    # Two volumes may write the same path in a store of files, but never in one of images.
     alone = store.format == "files"
     with store_locked(ctx, replica.site, replica.source) if alone else nullcontext(ctx) as held:
         if alone and not running.node.site.store_in_s3:
@@ -65,14 +72,14 @@ def _publish(running: RunningStep) -> None:
             )
         )
     why = dict.fromkeys(result.late, _LATE) | faults(result.failed)
-    # Only what the site vouches for counts.
+    # A file is verified only if the agent says that it has stored it.
     stored = set(result.stored)
     failed = {file.id: why.get(file.id, _UNANSWERED) for file in order if file.id not in stored}
     with ctx.catalog.transaction() as db:
         replicas.record_verified(
             db, running.lease, replica, failed, escaped_paths(result.escaped), hidden
         )
-    but = f", but for {text.count(len(failed), 'file')}" if failed else ""
+    but = f", except for {text.count(len(failed), 'file')}" if failed else ""
     log.info(
         f"Verified {replica.volume} at {replica.site}: "
         f"{text.count(replica.files, 'file')}, {text.size(replica.size)}{but}"
@@ -80,11 +87,11 @@ def _publish(running: RunningStep) -> None:
 
 
 def _make_way(running: RunningStep, store: Store) -> None:
-    """What is current gets the name, and a folder that has gone from the source gives it up."""
+    """Moves a folder to superseded/ if the source now has a file or link of that name instead."""
     ctx, replica = running.ctx, running.replica
     with ctx.catalog.transaction() as db:
         found = displaced_folders.folders(db, replica.volume_id, replica.site)
-        # A whole shot's folder is exchanged with all that is in it.
+        # A shot's folder needs nothing here, since reveal replaces it as a whole.
         layout = ctx.config.source(replica.source).keys
         if not (folders := [folder for folder in found if not layout.folder(folder[:-1])]):
             return

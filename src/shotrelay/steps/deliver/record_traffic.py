@@ -1,4 +1,4 @@
-"""Tells the catalog what a running transfer moves. Nothing here can fail or slow the transfer."""
+"""Records the bytes that a running transfer moves. An error here never fails or slows it."""
 
 import time
 from collections.abc import Iterator
@@ -14,6 +14,8 @@ _LAST_REPORT_SECONDS = 5
 
 
 class Meter:
+    """Counts the bytes that this try of a transfer has moved."""
+
     def __init__(self, set_bps: int) -> None:
         self.set_bps = set_bps
         self.moved = 0
@@ -22,9 +24,9 @@ class Meter:
         self._resumed: int | None = None
 
     def progress(self, arrived: int, bottleneck: str | None) -> None:
-        """As an engine reports it."""
+        """Takes the engine's report. `arrived` includes the bytes from earlier tries."""
         if self._resumed is None and arrived:
-            # More than the link can have carried by now was left by an earlier try.
+            # If the link cannot have carried so much yet, an earlier try sent it.
             possible = self.set_bps / 8 * (time.monotonic() - self._began)
             self._resumed = arrived if arrived > possible else 0
         self.moved = max(self.moved, arrived - (self._resumed or 0))

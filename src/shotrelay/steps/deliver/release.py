@@ -1,4 +1,4 @@
-"""release: frees the spool copies that nobody waits for."""
+"""release: removes the volumes that are no longer needed from the spools."""
 
 import functools
 
@@ -11,14 +11,14 @@ from shotrelay.catalog.sites import nodes, pauses
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.deliver.lease import holding
+from shotrelay.steps.deliver.lease import leased
 from shotrelay.steps.sites.check_nodes import recheck
 from shotrelay.steps.sites.find_bad_node import exclude_bad_node
 
 
 def release(ctx: Context, replica_id: int) -> None:
-    """The last step of every delivery. One that hasn't finished by now is given up."""
-    with holding(ctx, replica_id) as (_, lease, replica):
+    """The last step for every replica. A replica that still has steps left is marked as failed."""
+    with leased(ctx, replica_id) as (_, lease, replica):
         if replica.multi_node_sites and replica.steps_left and replica.failed_step:
             replica = exclude_bad_node(ctx, replica)
         if replica.steps_left:
@@ -27,24 +27,27 @@ def release(ctx: Context, replica_id: int) -> None:
             )
             with ctx.catalog.transaction() as db:
                 plans.exclude_planners(db, replica.source)
-                # What went over a link backwards can also come from the source.
+                # A repair that used a link backwards may be able to use the source instead.
                 backwards = ctx.config.link(str(replica.upstream), replica.site) is None
                 if replica.failed_step == Step.TRANSFER and (ctx.config.has_detours or backwards):
                     plans.update(db, replica.plan_id, outdated=True)
                 replicas.fail(db, lease, replica, fault)
-            log.warning("Gave up %s at %s: %s", replica.volume, replica.site, fault.reason)
+            log.warning(
+                "Could not deliver %s to %s: %s", replica.volume, replica.site, fault.reason
+            )
     release_unneeded(ctx, replica.volume_id)
 
 
 def release_unneeded(
     ctx: Context, volume_id: int | None = None, *, leftovers: bool = False
 ) -> None:
+    """Frees the spool copies that no replica waits for. `spools.unneeded` explains the options."""
     with ctx.catalog.transaction() as db:
         unneeded = spools.unneeded(db, ctx.config.sites, volume_id, leftovers=leftovers)
         paused, working = pauses.paused(db), nodes.spools(db) if unneeded else {}
         for site, node in list(unneeded):
             lost = node and site in working and node not in working[site]
-            # They are left in peace, and cleared when they are back.
+            # Do not log in there. The spool is cleared when the site or node is back.
             if site in paused or lost:
                 spools.record_released(db, unneeded.pop((site, node)), removed=False)
     together(ctx.cancel, *(functools.partial(_free, ctx, *copies) for copies in unneeded.items()))
@@ -61,7 +64,7 @@ def _free(ctx: Context, place: tuple[str, str], copies: dict[int, str], cancel: 
     except UsageError:
         return  # Only Airflow can log in there, and it will.
     except ShotrelayError as error:
-        log.warning("The next sync will clear the spool at %s: %s", site, error)
+        log.warning("Could not clear the spool at %s, so the next sync will: %s", site, error)
         removed = False
     with ctx.catalog.transaction() as db:
         spools.record_released(db, copies, removed=removed)

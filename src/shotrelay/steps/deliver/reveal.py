@@ -25,7 +25,7 @@ _FILES_AT_ONCE = 50_000
 _MOST_LOGGED = 10
 
 
-class _Whole(NamedTuple):
+class _CompleteShot(NamedTuple):
     version: Version
     files: list[File]
     request: Shot
@@ -39,9 +39,9 @@ def reveal(
     plan_id: int,
     again: Collection[bytes] = (),
 ) -> None:
-    """Of the shots that `which` chooses, show those that the site has whole.
+    """Makes each shot that `which` selects visible in the site's store, if it is complete there.
 
-    The folders in `again` are shown even if they already are, which writes their records anew.
+    The folders in `again` are revealed even if they are visible, which rewrites their shot records.
     """
     layout = ctx.config.source(source).keys
     with ctx.catalog.transaction() as db:
@@ -56,56 +56,63 @@ def reveal(
             _show(ctx, source, site, batch, plan_id)
 
 
-def _batches(ctx: Context, source: str, site: str, ids: Collection[int]) -> Iterator[list[_Whole]]:
+def _batches(
+    ctx: Context, source: str, site: str, ids: Collection[int]
+) -> Iterator[list[_CompleteShot]]:
     layout, left = ctx.config.source(source).keys, sorted(ids, reverse=True)
     while left:
-        batch: list[_Whole] = []
+        batch: list[_CompleteShot] = []
         with ctx.catalog.snapshot() as db:
             versions, size = {version.id: version for version in shots.versions(db, left)}, 0
             while left and size < _FILES_AT_ONCE:
-                whole = _whole(db, site, versions[left[-1]])
-                if whole and batch and size + len(whole.files) > MOST_FILES:
+                shot = _complete_shot(db, site, versions[left[-1]])
+                if shot and batch and size + len(shot.files) > MOST_FILES:
                     break
                 left.pop()
-                if whole and not shots.awaits_targets(db, source, site, layout, whole.files):
-                    batch.append(whole)
-                    size += len(whole.files)
+                if shot and not shots.awaits_targets(db, source, site, layout, shot.files):
+                    batch.append(shot)
+                    size += len(shot.files)
         if batch:
             yield batch
 
 
-def _whole(db: Connection, site: str, version: Version) -> _Whole | None:
-    """None if a scan has changed the shot meanwhile."""
+def _complete_shot(db: Connection, site: str, version: Version) -> _CompleteShot | None:
+    """The shot with all its stored files. None if a scan has changed the shot meanwhile."""
     files = shots.files(db, version.id)
     stored = volumes.stored(db, site, [file.id for file in files], hidden_too=True)
     if not files or len(stored) < len(files):
         return None
     entries = [stored_entry(file, stored[file.id]) for file in files]
     request = Shot(version.name, version.sequence, version.number, entries)
-    return _Whole(version, files, request)
+    return _CompleteShot(version, files, request)
 
 
-def _show(ctx: Context, source: str, site: str, batch: Sequence[_Whole], plan_id: int) -> None:
-    requests = [whole.request for whole in batch]
+def _show(
+    ctx: Context, source: str, site: str, batch: Sequence[_CompleteShot], plan_id: int
+) -> None:
+    requests = [shot.request for shot in batch]
     node = ctx.sites.open(site)
-    record_sequence(ctx, node, source, max(whole.version.sequence for whole in batch))
+    record_sequence(ctx, node, source, max(shot.version.sequence for shot in batch))
     store = ctx.store(site, node, source=source)
     with store_locked(ctx, site, source) as held:
         result = Reveal(store, source, requests).call(node.agent, held.cancel)
     shown: dict[Version, list[File]] = {}
     found = []
     with ctx.catalog.transaction() as db:
-        for (version, files, _), fate in zip(batch, result.shots, strict=True):
-            lacking = {file.id: text.printable(file.reason) for file in fate.lacking}
+        for (version, files, _), answer in zip(batch, result.shots, strict=True):
+            lacking = {file.id: text.printable(file.reason) for file in answer.lacking}
             if lacking:
                 shots.record_lacking(db, source, version.campaign, site, lacking)
                 count = text.count(len(lacking), "file")
-                fault = Fault(Code.MISSING, f"{count} must come again: {min(lacking.values())}")
-            elif fate.stale:
+                fault = Fault(
+                    Code.MISSING,
+                    f"{count} of this shot must be sent again: {min(lacking.values())}",
+                )
+            elif answer.stale:
                 if shots.versions(db, [version.id]) != [version]:
                     continue
-                fault = Fault(Code.LATE, "the store has a newer version of it: sync again")
-            elif error := fate.failed:
+                fault = Fault(Code.LATE, "the store has a newer version of this shot: sync again")
+            elif error := answer.failed:
                 fault = Fault(error.code, error.message)
             else:
                 shown[version] = files
@@ -118,12 +125,12 @@ def _show(ctx: Context, source: str, site: str, batch: Sequence[_Whole], plan_id
             )
         shots.record_revealed(db, source, site, shown)
         replicas.record_escaped(db, source, site, escaped_paths(result.escaped))
-        shots.clear_problems(db, source, site, [whole.version.name for whole in batch])
+        shots.clear_problems(db, source, site, [shot.version.name for shot in batch])
         problems.record(db, found)
-    if any(fate.lacking for fate in result.shots):
+    if any(answer.lacking for answer in result.shots):
         move_on(ctx, site, [source])
     for version in list(shown)[:_MOST_LOGGED]:
-        log.info("%s is whole at %s", shot_delays.label(version.name, version.number), site)
+        log.info("%s is complete at %s", shot_delays.label(version.name, version.number), site)
 
 
 def escaped_paths(escaped: Sequence[Escaped]) -> dict[bytes, bytes]:

@@ -18,7 +18,7 @@ from shotrelay.text import count
 
 _PIECE = 4 * 2**20
 _PAUSES = (1, 4)
-"""Seconds before each further try of the objects that S3 botched."""
+"""The seconds to wait before each further try of the objects whose download failed."""
 _SAME_TIME_NS = 10**9
 """Some servers round an object's time one way in a listing, and another in its headers."""
 
@@ -31,10 +31,11 @@ def stage(running: RunningStep) -> None:
     staging = _Staging(running)
     staging.fetch(files)
 
-    # s5cmd's ranged reads can mix two versions. Where there is an MD5, pack finds that out.
+    # s5cmd reads in ranges, and so can mix two versions of an object. With an MD5, pack notices
+    # that. The other objects are checked here.
     md5 = ctx.config.source(replica.source).md5_in
     if rewritten := staging.confirm([f for f in files if f.size and not md5(f.token)]):
-        # They have their ETag again, but may have had another while they were read.
+        # Their ETag is as listed, but it may have been different during the download.
         staging.fetch(rewritten, afresh=True)
         for file in staging.confirm(rewritten):
             staging.failed[file.id] = CHANGED
@@ -52,7 +53,7 @@ def stage(running: RunningStep) -> None:
 
 
 def stage_again(running: RunningStep, files: Sequence[File]) -> dict[int, Fault]:
-    """Returns the faults of those that didn't come."""
+    """Downloads these files again. Returns the fault of each one that did not arrive."""
     staging = _Staging(running)
     staging.fetch(files, afresh=True)
     return staging.failed | staging.botched
@@ -79,11 +80,14 @@ class _Staging:
         if botched:
             self._bucket.ping(self._cancel)
             for id, (code, reason) in botched.items():
-                mend = "if this lasts, have the source's owner check it"
-                self.botched[id] = Fault(code, f"{reason}: {mend}")
+                advice = "if this happens again, ask the source's owner to check the object"
+                self.botched[id] = Fault(code, f"{reason}: {advice}")
 
     def confirm(self, files: Sequence[File]) -> list[File]:
-        """Fails those with another ETag. Returns, with their new time, those written anew."""
+        """Asks S3 whether the objects have changed. One that is gone or has another ETag fails.
+
+        Returns the objects that have the same ETag but a new time, with that time.
+        """
         files = [f for f in files if f.id not in self.failed and f.id not in self.botched]
         heads = self._bucket.heads([file.key for file in files], self._cancel)
         rewritten = []
@@ -95,9 +99,9 @@ class _Staging:
         return rewritten
 
     def _try(self, files: Sequence[File], *, afresh: bool) -> dict[int, Fault]:
-        """Returns those that are worth another try."""
+        """Downloads the files once. Returns the faults of those that are worth another try."""
         running, work = self._job, self._stage(files, afresh=afresh)
-        # Only a few are fetched afresh, which says nothing of the step's speed.
+        # Repeated downloads are few, so they are left out of the step's recorded speed.
         result = (
             work.call(running.node.agent, self._cancel)
             if afresh
@@ -115,7 +119,7 @@ class _Staging:
         return botched
 
     def _bring(self, file: File) -> None:
-        """Fetch an object here, and hand it to the agent piece by piece."""
+        """Downloads an object that s5cmd cannot name, and hands it to the agent piece by piece."""
         start = 0
         with closing(self._bucket.read(file.key, file.token, file.size, _PIECE)) as pieces:
             for data in pieces:

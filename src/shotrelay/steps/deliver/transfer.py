@@ -1,4 +1,4 @@
-"""transfer: the link's engine brings the image from the spool upstream."""
+"""transfer: the link's engine copies the image from the previous site's spool to this site's."""
 
 import time
 from dataclasses import replace
@@ -34,7 +34,9 @@ def transfer(running: RunningStep) -> None:
     link = ctx.config.link_either_way(str(replica.upstream), replica.site)
     if link is None:
         raise ShotrelayError(
-            f"the link {replica.upstream}>{replica.site} is not configured", Code.CONFIGURATION
+            f"the link {replica.upstream}>{replica.site} is not configured any more: add it to "
+            "shotrelay.toml, or sync again to use another route",
+            Code.CONFIGURATION,
         )
     earlier = 0
     while True:

@@ -1,4 +1,4 @@
-"""Keeps each store's copy of the rules current."""
+"""Keeps the copy of the rules in each store up to date."""
 
 import functools
 from collections.abc import Collection
@@ -12,7 +12,7 @@ from shotrelay.steps.context import Context, log
 
 
 def keep_rules_current(ctx: Context, sites: Collection[str] | None = None) -> None:
-    """It calls on no site unless something has changed, and a site's fault is only logged."""
+    """Writes the rules to each store whose copy is out of date. A site's error is only logged."""
     stores = [name for name in ctx.config.stores if sites is None or name in sites]
     with ctx.catalog.transaction() as db:
         outdated = rules_copy.due(db, stores)
@@ -35,7 +35,11 @@ def _write(ctx: Context, site: str, cancel: Cancel) -> None:
         except UsageError:
             return  # Only Airflow can log in there, and its next plan will.
         except ShotrelayError as error:
-            log.warning("A later sync will bring the rules at %s up to date: %s", site, error)
+            log.warning(
+                "Could not update the copy of the rules at %s, so a later sync will: %s",
+                site,
+                error,
+            )
             rules_copy.record_try(db, site, ours, written=False)
         else:
             rules_copy.record_try(db, site, ours, written=True)

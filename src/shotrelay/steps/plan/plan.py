@@ -24,7 +24,7 @@ from shotrelay.steps.plan.routing import Router
 
 
 def plan(ctx: Context, source: str, rule: Rule | None = None, *, approved: bool = False) -> int:
-    """For a backfill's rule, or else for all that the nightly sync keeps. Returns the plan's id.
+    """Plans a backfill's rule or, without one, the nightly sync. Returns the plan's id.
 
     A plan above `confirm_above` gets no volumes until it is approved.
     """
@@ -32,12 +32,12 @@ def plan(ctx: Context, source: str, rule: Rule | None = None, *, approved: bool 
 
 
 def plan_repair(ctx: Context, source: str) -> int:
-    """For the damaged copies alone."""
+    """Plans only the replacement of damaged copies. Returns the plan's id."""
     return _start(ctx, source, Work.REPAIR, None, approved=True)
 
 
 def plan_live(ctx: Context, source: str) -> int:
-    """For the complete shots that no live plan has taken up yet."""
+    """Plans the complete shots that no live plan has claimed yet. Returns the plan's id."""
     ctx.config.source(source)
     with ctx.catalog.transaction() as db:
         registry.register(db, ctx.config)
@@ -76,7 +76,7 @@ def approve(ctx: Context, plan_id: int) -> None:
 
 
 def reject(ctx: Context, plan_id: int) -> None:
-    """A backfill's rule goes, unless somebody else has approved it meanwhile."""
+    """Ends the plan. Its backfill is dropped, unless somebody else has approved it meanwhile."""
     with ctx.catalog.transaction() as db:
         rule = rules.get(db, plans.get(db, plan_id).rule_id or 0)
         if rule and not rule.approved:
@@ -85,10 +85,11 @@ def reject(ctx: Context, plan_id: int) -> None:
 
 
 def plan_round(ctx: Context, plan_id: int) -> None:
+    """Replaces the plan's unstarted volumes with volumes for what is missing now."""
     with ctx.catalog.transaction() as db:
         plan = plans.get(db, plan_id)
     if not plan.work.is_urgent:
-        # Before new names arrive in a folder that has been closed. The plan's end reports faults.
+        # Close folders before new files arrive in them. `advance_plan` reports any errors.
         follow_source(ctx, plan.source)
         release_unneeded(ctx, leftovers=True)
         coverage.refresh(ctx.catalog, plan.source)
@@ -105,7 +106,8 @@ def plan_round(ctx: Context, plan_id: int) -> None:
     if not plan.work.is_urgent:
         with ctx.catalog.transaction() as db:
             plans.update_statistics(db, plan)
-        # Approving a rule outdates its campaigns, and deliveries add nothing to such totals.
+        # Approving a rule makes its campaigns' totals out of date, and deliveries update only
+        # totals that are current.
         coverage.refresh(ctx.catalog, plan.source)
         keep_rules_current(ctx)
     volumes = text.count(left.volumes_left, "volume")
@@ -115,7 +117,7 @@ def plan_round(ctx: Context, plan_id: int) -> None:
 
 
 def _add_volumes(ctx: Context, db: Connection, plan: Plan) -> str | None:
-    """Or none, and then it returns why the plan needs approval."""
+    """Adds the plan's volumes. If the plan needs approval, adds none and returns the reason."""
     plan_rules = plan.rules(db)
     for rule in (rule for rule in plan_rules if rule.proposed and not plan.approved):
         return (
@@ -141,7 +143,7 @@ def _add_volumes(ctx: Context, db: Connection, plan: Plan) -> str | None:
                 yield volume
 
     with db.begin_nested() as draft:
-        # What an earlier plan was allowed needn't be approved again.
+        # Bytes that were approved for an earlier plan need no second approval.
         allowed = plans.delete_unstarted_volumes(db, plan)
         plans.add_volumes(db, plan, within_the_limit(allowed))
         if most is not None and size - allowed > most:
@@ -153,7 +155,7 @@ def _add_volumes(ctx: Context, db: Connection, plan: Plan) -> str | None:
     problems.record(db, proposal.problems())
     if not plan.work.is_partial:
         problems.record(db, list(unproven.problems(db, plan.source, plan_rules, plan.id)))
-    # What couldn't be routed wasn't counted, so it must still pass the limit later.
+    # Files without a route were not counted, so a later round must check the limit again.
     if most is None or not router.unserved:
         plans.update(db, plan.id, approved=True)
         for rule in plan_rules:

@@ -1,4 +1,4 @@
-"""The volumes that would bring what is missing. A plan records them; a forecast only counts."""
+"""Works out the volumes for what is missing. A plan records them, and a forecast counts them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -44,11 +44,9 @@ class Proposal:
         if work == Work.REPAIR:
             plan_rules = ()
         stores = self.ctx.config.stores
-        for site in sorted({site for rule in plan_rules for site in rule.sites} - set(stores)):
-            reason = (
-                f"a rule asks for {site}, which has no store: set sites.{site}.store, or drop it"
-            )
-            self._note(Code.CONFIGURATION, reason, site, None)
+        wanting = {site: rule for rule in reversed(plan_rules) for site in rule.sites}
+        for site in sorted(wanting.keys() - set(stores)):
+            self._note(Code.CONFIGURATION, self._no_store(wanting[site], site), site, None)
         for campaign in campaigns:
             missing = missing_files.missing(
                 self.db, self.source, campaign, plan_rules, stores, self.plan, only
@@ -70,11 +68,21 @@ class Proposal:
                         yield Proposed(campaign, cut, route)
 
     def problems(self) -> list[Problem]:
-        """Those that the volumes so far ran into."""
+        """The problems that `volumes` has found so far."""
         return [*self.router.problems(self.source, self.plan), *self._found]
 
+    def _no_store(self, rule: Rule, site: str) -> str:
+        """The configuration's own rule is checked when it is loaded, so this is a backfill."""
+        lack, fix = "is not in shotrelay.toml", "Add the site"
+        if site in self.ctx.config.sites:
+            lack, fix = "has no store", f"Set sites.{site}.store"
+        return (
+            f"backfill {rule.id} wants {self.source} at {site}, which {lack}. "
+            f"{fix}, or run: shotrelay rules drop {rule.id}"
+        )
+
     def _complete(self, missing: Iterator[tuple[Need, Missing]]) -> Iterator[tuple[Need, Missing]]:
-        """The source no longer has a shot that is changing again as the catalog knows it."""
+        """Leaves out the files of shots that are still changing, unless a store has them."""
         settings = self.ctx.config.sources[self.source]
         waiting = shots.waiting(self.db, self.source) if settings.keys.has_folders else None
         if not waiting:
@@ -84,7 +92,7 @@ class Proposal:
     def _where_to_look(
         self, plan_rules: Sequence[Rule], only: missing_files.Scope | None
     ) -> tuple[list[str], int]:
-        """The campaigns that may lack something, and roughly how many bytes."""
+        """The campaigns in which files may be missing, and an estimate of the missing bytes."""
         if only is not None:
             sizes = missing_files.sizes(self.db, self.source, only)
             return list(sizes), sum(sizes.values())
@@ -109,9 +117,13 @@ class Proposal:
         return campaigns, backfills.size_of(self.db, self.source, rule.selection) or 0
 
     def _fitting(self, files: Iterable[Missing], room: int, site: str) -> Iterator[Missing]:
+        """Yields the files that fit into a volume and a spool. Each other file gets a problem."""
         for file in files:
             if (footprint := volume_cuts.footprint(file)) > volume_cuts.MOST_DATA:
-                reason = f"its {text.size(file.size)} are over a volume's 15 TiB: split the file"
+                reason = (
+                    f"this file has {text.size(file.size)}, but a volume holds at most 15 TiB: "
+                    "split the file"
+                )
                 self._note(Code.TOO_LARGE, reason, site, file.key)
                 continue
             if (needed := volume_cuts.EMPTY_IMAGE + footprint) <= room:
@@ -119,8 +131,8 @@ class Proposal:
                 continue
             # In bytes, since rounded sizes could look equal.
             reason = (
-                f"with its metadata it needs {needed:,} bytes, but the spool at {site} has room "
-                f"for only {room:,}: raise sites.{site}.spool_size"
+                f"with its metadata this file needs {needed:,} bytes, but the spool at {site} has "
+                f"room for only {room:,}: raise sites.{site}.spool_size"
             )
             self._note(Code.TOO_LARGE, reason, site, file.key)
 

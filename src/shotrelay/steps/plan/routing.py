@@ -1,4 +1,4 @@
-"""Finds the way for each volume: from the nearest copy, round what is paused or down."""
+"""Finds each volume's route: from the nearest copy, and around what is paused or down."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ _VOLUMES_IN_A_SPOOL = 3
 
 
 class Router:
-    """It calls on a site only when a way leads through it."""
+    """Finds routes for one source. It logs in to a site only when a route leads through it."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class Router:
         create_stores: bool = True,
         live: Mapping[str, int] | None = None,
     ) -> None:
-        """A `live` plan gives the spools of the sites that were lately in order, to save asking."""
+        """For a live plan, `live` has the spool size of each site that needs no new check."""
         self._live = live is not None
         self._ctx = ctx
         self._name = source
@@ -43,7 +43,7 @@ class Router:
         self._unconfirmed: set[str] = set()
 
     def confirm(self, stores: Collection[str]) -> None:
-        """Look at these stores, even if nothing is to go there."""
+        """Checks these stores, even if no volume will go there."""
         asked = set(stores) - self._paused
         self._ask(asked - self.sites.keys())
         self._unconfirmed = {site for site in asked if self.sites[site].fault}
@@ -53,7 +53,7 @@ class Router:
         self.sites |= {site: ready.for_source(self._name) for site, ready in found.items()}
 
     def find(self, need: Need) -> list[VolumeRoute]:
-        """Usually one. Sites that are nearest to different copies get a way each."""
+        """The routes to the sites that lack a file: one for each copy that is nearest to a site."""
         while True:
             choices = self._best(need)
             unasked = {site for route in choices for site in route.tree} - self.sites.keys()
@@ -65,14 +65,17 @@ class Router:
             self._ask(unasked)
 
     def room(self, route: VolumeRoute) -> tuple[int, str]:
-        """The largest image that fits through, and the site that sets that limit."""
+        """The largest image size that fits each spool on the route, and the tightest site."""
         return min(
             ((size - (0 if self._live else kept)) // copies, site)
             for site, size, kept, copies in self._spools(route)
         )
 
     def portion(self, route: VolumeRoute) -> int:
-        """The largest image with which steps overlap, even in the space kept for live work."""
+        """The largest image size at which several volumes fit into each spool at once.
+
+        For live work they must also fit into the space that is kept for it.
+        """
         portion = self.room(route)[0] // _VOLUMES_IN_A_SPOOL
         own = (kept // copies // 2 for _, _, kept, copies in self._spools(route) if kept)
         return min([portion, *own]) if self._live else portion
@@ -120,7 +123,10 @@ class Router:
         return self._ctx.config.sites[site].store_in_s3 if from_store else self._source.in_s3
 
     def problems(self, source: str, plan: Plan | None) -> Iterator[Problem]:
-        """A fault that the plan got round, and a pause, don't turn a night red."""
+        """The faults of sites and links. They fail the run only where no other route was found.
+
+        A paused site fails only a backfill.
+        """
         plan_id = plan.id if plan else None
         unpaused = routes.reachable(
             self._links(without_broken=False), self._source.origin, self._paused
@@ -157,11 +163,16 @@ class Router:
                 )
         for name in sorted(stranded):
             if not self.sites.get(name, Readiness()).fault:
-                reason = f"{name}: no route to it is up; mend the sites and links before it"
+                reason = (
+                    f"{name}: no route to it is up. Fix the sites and links that lead to it, and "
+                    "sync again"
+                )
                 yield Problem(source, Step.PLAN, Code.NO_ROUTE, reason, name, plan_id=plan_id)
         for name in sorted(waiting):
-            state = "is paused" if name in self._paused else "lies behind a paused site"
-            reason = f"{name} {state}: it is filled after `shotrelay resume`"
+            state = (
+                "is paused" if name in self._paused else "can only be reached through a paused site"
+            )
+            reason = f"{name} {state}: it gets its files after `shotrelay resume`"
             backfill = bool(plan and plan.rule_id)
             yield Problem(
                 source, Step.PLAN, Code.PAUSED, reason, name, plan_id=plan_id, blocking=backfill

@@ -1,4 +1,4 @@
-"""Takes a listing into the catalog, batch by batch, up to where it is compared."""
+"""Loads a source's listing into the catalog in batches, and compares it with what is known."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,17 +26,18 @@ from shotrelay.steps.scan.read_ahead import Groups
 
 _FILES_AT_ONCE = 50_000
 _PAGES_AT_ONCE = 200
-# What goes straight in keeps a transaction open, which holds up vacuum. A night's files needn't.
+# Above this many, new files are inserted directly. That keeps a transaction open, which delays
+# PostgreSQL's vacuum, so an ordinary night stays below it.
 _MANY_NEW = 100_000
 
 
 @dataclass(frozen=True)
 class _Part:
-    """What is taken of a batch."""
+    """The files of one batch that are not excluded."""
 
     files: Sequence[Listed]
     page: listing_pages.Page | None
-    """If they are a range that can be judged."""
+    """A summary of their range of keys, if the range can be compared as a whole."""
 
     def __len__(self) -> int:
         return len(self.files)
@@ -44,22 +45,24 @@ class _Part:
 
 @dataclass
 class Ingest:
+    """One scan's listing on its way into the catalog."""
+
     ctx: Context
     db: Connection
     settings: Source
     scope: Scope
     also_wanted: Selection | None = None
-    """Beside what the rules ask for."""
+    """What counts as wanted, in addition to what the rules want."""
     keys: int = 0
     directories: int = 0
     """The keys that are empty folders."""
     inserted: int = 0
     """New files that went straight into the catalog."""
     inserted_into: set[str] = field(default_factory=set)
-    """Their campaigns."""
+    """The campaigns of the inserted files."""
     found: list[Problem] = field(default_factory=list)
     closed: dict[bytes, int] = field(default_factory=dict)
-    """What can't be listed, with the most that a mode below can have."""
+    """The folders that cannot be listed, each with the most open mode that its files can have."""
     losses: Losses = field(default_factory=dict)
     _targets: set[bytes] = field(default_factory=set)
     """For a watcher: the files that its shots link to."""
@@ -81,7 +84,10 @@ class Ingest:
             self._write(self._sorted(parts, judge), groups)
 
     def _parts(self, batches: Iterable[Batch], as_pages: bool) -> Iterator[_Part]:
-        """It must not use the connection, which may be in the middle of a COPY."""
+        """Filters the batches.
+
+        It must not use the connection, which may be in the middle of a COPY.
+        """
         source, layout, listed = self.scope.source, self.settings.keys, 0
         for batch in batches:
             for problem in _problems(source, self.settings, batch):
@@ -142,7 +148,7 @@ class Ingest:
                 self.db, ((p.files[0][0], p.files[-1][0]) for p in unchanged + new)
             )
         if new:
-            # PostgreSQL takes longer over these rows than making them does.
+            # PostgreSQL is the slower side here, so the source is listed further meanwhile.
             rows = self._rows(groups.reading_ahead(new), self.inserted_into)
             self.inserted += listing_pages.insert(self.db, self.scope, rows)
         if mixed:
@@ -154,7 +160,7 @@ class Ingest:
         return self.scope.campaigns is None or campaign in self.scope.campaigns
 
     def _rows(self, parts: Iterable[_Part], met: set[str]) -> Iterator[tuple[Any, ...]]:
-        """`met` gets their campaigns."""
+        """Yields a row for each wanted file, and adds the files' campaigns to `met`."""
         place_of, wanted = self.settings.keys.place, self.scope.campaigns
         name_of = self.settings.shot_name if self.settings.tracks_shots else None
         for file in chain.from_iterable(part.files for part in parts):
@@ -175,14 +181,14 @@ class Ingest:
             self._targets.add(target)
 
     def widen_to_targets(self) -> list[bytes]:
-        """Returns the keys that a watcher has yet to list, because its shots link to them."""
+        """Adds the files that the listed shots link to. Returns those that must still be listed."""
         targets = sorted(key for key in self._targets if not self.scope.covers(key))
         self.scope = replace(self.scope, keys=targets)
         return targets
 
     @property
     def unlisted(self) -> list[bytes]:
-        """Nothing that starts with one of these is known to be gone."""
+        """The key prefixes that could not be listed. No file below them counts as gone."""
         failed = (Code.UNREADABLE, Code.TOO_LARGE)
         return [problem.key for problem in self.found if problem.code in failed and problem.key]
 
@@ -194,7 +200,10 @@ class Ingest:
         return accidents.tally(self.db, self.scope, self._wanted(), answer.campaigns(self.losses))
 
     def compare(self, since: datetime | None, answer: Answer) -> tuple[int, Held]:
-        """Returns the scan's sequence number, and what must wait. Accidents are only marked."""
+        """Compares the listing with the catalog, and marks what looks like loss or damage.
+
+        Returns the scan's sequence number, and the shots that are not complete yet.
+        """
         db, scope, settings, unlisted = self.db, self.scope, self.settings, self.unlisted
         listing.finish(db, scope)
         if settings.keys.has_folders:
@@ -216,7 +225,10 @@ class Ingest:
         )
 
     def _hash_the_touched(self, only_acknowledged: bool) -> None:
-        """Only their bytes tell a chmod from rot. It can take long, so no lock is held yet."""
+        """Hashes files whose ctime alone changed, to tell a chmod from damage.
+
+        This can take long, so it runs before any lock is taken.
+        """
         ctx, db, source, after = self.ctx, self.db, self.scope.source, 0
         accidents.doubt(db, self.scope, only_acknowledged)
         while known := accidents.doubted(db, after):
@@ -237,7 +249,7 @@ class Ingest:
         source, settings, campaigns = self.scope.source, self.settings, self.scope.campaigns
         if not self.keys and campaigns and not self.found:
             chosen = Selection(frozenset(campaigns))
-            reason = f"{settings.url} has nothing in {chosen}: check the numbers"
+            reason = f"{settings.url} has nothing in {chosen}: check the campaign numbers"
             yield Problem(source, Step.SCAN, Code.SOURCE_EMPTY, reason, blocking=False)
         if self.keys and not self._in_shots and (settings.keys.has_folders or settings.pattern):
             reason = (
@@ -262,5 +274,5 @@ def _problems(source: str, settings: Source, batch: Batch) -> Iterator[Problem]:
         yield Problem(source, Step.SCAN, Code.UNREADABLE, reason, key=key)
     for file in batch.files:
         if len(file[0]) > LONGEST_KEY:
-            reason = f"its key is over {LONGEST_KEY} bytes long: shorten the path"
+            reason = f"this file's key is over {LONGEST_KEY} bytes long: shorten the path"
             yield Problem(source, Step.SCAN, Code.TOO_LARGE, reason, key=file[0])

@@ -1,4 +1,4 @@
-"""Takes a stream in groups, and lets the next group fill while the catalog is busy with one."""
+"""Reads a stream in groups, and fills the next group while the catalog is busy with this one."""
 
 from collections.abc import Iterable, Iterator, Sized
 from typing import Generic, TypeVar
@@ -23,7 +23,7 @@ class Groups(Generic[T]):
             yield group
 
     def reading_ahead(self, items: Iterable[T]) -> Iterator[T]:
-        """Passes these on, and after each takes one more from the stream."""
+        """Yields these items, and after each one reads another item for the next group."""
         for item in items:
             yield item
             self._read()

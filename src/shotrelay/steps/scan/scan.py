@@ -1,4 +1,4 @@
-"""scan: streams a source's listing into the catalog, and diffs it there."""
+"""scan: lists a source, and records in the catalog what is new, revised or gone."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -48,10 +48,12 @@ class MassLossError(ShotrelayError):
 
 
 class _Reach(NamedTuple):
+    """Which campaigns a scan lists."""
+
     campaigns: frozenset[str] | None
     also_wanted: Selection | None
     whole: bool
-    """It lists all that is wanted or asked about."""
+    """Whether that covers all that is wanted, and all that a person was asked about."""
 
 
 class _Pass(NamedTuple):
@@ -70,19 +72,21 @@ def scan(
     accept_losses: Losses | None = None,
     agrees: Callable[[str], bool] = lambda _: False,
 ) -> Changes:
-    """Lists only the campaigns of the selection, or else those that some rule asks for.
+    """Scans the campaigns of the selection or, without one, those that some rule wants.
 
-    What looks like loss or damage is held back, unless a person `agrees` to the question. It may
-    be accepted beforehand: all of it, the keys with a `held` problem, or a question's losses.
+    A change that looks like loss or damage is not recorded unless `agrees` answers yes. It can also
+    be accepted in advance: `accept_gone` accepts all such changes, `accept_held` the keys with a
+    `held` problem, and `accept_losses` the losses from an earlier question.
     """
     settings = ctx.config.source(source)
     with ctx.catalog.transaction() as db:
         registry.register(db, ctx.config)
-        standing = rules.in_force(db, source)
-        # What was asked about must stay within reach of an answer, even without a rule.
+        in_force = rules.in_force(db, source)
+        # A campaign with an open question is scanned even if no rule wants it, so that the question
+        # can be answered.
         asked = frozenset(answers.asked(db, source))
         in_doubt = asked | answers.held_campaigns(db, source)
-        if not (standing or selection or in_doubt):
+        if not (in_force or selection or in_doubt):
             problems.clear_scan(db, source)
             log.info(f"Nothing of {source} is wanted anywhere: set replicate_to, or run a backfill")
             return Changes(0, 0, 0)
@@ -91,7 +95,7 @@ def scan(
             problems.clear_scan(db, source, (), but=ACCEPTABLE)
             problems.record(db, [Problem(source, Step.SCAN, Code.PAUSED, reason, blocking=False)])
             return Changes(0, 0, 0)
-    reach = _reach(rules.campaigns_of(standing), selection, asked, in_doubt)
+    reach = _reach(rules.campaigns_of(in_force), selection, asked, in_doubt)
     answer = Answer(accept_gone, accept_held, accept_losses or {})
     try:
         changes = _until_settled(ctx, source, reach, answer, agrees)
@@ -106,15 +110,15 @@ def scan(
                 answers.ask(db, source, error.losses, asked - (reach.campaigns or asked))
             elif isinstance(error, ClosedError):
                 listing.narrow(db, source, {b"": error.mode})
-            # A backfill can't do without its listing.
+            # A backfill needs its listing, so it fails even if the problem is acknowledged.
             known = not selection and acknowledgements.covers(db, problem)
         if not known:
             if not selection:
                 with suppress(TemporaryError):
-                    _look_at_stores(ctx, standing)
+                    _look_at_stores(ctx, in_force)
                     follow_source(ctx, source)
             raise
-        log.warning("%s wasn't scanned, which is acknowledged: %s", source, error)
+        log.warning("%s wasn't scanned, because of an acknowledged problem: %s", source, error)
         return Changes(0, 0, 0)
     coverage.refresh(ctx.catalog, source)
     return changes
@@ -136,17 +140,20 @@ def _reach(
     return _Reach(wanted | in_doubt, Selection(unwanted) if unwanted else None, True)
 
 
-def _look_at_stores(ctx: Context, standing: Sequence[Rule]) -> None:
-    """No plan follows a scan that failed, and a store that is away must still be noticed."""
+def _look_at_stores(ctx: Context, in_force: Sequence[Rule]) -> None:
+    """Checks the stores after a failed scan, since no plan follows that would check them."""
     with ctx.catalog.transaction() as db:
-        wanting = {site for rule in standing for site in rule.sites} - pauses.paused(db)
+        wanting = {site for rule in in_force for site in rule.sites} - pauses.paused(db)
     prepare(ctx, sorted(wanting.intersection(ctx.config.stores)), create_stores=False)
 
 
 def _until_settled(
     ctx: Context, source: str, reach: _Reach, answer: Answer, agrees: Callable[[str], bool]
 ) -> Changes:
-    """Lists again once after shots have settled, and once after a yes. No lock is held between."""
+    """Scans, and scans again after new shots have settled or a person has accepted changes.
+
+    No lock is held between the scans.
+    """
     changes, waited = Changes(0, 0, 0), False
     while True:
         try:
@@ -157,7 +164,7 @@ def _until_settled(
             answer = replace(answer, losses=error.losses)
             continue
         changes += done.changes
-        # What this pass has held, nobody has seen yet.
+        # Nobody has seen the files that this scan has held back, so they are not accepted.
         answer = replace(answer, held=False)
         if (seconds := done.held.settles_in) is not None and not waited:
             log.info(f"Waiting {duration(seconds)} for the newest files of {source} to settle")
@@ -167,7 +174,9 @@ def _until_settled(
             answer = replace(answer, held=True)
         else:
             if done.question:
-                log.warning("%s. Those that would change a copy are held back", done.question)
+                log.warning(
+                    "%s. The changes that would replace a copy are held back", done.question
+                )
             return changes
 
 
@@ -175,31 +184,31 @@ def _scan(ctx: Context, source: str, reach: _Reach, answer: Answer) -> _Pass:
     settings, (campaigns, also_wanted, whole) = ctx.config.sources[source], reach
     with ctx.catalog.connection() as db:
         _await_scan_lock(ctx, db, source)
-        taken = Ingest(ctx, db, settings, listing.begin(db, source, campaigns), also_wanted)
+        ingest = Ingest(ctx, db, settings, listing.begin(db, source, campaigns), also_wanted)
         archive, folders = ctx.sources.open(source), None
         tops: Collection[bytes] = ()
         if campaigns is not None:
             tops = archive.folders(ctx.cancel)
             folders = [top for top in tops if settings.keys.may_hold(top, campaigns)]
-        taken.add(archive.listing(folders, ctx.cancel))
-        sequence, held = taken.compare(since=None, answer=answer)
-        tally = taken.tally(answer)
-        purged = tally.files and taken.keys == taken.directories
-        if taken.keys and (tally.many or purged):
+        ingest.add(archive.listing(folders, ctx.cancel))
+        sequence, held = ingest.compare(since=None, answer=answer)
+        tally = ingest.tally(answer)
+        purged = tally.files and ingest.keys == ingest.directories
+        if ingest.keys and (tally.many or purged):
             if not settings.in_s3:
-                listing.keep_only_modes(db, taken.scope, taken.closed)
-            raise MassLossError(tally.describe(settings.url), taken.losses)
-        accidents.withhold(db, taken.scope, settings, taken.unlisted)
-        changes = listing.record(db, taken.scope, sequence, taken.inserted, taken.inserted_into)
-        if not taken.keys and (changes.gone or not (taken.found or tops)):
-            taken.found.append(_refuse_empty(ctx, source, changes.gone))
+                listing.keep_only_modes(db, ingest.scope, ingest.closed)
+            raise MassLossError(tally.describe(settings.url), ingest.losses)
+        accidents.withhold(db, ingest.scope, settings, ingest.unlisted)
+        changes = listing.record(db, ingest.scope, sequence, ingest.inserted, ingest.inserted_into)
+        if not ingest.keys and (changes.gone or not (ingest.found or tops)):
+            ingest.found.append(_refuse_empty(ctx, source, changes.gone))
         problems.clear_scan(db, source, campaigns, but=[Code.HELD] if whole else ACCEPTABLE)
         problems.record(
-            db, [*taken.found, *taken.remarks(), *incomplete_shots.oversized(db, taken.scope)]
+            db, [*ingest.found, *ingest.remarks(), *incomplete_shots.oversized(db, ingest.scope)]
         )
         db.commit()
     log.info(
-        f"Scanned {count(taken.keys, 'key')} of {source}: "
+        f"Scanned {count(ingest.keys, 'key')} of {source}: "
         f"{changes.new:,} new, {changes.revised:,} revised, {changes.gone:,} gone"
         + (f", and {count(held.shots, 'shot')} not yet complete" if held.shots else "")
     )
@@ -207,13 +216,16 @@ def _scan(ctx: Context, source: str, reach: _Reach, answer: Answer) -> _Pass:
 
 
 def _refuse_empty(ctx: Context, source: str, had: int) -> Problem:
-    """Only a live directory may wait for its first file. Unlike a prefix, it is known to exist."""
+    """Raises because the source is empty. For a new live directory, returns a note instead.
+
+    A directory that can be listed exists, but an empty prefix in S3 may be a typing error.
+    """
     settings = ctx.config.sources[source]
     nothing = f"{settings.url} lists nothing"
     if had:
         raise ShotrelayError(
-            f"{nothing}, but had {count(had, 'file')}: check that it is mounted. "
-            "Nothing is marked as gone until it holds some file again",
+            f"{nothing}, but had {count(had, 'file')}: check that it is mounted. Nothing is "
+            "marked as gone while the source is empty",
             Code.SOURCE_EMPTY,
         )
     reason = f"{nothing}: check sources.{source}.url"
@@ -226,32 +238,33 @@ def _refuse_empty(ctx: Context, source: str, had: int) -> Problem:
 def scan_folders(
     ctx: Context, source: str, folders: Sequence[bytes], since: datetime | None
 ) -> Held:
-    """For a watcher, which last looked `since` then. It needn't wait for a scan of the whole.
+    """Scans only these folders for the live watcher, which last listed them at `since`.
 
-    What is gone outside a shot, and what can't be read, is left to the nightly scan.
+    It does not wait for a full scan. Files that are unreadable, or gone outside a shot, are left to
+    the nightly scan.
     """
     settings, archive = ctx.config.sources[source], ctx.sources.open(source)
     with ctx.catalog.connection() as db:
-        taken = Ingest(ctx, db, settings, listing.begin(db, source, settings.campaigns, folders))
-        taken.add(archive.listing([folder[:-1] for folder in folders], ctx.cancel))
-        if targets := taken.widen_to_targets():
-            taken.add(archive.listing(targets, ctx.cancel))
-        sequence, held = taken.compare(since, Answer())
-        accidents.withhold(db, taken.scope, settings, taken.unlisted)
+        ingest = Ingest(ctx, db, settings, listing.begin(db, source, settings.campaigns, folders))
+        ingest.add(archive.listing([folder[:-1] for folder in folders], ctx.cancel))
+        if targets := ingest.widen_to_targets():
+            ingest.add(archive.listing(targets, ctx.cancel))
+        sequence, held = ingest.compare(since, Answer())
+        accidents.withhold(db, ingest.scope, settings, ingest.unlisted)
         listing.ignore_losses(db)
-        listing.record(db, taken.scope, sequence)
-        _report_live(db, taken)
+        listing.record(db, ingest.scope, sequence)
+        _report_live(db, ingest)
         db.commit()
     return held
 
 
-def _report_live(db: Connection, taken: Ingest) -> None:
-    source = taken.scope.source
+def _report_live(db: Connection, ingest: Ingest) -> None:
+    source = ingest.scope.source
     live.clear_link_problems(db, source)
-    links = (found for found in taken.found if found.code == Code.LINK_OUTSIDE)
-    problems.record(db, [link for link in links if taken.scope.covers(link.key or b"")])
-    if taken.keys:
-        # If it had files before, only a scan of the whole can tell that they are back.
+    links = (found for found in ingest.found if found.code == Code.LINK_OUTSIDE)
+    problems.record(db, [link for link in links if ingest.scope.covers(link.key or b"")])
+    if ingest.keys:
+        # If the source had files before, only a full scan can tell that they are back.
         had_files = registry.last_scans(db, [source])[source]
         live.clear_empty_problem(db, source, blocking_too=not had_files)
 

@@ -1,7 +1,8 @@
-"""Notices a live source's new and changed shots, without walking the archive.
+"""The live watcher finds a source's new and changed shots, without listing the whole archive.
 
-It reads only the names in the folders above the shots. A leaf, which holds a few shots at most, is
-listed once it is new or has changed, and then less and less often. The nightly scan finds the rest.
+A leaf is a folder that holds a few shots at most, and a branch is a folder above the leaves. The
+watcher reads only the names in the branches. It lists a leaf when it is new or has changed, and
+then less and less often. The nightly scan finds all other changes.
 """
 
 import re
@@ -28,20 +29,23 @@ Announce = Callable[[dict[str, Any]], object]
 _POLL_SECONDS = 0.5
 _RETRY_SECONDS = 10
 _FAULTS_BEFORE_ALARM = 3
-# An announcement that no plan has answered by then is made again.
+# Shots are announced again if no plan has claimed them after this time.
 _ANSWER_SECONDS = 60
-# No folder is read for more than this share of the time.
+# The watcher spends at most this share of its time on reading any one folder.
 _DUTY = 0.2
 # A leaf that has been idle for an hour is listed every three minutes.
 _IDLE_SHARE = 0.05
-# One with a shot that waits keeps the full pace for this long.
+# A leaf with an incomplete shot is listed at every look for this long.
 _LONGEST_PULSE_SECONDS = 3600
 _NEWEST_AT_START = 20
 _LEAVES_AT_ONCE = 200
 
 
 def watch(ctx: Context, source: str, announce: Announce, until: Callable[[], bool]) -> None:
-    """Announces `shots` that need a live plan, and once for each outage its `fault`."""
+    """Watches until `until` returns true.
+
+    It announces `shots` when some need a live plan, and a `fault` once for each outage.
+    """
     watcher, faults = Watcher(ctx, source), None
     announced: dict[tuple[int, int | None], float] = {}
     while not until():
@@ -54,7 +58,7 @@ def watch(ctx: Context, source: str, announce: Announce, until: Callable[[], boo
             raise
         except ShotrelayError as error:
             faults = (faults or 0) + 1
-            log.warning("%s", fault := f"the live watcher is blind: {error}")
+            log.warning("%s", fault := f"the live watcher cannot read {source}: {error}")
             if faults >= _FAULTS_BEFORE_ALARM:
                 _record_fault(ctx, source, fault)
             if faults == _FAULTS_BEFORE_ALARM:
@@ -82,10 +86,10 @@ def _record_fault(ctx: Context, source: str, fault: str | None) -> None:
 @dataclass
 class _Branch:
     children: dict[bytes, int | None] | None = None
-    """With the times at which they last changed, which S3 doesn't have."""
+    """Its folders, each with the time of its last change. S3 has no such times."""
     branches: dict[bytes, "_Branch"] = field(default_factory=dict)
     newest: bytes | None = None
-    """In S3, its last leaf, which is the likeliest to grow and has no time to show that."""
+    """In S3, its last leaf by name. That one is the most likely to grow, so it is listed often."""
     due: float = 0
 
 
@@ -111,7 +115,7 @@ class Watcher:
             registry.register(db, ctx.config)
 
     def look(self) -> None:
-        """Put what has become complete into the catalog."""
+        """Looks at the source once, and records the shots that have become complete."""
         with self._ctx.catalog.transaction() as db:
             began_at = database.now(db)
             if not self._source.in_s3 and self._source.origin in pauses.paused(db):
@@ -124,12 +128,12 @@ class Watcher:
         digests = self._read_leaves({self._leaf_above(name) for name in pending})
         changed = {name for name, digest in digests.items() if digest != self._leaves[name].digest}
         if changed or (self._held.again_at and self._held.again_at <= began_at):
-            # A shot with no folder is spread over many leaves, and quiet only if all of them are.
+            # A shot without a folder has files in many leaves, and all of them must be quiet.
             unsettled = filter(None, map(self._leaf_above, self._held.keys))
             times = [self._leaves[name].listed_at for name in changed]
             since = min(filter(None, times), default=self._looked_at) if all(times) else None
             self._held = scan_folders(self._ctx, self._name, sorted({*changed, *unsettled}), since)
-        # Only now, so that the next look makes up for a scan that failed.
+        # Only after the scan, so that the next look repeats a scan that failed.
         for name, digest in digests.items():
             leaf = self._leaves[name]
             leaf.digest, leaf.listed_at = digest, began_at
@@ -163,7 +167,7 @@ class Watcher:
             if self._source.keys.is_leaf(child):
                 leaves[child] = changed_ns
             else:
-                # Its own time has moved, so it has a new name in it.
+                # Its time has changed, so it has a new name in it.
                 branch.branches.setdefault(child, _Branch()).due = 0
         if self._source.in_s3 and leaves:
             branch.newest = max(leaves, key=lambda name: (len(name), name))
@@ -179,7 +183,7 @@ class Watcher:
         return chosen and not source.excludes(folder)
 
     def _latest(self, leaves: dict[bytes, int | None]) -> Iterator[bytes]:
-        """Those that may have changed while nobody watched. In S3 only their names can tell."""
+        """The leaves that may have changed while no watcher ran. In S3 they are chosen by name."""
         newest = sorted(leaves, key=lambda name: (leaves[name] or 0, len(name), name), reverse=True)
         oldest_ns = time.time_ns() - LIVE_FOR.total_seconds() * 1e9
         with self._ctx.catalog.transaction() as db:

@@ -1,4 +1,4 @@
-"""Whether a site's nodes really share its store and its sources."""
+"""Checks that all nodes of a site see the same store and the same sources."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from shotrelay.sites import Node
 
 
 def filled(node: Node, sources: Sequence[str], cancel: Cancel) -> set[str]:
-    """The directories in which the node sees anything."""
+    """Those of the source directories that are not empty on this node."""
     if not sources:
         return set()
     seen = Sees(sources).call(node.agent, cancel).filled
@@ -20,7 +20,10 @@ def filled(node: Node, sources: Sequence[str], cancel: Cancel) -> set[str]:
 
 
 def unmounted(seen: Mapping[Node, set[str]]) -> Iterator[tuple[Node, ShotrelayError]]:
-    """A source that is empty for all is the scan's affair."""
+    """The nodes on which a source is empty although another node sees files in it.
+
+    The scan reports a source that is empty on all nodes.
+    """
     by_any = set().union(*seen.values())
     for node, own in seen.items():
         if lacking := by_any - own:
@@ -35,9 +38,9 @@ def unmounted(seen: Mapping[Node, set[str]]) -> Iterator[tuple[Node, ShotrelayEr
 
 
 def apart(first: Node, others: Sequence[Node], cancel: Cancel) -> dict[Node, ShotrelayError]:
-    """The `others` to which a lock that `first` holds in the store means nothing.
+    """The nodes among `others` that cannot see a lock which `first` holds in the store.
 
-    Publishing from both would let one remove or overwrite what the other is writing.
+    If such a node published, it could remove or overwrite what another node is writing.
     """
     store = first.site.store
     if not store or first.site.store_in_s3 or not others:
@@ -54,7 +57,7 @@ def apart(first: Node, others: Sequence[Node], cancel: Cancel) -> dict[Node, Sho
     with _marked(first, f"{store}/.shotrelay", cancel) as lock:
         faults = together(cancel, *(functools.partial(fault, node, lock) for node in others))
         if any(faults):
-            # Had it died meanwhile, its lock would be free through no fault of theirs.
+            # Raises if `first` has died, which would also have freed the lock.
             Sees([]).call(first.agent, cancel)
     return {node: error for node, error in zip(others, faults, strict=True) if error}
 
@@ -69,14 +72,14 @@ def _explained(node: Node, first: Node, lock: str | None) -> ShotrelayError | No
     store, other = node.site.store, first.site.node_name
     if lock == "absent":
         return ShotrelayError(
-            f"{node.title}: {store} isn't the directory that {other} has there: "
-            "mount the one store at every node",
+            f"{node.title}: {store} isn't the directory that {other} has at that path: mount the "
+            "same store on every node",
             Code.UNMOUNTED,
         )
     if lock == "free":
         return ShotrelayError(
-            f"{node.title}: a lock that {other} holds in {store} doesn't reach this node: "
-            "mount the store with flock across nodes",
+            f"{node.title}: a lock that {other} holds in {store} has no effect on this node: "
+            "mount the store so that flock works across nodes",
             Code.UNMOUNTED,
         )
     return None

@@ -1,4 +1,4 @@
-"""Looks at a site's nodes, and records which of them get work."""
+"""Checks a site's nodes, and records which of them get work."""
 
 import functools
 import time
@@ -28,9 +28,9 @@ _PATIENCE_WITH_THE_DOWN = 15
 class Found(NamedTuple):
     spool_bytes: int
     prepared: Prepared
-    """What the agent said, with the free space of all the spools in use."""
+    """The agent's answer. Its `spool_free` is the sum over all working nodes."""
     store_fault: ShotrelayError | None
-    """No node has the store, so the site can only relay."""
+    """Why no node can use the store. The site can then only relay."""
 
 
 @dataclass(frozen=True)
@@ -42,52 +42,60 @@ class _Look:
 
 
 @dataclass
-class _Roll:
-    """Those that are in order so far, and the others."""
+class _Results:
+    """The nodes that have passed all checks so far, and the error of each other node."""
 
-    sound: dict[str, _Look] = field(default_factory=dict)
+    passed: dict[str, _Look] = field(default_factory=dict)
     faults: dict[str, ShotrelayError] = field(default_factory=dict)
 
-    def strike(self, faults: Iterable[tuple[Node, ShotrelayError]]) -> None:
+    def reject(self, faults: Iterable[tuple[Node, ShotrelayError]]) -> None:
         for node, fault in list(faults):
-            self.sound.pop(node.site.node_name, None)
+            self.passed.pop(node.site.node_name, None)
             self.faults[node.site.node_name] = fault
 
 
 def examine(ctx: Context, site: str, *, create: bool = False) -> Found:
-    """A fault that all nodes have is the site's: it is raised, and no node is blamed."""
+    """Checks the site's nodes, and records which are up. `create` makes the store if it is new.
+
+    If all nodes fail, the error is raised for the site, and no node is marked as down.
+    """
     with ctx.catalog.transaction() as db:
         up, due, known = nodes.up(db, site), nodes.due(db, site), registry.store_id(db, site)
         down = nodes.down(db, site)
         nodes.record_look(db, site, due)
     every = list(ctx.config.sites[site].nodes)
-    # Those at work come first, since the first is the one that the others must agree with.
+    # Working nodes come first, since the others are compared with the first one.
     asked = sorted((n for n in every if n not in down or n in due), key=lambda n: n not in up)
-    roll = _call_roll(ctx, site, asked, down)
-    if not any(not look.store_fault for look in roll.sound.values()):
-        rest = _call_roll(ctx, site, [name for name in every if name not in asked], ())
-        roll = _Roll(roll.sound | rest.sound, roll.faults | rest.faults)
-    if not roll.sound:
-        raise most_hopeful(roll.faults.values())
-    roll.strike(check_mounts.unmounted({look.node: look.sources for look in roll.sound.values()}))
-    if not roll.sound:
-        raise most_hopeful(roll.faults.values())
-    first = _with_one_store(ctx, site, roll, create and not known)
+    results = _ask_nodes(ctx, site, asked, down)
+    if not any(not look.store_fault for look in results.passed.values()):
+        rest = _ask_nodes(ctx, site, [name for name in every if name not in asked], ())
+        results = _Results(results.passed | rest.passed, results.faults | rest.faults)
+    if not results.passed:
+        raise most_hopeful(results.faults.values())
+    results.reject(
+        check_mounts.unmounted({look.node: look.sources for look in results.passed.values()})
+    )
+    if not results.passed:
+        raise most_hopeful(results.faults.values())
+    first = _check_shared_store(ctx, site, results, create and not known)
 
-    sizes = {name: spool_size(look.node.site, look.prepared) for name, look in roll.sound.items()}
-    faults = {name: str(fault) for name, fault in roll.faults.items()}
+    sizes = {
+        name: spool_size(look.node.site, look.prepared) for name, look in results.passed.items()
+    }
+    faults = {name: str(fault) for name, fault in results.faults.items()}
     with ctx.catalog.transaction() as db:
         smallest = nodes.record(db, ctx.config, site, sizes, faults)
         back = nodes.up(db, site) & down
     for name in faults.keys() - down:
-        log.warning("%s; the site's other nodes carry on", faults[name])
+        log.warning("%s; the site's other nodes continue without it", faults[name])
     for name in back:
         log.info("%s (%s) is back, and gets work again", site, name)
-    first.prepared.spool_free = sum(look.prepared.spool_free for look in roll.sound.values())
+    first.prepared.spool_free = sum(look.prepared.spool_free for look in results.passed.values())
     return Found(smallest, first.prepared, first.store_fault)
 
 
-def _call_roll(ctx: Context, site: str, names: list[str], down: Collection[str]) -> _Roll:
+def _ask_nodes(ctx: Context, site: str, names: list[str], down: Collection[str]) -> _Results:
+    """Checks these nodes at the same time. One that answers much later than another has failed."""
     asking, start = replace(ctx, cancel=Cancel(ctx.cancel)), time.monotonic()
     looks: dict[str, Future[_Look]] = {}
     for name in names:
@@ -101,20 +109,20 @@ def _call_roll(ctx: Context, site: str, names: list[str], down: Collection[str])
             if answered and time.monotonic() - start > patience:
                 break
             wait(pending.values(), POLL_SECONDS, FIRST_COMPLETED)
-        roll = _Roll()
+        results = _Results()
         for name, future in looks.items():
             try:
-                roll.sound[name] = future.result(0)
+                results.passed[name] = future.result(0)
             except TimeoutError:
-                roll.faults[name] = TemporaryError(
-                    f"{site} ({name}): it doesn't answer: check the node and its mounts",
+                results.faults[name] = TemporaryError(
+                    f"{site} ({name}): the node doesn't answer: check the node and its mounts",
                     Code.AGENT_LOST,
                 )
             except (CancelledError, UsageError):
                 raise
             except ShotrelayError as error:
-                roll.faults[name] = error
-        return roll
+                results.faults[name] = error
+        return results
     finally:
         asking.cancel.set()
 
@@ -140,24 +148,26 @@ def _prepare(ctx: Context, node: Node, create: bool = False) -> Prepared:
     return Prepare(node.site.spool, store).call(node.agent, ctx.cancel)
 
 
-def _with_one_store(ctx: Context, site: str, roll: _Roll, create: bool) -> _Look:
-    """Strikes the nodes that lack the site's store, and returns the look that speaks for it."""
+def _check_shared_store(ctx: Context, site: str, results: _Results, create: bool) -> _Look:
+    """Rejects the nodes that do not see the site's store. Returns the answer of one that does."""
     first = min(
-        roll.sound.values(),
+        results.passed.values(),
         key=lambda look: (bool(look.store_fault), not look.prepared.store_id),
     )
     if first.store_fault or not first.node.site.store:
         return first
-    roll.strike((look.node, look.store_fault) for look in roll.sound.values() if look.store_fault)
+    results.reject(
+        (look.node, look.store_fault) for look in results.passed.values() if look.store_fault
+    )
     if not (first.prepared.store_id or create):
         return first
-    others = [look.node for look in roll.sound.values() if look is not first]
+    others = [look.node for look in results.passed.values() if look is not first]
     try:
         apart = check_mounts.apart(first.node, others, ctx.cancel)
         if first.prepared.store_id:
-            roll.strike(apart.items())
+            results.reject(apart.items())
             return first
-        # Nothing tells yet which of them has the store, and which a bare mount point.
+        # With a new store, we cannot tell which node has the right directory mounted.
         for fault in apart.values():
             raise fault
         with store_locked(ctx, site, "identity") as held:
@@ -169,7 +179,7 @@ def _with_one_store(ctx: Context, site: str, roll: _Roll, create: bool) -> _Look
 
 
 def recheck(ctx: Context, sites: Iterable[str]) -> None:
-    """Look at these sites' nodes again, and take the work from any node that is lost."""
+    """Checks these sites' nodes again, and takes the work away from any node that is down."""
     several = (name for name in sites if (site := ctx.config.sites.get(name)) and site.has_several)
     together(ctx.cancel, *(functools.partial(_review, ctx, site) for site in several))
     with ctx.catalog.transaction() as db:
@@ -177,7 +187,7 @@ def recheck(ctx: Context, sites: Iterable[str]) -> None:
 
 
 def _review(ctx: Context, site: str, cancel: Cancel) -> None:
-    # Whoever needs the site meets its fault again, and reports it.
+    # The next step that needs the site gets the same error, and reports it.
     with suppress(ShotrelayError):
         examine(replace(ctx, cancel=cancel), site)
     cancel.check()

@@ -1,4 +1,4 @@
-"""Keeps a catalog away from a store that has seen more than it knows."""
+"""Stops a catalog from using a store that has changes which the catalog does not know."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,8 +13,11 @@ from shotrelay.steps.context import Context, log
 
 
 def check_not_behind(ctx: Context, node: Node, prepared: Prepared) -> None:
-    """By what `prepare` gave. The agent has already refused another catalog's store."""
-    # After the store was read, since a publish raises the catalog's sequence before the store's.
+    """Raises if the store has a higher sequence than the catalog. Claims a store without an owner.
+
+    The agent has already refused a store that belongs to another catalog.
+    """
+    # Read the catalog after the store, since a publish raises the catalog's sequence first.
     with ctx.catalog.transaction() as db:
         ours, catalog = ownership.sequences(db, node.name), ownership.catalog_id(db)
     for source, sequence in prepared.store_sequences.items():
@@ -31,11 +34,11 @@ def check_not_behind(ctx: Context, node: Node, prepared: Prepared) -> None:
 
 
 def record_sequence(ctx: Context, node: Node, source: str, sequence: int) -> None:
-    """Call it before the store gets anything of this sequence."""
+    """Records that the store may reach this sequence. Call it before writing to the store."""
     with ctx.catalog.transaction() as db:
         if ownership.sequences(db, node.name).get(source, 0) >= sequence:
             return
-    # Afterwards, nothing would show that the catalog had been behind.
+    # Check first: after the write, nothing would show that the catalog was behind.
     store = ctx.store(node.name, node)
     found = Prepare(node.site.spool, store).call(node.agent, ctx.cancel)
     check_not_behind(ctx, node, found)
@@ -44,7 +47,10 @@ def record_sequence(ctx: Context, node: Node, source: str, sequence: int) -> Non
 
 
 def move_on(ctx: Context, site: str, sources: Iterable[str]) -> None:
-    """Leaves every backup and copy of the catalog behind, which lack what it has just learnt."""
+    """Raises the sequence in the catalog and the store, so the store refuses older catalog backups.
+
+    Call it after recording something, such as damage, that those backups do not know.
+    """
     try:
         for source in sources:
             node = ctx.sites.open(site)
@@ -55,4 +61,9 @@ def move_on(ctx: Context, site: str, sources: Iterable[str]) -> None:
             Claim(store, catalog, {source: reached}).call(node.agent, ctx.cancel)
     except ShotrelayError as error:
         ctx.cancel.check()
-        log.warning("If the catalog is restored from an earlier backup, audit %s: %s", site, error)
+        log.warning(
+            "Could not update the store's sequence at %s. If you restore the catalog from an "
+            "earlier backup, audit that site. The error was: %s",
+            site,
+            error,
+        )

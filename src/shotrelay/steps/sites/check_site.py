@@ -1,4 +1,4 @@
-"""Makes sure of each site's spool and store before work is planned for it."""
+"""Checks each site's spool and store before work is planned for it."""
 
 import functools
 from collections.abc import Collection, Mapping
@@ -15,7 +15,7 @@ from shotrelay.steps.sites import check_nodes
 from shotrelay.steps.sites.check_ownership import check_not_behind
 
 NOT_OURS = frozenset({Code.OTHER_CATALOG, Code.CATALOG_BEHIND})
-# With any other fault, such as a broken connection, the store may well be in order.
+# These mean that the store is unavailable. After other errors it may be intact.
 _AWAY = NOT_OURS | {Code.STORE_MISSING, Code.STORE_REPLACED, Code.WRONG_STORE}
 
 
@@ -24,27 +24,29 @@ class Readiness:
     spool_bytes: int = 0
     """0 where the site can't be used at all."""
     fault: ShotrelayError | None = None
-    """With a spool, this is the store's fault: the site can still relay."""
+    """If `spool_bytes` is above 0, only the store is at fault, and the site can still relay."""
     store_free: int | None = None
     emptied: Mapping[str, ShotrelayError] = field(default_factory=dict)
-    """The sources whose folders have left a store that is otherwise in order."""
+    """The sources whose folder is missing or empty in a store that works otherwise."""
 
     def for_source(self, source: str) -> "Readiness":
         return replace(self, fault=self.fault or self.emptied.get(source))
 
 
 def prepare(ctx: Context, sites: Collection[str], *, create_stores: bool) -> dict[str, Readiness]:
+    """Checks the sites, and records the results. With `create_stores`, makes the new stores."""
     with ctx.catalog.transaction() as db:
         new = {s for s in sites if s in ctx.config.stores and not registry.store_id(db, s)}
         others = set(ctx.config.stores) - pauses.paused(db) - set(sites)
     if not (create_stores and new and len(ctx.config.stores) > 1):
         return _each(ctx, sites, create_stores)
-    # To a catalog that has lost its past, a store whose disk isn't mounted looks like a new one.
+    # To a catalog that was lost and is empty, an unmounted store looks like a new one. So first
+    # check that no other store belongs to another catalog.
     found = _each(ctx, {*sites, *others}, False)
     faults = (one.fault for one in found.values() if one.fault)
     unmade = {site for site in new if found[site].spool_bytes and not found[site].fault}
     if refusal := next((fault for fault in faults if fault.code in NOT_OURS), None):
-        fault = ShotrelayError(f"no store is made, since {refusal}", refusal.code)
+        fault = ShotrelayError(f"the new store was not created, because {refusal}", refusal.code)
         found |= {site: replace(found[site], fault=fault) for site in unmade}
     else:
         found |= _each(ctx, unmade, True)
@@ -75,7 +77,7 @@ def _emptied(name: str, store: str | None, source: str) -> ShotrelayError:
 
 def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness:
     site = ctx.config.sites[name]
-    # Before the look at the store, or a first volume that lands meanwhile would seem lost.
+    # Read this before the store, or a first volume that arrives meanwhile would seem lost.
     with ctx.catalog.transaction() as db:
         counted = ownership.sources_counted_at(db, name)
     try:
@@ -92,7 +94,7 @@ def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness
             registry.record_unready(db, name)
             space.record(db, name, str(error), None)
         return Readiness(fault=error)
-    # A store that has yet to be made is no fault, but nothing can be published to it.
+    # A store that does not exist yet is no error, but nothing can be published to it.
     ready = not fault and bool(found.store_id or not site.store)
     free = (found.spool_free, found.store_free)
     lacking = (

@@ -1,4 +1,4 @@
-"""Finds the node to blame for a delivery that has failed although its nodes seem in order."""
+"""Finds the node that made a replica fail, when all nodes pass their checks."""
 
 from shotrelay.catalog.delivery import replicas
 from shotrelay.catalog.delivery.replicas import Replica
@@ -11,20 +11,23 @@ from shotrelay.steps.sites.probe import try_link
 
 
 def exclude_bad_node(ctx: Context, replica: Replica) -> Replica:
-    """Returns the delivery, which is cancelled if other nodes can do its work."""
-    culprit: tuple[str, str] | None = (replica.site, replica.node)
+    """Stops using the node that caused the failure. Returns the replica as it is afterwards.
+
+    It is cancelled if other nodes can do its work.
+    """
+    bad_node: tuple[str, str] | None = (replica.site, replica.node)
     if replica.failed_step == Step.TRANSFER:
-        culprit = _broken_end(ctx, replica)
+        bad_node = _broken_end(ctx, replica)
     with ctx.catalog.transaction() as db:
-        if culprit:
-            nodes.bar(db, ctx.config, *culprit, str(replica.reason), replica.plan_id)
+        if bad_node:
+            nodes.bar(db, ctx.config, *bad_node, str(replica.reason), replica.plan_id)
     with ctx.catalog.transaction() as db:
         failover.evacuate(db)
         return replicas.get(db, replica.id)
 
 
 def _broken_end(ctx: Context, replica: Replica) -> tuple[str, str] | None:
-    """The end whose replacement lets a test volume through."""
+    """The site and node at fault: a test volume arrives once another node takes its place."""
     link = ctx.config.link_either_way(str(replica.upstream), replica.site)
     if link is None:
         return None

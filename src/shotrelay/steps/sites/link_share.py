@@ -13,10 +13,11 @@ from shotrelay.engines.interface import SetRate
 from shotrelay.errors import ShotrelayError, TemporaryError
 
 _ASK_SECONDS = 0.25
-# A test volume, as `doctor` sends, gives its pair the link's whole rate.
+# The rate is set again this often, since a test volume from `doctor` resets it.
 _REMIND_SECONDS = 1
 _TELLING_REPORTS = 3
-# Enough above what it carries that the engine still calls it held back, until it no longer is.
+# A pair that something else slows down gets this much more than it carries, so that its engine
+# notices when it could go faster.
 _HEADROOM = 1.15
 
 
@@ -60,12 +61,12 @@ class CatalogShare:
         while True:
             yield pause
             pause = _ASK_SECONDS
-            # While the catalog is away every pair keeps its rate, so their sum still holds.
+            # While the catalog is down every pair keeps its rate, so the sum stays in the limit.
             with suppress(ShotrelayError):
                 if (
                     grant := self._ask(heard)
                 ) != heard or time.monotonic() - told > _REMIND_SECONDS:
                     set_rate(max(1, grant.rate_bps), grant.serial, cancel)
                     told = time.monotonic()
-                    # Others may be waiting to hear that it has slowed down.
+                    # After slowing down, confirm at once: other pairs wait for the freed rate.
                     heard, pause = grant, 0.0 if heard and grant < heard else _ASK_SECONDS

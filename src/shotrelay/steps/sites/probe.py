@@ -61,9 +61,10 @@ def probe(
     pair: Pair | None = None,
     report: Callable[[Progress], None] = lambda _: None,
 ) -> Measurement:
-    """It needs no catalog. Only the native engine can leave the disks out.
+    """Measures the link with `count` test volumes, without using the catalog.
 
-    Without a `pair`, the volumes are dealt to the nodes that answer, at equal parts of the rate.
+    The native engine sends from memory unless `disk` is set. Without a `pair`, the volumes and the
+    rate are divided between the nodes that answer.
     """
     disk = disk or link.engine != "native"
     pairs = [pair] if pair else _living_pairs(config, sites, link, cancel)[:count]
@@ -93,7 +94,7 @@ def probe(
 
 
 def try_link(config: Config, sites: Sites, link: Link, pair: Pair, cancel: Cancel) -> Measurement:
-    """With one small volume, and little patience."""
+    """Sends one small test volume between two nodes, with a short timeout."""
     return probe(
         config, sites, link, _TEST_VOLUME, 1, cancel, patience=_PATIENCE_SECONDS, pair=pair
     )
@@ -118,7 +119,7 @@ def _living_pairs(config: Config, sites: Sites, link: Link, cancel: Cancel) -> l
         return [name for name in names if name not in faults]
 
     ends = together(cancel, *(functools.partial(living, s) for s in (link.sender, link.receiver)))
-    # A link runs one tool at a time.
+    # A command engine runs one transfer at a time on a link.
     width = max(map(len, ends)) if link.engine == "native" else 1
     return list(islice(zip(cycle(ends[0]), cycle(ends[1])), width))
 
@@ -184,7 +185,7 @@ def _startup(arrivals: Sequence[tuple[float, int]], rate: int) -> float | None:
 
 
 def _slow_spool(spools: Sequence[SpoolSpeed], rate: int, missed: bool) -> str | None:
-    """All that can be said of a tool that doesn't name its own bottleneck."""
+    """Names a spool's disk as the bottleneck if it is slower than the link. For command engines."""
     if not (missed and spools):
         return None
     reads, writes = sum(s.read_bps for s in spools[::2]), sum(s.write_bps for s in spools[1::2])

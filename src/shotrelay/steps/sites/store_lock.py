@@ -1,4 +1,4 @@
-"""S3 has no locks, and those in one node's spool mean nothing to the site's other nodes."""
+"""A lock in the catalog for a store in S3 that several nodes write to, since S3 has no locks."""
 
 import secrets
 import time
@@ -14,13 +14,13 @@ from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError
 from shotrelay.steps.context import Context
 
 _RENEW_SECONDS = 5
-# Early enough that the agent has stopped before the lock lapses.
+# Give up early enough that the agent has stopped before the lock expires.
 _LONGEST_UNRENEWED = store_locks.TERM.total_seconds() / 3
 
 
 @contextmanager
 def store_locked(ctx: Context, site: str, subject: str) -> Iterator[Context]:
-    """The context that it yields is cancelled if the lock can't be kept."""
+    """Holds the lock, if the site needs one. Losing the lock cancels the yielded context."""
     settings = ctx.config.sites[site]
     if not (settings.has_several and settings.store_in_s3):
         yield ctx
@@ -34,7 +34,7 @@ def store_locked(ctx: Context, site: str, subject: str) -> Iterator[Context]:
             yield replace(ctx, cancel=cancel)
         has_stopped = True
     except ShotrelayError as error:
-        # After these the agent may still be writing, so the lock is left to lapse.
+        # After these errors the agent may still be writing, so the lock is left to expire.
         has_stopped = not isinstance(error, TemporaryError | CancelledError)
         raise
     finally:
@@ -53,11 +53,14 @@ def _renewals(ctx: Context, ticket: Ticket) -> Chore:
     while True:
         yield _RENEW_SECONDS
         asked = time.monotonic()
-        # In the background, since a catalog that is cut off doesn't fail, but hangs.
+        # In the background, since a call to an unreachable catalog hangs instead of failing.
         renewal = in_background(lambda: _take(ctx, ticket))
         with suppress(ShotrelayError, TimeoutError):
             if renewal.result(_RENEW_SECONDS):
                 renewed = asked
         if time.monotonic() - renewed > _LONGEST_UNRENEWED:
-            reason = f"{ticket.site}: the store lock was lost: check the catalog"
+            reason = (
+                f"{ticket.site}: the store lock was lost, because it could not be renewed in the "
+                "catalog: check the connection to PostgreSQL"
+            )
             raise TemporaryError(reason, Code.CATALOG)
