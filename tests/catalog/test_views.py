@@ -154,7 +154,7 @@ def test_every_metric_that_an_alert_names_exists_and_the_manual_has_all(seen):
 
     assert len(named) > 10
     assert named <= {name for name, *_ in scrape(seen.world)}
-    manual = (DOCS / "how-to/monitor.md").read_text()
+    manual = (DOCS / "reference/metrics.md").read_text()
     assert [name for name in metrics.HELP if f"`{name}`" not in manual] == []
 
 

@@ -1,4 +1,4 @@
-//! Where things are in a store. docs/volume-format.md describes this layout.
+//! Where things are in a store. docs/internals/volume-format.md describes this layout.
 
 use crate::volume::key::Key;
 
