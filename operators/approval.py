@@ -15,7 +15,9 @@ APPROVE, REJECT = "Approve", "Reject"
 
 
 class ApprovePlanOperator(OpensContext, HITLOperator):
-    """Holds no worker while it waits, and is skipped where the plan needs no approval.
+    """Asks for approval of a plan, and holds no worker while it waits.
+
+    It is skipped if the plan needs no approval.
 
     :param plan: the plan's id, usually the output of a PlanOperator.
     """

@@ -15,7 +15,7 @@ from shotrelay.operators import runs
 from shotrelay.operators.base import StepOperator
 from shotrelay.provider.assets import delivered
 from shotrelay.steps.context import Context
-from shotrelay.steps.deliver.finish_plan import STEPS
+from shotrelay.steps.deliver.by_name import STEPS
 from shotrelay.steps.deliver.live_shortcuts import publish_early
 from shotrelay.steps.deliver.release import release
 
@@ -120,7 +120,7 @@ class PublishOperator(_ReplicaStepOperator):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        # An alias, because only the run knows its site.
+        # An alias, because the asset names the site, which is known only at run time.
         self.outlets = [*self.outlets, DELIVERED]
 
     def perform(self, ctx: Context, task: TaskContext) -> bool:

@@ -118,7 +118,7 @@ class RuleTrigger(SourceTrigger):
         with open_catalog(load(self.config)) as catalog:
             while True:
                 with catalog.transaction() as db:
-                    lapsed_too = time.monotonic() > settled
-                    if rule := backfills.claim_due(db, self.source, lapsed_too=lapsed_too):
+                    expired_too = time.monotonic() > settled
+                    if rule := backfills.claim_due(db, self.source, expired_too=expired_too):
                         return rule.id
                 cancel.sleep(_RULE_POLL_SECONDS)

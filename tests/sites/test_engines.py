@@ -15,12 +15,12 @@ from shotrelay.cancel import Cancel, together
 from shotrelay.config import load
 from shotrelay.config.units import parse_rate
 from shotrelay.embedded.process import free_port
-from shotrelay.engines import Shipment, open_engine
+from shotrelay.engines import TransferRequest, open_engine
 from shotrelay.engines.native import idle_engines_stopped
 from shotrelay.errors import CancelledError, DamagedError, ShotrelayError, TemporaryError
 from shotrelay.sites import Sites
 from shotrelay.sites.credentials import NoConnections
-from shotrelay.steps.deliver.finish_plan import STEPS
+from shotrelay.steps.deliver.by_name import STEPS
 from tests.support.needs import need_program
 from tests.support.sshd import keygen
 from tests.support.world import World, assert_same_tree, eventually, flip
@@ -63,7 +63,7 @@ class Bench:
         path = self.image("tokyo", volume)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(random.Random(volume).randbytes(size))
-        return Shipment(volume, size, None)
+        return TransferRequest(volume, size, None)
 
     def transfer(self, shipment, progress=lambda *_: None, cancel=None, rate="400Mbps"):
         config = load(self.world.path)
@@ -204,7 +204,7 @@ def test_a_killed_tool_is_a_passing_fault_and_the_next_try_finishes(bench):
 
 def test_an_image_that_the_sender_lacks_is_damage(bench):
     with pytest.raises(DamagedError):
-        bench.transfer(Shipment("v", SIZE, None))
+        bench.transfer(TransferRequest("v", SIZE, None))
 
 
 @pytest.mark.parametrize("remote", ["tokyo", "rec", None])

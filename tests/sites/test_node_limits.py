@@ -16,7 +16,7 @@ from shotrelay.agent.node import Run
 from shotrelay.agent.source import Hash, List
 from shotrelay.cancel import Cancel
 from shotrelay.config import Link, Site
-from shotrelay.engines import Shipment
+from shotrelay.engines import TransferRequest
 from shotrelay.engines.command import CommandEngine
 from shotrelay.engines.interface import Ends
 from shotrelay.errors import ShotrelayError, TemporaryError
@@ -175,7 +175,7 @@ def tool_arguments(spool, claimed):
     link = Link.model_validate({"from": "tokyo", "to": "rec", "rate": "1Gbps", "engine": "rsync"})
     try:
         engine = CommandEngine(Ends(link, sender, receiver, False))
-        engine.transfer(Shipment("v", 1, None), lambda *_: None, Cancel())
+        engine.transfer(TransferRequest("v", 1, None), lambda *_: None, Cancel())
     finally:
         sender.agent.close()
         receiver.agent.close()

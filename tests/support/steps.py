@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 from shotrelay.catalog.delivery import admission, replicas
 from shotrelay.catalog.sites import registry
-from shotrelay.steps.deliver.finish_plan import STEPS
+from shotrelay.steps.deliver.by_name import STEPS
 from shotrelay.steps.deliver.pack import pack
 from shotrelay.steps.deliver.release import release
 from shotrelay.steps.plan.plan import plan

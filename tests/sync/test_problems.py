@@ -195,9 +195,9 @@ def test_a_retry_through_the_catalog_makes_a_postponed_backfill_due(world, no_wa
     world.run("backfill", "lhd", "--to", "rec", status=1)
 
     with world.context() as ctx, ctx.catalog.transaction() as db:
-        assert backfills.claim_due(db, "lhd", lapsed_too=True) is None
+        assert backfills.claim_due(db, "lhd", expired_too=True) is None
         assert retries.ask(db, problems.matching(["lhd"])) == retries.Retry(1, ["lhd"])
-        assert backfills.claim_due(db, "lhd", lapsed_too=True)
+        assert backfills.claim_due(db, "lhd", expired_too=True)
 
     assert listed(world)[0]["retried_at"]
 

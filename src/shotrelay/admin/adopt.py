@@ -28,7 +28,7 @@ from shotrelay.steps.context import Context, Progress
 from shotrelay.steps.deliver.checksums import Expectations, entry
 from shotrelay.steps.deliver.reveal import escaped_paths
 from shotrelay.steps.scan.scan import scan
-from shotrelay.steps.sites.check_ownership import move_on, record_sequence
+from shotrelay.steps.sites.check_ownership import outdate_backups, record_sequence
 from shotrelay.steps.sites.check_site import prepare
 
 _MOST_FILES = 20_000
@@ -166,7 +166,7 @@ class _Adopter:
                 hashes.disprove(db, self.source, wrong & unchecked)
                 damaged = {id: mismatched[id] for id in wrong}
                 volumes.record_damage(db, self.source, campaign, self.site, damaged)
-            move_on(self.ctx, self.site, [self.source])
+            outdate_backups(self.ctx, self.site, [self.source])
 
     def _adopt(
         self, campaign: str, files: dict[int, File], expected: Expectations, ids: list[int]

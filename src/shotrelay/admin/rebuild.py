@@ -24,7 +24,7 @@ from shotrelay.domain.layouts import NO_CAMPAIGN
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.context import Context, Progress, log
 from shotrelay.steps.plan.copy_rules import keep_rules_current
-from shotrelay.steps.sites.check_ownership import move_on
+from shotrelay.steps.sites.check_ownership import outdate_backups
 
 _FEWEST_FILES_ANALYZED = 10_000
 
@@ -138,7 +138,7 @@ def _read_receipts(ctx: Context, store: Store, full: bool, cancel: Cancel) -> No
                 rebuilds.forget_shots(db, source)
             ownership.record_away(db, store.site, ctx.config.sources, {})
         # The catalog that this one was restored from has the same id.
-        move_on(
+        outdate_backups(
             replace(ctx, cancel=cancel), store.site, sorted(reached.keys() & ctx.config.sources)
         )
 

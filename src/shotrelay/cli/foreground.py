@@ -14,7 +14,8 @@ from shotrelay.config import Config
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
 from shotrelay.sites.credentials import NoConnections
 from shotrelay.steps.context import Context
-from shotrelay.steps.deliver.finish_plan import STEPS, advance_plan, recover_nodes
+from shotrelay.steps.deliver.by_name import STEPS
+from shotrelay.steps.deliver.finish_plan import advance_plan, recover_nodes
 from shotrelay.steps.deliver.release import release
 
 _POLL_SECONDS = 0.5

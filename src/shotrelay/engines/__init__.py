@@ -3,11 +3,11 @@
 from shotrelay.cancel import Cancel, together
 from shotrelay.config import Config, Link
 from shotrelay.engines.command import CommandEngine
-from shotrelay.engines.interface import Ends, Engine, Sent, Shipment
+from shotrelay.engines.interface import Ends, Engine, Sent, TransferRequest
 from shotrelay.engines.native import NativeEngine
 from shotrelay.sites import Sites
 
-__all__ = ["Engine", "Sent", "Shipment", "open_engine"]
+__all__ = ["Engine", "Sent", "TransferRequest", "open_engine"]
 
 
 def open_engine(

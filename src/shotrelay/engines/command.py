@@ -13,7 +13,7 @@ from shotrelay.agent.spool import Accept, Expect
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
 from shotrelay.engines import presets
-from shotrelay.engines.interface import Ends, OnProgress, Remark, Sent, Shipment
+from shotrelay.engines.interface import Ends, OnProgress, Remark, Sent, TransferRequest
 from shotrelay.engines.partial_image import Part
 from shotrelay.engines.presets.invocation import is_plain_path
 from shotrelay.errors import DamagedError, ShotrelayError
@@ -46,7 +46,7 @@ class CommandEngine:
     def __init__(self, ends: Ends) -> None:
         self._ends = ends
 
-    def transfer(self, request: Shipment, progress: OnProgress, cancel: Cancel) -> Sent:
+    def transfer(self, request: TransferRequest, progress: OnProgress, cancel: Cancel) -> Sent:
         receiver = self._ends.receiver
         place = slot(receiver, request.volume, request.lease)
         started_at = time.time()
@@ -68,7 +68,7 @@ class CommandEngine:
         progress(request.size, Remark())
         return Sent(request.size - resumed, started_at, time.time(), timeline)
 
-    def _image(self, request: Shipment, cancel: Cancel) -> str:
+    def _image(self, request: TransferRequest, cancel: Cancel) -> str:
         sender = self._ends.sender
         path = str(_slot_path(sender, request.volume, cancel) / "image.erofs")
         found = Inspect([path]).call(sender.agent, cancel).paths[0]
@@ -93,7 +93,7 @@ class CommandEngine:
     def _run(
         self,
         command: presets.Command,
-        request: Shipment,
+        request: TransferRequest,
         part: Part,
         arrived: int,
         progress: OnProgress,

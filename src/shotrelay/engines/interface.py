@@ -58,7 +58,7 @@ class Ends:
 
 
 @dataclass(frozen=True)
-class Shipment:
+class TransferRequest:
     volume: str
     size: int
     manifest_hash: str | None
@@ -87,7 +87,7 @@ class Sent:
 
 
 class Engine(Protocol):
-    def transfer(self, request: Shipment, progress: OnProgress, cancel: Cancel) -> Sent:
+    def transfer(self, request: TransferRequest, progress: OnProgress, cancel: Cancel) -> Sent:
         """Copy the complete image from the sender's spool to the receiver's, durably.
 
         Transfers that run at the same time share the link's rate. A repeat sends only what is

@@ -24,7 +24,7 @@ from shotrelay.agent.engine import (
 )
 from shotrelay.cancel import Cancel, both, together
 from shotrelay.codes import Code
-from shotrelay.engines.interface import Ends, OnProgress, Remark, Sent, Shipment
+from shotrelay.engines.interface import Ends, OnProgress, Remark, Sent, TransferRequest
 from shotrelay.errors import ShotrelayError
 from shotrelay.sites import Node, Sites
 
@@ -38,7 +38,7 @@ class NativeEngine:
     def __init__(self, ends: Ends) -> None:
         self._ends = ends
 
-    def transfer(self, request: Shipment, progress: OnProgress, cancel: Cancel) -> Sent:
+    def transfer(self, request: TransferRequest, progress: OnProgress, cancel: Cancel) -> Sent:
         engines = self._open_both(request, progress, cancel)
         if not request.share:
             return self._move(engines, (self._ends.link.rate, None), request, progress, cancel)
@@ -50,7 +50,9 @@ class NativeEngine:
         node, link = self._ends.sender, self._ends.name
         EngineRate(node.site.spool, link, rate, serial).call(node.agent, cancel)
 
-    def _open_both(self, request: Shipment, progress: OnProgress, cancel: Cancel) -> list[Opened]:
+    def _open_both(
+        self, request: TransferRequest, progress: OnProgress, cancel: Cancel
+    ) -> list[Opened]:
         ends = self._ends
         opening = [functools.partial(self._open, node) for node in (ends.sender, ends.receiver)]
         engines = tenacity.Retrying(
@@ -78,7 +80,7 @@ class NativeEngine:
         self,
         engines: list[Opened],
         share: tuple[int, int | None],
-        request: Shipment,
+        request: TransferRequest,
         progress: OnProgress,
         cancel: Cancel,
     ) -> Sent:

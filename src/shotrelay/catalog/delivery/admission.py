@@ -258,7 +258,7 @@ class _Capacity:
         headroom = max((other.needs for other in urgent), default=0)
         if not replica.work.is_urgent:
             headroom = max(headroom, kept - live)
-        # A spool that has shrunk since the plan was made must not stop it for ever.
+        # An empty spool takes any volume, or one that has shrunk would block the plan for ever.
         return not used or used + headroom + replica.needs <= size
 
     def _is_below_limit(self, replica: QueuedReplica, most: int) -> bool:

@@ -263,7 +263,8 @@ def _next_in_line(replica: Replica, step: Step) -> list[sa.ColumnElement[bool]]:
 def cancel_empty(db: sa.Connection, lease: Lease, replica: Replica) -> None:
     admission.lock_admission(db)
     leases.renew(db, lease)
-    # Cancelling raises the lease's number, and release would wait for its term to end.
+    # Give it back first. Cancelling raises its number, and release would have to wait until it
+    # expires.
     leases.give_back(db, lease)
     cancel_volumes(db, "no file was left to pack", Volume.id == replica.volume_id)
 

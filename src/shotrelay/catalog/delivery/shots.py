@@ -243,7 +243,7 @@ def _record_left_behind(
 def record_lacking(
     db: sa.Connection, source: str, campaign: str, site: str, lacking: Mapping[int, str]
 ) -> None:
-    """The store no longer has these files of a shot, so they are missing again."""
+    """Records that the store has lost these files of a shot, so that they are sent again."""
     volumes.record_damage(db, source, campaign, site, lacking)
     lost = (Exception_.revision_id == any_of(lacking), Exception_.hidden, _at(site))
     reason = "it was lost while it waited for the rest of its shot"

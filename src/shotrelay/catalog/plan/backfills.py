@@ -79,7 +79,7 @@ def approve(db: sa.Connection, rule: Rule) -> None:
 
 def drop(db: sa.Connection, rule: Rule) -> None:
     """Deletes the rule and cancels its work. Files that have arrived stay, and stay verified."""
-    plans.exclude_planners(db, rule.source)
+    plans.lock_planning(db, rule.source)
     rules.record_dropped(db, rule, rules.next_moment(db))
     rules.delete(db, rule.id)
     if rule.filled:
@@ -135,15 +135,15 @@ def unclaimed(
     ]
 
 
-def claim_due(db: sa.Connection, source: str, *, lapsed_too: bool) -> Rule | None:
+def claim_due(db: sa.Connection, source: str, *, expired_too: bool) -> Rule | None:
     """Claims a rule for which Airflow should start a run.
 
-    `lapsed_too` includes the rules whose run has stopped extending its claim.
+    `expired_too` includes the rules whose run has stopped extending its claim.
     """
     table = models.Rule
     due = sa.func.coalesce(table.retry_at < sa.func.now(), True)
     for rule in unclaimed(
-        db, source, due, sa.true() if lapsed_too else table.attended_until.is_(None)
+        db, source, due, sa.true() if expired_too else table.attended_until.is_(None)
     ):
         extend_claim(db, rule.id)
         return rule

@@ -63,7 +63,7 @@ def conclude(db: sa.Connection, plan_id: int) -> None:
 
 
 def files_of(db: sa.Connection, source: str, plan_id: int, exact: bool) -> sa.ColumnElement[bool]:
-    """Whether a `revision` row is for the plan to deliver."""
+    """Selects the revisions that a live plan delivers: its shots' files, and what they link to."""
     its_own = sa.select(Revision.id).join_from(Shot, Revision, shots.holds_revision(exact))
     # A shot's symlinks may point to files outside any shot. Only the newest ids are searched.
     newest = db.scalar(sa.select(sa.func.max(Revision.id))) or 0

@@ -100,7 +100,7 @@ def mark_outdated(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
     db.execute(sa.update(models.Plan).where(~models.Plan.finished, *which).values(outdated=True))
 
 
-def exclude_planners(db: sa.Connection, *sources: str) -> None:
+def lock_planning(db: sa.Connection, *sources: str) -> None:
     """Blocks other planners until the transaction ends. Take it before `lock_admission`."""
     for source in sorted(sources):
         lock(db, f"plan {source}")
@@ -108,7 +108,7 @@ def exclude_planners(db: sa.Connection, *sources: str) -> None:
 
 def begin_round(db: sa.Connection, plan: Plan) -> None:
     """Locks planning for the source, and clears the problems that this round will try again."""
-    exclude_planners(db, plan.source)
+    lock_planning(db, plan.source)
     db.execute(sa.text("SET LOCAL work_mem = '64MB'"))
     update(db, plan.id, outdated=False, finished=False, awaits=None, planned_at=sa.func.now())
     problems.clear(db, models.Problem.plan_id.in_(plan.same_work()))

@@ -144,7 +144,7 @@ def exclude_scans(db: sa.Connection, sources: Sequence[str]) -> None:
 def take_in(db: sa.Connection, receipt: Receipt) -> Tally | None:
     """Add a receipt, and return what the site gains. None if its volume is already known there."""
     exclude_scans(db, [receipt.source])
-    plans.exclude_planners(db, receipt.source)
+    plans.lock_planning(db, receipt.source)
     volume = db.execute(sa.select(Volume).where(Volume.name == receipt.volume)).one_or_none()
     same = volume is not None and volume.manifest_hash == receipt.manifest_hash
     had = None

@@ -191,7 +191,7 @@ def take_in(
     One site must not be able to order data for itself, so a rule that isn't `trusted` waits for
     approval.
     """
-    plans.exclude_planners(db, *sources)
+    plans.lock_planning(db, *sources)
     lock(db, "register")
     known = {entry.wish: entry for entry in _shared(db).backfills}
     news = [

@@ -37,7 +37,7 @@ def evacuate(db: sa.Connection) -> None:
     query = sa.select(Volume.source).distinct().join_from(Replica, Volume).where(_stranded())
     if not (sources := db.scalars(query).all()):
         return
-    plans.exclude_planners(db, *sources)
+    plans.lock_planning(db, *sources)
     admission.lock_admission(db)
     theirs = Replica.volume_id.in_(sa.select(Volume.id).where(Volume.source.in_(sources)))
     admission.move(db, theirs, _on_lost_node(Replica), Replica.state == State.PLANNED)

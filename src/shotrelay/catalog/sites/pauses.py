@@ -13,7 +13,7 @@ def paused(db: sa.Connection) -> frozenset[str]:
 
 def set_paused(db: sa.Connection, site: str, pause: bool) -> None:
     """Pause or resume the site. Running plans are made again, to avoid the site or to use it."""
-    plans.exclude_planners(db, *db.scalars(sa.select(Source.name)))
+    plans.lock_planning(db, *db.scalars(sa.select(Source.name)))
     plans.mark_outdated(db)
     if not pause and site in paused(db):
         shots.waive_deadlines(db, site)

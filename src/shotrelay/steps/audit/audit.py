@@ -20,7 +20,7 @@ from shotrelay.steps.audit.read_store import SkippedError, StoreReader
 from shotrelay.steps.context import Context
 from shotrelay.steps.plan.copy_rules import keep_rules_current
 from shotrelay.steps.sites import check_ownership
-from shotrelay.steps.sites.check_ownership import move_on
+from shotrelay.steps.sites.check_ownership import outdate_backups
 from shotrelay.steps.sites.check_site import prepare
 
 MOST_LOST = 0.1
@@ -60,7 +60,7 @@ def audit(ctx: Context, site: str, *, full: bool = False, approved: bool = False
     for source in sources:
         coverage.refresh(ctx.catalog, source)
     keep_rules_current(ctx, [site])
-    move_on(ctx, site, damaged)
+    outdate_backups(ctx, site, damaged)
     return ended
 
 

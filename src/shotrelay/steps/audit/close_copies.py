@@ -3,17 +3,16 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-import sqlalchemy as sa
-
 from shotrelay import text
 from shotrelay.agent.audit import AuditModes, FileMode
+from shotrelay.catalog import Connection
 from shotrelay.catalog.audit import findings, permissions
 from shotrelay.catalog.audit.permissions import Keys, Known, Sent
 from shotrelay.catalog.sites import pauses
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.sites.check_ownership import move_on
+from shotrelay.steps.sites.check_ownership import outdate_backups
 
 Action = Literal["glance", "look", "close", "follow"]
 """What to do with a copy that is too open: `look` reports it, and `close` corrects it.
@@ -63,7 +62,7 @@ def close_all(ctx: Context, source: str, site: str) -> Fault | None:
 
 
 def look(
-    ctx: Context, db: sa.Connection, source: str, site: str, *, full: bool
+    ctx: Context, db: Connection, source: str, site: str, *, full: bool
 ) -> Iterator[list[TooOpen]]:
     """Reports the copies that are too open. Unless `full`, skips volumes that all may read."""
     settings = ctx.config.sources[source]
@@ -78,7 +77,7 @@ def _sites(ctx: Context) -> list[str]:
 
 
 def _at_every_site(
-    ctx: Context, db: sa.Connection, source: str, keys: Keys, action: Action
+    ctx: Context, db: Connection, source: str, keys: Keys, action: Action
 ) -> dict[str, Fault]:
     faults = {}
     for site in sorted(set(_sites(ctx)) - pauses.paused(db)):
@@ -97,7 +96,7 @@ def _at_every_site(
 
 
 def _close(
-    ctx: Context, db: sa.Connection, source: str, site: str, keys: Keys | None, action: Action
+    ctx: Context, db: Connection, source: str, site: str, keys: Keys | None, action: Action
 ) -> Fault | None:
     fault, count = None, 0
     for found in _survey(ctx, db, source, site, keys, action):
@@ -111,12 +110,12 @@ def _close(
     if count:
         log.info("%s: closed %s of %s", site, text.count(count, "path"), source)
         # A catalog from an earlier backup would open them again.
-        move_on(ctx, site, [source])
+        outdate_backups(ctx, site, [source])
     return fault
 
 
 def _survey(
-    ctx: Context, db: sa.Connection, source: str, site: str, keys: Keys | None, action: Action
+    ctx: Context, db: Connection, source: str, site: str, keys: Keys | None, action: Action
 ) -> Iterator[list[TooOpen]]:
     if site not in _sites(ctx):
         return

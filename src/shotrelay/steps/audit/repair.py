@@ -24,7 +24,7 @@ def repair(ctx: Context, site: str) -> list[int]:
         bad_records = findings.bad_records(db, audit)
         sources = {*findings.sources_with(db, audit, *DAMAGE), *bad_records}
         too_open = set(findings.sources_with(db, audit, Flaw.TOO_OPEN))
-    # First, because a publish stops at a damaged receipt.
+    # Receipts come first, because publish fails at a damaged receipt.
     rewritten = {_write_receipt(ctx, audit, replica) for replica in bad_receipts}
     # A new receipt starts with the modes in the manifest, which may be too open by now.
     for source in (name for name in ctx.config.sources if name in too_open | rewritten):

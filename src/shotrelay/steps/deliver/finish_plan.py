@@ -16,25 +16,13 @@ from shotrelay.codes import Fault
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.audit.close_copies import close_delivered, follow_source
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.deliver.lease import ReplicaStep
-from shotrelay.steps.deliver.pack import pack
-from shotrelay.steps.deliver.publish import publish
 from shotrelay.steps.deliver.release import release_unneeded
 from shotrelay.steps.deliver.reveal import reveal
-from shotrelay.steps.deliver.stage import stage
-from shotrelay.steps.deliver.transfer import transfer
 from shotrelay.steps.plan.plan import plan_round
 from shotrelay.steps.sites.check_nodes import recheck
 
 # A live plan recounts at most this many files, which takes about a second.
 _QUICK_COUNT = 200_000
-
-STEPS: dict[Step, ReplicaStep] = {
-    Step.STAGE: stage,
-    Step.PACK: pack,
-    Step.TRANSFER: transfer,
-    Step.PUBLISH: publish,
-}
 
 
 def advance_plan(ctx: Context, plan_id: int) -> bool:

@@ -18,7 +18,7 @@ from shotrelay.steps.deliver.checksums import Expectations, entry
 from shotrelay.steps.deliver.lease import RunningStep, replica_step
 from shotrelay.steps.deliver.stage import stage_again
 from shotrelay.steps.sites import check_nodes
-from shotrelay.steps.sites.check_ownership import move_on
+from shotrelay.steps.sites.check_ownership import outdate_backups
 
 # With these codes S3 refused to send an object, so its bytes may still be good.
 _REFUSALS = (Code.ARCHIVED, Code.S3_DENIED, Code.S3_REFUSED, Code.S3_UNAVAILABLE, Code.CHANGED)
@@ -139,7 +139,7 @@ def _from_store(running: RunningStep, files: dict[int, File]) -> tuple[Packed, l
     if damaged:
         with ctx.catalog.transaction() as db:
             volumes.record_damage(db, replica.source, replica.campaign, replica.site, damaged)
-        move_on(ctx, replica.site, [replica.source])
+        outdate_backups(ctx, replica.site, [replica.source])
     reasons = dict.fromkeys(files.keys() - stored.keys(), "it is no longer verified") | damaged
     bad = {
         id: Fault(Code.CORRUPT, f"the copy at {replica.site} is bad: {why}")

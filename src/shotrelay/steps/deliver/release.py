@@ -26,7 +26,7 @@ def release(ctx: Context, replica_id: int) -> None:
                 Code.STOPPED, "its delivery was stopped before it finished"
             )
             with ctx.catalog.transaction() as db:
-                plans.exclude_planners(db, replica.source)
+                plans.lock_planning(db, replica.source)
                 # A repair that used a link backwards may be able to use the source instead.
                 backwards = ctx.config.link(str(replica.upstream), replica.site) is None
                 if replica.failed_step == Step.TRANSFER and (ctx.config.has_detours or backwards):

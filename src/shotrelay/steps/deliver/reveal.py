@@ -17,7 +17,7 @@ from shotrelay.codes import Code, Fault
 from shotrelay.domain.shot_completion import MOST_FILES
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.pack import stored_entry
-from shotrelay.steps.sites.check_ownership import move_on, record_sequence
+from shotrelay.steps.sites.check_ownership import outdate_backups, record_sequence
 from shotrelay.steps.sites.store_lock import store_locked
 
 _SHOTS_AT_ONCE = 2000
@@ -128,7 +128,7 @@ def _show(
         shots.clear_problems(db, source, site, [shot.version.name for shot in batch])
         problems.record(db, found)
     if any(answer.lacking for answer in result.shots):
-        move_on(ctx, site, [source])
+        outdate_backups(ctx, site, [source])
     for version in list(shown)[:_MOST_LOGGED]:
         log.info("%s is complete at %s", shot_delays.label(version.name, version.number), site)
 

@@ -12,7 +12,7 @@ from shotrelay.catalog.sites.link_shares import Transfer
 from shotrelay.catalog.totals import timings
 from shotrelay.codes import Code
 from shotrelay.config import Link
-from shotrelay.engines import Sent, Shipment, open_engine
+from shotrelay.engines import Sent, TransferRequest, open_engine
 from shotrelay.engines.interface import Remark
 from shotrelay.errors import ShotrelayError
 from shotrelay.steps.context import log
@@ -69,7 +69,7 @@ def _send(running: RunningStep, link: Link, rate: int) -> Sent:
         if done < size and link.rate_at(_now()) != rate:
             cancel.set(_RateChangedError(done))
 
-    request = Shipment(
+    request = TransferRequest(
         replica.volume, size, replica.manifest_hash, running.lease.number, replica.priority
     )
     pair = (replica.upstream_node, replica.node)

@@ -20,7 +20,7 @@ from shotrelay.steps.context import Context, log
 from shotrelay.steps.sites import check_mounts
 from shotrelay.steps.sites.store_lock import store_locked
 
-# Once one node has answered, the others get this long from the start.
+# If one node has answered, the others must answer within this time from the start.
 _PATIENCE_SECONDS = 45
 _PATIENCE_WITH_THE_DOWN = 15
 

@@ -46,7 +46,7 @@ def record_sequence(ctx: Context, node: Node, source: str, sequence: int) -> Non
         ownership.raise_sequences(db, node.name, {source: sequence})
 
 
-def move_on(ctx: Context, site: str, sources: Iterable[str]) -> None:
+def outdate_backups(ctx: Context, site: str, sources: Iterable[str]) -> None:
     """Raises the sequence in the catalog and the store, so the store refuses older catalog backups.
 
     Call it after recording something, such as damage, that those backups do not know.

@@ -12,7 +12,7 @@ from shotrelay.agent.node import Prepare
 from shotrelay.agent.spool import DiskProbe, Release
 from shotrelay.cancel import Cancel, together
 from shotrelay.config import Config, Link
-from shotrelay.engines import Engine, Sent, Shipment, open_engine
+from shotrelay.engines import Engine, Sent, TransferRequest, open_engine
 from shotrelay.engines.interface import Remark
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.sites import Node, Sites
@@ -78,7 +78,7 @@ def probe(
             label = f"probe {link.name}"
             report(Progress(label, sum(arrived.values()), size * count, str(remark)))
 
-        request = Shipment(name, size, None, in_memory=not disk, patience=patience)
+        request = TransferRequest(name, size, None, in_memory=not disk, patience=patience)
         return engine.transfer(request, progress, cancel)
 
     with ExitStack() as stack:
