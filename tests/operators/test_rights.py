@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 _PAGE = """
 from types import SimpleNamespace
 from fastapi.testclient import TestClient
-from shotrelay.catalog import problems
+from shotrelay.catalog.problems import problems
 from shotrelay.plugins import access, app, connection
 
 with connection.catalog().transaction() as db:
