@@ -61,7 +61,7 @@ class Withdrawal(BaseModel):
     handle: Text
 
 
-class Wish(BaseModel):
+class RuleKey(BaseModel):
     source: Text
     to: list[Text] = []
     campaigns: Text = ""
@@ -159,7 +159,7 @@ def _problems(here: Visit, choice: SeenProblems) -> Filter:
 
 
 @router.post("/backfill")
-def backfill(who: Someone, wish: Wish) -> Done:
+def backfill(who: Someone, wish: RuleKey) -> Done:
     """Only checks the form, so that a mistake shows here and not in a failed run's log."""
     with visit(who) as here:
         if not here.may_backfill(here.source(wish.source)):

@@ -8,7 +8,7 @@ from shotrelay import stores
 from shotrelay.catalog.database import now
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.reports import coverage_grid, progress
-from shotrelay.catalog.reports.file_locations import Copy, Whereabouts
+from shotrelay.catalog.reports.file_locations import Copy, FileLocation
 from shotrelay.catalog.reports.progress import SourceState
 from shotrelay.catalog.sites import settings, space
 from shotrelay.config import Site
@@ -54,7 +54,7 @@ class Part:
         layout = LAYOUTS.get(self.sources[source].layout)
         return not (layout and layout.splits_shots_by_diagnostic)
 
-    def path(self, source: str, file: Whereabouts, copy: Copy) -> str | None:
+    def path(self, source: str, file: FileLocation, copy: Copy) -> str | None:
         state = self.sites.get(copy.site)
         if state is None or state.store is None:
             return None

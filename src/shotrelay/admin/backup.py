@@ -49,7 +49,7 @@ def backup(config: Config, catalog: Catalog, cancel: Cancel, to: str | None = No
         is_folder = to.endswith("/") or path.is_dir()
         return _write(config, catalog, cancel, path / _name() if is_folder else path)
     made = _write(config, catalog, cancel, config.backup.folder(config.state_dir) / _name())
-    return Backup(made.path, made.size, _thin_out(made, config.backup.keep))
+    return Backup(made.path, made.size, _remove_old(made, config.backup.keep))
 
 
 def upgrade(config: Config, catalog: Catalog, cancel: Cancel) -> Change:
@@ -138,7 +138,7 @@ def _locked(folder: Path) -> Iterator[int]:
         os.close(directory)
 
 
-def _thin_out(newest: Backup, keep: int) -> list[Path]:
+def _remove_old(newest: Backup, keep: int) -> list[Path]:
     folder = newest.path.parent
     try:
         with _locked(folder):

@@ -26,7 +26,7 @@ from shotrelay.steps.sites.probe import try_link
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     subject: str
     status: Literal["ok", "failed", "skipped"]
     detail: str
@@ -42,7 +42,7 @@ class Port:
     """The node's name. Empty at a site with one node."""
 
 
-def examine(config: Config) -> Iterator[Finding]:
+def examine(config: Config) -> Iterator[CheckResult]:
     yield _check("agent", lambda: _version(programs.agent(), "--version"))
     yield _check("s5cmd", lambda: _version(programs.s5cmd(), "version"))
     store_ids: dict[str, str | None] = {}
@@ -51,13 +51,13 @@ def examine(config: Config) -> Iterator[Finding]:
         yield from _Doctor(config, sites, store_ids).examine()
 
 
-def _check(subject: str, look: Callable[[], str]) -> Finding:
+def _check(subject: str, look: Callable[[], str]) -> CheckResult:
     try:
-        return Finding(subject, "ok", look())
+        return CheckResult(subject, "ok", look())
     except UsageError as error:
-        return Finding(subject, "skipped", str(error))
+        return CheckResult(subject, "skipped", str(error))
     except ShotrelayError as error:
-        return Finding(subject, "failed", str(error))
+        return CheckResult(subject, "failed", str(error))
 
 
 def _version(program: Path, flag: str) -> str:
@@ -83,7 +83,7 @@ class _Doctor:
     sites: Sites
     store_ids: dict[str, str | None]
 
-    def examine(self) -> Iterator[Finding]:
+    def examine(self) -> Iterator[CheckResult]:
         usable: dict[str, list[Node]] = {name: [] for name in self.config.sites}
         for name, site in self.config.sites.items():
             for settings in site.each_node:
@@ -91,9 +91,9 @@ class _Doctor:
             if len(usable[name]) > 1:
                 yield _check(f"nodes of {name}", functools.partial(self._sharing, usable[name]))
 
-        def lacking(subject: str, *names: str) -> list[Finding]:
+        def lacking(subject: str, *names: str) -> list[CheckResult]:
             blocked = sorted(name for name in names if not usable[name])
-            return [Finding(subject, "skipped", f"it needs the site {n}") for n in blocked[:1]]
+            return [CheckResult(subject, "skipped", f"it needs the site {n}") for n in blocked[:1]]
 
         sources = Sources(self.config, self.sites, NoConnections())
         for name, source in self.config.sources.items():
@@ -110,14 +110,14 @@ class _Doctor:
                 look = functools.partial(self._link, link, sender, receiver)
                 yield _check(f"link {sender.title}>{receiver.title}", look)
 
-    def _node(self, name: str, settings: Site, usable: list[Node]) -> Iterator[Finding]:
-        def check(part: str, look: Callable[[Node], str]) -> Finding:
+    def _node(self, name: str, settings: Site, usable: list[Node]) -> Iterator[CheckResult]:
+        def check(part: str, look: Callable[[Node], str]) -> CheckResult:
             return _check(f"{part} {settings.title(name)}", lambda: look(opened()))
 
         opened = functools.partial(self.sites.open_node, name, settings.node_name)
         for part, look in (("site", self._site), ("spool at", self._spool)):
-            yield (finding := check(part, look))
-            if finding.status != "ok":
+            yield (result := check(part, look))
+            if result.status != "ok":
                 return
         usable.append(opened())
         if settings.store:

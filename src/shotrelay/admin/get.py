@@ -99,8 +99,8 @@ def get(
         got = Got()
         if held := {entry.file.id: entry for entry in found.files}:
             with closing(Scratch(str(into)).stream(store.here, cancel)) as holding:
-                getting = _Getting(store, source, held, into, next(holding).path, cancel, got)
-                getting.bring(found.folders, progress)
+                download = _Download(store, source, held, into, next(holding).path, cancel, got)
+                download.fetch_all(found.folders, progress)
         tried = found
         if (
             not (got.problems and tried.folders)
@@ -112,7 +112,7 @@ def get(
 
 
 @dataclass(frozen=True)
-class _Getting:
+class _Download:
     store: OpenStore
     source: str
     held: dict[int, Held]
@@ -121,13 +121,13 @@ class _Getting:
     cancel: Cancel
     got: Got
 
-    def bring(self, folders: list[bytes], progress: Callable[[int, int], None]) -> None:
+    def fetch_all(self, folders: list[bytes], progress: Callable[[int, int], None]) -> None:
         """Fetch all files. Those in one of `folders` appear together, and the others one by one."""
         loose = dict(self.held)
         groups: list[tuple[bytes | None, list[int]]] = []
-        for folder in folders:
-            ids = [id for id in loose if self._key(id).startswith(folder)]
-            groups.append((folder, [loose.pop(id).file.id for id in ids]))
+        for prefix in folders:
+            ids = [id for id in loose if self._key(id).startswith(prefix)]
+            groups.append((prefix, [loose.pop(id).file.id for id in ids]))
         groups.append((None, list(loose)))
         plan = [
             (folder, ids, _rounds(self.held[id] for id in self.keep(ids, folder)))
@@ -145,18 +145,18 @@ class _Getting:
         def advance(count: int) -> None:
             progress(done + count, total)
 
-        for whole, ids, rounds in plan:
+        for folder, ids, rounds in plan:
             before = len(self.got.problems)
             for entries in rounds:
                 came = self.fetch(entries, advance)
                 done += _size(entries)
-                if whole is None:
+                if folder is None:
                     self._finish(came, None)
-            if whole is not None and rounds:
+            if folder is not None and rounds:
                 if len(self.got.problems) == before:
-                    self._finish(ids, whole)
+                    self._finish(ids, folder)
                 if len(self.got.problems) > before:
-                    self.got.problems.setdefault(whole, _INCOMPLETE)
+                    self.got.problems.setdefault(folder, _INCOMPLETE)
 
     def _finish(self, ids: Iterable[int], folder: bytes | None) -> None:
         for id in self.keep(ids, folder):

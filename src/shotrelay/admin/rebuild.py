@@ -88,16 +88,16 @@ def rebuild(ctx: Context, sites: Collection[str] = (), *, full: bool = False) ->
     return Rebuilt(chosen, news, sorted(named - config.sources.keys()))
 
 
-def _whoever_owns(ctx: Context, store: Store, source: str | None = None) -> values.Store:
+def _with_any_owner(ctx: Context, store: Store, source: str | None = None) -> values.Store:
     return replace(ctx.store(store.site, source=source), catalog=None)
 
 
 def _read_rules(ctx: Context, store: Store, cancel: Cancel) -> None:
     def ask() -> Rules:
         agent = ctx.sites.open(store.site).agent
-        return RecordsRules(_whoever_owns(ctx, store)).call(agent, cancel)
+        return RecordsRules(_with_any_owner(ctx, store)).call(agent, cancel)
 
-    with _noting_faults(store):
+    with _recording_errors(store):
         with ctx.catalog.transaction() as db:
             if store.site in pauses.paused(db):
                 raise ShotrelayError(f"{store.site} is paused: resume it")
@@ -121,7 +121,7 @@ def _record_identity(db: Connection, store: Store, merged: Copy) -> None:
 
 
 def _read_receipts(ctx: Context, store: Store, full: bool, cancel: Cancel) -> None:
-    with _noting_faults(store):
+    with _recording_errors(store):
         # Claim it first, so that no other catalog writes to it. This catalog stays behind until the
         # end.
         reached = ctx.retrying(functools.partial(_claim, ctx, store, cancel), tries=3)
@@ -147,7 +147,7 @@ def _claim(ctx: Context, store: Store, cancel: Cancel) -> dict[str, int]:
     with ctx.catalog.transaction() as db:
         ours = ownership.catalog_id(db)
     agent = ctx.sites.open(store.site).agent
-    return Claim(_whoever_owns(ctx, store), ours).call(agent, cancel)
+    return Claim(_with_any_owner(ctx, store), ours).call(agent, cancel)
 
 
 def _take_in(ctx: Context, store: Store, source: str, full: bool, cancel: Cancel) -> None:
@@ -175,7 +175,7 @@ def _receipts(
         known = [] if source in store.ahead else rebuilds.known(db, source, store.site)
     files: list[Listed] = []
     events = RecordsHoldings(
-        store=_whoever_owns(ctx, store, source),
+        store=_with_any_owner(ctx, store, source),
         source=source,
         known=known,
         suspects=store.copy.suspects if store.copy else [],
@@ -220,7 +220,7 @@ def _listed(file: Holding) -> Listed:
 
 
 @contextmanager
-def _noting_faults(store: Store) -> Iterator[None]:
+def _recording_errors(store: Store) -> Iterator[None]:
     """Record an error as this store's result, so that the other stores continue."""
     try:
         yield

@@ -35,7 +35,7 @@ _BUFFERED_EVENTS = 16
 _PIECE = 2**16
 # The same as the agent's limit. It is enough for the largest shot.
 _LONGEST_LINE = 512 * 2**20
-_LONGEST_REMARK = 2**16
+_LONGEST_STDERR_LINE = 2**16
 _ERRORS: dict[str, type[errors.ShotrelayError]] = {
     "passing": errors.TemporaryError,
     "damaged": errors.DamagedError,
@@ -88,7 +88,7 @@ class Agent:
         self._ended = threading.Event()
         self._silent_beats = 0
         self._greeting: queue.Queue[Message | None] = queue.Queue()
-        self._last_words: deque[str] = deque(maxlen=3)
+        self._last_errors: deque[str] = deque(maxlen=3)
         self._stderr = _spawn(self._read_stderr)
         _spawn(self._read_stdout)
         self.version = self._await_greeting()
@@ -222,7 +222,7 @@ class Agent:
                 self._pipes.write(line[:_PIECE])
                 for start in range(_PIECE, len(line), _PIECE):
                     # The agent can't answer while a long line is still crossing a slow link.
-                    self._note_life()
+                    self._reset_silence()
                     self._pipes.write(line[start : start + _PIECE])
         except (OSError, EOFError, ValueError):
             self._ended.set()
@@ -244,7 +244,7 @@ class Agent:
 
     def _why(self) -> str:
         self._stderr.join(POLL_SECONDS)
-        return f" ({'; '.join(self._last_words)})" if self._last_words else ""
+        return f" ({'; '.join(self._last_errors)})" if self._last_errors else ""
 
     def _read_stdout(self) -> None:
         lines = _lines(self._pipes.stdout, _LONGEST_LINE)
@@ -255,12 +255,12 @@ class Agent:
                     self._greeting.put(json.loads(line[start:]))
                     break
             for line in lines:
-                self._note_life()
+                self._reset_silence()
                 self._deliver(_parsed(line))
         except (OSError, EOFError):
             pass  # Every waiting call reports the loss.
         except (ValueError, RecursionError) as error:
-            self._last_words.append(f"it broke the protocol: {printable(str(error))[:300]}")
+            self._last_errors.append(f"it broke the protocol: {printable(str(error))[:300]}")
         finally:
             self._ended.set()
             self._greeting.put(None)
@@ -268,15 +268,15 @@ class Agent:
     def _deliver(self, message: Message) -> None:
         # Blocking here slows a listing down until the catalog has caught up.
         while (inbox := self._inboxes.get(message.get("id") or 0)) and self.alive:
-            self._note_life()
+            self._reset_silence()
             with contextlib.suppress(queue.Full):
                 inbox.put(message, timeout=POLL_SECONDS)
                 return
 
     def _read_stderr(self) -> None:
         with contextlib.suppress(OSError, EOFError, ValueError):
-            for line in _lines(self._pipes.stderr, _LONGEST_REMARK, cut=True):
-                self._last_words.append(printable(line.strip()[:300]))
+            for line in _lines(self._pipes.stderr, _LONGEST_STDERR_LINE, cut=True):
+                self._last_errors.append(printable(line.strip()[:300]))
 
     def _beat(self) -> None:
         with contextlib.suppress(errors.TemporaryError):
@@ -297,7 +297,7 @@ class Agent:
             if self._silent_beats >= _MOST_SILENT_BEATS:
                 self.close()
 
-    def _note_life(self) -> None:
+    def _reset_silence(self) -> None:
         if self.alive:
             self._silent_beats = 0
 

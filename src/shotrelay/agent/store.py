@@ -91,7 +91,7 @@ class Shot(Record):
     files: Sequence[Entry]
 
 
-class Fate(Record):
+class ShotResult(Record):
     """Any of these leaves the shot as it was, and out of `escaped`. The other shots go on."""
 
     lacking: list[Failed]
@@ -105,7 +105,7 @@ class Fate(Record):
 
 
 class Revealed(Record):
-    shots: list[Fate]
+    shots: list[ShotResult]
     escaped: list[Escaped]
 
 

@@ -56,7 +56,7 @@ class CommandEngine:
         source = self._image(request, cancel)
         target = _slot_path(receiver, request.volume, cancel) / _PART
         command = presets.command(
-            presets.Errand(self._ends, source, str(target), request.size, cancel)
+            presets.ImageCopy(self._ends, source, str(target), request.size, cancel)
         )
         part = Part(receiver, target, cancel)
         resumed = self._resume(command, part, there.size, request.size)

@@ -122,13 +122,13 @@ def _add_source(found: Metrics, db: Connection, source: progress.SourceState) ->
         return
     if source.deadline:
         found.add(name, live_deadline_seconds=source.deadline.total_seconds())
-    for kept in shot_delays.deadline_stats(db, source.name):
+    for stats in shot_delays.deadline_stats(db, source.name):
         found.add(
-            name | {"site": kept.site},
-            live_last_delay_seconds=kept.last_seconds,
-            live_worst_delay_seconds=kept.worst_seconds,
-            live_late_shots=kept.late,
-            live_overdue_shots=kept.overdue,
+            name | {"site": stats.site},
+            live_last_delay_seconds=stats.last_seconds,
+            live_worst_delay_seconds=stats.worst_seconds,
+            live_late_shots=stats.late,
+            live_overdue_shots=stats.overdue,
         )
 
 

@@ -8,7 +8,7 @@ from shotrelay.catalog.database import now
 from shotrelay.catalog.problems import acknowledged_gaps, notifications, problems
 from shotrelay.catalog.problems.problems import Status
 from shotrelay.catalog.reports import last_audit, last_sync, progress, shot_delays
-from shotrelay.catalog.reports.last_sync import Night, Verdict
+from shotrelay.catalog.reports.last_sync import LastSync, Verdict
 from shotrelay.catalog.sites import registry, space
 from shotrelay.monitoring.messages import Message
 from shotrelay.steps.context import Context
@@ -34,13 +34,13 @@ def summarise(ctx: Context, url: str | None = None) -> Message:
 
 
 def _source(db: Connection, state: progress.SourceState) -> _Lines:
-    night = last_sync.last(db, state)
-    for about in (_problems(db, night), _arrivals(night), _deadlines(db, state)):
+    sync = last_sync.last(db, state)
+    for about in (_problems(db, sync), _arrivals(sync), _deadlines(db, state)):
         yield from ((kind, f"{state.name}: {line}") for kind, line in about)
 
 
-def _problems(db: Connection, night: Night) -> _Lines:
-    state = night.source
+def _problems(db: Connection, sync: LastSync) -> _Lines:
+    state = sync.source
     if state.overdue:
         yield (
             _ATTENTION,
@@ -58,36 +58,34 @@ def _problems(db: Connection, night: Night) -> _Lines:
         yield _ATTENTION, f"{more}, which `shotrelay problems` lists"
     if counts.acknowledged:
         yield _NEWS, text.count(counts.acknowledged, "acknowledged problem")
-    if night.failure_count:
-        yield _NEWS, f"{night.failure_count:,} of its deliveries failed"
+    if sync.failure_count:
+        yield _NEWS, f"{sync.failure_count:,} of its deliveries failed"
 
 
-def _arrivals(night: Night) -> _Lines:
-    for arrival in night.arrivals:
+def _arrivals(sync: LastSync) -> _Lines:
+    for arrival in sync.arrivals:
         files = text.count(arrival.files, "file")
         yield _NEWS, f"verified {files} ({text.size(arrival.size)}) at {arrival.site}"
-    if not night.arrivals:
-        yield _NEWS, "nothing new arrived" if night.source.scanned_at else "never scanned"
-    for lag in night.source.lags:
+    if not sync.arrivals:
+        yield _NEWS, "nothing new arrived" if sync.source.scanned_at else "never scanned"
+    for lag in sync.source.lags:
         if lag.files:
             files, waited = text.count(lag.files, "file"), text.duration(lag.seconds)
-            stuck = (
-                night.verdict == Verdict.BEHIND or lag.seconds > last_sync.LATELY.total_seconds()
-            )
+            stuck = sync.verdict == Verdict.BEHIND or lag.seconds > last_sync.LATELY.total_seconds()
             yield stuck, f"{lag.site} lacks {files}, the oldest for {waited}"
 
 
 def _deadlines(db: Connection, state: progress.SourceState) -> _Lines:
-    for kept in shot_delays.deadline_stats(db, state.name) if state.live else ():
-        if kept.overdue:
-            yield _ATTENTION, f"{kept.site} lacks {text.count(kept.overdue, 'overdue shot')}"
-        if kept.worst_seconds is not None:
+    for stats in shot_delays.deadline_stats(db, state.name) if state.live else ():
+        if stats.overdue:
+            yield _ATTENTION, f"{stats.site} lacks {text.count(stats.overdue, 'overdue shot')}"
+        if stats.worst_seconds is not None:
             shots, worst = (
-                text.count(kept.delivered, "live shot"),
-                text.duration(kept.worst_seconds),
+                text.count(stats.delivered, "live shot"),
+                text.duration(stats.worst_seconds),
             )
-            late = f"{kept.late:,} late, the slowest after {worst}"
-            yield bool(kept.late), f"{shots} reached {kept.site}, {late}"
+            late = f"{stats.late:,} late, the slowest after {worst}"
+            yield bool(stats.late), f"{shots} reached {stats.site}, {late}"
 
 
 def _backfills(db: Connection) -> _Lines:

@@ -41,7 +41,7 @@ class Sites:
             order = [n.site.node_name for n in warm if n and n.name == name] + list(site.nodes)
             names = [one for one in dict.fromkeys(order) if one not in down] or list(site.nodes)
             openers = [functools.partial(self.open_node, name, one) for one in names]
-            node = first_reachable.fittest(openers, self._config.directories_at(name))
+            node = first_reachable.choose(openers, self._config.directories_at(name))
             self._chosen[name] = node, time.monotonic() + _CHOICE_SECONDS
         return node
 

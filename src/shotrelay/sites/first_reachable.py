@@ -10,11 +10,11 @@ from shotrelay.cancel import Cancel, in_background
 from shotrelay.errors import TemporaryError
 from shotrelay.sites.node import Node
 
-Fault = TypeVar("Fault", bound=BaseException)
+Error = TypeVar("Error", bound=BaseException)
 _HEAD_START_SECONDS = 2
 
 
-def fittest(openers: Sequence[Callable[[], Node]], sources: list[str]) -> Node:
+def choose(openers: Sequence[Callable[[], Node]], sources: list[str]) -> Node:
     """The first node that answers and has every mount, or else the one that lacks the fewest."""
     if len(openers) == 1:
         return openers[0]()
@@ -33,7 +33,7 @@ def fittest(openers: Sequence[Callable[[], Node]], sources: list[str]) -> Node:
     raise most_hopeful(fault for look in asked if (fault := look.exception()))
 
 
-def most_hopeful(faults: Iterable[Fault]) -> Fault:
+def most_hopeful(faults: Iterable[Error]) -> Error:
     """The error to report for a site. A temporary one wins, since one working node is enough."""
     return max(faults, key=lambda fault: isinstance(fault, TemporaryError))
 

@@ -79,12 +79,12 @@ class RemoteNode:
                 error, "set tools_dir to a directory in which programs are allowed to run"
             ) from None
 
-    def _explained(self, error: NoGreetingError, mend: str) -> ShotrelayError:
+    def _explained(self, error: NoGreetingError, fix: str) -> ShotrelayError:
         if not self._session.transport.is_active():
             return TemporaryError(
                 f"{self.title}: the SSH connection broke: {_CHECK_NETWORK}", Code.SSH_UNREACHABLE
             )
-        return ShotrelayError(f"{error}: in sites.{self.name}, {mend}", Code.AGENT_UNUSABLE)
+        return ShotrelayError(f"{error}: in sites.{self.name}, {fix}", Code.AGENT_UNUSABLE)
 
     def _serve(self, path: str) -> Agent:
         channel = self._execute(f"exec {shlex.quote(_from_home(path))} serve")
@@ -100,14 +100,14 @@ class RemoteNode:
         return f"{self.site.tools_dir}/{_digest(program)}/{program.name}"
 
     def _upload(self, program: Path, path: str, key: str) -> None:
-        mend = f"install {program.name} there, and set sites.{self.name}.{key}"
+        fix = f"install {program.name} there, and set sites.{self.name}.{key}"
         with self._execute("uname -sm") as channel:
             said = channel.makefile("rb").read(_LONGEST_BANNER)
         theirs = [printable(word) for word in said.split()[-2:]]
         if theirs != ["Linux", platform.machine()]:
             raise ShotrelayError(
                 f"{self.title} runs {' '.join(theirs) or 'no shell'}, "
-                f"not Linux {platform.machine()}: {mend}",
+                f"not Linux {platform.machine()}: {fix}",
                 Code.AGENT_UNUSABLE,
             )
         target = PurePosixPath(_from_home(path))
@@ -127,7 +127,7 @@ class RemoteNode:
                 raise
             raise ShotrelayError(
                 f"{self.title}: can't upload to {target.parent} over SFTP ({error}): "
-                f"set tools_dir to a writable directory, or {mend}",
+                f"set tools_dir to a writable directory, or {fix}",
                 Code.AGENT_UNUSABLE,
             ) from None
 

@@ -7,12 +7,12 @@ from shotrelay.config import Config
 from shotrelay.sites import Sites
 from shotrelay.sites.credentials import Connections
 from shotrelay.sources.directory import Directory
-from shotrelay.sources.interface import Archive
+from shotrelay.sources.interface import SourceReader
 
 if TYPE_CHECKING:
     from shotrelay.sources.s3 import Bucket
 
-__all__ = ["Archive", "Sources"]
+__all__ = ["SourceReader", "Sources"]
 
 
 class Sources:
@@ -23,7 +23,7 @@ class Sources:
         self._buckets: dict[str, Bucket] = {}
         self._opening = threading.Lock()
 
-    def open(self, name: str) -> Archive:
+    def open(self, name: str) -> SourceReader:
         source = self._config.source(name)
         if source.in_s3:
             return self.bucket(name)

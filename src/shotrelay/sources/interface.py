@@ -34,7 +34,7 @@ class ClosedError(ShotrelayError):
         self.mode = mode
 
 
-class Archive(Protocol):
+class SourceReader(Protocol):
     def folders(self, cancel: Cancel) -> list[bytes]:
         """The names of the top-level folders."""
 

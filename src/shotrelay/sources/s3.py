@@ -290,15 +290,15 @@ class Bucket:
             if _is_temporary(error):
                 raise TemporaryError(f"{answer}: try again later", Code.S3_UNAVAILABLE) from None
             if status == 404:
-                mend = f"check the bucket's name in {key}.url"
+                fix = f"check the bucket's name in {key}.url"
             elif status not in (401, 403):
-                mend = f"check {key}.region and endpoint_url"
+                fix = f"check {key}.region and endpoint_url"
             elif self._source.anonymous:
-                mend = f"the bucket isn't public; remove {key}.anonymous and give credentials"
+                fix = f"the bucket isn't public; remove {key}.anonymous and give credentials"
             else:
-                mend = "check the credentials, and that they may list and get objects"
+                fix = "check the credentials, and that they may list and get objects"
             refusal = Code.S3_DENIED if status in (401, 403) else Code.S3_REFUSED
-            raise ShotrelayError(f"{answer}: {mend}", refusal) from None
+            raise ShotrelayError(f"{answer}: {fix}", refusal) from None
         except boto_errors.NoCredentialsError:
             raise ShotrelayError(
                 f"{url}: there are no AWS credentials: set the AWS_* variables, ~/.aws/credentials "

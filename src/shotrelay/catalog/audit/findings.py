@@ -85,11 +85,11 @@ def count(db: sa.Connection, audit: Audit) -> None:
     audits.update(db, audit.id, **dict(zip(_COUNTS, row, strict=True)))
 
 
-def stop(db: sa.Connection, audit: Audit, sources: list[str], why: str, mend: str) -> None:
+def stop(db: sa.Connection, audit: Audit, sources: list[str], why: str, fix: str) -> None:
     """Stop the audit until a person approves. Nothing that it found is recorded as damage."""
     count(db, audit)
     audits.update(db, audit.id, awaits=why)
-    record_faults(db, audit.site, dict.fromkeys(sources, Fault(Code.STORE_LOSS, f"{why}: {mend}")))
+    record_faults(db, audit.site, dict.fromkeys(sources, Fault(Code.STORE_LOSS, f"{why}: {fix}")))
 
 
 def record_faults(db: sa.Connection, site: str, faults: Mapping[str, Fault]) -> None:
@@ -109,7 +109,7 @@ def finish(db: sa.Connection, audit: Audit) -> None:
     count(db, audit)
     audits.update(db, audit.id, finished_at=sa.func.clock_timestamp())
     # A store of volumes may already have a second, good copy.
-    _mend(db, audit, _is_mended(audit.site))
+    _mark_fixed(db, audit, _is_fixed(audit.site))
     _record_problems(db, audit)
 
 
@@ -151,30 +151,30 @@ def note_mended(db: sa.Connection, site: str, volume_id: int | None = None) -> N
     audit = audits.latest(db, site, finished=True)
     if not audit or audit.repaired >= audit.missing + audit.corrupt:
         return
-    which = [_is_mended(site)]
+    which = [_is_fixed(site)]
     if volume_id is not None:
         keys = sa.select(Revision.key).join(Member, Member.revision_id == Revision.id)
         which.append(Finding.name.in_(keys.where(Member.volume_id == volume_id)))
-    _mend(db, audit, *which)
-    _clear_the_rest(db, audits.get(db, audit.id))
+    _mark_fixed(db, audit, *which)
+    _clear_overflow(db, audits.get(db, audit.id))
 
 
 def note_closed(db: sa.Connection, site: str, paths: Collection[bytes]) -> None:
     """Clear the findings about these paths in the store, which are no longer too open."""
     if paths and (audit := audits.latest(db, site, finished=True)) and audit.too_open:
         _lock_findings(db, site)
-        _mend(db, audit, Finding.flaw == Flaw.TOO_OPEN, Finding.name == any_key(paths))
-        _clear_the_rest(db, audit)
+        _mark_fixed(db, audit, Finding.flaw == Flaw.TOO_OPEN, Finding.name == any_key(paths))
+        _clear_overflow(db, audit)
 
 
 def note_all_closed(db: sa.Connection, audit: Audit, source: str) -> None:
     """Clear all of the source's "too open" findings, including those that a person fixed."""
     _lock_findings(db, audit.site)
-    _mend(db, audit, Finding.flaw == Flaw.TOO_OPEN, Finding.source == source)
-    _clear_the_rest(db, audit)
+    _mark_fixed(db, audit, Finding.flaw == Flaw.TOO_OPEN, Finding.source == source)
+    _clear_overflow(db, audit)
 
 
-def _clear_the_rest(db: sa.Connection, audit: Audit) -> None:
+def _clear_overflow(db: sa.Connection, audit: Audit) -> None:
     """Clear the "more than is listed" problem, once the findings behind it are fixed."""
     still_open = audit.too_open > MOST_OTHERS and sources_with(db, audit, Flaw.TOO_OPEN)
     lasting = max(audit.unreadable, audit.superseded) > MOST_OTHERS
@@ -187,7 +187,7 @@ def note_shown(db: sa.Connection, source: str, site: str, folders: Collection[by
     note_mended(db, site)
     if (audit := audits.latest(db, site, finished=True)) and audit.receipts:
         paths = [path_of(source, folder) for folder in folders]
-        _mend(db, audit, Finding.flaw == Flaw.RECEIPT, Finding.name == any_key(paths))
+        _mark_fixed(db, audit, Finding.flaw == Flaw.RECEIPT, Finding.name == any_key(paths))
 
 
 def path_of(source: str, folder: bytes) -> bytes:
@@ -206,7 +206,7 @@ def bad_records(db: sa.Connection, audit: Audit) -> dict[str, list[bytes]]:
 
 def note_receipt_written(db: sa.Connection, audit: Audit, replica_id: int) -> None:
     _lock_findings(db, audit.site)
-    _mend(db, audit, Finding.flaw == Flaw.RECEIPT, Finding.replica_id == replica_id)
+    _mark_fixed(db, audit, Finding.flaw == Flaw.RECEIPT, Finding.replica_id == replica_id)
 
 
 def bad_receipts(db: sa.Connection, audit: Audit) -> list[int]:
@@ -229,7 +229,7 @@ def _lock_findings(db: sa.Connection, site: str) -> None:
     lock(db, f"findings {site}")
 
 
-def _is_mended(site: str) -> sa.ColumnElement[bool]:
+def _is_fixed(site: str) -> sa.ColumnElement[bool]:
     """Whether the site has the revision again, has the key's newest one, or needs neither."""
     damaged = sa.exists().where(
         Exception_.replica_id == Finding.replica_id,
@@ -244,13 +244,13 @@ def _is_mended(site: str) -> sa.ColumnElement[bool]:
     return Finding.flaw.in_(DAMAGE) & (~damaged | again.exists() | newest.exists())
 
 
-def _mend(db: sa.Connection, audit: Audit, *which: sa.ColumnElement[bool]) -> None:
+def _mark_fixed(db: sa.Connection, audit: Audit, *which: sa.ColumnElement[bool]) -> None:
     table = tables.Audit
     ids = sa.select(Finding.id).where(Finding.audit_id == audit.id, ~Finding.mended, *which)
     page = Finding.id.in_(ids.limit(_PAGE).correlate(None))
     change = sa.update(Finding).where(page).values(mended=True).returning(*_FIELDS)
-    while mended := [Found(*row) for row in db.execute(change)]:
-        handles = (found.problem(audit.site).handle for found in mended)
+    while fixed := [Found(*row) for row in db.execute(change)]:
+        handles = (found.problem(audit.site).handle for found in fixed)
         problems.clear(db, problems.matching(handles=handles))
-        repaired = sum(found.flaw in DAMAGE for found in mended)
+        repaired = sum(found.flaw in DAMAGE for found in fixed)
         audits.update(db, audit.id, repaired=table.repaired + repaired)

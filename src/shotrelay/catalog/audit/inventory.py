@@ -70,7 +70,7 @@ _superseded = _table(
 sa.Index("superseded_key", _superseded.c.key, postgresql_using="hash")
 sa.Index("superseded_size", _superseded.c.size, postgresql_where=_superseded.c.key.is_(None))
 _kept = _table("kept", _id("replica_id"), _id("revision_id"))
-_overtaken = _table("overtaken", _id("revision_id"))
+_replaced = _table("replaced", _id("revision_id"))
 _suspects = _table("suspects", _id("replica_id"), _id("revision_id"))
 # The replicas that were verified before the listing began, and so must be in it.
 _covered = _table(
@@ -142,11 +142,13 @@ def members(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tupl
     )
 
 
-def answered_for(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
+def expected_copies(
+    site: str, *columns: sa.SQLColumnExpression[Any]
+) -> sa.Select[*tuple[Any, ...]]:
     """A query over the copies that the audit expects at the site."""
     unrepaired = sa.case((Exception_.damaged, ~holdings.verified_at(site)), else_=False)
-    overtaken = sa.exists().where(_overtaken.c.revision_id == Member.revision_id)
-    return members(site, *columns).where(holdings.VERIFIED, GOOD | unrepaired, ~overtaken)
+    replaced = sa.exists().where(_replaced.c.revision_id == Member.revision_id)
+    return members(site, *columns).where(holdings.VERIFIED, GOOD | unrepaired, ~replaced)
 
 
 def _kept_query(*columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
@@ -178,21 +180,21 @@ class Inventory:
         replicas = replicas.join_from(Replica, Volume)
         replicas = replicas.outerjoin(Reading).where(Replica.site == self.site, holdings.VERIFIED)
         self._fill(_covered, replicas.where(Volume.source.in_(list(sources))))
-        self._note_overtaken()
+        self._note_replaced()
         self._note_kept()
 
     def catch_up(self) -> None:
         """Before judging the findings, take in the deliveries since the start, and analyze."""
         self.db.execute(sa.text(f"ANALYZE {SCHEMA}.finding"))
-        self._note_overtaken()
+        self._note_replaced()
 
-    def _note_overtaken(self) -> None:
+    def _note_replaced(self) -> None:
         """Find the revisions that a newer one has replaced at the site."""
         older = aliased(Revision)
         same_key = (older.source == Revision.source) & (older.key == Revision.key)
         query = members(self.site, older.id).where(holdings.VERIFIED, GOOD | Exception_.damaged)
         query = query.join(older, same_key & ~older.current & (older.sequence < Revision.sequence))
-        self._fill(_overtaken, query.distinct())
+        self._fill(_replaced, query.distinct())
 
     def _note_kept(self) -> None:
         """Find the replaced revisions that the store keeps. It runs before the store is listed."""
@@ -206,7 +208,7 @@ class Inventory:
         same = same.correlate(old, its)
         repeated = same.where(Revision.current).exists() | same.where(~Revision.current).exists()
         replaced = members(self.site, Replica.id, Member.revision_id)
-        replaced = replaced.join(_overtaken, _overtaken.c.revision_id == Member.revision_id)
+        replaced = replaced.join(_replaced, _replaced.c.revision_id == Member.revision_id)
         dropped = sa.select(Exception_.replica_id, Exception_.revision_id).where(Exception_.kept)
         both = sa.union(replaced.where(GOOD), dropped).subquery()
         replica, revision = both.c
@@ -230,7 +232,7 @@ class Inventory:
 
     def held(self, source: str) -> tuple[int, int]:
         """The number of files and bytes that the store should hold."""
-        each = answered_for(self.site, Revision.id, Revision.size).distinct()
+        each = expected_copies(self.site, Revision.id, Revision.size).distinct()
         files = each.where(Revision.source == source, Revision.kind != Kind.DIRECTORY).subquery()
         totals = sa.select(sa.func.count(), sa.func.coalesce(sa.func.sum(files.c.size), 0))
         count, size = self.db.execute(totals).one()
@@ -263,7 +265,7 @@ class Inventory:
             _listed.c.kind == kind if with_kinds else sa.true(),
             GOOD,
         )
-        pairs = answered_for(self.site, Replica.id, Revision.id)
+        pairs = expected_copies(self.site, Replica.id, Revision.id)
         for within in self._pages(pairs.where(mine, ~alike)):
             yield self._copies(sa.tuple_(Replica.id, Member.revision_id).in_(within))
 
@@ -280,7 +282,7 @@ class Inventory:
         # An adopted or rebuilt volume may not know the size of its image.
         sized = (_listed.c.size == Volume.image_size) | (Volume.image_size == 0)
         alike = sa.exists().where(_listed.c.path == path, sized)
-        damaged = answered_for(self.site, Replica.id).where(Exception_.damaged).correlate(None)
+        damaged = expected_copies(self.site, Replica.id).where(Exception_.damaged).correlate(None)
         lost = self._last_found(Flaw.SUPERSEDED, Finding.replica_id)
         return _either(
             here.where(~alike), *(here.where(Replica.id.in_(q)) for q in (damaged, lost))
@@ -441,7 +443,7 @@ class Inventory:
 
     def _copies(self, which: sa.ColumnElement[bool]) -> list[Copy]:
         columns = (Replica.id, Revision.id, Revision.key, Revision.kind, Revision.size)
-        query = answered_for(self.site, *columns, Member.blake3, ~GOOD).where(which)
+        query = expected_copies(self.site, *columns, Member.blake3, ~GOOD).where(which)
         found = records(self.db, Copy, query.order_by(Replica.id, Revision.key))
         self.db.commit()
         return found

@@ -10,7 +10,7 @@ from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.orm import aliased
 
 from shotrelay.catalog.audit.audits import Audit
-from shotrelay.catalog.audit.inventory import GOOD, SENT, Copy, answered_for, members
+from shotrelay.catalog.audit.inventory import GOOD, SENT, Copy, expected_copies, members
 from shotrelay.catalog.database import any_of
 from shotrelay.catalog.delivery import volumes
 from shotrelay.catalog.models import (
@@ -108,7 +108,7 @@ def dismiss_work_in_flight(db: sa.Connection, audit: Audit, *, in_place: bool) -
     revision takes the path of the older one.
     """
     about_copies = (Finding.audit_id == audit.id, _DAMAGED)
-    still_due = answered_for(audit.site, Member.revision_id).where(_ITS_COPY)
+    still_due = expected_copies(audit.site, Member.revision_id).where(_ITS_COPY)
     db.execute(sa.delete(Finding).where(*about_copies, ~still_due.correlate(Finding).exists()))
     if not in_place:
         return
@@ -176,6 +176,6 @@ def record_damage(db: sa.Connection, audit: Audit, *, in_place: bool) -> None:
     )
     db.execute(sa.delete(Finding).where(mine, repeated))
     # A volume with no good copy left needs no receipt.
-    useful = answered_for(audit.site, Replica.id).where(Replica.id == Finding.replica_id, GOOD)
+    useful = expected_copies(audit.site, Replica.id).where(Replica.id == Finding.replica_id, GOOD)
     needless = (Finding.absent, ~useful.correlate(Finding).exists())
     db.execute(sa.delete(Finding).where(mine, Finding.revision_id.is_(None), *needless))

@@ -151,7 +151,7 @@ class Backlog(_OfCampaign):
     files: Mapped[int]
 
 
-class Notice(Base):
+class Notification(Base):
     """When one kind of failure was last reported, and how many messages were skipped since."""
 
     __tablename__ = "notice"

@@ -19,11 +19,11 @@ from shotrelay.codes import Code
 _BEFORE_THE_LINKS = (Step.SCAN, Step.PLAN, Step.STAGE, Step.PACK)
 
 
-def excused(db: sa.Connection, totals: Iterable[Totals]) -> set[Totals]:
+def explained(db: sa.Connection, totals: Iterable[Totals]) -> set[Totals]:
     """The incomplete rows in which an acknowledged problem accounts for every missing file."""
     gaps = [row for row in totals if not row.complete]
     concerned = {source for source in {row.source for row in gaps} if _any(db, source)}
-    return {row for row in gaps if row.source in concerned and _is_excused(db, row)}
+    return {row for row in gaps if row.source in concerned and _is_explained(db, row)}
 
 
 def _acknowledged(source: str) -> tuple[sa.ColumnElement[bool], ...]:
@@ -34,7 +34,7 @@ def _any(db: sa.Connection, source: str, *which: sa.ColumnElement[bool]) -> bool
     return bool(db.scalar(sa.select(Problem.id).where(*_acknowledged(source), *which).limit(1)))
 
 
-def _is_excused(db: sa.Connection, row: Totals) -> bool:
+def _is_explained(db: sa.Connection, row: Totals) -> bool:
     whole_site = (Problem.site == row.site, problems.GENERAL, Problem.volume.is_(None))
     if _any(db, row.source, *whole_site, Problem.step.in_((Step.PLAN, Step.PUBLISH))):
         return True

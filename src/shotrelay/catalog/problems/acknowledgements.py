@@ -12,7 +12,7 @@ from sqlalchemy.dialects.postgresql import distinct_on, insert
 from shotrelay.catalog import models
 from shotrelay.catalog.models.problems import Acknowledgement
 from shotrelay.catalog.problems import problems
-from shotrelay.catalog.problems.problems import Excuse, Problem
+from shotrelay.catalog.problems.problems import AcknowledgementNote, Problem
 from shotrelay.codes import QUESTIONS
 from shotrelay.errors import UsageError
 from shotrelay.text import printable
@@ -117,14 +117,17 @@ def read(db: sa.Connection, sources: Iterable[str], *, most: int, skip: int = 0)
     standing = sa.exists().where(models.Problem.handle == table.handle)
     query = (
         sa.select(standing, table.source, table.step, table.code, table.problem, table.site)
-        .add_columns(table.key, *problems.EXCUSE_COLUMNS)
+        .add_columns(table.key, *problems.NOTE_COLUMNS)
         .where(_of(sources))
         .order_by(table.ends_at, table.source, table.key.nulls_first(), table.handle)
         .limit(most)
         .offset(skip)
     )
     return [
-        Entry(Problem(source, step, code, why, site, key, acknowledged=Excuse(*said)), stands)
+        Entry(
+            Problem(source, step, code, why, site, key, acknowledged=AcknowledgementNote(*said)),
+            stands,
+        )
         for stands, source, step, code, why, site, key, *said in db.execute(query)
     ]
 

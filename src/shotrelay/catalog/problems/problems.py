@@ -50,7 +50,7 @@ class Status(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class Excuse:
+class AcknowledgementNote:
     """Who acknowledged a problem, why, and until when."""
 
     reason: str
@@ -67,7 +67,7 @@ class Excuse:
         return {"reason": self.reason, "by": self.person, "at": at, "until": until}
 
 
-EXCUSE_COLUMNS = [
+NOTE_COLUMNS = [
     getattr(Acknowledgement, name) for name in ("reason", "person", "made_at", "ends_at")
 ]
 
@@ -88,7 +88,7 @@ class Problem:
     campaign: str | None = None
     found_at: datetime | None = field(default=None, compare=False)
     retried_at: datetime | None = field(default=None, compare=False)
-    acknowledged: Excuse | None = field(default=None, compare=False)
+    acknowledged: AcknowledgementNote | None = field(default=None, compare=False)
 
     @property
     def handle(self) -> str:
@@ -219,7 +219,7 @@ def read(
     order = (acknowledged | ~_TABLE.blocking, ~acknowledged, _TABLE.key.is_not(None))
     query = (
         sa.select(*(getattr(_TABLE, name) for name in _COLUMNS))
-        .add_columns(_TABLE.found_at, _TABLE.retried_at, *EXCUSE_COLUMNS)
+        .add_columns(_TABLE.found_at, _TABLE.retried_at, *NOTE_COLUMNS)
         .outerjoin_from(_TABLE, Acknowledgement, IN_FORCE)
         .where(*which)
         .order_by(*order, ~_TABLE.mendable, _TABLE.source, _TABLE.key, _TABLE.id)
@@ -230,9 +230,9 @@ def read(
 
 
 def _problem(*row: Any) -> Problem:
-    own, said = row[: -len(EXCUSE_COLUMNS)], row[-len(EXCUSE_COLUMNS) :]
+    own, said = row[: -len(NOTE_COLUMNS)], row[-len(NOTE_COLUMNS) :]
     problem = Problem(*own)
-    return problem if said[0] is None else replace(problem, acknowledged=Excuse(*said))
+    return problem if said[0] is None else replace(problem, acknowledged=AcknowledgementNote(*said))
 
 
 def of_sources(db: sa.Connection, sources: Iterable[str]) -> list[Problem]:

@@ -24,11 +24,11 @@ def at(source: str, site: str) -> sa.Select[int]:
 
 
 def problems(
-    db: sa.Connection, source: str, wishes: Sequence[Rule], plan_id: int
+    db: sa.Connection, source: str, standing: Sequence[Rule], plan_id: int
 ) -> Iterator[Problem]:
     """One problem for each site with unproven copies, which may number millions."""
-    for site in sorted({site for rule in wishes for site in rule.sites}):
-        wanted = (Revision.id.in_(at(source, site)), rules.wanted(wishes, site))
+    for site in sorted({site for rule in standing for site in rule.sites}):
+        wanted = (Revision.id.in_(at(source, site)), rules.wanted(standing, site))
         query = sa.select(sa.func.count()).where(*wanted, ~holdings.verified_at(site))
         if number := db.execute(query).scalar_one():
             reason = (

@@ -48,13 +48,13 @@ def dump(catalog: Catalog, into: Path, pg_dump: str | None, cancel: Cancel) -> N
     argv = [program, "--format=custom", f"--schema={SCHEMA}", "--no-password"]
     argv += ["--file", into, "--dbname", psycopg.conninfo.make_conninfo("", **(options | reached))]
     env = os.environ | ({"PGPASSWORD": password} if password else {})
-    with _running(argv, stdout=subprocess.DEVNULL, env=env) as (process, complaint):
+    with _running(argv, stdout=subprocess.DEVNULL, env=env) as (process, first_error):
         while process.poll() is None:
             cancel.check()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(POLL_SECONDS)
         if process.returncode:
-            why = complaint()
+            why = first_error()
             if "version mismatch" in why:
                 raise ShotrelayError(
                     f"{why}: set backup.pg_dump to a pg_dump that is at least as new as the server"
@@ -82,12 +82,12 @@ def load(db: sa.Connection, archive: Path, pg_dump: str | None) -> None:
     db.execute(sa.schema.CreateSchema(SCHEMA))
     # With --schema, nothing outside ours is touched, whatever else the archive has.
     argv += [f"--schema={SCHEMA}", "--", archive]
-    with _running(argv, stdout=subprocess.PIPE) as (process, complaint):
+    with _running(argv, stdout=subprocess.PIPE) as (process, first_error):
         assert process.stdout
-        whole = _execute(_driver(db), iter(process.stdout))
-        if process.wait() or not whole:
+        complete = _execute(_driver(db), iter(process.stdout))
+        if process.wait() or not complete:
             raise ShotrelayError(
-                f"{archive} is not a complete backup ({complaint()}): choose another"
+                f"{archive} is not a complete backup ({first_error()}): choose another"
             )
     db.execute(sa.text("SET search_path = public"))
     if version(db) is None:
@@ -103,7 +103,7 @@ def distrust_sites(db: sa.Connection) -> None:
         "the store hasn't been checked since the catalog was restored: "
         "run `shotrelay catalog rebuild` or `shotrelay sync`"
     )
-    ownership.doubt_all(db, reason)
+    ownership.mark_all_away(db, reason)
 
 
 def _execute(connection: psycopg.Connection[Any], script: Iterator[bytes]) -> bool:
@@ -153,7 +153,7 @@ def _running(
     """Run a program. Yields the process, and a function that returns its first error line."""
     with tempfile.TemporaryFile() as errors:
 
-        def complaint() -> str:
+        def first_error() -> str:
             errors.seek(0)
             return printable(errors.readline().strip()) or f"status {process.returncode}"
 
@@ -164,6 +164,6 @@ def _running(
             raise ShotrelayError(f"can't run {argv[0]}: {error.strerror}: {fix}") from None
         with process:
             try:
-                yield process, complaint
+                yield process, first_error
             finally:
                 process.kill()

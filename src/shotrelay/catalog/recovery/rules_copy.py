@@ -29,7 +29,7 @@ FORMAT = 1
 _RETRY_AFTER = timedelta(minutes=10)
 _RENEW_AFTER = timedelta(days=7)
 _STATES = ("waiting", "filling", "filled", "dropped", "configured")
-Wish = tuple[str, tuple[str, ...], Selection]
+RuleIdentity = tuple[str, tuple[str, ...], Selection]
 
 
 class Entry(BaseModel):
@@ -44,7 +44,7 @@ class Entry(BaseModel):
     """When it was last asked for, or dropped."""
 
     @property
-    def wish(self) -> Wish:
+    def identity(self) -> RuleIdentity:
         campaigns = frozenset(self.campaigns) if self.campaigns else None
         return self.source, self.sites, Selection(campaigns, self.shots, self.diagnostics)
 
@@ -100,7 +100,7 @@ def _digest(content: object) -> str:
 
 
 def _latest(entries: Iterable[Entry]) -> list[Entry]:
-    return list({entry.wish: entry for entry in sorted(entries, key=lambda e: e.rank)}.values())
+    return list({entry.identity: entry for entry in sorted(entries, key=lambda e: e.rank)}.values())
 
 
 def _entry(row: Any, state: Any, changed_at: datetime) -> Entry:
@@ -174,17 +174,17 @@ def record_try(db: sa.Connection, site: str, copy: Copy, *, written: bool) -> No
     db.execute(new.on_conflict_do_update("rules_copy_pk", set_=values))
 
 
-def agreed(copies: Iterable[Copy | None]) -> set[Wish]:
+def agreed(copies: Iterable[Copy | None]) -> set[RuleIdentity]:
     """The backfills that every one of these stores has as approved."""
     approved = [
-        {e.wish for e in (copy.backfills if copy else ()) if e.state in ("filling", "filled")}
+        {e.identity for e in (copy.backfills if copy else ()) if e.state in ("filling", "filled")}
         for copy in copies
     ]
     return set.intersection(*approved) if approved else set()
 
 
 def take_in(
-    db: sa.Connection, copy: Copy, sources: Collection[str], trusted: Collection[Wish]
+    db: sa.Connection, copy: Copy, sources: Collection[str], trusted: Collection[RuleIdentity]
 ) -> list[Entry]:
     """Apply and return these sources' entries that are newer than the catalog's.
 
@@ -193,25 +193,25 @@ def take_in(
     """
     plans.lock_planning(db, *sources)
     lock(db, "register")
-    known = {entry.wish: entry for entry in _shared(db).backfills}
+    known = {entry.identity: entry for entry in _shared(db).backfills}
     news = [
         entry
         for entry in copy.backfills
         if entry.source in sources
-        and (entry.wish not in known or entry.rank > known[entry.wish].rank)
+        and (entry.identity not in known or entry.rank > known[entry.identity].rank)
     ]
-    return [_apply(db, entry, entry.wish in trusted) for entry in news]
+    return [_apply(db, entry, entry.identity in trusted) for entry in news]
 
 
 def _apply(db: sa.Connection, entry: Entry, trusted: bool) -> Entry:
-    wish = Rule(*entry.wish, entry.priority)
+    requested = Rule(*entry.identity, entry.priority)
     if entry.state == "dropped":
-        if rule := backfills.find(db, wish):
+        if rule := backfills.find(db, requested):
             backfills.drop(db, rule)
         else:
-            rules.record_dropped(db, wish, entry.changed_at)
+            rules.record_dropped(db, requested, entry.changed_at)
         return entry
-    rule = backfills.add(db, wish)
+    rule = backfills.add(db, requested)
     approved = trusted or rule.approved
     state = {"approved": approved, "proposed": not approved}
     state["filled"] = approved and entry.state == "filled"

@@ -49,7 +49,7 @@ class Copy:
 
 
 @dataclass
-class Whereabouts:
+class FileLocation:
     key: bytes
     size: int
     campaign: str
@@ -66,7 +66,7 @@ class Whereabouts:
 
 def find(
     db: sa.Connection, source: str, sites: list[str], *, shot: int | None, key: bytes | None
-) -> list[Whereabouts]:
+) -> list[FileLocation]:
     if key is not None:
         return among(db, source, sites, Revision.key == key)
     return among(db, source, sites, Revision.shot == shot, Revision.kind != Kind.DIRECTORY)
@@ -74,7 +74,7 @@ def find(
 
 def among(
     db: sa.Connection, source: str, sites: list[str], *which: sa.ColumnElement[bool]
-) -> list[Whereabouts]:
+) -> list[FileLocation]:
     chosen = (Revision.source == source, Revision.current, *which)
     standing = rules.in_force(db, source)
     rows = db.execute(
@@ -86,7 +86,7 @@ def among(
     files = {}
     for revision, its_key, size, campaign, its_shot, gone, *wants in rows:
         wanted_at = list(compress(sites, wants))
-        files[revision] = Whereabouts(its_key, size, campaign, its_shot, gone, wanted_at)
+        files[revision] = FileLocation(its_key, size, campaign, its_shot, gone, wanted_at)
     known = hashes.known(db, files)
     for revision, first in known.items():
         files[revision].blake3 = first.blake3.hex()
@@ -121,7 +121,7 @@ def _copies() -> sa.Select[*tuple[Any, ...]]:
     )
 
 
-def _note(file: Whereabouts, row: sa.Row[*tuple[Any, ...]], path: bytes, proof: Evidence) -> None:
+def _note(file: FileLocation, row: sa.Row[*tuple[Any, ...]], path: bytes, proof: Evidence) -> None:
     if row.evidence == Evidence.SIZE:
         file.unproven.add(row.site)
         return
@@ -138,7 +138,7 @@ def _explain(
     source: str,
     sites: list[str],
     keys: sa.ColumnElement[Any],
-    files: Iterable[Whereabouts],
+    files: Iterable[FileLocation],
 ) -> None:
     table = models.Problem
     general = sa.and_(problems.GENERAL, table.volume.is_(None))

@@ -9,7 +9,7 @@ from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Kind, Revision, Shot
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.reports import coverage_grid, file_locations
-from shotrelay.catalog.reports.file_locations import Whereabouts
+from shotrelay.catalog.reports.file_locations import FileLocation
 from shotrelay.catalog.totals import subtotals
 from shotrelay.catalog.totals.subtotals import NO_SHOT
 
@@ -21,7 +21,7 @@ _MOST_FILES_SORTED = 200_000
 
 @dataclass(frozen=True)
 class Files:
-    files: list[Whereabouts]
+    files: list[FileLocation]
     more_after: bytes | None
 
 

@@ -20,7 +20,7 @@ from shotrelay.catalog.reports.progress import SourceState
 
 LATELY = timedelta(hours=24)
 MOST_FAILURES = 100
-_UNASKED = (Work.SYNC, Work.LIVE, Work.REPAIR)
+_AUTOMATIC = (Work.SYNC, Work.LIVE, Work.REPAIR)
 """The kinds of work that start automatically."""
 
 
@@ -59,7 +59,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Night:
+class LastSync:
     source: SourceState
     holder: str | None
     """Who ran the last sync."""
@@ -93,20 +93,20 @@ class Night:
         return next((verdict for verdict, it in holds.items() if it), Verdict.VERIFIED)
 
 
-def last(db: sa.Connection, source: SourceState) -> Night:
+def last(db: sa.Connection, source: SourceState) -> LastSync:
     its_own = (Plan.source == source.name, Plan.work == Work.SYNC)
     syncs = sa.select(Plan, PlanRun.holder).outerjoin(PlanRun).where(*its_own)
     newest = db.execute(syncs.order_by(Plan.id.desc()).limit(1)).first()
     since = now(db) - LATELY
-    unasked = sa.select(Plan.id).where(Plan.source == source.name, Plan.work.in_(_UNASKED))
+    automatic = sa.select(Plan.id).where(Plan.source == source.name, Plan.work.in_(_AUTOMATIC))
     # A count, since with a LIMIT the planner hopes for an early hit, and reads every volume.
     unfinished = sa.select(sa.func.count()).join_from(Replica, Volume)
-    unfinished = unfinished.where(Replica.finished_at.is_(None), Volume.plan_id.in_(unasked))
+    unfinished = unfinished.where(Replica.finished_at.is_(None), Volume.plan_id.in_(automatic))
     table = models.Problem
-    nightly = table.plan_id.is_(None) | table.plan_id.in_(unasked)
+    nightly = table.plan_id.is_(None) | table.plan_id.in_(automatic)
     counts = problems.count(db, problems.matching([source.name]), problems.BLOCKING, nightly)
     failed = _failures(source.name, min(since, newest.created_at) if newest else since)
-    return Night(
+    return LastSync(
         source,
         holder=newest.holder if newest else None,
         awaits=newest.awaits if newest and not newest.finished else None,
@@ -114,7 +114,7 @@ def last(db: sa.Connection, source: SourceState) -> Night:
         moving=bool(db.scalar(unfinished)),
         open_problems=counts.open,
         acknowledged_problems=counts.acknowledged,
-        arrivals=_arrivals(db, unasked, since),
+        arrivals=_arrivals(db, automatic, since),
         failures=records(db, Failure, failed.limit(MOST_FAILURES)),
         failure_count=db.scalar(sa.select(sa.func.count()).select_from(failed.subquery())) or 0,
     )

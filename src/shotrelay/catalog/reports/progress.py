@@ -21,7 +21,7 @@ GRACE = timedelta(hours=2)
 """How long a scheduled run may take to scan its source and plan."""
 _RECENT_VOLUMES = 50
 _AT_ONE_SITE = (Step.TRANSFER, Step.PUBLISH, Step.AUDIT)
-_MOST_EXCUSED = 5000
+_MOST_ACKNOWLEDGED = 5000
 """Each acknowledged key costs a look-up, for every page and every scrape of the metrics."""
 _FORESEEABLE = timedelta(days=36_500)
 
@@ -131,19 +131,23 @@ def _lag(db: sa.Connection, source: str, site: str, nightly: list[Rule], moment:
     problem = models.Problem
     keys = sa.select(problem.key).where(problem.source == source, problems.ACKNOWLEDGED)
     keys = keys.where(problem.step.not_in(_AT_ONE_SITE) | (problem.site == site))
-    excused = (
+    acknowledged = (
         sa.select(Revision.campaign, Revision.sequence, sa.func.count().label("files"))
         .where(
-            Revision.source == source, Revision.key.in_(keys.limit(_MOST_EXCUSED)), Revision.current
+            Revision.source == source,
+            Revision.key.in_(keys.limit(_MOST_ACKNOWLEDGED)),
+            Revision.current,
         )
         .where(rules.wanted(nightly, site), ~holdings.verified_at(site))
         .group_by(Revision.campaign, Revision.sequence)
         .subquery()
     )
-    same = (scans.c.campaign == excused.c.campaign) & (scans.c.sequence == excused.c.sequence)
-    left = scans.c.files - sa.func.coalesce(excused.c.files, 0)
+    same = (scans.c.campaign == acknowledged.c.campaign) & (
+        scans.c.sequence == acknowledged.c.sequence
+    )
+    left = scans.c.files - sa.func.coalesce(acknowledged.c.files, 0)
     query = sa.select(sa.func.sum(left), sa.func.min(scans.c.since)).where(left > 0)
-    files, since = db.execute(query.outerjoin_from(scans, excused, same)).one()
+    files, since = db.execute(query.outerjoin_from(scans, acknowledged, same)).one()
     return Lag(site, int(files or 0), max(0, (moment - (since or moment)).total_seconds()))
 
 
@@ -159,8 +163,8 @@ class _AtSite:
 def backfills(db: sa.Connection) -> list[Backfill]:
     """The backfills that aren't finished."""
     table = models.Rule
-    unfilled = (~table.configured, ~table.filled, table.source.in_(sa.select(SourceSetting.name)))
-    created = dict(db.execute(sa.select(table.id, table.created_at).where(*unfilled)).all())
+    unfinished = (~table.configured, ~table.filled, table.source.in_(sa.select(SourceSetting.name)))
+    created = dict(db.execute(sa.select(table.id, table.created_at).where(*unfinished)).all())
     return [_backfill(db, rule, created[rule.id]) for rule in rules.read(db, table.id.in_(created))]
 
 

@@ -13,7 +13,7 @@ from shotrelay.catalog.models import Shot, ShotCopy, Work
 from shotrelay.catalog.plan import plans, rules
 from shotrelay.catalog.sites import pauses
 
-LATELY = timedelta(hours=24)
+_RECENT = timedelta(hours=24)
 _REMEMBERED = timedelta(days=7)
 """A shot that is older than this and still missing is reported as lag."""
 
@@ -30,12 +30,12 @@ class Delay:
     seconds: float
     """The delay. It keeps growing until the shot is verified."""
     missed: bool
-    excused: bool
+    blocked: bool
     """It can't arrive for now: the site is paused, or the shot is changing again."""
 
     @property
     def awaited(self) -> bool:
-        return self.due_at is not None and not (self.verified_at or self.excused)
+        return self.due_at is not None and not (self.verified_at or self.blocked)
 
     def __str__(self) -> str:
         took = text.duration(self.seconds)
@@ -71,19 +71,19 @@ def read(
     found = db.execute(query.order_by(Shot.completed_at.desc()).limit(most)).all()
     copies = sa.select(ShotCopy).where(ShotCopy.shot_id == any_of(shot.id for shot in found))
     verified = {(c.shot_id, c.sequence, c.site): c.verified_at for c in db.execute(copies)}
-    wishes = rules.nightly(db, source)
+    nightly = rules.nightly(db, source)
     moment, paused, delays = now(db), pauses.paused(db), []
     for shot in found:
-        whole = [rule for rule in wishes if rule.selection.has_shot(shot.number)]
-        for site in rules.sites_of(whole, shot.campaign):
+        wanting = [rule for rule in nightly if rule.selection.has_shot(shot.number)]
+        for site in rules.sites_of(wanting, shot.campaign):
             verified_at = verified.get((shot.id, shot.sequence, site))
             end = verified_at or moment
-            excused = not verified_at and (site in paused or shot.waiting is not None)
-            missed = shot.due_at is not None and end > shot.due_at and not excused
+            blocked = not verified_at and (site in paused or shot.waiting is not None)
+            missed = shot.due_at is not None and end > shot.due_at and not blocked
             seconds = max(0, (end - shot.completed_at).total_seconds())
             times = (shot.completed_at, shot.due_at, verified_at)
             delays.append(
-                Delay(source, shot.name, shot.number, site, *times, seconds, missed, excused)
+                Delay(source, shot.name, shot.number, site, *times, seconds, missed, blocked)
             )
     return delays
 
@@ -112,7 +112,7 @@ def waiting(db: sa.Connection, sources: Collection[str], most: int) -> list[Wait
 
 
 @dataclass(frozen=True)
-class Punctuality:
+class DeadlineStats:
     """How well a site kept the deadlines of the last week's shots."""
 
     site: str
@@ -127,7 +127,7 @@ class Punctuality:
     worst_seconds: float | None
 
 
-def deadline_stats(db: sa.Connection, source: str) -> list[Punctuality]:
+def deadline_stats(db: sa.Connection, source: str) -> list[DeadlineStats]:
     moment = now(db)
     live = (Shot.due_at.is_not(None), Shot.completed_at > moment - _REMEMBERED)
     every = read(db, source, *live)
@@ -135,9 +135,9 @@ def deadline_stats(db: sa.Connection, source: str) -> list[Punctuality]:
     found = []
     for site in sorted({site for rule in nightly for site in rule.sites}):
         here = [delay for delay in every if delay.site == site]
-        delivered = [d for d in here if d.verified_at and d.verified_at > moment - LATELY]
+        delivered = [d for d in here if d.verified_at and d.verified_at > moment - _RECENT]
         found.append(
-            Punctuality(
+            DeadlineStats(
                 site,
                 delivered=len(delivered),
                 late=sum(delay.missed for delay in delivered),

@@ -20,7 +20,7 @@ from shotrelay.catalog.prefixes import Key, below, starts_with_any
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.catalog.scan import answers, name_clashes
-from shotrelay.catalog.scan.listing import CHANGED_KEY, CHANGES, DOUBTS, LISTING, Scope, time_of
+from shotrelay.catalog.scan.listing import CHANGED_KEY, CHANGES, LISTING, TO_REHASH, Scope, time_of
 from shotrelay.codes import Code
 from shotrelay.config import Source
 from shotrelay.domain.selection import Selection
@@ -129,7 +129,7 @@ def _was_written(file: sa.Table) -> sa.ColumnElement[bool]:
 
 
 def doubt(db: sa.Connection, scope: Scope, only_acknowledged: bool) -> None:
-    """Fill DOUBTS with the files whose ctime has changed, but not their size or mtime."""
+    """Fill TO_REHASH with the files whose ctime has changed, but not their size or mtime."""
     new = LISTING.c
     touched = (
         sa.select(Revision.id, new.token, _known_hash("size", "mtime_ns"))
@@ -140,24 +140,24 @@ def doubt(db: sa.Connection, scope: Scope, only_acknowledged: bool) -> None:
     )
     if only_acknowledged:
         touched = touched.where(new.key.in_(answers.acknowledged_keys(scope.source)))
-    db.execute(sa.insert(DOUBTS).from_select(["old_id", "token", "blake3"], touched))
-    db.execute(sa.delete(DOUBTS).where(DOUBTS.c.blake3.is_(None)))
+    db.execute(sa.insert(TO_REHASH).from_select(["old_id", "token", "blake3"], touched))
+    db.execute(sa.delete(TO_REHASH).where(TO_REHASH.c.blake3.is_(None)))
 
 
 def doubted(db: sa.Connection, after: int) -> dict[File, bytes]:
     """The next batch of files to hash again, each with the hash that it should have."""
     query = (
-        sa.select(DOUBTS.c.token, DOUBTS.c.blake3, *FILE_COLUMNS)
-        .join_from(DOUBTS, Revision, Revision.id == DOUBTS.c.old_id)
-        .where(DOUBTS.c.old_id > after)
+        sa.select(TO_REHASH.c.token, TO_REHASH.c.blake3, *FILE_COLUMNS)
+        .join_from(TO_REHASH, Revision, Revision.id == TO_REHASH.c.old_id)
+        .where(TO_REHASH.c.old_id > after)
     )
-    rows = db.execute(query.order_by(DOUBTS.c.old_id).limit(_AT_ONCE))
+    rows = db.execute(query.order_by(TO_REHASH.c.old_id).limit(_AT_ONCE))
     return {File(*file)._replace(token=token): known for token, known, *file in rows}
 
 
 def settle_doubts(db: sa.Connection, intact: Collection[int], unread: Collection[int]) -> None:
-    db.execute(sa.delete(DOUBTS).where(DOUBTS.c.old_id == any_of(intact)))
-    db.execute(sa.update(DOUBTS).where(DOUBTS.c.old_id == any_of(unread)).values(blake3=None))
+    db.execute(sa.delete(TO_REHASH).where(TO_REHASH.c.old_id == any_of(intact)))
+    db.execute(sa.update(TO_REHASH).where(TO_REHASH.c.old_id == any_of(unread)).values(blake3=None))
 
 
 def find(db: sa.Connection, scope: Scope, source: Source, wanted: Sequence[Selection]) -> None:
@@ -171,7 +171,7 @@ def find(db: sa.Connection, scope: Scope, source: Source, wanted: Sequence[Selec
     if db.scalar(sa.select(sa.exists().where(shrank))):
         # A watcher sees too little of the source to judge these, so the nightly scan does.
         if scope.folders is None or not tally(db, scope, wanted).many:
-            shrank &= CHANGES.c.campaign.in_(_harmed_campaigns(db, scope, wanted))
+            shrank &= CHANGES.c.campaign.in_(_damaged_campaigns(db, scope, wanted))
         _set(db, shrank, _OLD, _was_read(), held=True)
     held = CHANGES.c.held
     _set(db, held, CHANGED_KEY.in_(answers.held_keys(scope.source)), standing=True)
@@ -215,9 +215,9 @@ def _find_damaged(db: sa.Connection, source: Source, name: str) -> None:
         _mark(db, Accident.ROTTED, *revised, unwritten, new.size == Revision.size, held=True)
     else:
         unwritten = sa.and_(same_time, ~_was_written(CHANGES))
-        doubtful = (DOUBTS.c.old_id == new.old_id, DOUBTS.c.token == new.token)
-        _mark(db, Accident.ROTTED, *doubtful, held=True)
-        _mark(db, Accident.UNREAD, *doubtful, DOUBTS.c.blake3.is_(None), held=True)
+        rehashed = (TO_REHASH.c.old_id == new.old_id, TO_REHASH.c.token == new.token)
+        _mark(db, Accident.ROTTED, *rehashed, held=True)
+        _mark(db, Accident.UNREAD, *rehashed, TO_REHASH.c.blake3.is_(None), held=True)
     _mark(db, Accident.SHRANK, *revised, unwritten, smaller, held=True)
     _mark(db, Accident.EMPTIED, *revised, smaller, new.size == 0, held=True)
     _mark(db, Accident.REPLACED, *revised, new.kind != Kind.FILE, held=True)
@@ -339,7 +339,7 @@ def _are_many(files: int, of: int) -> bool:
     return files >= _FEWEST_OF_MANY and files > _MANY_SHARE * of
 
 
-def _harmed_campaigns(db: sa.Connection, scope: Scope, wanted: Sequence[Selection]) -> list[str]:
+def _damaged_campaigns(db: sa.Connection, scope: Scope, wanted: Sequence[Selection]) -> list[str]:
     """The campaigns with many accidents, among all their files or among the wanted ones."""
     both = (sa.func.count(), sa.func.count().filter(_selected(wanted)))
     counts = sa.select(Revision.campaign, *both).group_by(Revision.campaign)
@@ -399,7 +399,7 @@ def _problem(source: str, key: bytes, campaign: str, accident: Accident, tied: b
     return Problem(source, Step.SCAN, Code.HELD, reason, key=key, campaign=campaign)
 
 
-def in_doubt(db: sa.Connection, source: str, keys: Collection[bytes]) -> list[Problem]:
+def problems_about(db: sa.Connection, source: str, keys: Collection[bytes]) -> list[Problem]:
     """The open problems which say that the source may no longer have these files as they were."""
     table = models.Problem
     whole = table.code.in_([Code.SOURCE_LOSS, Code.SOURCE_EMPTY])

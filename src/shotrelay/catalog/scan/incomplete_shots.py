@@ -88,10 +88,10 @@ def _has_any(folder: Key, keys: Collection[bytes]) -> sa.ColumnElement[bool]:
 
 def shape_changes(db: sa.Connection, scope: Scope, source: Source) -> None:
     """Adjust CHANGES after the comparison, for a layout with shot folders."""
-    _name_the_dropped(db, scope)
-    _leave_the_overtaken(db, scope)
-    _renew_the_returned(db, scope)
-    _miss_the_rest(db, scope, source.marker)
+    _assign_gone_files(db, scope)
+    _skip_newer_shots(db, scope)
+    _renew_returned_files(db, scope)
+    _mark_still_missing(db, scope, source.marker)
 
 
 def hold_back(
@@ -203,7 +203,7 @@ def _completed(
     }
 
 
-def _name_the_dropped(db: sa.Connection, scope: Scope) -> None:
+def _assign_gone_files(db: sa.Connection, scope: Scope) -> None:
     """Assign each file that is gone to its shot, if the shot's folder still exists."""
     gone = CHANGES.c.key.is_(None)
     if not db.scalar(sa.select(sa.exists().where(gone))):
@@ -216,7 +216,7 @@ def _name_the_dropped(db: sa.Connection, scope: Scope) -> None:
     db.execute(sa.update(CHANGES).where(gone, elsewhere).values(shot_name=None))
 
 
-def _renew_the_returned(db: sa.Connection, scope: Scope) -> None:
+def _renew_returned_files(db: sa.Connection, scope: Scope) -> None:
     """Make a dropped file that comes back a new revision. A store would refuse it as late."""
     dropped = sa.exists().where(
         *(Revision.id == CHANGES.c.old_id, Revision.gone_at <= Shot.found_at),
@@ -225,7 +225,7 @@ def _renew_the_returned(db: sa.Connection, scope: Scope) -> None:
     db.execute(sa.update(CHANGES).where(CHANGES.c.same, dropped).values(same=False))
 
 
-def _miss_the_rest(db: sa.Connection, scope: Scope, marker: str | None) -> None:
+def _mark_still_missing(db: sa.Connection, scope: Scope, marker: str | None) -> None:
     """When a lost shot comes back in part, mark the files that are still missing as gone."""
     back = sa.select(CHANGES.c.shot_name).correlate(None)
     rest = (
@@ -241,14 +241,14 @@ def _miss_the_rest(db: sa.Connection, scope: Scope, marker: str | None) -> None:
     db.execute(sa.insert(CHANGES).from_select(columns, rest))
 
 
-def _leave_the_overtaken(db: sa.Connection, scope: Scope) -> None:
+def _skip_newer_shots(db: sa.Connection, scope: Scope) -> None:
     """Skip the shots that another scan has seen since this listing began."""
-    newer = sa.select(Shot.name).where(Shot.source == scope.source, _overtaken(scope))
+    newer = sa.select(Shot.name).where(Shot.source == scope.source, _seen_since(scope))
     for table in (CHANGES, LISTING):
         db.execute(sa.delete(table).where(table.c.shot_name.in_(newer)))
 
 
-def _overtaken(scope: Scope) -> sa.ColumnElement[bool]:
+def _seen_since(scope: Scope) -> sa.ColumnElement[bool]:
     return sa.or_(Shot.sequence > scope.sequence, Shot.changed_at > scope.began_at).is_(True)
 
 
@@ -257,7 +257,7 @@ def _stop_waiting(db: sa.Connection, scope: Scope, exact: bool) -> None:
     if scope.folders is not None and not exact:
         return
     changed = sa.exists().where(CHANGES.c.shot_name == Shot.name)
-    which = [Shot.source == scope.source, Shot.waiting.is_not(None), ~changed, ~_overtaken(scope)]
+    which = [Shot.source == scope.source, Shot.waiting.is_not(None), ~changed, ~_seen_since(scope)]
     if scope.campaigns is not None:
         which.append(Shot.campaign.in_(list(scope.campaigns)))
     if scope.folders is not None:

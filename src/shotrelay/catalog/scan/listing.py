@@ -55,8 +55,8 @@ What is `held` waits for a person, and is `standing` if an earlier scan held it 
 if it is acknowledged, or can't change without something that is.
 """
 CHANGED_KEY = sa.func.coalesce(CHANGES.c.key, CHANGES.c.old_key)
-DOUBTS = sa.Table(
-    "doubts",
+TO_REHASH = sa.Table(
+    "to_rehash",
     _temporary,
     sa.Column("old_id", sa.BigInteger, index=True),
     *(sa.Column("token", sa.Text), sa.Column("blake3", sa.LargeBinary)),

@@ -22,14 +22,14 @@ LOOK_AGAIN = timedelta(minutes=1)
 UP = sa.and_(Node.fault.is_(None), Node.spool_bytes > 0)
 
 
-def _lately(moment: sa.SQLColumnExpression[object], span: timedelta) -> sa.ColumnElement[bool]:
+def _recent(moment: sa.SQLColumnExpression[object], span: timedelta) -> sa.ColumnElement[bool]:
     """Whether the moment is within `span`, and no run has begun since. A new run retries all."""
     new_run = sa.exists().where(Plan.created_at > moment, Plan.work != Work.LIVE)
     return sa.func.coalesce(sa.and_(moment > sa.func.now() - span, ~new_run), False)
 
 
-_BARRED = _lately(Node.barred_at, AVOID_BROKEN_FOR)
-_DUE = sa.and_(~UP, ~_BARRED, ~_lately(Node.checked_at, LOOK_AGAIN))
+_SUSPENDED = _recent(Node.barred_at, AVOID_BROKEN_FOR)
+_DUE = sa.and_(~UP, ~_SUSPENDED, ~_recent(Node.checked_at, LOOK_AGAIN))
 
 
 def register(db: sa.Connection, config: Config) -> None:
@@ -103,7 +103,7 @@ def record(
     lock(db, f"nodes {site}")
     look = sa.update(Node).where(Node.site == site).values(checked_at=sa.func.clock_timestamp())
     for name, size in sizes.items():
-        sound = look.where(Node.name == name, ~_BARRED)
+        sound = look.where(Node.name == name, ~_SUSPENDED)
         db.execute(sound.values(spool_bytes=size, fault=None))
     for name, fault in faults.items():
         db.execute(look.where(Node.name == name).values(fault=printable(fault)))

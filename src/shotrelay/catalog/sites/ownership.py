@@ -52,7 +52,7 @@ def record_away(
         )
 
 
-def doubt_all(db: sa.Connection, reason: str) -> None:
+def mark_all_away(db: sa.Connection, reason: str) -> None:
     db.execute(sa.update(StoredSource).values(away=reason))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from shotrelay import text
 from shotrelay.catalog.models import Evidence
 from shotrelay.catalog.reports import file_locations
-from shotrelay.catalog.reports.file_locations import Copy, Whereabouts
+from shotrelay.catalog.reports.file_locations import Copy, FileLocation
 from shotrelay.catalog.scan import accidents
 from shotrelay.catalog.sites import registry
 from shotrelay.cli import output
@@ -32,9 +32,9 @@ def locate(
                 for what, (shot, key) in asked.items()
             }
             files = list({file.key: file for some in found.values() for file in some}.values())
-            doubts = accidents.in_doubt(db, source, [file.key for file in files])
+            doubts = accidents.problems_about(db, source, [file.key for file in files])
 
-    def path(file: Whereabouts, copy: Copy) -> str:
+    def path(file: FileLocation, copy: Copy) -> str:
         return location(config.sites[copy.site], source, file.campaign, copy.volume, copy.path)
 
     if as_json:
@@ -65,7 +65,7 @@ def locate(
     return all(f.copies and f.copies.keys() >= set(f.wanted_at) for f in files)
 
 
-def _json(file: Whereabouts, paths: dict[str, str]) -> dict[str, object]:
+def _json(file: FileLocation, paths: dict[str, str]) -> dict[str, object]:
     by_size = dict.fromkeys(sorted(file.unproven), Evidence.SIZE)
     return {
         "key": text.decode(file.key),

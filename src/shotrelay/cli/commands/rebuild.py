@@ -57,7 +57,7 @@ def _store_json(store: Store) -> dict[str, object]:
 
 def _show(done: Rebuilt, count: int, lost: Sequence[Loss]) -> None:
     for entry in done.rules:
-        source, sites, selection = entry.wish
+        source, sites, selection = entry.identity
         output.show(f"Rule ({entry.state}): {selection} of {source}, at {', '.join(sites)}")
     for store in done.stores:
         files, volumes = text.count(store.files, "file"), text.count(store.volumes, "volume")

@@ -35,7 +35,7 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
             totals = coverage.read(db, sources)
             found = problems.of_sources(db, sources)
             counts = problems.count(db, problems.matching(sources))
-            excused = acknowledged_gaps.excused(db, totals)
+            explained = acknowledged_gaps.explained(db, totals)
             wanted = [name for name in sources if rules.in_force(db, name)]
             paused = sorted(pauses.paused(db))
             since = database.now(db) - _MISSES_SHOWN_FOR
@@ -48,7 +48,7 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
     if as_json:
         output.show_json(
             {
-                "coverage": [_coverage_json(row, row in excused) for row in totals],
+                "coverage": [_coverage_json(row, row in explained) for row in totals],
                 "problems": [problem.as_json() for problem in found],
                 "problem_counts": asdict(counts),
                 "shots": [_delay_json(delay) for delay in shots],
@@ -61,7 +61,7 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
             }
         )
     else:
-        _show_coverage(totals, excused)
+        _show_coverage(totals, explained)
         for name, time in scans.items():
             when = (
                 f"last scanned {time.astimezone():%Y-%m-%d %H:%M %Z}" if time else "never scanned"
@@ -77,10 +77,10 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
             output.show(f"Paused: {', '.join(paused)}", style="yellow")
         show_problems(found, counts.total)
     scanned = all(scans[name] or config.sources[name].live for name in wanted)
-    return scanned and all(row.complete or row in excused for row in totals) and not counts.open
+    return scanned and all(row.complete or row in explained for row in totals) and not counts.open
 
 
-def _coverage_json(row: Totals, excused: bool) -> dict[str, object]:
+def _coverage_json(row: Totals, explained: bool) -> dict[str, object]:
     return {
         "source": row.source,
         "campaign": row.campaign or None,
@@ -89,18 +89,18 @@ def _coverage_json(row: Totals, excused: bool) -> dict[str, object]:
         "verified_files": row.verified_files,
         "wanted_bytes": row.wanted_bytes,
         "verified_bytes": row.verified_bytes,
-        "acknowledged": excused,
+        "acknowledged": explained,
     }
 
 
-def _show_coverage(totals: Sequence[Totals], excused: Collection[Totals]) -> None:
+def _show_coverage(totals: Sequence[Totals], explained: Collection[Totals]) -> None:
     rows = [
         (
             *(row.source, row.campaign or "-", row.site),
             f"{row.verified_files:,} of {row.wanted_files:,}",
             f"{text.size(row.verified_bytes)} of {text.size(row.wanted_bytes)}",
             "incomplete, acknowledged"
-            if row in excused
+            if row in explained
             else "complete"
             if row.complete
             else "INCOMPLETE",

@@ -8,7 +8,7 @@ import shlex
 from urllib.parse import quote
 
 from shotrelay.agent.node import Run
-from shotrelay.engines.presets.invocation import STALL_SECONDS, Command, Errand, Fault
+from shotrelay.engines.presets.invocation import STALL_SECONDS, Command, ImageCopy, KnownError
 from shotrelay.engines.presets.login import login
 from shotrelay.errors import TemporaryError
 
@@ -37,25 +37,23 @@ until said=$("$@" 2>&1); do
 done"""
 
 
-def gridftp(errand: Errand) -> Command:
-    ends = errand.ends
-    errand.need(ends.dialler, "globus-gass-copy-progs", "globus-url-copy")
+def gridftp(copy: ImageCopy) -> Command:
+    ends = copy.ends
+    copy.need(ends.dialler, "globus-gass-copy-progs", "globus-url-copy")
     # Quoting also keeps wildcards from being expanded.
-    source, target = (
-        quote(path, errors="surrogateescape") for path in (errand.source, errand.target)
-    )
-    if errand.is_local:
+    source, target = (quote(path, errors="surrogateescape") for path in (copy.source, copy.target))
+    if copy.is_local:
         return Command(["globus-url-copy", f"file://{source}", f"file://{target}"])
 
-    ssh = login(errand)
-    server = ["env", f"X509_CERT_DIR={_NO_AUTHORITIES}", *_server(errand, ssh.user)]
+    ssh = login(copy)
+    server = ["env", f"X509_CERT_DIR={_NO_AUTHORITIES}", *_server(copy, ssh.user)]
     env = {"X509_CERT_DIR": _NO_AUTHORITIES}
     site = ends.receiver.site
     ports = f"{site.port},{site.port}" if site.port else None
     remote = f"sshftp://{ssh.url_host}:{ssh.port}"
     if ends.receiver_dials:
         urls = [remote + source, f"file://{target}"]
-        env["GLOBUS_HOSTNAME"] = _receiver_address(errand)
+        env["GLOBUS_HOSTNAME"] = _receiver_address(copy)
         env |= {"GLOBUS_TCP_PORT_RANGE": ports} if ports else {}
     else:
         urls = [f"file://{source}", remote + target]
@@ -78,53 +76,53 @@ def gridftp(errand: Errand) -> Command:
         env,
         ssh.files,
         ssh.script + _ONCE_THE_PORT_IS_FREE,
-        faults=(*ssh.faults, *_faults(errand)),
+        known_errors=(*ssh.known_errors, *_known_errors(copy)),
     )
 
 
-def _server(errand: Errand, user: str) -> list[str]:
-    program = errand.need(
-        errand.ends.listener, "globus-gridftp-server-progs", _SERVER, f"/usr/sbin/{_SERVER}"
+def _server(copy: ImageCopy, user: str) -> list[str]:
+    program = copy.need(
+        copy.ends.listener, "globus-gridftp-server-progs", _SERVER, f"/usr/sbin/{_SERVER}"
     )
     argv = [program, "-ssh", "-disable-usage-stats"]
     # The server treats the SSH user as anonymous, and needs extra flags if that user is root.
     return [*argv, "-allow-root", "-anonymous-user", user] if user == "root" else argv
 
 
-def _receiver_address(errand: Errand) -> str:
-    sender, receiver = errand.ends.sender, errand.ends.receiver
+def _receiver_address(copy: ImageCopy) -> str:
+    sender, receiver = copy.ends.sender, copy.ends.receiver
     if receiver.ssh or receiver.site.address:
         return receiver.address
     # This machine has been given no address, but the sender knows where our login came from.
-    seen = Run(sender.site.spool, ["printenv", "SSH_CLIENT"]).call(sender.agent, errand.cancel)
+    seen = Run(sender.site.spool, ["printenv", "SSH_CLIENT"]).call(sender.agent, copy.cancel)
     return seen.output.partition(" ")[0] or receiver.address
 
 
-def _faults(errand: Errand) -> list[Fault]:
-    sender, receiver = errand.ends.sender.name, errand.ends.receiver.name
+def _known_errors(copy: ImageCopy) -> list[KnownError]:
+    sender, receiver = copy.ends.sender.name, copy.ends.receiver.name
     return [
-        Fault(
+        KnownError(
             _PORT_TAKEN,
             f"make sure that no other link or program uses sites.{receiver}.port, "
             f"or remove that key",
             TemporaryError,
         ),
-        Fault(
+        KnownError(
             "not yet valid|not valid yet",
             f"set the clocks at {sender} and {receiver} to the same time",
             TemporaryError,
         ),
-        Fault(
+        KnownError(
             # A transfer that stalls is "aborted".
             "Unable to connect|Connection refused|timed out|No route|unreachable|was aborted",
             f"check that {sender} can reach sites.{receiver}.address and sites.{receiver}.port",
             TemporaryError,
         ),
-        Fault(
+        KnownError(
             "globus_url_parse",
-            f"set sites.{errand.ends.listener.name}.address to an IPv4 address or a name with no _",
+            f"set sites.{copy.ends.listener.name}.address to an IPv4 address or a name with no _",
         ),
-        Fault(
+        KnownError(
             "Login incorrect|support the DCSC|SSH client script not installed",
             "install the Grid Community Toolkit's GridFTP at both ends, with its default settings",
         ),

@@ -23,7 +23,7 @@ def is_plain_path(path: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Errand:
+class ImageCopy:
     """One image to copy, from a path at the sender to a path at the receiver."""
 
     ends: Ends
@@ -54,11 +54,11 @@ class Errand:
 
 
 @dataclass(frozen=True)
-class Fault:
+class KnownError:
     """A failure that is recognised by a line of the tool's output."""
 
     pattern: str
-    mend: str
+    fix: str
     kind: type[ShotrelayError] = ShotrelayError
 
 
@@ -72,7 +72,7 @@ class Command:
     """If there is one, sh runs it in that directory, with argv as its arguments."""
     resumes: bool = False
     """The tool writes the part in order, and can resume from its end."""
-    faults: Sequence[Fault] = ()
+    known_errors: Sequence[KnownError] = ()
 
     def run(self, spool: str, lock: str) -> Run:
         argv = self.argv
@@ -84,11 +84,11 @@ class Command:
         """The error for a failed run. A failure that isn't recognised counts as temporary."""
         ended = f"{site}: {PurePosixPath(self.argv[0]).name} ended with status {status}"
         lines = [line.strip() for line in output.splitlines() if line.strip()]
-        for fault in self.faults:
+        for known in self.known_errors:
             for line in lines:
-                if re.search(fault.pattern, line, re.IGNORECASE):
-                    return fault.kind(
-                        f"{ended} ({printable(line)}): {fault.mend}", Code.ENGINE_FAILED
+                if re.search(known.pattern, line, re.IGNORECASE):
+                    return known.kind(
+                        f"{ended} ({printable(line)}): {known.fix}", Code.ENGINE_FAILED
                     )
         said = printable("; ".join(lines[-3:])) or "it gave no reason"
         return TemporaryError(

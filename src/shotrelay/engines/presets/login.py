@@ -6,7 +6,12 @@ from dataclasses import dataclass
 
 from shotrelay.agent.node import Inspect
 from shotrelay.codes import Code
-from shotrelay.engines.presets.invocation import CONNECT_SECONDS, STALL_SECONDS, Errand, Fault
+from shotrelay.engines.presets.invocation import (
+    CONNECT_SECONDS,
+    STALL_SECONDS,
+    ImageCopy,
+    KnownError,
+)
 from shotrelay.errors import ShotrelayError, TemporaryError
 
 _USUAL_KEYS = ("~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa")
@@ -35,24 +40,24 @@ class Login:
     known_hosts: str
     files: dict[str, str]
     script: str
-    faults: list[Fault]
+    known_errors: list[KnownError]
 
     @property
     def url_host(self) -> str:
         return f"[{self.host}]" if ":" in self.host else self.host
 
 
-def login(errand: Errand, *, reads_config: bool = True) -> Login:
+def login(copy: ImageCopy, *, reads_config: bool = True) -> Login:
     """Build the login. Turn `reads_config` off for a tool with its own SSH client."""
-    dialler, listener = errand.ends.dialler, errand.ends.listener
-    errand.need(dialler, "openssh-client", "ssh")
+    dialler, listener = copy.ends.dialler, copy.ends.listener
+    copy.need(dialler, "openssh-client", "ssh")
     peer, host = listener.ssh, listener.address.lower()
     user, port = (peer.user, peer.port) if peer else (getpass.getuser(), 22)
     options, files, known_hosts = [*_OPTIONS, "-l", user], {}, "~/.ssh/known_hosts"
 
     links: dict[str, str] = {}
     keys = []
-    for number, path in enumerate(_keys(errand)):
+    for number, path in enumerate(_keys(copy)):
         keys.append(key := f"key{number}")
         links |= {key: path, f"{key}-cert.pub": f"{path}-cert.pub"}
         options += ["-i", key]
@@ -73,19 +78,19 @@ def login(errand: Errand, *, reads_config: bool = True) -> Login:
         options += ["-p", str(port), f"-oHostKeyAlias={alias}"]
         options += [f"-oUserKnownHostsFile={known_hosts}", "-oGlobalKnownHostsFile=/dev/null"]
     script = "".join(f"ln -s -- {shlex.quote(path)} {name}\n" for name, path in links.items())
-    return Login(host, port, options, user, keys, known_hosts, files, script, _faults(errand))
+    return Login(host, port, options, user, keys, known_hosts, files, script, _known_errors(copy))
 
 
-def _keys(errand: Errand) -> list[str]:
+def _keys(copy: ImageCopy) -> list[str]:
     """The private keys at the end that runs the tool."""
-    ends = errand.ends
+    ends = copy.ends
     own = ends.link.identity_file
     theirs = ends.listener.ssh.identity_files if ends.listener.ssh else ()
     # A relative name is in the home directory, where the agent starts.
     named = [
         key if key.startswith(("/", "~/")) else f"~/{key}" for key in ([own] if own else theirs)
     ]
-    found = Inspect([*named, *_USUAL_KEYS]).call(ends.dialler.agent, errand.cancel).paths
+    found = Inspect([*named, *_USUAL_KEYS]).call(ends.dialler.agent, copy.cancel).paths
     for keys in (found[: len(named)], [] if own else found[len(named) :]):
         if readable := [key.path for key in keys if key.readable]:
             return readable
@@ -98,33 +103,33 @@ def _keys(errand: Errand) -> list[str]:
     return []
 
 
-def _faults(errand: Errand) -> list[Fault]:
-    ends = errand.ends
+def _known_errors(copy: ImageCopy) -> list[KnownError]:
+    ends = copy.ends
     dialler, listener = ends.dialler.name, ends.listener.name
     return [
-        Fault(
+        KnownError(
             r"Permission denied \(|unable to authenticate|Too many authentication failures"
             "|(parse|read) private key|ssh-agent",
             f"set identity_file of the link {ends.link.name} to a key at {dialler} that has no "
             f"passphrase, and add its public key to authorized_keys at {listener}",
         ),
-        Fault(
+        KnownError(
             "Host key verification failed|knownhosts:",
             f"check that sites.{listener}.address leads from {dialler} to {listener}"
             if ends.listener.ssh
             else f"add this machine's host key to ~/.ssh/known_hosts at {dialler}",
         ),
-        Fault(
+        KnownError(
             "ssh: (connect to host|Could not resolve)|dial tcp",
             f"check sites.{listener}.address, and that {dialler} can reach it over SSH",
             TemporaryError,
         ),
-        Fault(
+        KnownError(
             "No space left|quota exceeded",
             f"free space in the spool at {ends.receiver.name}",
             TemporaryError,
         ),
-        Fault(
+        KnownError(
             "Permission denied|Read-only file system",
             f"let the account that logs in from {dialler} use the spool at {listener}",
         ),

@@ -6,8 +6,8 @@ from shotrelay.engines.presets.invocation import (
     CONNECT_SECONDS,
     STALL_SECONDS,
     Command,
-    Errand,
-    Fault,
+    ImageCopy,
+    KnownError,
 )
 from shotrelay.engines.presets.login import login
 
@@ -31,14 +31,14 @@ _SETTINGS = {
 }
 
 
-def rclone(errand: Errand) -> Command:
-    ends, source, target = errand.ends, errand.source, errand.target
-    errand.need(ends.dialler, "rclone", "rclone")
-    argv = ["rclone", "copyto", "--no-check-dest", f"--bwlimit={errand.rate_kib}k", "--"]
-    if errand.is_local:
+def rclone(copy: ImageCopy) -> Command:
+    ends, source, target = copy.ends, copy.source, copy.target
+    copy.need(ends.dialler, "rclone", "rclone")
+    argv = ["rclone", "copyto", "--no-check-dest", f"--bwlimit={copy.rate_kib}k", "--"]
+    if copy.is_local:
         return Command([*argv, source, target], _environment(_SETTINGS))
 
-    ssh = login(errand, reads_config=False)
+    ssh = login(copy, reads_config=False)
     remote = {
         "sftp_host": ssh.url_host,
         "sftp_port": ssh.port,
@@ -50,13 +50,13 @@ def rclone(errand: Errand) -> Command:
     # rclone may ask for another kind of host key than the pinned one, and then refuses it.
     # So OpenSSH logs in first, and adds the other keys that the pinned host proves to be its own.
     learn = ["ssh", *ssh.options, "-oUpdateHostKeys=yes", "-s", "--", ssh.host, "sftp"]
-    no_sftp = Fault("subsystem request failed", f"turn on sshd's SFTP at {ends.listener.name}")
+    no_sftp = KnownError("subsystem request failed", f"turn on sshd's SFTP at {ends.listener.name}")
     return Command(
         [*argv, *paths],
         _environment(_SETTINGS | remote),
         ssh.files,
         f'{ssh.script}{shlex.join(learn)}\nexec "$@"',
-        faults=(*ssh.faults, no_sftp),
+        known_errors=(*ssh.known_errors, no_sftp),
     )
 
 
