@@ -16,6 +16,10 @@ def below(key: Key, folder: Key) -> sa.ColumnElement[bool]:
     return sa.and_(key >= folder, key < end)
 
 
+def is_folder(name: Key) -> sa.ColumnElement[bool]:
+    return sa.func.substr(name, sa.func.length(name)) == b"/"
+
+
 def below_any(key: Key, folders: Iterable[bytes]) -> sa.ColumnElement[bool]:
     return sa.or_(sa.false(), *(sa.and_(key >= f, key < f[:-1] + b"0") for f in folders))
 

@@ -33,7 +33,7 @@ def _slot_path(node: Node, volume: str, cancel: Cancel) -> PurePosixPath:
     first, *rest = PurePosixPath(node.site.spool).parts
     if first == "~":
         first = Inspect(["~"]).call(node.agent, cancel).paths[0].path
-        if not (is_plain_path(first)):
+        if not is_plain_path(first):
             raise ShotrelayError(
                 f"{node.title}: the home directory's path has unusual characters: "
                 f"write sites.{node.name}.spool without ~",

@@ -13,7 +13,6 @@ import botocore.config
 import botocore.exceptions as boto_errors
 import botocore.parsers
 import tenacity
-from botocore.credentials import ReadOnlyCredentials
 
 from shotrelay.agent.client import Credentials
 from shotrelay.cancel import Cancel
@@ -211,11 +210,21 @@ class Bucket:
 
     def s5cmd_access(self) -> tuple[list[str], dict[str, str]]:
         """The flags and environment with which s5cmd sees what the scan saw."""
-        flags, env = _s5cmd_server(self._client, self._source.endpoint_url, self._source.region)
+        meta, region = self._client.meta, self._source.region
+        flags, env = [], {"AWS_EC2_METADATA_DISABLED": "true"}
+        if self._source.endpoint_url or not meta.endpoint_url.endswith(".amazonaws.com"):
+            flags, region = ["--endpoint-url", meta.endpoint_url], _region(meta)
+        if region:
+            env["AWS_REGION"] = region
         if self._source.anonymous:
             return [*flags, "--no-sign-request"], env
         with self._explained():
-            return flags, env | _s5cmd_credentials(self._session)
+            keys = _credentials(self._session)
+        return flags, env | {
+            "AWS_ACCESS_KEY_ID": keys.key or "",
+            "AWS_SECRET_ACCESS_KEY": keys.secret or "",
+            "AWS_SESSION_TOKEN": keys.token or "",
+        }
 
     def _pages(
         self, prefix: str, cancel: Cancel, answered: threading.Event | None = None, **options: Any
@@ -323,12 +332,11 @@ def store_access(site: Site, login: AwsLogin | None) -> tuple[str, str, Credenti
         session = login.session if login else boto3.Session()
         # It sends nothing. It only resolves the endpoint and the region, as any AWS tool would.
         found = session.client("s3", region_name=site.store_region, endpoint_url=endpoint).meta
-        url, region = found.endpoint_url, found.region_name.replace("aws-global", "us-east-1")
+        url, region = found.endpoint_url, _region(found)
         if url in ("https://s3.amazonaws.com", _AWS.format(region=region)):
             # The agent fills it in, once AWS has told it where the bucket is.
             url = _AWS
-        keys = _credentials(session)
-        return url, region, Credentials(keys.access_key, keys.secret_key, keys.token)
+        return url, region, _credentials(session)
     except boto_errors.NoCredentialsError:
         raise ShotrelayError(
             f"{site.store}: there are no AWS credentials: set the AWS_* variables, "
@@ -349,30 +357,15 @@ def store_access(site: Site, login: AwsLogin | None) -> tuple[str, str, Credenti
         ) from None
 
 
-def _s5cmd_server(
-    client: Any, endpoint_url: str | None, region: str | None
-) -> tuple[list[str], dict[str, str]]:
-    env = {"AWS_EC2_METADATA_DISABLED": "true"}
-    endpoint = client.meta.endpoint_url
-    if endpoint_url or not endpoint.endswith(".amazonaws.com"):
-        env["AWS_REGION"] = client.meta.region_name.replace("aws-global", "us-east-1")
-        return ["--endpoint-url", endpoint], env
-    return [], env | ({"AWS_REGION": region} if region else {})
+def _region(meta: Any) -> str:
+    return str(meta.region_name).replace("aws-global", "us-east-1")
 
 
-def _credentials(session: boto3.Session) -> ReadOnlyCredentials:
+def _credentials(session: boto3.Session) -> Credentials:
     if (credentials := session.get_credentials()) is None:
         raise boto_errors.NoCredentialsError
-    return credentials.get_frozen_credentials()
-
-
-def _s5cmd_credentials(session: boto3.Session) -> dict[str, str]:
-    frozen = _credentials(session)
-    return {
-        "AWS_ACCESS_KEY_ID": frozen.access_key or "",
-        "AWS_SECRET_ACCESS_KEY": frozen.secret_key or "",
-        "AWS_SESSION_TOKEN": frozen.token or "",
-    }
+    keys = credentials.get_frozen_credentials()
+    return Credentials(keys.access_key, keys.secret_key, keys.token)
 
 
 def _has_large_folders(first: Any, prefix: str) -> bool:
@@ -387,8 +380,7 @@ def _has_large_folders(first: Any, prefix: str) -> bool:
 
 def _head(found: Any) -> Head:
     mtime_ns = nanoseconds(found.get("LastModified"))
-    its_token = token(found.get("ETag", ""), mtime_ns)
-    return Head(its_token, mtime_ns)
+    return Head(token(found.get("ETag", ""), mtime_ns), mtime_ns)
 
 
 @contextmanager

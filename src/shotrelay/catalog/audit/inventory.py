@@ -32,6 +32,7 @@ from shotrelay.catalog.models import (
     Volume,
 )
 from shotrelay.catalog.models.audit import Finding, Flaw, Reading
+from shotrelay.catalog.prefixes import is_folder
 
 UNKNOWN = (
     "the catalog doesn't know this file: remove it or, if it is a "
@@ -356,8 +357,7 @@ class Inventory:
     def shots(self, source: str) -> Iterator[list[Shown]]:
         """The shots that should have a record in the store: those with a folder of their own."""
         query = sa.select(Shot.name, Shot.number, ShotCopy.sequence).join_from(Shot, ShotCopy)
-        query = query.where(Shot.source == source, ShotCopy.site == self.site)
-        query = query.where(sa.func.substr(Shot.name, sa.func.length(Shot.name)) == b"/")
+        query = query.where(Shot.source == source, ShotCopy.site == self.site, is_folder(Shot.name))
         query, last = query.order_by(Shot.name).limit(1000), b""
         while page := records(self.db, Shown, query.where(Shot.name > last)):
             self.db.commit()

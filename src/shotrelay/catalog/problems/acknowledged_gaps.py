@@ -10,7 +10,7 @@ from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Member, Problem, Replica, Revision, Shot, State, Step, Volume
 from shotrelay.catalog.models.audit import DAMAGE, Finding
 from shotrelay.catalog.plan import rules
-from shotrelay.catalog.prefixes import below
+from shotrelay.catalog.prefixes import below, is_folder
 from shotrelay.catalog.problems import problems, unproven
 from shotrelay.catalog.totals.coverage import Totals
 from shotrelay.codes import Code
@@ -72,8 +72,7 @@ def _bad_files(row: Totals, keys: sa.CTE) -> sa.CTE:
 
 def _their_shots(row: Totals, keys: sa.CTE, bad: sa.CTE) -> sa.Select[int]:
     """The other files of those shots. A shot's folder appears as a unit, so they wait too."""
-    is_folder = Shot.name.op("LIKE", is_comparison=True)(b"%/")
-    folders = sa.select(Shot.name).where(Shot.source == row.source, is_folder)
+    folders = sa.select(Shot.name).where(Shot.source == row.source, is_folder(Shot.name))
     held_back = sa.union(
         folders.where(Shot.name.in_(sa.select(keys))),
         folders.where(Shot.number == bad.c.shot, below(bad.c.key, Shot.name)),

@@ -32,7 +32,7 @@ from shotrelay.catalog.models import (
     Work,
 )
 from shotrelay.catalog.plan import plans
-from shotrelay.catalog.prefixes import below
+from shotrelay.catalog.prefixes import below, is_folder
 from shotrelay.catalog.scan import listing
 from shotrelay.catalog.sites import ownership
 from shotrelay.catalog.totals import coverage
@@ -123,6 +123,7 @@ _listed = sa.Table(
     postgresql_on_commit="DROP",
 )
 _SETTLED = holdings.VERIFIED | Replica.finished_at.is_(None)
+_WAS_READ = sa.exists().where(Member.revision_id == Revision.id, Member.blake3.is_not(None))
 
 
 def record_store(db: sa.Connection, site: str, store_id: str) -> None:
@@ -174,14 +175,13 @@ def take_in(db: sa.Connection, receipt: Receipt) -> Tally | None:
 
 def forget_shots(db: sa.Connection, source: str) -> None:
     """Forget the source's shots, which may be newer in a store. The next scan renumbers them."""
-    folders = (Shot.source == source, sa.func.substr(Shot.name, sa.func.length(Shot.name)) == b"/")
+    folders = (Shot.source == source, is_folder(Shot.name))
     # What a refused sync has scanned may have a lower sequence than its folder's record.
-    was_read = sa.exists().where(Member.revision_id == Revision.id, Member.blake3.is_not(None))
     unsent = (
         Revision.source == source,
         Revision.current,
         below(Revision.key, Shot.name),
-        ~was_read,
+        ~_WAS_READ,
     )
     later = (
         sa.update(Revision).where(*folders, *unsent).values(sequence=ownership.advance(db, source))
@@ -211,9 +211,8 @@ def _match_revisions(db: sa.Connection, receipt: Receipt) -> None:
     alike = sa.and_(Revision.token == new.token, Revision.size == new.size)
     # A scan that didn't know this revision couldn't hold a suspicious change of it back.
     # The next one finds the change again.
-    was_read = sa.exists().where(Member.revision_id == Revision.id, Member.blake3.is_not(None))
     same_look = (Revision.size == new.size) & (Revision.mtime_ns == new.mtime_ns)
-    newer |= ~alike & (same_look | (Revision.size == 0)) & ~was_read.correlate(Revision)
+    newer |= ~alike & (same_look | (Revision.size == 0)) & ~_WAS_READ.correlate(Revision)
     # Otherwise this store would refuse a later delivery of it as late.
     db.execute(sa.update(Revision).where(paired, alike, newer).values(sequence=new.sequence))
     replaced = sa.select(Revision.id).where(paired, newer)

@@ -1,4 +1,4 @@
-"""How fast each step has lately been at each site."""
+"""How fast each step has recently been at each site."""
 
 from datetime import timedelta
 

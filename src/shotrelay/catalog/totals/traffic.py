@@ -186,7 +186,7 @@ def history(db: sa.Connection, sender: str, receiver: str, span: timedelta) -> l
 
 
 def links(db: sa.Connection) -> list[LinkState]:
-    """The configured links, and then those that have lately been used backwards."""
+    """The configured links, and then those that were recently used backwards."""
     end, work = _reported_until(db), _work(db)
     configured = {(link.sender, link.receiver): link for link in settings.links(db)}
     lately = sa.select(LinkSample.sender, LinkSample.receiver).distinct()
