@@ -65,7 +65,7 @@ def _requested(ctx: Context, source: str, task: TaskContext) -> Rule:
         parts = {name: typed.get(name) or None for name in ("campaigns", "shots", "diagnostics")}
         to, priority = typed.get("to") or [], typed.get("priority", rules.USUAL_PRIORITY)
         sites = [to] if isinstance(to, str) else to
-        return backfill.wish(ctx.config, source, sites, **parts, priority=priority)
+        return backfill.make_rule(ctx.config, source, sites, **parts, priority=priority)
     # Airflow may give one run several events. The other rules get a new event later.
     rule_id = min(waiting)
     with ctx.catalog.transaction() as db:

@@ -97,7 +97,7 @@ def _scan(pages: Any, ctx: Context) -> int:
 
 
 def _plan(ctx: Context) -> int:
-    rule = backfill.wish(ctx.config, "lhd", ["nii"], LARGEST)
+    rule = backfill.make_rule(ctx.config, "lhd", ["nii"], LARGEST)
     backfill.check_matches(ctx, rule)
     plan_id = plan(ctx, "lhd", backfill.add(ctx, rule, attended=True), approved=True)
     with ctx.catalog.transaction() as db:

@@ -71,7 +71,7 @@ def test_the_arguments_have_the_same_fields(agent, name):
 
     for shape, path, wrap in records_in(inspect.type_info(OPERATIONS[name])):
         ours = {one.encode_name for one in shape.fields}
-        if shape.cls in (Entry, audit.Fates):
+        if shape.cls in (Entry, audit.FileOutcomes):
             # serde lists no fields for these, but minds a wrong type only in one that it knows.
             for field in ours:
                 assert "invalid type" in refusal(wrap({field: 1.5})), (path, field)
@@ -159,7 +159,7 @@ def test_the_results_and_events_have_the_same_fields(agent, tmp_path):
     call(audit.AuditShots(ours, "src", [audit.Shown(b"7/", 7, 1)]))
     closed = audit.FileMode(b"7/a", 1, 4, entries[0].mtime_ns, 0o600, True)
     call(audit.AuditModes(ours, "src", "look", [("v", None, 0o600)], [], [closed], []))
-    fates = audit.Fates([], [], [], [])
+    fates = audit.FileOutcomes([], [], [], [])
     call(audit.AuditReceipt(ours, "src", "url", None, "v", manifest, entries, fates))
     call(audit.AuditAlone(ours, b3sum=True))
     (top / "src/7/a").write_bytes(b"rot!")

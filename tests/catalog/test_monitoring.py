@@ -9,7 +9,7 @@ from shotrelay.agent.engine import Sending
 from shotrelay.catalog.reports import progress
 from shotrelay.catalog.sites import settings, space
 from shotrelay.catalog.totals import traffic
-from shotrelay.engines.native import _remark
+from shotrelay.engines.native import _status
 from shotrelay.steps.deliver.record_traffic import Meter
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
@@ -119,7 +119,7 @@ def test_the_meter_leaves_out_what_was_resumed_and_hears_the_engines_bottleneck(
     event = Sending(0, 0, rate_bps=1, connections=4, rtt_ms=2, bottleneck="receiver disk")
     meter.progress(0, None)
     meter.progress(10**9, None)
-    meter.progress(10**9 + 500, _remark(event, "link").bottleneck)
+    meter.progress(10**9 + 500, _status(event, "link").bottleneck)
 
     assert (meter.moved, meter.bottleneck) == (500, "receiver disk")
 

@@ -77,13 +77,13 @@ def ctx(world, s3, monkeypatch):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_catalog_follows_the_bucket(world, ctx, monkeypatch, seed):
     chance, bucket, expected, revisions = random.Random(seed), {b"z": (1, "a")}, {}, 0
-    judge, verdicts = listing_pages.Judge.__call__, Counter()
+    judge, verdicts = listing_pages.PageComparer.__call__, Counter()
 
     def counted(*args):
         verdicts.update(found := judge(*args))
         return found
 
-    monkeypatch.setattr(listing_pages.Judge, "__call__", counted)
+    monkeypatch.setattr(listing_pages.PageComparer, "__call__", counted)
     history = {}
     for night in range(15):
         for key in chance.sample(KEYS, chance.choice([0, 2, 6]) if night else 35):

@@ -22,7 +22,7 @@ def test_running_subtotals_equal_a_fresh_count(world):
     tables = ("coverage", "diagnostic_total", "shot_total", "rule_coverage", "backlog")
     with world.context() as ctx:
         scan(ctx, "lhd")
-        wish = backfill.wish(ctx.config, "lhd", ["here"], shots="100-102", diagnostics="FIR*")
+        wish = backfill.make_rule(ctx.config, "lhd", ["here"], shots="100-102", diagnostics="FIR*")
         backfill.add(ctx, wish, approved=True)
         plan(ctx, "lhd")
         for replica in admitted(ctx):
@@ -100,7 +100,7 @@ def test_a_backfill_shows_its_progress_and_finish_time_and_is_no_lag(world):
     world.site("here")
     world.directory("here", [], shots(range(100, 106)), volume_size="5kB")
     with world.context() as ctx:
-        rule = backfill.add(ctx, backfill.wish(ctx.config, "lhd", ["here"], shots="100-103"))
+        rule = backfill.add(ctx, backfill.make_rule(ctx.config, "lhd", ["here"], shots="100-103"))
         scan(ctx, "lhd", rule.selection)
         plan(ctx, "lhd", rule)
         (fresh,) = ask(world, progress.backfills)

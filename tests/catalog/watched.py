@@ -19,7 +19,9 @@ def fill(world):
     world.directory("tokyo", ["rec", "nii"], files)
     outcome = world.json("sync", status=1)
     with world.context() as ctx:
-        backfill.add(ctx, backfill.wish(ctx.config, "lhd", ["rec"], shots="101"), approved=True)
+        backfill.add(
+            ctx, backfill.make_rule(ctx.config, "lhd", ["rec"], shots="101"), approved=True
+        )
         ((damaged,),) = world.sql(
             "SELECT id FROM revision WHERE shot = 100 AND diagnostic = 'FIR1'"
         )

@@ -234,7 +234,9 @@ def test_a_backfill_leaves_the_spool_to_waiting_nightly_work(world):
     files = shots(range(9), 100_000, "2003_7th") | shots([50], 600_000, diagnostics=["FIR1"])
     world.directory("here", ["here"], files, campaigns=26)
     with world.context() as ctx:
-        rule = backfill.add(ctx, backfill.wish(ctx.config, "lhd", ["here"], "7"), approved=True)
+        rule = backfill.add(
+            ctx, backfill.make_rule(ctx.config, "lhd", ["here"], "7"), approved=True
+        )
         scan(ctx, "lhd")
         slow, _ = plan(ctx, "lhd", rule), plan(ctx, "lhd")
         with ctx.catalog.transaction() as db:

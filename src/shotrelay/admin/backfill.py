@@ -16,7 +16,7 @@ from shotrelay.steps.deliver.release import release_unneeded
 from shotrelay.steps.plan.copy_rules import keep_rules_current
 
 
-def wish(
+def make_rule(
     config: Config,
     source: str,
     to: Iterable[str],

@@ -132,7 +132,7 @@ class AuditModes(Operation[OpenPaths, Progress]):
     folders: Sequence[tuple[Key, int]]
 
 
-class Fates(Record):
+class FileOutcomes(Record):
     failed: Sequence[int]
     late: Sequence[int]
     hidden: Sequence[int]
@@ -147,7 +147,7 @@ class AuditReceipt(Operation[Done, Progress]):
     volume: str
     manifest_hash: str | None
     files: Sequence[Revision]
-    fates: Fates
+    fates: FileOutcomes
 
 
 class Finding(Record):

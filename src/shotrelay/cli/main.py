@@ -148,11 +148,11 @@ def backfill(
     json: Json = False,
 ) -> None:
     """Copy part of a source to some sites, and add a rule that keeps it there."""
-    from shotrelay.admin.backfill import wish
+    from shotrelay.admin.backfill import make_rule
     from shotrelay.cli.commands import backfill
 
     settings = load_config(cli)
-    rule = wish(settings, source, to, joined(campaigns), shots, joined(diagnostics), priority)
+    rule = make_rule(settings, source, to, joined(campaigns), shots, joined(diagnostics), priority)
     if dry_run:
         finish(backfill.dry_run(settings, rule, as_json=json))
     finish(

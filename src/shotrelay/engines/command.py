@@ -13,7 +13,7 @@ from shotrelay.agent.spool import Accept, Expect
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
 from shotrelay.engines import presets
-from shotrelay.engines.interface import Ends, OnProgress, Remark, Sent, TransferRequest
+from shotrelay.engines.interface import Ends, LinkStatus, OnProgress, Sent, TransferRequest
 from shotrelay.engines.partial_image import Part
 from shotrelay.engines.presets.invocation import is_plain_path
 from shotrelay.errors import DamagedError, ShotrelayError
@@ -65,7 +65,7 @@ class CommandEngine:
         if result.status:
             raise command.failure(self._ends.dialler.name, result.status, result.output)
         Accept(place, request.size, request.manifest_hash).call(receiver.agent, cancel)
-        progress(request.size, Remark())
+        progress(request.size, LinkStatus())
         return Sent(request.size - resumed, started_at, time.time(), timeline)
 
     def _image(self, request: TransferRequest, cancel: Cancel) -> str:
@@ -112,7 +112,7 @@ class CommandEngine:
                     # Progress must not go down when a file is renamed while it is counted.
                     now = min(max(arrived, part.written()), request.size)
                     timeline.append((time.time(), now - arrived))
-                    progress(arrived := now, Remark())
+                    progress(arrived := now, LinkStatus())
                     if done:
                         return call.result(), timeline
             finally:

@@ -10,7 +10,7 @@ from shotrelay.config import Link
 from shotrelay.sites import Node
 
 
-class Remark(NamedTuple):
+class LinkStatus(NamedTuple):
     """The link's state, for a progress display."""
 
     text: str = ""
@@ -20,7 +20,7 @@ class Remark(NamedTuple):
         return f"{self.text}, held back by the {self.bottleneck}" if self.bottleneck else self.text
 
 
-OnProgress = Callable[[int, Remark], None]
+OnProgress = Callable[[int, LinkStatus], None]
 """Takes the bytes that have arrived."""
 SetRate = Callable[[int, int, Cancel], object]
 """Takes a rate and its serial number. When it returns, the engine sends no faster."""
@@ -67,7 +67,7 @@ class TransferRequest:
     priority: int = 0
     in_memory: bool = False
     """The native engine can test a link without disks."""
-    patience: int = 30
+    stall_seconds: int = 30
     """Seconds without progress after which the transfer fails."""
     share: Share | None = None
     """None if the link has one pair of nodes, which may use the whole rate."""

@@ -24,7 +24,7 @@ from shotrelay.agent.engine import (
 )
 from shotrelay.cancel import Cancel, both, together
 from shotrelay.codes import Code
-from shotrelay.engines.interface import Ends, OnProgress, Remark, Sent, TransferRequest
+from shotrelay.engines.interface import Ends, LinkStatus, OnProgress, Sent, TransferRequest
 from shotrelay.errors import ShotrelayError
 from shotrelay.sites import Node, Sites
 
@@ -62,7 +62,7 @@ class NativeEngine:
             wait=tenacity.wait_random(*_OCCUPIED_PAUSE),
             sleep=cancel.sleep,
             before_sleep=lambda _: progress(
-                0, Remark("waiting for the engine of another version to end")
+                0, LinkStatus("waiting for the engine of another version to end")
             ),
             reraise=True,
         )(together, cancel, *opening)
@@ -103,7 +103,7 @@ class NativeEngine:
                 dial,
                 ends.link.encrypt,
                 paths,
-                request.patience,
+                request.stall_seconds,
                 rate,
                 serial,
             )
@@ -111,7 +111,7 @@ class NativeEngine:
         def report(event: Sending) -> None:
             if request.share:
                 request.share.report(event.rate_bps, bool(event.bottleneck))
-            progress(event.done, _remark(event, "pair of nodes" if request.share else "link"))
+            progress(event.done, _status(event, "pair of nodes" if request.share else "link"))
 
         send = EngineSend(
             ends.sender.site.spool, link(receiver, not ends.receiver_dials, *share), transfer
@@ -172,9 +172,9 @@ def idle_engines_stopped(sites: Sites) -> Iterator[None]:
         together(Cancel(), *(functools.partial(stop, node) for node in sites.opened()))
 
 
-def _remark(event: Sending, carrier: str) -> Remark:
+def _status(event: Sending, carrier: str) -> LinkStatus:
     connections = text.count(event.connections, "connection")
-    remark = f"{carrier} at {text.rate(event.rate_bps)}, {connections}"
+    line = f"{carrier} at {text.rate(event.rate_bps)}, {connections}"
     if event.rtt_ms is not None:
-        remark += f", RTT {event.rtt_ms:.0f} ms"
-    return Remark(remark, event.bottleneck)
+        line += f", RTT {event.rtt_ms:.0f} ms"
+    return LinkStatus(line, event.bottleneck)

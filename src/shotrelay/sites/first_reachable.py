@@ -30,10 +30,10 @@ def choose(openers: Sequence[Callable[[], Node]], sources: list[str]) -> Node:
                 return node
     if answers := [look.result() for look in asked if not look.exception()]:
         return min(answers, key=lambda answer: answer[0])[1]
-    raise most_hopeful(fault for look in asked if (fault := look.exception()))
+    raise site_error(fault for look in asked if (fault := look.exception()))
 
 
-def most_hopeful(faults: Iterable[Error]) -> Error:
+def site_error(faults: Iterable[Error]) -> Error:
     """The error to report for a site. A temporary one wins, since one working node is enough."""
     return max(faults, key=lambda fault: isinstance(fault, TemporaryError))
 

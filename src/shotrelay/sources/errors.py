@@ -13,7 +13,7 @@ class ObjectError(ShotrelayError):
     """One object can't be read. The rest of the bucket may be fine."""
 
 
-class BotchedError(TemporaryError):
+class BadResponseError(TemporaryError):
     """The server sent a bad response for one object. Another try may work."""
 
     code = Code.S3_UNAVAILABLE

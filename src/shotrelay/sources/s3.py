@@ -23,7 +23,7 @@ from shotrelay.errors import ShotrelayError, TemporaryError, UsageError
 from shotrelay.sites.credentials import AwsLogin
 from shotrelay.sources import checksums, parallel_listing
 from shotrelay.sources.checksums import Checksum
-from shotrelay.sources.errors import CHANGED, GONE, BotchedError, ObjectError
+from shotrelay.sources.errors import CHANGED, GONE, BadResponseError, ObjectError
 from shotrelay.sources.interface import Batch, Listed
 from shotrelay.sources.s3_pages import Object, nanoseconds, take_objects, token
 from shotrelay.text import printable
@@ -206,7 +206,7 @@ class Bucket:
                         raise ObjectError(CHANGED.reason, CHANGED.code)
                     yield data
                 if left:
-                    raise BotchedError(_CUT_SHORT)
+                    raise BadResponseError(_CUT_SHORT)
 
     def s5cmd_access(self) -> tuple[list[str], dict[str, str]]:
         """The flags and environment with which s5cmd sees what the scan saw."""
@@ -388,12 +388,12 @@ def _as_object_errors() -> Iterator[None]:
     try:
         yield
     except _BROKEN_BODY:
-        raise BotchedError(_CUT_SHORT) from None
+        raise BadResponseError(_CUT_SHORT) from None
     except boto_errors.ClientError as error:
         status, code = _status(error), _code(error)
         answer = f"S3 answers {status} {printable(code)}"
         if status >= 500:
-            raise BotchedError(answer) from None
+            raise BadResponseError(answer) from None
         if code == "NoSuchKey":
             raise ObjectError(GONE.reason, GONE.code) from None
         if code == "InvalidObjectState":

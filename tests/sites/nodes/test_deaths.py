@@ -8,7 +8,7 @@ import pytest
 
 from shotrelay.agent.client import Agent
 from shotrelay.catalog.delivery import admission
-from shotrelay.catalog.sites.nodes import bar
+from shotrelay.catalog.sites.nodes import suspend
 from shotrelay.embedded.process import free_port
 from shotrelay.steps.deliver.pack import pack
 from shotrelay.steps.plan.plan import plan
@@ -208,7 +208,7 @@ def test_a_node_is_not_barred_again_where_that_brought_nothing(world, pair):
 
         def is_barred():
             with ctx.catalog.transaction() as db:
-                bar(db, ctx.config, "rec", first.name, "its store is full", plan_id)
+                suspend(db, ctx.config, "rec", first.name, "its store is full", plan_id)
             barred = world.sql("SELECT name FROM node WHERE fault IS NOT NULL") == [(first.name,)]
             # As when its hour is over.
             world.sql("UPDATE node SET fault = NULL")

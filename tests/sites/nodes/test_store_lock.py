@@ -3,7 +3,7 @@
 import pytest
 
 from shotrelay.catalog.sites import store_locks
-from shotrelay.catalog.sites.store_locks import Ticket
+from shotrelay.catalog.sites.store_locks import LockRequest
 from shotrelay.errors import ShotrelayError, TemporaryError
 from shotrelay.steps.sites import store_lock as keeping
 from shotrelay.steps.sites.store_lock import store_locked
@@ -20,7 +20,7 @@ def ctx(world, s3):
 
 def rival_gets(ctx, subject="lhd"):
     with ctx.catalog.transaction() as db:
-        return store_locks.take(db, Ticket("rec", subject, "rival"))
+        return store_locks.take(db, LockRequest("rec", subject, "rival"))
 
 
 def test_a_lock_is_for_one_subject_and_keeps_no_transaction_open(world, ctx):

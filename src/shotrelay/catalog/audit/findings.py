@@ -145,7 +145,7 @@ def _record_problems(db: sa.Connection, audit: Audit) -> None:
     )
 
 
-def note_mended(db: sa.Connection, site: str, volume_id: int | None = None) -> None:
+def note_repaired(db: sa.Connection, site: str, volume_id: int | None = None) -> None:
     """Clear the findings that are fixed by newly verified revisions: the volume's, or any."""
     _lock_findings(db, site)
     audit = audits.latest(db, site, finished=True)
@@ -184,7 +184,7 @@ def _clear_overflow(db: sa.Connection, audit: Audit) -> None:
 
 def note_shown(db: sa.Connection, source: str, site: str, folders: Collection[bytes]) -> None:
     """Clear the findings about these shots, which have appeared at the site with new records."""
-    note_mended(db, site)
+    note_repaired(db, site)
     if (audit := audits.latest(db, site, finished=True)) and audit.receipts:
         paths = [path_of(source, folder) for folder in folders]
         _mark_fixed(db, audit, Finding.flaw == Flaw.RECEIPT, Finding.name == any_key(paths))

@@ -299,7 +299,7 @@ class Inventory:
         copy_rows(self.db, _superseded, types, ((source, *row) for row in files))
         self.db.commit()
 
-    def doubtful_kept(self, source: str) -> Iterator[list[Kept]]:
+    def kept_to_check(self, source: str) -> Iterator[list[Kept]]:
         """The kept revisions that are not listed, or that the last audit found lost."""
         self.db.execute(sa.text("ANALYZE superseded"))
         listed = sa.exists().where(_listed.c.key == Revision.key, _listed.c.size == Revision.size)
@@ -346,7 +346,7 @@ class Inventory:
             yield sa.select(_suspects).where(pair > last, pair <= tuple(page[-1]))
             last = (page[-1].replica_id, page[-1].revision_id)
 
-    def doubtful_receipts(self, source: str) -> sa.Select[int]:
+    def receipts_to_check(self, source: str) -> sa.Select[int]:
         """Selects the replicas that have no receipt listed, or a damaged one at the last audit."""
         damaged = self._last_found(Flaw.RECEIPT, Finding.replica_id)
         listed = sa.exists().where(_receipts.c.volume == Volume.name)
@@ -431,7 +431,7 @@ class Inventory:
         )
         self.db.commit()
 
-    def unsound(self) -> list[int]:
+    def with_findings(self) -> list[int]:
         """The replicas that were read and have findings, except the unreadable ones."""
         waiting = (_covered.c.examined, _covered.c.read_at.is_not(None))
         refused = sa.select(Finding.replica_id).where(

@@ -37,7 +37,7 @@ _EXCEPTED = sa.exists().where(
 )
 
 
-class Suspicion(NamedTuple):
+class PendingFinding(NamedTuple):
     source: str | None
     flaw: Flaw
     name: bytes
@@ -56,14 +56,14 @@ _TYPES: list[sa.types.TypeEngine[Any]] = [
 ]
 
 
-def add(db: sa.Connection, audit: Audit, found: Iterable[Suspicion]) -> None:
+def add(db: sa.Connection, audit: Audit, found: Iterable[PendingFinding]) -> None:
     """A copy that was read twice keeps its first finding."""
     if not (columns := list(zip(*found, strict=True))):
         return
     arrays = (sa.literal(list(c), sa.ARRAY(t)) for c, t in zip(columns, _TYPES, strict=True))
-    rows = sa.func.unnest(*arrays).table_valued(*Suspicion._fields).render_derived()
+    rows = sa.func.unnest(*arrays).table_valued(*PendingFinding._fields).render_derived()
     new = insert(Finding).from_select(
-        ["audit_id", *Suspicion._fields], sa.select(sa.literal(audit.id), *rows.c)
+        ["audit_id", *PendingFinding._fields], sa.select(sa.literal(audit.id), *rows.c)
     )
     db.execute(new.on_conflict_do_nothing())
 

@@ -213,7 +213,7 @@ def record_verified(
         reason=None,
         failed_step=None,
     )
-    findings.note_mended(db, replica.site, replica.volume_id)
+    findings.note_repaired(db, replica.site, replica.volume_id)
 
 
 def record_escaped(db: sa.Connection, source: str, site: str, paths: Mapping[bytes, bytes]) -> None:

@@ -90,4 +90,4 @@ def record(
     ).scalar_one()
     coverage.add(db, plan.source, campaign, site, replica)
     db.execute(sa.update(Replica).where(Replica.id == replica).values(state=State.VERIFIED))
-    findings.note_mended(db, site, number)
+    findings.note_repaired(db, site, number)

@@ -128,7 +128,7 @@ def _was_written(file: sa.Table) -> sa.ColumnElement[bool]:
     return file.c.token == sa.func.concat_ws(":", file.c.size, file.c.mtime_ns, file.c.mtime_ns)
 
 
-def doubt(db: sa.Connection, scope: Scope, only_acknowledged: bool) -> None:
+def find_touched(db: sa.Connection, scope: Scope, only_acknowledged: bool) -> None:
     """Fill TO_REHASH with the files whose ctime has changed, but not their size or mtime."""
     new = LISTING.c
     touched = (
@@ -144,7 +144,7 @@ def doubt(db: sa.Connection, scope: Scope, only_acknowledged: bool) -> None:
     db.execute(sa.delete(TO_REHASH).where(TO_REHASH.c.blake3.is_(None)))
 
 
-def doubted(db: sa.Connection, after: int) -> dict[File, bytes]:
+def next_to_rehash(db: sa.Connection, after: int) -> dict[File, bytes]:
     """The next batch of files to hash again, each with the hash that it should have."""
     query = (
         sa.select(TO_REHASH.c.token, TO_REHASH.c.blake3, *FILE_COLUMNS)
@@ -155,7 +155,7 @@ def doubted(db: sa.Connection, after: int) -> dict[File, bytes]:
     return {File(*file)._replace(token=token): known for token, known, *file in rows}
 
 
-def settle_doubts(db: sa.Connection, intact: Collection[int], unread: Collection[int]) -> None:
+def record_rehash(db: sa.Connection, intact: Collection[int], unread: Collection[int]) -> None:
     db.execute(sa.delete(TO_REHASH).where(TO_REHASH.c.old_id == any_of(intact)))
     db.execute(sa.update(TO_REHASH).where(TO_REHASH.c.old_id == any_of(unread)).values(blake3=None))
 

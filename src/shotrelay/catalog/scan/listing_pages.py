@@ -44,7 +44,7 @@ class Page:
         return self.first <= other.last and other.first <= self.last
 
 
-class Judge:
+class PageComparer:
     """Compares pages with the catalog. Use it within `listing.in_index_order`."""
 
     def __init__(self, db: sa.Connection, scope: Scope) -> None:

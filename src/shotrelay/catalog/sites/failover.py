@@ -33,7 +33,7 @@ def _stranded() -> sa.ColumnElement[bool]:
     return sa.and_(Replica.reserved_bytes > 0, Replica.finished_at.is_(None), cut_off)
 
 
-def evacuate(db: sa.Connection) -> None:
+def move_off_lost_nodes(db: sa.Connection) -> None:
     query = sa.select(Volume.source).distinct().join_from(Replica, Volume).where(_stranded())
     if not (sources := db.scalars(query).all()):
         return

@@ -120,7 +120,9 @@ def record_look(db: sa.Connection, site: str, names: Collection[str]) -> None:
     db.execute(looked_at.values(checked_at=sa.func.clock_timestamp()))
 
 
-def bar(db: sa.Connection, config: Config, site: str, name: str, fault: str, plan_id: int) -> None:
+def suspend(
+    db: sa.Connection, config: Config, site: str, name: str, fault: str, plan_id: int
+) -> None:
     """Give the node no work, unless it is the site's last node or this didn't help last time."""
     lock(db, f"nodes {site}")
     arrived = Replica.state.in_([State.SPOOLED, State.VERIFIED])

@@ -13,21 +13,21 @@ TERM = timedelta(seconds=60)
 
 
 @dataclass(frozen=True)
-class Ticket:
+class LockRequest:
     site: str
     subject: str
     holder: str
 
 
-def take(db: sa.Connection, ticket: Ticket) -> bool:
+def take(db: sa.Connection, request: LockRequest) -> bool:
     """Take or renew the lock. Returns False if somebody else has it."""
     now = sa.func.clock_timestamp()
-    mine = {"holder": ticket.holder, "until": now + TERM}
-    new = insert(StoreLock).values(site=ticket.site, subject=ticket.subject, **mine)
-    free = sa.or_(StoreLock.holder == ticket.holder, StoreLock.until <= now)
+    mine = {"holder": request.holder, "until": now + TERM}
+    new = insert(StoreLock).values(site=request.site, subject=request.subject, **mine)
+    free = sa.or_(StoreLock.holder == request.holder, StoreLock.until <= now)
     taken = new.on_conflict_do_update("turn_pk", set_=mine, where=free)
     return db.scalar(taken.returning(StoreLock.holder)) is not None
 
 
-def give_back(db: sa.Connection, ticket: Ticket) -> None:
-    db.execute(sa.delete(StoreLock).filter_by(**vars(ticket)))
+def give_back(db: sa.Connection, request: LockRequest) -> None:
+    db.execute(sa.delete(StoreLock).filter_by(**vars(request)))

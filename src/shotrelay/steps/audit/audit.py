@@ -150,7 +150,7 @@ def _audit(ctx: Context, db: Connection, audit: Audit, approved: bool) -> list[s
         reader.read_queue(_choose_slice(ctx, inventory))
         if not must_ask():
             pending_findings.record_damage(db, audit, in_place=reader.in_place)
-            audits.record_read(db, audit.id, inventory.unsound())
+            audits.record_read(db, audit.id, inventory.with_findings())
             findings.finish(db, audit)
             findings.record_faults(db, audit.site, reader.faults)
             db.commit()

@@ -21,7 +21,7 @@ from shotrelay.agent.operation import Blake3
 from shotrelay.agent.values import ReadRate
 from shotrelay.catalog.audit import findings, pending_findings
 from shotrelay.catalog.audit.inventory import UNKNOWN, Copy, Held, Inventory, Kept, Shown
-from shotrelay.catalog.audit.pending_findings import Suspicion
+from shotrelay.catalog.audit.pending_findings import PendingFinding
 from shotrelay.catalog.models.audit import Flaw
 from shotrelay.catalog.sites import pauses
 from shotrelay.codes import Fault
@@ -59,7 +59,7 @@ class StoreReader:
             names = [file[0] for file in event.files]
             present |= {folders[name] for name in names if name in folders}
             unknown = (name for name in names if name not in folders)
-            self._add(Suspicion(None, Flaw.UNKNOWN, name, UNKNOWN) for name in unknown)
+            self._add(PendingFinding(None, Flaw.UNKNOWN, name, UNKNOWN) for name in unknown)
         return present
 
     def compare(self, source: str) -> None:
@@ -77,7 +77,7 @@ class StoreReader:
         else:
             inventory.enqueue(inventory.compare_images(source, self._folder))
             self.read_queue(0)
-        inventory.enqueue(inventory.doubtful_receipts(source))
+        inventory.enqueue(inventory.receipts_to_check(source))
         for batch in _batches(inventory.queued()):
             self._read(source, batch, [])
         for shots in inventory.shots(source):
@@ -85,7 +85,7 @@ class StoreReader:
         for found in close_copies.look(
             self._ctx, self._db, source, self._name, full=self._audit.full
         ):
-            self._add(Suspicion(source, Flaw.TOO_OPEN, one.path, one.reason) for one in found)
+            self._add(PendingFinding(source, Flaw.TOO_OPEN, one.path, one.reason) for one in found)
         pending_findings.forget_repeats(self._db, self._audit)
 
     def _compare_superseded(self, source: str) -> None:
@@ -94,7 +94,7 @@ class StoreReader:
         for event in self._list(source, superseded=True):
             rows = event.files
             self._inventory.add_superseded(source, ((p, key, size) for p, key, _, size in rows))
-        for kept in self._inventory.doubtful_kept(source):
+        for kept in self._inventory.kept_to_check(source):
             self._read(source, [], [], kept)
 
     def read_queue(self, size: int) -> None:
@@ -143,7 +143,7 @@ class StoreReader:
         self._add(found)
         return {one.replica_id for one in found if one.replica_id}
 
-    def _loss(self, source: str, copy: Copy, damage: Damage) -> Suspicion:
+    def _loss(self, source: str, copy: Copy, damage: Damage) -> PendingFinding:
         found = _suspicion(source, copy, damage)
         if found.flaw == Flaw.UNREADABLE:
             return found
@@ -181,16 +181,16 @@ class StoreReader:
             log.warning("%s", error)
             return None
 
-    def _flawed_records(self, source: str, shots: Sequence[Shown]) -> Iterator[Suspicion]:
+    def _flawed_records(self, source: str, shots: Sequence[Shown]) -> Iterator[PendingFinding]:
         shown = [audit.Shown(*shot) for shot in shots]
         agent, store = self._ctx.sites.open(self._name).agent, self._ctx.store(self._name)
         found = AuditShots(store, source, shown).call(agent, self._ctx.cancel)
         for flaw, indexes in (("missing", found.missing), ("damaged", found.damaged)):
             for index in indexes:
                 path = findings.path_of(source, shots[index].folder)
-                yield Suspicion(source, Flaw.RECEIPT, path, f"its shot record is {flaw}")
+                yield PendingFinding(source, Flaw.RECEIPT, path, f"its shot record is {flaw}")
 
-    def _add(self, found: Iterable[Suspicion]) -> None:
+    def _add(self, found: Iterable[PendingFinding]) -> None:
         pending_findings.add(self._db, self._audit, found)
         self._db.commit()
 
@@ -243,17 +243,17 @@ def _in_images(
             yield copy, damage
 
 
-def _suspicion(source: str, copy: Copy, damage: Damage) -> Suspicion:
+def _suspicion(source: str, copy: Copy, damage: Damage) -> PendingFinding:
     about = (source, Flaw(damage.flaw), copy.key, text.printable(damage.reason))
     ids = (copy.replica_id, copy.revision_id)
-    return Suspicion(*about, *ids, damage.blake3, damage.intact, code=damage.code)
+    return PendingFinding(*about, *ids, damage.blake3, damage.intact, code=damage.code)
 
 
-def _receipts(replica: Held, verdict: OfVolume) -> Iterator[Suspicion]:
+def _receipts(replica: Held, verdict: OfVolume) -> Iterator[PendingFinding]:
     for path, damage in verdict.receipts:
         about = (replica.source, Flaw(damage.flaw), path.encode(), damage.reason)
-        yield Suspicion(*about, replica.id, code=damage.code)
+        yield PendingFinding(*about, replica.id, code=damage.code)
     if not verdict.receipts and not verdict.has_receipt:
         glob = f".shotrelay/receipts/{replica.source}/*.{replica.volume}.*".encode()
         reason = "the receipt is missing"
-        yield Suspicion(replica.source, Flaw.RECEIPT, glob, reason, replica.id, absent=True)
+        yield PendingFinding(replica.source, Flaw.RECEIPT, glob, reason, replica.id, absent=True)

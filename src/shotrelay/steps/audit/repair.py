@@ -1,6 +1,6 @@
 """Repairs what an audit found: receipts and modes directly, and files through ordinary plans."""
 
-from shotrelay.agent.audit import AuditReceipt, Fates
+from shotrelay.agent.audit import AuditReceipt, FileOutcomes
 from shotrelay.catalog.audit import audits, findings, receipts
 from shotrelay.catalog.audit.audits import Audit
 from shotrelay.catalog.delivery import replicas, shots
@@ -63,7 +63,7 @@ def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> str:
             volume=replica.volume,
             manifest_hash=replica.manifest_hash,
             files=files,
-            fates=Fates(
+            fates=FileOutcomes(
                 failed=[line.file.id for line in lines if line.failed],
                 late=[],
                 hidden=[line.file.id for line in lines if line.hidden],

@@ -11,7 +11,7 @@ from shotrelay.catalog.delivery.volumes import File
 from shotrelay.catalog.models import Kind, Step
 from shotrelay.catalog.problems import problems
 from shotrelay.codes import Fault
-from shotrelay.sources.errors import CHANGED, GONE, BotchedError, ObjectError
+from shotrelay.sources.errors import CHANGED, GONE, BadResponseError, ObjectError
 from shotrelay.steps.context import log
 from shotrelay.steps.deliver.lease import RunningStep, replica_step
 from shotrelay.text import count
@@ -114,7 +114,7 @@ class _Staging:
                 self._bring(file)
             except ObjectError as error:
                 self.failed[file.id] = error.fault
-            except BotchedError as error:
+            except BadResponseError as error:
                 botched[file.id] = error.fault
         return botched
 

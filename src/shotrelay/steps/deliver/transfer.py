@@ -13,7 +13,7 @@ from shotrelay.catalog.totals import timings
 from shotrelay.codes import Code
 from shotrelay.config import Link
 from shotrelay.engines import Sent, TransferRequest, open_engine
-from shotrelay.engines.interface import Remark
+from shotrelay.engines.interface import LinkStatus
 from shotrelay.errors import ShotrelayError
 from shotrelay.steps.context import log
 from shotrelay.steps.deliver.lease import RunningStep, replica_step
@@ -63,9 +63,9 @@ def _send(running: RunningStep, link: Link, rate: int) -> Sent:
     ctx, replica = running.ctx, running.replica
     size, cancel = replica.image_size, Cancel(ctx.cancel)
 
-    def progress(done: int, remark: Remark) -> None:
-        meter.progress(done, remark.bottleneck)
-        running.report(done, size, str(remark))
+    def progress(done: int, status: LinkStatus) -> None:
+        meter.progress(done, status.bottleneck)
+        running.report(done, size, str(status))
         if done < size and link.rate_at(_now()) != rate:
             cancel.set(_RateChangedError(done))
 

@@ -74,11 +74,11 @@ class Ingest:
         # Whether a shot is complete is judged from all its files, so none may be left out.
         if self.settings.in_s3 and not self.settings.tracks_shots:
             with listing.in_index_order(self.db):
-                self._add(batches, listing_pages.Judge(self.db, self.scope))
+                self._add(batches, listing_pages.PageComparer(self.db, self.scope))
         else:
             self._add(batches, None)
 
-    def _add(self, batches: Iterable[Batch], judge: listing_pages.Judge | None) -> None:
+    def _add(self, batches: Iterable[Batch], judge: listing_pages.PageComparer | None) -> None:
         groups = Groups(self._parts(batches, bool(judge)), _PAGES_AT_ONCE, _FILES_AT_ONCE)
         for parts in groups:
             self._write(self._sorted(parts, judge), groups)
@@ -123,7 +123,7 @@ class Ingest:
         return taken
 
     def _sorted(
-        self, parts: Sequence[_Part], judge: listing_pages.Judge | None
+        self, parts: Sequence[_Part], judge: listing_pages.PageComparer | None
     ) -> dict[Range, list[_Part]]:
         pages = [part.page for part in parts if part.page]
         verdicts = iter(judge(pages) if judge else ())
@@ -230,8 +230,8 @@ class Ingest:
         This can take long, so it runs before any lock is taken.
         """
         ctx, db, source, after = self.ctx, self.db, self.scope.source, 0
-        accidents.doubt(db, self.scope, only_acknowledged)
-        while known := accidents.doubted(db, after):
+        accidents.find_touched(db, self.scope, only_acknowledged)
+        while known := accidents.next_to_rehash(db, after):
             db.commit()
             origin = ctx.sites.open(self.settings.origin)
             files, rate = [entry(file) for file in known], ctx.read_rate(source, origin)
@@ -242,7 +242,7 @@ class Ingest:
             )
             hashes = dict(found.hashes)
             intact = [file.id for file, digest in known.items() if hashes.get(file.id) == digest]
-            accidents.settle_doubts(db, intact, [file.id for file in found.left_out])
+            accidents.record_rehash(db, intact, [file.id for file in found.left_out])
             after = max(file.id for file in known)
 
     def remarks(self) -> Iterator[Problem]:

@@ -14,7 +14,7 @@ from shotrelay.catalog.sites import failover, nodes, registry
 from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError, UsageError
 from shotrelay.sites import Node
-from shotrelay.sites.first_reachable import most_hopeful
+from shotrelay.sites.first_reachable import site_error
 from shotrelay.sites.node import spool_size
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.sites import check_mounts
@@ -71,12 +71,12 @@ def examine(ctx: Context, site: str, *, create: bool = False) -> Found:
         rest = _ask_nodes(ctx, site, [name for name in every if name not in asked], ())
         results = _Results(results.passed | rest.passed, results.faults | rest.faults)
     if not results.passed:
-        raise most_hopeful(results.faults.values())
+        raise site_error(results.faults.values())
     results.reject(
         check_mounts.unmounted({look.node: look.sources for look in results.passed.values()})
     )
     if not results.passed:
-        raise most_hopeful(results.faults.values())
+        raise site_error(results.faults.values())
     first = _check_shared_store(ctx, site, results, create and not known)
 
     sizes = {
@@ -183,7 +183,7 @@ def recheck(ctx: Context, sites: Iterable[str]) -> None:
     several = (name for name in sites if (site := ctx.config.sites.get(name)) and site.has_several)
     together(ctx.cancel, *(functools.partial(_review, ctx, site) for site in several))
     with ctx.catalog.transaction() as db:
-        failover.evacuate(db)
+        failover.move_off_lost_nodes(db)
 
 
 def _review(ctx: Context, site: str, cancel: Cancel) -> None:

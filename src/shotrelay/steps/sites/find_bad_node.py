@@ -20,9 +20,9 @@ def exclude_bad_node(ctx: Context, replica: Replica) -> Replica:
         bad_node = _broken_end(ctx, replica)
     with ctx.catalog.transaction() as db:
         if bad_node:
-            nodes.bar(db, ctx.config, *bad_node, str(replica.reason), replica.plan_id)
+            nodes.suspend(db, ctx.config, *bad_node, str(replica.reason), replica.plan_id)
     with ctx.catalog.transaction() as db:
-        failover.evacuate(db)
+        failover.move_off_lost_nodes(db)
         return replicas.get(db, replica.id)
 
 

@@ -13,7 +13,7 @@ from shotrelay.agent.spool import DiskProbe, Release
 from shotrelay.cancel import Cancel, together
 from shotrelay.config import Config, Link
 from shotrelay.engines import Engine, Sent, TransferRequest, open_engine
-from shotrelay.engines.interface import Remark
+from shotrelay.engines.interface import LinkStatus
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.sites import Node, Sites
 from shotrelay.sites.node import slot
@@ -57,7 +57,7 @@ def probe(
     cancel: Cancel,
     *,
     disk: bool = False,
-    patience: int = 30,
+    stall_seconds: int = 30,
     pair: Pair | None = None,
     report: Callable[[Progress], None] = lambda _: None,
 ) -> Measurement:
@@ -73,12 +73,12 @@ def probe(
     arrived = dict.fromkeys(names, 0)
 
     def send(engine: Engine, name: str, cancel: Cancel) -> Sent:
-        def progress(done: int, remark: Remark) -> None:
+        def progress(done: int, status: LinkStatus) -> None:
             arrived[name] = done
             label = f"probe {link.name}"
-            report(Progress(label, sum(arrived.values()), size * count, str(remark)))
+            report(Progress(label, sum(arrived.values()), size * count, str(status)))
 
-        request = TransferRequest(name, size, None, in_memory=not disk, patience=patience)
+        request = TransferRequest(name, size, None, in_memory=not disk, stall_seconds=stall_seconds)
         return engine.transfer(request, progress, cancel)
 
     with ExitStack() as stack:
@@ -96,7 +96,7 @@ def probe(
 def try_link(config: Config, sites: Sites, link: Link, pair: Pair, cancel: Cancel) -> Measurement:
     """Sends one small test volume between two nodes, with a short timeout."""
     return probe(
-        config, sites, link, _TEST_VOLUME, 1, cancel, patience=_PATIENCE_SECONDS, pair=pair
+        config, sites, link, _TEST_VOLUME, 1, cancel, stall_seconds=_PATIENCE_SECONDS, pair=pair
     )
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from shotrelay.cancel import POLL_SECONDS, Chore, in_background, meanwhile
 from shotrelay.catalog.sites import store_locks
-from shotrelay.catalog.sites.store_locks import Ticket
+from shotrelay.catalog.sites.store_locks import LockRequest
 from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError
 from shotrelay.steps.context import Context
@@ -25,12 +25,12 @@ def store_locked(ctx: Context, site: str, subject: str) -> Iterator[Context]:
     if not (settings.has_several and settings.store_in_s3):
         yield ctx
         return
-    ticket = Ticket(site, subject, secrets.token_hex(8))
-    while not _take(ctx, ticket):
+    request = LockRequest(site, subject, secrets.token_hex(8))
+    while not _take(ctx, request):
         ctx.cancel.sleep(POLL_SECONDS)
     has_stopped = False
     try:
-        with meanwhile(ctx.cancel, _renewals(ctx, ticket)) as cancel:
+        with meanwhile(ctx.cancel, _renewals(ctx, request)) as cancel:
             yield replace(ctx, cancel=cancel)
         has_stopped = True
     except ShotrelayError as error:
@@ -40,27 +40,27 @@ def store_locked(ctx: Context, site: str, subject: str) -> Iterator[Context]:
     finally:
         if has_stopped:
             with suppress(TemporaryError), ctx.catalog.transaction() as db:
-                store_locks.give_back(db, ticket)
+                store_locks.give_back(db, request)
 
 
-def _take(ctx: Context, ticket: Ticket) -> bool:
+def _take(ctx: Context, request: LockRequest) -> bool:
     with ctx.catalog.transaction() as db:
-        return store_locks.take(db, ticket)
+        return store_locks.take(db, request)
 
 
-def _renewals(ctx: Context, ticket: Ticket) -> Chore:
+def _renewals(ctx: Context, request: LockRequest) -> Chore:
     renewed = time.monotonic()
     while True:
         yield _RENEW_SECONDS
         asked = time.monotonic()
         # In the background, since a call to an unreachable catalog hangs instead of failing.
-        renewal = in_background(lambda: _take(ctx, ticket))
+        renewal = in_background(lambda: _take(ctx, request))
         with suppress(ShotrelayError, TimeoutError):
             if renewal.result(_RENEW_SECONDS):
                 renewed = asked
         if time.monotonic() - renewed > _LONGEST_UNRENEWED:
             reason = (
-                f"{ticket.site}: the store lock was lost, because it could not be renewed in the "
+                f"{request.site}: the store lock was lost, because it could not be renewed in the "
                 "catalog: check the connection to PostgreSQL"
             )
             raise TemporaryError(reason, Code.CATALOG)
