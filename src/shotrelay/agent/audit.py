@@ -9,15 +9,7 @@ from typing import Literal
 from msgspec import field
 
 from shotrelay.agent.operation import Blake3, Digest, Key, Operation, Record
-from shotrelay.agent.values import (
-    Done,
-    Error,
-    FileKind,
-    Progress,
-    ReadRate,
-    Revision,
-    Store,
-)
+from shotrelay.agent.values import Done, Error, FileKind, Progress, ReadRate, Revision, Store
 from shotrelay.codes import Code
 
 FlawName = Literal["missing", "corrupt", "unknown", "receipt", "unreadable", "superseded"]

@@ -5,14 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import field
 
 from shotrelay.agent.operation import Digest, Key, Operation, Record
-from shotrelay.agent.values import (
-    Entry,
-    Failed,
-    FileKind,
-    Progress,
-    ReadRate,
-    Slot,
-)
+from shotrelay.agent.values import Entry, Failed, FileKind, Progress, ReadRate, Slot
 
 
 class Listing(Record):

@@ -3,16 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from shotrelay.agent.operation import Blake3, Digest, Key, Operation, Record
-from shotrelay.agent.values import (
-    Done,
-    Entry,
-    Error,
-    Failed,
-    Progress,
-    Proof,
-    Slot,
-    Store,
-)
+from shotrelay.agent.values import Done, Entry, Error, Failed, Progress, Proof, Slot, Store
 
 
 class Claim(Operation[dict[str, int], None]):

@@ -1,14 +1,19 @@
-"""What a scan needs from a source."""
+"""What a scan needs from a source, and the errors of reading one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from shotrelay.cancel import Cancel
-from shotrelay.errors import ShotrelayError
+from shotrelay.codes import Code, Fault
+from shotrelay.errors import ShotrelayError, TemporaryError
 
 Listed = tuple[bytes, str, int, int, int, str]
 """Key, kind, size, mtime_ns, mode and change token: a plain tuple, since there are millions."""
+CHANGED = Fault(
+    Code.CHANGED, "it changed while it was read: the next scan will find the new version"
+)
+GONE = Fault(Code.GONE, "it vanished before it was read: the next scan will record that")
 
 
 @dataclass(frozen=True)
@@ -49,3 +54,13 @@ class SourceReader(Protocol):
 
     def check(self, cancel: Cancel) -> str:
         """Look at the source briefly, and say what was found."""
+
+
+class ObjectError(ShotrelayError):
+    """One object can't be read. The rest of the bucket may be fine."""
+
+
+class BadResponseError(TemporaryError):
+    """The server sent a bad response for one object. Another try may work."""
+
+    code = Code.S3_UNAVAILABLE

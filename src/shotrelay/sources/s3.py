@@ -23,8 +23,7 @@ from shotrelay.errors import ShotrelayError, TemporaryError, UsageError
 from shotrelay.sites.credentials import AwsLogin
 from shotrelay.sources import checksums, parallel_listing
 from shotrelay.sources.checksums import Checksum
-from shotrelay.sources.errors import CHANGED, GONE, BadResponseError, ObjectError
-from shotrelay.sources.interface import Batch, Listed
+from shotrelay.sources.interface import CHANGED, GONE, BadResponseError, Batch, Listed, ObjectError
 from shotrelay.sources.s3_pages import Object, nanoseconds, take_objects, token
 from shotrelay.text import printable
 

@@ -12,15 +12,7 @@ from sqlalchemy.orm import aliased
 from shotrelay.catalog.audit.inventory import GOOD, SENT, members
 from shotrelay.catalog.database import any_of, byte_array, records
 from shotrelay.catalog.delivery import holdings
-from shotrelay.catalog.models import (
-    Exception_,
-    Kind,
-    Member,
-    ModeChange,
-    Replica,
-    Revision,
-    Volume,
-)
+from shotrelay.catalog.models import Exception_, Kind, Member, ModeChange, Replica, Revision, Volume
 from shotrelay.catalog.prefixes import below
 
 _FILES_AT_ONCE = 50_000

@@ -5,11 +5,7 @@ from datetime import datetime
 import sqlalchemy as sa
 from sqlalchemy.orm import Mapped, mapped_column
 
-from shotrelay.catalog.models.base import (
-    Base,
-    Id,
-    Off,
-)
+from shotrelay.catalog.models.base import Base, Id, Off
 from shotrelay.catalog.models.core import Site, Source
 
 

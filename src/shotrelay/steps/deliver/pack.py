@@ -13,7 +13,7 @@ from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import TemporaryError
-from shotrelay.sources.errors import CHANGED, GONE
+from shotrelay.sources.interface import CHANGED, GONE
 from shotrelay.steps.deliver.checksums import Expectations, entry
 from shotrelay.steps.deliver.lease import RunningStep, replica_step
 from shotrelay.steps.deliver.stage import stage_again

@@ -11,7 +11,7 @@ from shotrelay.catalog.delivery.volumes import File
 from shotrelay.catalog.models import Kind, Step
 from shotrelay.catalog.problems import problems
 from shotrelay.codes import Fault
-from shotrelay.sources.errors import CHANGED, GONE, BadResponseError, ObjectError
+from shotrelay.sources.interface import CHANGED, GONE, BadResponseError, ObjectError
 from shotrelay.steps.context import log
 from shotrelay.steps.deliver.lease import RunningStep, replica_step
 from shotrelay.text import count
