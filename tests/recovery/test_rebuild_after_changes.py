@@ -53,3 +53,27 @@ def test_a_file_that_was_closed_and_then_left_the_source_stays_closed(world, pos
     assert read(world.store("far")) == files
     modes = [(world.store("far") / key).stat().st_mode & 0o777 for key in (SECRET, "f1")]
     assert modes == [0o600, 0o644]
+
+
+def test_a_volume_without_a_receipt_is_not_taken_on_a_backups_word(world):
+    world.site("rec")
+    files = {"old/a": b"moved", "kept": b"stays"}
+    source = world.directory("rec", ["rec"], files, layout="plain")
+    world.run("sync")
+    backup = world.json("catalog", "backup")["path"]
+    (receipt,) = (world.root / "rec/store/.shotrelay/receipts/lhd").iterdir()
+    (source / "old").rename(source / "new")
+    (source / "old").symlink_to("new")
+    world.run("sync", "--yes")
+    receipt.unlink()
+
+    world.run("catalog", "restore", backup, "--replace")
+    world.run("catalog", "rebuild", status=1)
+
+    def sites(key):
+        return world.json("locate", "lhd", "--key", key, status=None)["files"][0]["sites"]
+
+    assert (sites("old/a"), sites("kept")) == ([], [])
+    world.run("sync", "--yes")
+    assert (sites("old/a"), sites("kept")) == ([], ["rec"])
+    world.run("audit", "rec", "--full", "--repair")

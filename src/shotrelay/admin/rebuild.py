@@ -15,7 +15,7 @@ from shotrelay.cancel import Cancel, together
 from shotrelay.catalog import Connection, database
 from shotrelay.catalog.delivery import hashes
 from shotrelay.catalog.models import Evidence
-from shotrelay.catalog.recovery import rebuilds, rules_copy
+from shotrelay.catalog.recovery import missing_receipts, rebuilds, rules_copy
 from shotrelay.catalog.recovery.rebuilds import Listed, Receipt
 from shotrelay.catalog.recovery.rules_copy import Copy, Entry
 from shotrelay.catalog.sites import ownership, pauses, registry
@@ -151,8 +151,9 @@ def _claim(ctx: Context, store: Store, cancel: Cancel) -> dict[str, int]:
 
 
 def _take_in(ctx: Context, store: Store, source: str, full: bool, cancel: Cancel) -> None:
-    analyzed = 0
+    analyzed, volumes = 0, set()
     for receipt in _receipts(ctx, store, source, full, cancel):
+        volumes.add(receipt.volume)
         with ctx.catalog.transaction() as db:
             held = rebuilds.take_in(db, receipt)
         if held is None:
@@ -165,6 +166,11 @@ def _take_in(ctx: Context, store: Store, source: str, full: bool, cancel: Cancel
             analyzed = store.files
             with ctx.catalog.transaction() as db:
                 database.analyze(db)
+    if source in store.ahead:
+        site = ctx.config.sites[store.site]
+        has_folders = site.store_format == "files" and not site.store_in_s3
+        with ctx.catalog.transaction() as db:
+            missing_receipts.distrust(db, source, store.site, volumes, has_folders)
 
 
 def _receipts(
