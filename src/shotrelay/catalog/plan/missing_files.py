@@ -118,7 +118,7 @@ def _repairs(site: str, campaign: str) -> sa.ColumnElement[bool]:
     return Revision.id.in_(holdings.damaged(here)) | Revision.id.in_(companions)
 
 
-def _companions(*where: sa.ColumnElement[bool]) -> sa.CompoundSelect[int]:
+def _companions(*where: sa.ColumnElement[bool]) -> sa.Select[int]:
     """What else a repair needs: the damaged key's newer revision, and the rest of its shot."""
     old = aliased(Revision)
     found = (Finding.replica_id == Replica.id, Finding.revision_id == old.id, ~Finding.mended)
@@ -141,7 +141,10 @@ def _companions(*where: sa.ColumnElement[bool]) -> sa.CompoundSelect[int]:
     )
     whole = sa.select(Revision.id).join(Shot, shots.holds_revision(exact=True))
     whole = whole.where(Shot.id.in_(folders.correlate(None)))
-    return sa.union(newer.correlate(None), whole.correlate(None))
+    ids = sa.union(newer.correlate(None), whole.correlate(None))
+    # PostgreSQL expects each folder to hold a ninth of all revisions, and would then scan them all,
+    # or search this list once for every file. It expects an array to be short.
+    return sa.select(sa.func.unnest(sa.func.array(ids.scalar_subquery())))
 
 
 def scope_of(db: sa.Connection, plan: Plan | None, has_folders: bool) -> Scope | None:
