@@ -3,7 +3,7 @@
 The store has changed since the backup, and only the receipts tell a rebuild what to look for.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
@@ -20,7 +20,10 @@ from shotrelay.catalog.models import (
 )
 from shotrelay.catalog.totals import coverage
 
-_REASON = "its receipt is lost, and the store has changed since the catalog's backup"
+_REASON = (
+    "its receipt is lost, and the store has changed since the catalog's backup: "
+    "audit the site with --repair, or the next sync sends the file again"
+)
 
 
 def distrust(
@@ -32,7 +35,8 @@ def distrust(
     copies = copies.join(Revision, Revision.id == Member.revision_id).where(
         Volume.source == source, Replica.site == site, holdings.VERIFIED, Revision.current, ~found
     )
-    if has_folders and (moved := _displaced(db, source, site, db.scalars(copies).all())):
+    keys = copies.execution_options(yield_per=20_000)
+    if has_folders and (moved := _displaced(db, source, site, db.scalars(keys))):
         displaced_folders.record(db, source, site, moved)
     campaigns = db.scalars(copies.with_only_columns(Volume.campaign).distinct()).all()
     rows = copies.with_only_columns(Replica.id, Revision.id, sa.literal(_REASON), sa.true())
@@ -41,9 +45,10 @@ def distrust(
     coverage.outdate_campaigns(db, source, campaigns)
 
 
-def _displaced(db: sa.Connection, source: str, site: str, keys: Collection[bytes]) -> list[bytes]:
+def _displaced(db: sa.Connection, source: str, site: str, keys: Iterable[bytes]) -> list[bytes]:
     """The folders above the keys whose names a later file or link has taken in the store."""
-    names = {key[:end] for key in keys for end, byte in enumerate(key) if byte == ord("/")}
+    parents = {key.rpartition(b"/")[0] + b"/" for key in keys}
+    names = {path[:end] for path in parents for end, byte in enumerate(path) if byte == ord("/")}
     named = Revision.key == sa.any_(sa.literal(list(names), sa.ARRAY(sa.LargeBinary)))
     escaped = sa.exists().where(
         EscapedPath.source == source, EscapedPath.site == site, EscapedPath.key == Revision.key
