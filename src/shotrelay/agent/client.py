@@ -259,7 +259,7 @@ class Agent:
                 self._deliver(_parsed(line))
         except (OSError, EOFError):
             pass  # Every waiting call reports the loss.
-        except (ValueError, RecursionError) as error:
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
             self._last_errors.append(f"it broke the protocol: {printable(str(error))[:300]}")
         finally:
             self._ended.set()
