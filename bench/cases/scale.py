@@ -176,8 +176,8 @@ def _commands(path: Path, keys: Keys, size: str) -> Iterator[Figure]:
     chosen = [keys[start + 97 * n] for n in range(6)]
     shots = [config.sources["lhd"].keys.place(key.encode()).shot for key in chosen]
     for name, command, field, most in (
-        ("locate --shot", lambda n: locate(config, "lhd", shots[n], None, True), "files", 50),
-        ("locate --key", lambda n: locate(config, "lhd", None, chosen[n + 3], True), "files", 50),
+        ("locate --shot", lambda n: locate(config, "lhd", [shots[n]], [], True), "files", 50),
+        ("locate --key", lambda n: locate(config, "lhd", [], [chosen[n + 3]], True), "files", 50),
         ("status", lambda n: status(config, None, True), "coverage", 1000),
     ):
         times = []
