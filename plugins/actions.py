@@ -61,7 +61,7 @@ class Withdrawal(BaseModel):
     handle: Text
 
 
-class RuleKey(BaseModel):
+class BackfillForm(BaseModel):
     source: Text
     to: list[Text] = []
     campaigns: Text = ""
@@ -159,16 +159,16 @@ def _problems(here: Visit, choice: SeenProblems) -> Filter:
 
 
 @router.post("/backfill")
-def backfill(who: Someone, wish: RuleKey) -> Done:
+def backfill(who: Someone, form: BackfillForm) -> Done:
     """Only checks the form, so that a mistake shows here and not in a failed run's log."""
     with visit(who) as here:
-        if not here.may_backfill(here.source(wish.source)):
-            raise HTTPException(403, f"you need permission to edit {wish.source}_backfill")
-    if not wish.to:
+        if not here.may_backfill(here.source(form.source)):
+            raise HTTPException(403, f"you need permission to edit {form.source}_backfill")
+    if not form.to:
         raise UsageError("to: choose at least one site")
-    conf = wish.model_dump(exclude={"source"})
+    conf = form.model_dump(exclude={"source"})
     parsers = {"campaigns": parse_campaigns, "shots": parse_shots, "diagnostics": parse_globs}
     for name, parse in parsers.items():
         conf[name] = conf[name].strip() or None
         parsed(name, parse, conf[name])
-    return Done("", [Run(f"{wish.source}_backfill", conf)])
+    return Done("", [Run(f"{form.source}_backfill", conf)])

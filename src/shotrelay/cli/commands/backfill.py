@@ -13,26 +13,26 @@ from shotrelay.steps.context import Context
 from shotrelay.steps.scan.scan import scan
 
 
-def backfill(config: Config, wish: Rule, *, yes: bool, as_json: bool) -> bool:
-    foreground.check_runnable(config, wish.source, wish.sites)
-    with session.foreground(config, config.route(wish.source, wish.sites)) as ctx:
-        _scan_and_check(ctx, wish)
-        rule = step.add(ctx, wish, attended=True)
+def backfill(config: Config, requested: Rule, *, yes: bool, as_json: bool) -> bool:
+    foreground.check_runnable(config, requested.source, requested.sites)
+    with session.foreground(config, config.route(requested.source, requested.sites)) as ctx:
+        _scan_and_check(ctx, requested)
+        rule = step.add(ctx, requested, attended=True)
         with backfills.claiming(ctx.catalog, rule.id):
             with ctx.catalog.transaction() as db:
                 # From now on the lock shows that this process is working on the rule.
                 rules.update(db, rule.id, attended_until=None)
-            plan_id = sync.make_plan(ctx, wish.source, rule, yes=yes)
+            plan_id = sync.make_plan(ctx, requested.source, rule, yes=yes)
             results = foreground.deliver(ctx, [plan_id])
     return sync.report(config, results, as_json, rule=rule.id)
 
 
-def detach(config: Config, wish: Rule, *, yes: bool, as_json: bool) -> bool:
+def detach(config: Config, requested: Rule, *, yes: bool, as_json: bool) -> bool:
     with session.foreground(config) as ctx:
         # Where only Airflow can list the source, its run makes this check.
-        if not foreground.why_only_airflow(config, wish.source, []):
-            _scan_and_check(ctx, wish)
-        rule = step.add(ctx, wish, approved=yes)
+        if not foreground.why_only_airflow(config, requested.source, []):
+            _scan_and_check(ctx, requested)
+        rule = step.add(ctx, requested, approved=yes)
     if as_json:
         return sync.report(config, [], as_json, rule=rule.id)
     output.show(
@@ -41,11 +41,11 @@ def detach(config: Config, wish: Rule, *, yes: bool, as_json: bool) -> bool:
     return True
 
 
-def dry_run(config: Config, wish: Rule, *, as_json: bool) -> bool:
-    foreground.check_runnable(config, wish.source, wish.sites)
-    with session.foreground(config, config.route(wish.source, wish.sites)) as ctx:
-        _scan_and_check(ctx, wish)
-        expected = ctx.retrying(functools.partial(forecast, ctx, wish))
+def dry_run(config: Config, requested: Rule, *, as_json: bool) -> bool:
+    foreground.check_runnable(config, requested.source, requested.sites)
+    with session.foreground(config, config.route(requested.source, requested.sites)) as ctx:
+        _scan_and_check(ctx, requested)
+        expected = ctx.retrying(functools.partial(forecast, ctx, requested))
     if as_json:
         output.show_json(_json(expected))
     for line in () if as_json else expected.summary():
@@ -53,9 +53,9 @@ def dry_run(config: Config, wish: Rule, *, as_json: bool) -> bool:
     return expected.ok
 
 
-def _scan_and_check(ctx: Context, wish: Rule) -> None:
-    ctx.retrying(lambda: scan(ctx, wish.source, wish.selection), tries=3)
-    step.check_matches(ctx, wish)
+def _scan_and_check(ctx: Context, requested: Rule) -> None:
+    ctx.retrying(lambda: scan(ctx, requested.source, requested.selection), tries=3)
+    step.check_matches(ctx, requested)
 
 
 def _json(expected: Forecast) -> dict[str, object]:

@@ -71,4 +71,6 @@ def _show(done: Rebuilt, count: int, lost: Sequence[Loss]) -> None:
         output.show(
             f"  {loss.source} at {loss.site}: {text.decode(loss.key)}: {loss.reason}", "red"
         )
+    for site in sorted({loss.site for loss in lost}):
+        output.show(f"`shotrelay audit {site} --repair` sends only those that are really damaged.")
     output.show("Next, run `shotrelay sync`: its scan finds what else the sources have.")

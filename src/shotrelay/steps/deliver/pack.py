@@ -134,7 +134,7 @@ def _from_store(running: RunningStep, files: dict[int, File]) -> tuple[Packed, l
     damaged = {id: fault.reason for id, fault in left_out.items() if fault.code not in _REFUSALS}
     for id in [id for id in damaged if stored[id].superseded]:
         # This was the last copy, so planning again would not help.
-        why = f"no good copy is left, not even in superseded/ at {replica.site}: {damaged.pop(id)}"
+        why = f"no good copy is left, and the last one at {replica.site} is bad: {damaged.pop(id)}"
         left_out[id] = Fault(Code.NO_GOOD_COPY, f"{why}. Restore it from a backup, and audit")
     if damaged:
         with ctx.catalog.transaction() as db:

@@ -61,7 +61,7 @@ def stage_again(running: RunningStep, files: Sequence[File]) -> dict[int, Fault]
 
 class _Staging:
     def __init__(self, running: RunningStep) -> None:
-        self._job = running
+        self._running = running
         self._cancel = running.ctx.cancel
         self._bucket = running.ctx.sources.bucket(running.replica.source)
         self.failed: dict[int, Fault] = {}
@@ -100,7 +100,7 @@ class _Staging:
 
     def _try(self, files: Sequence[File], *, afresh: bool) -> dict[int, Fault]:
         """Downloads the files once. Returns the faults of those that are worth another try."""
-        running, work = self._job, self._stage(files, afresh=afresh)
+        running, work = self._running, self._stage(files, afresh=afresh)
         # Repeated downloads are few, so they are left out of the step's recorded speed.
         result = (
             work.call(running.node.agent, self._cancel)
@@ -124,13 +124,13 @@ class _Staging:
         with closing(self._bucket.read(file.key, file.token, file.size, _PIECE)) as pieces:
             for data in pieces:
                 piece = Piece(start, base64.b64encode(data).decode())
-                self._stage([file], piece=piece).call(self._job.node.agent, self._cancel)
+                self._stage([file], piece=piece).call(self._running.node.agent, self._cancel)
                 start += len(data)
 
     def _stage(
         self, files: Sequence[File], *, afresh: bool = False, piece: Piece | None = None
     ) -> Stage:
-        bucket, running = self._bucket, self._job
+        bucket, running = self._bucket, self._running
         flags, env = bucket.s5cmd_access()
         objects = [Object(f.id, bucket.whole_key(f.key), f.size, afresh, piece) for f in files]
         rate = running.ctx.read_rate(running.replica.source, running.node)

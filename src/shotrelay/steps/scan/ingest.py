@@ -193,8 +193,8 @@ class Ingest:
         return [problem.key for problem in self.found if problem.code in failed and problem.key]
 
     def _wanted(self) -> list[Selection]:
-        plan_rules = [rule.selection for rule in rules.in_force(self.db, self.scope.source)]
-        return [*plan_rules, self.also_wanted] if self.also_wanted else plan_rules
+        selections = [rule.selection for rule in rules.in_force(self.db, self.scope.source)]
+        return [*selections, self.also_wanted] if self.also_wanted else selections
 
     def tally(self, answer: Answer) -> accidents.Tally:
         return accidents.tally(self.db, self.scope, self._wanted(), answer.campaigns(self.losses))
