@@ -8,7 +8,9 @@ import subprocess
 
 import pytest
 
+from shotrelay.agent.client import Agent as Client
 from shotrelay.catalog.audit import findings
+from shotrelay.errors import TemporaryError
 from tests.agent.driver import Agent
 from tests.support.needs import need_program, need_root
 from tests.support.world import shots, write
@@ -308,3 +310,21 @@ def test_files_whose_loss_is_in_question_keep_no_folder_open(world, top, lost):
 
     assert shows(top, OPEN)
     assert not shows(top, secret)
+
+
+def test_a_lost_connection_while_copies_are_closed_is_tried_again(world, monkeypatch, no_waits):
+    world.site("rec")
+    source = world.directory("rec", ["rec"], SECRET)
+    (source / FOLDER).chmod(0o700)
+    stream, cut = Client.stream, []
+
+    def cut_once(agent, op, *args, **arguments):
+        if op == "audit_modes" and not cut:
+            cut.append(op)
+            raise TemporaryError("rec: lost the connection to the agent")
+        return stream(agent, op, *args, **arguments)
+
+    monkeypatch.setattr(Client, "stream", cut_once)
+
+    assert world.json("sync")["problems"] == []
+    assert cut

@@ -1,6 +1,7 @@
 """Finds copies that more people can read than their source, and corrects their modes."""
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 from shotrelay import text
@@ -79,12 +80,17 @@ def _sites(ctx: Context) -> list[str]:
 def _at_every_site(
     ctx: Context, db: Connection, source: str, keys: Keys, action: Action
 ) -> dict[str, Fault]:
+    def at(site: str) -> Fault | None:
+        # A try that failed may have left a transaction open.
+        db.rollback()
+        if action == "close" and not any(_survey(ctx, db, source, site, keys, "glance")):
+            return None
+        return _close(ctx, db, source, site, keys, action)
+
     faults = {}
     for site in sorted(set(_sites(ctx)) - pauses.paused(db)):
         try:
-            if action == "close" and not any(_survey(ctx, db, source, site, keys, "glance")):
-                continue
-            if fault := _close(ctx, db, source, site, keys, action):
+            if fault := ctx.retrying(partial(at, site), tries=3):
                 faults[site] = fault
         except CancelledError:
             raise
