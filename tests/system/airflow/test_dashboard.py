@@ -352,7 +352,13 @@ def test_every_kind_of_link_leads_to_a_page_in_every_state(filled, postgres):
             UPDATE member SET evidence = 'size' FROM revision WHERE id = revision_id AND shot = 1
         """)
         for path, phrases in {
-            "overview": ("Awaits approval", "too large", "was due", "a fault at rec", "nii paused"),
+            "overview": (
+                "Awaits approval",
+                "too large",
+                "was due",
+                "an error at rec",
+                "nii paused",
+            ),
             "transfers": ("Held back by the network", "unmounted", "Not approved", "no marker"),
             "problems": ("2 damaged files", "Audit failed", "no login", "notes.txt"),
             "coverage": ("All scanned", "Paused", "at the last count"),
