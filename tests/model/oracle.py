@@ -125,6 +125,12 @@ class Oracle:
     def allowed(self, site, version):
         return self.ever_allowed[version] & self.lately_allowed[site][version.key]
 
+    def may_list(self, site, key):
+        """A folder that the source has opened shows all its names, those of older files too."""
+        folder = key[: key.rfind("/") + 1]
+        below = (r for other, r in self.lately_allowed[site].items() if other.startswith(folder))
+        return {(user, "list") for rights in below for user, right in rights if right == "read"}
+
     def was_always_open(self, key):
         paths = {"", key.rstrip("/"), *folders_of(key)}
         return self.once_closed.isdisjoint(paths)

@@ -171,6 +171,7 @@ def _check_rights(model, site, tree, in_spool):
             continue
         if versions and versions.isdisjoint(oracle.foreign[site]):
             allowed = frozenset().union(*(oracle.allowed(site, version) for version in versions))
+            allowed |= oracle.may_list(site, min(versions).key)
             judge("closed copies", path, min(versions), rights, allowed)
 
 
