@@ -156,8 +156,8 @@ impl Error {
             }
             ErrorKind::ReadOnlyFilesystem => (Permanent, Code::ReadOnly, "; mount it for writing"),
             ErrorKind::StorageFull => (Temporary, Code::DiskFull, NO_SPACE),
+            ErrorKind::IsADirectory => (Permanent, Code::IoError, "; move that folder away"),
             ErrorKind::NotADirectory
-            | ErrorKind::IsADirectory
             | ErrorKind::InvalidFilename
             | ErrorKind::InvalidInput
             | ErrorKind::FileTooLarge

@@ -10,6 +10,7 @@ def recover(model):
     """What the pages on recovery and repair in docs/how-to/ tell an operator to do."""
     for fix in (store.mount, store.move_folder_back, source.remove_links_out):
         fix(model)
+    _free_reserved_names(model)
     if getattr(model.source, "rotten", None):
         source.put_back(model)
     if not any(model.layout.campaign(key) == model.layout.wanted for key in model.source.files):
@@ -33,6 +34,14 @@ def recover(model):
     if problems:
         model.fault("a sync fails though every cause is fixed", *map(_describe, problems[:8]))
     return True
+
+
+def _free_reserved_names(model):
+    """shotrelay leaves a person's folder alone, also where it has a file's second name."""
+    for found in model.stores.values():
+        for path in () if found.in_s3 else list(found.disk.rglob("%shotrelay%file-*")):
+            if path.is_dir() and not path.is_symlink():
+                path.rmdir()
 
 
 def _describe(problem):
