@@ -30,6 +30,10 @@ class Accident(NamedTuple):
     """The site and path of each copy that was verified then."""
 
 
+def _above(keys):
+    return {folder for key in keys for folder in ("", *folders_of(key))}
+
+
 class Oracle:
     def __init__(self, layout, sites):
         self.layout, self.sites = layout, sites
@@ -65,6 +69,8 @@ class Oracle:
         self.lately_allowed = {site: defaultdict(frozenset) for site in sites}
         """For each key, all rights that the source has given since a sync last reached the site."""
         self.once_closed = set()
+        self.once_all_closed = set()
+        """The folders that once had only closed files. What has left them closes with those."""
         self.foreign = {site: set() for site in sites}
         """Versions that the test has put into a store, until they are verified there."""
 
@@ -81,6 +87,8 @@ class Oracle:
         """After any move that changed the source."""
         self.scanned = False
         self.once_closed |= {path for path, mode in tree.modes.items() if not is_open(mode)}
+        opened = (key for key in tree.items if self.was_always_open(key))
+        self.once_all_closed |= _above(tree.items) - _above(opened)
         for key, item in tree.items.items():
             version = Version(key, item.data)
             self.by_hash[key, formats.blake3(item.data)] = version
@@ -130,6 +138,9 @@ class Oracle:
         folder = key[: key.rfind("/") + 1]
         below = (r for other, r in self.lately_allowed[site].items() if other.startswith(folder))
         return {(user, "list") for rights in below for user, right in rights if right == "read"}
+
+    def closes_with_its_folder(self, key, source):
+        return key not in source.files and not self.once_all_closed.isdisjoint(_above([key]))
 
     def was_always_open(self, key):
         paths = {"", key.rstrip("/"), *folders_of(key)}

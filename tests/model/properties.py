@@ -188,7 +188,9 @@ def open_files_stay_open(model):
                 formats.unpacked(item.data) if formats.is_image(item.data) else [(key, item.data)]
             )
             if (path, Version(key, dict(held).get(key))) in model.copies[site] and all(
-                oracle.was_always_open(other) for other, _ in held
+                oracle.was_always_open(other)
+                and not oracle.closes_with_its_folder(other, model.source)
+                for other, _ in held
             ):
                 model.count("open copies")
                 if ("another user", "read") not in item.rights:
