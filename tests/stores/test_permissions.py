@@ -328,3 +328,20 @@ def test_a_lost_connection_while_copies_are_closed_is_tried_again(world, monkeyp
 
     assert world.json("sync")["problems"] == []
     assert cut
+
+
+@FORMATS
+def test_a_folder_that_was_away_behind_a_link_closes_when_it_is_back(world, top, store_format):
+    world.site("rec", store_format=store_format)
+    source = world.directory("rec", ["rec"], SECRET)
+    world.run("sync")
+    (folder,) = world.store("rec").iterdir()
+    folder.symlink_to(elsewhere := folder.rename(world.root / "elsewhere"))
+    (source / FOLDER).chmod(0o700)
+
+    assert [one["code"] for one in world.json("sync", status=1)["problems"]] == ["too_open"]
+
+    folder.unlink()
+    elsewhere.rename(folder)
+    world.run("sync")
+    assert {mode(path) for path in folder.rglob("*") if path.is_file()} == {0o600}

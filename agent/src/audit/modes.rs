@@ -1,6 +1,6 @@
 //! `audit_modes`: finds what is more open than its source, and closes it. No data moves.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -18,6 +18,7 @@ use crate::os::stat::{FileKind, kind_of, mtime_ns};
 use crate::os::{disk, parallel};
 use crate::protocol::paths::Name;
 use crate::protocol::{Call, Check};
+use crate::store::damage::obstructed;
 use crate::store::layout::{OWN, receipts_directory, shots_directory};
 use crate::store::receipts::{Receipts, excerpts};
 use crate::store::settings::{Format, Store};
@@ -110,6 +111,9 @@ pub fn modes(args: Args, call: &Call) -> Result<Found> {
     });
     found.extend(checker.receipts(&receipts)?);
     found.extend(checker.records()?);
+    if args.action == Action::Follow {
+        found.extend(checker.out_of_reach(format, &receipts)?);
+    }
     if args.action != Action::Look {
         syncfs(&checker.store).at("sync", top)?;
     }
@@ -149,6 +153,35 @@ impl Checker<'_> {
         self.each(&folders, |root, (path, mode, opens)| {
             self.check_path(root, path, FileKind::Directory, *mode, |_| *opens)
         })
+    }
+
+    /// The folders that a person has moved and replaced by links. They may come back as they were.
+    fn out_of_reach(&self, format: Format, receipts: &Receipts) -> Result<Vec<TooOpen>> {
+        let source = &*self.args.source;
+        let mut folders = BTreeMap::new();
+        for (key, _) in &self.args.folders {
+            let name = key.strip_suffix(b"/").map(|name| Key(name.into()));
+            if format == Format::Files || name.is_none() {
+                folders.insert(below(source, &names::folder_path(key)), name);
+            }
+        }
+        for (volume, campaign, _) in self.args.volumes.iter().filter(|_| format != Format::Files) {
+            let image = image::path(source, campaign.as_ref(), volume);
+            folders.insert(names::split(&image).0.to_vec(), None);
+        }
+        let (mut found, mut root) = (Vec::new(), Beneath::new(&self.store));
+        for (path, name) in folders {
+            let kind = root.stat(&path).ok().flatten().as_ref().and_then(kind_of);
+            // The source's own link may have taken the folder's name.
+            if kind == Some(FileKind::Symlink) && !name.map_or(Ok(false), |n| receipts.has(&n))? {
+                found.push(TooOpen {
+                    path: Key([&path[..], b"/"].concat()),
+                    reason: "it is behind a link".into(),
+                    failed: Some(obstructed()),
+                });
+            }
+        }
+        Ok(found)
     }
 
     fn files(&self) -> Result<Vec<TooOpen>> {

@@ -112,7 +112,7 @@ def _close(
         count += len(closed)
         if not fault and (one := next((one for one in found if one.failed), None)):
             path = text.printable(one.path)
-            fault = Fault(Code.TOO_OPEN, f"{path} at {site} is too open: {one.failed}")
+            fault = Fault(Code.TOO_OPEN, f"{path} at {site} is too open, or may be: {one.failed}")
     if count:
         log.info("%s: closed %s of %s", site, text.count(count, "path"), source)
         # A catalog from an earlier backup would open them again.
