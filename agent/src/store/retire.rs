@@ -74,9 +74,20 @@ pub fn retire(args: Args, call: &Call) -> Result<Done> {
                 Some(FileKind::Directory) => superseded.take("replaced", &mut shown, &path, &path),
                 _ => Ok(()),
             });
-        moved.context(|| format!("supersede {folder:?}"))?;
+        let freed = moved.and_then(|()| give_name_back(&mut shown, folder, &path));
+        freed.context(|| format!("supersede {folder:?}"))?;
     }
     syncfs(&opened).at("sync", top).map(|()| Done {})
+}
+
+/// An older file may have given way to the folder. At its own path, publish supersedes it.
+fn give_name_back(shown: &mut Beneath, folder: &Key, path: &[u8]) -> io::Result<()> {
+    let key = Key(folder.strip_suffix(b"/").unwrap_or(folder).into());
+    let clash = names::clash_path(&key);
+    match shown.stat(path)?.is_none() && shown.stat(&clash)?.is_some() {
+        true => shown.rename(&clash, &mut shown.twin(), path),
+        false => Ok(()),
+    }
 }
 
 /// Lists all below the folders as failed, which is how a receipt says that the store lacks it.

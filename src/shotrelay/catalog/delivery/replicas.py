@@ -1,6 +1,6 @@
 """A replica is one volume at one site. It goes from admitted to verified, failed or cancelled."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -193,7 +193,8 @@ def record_verified(
             ["replica_id", "revision_id", "reason", "hidden"], rows
         )
         db.execute(new.on_conflict_do_nothing())
-    record_escaped(db, replica.source, replica.site, escaped)
+    placed = holdings.copies(Revision.key).join(Revision, Revision.id == Member.revision_id)
+    record_escaped(db, replica.source, replica.site, escaped, placed.where(_TABLE.id == replica.id))
     files, size = replica.files, replica.size
     if failed or hidden:
         files, size = db.execute(
@@ -216,7 +217,21 @@ def record_verified(
     findings.note_repaired(db, replica.site, replica.volume_id)
 
 
-def record_escaped(db: sa.Connection, source: str, site: str, paths: Mapping[bytes, bytes]) -> None:
+def keys_of(revisions: Iterable[int]) -> sa.Select[bytes]:
+    return sa.select(Revision.key).where(Revision.id == any_of(revisions))
+
+
+def record_escaped(
+    db: sa.Connection,
+    source: str,
+    site: str,
+    paths: Mapping[bytes, bytes],
+    placed: sa.Select[bytes],
+) -> None:
+    """Records the `paths` that differ from their keys. The other `placed` keys are their paths."""
+    here = (EscapedPath.source == source, EscapedPath.site == site)
+    if db.scalar(sa.select(sa.exists().where(*here))):
+        db.execute(sa.delete(EscapedPath).where(*here, EscapedPath.key.in_(placed)))
     if paths:
         new = insert(EscapedPath).values(source=source, site=site)
         db.execute(

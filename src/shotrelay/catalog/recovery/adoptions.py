@@ -65,7 +65,7 @@ def record(
 ) -> None:
     proven = {f.id: found for f, (found, how) in adopted.items() if how != Evidence.SIZE}
     hashes.check_against_known(db, plan.source, proven)
-    replicas.record_escaped(db, plan.source, site, escaped)
+    replicas.record_escaped(db, plan.source, site, escaped, replicas.keys_of(f.id for f in adopted))
     number, name = volume
     files = sum(file.kind != Kind.DIRECTORY for file in adopted)
     size = sum(file.size for file in adopted)

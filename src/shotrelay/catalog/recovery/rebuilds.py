@@ -16,7 +16,6 @@ from sqlalchemy.dialects.postgresql import insert
 from shotrelay.catalog.database import copy_rows, lock, records
 from shotrelay.catalog.delivery import holdings, replicas
 from shotrelay.catalog.models import (
-    EscapedPath,
     Exception_,
     Kind,
     Member,
@@ -296,11 +295,9 @@ def _close(db: sa.Connection) -> None:
 
 def _record_paths(db: sa.Connection, receipt: Receipt) -> None:
     """Update the escaped paths. A file and a folder may have swapped names since the backup."""
-    here = (EscapedPath.source == receipt.source, EscapedPath.site == receipt.site)
-    present = (EscapedPath.key == _listed.c.key, _listed.c.absent.is_(None))
-    db.execute(sa.delete(EscapedPath).where(*here, *present))
+    present = sa.select(_listed.c.key).where(_listed.c.absent.is_(None))
     escaped = {file.key: file.path for file in receipt.files if file.path and not file.absent}
-    replicas.record_escaped(db, receipt.source, receipt.site, escaped)
+    replicas.record_escaped(db, receipt.source, receipt.site, escaped, present)
 
 
 def _add_absences(db: sa.Connection, replica_id: int, *which: sa.ColumnElement[bool]) -> None:

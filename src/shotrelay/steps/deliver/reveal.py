@@ -124,7 +124,8 @@ def _show(
                 )
             )
         shots.record_revealed(db, source, site, shown)
-        replicas.record_escaped(db, source, site, escaped_paths(result.escaped))
+        placed = replicas.keys_of(file.id for files in shown.values() for file in files)
+        replicas.record_escaped(db, source, site, escaped_paths(result.escaped), placed)
         shots.clear_problems(db, source, site, [shot.version.name for shot in batch])
         problems.record(db, found)
     if any(answer.lacking for answer in result.shots):
