@@ -309,7 +309,9 @@ def test_rsync_ends_with_whoever_is_killed_and_is_resumed(rig, victim, site):
 def test_a_lock_goes_whose_holder_was_killed_just_after_it_made_the_store(rig):
     rig.lay_out()
     rig.source(rig.files(2, 1000))
-    rig.start().until("after", "prepare", "rec")
+    run = rig.start()
+    # The first call only looks whether the store is there.
+    run.until_any(lambda call: call.phase == "after" and (rig.store() / ".shotrelay").exists())
     rig.kill("cli")
     (rig.store() / ".shotrelay/identity.lock").touch()
 

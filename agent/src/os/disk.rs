@@ -60,6 +60,13 @@ pub fn write_whole(draft: &Path, path: &Path, parts: &[&[u8]]) -> Result<()> {
 
 /// As `write_whole`, for a file in a store.
 pub fn write_with_access(draft: &Path, path: &Path, parts: &[&[u8]], access: Access) -> Result<()> {
+    // A full disk must not be left with the draft.
+    write_draft(draft, parts, access).inspect_err(|_| _ = fs::remove_file(draft))?;
+    fs::rename(draft, path).at("make", path)?;
+    path.parent().map_or(Ok(()), sync)
+}
+
+fn write_draft(draft: &Path, parts: &[&[u8]], access: Access) -> Result<()> {
     let mut file = File::create(draft).at("make", draft)?;
     access.apply(&file).at("set the group and mode of", draft)?;
     parts
@@ -67,9 +74,7 @@ pub fn write_with_access(draft: &Path, path: &Path, parts: &[&[u8]], access: Acc
         .try_for_each(|part| file.write_all(part))
         .at("write", draft)?;
     file.sync_all().at("sync", draft)?;
-    durable::close(file).at("write", draft)?;
-    fs::rename(draft, path).at("make", path)?;
-    path.parent().map_or(Ok(()), sync)
+    durable::close(file).at("write", draft)
 }
 
 /// Reserves the space, so that a full disk shows at once and direct writes don't queue to
