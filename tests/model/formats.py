@@ -37,9 +37,8 @@ def named(data):
 
 
 def plain(path):
-    """Where the file is shown, without the prefix that it gets when a folder takes its name."""
-    shown = re.sub(r"^\.shotrelay/assembly/([^/]+)/\d+/", r"\1/", path)
-    return shown.replace("%shotrelay%file-", "")
+    """A file gets this prefix when a folder takes its name."""
+    return path.replace("%shotrelay%file-", "")
 
 
 def stands_for(path, key):

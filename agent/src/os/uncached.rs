@@ -10,7 +10,7 @@ use super::direct_io::{self, Buffer};
 
 pub struct Uncached<'a> {
     file: File,
-    size: u64,
+    end: u64,
     offset: u64,
     buffer: &'a mut Buffer,
     unread: Range<usize>,
@@ -18,13 +18,18 @@ pub struct Uncached<'a> {
 
 impl<'a> Uncached<'a> {
     pub fn new(file: File, size: u64, buffer: &'a mut Buffer) -> Self {
+        Self::part(file, 0..size, buffer)
+    }
+
+    /// `range` starts on a block. The rest of its last block is read too.
+    pub fn part(file: File, range: Range<u64>, buffer: &'a mut Buffer) -> Self {
         // For file systems that have no direct I/O, or only pretend to.
-        let _ = fadvise(&file, 0, None, Advice::DontNeed);
+        let _ = fadvise(&file, range.start, None, Advice::DontNeed);
         direct_io::set(&file, true);
         Self {
             file,
-            size,
-            offset: 0,
+            end: range.end,
+            offset: range.start,
             buffer,
             unread: 0..0,
         }
@@ -33,8 +38,8 @@ impl<'a> Uncached<'a> {
 
 impl BufRead for Uncached<'_> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        if self.unread.is_empty() && self.offset < self.size {
-            let len = direct_io::round_up(self.size - self.offset).min(self.buffer.len() as u64);
+        if self.unread.is_empty() && self.offset < self.end {
+            let len = direct_io::round_up(self.end - self.offset).min(self.buffer.len() as u64);
             let count =
                 direct_io::read_at(&self.file, &mut self.buffer[..len as usize], self.offset)?;
             self.offset += count as u64;

@@ -70,21 +70,26 @@ pub fn hash_at(
             Ok(Some(blake3::hash(readlinkat(parent, name, [])?.as_bytes())))
         }
         Some(FileKind::File) => {
-            let (size, mut hasher) = (stat.st_size as u64, Hasher::new());
+            let size = stat.st_size as u64;
             let buffer =
                 &mut Buffer::new(round_up(size).clamp(BLOCK as u64, BATCH as u64) as usize);
-            let mut file = Uncached::new(root.open(path, OFlags::RDONLY)?, size, buffer);
-            loop {
-                check().map_err(io::Error::other)?;
-                let bytes = file.fill_buf()?;
-                let count = bytes.len();
-                if count == 0 {
-                    return Ok(Some(hasher.finalize()));
-                }
-                hasher.update(bytes);
-                file.consume(count);
-            }
+            let file = Uncached::new(root.open(path, OFlags::RDONLY)?, size, buffer);
+            hash_of(file, check).map(Some)
         }
         _ => Ok(None),
+    }
+}
+
+pub fn hash_of(mut content: impl BufRead, check: Check) -> io::Result<Hash> {
+    let mut hasher = Hasher::new();
+    loop {
+        check().map_err(io::Error::other)?;
+        let bytes = content.fill_buf()?;
+        let count = bytes.len();
+        if count == 0 {
+            return Ok(hasher.finalize());
+        }
+        hasher.update(bytes);
+        content.consume(count);
     }
 }

@@ -113,6 +113,8 @@ class Reveal(Operation[Revealed, Progress]):
     store: Store
     source: str
     shots: Sequence[Shot]
+    waited: Sequence[int] = ()
+    """The ids of the files that are hashed again in any case, in any kind of store."""
 
 
 class Adopted(Record):

@@ -146,8 +146,10 @@ impl Comparing<'_> {
         }
         let place = assembly::path(source, file);
         let in_assembly = store.stat(&place)?;
+        let waited = self.revealing.waited.contains(&file.id);
+        let just_hashed = !waited && self.receipted.contains(&file.key);
         let assembled = match &in_assembly {
-            Some(stat) if untouched(stat, file) && self.receipted.contains(&file.key) => true,
+            Some(stat) if just_hashed && untouched(stat, file) => true,
             Some(stat) => holds(store, &place, stat, file, check)?,
             None => false,
         };
@@ -165,6 +167,7 @@ impl Comparing<'_> {
             let trusted = match in_assembly.filter(|_| assembled) {
                 // It may be a repair, so only the same inode is trusted.
                 Some(assembled) => assembled.st_ino == stat.st_ino,
+                None if waited => false,
                 // A second link may be from a version whose record a kill has prevented.
                 None => stat.st_nlink == 1 && recorded.is_some_and(|m| untouched(stat, &m.file)),
             };

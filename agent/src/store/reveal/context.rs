@@ -1,6 +1,6 @@
 //! What both ways of revealing share: their inputs, and the state of each shot.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::Serialize;
 
@@ -19,6 +19,8 @@ pub struct Revealing<'a> {
     pub source: &'a str,
     pub receipts: Receipts<'a>,
     pub records: Records<'a>,
+    /// The ids of the revisions that may have rotted while they were hidden, where no audit looks.
+    pub waited: HashSet<u64>,
     pub access: Access,
     pub check: Check<'a>,
     pub call: &'a Call,

@@ -6,7 +6,7 @@ pub mod exchange;
 pub mod folders;
 pub mod record_only;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,8 @@ pub struct Args {
     store: Store,
     source: Name,
     shots: Vec<Given>,
+    #[serde(default)]
+    waited: HashSet<u64>,
 }
 
 #[derive(Deserialize)]
@@ -66,6 +68,7 @@ pub fn reveal(args: Args, call: &Call) -> Result<Revealed> {
         store,
         source,
         receipts,
+        waited: args.waited,
         access,
         check,
         call,

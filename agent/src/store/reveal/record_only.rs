@@ -1,17 +1,26 @@
 //! Reveals shots in the stores that have no folder to exchange: the record alone governs `get`.
 
 use std::collections::{BTreeSet, HashMap};
+use std::io::Read;
+
+use rustix::fs::OFlags;
 
 use super::context::{Revealing, Shot};
 use crate::error::{Code, Result};
+use crate::os::beneath::Beneath;
+use crate::os::direct_io::Buffer;
+use crate::os::disk::open;
+use crate::os::parallel;
 use crate::os::stat::FileKind;
+use crate::os::uncached::Uncached;
 use crate::protocol::Failed;
 use crate::store::backend::Storage;
 use crate::store::read::from_s3;
 use crate::store::settings::Format;
 use crate::store::shots::record::Member;
-use crate::store::stored::Held;
+use crate::store::stored::{Held, hash_of};
 use crate::volume::key::Key;
+use crate::volume::pieces::BATCH;
 use crate::volume::revision::Revision;
 
 pub fn reveal(revealing: &Revealing, format: Format, shots: &mut [Shot]) -> Result<()> {
@@ -36,8 +45,14 @@ pub fn reveal(revealing: &Revealing, format: Format, shots: &mut [Shot]) -> Resu
             None => drop(reasons.insert(id, "no receipt in the store has it")),
         }
     }
-    for id in missing(revealing, format, held)? {
+    let id_of = |held: &Held| members[held.file.id as usize].file.id;
+    let waited = |held: &Held| revealing.waited.contains(&id_of(held));
+    let (waited, others): (Vec<_>, Vec<_>) = held.into_iter().partition(waited);
+    for id in missing(revealing, format, others)? {
         reasons.insert(id, "it is missing from the store, or has another size");
+    }
+    for id in damaged(revealing, format, &waited)? {
+        reasons.insert(id, "it was lost or damaged while it waited in the store");
     }
 
     let files = Vec::from_iter(members.iter().map(|m| (m.file.id, m.file.key.clone())));
@@ -78,18 +93,39 @@ fn missing(revealing: &Revealing, format: Format, held: Vec<Held>) -> Result<Vec
     }));
     Ok(match (revealing.store.backend.storage(), format) {
         // A newer version may have taken their paths already.
-        (Storage::S3(bucket), Format::Files) => {
-            let ignore = &|_: &Revision, _, _: &[u8]| Ok(());
-            let left_out = from_s3::fetch(
-                (revealing.store, bucket),
-                source,
-                format,
-                &absent,
-                ignore,
-                check,
-            )?;
-            left_out.iter().map(|file| file.id).collect()
-        }
+        (Storage::S3(_), Format::Files) => damaged(revealing, format, &absent)?,
         _ => absent.iter().map(|held| held.file.id).collect(),
     })
+}
+
+/// Reads them, and gives the ids of those whose bytes the store lacks.
+fn damaged(revealing: &Revealing, format: Format, held: &[Held]) -> Result<Vec<u64>> {
+    let (store, source, check) = (revealing.store, revealing.source, revealing.check);
+    if held.is_empty() {
+        return Ok(Vec::new());
+    }
+    let advance = revealing.call.meter(held.iter().map(|h| h.file.size).sum());
+    let top = match store.backend.storage() {
+        Storage::Directory(top) => open(top)?,
+        Storage::S3(bucket) => {
+            let count = &|_: &Revision, _, bytes: &[u8]| {
+                advance(bytes.len() as u64);
+                Ok(())
+            };
+            let left_out = from_s3::fetch((store, bucket), source, format, held, count, check)?;
+            return Ok(left_out.iter().map(|file| file.id).collect());
+        }
+    };
+    let start = || (Beneath::new(&top), Buffer::new(BATCH));
+    let found = parallel::map(held, start, |(top, buffer), held| {
+        let (file, path) = (&held.file, from_s3::path_of(store, source, held, format));
+        let image = top.open(path.as_bytes(), OFlags::RDONLY);
+        let hash = image.ok().and_then(|image| {
+            let bytes = Uncached::part(image, file.offset..file.offset + file.size, buffer);
+            hash_of(bytes.take(file.size), check).ok()
+        });
+        advance(file.size);
+        check().map(|()| (hash != Some(file.blake3)).then_some(file.id))
+    })?;
+    Ok(found.into_iter().flatten().collect())
 }

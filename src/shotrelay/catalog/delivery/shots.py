@@ -1,8 +1,8 @@
 """A shot's files stay hidden as they arrive, and count as verified once the shot is revealed."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -32,6 +32,7 @@ from shotrelay.catalog.totals import coverage
 from shotrelay.domain.layouts import Layout
 
 DROPPED = "its shot was rewritten without it"
+_ONE_GO = timedelta(minutes=5)
 
 Scope = sa.ColumnElement[bool]
 """Selects some of a source's shots."""
@@ -98,6 +99,14 @@ def hidden_keys(db: sa.Connection, source: str, site: str) -> sa.ScalarResult[by
         .where(_at(site), Exception_.hidden, Revision.source == source)
     )
     return db.scalars(query.execution_options(yield_per=20_000))
+
+
+def waited(db: sa.Connection, site: str, revisions: Iterable[int], plan_id: int) -> list[int]:
+    """Those that are hidden at the site, unless this plan has only just published them."""
+    just_now = (Volume.plan_id == plan_id) & (Replica.finished_at > sa.func.now() - _ONE_GO)
+    query = sa.select(Exception_.revision_id).join(Replica).join(Volume)
+    hidden = (Exception_.revision_id == any_of(revisions), Exception_.hidden, Replica.site == site)
+    return list(db.scalars(query.where(*hidden, ~just_now)))
 
 
 def _at(site: str) -> sa.ColumnElement[bool]:

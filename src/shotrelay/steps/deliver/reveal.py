@@ -94,8 +94,10 @@ def _show(
     node = ctx.sites.open(site)
     record_sequence(ctx, node, source, max(shot.version.sequence for shot in batch))
     store = ctx.store(site, node, source=source)
+    with ctx.catalog.transaction() as db:
+        waited = shots.waited(db, site, (f.id for shot in batch for f in shot.files), plan_id)
     with store_locked(ctx, site, source) as held:
-        result = Reveal(store, source, requests).call(node.agent, held.cancel)
+        result = Reveal(store, source, requests, waited).call(node.agent, held.cancel)
     shown: dict[Version, list[File]] = {}
     found = []
     with ctx.catalog.transaction() as db:
