@@ -195,3 +195,22 @@ def test_adopting_a_restored_copy_ends_its_problem(world):
 
     assert world.json(*ADOPT)["files"] == 1
     assert world.json("status")["problems"] == []
+
+
+@pytest.mark.slow
+def test_get_does_not_vouch_for_a_copy_that_was_adopted_by_its_size(world, s3):
+    world.site("rec")
+    key = min(FILES)
+    put_in_parts(s3, key, b"right")
+    source = world.bucket(s3, "rec", ["rec"], check_etag=False)
+    write(world.store("rec"), {key: b"right"})
+    world.run(*ADOPT, status=None)
+    get = ("get", "lhd", "--shot", 0, "--site", "rec", "--into", world.root / "got")
+
+    result = world.run(*get)
+
+    assert "Checked" not in result.out and "by its size alone" in result.err
+    assert [file["verified"] for file in world.json(*get)["files"]] == [False]
+    source["check_etag"] = True
+    world.run(*ADOPT)
+    assert [file["verified"] for file in world.json(*get)["files"]] == [True]

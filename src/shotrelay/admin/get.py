@@ -53,6 +53,8 @@ class Copy:
 class Got:
     copies: list[Copy] = field(default_factory=list)
     problems: dict[bytes, str] = field(default_factory=dict)
+    by_size: set[bytes] = field(default_factory=set)
+    """The keys that the store adopted by their size alone, so that their hash proves nothing."""
 
 
 @contextmanager
@@ -96,7 +98,7 @@ def get(
     find = Find(store.described, source, shot)
     found = find.call(store.node.agent, cancel)
     for _ in range(_TRIES):
-        got = Got()
+        got = Got(by_size=set(found.by_size))
         if held := {entry.file.id: entry for entry in found.files}:
             with closing(Scratch(str(into)).stream(store.here, cancel)) as holding:
                 download = _Download(store, source, held, into, next(holding).path, cancel, got)

@@ -16,6 +16,7 @@ class Held(Record):
 class Found(Record):
     files: list[Held]
     folders: list[Key]
+    by_size: list[Key]
 
 
 class Find(Operation[Found, None]):

@@ -1,7 +1,7 @@
 //! Which revisions a store holds and where, by its receipts and shot records. `find` asks that
 //! for a shot.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +17,7 @@ use crate::store::settings::{Format, Store};
 use crate::store::shots::record::Record;
 use crate::store::shots::records::Records;
 use crate::store::stored::{Held, stored_path};
+use crate::volume::checksum::Evidence;
 use crate::volume::entry::Entry;
 use crate::volume::key::Key;
 
@@ -33,6 +34,8 @@ pub struct Found {
     files: Vec<Held>,
     /// Those whose files are an exact set.
     folders: Vec<Key>,
+    /// Those that were adopted by their size alone.
+    by_size: BTreeSet<Key>,
 }
 
 pub fn find(args: Args, call: &Call) -> Result<Found> {
@@ -48,6 +51,9 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
         |name| name.may_have(args.shot),
         |_, mut receipt| {
             let hidden = std::mem::take(&mut receipt.summary.fates.hidden);
+            let adopted = receipt.summary.fates.adopted.iter();
+            let by_size = adopted.filter(|(_, evidence)| *evidence == Evidence::Size);
+            let by_size = HashSet::<_>::from_iter(by_size.map(|&(id, _)| id));
             let (published_at, mut manifest) = (receipt.summary.published_at, receipt.held()?);
             manifest.files.retain(|file| {
                 file.shot == Some(args.shot)
@@ -55,19 +61,24 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
                     && !folders.iter().any(|folder| file.key.starts_with(folder))
             });
             manifest.files.shrink_to_fit();
-            Ok((published_at, manifest))
+            Ok((published_at, manifest, by_size))
         },
     )?;
     let mut manifests = of_shot.into_iter().collect::<Result<Vec<_>>>()?;
     // Of two copies of one revision, the later was sent to fix the earlier.
     manifests.sort_by(|a, b| (a.0, &a.1.volume).cmp(&(b.0, &b.1.volume)));
     let mut newest = BTreeMap::<Key, Held>::new();
-    for (_, manifest) in manifests {
+    let mut by_size = BTreeSet::new();
+    for (_, manifest, unproven) in manifests {
         let image = image_path(manifest.campaign.as_ref(), &manifest.volume);
         let path = (format == Format::Volumes).then(|| Key(image.into()));
         for file in manifest.files {
             let other = newest.get(&file.key);
             if other.is_none_or(|other| other.file.sequence <= file.sequence) {
+                match unproven.contains(&file.id) {
+                    true => by_size.insert(file.key.clone()),
+                    false => by_size.remove(&file.key),
+                };
                 let path = path.clone();
                 newest.insert(file.key.clone(), Held { file, path });
             }
@@ -81,7 +92,11 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
     (1..)
         .zip(&mut files)
         .for_each(|(id, held)| held.file.id = id);
-    Ok(Found { files, folders })
+    Ok(Found {
+        files,
+        folders,
+        by_size,
+    })
 }
 
 /// A receipt has the mode that a file had when it was packed, but the copy follows the source.

@@ -12,6 +12,11 @@ from shotrelay.cli import output
 from shotrelay.errors import UsageError
 from shotrelay.steps.context import Progress
 
+_BY_SIZE = (
+    "the store adopted it by its size alone, so it may differ from the source's file. "
+    "`shotrelay locate` shows whether it has been verified since"
+)
+
 
 def get(
     config_path: Path,
@@ -47,17 +52,22 @@ def get(
             one = step.get(held, source, shot, into, functools.partial(progress, shot), Cancel())
             got.copies += one.copies
             got.problems |= one.problems
+            got.by_size |= one.by_size
             if one.copies:
                 brought.append(shot)
             elif not one.problems:
                 absent.append(shot)
 
+    unproven = [copy.key for copy in got.copies if copy.key in got.by_size]
     if as_json:
         output.show_json(_json(got))
     elif got.copies:
         files, size = text.count(len(got.copies), "file"), sum(copy.size for copy in got.copies)
         which = f"shot{'s' * (len(brought) > 1)} {', '.join(map(str, brought))}"
-        output.show(f"Checked {files} of {which} in {into}, {text.size(size)}.")
+        done = f"Copied {files} of {which} to" if unproven else f"Checked {files} of {which} in"
+        output.show(f"{done} {into}, {text.size(size)}.")
+    for key in unproven:
+        output.say(f"{text.decode(key)}: {_BY_SIZE}", style="yellow")
     for key, reason in got.problems.items():
         output.say(f"{text.decode(key)}: {reason}", style="red")
     for shot in absent:
@@ -71,7 +81,13 @@ def get(
 def _json(got: step.Got) -> dict[str, object]:
     return {
         "files": [
-            {"key": text.decode(c.key), "path": str(c.path), "size": c.size, "blake3": c.blake3}
+            {
+                "key": text.decode(c.key),
+                "path": str(c.path),
+                "size": c.size,
+                "blake3": c.blake3,
+                "verified": c.key not in got.by_size,
+            }
             for c in got.copies
         ],
         "bytes": sum(copy.size for copy in got.copies),
