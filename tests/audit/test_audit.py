@@ -476,3 +476,15 @@ def test_a_store_that_the_catalog_has_never_seen_is_refused(world):
     fill(world)
     world.sql("UPDATE site SET store_id = NULL")
     assert "catalog rebuild" in world.run("audit", "rec", status=1).err
+
+
+def test_a_store_that_is_back_fails_no_sync_for_the_audit_that_missed_it(world):
+    _, store = fill(world)
+    os.rename(store.top, world.root / "away")
+    world.run("audit", "rec", status=1)
+    world.run("sync", status=1)
+
+    os.rename(world.root / "away", store.top)
+
+    assert world.json("sync")["problems"] == []
+    world.run("status")

@@ -1,6 +1,6 @@
 """What audits have found. Each finding is a problem until it is fixed."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -93,10 +93,18 @@ def stop(db: sa.Connection, audit: Audit, sources: list[str], why: str, fix: str
 
 
 def record_faults(db: sa.Connection, site: str, faults: Mapping[str, Fault]) -> None:
-    """Record why each source couldn't be audited. These problems last until the next audit ends."""
+    """Record why each source couldn't be audited. The next audit replaces these problems."""
     table = models.Problem
     problems.clear(db, of_site(site), table.key.is_(None), table.code != Code.MORE_DAMAGE)
     problems.record(db, (Problem(name, Step.AUDIT, *why, site) for name, why in faults.items()))
+
+
+def clear_faults(
+    db: sa.Connection, site: str, sources: Iterable[str], codes: Collection[Code]
+) -> None:
+    """Clear the problems of a failed audit whose cause is known to be gone."""
+    theirs = problems.matching(sources, site=site, step=Step.AUDIT)
+    problems.clear(db, theirs, models.Problem.key.is_(None), models.Problem.code.in_(codes))
 
 
 def finish(db: sa.Connection, audit: Audit) -> None:

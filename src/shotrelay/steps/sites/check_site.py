@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from shotrelay import text
 from shotrelay.agent.node import Prepared
 from shotrelay.cancel import Cancel, together
+from shotrelay.catalog.audit import findings
 from shotrelay.catalog.sites import ownership, pauses, registry, space
 from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
@@ -17,6 +18,8 @@ from shotrelay.steps.sites.check_ownership import check_not_behind
 NOT_OURS = frozenset({Code.OTHER_CATALOG, Code.CATALOG_BEHIND})
 # These mean that the store is unavailable. After other errors it may be intact.
 _AWAY = NOT_OURS | {Code.STORE_MISSING, Code.STORE_REPLACED, Code.WRONG_STORE}
+# A site that is ready has none of these, whatever its last audit met.
+_UNREADY = _AWAY | {Code.UNMOUNTED, Code.SSH_REFUSED, Code.HOST_KEY, Code.AGENT_UNUSABLE}
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,8 @@ def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness
             away = dict.fromkeys(ctx.config.sources, fault) if fault else emptied
             reasons = {source: str(error) for source, error in away.items()}
             ownership.record_away(db, name, ctx.config.sources, reasons)
+        if ready:
+            findings.clear_faults(db, name, ctx.config.sources.keys() - emptied, _UNREADY)
         if not isinstance(fault, UsageError):
             space.record(db, name, str(fault) if fault else None, free)
     return Readiness(room, fault, found.store_free, emptied)
