@@ -6,7 +6,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from tests.support import s3_proxy
+from tests.support import s3_proxy, stores
 from tests.support.world import flip, read, write
 
 MIB = 2**20
@@ -141,6 +141,80 @@ def test_a_hash_that_was_never_checked_gives_way_to_the_checksum(world, minio, p
     assert read(world.store("here")) == {"a": b"right", "good": b"right"}
     assert located(world)["proof"] == {"here": "etag"}
     assert world.json("audit", "here", "--full")["findings"] == []
+
+
+def unchecked(world, proxy, *, flipped=False):
+    """Syncs as an earlier version did, which checked no upload in parts."""
+    source = world.settings["sources"]["lhd"]
+    source["check_etag"] = False
+    if flipped:
+        flipping(proxy)
+    world.run("sync")
+    proxy.mend()
+    source["check_etag"] = True
+
+
+@pytest.mark.parametrize("kind", ["files", "volumes", "s3 files", "s3 volumes"])
+def test_the_audit_checks_an_upload_in_parts_once(world, request, minio, proxy, kind):
+    store = stores.configure(world, request, kind, "here")
+    upload(minio, "uneven", [5 * MIB, 6 * MIB])
+    unchecked(world, proxy)
+    s3_proxy.put_in_parts(minio, "a", b"right")
+    unchecked(world, proxy, flipped=True)
+    assert located(world, "uneven")["proof"] == {"here": "blake3"}
+
+    for _ in range(2):
+        assert world.json("audit", "here", "--full", status=1)["corrupt"] == ["a"]
+        assert located(world, status=1)["sites"] == []
+
+    assert world.json("sync")["files"] == 1
+    assert [located(world, key)["proof"] for key in ("a", "uneven")] == [{"here": "etag"}] * 2
+    assert any(b"right" in data for data in store.contents().values())
+    asked = []
+    proxy.tamper = lambda request: asked.append(request) or proxy.forward(request)
+    assert (world.json("audit", "here", "--full")["findings"], asked) == ([], [])
+
+
+def test_a_wrong_upload_counts_at_no_site_and_its_image_is_never_found_good(world, minio, proxy):
+    world.site("rec", store_format="volumes")
+    world.link("here", "rec")
+    source = world.settings["sources"]["lhd"]
+    source["replicate_to"].append("rec")
+    s3_proxy.put_in_parts(minio, "a", b"right")
+    unchecked(world, proxy, flipped=True)
+
+    world.run("audit", "here", "--full", "--yes", status=1)
+    assert located(world, status=1)["sites"] == []
+    world.run("sync")
+    assert located(world)["proof"] == {"here": "etag", "rec": "etag"}
+
+    os.unlink(located(world)["paths"]["rec"])
+    world.run("audit", "rec", "--full", "--yes", status=1)
+    assert located(world, status=1)["sites"] == ["here"]
+
+
+def test_a_rebuild_does_not_bring_a_disproved_hash_back(world, minio, proxy, postgres):
+    world.site("here", store_format="volumes")
+    s3_proxy.put_in_parts(minio, "a", b"right")
+    unchecked(world, proxy, flipped=True)
+    world.run("audit", "here", "--full", "--repair", "--yes")
+    right = located(world)["blake3"]
+
+    with postgres.dropping(postgres.new_catalog()) as world.settings["catalog"]:
+        world.run("catalog", "rebuild", status=None)
+        assert located(world, status=1)["sites"] == []
+        world.run("sync")
+        assert located(world)["blake3"] == right
+
+
+def test_a_source_that_refuses_holds_up_no_audit(world, minio, proxy):
+    s3_proxy.put_in_parts(minio, "a", b"right")
+    unchecked(world, proxy)
+    proxy.tamper = lambda _: s3_proxy.error(400, "InvalidRequest")
+
+    assert world.json("audit", "here", "--full")["read_files"] == 1
+
+    assert located(world)["proof"] == {"here": "blake3"}
 
 
 def test_a_flipped_copy_of_an_upload_in_parts_is_not_adopted(world, minio, proxy):

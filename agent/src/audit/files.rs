@@ -6,9 +6,10 @@ use blake3::{Hash, Hasher};
 use serde::{Deserialize, Serialize};
 
 use super::reader::{Content, Reader};
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::os::stat::FileKind;
 use crate::store::damage::Damage;
+use crate::volume::checksum::{Checking, Checksum};
 use crate::volume::key::Key;
 use crate::volume::revision::Revision;
 use crate::volume::{hex_hash, names};
@@ -21,6 +22,18 @@ pub struct Expected {
     pub size: u64,
     #[serde(with = "hex_hash")]
     pub blake3: Hash,
+    /// The source's own, for a hash that was never compared with it.
+    #[serde(default, skip_serializing)]
+    pub checksum: Option<Checksum>,
+}
+
+/// What is wrong with a copy that has its revision's hash.
+pub fn against_source(checking: Option<Checking>) -> Option<Damage> {
+    let difference = checking?.verdict().err()?;
+    Some(Damage {
+        code: Some(Code::Checksum),
+        ..Damage::corrupt(format!("it never had the source's bytes: {difference}"))
+    })
 }
 
 impl From<&Revision> for Expected {
@@ -30,6 +43,7 @@ impl From<&Revision> for Expected {
             kind: file.kind,
             size: file.size,
             blake3: file.blake3,
+            checksum: None,
         }
     }
 }
@@ -84,17 +98,22 @@ fn compare(file: &Expected, content: &mut Content) -> io::Result<Option<Damage>>
     }
     // One of another size is hashed too, since it may be a newer revision.
     let mut hasher = Hasher::new();
-    let size = content.read_up_to(u64::MAX, |bytes| _ = hasher.update(bytes))?;
+    let mut checking = file.checksum.as_ref().map(Checking::new);
+    let size = content.read_up_to(u64::MAX, |bytes| {
+        hasher.update(bytes);
+        checking.iter_mut().for_each(|sum| sum.update(bytes));
+    })?;
     let hash = hasher.finalize();
-    let reason = match kind {
-        FileKind::Symlink if file.kind != kind => "a symlink is in its place".into(),
-        FileKind::File if file.kind != kind => "a plain file is in its place".into(),
-        _ if size != file.size => format!("it has {size} bytes, not {}", file.size),
-        _ if hash != file.blake3 => "its bytes aren't those that were verified".into(),
-        _ => return Ok(None),
+    let corrupt = |reason: &str| Some(Damage::corrupt(reason));
+    let damage = match kind {
+        FileKind::Symlink if file.kind != kind => corrupt("a symlink is in its place"),
+        FileKind::File if file.kind != kind => corrupt("a plain file is in its place"),
+        _ if size != file.size => corrupt(&format!("it has {size} bytes, not {}", file.size)),
+        _ if hash != file.blake3 => corrupt("its bytes aren't those that were verified"),
+        _ => against_source(checking),
     };
-    Ok(Some(Damage {
+    Ok(damage.map(|damage| Damage {
         blake3: Some(hash.to_string()),
-        ..Damage::corrupt(reason)
+        ..damage
     }))
 }

@@ -1,15 +1,18 @@
 //! Checks every byte of an image in one pass, which is all that S3 allows.
 
+use std::collections::HashMap;
 use std::io;
 
 use blake3::{Hash, Hasher};
 use serde::Serialize;
 
+use super::files::{Expected, against_source};
 use super::reader::{Content, Reader};
 use super::receipt::Sealed;
 use crate::error::Result;
 use crate::store::damage::{Damage, Flaw};
 use crate::store::layout::image_path;
+use crate::volume::checksum::Checking;
 use crate::volume::erofs;
 use crate::volume::image::Locator;
 use crate::volume::key::Key;
@@ -50,10 +53,12 @@ pub fn path(source: &str, campaign: Option<&Key>, volume: &str) -> Vec<u8> {
     format!("{source}/{}", image_path(campaign, volume)).into()
 }
 
+/// `doubted` has, by the index of their image, files for which its manifest is not enough.
 pub fn check(
     reader: &Reader,
     source: &str,
     images: &[&Sealed],
+    doubted: &[&[Expected]],
     hash: bool,
 ) -> Result<Vec<Verdict>> {
     let paths = images
@@ -61,7 +66,7 @@ pub fn check(
         .map(|Sealed { manifest, .. }| path(source, manifest.campaign.as_ref(), &manifest.volume));
     let verdicts = reader.read(&Vec::from_iter(paths), |index, content| {
         let whole = hash.then(Hasher::new);
-        Pass { content, whole }.over(images[index])
+        Pass { content, whole }.over(images[index], doubted.get(index).unwrap_or(&&[][..]))
     })?;
     let verdicts = verdicts.into_iter();
     Ok(Vec::from_iter(
@@ -93,17 +98,30 @@ struct Pass<'a, 'b> {
 }
 
 impl Pass<'_, '_> {
-    fn over(mut self, Sealed { manifest, text }: &Sealed) -> io::Result<Verdict> {
+    fn over(
+        mut self,
+        Sealed { manifest, text }: &Sealed,
+        doubted: &[Expected],
+    ) -> io::Result<Verdict> {
+        let doubted = HashMap::<_, _>::from_iter(doubted.iter().map(|file| (&file.key, file)));
         let frame = erofs::frame(manifest, text);
         let (mut sound, mut at) = (self.has(&frame.head)?, frame.head.len() as u64);
         let mut files = Vec::new();
         for file in manifest.files.iter().filter(|file| file.size > 0) {
             sound &= self.has_zeros(file.offset - at)?;
             let mut hasher = Hasher::new();
-            let whole = self.take(file.size, |bytes| _ = hasher.update(bytes))?;
+            let expected = doubted.get(&file.key);
+            let mut checking = expected.and_then(|e| e.checksum.as_ref().map(Checking::new));
+            let whole = self.take(file.size, |bytes| {
+                hasher.update(bytes);
+                checking.iter_mut().for_each(|sum| sum.update(bytes));
+            })?;
             at = file.offset + file.size;
-            let reason = match hasher.finalize() == file.blake3 {
-                true => continue,
+            let reason = match hasher.finalize() == expected.map_or(file.blake3, |e| e.blake3) {
+                true => {
+                    files.extend(against_source(checking).map(|wrong| (file.key.clone(), wrong)));
+                    continue;
+                }
                 false if whole => "its bytes in the image aren't those that were verified",
                 false => "its image is too short",
             };

@@ -41,6 +41,8 @@ struct Volume {
     receipts: Vec<String>,
     /// Whether its image is read too.
     image: bool,
+    #[serde(default)]
+    doubted: Vec<Expected>,
 }
 
 #[derive(Serialize)]
@@ -108,9 +110,10 @@ fn volumes(
         found.push(of);
     }
     let sealed = Vec::from_iter(images.iter().map(|(_, sealed)| sealed));
+    let doubted = Vec::from_iter(images.iter().map(|&(index, _)| &volumes[index].doubted[..]));
     for ((index, _), verdict) in images
         .iter()
-        .zip(image::check(reader, source, &sealed, false)?)
+        .zip(image::check(reader, source, &sealed, &doubted, false)?)
     {
         found[*index].image = verdict;
     }

@@ -107,7 +107,7 @@ impl Presence<'_> {
             && !subjects.iter().any(|subject| subject.suspect);
         let verdict = match trusted {
             true => None,
-            false => image::check(self.reader, source, &[sealed], false)?.pop(),
+            false => image::check(self.reader, source, &[sealed], &[], false)?.pop(),
         };
         let seen = subjects.iter().map(|Subject { file, .. }| {
             let damage = verdict.as_ref().and_then(|verdict| verdict.on(&file.key));

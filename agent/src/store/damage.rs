@@ -30,7 +30,7 @@ pub struct Damage {
     pub blake3: Option<String>,
     /// Its own bytes are right, but the image around them isn't.
     pub intact: bool,
-    /// Why it is unreadable.
+    /// Why it is unreadable, or that only the source's checksum shows it to be corrupt.
     pub code: Option<Code>,
 }
 

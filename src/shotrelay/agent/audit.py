@@ -9,7 +9,16 @@ from typing import Literal
 from msgspec import field
 
 from shotrelay.agent.operation import Blake3, Digest, Key, Operation, Record
-from shotrelay.agent.values import Done, Error, FileKind, Progress, ReadRate, Revision, Store
+from shotrelay.agent.values import (
+    Checksum,
+    Done,
+    Error,
+    FileKind,
+    Progress,
+    ReadRate,
+    Revision,
+    Store,
+)
 from shotrelay.codes import Code
 
 FlawName = Literal["missing", "corrupt", "unknown", "receipt", "unreadable", "superseded"]
@@ -41,6 +50,8 @@ class Expected(Record):
     kind: str
     size: int
     blake3: Blake3
+    checksum: Checksum | None = None
+    """If the copy has the hash but not this, it is corrupt, with the code `checksum`."""
 
 
 class Volume(Record):
@@ -49,6 +60,8 @@ class Volume(Record):
     manifest_hash: str
     receipts: Sequence[str]
     image: bool
+    doubted: Sequence[Expected] = ()
+    """Files in the image that are compared with this, in place of the manifest's hash."""
 
 
 class OfImage(Record):

@@ -171,7 +171,7 @@ impl<'a> Source<'a> {
             });
             let sealed = Vec::from_iter(receipts.iter().map(|receipt| &receipt.sealed));
             let mut verdicts = match self.format {
-                Format::Volumes => image::check(self.reader, self.name, &sealed, self.b3sum)?,
+                Format::Volumes => image::check(self.reader, self.name, &sealed, &[], self.b3sum)?,
                 Format::Files => Vec::new(),
             }
             .into_iter();

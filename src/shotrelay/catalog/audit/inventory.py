@@ -17,7 +17,8 @@ from sqlalchemy.orm import aliased
 from shotrelay.catalog.audit import audits
 from shotrelay.catalog.audit.audits import Audit
 from shotrelay.catalog.database import any_of, copy_rows, records
-from shotrelay.catalog.delivery import holdings
+from shotrelay.catalog.delivery import hashes, holdings
+from shotrelay.catalog.delivery.volumes import FILE_COLUMNS, File
 from shotrelay.catalog.models import (
     SCHEMA,
     Evidence,
@@ -420,6 +421,15 @@ class Inventory:
 
     def copies_in(self, replicas: Collection[int]) -> list[Copy]:
         return self._copies(Replica.id == any_of(replicas))
+
+    def unchecked(self, copies: Iterable[Copy]) -> list[File]:
+        """Their revisions that the source still has, and whose checksum is yet to be compared."""
+        theirs = Revision.id == any_of(copy.revision_id for copy in copies)
+        there = (Revision.current, Revision.gone_at.is_(None), Revision.size > 0)
+        query = sa.select(*FILE_COLUMNS).where(theirs, *there, hashes.UNCHECKED)
+        found = records(self.db, File, query)
+        self.db.commit()
+        return found
 
     def note_examined(self, replicas: Collection[int], sound: Collection[int]) -> None:
         """Mark replicas as examined. Only the `sound` ones count as read before the audit ends."""

@@ -12,7 +12,7 @@ from sqlalchemy.orm import aliased
 from shotrelay.catalog.audit.audits import Audit
 from shotrelay.catalog.audit.inventory import GOOD, SENT, Copy, expected_copies, members
 from shotrelay.catalog.database import any_of
-from shotrelay.catalog.delivery import volumes
+from shotrelay.catalog.delivery import hashes, volumes
 from shotrelay.catalog.models import (
     Exception_,
     Kind,
@@ -166,6 +166,14 @@ def record_damage(db: sa.Connection, audit: Audit, *, in_place: bool) -> None:
             damaged = {revision: reason for *_, revision, reason in rows}
             only = None if in_place else replica
             volumes.record_damage(db, source, campaign, audit.site, damaged, only)
+    # The same bytes are just as wrong at every other site.
+    contradicted = (
+        sa.select(Revision.source, sa.func.array_agg(Revision.id))
+        .join(Finding, Finding.revision_id == Revision.id)
+        .where(mine, _DAMAGED, Finding.code == Code.CHECKSUM, hashes.UNCHECKED)
+    )
+    for source, revisions in db.execute(contradicted.group_by(Revision.source)).all():
+        hashes.disprove(db, source, revisions)
 
     later = aliased(Finding)
     repeated = sa.exists().where(

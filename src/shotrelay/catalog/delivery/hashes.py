@@ -15,6 +15,16 @@ from shotrelay.codes import Code
 from shotrelay.errors import TemporaryError
 
 _OTHER_BYTES = "its bytes differ from those that this revision had when it was first read"
+_TWO_HASHES = (
+    "the receipts give this revision two hashes, and only the source can say which is right"
+)
+
+_proved = aliased(Member)
+UNCHECKED = sa.and_(
+    Revision.token.regexp_match("^[0-9a-fA-F]{32}-[0-9]+$"),
+    ~sa.exists().where(_proved.revision_id == Revision.id, _proved.proof.is_not(None)),
+)
+"""Whether a revision is an upload in parts whose hash is not known to match its checksum."""
 
 
 class Hashed(NamedTuple):
@@ -48,6 +58,27 @@ def check_against_known(db: sa.Connection, source: str, found: Mapping[int, Hash
     disprove(db, source, others)
 
 
+def prove(db: sa.Connection, source: str, found: Mapping[int, Hashed]) -> None:
+    """Records that the bytes with these hashes match the source's own checksums."""
+    check_against_known(db, source, found)
+    by_size = (
+        Member.revision_id == any_of(found),
+        Member.volume_id == Volume.id,
+        holdings.UNPROVEN,
+    )
+    campaigns = db.scalars(sa.select(Volume.campaign).where(*by_size).distinct())
+    coverage.outdate_campaigns(db, source, campaigns.all())
+    rows = sa.func.unnest(
+        sa.literal(list(found), sa.ARRAY(sa.BigInteger)),
+        sa.literal([one.blake3 for one in found.values()], sa.ARRAY(sa.LargeBinary)),
+        sa.literal([one.proof for one in found.values()], sa.ARRAY(sa.Text)),
+    ).table_valued("id", "blake3", "proof")
+    new = rows.render_derived().c
+    evidence = sa.case((holdings.UNPROVEN, new.proof), else_=Member.evidence)
+    same = sa.update(Member).where(Member.revision_id == new.id, Member.blake3 == new.blake3)
+    db.execute(same.values(proof=new.proof, evidence=evidence))
+
+
 def disprove(db: sa.Connection, source: str, revisions: Collection[int]) -> None:
     """Withdraws hashes that were never checked, and that the source's own checksum contradicts.
 
@@ -70,7 +101,11 @@ def verify_adopted(db: sa.Connection, source: str) -> bool:
 
 
 def reconcile(db: sa.Connection, source: str) -> None:
-    """Where receipts give a revision two hashes, keeps the one that was verified first."""
+    """Where receipts give a revision two hashes, keeps the checked one, or else the first.
+
+    A receipt doesn't say which hash of an upload in parts was checked. Neither counts then, and the
+    next sync fetches the object again.
+    """
     members = (
         sa.select(Member.revision_id, Member.blake3)
         .join(Replica, Replica.volume_id == Member.volume_id)
@@ -79,8 +114,15 @@ def reconcile(db: sa.Connection, source: str) -> None:
     )
     disputed = members.with_only_columns(Member.revision_id).group_by(Member.revision_id)
     disputed = disputed.having(sa.func.count(Member.blake3.distinct()) > 1).correlate(None)
+    undecided = Revision.id.in_(disputed) & UNCHECKED
+    if withdrawn := db.scalars(sa.select(Revision.id).where(undecided)).all():
+        copies = members.with_only_columns(Replica.id, Member.revision_id)
+        _mark_damaged(db, copies.where(Member.revision_id == any_of(withdrawn)), _TWO_HASHES)
+        disprove(db, source, withdrawn)
     first = members.where(Member.revision_id.in_(disputed)).ext(distinct_on(Member.revision_id))
-    first = first.order_by(Member.revision_id, Replica.finished_at, Volume.name)
+    first = first.order_by(
+        Member.revision_id, Member.proof.is_(None), Replica.finished_at, Volume.name
+    )
     _impose_hash(db, source, first.subquery(), holdings.PROVEN)
     verify_adopted(db, source)
 
@@ -94,11 +136,16 @@ def _impose_hash(
     if not (campaigns := set(db.scalars(sa.select(Volume.campaign).where(*theirs).distinct()))):
         return False
     coverage.outdate_campaigns(db, source, campaigns)
-    wrong = sa.select(Replica.id, Member.revision_id, sa.literal(_OTHER_BYTES), sa.true()).where(
+    wrong = sa.select(Replica.id, Member.revision_id).where(
         *theirs, Member.blake3 != first.c.blake3, Replica.volume_id == Volume.id, holdings.VERIFIED
     )
-    new = insert(Exception_).from_select(["replica_id", "revision_id", "reason", "damaged"], wrong)
-    db.execute(new.on_conflict_do_nothing())
+    _mark_damaged(db, wrong, _OTHER_BYTES)
     evidence = sa.case((holdings.UNPROVEN, Evidence.BLAKE3.value), else_=Member.evidence)
     db.execute(sa.update(Member).where(*theirs).values(blake3=first.c.blake3, evidence=evidence))
     return True
+
+
+def _mark_damaged(db: sa.Connection, copies: sa.Select[int, int], reason: str) -> None:
+    rows = copies.add_columns(sa.literal(reason), sa.true())
+    new = insert(Exception_).from_select(["replica_id", "revision_id", "reason", "damaged"], rows)
+    db.execute(new.on_conflict_do_nothing())

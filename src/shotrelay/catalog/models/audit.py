@@ -78,7 +78,7 @@ class Finding(Base):
     """A key. For an unknown file, a receipt or a path that is too open: its path in the store."""
     reason: Mapped[str]
     code: Mapped[Code | None]
-    """Why it is unreadable."""
+    """Why it is unreadable, or that only the source's checksum shows it to be corrupt."""
     replica_id: Mapped[int | None]
     revision_id: Mapped[int | None]
     blake3: Mapped[bytes | None]

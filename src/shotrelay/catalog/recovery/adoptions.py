@@ -24,8 +24,7 @@ def candidates(
     """
     wanted = ~holdings.verified_at(site)
     if in_s3:
-        proved = sa.exists().where(Member.revision_id == Revision.id, Member.proof.is_not(None))
-        wanted |= Revision.token.regexp_match("^[0-9a-fA-F]{32}-[0-9]+$") & ~proved
+        wanted |= hashes.UNCHECKED
     query = (
         sa.select(*FILE_COLUMNS)
         .where(Revision.source == source, Revision.campaign == campaign, Revision.key > after)

@@ -1,6 +1,6 @@
 """The part of an audit that works at the store: it lists all files, and reads some of them."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
@@ -18,15 +18,16 @@ from shotrelay.agent.audit import (
     Volume,
 )
 from shotrelay.agent.operation import Blake3
-from shotrelay.agent.values import ReadRate
+from shotrelay.agent.values import Checksum, ReadRate
 from shotrelay.catalog.audit import findings, pending_findings
 from shotrelay.catalog.audit.inventory import UNKNOWN, Copy, Held, Inventory, Kept, Shown
 from shotrelay.catalog.audit.pending_findings import PendingFinding
 from shotrelay.catalog.models.audit import Flaw
 from shotrelay.catalog.sites import pauses
-from shotrelay.codes import Fault
+from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError
 from shotrelay.steps.audit import close_copies
+from shotrelay.steps.audit.source_checksums import Checksums, SourceChecksums
 from shotrelay.steps.context import Context, Progress, log
 
 _VOLUMES_AT_ONCE = 8
@@ -46,6 +47,7 @@ class StoreReader:
         self._site = ctx.config.sites[self._name]
         self.in_place = self._site.store_format == "files"
         self._done = self._total = 0
+        self._checksums = SourceChecksums(ctx, inventory)
         self.faults: dict[str, Fault] = {}
         """For each source, why some of it couldn't be read."""
 
@@ -123,14 +125,18 @@ class StoreReader:
         if self._name in pauses.paused(self._db):
             raise SkippedError(f"{self._name} is paused")
         self._db.commit()
-        if (result := self._call(source, replicas, copies, kept)) is None:
+        checksums = self._checksums.of(source, copies)
+        if (result := self._call(source, replicas, copies, kept, checksums)) is None:
             return None
         verdicts = dict(zip((r.id for r in replicas), result.volumes, strict=True))
+        damage = self._damage(source, replicas, copies, checksums, result)
+        if doubtful := [copy for copy, one in damage.items() if one.code == Code.CHECKSUM]:
+            if (again := self._read_exactly(source, replicas, doubtful)) is None:
+                return None
+            damage = {c: one for c, one in damage.items() if one.code != Code.CHECKSUM} | again
         if self.in_place:
-            damage = {copies[index]: found for index, found in result.files}
             lost = dict(zip((one.copy for one in kept), result.kept, strict=True))
         else:
-            damage = dict(_in_images(copies, verdicts))
             lost = dict(_in_images((one.copy for one in kept), verdicts))
         found = [_suspicion(source, copy, one) for copy, one in damage.items()]
         found += [self._loss(source, c, one) for c, one in lost.items() if one and not one.intact]
@@ -143,11 +149,40 @@ class StoreReader:
         self._add(found)
         return {one.replica_id for one in found if one.replica_id}
 
+    def _damage(
+        self,
+        source: str,
+        replicas: Sequence[Held],
+        copies: Sequence[Copy],
+        checksums: Checksums,
+        result: Verdicts,
+    ) -> dict[Copy, Damage]:
+        """What is wrong with the copies. The others get the proof of their checksums."""
+        if self.in_place:
+            damage = {copies[index]: found for index, found in result.files}
+        else:
+            verdicts = dict(zip((r.id for r in replicas), result.volumes, strict=True))
+            damage = dict(_in_images(copies, verdicts))
+        self._checksums.record_matches(source, [c for c in copies if c not in damage], checksums)
+        return damage
+
+    def _read_exactly(
+        self, source: str, replicas: Sequence[Held], copies: Sequence[Copy]
+    ) -> dict[Copy, Damage] | None:
+        """Reads copies again that didn't match a checksum, which may have had the wrong parts."""
+        found = self._checksums.of(source, copies, thorough=True)
+        exact = {revision: one for revision, one in found.items() if not one.guessed}
+        theirs = {copy.replica_id for copy in copies}
+        replicas = [replica for replica in replicas if replica.id in theirs]
+        if (result := self._call(source, replicas, copies, (), exact)) is None:
+            return None
+        return self._damage(source, replicas, copies, exact, result)
+
     def _loss(self, source: str, copy: Copy, damage: Damage) -> PendingFinding:
         found = _suspicion(source, copy, damage)
         if found.flaw == Flaw.UNREADABLE:
             return found
-        digest = _expected(copy).blake3.hex()
+        digest = _expected(copy, {}).blake3.hex()
         reason = (
             f"an older revision ({text.size(copy.size)}, BLAKE3 {digest[:16]}) is lost at "
             f"{self._name}: {found.reason}. shotrelay cannot repair older revisions: restore it "
@@ -156,19 +191,29 @@ class StoreReader:
         return found._replace(flaw=Flaw.SUPERSEDED, reason=reason)
 
     def _call(
-        self, source: str, replicas: Sequence[Held], copies: Sequence[Copy], kept: Sequence[Kept]
+        self,
+        source: str,
+        replicas: Sequence[Held],
+        copies: Sequence[Copy],
+        kept: Sequence[Kept],
+        checksums: Checksums,
     ) -> Verdicts | None:
         every = (*copies, *(one.copy for one in kept))
         images = set() if self.in_place else {copy.replica_id for copy in every}
+        doubted = defaultdict(list)
+        for copy in () if self.in_place else copies:
+            # A damaged copy may match its manifest, if the revision's hash has been corrected.
+            if copy.damaged or copy.revision_id in checksums:
+                doubted[copy.replica_id].append(_expected(copy, checksums))
         rate = self._ctx.config.audit.read_rate
         try:
             node = self._ctx.sites.open(self._name)
             return AuditRead(
                 self._ctx.store(self._name, node),
                 source,
-                files=list(map(_expected, copies)) if self.in_place else [],
-                kept=[(_expected(copy), paths) for copy, paths in kept if self.in_place],
-                volumes=[_volume(replica, replica.id in images) for replica in replicas],
+                files=[_expected(copy, checksums) for copy in copies] if self.in_place else [],
+                kept=[(_expected(copy, {}), paths) for copy, paths in kept if self.in_place],
+                volumes=[_volume(r, r.id in images, doubted[r.id]) for r in replicas],
                 read_rate=ReadRate(node.site.spool, "audit.all", rate) if rate else None,
             ).call(node.agent, self._ctx.cancel, lambda at: self._show(at.done))
         except (TemporaryError, CancelledError):
@@ -221,12 +266,18 @@ def _batches(replicas: Iterable[Held]) -> Iterator[list[Held]]:
     yield from waiting.values()
 
 
-def _expected(copy: Copy) -> Expected:
-    return Expected(copy.key, copy.kind, copy.size, Blake3(copy.blake3 or _NOTHING))
+def _expected(copy: Copy, checksums: Checksums) -> Expected:
+    expected = Expected(copy.key, copy.kind, copy.size, Blake3(copy.blake3 or _NOTHING))
+    if found := checksums.get(copy.revision_id):
+        # Never as a guess, so that the agent reports every mismatch.
+        expected.checksum = Checksum(found.kind, found.digest, found.cuts)
+    return expected
 
 
-def _volume(held: Held, image: bool) -> Volume:
-    return Volume(held.volume, held.campaign, held.manifest_hash, held.receipts or [], image)
+def _volume(held: Held, image: bool, doubted: Sequence[Expected]) -> Volume:
+    return Volume(
+        held.volume, held.campaign, held.manifest_hash, held.receipts or [], image, doubted
+    )
 
 
 def _in_images(
