@@ -1,20 +1,44 @@
 """Errors for users. Each message is one line that names the cause and, if known, the fix."""
 
 import re
+from typing import NamedTuple
 
 from shotrelay.codes import Code, Fault
 
-_LIMITS = {
-    "out of memory|Cannot allocate": "free some memory, or raise the limit (`ulimit -v`)",
-    "Too many open files in system": "raise the sysctl fs.file-max",
-    "Too many open files": "raise the limit with `ulimit -n 4096`",
-    "Resource temporarily unavailable": "raise the limit on processes (`ulimit -u`)",
+
+class Shortage(NamedTuple):
+    """Memory, open files or processes ran out."""
+
+    cause: str
+    fix: str
+
+
+# By text, since Python, its loader, libpq and PostgreSQL each have their own way to say it.
+_SHORTAGES = {
+    "MemoryError|out of memory|[Cc]an(not|'t) allocate|failed to map segment": Shortage(
+        "there is not enough memory",
+        "stop other programs, or raise the limit (`ulimit -v`, or the container's) to 2 GB or more",
+    ),
+    "Too many open files in system": Shortage(
+        "this machine has too many open files", "raise the sysctl fs.file-max"
+    ),
+    "Too many open files|insufficient file descriptors": Shortage(
+        "too many files are open", "raise the limit with `ulimit -n 4096`"
+    ),
+    "Resource temporarily unavailable|can't start new thread": Shortage(
+        "can't start another thread or process",
+        "raise the limits on memory (`ulimit -v`) and on processes (`ulimit -u`)",
+    ),
 }
 
 
+def shortage(error: object) -> Shortage | None:
+    said = f"{type(error).__name__}: {error}"
+    return next((found for text, found in _SHORTAGES.items() if re.search(text, said)), None)
+
+
 def fix_for_limit(error: object) -> str | None:
-    """What to do if the error says that memory, open files or processes ran out."""
-    return next((fix for text, fix in _LIMITS.items() if re.search(text, str(error))), None)
+    return found.fix if (found := shortage(error)) else None
 
 
 class ShotrelayError(Exception):

@@ -3,33 +3,12 @@
 import contextlib
 import errno
 import os
-import re
 import sys
 import threading
 from collections.abc import Iterator
 
+from shotrelay.errors import shortage
 from shotrelay.text import printable
-
-_NO_MEMORY = (
-    "there is not enough memory: stop other programs, "
-    "or raise the limit (`ulimit -v`, or the container's)"
-)
-_NO_THREADS = (
-    "can't start another thread or process: "
-    "raise the limits on memory (`ulimit -v`) and on processes (`ulimit -u`)"
-)
-_BY_ERRNO = {
-    errno.ENOMEM: _NO_MEMORY,
-    errno.EAGAIN: _NO_THREADS,
-    errno.EMFILE: "too many files are open: raise the limit with `ulimit -n 4096`",
-    errno.ENFILE: "this machine has too many open files: raise the sysctl fs.file-max",
-}
-# Python and its loader give these no exception class of their own.
-_BY_TEXT = {
-    "can't start new thread": _NO_THREADS,
-    "failed to map segment|[Cc]annot allocate|can't allocate|out of memory": _NO_MEMORY,
-    "Too many open files": _BY_ERRNO[errno.EMFILE],
-}
 
 
 @contextlib.contextmanager
@@ -85,13 +64,8 @@ def _explain(error: BaseException) -> str:
 
 def _shortage(error: BaseException) -> str | None:
     """Libraries often wrap the error that names what ran out, so this follows the chain."""
-    if isinstance(error, MemoryError):
-        return _NO_MEMORY
-    if isinstance(error, OSError) and error.errno in _BY_ERRNO:
-        return _BY_ERRNO[error.errno]
-    for pattern, line in _BY_TEXT.items():
-        if re.search(pattern, str(error)):
-            return line
+    if found := shortage(error):
+        return f"{found.cause}: {found.fix}"
     return _shortage(error.__context__) if error.__context__ else None
 
 

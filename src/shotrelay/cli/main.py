@@ -1,6 +1,7 @@
 """The commands and their flags. Each imports its own module when it runs, to start quickly."""
 
 import gc
+import os
 import signal
 import sys
 from pathlib import Path
@@ -22,6 +23,7 @@ from shotrelay.cli.flags.common import (
     finish,
     joined,
     load_config,
+    start_catalog,
 )
 from shotrelay.errors import ShotrelayError, UsageError
 
@@ -119,9 +121,9 @@ def sync(
     cli: typer.Context, source: AnySource = None, yes: Yes = False, json: Json = False
 ) -> None:
     """Scan the sources and copy what is missing now, without Airflow."""
+    settings = start_catalog(cli)
     from shotrelay.cli import session
 
-    settings = load_config(cli)
     sources = settings.chosen_sources(source)
     routes = (settings.route(name, settings.sources[name].replicate_to) for name in sources)
     with session.foreground(settings, {site for route in routes for site in route}) as ctx:
@@ -220,9 +222,10 @@ def resume(cli: typer.Context, site: str, json: Json = False) -> None:
 @app.command()
 def status(cli: typer.Context, source: AnySource = None, json: Json = False) -> None:
     """Show what is verified at each site, and the problems, as of the last scan."""
+    settings = start_catalog(cli)
     from shotrelay.cli.commands.status import status
 
-    finish(status(load_config(cli), source, json))
+    finish(status(settings, source, json))
 
 
 @app.command()
@@ -240,11 +243,12 @@ def locate(
     json: Json = False,
 ) -> None:
     """Show which sites have a verified copy of a shot or file, and why others don't."""
-    from shotrelay.cli.commands.locate import locate
-
     if (shot is None) == (key is None):
         raise UsageError("give either --shot or --key")
-    finish(locate(load_config(cli), source, shot or (), key or (), json))
+    settings = start_catalog(cli)
+    from shotrelay.cli.commands.locate import locate
+
+    finish(locate(settings, source, shot or (), key or (), json))
 
 
 @app.command()
@@ -301,6 +305,8 @@ def main() -> None:
             signal.signal(stop, signal.default_int_handler)
     # Imports create many objects and almost no garbage, so frequent collections only cost time.
     gc.set_threshold(200_000)
+    # pydantic would read the metadata of every installed package to look for them.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     try:
         with last_resort.no_tracebacks():
             run(sys.argv[1:])

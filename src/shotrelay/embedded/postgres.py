@@ -11,7 +11,9 @@ import hashlib
 import os
 import re
 import shutil
+import signal
 import subprocess
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,12 +24,14 @@ import psycopg
 from psycopg import sql
 
 from shotrelay import programs, text
-from shotrelay.errors import ShotrelayError
+from shotrelay.config import Config
+from shotrelay.errors import ShotrelayError, fix_for_limit
 
 _USER = "shotrelay"
 _LONGEST_SOCKET_DIRECTORY = 90
 _NOBODY = 65534
 _START_SECONDS = 120
+_STOP_SECONDS = 60
 _LEAST_FREE_BYTES = 2**16
 # After a crash, the old server's children take a moment to end, or the new one is recovering.
 _BUSY = re.compile("already exists|still in use|did not start in time|system is (?!shut down)")
@@ -49,6 +53,7 @@ class Postgres:
     def __init__(self, state_dir: Path) -> None:
         self._home = Path(os.path.realpath(state_dir / "postgres"))
         self._data = self._home / "data"
+        self._pid_file = self._data / "postmaster.pid"
         self._log = self._home / "log"
         self._sockets = self._home
         if len(os.fsencode(self._home)) > _LONGEST_SOCKET_DIRECTORY or "," in str(self._home):
@@ -73,7 +78,7 @@ class Postgres:
     def __exit__(self, *_: object) -> None:
         with contextlib.suppress(FileNotFoundError, BlockingIOError), self._control(), self._users:
             fcntl.flock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._run("pg_ctl", "stop", "--pgdata", self._data, "--mode", "fast")
+            self._stop()
             if self._sockets != self._home:
                 shutil.rmtree(self._sockets, ignore_errors=True)
         self._users.close()
@@ -102,7 +107,7 @@ class Postgres:
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise self._disk_full() from None
-            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN):
+            if fix_for_limit(error.strerror):
                 raise  # The directory is not the cause.
             raise ShotrelayError(
                 f"can't use {error.filename or self._home}: {error.strerror}: "
@@ -123,10 +128,7 @@ class Postgres:
             return self._disk_full()
         found = re.search(r"(?:FATAL|PANIC): +(.*)", output)
         cause = text.printable(found[1] if found else output.strip().partition("\n")[0])
-        if "memory" in cause:
-            fix = "free some memory, or raise the limit (`ulimit -v`) to 2 GB or more"
-        elif re.search("open files|file descriptors", cause):
-            fix = "raise the limit with `ulimit -n 4096`"
+        fix = fix_for_limit(cause) or fix
         return ShotrelayError(f"can't {what} the embedded catalog ({cause}): {fix}")
 
     def _answers(self) -> bool:
@@ -159,14 +161,23 @@ class Postgres:
 
     def _forget_dead_server(self) -> None:
         """PostgreSQL refuses to start while any process has its old pid, even a zombie."""
-        pid_file = self._data / "postmaster.pid"
         with contextlib.suppress(OSError, ValueError, IndexError):
-            # The number is negative for a server in single-user mode.
-            pid = abs(int(pid_file.read_text().split()[0]))
-            program = Path(f"/proc/{pid}/cmdline").read_bytes().partition(b"\0")[0]
-            if not program.endswith(b"postgres"):
-                pid_file.unlink()
+            if not _is_postgres(self._pid()):
+                self._pid_file.unlink()
                 (self._sockets / f".s.PGSQL.{_SETTINGS['port']}.lock").unlink()
+
+    def _stop(self) -> None:
+        """A fast shutdown. `pg_ctl stop` looks for its end only ten times a second."""
+        deadline = time.monotonic() + _STOP_SECONDS
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            if _is_postgres(pid := self._pid()):
+                os.kill(pid, signal.SIGINT)
+            while self._pid_file.exists() and _is_postgres(pid) and time.monotonic() < deadline:
+                time.sleep(0.002)
+
+    def _pid(self) -> int:
+        # The number is negative for a server in single-user mode.
+        return abs(int(self._pid_file.read_text().split()[0]))
 
     def _log_from(self, offset: int) -> str:
         with contextlib.suppress(FileNotFoundError), self._log.open("rb") as log:
@@ -207,6 +218,30 @@ class Postgres:
             start_new_session=True,
             pass_fds=holding,
         )
+
+
+@contextlib.contextmanager
+def starting_meanwhile(config: Config) -> Iterator[None]:
+    """Starts the embedded catalog's server, if there is one, while the block does its imports."""
+    with contextlib.ExitStack() as server:
+
+        def start() -> None:
+            # Opening the catalog tries again, and reports the error.
+            with contextlib.suppress(Exception):
+                server.enter_context(Postgres(config.state_dir))
+
+        starter = threading.Thread(target=start, daemon=True)
+        if not config.catalog:
+            starter.start()
+        try:
+            yield
+        finally:
+            if starter.is_alive():
+                starter.join()
+
+
+def _is_postgres(pid: int) -> bool:
+    return Path(f"/proc/{pid}/cmdline").read_bytes().partition(b"\0")[0].endswith(b"postgres")
 
 
 def _is_ours(line: str) -> bool:

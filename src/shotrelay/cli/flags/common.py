@@ -39,6 +39,15 @@ def load_config(cli: typer.Context) -> "Config":
     return config.load(cli.obj)
 
 
+def start_catalog(cli: typer.Context) -> "Config":
+    """Loads the configuration. The embedded catalog then starts while the command is imported."""
+    from shotrelay.embedded.postgres import starting_meanwhile
+
+    config = load_config(cli)
+    cli.with_resource(starting_meanwhile(config))
+    return config
+
+
 def finish(ok: bool) -> None:
     raise typer.Exit(0 if ok else 1)
 
