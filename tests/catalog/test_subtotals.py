@@ -7,7 +7,7 @@ import pytest
 from shotrelay.admin import backfill
 from shotrelay.catalog.plan import plans
 from shotrelay.catalog.reports import progress
-from shotrelay.catalog.totals import coverage
+from shotrelay.catalog.totals import coverage, subtotals
 from shotrelay.domain.selection import Selection
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
@@ -15,7 +15,9 @@ from tests.support.steps import admitted, ask, deliver
 from tests.support.world import shots, write
 
 
-def test_running_subtotals_equal_a_fresh_count(world):
+@pytest.mark.parametrize("shots_at_once", [1, 2000])
+def test_running_subtotals_equal_a_fresh_count(world, monkeypatch, shots_at_once):
+    monkeypatch.setattr(subtotals, "_SHOTS_AT_ONCE", shots_at_once)
     world.site("here")
     files = shots(range(100, 104)) | {"2025-26th/index.html": b"12345"}
     world.directory("here", ["here"], files, volume_size="5kB")

@@ -4,8 +4,8 @@ One pass over a campaign's files gives all of these for all sites, and the campa
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from itertools import compress
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, compress, groupby
 from typing import Any
 
 import sqlalchemy as sa
@@ -22,6 +22,7 @@ AT_SOURCE = ""
 """The site of the row whose wanted counts are everything that the source has."""
 NO_DIAGNOSTIC = ""
 NO_SHOT = -1
+_SHOTS_AT_ONCE = 2000
 
 COUNTS = tuple(
     f"{what}_{unit}" for what in ("wanted", "verified", "kept") for unit in ("files", "bytes")
@@ -77,24 +78,46 @@ def recount(
         .where(Revision.source == source, Revision.campaign == campaign)
     )
     db.execute(sa.text("SET LOCAL work_mem = '32MB'"))
-    tally = _count(db, files, sites, here)
-    for table, (key, sums) in _SPLITS.items():
-        rows = _rows(tally, table, source, campaign)
-        columns = ["source", "campaign", *key, *sums]
-        if table is DiagnosticTotal:
-            columns += ["first_shot", "last_shot"]
-            for row in rows:
-                shots = tally.ends[row["diagnostic"]]
-                row.update(first_shot=min(shots, default=None), last_shot=max(shots, default=None))
-        texts = ("source", "campaign", "diagnostic", "site")
-        types = {name: "text" if name in texts else "int8" for name in columns}
+    for table in _SPLITS:
         db.execute(sa.delete(table).filter_by(source=source, campaign=campaign))
-        copy_rows(db, table.__table__, types, ([row[name] for name in types] for row in rows))
+    tally = _Tally()
+    for groups in _shot_by_shot(db, files):
+        if len(tally.splits[ShotTotal]) >= _SHOTS_AT_ONCE:
+            _move_to_table(db, tally, ShotTotal, source, campaign)
+        _count(tally, groups, sites, here)
+    for table in _SPLITS:
+        _move_to_table(db, tally, table, source, campaign)
     return {
         site: counts
         for site, counts in tally.sites.items()
         if site != AT_SOURCE and (counts["wanted_files"] or counts["wanted_directories"])
     }
+
+
+def _shot_by_shot(
+    db: sa.Connection, files: sa.Select[*tuple[Any, ...]]
+) -> Iterator[Iterable[_Group]]:
+    """A campaign may have more shots than fit into memory."""
+    query = _groups(files).order_by("shot").execution_options(yield_per=_SHOTS_AT_ONCE)
+    with db.execute(query) as rows:
+        for _, groups in groupby(chain.from_iterable(rows.partitions()), lambda row: row.shot):
+            yield groups
+
+
+def _move_to_table(
+    db: sa.Connection, tally: _Tally, table: type[Base], source: str, campaign: str
+) -> None:
+    key, sums = _SPLITS[table]
+    rows, columns = _rows(tally, table, source, campaign), ["source", "campaign", *key, *sums]
+    tally.splits[table].clear()
+    if table is DiagnosticTotal:
+        columns += ["first_shot", "last_shot"]
+        for row in rows:
+            shots = tally.ends[row["diagnostic"]]
+            row.update(first_shot=min(shots, default=None), last_shot=max(shots, default=None))
+    texts = ("source", "campaign", "diagnostic", "site")
+    types = {name: "text" if name in texts else "int8" for name in columns}
+    copy_rows(db, table.__table__, types, ([row[name] for name in types] for row in rows))
 
 
 def add(
@@ -127,7 +150,9 @@ def by_shot(db: sa.Connection, source: str, *which: sa.ColumnElement[bool]) -> _
     found = held.where(Member.revision_id == Revision.id, holdings.VERIFIED).lateral()
     files = _files([holdings.among(found.c.sites, site) for site in sites], standing)
     files = files.join_from(Revision, found, sa.true()).where(Revision.source == source, *which)
-    return _count(db, files, sites, standing).splits[ShotTotal]
+    tally = _Tally()
+    _count(tally, db.execute(_groups(files)), sites, standing)
+    return tally.splits[ShotTotal]
 
 
 def _sites_with(db: sa.Connection, *volumes: sa.ColumnElement[bool]) -> Sequence[str]:
@@ -136,13 +161,9 @@ def _sites_with(db: sa.Connection, *volumes: sa.ColumnElement[bool]) -> Sequence
 
 
 def _count(
-    db: sa.Connection,
-    files: sa.Select[*tuple[Any, ...]],
-    sites: Sequence[str],
-    here: Sequence[Rule],
-) -> _Tally:
-    tally = _Tally()
-    for group in db.execute(_groups(files)):
+    tally: _Tally, groups: Iterable[_Group], sites: Sequence[str], here: Sequence[Rule]
+) -> None:
+    for group in groups:
         wanted_by = _wanted_by(group, here)
         wanting = {site for rule in wanted_by for site in rule.sites}
         for site in (AT_SOURCE, *wanting):
@@ -151,7 +172,6 @@ def _count(
             tally.count(group, site, "verified" if site in wanting else "kept", wanted_by)
         if group.diagnostic is not None and group.first_shot is not None:
             tally.ends[group.diagnostic] += (group.first_shot, group.last_shot)
-    return tally
 
 
 def _rows(tally: _Tally, table: type[Base], source: str, campaign: str) -> list[dict[str, Any]]:
