@@ -12,6 +12,7 @@ from shotrelay.cli import foreground
 from shotrelay.domain import shot_completion
 from shotrelay.domain.layouts import LAYOUTS, Pattern
 from shotrelay.domain.shot_completion import Completion, SeenShot
+from shotrelay.steps.deliver import reveal
 from shotrelay.steps.deliver.pack import pack
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
@@ -278,6 +279,26 @@ def test_a_pattern_selects_by_campaign_and_a_layout_that_fits_nothing_says_so(wo
     assert (remark["source"], "fits the layout imas" in remark["reason"]) == ("wrong", True)
     assert read(world.store("rec")) == {"op2/E200/mag/ip": b"2"}
     assert world.json("locate", "lhd", "--shot", 200)["files"][0]["sites"] == ["rec"]
+
+
+def test_shots_appear_in_batches_and_each_only_once(world, monkeypatch):
+    monkeypatch.setattr(reveal, "_FILES_AT_ONCE", 6)
+    world.pair()
+    iter_source(world, files := pulse(7) | pulse(8) | pulse(9) | pulse(10, names="abcdefg"))
+    show, batches = reveal._show, []
+
+    def slowly(ctx, source, site, batch, plan_id):
+        batches.append([len(shot.files) for shot in batch])
+        # The plan's end looks for shots to reveal meanwhile.
+        ctx.cancel.sleep(0.4)
+        show(ctx, source, site, batch, plan_id)
+
+    monkeypatch.setattr(reveal, "_show", slowly)
+    world.run("sync")
+
+    assert sum(map(sum, batches)) == len(files)
+    assert [7] in batches and [3, 3] in batches
+    assert read(world.store("rec", "iter")) == files
 
 
 @pytest.mark.slow

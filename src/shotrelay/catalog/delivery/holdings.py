@@ -68,23 +68,25 @@ def last_resort(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*
     )
 
 
+def _copies_at(site: str, **forms: bool) -> sa.Select[*tuple[Any, ...]]:
+    here = (Member.revision_id == Revision.id, Replica.site == site, VERIFIED)
+    return copies(Member.revision_id, **forms).where(*here).correlate(Revision)
+
+
 def verified_at(site: str) -> sa.Exists:
     """Whether a `revision` row is verified at the site."""
-    here = (Member.revision_id == Revision.id, Replica.site == site, VERIFIED)
-    return copies(Member.revision_id).where(*here).correlate(Revision).exists()
+    return _copies_at(site).exists()
 
 
 def arrived_at(site: str) -> sa.Exists:
     """Whether a `revision` row is verified at the site, or waits there for the rest of its shot."""
-    here = (Member.revision_id == Revision.id, Replica.site == site, VERIFIED)
-    return copies(Member.revision_id, hidden_too=True).where(*here).correlate(Revision).exists()
+    # OFFSET makes it a lookup for each row. As a join, it may read all copies for each shot.
+    return _copies_at(site, hidden_too=True).offset(0).exists()
 
 
 def present_at(site: str) -> sa.Exists:
     """Whether the site has a `revision` row in any form, so that it need not be sent again."""
-    here = (Member.revision_id == Revision.id, Replica.site == site, VERIFIED)
-    query = copies(Member.revision_id, hidden_too=True, unproven_too=True)
-    return query.where(*here).correlate(Revision).exists()
+    return _copies_at(site, hidden_too=True, unproven_too=True).exists()
 
 
 def damaged(*where: sa.ColumnElement[bool]) -> sa.Select[int]:

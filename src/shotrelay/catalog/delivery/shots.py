@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from shotrelay.catalog.audit import findings
-from shotrelay.catalog.database import any_of, records
+from shotrelay.catalog.database import any_key, any_of, byte_array, records, try_lock
 from shotrelay.catalog.delivery import holdings, volumes
 from shotrelay.catalog.delivery.volumes import File
 from shotrelay.catalog.models import (
@@ -50,7 +50,7 @@ class Version(NamedTuple):
 
 
 def named(names: Collection[bytes]) -> Scope:
-    return Shot.name == sa.any_(sa.literal(list(names), sa.ARRAY(sa.LargeBinary)))
+    return Shot.name == any_key(names)
 
 
 def holds_revision(exact: bool) -> sa.ColumnElement[bool]:
@@ -113,6 +113,13 @@ def _at(site: str) -> sa.ColumnElement[bool]:
     return sa.exists().where(Replica.id == Exception_.replica_id, Replica.site == site)
 
 
+def try_reveal_lock(db: sa.Connection, plan_id: int, site: str) -> bool:
+    """It lasts as long as the connection."""
+    mine = try_lock(db, f"reveal {plan_id} {site}", past_commits=True)
+    db.commit()
+    return mine
+
+
 def due(
     db: sa.Connection,
     source: str,
@@ -139,9 +146,24 @@ def versions(db: sa.Connection, ids: Collection[int]) -> list[Version]:
     return records(db, Version, query.where(Shot.id == any_of(ids)).order_by(Shot.id))
 
 
-def files(db: sa.Connection, shot_id: int) -> list[File]:
-    query = sa.select(*volumes.FILE_COLUMNS).join_from(Shot, Revision, holds_revision(True))
-    return records(db, File, query.where(Shot.id == shot_id).order_by(Revision.key))
+def _files_of_shot(*columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
+    return sa.select(*columns).select_from(Revision).where(holds_revision(True)).correlate(Shot)
+
+
+def file_counts(db: sa.Connection, ids: Collection[int]) -> dict[int, int]:
+    query = sa.select(Shot.id, _files_of_shot(sa.func.count()).scalar_subquery())
+    return dict(db.execute(query.where(Shot.id == any_of(ids)).order_by(Shot.id)).all())
+
+
+def files(db: sa.Connection, ids: Collection[int]) -> dict[int, list[File]]:
+    """Each shot's files, in the order of their keys."""
+    # The order inside makes PostgreSQL look up each folder in the index of keys.
+    its = _files_of_shot(*volumes.FILE_COLUMNS).order_by(Revision.key).lateral()
+    query = sa.select(Shot.id, its).join_from(Shot, its, sa.true()).where(Shot.id == any_of(ids))
+    found: dict[int, list[File]] = {shot: [] for shot in ids}
+    for shot, *file in db.execute(query.order_by(Shot.id, its.c.key)):
+        found[shot].append(File._make(file))
+    return found
 
 
 def awaits_targets(
@@ -218,7 +240,7 @@ def _record_left_behind(
 ) -> None:
     """Records that all other files of these folders have moved to `superseded/`."""
     folders = sa.func.unnest(
-        sa.literal([version.name for version in shown], sa.ARRAY(sa.LargeBinary)),
+        byte_array(version.name for version in shown),
         sa.literal([version.sequence for version in shown], sa.ARRAY(sa.BigInteger)),
     ).table_valued("name", "sequence")
     folders = folders.render_derived()

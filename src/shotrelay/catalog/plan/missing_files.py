@@ -123,7 +123,7 @@ def _companions(*where: sa.ColumnElement[bool]) -> sa.Select[int]:
     old = aliased(Revision)
     found = (Finding.replica_id == Replica.id, Finding.revision_id == old.id, ~Finding.mended)
     bad = (
-        sa.select(old.source, old.key, old.shot)
+        sa.select(old.source, old.key)
         .join_from(Exception_, old, old.id == Exception_.revision_id)
         .join(Replica, Replica.id == Exception_.replica_id)
         .join(Volume, Volume.id == Replica.volume_id)
@@ -134,11 +134,12 @@ def _companions(*where: sa.ColumnElement[bool]) -> sa.Select[int]:
         *(Revision.source == bad.c.source, Revision.key == bad.c.key),
         *(Revision.current, Revision.gone_at.is_(None)),
     )
-    # Equal numbers let PostgreSQL join by a hash.
-    same_number = sa.func.coalesce(Shot.number, -1) == sa.func.coalesce(bad.c.shot, -1)
-    folders = sa.select(Shot.id).where(
-        Shot.source == bad.c.source, same_number, below(bad.c.key, Shot.name)
+    # Shots' folders don't nest, so only the last name before a key can be its folder.
+    before = sa.select(Shot.id, Shot.name).where(
+        Shot.source == bad.c.source, Shot.name <= bad.c.key
     )
+    nearest = before.order_by(Shot.name.desc()).limit(1).correlate(bad).lateral()
+    folders = sa.select(nearest.c.id).join_from(bad, nearest, below(bad.c.key, nearest.c.name))
     whole = sa.select(Revision.id).join(Shot, shots.holds_revision(exact=True))
     whole = whole.where(Shot.id.in_(folders.correlate(None)))
     ids = sa.union(newer.correlate(None), whole.correlate(None))

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
+from shotrelay.catalog.database import any_key
 from shotrelay.catalog.delivery import displaced_folders, holdings
 from shotrelay.catalog.models import (
     EscapedPath,
@@ -49,7 +50,7 @@ def _displaced(db: sa.Connection, source: str, site: str, keys: Iterable[bytes])
     """The folders above the keys whose names a later file or link has taken in the store."""
     parents = {key.rpartition(b"/")[0] + b"/" for key in keys}
     names = {path[:end] for path in parents for end, byte in enumerate(path) if byte == ord("/")}
-    named = Revision.key == sa.any_(sa.literal(list(names), sa.ARRAY(sa.LargeBinary)))
+    named = Revision.key == any_key(names)
     escaped = sa.exists().where(
         EscapedPath.source == source, EscapedPath.site == site, EscapedPath.key == Revision.key
     )

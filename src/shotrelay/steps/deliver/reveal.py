@@ -1,10 +1,12 @@
 """The end of publish: a shot whose last file has arrived appears in the store, all at once."""
 
-from collections.abc import Collection, Iterator, Sequence
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shotrelay import text
 from shotrelay.agent.store import Escaped, Reveal, Shot
+from shotrelay.cancel import POLL_SECONDS
 from shotrelay.catalog import Connection
 from shotrelay.catalog.delivery import gone_shots, replicas, shots, volumes
 from shotrelay.catalog.delivery.shots import Version
@@ -14,7 +16,7 @@ from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.catalog.reports import shot_delays
 from shotrelay.codes import Code, Fault
-from shotrelay.domain.shot_completion import MOST_FILES
+from shotrelay.domain.layouts import Layout
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.pack import stored_entry
 from shotrelay.steps.sites.check_ownership import outdate_backups, record_sequence
@@ -23,6 +25,7 @@ from shotrelay.steps.sites.store_lock import store_locked
 _SHOTS_AT_ONCE = 2000
 _FILES_AT_ONCE = 50_000
 _MOST_LOGGED = 10
+_LONGEST_WAIT_SECONDS = 120
 
 
 class _CompleteShot(NamedTuple):
@@ -43,6 +46,18 @@ def reveal(
 
     The folders in `again` are revealed even if they are visible, which rewrites their shot records.
     """
+    with ctx.catalog.connection() as turn:
+        # A publish and the end of its plan would otherwise both do all the work. That does no harm,
+        # so a process that hangs is not waited for.
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        while not shots.try_reveal_lock(turn, plan_id, site) and time.monotonic() < deadline:
+            ctx.cancel.sleep(POLL_SECONDS)
+        _reveal_due(ctx, source, site, which, plan_id, again)
+
+
+def _reveal_due(
+    ctx: Context, source: str, site: str, which: shots.Scope, plan_id: int, again: Collection[bytes]
+) -> None:
     layout = ctx.config.source(source).keys
     with ctx.catalog.transaction() as db:
         assembling = set(filter(None, map(layout.folder, shots.hidden_keys(db, source, site))))
@@ -51,40 +66,41 @@ def reveal(
         if not layout.has_folders:
             shots.record_copies(db, site, shots.versions(db, due))
             return
-    for start in range(0, len(due), _SHOTS_AT_ONCE):
-        for batch in _batches(ctx, source, site, due[start : start + _SHOTS_AT_ONCE]):
+        counts = shots.file_counts(db, due)
+    for ids in _batches(counts):
+        with ctx.catalog.snapshot() as db:
+            batch = list(_complete_shots(db, source, site, layout, ids))
+        if batch:
             _show(ctx, source, site, batch, plan_id)
 
 
-def _batches(
-    ctx: Context, source: str, site: str, ids: Collection[int]
-) -> Iterator[list[_CompleteShot]]:
-    layout, left = ctx.config.source(source).keys, sorted(ids, reverse=True)
-    while left:
-        batch: list[_CompleteShot] = []
-        with ctx.catalog.snapshot() as db:
-            versions, size = {version.id: version for version in shots.versions(db, left)}, 0
-            while left and size < _FILES_AT_ONCE:
-                shot = _complete_shot(db, site, versions[left[-1]])
-                if shot and batch and size + len(shot.files) > MOST_FILES:
-                    break
-                left.pop()
-                if shot and not shots.awaits_targets(db, source, site, layout, shot.files):
-                    batch.append(shot)
-                    size += len(shot.files)
-        if batch:
+def _batches(file_counts: Mapping[int, int]) -> Iterator[list[int]]:
+    batch: list[int] = []
+    files = 0
+    for shot, count in file_counts.items():
+        if batch and (len(batch) == _SHOTS_AT_ONCE or files + count > _FILES_AT_ONCE):
             yield batch
+            batch, files = [], 0
+        batch.append(shot)
+        files += count
+    if batch:
+        yield batch
 
 
-def _complete_shot(db: Connection, site: str, version: Version) -> _CompleteShot | None:
-    """The shot with all its stored files. None if a scan has changed the shot meanwhile."""
-    files = shots.files(db, version.id)
-    stored = volumes.stored(db, site, [file.id for file in files], hidden_too=True)
-    if not files or len(stored) < len(files):
-        return None
-    entries = [stored_entry(file, stored[file.id]) for file in files]
-    request = Shot(version.name, version.sequence, version.number, entries)
-    return _CompleteShot(version, files, request)
+def _complete_shots(
+    db: Connection, source: str, site: str, layout: Layout, ids: Collection[int]
+) -> Iterator[_CompleteShot]:
+    """The shots with their stored files, except those that a scan has changed meanwhile."""
+    by_shot = shots.files(db, ids)
+    every = [file.id for files in by_shot.values() for file in files]
+    stored = volumes.stored(db, site, every, hidden_too=True)
+    for version in shots.versions(db, ids):
+        files = by_shot[version.id]
+        arrived = files and all(file.id in stored for file in files)
+        if arrived and not shots.awaits_targets(db, source, site, layout, files):
+            entries = [stored_entry(file, stored[file.id]) for file in files]
+            request = Shot(version.name, version.sequence, version.number, entries)
+            yield _CompleteShot(version, files, request)
 
 
 def _show(
