@@ -17,6 +17,7 @@ from tests.agent.shots import (
     read,
     reveal,
     show,
+    staged,
     version,
     visible,
 )
@@ -85,6 +86,69 @@ def test_a_shot_counts_only_as_its_newest_record_has_it(any_site):
         }
         assert sorted(os.listdir(site.shown / FOLDER)) == sorted(second)
         assert litter(site) == set()
+
+
+CHUNKS = {f"c/{number}": b"%d" % number for number in range(300)}
+
+
+def records_of(site):
+    """The path and the two lines of each, from the oldest to the newest."""
+    found = sorted(below(site.stored(), ".shotrelay/shots/src/7/").items())
+    return [(f".shotrelay/shots/src/7/{name}", *lines(text)) for name, text in found]
+
+
+@pytest.mark.parametrize("any_site", ["files", "s3 volumes"], indirect=True)
+def test_the_record_of_a_large_shot_has_only_what_differs_from_a_complete_one(any_site):
+    site = any_site
+    entries = bring(site, CHUNKS, "v1", 10)
+    show(site, version(entries, 10))
+    entries |= bring(site, {"c/1": b"other", "a": b"added"}, "v2", 20)
+    show(site, version(entries, 20))
+    del entries["c/2"]
+    show(site, version(entries, 30))
+
+    expected = CHUNKS | {"c/1": b"other", "a": b"added"}
+    del expected["c/2"]
+    assert got(site) == expected
+    (_, complete, _), _, (_, summary, difference) = records_of(site)
+    assert summary["base"] == {"sequence": 10, "files_hash": complete["files_hash"]}
+    assert [f["file"]["key"] for f in difference["changed"]] == [f"{FOLDER}a", f"{FOLDER}c/1"]
+    assert (summary["format"], difference["dropped"]) == (2, [f"{FOLDER}c/2"])
+
+    entries |= bring(site, {f"c/{number}": b"many" for number in range(100, 175)}, "v3", 40)
+    show(site, version(entries, 40))
+    _, summary, files = records_of(site)[-1]
+    assert (summary["format"], len(files)) == (1, 300)
+
+
+@pytest.mark.parametrize("harm", ["lost", "damaged"])
+@pytest.mark.parametrize("any_site", ["files", "s3 volumes"], indirect=True)
+def test_a_record_without_its_base_is_damaged_and_a_reveal_writes_it_complete(any_site, harm):
+    site = any_site
+    entries = bring(site, CHUNKS, "v1", 10)
+    show(site, version(entries, 10))
+    entries |= bring(site, {"c/1": b"other"}, "v2", 20)
+    show(site, version(entries, 20))
+    base = records_of(site)[0][0]
+    site.remove(base) if harm == "lost" else site.put(base, b"{}\n[]\n")
+
+    with pytest.raises(Refused, match=r"^permanent: the shot record .* is damaged"):
+        find(site)
+    show(site, version(entries, 20))
+
+    assert got(site) == CHUNKS | {"c/1": b"other"}
+
+
+@pytest.mark.parametrize("any_site", ["files"], indirect=True)
+def test_a_record_that_has_more_readers_than_the_last_one_names_no_dropped_file(any_site):
+    site = any_site
+    closed = [file | {"mode": 0o600} for file in staged(site, {"secret": b"1"}, "v0", 10)]
+    entries = list(bring(site, CHUNKS, "v1", 10).values())
+    show(site, version(entries + hide(site, closed, "v0"), 10))
+    show(site, version(entries, 20))
+
+    _, summary, files = records_of(site)[-1]
+    assert "base" not in summary and "secret" not in json.dumps(files)
 
 
 def test_a_shot_that_lacks_a_file_stays_as_it_is_and_a_repair_mends_it(any_site):

@@ -198,7 +198,7 @@ def own(world):
 def test_a_stores_record_of_a_later_format_is_neither_mended_nor_passed_over(world, own, pattern):
     (path,) = own.glob(pattern)
     known = path.read_bytes()
-    path.write_text('{"format": 2, "all": "otherwise"}\n' * (1 if path.suffix == ".json" else 2))
+    path.write_text('{"format": 3, "all": "otherwise"}\n' * (1 if path.suffix == ".json" else 2))
     before = read(own.parent)
 
     for command in (
@@ -206,7 +206,7 @@ def test_a_stores_record_of_a_later_format_is_neither_mended_nor_passed_over(wor
         ("get", "iter", "--shot", 1, "--site", "rec", "--into", world.root / "got"),
     ):
         refused = world.run(*command, status=1)
-        assert "has format 2, and this agent reads" in " ".join((refused.out + refused.err).split())
+        assert "has format 3, and this agent reads" in " ".join((refused.out + refused.err).split())
     assert read(own.parent) == before
 
     write(source := world.root / "iter-source", later := pulses.pulse(1, seed=1, names=["master"]))

@@ -1,5 +1,7 @@
 //! The version of the stored format, and the refusal of a later one.
 
+use std::fmt::Display;
+
 use serde::Deserialize;
 
 use crate::error::{Code, Error, Kind, Result};
@@ -17,13 +19,17 @@ pub fn format_of(object: &[u8]) -> Option<u32> {
 }
 
 /// Refuses a JSON object that a later version wrote. `what` names it.
-pub fn check_format(object: &[u8], what: impl std::fmt::Display) -> Result<()> {
+pub fn check_format(object: &[u8], what: impl Display) -> Result<()> {
+    check_format_up_to(FORMAT, object, what)
+}
+
+pub fn check_format_up_to(latest: u32, object: &[u8], what: impl Display) -> Result<()> {
     match format_of(object) {
-        Some(format) if format > FORMAT => Err(Error::new(
+        Some(format) if format > latest => Err(Error::new(
             Kind::OtherFormat,
             Code::LaterFormat,
             format!(
-                "{what} has format {format}, and this agent reads format {FORMAT}; upgrade \
+                "{what} has format {format}, and this agent reads format {latest}; upgrade \
                  shotrelay, and the agent at this site"
             ),
         )),

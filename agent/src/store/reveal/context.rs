@@ -30,7 +30,8 @@ impl Revealing<'_> {
     /// Writes the records of the shots that have come this far.
     pub fn record(&self, shots: &[Shot]) -> Result<()> {
         let changed = |shot: &&Shot| shot.goes_on() && shot.previous.as_ref() != Some(&shot.record);
-        let records = Vec::from_iter(shots.iter().filter(changed).map(|shot| &shot.record));
+        let new = shots.iter().filter(changed);
+        let records = Vec::from_iter(new.map(|shot| (&shot.record, shot.previous.as_ref())));
         self.records.write(&records, self.access)
     }
 

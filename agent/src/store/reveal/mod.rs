@@ -116,6 +116,7 @@ fn check_shots(shots: Vec<Given>) -> Result<Vec<Record>> {
             sequence: shot.sequence,
             shot: shot.shot,
             files,
+            lineage: None,
         })
     });
     checked.collect()

@@ -1,5 +1,6 @@
 //! Shots that are an exact set of files below one folder, and appear all at once.
 
 pub mod assembly;
+pub mod difference;
 pub mod record;
 pub mod records;

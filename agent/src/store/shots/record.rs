@@ -1,6 +1,6 @@
 //! A shot record: the exact set of files that one version of a shot has in a store.
 //!
-//! It has two lines of JSON: a summary, and the files.
+//! It has two lines of JSON: a summary, and either the files or a [`Difference`].
 
 use std::io::{BufRead, BufReader, Read};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -8,16 +8,18 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use blake3::Hash;
 use serde::{Deserialize, Serialize};
 
+use super::difference::{Base, Difference, Lineage};
 use crate::error::{Code, Context, Error, Result};
 use crate::protocol::paths::Name;
-use crate::volume::format::{FORMAT, check_format};
+use crate::volume::format::{FORMAT, check_format_up_to};
 use crate::volume::key::Key;
 use crate::volume::revision::Revision;
 use crate::volume::{hex_hash, names};
 
 const NO_SHOT: &str = "none";
+/// The format of a record that has a base.
+const WITH_BASE: u32 = 2;
 
-#[derive(PartialEq)]
 pub struct Record {
     /// A key prefix that ends in `/`.
     pub folder: Key,
@@ -26,9 +28,17 @@ pub struct Record {
     pub shot: Option<i64>,
     /// In the order of their keys.
     pub files: Vec<Member>,
+    /// Set if it was read from a store.
+    pub lineage: Option<Lineage>,
 }
 
-#[derive(PartialEq, Serialize, Deserialize)]
+impl PartialEq for Record {
+    fn eq(&self, other: &Self) -> bool {
+        self.name() == other.name() && self.files == other.files
+    }
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Member {
     /// Its offset is 0. The volume's receipt has the real one.
     pub file: Revision,
@@ -47,6 +57,8 @@ struct Summary {
     /// Of the second line.
     #[serde(with = "hex_hash")]
     files_hash: Hash,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    base: Option<Base>,
 }
 
 /// `<shot>/<hash of the folder>.<sequence>.jsonl`
@@ -116,26 +128,37 @@ impl Record {
         index.ok().map(|index| &self.files[index])
     }
 
-    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+    /// `previous` is the folder's newest record in the store.
+    pub fn to_bytes(&self, previous: Option<&Record>) -> Result<Vec<u8>> {
         let writing = || "write a shot record";
-        let mut files = serde_json::to_vec(&self.files).context(writing)?;
+        let (base, files) = match previous.and_then(|previous| Difference::after(previous, self)) {
+            Some((base, difference)) => (Some(base), serde_json::to_vec(&difference)),
+            None => (None, serde_json::to_vec(&self.files)),
+        };
+        let mut files = files.context(writing)?;
         files.push(b'\n');
         let now = SystemTime::now().duration_since(UNIX_EPOCH);
         let summary = Summary {
-            format: FORMAT,
+            format: base.map_or(FORMAT, |_| WITH_BASE),
             folder: self.folder.clone(),
             sequence: self.sequence,
             shot: self.shot,
             revealed_at: now.unwrap_or_default().as_secs(),
             files_hash: blake3::hash(&files),
+            base,
         };
         let summary = serde_json::to_vec(&summary).context(writing)?;
         files.splice(..0, summary.into_iter().chain(*b"\n"));
         Ok(files)
     }
 
-    /// `place` names it in messages.
-    pub fn read(place: &str, name: &RecordName, content: &mut dyn Read) -> Result<Self> {
+    /// `place` names it in messages. `earlier` gives the folder's record with another sequence.
+    pub fn read(
+        place: &str,
+        name: &RecordName,
+        content: &mut dyn Read,
+        earlier: &dyn Fn(u64) -> Result<Option<Self>>,
+    ) -> Result<Self> {
         let broken = || {
             Error::permanent(
                 Code::Receipt,
@@ -148,16 +171,41 @@ impl Record {
         let read = content.read_until(b'\n', &mut line);
         read.and_then(|_| content.read_to_end(&mut files))
             .context(|| format!("read {place}"))?;
-        check_format(&line, format_args!("the shot record {place}"))?;
+        check_format_up_to(WITH_BASE, &line, format_args!("the shot record {place}"))?;
         let summary: Summary = serde_json::from_slice(&line).map_err(|_| broken())?;
+        let format = summary.base.map_or(FORMAT, |_| WITH_BASE);
+        if blake3::hash(&files) != summary.files_hash || summary.format != format {
+            return Err(broken());
+        }
+        let (files, lineage) = match summary.base {
+            None => {
+                let (sequence, files_hash) = (summary.sequence, summary.files_hash);
+                let base = Base {
+                    sequence,
+                    files_hash,
+                };
+                let touched = Default::default();
+                let files = serde_json::from_slice(&files).map_err(|_| broken())?;
+                (files, Lineage { base, touched })
+            }
+            Some(base) => {
+                let changes: Difference = serde_json::from_slice(&files).map_err(|_| broken())?;
+                let is_it = |found: &Self| found.lineage.as_ref().is_some_and(|l| l.base == base);
+                let found = earlier(base.sequence)?.filter(is_it);
+                let mut files = found.ok_or_else(broken)?.files;
+                let lineage = changes.apply(base, &mut files);
+                (files, lineage)
+            }
+        };
         let record = Self {
             folder: summary.folder,
             sequence: summary.sequence,
             shot: summary.shot,
-            files: serde_json::from_slice(&files).map_err(|_| broken())?,
+            files,
+            lineage: Some(lineage),
         };
-        let whole = blake3::hash(&files) == summary.files_hash && record.name() == *name;
-        let whole = whole && summary.format == FORMAT;
-        whole.then_some(record).ok_or_else(broken)
+        (record.name() == *name)
+            .then_some(record)
+            .ok_or_else(broken)
     }
 }

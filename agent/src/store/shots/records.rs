@@ -101,17 +101,39 @@ impl<'a> Records<'a> {
             size: self.names[name],
         }));
         self.store.read_own(&objects, self.check, |index, content| {
-            let place = format!("{}/{}", self.store, objects[index].path);
-            read(Record::read(&place, chosen[index], content)?)
+            let name = chosen[index];
+            let base = |sequence| {
+                self.base(RecordName {
+                    sequence,
+                    ..name.clone()
+                })
+            };
+            read(Record::read(&self.place(name), name, content, &base)?)
         })
     }
 
+    /// None if it is missing. A base has no base of its own.
+    fn base(&self, name: RecordName) -> Result<Option<Record>> {
+        let text = self
+            .store
+            .backend
+            .read_small(&self.path(&name), self.check)?;
+        let place = self.place(&name);
+        let read = |text: Vec<u8>| Record::read(&place, &name, &mut &text[..], &|_| Ok(None));
+        text.map(read).transpose()
+    }
+
+    fn place(&self, name: &RecordName) -> String {
+        format!("{}/{}", self.store, self.path(name))
+    }
+
     /// Each record appears whole, and only when all that the store was given before is durable.
-    pub fn write(&self, records: &[&Record], access: Access) -> Result<()> {
-        let mut files = records.iter().map(|record| {
+    /// Each comes with the record that it follows.
+    pub fn write(&self, records: &[(&Record, Option<&Record>)], access: Access) -> Result<()> {
+        let mut files = records.iter().map(|&(record, previous)| {
             Ok(OwnFile {
                 path: self.path(&record.name()),
-                text: record.to_bytes()?,
+                text: record.to_bytes(previous)?,
                 modes: record.modes().collect(),
             })
         });
