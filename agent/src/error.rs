@@ -132,9 +132,11 @@ impl Error {
         Self::new(Kind::Damaged, Code::SpoolDamaged, message)
     }
 
-    /// Classifies `cause`. `action` completes the sentence "cannot ...".
+    /// Classifies `cause`. `action` completes the sentence "cannot ...", and begins with "start"
+    /// for a new thread or process.
     pub fn io(action: impl Display, cause: &io::Error) -> Self {
         use Kind::{Permanent, Temporary};
+        let action = action.to_string();
         let (kind, code, advice) = match cause.kind() {
             _ if matches!(
                 Errno::from_io_error(cause),
@@ -149,7 +151,9 @@ impl Error {
             }
             ErrorKind::OutOfMemory => (Temporary, Code::IoError, NO_MEMORY),
             // This is how Linux refuses a new thread or process.
-            ErrorKind::WouldBlock => (Temporary, Code::IoError, NO_THREADS),
+            ErrorKind::WouldBlock if action.starts_with("start ") => {
+                (Temporary, Code::IoError, NO_THREADS)
+            }
             ErrorKind::QuotaExceeded => (Temporary, Code::DiskFull, NO_QUOTA),
             ErrorKind::PermissionDenied => {
                 (Permanent, Code::Denied, "; give the agent's user access")
@@ -157,14 +161,10 @@ impl Error {
             ErrorKind::ReadOnlyFilesystem => (Permanent, Code::ReadOnly, "; mount it for writing"),
             ErrorKind::StorageFull => (Temporary, Code::DiskFull, NO_SPACE),
             ErrorKind::IsADirectory => (Permanent, Code::IoError, "; move that folder away"),
-            ErrorKind::NotADirectory
-            | ErrorKind::InvalidFilename
-            | ErrorKind::InvalidInput
-            | ErrorKind::FileTooLarge
-            | ErrorKind::CrossesDevices
-            | ErrorKind::AddrNotAvailable
-            | ErrorKind::Unsupported => (Permanent, Code::IoError, ""),
-            _ => (Temporary, Code::IoError, ""),
+            other => match lasting_advice(other) {
+                Some(advice) => (Permanent, Code::IoError, advice),
+                None => (Temporary, Code::IoError, advice_on_disk(cause)),
+            },
         };
         Self::new(kind, code, format!("cannot {action}: {cause}{advice}"))
     }
@@ -211,5 +211,46 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
                 .downcast()
                 .unwrap_or_else(|cause| Error::io(action(), &cause))
         })
+    }
+}
+
+/// None if trying again may help.
+fn lasting_advice(kind: ErrorKind) -> Option<&'static str> {
+    Some(match kind {
+        ErrorKind::NotADirectory => "; move away the file that is where a folder should be",
+        ErrorKind::InvalidFilename => "; use a shorter path",
+        ErrorKind::FileTooLarge => {
+            "; raise the limit on file size (ulimit -f) for the agent's user, or use a file \
+             system that takes larger files"
+        }
+        ErrorKind::CrossesDevices => "; keep all of a store or a spool on one file system",
+        ErrorKind::AddrNotAvailable => "; set bind to an address that this node has",
+        ErrorKind::Unsupported => "; use a file system that supports this",
+        ErrorKind::InvalidInput => "",
+        _ => return None,
+    })
+}
+
+fn advice_on_disk(cause: &io::Error) -> &'static str {
+    match Errno::from_io_error(cause) {
+        Some(Errno::IO | Errno::UCLEAN) => "; check the disk and the kernel's log (see `dmesg`)",
+        Some(Errno::STALE) => "; if this repeats, mount the file system again",
+        Some(Errno::NOLCK) => "; mount the file system with support for locks",
+        Some(Errno::LOOP) => "; check the symlinks in that path",
+        _ => "",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn advice_fits_the_action_and_the_cause() {
+        let said = |action, errno: Errno| Error::io(action, &errno.into()).message;
+        assert!(said("start a thread", Errno::AGAIN).contains("ulimit -u"));
+        assert!(!said("read a file", Errno::AGAIN).contains("ulimit"));
+        assert!(said("read a file", Errno::IO).contains("dmesg"));
+        assert!(said("rename a file", Errno::XDEV).contains("one file system"));
     }
 }

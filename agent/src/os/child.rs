@@ -111,7 +111,7 @@ impl Child {
                     format!("{program} is not a program for this node; replace it"),
                 )
             }
-            _ => Error::io(format!("run {program}"), &error),
+            _ => Error::io(format!("start {program}"), &error),
         })?;
 
         let (sender, lines) = mpsc::sync_channel(1024);

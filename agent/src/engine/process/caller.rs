@@ -37,7 +37,9 @@ impl<'a> Caller<'a> {
             cancelled.cancel();
             owner.unpark();
         };
-        thread::Builder::new().spawn(watch).context(watching)?;
+        thread::Builder::new()
+            .spawn(watch)
+            .context(|| "start a thread")?;
         Ok(Self {
             stream,
             call,
