@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from airflow.sdk import DAG, Param
+from airflow.sdk import DAG, Param, get_parsing_context
 
 from shotrelay.config import Config, Source
 from shotrelay.config.model import LIVE_POOL
@@ -171,7 +171,11 @@ def deliver_dag(name: str, *, live: bool = False) -> DAG:
 
 
 config = load()
+# Every task parses this file, and needs only its own source's DAGs.
+running = get_parsing_context().dag_id
 for name, source in config.sources.items():
+    if running and not running.startswith(f"{name}_"):
+        continue
     sync_dag(name, source)
     backfill_dag(name, config)
     deliver_dag(name)

@@ -32,13 +32,22 @@ os.environ |= {
 }
 
 
+# They follow those that share an Airflow. If one began last, the other workers would be idle.
+_LONG = ("model/test_model", "chaos", "system/compose/test_stack", "system/test_install")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file's tests share a worker, and so do all that need one Airflow. Those are the longest."""
+    """A file's tests share a worker, and so do all that need one Airflow. The longest go first."""
 
     def airflow_of(test):
         return next((name for name in ("deployment", "cluster") if name in test.fixturenames), "")
 
+    def turn(test):
+        long = (n for n, part in enumerate(_LONG) if test.nodeid.startswith(f"tests/{part}"))
+        return next(long, len(_LONG))
+
+    items.sort(key=turn)
     items.sort(key=airflow_of, reverse=True)
     for test in items:
         test.add_marker(pytest.mark.xdist_group(airflow_of(test) or test.module.__name__))

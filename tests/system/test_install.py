@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests import CHECKOUT
-from tests.support.building import quick_build_environment
+from tests.support.building import quick_build_environment, reuse_bytecode
 from tests.support.needs import need_program
 
 pytestmark = pytest.mark.slow
@@ -36,6 +36,7 @@ def test_the_demo_passes_from_a_wheel_built_from_the_sdist(tmp_path):
     refusal = subprocess.run([tmp_path / "venv/bin/shotrelay", "demo"], capture_output=True)
     assert refusal.returncode == 2 and b"moto[s3]" in refusal.stderr
     run(*install, f"{wheel}[demo]")
+    reuse_bytecode(tmp_path / "venv")
     (tmp_path / "tmp").mkdir()
     env["TMPDIR"] = str(tmp_path / "tmp")
 

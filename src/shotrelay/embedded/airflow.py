@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -90,16 +91,22 @@ class Airflow:
             self.start(name)
         return dead
 
+    @cached_property
+    def _client(self) -> httpx.Client:
+        """Making one takes longer than a request. It keeps no connection, so it needs no close."""
+        limits = httpx.Limits(max_keepalive_connections=0)
+        return httpx.Client(base_url=self.url, trust_env=False, timeout=60, limits=limits)
+
     def api(self, method: str, path: str, **options: Any) -> Any:
         if not self.services["api-server"].listens_on(urlsplit(self.url).port or 0):
             raise httpx.ConnectError(f"Airflow's API server doesn't listen at {self.url}")
-        with httpx.Client(base_url=self.url, trust_env=False, timeout=60) as client:
-            if self._token is None:
-                login = {"username": USER, "password": self.password}
-                answer = client.post("/auth/token", json=login).raise_for_status()
-                self._token = answer.json()["access_token"]
-            headers = {"Authorization": f"Bearer {self._token}"}
-            answer = client.request(method, f"/api/v2{path}", headers=headers, **options)
+        if self._token is None:
+            login = {"username": USER, "password": self.password}
+            answer = self._client.post("/auth/token", json=login).raise_for_status()
+            self._token = answer.json()["access_token"]
+        headers = {"Authorization": f"Bearer {self._token}"}
+        self._client.cookies.clear()
+        answer = self._client.request(method, f"/api/v2{path}", headers=headers, **options)
         return answer.raise_for_status().json() if answer.content else None
 
     def every(self, path: str, field: str, **query: str) -> list[Any]:

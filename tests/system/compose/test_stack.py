@@ -13,6 +13,7 @@ import pytest
 
 from shotrelay import programs
 from shotrelay.embedded import synthetic
+from tests.support.building import reuse_bytecode
 from tests.support.needs import need_library, need_program, need_root
 from tests.support.world import eventually
 from tests.system.compose import image
@@ -59,6 +60,11 @@ def images(tmp_path_factory):
 @pytest.fixture(scope="module")
 def stack(images, checkout, tmp_path_factory):
     home = tmp_path_factory.mktemp("stack")
+    venv, bytecode = images["airflow"].files["/opt/shotrelay"], home / "bytecode"
+    # The containers have the environment under both names.
+    (bytecode / "opt").mkdir(parents=True)
+    (bytecode / "opt/shotrelay").symlink_to(f"..{venv}")
+    reuse_bytecode(venv, bytecode)
     with Network() as network, contextlib.closing(Stack(home, network, images)) as stack:
         stack.define(checkout.services("--profile", "*"))
         stack.up(checkout.services())
