@@ -1,6 +1,10 @@
 """Holds the catalog's word "verified" against the stores' bytes, and both against the source's.
 
 It shares no code with the agent or the catalog, and reads the formats as the docs give them.
+
+After each kill, every verified file must have the source's bytes and a receipt, no partial file or
+mixed shot may be visible, and `status` must not count too much. After one more run, every copy must
+be complete, little may have been sent twice, and no process or temporary file may be left.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Seeded moves on real stores and PostgreSQL. docs/reference/reliability.md says what must hold."""
+"""Seeded moves on real stores and PostgreSQL. The package's docstring says what must hold."""
 
 import itertools
 import math
