@@ -98,8 +98,8 @@ def _notify(
     if seconds := wait.total_seconds():
         lines.append(f"If it fails again within {text.duration(seconds)}, no message is sent.")
     message = Message.of(f"shotrelay: {subject}", lines, urls.absolute(path))
-    patience = _SENDING_SECONDS if "exception" in context else _SENDING_SECONDS_IN_PROCESSOR
-    faults = notifiers.send(recipients, message, context, patience)
+    timeout = _SENDING_SECONDS if "exception" in context else _SENDING_SECONDS_IN_PROCESSOR
+    faults = notifiers.send(recipients, message, context, timeout)
     for fault in faults:
         log.error("Couldn't notify %s", fault)
     if len(faults) == len(recipients):

@@ -82,8 +82,8 @@ class PlanTrigger(BaseTrigger):
                 plan = plans.get(db, self.plan)
                 if plan.outdated or not outcomes.has_work_left(db, plan):
                     return
-                patient = waited < _STUCK_SECONDS
-                if not patient and admission.unattended(db, plan.volumes(), _STUCK_SECONDS):
+                stuck = waited >= _STUCK_SECONDS
+                if stuck and admission.unattended(db, plan.volumes(), _STUCK_SECONDS):
                     return
             cancel.sleep(_POLL_SECONDS)
 

@@ -18,7 +18,7 @@ from shotrelay.catalog.sites import settings
 from shotrelay.plugins import connection
 
 OWN_HEADER = "X-Shotrelay"
-_PATIENCE_SECONDS = 15
+_QUERY_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def visit(who: Visitor, *, acting: bool = False) -> Iterator[Visit]:
     catalog = connection.catalog()
     with (
         catalog.transaction() if acting else catalog.snapshot() as db,
-        database.time_limit(db, _PATIENCE_SECONDS),
+        database.time_limit(db, _QUERY_SECONDS),
     ):
         every = settings.source_names(db)
         readable = [name for name in every if who.may("GET", f"{name}_sync")]

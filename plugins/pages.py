@@ -68,16 +68,16 @@ def frame() -> HTMLResponse:
 def overview(who: Someone) -> HTMLResponse:
     with visit(who) as here:
         part, db = Part(here), here.db
-        last_nights = [last_sync.last(db, source) for source in part.sources.values()]
+        last_syncs = [last_sync.last(db, source) for source in part.sources.values()]
         campaigns = {name: coverage_grid.campaigns(db, name) for name in part.sources}
         totals = {name: coverage_grid.total(rows) for name, rows in campaigns.items()}
         is_open = problems.matching(here.sources, status=Status.OPEN)
         first = problems.read(db, is_open, most=_PROBLEMS_AT_A_GLANCE)
         everything = coverage_grid.total(totals.values())
-        verdicts = Counter(night.verdict for night in last_nights)
+        verdicts = Counter(sync.verdict for sync in last_syncs)
         return part.render(
             "overview",
-            nights=last_nights,
+            syncs=last_syncs,
             worst=next((verdict for verdict in Verdict if verdicts[verdict]), None),
             campaigns=campaigns,
             totals=totals,

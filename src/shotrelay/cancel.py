@@ -74,10 +74,10 @@ def in_background(work: Callable[[], T]) -> Future[T]:
 
 
 @contextmanager
-def meanwhile(cancel: Cancel, chore: Chore, patience: float | None = None) -> Iterator[Cancel]:
+def meanwhile(cancel: Cancel, chore: Chore, timeout: float | None = None) -> Iterator[Cancel]:
     """Runs the chore beside the block. If it fails, the Cancel that the block gets is set.
 
-    At the end the chore is closed, and waited for: with a `patience`, only for so many seconds.
+    At the end the chore is closed, and waited for: at most for `timeout` seconds.
     """
     held, done = Cancel(cancel), threading.Event()
 
@@ -96,4 +96,4 @@ def meanwhile(cancel: Cancel, chore: Chore, patience: float | None = None) -> It
     finally:
         done.set()
         with suppress(TimeoutError):
-            running.result(patience)
+            running.result(timeout)

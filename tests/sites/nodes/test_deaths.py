@@ -103,8 +103,8 @@ def assert_green(world):
 def test_a_node_that_hangs_is_given_up(world, pair, monkeypatch):
     _, (doomed, _) = pair()
     monkeypatch.setattr("shotrelay.agent.client._HEARTBEAT_SECONDS", 0.5)
-    monkeypatch.setattr(check_nodes, "_PATIENCE_SECONDS", 8)
-    monkeypatch.setattr(check_nodes, "_PATIENCE_WITH_THE_DOWN", 1)
+    monkeypatch.setattr(check_nodes, "_ANSWER_SECONDS", 8)
+    monkeypatch.setattr(check_nodes, "_ANSWER_SECONDS_IF_DOWN", 1)
 
     def freeze():
         server = psutil.Process(doomed.server.service.process.pid)

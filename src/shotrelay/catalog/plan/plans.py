@@ -18,6 +18,7 @@ from shotrelay.catalog.models import (
     Volume,
     Work,
 )
+from shotrelay.catalog.models.monitoring import PlanRun
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.problems import problems
@@ -199,6 +200,10 @@ def add_volumes(db: sa.Connection, plan: Plan, proposed: Iterable[Proposed]) -> 
             batch, files = [], 0
     if batch:
         _insert(db, plan, batch)
+
+
+def record_run(db: sa.Connection, plan_id: int, holder: str) -> None:
+    db.execute(sa.insert(PlanRun).values(plan_id=plan_id, holder=holder))
 
 
 def update_statistics(db: sa.Connection, plan: Plan) -> None:

@@ -11,7 +11,7 @@ from shotrelay.catalog import models
 from shotrelay.catalog.database import now, records
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Campaign, Plan, Replica, Revision, Source, Step, Volume, Work
-from shotrelay.catalog.models.monitoring import Backlog, PlanRun, RuleCoverage, SourceSetting
+from shotrelay.catalog.models.monitoring import Backlog, RuleCoverage, SourceSetting
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.problems import problems
@@ -72,10 +72,6 @@ class Backfill:
     """The rate at which its last volumes were verified, summed over its sites."""
     finish_at: datetime | None
     """None if it can't be estimated, because a site that lacks files is paused or receives none."""
-
-
-def record_run(db: sa.Connection, plan_id: int, holder: str) -> None:
-    db.execute(sa.insert(PlanRun).values(plan_id=plan_id, holder=holder))
 
 
 def sources(db: sa.Connection) -> list[SourceState]:

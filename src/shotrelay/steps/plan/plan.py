@@ -11,7 +11,6 @@ from shotrelay.catalog.plan.plans import Plan, Proposed
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.problems import problems, unproven
 from shotrelay.catalog.problems.problems import Problem
-from shotrelay.catalog.reports import progress
 from shotrelay.catalog.sites import pauses, registry
 from shotrelay.catalog.totals import coverage
 from shotrelay.codes import Code
@@ -65,7 +64,7 @@ def _create(
 ) -> int:
     new = plans.create(db, source, work, rule)
     plans.update(db, new.id, approved=approved)
-    progress.record_run(db, new.id, ctx.holder)
+    plans.record_run(db, new.id, ctx.holder)
     return new.id
 
 

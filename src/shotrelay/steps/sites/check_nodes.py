@@ -21,8 +21,8 @@ from shotrelay.steps.sites import check_mounts
 from shotrelay.steps.sites.store_lock import store_locked
 
 # If one node has answered, the others must answer within this time from the start.
-_PATIENCE_SECONDS = 45
-_PATIENCE_WITH_THE_DOWN = 15
+_ANSWER_SECONDS = 45
+_ANSWER_SECONDS_IF_DOWN = 15
 
 
 class Found(NamedTuple):
@@ -104,9 +104,9 @@ def _ask_nodes(ctx: Context, site: str, names: list[str], down: Collection[str])
     try:
         while pending := {name: look for name, look in looks.items() if not look.done()}:
             ctx.cancel.check()
-            patience = _PATIENCE_SECONDS if pending.keys() - down else _PATIENCE_WITH_THE_DOWN
+            timeout = _ANSWER_SECONDS if pending.keys() - down else _ANSWER_SECONDS_IF_DOWN
             answered = any(look.done() and not look.exception() for look in looks.values())
-            if answered and time.monotonic() - start > patience:
+            if answered and time.monotonic() - start > timeout:
                 break
             wait(pending.values(), POLL_SECONDS, FIRST_COMPLETED)
         results = _Results()

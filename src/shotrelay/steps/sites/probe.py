@@ -23,7 +23,7 @@ from shotrelay.text import size as shown_size
 _STARTED_SHARE = 0.9
 _STARTUP_WINDOW_SECONDS = 0.5
 _TEST_VOLUME = 2**18
-_PATIENCE_SECONDS = 8
+_STALL_SECONDS = 8
 
 Pair = tuple[str, str]
 """The names of a sending and a receiving node."""
@@ -96,7 +96,7 @@ def probe(
 def try_link(config: Config, sites: Sites, link: Link, pair: Pair, cancel: Cancel) -> Measurement:
     """Sends one small test volume between two nodes, with a short timeout."""
     return probe(
-        config, sites, link, _TEST_VOLUME, 1, cancel, stall_seconds=_PATIENCE_SECONDS, pair=pair
+        config, sites, link, _TEST_VOLUME, 1, cancel, stall_seconds=_STALL_SECONDS, pair=pair
     )
 
 
