@@ -189,7 +189,9 @@ def test_a_wrong_upload_counts_at_no_site_and_its_image_is_never_found_good(worl
     assert located(world)["proof"] == {"here": "etag", "rec": "etag"}
 
     os.unlink(located(world)["paths"]["rec"])
-    world.run("audit", "rec", "--full", "--yes", status=1)
+    # The second audit looks at the wrong image again, since the site has no other.
+    for _ in range(2):
+        world.run("audit", "rec", "--full", "--yes", status=1)
     assert located(world, status=1)["sites"] == ["here"]
 
 

@@ -345,3 +345,18 @@ def test_a_folder_that_was_away_behind_a_link_closes_when_it_is_back(world, top,
     elsewhere.rename(folder)
     world.run("sync")
     assert {mode(path) for path in folder.rglob("*") if path.is_file()} == {0o600}
+
+
+def test_a_replaced_copy_does_not_outlast_the_closing_of_its_file(world, top):
+    world.site("rec")
+    source = world.directory("rec", ["rec"], OPEN | SECRET)
+    world.run("sync")
+    write(source, shots([948600], diagnostics=["Secret"], seed=1))
+    world.run("sync")
+    (source / min(SECRET)).chmod(0o600)
+
+    world.run("sync")
+
+    (kept,) = (top / ".shotrelay/superseded").rglob("*.zip")
+    assert kept.read_bytes() == SECRET[min(SECRET)]
+    assert kept.read_bytes() not in seen(top, STRANGERS)

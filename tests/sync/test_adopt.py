@@ -214,3 +214,21 @@ def test_get_does_not_vouch_for_a_copy_that_was_adopted_by_its_size(world, s3):
     source["check_etag"] = True
     world.run(*ADOPT)
     assert [file["verified"] for file in world.json(*get)["files"]] == [True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("copy", "fetched"), [(b"right", 0), (b"wrong", 1)])
+def test_the_audit_judges_a_copy_that_was_adopted_by_its_size(world, s3, copy, fetched):
+    world.site("rec")
+    put_in_parts(s3, "a", b"right")
+    source = world.bucket(s3, "rec", ["rec"], check_etag=False)
+    write(world.store("rec"), {"a": copy})
+    world.run(*ADOPT, status=None)
+    world.run("sync", status=1)
+    source["check_etag"] = True
+
+    world.run("audit", "rec", "--full", "--yes", status=fetched)
+
+    assert world.json("sync")["files"] == fetched
+    assert world.json("locate", "lhd", "--key", "a")["files"][0]["proof"] == {"rec": "etag"}
+    assert world.json("status")["coverage"][0]["verified_files"] == 1
