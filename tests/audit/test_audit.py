@@ -488,3 +488,15 @@ def test_a_store_that_is_back_fails_no_sync_for_the_audit_that_missed_it(world):
 
     assert world.json("sync")["problems"] == []
     world.run("status")
+
+
+def test_a_lost_catalog_does_not_take_an_unmounted_store_for_a_new_one(world, postgres):
+    world.site("rec")
+    world.site("nii")
+    world.link("rec", "nii")
+    world.directory("rec", ["rec", "nii"], ARCHIVE)
+    world.run("sync")
+    os.rename(world.store("nii").parent, world.root / "away")
+
+    with postgres.dropping(postgres.new_catalog()) as world.settings["catalog"]:
+        assert "catalog rebuild" in world.run("audit", "nii", status=1).err

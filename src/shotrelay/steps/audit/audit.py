@@ -97,19 +97,29 @@ def _check_auditable(ctx: Context, site: str) -> None:
     ctx.config.site_with_store(site)
     with ctx.catalog.transaction() as db:
         registry.register(db, ctx.config)
-        paused, known = pauses.paused(db), registry.store_id(db, site)
+        paused = pauses.paused(db)
+        unknown = {name for name in ctx.config.stores if not registry.store_id(db, name)}
     if site in paused:
         raise SkippedError(f"{site} is paused")
-    if not known:
-        agent = ctx.sites.open(site).agent
-        if RecordsRules(ctx.store(site)).call(agent, ctx.cancel).store_id:
-            raise ShotrelayError(
-                f"{site} has a store that this catalog doesn't know: check state_dir and catalog. "
-                "If they are right, run `shotrelay catalog rebuild`",
-                Code.OTHER_CATALOG,
-            )
-        raise SkippedError(
-            f"nothing has been delivered to {site} yet, so there is nothing to audit"
+    if site not in unknown:
+        return
+    _refuse_existing_store(ctx, site)
+    # To a catalog that was lost, an unmounted store looks like a new one. The others tell.
+    for other in sorted(unknown - paused - {site}):
+        try:
+            _refuse_existing_store(ctx, other)
+        except ShotrelayError as error:
+            if error.code in (Code.OTHER_CATALOG, Code.CANCELLED):
+                raise
+    raise SkippedError(f"nothing has been delivered to {site} yet, so there is nothing to audit")
+
+
+def _refuse_existing_store(ctx: Context, site: str) -> None:
+    if RecordsRules(ctx.store(site)).call(ctx.sites.open(site).agent, ctx.cancel).store_id:
+        raise ShotrelayError(
+            f"{site} has a store that this catalog doesn't know: check state_dir and catalog. "
+            "If they are right, run `shotrelay catalog rebuild`",
+            Code.OTHER_CATALOG,
         )
 
 
