@@ -75,10 +75,6 @@ One run brings one volume to one site, and skips the steps that don't apply ther
 
 The sync starts these runs as spool space and links become free. Don't trigger them by hand.
 """
-LIVE_DELIVER_DOC = """
-To save time, `transfer` also publishes a live volume. `publish` then emits the asset event, and
-publishes only if `transfer` could not.
-"""
 
 
 def sync_dag(name: str, source: Source) -> DAG:
@@ -156,7 +152,7 @@ def deliver_dag(name: str, *, live: bool = False) -> DAG:
         max_active_tasks=256,
         # Finishing a volume comes before starting another.
         default_args=(LIVE_DEFAULTS if live else TASK_DEFAULTS) | {"weight_rule": "upstream"},
-        doc_md=DELIVER_DOC + LIVE_DELIVER_DOC if live else DELIVER_DOC,
+        doc_md=DELIVER_DOC,
         tags={"shotrelay", name},
         **DAG_DEFAULTS,
     ) as dag:

@@ -1,6 +1,7 @@
 """The tasks of `<source>_deliver`: stage >> pack >> transfer >> publish, then release."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from airflow.sdk import AssetAlias, TriggerRule
@@ -16,7 +17,6 @@ from shotrelay.operators.base import StepOperator
 from shotrelay.provider.assets import delivered
 from shotrelay.steps.context import Context
 from shotrelay.steps.deliver.by_name import STEPS
-from shotrelay.steps.deliver.live_shortcuts import publish_early
 from shotrelay.steps.deliver.release import release
 
 DELIVERED = AssetAlias("shotrelay_delivered")
@@ -68,7 +68,7 @@ class _ReplicaStepOperator(ReplicaOperator):
 
     def step(self, ctx: Context, task: TaskContext) -> None:
         self.refuse_other_sources(ctx, task)
-        applied = self.perform(ctx, task)
+        applied = self.perform(replace(ctx, admit=lambda: runs.start_admitted(ctx)), task)
         if applied:
             runs.start_admitted(ctx)
         with ctx.catalog.transaction() as db:
@@ -77,7 +77,6 @@ class _ReplicaStepOperator(ReplicaOperator):
         runs.skip(list(self._tasks_to_skip(replica.steps_left, passed_on)))
         if not applied:
             raise AirflowSkipException(f"this replica needs no {self.performs}")
-        publish_early(ctx, replica, after=self.performs)
 
     def _tasks_to_skip(self, steps_left: Sequence[Step], passed_on: bool) -> Iterator[str]:
         """The following tasks that have nothing to do. Skipping them saves a process for each."""
@@ -99,14 +98,14 @@ class S5cmdStageOperator(_ReplicaStepOperator):
 
 
 class PackVolumeOperator(_ReplicaStepOperator):
-    """Hashes the files and writes the volume's image."""
+    """Lays the volume out. It hashes the files too, unless the transfer will read them."""
 
     performs = Step.PACK
     ui_color = "#fdf3c7"
 
 
 class TransferOperator(_ReplicaStepOperator):
-    """Sends the image over the link. For live work, see `steps.deliver.live_shortcuts`."""
+    """Brings the volume over the link, into the site's store or spool."""
 
     performs = Step.TRANSFER
     ui_color = "#d3e8fb"
@@ -124,7 +123,7 @@ class PublishOperator(_ReplicaStepOperator):
         self.outlets = [*self.outlets, DELIVERED]
 
     def perform(self, ctx: Context, task: TaskContext) -> bool:
-        """Emits the event even if an earlier try, or the task transfer, has verified the volume."""
+        """Emits the event even if an earlier try has verified the volume."""
         super().perform(ctx, task)
         with ctx.catalog.transaction() as db:
             replica = replicas.get(db, self.replica_id(task))

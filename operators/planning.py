@@ -17,6 +17,7 @@ from shotrelay.operators.base import StepOperator, claiming_rule
 from shotrelay.operators.triggers import PlanTrigger
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.finish_plan import advance_plan, recover_nodes
+from shotrelay.steps.plan.copy_rules import keep_rules_current
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
 
@@ -98,6 +99,8 @@ class DeliverOperator(OfPlanOperator):
             if advance_plan(ctx, plan_id):
                 return
         runs.start_admitted(ctx)
+        if not awaited.work.is_urgent:
+            keep_rules_current(ctx)
         runs.check_deliver_dag(task, awaited.source, awaited.work.is_urgent)
         with ctx.catalog.transaction() as db:
             now = outcomes.count_volumes(db, plans.get(db, plan_id))

@@ -14,6 +14,7 @@ mod site;
 mod source;
 mod spool;
 mod store;
+mod transit;
 mod volume;
 
 // Only what `main` needs is public, so that the compiler finds dead code.

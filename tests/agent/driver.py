@@ -64,9 +64,17 @@ class Agent:
         return reply["result"]
 
     def call(self, op, **args):
-        result = self.finish(self.start(op, **args))
-        if op == "pack":
-            ORDERS[result["manifest_hash"]] = _order(args, dict(result["hashes"]))
+        return self.finish(self.start(op, **args))
+
+    def start_pack(self, keep="image", landing=None, **args):
+        """Takes the arguments of `lay_out`, and starts the `pack` that follows it."""
+        laid = self.call("lay_out", **args)
+        same = {"slot": args["slot"], "files": args["files"], "layout_hash": laid["layout_hash"]}
+        return self.start("pack", keep=keep, landing=landing, **same)
+
+    def pack(self, **args):
+        result = self.finish(self.start_pack(**args))
+        ORDERS[result["manifest_hash"]] = _order(args, dict(result["hashes"]))
         return result
 
     def listing(self, root, prefixes=None):
@@ -120,7 +128,7 @@ class Site:
 
     def pack(self, files=None, volume="v", staged=False):
         files = self.scan() if files is None else files
-        return self.agent.call("pack", **self.pack_args(files, volume, staged))
+        return self.agent.pack(**self.pack_args(files, volume, staged))
 
     def stage_by_hand(self, objects, volume="v", sequence=1):
         """`objects` maps keys to their bytes, or to None for a folder marker."""

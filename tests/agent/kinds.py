@@ -88,4 +88,4 @@ def deliver(site, files, volume="v"):
 
 def pack_from_store(site, entries, volume):
     args = site.pack_args(entries, volume) | {"root": None, "store": site.identity}
-    return site.agent.call("pack", **args)
+    return site.agent.pack(**args)

@@ -30,15 +30,15 @@ def test_calls_with_one_name_draw_their_read_rate_from_one_file(site, new_agent,
     files, other = site.scan(), new_agent()
 
     def start(agent, volume, name):
-        args = (
-            site.pack_args(files, volume) if op == "pack" else {"root": site.root, "files": files}
-        )
-        return agent.start(op, **args, read_rate={"spool": site.spool, "name": name, "bps": 10**6})
+        rate = {"spool": site.spool, "name": name, "bps": 10**6}
+        if op == "pack":
+            return agent.start_pack(**site.pack_args(files, volume), read_rate=rate)
+        return agent.start(op, root=site.root, files=files, read_rate=rate)
 
     with (site.spool / ".rate-lhd").open("w") as bucket:
         fcntl.flock(bucket, fcntl.LOCK_EX)
         waiting = {site.agent: start(site.agent, "v", "lhd"), other: start(other, "w", "lhd")}
         for agent, call in waiting.items():
             assert agent.finish(start(agent, "x", "iter"))["left_out"] == []
-            assert agent.events[call] == []
+            assert not any(event["bytes"] for event in agent.events[call])
     assert [len(agent.finish(call)["hashes"]) for agent, call in waiting.items()] == [1, 1]

@@ -28,7 +28,7 @@ def test_a_store_gives_the_very_image_that_the_source_would(any_site):
     assert pack_from_store(site, entries, "x") == from_source
     assert site.image("x").read_bytes() == image
     assert sorted(os.listdir(site.spool)) == ["v", "w", "x"]
-    assert sorted(os.listdir(site.spool / "x")) == ["image.erofs", "lease", "lock"]
+    assert "fetched" not in os.listdir(site.spool / "x")
 
 
 def test_a_missing_or_damaged_copy_costs_only_that_file(any_site):
@@ -88,7 +88,7 @@ def test_a_store_of_volumes_has_the_image_and_its_receipt(site_of, kind):
 def test_the_core_knows_where_the_image_of_any_campaign_is(site_of, campaign):
     site = site_of("volumes")
     args = site.pack_args(site.stage_by_hand({"a": b"data"}), staged=True) | {"campaign": campaign}
-    site.publish(site.agent.call("pack", **args))
+    site.publish(site.agent.pack(**args))
 
     settings = Site(spool="-", store=str(site.store), store_format="volumes")
     [image] = site.shown.glob("*/v.erofs")

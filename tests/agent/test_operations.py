@@ -22,7 +22,7 @@ OPERATIONS = {signature(one)[0]: one for one in Operation.__subclasses__()}
 # What the agent takes and Python has no use for.
 UNUSED = {
     ("engine_open",): {"idle_s"},
-    ("engine_send",): {"timeline"},
+    ("engine_send",): {"timeline", "landing"},
     ("audit_receipt", "files"): {"offset"},
 }
 # Fields that are rare, or may be 0 here. They are checked wherever another test meets them.
@@ -136,7 +136,8 @@ def test_the_results_and_events_have_the_same_fields(agent, tmp_path):
     piece = source.Object(1, "a", 3, piece=source.Piece(0, "AAAA"))
     call(source.Stage(Slot(here, "staged", 1), "true", [], {}, "bucket", [piece]))
 
-    packed = call(spool.Pack(slot, "src", "url", None, entries, str(root)))
+    layout = call(spool.LayOut(slot, "src", "url", None, entries, str(root))).layout_hash
+    packed = call(spool.Pack(slot, layout, "image", entries))
     hashes, manifest = {id: Blake3(digest) for id, digest in packed.hashes}, packed.manifest_hash
     entries = [msgspec.structs.replace(e, blake3=hashes[e.id]) for e in entries if e.id in hashes]
     order = [store.Ordered(e.id, e.key, 1, e.kind, e.size, e.blake3) for e in entries]
@@ -185,7 +186,8 @@ def test_the_results_and_events_have_the_same_fields(agent, tmp_path):
     out = engine.Link("a>b", receiver.fingerprint, True, True, paths, 30, 8_000_000, 1)
     back = msgspec.structs.replace(out, peer=sender.fingerprint, dial=False)
     # Long enough for a report of progress.
-    transfer = engine.Transfer("t", 1, 2_500_000, "0" * 64, 0, True)
+    transfer = engine.Transfer("t", 1, 2_500_000, "0" * 64, 0, "generated")
+    call(engine.EngineWarm(here, out, sends=True))
     together(
         Cancel(),
         lambda cancel: call(engine.EngineSend(here, out, transfer), cancel),

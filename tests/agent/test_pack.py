@@ -163,7 +163,7 @@ def test_bad_files_are_left_out_and_the_rest_is_packed(site, plain_agent, tmp_pa
 def test_a_file_that_changes_while_it_is_read_is_left_out(site):
     with (site.root / "busy").open("wb") as busy:
         busy.truncate(1 << 30)
-        call = site.agent.start("pack", **site.pack_args(site.scan()))
+        call = site.agent.start_pack(**site.pack_args(site.scan()))
         assert "event" in json.loads(site.agent.process.stdout.readline())
         os.pwrite(busy.fileno(), b"x", 0)
     packed = site.agent.finish(call)

@@ -31,7 +31,7 @@ most_kinds = pytest.mark.parametrize("any_site", ["files", "volumes", "s3 files"
 
 def pack_from_store(site, entries):
     args = site.pack_args(list(entries), "relayed") | {"root": None, "store": site.identity}
-    return site.agent.call("pack", **args)
+    return site.agent.pack(**args)
 
 
 def lines(text):

@@ -32,7 +32,7 @@ def got(world):
 @pytest.mark.parametrize("kind", ["files", "volumes", "s3 files", "s3 volumes"])
 def test_a_file_that_rots_while_it_is_hidden_is_fetched_again(world, request, kind):
     store = stores.configure(world, request, kind)
-    world.settings["sites"]["rec"]["spool_size"] = "1MiB"
+    world.settings["sites"]["rec"] |= {"spool_size": "1MiB", "direct": False}
     world.directory("rec", ["rec"], SMALL | BIG, layout="imas")
     world.run("sync", status=1)
     rot(store, SMALL[min(SMALL)])

@@ -1,6 +1,7 @@
 """The catalog's schema, admission and leases, and the embedded server."""
 
 import os
+import shutil
 import signal
 
 import psutil
@@ -146,7 +147,7 @@ def test_steps_are_idempotent_and_keep_their_order(world):
     with world.context() as ctx:
         planned(ctx)
         (replica,) = admit(ctx)
-        with pytest.raises(ShotrelayError, match="isn't in the spool"):
+        with pytest.raises(ShotrelayError, match="has not arrived"):
             publish(ctx, replica.id)
 
         done = [step(ctx, replica.id) for step in (pack, pack, publish, publish, pack)]
@@ -183,7 +184,7 @@ def test_a_wiped_spool_costs_one_more_volume(world):
         planned(ctx)
         (replica,) = admit(ctx)
         pack(ctx, replica.id)
-    (world.spool("here") / replica.volume / "image.erofs").unlink()
+    shutil.rmtree(world.spool("here"))
 
     assert world.json("sync")["files"] == 1
     assert world.sql("SELECT state FROM replica ORDER BY id") == [("failed",), ("verified",)]

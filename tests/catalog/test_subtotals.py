@@ -87,7 +87,7 @@ def test_lag_is_the_wait_of_the_oldest_file_that_is_still_missing(world):
 
 
 def test_a_file_whose_problem_is_acknowledged_is_no_lag(world):
-    world.site("here", spool_size="1MiB")
+    world.site("here", spool_size="1MiB", direct=False)
     world.directory("here", ["here"], dict.fromkeys("ab", bytes(2_000_000)), layout="plain")
     left = []
     for problem in world.json("sync", status=1)["problems"]:

@@ -12,7 +12,7 @@ ODD = os.fsdecode("2025-26th/FIR1/温度 {{ 7*7 }} <b>\\".encode() + b"\xff\r")
 def fill(world):
     """One file is too big to go, one is damaged at rec, and three shots came live."""
     world.pair()
-    world.site("nii", store_format="volumes", spool_size="1MiB")
+    world.site("nii", store_format="volumes", spool_size="1MiB", direct=False)
     world.link("rec", "nii")
     files = shots([100, 101]) | {ODD: b"odd", "index.html": b"x"}
     files["2024-25th/<b>big</b>"] = bytes(2_000_000)

@@ -1,7 +1,6 @@
 """The two ends of a link on loopback, each a real agent with its real engine."""
 
 import contextlib
-import json
 import random
 import time
 
@@ -55,11 +54,9 @@ class End:
         return self.spool / volume / "image.erofs"
 
     def journalled_chunks(self, volume="v"):
-        try:
-            journal = json.loads((self.spool / volume / "image.journal").read_text())
-        except FileNotFoundError:
-            return 0
-        return sum(run["end"] - run["start"] for run in journal["written"])
+        journal = self.spool / volume / "journal"
+        entries = journal.read_bytes() if journal.exists() else b""
+        return sum(any(entries[at : at + 40]) for at in range(0, len(entries), 40))
 
 
 class Link:

@@ -76,7 +76,7 @@ def test_a_higher_lease_takes_a_running_transfer_over(link, under_way):
 
 def test_an_image_that_shrinks_on_the_way_is_damaged(link, under_way):
     link.sender.image().write_bytes(b"")
-    with pytest.raises(Refused, match=r"damaged: .* shrank"):
+    with pytest.raises(Refused, match=r"damaged: .* is too short"):
         link.sender.agent.finish(under_way[0][0])
     assert not link.receiver.image().exists()
 
@@ -121,7 +121,7 @@ def test_a_closed_port_is_a_passing_error_that_names_it(link):
         closed.bind(("127.0.0.1", 0))
         port = closed.getsockname()[1]
         link.settings |= {"paths": [path(port)], "stall_s": 0.5}
-        calls = link.start(size=MB, memory=True)
+        calls = link.start(size=MB, content="generated")
         for end, call in zip((link.sender, link.receiver), calls, strict=True):
             with pytest.raises(Refused, match=f"passing: .*no connection .* 127.0.0.1:{port}"):
                 end.agent.finish(call)
@@ -176,7 +176,7 @@ def test_a_listener_with_another_key_is_refused(link, new_end):
     impostor = new_end("impostor", ["127.0.0.1"])
     link.settings |= {"paths": [path(impostor.port)], "stall_s": 2}
     with pytest.raises(Refused, match="an engine with another key answered"):
-        link.sender.agent.finish(link.send(size=MB, memory=True))
+        link.sender.agent.finish(link.send(size=MB, content="generated"))
 
 
 @pytest.mark.slow

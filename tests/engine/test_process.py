@@ -41,10 +41,10 @@ def test_another_build_replaces_an_engine_once_that_has_no_work(
         with contextlib.suppress(Refused):
             return theirs.call("engine_open", spool=ours.spool, listen=None, idle_s=1)
 
-    call = link.send(size=MB, memory=True)
+    call = link.send(size=MB, content="generated")
     with pytest.raises(Refused, match="passing: the engine of another version still has work"):
         theirs.call("engine_open", spool=ours.spool, listen=None)
-    link.finish((call, link.receive(size=MB, memory=True)))
+    link.finish((call, link.receive(size=MB, content="generated")))
     wait_until(opens)
     wait_until(lambda: is_gone(ours.engine))
 
@@ -55,7 +55,7 @@ def test_an_idle_engine_leaves_without_litter(new_end):
     wait_until(lambda: is_gone(end.engine))
     assert os.listdir(end.spool) == []
     with pytest.raises(Refused, match=r"passing: the engine .* is not running"):
-        end.agent.finish(Link(end, end).send(size=1, memory=True))
+        end.agent.finish(Link(end, end).send(size=1, content="generated"))
 
 
 def test_an_engine_leaves_with_its_spool(new_end):
@@ -67,24 +67,24 @@ def test_an_engine_leaves_with_its_spool(new_end):
 
 def test_stop_spares_an_engine_with_work(link):
     agent, spool = link.sender.agent, link.sender.spool
-    call = link.send(size=MB, memory=True)
+    call = link.send(size=MB, content="generated")
     while not agent.events[call]:
         agent.call("inspect", paths=[], programs=[])
     assert agent.call("engine_stop", spool=spool) == {"stopped": False}
-    link.finish((call, link.receive(size=MB, memory=True)))
+    link.finish((call, link.receive(size=MB, content="generated")))
     assert agent.call("engine_stop", spool=spool) == {"stopped": True}
     wait_until(lambda: is_gone(link.sender.engine))
 
 
 def test_the_next_engine_gets_the_same_port_and_a_new_key(link):
     end = link.receiver
-    link.move(size=MB, memory=True)
+    link.move(size=MB, content="generated")
     port, fingerprint = end.port, end.fingerprint
     end.listen["port"] = port
     end.agent.call("engine_stop", spool=end.spool)
     end.open()
     assert (end.port, end.fingerprint != fingerprint) == (port, True)
-    assert link.move(size=MB, memory=True)["received_bytes"] == MB
+    assert link.move(size=MB, content="generated")["received_bytes"] == MB
 
 
 def test_a_port_in_use_and_a_foreign_address_name_their_keys(new_end):
@@ -110,7 +110,7 @@ def test_the_engine_raises_its_limit_on_open_files(new_end):
 def test_an_impossible_link_is_refused_by_its_key(link, key, value):
     link.settings[key] = value
     with pytest.raises(Refused, match=f"permanent: .*`{key}`"):
-        link.sender.agent.finish(link.send(size=1, memory=True))
+        link.sender.agent.finish(link.send(size=1, content="generated"))
 
 
 def test_a_rate_with_an_earlier_turn_is_ignored(link):
@@ -119,4 +119,4 @@ def test_a_rate_with_an_earlier_turn_is_ignored(link):
     # At this rate it would stall.
     link.settings |= {"rate_bps": 1, "turn": 1, "stall_s": 10}
 
-    assert link.move(size=MB, memory=True)["received_bytes"] == MB
+    assert link.move(size=MB, content="generated")["received_bytes"] == MB

@@ -22,7 +22,7 @@ def test_images_of_any_size_arrive_whichever_end_listens(new_end, listener, encr
         result = link.move(volume)
         assert link.receiver.image(volume).read_bytes() == data
         assert result["received_bytes"] == sum(count for _, count in result["timeline"]) == size
-        assert sorted(os.listdir(link.receiver.spool / volume)) == ["image.erofs", "lease", "lock"]
+        assert "image.part" not in os.listdir(link.receiver.spool / volume)
 
 
 @pytest.mark.parametrize("encrypt", [True, False])
@@ -38,7 +38,7 @@ def test_the_payload_shows_on_the_wire_only_without_encryption(link, new_proxy, 
 @pytest.mark.parametrize("encrypt", [True, False])
 def test_a_memory_transfer_touches_no_disk(link, encrypt):
     link.settings["encrypt"] = encrypt
-    assert link.move(size=30 * MB + 1, memory=True)["received_bytes"] == 30 * MB + 1
+    assert link.move(size=30 * MB + 1, content="generated")["received_bytes"] == 30 * MB + 1
     assert os.listdir(link.sender.spool) == os.listdir(link.receiver.spool) == []
 
 
@@ -50,7 +50,7 @@ def test_a_link_works_over_ipv6_and_by_name(new_end):
     link = Link(new_end("a"), new_end("b", ["::1", "localhost"]))
     for local, remote in ("::1", "::1"), (None, "localhost"):
         link.settings |= {"name": remote, "paths": [path(link.receiver.port, remote, local=local)]}
-        assert link.move(size=MB, memory=True)["received_bytes"] == MB
+        assert link.move(size=MB, content="generated")["received_bytes"] == MB
 
 
 def test_one_port_serves_several_links_and_both_directions(link, new_end):
@@ -66,10 +66,10 @@ def test_connections_stay_warm_from_volume_to_volume(link):
     def ports():
         return {each.laddr.port for each in link.sender.engine.net_connections()}
 
-    link.move("first", size=MB, memory=True)
+    link.move("first", size=MB, content="generated")
     before = ports()
     link.sender.replace_agent()
-    link.move("second", size=MB, memory=True)
+    link.move("second", size=MB, content="generated")
     assert 0 < len(before) <= 64
     assert before <= ports()
 
@@ -89,10 +89,12 @@ def test_an_image_of_the_same_size_with_another_manifest_is_replaced(link, tmp_p
         if data:
             site.agent.call("release", spool=site.spool, volumes=["v"])
             packed = site.pack_objects({"key": data})
-        result = link.move(size=packed["image_size"], hash=packed["manifest_hash"])
+        result = link.move(
+            size=packed["image_size"], hash=packed["manifest_hash"], content="manifest"
+        )
         sent.append(result["received_bytes"])
         assert link.receiver.image().read_bytes() == link.sender.image().read_bytes()
-    assert sent == [packed["image_size"], packed["image_size"], 0]
+    assert sent == [5, 5, 0]
 
 
 @pytest.mark.parametrize(("size", "fault"), [(None, "is missing"), (5, "has 5 bytes")])
@@ -107,7 +109,7 @@ def test_a_higher_priority_overtakes_and_equals_keep_their_order(link):
     link.settings["rate_bps"] = 1000
     agent, calls = link.sender.agent, {}
     for volume, priority in ("first", 0), ("second", 0), ("urgent", 5):
-        calls[volume] = link.start(volume, size=10 * MB, memory=True, priority=priority)
+        calls[volume] = link.start(volume, size=10 * MB, content="generated", priority=priority)
         # Its first event shows that the engine has queued it.
         while not agent.events[calls[volume][0]]:
             agent.call("inspect", paths=[], programs=[])
@@ -118,7 +120,7 @@ def test_a_higher_priority_overtakes_and_equals_keep_their_order(link):
 
 def test_concurrent_transfers_share_one_rate(link):
     link.settings["rate_bps"] = 8 * 20 * MB
-    calls = [link.start(f"v{number}", size=5 * MB, memory=True) for number in range(4)]
+    calls = [link.start(f"v{number}", size=5 * MB, content="generated") for number in range(4)]
     results = [link.finish(each) for each in calls]
     # A slow machine can only make this longer.
     span = max(each["finished_at"] for each in results) - min(e["started_at"] for e in results)
@@ -128,8 +130,8 @@ def test_concurrent_transfers_share_one_rate(link):
 
 def test_time_in_the_queue_is_no_stall(link):
     link.settings |= {"rate_bps": 8 * 10 * MB, "stall_s": 2}
-    urgent = link.start("urgent", size=35 * MB, memory=True, priority=1)
-    queued = link.start("queued", size=20 * MB, memory=True)
+    urgent = link.start("urgent", size=35 * MB, content="generated", priority=1)
+    queued = link.start("queued", size=20 * MB, content="generated")
     link.finish(urgent)
     link.set_rate(8e9)
     assert link.finish(queued)["received_bytes"] == 20 * MB

@@ -157,7 +157,7 @@ def test_the_password_reaches_pg_dump_but_not_its_arguments(world):
 @pytest.fixture
 def old(world):
     """A catalog at the first version, with one verified file and one problem."""
-    world.site("here", spool_size="1MiB")
+    world.site("here", spool_size="1MiB", direct=False)
     world.directory("here", ["here"], {"big": bytes(2_000_000)}, layout="plain")
     with closing(Catalog(world.settings["catalog"])) as catalog, catalog.migrating() as db:
         database.migrate(db, "0001")

@@ -38,7 +38,7 @@ def released(world):
 
 
 def test_an_acknowledgement_still_covers_its_problem(world, released):
-    world.site("here", spool_size="1MiB")
+    world.site("here", spool_size="1MiB", direct=False)
     world.directory("here", ["here"], {"big": bytes(2_000_000), "small": b"a"})
     world.directory("here", ["here"], name="iter").rmdir()
     for days, size in ((1, "2 MB"), (9, "2.5 MB")):

@@ -120,7 +120,7 @@ def test_a_new_task_waits_for_an_old_ones_engine_and_then_takes_its_port(
     receiver.listen["port"] = port
     receiver.open(idle_s=3600)
     link = Link(new_end(old, world.spool("tokyo"), idle_s=3600), receiver, rate_bps=1e6)
-    calls = link.start(size=2**25, memory=True)
+    calls = link.start(size=2**25, content="generated")
     monkeypatch.setattr(native, "_OCCUPIED_PAUSE", (0.1, 0.5))
     waiting = threading.Event()
     monkeypatch.setattr(

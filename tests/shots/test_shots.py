@@ -188,7 +188,7 @@ def test_a_shot_that_is_gone_from_the_source_is_kept(world):
 
 def test_one_bad_file_costs_its_shot_alone_and_the_rest_is_not_sent_twice(world):
     world.pair()
-    world.settings["sites"]["rec"]["spool_size"] = "1MiB"
+    world.settings["sites"]["rec"] |= {"spool_size": "1MiB", "direct": False}
     source = iter_source(world, pulse(7) | pulse(8) | pulse(7, 2_000_000, names=["big"]))
 
     assert world.json("sync", status=1)["files"] == 3

@@ -26,7 +26,7 @@ def test_a_glob_matches_names_anywhere_and_paths_from_the_top(glob, excluded):
 
 
 def test_an_excluded_file_is_no_problem_and_its_copy_is_kept(world):
-    world.site("here", spool_size="1MiB")
+    world.site("here", spool_size="1MiB", direct=False)
     world.directory("here", ["here"], {"good": b"1", "old": b"2", "big": bytes(2_000_000)})
     world.run("sync", status=1)
     world.settings["sources"]["lhd"]["exclude"] = ["big", "old"]

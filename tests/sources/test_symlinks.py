@@ -96,7 +96,7 @@ def test_the_watcher_follows_too(world):
 
 
 def mdsplus(world, targets, **keys):
-    world.site("here", spool_size="1MiB")
+    world.site("here", spool_size="1MiB", direct=False)
     source = world.directory("here", ["here"], targets, layout="imas", **keys)
     (source / RUN).mkdir(parents=True)
     for key in TARGETS:

@@ -230,7 +230,7 @@ def test_a_backfill_survives_a_kill(world, running):
 
 
 def test_a_backfill_leaves_the_spool_to_waiting_nightly_work(world):
-    world.site("here", spool_size="1MiB")
+    world.site("here", spool_size="1MiB", direct=False)
     files = shots(range(9), 100_000, "2003_7th") | shots([50], 600_000, diagnostics=["FIR1"])
     world.directory("here", ["here"], files, campaigns=26)
     with world.context() as ctx:
@@ -282,7 +282,7 @@ def _one_at_a_time(capacity):
 
 def test_the_nightly_sync_inherits_a_backfills_bad_file(world, source):
     write(source, {"2003_7th/big": bytes(2**21)})
-    world.settings["sites"]["rec"]["spool_size"] = "1MiB"
+    world.settings["sites"]["rec"] |= {"spool_size": "1MiB", "direct": False}
     world.run("backfill", "lhd", "--to", "rec", "--campaigns", 7, status=1)
     del world.settings["sites"]["rec"]["spool_size"]
 

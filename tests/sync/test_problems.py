@@ -24,7 +24,7 @@ KNOWN = ("--reason", "ticket 7", "--until", "14d")
 @pytest.fixture
 def source(world):
     """`big` doesn't fit through the spool."""
-    world.site("here", spool_size="1MiB")
+    world.site("here", spool_size="1MiB", direct=False)
     files = {"good": b"1", "big": bytes(2_000_000)}
     root = world.directory("here", ["here"], files, layout="plain")
     world.run("sync", status=1)
@@ -73,7 +73,7 @@ def test_an_acknowledgement_covers_no_other_file_and_no_other_gap(world, source)
 
 
 def test_an_acknowledged_file_explains_the_shot_that_it_holds_back_and_no_other(world):
-    world.site("here", spool_size="1MiB")
+    world.site("here", spool_size="1MiB", direct=False)
     files = pulse(1) | pulse(2) | {f"{folder(1)}/big.h5": bytes(2_000_000)}
     source = world.directory("here", ["here"], files, layout="imas")
     world.run("sync", status=1)

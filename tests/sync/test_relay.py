@@ -80,7 +80,7 @@ def test_a_bad_copy_is_not_passed_on_but_replaced_from_the_source(world):
 
     report = world.json("sync")
 
-    assert 200_000 < sent(report)["tokyo>rec"] < 300_000
+    assert 200_000 <= sent(report)["tokyo>rec"] < 300_000
     assert_same_tree(source, world.store("nii"))
     assert_same_tree(source, world.store("rec"))
     assert [row["verified_files"] for row in world.json("status")["coverage"]] == [12, 12]

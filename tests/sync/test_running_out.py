@@ -126,7 +126,7 @@ main.main()
 
 
 def test_a_file_just_too_large_for_the_spool_shows_why(world):
-    world.site("here", spool_size="4MB")
+    world.site("here", spool_size="4MB", direct=False)
     world.directory("here", ["here"], {"big": bytes(3_990_000)})
 
     (problem,) = world.json("sync", status=1)["problems"]

@@ -170,7 +170,7 @@ def test_many_volumes_pass_through_spools_that_hold_few(world):
 
 
 def test_a_file_larger_than_the_spool_costs_only_itself(world):
-    world.site("here", spool_size="1MiB")
+    world.site("here", spool_size="1MiB", direct=False)
     world.directory("here", ["here"], {"big": bytes(2**21), "small": b"s"})
 
     report = world.json("sync", status=1)

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::chunk::MAX_IMAGE;
 use super::frame::Key;
 use super::net::Fingerprint;
 use crate::error::{Error, Result};
 use crate::protocol::paths::{Absolute, Name};
+use crate::store::landing::Landing;
+use crate::transit::cut::MAX_PLAIN;
 
 const MAX_PATHS: usize = 64;
 const MAX_LINK_NAME: usize = 512;
@@ -39,6 +40,16 @@ pub struct Move {
     pub transfer: Transfer,
     #[serde(default)]
     pub timeline: bool,
+    /// For the receiver. Without it, the volume goes to the spool.
+    pub landing: Option<Landing>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Warm {
+    pub spool: Absolute,
+    pub link: Link,
+    pub sends: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -93,7 +104,21 @@ pub struct Transfer {
     #[serde(default)]
     pub priority: i64,
     #[serde(default)]
-    pub memory: bool,
+    pub content: Content,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Content {
+    /// A pattern that is checked and discarded, to test a link.
+    Generated,
+    /// Any file at the image's place, to test a link with its disks.
+    #[default]
+    Plain,
+    /// A volume that may not be sealed yet. `hash` is its layout's.
+    Layout,
+    /// A sealed volume. `hash` is its manifest's, and in a spool it becomes a finished image.
+    Manifest,
 }
 
 fn yes() -> bool {
@@ -102,21 +127,27 @@ fn yes() -> bool {
 
 impl Move {
     pub fn check(&self) -> Result<()> {
-        let fault = if !(1..=MAX_PATHS).contains(&self.link.paths.len()) {
+        if self.transfer.size > MAX_PLAIN {
+            let limit = MAX_PLAIN >> 40;
+            let message = format!("an image has at most {limit} TiB; lower `volume_size`");
+            return Err(Error::bad_request(message));
+        }
+        self.link.check()
+    }
+}
+
+impl Link {
+    pub fn check(&self) -> Result<()> {
+        let fault = if !(1..=MAX_PATHS).contains(&self.paths.len()) {
             format!("a link needs 1 to {MAX_PATHS} `paths`")
-        } else if self.link.name.len() > MAX_LINK_NAME {
+        } else if self.name.len() > MAX_LINK_NAME {
             format!("a link's name has at most {MAX_LINK_NAME} bytes; shorten the sites' names")
-        } else if self.transfer.size > MAX_IMAGE {
-            let limit = MAX_IMAGE >> 40;
-            format!("an image has at most {limit} TiB; lower `volume_size`")
         } else {
             return Ok(());
         };
         Err(Error::bad_request(fault))
     }
-}
 
-impl Link {
     /// The most that each path may carry, in bytes a second, whatever the link's rate becomes.
     pub fn path_rates(&self) -> Vec<f64> {
         let own = |path: &Path| {
@@ -142,8 +173,13 @@ impl std::fmt::Display for Path {
 impl Transfer {
     /// What the two ends' calls must agree on to meet.
     pub fn key(&self) -> Key {
-        let (volume, hash, size, memory) = (&self.volume, &self.hash, self.size, self.memory);
-        *blake3::hash(format!("{volume}/{size}/{memory}/{hash}").as_bytes()).as_bytes()
+        let (volume, hash, size, content) = (&self.volume, &self.hash, self.size, self.content);
+        *blake3::hash(format!("{volume}/{size}/{content:?}/{hash}").as_bytes()).as_bytes()
+    }
+
+    /// The same for the text of the layout or manifest, which crosses the link first.
+    pub fn text_key(&self) -> Key {
+        *blake3::hash(&self.key()).as_bytes()
     }
 }
 

@@ -1,5 +1,5 @@
-//! What two engines say to each other. A frame is one TLS record of postcard; a `Chunk` frame is
-//! followed by its payload.
+//! What two engines say to each other. A frame is postcard after two bytes of length, and a
+//! `Chunk` frame is followed by its payload.
 //!
 //! Any frame may travel on any connection, be lost with it, or come twice. So each states a fact
 //! that is harmless to repeat, and the sender repeats `Offer` until it hears `Done`.
@@ -10,10 +10,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::buffer::Buffer;
-use super::chunk::{Digest, Secret};
+use crate::transit::buffer::Buffer;
+use crate::transit::chunk::Digest;
 
-/// The most entries in a `Want` or a `Report`, which keeps them within a record.
+/// One TLS record.
+pub const MAX_FRAME: usize = 16 << 10;
+/// The most entries in a `Want` or a `Report`, which keeps them within that.
 pub const MAX_ENTRIES: usize = 800;
 
 /// Names an image; see `Transfer::key`.
@@ -28,8 +30,13 @@ pub enum Frame {
     /// The dialler's first frame on each connection.
     Hello(Hello),
 
-    /// The sender has this image, and knows the receiver's call by this ticket.
-    Offer { key: Key, ticket: Option<Ticket> },
+    /// The sender has this image, and knows the receiver's call by this ticket. If it `waits`,
+    /// it has sent all that its own site has so far.
+    Offer {
+        key: Key,
+        ticket: Option<Ticket>,
+        waits: bool,
+    },
     /// The sender gives one chunk.
     Chunk(Header),
     /// The sender wants this many connections on the path that carries the frame.
@@ -65,7 +72,10 @@ pub struct Hello {
 pub struct Header {
     pub ticket: Ticket,
     pub index: u32,
+    /// 0 if nothing of the chunk could be read.
     pub len: u32,
+    /// A receiver learns the length of a layout from this.
+    pub last: bool,
     pub digest: Digest,
 }
 
@@ -73,7 +83,6 @@ pub struct Header {
 pub struct Want {
     pub key: Key,
     pub ticket: Ticket,
-    pub secret: Secret,
     pub missing: Vec<Range<u32>>,
 }
 
@@ -87,11 +96,14 @@ pub struct Report {
 
 impl Frame {
     pub fn encode(&self) -> Vec<u8> {
-        postcard::to_extend(self, Vec::with_capacity(64)).expect("frames are plain data")
+        let mut bytes = postcard::to_extend(self, vec![0; 2]).expect("frames are plain data");
+        let len = (bytes.len() - 2) as u16;
+        bytes[..2].copy_from_slice(&len.to_le_bytes());
+        bytes
     }
 
     pub fn decode(bytes: &[u8]) -> io::Result<Self> {
-        match postcard::take_from_bytes(bytes) {
+        match postcard::take_from_bytes(bytes.get(2..).unwrap_or_default()) {
             Ok((frame, [])) => Ok(frame),
             _ => Err(violation("a frame that cannot be read")),
         }

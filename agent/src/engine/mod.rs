@@ -1,12 +1,10 @@
-//! The native engine, which moves images over links. docs/internals/engine.md is its manual.
+//! The native engine, which moves volumes over links. docs/internals/engine.md is its manual.
 //!
 //! An operation goes from `ops`, in the agent, to the node's one engine `process`. There it joins
 //! the `session` of its link, whose connections `net` provides and whose two ends are `send` and
 //! `receive`.
 
 mod args;
-mod buffer;
-mod chunk;
 mod disk_probe;
 mod frame;
 mod load;
@@ -18,5 +16,5 @@ mod send;
 mod session;
 
 pub use disk_probe::disk_probe;
-pub use ops::{open, rate, receive, send, stop};
+pub use ops::{open, rate, receive, send, stop, warm};
 pub use process::run;

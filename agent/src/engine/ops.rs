@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::args::{Move, Open, SetRate, Stop};
+use super::args::{Move, Open, SetRate, Stop, Warm};
 use super::process::control::{self, Reply, Request};
 use crate::error::{Code, Context, Error, Result};
 use crate::protocol::Call;
 
 const POLL_EVERY: Duration = Duration::from_millis(100);
-/// How long a cancelled call waits for the engine to write its journal and free the slot.
+/// How long a cancelled call waits for the engine to write what it has and free the slot.
 const GRACE: Duration = Duration::from_secs(3);
 /// An engine may be leaving just as a call reaches it.
 const OPEN_ATTEMPTS: usize = 5;
@@ -50,6 +50,11 @@ pub fn open(args: Open, call: &Call) -> Result<Value> {
             spool.display()
         ),
     ))
+}
+
+pub fn warm(args: Warm, call: &Call) -> Result<Value> {
+    args.link.check()?;
+    transfer(&args.spool.clone(), &Request::Warm(args), call)
 }
 
 pub fn send(args: Move, call: &Call) -> Result<Value> {

@@ -11,6 +11,8 @@ use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
 /// Addresses, offsets and lengths of direct I/O are multiples of this, and so is every image.
 pub const BLOCK: usize = 4096;
+/// A good size for one request to a disk.
+pub const BATCH: usize = 4 << 20;
 
 pub const fn round_up(bytes: u64) -> u64 {
     bytes.next_multiple_of(BLOCK as u64)

@@ -16,7 +16,7 @@ use crate::error::{Code, Error};
 pub struct Done {}
 
 /// One file that an operation could not handle, while it handled the rest.
-#[derive(Clone, Debug, serde::Serialize)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Failed {
     pub id: u64,
     pub code: Code,

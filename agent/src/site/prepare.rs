@@ -13,10 +13,11 @@ use serde::{Deserialize, Serialize};
 use crate::error::Result;
 use crate::os::disk::{self, resolve};
 use crate::protocol::Call;
-use crate::protocol::paths::{Absolute, expand_home};
+use crate::protocol::paths::{Absolute, Name, expand_home};
 use crate::spool;
 use crate::store::backend::Storage;
 use crate::store::identity::Identity;
+use crate::store::landing;
 use crate::store::layout::OWN;
 use crate::store::owner::Sequences;
 use crate::store::settings::Store;
@@ -44,11 +45,13 @@ pub struct Prepared {
     /// The folders at the store's top that have something in them.
     store_folders: Vec<Key>,
     store_free: Option<u64>,
+    /// The volumes that have a landing area in the store.
+    store_landings: Vec<Name>,
 }
 
 pub fn prepare(args: PrepareArgs, call: &Call) -> Result<Prepared> {
     let (mut identity, mut store_path, mut store_free) = (None, None, None);
-    let (mut store_sequences, mut store_folders) = Default::default();
+    let (mut store_sequences, mut store_folders, mut store_landings) = Default::default();
     // The store comes first: if its disk is unmounted, the spool's may be too.
     if let Some(store) = &args.store {
         store.access(call)?;
@@ -64,6 +67,7 @@ pub fn prepare(args: PrepareArgs, call: &Call) -> Result<Prepared> {
             Storage::Directory(path) => {
                 store_path = Some(resolve(path));
                 store_free = Some(disk::free_space(path)?);
+                store_landings = landing::volumes(path).unwrap_or_default();
             }
             Storage::S3(bucket) => {
                 store_path = Some(bucket.to_string().into());
@@ -87,6 +91,7 @@ pub fn prepare(args: PrepareArgs, call: &Call) -> Result<Prepared> {
         store_folders,
         store_id: identity.map(|identity| identity.id),
         store_free,
+        store_landings,
     })
 }
 

@@ -22,7 +22,7 @@ use crate::error::{Code, Context, Error, Result};
 pub use self::children::children;
 pub use self::list::list;
 pub use self::stage::stage;
-pub use self::staged::open_staged;
+pub use self::staged::{make_staged, open_staged};
 
 /// The root itself may be a symlink. Nothing below it is followed unless a call says `follow`.
 pub fn open_root(root: &Path) -> Result<File> {

@@ -149,6 +149,8 @@ impl Staging<'_> {
                     self.done += size;
                     continue;
                 }
+                // The engine may be sending it, so it stays until the new download replaces it.
+                Some(found) if found.len() == size => {}
                 Some(_) => disk::remove_file(&path)?,
                 None => {}
             }

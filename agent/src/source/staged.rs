@@ -1,6 +1,6 @@
 //! The directory of staged files.
 //!
-//! They are never synced, because most are packed and removed before they reach the disk. After
+//! They are never synced, because most are sent and removed before they reach the disk. After
 //! a power cut they could have the right size and the wrong bytes, so they are discarded after a restart.
 
 use std::fs::{self, File};
@@ -12,18 +12,17 @@ use serde::Deserialize;
 
 use crate::error::{Code, Context, Error, Result};
 use crate::os::disk;
-use crate::os::stat::FileKind;
 use crate::protocol::Check;
 use crate::spool::Claim;
 use crate::spool::read_rate::Throttle;
-use crate::volume::revision::Revision;
+use crate::spool::slot::STAGED;
 
 /// Makes the directory, or keeps the one that an earlier call left.
-pub(super) fn make_staged(claim: &Claim) -> Result<()> {
-    if restarted(claim) {
+pub fn make_staged(claim: &Claim) -> Result<()> {
+    if restarted(claim.directory()) {
         disk::remove_tree(&claim.staged())?;
     }
-    let stamp = stamp(claim);
+    let stamp = stamp(claim.directory());
     let (host, boot) = this_boot();
     disk::write_whole(
         &stamp.with_extension("part"),
@@ -33,14 +32,11 @@ pub(super) fn make_staged(claim: &Claim) -> Result<()> {
     disk::make_private(&claim.staged())
 }
 
-/// Opens the directory to pack `files` from it.
-pub fn open_staged(claim: &Claim, files: &[Revision]) -> Result<File> {
-    let path = claim.staged();
-    if files.iter().all(|file| file.kind == FileKind::Directory) {
-        make_staged(claim)?;
-    }
+/// Opens the directory of a slot, to read from it.
+pub fn open_staged(slot: &Path) -> Result<File> {
+    let path = slot.join(STAGED);
     match disk::if_found(File::open(&path)).at("open", &path)? {
-        Some(directory) if !restarted(claim) => Ok(directory),
+        Some(directory) if !restarted(slot) => Ok(directory),
         _ => Err(Error::damaged(format!(
             "{} is missing, or was written before the node restarted; stage the volume again",
             path.display()
@@ -91,8 +87,8 @@ impl Piece {
     }
 }
 
-fn stamp(claim: &Claim) -> PathBuf {
-    claim.directory().join("boot")
+fn stamp(slot: &Path) -> PathBuf {
+    slot.join("boot")
 }
 
 fn this_boot() -> (String, Vec<u8>) {
@@ -108,9 +104,9 @@ fn this_boot() -> (String, Vec<u8>) {
 
 /// Whether this node staged the files before its last restart. Another node that shares the spool
 /// has a boot id of its own, which proves nothing.
-fn restarted(claim: &Claim) -> bool {
+fn restarted(slot: &Path) -> bool {
     let (host, boot) = this_boot();
-    let recorded = fs::read_to_string(stamp(claim)).unwrap_or_default();
+    let recorded = fs::read_to_string(stamp(slot)).unwrap_or_default();
     recorded
         .split_once('\n')
         .is_some_and(|then| then.0 == host && then.1.as_bytes() != boot)

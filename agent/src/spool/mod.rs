@@ -3,9 +3,7 @@
 pub mod command_engine;
 pub mod mount;
 pub mod read_rate;
-pub mod release;
 pub mod slot;
 
 pub use self::mount::make;
-pub use self::release::release;
 pub use self::slot::{Claim, IMAGE, PART, Slot};

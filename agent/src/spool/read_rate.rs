@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 use rustix::fs::{FlockOperation, flock};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Result};
 use crate::os::lock;
@@ -21,7 +21,7 @@ use crate::protocol::paths::{Absolute, Name};
 const BURST: f64 = 0.1;
 const DRAW_EVERY: Duration = Duration::from_millis(5);
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ReadRate {
     spool: Absolute,
@@ -51,6 +51,12 @@ impl Throttle {
             path,
             bytes_per_second: bps.get() as f64 / 8.0,
         })))
+    }
+
+    /// The most bytes that a pause saves up. None if there is no rate.
+    pub fn burst(&self) -> Option<u64> {
+        let shared = self.0.as_ref()?;
+        Some((BURST * shared.bytes_per_second) as u64)
     }
 
     /// Waits until `bytes` may be read.

@@ -16,9 +16,9 @@ use crate::protocol::paths::{Absolute, Name};
 
 pub const IMAGE: &str = "image.erofs";
 pub const PART: &str = "image.part";
-pub(super) const STAGED: &str = "staged";
-pub(super) const LEASE: &str = "lease";
-pub(super) const LOCK: &str = "lock";
+pub const STAGED: &str = "staged";
+pub const LEASE: &str = "lease";
+pub const LOCK: &str = "lock";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -15,6 +15,7 @@ use super::settings::{Format, Store};
 use super::stored::stored_path;
 use crate::error::{Code, Context, Error, Result};
 use crate::os::beneath::{self, Beneath};
+use crate::os::direct_io::BATCH;
 use crate::os::direct_io::{self, Buffer};
 use crate::os::stat::{FileKind, kind_of, token};
 use crate::os::{disk, durable, parallel};
@@ -25,7 +26,6 @@ use crate::volume::entry::Entry;
 use crate::volume::format::FORMAT;
 use crate::volume::key::Key;
 use crate::volume::manifest::{self, Manifest};
-use crate::volume::pieces::BATCH;
 use crate::volume::revision::Revision;
 
 const CHANGED: &str = "it changed while it was read; adopt it again when nothing writes to it";

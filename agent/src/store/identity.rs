@@ -13,7 +13,7 @@ use crate::os::lock::Transient;
 use crate::protocol::{Call, Check};
 use crate::volume::format::check_format;
 
-const PATH: &str = ".shotrelay/identity.json";
+pub const PATH: &str = ".shotrelay/identity.json";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Identity {

@@ -37,6 +37,7 @@ pub mod adopt;
 pub mod backend;
 pub mod damage;
 pub mod identity;
+pub mod landing;
 pub mod layout;
 pub mod owner;
 pub mod publish;

@@ -7,13 +7,13 @@ use rustix::fs::{OFlags, Stat, readlinkat};
 use serde::{Deserialize, Serialize};
 
 use crate::os::beneath::Beneath;
+use crate::os::direct_io::BATCH;
 use crate::os::direct_io::{BLOCK, Buffer, round_up};
 use crate::os::stat::{FileKind, kind_of};
 use crate::os::uncached::Uncached;
 use crate::protocol::Check;
 use crate::volume::key::Key;
 use crate::volume::names;
-use crate::volume::pieces::BATCH;
 use crate::volume::revision::Revision;
 
 /// A revision in a store.

@@ -8,6 +8,7 @@ use std::io;
 
 use rustix::fs::{AtFlags, Mode, OFlags, Stat, fstat, openat, readlinkat, statat};
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 
 use super::revision::Revision;
 use crate::error::Code;
@@ -15,9 +16,6 @@ use crate::os::beneath::Beneath;
 use crate::os::direct_io;
 use crate::os::stat::{FileKind, kind_of, token};
 use crate::protocol::Failed;
-
-/// Bytes are hashed as they are read, in steps that stay in the processor's cache.
-const STEP: usize = 256 << 10;
 
 /// An open directory, and how revisions are found in it.
 pub enum ReadFrom {
@@ -29,13 +27,8 @@ pub enum ReadFrom {
     Store(File, HashMap<u64, Result<Location, Failed>>),
 }
 
-impl ReadFrom {
-    pub fn is_store(&self) -> bool {
-        matches!(self, Self::Store(..))
-    }
-}
-
 /// Where a store has a revision.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Location {
     pub path: Vec<u8>,
     /// Of its bytes in the file at `path`. None if that is the file or symlink itself.
@@ -47,6 +40,8 @@ pub struct Location {
 pub struct Input<'a> {
     beneath: Beneath<'a>,
     from: &'a ReadFrom,
+    /// The revision that was read last, with its open file and the offset in that.
+    last: Option<(u64, File, Option<u64>)>,
 }
 
 impl<'a> Input<'a> {
@@ -55,6 +50,7 @@ impl<'a> Input<'a> {
         Self {
             beneath: Beneath::new(root),
             from,
+            last: None,
         }
     }
 
@@ -82,19 +78,16 @@ impl<'a> Input<'a> {
         }
     }
 
-    /// Fills `buffer` from byte `start` of the revision, showing `hash` every byte in order.
-    pub fn read(
-        &mut self,
-        file: &Revision,
-        start: u64,
-        buffer: &mut [u8],
-        mut hash: impl FnMut(&[u8]),
-    ) -> Result<(), Failed> {
+    /// Fills `buffer` from byte `start` of the revision.
+    pub fn read(&mut self, file: &Revision, start: u64, buffer: &mut [u8]) -> Result<(), Failed> {
         if file.kind == FileKind::Directory {
             return Ok(());
         }
+        if let Some((_, opened, offset)) = self.last.as_ref().filter(|last| last.0 == file.id) {
+            return self.read_open(file, (opened, *offset), start, buffer);
+        }
         self.at_location(file, |input, path, offset| {
-            input.read_at(file, (path, offset), start, buffer, &mut hash)
+            input.read_at(file, (path, offset), start, buffer)
         })
     }
 
@@ -123,7 +116,6 @@ impl<'a> Input<'a> {
         (path, offset): (&[u8], Option<u64>),
         start: u64,
         buffer: &mut [u8],
-        mut hash: impl FnMut(&[u8]),
     ) -> Result<(), Failed> {
         if file.kind == FileKind::Symlink && offset.is_none() {
             let target = match self.followed(path) {
@@ -139,7 +131,6 @@ impl<'a> Input<'a> {
                 return Err(short(file));
             }
             buffer.copy_from_slice(&target);
-            hash(buffer);
             return Ok(());
         }
 
@@ -151,20 +142,26 @@ impl<'a> Input<'a> {
                     .and(Err(unreadable(file, error)));
             }
         };
-        let unchanged = || {
-            let stat = fstat(&opened).map_err(|error| unreadable(file, error))?;
-            self.compare(file, offset, &stat)
-        };
-        unchanged()?;
-        let start = offset.unwrap_or(0) + start;
-        for (step, at) in buffer.chunks_mut(STEP).zip((start..).step_by(STEP)) {
-            let count = direct_io::read_at(&opened, step, at).map_err(|e| unreadable(file, e))?;
-            if count < step.len() {
-                return unchanged().and(Err(short(file)));
-            }
-            hash(step);
+        self.read_open(file, (&opened, offset), start, buffer)?;
+        self.last = Some((file.id, opened, offset));
+        Ok(())
+    }
+
+    /// A token has the ctime, so one look afterwards also shows a change from before.
+    fn read_open(
+        &self,
+        file: &Revision,
+        (opened, offset): (&File, Option<u64>),
+        start: u64,
+        buffer: &mut [u8],
+    ) -> Result<(), Failed> {
+        let count = direct_io::read_at(opened, buffer, offset.unwrap_or(0) + start);
+        let stat = fstat(opened).map_err(|error| unreadable(file, error))?;
+        self.compare(file, offset, &stat)?;
+        match count.map_err(|error| unreadable(file, error))? {
+            count if count < buffer.len() => Err(short(file)),
+            _ => Ok(()),
         }
-        unchanged()
     }
 
     /// The root, if `path` may lead through symlinks. The token tells whether it is the listed file.

@@ -139,10 +139,11 @@ pub mod tests {
     use proptest::sample::{Index, select};
     use proptest::test_runner::RngSeed;
 
-    use super::super::{erofs, pieces};
+    use super::super::erofs;
     use super::*;
     use crate::error::Kind;
     use crate::os::stat::FileKind;
+    use crate::transit::cut::Cut;
     use crate::volume::revision::hash_of_nothing;
 
     pub fn seeded(cases: u32) -> ProptestConfig {
@@ -253,8 +254,9 @@ pub mod tests {
             }
             if let Ok(manifest) = Manifest::parse(&bytes) {
                 prop_assert!(erofs::frame(&manifest, &bytes).tail.len().is_multiple_of(BLOCK));
-                for batch in pieces::batches(&manifest.files) {
-                    prop_assert!(batch.offset + batch.len as u64 <= manifest.data_end());
+                let cut = Cut::of(&manifest.files);
+                for piece in cut.pieces(cut.count().saturating_sub(1)) {
+                    prop_assert!(piece.offset + piece.padded_len() as u64 <= manifest.data_end());
                 }
             }
         }

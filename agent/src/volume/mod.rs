@@ -1,4 +1,4 @@
-//! Volumes: the manifest, the image around it, and packing.
+//! Volumes: the manifest, and the image around it.
 //! docs/internals/volume-format.md has the format.
 
 pub mod checksum;
@@ -11,6 +11,5 @@ pub mod input;
 pub mod key;
 pub mod manifest;
 pub mod names;
-pub mod pieces;
 pub mod revision;
-pub mod verify;
+pub mod seal;

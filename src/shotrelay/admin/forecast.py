@@ -108,7 +108,7 @@ def forecast(ctx: Context, rule: Rule) -> Forecast:
     with ctx.catalog.transaction() as db:
         router = Router(ctx, rule.source, pauses.paused(db), create_stores=False)
         proposal = Proposal(ctx, db, rule.source, router, None)
-        for _, cut, route in proposal.volumes([rule]):
+        for _, cut, route, _ in proposal.volumes([rule]):
             files, size, volumes = files + cut.files, size + cut.size, volumes + 1
             egress += cut.size if route.downloaded and not route.from_store else 0
             for step, place in _steps(route):

@@ -18,7 +18,7 @@ from shotrelay.cancel import POLL_SECONDS, Cancel
 from shotrelay.codes import Code
 from shotrelay.text import printable
 
-PROTOCOL = 2
+PROTOCOL = 3
 Message = dict[str, Any]
 
 

@@ -19,6 +19,8 @@ class Prepared(Record):
     store_sequences: dict[str, int]
     store_folders: list[Key]
     store_free: int | None
+    store_landings: list[str]
+    """The volumes that have a landing area in the store."""
 
 
 class Prepare(Operation[Prepared, None]):

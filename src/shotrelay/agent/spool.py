@@ -1,35 +1,44 @@
-"""Operations on a volume's image in a spool."""
+"""Operations on a volume in a spool."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from msgspec import field
 
 from shotrelay.agent.operation import Digest, Operation, Record
-from shotrelay.agent.values import Done, Entry, Failed, Progress, Proof, ReadRate, Slot, Store
+from shotrelay.agent.values import (
+    Done,
+    Entry,
+    Failed,
+    Landing,
+    Progress,
+    Proof,
+    ReadRate,
+    Slot,
+    Store,
+)
+
+Keep = Literal["nothing", "draft", "image"]
 
 
-class Packed(Record):
-    manifest_hash: str
-    image_size: int
-    hashes: list[tuple[int, Digest]]
-    proofs: list[tuple[int, Proof]]
-    left_out: list[Failed]
+class LaidOut(Record):
+    layout_hash: str
+    count: int
+    """Of the revisions in the layout."""
 
 
-class Pack(Operation[Packed, Progress]):
-    """Pack a new image from `root`, from `store` or, with neither, from the staged downloads.
+class LayOut(Operation[LaidOut, Progress]):
+    """Begins a volume from `root`, from `store` or, with neither, from the staged downloads.
 
-    Keys and ids must not repeat, and all metadata comes from the entries. A file is left out as
-    `changed`, `gone`, `checksum`, `source_damaged` or `unreadable`.
+    It fixes the names, sizes and offsets. Keys and ids must not repeat, and all metadata comes from
+    the entries. A file that is known to be bad gets no room, and `Pack` reports it.
 
-    Below `root`, a file must have its token before and after it is read. Only there does
-    `read_rate` apply.
+    Below `root`, a file must have its token whenever it is read. Only there does `read_rate` apply.
 
-    A staged file that is missing or has the wrong size is `unreadable`. If all of `staged/` is
-    missing, or is from before a restart, the error is `damaged` and the old image stays.
+    If all of `staged/` is missing, or is from before a restart, the error is `damaged` and the old
+    image stays, unless the call is `before_staging`.
 
-    In a `store`, a missing copy is `gone`, and one with another size or hash is `checksum`. Hidden
-    revisions are read too. What S3 holds is first fetched, which takes twice the spool space.
+    In a `store`, hidden revisions are read too. What S3 holds is fetched into the spool now.
     """
 
     slot: Slot
@@ -41,6 +50,34 @@ class Pack(Operation[Packed, Progress]):
     follow: bool = False
     store: Store | None = None
     read_rate: ReadRate | None = None
+    before_staging: bool = False
+
+
+class Packed(Record):
+    manifest_hash: str
+    image_size: int
+    hashes: list[tuple[int, Digest]]
+    proofs: list[tuple[int, Proof]]
+    left_out: list[Failed]
+
+
+class Pack(Operation[Packed, Progress]):
+    """Seals a layout. Its files that are not among `files` are dropped.
+
+    A file is left out as `changed`, `gone`, `checksum`, `source_damaged` or `unreadable`. A staged
+    file that is missing or has the wrong size is `unreadable`. In a store, a missing copy is
+    `gone`, and one with another size or hash is `checksum`.
+
+    The site keeps a finished `image` in its spool, a `draft` for `Publish` and the engine, or
+    `nothing`. In the last case, what the engine has sent is not read again, unless it is staged.
+    With a draft, the first event says that the engine can begin.
+    """
+
+    slot: Slot
+    layout_hash: str
+    keep: Keep
+    files: Sequence[Entry]
+    landing: Landing | None = None
 
 
 class Arrived(Record):
@@ -71,6 +108,8 @@ class Release(Operation[Done, None]):
 
     spool: str
     volumes: Sequence[str]
+    store: str | None = None
+    """A store in a directory, whose landing areas for these volumes go too."""
     staged_only: bool = False
     """Removes only `staged/`, and disturbs no holder."""
 

@@ -28,6 +28,7 @@ class Ordered(Record):
     kind: str
     size: int
     blake3: Blake3
+    md5: str | None = None
 
 
 class Published(Record):
@@ -61,6 +62,10 @@ class Publish(Operation[Published, Progress]):
     campaign: str | None
     files: Sequence[Ordered]
     hidden: Sequence[int] = ()
+    layout_hash: str | None = None
+    """For a volume that travelled before it was sealed. The site makes its manifest from the layout
+    and `files`.
+    """
 
 
 class Retire(Operation[Done, None]):

@@ -55,10 +55,22 @@ class Slot(Record):
     lease: int
 
 
+class Landing(Record):
+    """A store in a directory, which takes a volume's data into `.shotrelay/.landing-<volume>`.
+
+    If the store is away, full or failing, the spool takes the data if it `fits_spool`. Otherwise
+    the error is `damaged`.
+    """
+
+    store: str
+    id: str
+    fits_spool: bool
+
+
 class ReadRate(Record):
     """All calls with this spool and name share the rate, through the file `<spool>/.rate-<name>`.
 
-    `Pack` and `Hash` wait before each 4 MiB. `Stage` waits before each object, so the average
+    `Pack`, `Hash` and the engine wait before they read. `Stage` waits before each object, so the average
     holds, but each object is read at full speed.
     """
 

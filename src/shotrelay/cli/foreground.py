@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 from shotrelay.catalog.delivery import admission, replicas
 from shotrelay.catalog.models import Step
@@ -17,6 +18,7 @@ from shotrelay.steps.context import Context
 from shotrelay.steps.deliver.by_name import STEPS
 from shotrelay.steps.deliver.finish_plan import advance_plan, recover_nodes
 from shotrelay.steps.deliver.release import release
+from shotrelay.steps.plan.copy_rules import keep_rules_current
 
 _POLL_SECONDS = 0.5
 _MOST_THREADS = 128
@@ -32,12 +34,15 @@ def deliver(ctx: Context, plan_ids: Collection[int]) -> list[Outcome]:
         mine = plans.volumes_of(db, plan_ids)
     running: dict[int, Future[None]] = {}
     changed = threading.Event()
+    ctx = replace(ctx, admit=changed.set)
     reviewed = time.monotonic()
     advance = functools.partial(advance_plan, ctx)
     with ThreadPoolExecutor(_MOST_THREADS) as pool:
         # In its own thread, so that the links don't stay idle while it waits for a dead node.
         recover = functools.partial(recover_nodes, ctx)
         recovering = pool.submit(ctx.retrying, recover)
+        # Also beside the deliveries, since it takes round trips. `advance_plan` catches up on it.
+        pool.submit(keep_rules_current, ctx)
         try:
             while True:
                 if not running or time.monotonic() - reviewed > _REVIEW_SECONDS:

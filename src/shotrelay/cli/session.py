@@ -3,12 +3,14 @@
 import os
 import secrets
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from shotrelay.cancel import Cancel
 from shotrelay.cli import output
 from shotrelay.config import Config
+from shotrelay.engines import warm_links
 from shotrelay.engines.native import idle_engines_stopped
 from shotrelay.sites import Sites
 from shotrelay.sites.credentials import NoConnections
@@ -18,10 +20,11 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def foreground(config: Config, soon_needed: Iterable[str] = ()) -> Iterator["Context"]:
-    """Logs in at the sites `soon_needed` while the catalog is starting, to save time."""
+def foreground(config: Config, soon_needed: Collection[str] = ()) -> Iterator["Context"]:
+    """Connects to the sites `soon_needed`, and between them, while the catalog is starting."""
     sites = Sites(config, NoConnections())
     sites.open_meanwhile(soon_needed)
+    warm_links(config, sites, soon_needed, warming := Cancel())
     from shotrelay.steps.context import open_context
 
     holder = f"{socket.gethostname()}/{os.getpid()}/{secrets.token_hex(2)}"
@@ -30,4 +33,7 @@ def foreground(config: Config, soon_needed: Iterable[str] = ()) -> Iterator["Con
         open_context(config, holder, progress=bars, sites=sites) as ctx,
         idle_engines_stopped(sites),
     ):
-        yield ctx
+        try:
+            yield ctx
+        finally:
+            warming.set()

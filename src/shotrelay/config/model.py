@@ -172,6 +172,7 @@ class Site(Table):
     spool: Text
     spool_size: Size | None = None
     live_spool: Size | None = None
+    direct: bool = True
     store: Text | None = None
     store_format: Literal["files", "volumes"] = "files"
     store_group: Group | None = None
@@ -234,6 +235,11 @@ class Site(Table):
     @property
     def store_in_s3(self) -> bool:
         return self.store is not None and self.store.startswith(S3_SCHEME)
+
+    @property
+    def lands_in_store(self) -> bool:
+        """Whether data can be written straight into its store, without the spool."""
+        return self.direct and self.store is not None and not self.store_in_s3
 
 
 class LinkPath(Table):
@@ -350,6 +356,11 @@ class Config(Table):
         if (link := self.link(sender, receiver)) or not (other := self.link(receiver, sender)):
             return link
         return other.backwards(self.receiver_dials(other))
+
+    def are_native(self, hops: Iterable[tuple[str, str]]) -> bool:
+        """Whether all these links have the native engine. Any other needs a finished image."""
+        links = (self.link_either_way(*hop) for hop in hops)
+        return all(link is None or link.engine == "native" for link in links)
 
     def kept_for_live(self, site: str, spool_bytes: int) -> int:
         """The part of the site's spool that other work must leave free."""

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from shotrelay.agent.values import Landing
 from shotrelay.cancel import Cancel
 from shotrelay.config import Link
 from shotrelay.sites import Node
@@ -15,6 +16,8 @@ class LinkStatus(NamedTuple):
 
     text: str = ""
     bottleneck: str | None = None
+    total: int | None = None
+    """The bytes to send, if the engine knows them better than the request."""
 
     def __str__(self) -> str:
         return f"{self.text}, held back by the {self.bottleneck}" if self.bottleneck else self.text
@@ -62,7 +65,7 @@ class TransferRequest:
     volume: str
     size: int
     manifest_hash: str | None
-    """None for a test volume, which is not a real image."""
+    """None for a test volume, and for one that has a `layout_hash`."""
     lease: int = 1
     priority: int = 0
     in_memory: bool = False
@@ -71,6 +74,15 @@ class TransferRequest:
     """Seconds without progress after which the transfer fails."""
     share: Share | None = None
     """None if the link has one pair of nodes, which may use the whole rate."""
+    layout_hash: str | None = None
+    """This and the next two are only for the native engine."""
+    landing: Landing | None = None
+    on_arrival: Callable[[], object] = lambda: None
+    """Called again and again, from when the next site can take the chunks as they arrive."""
+
+    @property
+    def is_test(self) -> bool:
+        return not (self.manifest_hash or self.layout_hash)
 
 
 @dataclass(frozen=True)
@@ -88,7 +100,7 @@ class Sent:
 
 class Engine(Protocol):
     def transfer(self, request: TransferRequest, progress: OnProgress, cancel: Cancel) -> Sent:
-        """Copy the complete image from the sender's spool to the receiver's, durably.
+        """Copy the volume from the sender to the receiver, durably.
 
         Transfers that run at the same time share the link's rate. A repeat sends only what is
         missing, if the tool can. A cancel stops both ends. It raises DamagedError if the sender

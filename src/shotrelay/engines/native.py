@@ -2,19 +2,22 @@
 
 import contextlib
 import functools
-import hashlib
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from weakref import WeakKeyDictionary
 
 import tenacity
 
 from shotrelay import text
-from shotrelay.agent.client import OccupiedError
+from shotrelay.agent.client import Agent, OccupiedError
 from shotrelay.agent.engine import (
+    Content,
     EngineOpen,
     EngineRate,
     EngineReceive,
     EngineSend,
     EngineStop,
+    EngineWarm,
     Link,
     Listen,
     Opened,
@@ -32,6 +35,10 @@ _OCCUPIED_TRIES = 150
 # An engine exits after 3 s without a call. Tasks of two versions can each keep one end of the link
 # busy, until one of them pauses for longer than that.
 _OCCUPIED_PAUSE = (1, 7)
+_STALL_SECONDS = TransferRequest.stall_seconds
+_STAYS_OPEN_SECONDS = 10
+_opened = WeakKeyDictionary[Agent, dict[str, tuple[float, Opened]]]()
+"""For each link, what a node's engine said last and when. Asking again costs a round trip."""
 
 
 class NativeEngine:
@@ -39,12 +46,35 @@ class NativeEngine:
         self._ends = ends
 
     def transfer(self, request: TransferRequest, progress: OnProgress, cancel: Cancel) -> Sent:
-        engines = self._open_both(request, progress, cancel)
-        if not request.share:
-            return self._move(engines, (self._ends.link.rate, None), request, progress, cancel)
-        # Ask for a share only now: an engine must be running to be told of a lower rate.
-        with request.share.kept(self._set_rate, cancel) as share:
-            return self._move(engines, share, request, progress, cancel)
+        try:
+            engines = self._open_both(request, progress, cancel)
+            if not request.share:
+                return self._move(engines, (self._ends.link.rate, None), request, progress, cancel)
+            # Ask for a share only now: an engine must be running to be told of a lower rate.
+            with request.share.kept(self._set_rate, cancel) as share:
+                return self._move(engines, share, request, progress, cancel)
+        except ShotrelayError:
+            for node in (self._ends.sender, self._ends.receiver):
+                _opened.pop(node.agent, None)
+            raise
+
+    def warm(self, cancel: Cancel) -> None:
+        """Makes the link's connections now, so that its first transfer need not wait for them."""
+        ends = self._ends
+        engines = together(cancel, *map(self._opening, (ends.sender, ends.receiver)))
+        # The listener needs no call, since the connections wait there for the transfer.
+        node, sends = ends.dialler, not ends.receiver_dials
+        link = self._link(engines, sends, _STALL_SECONDS, (ends.link.rate, None))
+        EngineWarm(node.site.spool, link, sends).call(node.agent, cancel)
+
+    def _link(
+        self, engines: list[Opened], sends: bool, stall: int, share: tuple[int, int | None]
+    ) -> Link:
+        """The link as the sender or the receiver takes it."""
+        ends, (sender, receiver) = self._ends, engines
+        paths = self._paths((sender if ends.receiver_dials else receiver).port or 0)
+        peer, dials = receiver if sends else sender, sends != ends.receiver_dials
+        return Link(ends.name, peer.fingerprint, dials, ends.link.encrypt, paths, stall, *share)
 
     def _set_rate(self, rate: int, serial: int, cancel: Cancel) -> None:
         node, link = self._ends.sender, self._ends.name
@@ -54,11 +84,11 @@ class NativeEngine:
         self, request: TransferRequest, progress: OnProgress, cancel: Cancel
     ) -> list[Opened]:
         ends = self._ends
-        opening = [functools.partial(self._open, node) for node in (ends.sender, ends.receiver)]
+        opening = [self._opening(node) for node in (ends.sender, ends.receiver)]
         engines = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(OccupiedError),
             # A person is waiting for a test volume, so give up sooner.
-            stop=tenacity.stop_after_attempt(_OCCUPIED_TRIES if request.manifest_hash else 3),
+            stop=tenacity.stop_after_attempt(3 if request.is_test else _OCCUPIED_TRIES),
             wait=tenacity.wait_random(*_OCCUPIED_PAUSE),
             sleep=cancel.sleep,
             before_sleep=lambda _: progress(
@@ -84,48 +114,32 @@ class NativeEngine:
         progress: OnProgress,
         cancel: Cancel,
     ) -> Sent:
-        ends, (sender, receiver) = self._ends, engines
-        paths = self._paths((sender if ends.receiver_dials else receiver).port or 0)
-        digest = request.manifest_hash or hashlib.sha256(request.volume.encode()).hexdigest()
+        ends, stall = self._ends, request.stall_seconds
         transfer = Transfer(
             request.volume,
             request.lease,
             request.size,
-            digest,
+            request.layout_hash or request.manifest_hash or "",
             request.priority,
-            request.in_memory,
+            _content(request),
         )
-
-        def link(peer: Opened, dial: bool, rate: int, serial: int | None = None) -> Link:
-            return Link(
-                ends.name,
-                peer.fingerprint,
-                dial,
-                ends.link.encrypt,
-                paths,
-                request.stall_seconds,
-                rate,
-                serial,
-            )
 
         def report(event: Sending) -> None:
             if request.share:
                 request.share.report(event.rate_bps, bool(event.bottleneck))
             progress(event.done, _status(event, "pair of nodes" if request.share else "link"))
 
-        send = EngineSend(
-            ends.sender.site.spool, link(receiver, not ends.receiver_dials, *share), transfer
-        )
+        send = EngineSend(ends.sender.site.spool, self._link(engines, True, stall, share), transfer)
+        link = self._link(engines, False, stall, (ends.link.rate, None))
         receive = EngineReceive(
-            ends.receiver.site.spool,
-            link(sender, ends.receiver_dials, ends.link.rate),
-            transfer,
-            timeline=request.manifest_hash is None,
+            ends.receiver.site.spool, link, transfer, request.is_test, request.landing
         )
         sent, received = both(
             cancel,
             lambda cancel: send.call(ends.sender.agent, cancel, report),
-            lambda cancel: receive.call(ends.receiver.agent, cancel),
+            lambda cancel: receive.call(
+                ends.receiver.agent, cancel, lambda _: request.on_arrival()
+            ),
         )
         return Sent(
             sent.sent_bytes,
@@ -137,12 +151,20 @@ class NativeEngine:
             sent.bottleneck,
         )
 
+    def _opening(self, node: Node) -> Callable[[Cancel], Opened]:
+        return functools.partial(self._open, node)
+
     def _open(self, node: Node, cancel: Cancel) -> Opened:
+        known, now = _opened.setdefault(node.agent, {}), time.monotonic()
+        if (last := known.get(self._ends.name)) and now - last[0] < _STAYS_OPEN_SECONDS:
+            return last[1]
         listen = None
         if node is self._ends.listener:
             addresses = [node.site.bind] if node.site.bind else [p.remote for p in self._paths(0)]
             listen = Listen(list(dict.fromkeys(addresses)), node.site.port or 0)
-        return EngineOpen(node.site.spool, listen).call(node.agent, cancel)
+        opened = EngineOpen(node.site.spool, listen).call(node.agent, cancel)
+        known[self._ends.name] = now, opened
+        return opened
 
     def _paths(self, port: int) -> list[Path]:
         ends = self._ends
@@ -164,6 +186,7 @@ def idle_engines_stopped(sites: Sites) -> Iterator[None]:
 
     def stop(node: Node, cancel: Cancel) -> None:
         with contextlib.suppress(ShotrelayError):
+            _opened.pop(node.agent, None)
             EngineStop(node.site.spool).call(node.agent, cancel)
 
     try:
@@ -172,9 +195,15 @@ def idle_engines_stopped(sites: Sites) -> Iterator[None]:
         together(Cancel(), *(functools.partial(stop, node) for node in sites.opened()))
 
 
+def _content(request: TransferRequest) -> Content:
+    if request.is_test:
+        return "generated" if request.in_memory else "plain"
+    return "layout" if request.layout_hash else "manifest"
+
+
 def _status(event: Sending, carrier: str) -> LinkStatus:
     connections = text.count(event.connections, "connection")
     line = f"{carrier} at {text.rate(event.rate_bps)}, {connections}"
     if event.rtt_ms is not None:
         line += f", RTT {event.rtt_ms:.0f} ms"
-    return LinkStatus(line, event.bottleneck)
+    return LinkStatus(line, event.bottleneck, event.total)

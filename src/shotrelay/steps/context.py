@@ -47,6 +47,8 @@ class Context:
     smallest_volume: int = 128 * 2**20
     """Plans avoid smaller volumes, since starting each step would cost more than overlapping saves.
     """
+    admit: Callable[[], object] = lambda: None
+    """Starts the replicas that may start now. A step calls it when the next site can begin."""
 
     def store(self, site: str, node: Node | None = None, *, source: str | None = None) -> Store:
         """Describes the site's store for the agent of `node`, or of any node of the site.

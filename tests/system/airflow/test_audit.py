@@ -18,7 +18,7 @@ def configure(world, s3):
     for site in ("worn", "sound", "doubted", "resting"):
         world.site(site)
         world.directory(site, [site], ARCHIVE, name=site, schedule="manual")
-    world.site("narrow", spool_size="1MiB")
+    world.site("narrow", spool_size="1MiB", direct=False)
     world.directory("narrow", ["narrow"], {"big": bytes(2_000_000)}, "narrow", schedule="manual")
 
 

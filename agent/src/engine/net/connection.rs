@@ -101,7 +101,7 @@ async fn write(
         match outbound {
             Outbound::Frame(frame) => writer.write_frame(&frame).await?,
             Outbound::Chunk(chunk) => {
-                writer.write_chunk(chunk).await?;
+                writer.write_chunk(chunk, session.key.encrypt).await?;
                 socket::drained(&writer.stream).await?;
                 if let End::Sending(sending) = &session.end {
                     sending.drained(path, id);

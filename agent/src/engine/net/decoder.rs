@@ -1,126 +1,141 @@
 //! Turns a connection's bytes into frames and chunks. It does no I/O.
 //!
-//! The socket is read straight into the buffer that goes to the disk, and decrypting moves each
-//! record forward over the headers before it. Whatever it is fed, a decoder holds one buffer.
+//! Whatever it is fed, a decoder holds at most one frame and one chunk.
 
-use std::io;
+use std::io::{self, BufRead, ErrorKind};
 
-use super::record::{self, Records};
-use crate::engine::buffer::{Buffer, SPARE};
-use crate::engine::chunk::CHUNK;
-use crate::engine::frame::{Frame, Header, Received, violation};
+use crate::engine::frame::{Frame, Header, MAX_FRAME, Received, violation};
+use crate::transit::buffer::Buffer;
+use crate::transit::cut::CHUNK;
 
-/// More than a chunk's header, and little to move if a clear payload follows it.
-const PEEK: usize = 256;
+pub const RECORD_HEADER: usize = 5;
+const MAX_RECORD_BODY: usize = (16 << 10) + 256;
 
+/// The length of what follows a TLS record's header.
+pub fn record_body(header: &[u8; RECORD_HEADER]) -> io::Result<usize> {
+    match usize::from(u16::from_be_bytes([header[3], header[4]])) {
+        len @ 1..=MAX_RECORD_BODY if header[1] == 3 => Ok(len),
+        _ => Err(violation("something that is not TLS")),
+    }
+}
+
+/// Gives rustls these bytes, which reach over the end of no record.
+pub fn give(tls: &mut rustls::Connection, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        if tls.read_tls(&mut bytes)? == 0 {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+    }
+    let processed = tls.process_new_packets().map_err(|error| match error {
+        rustls::Error::InvalidCertificate(_) => "an engine with another key answered".into(),
+        rustls::Error::DecryptError => "data was altered on the way".into(),
+        other => format!("TLS: {other}"),
+    });
+    processed.map(drop).map_err(io::Error::other)
+}
+
+#[derive(Default)]
 pub struct Decoder {
-    records: Records,
+    /// Payloads are inside TLS. Otherwise each follows the record that ends its header.
     encrypt: bool,
-    /// Only while it holds something.
-    buffer: Option<Buffer>,
-    /// The chunk that is arriving, and how much of it is at the front of the buffer.
-    chunk: Option<Header>,
-    filled: usize,
-    /// The bytes in the buffer that are yet to be decoded.
-    start: usize,
-    end: usize,
+    /// The start of a record's header, or else what is left of its body.
+    header: Vec<u8>,
+    body_left: usize,
+    /// The start of a frame, with its length.
+    frame: Vec<u8>,
+    /// The chunk that is arriving, and how much of it is there.
+    chunk: Option<(Header, Buffer, usize)>,
 }
 
 impl Decoder {
-    pub fn new(records: Records, encrypt: bool) -> Self {
+    pub fn new(encrypt: bool) -> Self {
         Self {
-            records,
             encrypt,
-            buffer: None,
-            chunk: None,
-            filled: 0,
-            start: 0,
-            end: 0,
+            ..Self::default()
         }
     }
 
-    /// Where to put the next bytes. It is never empty.
-    pub fn space(&mut self) -> &mut [u8] {
-        let buffer = self.buffer.get_or_insert_with(Buffer::take).with_spare();
-        if self.start - self.filled > SPARE / 2 {
-            buffer.copy_within(self.start..self.end, self.filled);
-            (self.start, self.end) = (self.filled, self.filled + self.end - self.start);
-        }
-        let most = match self.chunk {
-            _ if self.encrypt => buffer.len(),
-            Some(header) => header.len as usize + PEEK,
-            None => self.end + PEEK,
-        };
-        &mut buffer[self.end..most]
-    }
-
-    /// `count` bytes were put in `space`.
-    pub fn advance(&mut self, count: usize, out: &mut Vec<Received>) -> io::Result<()> {
-        self.end += count;
-        while self.start < self.end && self.step(out)? {}
-        if self.start == self.end && self.filled == 0 {
-            (self.buffer, self.start, self.end) = (None, 0, 0);
+    pub fn feed(
+        &mut self,
+        tls: &mut rustls::Connection,
+        mut bytes: &[u8],
+        out: &mut Vec<Received>,
+    ) -> io::Result<()> {
+        while !bytes.is_empty() {
+            if !self.encrypt && self.chunk.is_some() {
+                self.take(&mut bytes, out)?;
+            } else if self.body_left > 0 {
+                let body = front(&mut bytes, self.body_left);
+                self.body_left -= body.len();
+                give(tls, body)?;
+                self.take_decrypted(tls, out)?;
+            } else {
+                let lacking = RECORD_HEADER - self.header.len();
+                self.header.extend(front(&mut bytes, lacking));
+                if let Some(header) = self.header.first_chunk() {
+                    self.body_left = record_body(header)?;
+                    give(tls, header)?;
+                    self.header.clear();
+                }
+            }
         }
         Ok(())
     }
 
-    /// Decodes a record or a piece of clear payload, if all of it is there.
-    fn step(&mut self, out: &mut Vec<Received>) -> io::Result<bool> {
-        let buffer = self.buffer.get_or_insert_with(Buffer::take).with_spare();
-        let lacking = self.chunk.map(|header| header.len as usize - self.filled);
-        if let Some(lacking) = lacking.filter(|_| !self.encrypt) {
-            let count = lacking.min(self.end - self.start);
-            if self.start > self.filled {
-                buffer.copy_within(self.start..self.end, self.filled);
-                self.end -= self.start - self.filled;
+    fn take_decrypted(
+        &mut self,
+        tls: &mut rustls::Connection,
+        out: &mut Vec<Received>,
+    ) -> io::Result<()> {
+        let mut reader = tls.reader();
+        while let Ok(mut text @ [_, ..]) = reader.fill_buf() {
+            let len = text.len();
+            while !text.is_empty() {
+                self.take(&mut text, out)?;
             }
-            self.filled += count;
-            self.start = self.filled;
+            reader.consume(len);
+        }
+        Ok(())
+    }
+
+    /// Takes from `bytes` what belongs to the frame or chunk that is arriving.
+    fn take(&mut self, bytes: &mut &[u8], out: &mut Vec<Received>) -> io::Result<()> {
+        if let Some((header, buffer, filled)) = &mut self.chunk {
+            let part = front(bytes, header.len as usize - *filled);
+            buffer[*filled..][..part.len()].copy_from_slice(part);
+            *filled += part.len();
         } else {
-            let header = buffer[self.start..self.end].first_chunk();
-            let Some(len) = header.map(record::len).transpose()? else {
-                return Ok(false);
+            let whole = |frame: &[u8]| {
+                2 + frame
+                    .first_chunk()
+                    .map_or(0, |&len| u16::from_le_bytes(len) as usize)
             };
-            // What is left of a chunk, and one record's overhead, always fit in the buffer.
-            if lacking.is_some_and(|lacking| len > lacking + PEEK) {
-                return Err(violation("more than the chunk that it announced"));
-            } else if self.start + len > self.end {
-                return Ok(false);
-            }
-            let record = &mut buffer[self.filled..self.start + len];
-            let content = self.records.open(record, self.start - self.filled)?;
-            self.start += len;
-            match lacking {
-                Some(lacking) if content.len() <= lacking => self.filled += content.len(),
-                Some(_) => return Err(violation("more than the chunk that it announced")),
-                None => match Frame::decode(content)? {
-                    Frame::Chunk(header) if (1..=CHUNK).contains(&(header.len as usize)) => {
-                        self.chunk = Some(header);
+            let lacking = whole(&self.frame) - self.frame.len();
+            self.frame.extend(front(bytes, lacking));
+            if whole(&self.frame) > MAX_FRAME {
+                return Err(violation("a frame of an impossible length"));
+            } else if self.frame.len() == whole(&self.frame) {
+                match Frame::decode(&self.frame)? {
+                    Frame::Chunk(header) if header.len as usize <= CHUNK => {
+                        self.chunk = Some((header, Buffer::take(), 0));
                     }
                     Frame::Chunk(_) => return Err(violation("a chunk of an impossible length")),
                     frame => out.push(Received::Frame(frame)),
-                },
+                }
+                self.frame.clear();
             }
         }
-        self.hand_over(out);
-        Ok(true)
-    }
-
-    /// Gives the buffer away if its chunk is whole, and keeps what came after it.
-    fn hand_over(&mut self, out: &mut Vec<Received>) {
-        if let Some(header) = self
+        let whole = self
             .chunk
-            .take_if(|header| header.len as usize == self.filled)
-            && let Some(mut whole) = self.buffer.take()
-        {
-            let rest = &whole.with_spare()[self.start..self.end];
-            (self.filled, self.start, self.end) = (0, 0, rest.len());
-            if !rest.is_empty() {
-                self.buffer.insert(Buffer::take()).with_spare()[..rest.len()].copy_from_slice(rest);
-            }
-            out.push(Received::Chunk(header, whole));
-        }
+            .take_if(|(header, _, filled)| header.len as usize == *filled);
+        out.extend(whole.map(|(header, buffer, _)| Received::Chunk(header, buffer)));
+        Ok(())
     }
+}
+
+/// Takes up to `most` bytes off the front.
+fn front<'a>(bytes: &mut &'a [u8], most: usize) -> &'a [u8] {
+    bytes.split_off(..most.min(bytes.len())).unwrap_or_default()
 }
 
 #[cfg(test)]

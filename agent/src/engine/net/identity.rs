@@ -25,7 +25,7 @@ use crate::error::{Code, Error, Result};
 /// Names the version of `frame`. Engines that differ in it fail the handshake.
 pub fn wire_name() -> &'static str {
     // Kept whole in the program, where a test changes it to make an engine of another version.
-    std::hint::black_box("shotrelay/1")
+    std::hint::black_box("shotrelay/2")
 }
 
 type Verdict<T> = Result<T, rustls::Error>;
@@ -101,7 +101,6 @@ impl Identity {
             )));
         server.alpn_protocols = vec![wire_name().into()];
         server.send_tls13_tickets = 0;
-        server.enable_secret_extraction = true;
         Ok(Self {
             fingerprint,
             key,
@@ -130,7 +129,6 @@ impl Identity {
             .with_client_cert_resolver(Arc::new(key));
         client.alpn_protocols = vec![wire_name().into()];
         client.resumption = Resumption::disabled();
-        client.enable_secret_extraction = true;
         let connection = ClientConnection::new(client.into(), address.into());
         connection.map(Into::into).map_err(io::Error::other)
     }

@@ -6,7 +6,6 @@ mod decoder;
 mod dialler;
 mod identity;
 mod listener;
-mod record;
 pub mod socket;
 mod wire;
 

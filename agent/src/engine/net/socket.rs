@@ -1,8 +1,7 @@
 //! What is particular to Linux: TCP's options and counters, and the process's own set-up.
 
-use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -124,26 +123,6 @@ pub async fn drained(stream: &TcpStream) -> io::Result<()> {
     let writable = || poll_now(stream, PollFlags::OUT);
     stream.async_io(Interest::WRITABLE, writable).await?;
     socket.set_tcp_notsent_lowat(0)
-}
-
-/// Sends part of a file from the page cache, without copying it.
-pub async fn send_file(stream: &TcpStream, file: &File, offset: u64, len: usize) -> io::Result<()> {
-    let (mut at, end) = (offset, offset + len as u64);
-    while at < end {
-        let send = || {
-            let left = (end - at) as usize;
-            Ok(rustix::fs::sendfile(
-                stream.as_fd(),
-                file,
-                Some(&mut at),
-                left,
-            )?)
-        };
-        if stream.async_io(Interest::WRITABLE, send).await? == 0 {
-            return Err(io::Error::other("the image shrank while it was sent"));
-        }
-    }
-    Ok(())
 }
 
 /// Leaves the agent's session and process tree, and closes what it let us inherit.

@@ -61,8 +61,8 @@ impl<'a> Caller<'a> {
     }
 
     /// Sleeps until the thread is unparked with news, or it is time to look anyway.
-    pub fn pause(&self) -> Result<()> {
-        thread::park_timeout(POLL_EVERY);
+    pub fn pause(&self, eager: bool) -> Result<()> {
+        thread::park_timeout(if eager { POLL_EVERY / 5 } else { POLL_EVERY });
         self.call.check()
     }
 }

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::singleton;
-use crate::engine::args::{Move, Open, SetRate};
+use crate::engine::args::{Move, Open, SetRate, Warm};
 use crate::error::{Code, Context, Error, Result};
 
 const THIS_PROGRAM: &str = "/proc/self/exe";
@@ -29,6 +29,7 @@ const THIS_PROGRAM: &str = "/proc/self/exe";
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     Open(Open),
+    Warm(Warm),
     Send(Move),
     Receive(Move),
     SetRate(SetRate),

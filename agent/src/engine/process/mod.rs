@@ -31,6 +31,8 @@ const WATCH_EVERY: Duration = Duration::from_millis(100);
 const FLUSH_BEFORE_EXIT: Duration = Duration::from_millis(20);
 /// From `engine_open` to the transfer that follows it, during which the engine won't give way.
 const BETWEEN_CALLS: Duration = Duration::from_secs(3);
+/// How long `engine_warm` keeps a link dialling.
+const WARM_FOR: Duration = Duration::from_secs(5);
 const MAX_WORKERS: usize = 32;
 
 struct Engine {
@@ -142,6 +144,15 @@ impl Engine {
     fn answer(&self, request: Request, stream: &UnixStream) -> Result<Value> {
         match request {
             Request::Open(args) => self.open(&args),
+            Request::Warm(args) => {
+                let membership = self.sessions.enter(&args.link, args.sends);
+                self.sessions.admit_waiting();
+                tokio::spawn(async move {
+                    tokio::time::sleep(WARM_FOR).await;
+                    drop(membership);
+                });
+                Ok(json!({}))
+            }
             Request::Send(args) => send::call(&self.sessions, &args, &mut Caller::new(stream)?),
             Request::Receive(args) => {
                 receive::call(&self.sessions, &args, &mut Caller::new(stream)?)

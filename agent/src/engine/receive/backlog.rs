@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tokio::sync::{Mutex, Notify};
 
-use crate::engine::chunk::CHUNK;
+use crate::transit::cut::CHUNK;
 
 const LIMIT: usize = (128 << 20) / CHUNK;
 

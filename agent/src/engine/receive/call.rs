@@ -1,30 +1,35 @@
-//! `engine_receive`: asks for one image, and makes it durable.
+//! `engine_receive`: asks for one volume, and makes it durable.
 
-use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::fs;
+use std::sync::Arc;
 use std::time::Instant;
 
-use ring::rand::{SecureRandom, SystemRandom};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::Receiving;
-use super::part::Part;
-use super::receiver::{Incoming, Progress, TIMELINE_STEP};
-use crate::engine::args::Move;
-use crate::engine::chunk::{self, Chunks, Hasher, Secret};
-use crate::engine::frame::Ticket;
+use super::receiver::{Progress, TIMELINE_STEP};
+use super::round::{Asking, Round};
+use super::sink::Sink;
+use super::writers::Writers;
+use crate::engine::args::{Content, Move, Transfer};
 use crate::engine::process::Caller;
-use crate::engine::session::{End, Session, Sessions};
-use crate::error::{Code, Error, Result};
-use crate::spool::Slot;
-
-static NEXT_TICKET: AtomicU64 = AtomicU64::new(0);
+use crate::engine::session::{End, Sessions};
+use crate::error::{Code, Context, Error, Kind, Result};
+use crate::os::{direct_io, disk};
+use crate::spool::{Claim, Slot};
+use crate::store::landing;
+use crate::transit::cut::{CHUNK, Chunks, Cut};
+use crate::transit::inlet::{Inlet, Subject};
+use crate::transit::layout::{self, Place};
+use crate::volume::image::Image;
+use crate::volume::manifest::{MAX_MANIFEST, Manifest};
+use crate::volume::seal::seal;
 
 pub fn call(sessions: &Sessions, args: &Move, caller: &mut Caller) -> Result<Value> {
-    let Move { link, transfer, .. } = args;
     let began = Instant::now();
-    // Entered first, so that the connections are made while the file is.
-    let membership = sessions.enter(link, false);
+    // Entered first, so that the connections are made while the files are.
+    let membership = sessions.enter(&args.link, false);
     let session = &membership.0;
     let End::Receiving(receiving) = &session.end else {
         unreachable!("the session was entered as its receiver");
@@ -32,105 +37,153 @@ pub fn call(sessions: &Sessions, args: &Move, caller: &mut Caller) -> Result<Val
     let was_warm = receiving.receiver.lock().connections() > 0;
     sessions.admit_waiting();
 
-    let mut part = None;
-    if !transfer.memory {
-        let slot = Slot {
-            spool: args.spool.clone(),
-            volume: transfer.volume.clone(),
-            lease: transfer.lease,
-        };
-        part = Part::open(
-            slot.claim(&caller.call)?,
-            transfer,
-            receiving.backlog.clone(),
-        )?;
-    }
-    let ticket = NEXT_TICKET.fetch_add(1, Ordering::Relaxed);
-    let incoming = incoming(args, part.as_ref())?;
-    receiving.receiver.lock().add(ticket, incoming);
-
-    let mut outcome = follow(session, receiving, ticket, args, part.as_mut(), caller);
-    match part {
-        Some(part) if outcome.is_ok() => outcome = part.finish(),
-        Some(part) => {
-            receiving.receiver.lock().remove(ticket, false);
-            part.abandon();
-        }
-        None => {}
-    }
-    let mut receiver = receiving.receiver.lock();
-    let incoming = receiver.remove(ticket, outcome.is_ok());
-    let started = receiver.dialled.filter(|_| !was_warm).unwrap_or(began);
-    let progress = incoming
-        .map(|incoming| incoming.progress)
-        .unwrap_or_default();
-    outcome.map(|()| result(receiving, progress, started))
+    let progress = receive(
+        Asking {
+            session,
+            receiving,
+            args,
+        },
+        caller,
+    )?;
+    let dialled = receiving.receiver.lock().dialled;
+    Ok(result(
+        receiving,
+        progress,
+        dialled.filter(|_| !was_warm).unwrap_or(began),
+    ))
 }
 
-fn incoming(args: &Move, part: Option<&Part>) -> Result<Incoming> {
-    let transfer = &args.transfer;
-    let mut secret = Secret::default();
-    SystemRandom::new().fill(&mut secret).map_err(|_| {
-        Error::temporary(
-            Code::EngineFailed,
-            "the kernel gave no random bytes; try again",
-        )
-    })?;
-    let missing = match part {
-        Some(part) => part.missing(),
-        None if transfer.memory => chunk::missing(transfer.size, &Chunks::new()),
-        None => Chunks::new(),
+fn receive(asking: Asking, caller: &mut Caller) -> Result<Progress> {
+    let (args, transfer) = (asking.args, &asking.args.transfer);
+    let without_disk = |missing, caller: &mut Caller| {
+        let cut = || Cut::plain(0, transfer.size);
+        let round = asking.ask(transfer.key(), missing, Sink::Pattern(cut()).into());
+        round
+            .follow(Some(&cut()), caller, || Ok(()))
+            .map(|()| round.finish())
     };
-    Ok(Incoming {
-        key: transfer.key(),
-        size: transfer.size,
-        secret,
-        hasher: Hasher::new(args.link.encrypt, &secret).into(),
-        missing,
-        sink: part.map(|part| part.sink.clone()),
-        whole: part.is_none() && !transfer.memory,
-        owner: std::thread::current(),
-        progress: Progress {
-            timeline: args.timeline.then(BTreeMap::new),
-            ..Progress::default()
-        },
+    if transfer.content == Content::Generated {
+        return without_disk(Some(Cut::plain(0, transfer.size).all()), caller);
+    }
+    let slot = Slot {
+        spool: args.spool.clone(),
+        volume: transfer.volume.clone(),
+        lease: transfer.lease,
+    };
+    let claim = &slot.claim(&caller.call)?;
+    if has_image(claim, transfer)? {
+        return without_disk(None, caller);
+    }
+    let (cut, size) = match transfer.content {
+        Content::Plain => (
+            Cut::plain(0, transfer.size),
+            direct_io::round_up(transfer.size),
+        ),
+        _ => {
+            let layout = fetch_layout(asking, claim, caller)?;
+            (Cut::of(&layout.files), layout.data_end())
+        }
+    };
+    let subject = Subject {
+        slot: claim.directory(),
+        name: &transfer.hash,
+        cut: cut.into(),
+        size,
+    };
+    let wish = landing::wish(args.landing.as_ref(), &transfer.volume);
+    subject.take_in(&wish, |inlet| {
+        let round = fill(asking, inlet, claim, caller)?;
+        inlet.finish()?;
+        if inlet.place == Place::Spool {
+            finish_image(claim, transfer)?;
+        }
+        Ok(round.finish())
     })
 }
 
-/// Returns when every chunk has come, and the sender's call is known to be there to hear so.
-fn follow(
-    session: &Session,
-    receiving: &Receiving,
-    ticket: Ticket,
-    args: &Move,
-    mut part: Option<&mut Part>,
+/// Whether an earlier call has left the finished image.
+fn has_image(claim: &Claim, transfer: &Transfer) -> Result<bool> {
+    let path = claim.image();
+    let Some(found) = disk::if_found(fs::metadata(&path)).at("read", &path)? else {
+        return Ok(false);
+    };
+    let has_manifest = match blake3::Hash::from_hex(&transfer.hash).map(|h| Image::open(&path, &h))
+    {
+        _ if transfer.content == Content::Plain => true,
+        Ok(Err(error)) if error.kind != Kind::Damaged => return Err(error),
+        opened => matches!(opened, Ok(Ok(_))),
+    };
+    if has_manifest && found.len() == transfer.size {
+        // Whoever renamed it may have been killed before this.
+        return disk::sync(claim.directory()).map(|()| true);
+    }
+    disk::remove_file(&path).map(|()| false)
+}
+
+/// The caller's hash vouches for it.
+fn fetch_layout(asking: Asking, claim: &Claim, caller: &mut Caller) -> Result<Manifest> {
+    let (slot, transfer) = (claim.directory(), &asking.args.transfer);
+    if let Some(layout) = layout::read(slot, &transfer.hash)? {
+        return Ok(layout);
+    }
+    let sink = Arc::new(Sink::Text(Mutex::default()));
+    let any = Cut::plain(0, MAX_MANIFEST + CHUNK as u64).all();
+    let round = asking.ask(transfer.text_key(), Some(any), sink.clone());
+    round.follow(None, caller, || claim.check())?;
+    layout::clear(slot)?;
+    if let Sink::Text(text) = &*sink {
+        layout::write(slot, &text.lock())?;
+    }
+    round.finish();
+    layout::insist(slot, &transfer.hash)
+}
+
+/// Asks for what is missing. Only then does it read what earlier calls have written, so that a
+/// link that often breaks still makes progress.
+fn fill<'a>(
+    asking: Asking<'a>,
+    inlet: &Arc<Inlet>,
+    claim: &Claim,
     caller: &mut Caller,
-) -> Result<()> {
-    let (began, stall, total) = (
-        Instant::now(),
-        args.link.stall_s.duration(),
-        args.transfer.size,
-    );
+) -> Result<Round<'a>> {
+    let (cut, mut earlier) = (&inlet.draft.cut, inlet.earlier()?);
+    let mut missing = Chunks::from_iter(earlier.gaps(&(0..cut.count())));
     loop {
-        let bytes = {
-            let receiver = receiving.receiver.lock();
-            let Incoming {
-                missing, progress, ..
-            } = &receiver.incoming[&ticket];
-            // A transfer that is queued behind others lives while the sender offers it.
-            let alive = progress.moved.max(progress.offered.min(receiver.moved));
-            let stalled = alive.unwrap_or(began).max(began).elapsed() > stall;
-            if missing.is_empty() && (stalled || progress.moved.or(progress.offered).is_some()) {
-                return Ok(());
-            } else if stalled {
-                let heard = progress.offered.is_some_and(|at| at.elapsed() < stall / 2);
-                return Err(session.stalled(&args.link, receiver.connections(), heard));
-            }
-            total - chunk::bytes(total, missing)
-        };
-        caller.progress(|| json!({"bytes": bytes, "total": total}));
-        part.as_deref_mut().map_or(Ok(()), Part::tend)?;
-        caller.pause()?;
+        let writers = Arc::new(Writers::new(
+            inlet.clone(),
+            asking.receiving.backlog.clone(),
+        ));
+        let sink = Sink::Disk(writers.clone()).into();
+        let round = asking.ask(asking.args.transfer.key(), Some(missing.clone()), sink);
+        let followed = round.follow(Some(cut), caller, || {
+            claim.check().and_then(|()| writers.nudge())
+        });
+        let written = writers.close();
+        if followed.and(written)? != missing {
+            let message = "the transfer ended with chunks unwritten; try again";
+            return Err(Error::temporary(Code::EngineFailed, message));
+        }
+        missing = inlet.find_damaged(&std::mem::take(&mut earlier), &|| claim.check())?;
+        if missing.is_empty() {
+            return Ok(round);
+        }
+    }
+}
+
+/// A volume that is not sealed yet stays a draft, and `publish` completes it.
+fn finish_image(claim: &Claim, transfer: &Transfer) -> Result<()> {
+    let (part, image) = (claim.part(), claim.image());
+    match transfer.content {
+        Content::Plain => {
+            let trimmed = direct_io::create(&part).and_then(|file| file.set_len(transfer.size));
+            trimmed.at("truncate", &part).and_then(|()| claim.finish())
+        }
+        Content::Manifest => {
+            let manifest = layout::insist(claim.directory(), &transfer.hash)?;
+            let text = manifest.to_bytes()?;
+            seal(&[], (&manifest, &text), (&part, &image), &|| claim.check())
+        }
+        Content::Layout | Content::Generated => Ok(()),
     }
 }
 

@@ -3,10 +3,10 @@
 
 mod backlog;
 mod call;
-mod journal;
-mod part;
 pub(super) mod receiver;
-mod sink;
+mod round;
+pub(super) mod sink;
+mod writers;
 
 use std::io;
 use std::sync::Arc;
@@ -19,10 +19,10 @@ pub use self::backlog::Backlog;
 pub use self::call::call;
 use self::receiver::Receiver;
 use super::args::Link;
-use super::buffer::Buffer;
 use super::frame::{ConnectionId, Header, Received, violation};
+use super::load;
 use super::net::Connection;
-use super::{chunk, load};
+use crate::transit::buffer::Buffer;
 
 /// Acknowledging each chunk by itself would cost a fifth of the processor time.
 const REPORT_EVERY: Duration = Duration::from_millis(10);
@@ -90,34 +90,18 @@ impl Receiving {
         buffer: Buffer,
     ) -> io::Result<()> {
         // Hashing is done without the lock, so that it can use every core.
-        let wanted = self
-            .receiver
-            .lock()
-            .incoming
-            .get(&header.ticket)
-            .map(|incoming| {
-                (
-                    incoming.size,
-                    incoming.hasher.clone(),
-                    incoming.sink.clone(),
-                )
-            });
-        let mut sink = None;
-        if let Some((size, hasher, its_sink)) = wanted {
-            let payload = &buffer[..header.len as usize];
-            if payload.len() != chunk::len(size, header.index)
-                || hasher.digest(header.index, payload) != header.digest
-            {
-                return Err(violation("a chunk that does not match its hash"));
-            }
-            sink = its_sink;
-        }
+        let sink = self.receiver.lock().sink(header.ticket);
+        let mismatch = || violation("a chunk that does not match its hash");
+        let checked = sink
+            .as_ref()
+            .map(|sink| sink.check(header, &buffer).ok_or_else(mismatch));
+        let shares = checked.transpose()?;
         // The lock is kept until the sink has the chunk, or the call could finish without it.
         let mut receiver = self.receiver.lock();
         if receiver.arrive(Instant::now(), path, id, header)
-            && let Some(sink) = sink
+            && let Some((sink, shares)) = sink.zip(shares)
         {
-            sink.put(header.index, buffer);
+            sink.put(header, buffer, shares);
         }
         self.arrived.notify_one();
         Ok(())

@@ -9,12 +9,12 @@ use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use super::sink::Sink;
-use crate::engine::chunk::{self, Chunks, Hasher, Secret};
 use crate::engine::frame::{
     ConnectionId, Frame, Header, Key, MAX_ENTRIES, Report, Ticket, Want, violation,
 };
 use crate::engine::net::Connection;
 use crate::engine::send::pool_size;
+use crate::transit::cut::{self, Chunks};
 
 pub const TIMELINE_STEP: Duration = Duration::from_millis(100);
 /// How many finished tickets are remembered, for a sender that missed `Done`.
@@ -22,12 +22,8 @@ const REMEMBERED: usize = 4096;
 
 pub struct Incoming {
     pub key: Key,
-    pub size: u64,
-    pub secret: Secret,
-    pub hasher: Arc<Hasher>,
     pub missing: Chunks,
-    /// None discards the chunks.
-    pub sink: Option<Arc<Sink>>,
+    pub sink: Arc<Sink>,
     /// The image was there before the call, which only waits to tell the sender so.
     pub whole: bool,
     /// The call's thread, which is woken when nothing is missing.
@@ -95,6 +91,10 @@ impl Receiver {
         self.paths[path].pool
     }
 
+    pub fn sink(&self, ticket: Ticket) -> Option<Arc<Sink>> {
+        Some(self.incoming.get(&ticket)?.sink.clone())
+    }
+
     pub fn add(&mut self, ticket: Ticket, incoming: Incoming) {
         if let Some(want) = incoming.want(ticket) {
             self.say(&want);
@@ -146,8 +146,8 @@ impl Receiver {
     ) -> io::Result<()> {
         self.paths[path].latest = Some(id);
         match frame {
-            Frame::Offer { key, ticket } => {
-                if let Some(answer) = self.answer(now, key, ticket) {
+            Frame::Offer { key, ticket, waits } => {
+                if let Some(answer) = self.answer(now, key, ticket, waits) {
                     self.paths[path].say(answer);
                 }
             }
@@ -159,7 +159,13 @@ impl Receiver {
         Ok(())
     }
 
-    fn answer(&mut self, now: Instant, key: Key, known: Option<Ticket>) -> Option<Frame> {
+    fn answer(
+        &mut self,
+        now: Instant,
+        key: Key,
+        known: Option<Ticket>,
+        waits: bool,
+    ) -> Option<Frame> {
         let newest = self
             .incoming
             .iter_mut()
@@ -169,6 +175,9 @@ impl Receiver {
             return known.map(|ticket| self.verdict(ticket));
         };
         incoming.progress.offered = Some(now);
+        if waits {
+            incoming.progress.moved = Some(now);
+        }
         if incoming.whole {
             incoming.owner.unpark();
             Some(Frame::Whole { key })
@@ -200,7 +209,10 @@ impl Receiver {
         let Some(incoming) = incoming.filter(|each| each.missing.contains(&header.index)) else {
             return false;
         };
-        incoming.missing.remove(chunk::one(header.index));
+        incoming.missing.remove(match header.last {
+            true => header.index..u32::MAX,
+            false => cut::one(header.index),
+        });
         let progress = &mut incoming.progress;
         progress.received_bytes += u64::from(header.len);
         progress.moved = Some(now);
@@ -247,7 +259,6 @@ impl Incoming {
         (!self.whole).then_some(Frame::Want(Want {
             key: self.key,
             ticket,
-            secret: self.secret,
             missing,
         }))
     }

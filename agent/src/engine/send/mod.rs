@@ -30,7 +30,7 @@ use super::net::Connection;
 
 pub use self::call::call;
 pub use self::pacer::Pacer;
-pub use self::source::{Chunk, Payload};
+pub use self::source::{Chunk, generated};
 
 pub struct Sending {
     sender: Mutex<Sender>,
@@ -39,7 +39,7 @@ pub struct Sending {
 
 impl Sending {
     pub fn new(link: &Link, pacer: Arc<Mutex<Pacer>>) -> Self {
-        let sender = Sender::new(Instant::now(), pacer, &link.path_rates(), link.encrypt);
+        let sender = Sender::new(Instant::now(), pacer, &link.path_rates());
         Self {
             sender: sender.into(),
             wake: Notify::new(),

@@ -70,7 +70,7 @@ impl Pacer {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::chunk::CHUNK;
+    use crate::transit::cut::CHUNK;
 
     const RATE: f64 = 5e8;
 

@@ -9,9 +9,9 @@ use super::pacer::Pacer;
 use super::pool_size::{Pool, Supply};
 use super::queue::{Lack, Queue};
 use super::source::Chunk;
-use crate::engine::chunk::CHUNK;
 use crate::engine::frame::{ConnectionId, Frame};
 use crate::engine::net::Connection;
+use crate::transit::cut::CHUNK;
 
 const MIN_REVIEW: Duration = Duration::from_millis(100);
 /// On a slow path a review waits this long for enough segments to judge loss by.

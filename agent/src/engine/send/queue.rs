@@ -9,9 +9,10 @@ use std::time::Instant;
 
 use super::bottleneck::Tally;
 use super::source::{Chunk, Source};
-use crate::engine::chunk::{self, Chunks, Hasher};
 use crate::engine::frame::{Frame, Key, Ticket, Want};
 use crate::error::{Code, Error, Result};
+use crate::transit::cut::{self, Chunks};
+use crate::transit::outlet::Outlet;
 
 /// Chunks in one request to the disk, and requests at a time.
 const MAX_RUN: usize = 16;
@@ -39,7 +40,8 @@ pub struct Outgoing {
 /// The state of a transfer that the receiver has asked for.
 struct Grant {
     ticket: Ticket,
-    hasher: Arc<Hasher>,
+    /// This site doesn't have these yet. They hold up no other transfer.
+    awaited: Chunks,
     /// Chunks go from `unread` over `ready` to a connection, and back if that fails them.
     unread: Chunks,
     reading: usize,
@@ -53,17 +55,15 @@ pub struct Read {
     ticket: Ticket,
     run: Range<u32>,
     source: Arc<Source>,
-    hasher: Arc<Hasher>,
 }
 
 impl Read {
     pub fn blocks(&self) -> bool {
-        !self.source.is_generated()
+        self.source.outlet.is_some()
     }
 
     pub fn perform(&self) -> Result<Vec<Chunk>> {
-        self.source
-            .read(self.run.clone(), self.ticket, &self.hasher)
+        self.source.read(self.run.clone(), self.ticket)
     }
 }
 
@@ -80,13 +80,32 @@ pub enum Lack {
 impl Outgoing {
     /// Bytes that the receiver is known to have.
     pub fn bytes(&self) -> u64 {
-        let size = self.source.size;
-        self.grant
-            .as_ref()
-            .map_or(0, |grant| size - chunk::bytes(size, &grant.unacknowledged))
+        let cut = &self.source.cut;
+        self.grant.as_ref().map_or(0, |grant| {
+            cut.size() - cut.bytes(grant.unacknowledged.iter())
+        })
     }
 
-    pub fn is_syncing(&self) -> bool {
+    /// The chunks that this site lacks, if any, and how many others are still to be sent.
+    pub fn awaited(&self) -> Option<(Chunks, usize)> {
+        let grant = self
+            .grant
+            .as_ref()
+            .filter(|grant| !grant.awaited.is_empty())?;
+        let unread: usize = grant.unread.iter().map(Range::len).sum();
+        Some((
+            grant.awaited.clone(),
+            unread + grant.reading + grant.ready.len(),
+        ))
+    }
+
+    /// The receiver has all that this site has.
+    pub fn is_idle(&self) -> bool {
+        let is_idle = |grant: &Grant| grant.unacknowledged == grant.awaited;
+        self.grant.as_ref().is_some_and(is_idle)
+    }
+
+    fn is_syncing(&self) -> bool {
         self.grant
             .as_ref()
             .is_some_and(|grant| grant.unacknowledged.is_empty())
@@ -100,6 +119,7 @@ impl Outgoing {
         Frame::Offer {
             key: self.key,
             ticket: self.ticket(),
+            waits: self.is_idle(),
         }
     }
 
@@ -123,7 +143,7 @@ impl Queue {
         &mut self,
         key: Key,
         priority: i64,
-        source: Source,
+        source: Arc<Source>,
         owner: Thread,
     ) -> (TransferId, Frame) {
         if let Some(older) = self.by_key(&key) {
@@ -137,7 +157,7 @@ impl Queue {
             id: self.added,
             key,
             priority,
-            source: source.into(),
+            source,
             owner,
             grant: None,
             outcome: None,
@@ -173,22 +193,48 @@ impl Queue {
             .map(Outgoing::offer)
     }
 
-    pub fn want(&mut self, now: Instant, want: Want, encrypt: bool) {
+    pub fn want(&mut self, now: Instant, want: Want) {
         let Some(transfer) = self.by_key(&want.key) else {
             return;
         };
         transfer.heard = Some(now);
         if transfer.ticket() < Some(want.ticket) {
-            let missing = chunk::within(transfer.source.size, want.missing);
+            let missing = transfer.source.cut.within(want.missing);
+            let (mut unread, mut awaited) = (missing.clone(), Chunks::new());
+            if !transfer
+                .source
+                .outlet
+                .as_ref()
+                .is_none_or(Outlet::is_always_ready)
+            {
+                std::mem::swap(&mut unread, &mut awaited);
+                transfer.owner.unpark();
+            }
             transfer.progressed = Some(now);
             transfer.grant = Some(Grant {
                 ticket: want.ticket,
-                hasher: Hasher::new(encrypt, &want.secret).into(),
-                unread: missing.clone(),
+                awaited,
+                unread,
                 reading: 0,
                 ready: BTreeMap::new(),
                 unacknowledged: missing,
             });
+        }
+    }
+
+    /// This site has these chunks now.
+    pub fn supply(&mut self, now: Instant, id: TransferId, chunks: &Chunks) {
+        let Some(transfer) = self.transfers.iter_mut().find(|t| t.id == id) else {
+            return;
+        };
+        if transfer.is_idle() {
+            transfer.progressed = Some(now);
+        }
+        if let Some(grant) = &mut transfer.grant {
+            for run in Vec::from_iter(grant.awaited.intersection(chunks)) {
+                grant.awaited.remove(run.clone());
+                grant.unread.insert(run);
+            }
         }
     }
 
@@ -222,9 +268,9 @@ impl Queue {
             && let Some(grant) = &mut transfer.grant
         {
             transfer.progressed = Some(now);
-            grant.unacknowledged.remove(chunk::one(index));
+            grant.unacknowledged.remove(cut::one(index));
             // It may have been put back, and then have arrived after all.
-            grant.unread.remove(chunk::one(index));
+            grant.unread.remove(cut::one(index));
             grant.ready.remove(&index);
         }
     }
@@ -234,7 +280,7 @@ impl Queue {
         if let Some(grant) = self.by_ticket(ticket).and_then(|t| t.grant.as_mut())
             && grant.unacknowledged.contains(&index)
         {
-            grant.unread.insert(chunk::one(index));
+            grant.unread.insert(cut::one(index));
         }
     }
 
@@ -252,7 +298,7 @@ impl Queue {
                 while ahead > 2 * depth
                     && let Some((index, _)) = grant.ready.pop_last()
                 {
-                    grant.unread.insert(chunk::one(index));
+                    grant.unread.insert(cut::one(index));
                     ahead -= 1;
                 }
             } else if ahead + run_len > depth || self.reads >= MAX_READS {
@@ -267,7 +313,6 @@ impl Queue {
                     ticket: grant.ticket,
                     run,
                     source: transfer.source.clone(),
-                    hasher: grant.hasher.clone(),
                 });
             }
         }
@@ -302,7 +347,7 @@ impl Queue {
                 return None;
             } else if grant.reading > 0 || !grant.unread.is_empty() {
                 // Those behind it wait too, or the order would depend on the disk's whims.
-                let generated = transfer.source.is_generated();
+                let generated = transfer.source.outlet.is_none();
                 return Some(if generated {
                     Lack::Generating
                 } else {

@@ -13,9 +13,9 @@ use super::pacer::Pacer;
 use super::path::{Block, Ends, Path};
 use super::queue::{Lack, Queue, Read, TransferId};
 use super::source::Source;
-use crate::engine::chunk::CHUNK;
 use crate::engine::frame::{ConnectionId, Frame, Key, Report, violation};
 use crate::engine::net::Connection;
+use crate::transit::cut::CHUNK;
 
 const WATCH_EVERY: Duration = Duration::from_millis(50);
 const IDLE_WATCH_EVERY: Duration = Duration::from_secs(1);
@@ -42,7 +42,6 @@ pub struct Sender {
     pub tally: Tally,
     /// When the receiver last acknowledged anything.
     pub progressed: Option<Instant>,
-    encrypt: bool,
     pacer: Arc<Mutex<Pacer>>,
     rate: f64,
     /// The path that is asked first.
@@ -58,7 +57,7 @@ pub struct Sender {
 }
 
 impl Sender {
-    pub fn new(now: Instant, pacer: Arc<Mutex<Pacer>>, path_rates: &[f64], encrypt: bool) -> Self {
+    pub fn new(now: Instant, pacer: Arc<Mutex<Pacer>>, path_rates: &[f64]) -> Self {
         let rate = pacer.lock().rate();
         Self {
             queue: Queue::default(),
@@ -68,7 +67,6 @@ impl Sender {
                 .collect(),
             tally: Tally::default(),
             progressed: None,
-            encrypt,
             pacer,
             rate,
             turn: 0,
@@ -83,7 +81,13 @@ impl Sender {
         }
     }
 
-    pub fn add(&mut self, key: Key, priority: i64, source: Source, owner: Thread) -> TransferId {
+    pub fn add(
+        &mut self,
+        key: Key,
+        priority: i64,
+        source: Arc<Source>,
+        owner: Thread,
+    ) -> TransferId {
         let (id, offer) = self.queue.add(key, priority, source, owner);
         self.paths
             .iter_mut()
@@ -129,7 +133,7 @@ impl Sender {
 
     pub fn handle(&mut self, now: Instant, path: usize, frame: Frame) -> io::Result<()> {
         match frame {
-            Frame::Want(want) => self.queue.want(now, want, self.encrypt),
+            Frame::Want(want) => self.queue.want(now, want),
             Frame::Waiting { ticket } => self.queue.waiting(now, ticket),
             Frame::Done { ticket } => self.queue.done(ticket),
             Frame::Gone { ticket } => self.queue.gone(ticket),

@@ -9,11 +9,12 @@ use super::pacer::Pacer;
 use super::queue::TransferId;
 use super::sender::Sender;
 use super::source::Source;
-use crate::engine::chunk::{self, CHUNK, Chunks, Hasher};
 use crate::engine::frame::{ConnectionId, Frame};
 use crate::engine::net::socket::Counters;
 use crate::engine::net::{Connection, Orders, Outbound};
 use crate::engine::receive::receiver::{Incoming, Progress, Receiver};
+use crate::engine::receive::sink::Sink;
+use crate::transit::cut::{CHUNK, Chunks, Cut};
 
 const RATE: f64 = 50e6;
 const MB: u64 = 1_000_000;
@@ -57,7 +58,7 @@ impl World {
         Self {
             start,
             millis: 0,
-            sender: Sender::new(start, pacer, &rates, true),
+            sender: Sender::new(start, pacer, &rates),
             receiver: Receiver::new(start, rtts.len()),
             rtts: rtts.into(),
             window: 16,
@@ -74,19 +75,17 @@ impl World {
     }
 
     fn send(&mut self, image: u8, size: u64, priority: i64) -> TransferId {
-        let source = Source::generated(size, true).unwrap();
+        let source = Source::generated(size).into();
         self.sender
             .add([image; 32], priority, source, std::thread::current())
     }
 
     fn receive(&mut self, image: u8, size: u64, present: &Chunks) {
+        let cut = Cut::plain(0, size);
         let incoming = Incoming {
             key: [image; 32],
-            size,
-            secret: [0; 16],
-            hasher: Hasher::Xxh3.into(),
-            missing: chunk::missing(size, present),
-            sink: None,
+            missing: present.gaps(&(0..cut.count())).collect(),
+            sink: Sink::Pattern(cut).into(),
             whole: false,
             owner: std::thread::current(),
             progress: Progress::default(),

@@ -16,6 +16,7 @@ use rustix::process::geteuid;
 use super::{Backend, Change, Listed, Metadata, OwnFile, ReadCopy, ReadOwn, Storage};
 use crate::error::{Context, Outcome, Result};
 use crate::os::beneath::Beneath;
+use crate::os::direct_io::BATCH;
 use crate::os::direct_io::Buffer;
 use crate::os::permissions::{Access, readers_of_any};
 use crate::os::scratch::Scratch;
@@ -30,7 +31,6 @@ use crate::store::damage::Damage;
 use crate::store::layout::OWN;
 use crate::volume::key::Key;
 use crate::volume::names;
-use crate::volume::pieces::BATCH;
 
 pub struct Directory {
     pub top: Absolute,

@@ -4,19 +4,22 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::arrived::Arrived;
 use crate::error::{Outcome, Result};
 use crate::os::permissions::Access;
 use crate::protocol::{Call, Check, Failed};
 use crate::store::receipts::Receipts;
 use crate::store::receipts::receipt::Fates;
 use crate::store::settings::{Format, Store};
-use crate::volume::image::Image;
 use crate::volume::key::Key;
+use crate::volume::manifest::Manifest;
 
 /// What every kind of store needs to take a volume.
 pub struct Publishing<'a> {
     pub store: &'a Store,
-    pub image: &'a Image,
+    pub arrived: &'a Arrived,
+    pub manifest: &'a Manifest,
+    pub text: &'a [u8],
     /// For each of the manifest's revisions.
     pub hidden: &'a [bool],
     pub access: Access,
@@ -26,17 +29,12 @@ pub struct Publishing<'a> {
 
 impl Publishing<'_> {
     pub fn lock(&self) -> Result<Receipts<'_>> {
-        Receipts::lock(
-            self.store,
-            &self.image.manifest.source,
-            self.check,
-            self.call,
-        )
+        Receipts::lock(self.store, &self.manifest.source, self.check, self.call)
     }
 
     /// Writes the receipt of a volume that is kept whole.
     pub fn record_volume(&self) -> Result<Published> {
-        let manifest = (&self.image.manifest, &self.image.text[..]);
+        let manifest = (self.manifest, self.text);
         self.lock()?
             .write(manifest, Format::Volumes, self.fates(), self.access)?;
         Ok(Published {
@@ -53,7 +51,7 @@ impl Publishing<'_> {
         late: &[bool],
         escaped: BTreeMap<Key, Key>,
     ) -> Result<Published> {
-        let Image { manifest, text, .. } = self.image;
+        let &Self { manifest, text, .. } = self;
         let (mut stored, mut failed, mut fates) = (Vec::new(), Vec::new(), self.fates());
         for ((file, outcome), late) in manifest.files.iter().zip(outcomes).zip(late) {
             let id = file.id;
@@ -76,7 +74,7 @@ impl Publishing<'_> {
     }
 
     fn fates(&self) -> Fates {
-        let files = self.image.manifest.files.iter().zip(self.hidden);
+        let files = self.manifest.files.iter().zip(self.hidden);
         let mut hidden =
             Vec::from_iter(files.filter_map(|(file, hidden)| hidden.then_some(file.id)));
         hidden.sort_unstable();

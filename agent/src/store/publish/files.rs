@@ -5,10 +5,10 @@ use std::path::Path;
 
 use rustix::fs::syncfs;
 
+use super::arrange::arrange;
 use super::context::{Published, Publishing};
 use super::hide::Hiding;
 use super::place::Placing;
-use super::unpack::unpack;
 use crate::error::{Context, Error, Result};
 use crate::os::beneath;
 use crate::os::disk::open;
@@ -19,7 +19,9 @@ use crate::volume::names::Tree;
 
 /// In the scratch directory, the tree of the revisions that are shown at once.
 const TREE: &str = "files";
-/// Hidden ones are unpacked beside it under their indexes, this many to a directory.
+/// Beside it, the data that is unpacked from an image.
+const DATA: &str = "data";
+/// Hidden ones are put beside it under their indexes, this many to a directory.
 const RUN: usize = 256;
 
 pub fn publish(publishing: &Publishing, path: &Path) -> Result<Published> {
@@ -29,7 +31,7 @@ pub fn publish(publishing: &Publishing, path: &Path) -> Result<Published> {
         check,
         ..
     } = publishing;
-    let manifest = &publishing.image.manifest;
+    let manifest = publishing.manifest;
     let indexes = Vec::from_iter((0..hidden.len()).filter(|&index| !hidden[index]));
     let files = Vec::from_iter(indexes.iter().map(|&index| &manifest.files[index]));
     let tree = Tree::of(files.iter().copied());
@@ -38,11 +40,16 @@ pub fn publish(publishing: &Publishing, path: &Path) -> Result<Published> {
     // An open directory keeps its disk mounted, and is told of any write error from now on.
     let store = &open(path)?;
     let work = Scratch::new(&path.join(OWN), publishing.call)?;
-    let unpacked = work.path().join(TREE);
-    fs::create_dir(&unpacked).at("make", &unpacked)?;
+    let (unpacked, data) = (work.path().join(TREE), work.path().join(DATA));
+    for folder in [&unpacked, &data] {
+        fs::create_dir(folder).at("make", folder)?;
+    }
     let scratch = &open(work.path())?;
     let on_disk = |error: Error| error.on_disk(path);
-    let mut outcomes = unpack(publishing, &drafts, scratch).map_err(on_disk)?;
+    let data = publishing
+        .arrived
+        .bring((path, &data), false, check, publishing.call)?;
+    let mut outcomes = arrange(publishing, &data, &drafts, scratch).map_err(on_disk)?;
     syncfs(store).at("sync", path)?;
 
     let receipts = publishing.lock()?;
@@ -85,7 +92,7 @@ pub fn publish(publishing: &Publishing, path: &Path) -> Result<Published> {
 
 /// Each revision's path in the scratch directory. A directory that needs no making has none.
 fn drafts(publishing: &Publishing, tree: &Tree) -> Vec<Vec<u8>> {
-    let (files, mut paths) = (&publishing.image.manifest.files, tree.paths.iter());
+    let (files, mut paths) = (&publishing.manifest.files, tree.paths.iter());
     let drafts = files.iter().enumerate().map(|(index, file)| {
         match (!publishing.hidden[index]).then(|| paths.next()).flatten() {
             Some(path) if !path.is_empty() => [TREE.as_bytes(), b"/", path].concat(),

@@ -52,13 +52,13 @@ impl Hiding<'_> {
         late: &mut [bool],
     ) -> Result<()> {
         let &Publishing {
-            image,
+            manifest,
             hidden,
             access,
             check,
             ..
         } = self.publishing;
-        let (files, source) = (&image.manifest.files, &image.manifest.source);
+        let (files, source) = (&manifest.files, &manifest.source);
         // `reveal` makes an empty directory from its entry alone.
         let indexes = Vec::from_iter((0..files.len()).filter(|&index| {
             hidden[index] && outcomes[index].is_ok() && files[index].kind != FileKind::Directory
@@ -67,7 +67,7 @@ impl Hiding<'_> {
             return Ok(());
         }
         let records = self.records(indexes.iter().map(|&index| &files[index]))?;
-        let failed_before = receipts.failed_before(&image.manifest.volume, &image.text)?;
+        let failed_before = receipts.failed_before(&manifest.volume, self.publishing.text)?;
         let start = || (Beneath::new(self.store), Beneath::new(self.shown));
         let fates = parallel::map_runs(&indexes, start, |(store, shown), &index| {
             check()?;
@@ -78,8 +78,7 @@ impl Hiding<'_> {
             for_one(file, self.fate(store, shown, file, record, again))
         })?;
 
-        let mut superseded =
-            Superseded::new(self.store, self.scratch, &image.manifest, access, check);
+        let mut superseded = Superseded::new(self.store, self.scratch, manifest, access, check);
         let (mut from, mut to) = (Beneath::new(self.scratch), Beneath::own(self.store, access));
         for (index, fate) in indexes.into_iter().zip(fates) {
             check()?;
@@ -112,12 +111,12 @@ impl Hiding<'_> {
     ) -> Result<HashMap<Vec<u8>, (Record, u64)>> {
         let &Publishing {
             store,
-            image,
+            manifest,
             check,
             ..
         } = self.publishing;
         let shots = files.clone().map(|file| file.shot);
-        let records = Records::of_shots(store, &image.manifest.source, shots, check)?.newest();
+        let records = Records::of_shots(store, &manifest.source, shots, check)?.newest();
         let above = HashSet::<_>::from_iter(files.flat_map(|f| f.key.folders()));
         let hashes = HashSet::<_>::from_iter(above.into_iter().map(folder_hash));
         let read = records.read(|name| hashes.contains(&name.folder_hash), Ok)?;
@@ -137,7 +136,9 @@ impl Hiding<'_> {
         record: Option<&(Record, u64)>,
         again: bool,
     ) -> io::Result<Fate> {
-        let &Publishing { image, check, .. } = self.publishing;
+        let &Publishing {
+            manifest, check, ..
+        } = self.publishing;
         if let Some((record, newest)) = record {
             let member = record.member(&file.key);
             let named = member.is_some_and(|member| member.file.sequence == file.sequence);
@@ -156,7 +157,7 @@ impl Hiding<'_> {
                 return Ok(Fate::Late);
             }
         }
-        let place = assembly::path(&image.manifest.source, file);
+        let place = assembly::path(&manifest.source, file);
         Ok(match store.stat(&place)? {
             Some(found) if !holds(store, &place, &found, file, check)? => Fate::Replace,
             _ => Fate::Assemble,

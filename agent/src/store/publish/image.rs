@@ -2,21 +2,28 @@
 
 use std::path::Path;
 
-use rustix::fs::{CWD, syncfs};
+use rustix::fs::{OFlags, syncfs};
 
 use super::context::{Published, Publishing};
-use crate::error::{Context, Kind, Result};
+use crate::error::{Context, Error, Kind, Result};
 use crate::os::beneath::{self, Beneath};
 use crate::os::scratch::Scratch;
-use crate::os::{direct_io, disk, durable};
+use crate::os::{disk, durable};
+use crate::spool::{IMAGE, PART};
 use crate::store::layout::{OWN, image_path};
-use crate::store::superseded::Superseded;
+use crate::store::superseded::{Superseded, link};
 use crate::volume::image::Image;
+use crate::volume::seal::seal;
 
 pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
-    let (image, access) = (publishing.image, publishing.access);
-    let &Publishing { check, call, .. } = publishing;
-    let manifest = &image.manifest;
+    let &Publishing {
+        arrived,
+        manifest,
+        access,
+        check,
+        call,
+        ..
+    } = publishing;
     let path = image_path(manifest.campaign.as_ref(), &manifest.volume);
     let whole = top.join(&manifest.source).join(&path);
     // An open directory keeps its disk mounted, and is told of any write error from now on.
@@ -31,12 +38,37 @@ pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
     let is_file = occupant.is_some() && !whole.is_symlink();
     if !(is_file && is_published(publishing, &whole)?) {
         let scratch = Scratch::new(&top.join(OWN), call)?;
-        let draft = scratch.path().join("image");
-        let copy = direct_io::create(&draft).at("make", &draft)?;
-        let size = image.file.metadata().at("examine", &image.path)?.len();
-        disk::allocate(&copy, size).at("make room for", &draft)?;
-        let write = |blocks: &[u8], at| direct_io::write_at(&copy, blocks, at).at("write", &draft);
-        image.verify(&write, check, call)?;
+        let data = arrived.bring((top, scratch.path()), true, check, call)?;
+        for (file, outcome) in manifest.files.iter().zip(data.files) {
+            outcome.map_err(|error| {
+                Error::damaged(format!(
+                    "{:?} doesn't match the manifest, so the volume must be sent again: {error}",
+                    file.key
+                ))
+            })?;
+        }
+        let (part, draft) = (data.directory.join(PART), data.directory.join(IMAGE));
+        seal(
+            &arrived.layout,
+            (manifest, publishing.text),
+            (&part, &draft),
+            check,
+        )?;
+        let (opened, name) = (disk::open(scratch.path())?, IMAGE.as_bytes());
+        let mut work = Beneath::new(&opened);
+        if data.landed {
+            let landed = disk::open(&data.directory)?;
+            link(
+                &mut Beneath::new(&landed),
+                name,
+                &mut work,
+                name,
+                &opened,
+                access,
+            )
+            .at("link", &draft)?;
+        }
+        let copy = work.open(name, OFlags::RDONLY).at("open", &draft)?;
         let applied = access.apply(&copy);
         applied.at("set the group and mode of", &draft)?;
         copy.sync_all().at("sync", &draft)?;
@@ -44,16 +76,13 @@ pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
 
         publishing.store.known(call)?;
         if occupant.is_some() {
-            let scratch = disk::open(scratch.path())?;
-            Superseded::new(&store, &scratch, manifest, access, check)
+            Superseded::new(&store, &opened, manifest, access, check)
                 .keep("replaced", &mut shown, path.as_bytes())
                 .at("supersede", &whole)?;
             syncfs(&store).at("sync", top)?;
         }
         check()?;
-        shown
-            .make_parent(path.as_bytes())
-            .and_then(|(parent, name)| durable::rename(CWD, &draft, parent, name))
+        work.rename(name, &mut shown, path.as_bytes())
             .at("make", &whole)?;
     }
     syncfs(&store).at("sync", top)?;
@@ -62,8 +91,8 @@ pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
 
 /// Whether an earlier call has put exactly this image there.
 fn is_published(publishing: &Publishing, path: &Path) -> Result<bool> {
-    let found = Image::open(path, &blake3::hash(&publishing.image.text));
-    match found.and_then(|found| found.verify(&|_, _| Ok(()), publishing.check, publishing.call)) {
+    let found = Image::open(path, &blake3::hash(publishing.text));
+    match found.and_then(|found| found.verify(publishing.check, publishing.call)) {
         Err(error) if matches!(error.kind, Kind::Cancelled | Kind::Fenced) => Err(error),
         // A copy that can't be read is replaced, like any other damaged one.
         outcome => Ok(outcome.is_ok()),

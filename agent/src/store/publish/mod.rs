@@ -1,5 +1,7 @@
 //! `publish`: puts a volume into a store of any kind. The order is data, names, receipt.
 
+pub mod arrange;
+pub mod arrived;
 pub mod context;
 pub mod files;
 pub mod hide;
@@ -7,13 +9,13 @@ pub mod image;
 pub mod place;
 pub mod put_objects;
 pub mod to_s3;
-pub mod unpack;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use blake3::Hash;
 use serde::Deserialize;
 
+use self::arrived::Arrived;
 use self::context::{Published, Publishing};
 use super::backend::Storage;
 use super::settings::{Format, Store};
@@ -23,9 +25,9 @@ use crate::protocol::Call;
 use crate::protocol::paths::Name;
 use crate::spool::Slot;
 use crate::volume::hex_hash;
-use crate::volume::image::Image;
 use crate::volume::key::Key;
 use crate::volume::manifest::Manifest;
+use crate::volume::revision::Revision;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -33,6 +35,8 @@ pub struct Args {
     slot: Slot,
     #[serde(with = "hex_hash")]
     manifest_hash: Hash,
+    /// If the volume travelled before it was sealed.
+    layout_hash: Option<String>,
     store: Store,
     source: Name,
     campaign: Option<Key>,
@@ -53,6 +57,8 @@ struct Ordered {
     size: u64,
     #[serde(with = "hex_hash")]
     blake3: Hash,
+    /// As the manifest has it.
+    md5: Option<String>,
 }
 
 pub fn publish(mut args: Args, call: &Call) -> Result<Published> {
@@ -60,21 +66,38 @@ pub fn publish(mut args: Args, call: &Call) -> Result<Published> {
     let store = &args.store;
     let (format, access) = (store.known(call)?.store_format, store.access(call)?);
     let claim = args.slot.claim(call)?;
-    let image = Image::open(&claim.image(), &args.manifest_hash)?;
-    if let Some(flaw) = args.difference(&image.manifest) {
+    let ordered = HashMap::<_, _>::from_iter(args.files.iter().map(|file| (file.id, file)));
+    let sealed = |file: &Revision| {
+        ordered.get(&file.id).map(|ordered| Revision {
+            blake3: ordered.blake3,
+            md5: ordered.md5.clone(),
+            ..file.clone()
+        })
+    };
+    let arrived = &Arrived::open(
+        &claim,
+        args.layout_hash.as_deref(),
+        &args.manifest_hash,
+        sealed,
+    )?;
+    let other_hash = blake3::hash(&arrived.text) != args.manifest_hash;
+    let flaw = args.difference(&arrived.manifest);
+    if let Some(flaw) = flaw.or(other_hash.then(|| "its manifest has another hash".into())) {
         let message = format!(
             "{} is not what was ordered: {flaw}; pack it again",
-            image.path.display()
+            claim.directory().display()
         );
         return Err(Error::new(Kind::Damaged, Code::WrongVolume, message));
     }
     let highest = args.files.iter().map(|file| file.sequence).max();
     store.reach(&args.source, highest, call)?;
-    let files = image.manifest.files.iter();
+    let files = arrived.manifest.files.iter();
     let publishing = Publishing {
         hidden: &Vec::from_iter(files.map(|file| args.hidden.contains(&file.id))),
         store,
-        image: &image,
+        arrived,
+        manifest: &arrived.manifest,
+        text: &arrived.text,
         access,
         check: &|| claim.check(),
         call,

@@ -9,7 +9,7 @@ use std::io;
 
 use rustix::fs::{OFlags, Stat, futimens, syncfs};
 
-use super::unpack::discard;
+use super::arrange::discard;
 use crate::error::{Context, Outcome, Result};
 use crate::os::beneath::Beneath;
 use crate::os::parallel;

@@ -13,11 +13,10 @@ use crate::store::receipts::Receipts;
 use crate::volume::key::Key;
 
 pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Published> {
-    let &Publishing {
-        image, check, call, ..
-    } = publishing;
+    let &Publishing { check, call, .. } = publishing;
+    let image = &publishing.arrived.image(check)?;
     let files = &image.manifest.files;
-    let right = image.check_files(&|_, _| Ok(()), check, call)?;
+    let right = image.check_files(check, call)?;
     let wrong = || Error::damaged("its BLAKE3 hash in the image isn't the manifest's");
     let mut outcomes: Vec<_> = right
         .iter()
@@ -65,10 +64,9 @@ pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Publish
 }
 
 pub fn publish_volume(publishing: &Publishing, bucket: &Bucket) -> Result<Published> {
-    let &Publishing {
-        image, check, call, ..
-    } = publishing;
-    let size = image.verify(&|_, _| Ok(()), check, call)?;
+    let &Publishing { check, call, .. } = publishing;
+    let image = &publishing.arrived.image(check)?;
+    let size = image.verify(check, call)?;
     let putting = Putting::new(bucket.client(check), image, call)?;
     let item = Item {
         path: image_path(image.manifest.campaign.as_ref(), &image.manifest.volume),

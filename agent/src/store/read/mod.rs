@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use self::find::locate;
 use self::sink::{CHUNK, Sink, writer};
 use super::backend::Storage;
+use super::identity;
 use super::settings::{Format, Store};
 use super::shots::assembly;
 use super::stored::{Held, stored_path};
@@ -25,6 +26,7 @@ use crate::os::stat::FileKind;
 use crate::os::{disk, parallel};
 use crate::protocol::paths::{Absolute, Name};
 use crate::protocol::{Call, Check, Failed};
+use crate::transit::layout::Whereabouts;
 use crate::volume::entry::Entry;
 use crate::volume::input::{Input, Location, ReadFrom};
 use crate::volume::names;
@@ -97,7 +99,7 @@ impl Store {
         room: &Path,
         check: Check,
         call: &Call,
-    ) -> Result<ReadFrom> {
+    ) -> Result<Whereabouts> {
         let format = self.existing(call)?.store_format;
         let held = locate(self, format, source, entries, check)?;
         let bucket = match self.backend.storage() {
@@ -108,7 +110,11 @@ impl Store {
                     locations.extend(superseded(search, entries, check));
                     check()?;
                 }
-                return Ok(ReadFrom::Store(store, locations));
+                return Ok(Whereabouts::Store {
+                    top: top.into(),
+                    witness: top.join(identity::PATH),
+                    locations,
+                });
             }
             Storage::S3(bucket) => bucket,
         };
@@ -128,10 +134,11 @@ impl Store {
             )
         });
         let left_out = left_out.into_iter().map(|file| (file.id, Err(file)));
-        Ok(ReadFrom::Store(
-            disk::open(room)?,
-            fetched.chain(left_out).collect(),
-        ))
+        Ok(Whereabouts::Store {
+            top: room.into(),
+            witness: room.into(),
+            locations: fetched.chain(left_out).collect(),
+        })
     }
 }
 
@@ -194,7 +201,7 @@ fn copy_to_sink(
     for start in (0..file.size.max(1)).step_by(CHUNK) {
         check()?;
         let chunk = &mut buffer[..(file.size - start).min(CHUNK as u64) as usize];
-        match input.read(file, start, chunk, |_| {}) {
+        match input.read(file, start, chunk) {
             Ok(()) => sink(file, start, chunk)?,
             Err(left_out) => return Ok(Some(left_out)),
         }

@@ -8,6 +8,7 @@ use rustix::fs::OFlags;
 use super::context::{Revealing, Shot};
 use crate::error::{Code, Result};
 use crate::os::beneath::Beneath;
+use crate::os::direct_io::BATCH;
 use crate::os::direct_io::Buffer;
 use crate::os::disk::open;
 use crate::os::parallel;
@@ -20,7 +21,6 @@ use crate::store::settings::Format;
 use crate::store::shots::record::Member;
 use crate::store::stored::{Held, hash_of};
 use crate::volume::key::Key;
-use crate::volume::pieces::BATCH;
 use crate::volume::revision::Revision;
 
 pub fn reveal(revealing: &Revealing, format: Format, shots: &mut [Shot]) -> Result<()> {

@@ -1,7 +1,8 @@
 """`admit` decides which replicas may start.
 
 A volume reserves spool space along its whole route before it is made. So a volume that has started
-can always finish: full spools make work wait, but never deadlock it. At a site with several nodes,
+can always finish: full spools make work wait, but never deadlock it. Data that lands in a store
+reserves it too, since the spool takes over if the store fails. At a site with several nodes,
 the reservation is on one node, and the limits grow with the number of nodes.
 """
 
@@ -25,7 +26,7 @@ PUBLISHING = 5
 LEAD = 7
 """Volumes that may be started but not yet sent over a link."""
 EARLY = 6
-"""Live transfers that may start before their image is ready upstream. Each holds a worker."""
+"""Live transfers that may start before upstream can send. Each holds a worker."""
 _LARGEST_EARLY = 4 * 2**30
 _SMALL = 2**30
 
@@ -53,7 +54,8 @@ class QueuedReplica:
     priority: int
     reserved: int
     needs: int
-    spooled: bool
+    can_send: bool
+    """It has the volume, or passes it on as it comes."""
     finished: bool
     mine: bool
     work: Work
@@ -150,7 +152,7 @@ class _Capacity:
         self._left_to_others: list[QueuedReplica] = []
 
     def forward(self) -> Iterator[QueuedReplica]:
-        """Admits the replicas whose image is ready upstream and whose link has room."""
+        """Admits the replicas whose volume can be sent from upstream and whose link has room."""
         for replica in self._started:
             if (
                 replica.state == State.PLANNED
@@ -179,10 +181,10 @@ class _Capacity:
 
     def _has_input(self, replica: QueuedReplica) -> bool:
         upstream = self._upstream(replica)
-        return upstream.spooled if upstream else replica.upstream is None
+        return upstream.can_send if upstream else replica.upstream is None
 
     def _may_start_early(self, replica: QueuedReplica) -> bool:
-        """Whether a live transfer may start before its image is ready, to log in meanwhile."""
+        """Whether a live transfer may start before upstream can send, to log in meanwhile."""
         if not replica.work.is_urgent or replica.needs > _LARGEST_EARLY:
             return False
         upstream = self._upstream(replica)
@@ -284,12 +286,17 @@ class _Capacity:
 
 def _load(db: sa.Connection, mine: Scope, *which: sa.ColumnElement[bool]) -> list[QueuedReplica]:
     twice = sa.and_(Volume.downloaded, Replica.upstream.is_(None))
+    # The layout, and a hash for each chunk.
+    notes = 2**16 + Volume.image_size // 3000
     query = (
         sa.select(
             *(Replica.id, Volume.source, Volume.name, Replica.site, Volume.id, Replica.upstream),
             *(Replica.state, Plan.priority, Replica.reserved_bytes),
-            Volume.image_size * sa.case((twice, 2), else_=1),
-            *(Replica.spooled_at.is_not(None), Replica.finished_at.is_not(None), mine),
+            sa.case(
+                (Volume.oversized, notes), (twice, 2 * Volume.image_size), else_=Volume.image_size
+            ),
+            Replica.spooled_at.is_not(None) | Replica.passes_on,
+            *(Replica.finished_at.is_not(None), mine),
             *(Plan.work, Replica.node),
         )
         .join_from(Replica, Volume)

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
-from shotrelay.catalog.models import Replica
+from shotrelay.catalog.models import Replica, State
 from shotrelay.errors import FencedError
 
 TERM = timedelta(seconds=10)
@@ -37,14 +37,14 @@ def renew(db: sa.Connection, lease: Lease) -> None:
 
 
 def give_back(db: sa.Connection, lease: Lease) -> None:
-    db.execute(_while_held(lease).values(lease_until=sa.func.clock_timestamp()))
+    # Ending a replica raises the number by one, and release should not wait for the term then.
+    ended = (Replica.lease == lease.number + 1) & Replica.state.in_([State.FAILED, State.CANCELLED])
+    mine = (Replica.id == lease.replica_id, (Replica.lease == lease.number) | ended)
+    db.execute(sa.update(Replica).where(*mine).values(lease_until=sa.func.clock_timestamp()))
 
 
 def update(db: sa.Connection, lease: Lease, **values: object) -> None:
     """Changes the replica. Raises FencedError if the lease has been taken over."""
-    if not db.execute(_while_held(lease).values(values)).rowcount:
+    held = (Replica.id == lease.replica_id, Replica.lease == lease.number)
+    if not db.execute(sa.update(Replica).where(*held).values(values)).rowcount:
         raise FencedError("the replica was cancelled, or another run has taken it over")
-
-
-def _while_held(lease: Lease) -> sa.Update:
-    return sa.update(Replica).where(Replica.id == lease.replica_id, Replica.lease == lease.number)

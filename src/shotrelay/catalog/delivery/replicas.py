@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
@@ -59,6 +60,8 @@ class Replica:
     image_size: int
     from_store: bool
     downloaded: bool
+    oversized: bool
+    layout_hash: str | None
     manifest_hash: str | None
     plan_id: int
     priority: int
@@ -119,7 +122,8 @@ def get(db: sa.Connection, replica_id: int) -> Replica:
             *(_TABLE.code, _TABLE.reason, _TABLE.failed_step),
             *(Volume.id, Volume.name, Volume.source),
             *(Volume.campaign, Volume.files, Volume.size, Volume.image_size, Volume.from_store),
-            *(Volume.downloaded, Volume.manifest_hash, Plan.id, Plan.priority, Plan.work),
+            *(Volume.downloaded, Volume.oversized, Volume.layout_hash, Volume.manifest_hash),
+            *(Plan.id, Plan.priority, Plan.work),
             *(_TABLE.node, sa.func.coalesce(sender.node, "")),
         )
         .join_from(_TABLE, Volume)
@@ -132,9 +136,41 @@ def get(db: sa.Connection, replica_id: int) -> Replica:
     return found[0]
 
 
-def is_ready_upstream(db: sa.Connection, replica: Replica) -> bool:
-    there = (_TABLE.volume_id == replica.volume_id, _TABLE.site == replica.upstream)
-    return db.scalar(sa.select(_TABLE.spooled_at).where(*there)) is not None
+def hops(db: sa.Connection, volume_id: int) -> list[tuple[str, str]]:
+    """The links that the volume has yet to cross, as senders and receivers."""
+    query = sa.select(_TABLE.upstream, _TABLE.site).where(
+        _TABLE.volume_id == volume_id, _TABLE.upstream.is_not(None), _UNFINISHED
+    )
+    return [(str(sender), receiver) for sender, receiver in db.execute(query)]
+
+
+class Upstream(NamedTuple):
+    """The replica that another takes its volume from."""
+
+    id: int
+    is_first: bool
+    spooled: bool
+    passes_on: bool
+    idle_seconds: float
+    """For how long no step has worked on it."""
+
+
+def upstream(db: sa.Connection, replica: Replica) -> Upstream:
+    idle = sa.func.coalesce(sa.extract("epoch", _NOW - _TABLE.lease_until), 0)
+    query = sa.select(
+        *(_TABLE.id, _TABLE.upstream.is_(None), _TABLE.spooled_at.is_not(None)),
+        *(_TABLE.passes_on, sa.cast(idle, sa.Float)),
+    ).where(_TABLE.volume_id == replica.volume_id, _TABLE.site == replica.upstream)
+    return records(db, Upstream, query)[0]
+
+
+def record_layout(db: sa.Connection, lease: Lease, replica: Replica, hash: str | None) -> None:
+    """Records under which layout the volume travels. No site passes on an earlier one."""
+    leases.renew(db, lease)
+    other = (Volume.id == replica.volume_id, Volume.layout_hash.is_distinct_from(hash))
+    if db.execute(sa.update(Volume).where(*other).values(layout_hash=hash)).rowcount:
+        theirs = (_TABLE.volume_id == replica.volume_id, _TABLE.passes_on)
+        db.execute(sa.update(_TABLE).where(*theirs).values(passes_on=False))
 
 
 def changed_files(replica: Replica) -> sa.ColumnElement[bool]:
@@ -278,9 +314,6 @@ def _next_in_line(replica: Replica, step: Step) -> list[sa.ColumnElement[bool]]:
 def cancel_empty(db: sa.Connection, lease: Lease, replica: Replica) -> None:
     admission.lock_admission(db)
     leases.renew(db, lease)
-    # Give it back first. Cancelling raises its number, and release would have to wait until it
-    # expires.
-    leases.give_back(db, lease)
     cancel_volumes(db, "no file was left to pack", Volume.id == replica.volume_id)
 
 
@@ -327,10 +360,7 @@ def _end_what_is_cut_off(db: sa.Connection, state: State) -> None:
         parent.spooled_at.is_(None),
     )
     lost = "the volume didn't reach the previous site on its route"
-    urgent = Plan.work.in_([work for work in Work if work.is_urgent])
-    live = sa.select(Volume.id).join(Plan).where(urgent, ~Plan.finished)
-    early = sa.and_(_TABLE.state == State.ADMITTED, _TABLE.volume_id.in_(live))
-    while _end(db, state, lost, orphaned, sa.or_(_TABLE.state == State.PLANNED, early)):
+    while _end(db, state, lost, orphaned, _TABLE.state.in_([State.PLANNED, State.ADMITTED])):
         pass
     unwanted = "no later site on its route needs the volume any more"
     while _end(db, State.CANCELLED, unwanted, ~_TABLE.publishes, ~awaited_downstream()):

@@ -44,6 +44,14 @@ def unneeded(
     return found
 
 
+def abandoned(db: sa.Connection, site: str, volumes: Collection[str]) -> list[str]:
+    """Those of these volumes that no replica at the site is using."""
+    used = (
+        sa.select(Volume.name).join(Replica).where(Replica.site == site, Replica.reserved_bytes > 0)
+    )
+    return sorted(set(volumes) - set(db.scalars(used))) if volumes else []
+
+
 def unfinished_repair(db: sa.Connection, source: str) -> int | None:
     """A repair plan with replicas left. If its run has died, they still hold spool space."""
     plan_id: int | None = db.scalar(

@@ -11,6 +11,7 @@ from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.delivery.hashes import Hashed
 from shotrelay.catalog.models import (
     EscapedPath,
+    Evidence,
     Exception_,
     Kind,
     Member,
@@ -77,10 +78,15 @@ class Ordered(NamedTuple):
     kind: Kind
     size: int
     blake3: bytes
+    md5: str | None
 
 
 def order(db: sa.Connection, volume_id: int) -> list[Ordered]:
-    query = sa.select(*(getattr(Revision, name) for name in Ordered._fields[:-1]), Member.blake3)
+    from_store = sa.select(Volume.from_store).where(Volume.id == volume_id).scalar_subquery()
+    md5 = sa.case(((Member.proof == Evidence.MD5) & ~from_store, sa.func.lower(Revision.token)))
+    query = sa.select(
+        *(getattr(Revision, name) for name in Ordered._fields[:-2]), Member.blake3, md5
+    )
     query = query.join_from(Member, Revision, Revision.id == Member.revision_id)
     return records(db, Ordered, query.where(Member.volume_id == volume_id))
 

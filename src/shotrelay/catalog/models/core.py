@@ -172,6 +172,10 @@ class Volume(Base):
     """It is packed from the store of its first site, and not from the source."""
     downloaded: Mapped[Off]
     """It is downloaded from S3 and then packed, so it needs twice its size in the spool."""
+    oversized: Mapped[Off]
+    """It is one file that a spool has no room for, so it goes only from store to store."""
+    layout_hash: Mapped[str | None]
+    """Set if it travels before it is sealed. Otherwise it travels as a finished image."""
     manifest_hash: Mapped[str | None]
     """Set when it is sealed."""
 
@@ -215,6 +219,8 @@ class Replica(Base):
     reserved_bytes: Mapped[Count]
     in_spool: Mapped[Off]
     """The spool may still hold some of its data."""
+    passes_on: Mapped[Off]
+    """The next sites can take its chunks while they are still coming."""
     lease: Mapped[Count]
     lease_until: Mapped[datetime | None]
     holder: Mapped[str | None]

@@ -187,6 +187,7 @@ class Proposed(NamedTuple):
     campaign: str
     cut: Cut
     route: VolumeRoute
+    oversized: bool
 
 
 def add_volumes(db: sa.Connection, plan: Plan, proposed: Iterable[Proposed]) -> None:
@@ -221,7 +222,8 @@ def _insert(db: sa.Connection, plan: Plan, batch: Sequence[Proposed]) -> None:
             {"id": number, "name": name, "campaign": campaign, "sites": list(route.tree)}
             | {"files": cut.files, "size": cut.size, "image_size": cut.image_size}
             | {"from_store": route.from_store, "downloaded": route.downloaded}
-            for (number, name), (campaign, cut, route) in named
+            | {"oversized": oversized}
+            for (number, name), (campaign, cut, route, oversized) in named
         ],
     )
     db.execute(

@@ -18,6 +18,7 @@ from shotrelay.steps.audit.close_copies import close_delivered, follow_source
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.release import release_unneeded
 from shotrelay.steps.deliver.reveal import reveal
+from shotrelay.steps.plan.copy_rules import keep_rules_current
 from shotrelay.steps.plan.plan import plan_round
 from shotrelay.steps.sites.check_nodes import recheck
 
@@ -47,6 +48,8 @@ def advance_plan(ctx: Context, plan_id: int) -> bool:
         # A run that died before its release may hold the spool space that the others wait for.
         release_unneeded(ctx)
         return False
+    if not plan.work.is_urgent:
+        keep_rules_current(ctx)
     _record_end(ctx, plan, blocking)
     return True
 

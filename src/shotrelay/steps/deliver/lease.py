@@ -51,13 +51,24 @@ class RunningStep:
     def slot(self) -> values.Slot:
         return slot(self.node, self.replica.volume, self.lease.number)
 
-    def timed(self, work: Operation[Result, values.Progress], *, limited: bool = False) -> Result:
+    def timed(
+        self,
+        work: Operation[Result, values.Progress],
+        *,
+        limited: bool = False,
+        on_progress: Callable[[], object] = lambda: None,
+    ) -> Result:
         """Runs an operation on the site's agent, shows its progress and records its speed.
 
         `limited` says that the source's `read_rate` applies to the operation.
         """
+
+        def report(at: values.Progress) -> None:
+            on_progress()
+            self.report(at.done, at.total)
+
         node, start = self.node, time.monotonic()
-        result = work.call(node.agent, self.ctx.cancel, lambda at: self.report(at.done, at.total))
+        result = work.call(node.agent, self.ctx.cancel, report)
         seconds, source = time.monotonic() - start, self.replica.source
         set_bps = self.ctx.config.source(source).read_rate if limited else None
         with self.ctx.catalog.transaction() as db:
@@ -77,13 +88,13 @@ def replica_step(step: Step) -> Callable[[Callable[[RunningStep], None]], Replic
         def run(ctx: Context, replica_id: int) -> bool:
             with leased(ctx, replica_id) as (held, lease, replica):
                 _check_order(step, replica)
-                if step not in replica.steps_left or _lost_its_node(ctx, replica):
+                if step not in replica.steps_left or _was_cancelled(ctx, replica):
                     return False
                 with _faults_recorded(running := RunningStep(held, step, lease, replica)):
                     try:
                         work(running)
                     except ShotrelayError as error:
-                        if not _lost_its_node(ctx, replica, error):
+                        if not _was_cancelled(ctx, replica, error):
                             raise
                         return False
                 return True
@@ -105,15 +116,17 @@ def _check_order(step: Step, replica: Replica) -> None:
             f"{name} is waiting for spool space or a link: the sync starts it when there is room"
         )
     if step == Step.PUBLISH and replica.publishes and replica.state == State.ADMITTED:
-        raise ShotrelayError(f"{name} isn't in the spool yet: run the steps before publish")
+        raise ShotrelayError(f"{name} has not arrived yet: run the steps before publish")
 
 
-def _lost_its_node(ctx: Context, replica: Replica, fault: ShotrelayError | None = None) -> bool:
-    """Whether the replica was cancelled because its node is down.
+def _was_cancelled(ctx: Context, replica: Replica, fault: ShotrelayError | None = None) -> bool:
+    """Whether the replica was cancelled, as when its node is down or its volume came out empty.
 
-    That fails no run, since the site's other nodes take over its files.
+    That fails no run. If its files are still wanted, they are planned again.
     """
-    if not replica.multi_node_sites or isinstance(fault, CancelledError):
+    if isinstance(fault, CancelledError) or not (
+        replica.multi_node_sites or isinstance(fault, FencedError)
+    ):
         return False
     if not fault:
         # The configuration may have changed, and the next scan may be weeks away.

@@ -1,45 +1,88 @@
-"""pack: hashes each file, checks the source's checksum and writes the image, in one pass."""
+"""pack: lays a volume out, and seals it with each file's hash.
 
-from collections.abc import Iterator, Sequence
+If the site keeps no copy and need check no checksum, the engine reads the files as it sends them.
+Then the transfer seals the volume.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from shotrelay.agent.spool import Pack, Packed, Release
-from shotrelay.agent.values import Entry, Failed, Store, faults
+from shotrelay.agent.values import Entry, Failed, faults
 from shotrelay.catalog import Connection
-from shotrelay.catalog.delivery import hashes, replicas, shots, spools, volumes
-from shotrelay.catalog.delivery.volumes import File, Stored
+from shotrelay.catalog.delivery import hashes, leases, replicas, shots, spools, volumes
+from shotrelay.catalog.delivery.volumes import File
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import TemporaryError
 from shotrelay.sources.interface import CHANGED, GONE
-from shotrelay.steps.deliver.checksums import Expectations, entry
-from shotrelay.steps.deliver.lease import RunningStep, replica_step
+from shotrelay.steps.context import Context
+from shotrelay.steps.deliver.checksums import Expectations
+from shotrelay.steps.deliver.handling import Handling, handling
+from shotrelay.steps.deliver.lay_out import lay_out, stored_copies, stored_entry
+from shotrelay.steps.deliver.lease import RunningStep, leased, replica_step
 from shotrelay.steps.deliver.stage import stage_again
 from shotrelay.steps.sites import check_nodes
 from shotrelay.steps.sites.check_ownership import outdate_backups
 
 # With these codes S3 refused to send an object, so its bytes may still be good.
 _REFUSALS = (Code.ARCHIVED, Code.S3_DENIED, Code.S3_REFUSED, Code.S3_UNAVAILABLE, Code.CHANGED)
+_Read = Callable[[list[Entry]], Packed]
 
 
 @replica_step(Step.PACK)
 def pack(running: RunningStep) -> None:
     ctx, replica = running.ctx, running.replica
-    with ctx.catalog.transaction() as db:
-        files = {file.id: file for file in volumes.files(db, replica.volume_id)}
-
-    if not files:
-        with ctx.catalog.transaction() as db:
-            replicas.cancel_empty(db, running.lease, replica)
-            _mark_changed_shots(db, running)
+    if not (files := _files_or_cancel(running)):
         return
+    how = handling(running)
+    if replica.staged and replica.layout_hash and how.keep == "nothing":
+        layout, is_sent_first = replica.layout_hash, False
+    else:
+        laid = lay_out(how, files.values())
+        layout = laid.layout_hash
+        is_sent_first = how.keep == "nothing" and not replica.staged and laid.count > 0
+    if is_sent_first:
+        with ctx.catalog.transaction() as db:
+            replicas.record_spooled(db, running.lease, replica)
+    else:
+        _seal(how, layout, files, spooled=True)
+
+
+def seal_sent(ctx: Context, replica_id: int) -> None:
+    """Seals a volume that the engine has read from its first site. The first seal wins."""
+    with leased(ctx, replica_id) as (held, lease, replica):
+        running = RunningStep(held, Step.PACK, lease, replica)
+        if replica.manifest_hash or not (files := _files_or_cancel(running)):
+            return
+        _seal(Handling(running, "nothing"), str(replica.layout_hash), files, spooled=False)
+
+
+def _files_or_cancel(running: RunningStep) -> dict[int, File]:
+    with running.ctx.catalog.transaction() as db:
+        files = {file.id: file for file in volumes.files(db, running.replica.volume_id)}
+        if not files:
+            replicas.cancel_empty(db, running.lease, running.replica)
+            _mark_changed_shots(db, running)
+    return files
+
+
+def _seal(how: Handling, layout: str, files: dict[int, File], *, spooled: bool) -> None:
+    running = how.running
+    ctx, replica = running.ctx, running.replica
+    reads_source = how.keep != "nothing" and not (replica.from_store or replica.staged)
+
+    def read(entries: list[Entry]) -> Packed:
+        work = Pack(running.slot, layout, how.keep, entries, how.landing)
+        return running.timed(work, limited=reads_source, on_progress=how.pass_on)
+
     expected = Expectations(ctx, replica.source, files.values())
     if replica.from_store:
-        image, found = _from_store(running, files)
+        image, found = _from_store(running, read, files)
     else:
-        image, found = _from_source(running, files, expected)
+        image, found = _from_source(running, read, files, expected)
 
     hashed = expected.hashed(dict(image.hashes), dict(image.proofs))
     packed = [files[id] for id in hashed]
@@ -51,15 +94,12 @@ def pack(running: RunningStep) -> None:
         if not packed:
             replicas.cancel_empty(db, running.lease, replica)
             return
-        replicas.record_spooled(db, running.lease, replica)
+        if spooled:
+            replicas.record_spooled(db, running.lease, replica)
+        else:
+            leases.renew(db, running.lease)
     if replica.downloaded:
-        _drop_staged(running, image.image_size)
-
-
-def stored_entry(file: File, copy: Stored) -> Entry:
-    stored = entry(file, blake3=copy.blake3)
-    stored.volume, stored.path, stored.superseded = copy.volume, copy.path, copy.superseded
-    return stored
+        _keep_one_copy(how, image.image_size)
 
 
 def _mark_changed_shots(db: Connection, running: RunningStep) -> None:
@@ -79,57 +119,38 @@ def _mark_changed_shots(db: Connection, running: RunningStep) -> None:
         problems.clear(db, changed)
 
 
-def _write(
-    running: RunningStep,
-    entries: list[Entry],
-    *,
-    root: str | None = None,
-    store: Store | None = None,
-) -> Packed:
-    name, campaign = running.replica.source, running.replica.campaign
-    source = running.ctx.config.source(name)
-    follow, rate = (
-        (source.follows, running.ctx.read_rate(name, running.node)) if root else (False, None)
-    )
-    work = Pack(running.slot, name, source.url, campaign, entries, root, follow, store, rate)
-    return running.timed(work, limited=bool(rate))
-
-
 def _from_source(
-    running: RunningStep, files: dict[int, File], expected: Expectations
+    running: RunningStep, read: _Read, files: dict[int, File], expected: Expectations
 ) -> tuple[Packed, list[Problem]]:
-    ctx, source = running.ctx, running.replica.source
+    image = read(expected.entries())
     if not running.replica.staged:
-        image = _write(running, expected.entries(), root=ctx.config.source(source).url)
         if running.replica.node and any(file.code == Code.GONE for file in image.left_out):
             # The source may be unmounted on this node only. Then this cancels the volume.
-            check_nodes.recheck(ctx, [running.replica.site])
+            check_nodes.recheck(running.ctx, [running.replica.site])
         return image, list(_problems(running, files, image.left_out, {}))
 
-    image = _write(running, expected.entries())
     mismatches = (Code.CHECKSUM, Code.SOURCE_DAMAGED)
     if expected.reconsider([file.id for file in image.left_out if file.code in mismatches]):
-        image = _write(running, expected.entries())
+        image = read(expected.entries())
     if doubtful := expected.unconfirmed(dict(image.hashes), dict(image.proofs)):
         expected.faults |= stage_again(running, doubtful)
-        image = _write(running, expected.entries())
+        image = read(expected.entries())
         for file in image.left_out:
             if file.code == Code.SOURCE_DAMAGED and file.id not in expected.known:
                 file.code, file.reason = Code.CHECKSUM, "two downloads of it differ"
     return image, list(_problems(running, files, image.left_out, expected.faults))
 
 
-def _from_store(running: RunningStep, files: dict[int, File]) -> tuple[Packed, list[Problem]]:
+def _from_store(
+    running: RunningStep, read: _Read, files: dict[int, File]
+) -> tuple[Packed, list[Problem]]:
     """Packs the copies in the site's own store.
 
     A bad copy is recorded as damaged, so that the next plan takes the file from somewhere else.
     """
     ctx, replica = running.ctx, running.replica
-    with ctx.catalog.transaction() as db:
-        stored = volumes.stored(db, replica.site, files)
-        stored |= volumes.superseded(db, replica.site, files.keys() - stored.keys())
-    entries = [stored_entry(files[id], copy) for id, copy in stored.items()]
-    image = _write(running, entries, store=ctx.store(replica.site, running.node))
+    stored = stored_copies(running, files.values())
+    image = read([stored_entry(files[id], copy) for id, copy in stored.items()])
     left_out = faults(image.left_out)
     damaged = {id: fault.reason for id, fault in left_out.items() if fault.code not in _REFUSALS}
     for id in [id for id in damaged if stored[id].superseded]:
@@ -173,10 +194,14 @@ def _problems(
         yield replica.problem(Step.PACK, fault, files[id].key, retryable)
 
 
-def _drop_staged(running: RunningStep, image_size: int) -> None:
-    """Removes the downloaded files from the spool. If this fails, release removes them later."""
+def _keep_one_copy(how: Handling, image_size: int) -> None:
+    """Removes the downloads, if the site has another copy. If this fails, release does it later."""
+    running = how.running
     with suppress(TemporaryError):
         node, volume = running.node, running.replica.volume
-        Release(node.site.spool, [volume], staged_only=True).call(node.agent, running.ctx.cancel)
+        if how.keep != "nothing":
+            Release(node.site.spool, [volume], staged_only=True).call(
+                node.agent, running.ctx.cancel
+            )
         with running.ctx.catalog.transaction() as db:
             spools.record_unstaged(db, running.replica.id, image_size)

@@ -59,7 +59,9 @@ def _publish(running: RunningStep) -> None:
     with store_locked(ctx, replica.site, replica.source) if alone else nullcontext(ctx) as held:
         if alone and not running.node.site.store_in_s3:
             _make_way(replace(running, ctx=held), store)
-        files = [Ordered(f.id, f.key, f.sequence, f.kind, f.size, Blake3(f.blake3)) for f in order]
+        files = [
+            Ordered(f.id, f.key, f.sequence, f.kind, f.size, Blake3(f.blake3), f.md5) for f in order
+        ]
         result = replace(running, ctx=held).timed(
             Publish(
                 running.slot,
@@ -69,6 +71,7 @@ def _publish(running: RunningStep) -> None:
                 replica.campaign,
                 files,
                 hidden,
+                replica.layout_hash,
             )
         )
     why = dict.fromkeys(result.late, _LATE) | faults(result.failed)

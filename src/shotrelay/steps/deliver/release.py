@@ -1,4 +1,4 @@
-"""release: removes the volumes that are no longer needed from the spools."""
+"""release: removes the volumes that are no longer needed from the spools and landing areas."""
 
 import functools
 
@@ -57,7 +57,8 @@ def _free(ctx: Context, place: tuple[str, str], copies: dict[int, str], cancel: 
     site, name = place
     try:
         node = ctx.sites.open_node(site, name)
-        Release(node.site.spool, list(copies.values())).call(node.agent, cancel)
+        store = None if node.site.store_in_s3 else node.site.store
+        Release(node.site.spool, list(copies.values()), store).call(node.agent, cancel)
         removed = True
     except CancelledError:
         raise

@@ -18,7 +18,7 @@ from shotrelay.catalog.reports import shot_delays
 from shotrelay.codes import Code, Fault
 from shotrelay.domain.layouts import Layout
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.deliver.pack import stored_entry
+from shotrelay.steps.deliver.lay_out import stored_entry
 from shotrelay.steps.sites.check_ownership import outdate_backups, record_sequence
 from shotrelay.steps.sites.store_lock import store_locked
 

@@ -13,6 +13,8 @@ from shotrelay.catalog.problems import problems
 from shotrelay.codes import Fault
 from shotrelay.sources.interface import CHANGED, GONE, BadResponseError, ObjectError
 from shotrelay.steps.context import log
+from shotrelay.steps.deliver.handling import handling
+from shotrelay.steps.deliver.lay_out import lay_out
 from shotrelay.steps.deliver.lease import RunningStep, replica_step
 from shotrelay.text import count
 
@@ -27,7 +29,12 @@ _SAME_TIME_NS = 10**9
 def stage(running: RunningStep) -> None:
     ctx, replica = running.ctx, running.replica
     with ctx.catalog.transaction() as db:
-        files = [file for file in volumes.files(db, replica.volume_id) if file.kind == Kind.FILE]
+        revisions = volumes.files(db, replica.volume_id)
+    if revisions and (how := handling(running)).keep == "nothing":
+        # The engine sends each object as soon as it is whole, in the order of the keys.
+        lay_out(how, revisions, before_staging=True)
+        how.pass_on()
+    files = sorted((file for file in revisions if file.kind == Kind.FILE), key=lambda f: f.key)
     staging = _Staging(running)
     staging.fetch(files)
 

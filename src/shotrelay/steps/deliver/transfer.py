@@ -1,11 +1,11 @@
-"""transfer: the link's engine copies the image from the previous site's spool to this site's."""
+"""transfer: the link's engine brings the volume from the previous site to this one."""
 
 import time
 from dataclasses import replace
 from datetime import UTC, datetime
 
 from shotrelay import text
-from shotrelay.cancel import Cancel
+from shotrelay.cancel import Cancel, meanwhile
 from shotrelay.catalog.delivery import replicas
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.sites.link_shares import Transfer
@@ -14,10 +14,11 @@ from shotrelay.codes import Code
 from shotrelay.config import Link
 from shotrelay.engines import Sent, TransferRequest, open_engine
 from shotrelay.engines.interface import LinkStatus
-from shotrelay.errors import ShotrelayError
+from shotrelay.errors import DamagedError, ShotrelayError
 from shotrelay.steps.context import log
+from shotrelay.steps.deliver import upstream
+from shotrelay.steps.deliver.handling import handling
 from shotrelay.steps.deliver.lease import RunningStep, replica_step
-from shotrelay.steps.deliver.live_shortcuts import wait_for_image
 from shotrelay.steps.deliver.record_traffic import metering
 from shotrelay.steps.sites.link_share import CatalogShare
 
@@ -29,7 +30,6 @@ class _RateChangedError(ShotrelayError):
 
 @replica_step(Step.TRANSFER)
 def transfer(running: RunningStep) -> None:
-    running = replace(running, replica=wait_for_image(running.ctx, running.replica))
     ctx, replica = running.ctx, running.replica
     link = ctx.config.link_either_way(str(replica.upstream), replica.site)
     if link is None:
@@ -39,15 +39,20 @@ def transfer(running: RunningStep) -> None:
             Code.CONFIGURATION,
         )
     earlier = 0
-    while True:
-        rate, start = link.rate_at(_now()), time.monotonic()
-        try:
-            sent = _send(running, link, rate)
-            break
-        except _RateChangedError as change:
-            # Any engine can be stopped and resumed, so the timetable works with all of them.
-            log.info(f"The timetable sets {link.name} to {text.rate(link.rate_at(_now()))}")
-            earlier = change.arrived
+    with meanwhile(ctx.cancel, upstream.watch(ctx, replica)) as cancel:
+        watched = replace(ctx, cancel=cancel)
+        while True:
+            replica = upstream.wait_for_chunks(watched, replica)
+            rate, start = link.rate_at(_now()), time.monotonic()
+            try:
+                sent = _send(replace(running, ctx=watched, replica=replica), link, rate)
+            except _RateChangedError as change:
+                # Any engine can be stopped and resumed, so the timetable works with all of them.
+                log.info(f"The timetable sets {link.name} to {text.rate(link.rate_at(_now()))}")
+                earlier = change.arrived
+                continue
+            if upstream.wait_for_seal(watched, replica):
+                break
     seconds = time.monotonic() - start
     with ctx.catalog.transaction() as db:
         replicas.record_spooled(db, running.lease, replica, earlier + sent.size)
@@ -61,16 +66,30 @@ def transfer(running: RunningStep) -> None:
 
 def _send(running: RunningStep, link: Link, rate: int) -> Sent:
     ctx, replica = running.ctx, running.replica
-    size, cancel = replica.image_size, Cancel(ctx.cancel)
+    if replica.layout_hash and link.engine != "native":
+        raise DamagedError(
+            f"{replica.volume} has no image for the engine {link.engine}, since {link.name} had "
+            "the native engine when it was packed: its files are planned again",
+            Code.CONFIGURATION,
+        )
+    how, cancel = handling(running), Cancel(ctx.cancel)
 
     def progress(done: int, status: LinkStatus) -> None:
+        total = replica.image_size if status.total is None else status.total
         meter.progress(done, status.bottleneck)
-        running.report(done, size, str(status))
-        if done < size and link.rate_at(_now()) != rate:
+        running.report(done, total, str(status))
+        if done < total and link.rate_at(_now()) != rate:
             cancel.set(_RateChangedError(done))
 
     request = TransferRequest(
-        replica.volume, size, replica.manifest_hash, running.lease.number, replica.priority
+        replica.volume,
+        replica.image_size,
+        None if replica.layout_hash else replica.manifest_hash,
+        running.lease.number,
+        replica.priority,
+        layout_hash=replica.layout_hash,
+        landing=how.landing,
+        on_arrival=how.pass_on,
     )
     pair = (replica.upstream_node, replica.node)
     if ctx.config.has_several_pairs(link):

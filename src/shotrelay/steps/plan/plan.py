@@ -17,7 +17,6 @@ from shotrelay.codes import Code
 from shotrelay.steps.audit.close_copies import follow_source
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.release import release_unneeded
-from shotrelay.steps.plan.copy_rules import keep_rules_current
 from shotrelay.steps.plan.proposal import Proposal
 from shotrelay.steps.plan.routing import Router
 
@@ -108,7 +107,6 @@ def plan_round(ctx: Context, plan_id: int) -> None:
         # Approving a rule makes its campaigns' totals out of date, and deliveries update only
         # totals that are current.
         coverage.refresh(ctx.catalog, plan.source)
-        keep_rules_current(ctx)
     volumes = text.count(left.volumes_left, "volume")
     log.info(
         "%s", awaits or f"{plan.source} has {volumes} to deliver ({text.size(left.size_left)})"

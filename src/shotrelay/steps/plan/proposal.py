@@ -59,13 +59,16 @@ class Proposal:
                 if not (choices := self.router.find(need)):
                     continue
                 room, tightest = min(map(self.router.room, choices))
-                files = self._fitting((file for _, file in group), room, tightest)
+                any_size = all(map(self.router.takes_any_size, choices))
+                files = self._fitting(
+                    (file for _, file in group), None if any_size else room, tightest
+                )
                 for cut in volume_cuts.cut(
                     files, Limits(size, min(map(self.router.portion, choices)))
                 ):
                     self.ctx.cancel.check()
                     for route in choices:
-                        yield Proposed(campaign, cut, route)
+                        yield Proposed(campaign, cut, route, cut.image_size > room)
 
     def problems(self) -> list[Problem]:
         """The problems that `volumes` has found so far."""
@@ -116,7 +119,7 @@ class Proposal:
         campaigns = coverage.campaigns(self.db, self.source, rule.selection)
         return campaigns, backfills.size_of(self.db, self.source, rule.selection) or 0
 
-    def _fitting(self, files: Iterable[Missing], room: int, site: str) -> Iterator[Missing]:
+    def _fitting(self, files: Iterable[Missing], room: int | None, site: str) -> Iterator[Missing]:
         """Yields the files that fit into a volume and a spool. Each other file gets a problem."""
         for file in files:
             if (footprint := volume_cuts.footprint(file)) > volume_cuts.MOST_DATA:
@@ -126,7 +129,8 @@ class Proposal:
                 )
                 self._note(Code.TOO_LARGE, reason, site, file.key)
                 continue
-            if (needed := volume_cuts.EMPTY_IMAGE + footprint) <= room:
+            needed = volume_cuts.EMPTY_IMAGE + footprint
+            if room is None or needed <= room:
                 yield file
                 continue
             # In bytes, since rounded sizes could look equal.

@@ -71,6 +71,17 @@ class Router:
             for site, size, kept, copies in self._spools(route)
         )
 
+    def takes_any_size(self, route: VolumeRoute) -> bool:
+        """Whether a file can go from store to store on this route, and so needs no spool."""
+        config, hops = self._ctx.config, [(up, site) for site, up in route.tree.items() if up]
+        landing = {site for _, site in hops}.union(route.destinations)
+        return (
+            not route.downloaded
+            and config.sites[route.start].direct
+            and config.are_native(hops)
+            and all(config.sites[s].lands_in_store and not self.sites[s].fault for s in landing)
+        )
+
     def portion(self, route: VolumeRoute) -> int:
         """The largest image size at which several volumes fit into each spool at once.
 

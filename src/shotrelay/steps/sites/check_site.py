@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from shotrelay import text
 from shotrelay.agent.node import Prepared
+from shotrelay.agent.spool import Release
 from shotrelay.cancel import Cancel, together
 from shotrelay.catalog.audit import findings
+from shotrelay.catalog.delivery import spools
 from shotrelay.catalog.sites import ownership, pauses, registry, space
 from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, ShotrelayError, UsageError
@@ -78,6 +81,17 @@ def _emptied(name: str, store: str | None, source: str) -> ShotrelayError:
     )
 
 
+def _clear_landings(ctx: Context, name: str, found: Collection[str]) -> None:
+    """Removes what a lost node, a lost catalog or a store's outage has left in the store."""
+    with ctx.catalog.transaction() as db:
+        abandoned = spools.abandoned(db, name, found)
+    if abandoned:
+        # The next plan tries again.
+        with suppress(ShotrelayError):
+            node = ctx.sites.open(name)
+            Release(node.site.spool, abandoned, node.site.store).call(node.agent, ctx.cancel)
+
+
 def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness:
     site = ctx.config.sites[name]
     # Read this before the store, or a first volume that arrives meanwhile would seem lost.
@@ -99,6 +113,8 @@ def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness
         return Readiness(fault=error)
     # A store that does not exist yet is no error, but nothing can be published to it.
     ready = not fault and bool(found.store_id or not site.store)
+    if ready and found.store_landings:
+        _clear_landings(replace(ctx, cancel=cancel), name, found.store_landings)
     free = (found.spool_free, found.store_free)
     lacking = (
         counted - set(map(text.decode, found.store_folders)) if ready and site.store else set()

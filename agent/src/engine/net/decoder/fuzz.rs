@@ -1,5 +1,6 @@
 //! Seeded fuzzing of all that parses what a peer sends. `PROPTEST_CASES` makes it run longer.
 
+use std::io::Write;
 use std::time::Duration;
 
 use proptest::collection::vec;
@@ -7,14 +8,55 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
+use rustls::Connection;
+
 use super::*;
 use crate::engine::frame::{Hello, MAX_ENTRIES, Report, Want};
+use crate::engine::net::{Fingerprint, Identity};
 
 /// A frame, with its payload if it is a chunk.
 type Message = (Frame, Vec<u8>);
 
-fn records() -> Records {
-    Records::new(&[7; 16], &[9; 12], 0).unwrap()
+fn output(from: &mut Connection) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    while from.wants_write() {
+        from.write_tls(&mut bytes).unwrap();
+    }
+    bytes
+}
+
+fn handshake(
+    dialler: &Identity,
+    listener: &Identity,
+    pinned: Fingerprint,
+) -> io::Result<[Connection; 2]> {
+    let (mut client, mut server) = (
+        dialler.dial([127, 0, 0, 1].into(), pinned)?,
+        listener.accept()?,
+    );
+    while server.is_handshaking() {
+        give(&mut server, &output(&mut client))?;
+        give(&mut client, &output(&mut server))?;
+    }
+    client.set_buffer_limit(None);
+    Ok([client, server])
+}
+
+/// The bytes on the wire for these pieces, of which only the secret ones are in TLS, and the end
+/// that can read them.
+fn wire<'a>(pieces: impl IntoIterator<Item = (&'a [u8], bool)>) -> (Vec<u8>, Connection) {
+    let [a, b] = [(); 2].map(|()| Identity::generate().unwrap());
+    let ([mut client, server], mut stream) =
+        (handshake(&a, &b, b.fingerprint).unwrap(), Vec::new());
+    for (bytes, secret) in pieces {
+        if secret {
+            client.writer().write_all(bytes).unwrap();
+            stream.extend(output(&mut client));
+        } else {
+            stream.extend(bytes);
+        }
+    }
+    (stream, server)
 }
 
 fn control_frame() -> impl Strategy<Value = Frame> {
@@ -30,7 +72,6 @@ fn control_frame() -> impl Strategy<Value = Frame> {
     let want = |(key, ticket, missing)| Want {
         key,
         ticket,
-        secret: [ticket as u8; 16],
         missing,
     };
     let report = |counts| Report {
@@ -42,7 +83,11 @@ fn control_frame() -> impl Strategy<Value = Frame> {
         any::<(String, bool, usize, u64)>()
             .prop_map(hello)
             .prop_map(Frame::Hello),
-        any::<([u8; 32], Option<u64>)>().prop_map(|(key, ticket)| Frame::Offer { key, ticket }),
+        any::<([u8; 32], Option<u64>)>().prop_map(|(key, ticket)| Frame::Offer {
+            key,
+            ticket,
+            waits: false
+        }),
         any::<u64>().prop_map(|ticket| Frame::Done { ticket }),
         (any::<[u8; 32]>(), any::<u64>(), ranges)
             .prop_map(want)
@@ -63,13 +108,14 @@ fn chunk(len: usize, seed: u32) -> Message {
         ticket: 1,
         index: seed,
         len: len as u32,
-        digest: [0; 16],
+        last: false,
+        digest: [0; 32],
     };
     (Frame::Chunk(header), payload)
 }
 
 fn messages() -> impl Strategy<Value = Vec<Message>> {
-    let len = prop_oneof![Just(CHUNK), 1..=CHUNK, 1..300usize];
+    let len = prop_oneof![Just(CHUNK), 1..=CHUNK, 0..300usize];
     let message = prop_oneof![
         control_frame().prop_map(|frame| (frame, Vec::new())),
         (len, any::<u32>()).prop_map(|(len, seed)| chunk(len, seed)),
@@ -86,29 +132,23 @@ fn reads() -> impl Strategy<Value = Vec<usize>> {
     .prop_map(|sizes| [sizes, vec![9000]].concat())
 }
 
-fn encode(messages: &[Message], encrypt: bool) -> Vec<u8> {
-    let (mut records, mut stream) = (records(), Vec::new());
-    for (frame, payload) in messages {
-        records.seal(&frame.encode(), &mut stream).unwrap();
-        if encrypt {
-            records.seal(payload, &mut stream).unwrap();
-        } else {
-            stream.extend(payload);
-        }
-    }
-    stream
+fn encode(messages: &[Message], encrypt: bool) -> (Vec<u8>, Connection) {
+    let frames = Vec::from_iter(messages.iter().map(|(frame, _)| frame.encode()));
+    let pieces = frames.iter().zip(messages);
+    wire(pieces.flat_map(|(frame, (_, payload))| [(&frame[..], true), (payload, encrypt)]))
 }
 
 /// What came out, and whether the stream was then refused.
-fn decode(mut stream: &[u8], encrypt: bool, reads: &[usize]) -> (Vec<Message>, bool) {
-    let (mut decoder, mut out, mut refused) = (Decoder::new(records(), encrypt), Vec::new(), false);
-    let mut reads = reads.iter().cycle();
+fn decode(
+    (stream, mut tls): (Vec<u8>, Connection),
+    encrypt: bool,
+    reads: &[usize],
+) -> (Vec<Message>, bool) {
+    let (mut decoder, mut out, mut refused) = (Decoder::new(encrypt), Vec::new(), false);
+    let (mut stream, mut reads) = (&stream[..], reads.iter().cycle());
     while !stream.is_empty() && !refused {
-        let space = decoder.space();
-        assert!(!space.is_empty());
-        let count = space.len().min(stream.len()).min(*reads.next().unwrap());
-        space[..count].copy_from_slice(stream.split_off(..count).unwrap());
-        refused = decoder.advance(count, &mut out).is_err();
+        let bytes = front(&mut stream, *reads.next().unwrap());
+        refused = decoder.feed(&mut tls, bytes, &mut out).is_err();
     }
     let message = |received| match received {
         Received::Frame(frame) => (frame, Vec::new()),
@@ -128,15 +168,18 @@ proptest! {
 
     #[test]
     fn frames_survive_any_cutting_of_the_stream(sent in messages(), encrypt: bool, reads in reads()) {
-        prop_assert!(decode(&encode(&sent, encrypt), encrypt, &reads) == (sent, false));
+        prop_assert!(decode(encode(&sent, encrypt), encrypt, &reads) == (sent, false));
     }
 
     #[test]
     fn nothing_after_a_flipped_bit_comes_out(sent in messages(), at: Index, bit in 0..8, reads in reads()) {
-        let mut stream = encode(&sent, true);
-        *at.get_mut(&mut stream) ^= 1u8 << bit;
-        let (received, _) = decode(&stream, true, &reads);
-        prop_assert!(received.len() < sent.len() && sent.starts_with(&received));
+        let (mut stream, tls) = encode(&sent, true);
+        let at = at.index(stream.len());
+        stream[at] ^= 1u8 << bit;
+        // TLS 1.3 ignores the version in a record's header.
+        let is_version = at >= 2 && stream[at - 2..at] == [23, 3];
+        let (received, _) = decode((stream, tls), true, &reads);
+        prop_assert!((is_version || received.len() < sent.len()) && sent.starts_with(&received));
     }
 
     #[test]
@@ -144,7 +187,7 @@ proptest! {
         if like_tls {
             stream[..2].copy_from_slice(&[23, 3]);
         }
-        prop_assert!(decode(&stream, encrypt, &[100]).0.is_empty());
+        prop_assert!(decode(wire([(&stream[..], false)]), encrypt, &[100]).0.is_empty());
     }
 
     /// A peer that has the key, and so gets past the records to the frames.
@@ -152,7 +195,7 @@ proptest! {
     fn mangled_frames_are_refused_or_well_formed(
         sent in messages(),
         changes in vec((any::<Index>(), any::<Index>(), any::<u8>()), 1..4),
-        record_len in 200..=record::MAX_CONTENT,
+        record_len in 200..=MAX_FRAME,
         encrypt: bool,
         reads in reads(),
     ) {
@@ -162,18 +205,23 @@ proptest! {
             let at = at.index(frame.len().min(48));
             frame[at] = byte;
         }
-        let (mut records, mut stream) = (records(), Vec::new());
-        for (frame, (_, payload)) in frames.iter().zip(&sent) {
-            records.seal(frame, &mut stream).unwrap();
-            for piece in payload.chunks(record_len) {
-                records.seal(piece, &mut stream).unwrap();
-            }
-        }
-        for (frame, payload) in decode(&stream, encrypt, &reads).0 {
+        let pieces = frames.iter().zip(&sent).flat_map(|(frame, (_, payload))| {
+            [&frame[..]].into_iter().chain(payload.chunks(record_len))
+        });
+        for (frame, payload) in decode(wire(pieces.map(|piece| (piece, true))), encrypt, &reads).0 {
             prop_assert!(payload.len() <= CHUNK);
             prop_assert_eq!(Frame::decode(&frame.encode()).unwrap(), frame);
         }
     }
+}
+
+#[test]
+fn the_dialler_refuses_another_key_and_the_listener_learns_the_diallers() {
+    let [a, b] = [(); 2].map(|()| Identity::generate().unwrap());
+    let [_, server] = handshake(&a, &b, b.fingerprint).unwrap();
+    assert_eq!(Fingerprint::of_peer(&server), Some(a.fingerprint));
+    let refusal = handshake(&a, &b, a.fingerprint).unwrap_err();
+    assert!(refusal.to_string().contains("another key"));
 }
 
 #[test]
@@ -182,14 +230,14 @@ fn the_longest_lists_fit_in_one_record() {
         counts: vec![(u64::MAX, u64::MAX); MAX_ENTRIES],
         ..Report::default()
     });
-    assert!(report.encode().len() <= record::MAX_CONTENT);
+    assert!(report.encode().len() <= MAX_FRAME);
 }
 
 #[test]
 fn a_chunk_of_an_impossible_length_is_refused() {
-    for len in [0, CHUNK + 1] {
+    for len in [CHUNK + 1, 2 * CHUNK] {
         assert_eq!(
-            decode(&encode(&[chunk(len, 0)], true), true, &[100]),
+            decode(encode(&[chunk(len, 0)], true), true, &[100]),
             (vec![], true)
         );
     }

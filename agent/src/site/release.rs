@@ -1,27 +1,29 @@
-//! `release`: frees spool space.
+//! `release`: frees the space that volumes took on their way, in the spool and in the store.
 
 use std::path::Path;
 
 use serde::Deserialize;
 
-use super::slot::{LEASE, LOCK, STAGED};
 use crate::error::{Context, Result};
 use crate::os::{disk, lock};
 use crate::protocol::paths::{Absolute, Name};
 use crate::protocol::{Call, Done};
+use crate::spool::slot::{LEASE, LOCK, STAGED};
+use crate::store::landing;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Args {
     spool: Absolute,
     volumes: Vec<Name>,
+    store: Option<Absolute>,
     #[serde(default)]
     staged_only: bool,
 }
 
 pub fn release(args: Args, call: &Call) -> Result<Done> {
     // Or the copies would count as removed, and stay on the disk for good.
-    super::mount::check("spool", &args.spool)?;
+    crate::spool::mount::check("spool", &args.spool)?;
     for volume in &args.volumes {
         let directory = args.spool.join(volume);
         if args.staged_only {
@@ -29,6 +31,10 @@ pub fn release(args: Args, call: &Call) -> Result<Done> {
             disk::remove_tree(&directory.join(STAGED))?;
         } else {
             remove(&directory, call)?;
+            if let Some(store) = &args.store {
+                // A store's fault must not keep the spool full. `prepare` names what is left.
+                let _ = disk::remove_tree(&landing::area(store, volume));
+            }
         }
     }
     Ok(Done {})

@@ -5,11 +5,8 @@ use std::ops::{Deref, DerefMut};
 use parking_lot::Mutex;
 use rustix::mm::{Advice, madvise};
 
-use super::chunk::CHUNK;
-use crate::os::direct_io::BLOCK;
+use super::cut::CHUNK;
 
-/// Room after a chunk for what surrounds it on the wire.
-pub const SPARE: usize = BLOCK;
 const HUGE_PAGE: usize = 2 << 20;
 const SLAB: usize = 4 * HUGE_PAGE;
 
@@ -25,13 +22,9 @@ impl Buffer {
         loop {
             match free.pop() {
                 Some(memory) => return Self(memory),
-                None => free.extend(slab().chunks_exact_mut(CHUNK + SPARE).rev()),
+                None => free.extend(slab().chunks_exact_mut(CHUNK).rev()),
             }
         }
-    }
-
-    pub fn with_spare(&mut self) -> &mut [u8] {
-        self.0
     }
 }
 
@@ -55,12 +48,12 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0[..CHUNK]
+        self.0
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0[..CHUNK]
+        self.0
     }
 }
