@@ -113,7 +113,8 @@ class Pair:
         receive = partial(self.receiver.call, "engine_receive", link=into, timeline=True)
         jobs = []
         for number, size in enumerate(sizes):
-            transfer = {"volume": f"v{number}", "lease": 1, "size": size, "memory": memory}
+            transfer = {"volume": f"v{number}", "lease": 1, "size": size}
+            transfer["content"] = "generated" if memory else "plain"
             jobs += [partial(send, transfer=transfer), partial(receive, transfer=transfer)]
         results = together(Cancel(), *jobs)
         return Outcome(results[::2], results[1::2])

@@ -25,9 +25,9 @@ def server(link: Link, home: Path) -> Iterator[None]:
         yield
 
 
-def copy(link: Link, source: Path, target: Path, files: int, streams: int) -> list[str]:
+def copy(link: Link, source: Path, target: Path, files: int, streams: int, *more: str) -> list[str]:
     """Copies a directory, with that many files at once and streams for each."""
     return link.near.argv(
-        *("globus-url-copy", "-fast", "-pp", "-cc", str(files), "-p", str(streams)),
+        *("globus-url-copy", "-fast", "-pp", "-cc", str(files), "-p", str(streams), *more),
         *(f"file://{source}/", f"ftp://{link.far_address}:{_PORT}{target}/"),
     )

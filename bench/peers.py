@@ -1,4 +1,4 @@
-"""Other tools, copying a directory to the far site's disk. None verifies or syncs what it wrote."""
+"""Other tools, copying a directory to the far site's disk. None syncs what it wrote."""
 
 import os
 import shutil
@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench import usage
 from bench.deployment import SshServer
 from shotrelay.embedded.process import Service
 
@@ -20,9 +21,21 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Best:
+class Timed:
     bps: float
+    cpu_seconds: float
+    """Of the whole machine, for all the data."""
+
+
+@dataclass(frozen=True)
+class Best:
+    attempt: Attempt
+    first: Timed
     note: str
+
+    @property
+    def bps(self) -> float:
+        return self.first.bps
 
 
 def best(attempts: Iterable[Attempt], target: Path, size: int, limit: float) -> Best:
@@ -30,28 +43,31 @@ def best(attempts: Iterable[Attempt], target: Path, size: int, limit: float) -> 
 
     A short trial keeps the whole limit, since a tool takes as long to start with little data.
     """
-    rates = {attempt.settings: _rate(attempt, target, size, limit) for attempt in attempts}
-    note = ", ".join(f"{settings}: {bps / 1e9:.3f}" for settings, bps in rates.items())
-    return Best(max(rates.values()), note)
+    runs = [(attempt, timed(attempt, target, size, limit)) for attempt in attempts]
+    note = ", ".join(f"{attempt.settings}: {run.bps / 1e9:.3f}" for attempt, run in runs)
+    return Best(*max(runs, key=lambda pair: pair[1].bps), note)
 
 
-def _rate(attempt: Attempt, target: Path, size: int, limit: float) -> float:
+def timed(attempt: Attempt, target: Path, size: int, limit: float) -> Timed:
     """A tool that isn't done in time is given the rate of its second half, free of start-up."""
     target.mkdir()
     os.sync()
     try:
         with Service(attempt.settings, attempt.argv, target.with_suffix(".log")) as tool:
-            start, marks = time.monotonic(), []
+            start, marks, busy = time.monotonic(), [], usage.busy_seconds()
             for _ in range(2):
                 with suppress(subprocess.TimeoutExpired):
                     status = tool.process.wait(limit / 2)
                     seconds = time.monotonic() - start
+                    busy = usage.busy_seconds() - busy
                     if status or _bytes_in(target) != size:
                         raise RuntimeError(f"{attempt.settings}: {tool.log.read_text()[-500:]}")
-                    return 8 * size / seconds
+                    return Timed(8 * size / seconds, busy)
                 marks.append((time.monotonic() - start, _bytes_in(target)))
+            busy = usage.busy_seconds() - busy
         (middle, early), (end, late) = marks
-        return 8 * max(late / end, (late - early) / (end - middle))
+        bps = 8 * max(late / end, (late - early) / (end - middle))
+        return Timed(bps, busy * size / max(late, 1))
     finally:
         # What was still on the link may land after the tool is gone.
         while target.exists():

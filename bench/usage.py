@@ -3,6 +3,7 @@
 import re
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,12 @@ _SAMPLE_SECONDS = 5
 def cpu_seconds(pid: int) -> float:
     times = psutil.Process(pid).cpu_times()
     return times.user + times.system
+
+
+def busy_seconds() -> float:
+    """Of all the machine's cores, since it started."""
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system + times.irq + times.softirq
 
 
 def peak_resident_bytes(pid: int) -> int:
@@ -63,6 +70,36 @@ def largest_child(parent: psutil.Process) -> Iterator[list[int]]:
 
     with _sampling(sample, 0.5):
         yield peak
+
+
+@contextmanager
+def engine_peaks(spools: Path) -> Iterator[dict[str, int]]:
+    """The peak of resident bytes of the engine of each spool in that directory, by its name."""
+    peaks: dict[str, int] = {}
+
+    def sample() -> None:
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError, IndexError):
+                _, *args = process.cmdline() or [""]
+                if args[0] == "engine" and (spool := Path(args[1])).parent == spools:
+                    peaks[spool.name] = peak_resident_bytes(process.pid)
+
+    with _sampling(sample, 2):
+        yield peaks
+
+
+@contextmanager
+def first_landing(store: Path) -> Iterator[list[float]]:
+    """The monotonic time at which a store first has bytes of a file, filled in meanwhile."""
+    found: list[float] = []
+
+    def sample() -> None:
+        with suppress(OSError):
+            if not found and any(store.glob(".shotrelay/.landing-*/0/*")):
+                found.append(time.monotonic())
+
+    with _sampling(sample, 0.05):
+        yield found
 
 
 @contextmanager

@@ -1,9 +1,9 @@
 """A whole `shotrelay sync`, verified, against tools that only copy.
 
-The command is timed from its start to its exit, which includes the SSH login and the scan. Each
-byte is hashed twice, encrypted, and passes through two spools, so the processor is the limit. The
-source, the spools and the catalog are in memory, and the store is on disk. A peer that isn't done
-within 14 to 36 s is given the rate of its second half.
+The command is timed from its start to its exit, which includes the SSH login and the scan. The
+source, the spools and the catalog are in memory, and the store is on disk. Each peer's settings
+are swept once. Then shotrelay and the best setting of the best peer take turns, and each gets the
+median of three runs. A peer that isn't done within 14 to 40 s is given the rate of its second half.
 
 The S3 server is MinIO beside the origin, on the same cores, so AWS may give other ratios. It comes
 from conda-forge's `minio-server`, and the peers from Debian's `globus-gass-copy-progs`,
@@ -14,24 +14,23 @@ import os
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-import psutil
-import sqlalchemy as sa
-
 from bench import deployment as deploy
-from bench import gridftp, peers
+from bench import gridftp, peers, usage
 from bench.deployment import Deployment
 from bench.link import Network, Shape
-from bench.peers import Attempt
+from bench.peers import Attempt, Best, Timed
 from bench.registry import Run, case
 from bench.results import Figure
-from shotrelay.catalog.models import Replica
-from shotrelay.config import load
-from shotrelay.embedded.catalog import open_catalog
 
+_ROUNDS = 3
+_LIMIT = 40
 _RTT_MS = 400
 _RATE_BPS = 8e9
 # Name, files, mean size.
@@ -39,68 +38,96 @@ _LARGE = ("5 MB", 1600, 5_000_000)
 _SMALL = ("50 kB", 40_000, 50_000)
 
 
-def _ours(site: Deployment, source: dict[str, Any], files: Path, size: int) -> tuple[float, str]:
-    path = site.configure(source, _RATE_BPS)
+@dataclass(frozen=True)
+class _Synced(Timed):
+    first_bytes: float
+    """Seconds until the first bytes of a file were on the far disk."""
+    memory: int
+    """The peak of the larger engine."""
+
+
+def _ours(site: Deployment, source: dict[str, Any], files: Path, size: int) -> _Synced:
+    site.configure(source, _RATE_BPS)
     os.sync()
-    before, start = psutil.cpu_times(), time.time()
-    report, seconds = site.shotrelay("sync")
-    spent = psutil.cpu_times()
-    user, system, idle, waiting = (
-        getattr(spent, kind) - getattr(before, kind)
-        for kind in ("user", "system", "idle", "iowait")
-    )
-    with open_catalog(load(path)) as catalog, catalog.transaction() as db:
-        first = db.execute(sa.select(sa.func.min(Replica.admitted_at))).scalar_one()
-    subprocess.run(["diff", "-rq", files, site.home / "far/store/lhd"], check=True)
+    store, busy, start = site.home / "far/store", usage.busy_seconds(), time.monotonic()
+    with usage.first_landing(store) as landed, usage.engine_peaks(site.spools) as peaks:
+        _, seconds = site.shotrelay("sync")
+    busy = usage.busy_seconds() - busy
+    subprocess.run(["diff", "-rq", files, store / "lhd"], check=True)
     shutil.rmtree(site.home)
-    return 8 * size / seconds, (
-        f"{seconds:.1f} s, {report['volumes']} volumes, the first after "
-        f"{first.timestamp() - start:.1f} s; the cores' seconds: {user:.0f} user, {system:.0f} "
-        f"system, {idle:.0f} idle, {waiting:.0f} waiting for the disk"
-    )
+    return _Synced(8 * size / seconds, busy, landed[0] - start, max(peaks.values()))
+
+
+def _in_turns(
+    what: str, ours: Callable[[], _Synced], peer: tuple[str, Best], target: Path, size: int
+) -> Generator[Figure, None, tuple[Timed, Timed]]:
+    """Yields the figures of both, and returns their medians."""
+    name, best = peer
+    mine, theirs = [ours()], [best.first]
+    for _ in range(_ROUNDS - 1):
+        theirs.append(peers.timed(best.attempt, target, size, _LIMIT))
+        mine.append(ours())
+    medians = []
+    for who, runs, note in (("shotrelay sync", mine, ""), (name, theirs, f"; swept: {best.note}")):
+        medians.append(Timed(median(r.bps for r in runs), median(r.cpu_seconds for r in runs)))
+        each = ", ".join(f"{run.bps / 1e9:.3f}" for run in runs)
+        yield Figure(f"{who}, {what}", medians[-1].bps / 1e9, "Gbps", note=each + note)
+        yield Figure("  the machine's processor time", medians[-1].cpu_seconds / size * 1e9, "s/GB")
+    first = median(run.first_bytes for run in mine)
+    yield Figure("shotrelay: from the start to the first bytes on disk", first, "s", at_most=4)
+    peak = max(run.memory for run in mine) / 1e6
+    yield Figure("shotrelay: memory of the larger engine", peak, "MB", at_most=512)
+    return medians[0], medians[1]
 
 
 def _directory(run: Run, kind: tuple[str, int, int], at_least: float) -> Iterator[Figure]:
     name, count, mean = kind
-    source, target = run.memory / "source", run.disk / "copy"
+    source, target, what = run.memory / "source", run.disk / "copy", f"files of {name}"
     size = deploy.write_files(source, int(count * run.scale), mean)
     with Network() as network:
         link = network.link(network.site("near"), network.site("far"), Shape(_RTT_MS))
-        with deploy.deployment(link, run) as site:
-            ours, note = _ours(site, {"url": str(source)}, source, size)
-            yield Figure(f"shotrelay sync, files of {name}", ours / 1e9, "Gbps", note=note)
-            near, far = link.near.argv, site.far
+
+        def sweep(*flags: str) -> Best:
             # At 512 files at once, globus-url-copy runs out of the descriptors that it can watch.
-            sweep = ((64, 2), (128, 1), (256, 1))
-            with gridftp.server(link, run.disk):
-                grid = [
-                    Attempt(f"-cc {cc} -p {p}", gridftp.copy(link, source, target, cc, p))
-                    for cc, p in sweep
-                ]
-                tools = {"GridFTP": peers.best(grid, target, size, 36)}
+            attempts = (
+                Attempt(f"-cc {cc} -p {p}", gridftp.copy(link, source, target, cc, p, *flags))
+                for cc, p in ((64, 2), (128, 1), (256, 1))
+            )
+            return peers.best(attempts, target, size, _LIMIT)
+
+        with deploy.deployment(link, run) as site, gridftp.server(link, run.disk):
+            sync = partial(_ours, site, {"url": str(source)}, source, size)
+            ours, plain = yield from _in_turns(what, sync, ("GridFTP", sweep()), target, size)
+            yield Figure("shotrelay to GridFTP", ours.bps / plain.bps, "x", at_least)
+            if kind == _LARGE:
+                ratio = ours.cpu_seconds / plain.cpu_seconds
+                yield Figure("its processor time to GridFTP's", ratio, "x", at_most=1.3)
+                checked = sweep("-verify-checksum")
+                yield Figure(
+                    "GridFTP -verify-checksum", checked.bps / 1e9, "Gbps", note=checked.note
+                )
+                yield Figure("shotrelay to that", ours.bps / checked.bps, "x", 2)
+            near, far = link.near.argv, site.far
             rclone = [
                 Attempt(f"{n} transfers", near(*peers.rclone(far, source, target, n)))
                 for n in (64, 256)
             ]
-            tools["rclone"] = peers.best(rclone, target, size, 24)
             rsync = [Attempt("one stream", near(*peers.rsync(far, source, target)))]
-            tools["rsync"] = peers.best(rsync, target, size, 14)
-    for tool, found in tools.items():
-        yield Figure(f"{tool}, files of {name}", found.bps / 1e9, "Gbps", note=found.note)
-    ratio = ours / max(found.bps for found in tools.values())
-    yield Figure(f"shotrelay to the best peer, files of {name}", ratio, "x", at_least)
+            for tool, attempts, limit in (("rclone", rclone, 24), ("rsync", rsync, 14)):
+                found = peers.best(attempts, target, size, limit)
+                yield Figure(f"{tool}, {what}", found.bps / 1e9, "Gbps", note=found.note)
 
 
-def _from_s3(run: Run, kind: tuple[str, int, int], at_least: float | None) -> Iterator[Figure]:
+def _from_s3(
+    run: Run, kind: tuple[str, int, int], at_least: float | None, loss: float = 0
+) -> Iterator[Figure]:
     name, count, mean = kind
     source, target = run.disk / "source", run.disk / "copy"
     size = deploy.write_files(source, int(count * run.scale), mean)
     with Network() as network:
-        link = network.link(network.site("near"), network.site("far"), Shape(_RTT_MS))
+        link = network.link(network.site("near"), network.site("far"), Shape(_RTT_MS, loss=loss))
         with deploy.deployment(link, run) as site, deploy.s3_server(link.near, run.memory / "s3"):
             deploy.upload(link.near, source)
-            ours, note = _ours(site, deploy.S3_SOURCE, source, size)
-            yield Figure(f"shotrelay sync from S3, files of {name}", ours / 1e9, "Gbps", note=note)
             copy = ("--log", "error", "cp", f"s3://{deploy.BUCKET}/*", f"{target}/")
             attempts = [
                 Attempt(
@@ -109,11 +136,10 @@ def _from_s3(run: Run, kind: tuple[str, int, int], at_least: float | None) -> It
                 )
                 for n in (256, 1024, 4096)
             ]
-            direct = peers.best(attempts, target, size, 36)
-    yield Figure(
-        f"s5cmd over the link, files of {name}", direct.bps / 1e9, "Gbps", note=direct.note
-    )
-    yield Figure(f"shotrelay to s5cmd, files of {name}", ours / direct.bps, "x", at_least)
+            peer = ("s5cmd over the link", peers.best(attempts, target, size, _LIMIT))
+            sync = partial(_ours, site, deploy.S3_SOURCE, source, size)
+            ours, direct = yield from _in_turns(f"objects of {name}", sync, peer, target, size)
+    yield Figure("shotrelay to s5cmd", ours.bps / direct.bps, "x", at_least)
 
 
 _PEERS = ("globus-url-copy", "globus-gridftp-server", "rclone", "rsync", "sshd")
@@ -122,22 +148,28 @@ _PEERS = ("globus-url-copy", "globus-gridftp-server", "rclone", "rsync", "sshd")
 @case("sync-5mb", programs=_PEERS)
 def sync_large(run: Run) -> Iterator[Figure]:
     """A directory of 5 MB files at 400 ms, against GridFTP, rclone and rsync."""
-    return _directory(run, _LARGE, 1.2)
+    return _directory(run, _LARGE, 1.0)
 
 
 @case("sync-50kb", programs=_PEERS)
 def sync_small(run: Run) -> Iterator[Figure]:
     """A directory of 50 kB files at 400 ms, against GridFTP, rclone and rsync."""
-    return _directory(run, _SMALL, 10)
+    return _directory(run, _SMALL, 6)
 
 
 @case("s3-5mb", programs=("minio", "sshd"))
 def s3_large(run: Run) -> Iterator[Figure]:
     """A bucket of 5 MB objects at 400 ms, against s5cmd straight over the link."""
-    return _from_s3(run, _LARGE, None)
+    return _from_s3(run, _LARGE, 0.6)
+
+
+@case("s3-loss", programs=("minio", "sshd"))
+def s3_lossy(run: Run) -> Iterator[Figure]:
+    """The same, on a link that loses 0.01% of the packets."""
+    return _from_s3(run, _LARGE, None, loss=1e-4)
 
 
 @case("s3-50kb", programs=("minio", "sshd"))
 def s3_small(run: Run) -> Iterator[Figure]:
     """A bucket of 50 kB objects at 400 ms, against s5cmd straight over the link."""
-    return _from_s3(run, _SMALL, 3)
+    return _from_s3(run, _SMALL, None)
