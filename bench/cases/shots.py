@@ -5,9 +5,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from bench import usage
 from bench.registry import Run, case
 from bench.results import Figure
 
@@ -23,6 +25,7 @@ class Cost(NamedTuple):
     processor: float
     """Of the command and its agent, without PostgreSQL."""
     megabytes: float
+    """Of the command alone."""
 
 
 @case("shots", root=False)
@@ -80,9 +83,13 @@ def _record_bytes(home: Path) -> int:
 
 def _measure(home: Path, *command: str) -> Cost:
     argv = [Path(sys.executable).with_name("shotrelay"), "--config", "shotrelay.toml", *command]
-    start = time.monotonic()
+    before, start, peak = sum(os.times()[2:4]), time.monotonic(), 0
     with subprocess.Popen(argv, cwd=home, stdout=subprocess.DEVNULL) as process:
-        _, status, used = os.wait4(process.pid, 0)
-    if status:
-        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), argv)
-    return Cost(time.monotonic() - start, used.ru_utime + used.ru_stime, used.ru_maxrss / 1000)
+        while process.poll() is None:
+            # The figure from wait4 would include this process, from before the exec.
+            with suppress(OSError, IndexError):
+                peak = usage.peak_resident_bytes(process.pid)
+            time.sleep(0.05)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, argv)
+    return Cost(time.monotonic() - start, sum(os.times()[2:4]) - before, peak / 1e6)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -12,7 +13,7 @@ from shotrelay.cli import foreground
 from shotrelay.domain import shot_completion
 from shotrelay.domain.layouts import LAYOUTS, Pattern
 from shotrelay.domain.shot_completion import Completion, SeenShot
-from shotrelay.steps.deliver import reveal
+from shotrelay.steps.deliver import publish, reveal
 from shotrelay.steps.deliver.pack import pack
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
@@ -289,11 +290,16 @@ def test_shots_appear_in_batches_and_each_only_once(world, monkeypatch):
 
     def slowly(ctx, source, site, batch, plan_id):
         batches.append([len(shot.files) for shot in batch])
-        # The plan's end looks for shots to reveal meanwhile.
         ctx.cancel.sleep(0.4)
         show(ctx, source, site, batch, plan_id)
 
+    def twice_at_once(*args):
+        """As when the plan ends during its last publish."""
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda _: reveal.reveal(*args), range(2)))
+
     monkeypatch.setattr(reveal, "_show", slowly)
+    monkeypatch.setattr(publish, "reveal", twice_at_once)
     world.run("sync")
 
     assert sum(map(sum, batches)) == len(files)

@@ -22,7 +22,8 @@ from shotrelay.steps.deliver.lay_out import stored_entry
 from shotrelay.steps.sites.check_ownership import outdate_backups, record_sequence
 from shotrelay.steps.sites.store_lock import store_locked
 
-_SHOTS_AT_ONCE = 2000
+# The agent reads a volume's whole receipt for each batch.
+_SHOTS_AT_ONCE = 5000
 _FILES_AT_ONCE = 50_000
 _MOST_LOGGED = 10
 _LONGEST_WAIT_SECONDS = 120
