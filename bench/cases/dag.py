@@ -24,8 +24,8 @@ _MEAN_SIZE = 5_000_000
 def dag(run: Run) -> Iterator[Figure]:
     """A whole run of the sync DAG from S3: 30 volumes of 1 GB at 1 Gbps.
 
-    The run is timed from queued to finished. The link is idle while the first volume is scanned,
-    planned, staged and packed, and while the last is published.
+    The run is timed from queued to finished. The link is idle while the source is scanned and
+    planned, and while the last volume is published.
     """
     volumes = max(1, round(_VOLUMES * run.scale))
     size = volumes * deploy.write_files(run.memory / "files", _FILES_IN_A_VOLUME, _MEAN_SIZE)
@@ -53,7 +53,7 @@ def dag(run: Run) -> Iterator[Figure]:
     start, end = (datetime.fromisoformat(finished[key]) for key in ("queued_at", "end_date"))
     seconds, alone = (end - start).total_seconds(), 8 * size / _RATE_BPS
     note = f"{seconds:.0f} s against {alone:.0f} s"
-    yield Figure("the sync DAG to the link's time alone", seconds / alone, "x", None, 1.15, note)
+    yield Figure("the sync DAG to the link's time alone", seconds / alone, "x", None, 1.1, note)
 
 
 def _run(running: airflow.Airflow) -> Any:

@@ -82,8 +82,7 @@ def clear(run: Run) -> Iterator[Figure]:
     """The processor time that encrypt = false saves: 8 GB to disk at 4 Gbps and 200 ms.
 
     The kernel's work in the emulator's process is not counted. The two settings are separate runs,
-    so the saving has the noise of both. The receiver may save nothing, because it computes a keyed
-    hash instead of decrypting.
+    so the saving has the noise of both.
     """
     size, count = int(2 * GB * run.scale), 4
     costs = {}
