@@ -47,8 +47,8 @@ class Catalog:
             "postgresql+psycopg://",
             creator=self._connect,
             pool_pre_ping=True,
-            pool_size=4,
-            max_overflow=28,
+            pool_size=12,
+            max_overflow=20,
             hide_parameters=True,
         )
 
@@ -125,6 +125,9 @@ class Catalog:
 def _explained(place: str) -> Iterator[None]:
     try:
         yield
+    except sa.exc.TimeoutError:
+        reason = "catalog: all of this process's connections are busy: check PostgreSQL's load"
+        raise TemporaryError(reason, Code.CATALOG) from None
     except (DBAPIError, psycopg.Error) as error:
         cause = error.orig if isinstance(error, DBAPIError) else error
         line = printable(str(cause).strip().partition("\n")[0])
@@ -258,9 +261,21 @@ def try_lock(db: sa.Connection, name: str, *, past_commits: bool = False) -> boo
     return bool(db.scalar(sa.select(take(lock_number(name)))))
 
 
+class _Numbers(sa.types.UserDefinedType[str]):
+    cache_ok = render_bind_cast = True
+
+    def get_col_spec(self, **_: object) -> str:
+        return "BIGINT[]"
+
+
+def number_array(values: Iterable[int]) -> sa.ColumnElement[Any]:
+    """As text, since the driver takes ten times as long for a list."""
+    return sa.literal(f"{{{','.join(map(str, values))}}}", _Numbers())
+
+
 def any_of(ids: Iterable[int]) -> sa.ColumnElement[Any]:
     """For `column == any_of(ids)`: one parameter, however many there are."""
-    return sa.any_(sa.literal(list(ids), sa.ARRAY(sa.BigInteger)))
+    return sa.any_(number_array(ids))
 
 
 def byte_array(values: Iterable[bytes]) -> sa.ColumnElement[Any]:

@@ -25,7 +25,7 @@ _MOST_THREADS = 128
 _ABANDONED_SECONDS = 15
 _REVIEW_SECONDS = 5
 # A small volume spends most of its time on round trips, so more of them run at once.
-_DEPTH = 3
+_DEPTH = 5
 
 
 def deliver(ctx: Context, plan_ids: Collection[int]) -> list[Outcome]:

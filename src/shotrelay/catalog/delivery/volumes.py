@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
-from shotrelay.catalog.database import any_of, records
+from shotrelay.catalog.database import any_of, copy_rows, records
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.delivery.hashes import Hashed
 from shotrelay.catalog.models import (
@@ -170,16 +170,9 @@ def seal(
     image_size: int,
 ) -> None:
     """Records the image. From now on the volume's members are exactly the packed files."""
-    rows = sa.func.unnest(
-        sa.literal([file.id for file in packed], sa.ARRAY(sa.BigInteger)),
-        sa.literal([hashes[file.id].blake3 for file in packed], sa.ARRAY(sa.LargeBinary)),
-        sa.literal([hashes[file.id].proof for file in packed], sa.ARRAY(sa.Text)),
-    ).table_valued("id", "blake3", "proof")
-    rows = rows.render_derived()
     db.execute(sa.delete(Member).where(Member.volume_id == volume_id))
-    members = sa.select(sa.literal(volume_id), *rows.c)
-    columns = ["volume_id", "revision_id", "blake3", "proof"]
-    db.execute(sa.insert(Member).from_select(columns, members))
+    types = {"volume_id": "int8", "revision_id": "int8", "blake3": "bytea", "proof": "text"}
+    copy_rows(db, Member.__table__, types, ((volume_id, f.id, *hashes[f.id]) for f in packed))
     db.execute(
         sa.update(Volume)
         .where(Volume.id == volume_id)

@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
-from shotrelay.catalog.database import copy_rows
+from shotrelay.catalog.database import copy_rows, number_array
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Base, Kind, Member, Replica, Revision, Site, Volume
 from shotrelay.catalog.models.monitoring import Backlog, DiagnosticTotal, RuleCoverage, ShotTotal
@@ -23,6 +23,7 @@ AT_SOURCE = ""
 NO_DIAGNOSTIC = ""
 NO_SHOT = -1
 _SHOTS_AT_ONCE = 2000
+_TEXTS = ("source", "campaign", "diagnostic", "site")
 
 COUNTS = tuple(
     f"{what}_{unit}" for what in ("wanted", "verified", "kept") for unit in ("files", "bytes")
@@ -115,8 +116,7 @@ def _move_to_table(
         for row in rows:
             shots = tally.ends[row["diagnostic"]]
             row.update(first_shot=min(shots, default=None), last_shot=max(shots, default=None))
-    texts = ("source", "campaign", "diagnostic", "site")
-    types = {name: "text" if name in texts else "int8" for name in columns}
+    types = {name: "text" if name in _TEXTS else "int8" for name in columns}
     copy_rows(db, table.__table__, types, ([row[name] for name in types] for row in rows))
 
 
@@ -132,11 +132,18 @@ def add(
         tally.count(group, site, "verified" if wanted_by else "kept", wanted_by)
     for table, (key, sums) in _SPLITS.items():
         if rows := _rows(tally, table, source, campaign):
-            new = insert(table)
+            names, arrays = ["source", "campaign", *key, *sums], []
+            for name in names[2:]:
+                values = [row[name] for row in rows]
+                is_text = name in _TEXTS
+                arrays += [
+                    sa.literal(values, sa.ARRAY(sa.Text)) if is_text else number_array(values)
+                ]
+            given = sa.func.unnest(*arrays).table_valued(*names[2:]).render_derived()
+            given_rows = sa.select(sa.literal(source), sa.literal(campaign), *given.c)
+            new = insert(table).from_select(names, given_rows)
             more = {name: getattr(table, name) + new.excluded[name] for name in sums}
-            db.execute(
-                new.on_conflict_do_update(None, ["source", "campaign", *key], set_=more), rows
-            )
+            db.execute(new.on_conflict_do_update(None, names[: 2 + len(key)], set_=more))
     settled = sa.delete(Backlog).where(Backlog.files <= 0)
     db.execute(settled.filter_by(source=source, campaign=campaign, site=site))
     return tally.sites[site]
