@@ -13,8 +13,8 @@ from shotrelay.errors import UsageError
 from shotrelay.steps.context import Progress
 
 _BY_SIZE = (
-    "the store adopted it by its size alone, so it may differ from the source's file. "
-    "`shotrelay locate` shows whether it has been verified since"
+    "this copy is not verified: only its size is known to be that of the source's file. "
+    "`shotrelay locate` shows whether another site has a verified copy"
 )
 
 
@@ -75,7 +75,7 @@ def get(
             f"The store {held.described.path} has no shot {shot} of {source}. "
             f"`shotrelay locate {source} --shot {shot}` shows where it is."
         )
-    return not absent and not got.problems
+    return not (absent or got.problems or unproven)
 
 
 def _json(got: step.Got) -> dict[str, object]:
