@@ -51,6 +51,7 @@ pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
         "audit_alone" => request.to(audit::standalone::serve),
         "records_rules" => request.to(rebuild::rules_copy::read),
         "records_write_rules" => request.to(rebuild::rules_copy::write),
+        "records_amend" => request.to(rebuild::amend::amend),
         "records_holdings" => request.to(rebuild::holdings::list),
         _ => Err(Error::permanent(
             Code::NotUnderstood,

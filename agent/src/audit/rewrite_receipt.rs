@@ -118,4 +118,6 @@ fn renumber(fates: &mut Fates, from: &Manifest, to: &Manifest) {
         *ids = ids.iter().filter_map(|id| new.get(id).copied()).collect();
         ids.sort_unstable();
     }
+    let adopted = fates.adopted.iter();
+    fates.adopted = Vec::from_iter(adopted.filter_map(|(id, how)| Some((*new.get(id)?, *how))));
 }

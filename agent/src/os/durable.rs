@@ -22,7 +22,7 @@ static REPORTS_ERRORS: LazyLock<bool> = LazyLock::new(|| {
     numbers.map(|number| number.parse().unwrap_or(0)).ge([5, 8])
 });
 
-fn syncfs_suffices(file: impl AsFd) -> bool {
+pub fn syncfs_suffices(file: impl AsFd) -> bool {
     *REPORTS_ERRORS && fstatfs(file).is_ok_and(|found| LOCAL.contains(&(found.f_type as u32)))
 }
 

@@ -10,7 +10,8 @@ use crate::source;
 use crate::spool::Slot;
 use crate::spool::read_rate::ReadRate;
 use crate::store::settings::Store;
-use crate::transit::layout::{self, Note, Origin, Whereabouts};
+use crate::transit::journal::Journal;
+use crate::transit::layout::{self, Note, Origin, Place, Whereabouts};
 use crate::volume::entry::Entry;
 use crate::volume::format::FORMAT;
 use crate::volume::input::{Input, ReadFrom};
@@ -88,7 +89,13 @@ pub fn lay_out(mut args: Args, call: &Call) -> Result<LaidOut> {
     manifest::lay_out(&mut manifest.files)?;
     let text = manifest.to_bytes()?;
 
-    layout::clear(slot)?;
+    // After a retry the next site may be reading the same layout already.
+    let layout_hash = blake3::hash(&text).to_string();
+    match layout::read(slot, &layout_hash)? {
+        Some(_) if Place::load(slot) == Ok(None) => Journal::reopen(slot)?,
+        Some(_) => layout::discard_draft(slot)?,
+        None => layout::clear(slot)?,
+    }
     let origin = Origin {
         files,
         // It protects the source, so it applies only when that is read.
@@ -98,7 +105,7 @@ pub fn lay_out(mut args: Args, call: &Call) -> Result<LaidOut> {
     origin.save(slot)?;
     layout::write(slot, &text)?;
     Ok(LaidOut {
-        layout_hash: blake3::hash(&text).to_string(),
+        layout_hash,
         count: manifest.files.len(),
     })
 }

@@ -16,7 +16,6 @@ use crate::spool::read_rate::Throttle;
 use crate::spool::{Claim, Slot};
 use crate::store::landing::{self, Landing};
 use crate::transit::chunk::Chunk;
-use crate::transit::cut;
 use crate::transit::inlet::Subject;
 use crate::transit::journal::Journal;
 use crate::transit::layout::{self, Origin, Whereabouts};
@@ -130,10 +129,8 @@ fn read(
         });
     }
     let journal = Journal::open(slot, &args.layout_hash)?;
-    let note = |chunks: &mut [Chunk], shares: &[Share]| {
-        let first = reader.cut().numbers(&cut::one(chunks[0].index)).start;
-        journal.write(first, pass::noted(chunks, shares))
-    };
+    let note =
+        |chunks: &mut [Chunk], shares: &[Share]| pass::note(&journal, reader.cut(), chunks, shares);
     match origin.files {
         // A checksum must see the very bytes that are hashed.
         Whereabouts::Staged => Pass {

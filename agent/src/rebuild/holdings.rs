@@ -13,6 +13,7 @@ use crate::protocol::Call;
 use crate::protocol::paths::Name;
 use crate::store::layout::{receipts_directory, shots_directory};
 use crate::store::receipts::excerpts::closed_since;
+use crate::store::released::Released;
 use crate::store::settings::{Format, Store};
 use crate::store::shots::records::Records;
 use crate::volume::checksum::Evidence;
@@ -132,7 +133,7 @@ fn report(
         suspect: suspect || (format == Format::Files && late.contains(&file.id)),
         record: revealed.get(&file.id).map(|path| &**path),
     }));
-    let image_size = match fates.adopted.is_empty() {
+    let image_size = match format == Format::Volumes || fates.adopted.len() < manifest.files.len() {
         true => manifest.data_end() + erofs::frame(manifest, &sealed.text).tail.len() as u64,
         false => 0,
     };
@@ -140,6 +141,7 @@ fn report(
         reader,
         receipt,
         published_at: summary.published_at,
+        released: (args.store.directory()).and_then(|top| Released::of(top, &manifest.volume)),
     };
     let mut found = match format {
         Format::Files => presence.of_files(&args.source, &subjects)?,

@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::os::stat::FileKind;
 use crate::store::backend::{Metadata, Time};
 use crate::store::damage::Damage;
+use crate::store::released::Released;
 use crate::volume::key::Key;
 use crate::volume::names;
 use crate::volume::revision::Revision;
@@ -40,6 +41,7 @@ pub struct Presence<'a> {
     /// Its path below the store.
     pub receipt: &'a str,
     pub published_at: u64,
+    pub released: Option<Released>,
 }
 
 impl Presence<'_> {
@@ -93,7 +95,7 @@ impl Presence<'_> {
         let vouched = written.get(subject.record.unwrap_or(self.receipt));
         (alike || self.reader.store.in_s3())
             && look.size == file.size
-            && Some(&look.ctime) < vouched
+            && Some(&self.touched(look)) < vouched
             && !subject.suspect
     }
 
@@ -103,7 +105,8 @@ impl Presence<'_> {
         let path = image::path(source, manifest.campaign.as_ref(), &manifest.volume);
         let look = self.look([path])?.pop().flatten();
         let written = self.written(&[])?.get(self.receipt).copied();
-        let trusted = look.is_some_and(|look| look.size == size && Some(look.ctime) < written)
+        let trusted = look
+            .is_some_and(|look| look.size == size && Some(self.touched(&look)) < written)
             && !subjects.iter().any(|subject| subject.suspect);
         let verdict = match trusted {
             true => None,
@@ -115,6 +118,11 @@ impl Presence<'_> {
             Ok(Seen { path: None, damage })
         });
         seen.collect()
+    }
+
+    fn touched(&self, look: &Metadata) -> Time {
+        let released = self.released.as_ref();
+        released.map_or(look.ctime, |released| released.touched(look.ctime))
     }
 
     /// When the receipt and these files' records were written, by the clock that stamps the files.

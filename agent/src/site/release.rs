@@ -9,7 +9,8 @@ use crate::os::{disk, lock};
 use crate::protocol::paths::{Absolute, Name};
 use crate::protocol::{Call, Done};
 use crate::spool::slot::{LEASE, LOCK, STAGED};
-use crate::store::landing;
+use crate::store::{landing, released};
+use crate::transit::layout::{Note, Place};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -30,11 +31,14 @@ pub fn release(args: Args, call: &Call) -> Result<Done> {
             // The holder may be sending or publishing the image by now, and is left alone.
             disk::remove_tree(&directory.join(STAGED))?;
         } else {
+            // The store's path may have been changed since the volume landed.
+            let area = match Place::load(&directory) {
+                Ok(Some(Place::Landing { directory, .. })) => Some(directory),
+                _ => args.store.as_ref().map(|top| landing::area(top, volume)),
+            };
             remove(&directory, call)?;
-            if let Some(store) = &args.store {
-                // A store's fault must not keep the spool full. `prepare` names what is left.
-                let _ = disk::remove_tree(&landing::area(store, volume));
-            }
+            // A store's fault must not keep the spool full. `prepare` names what is left.
+            let _ = area.map(|area| released::remove_area(&area, volume));
         }
     }
     Ok(Done {})

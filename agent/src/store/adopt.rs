@@ -17,6 +17,7 @@ use crate::error::{Code, Context, Error, Result};
 use crate::os::beneath::{self, Beneath};
 use crate::os::direct_io::BATCH;
 use crate::os::direct_io::{self, Buffer};
+use crate::os::permissions::Access;
 use crate::os::stat::{FileKind, kind_of, token};
 use crate::os::{disk, durable, parallel};
 use crate::protocol::paths::Name;
@@ -160,9 +161,24 @@ pub fn adopt(mut args: Args, call: &Call) -> Result<Adopted> {
     let text = manifest.to_bytes()?;
     result.manifest_hash = blake3::hash(&text).to_string();
     if let Some(receipts) = receipts.filter(|_| !manifest.files.is_empty()) {
+        open_folders(top, &manifest, access)?;
         receipts.write((&manifest, &text), Format::Files, fates, access)?;
     }
     Ok(result)
+}
+
+/// A folder that was closed only because all its files were now has others too.
+fn open_folders(top: &Path, manifest: &Manifest, access: Access) -> Result<()> {
+    let readers = access.of_any(manifest.files.iter().map(|file| file.mode));
+    let shown = beneath::enter(disk::open(top)?, manifest.source.as_bytes(), Some(readers));
+    let shown = shown.at("open the directory", &top.join(&manifest.source))?;
+    let mut shown = Beneath::with_access(&shown, access);
+    for file in &manifest.files {
+        let path = stored_path(&mut shown, file).at("examine", top)?;
+        let opened = shown.for_mode(file.mode).make_parent(&path);
+        opened.at("open the folders in", top)?;
+    }
+    Ok(())
 }
 
 fn check_store<'s>(store: &'s Store, dry_run: bool, call: &Call) -> Result<&'s Path> {

@@ -43,6 +43,7 @@ pub mod owner;
 pub mod publish;
 pub mod read;
 pub mod receipts;
+pub mod released;
 pub mod retire;
 pub mod reveal;
 pub mod settings;

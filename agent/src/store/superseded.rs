@@ -195,6 +195,19 @@ pub fn link(
     scratch: &File,
     access: Access,
 ) -> io::Result<()> {
+    link_unsynced(from, path, to, new_path, scratch, access)?;
+    Ok(durable::named(to.parent(new_path)?.0)?)
+}
+
+/// For a caller that syncs the folder once, after all its files.
+pub fn link_unsynced(
+    from: &mut Beneath,
+    path: &[u8],
+    to: &mut Beneath,
+    new_path: &[u8],
+    scratch: &File,
+    access: Access,
+) -> io::Result<()> {
     let (new_parent, new_name) = to.make_parent(new_path)?;
     let (parent, name) = from.parent(path)?;
     match linkat(parent, name, new_parent, new_name, AtFlags::empty()) {
@@ -203,7 +216,7 @@ pub fn link(
             let copy = copy(from, path, scratch, access)?;
             Ok(durable::rename(scratch, copy, new_parent, new_name)?)
         }
-        outcome => Ok(outcome.and_then(|()| durable::named(new_parent))?),
+        outcome => Ok(outcome?),
     }
 }
 

@@ -14,7 +14,7 @@ use super::buffer::Buffer;
 use super::chunk::Chunk;
 use super::cut::{Cut, Piece};
 use crate::error::{Context, Error, Outcome, Result};
-use crate::os::{direct_io, disk, durable};
+use crate::os::{direct_io, disk, durable, parallel};
 use crate::spool::{IMAGE, PART};
 
 /// Smaller files go through the page cache, where the kernel merges their writes.
@@ -120,7 +120,7 @@ impl Draft {
             }
         }
         if self.cached.fetch_add(cached, Ordering::Relaxed) % FLUSH_EVERY + cached >= FLUSH_EVERY {
-            self.sync()?;
+            syncfs(&self.opened).at("sync", &self.path)?;
         }
         Ok(())
     }
@@ -154,7 +154,7 @@ impl Draft {
                 file.set_len(size)?;
             }
         }
-        durable::finish(file)
+        durable::close(file)
     }
 
     /// `uncached` reads even small files from the disk, where the page cache could hide damage.
@@ -200,10 +200,22 @@ impl Draft {
 
     /// Makes all that was written durable.
     pub fn sync(&self) -> Result<()> {
-        match self.is_image {
-            true => self.opened.sync_data().at("sync", &self.path),
-            false => syncfs(&self.opened).at("sync", &self.path),
+        if self.is_image {
+            let synced = self
+                .opened
+                .sync_data()
+                .and_then(|()| self.opened.try_clone());
+            return synced.and_then(durable::close).at("sync", &self.path);
         }
+        if !durable::syncfs_suffices(&self.opened) {
+            let sync = |(): &mut (), &index: &usize| {
+                let synced = self.open_file(index, OFlags::WRONLY);
+                let synced = disk::if_found(synced.and_then(durable::finish));
+                synced.at("sync", &self.path.join(numbered(index)))
+            };
+            parallel::map_runs(&Vec::from_iter(0..self.cut.files()), || (), sync)?;
+        }
+        syncfs(&self.opened).at("sync", &self.path)
     }
 
     /// Whether nobody has touched it after `moment`, by the clock of its file system.

@@ -120,8 +120,7 @@ impl Inlet {
     /// Takes neighbouring chunks. The next site may read them once this returns.
     pub fn write(&self, chunks: &mut [Chunk], shares: &[Share]) -> Result<()> {
         self.on_disk(self.draft.write_all(chunks))?;
-        let first = self.draft.cut.numbers(&cut::one(chunks[0].index)).start;
-        self.journal.write(first, pass::noted(chunks, shares))
+        pass::note(&self.journal, &self.draft.cut, chunks, shares)
     }
 
     /// Reads these chunks from the disk. Forgets and returns those that have lost their bytes.
@@ -156,12 +155,12 @@ impl Inlet {
     /// For when each chunk has been written or checked by this call.
     pub fn finish(&self) -> Result<()> {
         self.on_disk(self.draft.sync())?;
+        self.journal.close()?;
         if let Place::Landing { directory, .. } = &self.place {
             let path = directory.join(LANDED);
             self.on_disk(fs::write(&path, "").at("write", &path))?;
         }
-        self.on_disk(disk::sync(self.place.directory(&self.slot)))?;
-        self.journal.close()
+        self.on_disk(disk::sync(self.place.directory(&self.slot)))
     }
 
     fn on_disk(&self, outcome: Result<()>) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The hash of each piece that has passed through this node, in a file beside the layout.
 //!
-//! It is not synced, and it promises nothing about a disk. Each entry has a checksum, so one
+//! Until it is closed, it promises nothing about a disk. Each entry has a checksum, so one
 //! that is torn, half written or from another volume reads as `Nothing`. Whoever resumes reads the
 //! data again, and compares it.
 
@@ -49,13 +49,18 @@ impl Journal {
         })
     }
 
+    pub fn reopen(directory: &Path) -> Result<()> {
+        disk::remove_file(&directory.join(CLOSED))
+    }
+
     pub fn remove(directory: &Path) -> Result<()> {
-        disk::remove_file(&directory.join(CLOSED))?;
+        Self::reopen(directory)?;
         disk::remove_file(&directory.join(NAME))
     }
 
     /// Says durably that the site has all that it will get, so nobody waits for a lost entry.
     pub fn close(&self) -> Result<()> {
+        self.file.sync_data().at("sync", &self.path)?;
         let path = self.path.with_file_name(CLOSED);
         File::create(&path).at("make", &path)?;
         path.parent().map_or(Ok(()), disk::sync)

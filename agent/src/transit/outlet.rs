@@ -15,7 +15,7 @@ use super::layout::{self, LAYOUT, Note, Origin, Place, Whereabouts};
 use super::pass;
 use super::reader::Reader;
 use super::tree::Share;
-use crate::error::{Context, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::protocol::Check;
 use crate::spool::IMAGE;
 use crate::spool::read_rate::Throttle;
@@ -183,6 +183,15 @@ impl Outlet {
         });
         match &self.supply {
             Supply::First(journal, _) if now != noted => journal.write(numbers.start, now)?,
+            // This site has yet to check its draft, or has given it up for another.
+            Supply::Arriving(journal) if now != noted => {
+                journal.check()?;
+                if !journal.is_closed() {
+                    let message = "a chunk that has reached the sending site can't be read back \
+                                   there yet; try again, and check that site's disks";
+                    return Err(Error::temporary(Code::EngineFailed, message));
+                }
+            }
             Supply::Finished => {
                 let outcomes = chunks.iter().flat_map(|(chunk, _)| &chunk.outcomes);
                 outcomes.cloned().collect::<Result<()>>()?;

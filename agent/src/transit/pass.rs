@@ -188,3 +188,9 @@ pub fn noted<'a>(chunks: &'a [Chunk], shares: &'a [Share]) -> impl Iterator<Item
         Err(_) => Noted::Failed,
     })
 }
+
+/// For neighbouring chunks.
+pub fn note(journal: &Journal, cut: &Cut, chunks: &[Chunk], shares: &[Share]) -> Result<()> {
+    let first = cut.numbers(&cut::one(chunks[0].index)).start;
+    journal.write(first, noted(chunks, shares))
+}

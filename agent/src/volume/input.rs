@@ -134,6 +134,10 @@ impl<'a> Input<'a> {
             return Ok(());
         }
 
+        // A large file that has changed is not read to its end.
+        if start > 0 {
+            self.check_at(file, path, offset)?;
+        }
         let opened = match self.open(path) {
             Ok(opened) => opened,
             Err(error) => {

@@ -23,6 +23,7 @@ from shotrelay.domain.layouts import NO_CAMPAIGN
 from shotrelay.domain.selection import Selection
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.sources.directory import Directory
+from shotrelay.steps.audit.amend_receipts import amend_receipts
 from shotrelay.steps.audit.close_copies import close_all
 from shotrelay.steps.context import Context, Progress
 from shotrelay.steps.deliver.checksums import Expectations, entry
@@ -92,6 +93,7 @@ def adopt(
             hashes.verify_adopted(db, source)
             if fetch_unproven:
                 adopter.total.to_fetch = unproven.give_up(db, source, site, selection)
+        amend_receipts(ctx, source)
         if left_open := close_all(ctx, source, site):
             raise ShotrelayError(left_open.reason, left_open.code)
     return adopter.total

@@ -22,6 +22,7 @@ from shotrelay.catalog.sites import ownership, pauses, registry
 from shotrelay.catalog.totals import coverage
 from shotrelay.domain.layouts import NO_CAMPAIGN
 from shotrelay.errors import CancelledError, ShotrelayError
+from shotrelay.steps.audit.amend_receipts import amend_receipts
 from shotrelay.steps.context import Context, Progress, log
 from shotrelay.steps.plan.copy_rules import keep_rules_current
 from shotrelay.steps.sites.check_ownership import outdate_backups
@@ -83,6 +84,7 @@ def rebuild(ctx: Context, sites: Collection[str] = (), *, full: bool = False) ->
         with ctx.catalog.transaction() as db:
             hashes.reconcile(db, source)
         coverage.refresh(ctx.catalog, source)
+        amend_receipts(ctx, source)
     keep_rules_current(ctx, [store.site for store in readable if not store.fault])
     named = {e.source for e in (*merged.backfills, *merged.configured) if e.state != "dropped"}
     return Rebuilt(chosen, news, sorted(named - config.sources.keys()))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import field
 
 from shotrelay.agent.operation import Key, Operation, Record
-from shotrelay.agent.values import Done, Manifested, Proof, Store
+from shotrelay.agent.values import Done, Manifested, Progress, Proof, Store
 
 
 class Rules(Record):
@@ -59,3 +59,10 @@ class RecordsHoldings(Operation[Done, Holdings]):
     known: Sequence[str]
     suspects: Sequence[str]
     full: bool
+
+
+class RecordsAmend(Operation[Done, Progress]):
+    store: Store
+    source: str
+    volume: str
+    evidence: Sequence[tuple[Key, str]]

@@ -70,8 +70,8 @@ class Landing(Record):
 class ReadRate(Record):
     """All calls with this spool and name share the rate, through the file `<spool>/.rate-<name>`.
 
-    `Pack`, `Hash` and the engine wait before they read. `Stage` waits before each object, so the average
-    holds, but each object is read at full speed.
+    `Pack`, `Hash` and the engine wait before they read. `Stage` waits before each object, so the
+    average holds, but each object is read at full speed.
     """
 
     spool: str

@@ -32,8 +32,8 @@ from shotrelay.errors import ShotrelayError
 from shotrelay.sites import Node, Sites
 
 _OCCUPIED_TRIES = 150
-# An engine exits after 3 s without a call. Tasks of two versions can each keep one end of the link
-# busy, until one of them pauses for longer than that.
+# An engine gives way to another version after 3 s without a call. Tasks of two versions can each
+# keep one end of the link busy, until one of them pauses for longer than that.
 _OCCUPIED_PAUSE = (1, 7)
 _STALL_SECONDS = TransferRequest.stall_seconds
 _STAYS_OPEN_SECONDS = 10

@@ -15,7 +15,7 @@ use crate::os::permissions::Access;
 use crate::os::stat::FileKind;
 use crate::os::{disk, durable, parallel};
 use crate::store::damage::for_one;
-use crate::store::superseded::link;
+use crate::store::superseded::link_unsynced;
 use crate::transit::draft::numbered;
 use crate::volume::names;
 use crate::volume::revision::{Revision, timestamps};
@@ -111,7 +111,7 @@ impl Arranging<'_> {
         durable::finish(opened)?;
         // Where names differ only in case, two keys must not end up in one file.
         if self.landed {
-            link(
+            link_unsynced(
                 &mut self.from,
                 &data,
                 &mut self.into,

@@ -85,6 +85,12 @@ impl Arrived {
         })
     }
 
+    /// The folder in the store at `top` where an earlier call may have sealed the image.
+    pub fn sealed_in(&self, top: &Path) -> Option<&Path> {
+        let is_there = self.directory.starts_with(top) && self.directory.join(IMAGE).exists();
+        is_there.then_some(&self.directory)
+    }
+
     /// A finished image, which a store in S3 reads from.
     pub fn image(&self, check: Check) -> Result<Image> {
         let (part, path) = (self.directory.join(PART), self.directory.join(IMAGE));

@@ -1,6 +1,6 @@
 //! Publishes into a directory that holds whole images.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{OFlags, syncfs};
 
@@ -36,28 +36,17 @@ pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
     let occupant = shown.stat(path.as_bytes()).at("examine", &whole)?;
 
     let is_file = occupant.is_some() && !whole.is_symlink();
-    if !(is_file && is_published(publishing, &whole)?) {
+    if !(is_file && is_whole(publishing, &whole)?) {
         let scratch = Scratch::new(&top.join(OWN), call)?;
-        let data = arrived.bring((top, scratch.path()), true, check, call)?;
-        for (file, outcome) in manifest.files.iter().zip(data.files) {
-            outcome.map_err(|error| {
-                Error::damaged(format!(
-                    "{:?} doesn't match the manifest, so the volume must be sent again: {error}",
-                    file.key
-                ))
-            })?;
-        }
-        let (part, draft) = (data.directory.join(PART), data.directory.join(IMAGE));
-        seal(
-            &arrived.layout,
-            (manifest, publishing.text),
-            (&part, &draft),
-            check,
-        )?;
+        let directory = match arrived.sealed_in(top) {
+            Some(area) if is_whole(publishing, &area.join(IMAGE))? => area.into(),
+            _ => bring_and_seal(publishing, top, scratch.path())?,
+        };
+        let draft = directory.join(IMAGE);
         let (opened, name) = (disk::open(scratch.path())?, IMAGE.as_bytes());
         let mut work = Beneath::new(&opened);
-        if data.landed {
-            let landed = disk::open(&data.directory)?;
+        if directory != scratch.path() {
+            let landed = disk::open(&directory)?;
             link(
                 &mut Beneath::new(&landed),
                 name,
@@ -89,8 +78,30 @@ pub fn publish(publishing: &Publishing, top: &Path) -> Result<Published> {
     publishing.record_volume()
 }
 
+/// Returns the folder that has the image: its landing area, or else `scratch`.
+fn bring_and_seal(publishing: &Publishing, top: &Path, scratch: &Path) -> Result<PathBuf> {
+    let &Publishing {
+        arrived,
+        manifest,
+        check,
+        ..
+    } = publishing;
+    let data = arrived.bring((top, scratch), true, check, publishing.call)?;
+    for (file, outcome) in manifest.files.iter().zip(data.files) {
+        outcome.map_err(|error| {
+            Error::damaged(format!(
+                "{:?} doesn't match the manifest, so the volume must be sent again: {error}",
+                file.key
+            ))
+        })?;
+    }
+    let (part, image) = (data.directory.join(PART), data.directory.join(IMAGE));
+    let sealed = (manifest, publishing.text);
+    seal(&arrived.layout, sealed, (&part, &image), check).map(|()| data.directory)
+}
+
 /// Whether an earlier call has put exactly this image there.
-fn is_published(publishing: &Publishing, path: &Path) -> Result<bool> {
+fn is_whole(publishing: &Publishing, path: &Path) -> Result<bool> {
     let found = Image::open(path, &blake3::hash(publishing.text));
     match found.and_then(|found| found.verify(publishing.check, publishing.call)) {
         Err(error) if matches!(error.kind, Kind::Cancelled | Kind::Fenced) => Err(error),

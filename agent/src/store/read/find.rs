@@ -1,7 +1,7 @@
 //! Which revisions a store holds and where, by its receipts and shot records. `find` asks that
 //! for a shot.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +20,7 @@ use crate::store::stored::{Held, stored_path};
 use crate::volume::checksum::Evidence;
 use crate::volume::entry::Entry;
 use crate::volume::key::Key;
+use crate::volume::revision::Revision;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -34,7 +35,7 @@ pub struct Found {
     files: Vec<Held>,
     /// Those whose files are an exact set.
     folders: Vec<Key>,
-    /// Those that were adopted by their size alone.
+    /// Those of which only the size is known to be the source's.
     by_size: BTreeSet<Key>,
 }
 
@@ -55,30 +56,30 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
             let by_size = adopted.filter(|(_, evidence)| *evidence == Evidence::Size);
             let by_size = HashSet::<_>::from_iter(by_size.map(|&(id, _)| id));
             let (published_at, mut manifest) = (receipt.summary.published_at, receipt.held()?);
+            manifest.files.retain(|file| file.shot == Some(args.shot));
+            let evidence = manifest.files.iter();
+            let evidence = evidence.map(|file| (identity(file), by_size.contains(&file.id)));
+            let evidence = Vec::from_iter(evidence);
             manifest.files.retain(|file| {
-                file.shot == Some(args.shot)
-                    && hidden.binary_search(&file.id).is_err()
+                hidden.binary_search(&file.id).is_err()
                     && !folders.iter().any(|folder| file.key.starts_with(folder))
             });
             manifest.files.shrink_to_fit();
-            Ok((published_at, manifest, by_size))
+            Ok((published_at, manifest, evidence))
         },
     )?;
     let mut manifests = of_shot.into_iter().collect::<Result<Vec<_>>>()?;
     // Of two copies of one revision, the later was sent to fix the earlier.
     manifests.sort_by(|a, b| (a.0, &a.1.volume).cmp(&(b.0, &b.1.volume)));
     let mut newest = BTreeMap::<Key, Held>::new();
-    let mut by_size = BTreeSet::new();
-    for (_, manifest, unproven) in manifests {
+    let mut unproven = HashMap::new();
+    for (_, manifest, evidence) in manifests {
+        unproven.extend(evidence);
         let image = image_path(manifest.campaign.as_ref(), &manifest.volume);
         let path = (format == Format::Volumes).then(|| Key(image.into()));
         for file in manifest.files {
             let other = newest.get(&file.key);
             if other.is_none_or(|other| other.file.sequence <= file.sequence) {
-                match unproven.contains(&file.id) {
-                    true => by_size.insert(file.key.clone()),
-                    false => by_size.remove(&file.key),
-                };
                 let path = path.clone();
                 newest.insert(file.key.clone(), Held { file, path });
             }
@@ -87,6 +88,9 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
     let mut files = recorded(&receipts, format, records)?;
     files.extend(newest.into_values());
     files.sort_by(|a, b| a.file.key.cmp(&b.file.key));
+    let revisions = files.iter().map(|held| &held.file);
+    let by_size = revisions.filter(|file| unproven.get(&identity(file)) == Some(&true));
+    let by_size = by_size.map(|file| file.key.clone()).collect();
     narrow_modes(&args.store, &args.source, &mut files)?;
     // Two catalogs may have given out the same id.
     (1..)
@@ -97,6 +101,10 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
         folders,
         by_size,
     })
+}
+
+fn identity(file: &Revision) -> (Key, u64, blake3::Hash) {
+    (file.key.clone(), file.sequence, file.blake3)
 }
 
 /// A receipt has the mode that a file had when it was packed, but the copy follows the source.

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use blake3::Hasher;
 
-use super::sink::{CHUNK, Sink};
+use super::sink::{PORTION, Sink};
 use crate::error::{Code, Context, Result};
 use crate::os::stat::FileKind;
 use crate::protocol::{Check, Failed};
@@ -203,8 +203,8 @@ fn copy_to_sink(
         let mut before = object.take(offset.saturating_sub(position));
         position += io::copy(&mut before, &mut io::sink()).context(reading)?;
         let mut hasher = Hasher::new();
-        for start in (0..file.size.max(1)).step_by(CHUNK) {
-            let len = (file.size - start).min(CHUNK as u64);
+        for start in (0..file.size.max(1)).step_by(PORTION) {
+            let len = (file.size - start).min(PORTION as u64);
             chunk.clear();
             position += object.take(len).read_to_end(&mut chunk).context(reading)? as u64;
             if (chunk.len() as u64) < len {

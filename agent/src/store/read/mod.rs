@@ -13,7 +13,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
 use self::find::locate;
-use self::sink::{CHUNK, Sink, writer};
+use self::sink::{PORTION, Sink, writer};
 use super::backend::Storage;
 use super::identity;
 use super::settings::{Format, Store};
@@ -72,7 +72,7 @@ pub fn read(args: Args, call: &Call) -> Result<Read> {
         Storage::Directory(top) => {
             let (store, locations) = in_place(top, &args.source, format, &args.files)?;
             let from = ReadFrom::Store(store, locations);
-            let start = || (Input::new(&from), vec![0; CHUNK]);
+            let start = || (Input::new(&from), vec![0; PORTION]);
             let outcomes = parallel::map(&args.files, start, |(input, buffer), held| {
                 copy_to_sink(input, buffer, &held.file, sink, check)
             })?;
@@ -122,6 +122,8 @@ impl Store {
         disk::make_private(room)?;
         let write = writer(room, &held, call);
         let left_out = from_s3::fetch((self, bucket), source, format, &held, &write, check)?;
+        // They are hashed by a later call, which would blame the store for a power cut here.
+        rustix::fs::syncfs(disk::open(room)?).at("sync", room)?;
         let fetched = held.iter().map(|Held { file, .. }| {
             let (path, offset) = (file.id.to_string().into(), Some(0));
             (
@@ -198,9 +200,9 @@ fn copy_to_sink(
     if file.kind == FileKind::Directory {
         return Ok(None);
     }
-    for start in (0..file.size.max(1)).step_by(CHUNK) {
+    for start in (0..file.size.max(1)).step_by(PORTION) {
         check()?;
-        let chunk = &mut buffer[..(file.size - start).min(CHUNK as u64) as usize];
+        let chunk = &mut buffer[..(file.size - start).min(PORTION as u64) as usize];
         match input.read(file, start, chunk) {
             Ok(()) => sink(file, start, chunk)?,
             Err(left_out) => return Ok(Some(left_out)),

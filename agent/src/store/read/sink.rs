@@ -10,7 +10,7 @@ use crate::store::stored::Held;
 use crate::volume::revision::Revision;
 
 /// The most bytes that a sink is given at once.
-pub const CHUNK: usize = 1 << 20;
+pub const PORTION: usize = 1 << 20;
 
 /// Takes bytes of a revision, with their place in it. An empty file comes as one empty chunk.
 pub type Sink<'a> = &'a (dyn Fn(&Revision, u64, &[u8]) -> Result<()> + Sync);

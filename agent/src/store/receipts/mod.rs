@@ -246,12 +246,24 @@ impl<'a> Receipts<'a> {
             last_key: key(manifest.files.last()),
             fates,
         };
-        let line = serde_json::to_vec(&summary).context(|| "write a receipt")?;
         let name = ReceiptName::text(manifest, &manifest_hash);
         let modes = Vec::from_iter(manifest.files.iter().map(|file| file.mode));
+        self.put(&name, &summary, (manifest, text), modes, access)
+    }
+
+    /// Writes a receipt and its excerpts as they are given. `modes` are those of its files.
+    pub fn put(
+        &self,
+        name: &str,
+        summary: &Summary,
+        (manifest, text): (&Manifest, &[u8]),
+        modes: Vec<u32>,
+        access: Access,
+    ) -> Result<()> {
+        let line = serde_json::to_vec(summary).context(|| "write a receipt")?;
         // In S3, the bucket's policy gives all receipts the same readers.
         if let Some(top) = self.store.directory() {
-            for excerpt in excerpts::of(&name, (&summary, manifest), &modes, access)? {
+            for excerpt in excerpts::of(name, (summary, manifest), &modes, access)? {
                 excerpt.write(self.store, top, self.check)?;
             }
         }

@@ -18,7 +18,7 @@ use crate::protocol::Failed;
 use crate::store::backend::Storage;
 use crate::store::read::from_s3;
 use crate::store::settings::Format;
-use crate::store::shots::record::Member;
+use crate::store::shots::member::Member;
 use crate::store::stored::{Held, hash_of};
 use crate::volume::key::Key;
 use crate::volume::revision::Revision;

@@ -5,8 +5,7 @@ use std::collections::BTreeSet;
 use blake3::Hash;
 use serde::{Deserialize, Serialize};
 
-use super::record::{Member, Record};
-use crate::os::permissions::readers_of_all;
+use super::member::{Member, find};
 use crate::volume::hex_hash;
 use crate::volume::key::Key;
 
@@ -37,30 +36,22 @@ pub struct Difference {
 }
 
 impl Difference {
-    /// None if `record` should be written complete.
-    pub fn after(previous: &Record, record: &Record) -> Option<(Base, Self)> {
-        let Lineage { base, touched } = previous.lineage.as_ref()?;
-        // Whoever may read this record must be able to read its base, and no more than that.
-        let same_readers = readers_of_all(previous.modes()) == readers_of_all(record.modes());
-        let builds_on = base.sequence < record.sequence && previous.shot == record.shot;
-        if record.files.len() < FEWEST_FILES || !same_readers || !builds_on {
-            return None;
-        }
-        let keys = previous.files.iter().chain(&record.files);
-        let keys = keys.map(|member| &member.file.key);
-        let differing = keys.filter(|key| previous.member(key) != record.member(key));
+    /// None if the record should be written complete. `touched` is from `previous`'s lineage.
+    pub fn of(previous: &[Member], files: &[Member], touched: &BTreeSet<Key>) -> Option<Self> {
+        let keys = previous.iter().chain(files).map(|member| &member.file.key);
+        let differing = keys.filter(|key| find(previous, key) != find(files, key));
         let touched = BTreeSet::from_iter(differing.chain(touched));
-        if touched.len() * SHARE >= record.files.len() {
+        if files.len() < FEWEST_FILES || touched.len() * SHARE >= files.len() {
             return None;
         }
         let (mut changed, mut dropped) = (Vec::new(), Vec::new());
         for key in touched {
-            match record.member(key) {
+            match find(files, key) {
                 Some(member) => changed.push(member.clone()),
                 None => dropped.push(key.clone()),
             }
         }
-        Some((*base, Self { changed, dropped }))
+        Some(Self { changed, dropped })
     }
 
     /// Turns the base's files into this version's.

@@ -2,5 +2,6 @@
 
 pub mod assembly;
 pub mod difference;
+pub mod member;
 pub mod record;
 pub mod records;

@@ -9,11 +9,10 @@ use blake3::Hash;
 use serde::{Deserialize, Serialize};
 
 use super::difference::{Base, Difference, Lineage};
+use super::member::{self, Member};
 use crate::error::{Code, Context, Error, Result};
-use crate::protocol::paths::Name;
 use crate::volume::format::{FORMAT, check_format_up_to};
 use crate::volume::key::Key;
-use crate::volume::revision::Revision;
 use crate::volume::{hex_hash, names};
 
 const NO_SHOT: &str = "none";
@@ -36,14 +35,6 @@ impl PartialEq for Record {
     fn eq(&self, other: &Self) -> bool {
         self.name() == other.name() && self.files == other.files
     }
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Member {
-    /// Its offset is 0. The volume's receipt has the real one.
-    pub file: Revision,
-    /// What brought it to this store.
-    pub volume: Option<Name>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -124,14 +115,13 @@ impl Record {
     }
 
     pub fn member(&self, key: &[u8]) -> Option<&Member> {
-        let index = self.files.binary_search_by(|m| m.file.key[..].cmp(key));
-        index.ok().map(|index| &self.files[index])
+        member::find(&self.files, key)
     }
 
-    /// `previous` is the folder's newest record in the store.
+    /// `previous` is the folder's newest record in the store, if this one may build on it.
     pub fn to_bytes(&self, previous: Option<&Record>) -> Result<Vec<u8>> {
         let writing = || "write a shot record";
-        let (base, files) = match previous.and_then(|previous| Difference::after(previous, self)) {
+        let (base, files) = match previous.and_then(|previous| self.after(previous)) {
             Some((base, difference)) => (Some(base), serde_json::to_vec(&difference)),
             None => (None, serde_json::to_vec(&self.files)),
         };
@@ -150,6 +140,13 @@ impl Record {
         let summary = serde_json::to_vec(&summary).context(writing)?;
         files.splice(..0, summary.into_iter().chain(*b"\n"));
         Ok(files)
+    }
+
+    fn after(&self, previous: &Self) -> Option<(Base, Difference)> {
+        let Lineage { base, touched } = previous.lineage.as_ref()?;
+        let builds_on = base.sequence < self.sequence && previous.shot == self.shot;
+        let difference = builds_on.then(|| Difference::of(&previous.files, &self.files, touched));
+        Some((*base, difference??))
     }
 
     /// `place` names it in messages. `earlier` gives the folder's record with another sequence.
@@ -192,7 +189,15 @@ impl Record {
                 let changes: Difference = serde_json::from_slice(&files).map_err(|_| broken())?;
                 let is_it = |found: &Self| found.lineage.as_ref().is_some_and(|l| l.base == base);
                 let found = earlier(base.sequence)?.filter(is_it);
-                let mut files = found.ok_or_else(broken)?.files;
+                let lacking = || {
+                    let message = format!(
+                        "the shot record {place} is damaged, because its base, the folder's record \
+                         {:020}, is gone; restore that, or get the shot from another site",
+                        base.sequence
+                    );
+                    Error::permanent(Code::Receipt, message)
+                };
+                let mut files = found.ok_or_else(lacking)?.files;
                 let lineage = changes.apply(base, &mut files);
                 (files, lineage)
             }

@@ -6,6 +6,7 @@ use std::path::Path;
 use super::record::{Record, RecordName, shot_directory};
 use crate::error::Result;
 use crate::os::permissions::Access;
+use crate::os::stat::FileKind;
 use crate::protocol::Check;
 use crate::s3::objects::Object;
 use crate::store::backend::OwnFile;
@@ -131,6 +132,8 @@ impl<'a> Records<'a> {
     /// Each comes with the record that it follows.
     pub fn write(&self, records: &[(&Record, Option<&Record>)], access: Access) -> Result<()> {
         let mut files = records.iter().map(|&(record, previous)| {
+            let readers = access.of_all(record.modes());
+            let previous = previous.filter(|previous| self.has_readers(previous, readers));
             Ok(OwnFile {
                 path: self.path(&record.name()),
                 text: record.to_bytes(previous)?,
@@ -140,6 +143,21 @@ impl<'a> Records<'a> {
         self.store
             .backend
             .write_many(&mut files, access, self.check)
+    }
+
+    /// Whether the record and its base have exactly this access now. A record that builds on them
+    /// needs its base, and names files of both.
+    fn has_readers(&self, record: &Record, access: Access) -> bool {
+        let base = record.lineage.as_ref().map(|lineage| RecordName {
+            sequence: lineage.base.sequence,
+            ..record.name()
+        });
+        self.store.directory().is_none_or(|top| {
+            base.into_iter().chain([record.name()]).all(|name| {
+                let found = rustix::fs::lstat(top.join(self.path(&name)));
+                found.is_ok_and(|found| access.fits(FileKind::File, &found))
+            })
+        })
     }
 
     pub fn path(&self, name: &RecordName) -> String {

@@ -13,6 +13,7 @@ from shotrelay.catalog.audit.audits import Audit
 from shotrelay.catalog.audit.inventory import GOOD, SENT, Copy, expected_copies, members
 from shotrelay.catalog.database import any_of
 from shotrelay.catalog.delivery import hashes, volumes
+from shotrelay.catalog.delivery.holdings import UNPROVEN
 from shotrelay.catalog.models import (
     Exception_,
     Kind,
@@ -82,6 +83,16 @@ def forget_repeats(db: sa.Connection, audit: Audit) -> None:
     db.execute(
         sa.delete(Finding).where(Finding.id.in_(sa.select(found.id).where(found.position > 1)))
     )
+
+
+def with_withdrawn_hash(db: sa.Connection, site: str, copies: Collection[Copy]) -> set[Copy]:
+    """The copies for which it proves nothing to match their own hash."""
+    if not copies:
+        return set()
+    theirs = Revision.id == any_of(copy.revision_id for copy in copies)
+    query = members(site, Replica.id, Revision.id).where(theirs, UNPROVEN, hashes.UNCHECKED)
+    found = {tuple(row) for row in db.execute(query)}
+    return {copy for copy in copies if (copy.replica_id, copy.revision_id) in found}
 
 
 def restore(db: sa.Connection, source: str, copies: Collection[Copy]) -> None:

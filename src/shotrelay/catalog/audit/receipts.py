@@ -1,4 +1,4 @@
-"""The content of a replica's receipt, for writing a lost one again."""
+"""The content of a replica's receipt, for writing it again."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from shotrelay.catalog.audit import inventory
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.delivery.volumes import FILE_COLUMNS, File
-from shotrelay.catalog.models import Evidence, Exception_, Member, Replica, Revision
+from shotrelay.catalog.models import Evidence, Exception_, Member, Replica, Revision, Volume
 
 
 class Line(NamedTuple):
@@ -31,3 +31,28 @@ def lines(db: sa.Connection, site: str, replica_id: int) -> list[Line]:
     query = inventory.members(site, *FILE_COLUMNS, *its)
     rows = db.execute(query.where(Replica.id == replica_id).order_by(Revision.id))
     return [Line(File(*row[:-5]), *row[-5:]) for row in rows]
+
+
+def behind(db: sa.Connection, source: str) -> list[tuple[int, str, str]]:
+    """The id, site and volume of each replica whose receipt has outdated evidence."""
+    query = sa.select(Replica.id, Replica.site, Volume.name).join(Volume)
+    query = query.where(Volume.source == source, Replica.receipt_behind, holdings.VERIFIED)
+    return [(id, site, volume) for id, site, volume in db.execute(query.order_by(Replica.id))]
+
+
+def evidence(db: sa.Connection, site: str, replica_id: int) -> list[tuple[bytes, str]]:
+    """What the receipt should say of its files. A damaged one may match a hash that was wrong."""
+    how = sa.case((Exception_.damaged, Evidence.SIZE.value), else_=Member.evidence)
+    query = inventory.members(site, Revision.key, how).where(Replica.id == replica_id)
+    rows = db.execute(query.where(how.is_not(None)).order_by(Revision.key))
+    return [(key, str(found)) for key, found in rows]
+
+
+def record_amended(
+    db: sa.Connection, site: str, replica_id: int, written: list[tuple[bytes, str]]
+) -> None:
+    """The receipt stays behind if the evidence has changed again meanwhile."""
+    mark = sa.update(Replica).where(Replica.id == replica_id)
+    db.execute(mark.values(receipt_behind=False))
+    if evidence(db, site, replica_id) != written:
+        db.execute(mark.values(receipt_behind=True))

@@ -68,6 +68,7 @@ def prove(db: sa.Connection, source: str, found: Mapping[int, Hashed]) -> None:
     )
     campaigns = db.scalars(sa.select(Volume.campaign).where(*by_size).distinct())
     coverage.outdate_campaigns(db, source, campaigns.all())
+    _outdate_receipts(db, *by_size)
     rows = sa.func.unnest(
         sa.literal(list(found), sa.ARRAY(sa.BigInteger)),
         sa.literal([one.blake3 for one in found.values()], sa.ARRAY(sa.LargeBinary)),
@@ -87,8 +88,9 @@ def disprove(db: sa.Connection, source: str, revisions: Collection[int]) -> None
     if revisions:
         campaigns = sa.select(Revision.campaign).where(Revision.id == any_of(revisions))
         coverage.outdate_campaigns(db, source, db.scalars(campaigns.distinct()).all())
-        theirs = sa.update(Member).where(Member.revision_id == any_of(revisions))
-        db.execute(theirs.where(Member.blake3.is_not(None)).values(evidence=Evidence.SIZE))
+        theirs = (Member.revision_id == any_of(revisions), Member.blake3.is_not(None))
+        _outdate_receipts(db, *theirs)
+        db.execute(sa.update(Member).where(*theirs).values(evidence=Evidence.SIZE))
 
 
 def verify_adopted(db: sa.Connection, source: str) -> bool:
@@ -140,9 +142,16 @@ def _impose_hash(
         *theirs, Member.blake3 != first.c.blake3, Replica.volume_id == Volume.id, holdings.VERIFIED
     )
     _mark_damaged(db, wrong, _OTHER_BYTES)
+    _outdate_receipts(db, *theirs, holdings.UNPROVEN | (Member.blake3 != first.c.blake3))
     evidence = sa.case((holdings.UNPROVEN, Evidence.BLAKE3.value), else_=Member.evidence)
     db.execute(sa.update(Member).where(*theirs).values(blake3=first.c.blake3, evidence=evidence))
     return True
+
+
+def _outdate_receipts(db: sa.Connection, *members: sa.ColumnElement[bool]) -> None:
+    """`get` and a rebuild go by the receipts, so the stores must learn what the catalog has."""
+    theirs = Replica.volume_id.in_(sa.select(Member.volume_id).where(*members))
+    db.execute(sa.update(Replica).where(theirs, Replica.publishes).values(receipt_behind=True))
 
 
 def _mark_damaged(db: sa.Connection, copies: sa.Select[int, int], reason: str) -> None:

@@ -221,6 +221,8 @@ class Replica(Base):
     """The spool may still hold some of its data."""
     passes_on: Mapped[Off]
     """The next sites can take its chunks while they are still coming."""
+    receipt_behind: Mapped[Off]
+    """The evidence for some of its files has changed since its receipt was written."""
     lease: Mapped[Count]
     lease_until: Mapped[datetime | None]
     holder: Mapped[str | None]

@@ -16,6 +16,7 @@ from shotrelay.catalog.sites import pauses, registry
 from shotrelay.catalog.totals import coverage
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError
+from shotrelay.steps.audit.amend_receipts import amend_receipts
 from shotrelay.steps.audit.read_store import SkippedError, StoreReader
 from shotrelay.steps.context import Context
 from shotrelay.steps.plan.copy_rules import keep_rules_current
@@ -59,6 +60,7 @@ def audit(ctx: Context, site: str, *, full: bool = False, approved: bool = False
         damaged = findings.sources_with(db, ended, *DAMAGE) if ended.finished_at else []
     for source in sources:
         coverage.refresh(ctx.catalog, source)
+        amend_receipts(ctx, source)
     keep_rules_current(ctx, [site])
     outdate_backups(ctx, site, damaged)
     return ended

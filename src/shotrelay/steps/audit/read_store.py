@@ -34,6 +34,9 @@ _VOLUMES_AT_ONCE = 8
 _FILES_AT_ONCE = 100_000
 _NOTHING = bytes.fromhex("af1349b9f5f9a1a6a0404dea36dcc9499bcb25c9adc112b7cc9a93cae41f3262")
 """The BLAKE3 hash of no bytes. Directories have this hash."""
+_UNCONFIRMED = Damage(
+    "corrupt", "its hash was withdrawn, and the source has not confirmed it", None, False, None
+)
 
 
 class SkippedError(ShotrelayError):
@@ -143,7 +146,10 @@ class StoreReader:
         for replica in replicas:
             found += _receipts(replica, verdicts[replica.id])
         pending_findings.forget_receipts(self._db, self._audit, verdicts)
-        if good := [copy for copy in copies if copy.damaged and copy not in damage]:
+        good = [copy for copy in copies if copy.damaged and copy not in damage]
+        withdrawn = pending_findings.with_withdrawn_hash(self._db, self._name, good)
+        found += (_suspicion(source, copy, _UNCONFIRMED) for copy in withdrawn)
+        if good := [copy for copy in good if copy not in withdrawn]:
             pending_findings.restore(self._db, source, good)
             log.info("%s: %s found good again", self._name, text.count(len(good), "damaged file"))
         self._add(found)

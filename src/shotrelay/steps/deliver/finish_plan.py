@@ -14,6 +14,7 @@ from shotrelay.catalog.sites import nodes, pauses
 from shotrelay.catalog.totals import coverage
 from shotrelay.codes import Fault
 from shotrelay.errors import CancelledError, ShotrelayError
+from shotrelay.steps.audit.amend_receipts import amend_receipts
 from shotrelay.steps.audit.close_copies import close_delivered, follow_source
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.release import release_unneeded
@@ -75,7 +76,9 @@ def _verify_adopted_copies(ctx: Context, plan: Plan) -> bool:
     if plan.work.is_urgent:
         return False
     with ctx.catalog.transaction() as db:
-        return hashes.verify_adopted(db, plan.source)
+        found = hashes.verify_adopted(db, plan.source)
+    amend_receipts(ctx, plan.source)
+    return found
 
 
 def _reveal_remaining_shots(ctx: Context, plan: Plan) -> None:

@@ -47,13 +47,16 @@ def reveal(
 
     The folders in `again` are revealed even if they are visible, which rewrites their shot records.
     """
-    with ctx.catalog.connection() as turn:
-        # A publish and the end of its plan would otherwise both do all the work. That does no harm,
-        # so a process that hangs is not waited for.
-        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-        while not shots.try_reveal_lock(turn, plan_id, site) and time.monotonic() < deadline:
-            ctx.cancel.sleep(POLL_SECONDS)
-        _reveal_due(ctx, source, site, which, plan_id, again)
+    # A publish and the end of its plan would otherwise both do all the work. That does no harm, so
+    # a process that hangs is not waited for.
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    while True:
+        # Those who wait must not hold the connections that the lock's holder needs.
+        with ctx.catalog.connection() as turn:
+            if shots.try_reveal_lock(turn, plan_id, site) or time.monotonic() > deadline:
+                _reveal_due(ctx, source, site, which, plan_id, again)
+                return
+        ctx.cancel.sleep(POLL_SECONDS)
 
 
 def _reveal_due(

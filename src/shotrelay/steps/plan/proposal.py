@@ -136,7 +136,8 @@ class Proposal:
             # In bytes, since rounded sizes could look equal.
             reason = (
                 f"with its metadata this file needs {needed:,} bytes, but the spool at {site} has "
-                f"room for only {room:,}: raise sites.{site}.spool_size"
+                f"room for only {room:,}: raise sites.{site}.spool_size. Only a file that goes "
+                "from a directory to directory stores, by the native engine, needs no spool"
             )
             self._note(Code.TOO_LARGE, reason, site, file.key)
 
