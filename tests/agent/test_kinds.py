@@ -99,12 +99,20 @@ def test_the_core_knows_where_the_image_of_any_campaign_is(site_of, campaign):
 def test_no_image_with_a_flipped_bit_enters_a_store(site_of, kind):
     site = site_of(kind)
     packed = site.pack_objects({"a": b"data"})
-    for offset in (offsets(site.image())["a"], 1030, packed["image_size"] - 4090):
+    right = site.image().read_bytes()
+    data, frame = offsets(site.image())["a"], [1030, packed["image_size"] - 4090]
+    for offset in [data] if kind == "volumes" else [data, *frame]:
         flip_bit(site.image(), offset)
         with pytest.raises(Refused, match=r"^damaged: .*doesn't match the manifest"):
             site.publish(packed)
         flip_bit(site.image(), offset)
     assert list(site.stored()) == [".shotrelay/identity.json"]
+
+    # A copy into a directory gets all but the files' data from the manifest.
+    for offset in frame if kind == "volumes" else ():
+        flip_bit(site.image(), offset)
+    site.publish(packed)
+    assert right in site.stored().values()
 
 
 @pytest.mark.parametrize("kind", VOLUMES)

@@ -155,6 +155,7 @@ def test_the_results_and_events_have_the_same_fields(agent, tmp_path):
 
     call(records.RecordsWriteRules(ours, "{}"))
     call(records.RecordsRules(ours))
+    call(records.RecordsAmend(ours, "src", "v", []))
     call(records.RecordsHoldings(ours, "src", [], [], True))
     call(audit.AuditList(ours, "src"))
     call(audit.AuditShots(ours, "src", [audit.Shown(b"7/", 7, 1)]))

@@ -151,6 +151,18 @@ def test_a_record_that_has_more_readers_than_the_last_one_names_no_dropped_file(
     assert "base" not in summary and "secret" not in json.dumps(files)
 
 
+@pytest.mark.parametrize("any_site", ["files"], indirect=True)
+def test_a_record_does_not_build_on_one_that_was_closed_later(any_site):
+    site = any_site
+    entries = bring(site, CHUNKS, "v1", 10)
+    show(site, version(entries, 10))
+    (site.own.parent / records_of(site)[0][0]).chmod(0o600)
+    del entries["c/2"]
+    show(site, version(entries, 20))
+
+    assert "base" not in records_of(site)[-1][1]
+
+
 def test_a_shot_that_lacks_a_file_stays_as_it_is_and_a_repair_mends_it(any_site):
     site, other = any_site, "db/7/2/"
     whole = bring(site, {"a": b"second run"}, "v1", 10, folder=other)

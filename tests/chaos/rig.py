@@ -21,6 +21,7 @@ from tests.support.wire import HOST, Wire
 from tests.support.world import World, eventually, flip, shots, write
 
 _ENGINES_HOST = "127.0.0.3"
+SPOOLED = {"direct": False}
 
 
 class Rig(contextlib.ExitStack):
@@ -32,12 +33,18 @@ class Rig(contextlib.ExitStack):
         self.links, self.ssh = {}, {}
         """By site: the wire that brings its data, and that of its SSH."""
         self.command = self.s3 = None
-        self._buckets = {}
+        self._buckets, self._settings = {}, {}
         self._disks = self.enter_context(contextlib.ExitStack())
         self.callback(self._end_processes)
 
-    def lay_out(self, *stores, rate="16Mbps", ssh=(), own_postgres=False, every=0.5, **link):
-        """A line from tokyo through the stores. Each is a name, or (name, store_format)."""
+    def lay_out(
+        self, *stores, rate="16Mbps", ssh=(), own_postgres=False, every=0.5, sites=None, **link
+    ):
+        """A line from tokyo through the stores. Each is a name, or (name, store_format).
+
+        `sites` has settings for all of them.
+        """
+        self._settings = sites or {}
         if own_postgres:
             url = Postgres(self.root / "state").url()
             self.world.settings["state_dir"] = str(self.root / "state")
@@ -64,7 +71,7 @@ class Rig(contextlib.ExitStack):
             known.write_text(f"[{HOST}]:{wire.port} {sshd.host_key}\n")
             keys |= sshd.site() | {"ssh": f"{sshd.user}@{HOST}:{wire.port}"}
             keys["known_hosts"] = str(known)
-        self.world.site(name, agent_path=str(agent), address=HOST, **keys)
+        self.world.site(name, agent_path=str(agent), address=HOST, **keys, **self._settings)
 
     def _wire(self, *target):
         return self.enter_context(contextlib.closing(Wire(*target)))

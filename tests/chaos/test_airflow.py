@@ -49,9 +49,9 @@ class Night:
         self._kill(process, descendants)
 
     def await_progress(self):
-        journal = self.see("rec/spool/*/image.journal")
-        seen = {journal.read_text()}
-        self.wait(lambda: seen.add(journal.read_text()) or len(seen) > 3)
+        journal = self.see("rec/spool/*/journal")
+        seen = {journal.read_bytes()}
+        self.wait(lambda: seen.add(journal.read_bytes()) or len(seen) > 3)
 
     def finish(self):
         def states():

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.chaos.rig import SPOOLED
 from tests.chaos.witness import manifest
 from tests.support.needs import need_program, need_root
 from tests.support.world import eventually, flip, read
@@ -16,8 +17,8 @@ long = pytest.mark.long
 FILE = 100_000
 
 
-def one_volume(rig, *stores, **source):
-    rig.lay_out(*stores, rate="40Mbps")
+def one_volume(rig, *stores, sites=None, **source):
+    rig.lay_out(*stores, rate="40Mbps", sites=sites)
     rig.source(files := rig.files(8, FILE), **source)
     return files
 
@@ -28,7 +29,6 @@ def flip_in_image(path, part):
         "file": manifest(image)["files"][3]["offset"] + 7,
         "manifest": image.rindex(b'"blake3"') + 20,
         "locator": 25,
-        "inodes": 1024 + 14,
     }
     flip(path, places[part])
 
@@ -41,11 +41,10 @@ def flip_in_image(path, part):
         pytest.param("rec", "publish", "file", "files", marks=long),
         pytest.param("rec", "publish", "locator", "files", marks=long),
         pytest.param("rec", "publish", "file", "volumes", marks=long),
-        pytest.param("rec", "publish", "inodes", "volumes", marks=long),
     ],
 )
 def test_a_flipped_bit_in_a_spool_is_mended_by_the_same_run(rig, site, op, part, store_format):
-    one_volume(rig, ("rec", store_format), "nii")
+    one_volume(rig, ("rec", store_format), "nii", sites=SPOOLED)
     run = rig.start()
     flip_in_image(rig.volume(run.until("before", op, site)) / "image.erofs", part)
     run.finish()
@@ -68,23 +67,26 @@ def test_a_flipped_bit_in_a_download_is_caught_by_its_etag(rig):
 
 
 @pytest.mark.parametrize(
-    ("site", "phase", "op"),
+    ("site", "phase", "op", "sites"),
     [
-        pytest.param("tokyo", "after", "stage", marks=long),
-        pytest.param("tokyo", "progress", "pack", marks=long),
-        pytest.param("tokyo", "progress", "engine_send", marks=long),
-        ("rec", "progress", "engine_receive"),
-        pytest.param("rec", "before", "publish", marks=long),
+        pytest.param("tokyo", "after", "stage", {}, marks=long),
+        pytest.param("tokyo", "progress", "pack", SPOOLED, marks=long),
+        pytest.param("tokyo", "progress", "engine_send", {}, marks=long),
+        pytest.param("tokyo", "progress", "engine_send", SPOOLED, marks=long),
+        ("rec", "progress", "engine_receive", {}),
+        pytest.param("rec", "progress", "engine_receive", SPOOLED, marks=long),
+        pytest.param("rec", "before", "publish", {}, marks=long),
+        pytest.param("rec", "before", "publish", SPOOLED, marks=long),
     ],
 )
-def test_a_wiped_spool_is_filled_again_by_the_same_run(rig, site, phase, op):
-    rig.lay_out(rate="4Mbps")
+def test_a_wiped_spool_is_filled_again_by_the_same_run(rig, site, phase, op, sites):
+    rig.lay_out(rate="4Mbps", sites=sites)
     slowly = {"read_rate": "4Mbps"} if op == "pack" else {}
     rig.source(rig.files(8, 200_000), in_s3=op == "stage", **slowly)
     run = rig.start()
     run.until("sent" if op == "pack" else phase, op, site)
     spool = rig.world.spool(site)
-    eventually(lambda: list(spool.glob("*/image.*")) or list(spool.glob("*/staged")))
+    eventually(lambda: list(spool.glob("*/journal")) or list(spool.glob("*/staged")))
     eventually(lambda: shutil.rmtree(spool, ignore_errors=True) or not spool.exists())
     run.finish()
 
@@ -111,7 +113,7 @@ FULL = [
 def test_a_run_outlives_disks_that_are_full_for_a_moment(rig, where):
     need_root()
     faults = [(disk, op) for disk, op in FULL if not where or disk in where]
-    one_volume(rig, in_s3=not where)
+    one_volume(rig, in_s3=not where, sites=SPOOLED)
     for disk in dict(faults):
         rig.mount(rig.root / disk, "-t", "tmpfs", "-o", "size=4m", "tmpfs")
     run = rig.start()
@@ -127,11 +129,36 @@ def test_a_run_outlives_disks_that_are_full_for_a_moment(rig, where):
     rig.settle()
 
 
-@long
-@pytest.mark.parametrize(("disk", "op"), FULL)
-def test_a_disk_that_stays_full_is_named_and_nothing_is_verified(rig, disk, op):
+@pytest.mark.parametrize("phase", ["before", "progress"])
+def test_data_that_a_full_store_refuses_waits_in_the_spool(rig, phase):
     need_root()
-    one_volume(rig, in_s3=op == "stage")
+    rig.lay_out(rate="4Mbps")
+    rig.source(rig.files(8, 200_000))
+    rig.mount(rig.store(), "-t", "tmpfs", "-o", "size=4m", "tmpfs")
+    run = rig.start()
+    run.until(phase, "engine_receive")
+    filler = fill(rig.store())
+    call = run.until("before", "publish")
+    assert list(rig.volume(call).glob("image.*"))
+    filler.unlink()
+    run.finish()
+
+    rig.settle(twice=rig.needed() * (phase == "progress"))
+
+
+@long
+@pytest.mark.parametrize(
+    ("disk", "op", "sites"),
+    [
+        *((disk, op, SPOOLED) for disk, op in FULL),
+        ("tokyo/spool", "lay_out", {}),
+        ("rec/spool", "engine_receive", {}),
+        ("rec/store", "engine_receive", {}),
+    ],
+)
+def test_a_disk_that_stays_full_is_named_and_nothing_is_verified(rig, disk, op, sites):
+    need_root()
+    one_volume(rig, in_s3=op == "stage", sites=sites)
     rig.mount(rig.root / disk, "-t", "tmpfs", "-o", "size=4m", "tmpfs")
     run = rig.start("sync", "--json")
     run.until("before", op)
@@ -143,7 +170,7 @@ def test_a_disk_that_stays_full_is_named_and_nothing_is_verified(rig, disk, op):
     assert not rig.claims()
     filler.unlink()
     rig.assert_tidy()
-    rig.settle(twice=1.1 * rig.needed() * (op == "publish"))
+    rig.settle(twice=1.1 * rig.needed() * (disk == "rec/store"))
 
 
 @pytest.mark.parametrize("store_format", ["files", pytest.param("volumes", marks=long)])
@@ -198,11 +225,12 @@ def test_a_spool_whose_disk_is_in_fstab_and_not_mounted_gets_no_work(rig, site):
     assert os.listdir(disk) == ["spool"]
 
 
+@pytest.mark.parametrize("sites", [{}, pytest.param(SPOOLED, marks=long)])
 @pytest.mark.parametrize("store_format", ["files", pytest.param("volumes", marks=long)])
-def test_what_is_verified_outlasts_a_power_cut(rig, store_format):
+def test_what_is_verified_outlasts_a_power_cut(rig, store_format, sites):
     """The store's device is copied as the agent answers, without what is still in the cache."""
     need_root()
-    one_volume(rig, ("rec", store_format))
+    one_volume(rig, ("rec", store_format), sites=sites)
     device, survivor = rig.root / "device", rig.root / "survivor"
     mkfs = need_program("mkfs.ext4", "e2fsprogs")
     subprocess.run([mkfs, "-q", "-b", "4096", device, "16M"], check=True, capture_output=True)

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from tests.chaos.rig import SPOOLED
 from tests.support.needs import need_program
 from tests.support.world import eventually
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 long = pytest.mark.long
 SIZE = 6_000_000
-# The journal is a second behind, and some more is in flight. Starting afresh would cost 4 MB.
+# What is in flight is lost. Starting afresh would cost 4 MB.
 RESENT = 2_600_000
 
 
@@ -39,7 +40,7 @@ def amid(rig, op, site):
         eventually(lambda: len(list(rig.volume(call).glob("staged/*"))) > 3, every=0.02)
         with rig.s3.held():
             yield call
-    elif op == "pack":
+    elif op == "pack" and not rig.world.settings["sites"][site].get("direct", True):
         call = run.until("sent", op, site)
         eventually((rig.volume(call) / "image.part").exists, every=0.02)
         yield call
@@ -57,16 +58,18 @@ def failures(run):
 
 
 @pytest.mark.parametrize(
-    ("site", "ops", "remote"),
+    ("site", "ops", "remote", "sites"),
     [
-        ("tokyo", ["list", "prepare", "pack", "engine_send", "release"], False),
-        ("rec", ["prepare", "engine_open", "engine_receive", "publish", "release"], True),
-        pytest.param("tokyo", ["stage", "engine_open", "engine_send"], True, marks=long),
-        pytest.param("rec", ["engine_receive", "publish", "publish"], False, marks=long),
+        ("tokyo", ["list", "prepare", "lay_out", "engine_send", "pack", "release"], False, {}),
+        ("rec", ["prepare", "engine_receive", "publish", "release"], True, {}),
+        ("tokyo", ["pack", "engine_send"], False, SPOOLED),
+        pytest.param("rec", ["engine_open", "engine_receive"], True, SPOOLED, marks=long),
+        pytest.param("tokyo", ["engine_open", "stage", "engine_send"], True, {}, marks=long),
+        pytest.param("rec", ["engine_receive", "publish", "publish"], False, {}, marks=long),
     ],
 )
-def test_a_run_outlives_its_agents(rig, site, ops, remote):
-    run = one_volume(rig, in_s3="stage" in ops, ssh=[site] * remote)
+def test_a_run_outlives_its_agents(rig, site, ops, remote, sites):
+    run = one_volume(rig, in_s3="stage" in ops, ssh=[site] * remote, sites=sites)
     for op in ops:
         with amid(rig, op, site):
             rig.kill("agent", site)
@@ -90,10 +93,10 @@ def test_a_run_outlives_s5cmd_and_an_engine(rig, site):
     rig.settle(twice=RESENT)
 
 
-AT_WORK = [("list", "tokyo"), ("prepare", "rec"), ("pack", "tokyo"), ("engine_send", "tokyo")]
-AT_WORK += [("publish", "rec"), ("release", "rec")]
-UNRECORDED = [("list", "tokyo"), ("prepare", "rec"), ("pack", "tokyo"), ("engine_receive", "rec")]
-UNRECORDED += [("publish", "rec"), ("release", "rec")]
+FIRST = [("list", "tokyo"), ("prepare", "rec"), ("lay_out", "tokyo")]
+LAST = [("pack", "tokyo"), ("publish", "rec"), ("release", "rec")]
+AT_WORK = [*FIRST, ("engine_send", "tokyo"), *LAST]
+UNRECORDED = [*FIRST, ("engine_receive", "rec"), *LAST]
 
 
 def strike(rig, victim):
@@ -109,7 +112,9 @@ def strike(rig, victim):
         pytest.param("cli", AT_WORK, marks=long),
         pytest.param("cli", [("stage", "tokyo")], marks=long),
         pytest.param("postgres", AT_WORK, marks=long),
-        pytest.param("backend", [("stage", "tokyo"), *AT_WORK[3:]], marks=long),
+        pytest.param(
+            "backend", [("stage", "tokyo"), ("engine_send", "tokyo"), *LAST[1:]], marks=long
+        ),
     ],
 )
 def test_a_kill_in_the_middle_of_each_step(rig, victim, steps):
@@ -168,7 +173,7 @@ def test_the_embedded_catalog_starts_where_another_process_has_the_dead_servers_
 def test_a_run_outlives_cuts_of_ssh(rig, site):
     run = one_volume(rig, ssh=[site])
     ops = {
-        "tokyo": ["list", "pack", "engine_send"],
+        "tokyo": ["list", "lay_out", "engine_send", "pack"],
         "rec": ["prepare", "engine_receive", "publish"],
     }
     for op in ops[site]:

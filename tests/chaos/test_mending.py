@@ -55,11 +55,11 @@ def test_a_flipped_bit_and_a_lost_file_in_a_store_are_repaired(rig, victim):
     rig.damage("rec", flipped)
     rig.damage("rec", lost, remove=True)
     run = rig.start(*REPAIR)
-    for phase, op in [("after", "audit_read"), ("before", "pack"), ("after", "publish")] * bool(
+    for phase, op in [("after", "audit_read"), ("before", "lay_out"), ("after", "publish")] * bool(
         victim
     ):
         run.until(phase, op)
-        if op == "pack":
+        if op == "lay_out":
             assert not {flipped, lost} & {key.decode() for _, _, key, *_ in rig.claims()}
         rig.kill(victim, "rec")
         if victim == "cli":
@@ -124,7 +124,8 @@ def test_audit_repair_and_rebuild_work_over_ssh_and_outlive_its_cuts(rig, store_
     despite_a_cut("records_holdings", "catalog", "rebuild", "--json")
 
     assert rig.run("sync", "--json").json["files"] == 0
-    assert rig.links["rec"].forth == carried
+    # Only the link's handshakes.
+    assert rig.links["rec"].forth < carried + FILE / 2
     assert rig.run("status", "--json").json["coverage"][0]["verified_files"] == len(files)
     rig.assert_audits_clean()
 

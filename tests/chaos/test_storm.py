@@ -10,23 +10,27 @@ import pytest
 
 from shotrelay.embedded.postgres import Postgres
 from tests.chaos.command import Call
+from tests.chaos.rig import SPOOLED
 
 pytestmark = pytest.mark.slow
 
-# Deployments that run side by side: the kind of source, the stores, and the sites behind SSH.
+# Deployments that run side by side: the kind of source, the stores, the sites behind SSH, and
+# settings for all sites. In the third each file is larger than the spools.
 LANES = [
-    ("s3", ["rec"], []),
-    ("directory", ["rec", ("nii", "volumes")], []),
-    ("shots", ["rec"], []),
-    ("directory", ["rec"], ["rec"]),
-    ("shots", [("rec", "volumes")], ["tokyo"]),
+    ("s3", ["rec"], [], {}),
+    ("directory", ["rec", ("nii", "volumes")], [], {}),
+    ("directory", ["rec", "nii"], ["rec"], {"spool_size": "200kB"}),
+    ("directory", ["rec"], [], SPOOLED),
+    ("shots", ["rec"], [], {}),
+    ("shots", [("rec", "volumes")], ["tokyo"], {}),
 ]
 # For each op: the chance that a call is struck, and the seconds that it usually takes.
 TARGETS = {
     "list": (0.3, 0.005),
     "prepare": (0.15, 0.005),
     "stage": (0.7, 0.6),
-    "pack": (0.7, 0.03),
+    "lay_out": (0.5, 0.01),
+    "pack": (0.7, 0.02),
     "engine_send": (0.4, 1),
     "engine_receive": (0.4, 1),
     "publish": (0.7, 0.03),
@@ -54,9 +58,9 @@ class Kill:
 
 
 class Storm:
-    def __init__(self, rig, kind, stores, ssh):
+    def __init__(self, rig, kind, stores, ssh, sites):
         self.rig, self.kills, self.ends, self.repaired = rig, [], Counter(), 0
-        rig.lay_out(*stores, rate="4Mbps", ssh=ssh, own_postgres=True, every=1)
+        rig.lay_out(*stores, rate="4Mbps", ssh=ssh, own_postgres=True, every=1, sites=sites)
         if kind == "shots":
             rig.shot_source(volume_size="500kB")
         else:

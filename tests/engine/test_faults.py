@@ -192,7 +192,7 @@ def test_a_full_spool_is_refused_at_once_and_one_without_direct_io_works(
     link = Link(new_end("a"), new_end("b", ["127.0.0.1"]))
     data = link.put(5 * MB + 1)
     if kind == "tmpfs":
-        with pytest.raises(Refused, match=r"passing: cannot reserve space .* free some space"):
+        with pytest.raises(Refused, match=r"passing: cannot make room for .* free some space"):
             link.receiver.agent.finish(link.receive())
         assert not (spool / "v" / "image.part").exists()
     else:

@@ -67,6 +67,8 @@ class Model:
         """Each path and version that a move has destroyed, and that isn't back."""
         self.broken_images = set()
         """The site and path of each that may be damaged outside its files' data."""
+        self.upon = {}
+        """By operation and site, what happens just before the next such call."""
         self.trees, self.copies, self.claims = {}, {}, None
         self.log, self.faults, self.counts = [], {}, Counter()
         self._source_tree = None
@@ -112,7 +114,7 @@ class Model:
         """A command, with `--json`."""
         self._notice_source()
         self._stale = True
-        with self._wrong_clock(), self._spools_watched():
+        with self._wrong_clock(), self._calls_watched():
             result = self.world.run(*args, "--json", status=None)
         answer = Answer(result.status, json.loads(result.out or "{}"))
         last_words = result.err.strip().rpartition("\n")[2][:400] if result.status else ""
@@ -129,13 +131,17 @@ class Model:
         ):
             yield
 
-    def _spools_watched(self):
+    def _calls_watched(self):
         """A spool is empty between commands, so it is checked before a step uses or frees it."""
         stream = Agent.stream
 
         def watched(agent, op, *args, **arguments):
             if op in ("pack", "release"):
                 properties.spools_are_private(self)
+            if op == "publish":
+                properties.landings_are_private(self, agent._site)
+            if act := self.upon.pop((op, agent._site), None):
+                act()
             return stream(agent, op, *args, **arguments)
 
         return mock.patch.object(Agent, "stream", watched)

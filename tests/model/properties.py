@@ -17,6 +17,7 @@ COUNTED = (
     "closed copies",
     "closed files in records",
     "closed files in spools",
+    "landing areas",
     "open copies",
 )
 
@@ -137,6 +138,13 @@ def copies_are_private(model):
 def spools_are_private(model):
     for site, tree in model.spools().items():
         _check_rights(model, site, tree, in_spool=True)
+
+
+def landings_are_private(model, site):
+    for area in model.stores[site].landings():
+        model.count("landing areas")
+        if area.stat().st_mode & 0o077:
+            model.fault("a landing area is open", f"{site}: {area.name}")
 
 
 def _check_rights(model, site, tree, in_spool):

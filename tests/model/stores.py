@@ -18,6 +18,10 @@ class Store:
         self.relocated: dict[str, Path] = {}
         """Folders that an operator has moved to another disk, leaving a symlink."""
 
+    def landings(self):
+        """Where data waits that has arrived, and isn't published."""
+        return [] if self.in_s3 else sorted(Path(self.top).glob(".shotrelay/.landing-*"))
+
     def inside(self, path):
         """A path that `locate` gave, from the store's top."""
         return path.removeprefix(f"{self.settings['store']}/")

@@ -1,6 +1,5 @@
 """Where two versions meet, they work together or refuse with one line, and nothing is lost."""
 
-import json
 import shlex
 import struct
 import threading
@@ -19,13 +18,14 @@ from tests.support.steps import pack_the_first
 from tests.support.world import eventually, read, shots, write
 
 pytestmark = pytest.mark.slow
+WIRE = b"shotrelay/2"
 
 
-def other_build(path, wire=b"shotrelay/1"):
+def other_build(path, wire=WIRE):
     """The real agent, with another hash and perhaps another name for what its engine speaks."""
     program = programs.agent().read_bytes()
-    assert b"shotrelay/1" in program
-    path.write_bytes(program.replace(b"shotrelay/1", wire) + b"\0")
+    assert WIRE in program
+    path.write_bytes(program.replace(WIRE, wire) + b"\0")
     path.chmod(0o700)
     return path
 
@@ -54,8 +54,8 @@ def assert_converges(world, files):
 @pytest.mark.parametrize(
     ("edits", "line"),
     [
-        ({"answers": 's/^{"protocol":2/{"protocol":1/'}, "speaks protocol 1, not 2"),
-        ({"answers": 's/^{"protocol":2/{"protocol":3/'}, "speaks protocol 3, not 2"),
+        ({"answers": 's/^{"protocol":3/{"protocol":2/'}, "speaks protocol 2, not 3"),
+        ({"answers": 's/^{"protocol":3/{"protocol":4/'}, "speaks protocol 4, not 3"),
         ({"requests": 's/"op":"publish"/"op":"later"/'}, 'has no operation "later"'),
         ({"requests": 's/"hidden":/"later":/'}, "unknown field `later`"),
     ],
@@ -82,12 +82,12 @@ def test_an_installed_agent_of_another_version_works_if_it_understands(world, fi
 
 
 def test_engines_that_speak_differently_are_refused_before_they_meet(world, files):
-    later = other_build(world.root / "agent", b"shotrelay/2")
+    later = other_build(world.root / "agent", b"shotrelay/3")
     world.settings["sites"]["rec"]["agent_path"] = str(later)
 
     (problem,) = world.json("sync", status=1)["problems"]
 
-    assert "tokyo speaks shotrelay/1, but the one at rec speaks shotrelay/2" in str(problem)
+    assert "tokyo speaks shotrelay/2, but the one at rec speaks shotrelay/3" in str(problem)
     assert_converges(world, files)
 
 
@@ -100,7 +100,7 @@ def new_end():
 
 
 def test_engines_that_speak_differently_pass_no_byte_if_they_do_meet(tmp_path, new_end):
-    later = other_build(tmp_path / "agent", b"shotrelay/2")
+    later = other_build(tmp_path / "agent", b"shotrelay/3")
     sender = new_end(programs.agent(), tmp_path / "a")
     link = Link(sender, new_end(later, tmp_path / "b", ["127.0.0.1"]), stall_s=1)
     link.put(100_000)
@@ -139,9 +139,9 @@ def test_a_new_task_waits_for_an_old_ones_engine_and_then_takes_its_port(
     assert (is_gone(link.sender.engine), is_gone(receiver.engine)) == (True, True)
 
 
-@pytest.mark.parametrize(("journal_format", "resumes"), [(None, False), (1, True), (2, False)])
-def test_another_build_resumes_a_transfer_only_from_a_journal_of_its_format(
-    tmp_path, new_end, journal_format, resumes
+@pytest.mark.parametrize("resumes", [True, False])
+def test_another_build_resumes_a_transfer_only_from_a_journal_that_it_can_read(
+    tmp_path, new_end, resumes
 ):
     def link(agent, **settings):
         ends = new_end(agent, tmp_path / "a"), new_end(agent, tmp_path / "b", ["127.0.0.1"])
@@ -153,10 +153,9 @@ def test_another_build_resumes_a_transfer_only_from_a_journal_of_its_format(
     wait_until(old.receiver.journalled_chunks)
     for end in (old.receiver, old.sender):
         end.kill_engine()
-    journal = json.loads((path := tmp_path / "b/v/image.journal").read_text())
-    del journal["subject"]["format"]
-    journal["subject"] |= {"format": journal_format} if journal_format else {}
-    path.write_text(json.dumps(journal))
+    if not resumes:
+        journal = tmp_path / "b/v/journal"
+        journal.write_bytes(b"\1" + journal.read_bytes())
 
     new = link(programs.agent())
     received = new.move(size=len(data), lease=2)["received_bytes"]
@@ -165,6 +164,7 @@ def test_another_build_resumes_a_transfer_only_from_a_journal_of_its_format(
 
 
 def test_an_image_of_a_later_format_is_refused_and_packed_again(world, files):
+    world.settings["sites"]["tokyo"]["direct"] = False
     with world.context() as ctx:
         pack_the_first(ctx)
     (image,) = world.spool("tokyo").glob("*/image.erofs")

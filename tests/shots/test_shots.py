@@ -17,6 +17,7 @@ from shotrelay.steps.deliver import publish, reveal
 from shotrelay.steps.deliver.pack import pack
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
+from tests.support.loss import lose_catalog
 from tests.support.pulses import MARKER, age, folder, mark, pulse
 from tests.support.world import assert_same_tree, read, shots, write
 
@@ -353,3 +354,24 @@ def test_a_shot_that_changes_under_its_old_marker_must_be_quiet():
 
     assert Completion(None, MARKER, now).judge(seen, now).again_at == later
     assert not Completion(None, MARKER, later).judge(seen, later).waiting
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store_format", ["files", "volumes"])
+def test_a_record_of_changes_serves_the_audit_a_rebuild_and_get(world, postgres, store_format):
+    world.site("rec", store_format=store_format)
+    files = {f"7.zarr/c/{number}": b"%d" % number for number in range(300)}
+    source = world.directory("rec", ["rec"], files, layout="zarr", settle=0)
+    world.run("sync")
+    write(source, changed := {"7.zarr/c/1": b"rewritten"})
+    world.run("sync")
+    store = world.store("rec").parent
+    assert b'"base"' in max(store.glob(".shotrelay/shots/lhd/7/*")).read_bytes()
+
+    assert world.json("audit", "rec", "--full")["findings"] == []
+    assert world.json("audit", "--store", store)["findings"] == []
+    lose_catalog(world, postgres)
+    world.run("catalog", "rebuild")
+    assert world.json("sync")["files"] == 0
+    world.run("get", "lhd", "--shot", 7, "--site", "rec", "--into", world.root / "got")
+    assert read(world.root / "got") == files | changed

@@ -218,7 +218,7 @@ def test_either_end_may_be_this_machine(world, sshd, engine, remote):
 def test_a_sync_delivers_all_but_the_file_that_arrived_corrupted(
     world, sshd, engine, no_waits, monkeypatch
 ):
-    world.site("tokyo", store=False)
+    world.site("tokyo", store=False, direct=False)
     world.site("rec", sshd=sshd)
     world.link("tokyo", "rec", **link_keys(engine))
     # One volume, so that no two threads flip the same bit.

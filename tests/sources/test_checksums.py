@@ -6,8 +6,8 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from tests.support import s3_proxy, stores
-from tests.support.world import flip, read, write
+from tests.support import pulses, s3_proxy, stores
+from tests.support.world import flip, read, shots, write
 
 MIB = 2**20
 DATA = random.Random(1).randbytes(12 * MIB)
@@ -195,18 +195,58 @@ def test_a_wrong_upload_counts_at_no_site_and_its_image_is_never_found_good(worl
     assert located(world, status=1)["sites"] == ["here"]
 
 
-def test_a_rebuild_does_not_bring_a_disproved_hash_back(world, minio, proxy, postgres):
+@pytest.mark.parametrize("repaired", [False, True])
+def test_a_rebuild_does_not_bring_a_disproved_hash_back(world, minio, proxy, postgres, repaired):
     world.site("here", store_format="volumes")
     s3_proxy.put_in_parts(minio, "a", b"right")
     unchecked(world, proxy, flipped=True)
-    world.run("audit", "here", "--full", "--repair", "--yes")
-    right = located(world)["blake3"]
+    world.run("audit", "here", "--full", "--yes", *["--repair"] * repaired, status=None)
+    right = located(world, status=None)
 
     with postgres.dropping(postgres.new_catalog()) as world.settings["catalog"]:
         world.run("catalog", "rebuild", status=None)
-        assert located(world, status=1)["sites"] == []
-        world.run("sync")
-        assert located(world)["blake3"] == right
+        found = located(world, status=None)
+
+    assert found["sites"] == ["here"] * repaired
+    assert not repaired or found["blake3"] == right["blake3"]
+
+
+@pytest.mark.parametrize("layout", ["lhd", "imas"])
+def test_get_vouches_for_a_wrong_upload_at_no_site_until_it_is_replaced(
+    world, minio, proxy, layout
+):
+    world.site("rec", store_format="volumes")
+    world.link("here", "rec")
+    source = world.settings["sources"]["lhd"]
+    source |= {"replicate_to": ["here", "rec"], "layout": layout, "settle": 0}
+    key = min(shots([7]) if layout == "lhd" else pulses.pulse(7, names=["master"]))
+    s3_proxy.put_in_parts(minio, key, b"right")
+    unchecked(world, proxy, flipped=True)
+
+    def verified(status):
+        for site in "here", "rec":
+            into = world.root / f"got-{site}-{status}"
+            got = world.json(
+                "get", "lhd", "--shot", 7, "--site", site, "--into", into, status=status
+            )
+            yield from (file["verified"] for file in got["files"])
+
+    world.run("audit", "here", "--full", "--yes", status=1)
+    assert list(verified(1)) == [False, False]
+    world.run("sync")
+    assert list(verified(0)) == [True, True]
+
+
+def test_a_wrong_upload_is_not_found_good_while_its_source_is_down(world, minio, proxy):
+    s3_proxy.put_in_parts(minio, "a", b"right")
+    unchecked(world, proxy, flipped=True)
+    world.run("audit", "here", "--full", "--yes", status=1)
+    proxy.tamper = lambda _: s3_proxy.error(400, "InvalidRequest")
+
+    assert world.json("audit", "here", "--full", status=1)["corrupt"] == ["a"]
+
+    proxy.mend()
+    assert world.json("sync")["files"] == 1
 
 
 def test_a_source_that_refuses_holds_up_no_audit(world, minio, proxy):

@@ -38,8 +38,9 @@ def lay_out(world, store_format):
     world.directory("rec", ["rec"], FILES)
 
 
+# Until it is published, a file has its number in the volume as its name.
 @pytest.mark.parametrize(
-    ("store_format", "name"), [("files", "small"), ("files", "large"), ("volumes", "image")]
+    ("store_format", "name"), [("files", "0"), ("files", "1"), ("volumes", "image.part")]
 )
 def test_a_write_that_fails_at_close_is_not_verified(world, disk, store_format, name):
     lay_out(world, store_format)

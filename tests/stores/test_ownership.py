@@ -107,9 +107,9 @@ def test_a_volume_that_is_not_what_was_ordered_changes_nothing(world, monkeypatc
     (source / "b").hardlink_to(source / "a")
 
     def forge(self, op, *how, **args):
-        if op == "pack" and forgery == "source":
+        if op == "lay_out" and forgery == "source":
             args["source"] = "other"
-        elif op == "pack":
+        elif op == "lay_out":
             args["files"][0]["key"], args["files"][1]["key"] = "b", "a"
         return call(self, op, *how, **args)
 

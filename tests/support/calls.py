@@ -5,17 +5,23 @@ import threading
 from shotrelay.agent.client import Agent
 
 
-def around(monkeypatch, op, site, *, before=lambda: None, after=lambda: None):
-    """Acts at the first such call only."""
+def _nothing():
+    pass
+
+
+def around(monkeypatch, op, site, *, before=_nothing, after=_nothing, always=_nothing):
+    """Acts at the first such call only. Unlike `after`, `always` also follows a call that fails."""
     stream, first = Agent.stream, threading.Lock()
 
     def watched(agent, name, *args, **arguments):
-        acts = (name, agent._site) == (op, site) and first.acquire(blocking=False)
-        if acts:
-            before()
-        result = yield from stream(agent, name, *args, **arguments)
-        if acts:
-            after()
+        if (name, agent._site) != (op, site) or not first.acquire(blocking=False):
+            return (yield from stream(agent, name, *args, **arguments))
+        before()
+        try:
+            result = yield from stream(agent, name, *args, **arguments)
+        finally:
+            always()
+        after()
         return result
 
     monkeypatch.setattr(Agent, "stream", watched)

@@ -184,3 +184,9 @@ def flip(path, offset):
         byte = file.read(1)[0]
         file.seek(offset)
         file.write(bytes([byte ^ 1]))
+
+
+def landed_bytes(world, site):
+    """By the site's journals, which have 40 bytes for each piece of 128 KiB."""
+    journals = (path.read_bytes() for path in world.spool(site).glob("*/journal"))
+    return sum(len(journal.replace(b"\0", b"")) for journal in journals) // 40 * 2**17

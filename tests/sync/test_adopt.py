@@ -207,10 +207,10 @@ def test_get_does_not_vouch_for_a_copy_that_was_adopted_by_its_size(world, s3):
     world.run(*ADOPT, status=None)
     get = ("get", "lhd", "--shot", 0, "--site", "rec", "--into", world.root / "got")
 
-    result = world.run(*get)
+    result = world.run(*get, status=1)
 
-    assert "Checked" not in result.out and "by its size alone" in result.err
-    assert [file["verified"] for file in world.json(*get)["files"]] == [False]
+    assert "Checked" not in result.out and "is not verified" in result.err
+    assert [file["verified"] for file in world.json(*get, status=1)["files"]] == [False]
     source["check_etag"] = True
     world.run(*ADOPT)
     assert [file["verified"] for file in world.json(*get)["files"]] == [True]

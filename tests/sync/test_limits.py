@@ -9,7 +9,7 @@ from shotrelay.agent.values import Revision
 from shotrelay.catalog.delivery.volumes import File
 from shotrelay.catalog.scan.listing import LONGEST_KEY
 from shotrelay.domain.volume_cuts import MOST_DATA, MOST_ENTRIES, Limits, Missing, cut
-from shotrelay.steps.deliver.pack import entry
+from shotrelay.steps.deliver.checksums import entry
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
 

@@ -4,6 +4,7 @@ import fcntl
 import os
 import random
 import shutil
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,8 +18,9 @@ from shotrelay.steps.deliver.transfer import transfer
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
 from tests.support.calls import around
+from tests.support.loss import lose_catalog
 from tests.support.steps import admitted, pack_the_first
-from tests.support.world import assert_same_tree, eventually, flip, read
+from tests.support.world import assert_same_tree, eventually, flip, landed_bytes, read
 
 MB = 1_000_000
 SIZES = {"a/empty": 0, "a/small": 700, "b/chunk": 2**17, "b/large": 3 * MB + 1, "c": 9000}
@@ -37,12 +39,6 @@ def chain(world, store_format="files", first=None, **keys):
 
 def landing(world, site):
     return next(world.store(site).parent.glob(".shotrelay/.landing-*"), None)
-
-
-def landed_bytes(world, site):
-    """By the site's journal, which has 40 bytes for each piece of 128 KiB."""
-    journals = (path.read_bytes() for path in world.spool(site).glob("*/journal"))
-    return sum(len(journal.replace(b"\0", b"")) for journal in journals) // 40 * 2**17
 
 
 def assert_all_is_well(world, *sites):
@@ -112,6 +108,7 @@ def test_a_site_that_is_not_direct_works_through_its_spool(world, monkeypatch):
     assert_same_tree(source, world.store("nii"))
 
 
+@pytest.mark.slow
 def test_two_links_from_the_origin_read_the_source_once(world, monkeypatch):
     world.pair()
     world.site("nii")
@@ -149,6 +146,7 @@ def test_a_file_that_changes_while_it_is_sent_is_left_out_everywhere(
     assert_all_is_well(world, "rec", "nii")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("store_format", "harm"),
     [
@@ -172,6 +170,7 @@ def test_what_is_harmed_after_it_has_landed_is_sent_again(world, monkeypatch, st
     assert_all_is_well(world, "rec")
 
 
+@pytest.mark.slow
 def test_a_publish_that_is_repeated_reads_what_the_first_has_placed(world, monkeypatch, no_waits):
     world.pair()
     world.directory("tokyo", ["rec"], FILES)
@@ -187,6 +186,7 @@ def test_a_publish_that_is_repeated_reads_what_the_first_has_placed(world, monke
     assert read(world.store("rec")) == FILES
 
 
+@pytest.mark.slow
 def test_a_resumed_transfer_asks_only_for_what_is_missing_or_has_rotted(
     world, monkeypatch, no_waits
 ):
@@ -205,6 +205,7 @@ def test_a_resumed_transfer_asks_only_for_what_is_missing_or_has_rotted(
     assert read(world.store("rec")) == FILES
 
 
+@pytest.mark.slow
 def test_a_second_read_that_differs_from_the_first_fails_the_file(world, monkeypatch, no_waits):
     """A store's copy has no token that would show the change."""
     chain(world)
@@ -230,6 +231,7 @@ def held_source(world, name="lhd"):
     return (world.spool("tokyo") / f".rate-{name}").open("w")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["directory", "bucket"])
 def test_the_last_site_has_the_first_bytes_before_the_origin_has_read_the_last(
     world, request, kind
@@ -256,6 +258,7 @@ def test_the_last_site_has_the_first_bytes_before_the_origin_has_read_the_last(
     assert read(world.store("nii")) == files
 
 
+@pytest.mark.slow
 def test_a_volume_that_waits_for_its_data_holds_up_no_other(world):
     world.pair()
     world.directory("tokyo", ["rec"], FILES, read_rate="1Gbps")
@@ -291,6 +294,7 @@ def test_a_file_larger_than_every_spool_goes_from_store_to_store(
     assert_all_is_well(world, "rec", "nii")
 
 
+@pytest.mark.slow
 def test_a_file_larger_than_the_spool_of_a_relay_without_a_store_is_a_problem(world):
     chain(world)
     world.site("rec", store=False, spool_size="1MiB")
@@ -302,6 +306,7 @@ def test_a_file_larger_than_the_spool_of_a_relay_without_a_store_is_a_problem(wo
     assert read(world.store("nii")).keys() == FILES.keys() - {"b/large"}
 
 
+@pytest.mark.slow
 def test_a_relay_whose_store_goes_away_still_passes_the_volume_on(world, monkeypatch):
     chain(world)
     world.directory("tokyo", ["rec", "nii"], FILES)
@@ -315,6 +320,7 @@ def test_a_relay_whose_store_goes_away_still_passes_the_volume_on(world, monkeyp
     assert not store.exists()
 
 
+@pytest.mark.slow
 def test_a_store_that_goes_away_before_it_is_read_loses_no_copy(world, monkeypatch):
     chain(world)
     world.directory("tokyo", ["rec"], FILES)
@@ -333,6 +339,7 @@ def test_a_store_that_goes_away_before_it_is_read_loses_no_copy(world, monkeypat
     assert world.sql("SELECT count(*) FROM exception") == [(0,)]
 
 
+@pytest.mark.slow
 def test_a_sync_clears_the_landing_areas_that_nobody_uses(world):
     world.site("here")
     world.directory("here", ["here"], FILES)
@@ -348,6 +355,7 @@ def test_a_sync_clears_the_landing_areas_that_nobody_uses(world):
     assert world.json("audit", "here")["unknown"] == []
 
 
+@pytest.mark.slow
 def test_a_link_that_gets_another_engine_has_its_volumes_packed_again(world):
     world.pair()
     world.directory("tokyo", ["rec"], FILES)
@@ -360,6 +368,7 @@ def test_a_link_that_gets_another_engine_has_its_volumes_packed_again(world):
     assert read(world.store("rec")) == FILES
 
 
+@pytest.mark.slow
 def test_a_transfer_gives_up_its_worker_if_the_site_before_stands_still(world, s3, monkeypatch):
     monkeypatch.setattr(upstream, "_WATCH_SECONDS", 0.05)
     monkeypatch.setattr(upstream, "LONGEST_IDLE_SECONDS", 0)
@@ -372,3 +381,92 @@ def test_a_transfer_gives_up_its_worker_if_the_site_before_stands_still(world, s
 
         with pytest.raises(TemporaryError, match=r"nothing has worked on .* at tokyo"):
             transfer(ctx, *admitted(ctx))
+
+
+@pytest.mark.slow
+@FORMATS
+@pytest.mark.parametrize("touched", [False, True])
+def test_a_rebuild_reads_only_what_was_touched_after_its_receipt(
+    world, monkeypatch, postgres, store_format, touched
+):
+    world.pair()
+    world.site("rec", store_format=store_format)
+    world.directory("tokyo", ["rec"], FILES)
+
+    def touch():
+        for path in world.store("rec").rglob("*") if touched else ():
+            path.chmod(path.stat().st_mode)
+
+    around(monkeypatch, "publish", "rec", after=touch)
+    world.run("sync")
+    lose_catalog(world, postgres)
+    reads = []
+
+    def look():
+        reads.append(bytes_read(world)["agents"])
+
+    around(monkeypatch, "records_holdings", "rec", before=look, after=look)
+
+    world.run("catalog", "rebuild")
+
+    assert (reads[1] - reads[0] > MB) == touched
+
+
+@pytest.mark.slow
+def test_a_publish_that_is_repeated_takes_the_image_that_the_first_has_sealed(
+    world, monkeypatch, no_waits
+):
+    world.pair()
+    world.site("rec", store_format="volumes")
+    world.directory("tokyo", ["rec"], FILES)
+    inodes = []
+
+    def undo_the_last_step():
+        (image,) = world.store("rec").rglob("*.erofs")
+        inodes.append(image.stat().st_ino)
+        image.unlink()
+        raise TemporaryError("the agent was killed")
+
+    around(monkeypatch, "publish", "rec", after=undo_the_last_step)
+
+    world.run("sync")
+
+    assert [image.stat().st_ino for image in world.store("rec").rglob("*.erofs")] == inodes
+
+
+@pytest.mark.slow
+def test_a_relay_does_not_pass_on_what_it_has_yet_to_mend(world, monkeypatch, no_waits):
+    """As after a power cut there, which its journal has survived and a chunk has not."""
+    chain(world)
+    world.directory("tokyo", ["rec", "nii"], FILES)
+    harmed, tried = threading.Event(), threading.Event()
+
+    def lose_power():
+        (journal,) = world.spool("rec").glob("*/journal.closed")
+        journal.unlink()
+        flip(landing(world, "rec") / f"0/{LARGE}", MB)
+        harmed.set()
+        assert tried.wait(60)
+        raise TemporaryError("the node lost power")
+
+    around(monkeypatch, "engine_receive", "rec", after=lose_power)
+    around(monkeypatch, "engine_send", "rec", before=lambda: harmed.wait(60), always=tried.set)
+
+    assert world.json("sync")["volumes"] == 1
+
+    assert read(world.store("nii")) == FILES
+
+
+@pytest.mark.slow
+def test_a_volume_that_is_laid_out_again_keeps_what_the_next_site_is_reading(world, s3):
+    world.pair()
+    world.bucket(s3, "tokyo", ["rec"], {"a": b"a"})
+    with world.context() as ctx:
+        scan(ctx, "lhd")
+        plan(ctx, "lhd")
+        stage(ctx, *(first := admitted(ctx)))
+        (layout,) = world.spool("tokyo").glob("*/layout.json")
+        with layout.with_name("journal").open("a") as journal:
+            stage(ctx, *first)
+
+            assert os.fstat(journal.fileno()).st_nlink == 1

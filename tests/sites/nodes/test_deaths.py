@@ -130,7 +130,7 @@ def test_a_store_that_goes_from_one_node_in_the_middle_of_a_run(world, pair, mon
 def test_a_source_that_goes_from_one_node_in_the_middle_of_a_run(world, pair, monkeypatch):
     (doomed, _), _ = pair(own_mounts=True)
     write(world.root / "lhd-source", shots(range(6, 12), 200_000))
-    upon(monkeypatch, "pack", doomed, lambda: doomed.lose(world.root / "lhd-source"))
+    upon(monkeypatch, "lay_out", doomed, lambda: doomed.lose(world.root / "lhd-source"))
 
     assert_green(world)
 

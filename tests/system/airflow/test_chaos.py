@@ -1,12 +1,11 @@
 """A running task is killed, and then cleared. tests/chaos/test_airflow.py has the long faults."""
 
-import json
 import os
 
 import pytest
 
 from tests.support.airflow_tasks import ended, task_process
-from tests.support.world import eventually, read, write
+from tests.support.world import eventually, landed_bytes, read, write
 
 pytestmark = pytest.mark.slow
 
@@ -24,15 +23,10 @@ def test_a_killed_and_a_cleared_task_stop_their_work_and_the_next_try_resumes(de
     write(world.root / "shaken-source", files := {"big": os.urandom(SIZE)})
     run = deployment.trigger("shaken_sync")
 
-    def journalled():
-        journals = world.spool("shaken").glob("*/image.journal")
-        spans = (span for path in journals for span in json.loads(path.read_text())["written"])
-        return sum(span["end"] - span["start"] for span in spans) * 2**17
-
     def at_work():
         """The task's process and its agents, once it has brought the transfer on."""
-        before = journalled()
-        eventually(lambda: journalled() > before + 2**18, 300)
+        before = landed_bytes(world, "shaken")
+        eventually(lambda: landed_bytes(world, "shaken") > before + 2**18, 300)
         task = task_process(deployment, dag, delivery(), "transfer")
         return [task, *task.children()]
 
@@ -48,7 +42,7 @@ def test_a_killed_and_a_cleared_task_stop_their_work_and_the_next_try_resumes(de
     next(link for link in world.settings["links"] if link["to"] == "shaken")["rate"] = "1Gbps"
     world.save()
     assert world.json("status", "shaken", status=1)["coverage"][0]["verified_files"] == 0
-    arrived = journalled()
+    arrived = landed_bytes(world, "shaken")
     which = {"dag_run_id": delivery(), "task_ids": ["transfer"], "only_failed": False}
     clear = f"/dags/{dag}/clearTaskInstances"
     deployment.airflow.api("POST", clear, json=which | {"dry_run": False})

@@ -35,7 +35,7 @@ def test_the_run_and_its_deliveries_stay_green_when_a_node_dies(deployment, doom
     write(world.root / "several-source", files := shots(range(2), 1_000_000))
     run = deployment.trigger("several_sync")
 
-    eventually(lambda: list(doomed.spool.glob("*/image.journal")), 300)
+    eventually(lambda: list(doomed.spool.glob("*/journal")), 300)
     doomed.die()
     next(link for link in world.settings["links"] if link["to"] == "several")["rate"] = "1Gbps"
     world.save()
