@@ -16,6 +16,8 @@ UPDATE shotrelay.replica SET receipt_behind = true WHERE id IN (
 
 
 def upgrade() -> None:
-    column = sa.Column("receipt_behind", sa.Boolean(), nullable=False, server_default=sa.false())
+    column: sa.Column[bool] = sa.Column(
+        "receipt_behind", sa.Boolean(), nullable=False, server_default=sa.false()
+    )
     op.add_column("replica", column, schema="shotrelay")
     op.execute(_BEHIND)
