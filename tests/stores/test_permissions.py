@@ -211,6 +211,30 @@ def test_a_sync_follows_a_chmod_and_a_paused_site_catches_up(world, top, strange
     assert found_by(stranger, top, 948600) == [min(OPEN), min(SECRET)]
 
 
+@pytest.mark.parametrize("wanted", [{"replicate_to": []}, {"campaigns": "7"}])
+def test_copies_that_no_rule_wants_any_more_still_close(world, top, wanted):
+    world.site("rec")
+    source = world.directory("rec", ["rec"], OPEN | SECRET | {"2003_7th/old": b"old"})
+    world.run("sync")
+    world.settings["sources"]["lhd"] |= wanted
+    write(source, unwanted := shots([948602], diagnostics=["Bolometer"]))
+
+    (source / FOLDER).chmod(0o700)
+    world.run("sync")
+
+    assert shows(top, OPEN) and not shows(top, SECRET) and not shows(top, unwanted)
+
+
+def test_a_retired_source_may_vanish(world):
+    world.site("rec")
+    source = world.directory("rec", ["rec"], OPEN)
+    world.run("sync")
+    world.settings["sources"]["lhd"]["replicate_to"] = []
+    shutil.rmtree(source)
+
+    assert "Couldn't look at the modes" in world.run("sync").err
+
+
 def test_a_folder_that_is_only_open_for_a_deleted_file_hides_new_names(world, top):
     world.site("rec")
     source = world.directory("rec", ["rec"], OPEN | {f"{FOLDER}/948600-948699/deleted": b"open"})

@@ -13,7 +13,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from shotrelay.catalog.database import Catalog, records
 from shotrelay.catalog.delivery import holdings
-from shotrelay.catalog.models import Campaign, Coverage, Member, Replica
+from shotrelay.catalog.models import Campaign, Coverage, Member, Replica, Volume
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.sites import ownership
 from shotrelay.catalog.totals import subtotals
@@ -57,6 +57,11 @@ def campaigns(db: sa.Connection, source: str, selection: Selection) -> list[str]
     """The selected campaigns that a scan has found."""
     known = db.scalars(sa.select(Campaign.name).where(Campaign.source == source))
     return sorted(filter(selection.touches, known), key=campaign_order)
+
+
+def campaigns_with_copies(db: sa.Connection, source: str) -> set[str]:
+    query = sa.select(Volume.campaign).join(Replica).distinct()
+    return set(db.scalars(query.where(Volume.source == source, holdings.VERIFIED)))
 
 
 def outdate(db: sa.Connection, source: str, selection: Selection) -> None:

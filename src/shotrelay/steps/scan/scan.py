@@ -19,6 +19,7 @@ from shotrelay.catalog.scan.listing import Changes
 from shotrelay.catalog.sites import pauses, registry
 from shotrelay.catalog.totals import coverage
 from shotrelay.codes import ACCEPTABLE, Code
+from shotrelay.domain.layouts import NO_CAMPAIGN
 from shotrelay.domain.selection import Selection
 from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError
 from shotrelay.sources.interface import ClosedError
@@ -86,16 +87,20 @@ def scan(
         # can be answered.
         asked = frozenset(answers.asked(db, source))
         in_doubt = asked | answers.held_campaigns(db, source)
+        paused = not settings.in_s3 and settings.origin in pauses.paused(db)
+    reach = _reach(rules.campaigns_of(in_force), selection, asked, in_doubt)
+    if not (selection or settings.in_s3 or paused or reach.campaigns is None):
+        _follow_modes_beyond(ctx, source, reach.campaigns)
+    with ctx.catalog.transaction() as db:
         if not (in_force or selection or in_doubt):
             problems.clear_scan(db, source)
             log.info(f"Nothing of {source} is wanted anywhere: set replicate_to, or run a backfill")
             return Changes(0, 0, 0)
-        if not settings.in_s3 and settings.origin in pauses.paused(db):
+        if paused:
             reason = f"{settings.origin} is paused, so {source} wasn't scanned"
             problems.clear_scan(db, source, (), but=ACCEPTABLE)
             problems.record(db, [Problem(source, Step.SCAN, Code.PAUSED, reason, blocking=False)])
             return Changes(0, 0, 0)
-    reach = _reach(rules.campaigns_of(in_force), selection, asked, in_doubt)
     answer = Answer(accept_gone, accept_held, accept_losses or {})
     try:
         changes = _until_settled(ctx, source, reach, answer, agrees)
@@ -180,17 +185,48 @@ def _until_settled(
             return changes
 
 
+def _follow_modes_beyond(ctx: Context, source: str, scanned: frozenset[str]) -> None:
+    """Copies close with their source even in a campaign that no rule wants."""
+    with ctx.catalog.connection() as db:
+        if not (campaigns := coverage.campaigns_with_copies(db, source) - scanned):
+            return
+        _await_scan_lock(ctx, db, source)
+        ingest = Ingest(ctx, db, ctx.config.sources[source], listing.begin(db, source, campaigns))
+        try:
+            _list(ctx, ingest)
+        except CancelledError:
+            raise
+        except ShotrelayError as error:
+            db.rollback()
+            if isinstance(error, ClosedError):
+                listing.narrow(db, source, {b"": error.mode})
+                db.commit()
+            # The source may be retired. If anything of it is wanted, that scan will fail.
+            log.warning("Couldn't look at the modes in %s: %s", source, error)
+        else:
+            listing.keep_only_modes(db, ingest.scope, ingest.closed)
+
+
+def _list(ctx: Context, ingest: Ingest) -> Collection[bytes]:
+    """Loads the listing. Returns the source's top folders if it has only some campaigns."""
+    archive, campaigns, folders = (
+        ctx.sources.open(ingest.scope.source),
+        ingest.scope.campaigns,
+        None,
+    )
+    tops = () if campaigns is None else archive.folders(ctx.cancel)
+    if campaigns is not None and NO_CAMPAIGN not in campaigns:
+        folders = [top for top in tops if ingest.settings.keys.may_hold(top, campaigns)]
+    ingest.add(archive.listing(folders, ctx.cancel))
+    return tops
+
+
 def _scan(ctx: Context, source: str, reach: _Reach, answer: Answer) -> _Pass:
     settings, (campaigns, also_wanted, whole) = ctx.config.sources[source], reach
     with ctx.catalog.connection() as db:
         _await_scan_lock(ctx, db, source)
         ingest = Ingest(ctx, db, settings, listing.begin(db, source, campaigns), also_wanted)
-        archive, folders = ctx.sources.open(source), None
-        tops: Collection[bytes] = ()
-        if campaigns is not None:
-            tops = archive.folders(ctx.cancel)
-            folders = [top for top in tops if settings.keys.may_hold(top, campaigns)]
-        ingest.add(archive.listing(folders, ctx.cancel))
+        tops = _list(ctx, ingest)
         sequence, held = ingest.compare(since=None, answer=answer)
         tally = ingest.tally(answer)
         purged = tally.files and ingest.keys == ingest.directories
