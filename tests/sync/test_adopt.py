@@ -41,6 +41,25 @@ def test_only_what_differs_or_is_absent_is_fetched_afterwards(world, sshd):
 
 
 @pytest.mark.slow
+def test_a_closed_folder_opens_for_an_adopted_file_once_its_secrets_are_closed(world):
+    world.site("rec")
+    source = world.directory("rec", ["rec"], {"d/first": b"1"}, layout="plain")
+    (source / "d/first").chmod(0o600)
+    world.run("sync")
+    later = {"d/open": b"2", "d/secret": b"3", "d/differs": b"4"}
+    write(source, later)
+    write(store := world.store("rec"), later | {"d/differs": b"5"})
+    for key in "d/secret", "d/differs":
+        (source / key).chmod(0o600)
+    assert (store / "d").stat().st_mode & 0o77 == 0
+
+    world.run(*ADOPT, status=1)
+
+    modes = [(store / key).stat().st_mode & 0o777 for key in ("d", *later)]
+    assert modes == [0o755, 0o644, 0o600, 0o600]
+
+
+@pytest.mark.slow
 def test_s3_gives_the_best_evidence_that_it_has(world, s3):
     world.pair()
     world.bucket(s3, "tokyo", [], {"whole": b"whole", "wrong": b"right"})

@@ -129,6 +129,7 @@ pub fn adopt(mut args: Args, call: &Call) -> Result<Adopted> {
             store.reach(&manifest.source, highest, call)?;
             receipts = Some(Receipts::lock(store, &manifest.source, check, call)?);
             recheck(&shown, &mut findings, call)?;
+            close_mismatched(&shown, &args.files, &findings, access);
         }
     }
 
@@ -161,24 +162,26 @@ pub fn adopt(mut args: Args, call: &Call) -> Result<Adopted> {
     let text = manifest.to_bytes()?;
     result.manifest_hash = blake3::hash(&text).to_string();
     if let Some(receipts) = receipts.filter(|_| !manifest.files.is_empty()) {
-        open_folders(top, &manifest, access)?;
         receipts.write((&manifest, &text), Format::Files, fates, access)?;
     }
     Ok(result)
 }
 
-/// A folder that was closed only because all its files were now has others too.
-fn open_folders(top: &Path, manifest: &Manifest, access: Access) -> Result<()> {
-    let readers = access.of_any(manifest.files.iter().map(|file| file.mode));
-    let shown = beneath::enter(disk::open(top)?, manifest.source.as_bytes(), Some(readers));
-    let shown = shown.at("open the directory", &top.join(&manifest.source))?;
-    let mut shown = Beneath::with_access(&shown, access);
-    for file in &manifest.files {
-        let path = stored_path(&mut shown, file).at("examine", top)?;
-        let opened = shown.for_mode(file.mode).make_parent(&path);
-        opened.at("open the folders in", top)?;
+/// They get no receipt, so nothing else would close them before their folder is opened.
+fn close_mismatched(shown: &File, entries: &[Entry], findings: &Findings, access: Access) {
+    let mut shown = Beneath::new(shown);
+    for (Entry { file, .. }, finding) in entries.iter().zip(findings) {
+        if file.kind == FileKind::File
+            && matches!(finding, Some(Err(_)))
+            && let Ok(path) = stored_path(&mut shown, file)
+            && let Ok(Some(stat)) = shown.stat(&path)
+            && kind_of(&stat) == Some(FileKind::File)
+            && let Ok(opened) = shown.open(&path, OFlags::RDONLY)
+        {
+            // It is reported as a mismatch in any case.
+            let _ = access.of(file.mode).close(&opened);
+        }
     }
-    Ok(())
 }
 
 fn check_store<'s>(store: &'s Store, dry_run: bool, call: &Call) -> Result<&'s Path> {

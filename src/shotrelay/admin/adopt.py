@@ -24,7 +24,7 @@ from shotrelay.domain.selection import Selection
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.sources.directory import Directory
 from shotrelay.steps.audit.amend_receipts import amend_receipts
-from shotrelay.steps.audit.close_copies import close_all
+from shotrelay.steps.audit.close_copies import close_all, open_folders
 from shotrelay.steps.context import Context, Progress
 from shotrelay.steps.deliver.checksums import Expectations, entry
 from shotrelay.steps.deliver.reveal import escaped_paths
@@ -94,7 +94,8 @@ def adopt(
             if fetch_unproven:
                 adopter.total.to_fetch = unproven.give_up(db, source, site, selection)
         amend_receipts(ctx, source)
-        if left_open := close_all(ctx, source, site):
+        # In this order, or a copy that is too open would be in reach meanwhile.
+        if left_open := close_all(ctx, source, site) or open_folders(ctx, source, site):
             raise ShotrelayError(left_open.reason, left_open.code)
     return adopter.total
 

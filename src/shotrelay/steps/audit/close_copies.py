@@ -15,11 +15,12 @@ from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.sites.check_ownership import outdate_backups
 
-Action = Literal["glance", "look", "close", "follow"]
+Action = Literal["glance", "look", "close", "follow", "open"]
 """What to do with a copy that is too open: `look` reports it, and `close` corrects it.
 
 `follow` also opens a copy again if its source was opened. `glance` is a quick `look` that may
 report a folder wrongly: it does not search the whole catalog for an open file in that folder.
+`open` is a `follow` for the folders alone.
 """
 
 _FOLDERS_KEPT = 100_000
@@ -60,6 +61,12 @@ def close_all(ctx: Context, source: str, site: str) -> Fault | None:
     """Closes the source's copies at the site that are too open. Returns the fault, if any."""
     with ctx.catalog.connection() as db:
         return _close(ctx, db, source, site, None, "close")
+
+
+def open_folders(ctx: Context, source: str, site: str) -> Fault | None:
+    """Opens the folders that were closed only because all their files were."""
+    with ctx.catalog.connection() as db:
+        return _close(ctx, db, source, site, None, "open")
 
 
 def look(
@@ -140,13 +147,15 @@ def _survey(
         else:
             new = permissions.of_folders(db, source, above - folders.keys())
             folders |= new
+        if action == "open":
+            files, shots = [], {}
         modes = list(map(_mode, files + permissions.files_of_shots(db, source, shots)))
         db.commit()
         node = ctx.sites.open(site)
         found = AuditModes(
             ctx.store(site, node, source=source),
             source,
-            "look" if action == "glance" else action,
+            "look" if action == "glance" else "follow" if action == "open" else action,
             volumes=list(_with_modes(volumes, files)),
             shots=list(shots.items()),
             files=modes,
