@@ -183,6 +183,21 @@ def test_an_idle_link_says_what_it_waits_for(world):
     assert ask(world, traffic.links)[0].bottleneck == "receiver store"
 
 
+def test_a_transfer_that_has_begun_before_its_data_says_what_it_waits_for(world):
+    world.pair()
+    world.directory("tokyo", ["rec"], shots([100]))
+    with world.context() as ctx:
+        scan(ctx, "lhd")
+        plan(ctx, "lhd")
+        admitted(ctx)
+    world.sql("UPDATE replica SET state = 'admitted' WHERE site = 'rec'")
+
+    (link,) = ask(world, traffic.links)
+    assert (link.transfers, link.bottleneck) == (1, "source")
+    world.sql("UPDATE replica SET state = 'spooled', spooled_at = now() WHERE site = 'tokyo'")
+    assert ask(world, traffic.links)[0].bottleneck is None
+
+
 @pytest.mark.slow
 def test_a_run_is_overdue_once_its_time_and_the_grace_have_passed(world):
     world.site("here")

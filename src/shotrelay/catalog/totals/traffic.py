@@ -203,7 +203,12 @@ def links(db: sa.Connection) -> list[LinkState]:
     states = []
     for ends, link in (configured | backwards).items():
         live, row = last(_LIVE, ends, link.engine), work.get(ends)
-        idle = row and row.left and not row.transfers
+        bottleneck = live.bottleneck
+        if row and row.left and not row.transfers:
+            bottleneck = _why_waiting(db, ends, State.PLANNED)
+        elif row and row.transfers and (live.efficiency or 0) < _HELD_BACK_BELOW:
+            # A transfer starts before its data is there, and no engine names that wait.
+            bottleneck = bottleneck or _why_waiting(db, ends, State.ADMITTED)
         states.append(
             LinkState(
                 *ends,
@@ -212,7 +217,7 @@ def links(db: sa.Connection) -> list[LinkState]:
                 set_bps=link.rate_at(end),
                 rate_bps=live.rate_bps,
                 efficiency=last(timedelta(hours=1), ends, link.engine).efficiency,
-                bottleneck=_why_idle(db, ends) if idle else live.bottleneck,
+                bottleneck=bottleneck,
                 transfers=row.transfers if row else 0,
                 volumes_left=row.left if row else 0,
                 sent_bytes=int(row.sent) if row else 0,
@@ -232,18 +237,18 @@ def _work(db: sa.Connection) -> dict[tuple[str, str], sa.Row[*tuple[Any, ...]]]:
     return {(str(row.upstream), row.site): row for row in db.execute(query)}
 
 
-def _why_idle(db: sa.Connection, ends: tuple[str, str]) -> str | None:
-    """Why the link is idle, judged by the waiting volume that is closest to being sent."""
+def _why_waiting(db: sa.Connection, ends: tuple[str, str], state: State) -> str | None:
+    """What the link waits for, judged by the volume in `state` that is closest to being sent."""
     before = aliased(Replica)
     nearest = db.execute(
         sa.select(before.spooled_at, before.upstream)
         .join(Replica, sa.and_(Replica.volume_id == before.volume_id, before.site == ends[0]))
         .where(Replica.upstream == ends[0], Replica.site == ends[1])
-        .where(Replica.state == State.PLANNED, Replica.reserved_bytes > 0)
+        .where(Replica.state == state, Replica.reserved_bytes > 0)
         .order_by(before.spooled_at.nulls_last())
         .limit(1)
     ).first()
-    if nearest is None:
+    if nearest is None or (nearest.spooled_at and state == State.ADMITTED):
         return None
     if nearest.spooled_at:
         unpublished = (Replica.site == ends[1], Replica.state == State.SPOOLED, Replica.publishes)
