@@ -211,6 +211,41 @@ def test_a_rebuild_does_not_bring_a_disproved_hash_back(world, minio, proxy, pos
     assert not repaired or found["blake3"] == right["blake3"]
 
 
+def test_a_backup_from_before_the_audit_does_not_bring_it_back(world, minio, proxy, postgres):
+    s3_proxy.put_in_parts(minio, "a", b"right")
+    unchecked(world, proxy, flipped=True)
+    backup = world.json("catalog", "backup")["path"]
+    world.run("audit", "here", "--full", "--yes", status=1)
+
+    with postgres.dropping(postgres.new_catalog()) as world.settings["catalog"]:
+        world.run("catalog", "restore", backup)
+        world.run("catalog", "rebuild", status=None)
+        assert located(world, status=None)["sites"] == []
+
+
+def test_a_receipt_that_could_not_be_read_learns_of_the_withdrawal_later(
+    world, request, minio, proxy, s3
+):
+    stores.configure(world, request, "s3 files", "here")
+    s3_proxy.put_in_parts(minio, min(shots([7])), b"right")
+    with s3_proxy.serve(s3.endpoint) as store:
+        world.settings["sites"]["here"]["store_endpoint_url"] = store.endpoint
+        unchecked(world, proxy, flipped=True)
+        store.tamper = lambda asked: (
+            s3_proxy.error(403, "AccessDenied")
+            if asked.downloads and asked.key.endswith(".jsonl")
+            else store.forward(asked)
+        )
+        world.run("audit", "here", "--full", "--yes", status=None)
+    world.settings["sites"]["here"]["store_endpoint_url"] = s3.endpoint
+    assert located(world, min(shots([7])), status=1)["sites"] == []
+
+    world.run("audit", "here", status=1)
+
+    get = ("get", "lhd", "--shot", 7, "--site", "here", "--into", world.root / "got")
+    assert [file["verified"] for file in world.json(*get, status=1)["files"]] == [False]
+
+
 @pytest.mark.parametrize("layout", ["lhd", "imas"])
 def test_get_vouches_for_a_wrong_upload_at_no_site_until_it_is_replaced(
     world, minio, proxy, layout

@@ -1,6 +1,9 @@
 //! Checks receipts, and keeps the manifest's exact bytes, which an image is compared with.
 
+use std::collections::HashMap;
+
 use blake3::Hash;
+use serde::Deserialize;
 
 use super::reader::Reader;
 use crate::error::{Kind, Result};
@@ -8,7 +11,11 @@ use crate::store::damage::{Damage, Flaw};
 use crate::store::layout::receipts_directory;
 use crate::store::receipts::excerpts;
 use crate::store::receipts::receipt::{ReceiptName, Summary, refuse_later};
+use crate::volume::checksum::Evidence;
+use crate::volume::hex_hash;
+use crate::volume::key::Key;
 use crate::volume::manifest::{MAX_MANIFEST, Manifest};
+use crate::volume::revision::Revision;
 
 pub struct Sealed {
     pub manifest: Manifest,
@@ -96,4 +103,22 @@ fn parse(name: &str, mut text: Vec<u8>) -> Result<Option<Intact>> {
         && files.last().is_none_or(|f| f.key == summary.last_key)
         && ReceiptName::parse(name).is_some_and(|name| name.volume == *manifest.volume);
     Ok(agrees.then_some(Intact { summary, sealed }))
+}
+
+/// What the catalog has for a file. It goes by the key, since a rebuilt catalog has other ids.
+#[derive(Deserialize)]
+pub struct Claim(
+    pub Key,
+    #[serde(with = "hex_hash")] pub Hash,
+    pub Option<Evidence>,
+);
+
+/// A receipt's evidence for this manifest. A hash that is not the catalog's proves nothing.
+pub fn evidence_for(manifest: &Manifest, claims: &[Claim]) -> Vec<(u64, Evidence)> {
+    let claims = HashMap::<_, _>::from_iter(claims.iter().map(|claim| (&claim.0, claim)));
+    let of = |file: &Revision| match claims.get(&file.key)? {
+        Claim(_, hash, evidence) if *hash == file.blake3 => Some((file.id, (*evidence)?)),
+        _ => Some((file.id, Evidence::Size)),
+    };
+    manifest.files.iter().filter_map(of).collect()
 }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::image;
 use super::reader::Reader;
-use super::receipt::{self, Sealed};
+use super::receipt::{self, Claim, Sealed, evidence_for};
 use crate::error::Result;
 use crate::os::disk;
 use crate::protocol::paths::Name;
@@ -118,6 +118,7 @@ fn renumber(fates: &mut Fates, from: &Manifest, to: &Manifest) {
         *ids = ids.iter().filter_map(|id| new.get(id).copied()).collect();
         ids.sort_unstable();
     }
-    let adopted = fates.adopted.iter();
-    fates.adopted = Vec::from_iter(adopted.filter_map(|(id, how)| Some((*new.get(id)?, *how))));
+    let evidence = HashMap::<_, _>::from_iter(fates.adopted.iter().copied());
+    let claim = |f: &Revision| Claim(f.key.clone(), f.blake3, evidence.get(&f.id).copied());
+    fates.adopted = evidence_for(to, &Vec::from_iter(from.files.iter().map(claim)));
 }

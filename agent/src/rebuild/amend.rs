@@ -1,20 +1,17 @@
 //! `records_amend`: a volume's receipts get the evidence that the catalog has for its files now.
 
-use std::collections::HashMap;
-
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::audit::reader::Reader;
-use crate::audit::receipt::{self, Intact};
+use crate::audit::receipt::{self, Claim, Intact, evidence_for};
 use crate::error::Result;
+use crate::protocol::Call;
 use crate::protocol::paths::Name;
-use crate::protocol::{Call, Done};
+use crate::store::damage::Flaw;
 use crate::store::layout::receipts_directory;
 use crate::store::receipts::Receipts;
 use crate::store::receipts::excerpts::closed_since;
 use crate::store::settings::Store;
-use crate::volume::checksum::Evidence;
-use crate::volume::key::Key;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -22,28 +19,32 @@ pub struct Args {
     store: Store,
     source: Name,
     volume: Name,
-    /// By key, since a catalog that was rebuilt has other ids.
-    evidence: Vec<(Key, Evidence)>,
+    files: Vec<Claim>,
 }
 
-pub fn amend(args: Args, call: &Call) -> Result<Done> {
+#[derive(Serialize)]
+pub struct Amended {
+    /// False if a receipt could not be read this time.
+    complete: bool,
+}
+
+pub fn amend(args: Args, call: &Call) -> Result<Amended> {
     let (store, check) = (&args.store, &|| call.check());
     let receipts = Receipts::lock(store, &args.source, check, call)?;
     let (access, reader) = (store.access(call)?, Reader::new(store, None, call)?);
-    let evidence = HashMap::<_, _>::from_iter(args.evidence);
+    let mut complete = true;
     let own = receipts.names().filter(|name| name.volume == *args.volume);
     let own = Vec::from_iter(own.map(|name| name.text.as_str()));
     for (name, found) in own.iter().zip(receipt::read(&reader, &args.source, &own)?) {
-        // The audit reports a damaged one, and its repair writes it from the catalog.
-        let Ok(Intact {
-            mut summary,
-            sealed,
-        }) = found
-        else {
-            continue;
+        let (mut summary, sealed) = match found {
+            Ok(Intact { summary, sealed }) => (summary, sealed),
+            // The audit reports a damaged one, and its repair writes it from the catalog.
+            Err(damage) => {
+                complete &= damage.flaw != Flaw::Unreadable;
+                continue;
+            }
         };
-        let files = sealed.manifest.files.iter();
-        let adopted = Vec::from_iter(files.filter_map(|f| Some((f.id, *evidence.get(&f.key)?))));
+        let adopted = evidence_for(&sealed.manifest, &args.files);
         if adopted == summary.fates.adopted {
             continue;
         }
@@ -57,5 +58,5 @@ pub fn amend(args: Args, call: &Call) -> Result<Done> {
         let sealed = (&sealed.manifest, &sealed.text[..]);
         receipts.put(name, &summary, sealed, modes, access)?;
     }
-    Ok(Done {})
+    Ok(Amended { complete })
 }

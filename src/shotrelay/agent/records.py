@@ -61,8 +61,13 @@ class RecordsHoldings(Operation[Done, Holdings]):
     full: bool
 
 
-class RecordsAmend(Operation[Done, Progress]):
+class Amended(Record):
+    complete: bool
+
+
+class RecordsAmend(Operation[Amended, Progress]):
     store: Store
     source: str
     volume: str
-    evidence: Sequence[tuple[Key, str]]
+    files: Sequence[tuple[Key, str, str | None]]
+    """The key, the hash and the evidence."""

@@ -9,6 +9,9 @@ from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.delivery.volumes import FILE_COLUMNS, File
 from shotrelay.catalog.models import Evidence, Exception_, Member, Replica, Revision, Volume
 
+Claim = tuple[bytes, str, str | None]
+"""A file's key, its hash, and the evidence if it was adopted or its hash was withdrawn."""
+
 
 class Line(NamedTuple):
     file: File
@@ -40,17 +43,14 @@ def behind(db: sa.Connection, source: str) -> list[tuple[int, str, str]]:
     return [(id, site, volume) for id, site, volume in db.execute(query.order_by(Replica.id))]
 
 
-def evidence(db: sa.Connection, site: str, replica_id: int) -> list[tuple[bytes, str]]:
-    """What the receipt should say of its files. A damaged one may match a hash that was wrong."""
-    how = sa.case((Exception_.damaged, Evidence.SIZE.value), else_=Member.evidence)
-    query = inventory.members(site, Revision.key, how).where(Replica.id == replica_id)
-    rows = db.execute(query.where(how.is_not(None)).order_by(Revision.key))
-    return [(key, str(found)) for key, found in rows]
+def evidence(db: sa.Connection, site: str, replica_id: int) -> list[Claim]:
+    """What the receipt should say of its files."""
+    query = inventory.members(site, Revision.key, Member.blake3, Member.evidence)
+    rows = db.execute(query.where(Replica.id == replica_id).order_by(Revision.key))
+    return [(key, blake3.hex(), how and str(how)) for key, blake3, how in rows]
 
 
-def record_amended(
-    db: sa.Connection, site: str, replica_id: int, written: list[tuple[bytes, str]]
-) -> None:
+def record_amended(db: sa.Connection, site: str, replica_id: int, written: list[Claim]) -> None:
     """The receipt stays behind if the evidence has changed again meanwhile."""
     mark = sa.update(Replica).where(Replica.id == replica_id)
     db.execute(mark.values(receipt_behind=False))

@@ -1,7 +1,7 @@
 """A revision has one hash, for ever. Every volume that holds the revision repeats it."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import distinct_on, insert
@@ -91,6 +91,16 @@ def disprove(db: sa.Connection, source: str, revisions: Collection[int]) -> None
         theirs = (Member.revision_id == any_of(revisions), Member.blake3.is_not(None))
         _outdate_receipts(db, *theirs)
         db.execute(sa.update(Member).where(*theirs).values(evidence=Evidence.SIZE))
+
+
+def withdraw_in(db: sa.Connection, volume_id: int, doubted: sa.Select[Any, Any]) -> None:
+    """Withdraws these revisions' hashes in one volume, if they were never checked."""
+    theirs = (
+        *(Member.volume_id == volume_id, Member.revision_id == Revision.id, UNCHECKED),
+        *(holdings.PROVEN, sa.tuple_(Member.revision_id, Member.blake3).in_(doubted)),
+    )
+    _outdate_receipts(db, *theirs)
+    db.execute(sa.update(Member).where(*theirs).values(evidence=Evidence.SIZE))
 
 
 def verify_adopted(db: sa.Connection, source: str) -> bool:

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from shotrelay.catalog.database import copy_rows, lock, records
-from shotrelay.catalog.delivery import holdings, replicas
+from shotrelay.catalog.delivery import hashes, holdings, replicas
 from shotrelay.catalog.models import (
     Exception_,
     Kind,
@@ -160,6 +160,9 @@ def take_in(db: sa.Connection, receipt: Receipt) -> Tally | None:
     if same and volume is not None:
         volume_id = volume.id
         _match_members(db, volume_id)
+        # The catalog may be from before the hash was withdrawn.
+        doubted = sa.select(_listed.c.revision_id, _listed.c.blake3).filter_by(evidence="size")
+        hashes.withdraw_in(db, volume_id, doubted)
     else:
         _match_revisions(db, receipt)
         volume_id = _add_volume(db, receipt)

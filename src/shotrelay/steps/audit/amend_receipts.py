@@ -20,12 +20,13 @@ def amend_receipts(ctx: Context, source: str) -> None:
         try:
             with store_locked(ctx, site, source) as held:
                 amend = RecordsAmend(ctx.store(site, source=source), source, volume, evidence)
-                amend.call(ctx.sites.open(site).agent, held.cancel)
+                amended = amend.call(ctx.sites.open(site).agent, held.cancel)
         except CancelledError:
             raise
         except ShotrelayError as error:
             log.warning("The next sync will update the receipts at %s: %s", site, error)
             sites.remove(site)
             continue
-        with ctx.catalog.transaction() as db:
-            receipts.record_amended(db, site, replica_id, evidence)
+        if amended.complete:
+            with ctx.catalog.transaction() as db:
+                receipts.record_amended(db, site, replica_id, evidence)

@@ -35,7 +35,7 @@ _FILES_AT_ONCE = 100_000
 _NOTHING = bytes.fromhex("af1349b9f5f9a1a6a0404dea36dcc9499bcb25c9adc112b7cc9a93cae41f3262")
 """The BLAKE3 hash of no bytes. Directories have this hash."""
 _UNCONFIRMED = Damage(
-    "corrupt", "its hash was withdrawn, and the source has not confirmed it", None, False, None
+    "corrupt", "it was damaged before, and the source has not confirmed its hash", None, False, None
 )
 
 
