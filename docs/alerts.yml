@@ -1,4 +1,4 @@
-# Example alert rules for Prometheus. monitoring.md describes the metrics.
+# Example alert rules for Prometheus. reference/metrics.md describes the metrics.
 groups:
   - name: shotrelay
     rules:

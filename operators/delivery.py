@@ -147,7 +147,7 @@ class PublishOperator(_ReplicaStepOperator):
 
 
 class ReleaseOperator(ReplicaOperator):
-    """Frees the spools, and marks an unfinished replica as failed. Use it `as_teardown()`."""
+    """Frees spools and landing areas, and fails an unfinished replica. Use it `as_teardown()`."""
 
     def step(self, ctx: Context, task: TaskContext) -> None:
         self.refuse_other_sources(ctx, task)

@@ -78,7 +78,7 @@ class VersionError(FencedError):
 
 
 class DamagedError(ShotrelayError):
-    """One volume's copy in a spool is missing or wrong. The site itself is fine."""
+    """One volume's copy in a spool or landing area is missing or wrong. The site itself is fine."""
 
     code = Code.SPOOL_DAMAGED
 

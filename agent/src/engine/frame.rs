@@ -18,7 +18,7 @@ pub const MAX_FRAME: usize = 16 << 10;
 /// The most entries in a `Want` or a `Report`, which keeps them within that.
 pub const MAX_ENTRIES: usize = 800;
 
-/// Names an image; see `Transfer::key`.
+/// Names a volume; see `Transfer::key`.
 pub type Key = [u8; 32];
 /// Names one call of the receiver. A later call has a higher one.
 pub type Ticket = u64;
@@ -30,7 +30,7 @@ pub enum Frame {
     /// The dialler's first frame on each connection.
     Hello(Hello),
 
-    /// The sender has this image, and knows the receiver's call by this ticket. If it `waits`,
+    /// The sender has this volume, and knows the receiver's call by this ticket. If it `waits`,
     /// it has sent all that its own site has so far.
     Offer {
         key: Key,
@@ -46,9 +46,9 @@ pub enum Frame {
     Want(Want),
     /// The receiver's call goes on.
     Waiting { ticket: Ticket },
-    /// The receiver has synced the image.
+    /// The receiver has synced the volume.
     Done { ticket: Ticket },
-    /// The receiver's call ended without the image.
+    /// The receiver's call ended without the volume.
     Gone { ticket: Ticket },
     /// The receiver had the image already.
     Whole { key: Key },

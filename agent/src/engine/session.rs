@@ -77,7 +77,7 @@ impl Session {
             ),
             (_, true) => (
                 "no progress",
-                "check the network between the sites and the disks of both spools",
+                "check the network between the sites, and the disks at both ends",
             ),
         };
         Error::temporary(

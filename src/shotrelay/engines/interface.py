@@ -88,7 +88,7 @@ class TransferRequest:
 @dataclass(frozen=True)
 class Sent:
     size: int
-    """What this call sent: less than the image after a resume, more after a resend."""
+    """What this call sent: less than the volume after a resume, more after a resend."""
     started_at: float
     finished_at: float
     timeline: Sequence[tuple[float, int]] = ()
@@ -104,5 +104,5 @@ class Engine(Protocol):
 
         Transfers that run at the same time share the link's rate. A repeat sends only what is
         missing, if the tool can. A cancel stops both ends. It raises DamagedError if the sender
-        lacks the image, and TemporaryError if the network fails.
+        lacks the data, and TemporaryError if the network fails.
         """

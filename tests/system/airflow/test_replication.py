@@ -62,7 +62,8 @@ def test_three_nights_from_s3_over_ssh_with_airflow_connections(deployment):
     def ran(run):
         return {task for task, s in deployment.states("lhd_deliver", run).items() if s == "success"}
 
-    assert ran(at_tokyo) == {"stage", "pack"}
+    # If rec has the volume by the end of pack, tokyo's run frees its own spool.
+    assert ran(at_tokyo) - {"release"} == {"stage", "pack"}
     assert ran(at_rec) == {"transfer", "publish", "release"}
     assert "over tokyo>rec in" in deployment.log("lhd_deliver", at_rec, "transfer")
     logs = (path.read_text() for path in deployment.airflow.home.rglob("*.log"))

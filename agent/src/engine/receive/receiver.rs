@@ -34,7 +34,7 @@ pub struct Incoming {
 #[derive(Default)]
 pub struct Progress {
     pub received_bytes: u64,
-    /// When the sender last offered the image, and last brought a new part of it.
+    /// When the sender last offered the volume, and last brought a new part of it.
     pub offered: Option<Instant>,
     pub moved: Option<Instant>,
     /// Bytes by `TIMELINE_STEP` since the receiver's epoch, if they are asked for.
@@ -102,7 +102,7 @@ impl Receiver {
         self.incoming.insert(ticket, incoming);
     }
 
-    /// Takes no more chunks for `ticket`, and tells the sender whether the image is `durable`.
+    /// Takes no more chunks for `ticket`, and tells the sender whether the volume is `durable`.
     pub fn remove(&mut self, ticket: Ticket, durable: bool) -> Option<Incoming> {
         if durable {
             self.finished.truncate(REMEMBERED);

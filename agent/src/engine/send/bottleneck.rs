@@ -4,7 +4,7 @@ use serde::Serialize;
 
 /// The rate counts as missed below this share of it...
 const MISSED_BELOW: f64 = 0.92;
-/// ...if that has also cost this many seconds, so that a tiny image blames nobody.
+/// ...if that has also cost this many seconds, so that a tiny volume blames nobody.
 const MIN_LOST: f64 = 0.08;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]

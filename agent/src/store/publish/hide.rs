@@ -28,7 +28,7 @@ pub struct Hiding<'a> {
     pub store: &'a File,
     /// `<store>/<source>`.
     pub shown: &'a File,
-    /// Where the volume was unpacked, and each revision's path there.
+    /// Where the volume was arranged, and each revision's path there.
     pub scratch: &'a File,
     pub paths: &'a [Vec<u8>],
 }

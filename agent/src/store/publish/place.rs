@@ -35,7 +35,7 @@ pub struct Placing<'a> {
     pub store: &'a File,
     /// `<store>/<source>`.
     pub shown: &'a File,
-    /// Where `tree` was unpacked.
+    /// Where `tree` was arranged.
     pub unpacked: &'a File,
     pub scratch: &'a File,
     pub access: Access,
@@ -80,7 +80,7 @@ impl Placing<'_> {
             placing: self,
             escaped: BTreeMap::new(),
         };
-        // Late files leave the unpacked tree first, since directories move with all they hold.
+        // Late files leave the arranged tree first, since directories move with all they hold.
         for index in (0..files.len()).filter(|&index| late[index]) {
             if outcomes[index].is_ok() && files[index].kind != FileKind::Directory {
                 (self.check)()?;

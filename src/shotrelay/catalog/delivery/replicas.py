@@ -286,7 +286,7 @@ def fail(
 ) -> None:
     """Marks the replica as failed, with all replicas that depend on it. The next plan tries again.
 
-    `damaged` says that only this image was bad, and that the site itself works.
+    `damaged` says that only this volume's data was bad, and that the site itself works.
     """
     admission.lock_admission(db)
     reason = printable(fault.reason)
@@ -341,7 +341,7 @@ def cancel(db: sa.Connection, reason: str, replica_ids: Collection[int]) -> None
 
 
 def awaited_downstream() -> sa.Exists:
-    """Whether the next site on the route still needs the image of a `replica` row."""
+    """Whether the next site on the route still needs the data of a `replica` row."""
     child = aliased(_TABLE)
     return sa.exists().where(
         child.volume_id == _TABLE.volume_id,

@@ -65,7 +65,7 @@ def unfinished_repair(db: sa.Connection, source: str) -> int | None:
 
 
 def is_awaited(db: sa.Connection, replica_id: int) -> bool:
-    """Whether a later site still needs this replica's image. That site's release then frees it."""
+    """Whether a later site still needs this replica's data. That site's release then frees it."""
     return bool(
         db.scalar(
             sa.select(awaited_downstream()).select_from(Replica).where(Replica.id == replica_id)
@@ -74,7 +74,7 @@ def is_awaited(db: sa.Connection, replica_id: int) -> bool:
 
 
 def record_released(db: sa.Connection, replica_ids: Collection[int], *, removed: bool) -> None:
-    """Ends the reservations even if the images remain, so a site that is down blocks nothing."""
+    """Ends the reservations even if the data remains, so a site that is down blocks nothing."""
     db.execute(
         sa.update(Replica)
         .where(Replica.id.in_(list(replica_ids)), Replica.in_spool)

@@ -70,7 +70,7 @@ def files(db: sa.Connection, volume_id: int) -> list[File]:
 
 
 class Ordered(NamedTuple):
-    """A member of a sealed volume, which publish must find in the image."""
+    """A member of a sealed volume, which publish must find in the data that arrived."""
 
     id: int
     key: bytes
@@ -169,7 +169,7 @@ def seal(
     manifest_hash: str,
     image_size: int,
 ) -> None:
-    """Records the image. From now on the volume's members are exactly the packed files."""
+    """Records the hashes. From now on the volume's members are exactly the packed files."""
     db.execute(sa.delete(Member).where(Member.volume_id == volume_id))
     types = {"volume_id": "int8", "revision_id": "int8", "blake3": "bytea", "proof": "text"}
     copy_rows(db, Member.__table__, types, ((volume_id, f.id, *hashes[f.id]) for f in packed))

@@ -171,7 +171,7 @@ class Volume(Base):
     from_store: Mapped[Off]
     """It is packed from the store of its first site, and not from the source."""
     downloaded: Mapped[Off]
-    """It is downloaded from S3 and then packed, so it needs twice its size in the spool."""
+    """It is downloaded from S3, so it reserves twice its size in the first spool."""
     oversized: Mapped[Off]
     """It is one file that a spool has no room for, so it goes only from store to store."""
     layout_hash: Mapped[str | None]

@@ -169,7 +169,7 @@ class VolumeRoute:
     destinations: tuple[str, ...]
     from_store: bool
     downloaded: bool
-    """The files come from S3, so the first spool holds both them and the image for a while."""
+    """The files come from S3, so the first spool reserves twice their size."""
 
     @property
     def start(self) -> str:

@@ -103,7 +103,7 @@ def _seal(how: Handling, layout: str, files: dict[int, File], *, spooled: bool) 
 
 
 def _mark_changed_shots(db: Connection, running: RunningStep) -> None:
-    """Marks a shot as incomplete again if one of its files changed during stage or pack."""
+    """Marks a shot as incomplete again if one of its files changed while it was read."""
     replica = running.replica
     source = running.ctx.config.source(replica.source)
     if not source.tracks_shots:

@@ -41,7 +41,7 @@ def release(ctx: Context, replica_id: int) -> None:
 def release_unneeded(
     ctx: Context, volume_id: int | None = None, *, leftovers: bool = False
 ) -> None:
-    """Frees the spool copies that no replica waits for. `spools.unneeded` explains the options."""
+    """Frees the data that no replica waits for. `spools.unneeded` explains the options."""
     with ctx.catalog.transaction() as db:
         unneeded = spools.unneeded(db, ctx.config.sites, volume_id, leftovers=leftovers)
         paused, working = pauses.paused(db), nodes.spools(db) if unneeded else {}
