@@ -238,7 +238,7 @@ def test_a_receipt_that_could_not_be_read_learns_of_the_withdrawal_later(
         )
         world.run("audit", "here", "--full", "--yes", status=None)
     world.settings["sites"]["here"]["store_endpoint_url"] = s3.endpoint
-    assert located(world, min(shots([7])), status=1)["sites"] == []
+    assert world.sql("SELECT receipt_behind FROM replica") == [(True,)]
 
     world.run("audit", "here", status=1)
 
