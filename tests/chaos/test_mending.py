@@ -141,7 +141,8 @@ def test_a_flipped_bit_in_a_stored_image_is_repaired(rig):
 
     # The old image keeps its bad file, which the catalog no longer counts.
     assert len(rig.claims()) == 30
-    assert rig.witness.shown("rec", "lhd")[keys[0]] == rig.witness.versions["lhd"][keys[0]][0]
+    (new,) = set(rig.store().glob("lhd/*/*")) - {image}
+    assert rig.witness.versions["lhd"][keys[0]][0] in new.read_bytes()
     rig.assert_tidy()
 
 

@@ -15,11 +15,11 @@ from tests.chaos.rig import SPOOLED
 pytestmark = pytest.mark.slow
 
 # Deployments that run side by side: the kind of source, the stores, the sites behind SSH, and
-# settings for all sites. In the third each file is larger than the spools.
+# settings for all sites. In the third one file of each night is larger than the spools.
 LANES = [
     ("s3", ["rec"], [], {}),
     ("directory", ["rec", ("nii", "volumes")], [], {}),
-    ("directory", ["rec", "nii"], ["rec"], {"spool_size": "200kB"}),
+    ("directory", ["rec", "nii"], ["rec"], {"spool_size": "1MiB"}),
     ("directory", ["rec"], [], SPOOLED),
     ("shots", ["rec"], [], {}),
     ("shots", [("rec", "volumes")], ["tokyo"], {}),
@@ -61,6 +61,7 @@ class Storm:
     def __init__(self, rig, kind, stores, ssh, sites):
         self.rig, self.kills, self.ends, self.repaired = rig, [], Counter(), 0
         rig.lay_out(*stores, rate="4Mbps", ssh=ssh, own_postgres=True, every=1, sites=sites)
+        self._largest = 1_100_000 if "spool_size" in sites else 240_000
         if kind == "shots":
             rig.shot_source(volume_size="500kB")
         else:
@@ -102,7 +103,8 @@ class Storm:
         """Each revises a file. After each, an audit finds one file flipped and another gone."""
         rig = self.rig
         for night in itertools.count():
-            rig.put(rig.files(6, 240_000, first=100 + 6 * night))
+            rig.put(rig.files(5, 240_000, first=100 + 6 * night))
+            rig.put(rig.files(1, self._largest, first=105 + 6 * night))
             yield ("sync",)
             flipped, gone, revised = rig.chance.sample(sorted(rig.witness.versions["lhd"]), 3)
             rig.damage("rec", flipped)
