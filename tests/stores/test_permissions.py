@@ -225,6 +225,26 @@ def test_copies_that_no_rule_wants_any_more_still_close(world, top, wanted):
     assert shows(top, OPEN) and not shows(top, SECRET) and not shows(top, unwanted)
 
 
+def test_a_catalog_from_a_backup_closes_copies_but_opens_none(world, top):
+    world.site("rec")
+    source = world.directory("rec", ["rec"], OPEN | SECRET)
+    (source / FOLDER).chmod(0o700)
+    world.run("sync")
+    backup = world.json("catalog", "backup")["path"]
+    write(source, shots([948602]))
+    world.run("sync")
+    world.run("catalog", "restore", backup, "--replace")
+    (source / FOLDER).chmod(0o755)
+    (source / "2025-26th/Bolometer").chmod(0o700)
+
+    world.run("sync", status=1)
+    assert not shows(top / "lhd", SECRET) and not shows(top / "lhd", OPEN)
+
+    world.run("catalog", "rebuild")
+    world.run("sync")
+    assert shows(top, SECRET)
+
+
 def test_a_retired_source_may_vanish(world):
     world.site("rec")
     source = world.directory("rec", ["rec"], OPEN)

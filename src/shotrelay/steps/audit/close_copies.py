@@ -13,7 +13,7 @@ from shotrelay.catalog.sites import pauses
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.sites.check_ownership import outdate_backups
+from shotrelay.steps.sites.check_ownership import check_now, outdate_backups
 
 Action = Literal["glance", "look", "close", "follow", "open"]
 """What to do with a copy that is too open: `look` reports it, and `close` corrects it.
@@ -92,6 +92,15 @@ def _at_every_site(
         db.rollback()
         if action == "close" and not any(_survey(ctx, db, source, site, keys, "glance")):
             return None
+        if action == "follow" and any(permissions.volumes(db, source, site, keys)):
+            db.rollback()
+            try:
+                check_now(ctx, ctx.sites.open(site))
+            except ShotrelayError as error:
+                # A catalog from a backup may close, but it must not open what was closed since.
+                if error.code == Code.CATALOG_BEHIND:
+                    _close(ctx, db, source, site, keys, "close")
+                raise
         return _close(ctx, db, source, site, keys, action)
 
     faults = {}

@@ -33,15 +33,19 @@ def check_not_behind(ctx: Context, node: Node, prepared: Prepared) -> None:
         Claim(store, catalog).call(node.agent, ctx.cancel)
 
 
+def check_now(ctx: Context, node: Node) -> None:
+    """Asks the store, and raises if the catalog is behind it."""
+    found = Prepare(node.site.spool, ctx.store(node.name, node)).call(node.agent, ctx.cancel)
+    check_not_behind(ctx, node, found)
+
+
 def record_sequence(ctx: Context, node: Node, source: str, sequence: int) -> None:
     """Records that the store may reach this sequence. Call it before writing to the store."""
     with ctx.catalog.transaction() as db:
         if ownership.sequences(db, node.name).get(source, 0) >= sequence:
             return
     # Check first: after the write, nothing would show that the catalog was behind.
-    store = ctx.store(node.name, node)
-    found = Prepare(node.site.spool, store).call(node.agent, ctx.cancel)
-    check_not_behind(ctx, node, found)
+    check_now(ctx, node)
     with ctx.catalog.transaction() as db:
         ownership.raise_sequences(db, node.name, {source: sequence})
 
