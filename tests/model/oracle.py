@@ -140,7 +140,9 @@ class Oracle:
         return {(user, "list") for rights in below for user, right in rights if right == "read"}
 
     def closes_with_its_folder(self, key, source):
-        return key not in source.files and not self.once_all_closed.isdisjoint(_above([key]))
+        """If it has come back, it opens only with the next sync."""
+        away = key not in source.files or not self.scanned
+        return away and not self.once_all_closed.isdisjoint(_above([key]))
 
     def was_always_open(self, key):
         paths = {"", key.rstrip("/"), *folders_of(key)}

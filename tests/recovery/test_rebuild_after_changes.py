@@ -5,12 +5,13 @@ from pathlib import Path
 import pytest
 
 from tests.support.loss import lose_catalog
-from tests.support.world import read, write
+from tests.support.world import flip, read, write
 
 SECRET = "secret/file"
 
 
-def test_a_file_whose_name_a_folder_took_is_found_under_its_new_name(world):
+@pytest.mark.parametrize("receipt_lost", [False, True])
+def test_a_file_whose_name_a_folder_took_is_found_under_its_new_name(world, receipt_lost):
     world.site("rec")
     source = world.directory("rec", ["rec"], {"a": b"a file", "c": b"other"}, layout="plain")
     world.run("sync")
@@ -20,10 +21,28 @@ def test_a_file_whose_name_a_folder_took_is_found_under_its_new_name(world):
     world.run("sync", "--yes")
 
     world.run("catalog", "restore", backup, "--replace")
-    world.run("catalog", "rebuild")
+    if receipt_lost:
+        min(world.root.glob("rec/store/.shotrelay/receipts/lhd/*")).unlink()
+    world.run("catalog", "rebuild", status=None)
+    if receipt_lost:
+        world.run("audit", "rec", "--full", status=None)
 
     (file,) = world.json("locate", "lhd", "--key", "a")["files"]
     assert Path(file["paths"]["rec"]).read_bytes() == b"a file"
+
+
+def test_a_damaged_receipt_becomes_private_since_it_cannot_follow_its_files(world, postgres):
+    world.site("rec")
+    world.directory("rec", ["rec"], {SECRET: b"secret"}, layout="plain")
+    world.run("sync")
+    (receipt,) = world.root.glob("rec/store/.shotrelay/receipts/lhd/*")
+    flip(receipt, receipt.stat().st_size - 9)
+    assert receipt.stat().st_mode & 0o077
+    lose_catalog(world, postgres)
+
+    world.run("catalog", "rebuild", status=1)
+
+    assert receipt.stat().st_mode & 0o077 == 0
 
 
 @pytest.mark.parametrize("restored", [False, True])

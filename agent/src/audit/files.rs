@@ -9,6 +9,7 @@ use super::reader::{Content, Reader};
 use crate::error::{Code, Result};
 use crate::os::stat::FileKind;
 use crate::store::damage::Damage;
+use crate::store::publish::context::Escaped;
 use crate::volume::checksum::{Checking, Checksum};
 use crate::volume::key::Key;
 use crate::volume::revision::Revision;
@@ -50,6 +51,16 @@ impl From<&Revision> for Expected {
 
 /// For each of `files`, what is wrong with it.
 pub fn check(reader: &Reader, source: &str, files: &[&Expected]) -> Result<Vec<Option<Damage>>> {
+    Ok(locate(reader, source, files)?.damage)
+}
+
+pub struct Located {
+    pub damage: Vec<Option<Damage>>,
+    /// The files in a directory that were found at another path than their key.
+    pub escaped: Vec<Escaped>,
+}
+
+pub fn locate(reader: &Reader, source: &str, files: &[&Expected]) -> Result<Located> {
     let mut damage = vec![None; files.len()];
     // In S3 an empty directory is only in its receipt.
     let stored = |&index: &usize| !reader.store.in_s3() || files[index].kind != FileKind::Directory;
@@ -68,8 +79,10 @@ pub fn check(reader: &Reader, source: &str, files: &[&Expected]) -> Result<Vec<O
         damage[index] = outcome.unwrap_or_else(Some);
     }
     if reader.store.in_s3() {
-        return Ok(damage);
+        let escaped = Vec::new();
+        return Ok(Located { damage, escaped });
     }
+    let mut paths = Vec::from_iter(files.iter().map(|file| plain(file)));
 
     // A file gives way to a directory of its name, perhaps just now.
     let absent = |&index: &usize| {
@@ -80,10 +93,17 @@ pub fn check(reader: &Reader, source: &str, files: &[&Expected]) -> Result<Vec<O
     let outcomes = look(&indexes, &|file| names::clash_path(&file.key))?;
     for (&index, outcome) in indexes.iter().zip(outcomes) {
         if let Ok(found) = outcome {
-            damage[index] = found;
+            (damage[index], paths[index]) = (found, names::clash_path(&files[index].key));
         }
     }
-    Ok(damage)
+    let escaped = (files.iter().zip(paths))
+        .filter(|(file, path)| file.kind != FileKind::Directory && *file.key != *path)
+        .map(|(file, path)| Escaped {
+            key: file.key.clone(),
+            path: Key(path),
+        })
+        .collect();
+    Ok(Located { damage, escaped })
 }
 
 pub fn below(source: &str, path: &[u8]) -> Vec<u8> {

@@ -14,6 +14,7 @@ use crate::protocol::paths::Name;
 use crate::spool::read_rate::ReadRate;
 use crate::store::damage::Damage;
 use crate::store::layout::receipts_directory;
+use crate::store::publish::context::Escaped;
 use crate::store::settings::{Format, Store};
 use crate::volume::hex_hash;
 use crate::volume::key::Key;
@@ -49,6 +50,7 @@ struct Volume {
 pub struct Found {
     /// By their index among the arguments.
     files: Vec<(usize, Damage)>,
+    escaped: Vec<Escaped>,
     kept: Vec<Option<Damage>>,
     volumes: Vec<OfVolume>,
 }
@@ -64,10 +66,11 @@ struct OfVolume {
 pub fn read(args: Args, call: &Call) -> Result<Found> {
     let format = args.store.existing(call)?.store_format;
     let reader = Reader::new(&args.store, args.read_rate.as_ref(), call)?;
-    let damage = files::check(&reader, &args.source, &Vec::from_iter(&args.files))?;
-    let damage = damage.into_iter().enumerate();
+    let located = files::locate(&reader, &args.source, &Vec::from_iter(&args.files))?;
+    let damage = located.damage.into_iter().enumerate();
     let found = Found {
         files: damage.filter_map(|(at, one)| Some((at, one?))).collect(),
+        escaped: located.escaped,
         kept: superseded::check(&reader, &args.source, &args.kept)?,
         volumes: volumes(&reader, &args.source, format, &args.volumes)?,
     };

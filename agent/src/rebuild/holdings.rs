@@ -3,16 +3,21 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use rustix::fs::{Mode, OFlags, fchmod};
 use serde::{Deserialize, Serialize};
 
 use super::presence::{Presence, Subject};
 use crate::audit::reader::Reader;
 use crate::audit::receipt::{self, Intact};
 use crate::error::Result;
+use crate::os::beneath::Beneath;
+use crate::os::disk;
+use crate::os::stat::{FileKind, kind_of};
 use crate::protocol::Call;
 use crate::protocol::paths::Name;
+use crate::store::damage::Flaw;
 use crate::store::layout::{receipts_directory, shots_directory};
-use crate::store::receipts::excerpts::closed_since;
+use crate::store::receipts::excerpts::{self, closed_since};
 use crate::store::released::Released;
 use crate::store::settings::{Format, Store};
 use crate::store::shots::records::Records;
@@ -100,12 +105,36 @@ fn latest(reader: &Reader, source: &str, names: Vec<String>) -> Result<Option<(S
                 continue;
             }
             Ok(intact) => format!("it is one of the source {}", intact.sealed.manifest.source),
-            Err(damage) => damage.reason,
+            Err(damage) => {
+                if damage.flaw == Flaw::Receipt {
+                    make_private(reader.store, source, &name)?;
+                }
+                damage.reason
+            }
         };
         reader.call.event(&Event::Unreadable { receipt, reason });
     }
     found.sort_by_key(|(_, intact)| intact.summary.published_at);
     Ok(found.pop().filter(|_| found.len() + 1 == count))
+}
+
+/// The catalog won't learn which files this receipt names, so it could never close with them.
+fn make_private(store: &Store, source: &str, name: &str) -> Result<()> {
+    let Some(top) = store.directory() else {
+        return Ok(());
+    };
+    let opened = disk::open(top)?;
+    let mut root = Beneath::new(&opened);
+    for path in excerpts::paths(source, name).chain([receipts_directory(source) + name]) {
+        if let Ok(Some(stat)) = root.stat(path.as_bytes())
+            && kind_of(&stat) == Some(FileKind::File)
+        {
+            let file = root.open(path.as_bytes(), OFlags::RDONLY);
+            // The rebuild reports it either way, and must also work on a read-only disk.
+            let _ = file.and_then(|file| fchmod(file, Mode::RUSR | Mode::WUSR));
+        }
+    }
+    Ok(())
 }
 
 fn report(

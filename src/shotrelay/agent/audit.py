@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import field
 
 from shotrelay.agent.operation import Blake3, Digest, Key, Operation, Record
+from shotrelay.agent.store import Escaped
 from shotrelay.agent.values import (
     Checksum,
     Done,
@@ -77,6 +78,7 @@ class OfVolume(Record):
 
 class Verdicts(Record):
     files: list[tuple[int, Damage]]
+    escaped: list[Escaped]
     kept: list[Damage | None]
     volumes: list[OfVolume]
 

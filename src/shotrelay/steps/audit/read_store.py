@@ -22,6 +22,7 @@ from shotrelay.agent.values import Checksum, ReadRate
 from shotrelay.catalog.audit import findings, pending_findings
 from shotrelay.catalog.audit.inventory import UNKNOWN, Copy, Held, Inventory, Kept, Shown
 from shotrelay.catalog.audit.pending_findings import PendingFinding
+from shotrelay.catalog.delivery.replicas import keys_of, record_escaped
 from shotrelay.catalog.models.audit import Flaw
 from shotrelay.catalog.sites import pauses
 from shotrelay.codes import Code, Fault
@@ -151,6 +152,12 @@ class StoreReader:
         found += (_suspicion(source, copy, _UNCONFIRMED) for copy in withdrawn)
         if good := [copy for copy in good if copy not in withdrawn]:
             pending_findings.restore(self._db, source, good)
+            if self.in_place and not self._site.store_in_s3:
+                # A catalog from a backup may not know that a folder has taken the file's name.
+                keys = {copy.key for copy in good}
+                found_at = {one.key: one.path for one in result.escaped if one.key in keys}
+                placed = keys_of(copy.revision_id for copy in good)
+                record_escaped(self._db, source, self._name, found_at, placed)
             log.info("%s: %s found good again", self._name, text.count(len(good), "damaged file"))
         self._add(found)
         return {one.replica_id for one in found if one.replica_id}
