@@ -80,33 +80,31 @@ def _in_turns(
     return medians[0], medians[1]
 
 
-def _directory(run: Run, kind: tuple[str, int, int], at_least: float) -> Iterator[Figure]:
+def _directory(
+    run: Run, kind: tuple[str, int, int], at_least: float, *, checked: bool = False
+) -> Iterator[Figure]:
     name, count, mean = kind
     source, target, what = run.memory / "source", run.disk / "copy", f"files of {name}"
     size = deploy.write_files(source, int(count * run.scale), mean)
+    flags = ["-verify-checksum"] if checked else []
+    # With more files at once, globus-url-copy runs out of the descriptors that it can watch.
+    sweep = [(64, 2), (128, 1), (32, 4) if checked else (256, 1)]
     with Network() as network:
         link = network.link(network.site("near"), network.site("far"), Shape(_RTT_MS))
-
-        def sweep(*flags: str) -> Best:
-            # At 512 files at once, globus-url-copy runs out of the descriptors that it can watch.
-            attempts = (
-                Attempt(f"-cc {cc} -p {p}", gridftp.copy(link, source, target, cc, p, *flags))
-                for cc, p in ((64, 2), (128, 1), (256, 1))
-            )
-            return peers.best(attempts, target, size, _LIMIT)
-
         with deploy.deployment(link, run) as site, gridftp.server(link, run.disk):
+            attempts = [
+                Attempt(f"-cc {cc} -p {p}", gridftp.copy(link, source, target, cc, p, *flags))
+                for cc, p in sweep
+            ]
+            peer = (" ".join(["GridFTP", *flags]), peers.best(attempts, target, size, _LIMIT))
             sync = partial(_ours, site, {"url": str(source)}, source, size)
-            ours, plain = yield from _in_turns(what, sync, ("GridFTP", sweep()), target, size)
-            yield Figure("shotrelay to GridFTP", ours.bps / plain.bps, "x", at_least)
+            ours, theirs = yield from _in_turns(what, sync, peer, target, size)
+            yield Figure("shotrelay to GridFTP", ours.bps / theirs.bps, "x", at_least)
+            if checked:
+                return
             if kind == _LARGE:
-                ratio = ours.cpu_seconds / plain.cpu_seconds
+                ratio = ours.cpu_seconds / theirs.cpu_seconds
                 yield Figure("its processor time to GridFTP's", ratio, "x", at_most=1.3)
-                checked = sweep("-verify-checksum")
-                yield Figure(
-                    "GridFTP -verify-checksum", checked.bps / 1e9, "Gbps", note=checked.note
-                )
-                yield Figure("shotrelay to that", ours.bps / checked.bps, "x", 2)
             near, far = link.near.argv, site.far
             rclone = [
                 Attempt(f"{n} transfers", near(*peers.rclone(far, source, target, n)))
@@ -149,6 +147,12 @@ _PEERS = ("globus-url-copy", "globus-gridftp-server", "rclone", "rsync", "sshd")
 def sync_large(run: Run) -> Iterator[Figure]:
     """A directory of 5 MB files at 400 ms, against GridFTP, rclone and rsync."""
     return _directory(run, _LARGE, 1.0)
+
+
+@case("sync-checked", programs=_PEERS)
+def sync_checked(run: Run) -> Iterator[Figure]:
+    """The same directory, against GridFTP with -verify-checksum."""
+    return _directory(run, _LARGE, 2, checked=True)
 
 
 @case("sync-50kb", programs=_PEERS)
