@@ -64,7 +64,7 @@ def run_rebuild(model, *flags):
     return answer
 
 
-@move(lambda model: 25 if model.oracle.unrebuilt else 0.5)
+@move(lambda model: 25 if model.oracle.unrebuilt else 0.5, after=lose_catalog)
 def rebuild(model):
     answer = run_rebuild(model, *model.chance.choice([(), (), ("--full",)]))
     return any(site["files"] for site in answer.json.get("sites", ()))
