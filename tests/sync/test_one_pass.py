@@ -7,6 +7,7 @@ import shutil
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -54,7 +55,9 @@ def bytes_read(world):
     for process in psutil.process_iter(["cmdline", "ppid"]):
         match process.info["cmdline"]:
             case [_, "engine", spool] if spool.startswith(f"{world.root}/"):
-                read[spool.split("/")[-2]] += process.io_counters().read_chars
+                # The process that starts an engine has the same arguments, and ends at once.
+                with suppress(psutil.NoSuchProcess):
+                    read[spool.split("/")[-2]] += process.io_counters().read_chars
             case [_, "serve"] if process.info["ppid"] == os.getpid():
                 read["agents"] += process.io_counters().read_chars
     return read
@@ -66,13 +69,18 @@ def test_no_step_but_the_transfer_reads_the_data(world, monkeypatch, store_forma
     source = world.directory("tokyo", ["rec", "nii"], FILES)
     (source / "link").symlink_to("c")
     reads = []
+
+    def begin():
+        # An agent reads its own program before it starts its engine, which it does during the scan.
+        eventually(lambda: bytes_read(world).keys() >= {"tokyo", "rec", "nii"})
+        reads.append(-bytes_read(world)["agents"])
+
     for op, site in ("pack", "tokyo"), ("publish", "nii"), ("publish", "rec"):
-        # Both ends' engines are open by now, and no agent has other reading to do.
         around(
             monkeypatch,
             op,
             site,
-            before=lambda: reads.append(-bytes_read(world)["agents"]),
+            before=begin,
             after=lambda: reads.append(bytes_read(world)["agents"]),
         )
     images = []
