@@ -251,7 +251,7 @@ def race(site_of, proxy, new_agent, tmp_path):
 
     def run(first, second, third, freezes, receipt=True):
         frozen, woken = threading.Event(), threading.Event()
-        if first:
+        if first is not None:
             site.deliver({"a": first}, "v1", sequence=1)
         stale = site.publish_args(site.pack_objects({"a": second}, "v2", sequence=2), "v2")
         # Its locks are in a spool of its own.
@@ -289,6 +289,14 @@ def test_a_node_that_wakes_before_its_write_overwrites_nothing(race, minio, firs
     assert re.match(r"passing: .*written by someone else", str(refusal))
     assert not [path for path in race.site.stored() if ".v2." in path]
     assert not minio.client.list_multipart_uploads(Bucket=minio.bucket).get("Uploads")
+
+
+@pytest.mark.parametrize("size", [0, 100, 17 * MIB])
+def test_a_node_that_wakes_to_the_old_bytes_undoes_its_write(race, size):
+    result = race.run(data(size), b"second", data(size), before_writing)
+
+    assert len(result["late"]) == 1
+    assert race.site.stored()[f"{SUPERSEDED}v2/late/a"] == b"second"
 
 
 @pytest.mark.parametrize(("third", "receipt"), [(b"third", False), (b"first", True)])

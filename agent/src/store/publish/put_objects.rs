@@ -1,7 +1,8 @@
 //! Puts objects so that nothing is lost: what is in the way is first copied to `superseded/`.
 //!
 //! Each write is conditional on what was found at its path, so a node that was frozen and has
-//! lost its lock can't overwrite what another has put there meanwhile.
+//! lost its lock can't overwrite what another has put there meanwhile. The condition
+//! holds again if the file has returned to its old bytes, and then the write is undone.
 
 use std::io::Read;
 
@@ -9,7 +10,7 @@ use blake3::{Hash, Hasher};
 
 use crate::error::{Code, Context, Error, Outcome, Result};
 use crate::os::direct_io;
-use crate::protocol::Call;
+use crate::protocol::{Call, Check};
 use crate::s3::body::Bytes;
 use crate::s3::bucket::Client;
 use crate::s3::download::Version;
@@ -71,11 +72,11 @@ impl<'a> Putting<'a> {
 
     /// Afterwards each good item is at its path, or if it is late, in `superseded/`.
     ///
-    /// Before anything is replaced, `mark_late` looks at the receipts again.
+    /// Before anything is replaced, and after it, `newer` looks at the receipts again.
     pub fn place(
         &self,
         items: &mut [Item],
-        mark_late: impl FnOnce(&mut [Item]) -> Result<()>,
+        newer: impl Fn(Check) -> Result<Vec<Option<Hash>>>,
     ) -> Result<Vec<Outcome>> {
         let sizes = Vec::from_iter(items.iter().map(|item| item.content.size));
         let found = spread(sizes.iter().copied(), |index, alone| {
@@ -92,16 +93,61 @@ impl<'a> Putting<'a> {
             }
         }
         if replaces {
-            mark_late(items)?;
+            for (item, newer) in items.iter_mut().zip(newer(self.client.check)?) {
+                item.late |= newer.is_some();
+            }
         }
-        spread(sizes.into_iter(), |index, alone| {
+        let placed = spread(sizes.into_iter(), |index, alone| {
             self.place_one(&items[index], &found[index], alone)
-        })
+        });
+        if replaces {
+            // A node that wakes up is cancelled at once, and must still undo what it wrote.
+            let check: Check = &|| Ok(());
+            let undoing = Putting {
+                client: self.client.bucket.client(check),
+                image: self.image,
+                advance: Box::new(drop),
+            };
+            for ((item, found), newer) in items.iter_mut().zip(&found).zip(newer(check)?) {
+                if let Ok(Some((_, old))) = found
+                    && !item.late
+                    && *old != item.content
+                    && newer == Some(old.hash)
+                {
+                    undoing.undo(item, *old)?;
+                    item.late = true;
+                }
+            }
+        }
+        placed
+    }
+
+    /// Puts the replaced bytes back, if the item is at its path.
+    fn undo(&self, item: &Item, old: Content) -> Result<()> {
+        let path = &self.shown(item);
+        if let Some((ours, content)) = self.examine(path, true)??
+            && content == item.content
+            && let (kept, Some(version)) = self.shelf("replaced", &item.path, old, true)??
+        {
+            let upload = Upload {
+                path,
+                source: Source::Object(&kept, &version),
+                size: old.size,
+                over: Over::Version(&ours),
+                sequence: None,
+            };
+            self.put(&upload, old, true)??;
+        }
+        self.keep("late", &item.path, self.source(item), item.content, true)?
+    }
+
+    fn source(&self, item: &Item) -> Source<'_> {
+        Source::Here(Bytes::File(&self.image.file, item.offset))
     }
 
     fn place_one(&self, item: &Item, found: &Outcome<Found>, alone: bool) -> Result<Outcome> {
         let path = &self.shown(item);
-        let source = Source::Here(Bytes::File(&self.image.file, item.offset));
+        let source = self.source(item);
         let old = match found {
             Ok(Some((_, content))) if *content == item.content => return Ok(Ok(())),
             _ if item.late => return self.keep("late", &item.path, source, item.content, alone),
@@ -138,22 +184,9 @@ impl<'a> Putting<'a> {
         content: Content,
         alone: bool,
     ) -> Result<Outcome> {
-        let (manifest, bucket) = (&self.image.manifest, self.client.bucket);
-        let top = format!("{OWN}/superseded/{}/{}", manifest.source, manifest.volume);
-        let (mut folder, mut round) = (why.to_owned(), 1);
-        let path = loop {
-            let path = match format!("{top}/{folder}/{shown}") {
-                path if bucket.fits(&path) => path,
-                _ => format!("{top}/{folder}/{}", long_name(shown)),
-            };
-            match self.examine(&path, alone)? {
-                Ok(None) => break path,
-                Ok(Some((_, found))) if found == content => return Ok(Ok(())),
-                // Any other error could be the same in every round.
-                Err(error) if error.code != Code::Archived => return Ok(Err(error)),
-                _ => round += 1,
-            }
-            folder = format!("{why}-{round}");
+        let path = match self.shelf(why, shown, content, alone)? {
+            Ok((path, None)) => path,
+            found => return Ok(found.map(drop)),
         };
         let upload = Upload {
             path: &path,
@@ -163,6 +196,35 @@ impl<'a> Putting<'a> {
             sequence: None,
         };
         self.put(&upload, content, alone)
+    }
+
+    /// The path for this content in `superseded/`, and its version if it is there already.
+    fn shelf(
+        &self,
+        why: &str,
+        shown: &str,
+        content: Content,
+        alone: bool,
+    ) -> Result<Outcome<(String, Option<Version>)>> {
+        let (manifest, bucket) = (&self.image.manifest, self.client.bucket);
+        let top = format!("{OWN}/superseded/{}/{}", manifest.source, manifest.volume);
+        let (mut folder, mut round) = (why.to_owned(), 1);
+        loop {
+            let path = match format!("{top}/{folder}/{shown}") {
+                path if bucket.fits(&path) => path,
+                _ => format!("{top}/{folder}/{}", long_name(shown)),
+            };
+            match self.examine(&path, alone)? {
+                Ok(None) => return Ok(Ok((path, None))),
+                Ok(Some((version, found))) if found == content => {
+                    return Ok(Ok((path, Some(version))));
+                }
+                // Any other error could be the same in every round.
+                Err(error) if error.code != Code::Archived => return Ok(Err(error)),
+                _ => round += 1,
+            }
+            folder = format!("{why}-{round}");
+        }
     }
 
     /// Reads what the path has now.

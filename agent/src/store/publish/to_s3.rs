@@ -43,13 +43,10 @@ pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Publish
         }
     });
     let mut items: Vec<_> = items.collect();
-    let placed = Putting::new(bucket.client(check), image, call)?.place(&mut items, |items| {
+    let placed = Putting::new(bucket.client(check), image, call)?.place(&mut items, |check| {
         let receipts = Receipts::list(publishing.store, &image.manifest.source, check)?;
-        let late = receipts.late(&revisions)?;
-        for (item, &index) in items.iter_mut().zip(&indexes) {
-            item.late |= late[index];
-        }
-        Ok(())
+        let newer = receipts.newer(&revisions)?;
+        Ok(indexes.iter().map(|&index| newer[index]).collect())
     })?;
 
     let mut escaped = BTreeMap::new();
@@ -75,7 +72,7 @@ pub fn publish_volume(publishing: &Publishing, bucket: &Bucket) -> Result<Publis
         sequence: None,
         late: false,
     };
-    for outcome in putting.place(&mut [item], |_| Ok(()))? {
+    for outcome in putting.place(&mut [item], |_| Ok(vec![None]))? {
         outcome?;
     }
     publishing.record_volume()

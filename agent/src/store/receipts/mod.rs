@@ -124,7 +124,11 @@ impl<'a> Receipts<'a> {
 
     /// For each of `files`, whether the store has had a newer revision of its key.
     pub fn late(&self, files: &[&Revision]) -> Result<Vec<bool>> {
-        let mut late = vec![false; files.len()];
+        Ok(self.newer(files)?.iter().map(Option::is_some).collect())
+    }
+
+    /// For each of `files`, the hash of its key's newest revision, if that is a later one.
+    pub fn newer(&self, files: &[&Revision]) -> Result<Vec<Option<Hash>>> {
         let lowest = files.iter().map(|file| file.sequence).min();
         let newer = |name: &ReceiptName| lowest.is_some_and(|lowest| name.highest > lowest);
         let overtaken = self.read(newer, |_, receipt| {
@@ -137,14 +141,21 @@ impl<'a> Receipts<'a> {
                 let index = files
                     .binary_search_by(|file| file.key.cmp(&held.key))
                     .ok()?;
-                (held.sequence > files[index].sequence).then_some(index)
+                (held.sequence > files[index].sequence).then_some((
+                    held.sequence,
+                    index,
+                    held.blake3,
+                ))
             });
             Ok(held.collect())
         })?;
-        for indexes in overtaken {
-            indexes?.into_iter().for_each(|index| late[index] = true);
+        let mut overtaken = Result::<Vec<Vec<_>>>::from_iter(overtaken)?.concat();
+        overtaken.sort_by_key(|(sequence, ..)| *sequence);
+        let mut newest = vec![None; files.len()];
+        for (_, index, hash) in overtaken {
+            newest[index] = Some(hash);
         }
-        Ok(late)
+        Ok(newest)
     }
 
     /// For each revision, what the receipt of the volume beside it says of its key. A damaged
