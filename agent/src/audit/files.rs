@@ -64,25 +64,22 @@ pub fn locate(reader: &Reader, source: &str, files: &[&Expected]) -> Result<Loca
     let mut damage = vec![None; files.len()];
     // In S3 an empty directory is only in its receipt.
     let stored = |&index: &usize| !reader.store.in_s3() || files[index].kind != FileKind::Directory;
-    let look = |indexes: &[usize], path_of: &dyn Fn(&Expected) -> Vec<u8>| {
-        let paths = indexes.iter().map(|&at| below(source, &path_of(files[at])));
+    let look = |indexes: &[usize], path_of: &dyn Fn(usize) -> Vec<u8>| {
+        let paths = indexes.iter().map(|&at| below(source, &path_of(at)));
         reader.read(&Vec::from_iter(paths), |at, content| {
             compare(files[indexes[at]], content)
         })
     };
     let indexes = Vec::from_iter((0..files.len()).filter(stored));
-    let plain = |file: &Expected| match file.kind {
-        FileKind::Directory => names::folder_path(&file.key),
-        _ => reader.store.backend.path_of(source, &file.key),
-    };
-    for (&index, outcome) in indexes.iter().zip(look(&indexes, &plain)?) {
+    let usual = |file: &&Expected| usual_path(reader, source, &file.key, file.kind);
+    let mut paths = Vec::from_iter(files.iter().map(usual));
+    for (&index, outcome) in indexes.iter().zip(look(&indexes, &|at| paths[at].clone())?) {
         damage[index] = outcome.unwrap_or_else(Some);
     }
     if reader.store.in_s3() {
         let escaped = Vec::new();
         return Ok(Located { damage, escaped });
     }
-    let mut paths = Vec::from_iter(files.iter().map(|file| plain(file)));
 
     // A file gives way to a directory of its name, perhaps just now.
     let absent = |&index: &usize| {
@@ -90,7 +87,7 @@ pub fn locate(reader: &Reader, source: &str, files: &[&Expected]) -> Result<Loca
         files[index].kind != FileKind::Directory && damage[index].as_ref().is_some_and(unread)
     };
     let indexes = Vec::from_iter((0..files.len()).filter(absent));
-    let outcomes = look(&indexes, &|file| names::clash_path(&file.key))?;
+    let outcomes = look(&indexes, &|at| names::clash_path(&files[at].key))?;
     for (&index, outcome) in indexes.iter().zip(outcomes) {
         if let Ok(found) = outcome {
             (damage[index], paths[index]) = (found, names::clash_path(&files[index].key));
@@ -104,6 +101,14 @@ pub fn locate(reader: &Reader, source: &str, files: &[&Expected]) -> Result<Loca
         })
         .collect();
     Ok(Located { damage, escaped })
+}
+
+/// Below the source's folder, unless a directory has taken the name.
+pub fn usual_path(reader: &Reader, source: &str, key: &Key, kind: FileKind) -> Vec<u8> {
+    match kind {
+        FileKind::Directory if !reader.store.in_s3() => names::folder_path(key),
+        _ => reader.store.backend.path_of(source, key),
+    }
 }
 
 pub fn below(source: &str, path: &[u8]) -> Vec<u8> {

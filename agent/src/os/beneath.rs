@@ -94,6 +94,12 @@ impl<'root> Beneath<'root> {
         openat(parent, name, flags, Mode::RUSR | Mode::WUSR).map(Into::into)
     }
 
+    /// None for anything but a plain file, which is not even opened: it may be a device.
+    pub fn open_plain(&mut self, path: &[u8]) -> Option<std::fs::File> {
+        let is_plain = kind_of(&self.stat(path).ok()??) == Some(FileKind::File);
+        is_plain.then(|| self.open(path, OFlags::RDONLY).ok())?
+    }
+
     /// Makes the directories above `new_path` that are missing.
     pub fn rename(&mut self, path: &[u8], to: &mut Beneath, new_path: &[u8]) -> io::Result<()> {
         let (parent, name) = self.parent(path)?;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use rustix::fs::{Mode, OFlags, fchmod};
+use rustix::fs::{Mode, fchmod};
 use serde::{Deserialize, Serialize};
 
 use super::presence::{Presence, Subject};
@@ -12,7 +12,6 @@ use crate::audit::receipt::{self, Intact};
 use crate::error::Result;
 use crate::os::beneath::Beneath;
 use crate::os::disk;
-use crate::os::stat::{FileKind, kind_of};
 use crate::protocol::Call;
 use crate::protocol::paths::Name;
 use crate::store::damage::Flaw;
@@ -126,12 +125,9 @@ fn make_private(store: &Store, source: &str, name: &str) -> Result<()> {
     let opened = disk::open(top)?;
     let mut root = Beneath::new(&opened);
     for path in excerpts::paths(source, name).chain([receipts_directory(source) + name]) {
-        if let Ok(Some(stat)) = root.stat(path.as_bytes())
-            && kind_of(&stat) == Some(FileKind::File)
-        {
-            let file = root.open(path.as_bytes(), OFlags::RDONLY);
+        if let Some(file) = root.open_plain(path.as_bytes()) {
             // The rebuild reports it either way, and must also work on a read-only disk.
-            let _ = file.and_then(|file| fchmod(file, Mode::RUSR | Mode::WUSR));
+            let _ = fchmod(file, Mode::RUSR | Mode::WUSR);
         }
     }
     Ok(())

@@ -47,12 +47,10 @@ pub struct Presence<'a> {
 impl Presence<'_> {
     pub fn of_files(&self, source: &str, subjects: &[Subject]) -> Result<Vec<Seen>> {
         let in_s3 = self.reader.store.in_s3();
-        let mut paths =
-            Vec::from_iter(subjects.iter().map(|Subject { file, .. }| match file.kind {
-                _ if in_s3 => self.reader.store.backend.path_of(source, &file.key),
-                FileKind::Directory => names::folder_path(&file.key),
-                _ => names::path(&file.key),
-            }));
+        let usual = |Subject { file, .. }: &Subject| {
+            files::usual_path(self.reader, source, &file.key, file.kind)
+        };
+        let mut paths = Vec::from_iter(subjects.iter().map(usual));
         // In S3 an empty directory is only in its receipt.
         let stored = |&at: &usize| !(in_s3 && subjects[at].file.kind == FileKind::Directory);
         let stored = Vec::from_iter((0..subjects.len()).filter(stored));

@@ -174,9 +174,7 @@ fn close_mismatched(shown: &File, entries: &[Entry], findings: &Findings, access
         if file.kind == FileKind::File
             && matches!(finding, Some(Err(_)))
             && let Ok(path) = stored_path(&mut shown, file)
-            && let Ok(Some(stat)) = shown.stat(&path)
-            && kind_of(&stat) == Some(FileKind::File)
-            && let Ok(opened) = shown.open(&path, OFlags::RDONLY)
+            && let Some(opened) = shown.open_plain(&path)
         {
             // It is reported as a mismatch in any case.
             let _ = access.of(file.mode).close(&opened);
