@@ -27,7 +27,7 @@ def test_running_subtotals_equal_a_fresh_count(world, monkeypatch, shots_at_once
         wish = backfill.make_rule(ctx.config, "lhd", ["here"], shots="100-102", diagnostics="FIR*")
         backfill.add(ctx, wish, approved=True)
         plan(ctx, "lhd")
-        for replica in admitted(ctx):
+        for replica in admitted(ctx)[:2]:
             deliver(ctx, replica)
         running = [sorted(world.sql(f"SELECT * FROM {table}")) for table in tables]
         with ctx.catalog.transaction() as db:

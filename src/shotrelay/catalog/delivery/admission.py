@@ -17,7 +17,7 @@ from shotrelay.catalog.models import Plan, Replica, Site, State, Volume, Work
 from shotrelay.catalog.sites import nodes
 from shotrelay.config import Config
 
-MAKING = 2
+MAKING = 3
 """Volumes that one node stages and packs at once."""
 SENDING = 3
 """Transfers handed to one link's engine at once, so that the next is ready when one ends."""
