@@ -45,6 +45,7 @@ class Known(NamedTuple):
     size: int
     mtime_ns: int
     shot: int | None
+    current: bool
     mode: int
     shown: bool
     """Whether it is among the chosen keys, and a store of files has it at its key's path."""
@@ -169,4 +170,4 @@ def _each(folders: Collection[bytes]) -> sa.TableValuedAlias:
 
 
 def _columns(table: type[Revision]) -> list[Any]:
-    return [table.key, table.sequence, table.kind, table.size, table.mtime_ns, table.shot]
+    return [getattr(table, name) for name in Known._fields[1:-2]]

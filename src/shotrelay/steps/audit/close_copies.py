@@ -158,7 +158,11 @@ def _survey(
             folders |= new
         if action == "open":
             files, shots = [], {}
-        modes = list(map(_mode, files + permissions.files_of_shots(db, source, shots)))
+        if action == "glance":
+            # A current revision got its mode from publish, and `follow` applies later changes.
+            modes = [_mode(file) for file in files if not file.current]
+        else:
+            modes = list(map(_mode, files + permissions.files_of_shots(db, source, shots)))
         db.commit()
         node = ctx.sites.open(site)
         found = AuditModes(
