@@ -287,9 +287,11 @@ def any_key(keys: Iterable[bytes]) -> sa.ColumnElement[Any]:
     return sa.any_(byte_array(keys))
 
 
-def records(db: sa.Connection, kind: Callable[..., T], query: sa.Executable) -> list[T]:
+def records(
+    db: sa.Connection, kind: Callable[..., T], query: sa.Executable, **values: object
+) -> list[T]:
     """Each row as a `kind`, whose fields are in the order of the query's columns."""
-    return [kind(*row) for row in db.execute(query)]
+    return [kind(*row) for row in db.execute(query, values).all()]
 
 
 def copy_rows(

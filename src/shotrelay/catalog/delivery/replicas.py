@@ -1,5 +1,6 @@
 """A replica is one volume at one site. It goes from admitted to verified, failed or cancelled."""
 
+import functools
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -114,9 +115,17 @@ class Replica:
 
 
 def get(db: sa.Connection, replica_id: int) -> Replica:
+    if not (found := records(db, Replica, _by_id(), id=replica_id)):
+        raise ShotrelayError(f"the catalog has no replica {replica_id}: run the source's sync")
+    return found[0]
+
+
+@functools.cache
+def _by_id() -> sa.Executable:
+    """Steps ask so often that building it each time would slow a sync of small files."""
     sender = aliased(_TABLE)
     there = sa.and_(sender.volume_id == _TABLE.volume_id, sender.site == _TABLE.upstream)
-    query = (
+    return (
         sa.select(
             *(_TABLE.id, _TABLE.site, _TABLE.upstream, _TABLE.publishes, _TABLE.state),
             *(_TABLE.code, _TABLE.reason, _TABLE.failed_step),
@@ -129,11 +138,8 @@ def get(db: sa.Connection, replica_id: int) -> Replica:
         .join_from(_TABLE, Volume)
         .join(Plan)
         .outerjoin(sender, there)
-        .where(_TABLE.id == replica_id)
+        .where(_TABLE.id == sa.bindparam("id"))
     )
-    if not (found := records(db, Replica, query)):
-        raise ShotrelayError(f"the catalog has no replica {replica_id}: run the source's sync")
-    return found[0]
 
 
 def hops(db: sa.Connection, volume_id: int) -> list[tuple[str, str]]:

@@ -3,7 +3,7 @@
 One pass over a campaign's files gives all of these for all sites, and the campaign's own totals.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, compress, groupby
 from typing import Any
@@ -31,7 +31,8 @@ COUNTS = tuple(
 
 _Group = sa.Row[*tuple[Any, ...]]
 """Files that count the same way, and share a diagnostic, a shot or a scan."""
-_Sums = dict[tuple[Any, ...], Counter[str]]
+Counts = defaultdict[str, int]
+_Sums = dict[tuple[Any, ...], Counts]
 _SPLITS: dict[type[Base], tuple[tuple[str, ...], tuple[str, ...]]] = {
     DiagnosticTotal: (("diagnostic", "site"), COUNTS),
     ShotTotal: (("shot", "site"), COUNTS),
@@ -41,34 +42,40 @@ _SPLITS: dict[type[Base], tuple[tuple[str, ...], tuple[str, ...]]] = {
 """Each table's key within a campaign, and what it sums."""
 
 
+def _zeros() -> Counts:
+    """A campaign needs one for each shot, and a Counter takes much longer to make."""
+    return defaultdict(int)
+
+
 class _Tally:
     def __init__(self) -> None:
-        self.sites: dict[str, Counter[str]] = defaultdict(Counter)
-        self.splits: dict[type[Base], _Sums] = {table: defaultdict(Counter) for table in _SPLITS}
+        self.sites: dict[str, Counts] = defaultdict(_zeros)
+        self.splits: dict[type[Base], _Sums] = {table: defaultdict(_zeros) for table in _SPLITS}
         self.ends: dict[str, list[int]] = defaultdict(list)
         """Shots of each diagnostic, among them its first and its last."""
 
     def count(self, group: _Group, site: str, what: str, wanted_by: Sequence[Rule] = ()) -> None:
-        unit = "directories" if group.is_directory else "files"
-        amounts = {f"{what}_{unit}": group.number, f"{what}_bytes": int(group.size)}
-        if group.diagnostic is not None:
-            self.sites[site].update(amounts)
-        if group.is_directory:
-            return
-        if group.diagnostic is not None:
-            self.splits[DiagnosticTotal][group.diagnostic, site].update(amounts)
-        elif group.shot is not None:
-            self.splits[ShotTotal][group.shot, site].update(amounts)
+        diagnostic, shot, sequence, number, size, _, _, is_directory = group[:8]
+        sums = [] if diagnostic is None else [self.sites[site]]
+        if is_directory:
+            pass
+        elif diagnostic is not None:
+            sums.append(self.splits[DiagnosticTotal][diagnostic, site])
+        elif shot is not None:
+            sums.append(self.splits[ShotTotal][shot, site])
         else:
             for rule in (rule for rule in wanted_by if site in rule.sites):
-                self.splits[RuleCoverage][rule.id, site].update(amounts)
-                waiting = group.number if what == "wanted" else -group.number
-                self.splits[Backlog][rule.id, group.sequence, site]["files"] += waiting
+                sums.append(self.splits[RuleCoverage][rule.id, site])
+                waiting = number if what == "wanted" else -number
+                self.splits[Backlog][rule.id, sequence, site]["files"] += waiting
+        for counts in sums:
+            counts[f"{what}_directories" if is_directory else f"{what}_files"] += number
+            counts[f"{what}_bytes"] += int(size)
 
 
 def recount(
     db: sa.Connection, source: str, campaign: str, standing: Sequence[Rule]
-) -> dict[str, Counter[str]]:
+) -> dict[str, Counts]:
     """Count the campaign again. Returns its totals at each site that wants some of it."""
     here = [rule for rule in standing if rule.selection.touches(campaign)]
     held = holdings.by_revision(source, campaign, holdings.VERIFIED)
@@ -122,12 +129,12 @@ def _move_to_table(
 
 def add(
     db: sa.Connection, source: str, campaign: str, site: str, brought: sa.Select[int]
-) -> Counter[str]:
+) -> Counts:
     """Count what is about to be verified. Returns what the campaign gains at the site."""
     here = [rule for rule in rules.in_force(db, source) if site in rule.sites]
     files = _files([], here).where(Revision.id.in_(brought), ~holdings.verified_at(site))
     tally = _Tally()
-    for group in db.execute(_groups(files)):
+    for group in db.execute(_groups(files)).all():
         wanted_by = _wanted_by(group, here)
         tally.count(group, site, "verified" if wanted_by else "kept", wanted_by)
     for table, (key, sums) in _SPLITS.items():

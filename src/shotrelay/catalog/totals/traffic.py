@@ -1,5 +1,6 @@
 """What each link carries: now, and over time."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -73,9 +74,14 @@ def record(
     bottleneck: str | None,
 ) -> None:
     """One transfer moved `size` bytes in the `seconds` up to now, by the catalog's clock."""
-    new = insert(LinkSample).values(
-        sender=ends[0], receiver=ends[1], seconds=FINEST, set_bps=set_bps, bottleneck=bottleneck
-    )
+    link = {"sender": ends[0], "receiver": ends[1], "set_bps": set_bps, "bottleneck": bottleneck}
+    parts = _spread(size, now(db).timestamp(), max(seconds, 0.001))
+    db.execute(_adding(), [link | part for part in parts])
+
+
+@functools.cache
+def _adding() -> sa.Executable:
+    new = insert(LinkSample).values(seconds=FINEST)
     summed = {
         "size": LinkSample.size + new.excluded.size,
         "set_bps": new.excluded.set_bps,
@@ -83,8 +89,7 @@ def record(
         "busy_to": sa.func.greatest(LinkSample.busy_to, new.excluded.busy_to),
         "bottleneck": sa.func.coalesce(new.excluded.bottleneck, LinkSample.bottleneck),
     }
-    rows = list(_spread(size, now(db).timestamp(), max(seconds, 0.001)))
-    db.execute(new.on_conflict_do_update("link_sample_pk", set_=summed), rows)
+    return new.on_conflict_do_update("link_sample_pk", set_=summed)
 
 
 def _spread(size: int, end: float, seconds: float) -> Iterator[dict[str, Any]]:
