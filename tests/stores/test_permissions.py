@@ -11,8 +11,11 @@ import pytest
 from shotrelay.agent.client import Agent as Client
 from shotrelay.catalog.audit import findings
 from shotrelay.errors import TemporaryError
+from shotrelay.steps.audit.close_copies import close_delivered
+from shotrelay.steps.scan.scan import scan
 from tests.agent.driver import Agent
 from tests.support.needs import need_program, need_root
+from tests.support.steps import deliver, pack_the_first
 from tests.support.world import shots, write
 
 pytestmark = pytest.mark.slow
@@ -243,6 +246,24 @@ def test_a_catalog_from_a_backup_closes_copies_but_opens_none(world, top):
     world.run("catalog", "rebuild")
     world.run("sync")
     assert shows(top, SECRET)
+
+
+def test_a_file_that_closes_on_its_way_is_closed_without_a_whole_sync(world, top):
+    """As at the end of a live plan, which follows no other change of modes."""
+    world.site("rec")
+    closing = {"folder/minutes": b"what was said"}
+    source = world.directory("rec", ["rec"], {"open": b"open"} | closing, layout="plain")
+    with world.context() as ctx:
+        pack_the_first(ctx)
+        (source / "folder").chmod(0o700)
+        scan(ctx, "lhd")
+        ((replica, plan),) = world.sql("SELECT replica.id, plan_id FROM replica, volume")
+        deliver(ctx, replica)
+        assert shows(top, closing)
+
+        assert close_delivered(ctx, "lhd", plan) == {}
+
+    assert not shows(top, closing)
 
 
 def test_a_retired_source_may_vanish(world):
