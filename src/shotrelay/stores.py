@@ -44,7 +44,8 @@ def _s3(node: Node, connections: Connections) -> S3:
         return store_access(site, login)
 
     endpoint, region, credentials = log_in()
-    return S3(endpoint, region, Renewable(credentials, lambda: log_in()[2]), site.spool)
+    renewable = Renewable(credentials, lambda: log_in()[2])
+    return S3(endpoint, region, renewable, site.spool, shared=bool(site.node_name))
 
 
 def location(site: Site, source: str, campaign: str | None, volume: str, path: bytes) -> str:

@@ -244,18 +244,29 @@ def before_looking(request):
     return of_data(request)
 
 
+def before_starting(request):
+    return of_data(request) and "uploads=" in request.target
+
+
+def before_its_turn(request):
+    return "/turns/" in request.key
+
+
+def before_its_receipt(request):
+    return request.method == "PUT" and "/receipts/" in request.key
+
+
 @pytest.fixture
 def race(site_of, proxy, new_agent, tmp_path):
-    """A node freezes in a publish of revision 2, and wakes when another has published 3."""
     site = site_of("s3 files")
+    site.identity["s3"] = site.identity["s3"] | {"shared": True}
 
-    def run(first, second, third, freezes, receipt=True):
-        frozen, woken = threading.Event(), threading.Event()
-        if first is not None:
-            site.deliver({"a": first}, "v1", sequence=1)
-        stale = site.publish_args(site.pack_objects({"a": second}, "v2", sequence=2), "v2")
+    def frozen_in(content, sequence, freezes):
+        """Another node freezes in a publish. Returns what wakes it and gives its result."""
+        frozen, woken, volume = threading.Event(), threading.Event(), f"v{sequence}"
+        packed = site.pack_objects({"a": content}, volume, sequence=sequence)
         # Its locks are in a spool of its own.
-        login = site.identity["s3"] | {"spool": tmp_path / "other"}
+        store = site.identity | {"s3": site.identity["s3"] | {"spool": tmp_path / "other"}}
 
         def freeze(request):
             if freezes(request) and not frozen.is_set():
@@ -264,21 +275,32 @@ def race(site_of, proxy, new_agent, tmp_path):
             return proxy.forward(request)
 
         proxy.tamper, node = freeze, new_agent()
-        call = node.start("publish", **stale | {"store": site.identity | {"s3": login}})
+        call = node.start("publish", **site.publish_args(packed, volume) | {"store": store})
         assert frozen.wait(60)
+
+        def wake():
+            woken.set()
+            try:
+                return node.finish(call)
+            except Refused as refusal:
+                return refusal
+
+        return wake
+
+    def run(first, second, third, freezes, receipt=True):
+        """A node freezes in a publish of revision 2, and wakes when another has published 3."""
+        if first is not None:
+            site.deliver({"a": first}, "v1", sequence=1)
+        wake = frozen_in(second, 2, freezes)
         assert site.deliver({"a": third}, "v3", sequence=3)["failed"] == []
         for path in site.stored():
             if ".v3." in path and not receipt:
                 site.remove(path)
-        woken.set()
-        try:
-            return node.finish(call)
-        except Refused as refusal:
-            return refusal
-        finally:
-            assert site.stored()["src/a"] == third
+        result = wake()
+        assert site.stored()["src/a"] == third
+        return result
 
-    return SimpleNamespace(run=run, site=site)
+    return SimpleNamespace(run=run, frozen_in=frozen_in, site=site)
 
 
 @pytest.mark.parametrize("first", [None, b"first"])
@@ -291,12 +313,40 @@ def test_a_node_that_wakes_before_its_write_overwrites_nothing(race, minio, firs
     assert not minio.client.list_multipart_uploads(Bucket=minio.bucket).get("Uploads")
 
 
-@pytest.mark.parametrize("size", [0, 100, 17 * MIB])
-def test_a_node_that_wakes_to_the_old_bytes_undoes_its_write(race, size):
-    result = race.run(data(size), b"second", data(size), before_writing)
+@pytest.mark.parametrize("freezes", [before_starting, before_writing])
+def test_a_node_that_wakes_to_the_old_bytes_overwrites_nothing(race, freezes):
+    """They have their old ETag, so the write's condition holds."""
+    refusal = race.run(b"first", b"second", b"first", freezes, receipt=False)
 
-    assert len(result["late"]) == 1
-    assert race.site.stored()[f"{SUPERSEDED}v2/late/a"] == b"second"
+    assert re.match(r"passing: .*written by someone else", str(refusal))
+
+
+def test_a_node_that_wakes_before_its_turn_finds_itself_late(race):
+    assert len(race.run(b"first", b"second", b"first", before_its_turn)["late"]) == 1
+
+
+def test_bytes_that_were_found_in_place_are_not_verified_after_another_node_took_over(race):
+    race.site.deliver({"a": b"first"}, "v1", sequence=1)
+    wake = race.frozen_in(b"first", 3, before_its_receipt)
+    race.site.deliver({"a": b"second"}, "v2", sequence=2)
+
+    assert re.match(r"passing: .*written by someone else", str(wake()))
+
+
+def test_nodes_that_cannot_list_uploads_still_replace_files_and_doctor_says_so(race, proxy):
+    site = race.site
+    site.agent.call("prepare", spool=site.spool, store=site.identity, try_writing=True)
+
+    def deny(request):
+        denied = request.method == "GET" and "uploads=" in request.target
+        return error(403, "AccessDenied") if denied else proxy.forward(request)
+
+    proxy.tamper = deny
+    for sequence, content in enumerate([b"first", b"", data(17 * MIB)], 1):
+        assert site.deliver({"a": content}, f"v{sequence}", sequence=sequence)["failed"] == []
+        assert site.stored()["src/a"] == content
+    with pytest.raises(Refused, match=r"^permanent: .*s3:ListBucketMultipartUploads"):
+        site.agent.call("prepare", spool=site.spool, store=site.identity, try_writing=True)
 
 
 @pytest.mark.parametrize(("third", "receipt"), [(b"third", False), (b"first", True)])

@@ -20,6 +20,7 @@ pub struct Bucket {
     pub region: Mutex<String>,
     pub keys: Box<Keys>,
     pub spool: Absolute,
+    pub shared: bool,
 }
 
 impl Bucket {
@@ -40,6 +41,7 @@ impl Bucket {
             region: login.region.into(),
             keys: Keys::new(login.credentials).into(),
             spool: login.spool,
+            shared: login.shared,
         })
     }
 

@@ -121,7 +121,7 @@ impl Refusal {
                 object(Code::Archived, "it is archived, so restore it in the store")
             }
             (_, "NoSuchKey") => object(Code::Missing, "it is missing from the store"),
-            (412, _) | (_, "PreconditionFailed") => Stop::Object(changed(place)),
+            (412, _) | (_, "PreconditionFailed" | "NoSuchUpload") => Stop::Object(changed(place)),
             (416, _) => object(Code::Corrupt, "it is shorter than it should be"),
             (401 | 403, _) => object(
                 Code::S3Denied,

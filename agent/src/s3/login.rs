@@ -20,6 +20,9 @@ pub struct Login {
     pub credentials: Renewable,
     /// For locks.
     pub spool: Absolute,
+    /// Other nodes write to the store too.
+    #[serde(default)]
+    pub shared: bool,
 }
 
 #[derive(Deserialize)]

@@ -140,6 +140,7 @@ impl Client<'_> {
             size: bytes.len() as u64,
             over,
             sequence: None,
+            confirm: None,
         };
         outcome(self.upload(&upload, &|_| {}))
     }
@@ -174,6 +175,14 @@ impl Client<'_> {
         }
         // Publishing removes nothing, so that need not be allowed.
         let _ = self.send(Request::new(Method::DELETE, Some(path)), |_| Ok(()));
+        if self.bucket.shared && self.abort_uploads(path)?.is_err() {
+            let message = format!(
+                "{} doesn't list unfinished uploads, so a node that was frozen could overwrite a \
+                 newer file there; allow s3:ListBucketMultipartUploads",
+                self.bucket
+            );
+            return Err(Error::permanent(Code::S3Denied, message));
+        }
         if heeds {
             return Ok(());
         }

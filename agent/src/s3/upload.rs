@@ -14,8 +14,9 @@ use super::bucket::Client;
 use super::download::{SEQUENCE, Version};
 use super::errors::{Stop, outcome};
 use super::request::{Request, needed, xml};
-use crate::error::{Context, Result};
+use crate::error::{Code, Context, Outcome, Result};
 use crate::os::parallel;
+use crate::protocol::Check;
 
 const PART: u64 = 16 << 20;
 const COPIED_PART: u64 = 256 << 20;
@@ -44,12 +45,20 @@ pub struct Upload<'a> {
     pub size: u64,
     pub over: Over<'a>,
     pub sequence: Option<u64>,
+    /// Has the last word, at a point from which `abort_uploads` can still stop the write.
+    pub confirm: Option<Check<'a>>,
 }
 
 #[derive(Deserialize)]
 struct Started {
     #[serde(rename = "UploadId")]
     id: String,
+}
+
+#[derive(Deserialize)]
+struct Unfinished {
+    #[serde(rename = "Upload", default)]
+    uploads: Vec<Started>,
 }
 
 #[derive(Deserialize)]
@@ -92,7 +101,7 @@ impl Client<'_> {
             Source::Here(_) => PART,
             Source::Object(..) => COPIED_PART,
         });
-        if size <= part_size {
+        if size <= part_size && upload.confirm.is_none() {
             let request = upload.conditional(upload.described(request(Method::PUT)));
             return self
                 .send_range(request, source, 0..size)
@@ -103,7 +112,7 @@ impl Client<'_> {
         let Started { id } = self.send(start, xml)?;
         let request = |method| request(method).query("uploadId", &id);
         let finish = || {
-            let starts = Vec::from_iter((0..size).step_by(part_size as usize));
+            let starts = Vec::from_iter((0..size.max(1)).step_by(part_size as usize));
             let parts = parallel::map_on(PARTS_AT_ONCE, &starts, |&start| {
                 let (number, len) = (start / part_size + 1, part_size.min(size - start));
                 let request = request(Method::PUT).query("partNumber", &number.to_string());
@@ -115,6 +124,7 @@ impl Client<'_> {
                 }))
             })?;
             let parts = Result::<String>::from_iter(parts).map_err(Stop::Object)?;
+            upload.confirm.map_or(Ok(()), |confirm| confirm())?;
             let list = format!("<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>");
             let mut request = upload.conditional(request(Method::POST));
             request.body = Some((Bytes::Memory(list.as_bytes()), 0..list.len() as u64));
@@ -125,6 +135,25 @@ impl Client<'_> {
             let client = self.bucket.client(&|| Ok(()));
             let _ = client.send(request(Method::DELETE), |_| Ok(()));
         })
+    }
+
+    /// Stops the uploads in parts to this path. The outcome is bad if they can't be listed.
+    pub fn abort_uploads(self, path: &str) -> Result<Outcome> {
+        let key = format!("{}{path}", self.bucket.prefix);
+        let list = Request::new(Method::GET, None).query("uploads", "");
+        let uploads = match outcome(self.send(list.query("prefix", &key), xml))? {
+            Ok(Unfinished { uploads }) => uploads,
+            Err(error) => return Ok(Err(error)),
+        };
+        for Started { id } in uploads {
+            let abort = Request::new(Method::DELETE, Some(path)).query("uploadId", &id);
+            match outcome(self.send(abort, |_| Ok(())))? {
+                // It has ended, or belongs to a longer path.
+                Err(error) if error.code == Code::Changed => {}
+                aborted => aborted?,
+            }
+        }
+        Ok(Ok(()))
     }
 
     /// Returns the ETag that the server gave it.

@@ -87,6 +87,8 @@ class S3(Record):
     credentials: Renewable
     spool: str
     """Holds the store's locks."""
+    shared: bool = False
+    """Other nodes write to the store too."""
 
 
 @dataclass(frozen=True)

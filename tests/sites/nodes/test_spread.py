@@ -63,7 +63,7 @@ def test_room_is_reserved_on_one_node_and_the_spools_add_up(world, spread):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["files", "volumes", "s3 files"])
 def test_shots_whose_volumes_reach_different_nodes_appear_whole(world, spread, request, kind):
-    stores.configure(world, request, kind)
+    store = stores.configure(world, request, kind)
     keys = {key: value for key, value in world.settings["sites"]["rec"].items() if key != "spool"}
     spread("rec", **keys)
     world.site("tokyo", store=False)
@@ -75,6 +75,7 @@ def test_shots_whose_volumes_reach_different_nodes_appear_whole(world, spread, r
     assert world.json("sync")["volumes"] == 6
 
     assert len(work(world, "rec")) == 2
+    assert (".shotrelay/turns/iter" in store.contents()) == (kind == "s3 files")
     world.run("get", "iter", "--shot", 2, "--site", "rec", "--into", world.root / "got")
     assert read(world.root / "got") == pulses.pulse(2)
     assert world.json("audit", "rec", "--full")["unknown"] == []

@@ -9,6 +9,7 @@ pub mod image;
 pub mod place;
 pub mod put_objects;
 pub mod to_s3;
+pub mod turn;
 
 use std::collections::{HashMap, HashSet};
 

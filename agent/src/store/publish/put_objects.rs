@@ -1,13 +1,13 @@
 //! Puts objects so that nothing is lost: what is in the way is first copied to `superseded/`.
 //!
 //! Each write is conditional on what was found at its path, so a node that was frozen and has
-//! lost its lock can't overwrite what another has put there meanwhile. The condition
-//! holds again if the file has returned to its old bytes, and then the write is undone.
+//! lost its lock can't overwrite what another has put there meanwhile.
 
 use std::io::Read;
 
 use blake3::{Hash, Hasher};
 
+use super::turn::Turn;
 use crate::error::{Code, Context, Error, Outcome, Result};
 use crate::os::direct_io;
 use crate::protocol::{Call, Check};
@@ -72,15 +72,21 @@ impl<'a> Putting<'a> {
 
     /// Afterwards each good item is at its path, or if it is late, in `superseded/`.
     ///
-    /// Before anything is replaced, and after it, `newer` looks at the receipts again.
+    /// Before anything is replaced, `mark_late` looks at the receipts again.
     pub fn place(
         &self,
         items: &mut [Item],
-        newer: impl Fn(Check) -> Result<Vec<Option<Hash>>>,
+        turn: Option<&Turn>,
+        mark_late: impl FnOnce(&mut [Item]) -> Result<()>,
     ) -> Result<Vec<Outcome>> {
         let sizes = Vec::from_iter(items.iter().map(|item| item.content.size));
         let found = spread(sizes.iter().copied(), |index, alone| {
-            self.examine(&self.shown(&items[index]), alone)
+            let path = self.shown(&items[index]);
+            if turn.is_some() {
+                // `doctor` reports it if they can't be listed.
+                let _ = self.client.abort_uploads(&path)?;
+            }
+            self.examine(&path, alone)
         })?;
         let mut replaces = false;
         for (item, found) in items.iter_mut().zip(&found) {
@@ -93,61 +99,24 @@ impl<'a> Putting<'a> {
             }
         }
         if replaces {
-            for (item, newer) in items.iter_mut().zip(newer(self.client.check)?) {
-                item.late |= newer.is_some();
-            }
+            mark_late(items)?;
         }
-        let placed = spread(sizes.into_iter(), |index, alone| {
-            self.place_one(&items[index], &found[index], alone)
-        });
-        if replaces {
-            // A node that wakes up is cancelled at once, and must still undo what it wrote.
-            let check: Check = &|| Ok(());
-            let undoing = Putting {
-                client: self.client.bucket.client(check),
-                image: self.image,
-                advance: Box::new(drop),
-            };
-            for ((item, found), newer) in items.iter_mut().zip(&found).zip(newer(check)?) {
-                if let Ok(Some((_, old))) = found
-                    && !item.late
-                    && *old != item.content
-                    && newer == Some(old.hash)
-                {
-                    undoing.undo(item, *old)?;
-                    item.late = true;
-                }
-            }
-        }
-        placed
+        spread(sizes.into_iter(), |index, alone| {
+            let confirm = turn.map(|turn| || turn.confirm());
+            let confirm = confirm.as_ref().map(|confirm| confirm as Check);
+            self.place_one(&items[index], &found[index], confirm, alone)
+        })
     }
 
-    /// Puts the replaced bytes back, if the item is at its path.
-    fn undo(&self, item: &Item, old: Content) -> Result<()> {
+    fn place_one(
+        &self,
+        item: &Item,
+        found: &Outcome<Found>,
+        confirm: Option<Check>,
+        alone: bool,
+    ) -> Result<Outcome> {
         let path = &self.shown(item);
-        if let Some((ours, content)) = self.examine(path, true)??
-            && content == item.content
-            && let (kept, Some(version)) = self.shelf("replaced", &item.path, old, true)??
-        {
-            let upload = Upload {
-                path,
-                source: Source::Object(&kept, &version),
-                size: old.size,
-                over: Over::Version(&ours),
-                sequence: None,
-            };
-            self.put(&upload, old, true)??;
-        }
-        self.keep("late", &item.path, self.source(item), item.content, true)?
-    }
-
-    fn source(&self, item: &Item) -> Source<'_> {
-        Source::Here(Bytes::File(&self.image.file, item.offset))
-    }
-
-    fn place_one(&self, item: &Item, found: &Outcome<Found>, alone: bool) -> Result<Outcome> {
-        let path = &self.shown(item);
-        let source = self.source(item);
+        let source = Source::Here(Bytes::File(&self.image.file, item.offset));
         let old = match found {
             Ok(Some((_, content))) if *content == item.content => return Ok(Ok(())),
             _ if item.late => return self.keep("late", &item.path, source, item.content, alone),
@@ -167,6 +136,7 @@ impl<'a> Putting<'a> {
             size: item.content.size,
             over: old.into(),
             sequence: item.sequence,
+            confirm: old.and(confirm),
         };
         self.put(&upload, item.content, alone)
     }
@@ -184,9 +154,22 @@ impl<'a> Putting<'a> {
         content: Content,
         alone: bool,
     ) -> Result<Outcome> {
-        let path = match self.shelf(why, shown, content, alone)? {
-            Ok((path, None)) => path,
-            found => return Ok(found.map(drop)),
+        let (manifest, bucket) = (&self.image.manifest, self.client.bucket);
+        let top = format!("{OWN}/superseded/{}/{}", manifest.source, manifest.volume);
+        let (mut folder, mut round) = (why.to_owned(), 1);
+        let path = loop {
+            let path = match format!("{top}/{folder}/{shown}") {
+                path if bucket.fits(&path) => path,
+                _ => format!("{top}/{folder}/{}", long_name(shown)),
+            };
+            match self.examine(&path, alone)? {
+                Ok(None) => break path,
+                Ok(Some((_, found))) if found == content => return Ok(Ok(())),
+                // Any other error could be the same in every round.
+                Err(error) if error.code != Code::Archived => return Ok(Err(error)),
+                _ => round += 1,
+            }
+            folder = format!("{why}-{round}");
         };
         let upload = Upload {
             path: &path,
@@ -194,37 +177,9 @@ impl<'a> Putting<'a> {
             size: content.size,
             over: Over::Nothing,
             sequence: None,
+            confirm: None,
         };
         self.put(&upload, content, alone)
-    }
-
-    /// The path for this content in `superseded/`, and its version if it is there already.
-    fn shelf(
-        &self,
-        why: &str,
-        shown: &str,
-        content: Content,
-        alone: bool,
-    ) -> Result<Outcome<(String, Option<Version>)>> {
-        let (manifest, bucket) = (&self.image.manifest, self.client.bucket);
-        let top = format!("{OWN}/superseded/{}/{}", manifest.source, manifest.volume);
-        let (mut folder, mut round) = (why.to_owned(), 1);
-        loop {
-            let path = match format!("{top}/{folder}/{shown}") {
-                path if bucket.fits(&path) => path,
-                _ => format!("{top}/{folder}/{}", long_name(shown)),
-            };
-            match self.examine(&path, alone)? {
-                Ok(None) => return Ok(Ok((path, None))),
-                Ok(Some((version, found))) if found == content => {
-                    return Ok(Ok((path, Some(version))));
-                }
-                // Any other error could be the same in every round.
-                Err(error) if error.code != Code::Archived => return Ok(Err(error)),
-                _ => round += 1,
-            }
-            folder = format!("{why}-{round}");
-        }
     }
 
     /// Reads what the path has now.

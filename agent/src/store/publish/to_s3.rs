@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::context::{Published, Publishing};
 use super::put_objects::{Content, Item, Putting};
+use super::turn::Turn;
 use crate::error::{Error, Result};
 use crate::os::stat::FileKind;
 use crate::s3::body::Bytes;
@@ -24,6 +25,8 @@ pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Publish
         .collect();
 
     let receipts = publishing.lock()?;
+    let turn = Turn::take(bucket.client(check), &image.manifest.source)?;
+    let confirm = || turn.iter().try_for_each(Turn::confirm);
     let revisions = Vec::from_iter(files);
     let mut late = receipts.late(&revisions)?;
     // An empty directory is only in the receipt.
@@ -43,11 +46,18 @@ pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Publish
         }
     });
     let mut items: Vec<_> = items.collect();
-    let placed = Putting::new(bucket.client(check), image, call)?.place(&mut items, |check| {
-        let receipts = Receipts::list(publishing.store, &image.manifest.source, check)?;
-        let newer = receipts.newer(&revisions)?;
-        Ok(indexes.iter().map(|&index| newer[index]).collect())
-    })?;
+    let placed = Putting::new(bucket.client(check), image, call)?.place(
+        &mut items,
+        turn.as_ref(),
+        |items| {
+            let receipts = Receipts::list(publishing.store, &image.manifest.source, check)?;
+            let late = receipts.late(&revisions)?;
+            for (item, &index) in items.iter_mut().zip(&indexes) {
+                item.late |= late[index];
+            }
+            Ok(())
+        },
+    )?;
 
     let mut escaped = BTreeMap::new();
     for ((index, item), outcome) in indexes.into_iter().zip(items).zip(placed) {
@@ -57,7 +67,10 @@ pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Publish
         }
         outcomes[index] = outcome;
     }
-    publishing.record_files(&receipts, outcomes, &late, escaped)
+    confirm()?;
+    let published = publishing.record_files(&receipts, outcomes, &late, escaped)?;
+    // A node that takes the turn after this finds the receipt, and leaves these files alone.
+    confirm().map(|()| published)
 }
 
 pub fn publish_volume(publishing: &Publishing, bucket: &Bucket) -> Result<Published> {
@@ -72,7 +85,7 @@ pub fn publish_volume(publishing: &Publishing, bucket: &Bucket) -> Result<Publis
         sequence: None,
         late: false,
     };
-    for outcome in putting.place(&mut [item], |_| Ok(vec![None]))? {
+    for outcome in putting.place(&mut [item], None, |_| Ok(()))? {
         outcome?;
     }
     publishing.record_volume()

@@ -124,11 +124,7 @@ impl<'a> Receipts<'a> {
 
     /// For each of `files`, whether the store has had a newer revision of its key.
     pub fn late(&self, files: &[&Revision]) -> Result<Vec<bool>> {
-        Ok(self.newer(files)?.iter().map(Option::is_some).collect())
-    }
-
-    /// For each of `files`, the hash of its key's newest revision, if that is a later one.
-    pub fn newer(&self, files: &[&Revision]) -> Result<Vec<Option<Hash>>> {
+        let mut late = vec![false; files.len()];
         let lowest = files.iter().map(|file| file.sequence).min();
         let newer = |name: &ReceiptName| lowest.is_some_and(|lowest| name.highest > lowest);
         let overtaken = self.read(newer, |_, receipt| {
@@ -141,21 +137,14 @@ impl<'a> Receipts<'a> {
                 let index = files
                     .binary_search_by(|file| file.key.cmp(&held.key))
                     .ok()?;
-                (held.sequence > files[index].sequence).then_some((
-                    held.sequence,
-                    index,
-                    held.blake3,
-                ))
+                (held.sequence > files[index].sequence).then_some(index)
             });
             Ok(held.collect())
         })?;
-        let mut overtaken = Result::<Vec<Vec<_>>>::from_iter(overtaken)?.concat();
-        overtaken.sort_by_key(|(sequence, ..)| *sequence);
-        let mut newest = vec![None; files.len()];
-        for (_, index, hash) in overtaken {
-            newest[index] = Some(hash);
+        for indexes in overtaken {
+            indexes?.into_iter().for_each(|index| late[index] = true);
         }
-        Ok(newest)
+        Ok(late)
     }
 
     /// For each revision, what the receipt of the volume beside it says of its key. A damaged
