@@ -45,7 +45,8 @@ def _s3(node: Node, connections: Connections) -> S3:
 
     endpoint, region, credentials = log_in()
     renewable = Renewable(credentials, lambda: log_in()[2])
-    return S3(endpoint, region, renewable, site.spool, shared=bool(site.node_name))
+    shared = bool(site.node_name) and site.store_format == "files"
+    return S3(endpoint, region, renewable, site.spool, shared)
 
 
 def location(site: Site, source: str, campaign: str | None, volume: str, path: bytes) -> str:

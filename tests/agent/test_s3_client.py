@@ -325,12 +325,23 @@ def test_a_node_that_wakes_before_its_turn_finds_itself_late(race):
     assert len(race.run(b"first", b"second", b"first", before_its_turn)["late"]) == 1
 
 
-def test_bytes_that_were_found_in_place_are_not_verified_after_another_node_took_over(race):
+def test_old_bytes_that_are_current_again_stay_although_their_receipt_is_held_up(race):
     race.site.deliver({"a": b"first"}, "v1", sequence=1)
     wake = race.frozen_in(b"first", 3, before_its_receipt)
-    race.site.deliver({"a": b"second"}, "v2", sequence=2)
 
-    assert re.match(r"passing: .*written by someone else", str(wake()))
+    assert len(race.site.deliver({"a": b"other"}, "v2", sequence=2)["late"]) == 1
+
+    assert (wake()["failed"], race.site.stored()["src/a"]) == ([], b"first")
+
+
+def test_doctor_finds_nodes_that_cannot_abort_uploads(race, proxy):
+    def deny(request):
+        denied = request.method == "DELETE" and "uploadId=" in request.target
+        return error(403, "AccessDenied") if denied else proxy.forward(request)
+
+    site, proxy.tamper = race.site, deny
+    with pytest.raises(Refused, match=r"^permanent: .*abort uploads"):
+        site.agent.call("prepare", spool=site.spool, store=site.identity, try_writing=True)
 
 
 def test_nodes_that_cannot_list_uploads_still_replace_files_and_doctor_says_so(race, proxy):

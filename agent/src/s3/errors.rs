@@ -125,7 +125,7 @@ impl Refusal {
             (416, _) => object(Code::Corrupt, "it is shorter than it should be"),
             (401 | 403, _) => object(
                 Code::S3Denied,
-                "let the store's credentials list, get and put objects there",
+                "let the store's credentials list, get and put objects there, and abort uploads",
             ),
             (_, "") => call(Code::S3Refused, "check store_endpoint_url and store_region"),
             _ => object(Code::S3Refused, "check that object and the server"),

@@ -20,7 +20,7 @@ pub struct Login {
     pub credentials: Renewable,
     /// For locks.
     pub spool: Absolute,
-    /// Other nodes write to the store too.
+    /// Other nodes replace files in the store too.
     #[serde(default)]
     pub shared: bool,
 }

@@ -173,16 +173,13 @@ impl Client<'_> {
         for over in [Over::Nothing, stale.as_ref().into()] {
             heeds &= self.put_small(path, text()?.as_bytes(), over)?.is_err();
         }
+        let fenced = match self.bucket.shared {
+            true => self.try_aborting(path),
+            false => Ok(()),
+        };
         // Publishing removes nothing, so that need not be allowed.
         let _ = self.send(Request::new(Method::DELETE, Some(path)), |_| Ok(()));
-        if self.bucket.shared && self.abort_uploads(path)?.is_err() {
-            let message = format!(
-                "{} doesn't list unfinished uploads, so a node that was frozen could overwrite a \
-                 newer file there; allow s3:ListBucketMultipartUploads",
-                self.bucket
-            );
-            return Err(Error::permanent(Code::S3Denied, message));
-        }
+        fenced?;
         if heeds {
             return Ok(());
         }
@@ -192,5 +189,26 @@ impl Client<'_> {
             self.bucket
         );
         Err(Error::permanent(Code::S3Refused, message))
+    }
+
+    /// Shows that one node can stop another's upload.
+    fn try_aborting(self, path: &str) -> Result<()> {
+        let upload = Upload {
+            path,
+            source: Source::Here(Bytes::Memory(b"")),
+            size: 0,
+            over: Over::Anything,
+            sequence: None,
+            confirm: Some(&|| self.abort_uploads(path).map(drop)),
+        };
+        if outcome(self.upload(&upload, &|_| {}))?.is_err_and(|e| e.code == Code::Changed) {
+            return Ok(());
+        }
+        let message = format!(
+            "{} doesn't list and abort unfinished uploads, so a node that was frozen could \
+             overwrite a newer file there; allow s3:ListBucketMultipartUploads",
+            self.bucket
+        );
+        Err(Error::permanent(Code::S3Denied, message))
     }
 }

@@ -88,7 +88,7 @@ class S3(Record):
     spool: str
     """Holds the store's locks."""
     shared: bool = False
-    """Other nodes write to the store too."""
+    """Other nodes replace files in the store too."""
 
 
 @dataclass(frozen=True)

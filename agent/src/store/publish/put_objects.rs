@@ -118,7 +118,13 @@ impl<'a> Putting<'a> {
         let path = &self.shown(item);
         let source = Source::Here(Bytes::File(&self.image.file, item.offset));
         let old = match found {
-            Ok(Some((_, content))) if *content == item.content => return Ok(Ok(())),
+            Ok(Some((version, content))) if *content == item.content => {
+                // Only the object's own sequence tells another node that it is late.
+                if confirm.is_none() || item.late || version.sequence >= item.sequence {
+                    return Ok(Ok(()));
+                }
+                Some(version)
+            }
             _ if item.late => return self.keep("late", &item.path, source, item.content, alone),
             Err(error) => return Ok(Err(error.clone())),
             Ok(None) => None,

@@ -26,7 +26,6 @@ pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Publish
 
     let receipts = publishing.lock()?;
     let turn = Turn::take(bucket.client(check), &image.manifest.source)?;
-    let confirm = || turn.iter().try_for_each(Turn::confirm);
     let revisions = Vec::from_iter(files);
     let mut late = receipts.late(&revisions)?;
     // An empty directory is only in the receipt.
@@ -67,10 +66,8 @@ pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Publish
         }
         outcomes[index] = outcome;
     }
-    confirm()?;
-    let published = publishing.record_files(&receipts, outcomes, &late, escaped)?;
-    // A node that takes the turn after this finds the receipt, and leaves these files alone.
-    confirm().map(|()| published)
+    turn.iter().try_for_each(Turn::confirm)?;
+    publishing.record_files(&receipts, outcomes, &late, escaped)
 }
 
 pub fn publish_volume(publishing: &Publishing, bucket: &Bucket) -> Result<Published> {
