@@ -233,6 +233,27 @@ def test_a_second_read_that_differs_from_the_first_fails_the_file(world, monkeyp
     assert read(world.store("rec")) == read(world.store("nii")) == FILES
 
 
+@pytest.mark.slow
+def test_a_copy_that_is_unreadable_only_while_it_is_sent_is_not_damaged(world, monkeypatch):
+    chain(world)
+    world.directory("tokyo", ["rec"], FILES)
+    world.run("sync")
+    world.settings["sources"]["lhd"]["replicate_to"].append("nii")
+    copy, away = world.store("rec") / "b/large", world.root / "away"
+    around(
+        monkeypatch,
+        "engine_send",
+        "rec",
+        before=lambda: copy.rename(away),
+        after=lambda: away.rename(copy),
+    )
+
+    report = world.json("sync")
+
+    assert len([link for link in report["links"] if link["sent_bytes"]]) == 1
+    assert (report["volumes"], read(world.store("nii"))) == (2, FILES)
+
+
 def held_source(world, name="lhd"):
     """While the returned file is locked, no `read_rate` lets anything through."""
     world.spool("tokyo").mkdir(parents=True, exist_ok=True)

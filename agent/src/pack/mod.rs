@@ -6,10 +6,12 @@ mod expected;
 pub mod hash;
 pub mod lay_out;
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 
 use self::expected::Expected;
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::os::disk;
 use crate::protocol::{Call, Failed};
 use crate::spool::read_rate::Throttle;
@@ -65,10 +67,20 @@ pub fn pack(args: Args, call: &Call) -> Result<Packed> {
     let (slot, expected) = (claim.directory(), Expected::of(&args.files));
     let layout = layout::insist(slot, &args.layout_hash)?;
     let origin = Origin::insist(slot)?;
-    let Passed { hashes, proofs } = read(&args, &claim, &layout, &origin, call)?;
+    let Passed {
+        hashes,
+        proofs,
+        failed_earlier,
+    } = read(&args, &claim, &layout, &origin, call)?;
 
     let from_store = matches!(origin.files, Whereabouts::Store { .. });
-    let (files, bad) = expected.judge(&layout.files, hashes, from_store);
+    let (mut files, mut bad) = expected.judge(&layout.files, hashes, from_store);
+    // These are sound, but the next site has not got them.
+    let unsent = HashSet::<_>::from_iter(failed_earlier.iter().map(|&at| layout.files[at].id));
+    let reason = "it could not be read while it was sent, but can be now; sync again, and check \
+                  its disk if this repeats";
+    let unsent = files.extract_if(.., |file| unsent.contains(&file.id));
+    bad.extend(unsent.map(|file| Failed::new(file.id, Code::IoError, reason)));
     let mut left_out = origin.left_out;
     left_out.retain(|failed| expected.has(failed.id));
     left_out.extend(bad);

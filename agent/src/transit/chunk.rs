@@ -17,6 +17,9 @@ pub struct Chunk {
 
 impl Chunk {
     pub fn shares(&self, cut: &Cut) -> Vec<Share> {
+        if self.is_void() {
+            return vec![Share::default(); self.outcomes.len()];
+        }
         shares(cut, self.index, &self.buffer[..cut.len(self.index)])
     }
 

@@ -15,7 +15,7 @@ use super::journal::{Journal, Noted};
 use super::layout::{Note, Place, discard_draft};
 use super::pass::{self, RUN};
 use super::tree::Share;
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Code, Context, Error, Kind, Result};
 use crate::os::{disk, parallel};
 use crate::protocol::Check;
 use crate::spool::PART;
@@ -70,6 +70,10 @@ impl Subject<'_> {
             if matches!(error.kind, Kind::Cancelled | Kind::Fenced) {
                 return Err(error);
             } else if !wish.fits_spool {
+                if error.kind == Kind::Temporary && error.code != Code::DiskFull {
+                    // The next try keeps what has landed, which may be terabytes.
+                    return Err(error);
+                }
                 // Only this volume is held back.
                 return Err(Error::new(Kind::Damaged, error.code, error.message));
             }
@@ -179,4 +183,33 @@ pub fn take_as_landed(directory: &Path, draft: &Draft) -> Result<bool> {
     let age = found.modified().ok().and_then(|then| then.elapsed().ok());
     Ok(age.unwrap_or_default() < FRESH_FOR
         && draft.is_untouched_since((found.ctime(), found.ctime_nsec())))
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::io::Errno;
+
+    use super::*;
+
+    #[test]
+    fn a_volume_that_only_the_store_can_take_outlasts_a_temporary_error() {
+        let slot = tempfile::tempdir().unwrap();
+        let subject = Subject {
+            slot: slot.path(),
+            name: "a",
+            cut: Cut::plain(0, 1).into(),
+            size: 1,
+        };
+        let kind_after = |errno: Errno| {
+            let wish = Wish {
+                place: Err(errno).at("open", slot.path()),
+                fits_spool: false,
+            };
+            subject.take_in(&wish, |_| Ok(())).unwrap_err().kind
+        };
+        assert_eq!(
+            [Errno::STALE, Errno::NOSPC, Errno::ROFS].map(kind_after),
+            [Kind::Temporary, Kind::Damaged, Kind::Damaged]
+        );
+    }
 }

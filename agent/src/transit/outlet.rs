@@ -126,7 +126,9 @@ impl Outlet {
                 let step = throttle.burst().unwrap_or(0) as usize / CHUNK + 1;
                 let next = wanted.iter().flat_map(Clone::clone).map(cut::one);
                 let next = Chunks::from_iter(next.take(if queued < 2 * step { step } else { 0 }));
-                return throttle.take(cut.bytes(next.iter()), check).map(|()| next);
+                return throttle
+                    .take(self.reader.cost(next.iter()), check)
+                    .map(|()| next);
             }
             Supply::Staged(journal) | Supply::Arriving(journal) => journal,
         };
@@ -134,23 +136,28 @@ impl Outlet {
         if journal.is_closed() {
             return Ok(wanted.clone());
         }
-        let Reader::Files(_, from, files) = &self.reader else {
+        let Reader::Files(_, from, files, _) = &self.reader else {
             return journal.present(cut, wanted, MOST_ABSENT_CHUNKS);
         };
         let mut ready = Chunks::new();
         let (mut input, mut last, mut absent) = (Input::new(from), (usize::MAX, false), 0);
-        for chunk in wanted.iter().flat_map(Clone::clone) {
-            let staged = cut.pieces(chunk).all(|piece| {
-                if last.0 != piece.file {
-                    last = (piece.file, input.check(&files[piece.file]).is_ok());
-                    absent += usize::from(!last.1);
+        for mut rest in wanted.iter().cloned() {
+            while !rest.is_empty() && absent <= MOST_ABSENT_FILES {
+                let mut end = rest.start + 1;
+                let staged = cut.pieces(rest.start).all(|piece| {
+                    if last.0 != piece.file {
+                        last = (piece.file, input.check(&files[piece.file]).is_ok());
+                        absent += usize::from(!last.1);
+                    }
+                    // One look decides for all of a large file's full chunks.
+                    let full = (piece.file_size - piece.start) / CHUNK as u64;
+                    end = (rest.start + full as u32).clamp(end, rest.end);
+                    last.1
+                });
+                if staged {
+                    ready.insert(rest.start..end);
                 }
-                last.1
-            });
-            if staged {
-                ready.insert(cut::one(chunk));
-            } else if absent > MOST_ABSENT_FILES {
-                break;
+                rest.start = end;
             }
         }
         Ok(ready)
@@ -207,9 +214,6 @@ impl Outlet {
             chunk
                 .outcomes
                 .fill(Err(lost(Path::new("a chunk"), "could not be read")));
-        }
-        if chunk.is_void() {
-            return vec![Share::default(); noted.len()];
         }
         let known = noted.iter().zip(&chunk.outcomes).map(|pair| match pair {
             (Noted::Hashed(share), Ok(())) => Some(*share),

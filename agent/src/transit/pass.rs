@@ -1,6 +1,6 @@
 //! One pass over a volume within a node: it reads each chunk, hashes it, and may write it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use blake3::Hash;
@@ -41,6 +41,8 @@ pub struct Passed {
     pub hashes: Vec<Outcome<Hash>>,
     /// The checksums that were matched, by the file's index.
     pub proofs: HashMap<usize, Evidence>,
+    /// The indexes of the files whose earlier read had failed, whatever this one found.
+    pub failed_earlier: HashSet<usize>,
 }
 
 impl<'a> Pass<'a> {
@@ -61,6 +63,7 @@ impl<'a> Pass<'a> {
         let passed = Passed {
             hashes: vec![Ok(hash_of_nothing()); cut.files()],
             proofs: HashMap::new(),
+            failed_earlier: HashSet::new(),
         };
         let state = Mutex::new((Joiner::default(), passed));
         let advance = self.call.meter(cut.size());
@@ -71,11 +74,17 @@ impl<'a> Pass<'a> {
                 for run in cut::runs(job.clone(), RUN) {
                     (self.check)()?;
                     let mut proofs = Vec::new();
-                    let shares = self.shares(&run, checking, &mut proofs)?;
+                    let earlier = self.earlier.map(|journal| journal.read(cut.numbers(&run)));
+                    let earlier = earlier.transpose()?.unwrap_or_default();
+                    let shares = self.shares(&run, &earlier, checking, &mut proofs)?;
                     advance(cut.bytes([&run]));
                     let (joiner, passed) = &mut *state.lock();
                     passed.proofs.extend(proofs);
-                    for (piece, share) in run.flat_map(|chunk| cut.pieces(chunk)).zip(shares) {
+                    let pieces = run.flat_map(|chunk| cut.pieces(chunk));
+                    for (at, (piece, share)) in pieces.zip(shares).enumerate() {
+                        if earlier.get(at) == Some(&Noted::Failed) {
+                            passed.failed_earlier.insert(piece.file);
+                        }
                         let hash = &mut passed.hashes[piece.file];
                         if hash.is_ok()
                             && let Some(whole) = share.map(|s| joiner.add(&piece, s)).transpose()
@@ -109,12 +118,11 @@ impl<'a> Pass<'a> {
     fn shares(
         &self,
         run: &Range<u32>,
+        earlier: &[Noted],
         checking: &mut Option<Checking<'a>>,
         proofs: &mut Vec<(usize, Evidence)>,
     ) -> Result<Vec<Outcome<Share>>> {
         let cut = self.reader.cut();
-        let earlier = self.earlier.map(|journal| journal.read(cut.numbers(run)));
-        let earlier = earlier.transpose()?.unwrap_or_default();
         let known = earlier.iter().map(|noted| match noted {
             Noted::Hashed(share) => Some(Ok(*share)),
             _ => None,
@@ -124,7 +132,7 @@ impl<'a> Pass<'a> {
         }
 
         if let Some(throttle) = self.throttle {
-            throttle.take(cut.bytes([run]), self.check)?;
+            throttle.take(self.reader.cost([run]), self.check)?;
         }
         let (mut shares, mut mismatches) = (Vec::new(), Vec::new());
         let mut chunks = self.reader.read(run.clone(), |chunk| {
@@ -150,9 +158,8 @@ impl<'a> Pass<'a> {
             fail(at, Code::Checksum, &reason);
         }
         for (at, (noted, share)) in earlier.iter().zip(&shares).enumerate() {
-            if ![Noted::Nothing, Noted::Hashed(*share)].contains(noted) {
-                let reason = "one read of it failed, or gave other bytes than the next; check \
-                              the disks on its way";
+            if matches!(noted, Noted::Hashed(first) if first != share) {
+                let reason = "two reads of it gave different bytes; check the disks on its way";
                 fail(at, Code::Unreadable, reason);
             }
         }

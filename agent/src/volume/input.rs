@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::revision::Revision;
-use crate::error::Code;
+use crate::error::{Code, Error};
 use crate::os::beneath::Beneath;
 use crate::os::direct_io;
 use crate::os::stat::{FileKind, kind_of, token};
@@ -258,11 +258,18 @@ pub fn other_size(file: &Revision) -> Failed {
 }
 
 fn unreadable(file: &Revision, error: impl Into<io::Error>) -> Failed {
-    Failed::new(
-        file.id,
-        Code::Unreadable,
-        format!("cannot read it: {}", error.into()),
-    )
+    let error = error.into();
+    match Errno::from_io_error(&error) {
+        // These say nothing about the file.
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::STALE) => {
+            Failed::of(file.id, Error::io("read it", &error))
+        }
+        _ => Failed::new(
+            file.id,
+            Code::Unreadable,
+            format!("cannot read it: {error}"),
+        ),
+    }
 }
 
 fn short(file: &Revision) -> Failed {

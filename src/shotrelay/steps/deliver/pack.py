@@ -152,7 +152,8 @@ def _from_store(
     stored = stored_copies(running, files.values())
     image = read([stored_entry(files[id], copy) for id, copy in stored.items()])
     left_out = faults(image.left_out)
-    damaged = {id: fault.reason for id, fault in left_out.items() if fault.code not in _REFUSALS}
+    harmless = (*_REFUSALS, Code.IO_ERROR)
+    damaged = {id: fault.reason for id, fault in left_out.items() if fault.code not in harmless}
     for id in [id for id in damaged if stored[id].superseded]:
         # This was the last copy, so planning again would not help.
         why = f"no good copy is left, and the last one at {replica.site} is bad: {damaged.pop(id)}"
@@ -167,7 +168,7 @@ def _from_store(
         for id, why in reasons.items()
     }
     return image, [
-        replica.problem(Step.PACK, fault, files[id].key, id in bad)
+        replica.problem(Step.PACK, fault, files[id].key, id in bad or fault.code == Code.IO_ERROR)
         for id, fault in (left_out | bad).items()
     ]
 
@@ -190,7 +191,7 @@ def _problems(
             fault = Fault(fault.code, f"{fault.reason}: {advice[fault.code]}")
         fault = {Code.CHANGED: CHANGED, Code.GONE: GONE}.get(fault.code, fault)
         # A second download may succeed, unless the object itself has changed.
-        retryable = replica.staged and id not in changed
+        retryable = (replica.staged and id not in changed) or fault.code == Code.IO_ERROR
         yield replica.problem(Step.PACK, fault, files[id].key, retryable)
 
 
