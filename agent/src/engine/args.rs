@@ -58,7 +58,8 @@ pub struct SetRate {
     pub spool: Absolute,
     pub link: String,
     pub rate_bps: Rate,
-    pub turn: Option<u64>,
+    #[serde(rename = "turn")]
+    pub rate_serial: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -73,8 +74,9 @@ pub struct Link {
     pub name: String,
     pub peer: Fingerprint,
     pub rate_bps: Rate,
-    /// Orders the rates that several callers give. One with a lower turn than the last is ignored.
-    pub turn: Option<u64>,
+    /// Orders the rates that several callers give. One with a lower number than the last is ignored.
+    #[serde(rename = "turn")]
+    pub rate_serial: Option<u64>,
     #[serde(default = "yes")]
     pub encrypt: bool,
     pub dial: bool,

@@ -19,14 +19,14 @@ const GRACE: Duration = Duration::from_secs(3);
 /// An engine may be leaving just as a call reaches it.
 const OPEN_ATTEMPTS: usize = 5;
 /// How long another build's engine gets to leave.
-const SEAT_PATIENCE: Duration = Duration::from_secs(1);
+const OTHER_ENGINE_WAIT: Duration = Duration::from_secs(1);
 
 pub fn open(args: Open, call: &Call) -> Result<Value> {
     let spool = args.spool.clone();
     crate::spool::make(&spool)?;
     let request = Request::Open(args);
     for _ in 0..OPEN_ATTEMPTS {
-        let deadline = Instant::now() + SEAT_PATIENCE;
+        let deadline = Instant::now() + OTHER_ENGINE_WAIT;
         let stream = call.wait_for(|| {
             let is_late = Instant::now() > deadline;
             match control::connect_or_start(&spool)? {
@@ -92,7 +92,7 @@ fn transfer(spool: &Path, request: &Request, call: &Call) -> Result<Value> {
         Error::temporary(
             Code::EngineFailed,
             format!(
-                "the engine of {} {what}; open it and try again",
+                "the engine of {} {what}; try again, and check the node's memory if this repeats",
                 spool.display()
             ),
         )

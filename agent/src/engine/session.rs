@@ -111,8 +111,8 @@ pub struct Sessions {
     opened: Notify,
     /// By link, not by session: one rate holds although the other end's engine is replaced.
     pacers: Mutex<HashMap<String, Arc<Mutex<Pacer>>>>,
-    /// For each link, the rate with the highest turn so far.
-    turns: Mutex<HashMap<String, (u64, Rate)>>,
+    /// For each link, the rate with the highest serial number so far.
+    newest_rates: Mutex<HashMap<String, (u64, Rate)>>,
     backlog: Arc<Backlog>,
 }
 
@@ -123,7 +123,7 @@ impl Sessions {
             open: Mutex::default(),
             opened: Notify::new(),
             pacers: Mutex::default(),
-            turns: Mutex::default(),
+            newest_rates: Mutex::default(),
             backlog: Arc::default(),
         }
     }
@@ -149,7 +149,7 @@ impl Sessions {
             });
             session.clone()
         };
-        self.set_rate(&link.name, link.rate_bps, link.turn);
+        self.set_rate(&link.name, link.rate_bps, link.rate_serial);
         Membership(session)
     }
 
@@ -170,12 +170,14 @@ impl Sessions {
         }
     }
 
-    pub fn set_rate(&self, link: &str, mut rate: Rate, turn: Option<u64>) {
-        let mut turns = self.turns.lock();
-        if let Some(turn) = turn {
-            let newest = turns.entry(link.into()).or_insert((turn, rate));
-            if turn > newest.0 {
-                *newest = (turn, rate);
+    pub fn set_rate(&self, link: &str, mut rate: Rate, rate_serial: Option<u64>) {
+        let mut newest_rates = self.newest_rates.lock();
+        if let Some(rate_serial) = rate_serial {
+            let newest = newest_rates
+                .entry(link.into())
+                .or_insert((rate_serial, rate));
+            if rate_serial > newest.0 {
+                *newest = (rate_serial, rate);
             }
             rate = newest.1;
         }

@@ -126,7 +126,7 @@ fn read_lines(inputs: &mpsc::Sender<Input>) {
                 Error::bad_request(format!("not a line of the protocol: {error}"))
             }),
             Ok(count) if count as u64 == MAX_LINE => Err(Error::too_large(format!(
-                "a line is over the limit of {} MiB; put fewer files into a volume",
+                "a line is over the limit of {} MiB; lower `volume_size`",
                 MAX_LINE >> 20
             ))),
             // The caller has gone, perhaps in the middle of a line.

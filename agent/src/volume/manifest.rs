@@ -36,7 +36,7 @@ impl Manifest {
         bytes.push(b'\n');
         if bytes.len() as u64 > MAX_MANIFEST {
             return Err(Error::too_large(format!(
-                "the manifest of {} is over the limit of {} MiB; put fewer files into a volume",
+                "the manifest of {} is over the limit of {} MiB; lower `volume_size`",
                 self.volume,
                 MAX_MANIFEST >> 20
             )));

@@ -102,7 +102,7 @@ def _read_rules(ctx: Context, store: Store, cancel: Cancel) -> None:
     with _recording_errors(store):
         with ctx.catalog.transaction() as db:
             if store.site in pauses.paused(db):
-                raise ShotrelayError(f"{store.site} is paused: resume it")
+                raise ShotrelayError(f"{store.site} is paused: run `shotrelay resume {store.site}`")
         found = ctx.retrying(ask, tries=3)
         store.id = found.store_id
         if found.text is not None:

@@ -22,7 +22,7 @@ def show(store: str, findings: Findings) -> None:
         if shown[found.flaw] <= _MOST_SHOWN:
             name = _name(store, found)
             name = f"{found.source}/{name}" if found.is_key else name
-            fate = " (repaired)" if found.mended else ""
+            fate = " (repaired)" if found.repaired else ""
             output.show(f"{found.flaw} {name}: {found.reason}{fate}")
     if more := sum(max(0, count - _MOST_SHOWN) for count in shown.values()):
         output.show(f"and {more:,} more, which --json lists")
@@ -35,7 +35,7 @@ def show_json(store: str, findings: Findings, more: Mapping[str, object]) -> Non
     lists = {
         "missing": names(lambda found: found.flaw == Flaw.MISSING),
         "corrupt": names(lambda found: found.flaw == Flaw.CORRUPT),
-        "repaired": names(lambda found: found.flaw in DAMAGE and found.mended),
+        "repaired": names(lambda found: found.flaw in DAMAGE and found.repaired),
         "unknown": names(lambda found: found.flaw == Flaw.UNKNOWN),
         "receipts": names(lambda found: found.flaw == Flaw.RECEIPT),
         "too_open": names(lambda found: found.flaw == Flaw.TOO_OPEN),
@@ -58,7 +58,7 @@ def show_json(store: str, findings: Findings, more: Mapping[str, object]) -> Non
 def _details(store: str, findings: Findings) -> Iterator[object]:
     for found in findings():
         about = {"flaw": found.flaw, "source": found.source, "name": _name(store, found)}
-        yield about | {"reason": found.reason, "repaired": found.mended}
+        yield about | {"reason": found.reason, "repaired": found.repaired}
 
 
 def _name(store: str, found: Found) -> str:

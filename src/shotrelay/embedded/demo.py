@@ -125,7 +125,10 @@ class Demo:
         pulses, their_copies = _files(self.entries), _files(store / LIVE_SOURCE)
         different += [key for key, _ in pulses.items() ^ their_copies.items()]
         if different:
-            raise ShotrelayError(f"{len(different)} copies differ, first {different[0]!r}")
+            raise ShotrelayError(
+                f"{len(different)} copies differ from the source, such as {different[0]!r}: "
+                "please report this bug"
+            )
         return len(keys) + len(pulses)
 
 

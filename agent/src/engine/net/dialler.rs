@@ -246,7 +246,12 @@ async fn connect(ends: Ends) -> io::Result<tokio::net::TcpStream> {
     };
     socket::widen(&socket);
     if let Some(local) = ends.local {
-        let explain = |e| io::Error::other(format!("cannot use {} as `local`: {e}", local.ip()));
+        let explain = |e| {
+            io::Error::other(format!(
+                "cannot connect from {}: {e}; correct the link's `paths`",
+                local.ip()
+            ))
+        };
         socket.bind(local).map_err(explain)?;
     }
     socket.connect(ends.remote).await

@@ -158,7 +158,8 @@ impl Engine {
                 receive::call(&self.sessions, &args, &mut Caller::new(stream)?)
             }
             Request::SetRate(args) => {
-                self.sessions.set_rate(&args.link, args.rate_bps, args.turn);
+                self.sessions
+                    .set_rate(&args.link, args.rate_bps, args.rate_serial);
                 Ok(json!({}))
             }
             Request::Stop => {

@@ -38,7 +38,7 @@ class Found(NamedTuple):
     name: bytes
     """A key. For an unknown file, a receipt or a path that is too open: its path in the store."""
     reason: str
-    mended: bool = False
+    repaired: bool = False
     code: Code | None = None
 
     @property
@@ -126,7 +126,7 @@ def _record_problems(db: sa.Connection, audit: Audit) -> None:
     # A nested loop would scan the problems again for each finding, while their table grows.
     db.execute(sa.text("SET LOCAL enable_nestloop = off"))
     table = models.Problem
-    standing = (Finding.audit_id == audit.id, ~Finding.mended, Finding.source.is_not(None))
+    standing = (Finding.audit_id == audit.id, ~Finding.repaired, Finding.source.is_not(None))
     code = sa.func.coalesce(sa.cast(Finding.code, sa.Text), sa.cast(Finding.flaw, sa.Text))
     unchanged = sa.cast(table.code, sa.Text) == code
     same = (table.source == Finding.source, table.key == Finding.name, unchanged)
@@ -206,7 +206,7 @@ def path_of(source: str, folder: bytes) -> bytes:
 def bad_records(db: sa.Connection, audit: Audit) -> dict[str, list[bytes]]:
     """For each source, the folders of the shots whose records are missing or damaged."""
     folders: dict[str, list[bytes]] = {}
-    which = (Finding.flaw == Flaw.RECEIPT, Finding.replica_id.is_(None), ~Finding.mended)
+    which = (Finding.flaw == Flaw.RECEIPT, Finding.replica_id.is_(None), ~Finding.repaired)
     for found in read(db, audit.id, *which):
         folders.setdefault(found.source or "", []).append(found.name.partition(b"/")[2])
     return folders
@@ -219,13 +219,13 @@ def note_receipt_written(db: sa.Connection, audit: Audit, replica_id: int) -> No
 
 def bad_receipts(db: sa.Connection, audit: Audit) -> list[int]:
     """The ids of the replicas whose receipts are missing or damaged."""
-    query = sa.select(Finding.replica_id).where(Finding.audit_id == audit.id, ~Finding.mended)
+    query = sa.select(Finding.replica_id).where(Finding.audit_id == audit.id, ~Finding.repaired)
     found = db.scalars(query.where(Finding.flaw == Flaw.RECEIPT).distinct())
     return sorted(filter(None, found))
 
 
 def sources_with(db: sa.Connection, audit: Audit, *flaws: Flaw) -> list[str]:
-    query = sa.select(Finding.source).where(Finding.audit_id == audit.id, ~Finding.mended)
+    query = sa.select(Finding.source).where(Finding.audit_id == audit.id, ~Finding.repaired)
     return sorted(filter(None, db.scalars(query.where(Finding.flaw.in_(flaws)).distinct())))
 
 
@@ -254,9 +254,9 @@ def _is_fixed(site: str) -> sa.ColumnElement[bool]:
 
 def _mark_fixed(db: sa.Connection, audit: Audit, *which: sa.ColumnElement[bool]) -> None:
     table = tables.Audit
-    ids = sa.select(Finding.id).where(Finding.audit_id == audit.id, ~Finding.mended, *which)
+    ids = sa.select(Finding.id).where(Finding.audit_id == audit.id, ~Finding.repaired, *which)
     page = Finding.id.in_(ids.limit(_PAGE).correlate(None))
-    change = sa.update(Finding).where(page).values(mended=True).returning(*_FIELDS)
+    change = sa.update(Finding).where(page).values(repaired=True).returning(*_FIELDS)
     while fixed := [Found(*row) for row in db.execute(change)]:
         handles = (found.problem(audit.site).handle for found in fixed)
         problems.clear(db, problems.matching(handles=handles))

@@ -47,4 +47,7 @@ def update(db: sa.Connection, lease: Lease, **values: object) -> None:
     """Changes the replica. Raises FencedError if the lease has been taken over."""
     held = (Replica.id == lease.replica_id, Replica.lease == lease.number)
     if not db.execute(sa.update(Replica).where(*held).values(values)).rowcount:
-        raise FencedError("the replica was cancelled, or another run has taken it over")
+        raise FencedError(
+            "this delivery was cancelled, or another run has taken it over: "
+            "the next sync brings whatever is still missing"
+        )

@@ -18,7 +18,7 @@ def unneeded(
     """For each site and node, the replicas that nobody waits for, with their volumes' names.
 
     With a `volume_id`, other volumes are included only if they failed or were cancelled.
-    `leftovers` adds the replicas that an earlier release could not reach. At a site with several
+    `leftovers` adds the replicas that an earlier `release` could not reach. At a site with several
     nodes, those are always added once their node is back.
     """
     is_back = sa.exists().where(Node.site == Replica.site, Node.name == Replica.node, nodes.UP)

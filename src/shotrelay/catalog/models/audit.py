@@ -87,7 +87,7 @@ class Finding(Base):
     """Its own bytes are right, but the image around them isn't."""
     absent: Mapped[Off]
     """It is about a receipt that is not there at all."""
-    mended: Mapped[Off]
+    repaired: Mapped[Off] = mapped_column("mended")
 
 
 class Reading(Base):

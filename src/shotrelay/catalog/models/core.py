@@ -144,7 +144,7 @@ class Plan(Base):
     approved: Mapped[Off]
     awaits: Mapped[str | None]
     """Why it needs approval, while it does."""
-    mended: Mapped[Off]
+    planned_again: Mapped[Off] = mapped_column("mended")
     """It has used its one extra round, for problems that a new volume may fix."""
     outdated: Mapped[Off]
     """A site or a link has gone up or down since the plan's last round."""

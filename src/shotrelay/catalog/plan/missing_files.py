@@ -121,7 +121,7 @@ def _repairs(site: str, campaign: str) -> sa.ColumnElement[bool]:
 def _companions(*where: sa.ColumnElement[bool]) -> sa.Select[int]:
     """What else a repair needs: the damaged key's newer revision, and the rest of its shot."""
     old = aliased(Revision)
-    found = (Finding.replica_id == Replica.id, Finding.revision_id == old.id, ~Finding.mended)
+    found = (Finding.replica_id == Replica.id, Finding.revision_id == old.id, ~Finding.repaired)
     bad = (
         sa.select(old.source, old.key)
         .join_from(Exception_, old, old.id == Exception_.revision_id)

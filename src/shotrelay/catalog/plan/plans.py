@@ -42,7 +42,7 @@ class Plan:
     approved: bool
     awaits: str | None
     """Why the plan needs approval, if it does."""
-    mended: bool
+    planned_again: bool
     """It has planned again after a retryable problem, which a plan does only once."""
     outdated: bool
     """Something has changed that calls for another round of planning."""

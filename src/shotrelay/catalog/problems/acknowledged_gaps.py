@@ -104,7 +104,7 @@ def damaged_files(db: sa.Connection, site: str, audit_id: int) -> int:
     query = sa.select(sa.func.count()).where(
         Finding.audit_id == audit_id,
         Finding.flaw.in_(DAMAGE),
-        ~Finding.mended,
+        ~Finding.repaired,
         sa.tuple_(Finding.source, Finding.name).in_(known),
     )
     return db.execute(query).scalar_one()

@@ -53,7 +53,7 @@ def findings(db: sa.Connection, audit_id: int, sources: Sequence[str]) -> list[F
     """The first findings that aren't fixed, in these sources or outside every source."""
     query = (
         sa.select(Finding.source, Finding.flaw, Finding.name, Finding.reason)
-        .where(Finding.audit_id == audit_id, ~Finding.mended)
+        .where(Finding.audit_id == audit_id, ~Finding.repaired)
         .where(Finding.source.is_(None) | Finding.source.in_(sources))
         .order_by(Finding.revision_id.nulls_last())
     )

@@ -16,7 +16,9 @@ def init(path: Path) -> None:
     except FileExistsError:
         raise UsageError(f"{path} exists: edit it, or name a new file with --config") from None
     except OSError as error:
-        raise UsageError(f"can't write {path}: {error.strerror}") from None
+        raise UsageError(
+            f"can't write {path}: {error.strerror}: name another file with --config"
+        ) from None
     output.show(f"Wrote {path}")
     output.show("Nothing is copied until you set replicate_to and campaigns in it. Then run")
     output.show("`shotrelay doctor` to check it, and `shotrelay sync` or `shotrelay up`.")

@@ -129,7 +129,7 @@ def _plan_again_if_useful(
         # A plan that runs for weeks must try a failed site again from time to time.
         if datetime.now(UTC) - plan.planned_at > plans.AVOID_BROKEN_FOR:
             reason = next((one for one in blocking if one.is_general and one.site), None)
-    elif not plan.mended:
+    elif not plan.planned_again:
         reason = next((one for one in blocking if one.retryable), None)
     if not reason:
         return False
@@ -137,7 +137,7 @@ def _plan_again_if_useful(
     plan_round(ctx, plan.id)
     if not (delivering or plan.outdated):
         with ctx.catalog.transaction() as db:
-            plans.update(db, plan.id, mended=True)
+            plans.update(db, plan.id, planned_again=True)
     return True
 
 

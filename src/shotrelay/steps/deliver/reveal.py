@@ -52,8 +52,8 @@ def reveal(
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
     while True:
         # Those who wait must not hold the connections that the lock's holder needs.
-        with ctx.catalog.connection() as turn:
-            if shots.try_reveal_lock(turn, plan_id, site) or time.monotonic() > deadline:
+        with ctx.catalog.connection() as lock:
+            if shots.try_reveal_lock(lock, plan_id, site) or time.monotonic() > deadline:
                 _reveal_due(ctx, source, site, which, plan_id, again)
                 return
         ctx.cancel.sleep(POLL_SECONDS)
