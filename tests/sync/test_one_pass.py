@@ -38,6 +38,13 @@ def chain(world, store_format="files", first=None, **keys):
     world.link("rec", "nii")
 
 
+def at_rec_and_wanted_at_nii(world):
+    chain(world)
+    world.directory("tokyo", ["rec"], FILES)
+    world.run("sync")
+    world.settings["sources"]["lhd"]["replicate_to"].append("nii")
+
+
 def landing(world, site):
     return next(world.store(site).parent.glob(".shotrelay/.landing-*"), None)
 
@@ -216,10 +223,7 @@ def test_a_resumed_transfer_asks_only_for_what_is_missing_or_has_rotted(
 @pytest.mark.slow
 def test_a_second_read_that_differs_from_the_first_fails_the_file(world, monkeypatch, no_waits):
     """A store's copy has no token that would show the change."""
-    chain(world)
-    world.directory("tokyo", ["rec"], FILES)
-    world.run("sync")
-    world.settings["sources"]["lhd"]["replicate_to"].append("nii")
+    at_rec_and_wanted_at_nii(world)
 
     def rot_and_lose():
         flip(world.store("rec") / "b/large", MB)
@@ -235,10 +239,7 @@ def test_a_second_read_that_differs_from_the_first_fails_the_file(world, monkeyp
 
 @pytest.mark.slow
 def test_a_copy_that_is_unreadable_only_while_it_is_sent_is_not_damaged(world, monkeypatch):
-    chain(world)
-    world.directory("tokyo", ["rec"], FILES)
-    world.run("sync")
-    world.settings["sources"]["lhd"]["replicate_to"].append("nii")
+    at_rec_and_wanted_at_nii(world)
     copy, away = world.store("rec") / "b/large", world.root / "away"
     around(
         monkeypatch,
@@ -351,10 +352,7 @@ def test_a_relay_whose_store_goes_away_still_passes_the_volume_on(world, monkeyp
 
 @pytest.mark.slow
 def test_a_store_that_goes_away_before_it_is_read_loses_no_copy(world, monkeypatch):
-    chain(world)
-    world.directory("tokyo", ["rec"], FILES)
-    world.run("sync")
-    world.settings["sources"]["lhd"]["replicate_to"].append("nii")
+    at_rec_and_wanted_at_nii(world)
     store = world.store("rec").parent
 
     def unmount():

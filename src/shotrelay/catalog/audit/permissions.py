@@ -170,4 +170,5 @@ def _each(folders: Collection[bytes]) -> sa.TableValuedAlias:
 
 
 def _columns(table: type[Revision]) -> list[Any]:
-    return [getattr(table, name) for name in Known._fields[1:-2]]
+    names = ("key", "sequence", "kind", "size", "mtime_ns", "shot", "current")
+    return [getattr(table, name) for name in names]

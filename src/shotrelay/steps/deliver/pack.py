@@ -27,8 +27,15 @@ from shotrelay.steps.deliver.stage import stage_again
 from shotrelay.steps.sites import check_nodes
 from shotrelay.steps.sites.check_ownership import outdate_backups
 
-# With these codes S3 refused to send an object, so its bytes may still be good.
-_REFUSALS = (Code.ARCHIVED, Code.S3_DENIED, Code.S3_REFUSED, Code.S3_UNAVAILABLE, Code.CHANGED)
+# With these codes S3 refused to send a copy or the node failed to read it, so it may still be good.
+_NO_DAMAGE = (
+    Code.ARCHIVED,
+    Code.S3_DENIED,
+    Code.S3_REFUSED,
+    Code.S3_UNAVAILABLE,
+    Code.CHANGED,
+    Code.IO_ERROR,
+)
 _Read = Callable[[list[Entry]], Packed]
 
 
@@ -152,8 +159,7 @@ def _from_store(
     stored = stored_copies(running, files.values())
     image = read([stored_entry(files[id], copy) for id, copy in stored.items()])
     left_out = faults(image.left_out)
-    harmless = (*_REFUSALS, Code.IO_ERROR)
-    damaged = {id: fault.reason for id, fault in left_out.items() if fault.code not in harmless}
+    damaged = {id: fault.reason for id, fault in left_out.items() if fault.code not in _NO_DAMAGE}
     for id in [id for id in damaged if stored[id].superseded]:
         # This was the last copy, so planning again would not help.
         why = f"no good copy is left, and the last one at {replica.site} is bad: {damaged.pop(id)}"
