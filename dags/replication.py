@@ -2,7 +2,8 @@
 
 from datetime import timedelta
 
-from airflow.sdk import DAG, Param, get_parsing_context
+from airflow.providers.standard.operators.empty import EmptyOperator
+from airflow.sdk import DAG, BaseOperator, Param, get_parsing_context
 
 from shotrelay.config import Config, Source
 from shotrelay.config.model import LIVE_POOL
@@ -20,10 +21,12 @@ from shotrelay.operators import (
     ReportOperator,
     S5cmdStageOperator,
     ScanOperator,
+    SendAheadOperator,
     TransferOperator,
 )
 from shotrelay.operators.backfill import form, waiting_rules
 from shotrelay.operators.defaults import DAG_DEFAULTS, NIGHTLY_APPROVAL, TASK_DEFAULTS, timetable
+from shotrelay.operators.drafts import shots_being_written
 from shotrelay.operators.live import complete_shots
 from shotrelay.operators.runs import deliver_dag_id
 from shotrelay.provider.configuration import load
@@ -69,6 +72,12 @@ Starts by itself when shots are complete, and delivers them ahead of all other w
 **The run succeeds if they are verified in time** at every site that isn't paused. `deadline` fails
 as soon as one is late, while the delivery goes on. A shot that didn't arrive, or that changed on
 the way, gets a new run by itself.
+"""
+DRAFTS_DOC = """
+Starts by itself when a shot is being written, and sends its files ahead as drafts. One run serves
+all shots, until nothing has been written for two minutes.
+
+**A draft is not a verified copy.** When the shot is complete, its delivery sends only the rest.
 """
 DELIVER_DOC = """
 One run brings one volume to one site, and skips the steps that don't apply there.
@@ -131,6 +140,20 @@ def live_dag(name: str, source: Source) -> DAG:
     return dag
 
 
+def drafts_dag(name: str) -> DAG:
+    with DAG(
+        f"{name}_drafts",
+        schedule=[shots_being_written(name)],
+        max_active_runs=1,
+        default_args=LIVE_DEFAULTS,
+        doc_md=DRAFTS_DOC,
+        tags={"shotrelay", name, "live"},
+        **DAG_DEFAULTS,
+    ) as dag:
+        SendAheadOperator(task_id="send_ahead", source=name)
+    return dag
+
+
 def approve_and_deliver(
     plan: PlanOperator, approve_within: timedelta | None = None
 ) -> PlanOperator:
@@ -144,7 +167,7 @@ def approve_and_deliver(
     return plan
 
 
-def deliver_dag(name: str, *, live: bool = False) -> DAG:
+def deliver_dag(name: str, source: Source, *, live: bool = False) -> DAG:
     with DAG(
         deliver_dag_id(name, live),
         # These are high, because the catalog's `admit` limits the runs.
@@ -156,7 +179,12 @@ def deliver_dag(name: str, *, live: bool = False) -> DAG:
         tags={"shotrelay", name},
         **DAG_DEFAULTS,
     ) as dag:
-        stage = S5cmdStageOperator(task_id="stage", source=name)
+        # A directory has nothing to stage, and a live shot can't spare the time to find that out.
+        stage: BaseOperator = (
+            EmptyOperator(task_id="stage")
+            if live and not source.in_s3
+            else S5cmdStageOperator(task_id="stage", source=name)
+        )
         pack = PackVolumeOperator(task_id="pack", source=name)
         transfer = TransferOperator(task_id="transfer", source=name)
         publish = PublishOperator(task_id="publish", source=name)
@@ -174,7 +202,8 @@ for name, source in config.sources.items():
         continue
     sync_dag(name, source)
     backfill_dag(name, config)
-    deliver_dag(name)
+    deliver_dag(name, source)
     if source.live:
         live_dag(name, source)
-        deliver_dag(name, live=True)
+        drafts_dag(name)
+        deliver_dag(name, source, live=True)

@@ -17,6 +17,7 @@ from shotrelay.operators.delivery import (
     S5cmdStageOperator,
     TransferOperator,
 )
+from shotrelay.operators.drafts import SendAheadOperator
 from shotrelay.operators.live import DeadlineOperator, LivePlanOperator
 from shotrelay.operators.monitoring import SummaryOperator, SurveyOperator
 from shotrelay.operators.planning import DeliverOperator, PlanOperator, ReportOperator, ScanOperator
@@ -41,6 +42,7 @@ __all__ = [
     "ReportOperator",
     "S5cmdStageOperator",
     "ScanOperator",
+    "SendAheadOperator",
     "SummaryOperator",
     "SurveyOperator",
     "TransferOperator",

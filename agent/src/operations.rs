@@ -25,6 +25,8 @@ pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
         "hash" => request.to(pack::hash::hash),
         "claim" => request.to(store::owner::claim),
         "publish" => request.to(store::publish::publish),
+        "fingerprints" => request.to(store::bases::fingerprints),
+        "keep_drafts" => request.to(store::drafts::keep),
         "retire" => request.to(store::retire::retire),
         "reveal" => request.to(store::reveal::reveal),
         "adopt" => request.to(store::adopt::adopt),

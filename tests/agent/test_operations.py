@@ -12,7 +12,7 @@ from msgspec import inspect
 
 from shotrelay.agent import audit, engine, get, node, records, source, spool, store
 from shotrelay.agent.operation import Blake3, Operation, signature
-from shotrelay.agent.values import Entry, Slot, Store
+from shotrelay.agent.values import Bases, Drafts, Entry, Slot, Store
 from shotrelay.cancel import Cancel, together
 from shotrelay.errors import ShotrelayError
 from shotrelay.sites.local import start_agent
@@ -22,14 +22,14 @@ OPERATIONS = {signature(one)[0]: one for one in Operation.__subclasses__()}
 # What the agent takes and Python has no use for.
 UNUSED = {
     ("engine_open",): {"idle_s"},
-    ("engine_send",): {"timeline", "landing"},
+    ("engine_send",): {"timeline", "landing", "drafts"},
     ("audit_receipt", "files"): {"offset"},
 }
 # Fields that are rare, or may be 0 here. They are checked wherever another test meets them.
 NOT_PROVOKED = {
     *("Escaped.key", "Escaped.path", "Error.kind", "Error.code", "Error.message"),
     *("Report.unlisted", "Report.done", "Report.total", "Holdings.done", "Holdings.total"),
-    *("Reading.start", "Reading.done"),
+    *("Reading.start", "Reading.done", "Holding.lies_in", "Manifested.lies_in"),
 }
 
 
@@ -145,6 +145,8 @@ def test_the_results_and_events_have_the_same_fields(agent, tmp_path):
     shown = msgspec.structs.replace(entries[0], volume="v")
     call(store.Reveal(ours, "src", [store.Shot(b"7/", 1, 7, [shown])]))
     call(store.Adopt(ours, "src", "url", None, "w", True, entries))
+    call(store.Fingerprints(ours, "src", Bases([shown]), [(1, 4)]))
+    call(store.KeepDrafts(Drafts(here, None, "src"), []))
     call(store.Retire(ours, "src", "v", []))
 
     held, into = call(get.Find(ours, "src", 7)).files, str(tmp_path / "into")
@@ -155,7 +157,7 @@ def test_the_results_and_events_have_the_same_fields(agent, tmp_path):
 
     call(records.RecordsWriteRules(ours, "{}"))
     call(records.RecordsRules(ours))
-    call(records.RecordsAmend(ours, "src", "v", []))
+    call(records.RecordsAmend(ours, "src", "v", [], []))
     call(records.RecordsHoldings(ours, "src", [], [], True))
     call(audit.AuditList(ours, "src"))
     call(audit.AuditShots(ours, "src", [audit.Shown(b"7/", 7, 1)]))

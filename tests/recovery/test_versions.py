@@ -18,7 +18,7 @@ from tests.support.steps import pack_the_first
 from tests.support.world import eventually, read, shots, write
 
 pytestmark = pytest.mark.slow
-WIRE = b"shotrelay/2"
+WIRE = b"shotrelay/3"
 
 
 def other_build(path, wire=WIRE):
@@ -82,12 +82,12 @@ def test_an_installed_agent_of_another_version_works_if_it_understands(world, fi
 
 
 def test_engines_that_speak_differently_are_refused_before_they_meet(world, files):
-    later = other_build(world.root / "agent", b"shotrelay/3")
+    later = other_build(world.root / "agent", b"shotrelay/4")
     world.settings["sites"]["rec"]["agent_path"] = str(later)
 
     (problem,) = world.json("sync", status=1)["problems"]
 
-    assert "tokyo speaks shotrelay/2, but the one at rec speaks shotrelay/3" in str(problem)
+    assert "tokyo speaks shotrelay/3, but the one at rec speaks shotrelay/4" in str(problem)
     assert_converges(world, files)
 
 
@@ -100,7 +100,7 @@ def new_end():
 
 
 def test_engines_that_speak_differently_pass_no_byte_if_they_do_meet(tmp_path, new_end):
-    later = other_build(tmp_path / "agent", b"shotrelay/3")
+    later = other_build(tmp_path / "agent", b"shotrelay/4")
     sender = new_end(programs.agent(), tmp_path / "a")
     link = Link(sender, new_end(later, tmp_path / "b", ["127.0.0.1"]), stall_s=1)
     link.put(100_000)

@@ -9,14 +9,15 @@ use serde::Serialize;
 use super::files::{Expected, against_source};
 use super::reader::{Content, Reader};
 use super::receipt::Sealed;
-use crate::error::Result;
+use crate::error::{Code, Error, Result};
 use crate::store::damage::{Damage, Flaw};
 use crate::store::layout::image_path;
+use crate::store::read::verify::lacking_borrowed;
 use crate::volume::checksum::Checking;
 use crate::volume::erofs;
 use crate::volume::image::Locator;
 use crate::volume::key::Key;
-use crate::volume::manifest::MAX_MANIFEST;
+use crate::volume::manifest::{MAX_MANIFEST, Manifest};
 
 #[derive(Default, Serialize)]
 pub struct Verdict {
@@ -68,10 +69,38 @@ pub fn check(
         let whole = hash.then(Hasher::new);
         Pass { content, whole }.over(images[index], doubted.get(index).unwrap_or(&&[][..]))
     })?;
-    let verdicts = verdicts.into_iter();
-    Ok(Vec::from_iter(
-        verdicts.map(|verdict| verdict.unwrap_or_else(Verdict::of_all)),
-    ))
+    let verdicts = verdicts.into_iter().zip(images).map(|(verdict, sealed)| {
+        let mut verdict = verdict.unwrap_or_else(Verdict::of_all);
+        verdict
+            .files
+            .extend(check_borrowed(reader, &sealed.manifest)?);
+        verdict.files.sort_by(|a, b| a.0.cmp(&b.0));
+        Ok(verdict)
+    });
+    verdicts.collect()
+}
+
+/// Reads the borrowed files in the images that have them.
+fn check_borrowed(reader: &Reader, manifest: &Manifest) -> Result<Vec<(Key, Damage)>> {
+    let (pay, check) = (&|bytes| reader.pay(bytes), &|| reader.call.check());
+    let lacking = lacking_borrowed(reader.store, manifest, pay, check)?;
+    let damaged = manifest.files.iter().filter_map(|file| {
+        let failed = &lacking[lacking
+            .binary_search_by_key(&file.id, |failed| failed.id)
+            .ok()?];
+        let damage = match failed.code {
+            Code::Gone => Damage::new(
+                Flaw::Missing,
+                "the earlier image that has its bytes is missing, or that image's receipt is",
+            ),
+            Code::Checksum => {
+                Damage::corrupt("its bytes in an earlier image aren't those that were verified")
+            }
+            code => Damage::unreadable(Error::permanent(code, &failed.reason)),
+        };
+        Some((file.key.clone(), damage))
+    });
+    Ok(damaged.collect())
 }
 
 /// The manifest inside an image, for a volume that has lost its receipt.
@@ -107,7 +136,7 @@ impl Pass<'_, '_> {
         let frame = erofs::frame(manifest, text);
         let (mut sound, mut at) = (self.has(&frame.head)?, frame.head.len() as u64);
         let mut files = Vec::new();
-        for file in manifest.files.iter().filter(|file| file.size > 0) {
+        for file in manifest.files.iter().filter(|file| file.room() > 0) {
             sound &= self.has_zeros(file.offset - at)?;
             let mut hasher = Hasher::new();
             let expected = doubted.get(&file.key);

@@ -56,7 +56,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    fn pay(&self, bytes: u64) -> Result<()> {
+    pub fn pay(&self, bytes: u64) -> Result<()> {
         self.call.check()?;
         self.throttle.take(bytes, &|| self.call.check())?;
         let done = self.done.fetch_add(bytes, Ordering::Relaxed) + bytes;

@@ -18,10 +18,9 @@ use crate::store::layout::{OWN, receipts_directory};
 use crate::store::receipts::Receipts;
 use crate::store::receipts::receipt::{Fates, ReceiptName};
 use crate::store::settings::{Format, Store};
-use crate::volume::format::FORMAT;
 use crate::volume::hex_hash;
 use crate::volume::key::Key;
-use crate::volume::manifest::Manifest;
+use crate::volume::manifest::{Manifest, format_for};
 use crate::volume::revision::Revision;
 
 #[derive(Deserialize)]
@@ -43,7 +42,7 @@ pub fn receipt(args: Args, call: &Call) -> Result<Done> {
     let (format, access) = (store.known(call)?.store_format, store.access(call)?);
     let reader = Reader::new(store, None, call)?;
     let mut manifest = Manifest {
-        format: FORMAT,
+        format: format_for(&args.files),
         volume: args.volume.clone(),
         source: args.source.clone(),
         source_url: args.source_url,
@@ -118,6 +117,11 @@ fn renumber(fates: &mut Fates, from: &Manifest, to: &Manifest) {
         *ids = ids.iter().filter_map(|id| new.get(id).copied()).collect();
         ids.sort_unstable();
     }
+    let moved = fates
+        .moved
+        .drain(..)
+        .filter_map(|(id, key)| Some((*new.get(&id)?, key)));
+    fates.moved = moved.collect();
     let evidence = HashMap::<_, _>::from_iter(fates.adopted.iter().copied());
     let claim = |f: &Revision| Claim(f.key.clone(), f.blake3, evidence.get(&f.id).copied());
     fates.adopted = evidence_for(to, &Vec::from_iter(from.files.iter().map(claim)));

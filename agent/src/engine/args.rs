@@ -9,6 +9,7 @@ use super::frame::Key;
 use super::net::Fingerprint;
 use crate::error::{Error, Result};
 use crate::protocol::paths::{Absolute, Name};
+use crate::store::drafts::Destination;
 use crate::store::landing::Landing;
 use crate::transit::cut::MAX_PLAIN;
 
@@ -42,6 +43,8 @@ pub struct Move {
     pub timeline: bool,
     /// For the receiver. Without it, the volume goes to the spool.
     pub landing: Option<Landing>,
+    /// In place of that, for a round of a shot that isn't complete.
+    pub drafts: Option<Destination>,
 }
 
 #[derive(Serialize, Deserialize)]

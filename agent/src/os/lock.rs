@@ -30,6 +30,18 @@ pub fn attempt(file: &File, path: &Path) -> Result<bool> {
     }
 }
 
+/// As `wait`, for a lock that others may hold too.
+pub fn share(path: &Path, call: &Call) -> Result<File> {
+    let file = open(path).at("open", path)?;
+    call.wait_for(
+        || match flock(&file, FlockOperation::NonBlockingLockShared) {
+            Err(Errno::WOULDBLOCK | Errno::INTR) => Ok(None),
+            outcome => outcome.map(Some).at("lock", path),
+        },
+    )?;
+    Ok(file)
+}
+
 /// Waits for the lock on `path`, and holds it as long as the returned file is open.
 pub fn wait(path: &Path, call: &Call) -> Result<File> {
     let file = open(path).at("open", path)?;

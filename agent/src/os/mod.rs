@@ -5,6 +5,7 @@ pub mod child;
 pub mod direct_io;
 pub mod disk;
 pub mod durable;
+pub mod holes;
 pub mod lock;
 pub mod memory;
 pub mod parallel;

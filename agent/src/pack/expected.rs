@@ -51,6 +51,11 @@ impl<'a> Expected<'a> {
             let Some(entry) = self.0.get(&file.id) else {
                 continue;
             };
+            let hash = if file.is_borrowed() {
+                Ok(file.blake3)
+            } else {
+                hash
+            };
             match (hash, entry.blake3) {
                 (Err(error), _) => left_out.push(Failed::of(file.id, error)),
                 (Ok(hash), Some(known)) if hash != known => {

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::omit::{self, Present};
 use crate::error::{Code, Error, Result};
 use crate::os::parallel;
 use crate::protocol::paths::{Absolute, Name};
@@ -11,9 +12,8 @@ use crate::spool::Slot;
 use crate::spool::read_rate::ReadRate;
 use crate::store::settings::Store;
 use crate::transit::journal::Journal;
-use crate::transit::layout::{self, Note, Origin, Place, Whereabouts};
+use crate::transit::layout::{self, Layout, Note, Origin, Place, Whereabouts};
 use crate::volume::entry::Entry;
-use crate::volume::format::FORMAT;
 use crate::volume::input::{Input, ReadFrom};
 use crate::volume::key::Key;
 use crate::volume::manifest::{self, Manifest};
@@ -38,6 +38,8 @@ pub struct Args {
     #[serde(default)]
     before_staging: bool,
     files: Vec<Entry>,
+    #[serde(default)]
+    present: Present,
 }
 
 #[derive(Serialize)]
@@ -45,19 +47,26 @@ pub struct LaidOut {
     layout_hash: String,
     /// How many revisions it has.
     count: usize,
+    /// The bytes that are borrowed, or that the destinations take from earlier copies or drafts.
+    reused: u64,
+    /// The ids of the files that were left out.
+    left_out: Vec<u64>,
+    /// By id, where the data ends of each file that ends with a hole.
+    data_ends: Vec<(u64, u64)>,
 }
 
 pub fn lay_out(mut args: Args, call: &Call) -> Result<LaidOut> {
     for entry in &mut args.files {
         entry.file.blake3 = entry.blake3.unwrap_or(entry.file.blake3);
     }
+    let files = Vec::from_iter(args.files.iter().map(|entry| entry.file.clone()));
     let mut manifest = Manifest {
-        format: FORMAT,
+        format: manifest::format_for(&files),
         volume: args.slot.volume.clone(),
         source: args.source,
         source_url: args.source_url,
         campaign: args.campaign,
-        files: args.files.iter().map(|entry| entry.file.clone()).collect(),
+        files,
     };
     manifest.check_limits()?;
 
@@ -71,6 +80,7 @@ pub fn lay_out(mut args: Args, call: &Call) -> Result<LaidOut> {
         (None, None) => Whereabouts::Staged,
         (None, Some(store)) => {
             let room = slot.join(FETCHED);
+            args.files.retain(|entry| !entry.file.is_borrowed());
             store.read_from(&manifest.source, &args.files, &room, check, call)?
         }
         (Some(_), Some(_)) => {
@@ -87,7 +97,13 @@ pub fn lay_out(mut args: Args, call: &Call) -> Result<LaidOut> {
     let left_out;
     (manifest.files, left_out) = sort_out(manifest.files, from.as_ref(), call)?;
     manifest::lay_out(&mut manifest.files)?;
-    let text = manifest.to_bytes()?;
+    let holes = omit::holes(&manifest.files, from.as_ref(), call)?;
+    let survey = args.present.survey(slot)?;
+    let omitted = args
+        .present
+        .omit(&manifest.files, &holes, survey.as_ref())?;
+    let layout = Layout { manifest, omitted };
+    let (text, laid_out) = (layout.to_bytes()?, &layout.manifest.files);
 
     // After a retry the next site may be reading the same layout already.
     let layout_hash = blake3::hash(&text).to_string();
@@ -95,6 +111,9 @@ pub fn lay_out(mut args: Args, call: &Call) -> Result<LaidOut> {
         Some(_) if Place::load(slot) == Ok(None) => Journal::reopen(slot)?,
         Some(_) => layout::discard_draft(slot)?,
         None => layout::clear(slot)?,
+    }
+    if let Some(survey) = survey {
+        survey.hand_over(laid_out, &Journal::open(slot, &layout_hash)?)?;
     }
     let origin = Origin {
         files,
@@ -104,9 +123,21 @@ pub fn lay_out(mut args: Args, call: &Call) -> Result<LaidOut> {
     };
     origin.save(slot)?;
     layout::write(slot, &text)?;
+    let cut = layout.cut();
+    let pieces = layout.omitted.reused.iter().cloned().flatten();
+    let reused = pieces.map(|number| cut.piece(number).bytes.len() as u64);
+    let data_ends = laid_out.iter().zip(&holes).filter_map(|(file, holes)| {
+        let last = holes.last().filter(|hole| hole.end == file.size)?;
+        Some((file.id, last.start))
+    });
     Ok(LaidOut {
         layout_hash,
-        count: manifest.files.len(),
+        count: laid_out.len(),
+        reused: reused
+            .chain(laid_out.iter().map(|file| file.size - file.room()))
+            .sum(),
+        left_out: origin.left_out.iter().map(|failed| failed.id).collect(),
+        data_ends: data_ends.collect(),
     })
 }
 
@@ -123,6 +154,7 @@ pub fn sort_out(
             call.check()?;
             Ok(match file.flaw() {
                 Some(flaw) => Err(Failed::new(file.id, Code::Unreadable, flaw)),
+                None if file.is_borrowed() => Ok(()),
                 None => input.as_mut().map_or(Ok(()), |input| input.check(file)),
             })
         },

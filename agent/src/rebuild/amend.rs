@@ -1,4 +1,6 @@
-//! `records_amend`: a volume's receipts get the evidence that the catalog has for its files now.
+//! `records_amend`: a volume's receipts get the evidence and the moves that the catalog knows now.
+
+use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +14,7 @@ use crate::store::layout::receipts_directory;
 use crate::store::receipts::Receipts;
 use crate::store::receipts::excerpts::closed_since;
 use crate::store::settings::Store;
+use crate::volume::key::Key;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -20,6 +23,8 @@ pub struct Args {
     source: Name,
     volume: Name,
     files: Vec<Claim>,
+    /// The keys that have moved, each with its new key.
+    moved: Vec<(Key, Key)>,
 }
 
 #[derive(Serialize)]
@@ -32,7 +37,7 @@ pub fn amend(args: Args, call: &Call) -> Result<Amended> {
     let (store, check) = (&args.store, &|| call.check());
     let receipts = Receipts::lock(store, &args.source, check, call)?;
     let (access, reader) = (store.access(call)?, Reader::new(store, None, call)?);
-    let mut complete = true;
+    let (mut complete, new_keys) = (true, HashMap::<_, _>::from_iter(args.moved));
     let own = receipts.names().filter(|name| name.volume == *args.volume);
     let own = Vec::from_iter(own.map(|name| name.text.as_str()));
     for (name, found) in own.iter().zip(receipt::read(&reader, &args.source, &own)?) {
@@ -45,10 +50,13 @@ pub fn amend(args: Args, call: &Call) -> Result<Amended> {
             }
         };
         let adopted = evidence_for(&sealed.manifest, &args.files);
-        if adopted == summary.fates.adopted {
+        let files = sealed.manifest.files.iter();
+        let moved =
+            Vec::from_iter(files.filter_map(|f| Some((f.id, new_keys.get(&f.key)?.clone()))));
+        if (&adopted, &moved) == (&summary.fates.adopted, &summary.fates.moved) {
             continue;
         }
-        summary.fates.adopted = adopted;
+        (summary.fates.adopted, summary.fates.moved) = (adopted, moved);
         let mut modes = Vec::from_iter(sealed.manifest.files.iter().map(|file| file.mode));
         if let Some(top) = store.directory() {
             let path = receipts_directory(&args.source) + name;

@@ -70,6 +70,7 @@ struct Listed<'a> {
     lost: bool,
     /// The bits of its mode that the source has taken away since it was packed.
     closed: u32,
+    moved_to: Option<&'a Key>,
 }
 
 pub fn list(args: Args, call: &Call) -> Result<()> {
@@ -180,6 +181,7 @@ fn report(
     }
     .into_iter();
     let evidence = HashMap::<_, _>::from_iter(fates.adopted.iter().map(|(id, how)| (id, how)));
+    let moved = HashMap::<_, _>::from_iter(fates.moved.iter().map(|(id, key)| (id, key)));
     for files in manifest.files.chunks(FILES_IN_AN_EVENT) {
         let listed = files.iter().map(|file| {
             let reason = never_held(file);
@@ -191,6 +193,7 @@ fn report(
                 path,
                 lost: damage.is_some() && !late.contains(&file.id),
                 closed: closed.next().unwrap_or(0),
+                moved_to: moved.get(&file.id).copied(),
                 absent: reason.map(Into::into).or(damage),
             }
         });

@@ -105,7 +105,9 @@ impl Presence<'_> {
         let written = self.written(&[])?.get(self.receipt).copied();
         let trusted = look
             .is_some_and(|look| look.size == size && Some(self.touched(&look)) < written)
-            && !subjects.iter().any(|subject| subject.suspect);
+            && !subjects
+                .iter()
+                .any(|subject| subject.suspect || subject.file.is_borrowed());
         let verdict = match trusted {
             true => None,
             false => image::check(self.reader, source, &[sealed], &[], false)?.pop(),

@@ -102,7 +102,10 @@ impl Client<'_> {
             Source::Object(..) => COPIED_PART,
         });
         if size <= part_size && upload.confirm.is_none() {
-            let request = upload.conditional(upload.described(request(Method::PUT)));
+            let mut request = upload.conditional(upload.described(request(Method::PUT)));
+            if upload.sequence.is_some() && matches!(source, Source::Object(..)) {
+                request = request.header("x-amz-metadata-directive", "REPLACE");
+            }
             return self
                 .send_range(request, source, 0..size)
                 .map(|_| advance(size));

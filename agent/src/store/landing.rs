@@ -37,21 +37,22 @@ pub fn wish(landing: Option<&Landing>, volume: &Name) -> Wish {
 
 impl Landing {
     fn place(&self, volume: &Name) -> Result<Place> {
-        match Identity::read(&self.store)? {
-            Some(found) if found.id == self.id => Ok(Place::Landing {
-                directory: area(&self.store, volume),
-                is_image: found.store_format == Format::Volumes,
-            }),
-            _ => Err(Error::permanent(
-                Code::StoreMissing,
-                format!(
-                    "{} is not the store that the catalog knows: its disk may be unmounted; mount \
-                     it, or correct the path",
-                    self.store.display()
-                ),
-            )),
-        }
+        Ok(Place::Landing {
+            is_image: insist(&self.store, &self.id)?.store_format == Format::Volumes,
+            directory: area(&self.store, volume),
+        })
     }
+}
+
+pub fn insist(store: &Path, id: &str) -> Result<Identity> {
+    Identity::read(store)?.filter(|found| found.id == id).ok_or_else(|| {
+        let message = format!(
+            "{} is not the store that the catalog knows: its disk may be unmounted; mount it, or \
+             correct the path",
+            store.display()
+        );
+        Error::permanent(Code::StoreMissing, message)
+    })
 }
 
 pub fn area(store: &Path, volume: &Name) -> PathBuf {

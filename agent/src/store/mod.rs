@@ -35,7 +35,9 @@
 
 pub mod adopt;
 pub mod backend;
+pub mod bases;
 pub mod damage;
+pub mod drafts;
 pub mod identity;
 pub mod landing;
 pub mod layout;

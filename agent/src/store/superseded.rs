@@ -18,7 +18,7 @@ use crate::error::Result;
 use crate::os::beneath::Beneath;
 use crate::os::permissions::{Access, OWNER};
 use crate::os::stat::{FileKind, kind_of};
-use crate::os::{disk, durable};
+use crate::os::{disk, durable, holes};
 use crate::protocol::Check;
 use crate::volume::manifest::Manifest;
 use crate::volume::revision::Revision;
@@ -230,8 +230,8 @@ fn copy(from: &mut Beneath, path: &[u8], scratch: &File, access: Access) -> io::
         access.apply_to_symlink(scratch, name.as_bytes())?;
     } else {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
-        let mut copy = Beneath::new(scratch).open(name.as_bytes(), flags)?;
-        io::copy(&mut from.open(path, OFlags::RDONLY)?, &mut copy)?;
+        let copy = Beneath::new(scratch).open(name.as_bytes(), flags)?;
+        holes::copy(&from.open(path, OFlags::RDONLY)?, &copy)?;
         access.of(stat.st_mode).apply(&copy)?;
         copy.sync_all()?;
         durable::close(copy)?;

@@ -18,6 +18,8 @@ pub const MAX_PLAIN: u64 = 256 << 40;
 
 /// A set of chunks, by index.
 pub type Chunks = RangeSet<u32>;
+/// A set of pieces, by their numbers, which count through the whole volume.
+pub type Pieces = RangeSet<u32>;
 
 pub fn one(index: u32) -> Range<u32> {
     index..index + 1
@@ -65,11 +67,13 @@ pub struct Cut {
     marks: Vec<Mark>,
     /// It is bytes of no volume, so its chunks join to no hash.
     pub plain: bool,
+    /// These cross no link. Each store gets them from what it has, or they are holes.
+    pub omitted: Chunks,
 }
 
 impl Cut {
     pub fn of(files: &[Revision]) -> Self {
-        Self::new(files.iter().map(|file| (file.offset, file.size)), false)
+        Self::new(files.iter().map(|file| (file.offset, file.room())), false)
     }
 
     /// For `size` bytes at `offset` of some file.
@@ -107,7 +111,28 @@ impl Cut {
             extents,
             marks,
             plain,
+            omitted: Chunks::new(),
         }
+    }
+
+    /// Omits the chunks that have only such pieces.
+    pub fn omitting(mut self, pieces: &Pieces) -> Self {
+        let whole = pieces.iter().map(|run| {
+            let first = self.chunk_of(run.start);
+            first + u32::from(self.mark(first).piece < run.start)..self.chunk_of(run.end)
+        });
+        self.omitted = self.within(whole);
+        self
+    }
+
+    /// The chunks that are not omitted.
+    pub fn travelling(&self) -> Chunks {
+        self.omitted.gaps(&(0..self.count())).collect()
+    }
+
+    /// The files' bytes in those chunks.
+    pub fn travelling_size(&self) -> u64 {
+        self.size() - self.bytes(self.omitted.iter())
     }
 
     pub fn count(&self) -> u32 {
@@ -139,23 +164,35 @@ impl Cut {
         chunks.into_iter().map(span).sum()
     }
 
-    /// The numbers of their pieces, which count through the whole volume.
+    /// The numbers of their pieces.
     pub fn numbers(&self, chunks: &Range<u32>) -> Range<u32> {
         self.mark(chunks.start).piece..self.mark(chunks.end).piece
     }
 
+    /// The numbers of a file's pieces.
+    pub fn numbers_of_file(&self, file: usize) -> Range<u32> {
+        let extent = &self.extents[file];
+        extent.first_piece..extent.first_piece + extent.size.div_ceil(CHUNK as u64) as u32
+    }
+
+    /// As if it were alone in its chunk.
+    pub fn piece(&self, number: u32) -> Piece {
+        let file = self.extents.partition_point(|e| e.first_piece <= number) - 1;
+        let extent = &self.extents[file];
+        let start = u64::from(number - extent.first_piece) * CHUNK as u64;
+        Piece {
+            file,
+            file_size: extent.size,
+            start,
+            offset: extent.offset + start,
+            bytes: 0..(extent.size - start).min(CHUNK as u64) as usize,
+        }
+    }
+
     pub fn pieces(&self, chunk: u32) -> impl Iterator<Item = Piece> {
         self.numbers(&one(chunk)).scan(0, |at, number| {
-            let file = self.extents.partition_point(|e| e.first_piece <= number) - 1;
-            let extent = &self.extents[file];
-            let start = u64::from(number - extent.first_piece) * CHUNK as u64;
-            let piece = Piece {
-                file,
-                file_size: extent.size,
-                start,
-                offset: extent.offset + start,
-                bytes: *at..*at + (extent.size - start).min(CHUNK as u64) as usize,
-            };
+            let mut piece = self.piece(number);
+            piece.bytes = *at..*at + piece.bytes.len();
             *at += piece.padded_len();
             Some(piece)
         })
@@ -164,6 +201,16 @@ impl Cut {
     /// With the padding between its pieces.
     pub fn len(&self, chunk: u32) -> usize {
         self.pieces(chunk).last().map_or(0, |piece| piece.bytes.end)
+    }
+
+    fn chunk_of(&self, piece: u32) -> u32 {
+        let next = self.marks.partition_point(|mark| mark.piece <= piece);
+        let mark = self.marks[next - 1];
+        let last = self
+            .marks
+            .get(next)
+            .map_or(mark.chunk, |next| next.chunk - 1);
+        mark.chunk.saturating_add(piece - mark.piece).min(last)
     }
 
     fn mark(&self, chunk: u32) -> Mark {
@@ -181,6 +228,13 @@ impl Mark {
             bytes: self.bytes + u64::from(full_chunks) * CHUNK as u64,
         }
     }
+}
+
+/// The part of `set` that lies in `range`.
+pub fn clip(set: &Pieces, range: Range<u32>) -> impl Iterator<Item = Range<u32>> {
+    let runs = set.overlapping(range.clone());
+    let runs = runs.map(move |run| run.start.max(range.start)..run.end.min(range.end));
+    runs.filter(|run| !run.is_empty())
 }
 
 /// `range` in runs of at most `len`.
@@ -215,6 +269,22 @@ mod tests {
 
     proptest! {
         #![proptest_config(seeded(500))]
+
+        #[test]
+        fn a_chunk_is_omitted_only_if_all_its_pieces_are(
+            sizes in vec(prop_oneof![0..2u64, 1..60_000u64, 1..4 * FULL, Just(FULL)], 0..30),
+            chosen in vec(prop::bool::weighted(0.8), 130),
+        ) {
+            let mut files = Vec::from_iter(sizes.iter().map(|&size| revision(b"", size)));
+            lay_out(&mut files).unwrap();
+            let pieces = (0..).zip(&chosen).filter(|(_, is)| **is).map(|(number, _)| one(number));
+            let cut = Cut::of(&files).omitting(&pieces.collect());
+            for chunk in 0..cut.count() {
+                let all = cut.numbers(&one(chunk)).all(|number| chosen[number as usize]);
+                prop_assert_eq!(cut.omitted.contains(&chunk), all);
+                prop_assert_eq!(cut.travelling().contains(&chunk), !all);
+            }
+        }
 
         #[test]
         fn the_pieces_are_each_files_bytes_where_the_image_has_them(

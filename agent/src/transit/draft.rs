@@ -1,5 +1,6 @@
 //! A volume's data on a disk before it is published: one image, or a folder of numbered files.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::ops::Range;
@@ -12,9 +13,9 @@ use rustix::fs::{Advice, Mode, OFlags, fadvise, openat, syncfs};
 
 use super::buffer::Buffer;
 use super::chunk::Chunk;
-use super::cut::{Cut, Piece};
+use super::cut::{CHUNK, Cut, Piece};
 use crate::error::{Context, Error, Outcome, Result};
-use crate::os::{direct_io, disk, durable, parallel};
+use crate::os::{direct_io, disk, durable, holes, parallel};
 use crate::spool::{IMAGE, PART};
 
 /// Smaller files go through the page cache, where the kernel merges their writes.
@@ -30,6 +31,8 @@ pub struct Draft {
     opened: File,
     path: PathBuf,
     pub is_image: bool,
+    /// In place of the files' numbers.
+    names: Option<Vec<String>>,
     cached: AtomicU64,
 }
 
@@ -51,6 +54,7 @@ impl Draft {
             opened,
             path,
             is_image,
+            names: None,
             cached: 0.into(),
         }
     }
@@ -59,7 +63,7 @@ impl Draft {
     pub fn make_image(cut: Arc<Cut>, directory: &Path, size: u64) -> Result<Self> {
         let path = directory.join(PART);
         let file = direct_io::create(&path).at("make", &path)?;
-        if let Err(error) = disk::allocate(&file, size) {
+        if let Err(error) = make_room(&cut, &file, size) {
             // A failed reservation keeps what it got, which may be all the free space.
             let error = Err(error).at("make room for", &path);
             return disk::remove_file(&path).and(error);
@@ -93,6 +97,20 @@ impl Draft {
         Err(lost(directory, "has lost the volume's data"))
     }
 
+    pub fn named(self, names: Vec<String>) -> Self {
+        let names = Some(names);
+        Self { names, ..self }
+    }
+
+    pub fn path_of(&self, file: usize) -> PathBuf {
+        self.path.join(self.name_of(file))
+    }
+
+    fn name_of(&self, file: usize) -> String {
+        let named = self.names.as_ref().map(|names| names[file].clone());
+        named.unwrap_or_else(|| numbered(file))
+    }
+
     pub fn of_file(cut: Arc<Cut>, path: &Path) -> Result<Self> {
         let file = disk::if_found(direct_io::open(path)).at("open", path)?;
         let file = file.ok_or_else(|| lost(path, "is missing"))?;
@@ -101,7 +119,26 @@ impl Draft {
 
     /// Writes the pieces whose outcome is good. It zeroes their padding, which no hash covers.
     pub fn write(&self, chunks: &mut [Chunk], refusal: Refusal) -> Result<()> {
-        let mut parts = self.parts(chunks);
+        self.write_parts(self.parts(chunks), refusal)
+    }
+
+    /// As `write_all`, for pieces that each have a buffer of their own.
+    pub fn write_pieces(&self, pieces: &mut [(u32, Buffer)]) -> Result<()> {
+        let mut outcomes = vec![Ok(()); pieces.len()];
+        let parts = pieces
+            .iter_mut()
+            .zip(&mut outcomes)
+            .map(|((number, buffer), outcome)| {
+                let piece = self.cut.piece(*number);
+                let blocks = &mut buffer[..piece.padded_len()];
+                (piece, blocks, outcome)
+            });
+        self.write_parts(parts.collect(), &|file, error| {
+            Err(error).at("write", &self.path_of(file))
+        })
+    }
+
+    fn write_parts(&self, mut parts: Vec<Part>, refusal: Refusal) -> Result<()> {
         parts.retain(|(.., outcome)| outcome.is_ok());
         let mut cached = 0;
         for span in parts.chunk_by_mut(|a, b| self.follows(&a.0, &b.0)) {
@@ -111,7 +148,7 @@ impl Draft {
             let first = &span[0].0;
             if self.is_image {
                 let blocks = span.iter().map(|(_, blocks, _)| &**blocks);
-                write_all(&self.opened, blocks, first.offset).at("write", &self.path)?;
+                write_sparse(&self.opened, blocks, first.offset).at("write", &self.path)?;
             } else if let Err(error) = self.write_file(span) {
                 let outcome = refusal(first.file, error).map_err(|e| e.on_disk(&self.path))?;
                 span.iter_mut().for_each(|part| *part.2 = outcome.clone());
@@ -128,7 +165,7 @@ impl Draft {
     /// As `write`, where no file may fail.
     pub fn write_all(&self, chunks: &mut [Chunk]) -> Result<()> {
         self.write(chunks, &|file, error| {
-            Err(error).at("write", &self.path.join(numbered(file)))
+            Err(error).at("write", &self.path_of(file))
         })
     }
 
@@ -142,10 +179,10 @@ impl Draft {
             write_all(&file, bytes, first.start)?;
         } else {
             if file.metadata()?.len() < size {
-                disk::allocate(&file, size)?;
+                make_room(&self.cut, &file, size)?;
             }
             direct_io::set(&file, true);
-            write_all(
+            write_sparse(
                 &file,
                 span.iter().map(|(_, blocks, _)| &**blocks),
                 first.start,
@@ -177,7 +214,7 @@ impl Draft {
             if self.is_image {
                 read_all(&self.opened, &self.path, span, offset);
             } else {
-                let path = self.path.join(numbered(file));
+                let path = self.path_of(file);
                 match self.open_file(file, OFlags::RDONLY).at("open", &path) {
                     Ok(opened) => {
                         if uncached {
@@ -211,7 +248,7 @@ impl Draft {
             let sync = |(): &mut (), &index: &usize| {
                 let synced = self.open_file(index, OFlags::WRONLY);
                 let synced = disk::if_found(synced.and_then(durable::finish));
-                synced.at("sync", &self.path.join(numbered(index)))
+                synced.at("sync", &self.path_of(index))
             };
             parallel::map_runs(&Vec::from_iter(0..self.cut.files()), || (), sync)?;
         }
@@ -222,20 +259,24 @@ impl Draft {
     pub fn is_untouched_since(&self, moment: (i64, i64)) -> bool {
         let untouched = |path: &Path| {
             let found = path.symlink_metadata();
-            found.is_ok_and(|found| (found.ctime(), found.ctime_nsec()) <= moment)
+            found.map(|found| (found.ctime(), found.ctime_nsec()) <= moment)
         };
         if self.is_image {
-            return untouched(&self.path);
+            return untouched(&self.path).unwrap_or(false);
         }
-        let mut pieces = (0..self.cut.count()).flat_map(|chunk| self.cut.pieces(chunk));
-        pieces.all(|piece| piece.start > 0 || untouched(&self.path.join(numbered(piece.file))))
+        let chunks = self.cut.travelling().into_iter().flatten();
+        let pieces = chunks.flat_map(|chunk| self.cut.pieces(chunk));
+        let written = HashSet::<_>::from_iter(pieces.map(|piece| piece.file));
+        let mut files =
+            (0..self.cut.files()).filter(|&file| !self.cut.numbers_of_file(file).is_empty());
+        files.all(|file| untouched(&self.path_of(file)).unwrap_or(!written.contains(&file)))
     }
 
     fn open_file(&self, index: usize, flags: OFlags) -> io::Result<File> {
         let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         Ok(openat(
             &self.opened,
-            numbered(index),
+            self.name_of(index),
             flags,
             Mode::RUSR | Mode::WUSR,
         )?
@@ -258,6 +299,33 @@ impl Draft {
         }
         parts
     }
+}
+
+/// What is omitted may be a hole, or never come to this site, so then nothing is reserved.
+fn make_room(cut: &Cut, file: &File, size: u64) -> io::Result<()> {
+    if cut.omitted.is_empty() {
+        disk::allocate(file, size)
+    } else {
+        file.set_len(size.max(file.metadata()?.len()))
+    }
+}
+
+/// Leaves a hole for each full piece of zeros. The file must reach over them already.
+fn write_sparse<'a>(
+    file: &File,
+    parts: impl Iterator<Item = &'a [u8]>,
+    mut at: u64,
+) -> io::Result<()> {
+    let parts =
+        Vec::from_iter(parts.map(|part| (part, part.len() == CHUNK && holes::is_zero(part))));
+    for run in parts.chunk_by(|a, b| a.1 == b.1) {
+        let len = run.iter().map(|(part, _)| part.len() as u64).sum();
+        if !(run[0].1 && holes::punch(file, at, len)) {
+            write_all(file, run.iter().map(|(part, _)| *part), at)?;
+        }
+        at += len;
+    }
+    Ok(())
 }
 
 /// Whatever one request doesn't take is written the careful way, which also finds the error.

@@ -6,13 +6,13 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
+use super::ahead::FRESH_FOR;
 use super::chunk::Chunk;
 use super::cut::{self, Chunks, Cut};
 use super::draft::Draft;
 use super::journal::{Journal, Noted};
-use super::layout::{Note, Place, discard_draft};
+use super::layout::{Layout, Note, Place, discard_draft};
 use super::pass::{self, RUN};
 use super::tree::Share;
 use crate::error::{Code, Context, Error, Kind, Result};
@@ -22,8 +22,6 @@ use crate::spool::PART;
 
 /// In a landing area, an empty file that says when its data was complete and on the disk.
 const LANDED: &str = "landed";
-/// Data that has waited for longer is read again before it is published.
-const FRESH_FOR: Duration = Duration::from_secs(3600);
 
 /// Where a volume should go.
 pub struct Wish {
@@ -35,7 +33,7 @@ pub struct Wish {
 pub struct Inlet {
     pub draft: Arc<Draft>,
     pub place: Place,
-    journal: Journal,
+    pub journal: Journal,
     slot: PathBuf,
     /// The draft's disk has failed.
     broken: AtomicBool,
@@ -91,7 +89,7 @@ impl Subject<'_> {
             place.save(slot)?;
             if place != Place::Spool {
                 disk::remove_tree(directory)?;
-                if disk::free_space(directory)? < self.size {
+                if disk::free_space(directory)? < self.size - cut.bytes(cut.omitted.iter()) {
                     return Err(ErrorKind::StorageFull).at("make room in", directory);
                 }
                 // Without its parents, which would be on the wrong disk.
@@ -104,6 +102,21 @@ impl Subject<'_> {
             true => Draft::make_image(cut, directory, self.size)?,
             false => Draft::make_files(cut, directory)?,
         };
+        self.inlet(place, draft)
+    }
+
+    /// An inlet that adds to the drafts in this folder.
+    pub fn open_ahead(&self, folder: &Path, layout: &Layout) -> Result<Arc<Inlet>> {
+        let place = Place::Ahead {
+            directory: folder.into(),
+        };
+        place.save(self.slot)?;
+        let draft = place.open(self.slot, layout)?;
+        self.inlet(place, draft)
+    }
+
+    fn inlet(&self, place: Place, draft: Draft) -> Result<Arc<Inlet>> {
+        let slot = self.slot;
         Ok(Arc::new(Inlet {
             draft: draft.into(),
             journal: Journal::open(slot, self.name)?,
@@ -118,7 +131,7 @@ impl Inlet {
     /// The chunks that earlier calls say they have written.
     pub fn earlier(&self) -> Result<Chunks> {
         let cut = &self.draft.cut;
-        self.journal.present(cut, &cut.all(), u32::MAX)
+        self.journal.present(cut, &cut.travelling(), u32::MAX)
     }
 
     /// Takes neighbouring chunks. The next site may read them once this returns.

@@ -22,7 +22,7 @@ const CLOSED: &str = "journal.closed";
 const ENTRY: usize = size_of::<Share>() + size_of::<u64>();
 const FAILED: Share = [0xff; 32];
 /// Chunks whose entries are read at once.
-const PAGE: u32 = 1024;
+pub const PAGE: u32 = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Noted {
@@ -41,11 +41,14 @@ pub struct Journal {
 impl Journal {
     /// `subject` names the bytes, as the hash of a layout does.
     pub fn open(directory: &Path, subject: &str) -> Result<Self> {
-        let path = directory.join(NAME);
+        Self::at(directory.join(NAME), subject.as_bytes())
+    }
+
+    pub fn at(path: PathBuf, subject: &[u8]) -> Result<Self> {
         Ok(Self {
             file: lock::open(&path).at("open", &path)?,
             path,
-            salt: blake3::hash(subject.as_bytes()),
+            salt: blake3::hash(subject),
         })
     }
 
@@ -104,6 +107,24 @@ impl Journal {
             .file
             .write_all_at(entries.as_flattened(), offset(first));
         written.at("write", &self.path)
+    }
+
+    /// Takes over the hashes that another journal has for these pieces, from its piece `first` on.
+    pub fn copy(&self, pieces: Range<u32>, from: &Self, first: u32) -> Result<()> {
+        cut::runs(pieces.clone(), PAGE).try_for_each(|run| {
+            let start = first + (run.start - pieces.start);
+            let noted = from.read(start..start + run.len() as u32)?.into_iter();
+            let hashes = noted.map(|noted| match noted {
+                Noted::Failed => Noted::Nothing,
+                other => other,
+            });
+            self.write(run.start, hashes)
+        })
+    }
+
+    /// Forgets this piece and all later ones.
+    pub fn forget_from(&self, piece: u32) -> Result<()> {
+        self.file.set_len(offset(piece)).at("truncate", &self.path)
     }
 
     /// Those of `chunks` whose pieces are all noted. It looks no further than `most_absent` others.

@@ -11,7 +11,9 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::draft::lost;
+use super::ahead;
+use super::cut::{Cut, Pieces};
+use super::draft::{Draft, lost};
 use super::journal::Journal;
 use crate::error::{Code, Context, Error, Result};
 use crate::os::disk;
@@ -24,15 +26,80 @@ use crate::volume::manifest::Manifest;
 
 pub const LAYOUT: &str = "layout.json";
 
+/// In a slot, an empty file that says that the draft has its omitted chunks.
+pub const FILLED: &str = "filled";
+
+/// Its text is the manifest's line, and a line for `omitted` if there is any.
+pub struct Layout {
+    pub manifest: Manifest,
+    pub omitted: Omitted,
+}
+
+/// The pieces that cross no link. They make up whole chunks.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Omitted {
+    /// Each destination has them in an earlier copy or a draft.
+    #[serde(with = "runs")]
+    pub reused: Pieces,
+    #[serde(with = "runs")]
+    pub holes: Pieces,
+}
+
+mod runs {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use crate::transit::cut::Pieces;
+
+    pub fn serialize<S: Serializer>(pieces: &Pieces, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_seq(pieces.iter().map(|run| (run.start, run.end)))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Pieces, D::Error> {
+        let runs = Vec::<(u32, u32)>::deserialize(from)?.into_iter();
+        Ok(runs
+            .map(|(start, end)| start..end)
+            .filter(|run| !run.is_empty())
+            .collect())
+    }
+}
+
+impl Omitted {
+    pub fn all(&self) -> Pieces {
+        self.reused.union(&self.holes).collect()
+    }
+}
+
+impl Layout {
+    pub fn cut(&self) -> Cut {
+        Cut::of(&self.manifest.files).omitting(&self.omitted.all())
+    }
+
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let mut text = self.manifest.to_bytes()?;
+        if self.omitted != Omitted::default() {
+            serde_json::to_writer(&mut text, &self.omitted).context(|| "write a layout")?;
+        }
+        Ok(text)
+    }
+
+    fn parse(text: &[u8]) -> Result<Self> {
+        let mut lines = text.split_inclusive(|&byte| byte == b'\n');
+        let manifest = Manifest::parse(lines.next().unwrap_or_default())?;
+        let omitted = lines.next().map(serde_json::from_slice).transpose();
+        let omitted = omitted.context(|| "read a layout")?.unwrap_or_default();
+        Ok(Self { manifest, omitted })
+    }
+}
+
 /// None unless the slot has the layout with this hash.
-pub fn read(slot: &Path, hash: &str) -> Result<Option<Manifest>> {
+pub fn read(slot: &Path, hash: &str) -> Result<Option<Layout>> {
     let path = slot.join(LAYOUT);
     let text = disk::if_found(fs::read(&path)).at("read", &path)?;
     let text = text.filter(|text| blake3::hash(text).to_hex().as_str() == hash);
-    text.map(|text| Manifest::parse(&text)).transpose()
+    text.map(|text| Layout::parse(&text)).transpose()
 }
 
-pub fn insist(slot: &Path, hash: &str) -> Result<Manifest> {
+pub fn insist(slot: &Path, hash: &str) -> Result<Layout> {
     read(slot, hash)?.ok_or_else(|| lost(&slot.join(LAYOUT), "is missing or wrong"))
 }
 
@@ -53,7 +120,7 @@ pub fn discard_draft(slot: &Path) -> Result<()> {
         // Its disk may be the reason for giving it up. Release tries again.
         let _ = disk::remove_tree(&directory);
     }
-    let mut names = [Place::NAME, PART, IMAGE].into_iter();
+    let mut names = [Place::NAME, FILLED, PART, IMAGE].into_iter();
     names.try_for_each(|name| disk::remove_file(&slot.join(name)))
 }
 
@@ -136,6 +203,8 @@ pub enum Place {
     Spool,
     /// Out of sight in the store.
     Landing { directory: PathBuf, is_image: bool },
+    /// With the other drafts of a shot that is still being written.
+    Ahead { directory: PathBuf },
 }
 
 impl Note for Place {
@@ -146,17 +215,25 @@ impl Place {
     pub fn directory<'a>(&'a self, slot: &'a Path) -> &'a Path {
         match self {
             Self::Spool => slot,
-            Self::Landing { directory, .. } => directory,
+            Self::Landing { directory, .. } | Self::Ahead { directory } => directory,
         }
     }
 
     pub fn is_image(&self) -> bool {
-        !matches!(
-            self,
-            Self::Landing {
-                is_image: false,
-                ..
-            }
-        )
+        matches!(self, Self::Spool | Self::Landing { is_image: true, .. })
+    }
+
+    /// The draft that is there.
+    pub fn open(&self, slot: &Path, layout: &Layout) -> Result<Draft> {
+        let draft = Draft::open(layout.cut().into(), self.directory(slot), self.is_image())?;
+        let names = layout
+            .manifest
+            .files
+            .iter()
+            .map(|file| ahead::name(&file.key));
+        Ok(match self {
+            Self::Ahead { .. } => draft.named(names.collect()),
+            _ => draft,
+        })
     }
 }

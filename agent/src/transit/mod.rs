@@ -3,8 +3,10 @@
 //! The `layout` says where each file belongs, and the `cut` divides that into chunks. A `reader`
 //! takes chunks from the files or from a `draft`, and a draft takes them onto a disk. Each chunk is
 //! hashed once at each site, and the `journal` keeps those hashes. A `pass` does this within a node.
-//! Between nodes the engine does it, from an `outlet` to an `inlet`.
+//! Between nodes the engine does it, from an `outlet` to an `inlet`. What a shot sends before it is
+//! complete waits in `ahead`.
 
+pub mod ahead;
 pub mod buffer;
 pub mod chunk;
 pub mod cut;

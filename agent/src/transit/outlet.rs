@@ -73,7 +73,7 @@ impl Outlet {
 
     /// The text of the layout or manifest with this hash, and the volume's data.
     pub fn open(slot: &Path, hash: &str) -> Result<(Self, Self)> {
-        let Some(manifest) = layout::read(slot, hash)? else {
+        let Some(layout) = layout::read(slot, hash)? else {
             let path = slot.join(IMAGE);
             let hash = blake3::Hash::from_hex(hash).map_err(|_| lost(&path, "has no hash"))?;
             let image = Image::open(&path, &hash)?;
@@ -83,8 +83,7 @@ impl Outlet {
         };
         let journal = Journal::open(slot, hash)?;
         let data = if let Some(place) = Place::load(slot)? {
-            let cut = Cut::of(&manifest.files).into();
-            let draft = Draft::open(cut, place.directory(slot), place.is_image())?;
+            let draft = place.open(slot, &layout)?;
             Self::new(
                 Reader::Draft(draft.into(), false),
                 Supply::Arriving(journal),
@@ -95,10 +94,7 @@ impl Outlet {
                 Whereabouts::Staged => Supply::Staged(journal),
                 _ => Supply::First(journal, Throttle::open(origin.read_rate.as_ref())?),
             };
-            Self::new(
-                Reader::of_files(origin.files.open(slot)?, manifest.files),
-                supply,
-            )
+            Self::new(Reader::of_layout(origin.files.open(slot)?, &layout), supply)
         };
         Ok((Self::plain(&slot.join(LAYOUT), None)?, data))
     }

@@ -10,6 +10,7 @@ use super::buffer::Buffer;
 use super::chunk::Chunk;
 use super::cut::{Cut, Piece};
 use super::draft::Draft;
+use super::layout::Layout;
 use crate::error::Error;
 use crate::volume::input::{Input, ReadFrom};
 use crate::volume::revision::Revision;
@@ -27,6 +28,11 @@ impl Reader {
     /// The files must have their offsets.
     pub fn of_files(from: ReadFrom, files: Vec<Revision>) -> Self {
         Self::Files(Cut::of(&files).into(), from, files, Failures::default())
+    }
+
+    pub fn of_layout(from: ReadFrom, layout: &Layout) -> Self {
+        let files = layout.manifest.files.clone();
+        Self::Files(layout.cut().into(), from, files, Failures::default())
     }
 
     pub fn cut(&self) -> &Arc<Cut> {

@@ -20,6 +20,13 @@ pub fn share(piece: &Piece, chunk: &[u8]) -> Share {
     }
 }
 
+/// The start of a share. That tells pieces apart well enough, since the file's hash has the last word.
+pub type Fingerprint = [u8; 8];
+
+pub fn fingerprint(share: &Share) -> Fingerprint {
+    share.as_chunks().0[0]
+}
+
 /// The subtrees that still wait for their sibling, by file, height and position.
 #[derive(Default)]
 pub struct Joiner(HashMap<(usize, u32, u64), Share>);

@@ -17,11 +17,13 @@ impl Image {
         Ok(Reader::Draft(draft.into(), true))
     }
 
-    /// Whether each file has its hash.
+    /// Whether each file has its hash. A borrowed one has no bytes here that could be wrong.
     pub fn check_files(&self, check: Check, call: &Call) -> Result<Vec<bool>> {
         let hashes = Pass::new(&self.reader()?, check, call).run()?.hashes;
         let right = self.manifest.files.iter().zip(hashes);
-        Ok(right.map(|(file, hash)| hash == Ok(file.blake3)).collect())
+        Ok(right
+            .map(|(file, hash)| file.is_borrowed() || hash == Ok(file.blake3))
+            .collect())
     }
 
     /// Fails as `damaged` unless every file is right, and so is all that a mount would read.

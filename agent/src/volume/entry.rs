@@ -9,7 +9,7 @@ use super::key::Key;
 use super::revision::Revision;
 use crate::protocol::paths::Name;
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Entry {
     #[serde(flatten)]
@@ -23,6 +23,8 @@ pub struct Entry {
     pub volume: Option<Name>,
     /// Below `<store>/<source>/`, if it isn't the key.
     pub path: Option<Key>,
+    /// The key that the store has these bytes under, if the file has moved.
+    pub stored_as: Option<Key>,
     /// It has left that path for `superseded/`.
     #[serde(default)]
     pub superseded: bool,

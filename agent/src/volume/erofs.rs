@@ -70,7 +70,7 @@ pub fn frame(manifest: &Manifest, text: &[u8]) -> Frame {
     }
 
     let mut head = vec![0; BLOCK];
-    put(&mut head, 0, &locator.to_bytes());
+    put(&mut head, 0, &locator.to_bytes(manifest.format));
     let superblock = &mut head[SUPERBLOCK_AT..];
     put(superblock, 0, &MAGIC.to_le_bytes());
     superblock[12] = BLOCK.ilog2() as u8;
@@ -127,6 +127,8 @@ fn inodes<'a>(manifest: &Manifest, tree: &'a Tree, locator: &Locator) -> Vec<Ino
         let mut index = inodes.len();
         if file.kind == FileKind::Directory {
             index = directories[path.as_slice()];
+        } else if file.is_borrowed() {
+            continue;
         } else {
             let (parent, name) = names::split(path);
             inodes[directories[parent]].entries.push((name, index));

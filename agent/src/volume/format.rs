@@ -7,6 +7,8 @@ use serde::Deserialize;
 use crate::error::{Code, Error, Kind, Result};
 
 pub const FORMAT: u32 = 1;
+/// Of a manifest with borrowed files, and of its image and receipt.
+pub const BORROWING: u32 = 2;
 
 /// What a JSON object says its format is, whatever else it has.
 pub fn format_of(object: &[u8]) -> Option<u32> {

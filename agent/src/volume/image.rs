@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 
 use blake3::Hash;
 
-use super::format::FORMAT;
 use super::manifest::{MAX_MANIFEST, Manifest};
 use crate::error::{Context, Error, Result};
 use crate::os::disk;
@@ -22,8 +21,8 @@ pub(crate) struct Locator {
 impl Locator {
     pub const SIZE: usize = 40;
 
-    pub fn to_bytes(&self) -> Vec<u8> {
-        let numbers = [u64::from(FORMAT), self.offset, self.len].map(u64::to_le_bytes);
+    pub fn to_bytes(&self, format: u32) -> Vec<u8> {
+        let numbers = [u64::from(format), self.offset, self.len].map(u64::to_le_bytes);
         [MAGIC, numbers.as_flattened()].concat()
     }
 

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 
 use rustix::fs::{AtFlags, Mode, OFlags, Stat, fstat, openat, readlinkat, statat};
 use rustix::io::Errno;
@@ -13,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use super::revision::Revision;
 use crate::error::{Code, Error};
 use crate::os::beneath::Beneath;
-use crate::os::direct_io;
 use crate::os::stat::{FileKind, kind_of, token};
+use crate::os::{direct_io, holes};
 use crate::protocol::Failed;
 
 /// An open directory, and how revisions are found in it.
@@ -76,6 +77,20 @@ impl<'a> Input<'a> {
             Ok(None) => Err(self.missing(file)),
             Err(error) => Err(unreadable(file, error)),
         }
+    }
+
+    /// Where the revision has holes. Reading it reports any error.
+    pub fn holes(&mut self, file: &Revision) -> Vec<Range<u64>> {
+        let mut found = Vec::new();
+        let _ = self.at_location(file, |input, path, offset| {
+            input.check_at(file, path, offset)?;
+            let opened = input.open(path).map_err(|error| unreadable(file, error))?;
+            let start = offset.unwrap_or(0);
+            let holes = holes::find(&opened, start..start + file.size).into_iter();
+            found.extend(holes.map(|hole| hole.start - start..hole.end - start));
+            Ok(())
+        });
+        found
     }
 
     /// Fills `buffer` from byte `start` of the revision.
@@ -222,7 +237,11 @@ impl<'a> Input<'a> {
         let size = stat.st_size as u64;
         let same_size = file.kind == FileKind::Directory || size == file.size;
         let alike = same_size && kind_of(stat) == Some(file.kind);
+        let is_prefix = file.may_be_prefix()
+            && kind_of(stat) == Some(file.kind)
+            && (size > file.size || (same_size && file.token.is_empty()));
         match (self.from, offset) {
+            (ReadFrom::Source(..), _) if is_prefix => Ok(()),
             (ReadFrom::Source(..), _) if !alike || token(stat) != file.token => {
                 let reason = "it has changed since the scan";
                 Err(Failed::new(file.id, Code::Changed, reason))

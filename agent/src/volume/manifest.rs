@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::format::{FORMAT, check_format};
+use super::format::{BORROWING, FORMAT, check_format_up_to};
 use super::key::Key;
 use super::revision::{Revision, check_distinct};
 use crate::error::{Code, Error, Result};
@@ -63,14 +63,16 @@ impl Manifest {
             },
             Err(error) => error.to_string(),
         };
-        check_format(bytes, "the manifest")?;
+        check_format_up_to(BORROWING, bytes, "the manifest")?;
         Err(Error::damaged(format!(
             "the manifest is not valid: {flaw}; pack the volume again"
         )))
     }
 
     fn check(&self) -> Result<(), String> {
-        if self.format != FORMAT || self.files.len() > MAX_FILES {
+        if !(format_for(&self.files)..=BORROWING).contains(&self.format)
+            || self.files.len() > MAX_FILES
+        {
             return Err("another format, or too many files".into());
         }
         check_distinct(&self.files)?;
@@ -81,9 +83,9 @@ impl Manifest {
             }
             let fits = file
                 .offset
-                .checked_add(file.size)
+                .checked_add(file.room())
                 .is_some_and(|end| end <= MAX_DATA);
-            let in_order = if file.size == 0 {
+            let in_order = if file.room() == 0 {
                 file.offset == 0
             } else {
                 file.offset >= end
@@ -91,7 +93,7 @@ impl Manifest {
             if !(fits && in_order && file.offset.is_multiple_of(BLOCK as u64)) {
                 return Err(format!("{:?} has an impossible offset", file.key));
             }
-            end = end.max(file.offset + file.size);
+            end = end.max(file.offset + file.room());
         }
         Ok(())
     }
@@ -101,8 +103,16 @@ impl Manifest {
         let ends = self
             .files
             .iter()
-            .map(|file| round_up(file.offset + file.size));
+            .map(|file| round_up(file.offset + file.room()));
         ends.fold(DATA_START, u64::max)
+    }
+}
+
+/// The lowest format that can have these files.
+pub fn format_for(files: &[Revision]) -> u32 {
+    match files.iter().any(Revision::is_borrowed) {
+        true => BORROWING,
+        false => FORMAT,
     }
 }
 
@@ -110,15 +120,15 @@ impl Manifest {
 pub fn lay_out(files: &mut [Revision]) -> Result<()> {
     let mut end = DATA_START;
     for file in files {
-        if file.size > MAX_DATA - end {
+        if file.room() > MAX_DATA - end {
             return Err(Error::too_large(format!(
                 "{:?} takes the volume over the limit of {} TiB; lower `volume_size`",
                 file.key,
                 MAX_DATA >> 40
             )));
         }
-        file.offset = if file.size == 0 { 0 } else { end };
-        end += round_up(file.size);
+        file.offset = if file.room() == 0 { 0 } else { end };
+        end += round_up(file.room());
     }
     Ok(())
 }
@@ -170,6 +180,7 @@ pub mod tests {
             diagnostic: None,
             blake3: hash_of_nothing(),
             offset: 0,
+            lies_in: Vec::new(),
         }
     }
 

@@ -11,10 +11,11 @@ use super::key::Key;
 use crate::error::Result;
 use crate::os::direct_io::BLOCK;
 use crate::os::stat::FileKind;
+use crate::protocol::paths::Name;
 
 pub const MAX_KEY: usize = 16 << 10;
 
-/// One version of one file. A caller of `pack` gives all but the last two fields.
+/// One version of one file. A caller of `pack` gives no `offset`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Revision {
@@ -34,6 +35,9 @@ pub struct Revision {
     /// Where the data starts in the image, or 0 if there is none.
     #[serde(default)]
     pub offset: u64,
+    /// For a file whose bytes the stores have already, the volumes that brought them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lies_in: Vec<Name>,
 }
 
 pub fn hash_of_nothing() -> Hash {
@@ -41,11 +45,29 @@ pub fn hash_of_nothing() -> Hash {
 }
 
 impl Revision {
+    pub fn is_borrowed(&self) -> bool {
+        !self.lies_in.is_empty()
+    }
+
+    /// The bytes that it has in its own volume.
+    pub fn room(&self) -> u64 {
+        if self.is_borrowed() { 0 } else { self.size }
+    }
+
+    /// Whether it may be read from the start of a file that has grown. Either its hash will tell,
+    /// or it has no token and stands for whatever is there.
+    pub fn may_be_prefix(&self) -> bool {
+        self.kind == FileKind::File && (self.token.is_empty() || self.blake3 != hash_of_nothing())
+    }
+
     /// Why no volume can hold this revision, if that is so.
     pub fn flaw(&self) -> Option<String> {
         let marker = self.size == 0 && self.key.last().is_none_or(|&last| last == b'/');
         match self.kind {
             _ if self.key.len() > MAX_KEY => Some(format!("the key is over {MAX_KEY} bytes long")),
+            FileKind::Directory | FileKind::Symlink if self.is_borrowed() => {
+                Some("only a file can be borrowed".into())
+            }
             FileKind::Directory if !marker => {
                 Some("a directory needs size 0 and a key that ends in /".into())
             }

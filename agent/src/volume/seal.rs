@@ -5,14 +5,12 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-use rustix::fs::{FallocateFlags, fallocate};
-
 use super::erofs;
 use super::manifest::Manifest;
 use super::revision::Revision;
 use crate::error::{Context, Result};
 use crate::os::direct_io::{self, BATCH, Buffer, round_up};
-use crate::os::{disk, durable};
+use crate::os::{disk, durable, holes};
 use crate::protocol::Check;
 
 /// Makes `part`, which was filled by `layout`, the image of `manifest` at `path`, durably.
@@ -46,9 +44,8 @@ pub fn seal(
 
 /// Zeroes the room of a file that was left out, since the manifest alone decides the image.
 fn erase(image: &File, file: &Revision) -> io::Result<()> {
-    let len = round_up(file.size);
-    let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-    if len == 0 || fallocate(image, punch, file.offset, len).is_ok() {
+    let len = round_up(file.room());
+    if len == 0 || holes::punch(image, file.offset, len) {
         return Ok(());
     }
     let zeros = Buffer::new(BATCH);

@@ -60,6 +60,8 @@ class Forecast:
     currency: str
     needs_approval: bool
     problems: list[Problem]
+    reusable: int
+    """The most that the sites may have already."""
 
     @property
     def limit(self) -> StepTime | None:
@@ -76,6 +78,8 @@ class Forecast:
         volumes = text.count(self.volumes, "volume")
         files = text.count(self.files, "file")
         yield f"It would move {files} ({text.size(self.size)}) in {volumes}"
+        if self.reusable:
+            yield f"The sites may have {text.size(self.reusable)} of that, which would be reused"
         if limit := self.limit:
             basis = "as measured" if limit.measured else "at its set rate"
             yield f"Time: about {text.duration(self.seconds)}, limited by {limit} ({basis})"
@@ -104,15 +108,17 @@ def forecast(ctx: Context, rule: Rule) -> Forecast:
     """Estimate the backfill without adding it. The time assumes that the links are free."""
     source = ctx.config.sources[rule.source]
     loads = Counter[tuple[Step, str]]()
-    files = size = volumes = egress = 0
+    files = size = volumes = egress = reusable = twins = 0
     with ctx.catalog.transaction() as db:
         router = Router(ctx, rule.source, pauses.paused(db), create_stores=False)
         proposal = Proposal(ctx, db, rule.source, router, None)
         for _, cut, route, _ in proposal.volumes([rule]):
             files, size, volumes = files + cut.files, size + cut.size, volumes + 1
             egress += cut.size if route.downloaded and not route.from_store else 0
+            reusable, twins = reusable + cut.reusable, twins + cut.twins
             for step, place in _steps(route):
-                loads[step, place] += cut.likely_image_size if step == Step.TRANSFER else cut.size
+                load = cut.likely_image_size if step == Step.TRANSFER else cut.size
+                loads[step, place] += load - cut.twins
         steps = [_time(ctx, db, rule.source, *where, load) for where, load in loads.items()]
     times = [step.seconds or 0 for step in steps]
     slowest = max(times, default=0)
@@ -133,8 +139,9 @@ def forecast(ctx: Context, rule: Rule) -> Forecast:
         egress_bytes=egress,
         egress_cost=price and price.of(egress),
         currency=price.currency if price else "",
-        needs_approval=source.confirm_above is not None and size > source.confirm_above,
+        needs_approval=source.confirm_above is not None and size - twins > source.confirm_above,
         problems=proposal.problems(),
+        reusable=reusable,
     )
 
 

@@ -224,6 +224,8 @@ def _listed(file: Holding) -> Listed:
         absent=file.absent and text.printable(file.absent),
         lost=file.lost,
         closed=file.closed,
+        lies_in=list(file.lies_in) or None,
+        moved_to=file.moved_to,
     )
 
 

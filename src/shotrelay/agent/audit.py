@@ -144,6 +144,7 @@ class FileOutcomes(Record):
     late: Sequence[int]
     hidden: Sequence[int]
     adopted: Sequence[tuple[int, str]]
+    moved: Sequence[tuple[int, Key]] = ()
 
 
 class AuditReceipt(Operation[Done, Progress]):

@@ -11,7 +11,7 @@ from typing import Literal
 from msgspec import field
 
 from shotrelay.agent.operation import Operation, Record
-from shotrelay.agent.values import Done, Landing, Progress
+from shotrelay.agent.values import Done, DraftsOf, Landing, Progress
 
 Content = Literal["generated", "plain", "layout", "manifest"]
 
@@ -129,6 +129,8 @@ class EngineReceive(Operation[Received, Progress]):
     transfer: Transfer
     timeline: bool = False
     landing: Landing | None = None
+    drafts: DraftsOf | None = None
+    """For a round of a shot that isn't complete, whose chunks are added to these drafts."""
 
 
 class EngineRate(Operation[Done, None]):

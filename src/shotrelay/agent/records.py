@@ -28,6 +28,7 @@ class Holding(Manifested, kw_only=True):
     absent: str | None
     lost: bool
     closed: int
+    moved_to: Key | None
 
 
 class Volume(Record):
@@ -71,3 +72,5 @@ class RecordsAmend(Operation[Amended, Progress]):
     volume: str
     files: Sequence[tuple[Key, str, str | None]]
     """The key, the hash and the evidence."""
+    moved: Sequence[tuple[Key, Key]]
+    """The keys that have moved, each with its new key."""

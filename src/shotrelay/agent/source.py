@@ -60,7 +60,7 @@ class Hashes(Record):
 
 
 class Hash(Operation[Hashes, Progress]):
-    """Gives what `Pack` would, and writes nothing."""
+    """Gives what `Pack` would, and writes nothing. With no token, a file may have grown."""
 
     root: str
     files: Sequence[Entry]

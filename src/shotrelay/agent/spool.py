@@ -18,13 +18,29 @@ from shotrelay.agent.values import (
     Store,
 )
 
-Keep = Literal["nothing", "draft", "image"]
+Keep = Literal["nothing", "hashes", "draft", "image"]
 
 
 class LaidOut(Record):
     layout_hash: str
     count: int
     """Of the revisions in the layout."""
+    reused: int
+    """The bytes that are borrowed, or that the destinations take from their bases."""
+    left_out: list[int]
+    data_ends: list[tuple[int, int]]
+    """By id, where the data ends of each file that ends with a hole."""
+
+
+class Present(Record):
+    """What the destinations have already, by the files' ids."""
+
+    survey: str | None = None
+    """The layout under which `Pack` has just kept the `hashes` of some files, in the same slot."""
+    fingerprints: Sequence[tuple[int, Sequence[str]]] = ()
+    """For those files, what `Fingerprints` gave at each destination."""
+    sent: Sequence[tuple[int, int]] = ()
+    """The bytes that earlier rounds have sent ahead."""
 
 
 class LayOut(Operation[LaidOut, Progress]):
@@ -33,7 +49,10 @@ class LayOut(Operation[LaidOut, Progress]):
     It fixes the names, sizes and offsets. Keys and ids must not repeat, and all metadata comes from
     the entries. A file that is known to be bad gets no room, and `Pack` reports it.
 
-    Below `root`, a file must have its token whenever it is read. Only there does `read_rate` apply.
+    Holes and what is `present` are omitted from the transfer. A borrowed file gets no room.
+
+    Below `root`, a file must have its token whenever it is read, unless it has grown and its entry
+    has a hash or no token. Only there does `read_rate` apply.
 
     If all of `staged/` is missing, or is from before a restart, the error is `damaged` and the old
     image stays, unless the call is `before_staging`.
@@ -51,6 +70,7 @@ class LayOut(Operation[LaidOut, Progress]):
     store: Store | None = None
     read_rate: ReadRate | None = None
     before_staging: bool = False
+    present: Present = field(default_factory=Present)
 
 
 class Packed(Record):
@@ -58,6 +78,7 @@ class Packed(Record):
     image_size: int
     hashes: list[tuple[int, Digest]]
     proofs: list[tuple[int, Proof]]
+    borrowed: list[tuple[int, list[str]]]
     left_out: list[Failed]
 
 
@@ -68,9 +89,10 @@ class Pack(Operation[Packed, Progress]):
     file that is missing or has the wrong size is `unreadable`. In a store, a missing copy is
     `gone`, and one with another size or hash is `checksum`.
 
-    The site keeps a finished `image` in its spool, a `draft` for `Publish` and the engine, or
-    `nothing`. In the last case, what the engine has sent is not read again, unless it is staged.
-    With a draft, the first event says that the engine can begin.
+    The site keeps a finished `image` in its spool, a `draft` for `Publish` and the engine, the
+    pieces' `hashes` for the next `LayOut`, or `nothing`. In the last case, what has been hashed is
+    not read again, unless it is staged. With a draft, the first event says that the engine can
+    begin.
     """
 
     slot: Slot

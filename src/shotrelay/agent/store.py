@@ -2,8 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 
+from msgspec import field
+
 from shotrelay.agent.operation import Blake3, Digest, Key, Operation, Record
-from shotrelay.agent.values import Done, Entry, Error, Failed, Progress, Proof, Slot, Store
+from shotrelay.agent.values import (
+    Bases,
+    Done,
+    Drafts,
+    Entry,
+    Error,
+    Failed,
+    Progress,
+    Proof,
+    Slot,
+    Store,
+)
 
 
 class Claim(Operation[dict[str, int], None]):
@@ -47,7 +60,10 @@ class Publish(Operation[Published, Progress]):
     repeated.
 
     A store of volumes takes the whole image or nothing. One wrong file makes the call fail as
-    `damaged`, and `failed` and `escaped` are always empty.
+    `damaged`. Only a borrowed file can be `failed` there, and `escaped` is always empty.
+
+    Borrowed files and omitted pieces come from the `bases`, and are hashed. A borrowed file whose
+    copy is missing or wrong fails as `gone` or `checksum`. The drafts among the bases are removed.
 
     The `hidden` revisions wait for `Reveal`. A directory of files keeps them out of sight and out
     of `escaped`, and other stores put them in place as usual. An id that the manifest lacks is
@@ -66,6 +82,29 @@ class Publish(Operation[Published, Progress]):
     """For a volume that travelled before it was sealed. The site makes its manifest from the layout
     and `files`.
     """
+    bases: Bases = field(default_factory=Bases)
+
+
+class Fingerprinted(Record):
+    fingerprints: list[tuple[int, str]]
+    """By id, a short hash of each piece that the base has, in base64."""
+
+
+class Fingerprints(Operation[Fingerprinted, Progress]):
+    """Reads the bases, except for drafts that still have the hashes with which they arrived."""
+
+    store: Store
+    source: str
+    bases: Bases
+    sizes: Sequence[tuple[int, int]]
+    """By id, the size of each file that is coming."""
+
+
+class KeepDrafts(Operation[Done, None]):
+    """Removes the drafts of all other shots."""
+
+    drafts: Drafts
+    shots: Sequence[Key]
 
 
 class Retire(Operation[Done, None]):

@@ -135,6 +135,8 @@ class Revision(Record):
     diagnostic: str | None
     md5: str | None
     blake3: Blake3 | None = None
+    lies_in: Sequence[str] = ()
+    """For a borrowed file, the volumes that brought its bytes to the destinations."""
 
 
 class Manifested(Revision, kw_only=True):
@@ -158,4 +160,34 @@ class Entry(Revision):
     checksum: Checksum | None = None
     volume: str | None = None
     path: Key | None = None
+    stored_as: Key | None = None
+    """The key of the store's copy, if the file has moved."""
     superseded: bool = False
+
+
+class Drafts(Record):
+    """Where a site keeps a source's drafts: in the store with this id, or else in a spool."""
+
+    top: str
+    id: str | None
+    source: str
+
+
+class DraftsOf(Record):
+    """The drafts of one shot. A round is refused if it would not leave `keep_free` bytes."""
+
+    drafts: Drafts
+    shot: Key
+    keep_free: int
+
+
+class Bases(Record):
+    """What a site has of the files that are coming, by their ids."""
+
+    copies: Sequence[Entry] = ()
+    """Each is as the store has it, except for its id."""
+    linkable: Sequence[int] = ()
+    """These may share their copy's inode, and change its mode and time."""
+    drafted: Sequence[tuple[int, Key, Key]] = ()
+    """The id, the shot's name and the key."""
+    drafts: Drafts | None = None

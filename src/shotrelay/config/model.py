@@ -146,6 +146,11 @@ class Source(Table):
     def tracks_shots(self) -> bool:
         return self.keys.has_folders or self.settle is not None
 
+    @property
+    def sends_ahead(self) -> bool:
+        """Objects that go ahead are downloaded twice, so none do if that has a price."""
+        return self.live and not self.egress_price
+
     def shot_name(self, key: bytes, number: int | None) -> bytes | None:
         """Its shot's folder or, where the layout has none, its number."""
         if self.keys.has_folders:

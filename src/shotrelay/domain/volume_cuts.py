@@ -17,6 +17,10 @@ class Missing(NamedTuple):
     size: int
     shot: int | None
     is_file: bool
+    reusable: int = 0
+    """The most bytes that a site can take from what it has."""
+    is_twin: bool = False
+    """A scan has found that it has exactly the bytes of another revision."""
 
 
 def footprint(file: Missing) -> int:
@@ -37,6 +41,9 @@ class Cut:
     size: int = 0
     image_size: int = EMPTY_IMAGE
     entries: int = 0
+    reusable: int = 0
+    twins: int = 0
+    """The part of `reusable` that is certain."""
 
     @property
     def likely_image_size(self) -> int:
@@ -48,6 +55,8 @@ class Cut:
         self.entries += entries
         self.files += file.is_file
         self.size += file.size
+        self.reusable += file.reusable
+        self.twins += file.reusable * file.is_twin
         self.image_size += image_size
 
     def absorb(self, other: "Cut") -> None:
@@ -55,6 +64,8 @@ class Cut:
         self.entries += other.entries
         self.files += other.files
         self.size += other.size
+        self.reusable += other.reusable
+        self.twins += other.twins
         self.image_size += other.image_size - EMPTY_IMAGE
 
 

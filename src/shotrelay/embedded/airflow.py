@@ -170,7 +170,12 @@ def run(config_path: Path, port: int | None = None) -> Iterator[Airflow]:
         dag_ids = {
             f"{source}_{kind}"
             for source, settings in config.sources.items()
-            for kind in ("sync", "backfill", "deliver", *["live", "live_deliver"] * settings.live)
+            for kind in (
+                "sync",
+                "backfill",
+                "deliver",
+                *["live", "live_deliver", "drafts"] * settings.live,
+            )
         }
         airflow.services["dag-processor"].wait_until(lambda: airflow.knows(dag_ids), 300)
         yield airflow

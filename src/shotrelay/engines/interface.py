@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from shotrelay.agent.values import Landing
+from shotrelay.agent.values import DraftsOf, Landing
 from shotrelay.cancel import Cancel
 from shotrelay.config import Link
 from shotrelay.sites import Node
@@ -75,8 +75,9 @@ class TransferRequest:
     share: Share | None = None
     """None if the link has one pair of nodes, which may use the whole rate."""
     layout_hash: str | None = None
-    """This and the next two are only for the native engine."""
+    """This and the next three are only for the native engine."""
     landing: Landing | None = None
+    drafts: DraftsOf | None = None
     on_arrival: Callable[[], object] = lambda: None
     """Called again and again, from when the next site can take the chunks as they arrive."""
 

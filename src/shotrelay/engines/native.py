@@ -132,7 +132,12 @@ class NativeEngine:
         send = EngineSend(ends.sender.site.spool, self._link(engines, True, stall, share), transfer)
         link = self._link(engines, False, stall, (ends.link.rate, None))
         receive = EngineReceive(
-            ends.receiver.site.spool, link, transfer, request.is_test, request.landing
+            ends.receiver.site.spool,
+            link,
+            transfer,
+            request.is_test,
+            request.landing,
+            request.drafts,
         )
         sent, received = both(
             cancel,

@@ -25,7 +25,7 @@ use crate::error::{Code, Error, Result};
 /// Names the version of `frame`. Engines that differ in it fail the handshake.
 pub fn wire_name() -> &'static str {
     // Kept whole in the program, where a test changes it to make an engine of another version.
-    std::hint::black_box("shotrelay/2")
+    std::hint::black_box("shotrelay/3")
 }
 
 type Verdict<T> = Result<T, rustls::Error>;

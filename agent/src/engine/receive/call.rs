@@ -19,11 +19,12 @@ use crate::error::{Code, Context, Error, Kind, Result};
 use crate::os::{direct_io, disk};
 use crate::spool::{Claim, Slot};
 use crate::store::landing;
-use crate::transit::cut::{CHUNK, Chunks, Cut};
+use crate::transit::ahead;
+use crate::transit::cut::{CHUNK, Cut};
 use crate::transit::inlet::{Inlet, Subject};
-use crate::transit::layout::{self, Place};
+use crate::transit::layout::{self, Layout, Place};
 use crate::volume::image::Image;
-use crate::volume::manifest::{MAX_MANIFEST, Manifest};
+use crate::volume::manifest::MAX_MANIFEST;
 use crate::volume::seal::seal;
 
 pub fn call(sessions: &Sessions, args: &Move, caller: &mut Caller) -> Result<Value> {
@@ -74,15 +75,14 @@ fn receive(asking: Asking, caller: &mut Caller) -> Result<Progress> {
     if has_image(claim, transfer)? {
         return without_disk(None, caller);
     }
-    let (cut, size) = match transfer.content {
-        Content::Plain => (
+    let layout = (transfer.content != Content::Plain).then(|| fetch_layout(asking, claim, caller));
+    let layout = layout.transpose()?;
+    let (cut, size) = match &layout {
+        None => (
             Cut::plain(0, transfer.size),
             direct_io::round_up(transfer.size),
         ),
-        _ => {
-            let layout = fetch_layout(asking, claim, caller)?;
-            (Cut::of(&layout.files), layout.data_end())
-        }
+        Some(layout) => (layout.cut(), layout.manifest.data_end()),
     };
     let subject = Subject {
         slot: claim.directory(),
@@ -90,6 +90,15 @@ fn receive(asking: Asking, caller: &mut Caller) -> Result<Progress> {
         cut: cut.into(),
         size,
     };
+    if let Some((drafts, layout)) = args.drafts.as_ref().zip(layout) {
+        let folder = drafts.make_room(subject.cut.travelling_size())?;
+        let adding = ahead::Round::begin(&folder, &layout.manifest.files, &caller.call)?;
+        let inlet = subject.open_ahead(&folder, &layout)?;
+        let round = fill(asking, &inlet, claim, caller)?;
+        inlet.finish()?;
+        adding.end(&subject.cut, &inlet.journal, &layout.omitted.reused)?;
+        return Ok(round.finish());
+    }
     let wish = landing::wish(args.landing.as_ref(), &transfer.volume);
     subject.take_in(&wish, |inlet| {
         let round = fill(asking, inlet, claim, caller)?;
@@ -121,7 +130,7 @@ fn has_image(claim: &Claim, transfer: &Transfer) -> Result<bool> {
 }
 
 /// The caller's hash vouches for it.
-fn fetch_layout(asking: Asking, claim: &Claim, caller: &mut Caller) -> Result<Manifest> {
+fn fetch_layout(asking: Asking, claim: &Claim, caller: &mut Caller) -> Result<Layout> {
     let (slot, transfer) = (claim.directory(), &asking.args.transfer);
     if let Some(layout) = layout::read(slot, &transfer.hash)? {
         return Ok(layout);
@@ -147,7 +156,8 @@ fn fill<'a>(
     caller: &mut Caller,
 ) -> Result<Round<'a>> {
     let (cut, mut earlier) = (&inlet.draft.cut, inlet.earlier()?);
-    let mut missing = Chunks::from_iter(earlier.gaps(&(0..cut.count())));
+    let mut missing = cut.travelling();
+    earlier.iter().for_each(|run| missing.remove(run.clone()));
     loop {
         let writers = Arc::new(Writers::new(
             inlet.clone(),
@@ -179,7 +189,7 @@ fn finish_image(claim: &Claim, transfer: &Transfer) -> Result<()> {
             trimmed.at("truncate", &part).and_then(|()| claim.finish())
         }
         Content::Manifest => {
-            let manifest = layout::insist(claim.directory(), &transfer.hash)?;
+            let manifest = layout::insist(claim.directory(), &transfer.hash)?.manifest;
             let text = manifest.to_bytes()?;
             seal(&[], (&manifest, &text), (&part, &image), &|| claim.check())
         }

@@ -88,7 +88,7 @@ impl Round<'_> {
                     let heard = progress.offered.is_some_and(|at| at.elapsed() < stall / 2);
                     return Err(session.stalled(&args.link, receiver.connections(), heard));
                 }
-                cut.map(|cut| (cut.bytes(missing.iter()), cut.size()))
+                cut.map(|cut| (cut.bytes(missing.iter()), cut.travelling_size()))
             };
             if let Some((lacking, total)) = lacking {
                 caller.progress(|| json!({"bytes": total - lacking, "total": total}));

@@ -96,7 +96,7 @@ fn follow(
             let delivered = sender.tally.delivered - before.delivered;
             json!({
                 "bytes": own(&sender, id).bytes(),
-                "total": source.cut.size(),
+                "total": source.cut.travelling_size(),
                 "rate_bps": (delivered * 8.0 / then.elapsed().as_secs_f64().max(1.0)) as u64,
                 "connections": sender.connections(),
                 "rtt_ms": rtt_ms(&sender),

@@ -82,7 +82,7 @@ impl Outgoing {
     pub fn bytes(&self) -> u64 {
         let cut = &self.source.cut;
         self.grant.as_ref().map_or(0, |grant| {
-            cut.size() - cut.bytes(grant.unacknowledged.iter())
+            cut.travelling_size() - cut.bytes(grant.unacknowledged.iter())
         })
     }
 
@@ -199,7 +199,9 @@ impl Queue {
         };
         transfer.heard = Some(now);
         if transfer.ticket() < Some(want.ticket) {
-            let missing = transfer.source.cut.within(want.missing);
+            // A long list of gaps ends with one that also reaches over omitted chunks.
+            let cut = &transfer.source.cut;
+            let missing = &cut.within(want.missing) & &cut.travelling();
             let (mut unread, mut awaited) = (missing.clone(), Chunks::new());
             if !transfer
                 .source

@@ -8,6 +8,7 @@ use rustix::fs::{AtFlags, OFlags, futimens, symlinkat, unlinkat, utimensat};
 use rustix::io::Errno;
 
 use super::arrived::OnDisk;
+use super::borrow::Borrowed;
 use super::context::Publishing;
 use crate::error::{Context, Error, Outcome, Result};
 use crate::os::beneath::Beneath;
@@ -24,6 +25,7 @@ use crate::volume::revision::{Revision, timestamps};
 pub fn arrange(
     publishing: &Publishing,
     data: &OnDisk,
+    borrowed: &Borrowed,
     paths: &[Vec<u8>],
     into: &File,
 ) -> Result<Vec<Outcome>> {
@@ -32,6 +34,7 @@ pub fn arrange(
     let from = &disk::open(&data.directory)?;
     let start = || Arranging {
         from: Beneath::new(from),
+        borrowed: Beneath::new(&borrowed.folder),
         into: Beneath::with_access(into, access),
         scratch: into,
         access,
@@ -40,6 +43,7 @@ pub fn arrange(
     let outcomes = parallel::map_runs(&Vec::from_iter(files), start, |arranging, job| {
         check()?;
         let &((file, path), index) = job;
+        let index = borrowed.files.get(&file.id).unwrap_or(index);
         let placed = for_one(file, arranging.one(file, path, index))?;
         Ok(placed.and_then(|outcome| outcome))
     })?;
@@ -62,6 +66,7 @@ pub fn arrange(
 
 struct Arranging<'a> {
     from: Beneath<'a>,
+    borrowed: Beneath<'a>,
     into: Beneath<'a>,
     scratch: &'a File,
     access: Access,
@@ -83,6 +88,10 @@ impl Arranging<'_> {
             Ok(index) => numbered(*index).into_bytes(),
             Err(error) => return Ok(Err(error.clone())),
         };
+        if file.is_borrowed() {
+            let (from, into) = (&mut self.borrowed, &mut self.into);
+            return link_unsynced(from, &data, into, path, self.scratch, self.access).map(Ok);
+        }
         let changed = || Ok(Err(Error::damaged("it has changed on this site's disk")));
         if file.kind == FileKind::Symlink {
             let mut target = Vec::new();

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use blake3::Hash;
 
+use super::fill::Gaps;
 use crate::error::{Error, Outcome, Result};
 use crate::protocol::{Call, Check};
 use crate::spool::{Claim, IMAGE, PART};
@@ -15,7 +16,7 @@ use crate::transit::cut::Cut;
 use crate::transit::draft::Draft;
 use crate::transit::inlet::take_as_landed;
 use crate::transit::journal::Journal;
-use crate::transit::layout::{self, Note, Place};
+use crate::transit::layout::{self, FILLED, Note, Omitted, Origin, Place};
 use crate::transit::pass::Pass;
 use crate::transit::reader::Reader;
 use crate::transit::tree::Share;
@@ -33,14 +34,21 @@ pub struct Arrived {
     /// It has the image, or the numbered files.
     directory: PathBuf,
     is_image: bool,
-    /// For a draft in a landing area.
-    landed: Option<Journal>,
+    cut: Arc<Cut>,
+    omitted: Omitted,
+    /// None for a finished image.
+    journal: Option<Journal>,
+    /// It is a draft in a landing area.
+    landed: bool,
+    /// Its journal can be trusted, so what that has need not be read.
+    fresh: bool,
 }
 
 /// The data on the store's disk.
 pub struct OnDisk {
     pub directory: PathBuf,
-    /// For each of the manifest's files, its index in the layout, if it has the right hash.
+    /// For each of the manifest's files, its index in the layout, if it has the right hash or is
+    /// borrowed.
     pub files: Vec<Outcome<usize>>,
     /// It lies in a landing area, where it must stay as well.
     pub landed: bool,
@@ -61,28 +69,58 @@ impl Arrived {
             let Image { manifest, text, .. } = Image::open(&directory.join(IMAGE), manifest_hash)?;
             return Ok(Self {
                 layout: manifest.files.clone(),
+                cut: Cut::of(&manifest.files).into(),
+                omitted: Omitted::default(),
                 manifest,
                 text,
                 directory: directory.into(),
                 is_image: true,
-                landed: None,
+                journal: None,
+                landed: false,
+                fresh: false,
             });
         };
         let name = layout_hash.map_or(manifest_hash.to_string(), Into::into);
-        let mut manifest = layout::insist(slot, &name)?;
+        let whole = layout::insist(slot, &name)?;
+        let (cut, mut manifest) = (whole.cut().into(), whole.manifest);
         let layout = manifest.files.clone();
         if layout_hash.is_some() {
             manifest.files = layout.iter().filter_map(sealed).collect();
         }
-        let landed = (*place != Place::Spool).then(|| Journal::open(slot, &name));
         Ok(Self {
             text: manifest.to_bytes()?,
             manifest,
             layout,
             directory: directory.into(),
             is_image: place.is_image(),
-            landed: landed.transpose()?,
+            cut,
+            omitted: whole.omitted,
+            journal: Some(Journal::open(slot, &name)?),
+            landed: *place != Place::Spool,
+            fresh: false,
         })
+    }
+
+    /// Sees whether the draft is as it landed, and returns what it still lacks.
+    pub fn gaps(&mut self, slot: &Path) -> Result<Option<Gaps<'_>>> {
+        let Some(journal) = &self.journal else {
+            return Ok(None);
+        };
+        let draft = Draft::open(self.cut.clone(), &self.directory, self.is_image)?;
+        self.fresh = self.landed && take_as_landed(&self.directory, &draft)?;
+        // The first site has read it all. And once the files have names, nothing may write to them.
+        let filled = slot.join(FILLED);
+        let is_whole =
+            self.cut.omitted.is_empty() || filled.exists() || Origin::load(slot)?.is_some();
+        Ok((!is_whole).then(|| Gaps {
+            files: &self.layout,
+            cut: self.cut.clone(),
+            omitted: &self.omitted,
+            directory: &self.directory,
+            is_image: self.is_image,
+            journal,
+            filled,
+        }))
     }
 
     /// The folder in the store at `top` where an earlier call may have sealed the image.
@@ -113,21 +151,24 @@ impl Arrived {
         check: Check,
         call: &Call,
     ) -> Result<OnDisk> {
-        let cut = Arc::new(Cut::of(&self.layout));
+        let cut = self.cut.clone();
         let draft = Arc::new(Draft::open(cut.clone(), &self.directory, self.is_image)?);
-        let reader = &Reader::Draft(draft.clone(), true);
+        let reader = &Reader::Draft(draft, true);
         let pass = Pass::new(reader, check, call);
         let in_place = self.directory.starts_with(top) && self.is_image == as_image;
-        let landed = self.landed.as_ref().filter(|_| in_place);
+        let landed = self.journal.as_ref().filter(|_| self.landed && in_place);
         let passed = if landed.is_some() {
-            let fresh = take_as_landed(&self.directory, &draft)?;
             Pass {
-                earlier: landed.filter(|_| fresh),
+                earlier: landed.filter(|_| self.fresh),
                 ..pass
             }
             .run()?
         } else {
-            let end = self.layout.iter().map(|file| file.offset + file.size).max();
+            let end = self
+                .layout
+                .iter()
+                .map(|file| file.offset + file.room())
+                .max();
             let copy = match as_image {
                 true => Draft::make_image(cut, scratch, end.unwrap_or(0).max(1))?,
                 false => Draft::make_files(cut, scratch)?,
@@ -147,7 +188,7 @@ impl Arrived {
         };
         let places = HashMap::<_, _>::from_iter(self.layout.iter().map(|file| file.id).zip(0..));
         let judge = |file: &Revision| match passed.hashes[places[&file.id]].clone()? {
-            hash if hash == file.blake3 => Ok(places[&file.id]),
+            hash if hash == file.blake3 || file.is_borrowed() => Ok(places[&file.id]),
             hash => Err(Error::damaged(format!(
                 "it arrived with the BLAKE3 hash {hash}, but the manifest says {}",
                 file.blake3

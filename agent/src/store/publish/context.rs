@@ -8,6 +8,8 @@ use super::arrived::Arrived;
 use crate::error::{Outcome, Result};
 use crate::os::permissions::Access;
 use crate::protocol::{Call, Check, Failed};
+use crate::store::bases::Bases;
+use crate::store::read::verify::lacking_borrowed;
 use crate::store::receipts::Receipts;
 use crate::store::receipts::receipt::Fates;
 use crate::store::settings::{Format, Store};
@@ -22,6 +24,7 @@ pub struct Publishing<'a> {
     pub text: &'a [u8],
     /// For each of the manifest's revisions.
     pub hidden: &'a [bool],
+    pub bases: &'a Bases,
     pub access: Access,
     pub check: Check<'a>,
     pub call: &'a Call,
@@ -34,11 +37,27 @@ impl Publishing<'_> {
 
     /// Writes the receipt of a volume that is kept whole.
     pub fn record_volume(&self) -> Result<Published> {
-        let manifest = (self.manifest, self.text);
+        let &Self { manifest, text, .. } = self;
+        let advance = self
+            .call
+            .meter(manifest.files.iter().map(|f| f.size - f.room()).sum());
+        let pay = &|bytes| {
+            advance(bytes);
+            Ok(())
+        };
+        let failed = lacking_borrowed(self.store, manifest, pay, self.check)?;
+        let lost = Vec::from_iter(failed.iter().map(|failed| failed.id));
+        let ids = manifest.files.iter().map(|file| file.id);
+        let stored = ids.filter(|id| lost.binary_search(id).is_err()).collect();
+        let fates = Fates {
+            failed: lost,
+            ..self.fates()
+        };
         self.lock()?
-            .write(manifest, Format::Volumes, self.fates(), self.access)?;
+            .write((manifest, text), Format::Volumes, fates, self.access)?;
         Ok(Published {
-            stored: manifest.0.files.iter().map(|file| file.id).collect(),
+            stored,
+            failed,
             ..Published::default()
         })
     }

@@ -6,6 +6,7 @@ use std::path::Path;
 use rustix::fs::syncfs;
 
 use super::arrange::arrange;
+use super::borrow::Borrowed;
 use super::context::{Published, Publishing};
 use super::hide::Hiding;
 use super::place::Placing;
@@ -21,6 +22,7 @@ use crate::volume::names::Tree;
 const TREE: &str = "files";
 /// Beside it, the data that is unpacked from an image.
 const DATA: &str = "data";
+const BORROWED: &str = "borrowed";
 /// Hidden ones are put beside it under their indexes, this many to a directory.
 const RUN: usize = 256;
 
@@ -41,7 +43,8 @@ pub fn publish(publishing: &Publishing, path: &Path) -> Result<Published> {
     let store = &open(path)?;
     let work = Scratch::new(&path.join(OWN), publishing.call)?;
     let (unpacked, data) = (work.path().join(TREE), work.path().join(DATA));
-    for folder in [&unpacked, &data] {
+    let borrowed = work.path().join(BORROWED);
+    for folder in [&unpacked, &data, &borrowed] {
         fs::create_dir(folder).at("make", folder)?;
     }
     let scratch = &open(work.path())?;
@@ -49,7 +52,8 @@ pub fn publish(publishing: &Publishing, path: &Path) -> Result<Published> {
     let data = publishing
         .arrived
         .bring((path, &data), false, check, publishing.call)?;
-    let mut outcomes = arrange(publishing, &data, &drafts, scratch).map_err(on_disk)?;
+    let borrowed = Borrowed::gather(publishing, path, &borrowed).map_err(on_disk)?;
+    let mut outcomes = arrange(publishing, &data, &borrowed, &drafts, scratch).map_err(on_disk)?;
     syncfs(store).at("sync", path)?;
 
     let receipts = publishing.lock()?;
@@ -85,6 +89,9 @@ pub fn publish(publishing: &Publishing, path: &Path) -> Result<Published> {
     };
     hiding
         .hide(&receipts, &mut outcomes, &mut late)
+        .map_err(on_disk)?;
+    borrowed
+        .finish(publishing, &mut outcomes, &late)
         .map_err(on_disk)?;
     syncfs(store).at("sync", path)?;
     publishing.record_files(&receipts, outcomes, &late, escaped)

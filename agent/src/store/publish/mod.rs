@@ -2,8 +2,10 @@
 
 pub mod arrange;
 pub mod arrived;
+pub mod borrow;
 pub mod context;
 pub mod files;
+pub mod fill;
 pub mod hide;
 pub mod image;
 pub mod place;
@@ -19,6 +21,7 @@ use serde::Deserialize;
 use self::arrived::Arrived;
 use self::context::{Published, Publishing};
 use super::backend::Storage;
+use super::bases::Bases;
 use super::settings::{Format, Store};
 use crate::error::{Code, Error, Kind, Result};
 use crate::os::stat::FileKind;
@@ -46,6 +49,9 @@ pub struct Args {
     /// The ids of the revisions that count only once their shot is revealed.
     #[serde(default)]
     hidden: HashSet<u64>,
+    /// For the files that are borrowed, or have omitted pieces.
+    #[serde(default)]
+    bases: Bases,
 }
 
 #[derive(Deserialize)]
@@ -75,7 +81,7 @@ pub fn publish(mut args: Args, call: &Call) -> Result<Published> {
             ..file.clone()
         })
     };
-    let arrived = &Arrived::open(
+    let arrived = &mut Arrived::open(
         &claim,
         args.layout_hash.as_deref(),
         &args.manifest_hash,
@@ -92,6 +98,10 @@ pub fn publish(mut args: Args, call: &Call) -> Result<Published> {
     }
     let highest = args.files.iter().map(|file| file.sequence).max();
     store.reach(&args.source, highest, call)?;
+    let check = &|| claim.check();
+    if let Some(gaps) = arrived.gaps(claim.directory())? {
+        gaps.fill(store, &args.source, &args.bases, check, call)?;
+    }
     let files = arrived.manifest.files.iter();
     let publishing = Publishing {
         hidden: &Vec::from_iter(files.map(|file| args.hidden.contains(&file.id))),
@@ -100,15 +110,22 @@ pub fn publish(mut args: Args, call: &Call) -> Result<Published> {
         manifest: &arrived.manifest,
         text: &arrived.text,
         access,
-        check: &|| claim.check(),
+        bases: &args.bases,
+        check,
         call,
     };
-    match (store.backend.storage(), format) {
+    let published = match (store.backend.storage(), format) {
         (Storage::Directory(path), Format::Files) => files::publish(&publishing, path),
         (Storage::Directory(path), Format::Volumes) => image::publish(&publishing, path),
         (Storage::S3(bucket), Format::Files) => to_s3::publish_files(&publishing, bucket),
         (Storage::S3(bucket), Format::Volumes) => to_s3::publish_volume(&publishing, bucket),
-    }
+    }?;
+    // `keep_drafts` removes what this leaves.
+    args.bases
+        .drafts()
+        .values()
+        .for_each(|draft| _ = draft.remove());
+    Ok(published)
 }
 
 impl Args {

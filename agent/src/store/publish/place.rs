@@ -132,15 +132,20 @@ impl Placing<'_> {
         let Some(found) = found else {
             return Ok((path, Occupant::Nothing));
         };
-        let occupant = if !holds(shown, &path, &found, file, self.check)? {
-            Occupant::Other
-        } else if mtime_ns(&found) == file.mtime_ns
-            && self.access.of(file.mode).fits(file.kind, &found)
-        {
-            Occupant::Same
-        } else {
-            Occupant::SameContent
-        };
+        // Its own copy has just been hashed, and gets its new mode and time later.
+        let arranged = || Beneath::new(self.unpacked).stat(&self.tree.paths[index]);
+        let occupant =
+            if file.is_borrowed() && arranged()?.is_some_and(|new| new.st_ino == found.st_ino) {
+                Occupant::Same
+            } else if !holds(shown, &path, &found, file, self.check)? {
+                Occupant::Other
+            } else if mtime_ns(&found) == file.mtime_ns
+                && self.access.of(file.mode).fits(file.kind, &found)
+            {
+                Occupant::Same
+            } else {
+                Occupant::SameContent
+            };
         Ok((path, occupant))
     }
 }

@@ -18,6 +18,7 @@ use crate::s3::errors::outcome;
 use crate::s3::objects::spread;
 use crate::s3::paths::{LONGEST_KEY, long_name};
 use crate::s3::upload::{Over, Source, Upload};
+use crate::store::damage::DAMAGED;
 use crate::store::layout::OWN;
 use crate::volume::image::Image;
 
@@ -27,6 +28,8 @@ pub struct Item {
     pub path: String,
     pub content: Content,
     pub offset: u64,
+    /// For a borrowed file, the path that should have its bytes.
+    pub lender: Option<String>,
     /// Of its revision. None for a whole image.
     pub sequence: Option<u64>,
     /// The store has had a newer revision.
@@ -116,7 +119,18 @@ impl<'a> Putting<'a> {
         alone: bool,
     ) -> Result<Outcome> {
         let path = &self.shown(item);
-        let source = Source::Here(Bytes::File(&self.image.file, item.offset));
+        let lender = item
+            .lender
+            .as_ref()
+            .map(|lender| self.find_lender(item, lender, found, alone));
+        let lender = match lender.transpose()?.transpose() {
+            Ok(lender) => lender,
+            Err(error) => return Ok(Err(error)),
+        };
+        let source = match &lender {
+            Some((path, version)) => Source::Object(path, version),
+            None => Source::Here(Bytes::File(&self.image.file, item.offset)),
+        };
         let old = match found {
             Ok(Some((version, content))) if *content == item.content => {
                 // Only the object's own sequence tells another node that it is late.
@@ -145,6 +159,28 @@ impl<'a> Putting<'a> {
             confirm: old.and(confirm),
         };
         self.put(&upload, item.content, alone)
+    }
+
+    /// The object that has a borrowed item's bytes, which may be the one `found` at its own path.
+    fn find_lender(
+        &self,
+        item: &Item,
+        lender: &str,
+        found: &Outcome<Found>,
+        alone: bool,
+    ) -> Result<Outcome<(String, Version)>> {
+        let is_there = matches!(found, Ok(Some((_, content))) if *content == item.content);
+        let (path, found) = if is_there || lender == item.path {
+            (self.shown(item), found.clone())
+        } else {
+            let path = format!("{}/{lender}", self.image.manifest.source);
+            let found = self.examine(&path, alone)?;
+            (path, found)
+        };
+        Ok(found.and_then(|found| match found {
+            Some((version, content)) if content == item.content => Ok((path, version)),
+            _ => Err(Error::permanent(Code::Checksum, DAMAGED)),
+        }))
     }
 
     fn shown(&self, item: &Item) -> String {

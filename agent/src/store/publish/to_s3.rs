@@ -1,6 +1,6 @@
 //! Publishes into S3, as one object for each file or as the image.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use super::context::{Published, Publishing};
 use super::put_objects::{Content, Item, Putting};
@@ -31,8 +31,11 @@ pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Publish
     // An empty directory is only in the receipt.
     let sent = |&index: &usize| right[index] && files[index].kind != FileKind::Directory;
     let indexes: Vec<_> = (0..files.len()).filter(sent).collect();
+    let copies = publishing.bases.copies.iter();
+    let lenders = HashMap::<_, _>::from_iter(copies.map(|copy| (copy.file.id, &copy.file.key)));
     let items = indexes.iter().map(|&index| {
         let (file, hash) = (&files[index], files[index].blake3);
+        let lender = *lenders.get(&file.id).unwrap_or(&&file.key);
         Item {
             path: bucket.path_of(&image.manifest.source, &file.key),
             content: Content {
@@ -40,6 +43,9 @@ pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Publish
                 hash,
             },
             offset: file.offset,
+            lender: file
+                .is_borrowed()
+                .then(|| bucket.path_of(&image.manifest.source, lender)),
             sequence: Some(file.sequence),
             late: late[index],
         }
@@ -79,6 +85,7 @@ pub fn publish_volume(publishing: &Publishing, bucket: &Bucket) -> Result<Publis
         path: image_path(image.manifest.campaign.as_ref(), &image.manifest.volume),
         content: Content::of(&mut Bytes::File(&image.file, 0).reader(&(0..size), check))?,
         offset: 0,
+        lender: None,
         sequence: None,
         late: false,
     };

@@ -55,8 +55,14 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
             let adopted = receipt.summary.fates.adopted.iter();
             let by_size = adopted.filter(|(_, evidence)| *evidence == Evidence::Size);
             let by_size = HashSet::<_>::from_iter(by_size.map(|&(id, _)| id));
+            let moved =
+                HashMap::<_, _>::from_iter(std::mem::take(&mut receipt.summary.fates.moved));
             let (published_at, mut manifest) = (receipt.summary.published_at, receipt.held()?);
             manifest.files.retain(|file| file.shot == Some(args.shot));
+            let files = manifest.files.iter();
+            let moves = Vec::from_iter(
+                files.filter_map(|f| Some((identity(f), moved.get(&f.id)?.clone()))),
+            );
             let evidence = manifest.files.iter();
             let evidence = evidence.map(|file| (identity(file), by_size.contains(&file.id)));
             let evidence = Vec::from_iter(evidence);
@@ -65,16 +71,17 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
                     && !folders.iter().any(|folder| file.key.starts_with(folder))
             });
             manifest.files.shrink_to_fit();
-            Ok((published_at, manifest, evidence))
+            Ok((published_at, manifest, evidence, moves))
         },
     )?;
     let mut manifests = of_shot.into_iter().collect::<Result<Vec<_>>>()?;
     // Of two copies of one revision, the later was sent to fix the earlier.
     manifests.sort_by(|a, b| (a.0, &a.1.volume).cmp(&(b.0, &b.1.volume)));
     let mut newest = BTreeMap::<Key, Held>::new();
-    let mut unproven = HashMap::new();
-    for (_, manifest, evidence) in manifests {
+    let (mut unproven, mut moved) = (HashMap::new(), HashMap::new());
+    for (_, manifest, evidence, moves) in manifests {
         unproven.extend(evidence);
+        moved.extend(moves);
         let image = image_path(manifest.campaign.as_ref(), &manifest.volume);
         let path = (format == Format::Volumes).then(|| Key(image.into()));
         for file in manifest.files {
@@ -86,7 +93,22 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
         }
     }
     let mut files = recorded(&receipts, format, records)?;
+    if format == Format::Volumes {
+        receipts.find_lenders(newest.values_mut())?;
+    }
     files.extend(newest.into_values());
+    // A file that has moved within its shot is given once, under its new key.
+    let sequences = files
+        .iter()
+        .map(|Held { file, .. }| (file.key.clone(), file.sequence));
+    let sequences = HashMap::<_, _>::from_iter(sequences);
+    files.retain(|Held { file, .. }| {
+        let successor = moved
+            .get(&identity(file))
+            .and_then(|key| sequences.get(key));
+        successor.is_none_or(|&sequence| sequence <= file.sequence)
+    });
+    folders.retain(|folder| files.iter().any(|held| held.file.key.starts_with(folder)));
     files.sort_by(|a, b| a.file.key.cmp(&b.file.key));
     let revisions = files.iter().map(|held| &held.file);
     let by_size = revisions.filter(|file| unproven.get(&identity(file)) == Some(&true));
@@ -177,17 +199,24 @@ pub fn locate(
             entry.file.key
         )));
     }
+    let stored = entries.iter().map(|entry| Revision {
+        key: entry.stored_as.as_ref().unwrap_or(&entry.file.key).clone(),
+        ..entry.file.clone()
+    });
+    let stored = Vec::from_iter(stored.zip(entries));
     if format == Format::Files {
-        let held = entries.iter().map(|entry| Held {
-            file: entry.file.clone(),
+        let held = stored.into_iter().map(|(file, entry)| Held {
+            file,
             path: entry.path.clone(),
         });
         return Ok(held.collect());
     }
 
-    let wanted = entries.iter().map(|e| (&e.file, e.volume.as_deref()));
+    let wanted = stored
+        .iter()
+        .map(|(file, entry)| (file, entry.volume.as_deref()));
     let brought = Receipts::list(store, source, check)?.entries(wanted)?;
-    let found = entries.iter().zip(brought);
-    let held = found.filter_map(|(entry, brought)| Some(brought?.held(entry.file.clone(), format)));
+    let found = stored.into_iter().zip(brought);
+    let held = found.filter_map(|((file, _), brought)| Some(brought?.held(file, format)));
     Ok(held.collect())
 }

@@ -4,6 +4,7 @@ pub mod find;
 pub mod from_s3;
 pub mod get;
 pub mod sink;
+pub mod verify;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -68,29 +69,35 @@ pub fn read(args: Args, call: &Call) -> Result<Read> {
         Some(write) => write,
         None => &send,
     };
-    let left_out = match store.backend.storage() {
-        Storage::Directory(top) => {
-            let (store, locations) = in_place(top, &args.source, format, &args.files)?;
-            let from = ReadFrom::Store(store, locations);
-            let start = || (Input::new(&from), vec![0; PORTION]);
-            let outcomes = parallel::map(&args.files, start, |(input, buffer), held| {
-                copy_to_sink(input, buffer, &held.file, sink, check)
-            })?;
-            outcomes.into_iter().flatten().collect()
-        }
-        Storage::S3(bucket) => from_s3::fetch(
-            (store, bucket),
-            &args.source,
-            format,
-            &args.files,
-            sink,
-            check,
-        )?,
-    };
+    let left_out = store.give(&args.source, format, &args.files, sink, check)?;
     Ok(Read { left_out })
 }
 
 impl Store {
+    /// Gives `sink` the revisions' bytes, and returns those that it could not.
+    pub fn give(
+        &self,
+        source: &str,
+        format: Format,
+        held: &[Held],
+        sink: Sink,
+        check: Check,
+    ) -> Result<Vec<Failed>> {
+        let top = match self.backend.storage() {
+            Storage::Directory(top) => top,
+            Storage::S3(bucket) => {
+                return from_s3::fetch((self, bucket), source, format, held, sink, check);
+            }
+        };
+        let (store, locations) = in_place(top, source, format, held)?;
+        let from = ReadFrom::Store(store, locations);
+        let start = || (Input::new(&from), vec![0; PORTION]);
+        let outcomes = parallel::map(held, start, |(input, buffer), held| {
+            copy_to_sink(input, buffer, &held.file, sink, check)
+        })?;
+        Ok(outcomes.into_iter().flatten().collect())
+    }
+
     /// Where `pack` reads `entries` from. What S3 holds is first fetched into `room`.
     pub fn read_from(
         &self,
@@ -104,12 +111,7 @@ impl Store {
         let held = locate(self, format, source, entries, check)?;
         let bucket = match self.backend.storage() {
             Storage::Directory(top) => {
-                let (store, mut locations) = in_place(top, source, format, &held)?;
-                if format == Format::Files && entries.iter().any(|entry| entry.superseded) {
-                    let search = Search::new(&store, top, source)?;
-                    locations.extend(superseded(search, entries, check));
-                    check()?;
-                }
+                let (_, locations) = find_in(top, source, format, (entries, &held), check)?;
                 return Ok(Whereabouts::Store {
                     top: top.into(),
                     witness: top.join(identity::PATH),
@@ -144,7 +146,27 @@ impl Store {
     }
 }
 
-type Locations = HashMap<u64, Result<Location, Failed>>;
+pub type Locations = HashMap<u64, Result<Location, Failed>>;
+
+/// Where a directory has these entries, which are `held` unless they say that they are superseded.
+pub fn find_in(
+    top: &Path,
+    source: &str,
+    format: Format,
+    (entries, held): (&[Entry], &[Held]),
+    check: Check,
+) -> Result<(File, Locations)> {
+    let (store, mut locations) = in_place(top, source, format, held)?;
+    if format == Format::Files && entries.iter().any(|entry| entry.superseded) {
+        locations.extend(superseded(
+            Search::new(&store, top, source)?,
+            entries,
+            check,
+        ));
+        check()?;
+    }
+    Ok((store, locations))
+}
 
 fn superseded(mut search: Search, entries: &[Entry], check: Check) -> Locations {
     let locations = entries.iter().filter(|e| e.superseded).filter_map(|entry| {

@@ -5,6 +5,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use crate::error::{Context, Result};
+use crate::os::holes;
 use crate::protocol::Call;
 use crate::store::stored::Held;
 use crate::volume::revision::Revision;
@@ -26,7 +27,13 @@ pub fn writer<'a>(
         let path = into.join(file.id.to_string());
         let mut options = OpenOptions::new();
         let opened = options.write(true).create(true).mode(0o600).open(&path);
-        let written = opened.and_then(|opened| opened.write_all_at(bytes, start));
+        let written = opened.and_then(|opened| {
+            // Zeros beyond the end stay a hole.
+            match start >= opened.metadata()?.len() && holes::is_zero(bytes) {
+                true => opened.set_len(start + bytes.len() as u64),
+                false => opened.write_all_at(bytes, start),
+            }
+        });
         advance(bytes.len() as u64);
         written.at("write", &path)
     }

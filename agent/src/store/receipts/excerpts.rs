@@ -2,7 +2,7 @@
 //!
 //! An excerpt has a receipt's format, and is read in its place by whoever may not read that.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -75,6 +75,8 @@ pub fn of(
         if files.len() < modes.len() && !repeats {
             let mut summary = summary.clone();
             (summary.first_key, summary.last_key) = (first.key.clone(), last.key.clone());
+            let ids = HashSet::<_>::from_iter(files.iter().map(|file| file.id));
+            summary.fates.moved.retain(|(id, _)| ids.contains(id));
             let mut part = manifest.clone();
             part.files = files.into_iter().cloned().collect();
             let text = part.to_bytes()?;

@@ -4,7 +4,6 @@ pub mod excerpts;
 pub mod receipt;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use blake3::Hash;
@@ -19,24 +18,23 @@ use crate::os::lock::Transient;
 use crate::os::permissions::Access;
 use crate::protocol::{Call, Check};
 use crate::s3::objects::Object;
-use crate::volume::format::FORMAT;
 use crate::volume::key::Key;
 use crate::volume::manifest::Manifest;
 use crate::volume::revision::Revision;
 
 /// A revision as its volume's receipt has it.
-pub struct ReceiptEntry {
-    pub blake3: Hash,
-    image: Arc<str>,
-    offset: u64,
-}
+pub struct ReceiptEntry(Held);
 
 impl ReceiptEntry {
+    pub fn blake3(&self) -> Hash {
+        self.0.file.blake3
+    }
+
     pub fn held(self, file: Revision, format: Format) -> Held {
-        let offset = self.offset;
+        let offset = self.0.file.offset;
         Held {
             file: Revision { offset, ..file },
-            path: (format == Format::Volumes).then(|| Key(self.image.as_bytes().into())),
+            path: self.0.path.filter(|_| format == Format::Volumes),
         }
     }
 }
@@ -163,21 +161,19 @@ impl<'a> Receipts<'a> {
         }
         let wanted = |name: &ReceiptName| by_volume.contains_key(&Some(&*name.volume));
         let found = self.read(wanted, |name, receipt| {
-            let (published_at, manifest) = (receipt.summary.published_at, receipt.held()?);
-            let image = Arc::from(image_path(manifest.campaign.as_ref(), &manifest.volume));
+            let Summary {
+                published_at,
+                store_format,
+                ..
+            } = receipt.summary;
+            let manifest = receipt.held()?;
+            let image = Key(image_path(manifest.campaign.as_ref(), &manifest.volume).into());
             let asked = by_volume.get(&Some(&*name.volume)).into_iter().flatten();
             let found = asked.filter_map(|&(index, key)| {
                 let at = manifest.files.binary_search_by(|file| file.key.cmp(key));
-                let Revision { blake3, offset, .. } = manifest.files[at.ok()?];
-                let image = Arc::clone(&image);
-                Some((
-                    index,
-                    ReceiptEntry {
-                        blake3,
-                        image,
-                        offset,
-                    },
-                ))
+                let file = manifest.files[at.ok()?].clone();
+                let path = (store_format == Format::Volumes).then(|| image.clone());
+                Some((index, Held { file, path }))
             });
             Ok((published_at, found.collect::<Vec<_>>()))
         })?;
@@ -187,7 +183,54 @@ impl<'a> Receipts<'a> {
         for (index, found) in found.into_iter().flat_map(|(_, found)| found) {
             brought[index] = Some(found);
         }
-        Ok(brought)
+        let in_images = brought
+            .iter_mut()
+            .flatten()
+            .filter(|held| held.path.is_some());
+        self.find_lenders(in_images)?;
+        Ok(brought
+            .into_iter()
+            .map(|held| held.map(ReceiptEntry))
+            .collect())
+    }
+
+    /// In a store of volumes, gives each borrowed file the image and the offset that have its
+    /// bytes, or else no path.
+    pub fn find_lenders<'h>(&self, held: impl Iterator<Item = &'h mut Held>) -> Result<()> {
+        let borrowed = Vec::from_iter(held.filter(|held| held.file.is_borrowed()));
+        let hashes = HashSet::<_>::from_iter(borrowed.iter().map(|held| held.file.blake3));
+        let volumes = borrowed.iter().flat_map(|held| &held.file.lies_in);
+        let volumes = HashSet::<&str>::from_iter(volumes.map(|volume| &**volume));
+        let read = self.read(
+            |name| volumes.contains(&*name.volume),
+            |_, receipt| {
+                let (published_at, manifest) = (receipt.summary.published_at, receipt.held()?);
+                let image = Key(image_path(manifest.campaign.as_ref(), &manifest.volume).into());
+                let own = manifest
+                    .files
+                    .iter()
+                    .filter(|f| f.room() > 0 && hashes.contains(&f.blake3));
+                let offsets =
+                    HashMap::<_, _>::from_iter(own.map(|file| (file.blake3, file.offset)));
+                Ok((published_at, manifest.volume, (image, offsets)))
+            },
+        )?;
+        let mut read = Vec::from_iter(read.into_iter().flatten());
+        read.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
+        let read = read.into_iter().enumerate();
+        let lenders =
+            HashMap::<_, _>::from_iter(read.map(|(age, (_, volume, has))| (volume, (age, has))));
+        for Held { file, path } in borrowed {
+            let known = file.lies_in.iter().filter_map(|volume| lenders.get(volume));
+            let found = known.filter_map(|(age, (image, offsets))| {
+                Some((age, image, *offsets.get(&file.blake3)?))
+            });
+            // Of two copies, the later was sent to fix the earlier.
+            (*path, file.offset) = found.max().map_or((None, 0), |(_, image, offset)| {
+                (Some(image.clone()), offset)
+            });
+        }
+        Ok(())
     }
 
     /// The ids that the store did not get when it was last given exactly this manifest, if it was.
@@ -238,7 +281,7 @@ impl<'a> Receipts<'a> {
         fates.failed.sort_unstable();
         let key = |file: Option<&Revision>| file.map(|file| file.key.clone()).unwrap_or_default();
         let summary = Summary {
-            format: FORMAT,
+            format: manifest.format,
             store_format,
             manifest_hash,
             published_at,

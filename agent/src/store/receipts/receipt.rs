@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Code, Context, Error, Result};
 use crate::store::settings::Format;
 use crate::volume::checksum::Evidence;
-use crate::volume::format::{FORMAT, check_format, format_of};
+use crate::volume::format::{BORROWING, FORMAT, check_format_up_to, format_of};
 use crate::volume::hex_hash;
 use crate::volume::key::Key;
 use crate::volume::manifest::Manifest;
@@ -47,6 +47,9 @@ pub struct Fates {
     /// Those that were there already, and what showed them to be the source's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub adopted: Vec<(u64, Evidence)>,
+    /// Those that the source has under another key now, with that key.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub moved: Vec<(u64, Key)>,
 }
 
 /// `<highest sequence>.<volume>.<hash>.<first shot>_<last shot>.jsonl`
@@ -108,7 +111,7 @@ impl<'a> Receipt<'a> {
         let (mut rest, mut line) = (BufReader::new(content), Vec::new());
         rest.read_until(b'\n', &mut line)
             .context(|| format!("read {place}"))?;
-        if format_of(&line) != Some(FORMAT) {
+        if !matches!(format_of(&line), Some(FORMAT | BORROWING)) {
             let mut manifest = Vec::new();
             rest.read_to_end(&mut manifest)
                 .context(|| format!("read {place}"))?;
@@ -146,10 +149,10 @@ impl<'a> Receipt<'a> {
     }
 }
 
-/// No hash covers the summary, so above a manifest of this format a higher number is damage.
+/// No hash covers the summary, so above a manifest of a known format a higher number is damage.
 pub fn refuse_later(summary: &[u8], manifest: &[u8], place: &str) -> Result<()> {
-    let later = check_format(summary, format_args!("the receipt {place}"));
-    if later.is_err() && format_of(manifest) == Some(FORMAT) {
+    let later = check_format_up_to(BORROWING, summary, format_args!("the receipt {place}"));
+    if later.is_err() && matches!(format_of(manifest), Some(FORMAT | BORROWING)) {
         return Ok(());
     }
     later

@@ -156,7 +156,7 @@ impl Folders<'_> {
         let wanted = new.iter().map(|m| (&m.file, m.volume.as_deref()));
         let brought = self.revealing.receipts.entries(wanted)?;
         let keys = new.iter().zip(brought).filter_map(|(member, brought)| {
-            (brought?.blake3 == member.file.blake3).then(|| member.file.key.clone())
+            (brought?.blake3() == member.file.blake3).then(|| member.file.key.clone())
         });
         Ok(keys.collect())
     }

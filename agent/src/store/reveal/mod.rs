@@ -169,6 +169,7 @@ mod tests {
                 checksum: None,
                 volume: None,
                 path: None,
+                stored_as: None,
                 superseded: false,
             })),
         };

@@ -1,25 +1,16 @@
 //! Reveals shots in the stores that have no folder to exchange: the record alone governs `get`.
 
 use std::collections::{BTreeSet, HashMap};
-use std::io::Read;
-
-use rustix::fs::OFlags;
 
 use super::context::{Revealing, Shot};
 use crate::error::{Code, Result};
-use crate::os::beneath::Beneath;
-use crate::os::direct_io::BATCH;
-use crate::os::direct_io::Buffer;
-use crate::os::disk::open;
-use crate::os::parallel;
 use crate::os::stat::FileKind;
-use crate::os::uncached::Uncached;
 use crate::protocol::Failed;
 use crate::store::backend::Storage;
-use crate::store::read::from_s3;
+use crate::store::read::{from_s3, verify};
 use crate::store::settings::Format;
 use crate::store::shots::member::Member;
-use crate::store::stored::{Held, hash_of};
+use crate::store::stored::Held;
 use crate::volume::key::Key;
 use crate::volume::revision::Revision;
 
@@ -40,7 +31,7 @@ pub fn reveal(revealing: &Revealing, format: Format, shots: &mut [Shot]) -> Resu
             id,
             ..member.file.clone()
         };
-        match brought.filter(|brought| brought.blake3 == file.blake3) {
+        match brought.filter(|brought| brought.blake3() == file.blake3) {
             Some(brought) => held.push(brought.held(file, format)),
             None => drop(reasons.insert(id, "no receipt in the store has it")),
         }
@@ -100,32 +91,18 @@ fn missing(revealing: &Revealing, format: Format, held: Vec<Held>) -> Result<Vec
 
 /// Reads them, and gives the ids of those whose bytes the store lacks.
 fn damaged(revealing: &Revealing, format: Format, held: &[Held]) -> Result<Vec<u64>> {
-    let (store, source, check) = (revealing.store, revealing.source, revealing.check);
-    if held.is_empty() {
-        return Ok(Vec::new());
-    }
-    let advance = revealing.call.meter(held.iter().map(|h| h.file.size).sum());
-    let top = match store.backend.storage() {
-        Storage::Directory(top) => open(top)?,
-        Storage::S3(bucket) => {
-            let count = &|_: &Revision, _, bytes: &[u8]| {
-                advance(bytes.len() as u64);
-                Ok(())
-            };
-            let left_out = from_s3::fetch((store, bucket), source, format, held, count, check)?;
-            return Ok(left_out.iter().map(|file| file.id).collect());
-        }
+    let &Revealing {
+        store,
+        source,
+        check,
+        call,
+        ..
+    } = revealing;
+    let advance = call.meter(held.iter().map(|held| held.file.size).sum());
+    let pay = &|bytes| {
+        advance(bytes);
+        Ok(())
     };
-    let start = || (Beneath::new(&top), Buffer::new(BATCH));
-    let found = parallel::map(held, start, |(top, buffer), held| {
-        let (file, path) = (&held.file, from_s3::path_of(store, source, held, format));
-        let image = top.open(path.as_bytes(), OFlags::RDONLY);
-        let hash = image.ok().and_then(|image| {
-            let bytes = Uncached::part(image, file.offset..file.offset + file.size, buffer);
-            hash_of(bytes.take(file.size), check).ok()
-        });
-        advance(file.size);
-        check().map(|()| (hash != Some(file.blake3)).then_some(file.id))
-    })?;
-    Ok(found.into_iter().flatten().collect())
+    let lacking = verify::lacking(store, source, format, held, pay, check)?;
+    Ok(lacking.iter().map(|file| file.id).collect())
 }

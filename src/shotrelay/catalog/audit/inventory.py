@@ -286,8 +286,14 @@ class Inventory:
         alike = sa.exists().where(_listed.c.path == path, sized)
         damaged = expected_copies(self.site, Replica.id).where(Exception_.damaged).correlate(None)
         lost = self._last_found(Flaw.SUPERSEDED, Finding.replica_id)
+        # An image may only have bytes that later volumes borrow.
+        unlisted = here.with_only_columns(Volume.name).where(holdings.VERIFIED, ~alike)
+        lent = holdings.lenders().add_columns(Member.volume_id).subquery().c
+        borrowers = sa.select(lent.volume_id).where(lent.name.in_(unlisted.correlate(None)))
         return _either(
-            here.where(~alike), *(here.where(Replica.id.in_(q)) for q in (damaged, lost))
+            here.where(~alike),
+            here.where(Volume.id.in_(borrowers)),
+            *(here.where(Replica.id.in_(q)) for q in (damaged, lost)),
         )
 
     def keeps_any(self, source: str) -> bool:

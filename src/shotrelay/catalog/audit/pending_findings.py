@@ -13,7 +13,7 @@ from shotrelay.catalog.audit.audits import Audit
 from shotrelay.catalog.audit.inventory import GOOD, SENT, Copy, expected_copies, members
 from shotrelay.catalog.database import any_of
 from shotrelay.catalog.delivery import hashes, volumes
-from shotrelay.catalog.delivery.holdings import UNPROVEN
+from shotrelay.catalog.delivery.holdings import UNPROVEN, lenders
 from shotrelay.catalog.models import (
     Exception_,
     Kind,
@@ -194,7 +194,12 @@ def record_damage(db: sa.Connection, audit: Audit, *, in_place: bool) -> None:
         later.replica_id > Finding.replica_id,
     )
     db.execute(sa.delete(Finding).where(mine, repeated))
-    # A volume with no good copy left needs no receipt.
+    # A volume with no good copy left needs no receipt, unless others borrow from it.
     useful = expected_copies(audit.site, Replica.id).where(Replica.id == Finding.replica_id, GOOD)
-    needless = (Finding.absent, ~useful.correlate(Finding).exists())
+    lending = sa.select(Replica.id).join(Volume).where(Volume.name.in_(lenders()))
+    needless = (
+        Finding.absent,
+        ~useful.correlate(Finding).exists(),
+        Finding.replica_id.not_in(lending),
+    )
     db.execute(sa.delete(Finding).where(mine, Finding.revision_id.is_(None), *needless))

@@ -10,10 +10,11 @@ import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
 from shotrelay.catalog.audit.inventory import GOOD, SENT, members
-from shotrelay.catalog.database import any_of, byte_array, records
+from shotrelay.catalog.database import any_of, byte_array, lock, records
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Exception_, Kind, Member, ModeChange, Replica, Revision, Volume
 from shotrelay.catalog.prefixes import below
+from shotrelay.catalog.scan.listing import note_modes
 
 _FILES_AT_ONCE = 50_000
 _EVERYBODY, _GROUP, _OWNER = 0o644, 0o640, 0o600
@@ -56,6 +57,7 @@ def take_changes(db: sa.Connection, source: str) -> Keys | None:
     mine = sa.select(ModeChange.key, ModeChange.found_at).where(ModeChange.source == source)
     if not db.scalar(sa.select(mine.exists())):
         return None
+    _pass_to_former_copies(db, source)
     _changed.create(db)
     db.execute(sa.insert(_changed).from_select(["key", "found_at"], mine))
     # A volume that is already packed carries the old modes.
@@ -67,6 +69,26 @@ def take_changes(db: sa.Connection, source: str) -> Keys | None:
     db.execute(sa.text("ANALYZE changed"))
     db.commit()
     return sa.select(_changed.c.key)
+
+
+def _pass_to_former_copies(db: sa.Connection, source: str) -> None:
+    """A file's former names close with it. They and its older revisions also open with it if they
+    have the same bytes, since it may have borrowed those.
+    """
+    lock(db, f"changes {source}")
+    now, ours, theirs = aliased(Revision), aliased(Member), aliased(Member)
+    same = sa.exists().where(ours.revision_id == now.id, theirs.revision_id == Revision.id)
+    same = same.where(ours.blake3 == theirs.blake3).correlate(Revision, now)
+    changed = sa.select(ModeChange.key).where(ModeChange.source == source)
+    living = (now.source == source, now.current, now.key.in_(changed), Revision.source == source)
+    narrowed = Revision.mode.bitwise_and(now.mode)
+    for former, mode in (
+        (Revision.moved_to == now.key, sa.case((same, now.mode), else_=narrowed)),
+        ((Revision.key == now.key) & ~Revision.current & same, now.mode),
+    ):
+        which = (*living, former, Revision.mode != mode)
+        note_modes(db, sa.select(Revision.source, Revision.key).where(*which).distinct())
+        db.execute(sa.update(Revision).where(*which).values(mode=mode))
 
 
 def forget_changes(db: sa.Connection, source: str) -> None:

@@ -20,6 +20,7 @@ class Line(NamedTuple):
     proof: Evidence | None
     hidden: bool
     failed: bool
+    lies_in: list[str] | None
 
 
 def lines(db: sa.Connection, site: str, replica_id: int) -> list[Line]:
@@ -30,29 +31,38 @@ def lines(db: sa.Connection, site: str, replica_id: int) -> list[Line]:
         (Exception_.damaged, holdings.verified_at(site)),
         else_=True,
     )
-    its = (Member.blake3, Member.evidence, Member.proof, hidden, failed)
+    its = (Member.blake3, Member.evidence, Member.proof, hidden, failed, Member.lies_in)
     query = inventory.members(site, *FILE_COLUMNS, *its)
     rows = db.execute(query.where(Replica.id == replica_id).order_by(Revision.id))
-    return [Line(File(*row[:-5]), *row[-5:]) for row in rows]
+    return [Line(File(*row[: -len(its)]), *row[-len(its) :]) for row in rows]
 
 
 def behind(db: sa.Connection, source: str) -> list[tuple[int, str, str]]:
-    """The id, site and volume of each replica whose receipt has outdated evidence."""
+    """The id, site and volume of each replica whose receipt lacks new evidence or moves."""
     query = sa.select(Replica.id, Replica.site, Volume.name).join(Volume)
     query = query.where(Volume.source == source, Replica.receipt_behind, holdings.VERIFIED)
     return [(id, site, volume) for id, site, volume in db.execute(query.order_by(Replica.id))]
 
 
-def evidence(db: sa.Connection, site: str, replica_id: int) -> list[Claim]:
-    """What the receipt should say of its files."""
-    query = inventory.members(site, Revision.key, Member.blake3, Member.evidence)
-    rows = db.execute(query.where(Replica.id == replica_id).order_by(Revision.key))
-    return [(key, blake3.hex(), how and str(how)) for key, blake3, how in rows]
+class Amendment(NamedTuple):
+    """What a receipt should say of its files."""
+
+    evidence: list[Claim]
+    moved: list[tuple[bytes, bytes]]
 
 
-def record_amended(db: sa.Connection, site: str, replica_id: int, written: list[Claim]) -> None:
-    """The receipt stays behind if the evidence has changed again meanwhile."""
+def amendment(db: sa.Connection, site: str, replica_id: int) -> Amendment:
+    query = inventory.members(site, Revision.key, Member.blake3, Member.evidence, Revision.moved_to)
+    rows = db.execute(query.where(Replica.id == replica_id).order_by(Revision.key)).all()
+    return Amendment(
+        [(key, blake3.hex(), how and str(how)) for key, blake3, how, _ in rows],
+        [(key, moved_to) for key, *_, moved_to in rows if moved_to],
+    )
+
+
+def record_amended(db: sa.Connection, site: str, replica_id: int, written: Amendment) -> None:
+    """The receipt stays behind if the catalog has changed again meanwhile."""
     mark = sa.update(Replica).where(Replica.id == replica_id)
     db.execute(mark.values(receipt_behind=False))
-    if evidence(db, site, replica_id) != written:
+    if amendment(db, site, replica_id) != written:
         db.execute(mark.values(receipt_behind=True))

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from shotrelay.catalog.database import lock, records
+from shotrelay.catalog.delivery import drafts
 from shotrelay.catalog.models import Plan, Replica, Site, State, Volume, Work
 from shotrelay.catalog.sites import nodes
 from shotrelay.config import Config
@@ -60,6 +61,7 @@ class QueuedReplica:
     mine: bool
     work: Work
     node: str
+    reused: int
 
 
 def keep_for_live(db: sa.Connection, config: Config) -> None:
@@ -99,7 +101,8 @@ def admit(
                     reserved_bytes=replica.reserved, node=replica.node
                 )
                 db.execute(reserve.where(Replica.id == replica.id))
-    admitted += capacity.forward()
+    while more := list(capacity.forward()):
+        admitted += more
     if admitted:
         now = sa.func.clock_timestamp()
         db.execute(
@@ -129,9 +132,12 @@ class _Spools:
 
 
 def _spools(db: sa.Connection) -> dict[str, _Spools]:
-    several = nodes.spools(db)
+    several, drafted = nodes.spools(db), drafts.in_spools(db)
     return {
-        site.name: _Spools(several.get(site.name) or {"": site.spool_bytes}, site.live_bytes)
+        site.name: _Spools(
+            several.get(site.name) or {"": site.spool_bytes - drafted.get(site.name, 0)},
+            site.live_bytes,
+        )
         for site in db.execute(sa.select(Site)).all()
     }
 
@@ -185,10 +191,13 @@ class _Capacity:
 
     def _may_start_early(self, replica: QueuedReplica) -> bool:
         """Whether a live transfer may start before upstream can send, to log in meanwhile."""
-        if not replica.work.is_urgent or replica.needs > _LARGEST_EARLY:
+        if not replica.work.is_urgent or replica.needs - replica.reused > _LARGEST_EARLY:
             return False
         upstream = self._upstream(replica)
-        if not (upstream and upstream.state == State.ADMITTED and self._has_input(upstream)):
+        if not (upstream and upstream.state == State.ADMITTED):
+            return False
+        # What has gone ahead passes a relay too fast for the next site to log in meanwhile.
+        if not (replica.reused or self._has_input(upstream)):
             return False
         admitted = (other for other in self._started if other.state == State.ADMITTED)
         return sum(not self._has_input(other) for other in admitted) < EARLY
@@ -297,7 +306,7 @@ def _load(db: sa.Connection, mine: Scope, *which: sa.ColumnElement[bool]) -> lis
             ),
             Replica.spooled_at.is_not(None) | Replica.passes_on,
             *(Replica.finished_at.is_not(None), mine),
-            *(Plan.work, Replica.node),
+            *(Plan.work, Replica.node, Volume.reused_bytes),
         )
         .join_from(Replica, Volume)
         .join(Plan)

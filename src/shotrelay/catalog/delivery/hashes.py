@@ -35,10 +35,14 @@ class Hashed(NamedTuple):
 
 def known(db: sa.Connection, revisions: Iterable[int]) -> dict[int, Hashed]:
     """The hashes of those revisions that were read at the source, or matched its checksum."""
+    ids = any_of(revisions)
     query = sa.select(Member.revision_id, Member.blake3, Member.proof).where(
-        Member.revision_id == any_of(revisions), Member.blake3.is_not(None), holdings.PROVEN
+        Member.revision_id == ids, Member.blake3.is_not(None), holdings.PROVEN
     )
-    rows = db.execute(query.order_by(Member.proof.is_not(None)))
+    scanned = sa.select(Revision.id, Revision.blake3, sa.null()).where(
+        Revision.id == ids, Revision.blake3.is_not(None)
+    )
+    rows = [*db.execute(scanned), *db.execute(query.order_by(Member.proof.is_not(None)))]
     return {revision: Hashed(digest, proof) for revision, digest, proof in rows if digest}
 
 

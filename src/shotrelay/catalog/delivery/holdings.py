@@ -95,6 +95,12 @@ def damaged(*where: sa.ColumnElement[bool]) -> sa.Select[int]:
     return query.correlate(None)
 
 
+def lenders() -> sa.Select[str]:
+    """The names of the volumes that a `member` row borrows from."""
+    name = sa.func.unnest(Member.lies_in, type_=sa.Text).collate("C").label("name")
+    return sa.select(name).where(Member.lies_in.is_not(None)).distinct()
+
+
 def by_revision(
     source: str,
     campaign: str,

@@ -69,6 +69,7 @@ class Replica:
     work: Work
     node: str
     upstream_node: str
+    reused: int
 
     @property
     def staged(self) -> bool:
@@ -133,7 +134,7 @@ def _by_id() -> sa.Executable:
             *(Volume.campaign, Volume.files, Volume.size, Volume.image_size, Volume.from_store),
             *(Volume.downloaded, Volume.oversized, Volume.layout_hash, Volume.manifest_hash),
             *(Plan.id, Plan.priority, Plan.work),
-            *(_TABLE.node, sa.func.coalesce(sender.node, "")),
+            *(_TABLE.node, sa.func.coalesce(sender.node, ""), Volume.reused_bytes),
         )
         .join_from(_TABLE, Volume)
         .join(Plan)
@@ -148,6 +149,12 @@ def hops(db: sa.Connection, volume_id: int) -> list[tuple[str, str]]:
         _TABLE.volume_id == volume_id, _TABLE.upstream.is_not(None), _UNFINISHED
     )
     return [(str(sender), receiver) for sender, receiver in db.execute(query)]
+
+
+def destinations(db: sa.Connection, volume_id: int) -> dict[str, str]:
+    """The sites that have yet to publish the volume, each with its node."""
+    query = sa.select(_TABLE.site, _TABLE.node).where(_TABLE.volume_id == volume_id)
+    return dict(db.execute(query.where(holdings.ON_ITS_WAY)).all())
 
 
 class Upstream(NamedTuple):
@@ -170,9 +177,12 @@ def upstream(db: sa.Connection, replica: Replica) -> Upstream:
     return records(db, Upstream, query)[0]
 
 
-def record_layout(db: sa.Connection, lease: Lease, replica: Replica, hash: str | None) -> None:
+def record_layout(
+    db: sa.Connection, lease: Lease, replica: Replica, hash: str | None, reused: int
+) -> None:
     """Records under which layout the volume travels. No site passes on an earlier one."""
     leases.renew(db, lease)
+    db.execute(sa.update(Volume).filter_by(id=replica.volume_id).values(reused_bytes=reused))
     other = (Volume.id == replica.volume_id, Volume.layout_hash.is_distinct_from(hash))
     if db.execute(sa.update(Volume).where(*other).values(layout_hash=hash)).rowcount:
         theirs = (_TABLE.volume_id == replica.volume_id, _TABLE.passes_on)

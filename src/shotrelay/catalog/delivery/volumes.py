@@ -45,6 +45,8 @@ class Stored(NamedTuple):
     volume: str
     path: bytes | None
     superseded: bool = False
+    key: bytes | None = None
+    """Set if the file has moved, and this is the copy under its new key."""
 
 
 _STORED = (Member.revision_id, Member.blake3, Volume.name, EscapedPath.path)
@@ -168,11 +170,14 @@ def seal(
     hashes: Mapping[int, Hashed],
     manifest_hash: str,
     image_size: int,
+    borrowed: Mapping[int, list[str]] | None = None,
 ) -> None:
     """Records the hashes. From now on the volume's members are exactly the packed files."""
     db.execute(sa.delete(Member).where(Member.volume_id == volume_id))
     types = {"volume_id": "int8", "revision_id": "int8", "blake3": "bytea", "proof": "text"}
-    copy_rows(db, Member.__table__, types, ((volume_id, f.id, *hashes[f.id]) for f in packed))
+    lies_in = (borrowed or {}).get
+    rows = ((volume_id, file.id, *hashes[file.id], lies_in(file.id)) for file in packed)
+    copy_rows(db, Member.__table__, types | {"lies_in": "text[]"}, rows)
     db.execute(
         sa.update(Volume)
         .where(Volume.id == volume_id)

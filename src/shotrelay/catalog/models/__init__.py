@@ -19,13 +19,15 @@ from shotrelay.catalog.models.core import (
     Volume,
 )
 from shotrelay.catalog.models.problems import Problem
-from shotrelay.catalog.models.shots import Shot, ShotCopy
+from shotrelay.catalog.models.shots import Draft, DraftCopy, Restless, Shot, ShotCopy
 
 __all__ = [
     "SCHEMA",
     "Base",
     "Campaign",
     "Coverage",
+    "Draft",
+    "DraftCopy",
     "EscapedPath",
     "Evidence",
     "Exception_",
@@ -35,6 +37,7 @@ __all__ = [
     "Plan",
     "Problem",
     "Replica",
+    "Restless",
     "Revision",
     "Rule",
     "Shot",

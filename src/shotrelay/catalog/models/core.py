@@ -76,6 +76,7 @@ class Revision(Base):
         # The source is last, since it decides almost none of an insert's comparisons.
         sa.Index(None, "campaign", "source", postgresql_where="current"),
         sa.Index(None, "shot", "source", postgresql_where="current AND shot IS NOT NULL"),
+        sa.Index(None, "source", "moved_to", postgresql_where="moved_to IS NOT NULL"),
     )
 
     id: Mapped[Id]
@@ -95,6 +96,14 @@ class Revision(Base):
     token: Mapped[str]
     campaign: Mapped[str]
     diagnostic: Mapped[str | None]
+    like_id: Mapped[int | None]
+    """A revision that may have some of its bytes: its predecessor, or a twin under another key."""
+    blake3: Mapped[bytes | None]
+    """Its hash, if that was known before any volume had it."""
+    moved_to: Mapped[bytes | None]
+    """The key under which the source has these bytes now."""
+    seen_at: Mapped[datetime | None]
+    """When the scan began that gave it a new token, because only its ctime had changed."""
 
 
 class ModeChange(Base):
@@ -178,12 +187,15 @@ class Volume(Base):
     """Set if it travels before it is sealed. Otherwise it travels as a finished image."""
     manifest_hash: Mapped[str | None]
     """Set when it is sealed."""
+    reused_bytes: Mapped[Count]
+    """What its destinations have already, so that it doesn't travel. A guess until the layout."""
 
 
 class Member(Base):
     __tablename__ = "member"
     __table_args__ = (
         sa.Index("member_unproven_ix", "volume_id", postgresql_where="evidence = 'size'"),
+        sa.Index("member_borrowed_ix", "volume_id", postgresql_where="lies_in IS NOT NULL"),
     )
 
     volume_id: Mapped[int] = mapped_column(primary_key=True)
@@ -193,6 +205,8 @@ class Member(Base):
     """Set where it was adopted. A copy that only has the right size isn't verified."""
     proof: Mapped[Evidence | None]
     """The source's own checksum that the bytes matched when they were first hashed."""
+    lies_in: Mapped[list[str] | None]
+    """For a borrowed file, the volumes that brought its bytes to the destinations."""
 
 
 class Replica(Base):

@@ -5,7 +5,7 @@ from datetime import datetime
 import sqlalchemy as sa
 from sqlalchemy.orm import Mapped, mapped_column
 
-from shotrelay.catalog.models.base import Base, Id, Off
+from shotrelay.catalog.models.base import Base, Id, Now, Off
 from shotrelay.catalog.models.core import Site, Source
 
 
@@ -58,3 +58,44 @@ class ShotCopy(Base):
     completed_at: Mapped[datetime]
     verified_at: Mapped[datetime]
     """The delay runs from `completed_at` to this."""
+
+
+class Draft(Base):
+    """A file of a live shot that isn't complete, as the last scan saw it."""
+
+    __tablename__ = "draft"
+
+    source: Mapped[str] = mapped_column(primary_key=True)
+    key: Mapped[bytes] = mapped_column(primary_key=True)
+    shot: Mapped[bytes]
+    """The shot's name."""
+    size: Mapped[int]
+    token: Mapped[str]
+    changed_at: Mapped[Now]
+    taken: Mapped[Off]
+    """The shot's delivery has begun, so no further round sends it."""
+
+
+class DraftCopy(Base):
+    """How much of a draft a site has. The row lasts until the site has removed it."""
+
+    __tablename__ = "draft_copy"
+
+    source: Mapped[str] = mapped_column(primary_key=True)
+    key: Mapped[bytes] = mapped_column(primary_key=True)
+    site: Mapped[str] = mapped_column(primary_key=True)
+    shot: Mapped[bytes]
+    size: Mapped[int]
+    token: Mapped[str | None]
+    """Set if the site has all that the file had under this token."""
+    in_spool: Mapped[bool]
+
+
+class Restless(Base):
+    """A file outside any shot that no full scan has found settled since then."""
+
+    __tablename__ = "restless"
+
+    source: Mapped[str] = mapped_column(primary_key=True)
+    key: Mapped[bytes] = mapped_column(primary_key=True)
+    since: Mapped[Now]

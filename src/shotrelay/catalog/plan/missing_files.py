@@ -7,7 +7,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
-from shotrelay.catalog.delivery import holdings, shots
+from shotrelay.catalog.delivery import copies_alike, drafts, holdings, shots
 from shotrelay.catalog.models import (
     Exception_,
     Kind,
@@ -43,6 +43,8 @@ class Need(NamedTuple):
     An image and a receipt are as closed as their most closed file, so files with different readers
     go into different volumes.
     """
+    bare: tuple[str, ...] = ()
+    """The lacking sites that have nothing to reuse, if others have. They get their own volumes."""
 
 
 def missing(
@@ -76,20 +78,30 @@ def missing(
     if repairs:
         nowhere_else = Revision.gone_at.is_not(None) & held.c.chosen.is_(None)
         for site in stores:
+            holds[site] |= copies_alike.moved_at(site)
             holds[site] |= nowhere_else & Revision.id.in_(
                 holdings.last_resort(site, Member.revision_id)
             )
+    has = {site: copies_alike.size_at(site) for site in sites}
+    if drafts.any_at_a_site(db, source):
+        has = {site: sa.func.coalesce(drafts.size_at(site), has[site]) for site in sites}
+    most = sa.func.greatest(0, *(sa.case((lacks[site], has[site])) for site in sites))
+    twin = aliased(Revision)
+    same_size = sa.exists().where(twin.id == Revision.like_id, twin.size == Revision.size)
+    bare = (sa.case((most > 0, lacks[site] & has[site].is_(None))) for site in sites)
     bits = (
         sa.or_(sa.false(), *(lacks[site] & to_repair[site] for site in sites)),
         Revision.gone_at.is_not(None),
         *(Revision.mode.bitwise_and(bits) == bits for bits in (0o040, 0o044)),
         *lacks.values(),
         *holds.values(),
+        *(bare if len(sites) > 1 else ()),
     )
     pattern = sa.func.concat(*(sa.case((bit, "1"), else_="0") for bit in bits)).label("pattern")
     query = (
         sa.select(pattern, Revision.id, Revision.key, Revision.size, Revision.shot)
-        .add_columns(Revision.kind != Kind.DIRECTORY)
+        .add_columns(Revision.kind != Kind.DIRECTORY, sa.func.least(most, Revision.size))
+        .add_columns(sa.case((Revision.blake3.is_(None), False), else_=same_size))
         .outerjoin_from(Revision, held, held.c.revision_id == Revision.id)
         .where(Revision.source == source, Revision.campaign == campaign, Revision.current)
         .where(sa.or_(sa.false(), *lacks.values()), sa.true() if only is None else only)
@@ -97,13 +109,14 @@ def missing(
     )
     last, need = "", Need((), ())
     with db.execute(query.execution_options(yield_per=20_000)) as rows:
-        for its, revision, key, size, shot, is_file in chain.from_iterable(rows.partitions()):
+        for its, *file in chain.from_iterable(rows.partitions()):
             if its != last:
                 last = its
                 repair, gone, group, everybody, *on = (bit == "1" for bit in last)
                 lacking, holders = compress(sites, on), compress(stores, on[len(sites) :])
-                need = Need(tuple(lacking), tuple(holders), repair, gone, (group, everybody))
-            yield need, Missing(revision, key, size, shot, is_file)
+                apart = tuple(compress(sites, on[len(sites) + len(stores) :]))
+                need = Need(tuple(lacking), tuple(holders), repair, gone, (group, everybody), apart)
+            yield need, Missing(*file)
 
 
 def _on_its_way(plan: Plan | None) -> sa.ColumnElement[bool]:

@@ -42,6 +42,10 @@ class Outcome:
     volumes_left: int
     unlisted: Counts = field(default_factory=Counts)
     """How many more problems there are."""
+    reused: int = 0
+    """The part of `size` that the sites had already."""
+    ahead: dict[tuple[str, str], int] = field(default_factory=dict)
+    """The bytes of incomplete shots that were sent over each link."""
 
     @property
     def ok(self) -> bool:
@@ -53,8 +57,12 @@ class Outcome:
             yield f"{self.source}: verified {files} ({text.size(self.size)}) in {volumes}"
         else:
             yield f"{self.source}: nothing {'new to deliver' if self.ok else 'was delivered'}"
+        if self.reused:
+            yield f"{self.source}: reused {text.size(self.reused)} that the sites had already"
         for (sender, receiver), size in self.sent.items():
             yield f"{sender}>{receiver}: sent {text.size(size)}"
+        for (sender, receiver), size in self.ahead.items():
+            yield f"{sender}>{receiver}: sent {text.size(size)} ahead, of incomplete shots"
 
     def shortfall(self) -> str:
         blocking = [problem for problem in self.problems if problem.is_open]
@@ -129,9 +137,12 @@ def outcome(db: sa.Connection, plan: Plan, holder: str | None = None) -> Outcome
     """The plan's result. With a `holder`, only what that holder delivered is counted."""
     mine = Replica.holder == holder if holder else sa.true()
     most = (sa.func.max(Replica.verified_files), sa.func.max(Replica.verified_bytes))
-    arrived = _replicas(plan, *most).where(mine, Replica.state == State.VERIFIED)
-    files, size = arrived.group_by(Volume.id).subquery().c
-    totals = db.execute(sa.select(sa.func.sum(files), sa.func.sum(size), sa.func.count())).one()
+    arrived = _replicas(plan, *most, Volume.reused_bytes).where(
+        mine, Replica.state == State.VERIFIED
+    )
+    files, size, reused = arrived.group_by(Volume.id).subquery().c
+    sums = (sa.func.sum(files), sa.func.sum(size), sa.func.count(), sa.func.sum(reused))
+    totals = db.execute(sa.select(*sums)).one()
     links = (
         _replicas(plan, Replica.upstream, Replica.site, sa.func.sum(Replica.sent_bytes))
         .where(mine, Replica.upstream.is_not(None), Replica.spooled_at >= plan.created_at)
@@ -143,6 +154,7 @@ def outcome(db: sa.Connection, plan: Plan, holder: str | None = None) -> Outcome
         files=int(totals[0] or 0),
         size=int(totals[1] or 0),
         volumes=totals[2],
+        reused=min(int(totals[3] or 0), int(totals[1] or 0)),
         sent={(sender, receiver): int(sent) for sender, receiver, sent in db.execute(links)},
         problems=found,
         unlisted=_unlisted(db, plan, found),

@@ -222,7 +222,7 @@ def _insert(db: sa.Connection, plan: Plan, batch: Sequence[Proposed]) -> None:
             {"id": number, "name": name, "campaign": campaign, "sites": list(route.tree)}
             | {"files": cut.files, "size": cut.size, "image_size": cut.image_size}
             | {"from_store": route.from_store, "downloaded": route.downloaded}
-            | {"oversized": oversized}
+            | {"oversized": oversized, "reused_bytes": cut.reusable}
             for (number, name), (campaign, cut, route, oversized) in named
         ],
     )

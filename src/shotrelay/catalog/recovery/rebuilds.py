@@ -59,6 +59,8 @@ class Listed(NamedTuple):
     """The store held it earlier."""
     closed: int
     """The bits of `mode` that the source has taken away since."""
+    lies_in: list[str] | None
+    moved_to: bytes | None
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ _SQL_TYPES: dict[str, Any] = {
     "int2": sa.SmallInteger,
     "text": sa.Text(collation="C"),
     "bool": sa.Boolean,
+    "text[]": sa.ARRAY(sa.Text),
 }
 _OF_REVISION = {
     "key": "bytea",
@@ -111,6 +114,8 @@ _TYPES = _OF_REVISION | {
     "absent": "text",
     "lost": "bool",
     "closed": "int2",
+    "lies_in": "text[]",
+    "moved_to": "bytea",
 }
 _listed = sa.Table(
     "listed",
@@ -169,6 +174,7 @@ def take_in(db: sa.Connection, receipt: Receipt) -> Tally | None:
     coverage.outdate_campaigns(db, receipt.source, [receipt.campaign])
     _record_paths(db, receipt)
     _close(db)
+    _record_moves(db)
     if had:
         _add_absences(db, had, _listed.c.current)
         return None
@@ -253,7 +259,7 @@ def _add_volume(db: sa.Connection, receipt: Receipt) -> int:
     again = new.on_conflict_do_update("volume_name_uq", set_=sealed)
     volume_id = db.execute(again.returning(Volume.id)).scalar_one()
     db.execute(sa.delete(Member).where(Member.volume_id == volume_id))
-    columns = ("revision_id", "blake3", "evidence", "proof")
+    columns = ("revision_id", "blake3", "evidence", "proof", "lies_in")
     members = sa.select(sa.literal(volume_id), *(_listed.c[name] for name in columns))
     db.execute(sa.insert(Member).from_select(["volume_id", *columns], members))
     return volume_id
@@ -294,6 +300,13 @@ def _close(db: sa.Connection) -> None:
     listing.note_modes(db, sa.select(Revision.source, Revision.key).where(*wider))
     narrower = Revision.mode.bitwise_and(closed.bitwise_not())
     db.execute(sa.update(Revision).where(*wider).values(mode=narrower))
+
+
+def _record_moves(db: sa.Connection) -> None:
+    """Otherwise the next scan would take the former names for a loss."""
+    moved = (Revision.id == _listed.c.revision_id, _listed.c.moved_to.is_not(None))
+    unknown = sa.update(Revision).where(*moved, Revision.moved_to.is_(None))
+    db.execute(unknown.values(moved_to=_listed.c.moved_to))
 
 
 def _record_paths(db: sa.Connection, receipt: Receipt) -> None:

@@ -8,7 +8,8 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 
 from shotrelay import text
-from shotrelay.catalog.database import any_of, now, records
+from shotrelay.catalog.database import any_of, now
+from shotrelay.catalog.delivery import drafts
 from shotrelay.catalog.models import Shot, ShotCopy, Work
 from shotrelay.catalog.plan import plans, rules
 from shotrelay.catalog.sites import pauses
@@ -54,9 +55,17 @@ class Waiting:
     number: int | None
     reason: str
     changed_at: datetime
+    written: int
+    """The bytes of its files that can go ahead."""
+    ahead: dict[str, int]
+    """How many of those each site has."""
 
     def __str__(self) -> str:
-        return f"{label(self.name, self.number)} waits: {self.reason}"
+        line = f"{label(self.name, self.number)} waits: {self.reason}"
+        if self.ahead:
+            sites = ", ".join(f"{text.size(size)} at {site}" for site, size in self.ahead.items())
+            line += f". Of its {text.size(self.written)} so far, drafts have {sites}"
+        return line
 
 
 def label(name: bytes, number: int | None) -> str:
@@ -108,7 +117,13 @@ def recent(db: sa.Connection, source: str, most: int, missed_since: datetime) ->
 def waiting(db: sa.Connection, sources: Collection[str], most: int) -> list[Waiting]:
     query = sa.select(Shot.source, Shot.name, Shot.number, Shot.waiting, Shot.changed_at)
     query = query.where(Shot.source.in_(list(sources)), Shot.waiting.is_not(None))
-    return records(db, Waiting, query.order_by(Shot.changed_at.desc()).limit(most))
+    found = db.execute(query.order_by(Shot.changed_at.desc()).limit(most)).all()
+    written, ahead = drafts.progress(db, sources)
+    return [
+        Waiting(source, name, number, why, at, written.get((source, name), 0), ahead[source, name])
+        for source, name, number, why, at in found
+        if why
+    ]
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,23 @@ from sqlalchemy.orm import aliased
 
 from shotrelay import text
 from shotrelay.catalog import models
-from shotrelay.catalog.database import any_key, any_of
+from shotrelay.catalog.database import any_key
 from shotrelay.catalog.delivery import holdings
-from shotrelay.catalog.delivery.volumes import FILE_COLUMNS, File
 from shotrelay.catalog.models import Kind, Member, Replica, Revision, Step
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.prefixes import Key, below, starts_with_any
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.catalog.scan import answers, name_clashes
-from shotrelay.catalog.scan.listing import CHANGED_KEY, CHANGES, LISTING, TO_REHASH, Scope, time_of
+from shotrelay.catalog.scan.listing import (
+    ALIKE,
+    CHANGED_KEY,
+    CHANGES,
+    LISTING,
+    TWINS,
+    Scope,
+    time_of,
+)
 from shotrelay.codes import Code
 from shotrelay.config import Source
 from shotrelay.domain.selection import Selection
@@ -106,7 +113,7 @@ def _is_stored() -> sa.ColumnElement[bool]:
     return sa.or_(*stored, Revision.id.in_(holdings.damaged()))
 
 
-def _known_hash(*alike: str) -> sa.ColumnElement[Any]:
+def known_hash(*alike: str) -> sa.ColumnElement[Any]:
     """The known hash of a `revision` row, if it was checked against the source's own bytes."""
     return _hash(holdings.PROVEN, *alike)
 
@@ -123,41 +130,9 @@ def _hash(which: sa.ColumnElement[bool], *alike: str) -> sa.ColumnElement[Any]:
     return sa.func.coalesce(*(query.correlate(Revision).scalar_subquery() for query in both))
 
 
-def _was_written(file: sa.Table) -> sa.ColumnElement[bool]:
+def was_written(file: sa.Table) -> sa.ColumnElement[bool]:
     """Whether the last change was a write: that leaves the ctime equal to the mtime."""
     return file.c.token == sa.func.concat_ws(":", file.c.size, file.c.mtime_ns, file.c.mtime_ns)
-
-
-def find_touched(db: sa.Connection, scope: Scope, only_acknowledged: bool) -> None:
-    """Fill TO_REHASH with the files whose ctime has changed, but not their size or mtime."""
-    new = LISTING.c
-    touched = (
-        sa.select(Revision.id, new.token, _known_hash("size", "mtime_ns"))
-        .join_from(LISTING, Revision, Revision.key == new.key)
-        .where(*scope.known(), Revision.token != new.token, ~_was_written(LISTING))
-        .where(Revision.size == new.size, Revision.mtime_ns == new.mtime_ns, new.size > 0)
-        .where(Revision.kind == Kind.FILE, new.kind == Kind.FILE)
-    )
-    if only_acknowledged:
-        touched = touched.where(new.key.in_(answers.acknowledged_keys(scope.source)))
-    db.execute(sa.insert(TO_REHASH).from_select(["old_id", "token", "blake3"], touched))
-    db.execute(sa.delete(TO_REHASH).where(TO_REHASH.c.blake3.is_(None)))
-
-
-def next_to_rehash(db: sa.Connection, after: int) -> dict[File, bytes]:
-    """The next batch of files to hash again, each with the hash that it should have."""
-    query = (
-        sa.select(TO_REHASH.c.token, TO_REHASH.c.blake3, *FILE_COLUMNS)
-        .join_from(TO_REHASH, Revision, Revision.id == TO_REHASH.c.old_id)
-        .where(TO_REHASH.c.old_id > after)
-    )
-    rows = db.execute(query.order_by(TO_REHASH.c.old_id).limit(_AT_ONCE))
-    return {File(*file)._replace(token=token): known for token, known, *file in rows}
-
-
-def record_rehash(db: sa.Connection, intact: Collection[int], unread: Collection[int]) -> None:
-    db.execute(sa.delete(TO_REHASH).where(TO_REHASH.c.old_id == any_of(intact)))
-    db.execute(sa.update(TO_REHASH).where(TO_REHASH.c.old_id == any_of(unread)).values(blake3=None))
 
 
 def find(db: sa.Connection, scope: Scope, source: Source, wanted: Sequence[Selection]) -> None:
@@ -210,14 +185,16 @@ def _find_damaged(db: sa.Connection, source: Source, name: str) -> None:
             *(Member.revision_id == Revision.id, Replica.volume_id == Member.volume_id),
             Replica.spooled_at < time_of(Revision.mtime_ns) + S3_TIME_STEP,
         )
-        was_read = _known_hash("mtime_ns").is_not(None)
+        was_read = known_hash("mtime_ns").is_not(None)
         unwritten = sa.and_(same_time, new.mtime_ns != 0, ~in_time, was_read)
         _mark(db, Accident.ROTTED, *revised, unwritten, new.size == Revision.size, held=True)
     else:
-        unwritten = sa.and_(same_time, ~_was_written(CHANGES))
-        rehashed = (TO_REHASH.c.old_id == new.old_id, TO_REHASH.c.token == new.token)
-        _mark(db, Accident.ROTTED, *rehashed, held=True)
-        _mark(db, Accident.UNREAD, *rehashed, TO_REHASH.c.blake3.is_(None), held=True)
+        unwritten = sa.and_(same_time, ~was_written(CHANGES))
+        found = ALIKE.c
+        rehashed = (found.key == new.key, found.token == new.token, found.expected.is_not(None))
+        wrong = (*revised, new.size > 0, *rehashed, found.content.is_distinct_from(found.expected))
+        _mark(db, Accident.ROTTED, *wrong, held=True)
+        _mark(db, Accident.UNREAD, *wrong, found.content.is_(None), held=True)
     _mark(db, Accident.SHRANK, *revised, unwritten, smaller, held=True)
     _mark(db, Accident.EMPTIED, *revised, smaller, new.size == 0, held=True)
     _mark(db, Accident.REPLACED, *revised, new.kind != Kind.FILE, held=True)
@@ -226,9 +203,12 @@ def _find_damaged(db: sa.Connection, source: Source, name: str) -> None:
 def _find_gone(db: sa.Connection, scope: Scope, source: Source) -> None:
     """Mark lost files.
 
-    One that a rewritten shot dropped is not lost, unless it was already held.
+    One that has moved is not lost. Nor is one that a rewritten shot dropped, unless it was already
+    held.
     """
-    gone, new = (_GONE, _OLD, Revision.kind != Kind.DIRECTORY), CHANGES.c
+    new = CHANGES.c
+    moved = sa.exists().where(TWINS.c.id == new.old_id, TWINS.c.moved_to.is_not(None))
+    gone = (_GONE, _OLD, Revision.kind != Kind.DIRECTORY, Revision.moved_to.is_(None), ~moved)
     _mark(db, Accident.GONE, *gone, new.shot_name.is_(None), held=False)
     its_own = (
         *gone,

@@ -16,6 +16,7 @@ from shotrelay.catalog.database import any_key, byte_array
 from shotrelay.catalog.models import Kind, Revision, Shot, Step
 from shotrelay.catalog.prefixes import Key, below, below_any
 from shotrelay.catalog.problems.problems import Problem
+from shotrelay.catalog.scan import written_files
 from shotrelay.catalog.scan.accidents import S3_TIME_STEP, Accident, is_marker
 from shotrelay.catalog.scan.listing import CHANGES, LISTING, Scope, time_of
 from shotrelay.codes import Code
@@ -141,6 +142,8 @@ def hold_back(
     db.execute(sa.update(CHANGES).where(*lost).values(shot_name=None))
     names = sa.select(Shot.name).where(mine, Shot.waiting.is_not(None))
     names = names.where(Shot.name != sa.all_(byte_array(harmed)))
+    if source.sends_ahead:
+        written_files.note(db, scope, source, names.where(Shot.changed_at > now - LIVE_FOR))
     db.execute(sa.delete(CHANGES).where(name.in_(names)))
     # Files outside any shot may be what a shot's symlinks point to, so they go with one.
     if completion.quiet and (not complete if watched else source.settle):
@@ -148,6 +151,9 @@ def hold_back(
         written = time_of(CHANGES.c.mtime_ns)
         recent = written.between(scope.began_at - completion.quiet, now + completion.quiet)
         young = sa.delete(CHANGES).where(name.is_(None), recent)
+        if not (watched or source.in_s3):
+            logs = written_files.logs(db, scope, completion.quiet, name.is_(None) & recent)
+            young = young.where(CHANGES.c.key.not_in(logs))
         for key, at in db.execute(young.returning(CHANGES.c.key, written)):
             held.until(now + completion.quiet if watched else at + completion.quiet, now, [key])
     return held

@@ -55,14 +55,24 @@ What is `held` waits for a person, and is `standing` if an earlier scan held it 
 if it is acknowledged, or can't change without something that is.
 """
 CHANGED_KEY = sa.func.coalesce(CHANGES.c.key, CHANGES.c.old_key)
-TO_REHASH = sa.Table(
-    "to_rehash",
-    _temporary,
-    sa.Column("old_id", sa.BigInteger, index=True),
-    *(sa.Column("token", sa.Text), sa.Column("blake3", sa.LargeBinary)),
-    prefixes=["TEMPORARY"],
+ALIKE = _temporary_table(
+    "alike",
+    sa.Column("id", sa.BigInteger, sa.Identity(), primary_key=True),
+    *(sa.Column(name, sa.BigInteger) for name in ("old_id", "like_id")),
+    *(sa.Column(name, sa.LargeBinary) for name in ("expected", "content")),
 )
-"""The files to hash again, with their known hashes. The hash is null if one can't be read."""
+"""The changed and new files that look like a revision in the catalog.
+
+`content` is the file's hash, or null if it can't be read. In S3 it is the ETag. If only the ctime
+has changed, the file should still have the `expected` hash.
+"""
+TWINS = _temporary_table(
+    "twins",
+    sa.Column("id", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("leaving", sa.Boolean),
+    *(sa.Column(name, sa.LargeBinary) for name in ("content", "moved_to")),
+)
+"""The revisions that those look like. One that is `leaving` the source may have moved."""
 SETTLED = sa.Table(
     "settled",
     _temporary,
@@ -169,6 +179,14 @@ def compare(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> int:
     return db.execute(advance.values(sequence=later).returning(Source.sequence)).scalar_one()
 
 
+@contextmanager
+def preview(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> Iterator[None]:
+    """Fill CHANGES for the block. It takes no lock and changes nothing, so it may be outdated."""
+    _fill_changes(db, scope, unlisted)
+    yield
+    db.execute(sa.text("TRUNCATE changes"))
+
+
 def keep_only_modes(db: sa.Connection, scope: Scope, closed: Mapping[bytes, int]) -> None:
     """Undo the comparison, but keep the mode changes, so that copies close with their source."""
     db.rollback()
@@ -199,6 +217,11 @@ def note_modes(db: sa.Connection, changed: sa.Select[str, bytes]) -> None:
 
 def _diff(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> None:
     lock(db, f"changes {scope.source}")
+    _fill_changes(db, scope, unlisted)
+    _take_modes(db, scope.source)
+
+
+def _fill_changes(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> None:
     db.execute(sa.text("SET LOCAL work_mem = '64MB'"))
     known = sa.select(Revision).where(*scope.known()).subquery("old")
     if by_ranges := db.scalar(sa.select(sa.exists().select_from(SETTLED))):
@@ -207,7 +230,6 @@ def _diff(db: sa.Connection, scope: Scope, unlisted: Sequence[bytes]) -> None:
     with in_index_order(db) if by_ranges else nullcontext():
         db.execute(sa.insert(CHANGES).from_select(differences.selected_columns.keys(), differences))
     db.execute(sa.text("ANALYZE changes"))
-    _take_modes(db, scope.source)
 
 
 def _take_modes(db: sa.Connection, source: str) -> None:
@@ -281,12 +303,13 @@ def record(
 
     fresh = (
         sa.select(sa.literal(scope.source), sa.literal(sequence), *(CHANGES.c[n] for n in COLUMNS))
+        .add_columns(CHANGES.c.old_id)
         .where(listed, ~CHANGES.c.same)
         # A directory that changes while it is read can list a name twice.
         .ext(distinct_on(CHANGES.c.key))
         .order_by(CHANGES.c.key)
     )
-    db.execute(sa.insert(Revision).from_select(["source", "sequence", *COLUMNS], fresh))
+    db.execute(sa.insert(Revision).from_select(["source", "sequence", *COLUMNS, "like_id"], fresh))
 
     touched = db.scalars(sa.select(CHANGES.c.campaign).distinct()).all()
     coverage.outdate_campaigns(db, scope.source, {*touched, *into})
@@ -325,10 +348,13 @@ def _differences(
     scope: Scope, known: sa.Subquery, unlisted: Sequence[bytes]
 ) -> sa.Select[*tuple[Any, ...]]:
     old, new = known.c, LISTING.c
-    same = sa.func.coalesce(sa.and_(new.token == old.token, new.size == old.size), False)
+    # A file that moves back is a new revision, since the receipts say that the old one has moved.
+    same = sa.and_(new.token == old.token, new.size == old.size, old.moved_to.is_(None))
+    same = sa.func.coalesce(same, False)
     newly_gone = sa.and_(old.gone_at.is_(None), ~starts_with_any(old.key, unlisted))
     differs = sa.or_(~same, old.gone_at.is_not(None), old.mode != new.mode)
-    overtaken = sa.or_(old.sequence > scope.sequence, old.gone_at > scope.began_at)
+    since = (old.gone_at > scope.began_at, old.seen_at > scope.began_at)
+    overtaken = sa.or_(old.sequence > scope.sequence, *since)
     return (
         sa.select(
             *(new[name] for name in (*COLUMNS, "shot_name") if name != "campaign"),

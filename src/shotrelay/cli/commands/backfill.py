@@ -62,6 +62,7 @@ def _json(expected: Forecast) -> dict[str, object]:
     return {
         "files": expected.files,
         "bytes": expected.size,
+        "reused_bytes": expected.reusable,
         "volumes": expected.volumes,
         "seconds": round(expected.seconds, 1),
         "limited_by": expected.limit and str(expected.limit),

@@ -129,7 +129,12 @@ def _delay_json(delay: Delay) -> dict[str, object]:
 
 
 def _waiting_json(shot: Waiting) -> dict[str, object]:
-    return _shot_json(shot) | {"reason": shot.reason, "changed_at": shot.changed_at.isoformat()}
+    return _shot_json(shot) | {
+        "reason": shot.reason,
+        "changed_at": shot.changed_at.isoformat(),
+        "written_bytes": shot.written,
+        "drafted_bytes": shot.ahead,
+    }
 
 
 def _show_shots(shots: Sequence[Delay], waiting: Sequence[Waiting]) -> None:

@@ -4,6 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from shotrelay.catalog import models
 from shotrelay.catalog.delivery import spools
@@ -17,6 +18,7 @@ from shotrelay.cli import foreground, output
 from shotrelay.cli.commands.status import show_problems
 from shotrelay.config import Config
 from shotrelay.errors import ShotrelayError, UsageError
+from shotrelay.steps.ahead.send_ahead import send_ahead
 from shotrelay.steps.context import Context
 from shotrelay.steps.plan.plan import approve, plan, reject
 from shotrelay.steps.scan.scan import scan
@@ -47,6 +49,10 @@ def sync(ctx: Context, sources: Sequence[str], *, yes: bool, as_json: bool) -> b
                 attendance.enter_context(backfills.claiming(ctx.catalog, rule.id))
                 plan_ids.append(make_plan(ctx, name, rule, yes=yes))
         results += foreground.deliver(ctx, plan_ids)
+    for name in (name for name in sources if config.sources[name].live):
+        first = [result.source for result in results].index(name)
+        ahead = ctx.retrying(functools.partial(send_ahead, ctx, name, follow=False))
+        results[first] = replace(results[first], ahead=ahead)
     return report(config, results, as_json)
 
 
@@ -82,10 +88,12 @@ def report(config: Config, results: Sequence[Outcome], as_json: bool, **more: ob
         sent = Counter({(link.sender, link.receiver): 0 for link in config.links})
         for result in results:
             sent.update(result.sent)
+            sent.update(result.ahead)
         output.show_json(
             {
                 "files": sum(result.files for result in results),
                 "bytes": sum(result.size for result in results),
+                "reused_bytes": sum(result.reused for result in results),
                 "volumes": sum(result.volumes for result in results),
                 "links": [{"from": a, "to": b, "sent_bytes": n} for (a, b), n in sent.items()],
                 "problems": [problem.as_json() for problem in found],

@@ -1,4 +1,4 @@
-"""Tells the stores which of their copies have gained or lost their proof."""
+"""Tells the stores which of their copies have gained or lost their proof, or have moved."""
 
 from shotrelay.agent.records import RecordsAmend
 from shotrelay.catalog.audit import receipts
@@ -8,18 +8,18 @@ from shotrelay.steps.context import Context, log
 from shotrelay.steps.sites.store_lock import store_locked
 
 
-def amend_receipts(ctx: Context, source: str) -> None:
-    """A site that is paused or fails is left to the next sync or audit."""
+def amend_receipts(ctx: Context, source: str, most: int | None = None) -> None:
+    """A site that is paused or fails is left to the next sync or audit, as are over `most`."""
     with ctx.catalog.transaction() as db:
         behind, sites = receipts.behind(db, source), set(ctx.config.stores) - pauses.paused(db)
-    for replica_id, site, volume in behind:
+    for replica_id, site, volume in behind[:most]:
         if site not in sites:
             continue
         with ctx.catalog.transaction() as db:
-            evidence = receipts.evidence(db, site, replica_id)
+            news = receipts.amendment(db, site, replica_id)
         try:
             with store_locked(ctx, site, source) as held:
-                amend = RecordsAmend(ctx.store(site, source=source), source, volume, evidence)
+                amend = RecordsAmend(ctx.store(site, source=source), source, volume, *news)
                 amended = amend.call(ctx.sites.open(site).agent, held.cancel)
         except CancelledError:
             raise
@@ -29,4 +29,4 @@ def amend_receipts(ctx: Context, source: str) -> None:
             continue
         if amended.complete:
             with ctx.catalog.transaction() as db:
-                receipts.record_amended(db, site, replica_id, evidence)
+                receipts.record_amended(db, site, replica_id, news)

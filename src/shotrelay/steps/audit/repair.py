@@ -45,6 +45,7 @@ def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> str:
     with ctx.catalog.transaction() as db:
         replica = replicas.get(db, replica_id)
         lines = receipts.lines(db, audit.site, replica_id)
+        moved = dict(receipts.amendment(db, audit.site, replica_id).moved)
     source = ctx.config.sources.get(replica.source)
     files = []
     for line in lines:
@@ -54,6 +55,7 @@ def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> str:
             else None
         )
         files.append(entry(line.file, md5, line.blake3))
+        files[-1].lies_in = line.lies_in or ()
     with store_locked(ctx, audit.site, replica.source) as held:
         AuditReceipt(
             store=ctx.store(audit.site, source=replica.source if source else None),
@@ -68,6 +70,7 @@ def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> str:
                 late=[],
                 hidden=[line.file.id for line in lines if line.hidden],
                 adopted=[(line.file.id, line.evidence) for line in lines if line.evidence],
+                moved=[(f.id, moved[f.key]) for f in files if f.key in moved],
             ),
         ).call(ctx.sites.open(audit.site).agent, held.cancel)
     with ctx.catalog.transaction() as db:

@@ -4,8 +4,8 @@ import functools
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from shotrelay.catalog.delivery import hashes
-from shotrelay.catalog.models import Step
+from shotrelay.catalog.delivery import copies_alike, hashes
+from shotrelay.catalog.models import Step, Work
 from shotrelay.catalog.plan import backfills, live, outcomes, plans
 from shotrelay.catalog.plan.plans import Plan
 from shotrelay.catalog.problems import problems
@@ -14,6 +14,7 @@ from shotrelay.catalog.sites import nodes, pauses
 from shotrelay.catalog.totals import coverage
 from shotrelay.codes import Fault
 from shotrelay.errors import CancelledError, ShotrelayError
+from shotrelay.steps.ahead.drop_drafts import drop_drafts
 from shotrelay.steps.audit.amend_receipts import amend_receipts
 from shotrelay.steps.audit.close_copies import close_delivered, follow_source
 from shotrelay.steps.context import Context, log
@@ -21,10 +22,12 @@ from shotrelay.steps.deliver.release import release_unneeded
 from shotrelay.steps.deliver.reveal import reveal
 from shotrelay.steps.plan.copy_rules import keep_rules_current
 from shotrelay.steps.plan.plan import plan_round
+from shotrelay.steps.scan.take_prefixes import take_prefixes
 from shotrelay.steps.sites.check_nodes import recheck
 
 # A live plan recounts at most this many files, which takes about a second.
 _QUICK_COUNT = 200_000
+_QUICK_RECEIPTS = 20
 
 
 def advance_plan(ctx: Context, plan_id: int) -> bool:
@@ -37,7 +40,7 @@ def advance_plan(ctx: Context, plan_id: int) -> bool:
             plan = plans.get(db, plan_id)
             delivering = outcomes.has_work_left(db, plan)
         if not (delivering or plan.awaits):
-            if _verify_adopted_copies(ctx, plan):
+            if _verify_adopted_copies(ctx, plan) or _has_more_to_offer(ctx, plan):
                 plan = replace(plan, outdated=True)
             _reveal_remaining_shots(ctx, plan)
             _correct_permissions(ctx, plan)
@@ -49,8 +52,11 @@ def advance_plan(ctx: Context, plan_id: int) -> bool:
         # A run that died before its release may hold the spool space that the others wait for.
         release_unneeded(ctx)
         return False
-    if not plan.work.is_urgent:
+    if plan.work.is_urgent:
+        amend_receipts(ctx, plan.source, most=_QUICK_RECEIPTS)
+    else:
         keep_rules_current(ctx)
+    drop_drafts(ctx, plan.source, everywhere=plan.work == Work.SYNC)
     _record_end(ctx, plan, blocking)
     return True
 
@@ -79,6 +85,21 @@ def _verify_adopted_copies(ctx: Context, plan: Plan) -> bool:
         found = hashes.verify_adopted(db, plan.source)
     amend_receipts(ctx, plan.source)
     return found
+
+
+def _has_more_to_offer(ctx: Context, plan: Plan) -> bool:
+    """Whether files that could not be delivered can be now, from a prefix or under a new key."""
+    try:
+        if take_prefixes(ctx, plan):
+            return True
+    except CancelledError:
+        raise
+    except ShotrelayError as error:
+        log.warning("Couldn't look at the files that have changed: %s", error)
+    with ctx.catalog.transaction() as db:
+        return plan.work.repairs and copies_alike.can_repair_now(
+            db, plan.source, plan.id, ctx.config.stores
+        )
 
 
 def _reveal_remaining_shots(ctx: Context, plan: Plan) -> None:

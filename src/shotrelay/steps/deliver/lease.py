@@ -71,8 +71,10 @@ class RunningStep:
         result = work.call(node.agent, self.ctx.cancel, report)
         seconds, source = time.monotonic() - start, self.replica.source
         set_bps = self.ctx.config.source(source).read_rate if limited else None
-        with self.ctx.catalog.transaction() as db:
-            timings.record(db, self.step, node.name, self.replica.size, seconds, set_bps)
+        # Reuse would make the step seem faster than it is for new data.
+        if not self.replica.reused:
+            with self.ctx.catalog.transaction() as db:
+                timings.record(db, self.step, node.name, self.replica.size, seconds, set_bps)
         return result
 
 

@@ -10,7 +10,15 @@ from contextlib import suppress
 from shotrelay.agent.spool import Pack, Packed, Release
 from shotrelay.agent.values import Entry, Failed, faults
 from shotrelay.catalog import Connection
-from shotrelay.catalog.delivery import hashes, leases, replicas, shots, spools, volumes
+from shotrelay.catalog.delivery import (
+    copies_alike,
+    hashes,
+    leases,
+    replicas,
+    shots,
+    spools,
+    volumes,
+)
 from shotrelay.catalog.delivery.volumes import File
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.problems import problems
@@ -21,8 +29,9 @@ from shotrelay.sources.interface import CHANGED, GONE
 from shotrelay.steps.context import Context
 from shotrelay.steps.deliver.checksums import Expectations
 from shotrelay.steps.deliver.handling import Handling, handling
-from shotrelay.steps.deliver.lay_out import lay_out, stored_copies, stored_entry
+from shotrelay.steps.deliver.lay_out import lay_out, stored_copies, stored_entry, under_new_keys
 from shotrelay.steps.deliver.lease import RunningStep, leased, replica_step
+from shotrelay.steps.deliver.reuse import Reusing
 from shotrelay.steps.deliver.stage import stage_again
 from shotrelay.steps.sites import check_nodes
 from shotrelay.steps.sites.check_ownership import outdate_backups
@@ -45,17 +54,20 @@ def pack(running: RunningStep) -> None:
     if not (files := _files_or_cancel(running)):
         return
     how = handling(running)
-    if replica.staged and replica.layout_hash and how.keep == "nothing":
+    expected = Expectations(ctx, replica.source, files.values())
+    reusing = Reusing(how, files.values())
+    reuse = reusing.find(expected)
+    if replica.staged and replica.layout_hash and how.keep == "nothing" and not reusing.candidates:
         layout, is_sent_first = replica.layout_hash, False
     else:
-        laid = lay_out(how, files.values())
+        laid = lay_out(how, files.values(), reuse)
         layout = laid.layout_hash
         is_sent_first = how.keep == "nothing" and not replica.staged and laid.count > 0
     if is_sent_first:
         with ctx.catalog.transaction() as db:
             replicas.record_spooled(db, running.lease, replica)
     else:
-        _seal(how, layout, files, spooled=True)
+        _seal(how, layout, files, expected, spooled=True)
 
 
 def seal_sent(ctx: Context, replica_id: int) -> None:
@@ -64,7 +76,11 @@ def seal_sent(ctx: Context, replica_id: int) -> None:
         running = RunningStep(held, Step.PACK, lease, replica)
         if replica.manifest_hash or not (files := _files_or_cancel(running)):
             return
-        _seal(Handling(running, "nothing"), str(replica.layout_hash), files, spooled=False)
+        how, expected = (
+            Handling(running, "nothing"),
+            Expectations(ctx, replica.source, files.values()),
+        )
+        _seal(how, str(replica.layout_hash), files, expected, spooled=False)
 
 
 def _files_or_cancel(running: RunningStep) -> dict[int, File]:
@@ -76,7 +92,9 @@ def _files_or_cancel(running: RunningStep) -> dict[int, File]:
     return files
 
 
-def _seal(how: Handling, layout: str, files: dict[int, File], *, spooled: bool) -> None:
+def _seal(
+    how: Handling, layout: str, files: dict[int, File], expected: Expectations, *, spooled: bool
+) -> None:
     running = how.running
     ctx, replica = running.ctx, running.replica
     reads_source = how.keep != "nothing" and not (replica.from_store or replica.staged)
@@ -85,7 +103,6 @@ def _seal(how: Handling, layout: str, files: dict[int, File], *, spooled: bool) 
         work = Pack(running.slot, layout, how.keep, entries, how.landing)
         return running.timed(work, limited=reads_source, on_progress=how.pass_on)
 
-    expected = Expectations(ctx, replica.source, files.values())
     if replica.from_store:
         image, found = _from_store(running, read, files)
     else:
@@ -97,7 +114,10 @@ def _seal(how: Handling, layout: str, files: dict[int, File], *, spooled: bool) 
         hashes.check_against_known(db, replica.source, hashed)
         problems.record(db, found)
         _mark_changed_shots(db, running)
-        volumes.seal(db, replica.volume_id, packed, hashed, image.manifest_hash, image.image_size)
+        sealed, borrowed = (image.manifest_hash, image.image_size), dict(image.borrowed)
+        volumes.seal(db, replica.volume_id, packed, hashed, *sealed, borrowed)
+        if borrowed:
+            copies_alike.follow_modes(db, borrowed)
         if not packed:
             replicas.cancel_empty(db, running.lease, replica)
             return
@@ -166,7 +186,10 @@ def _from_store(
         left_out[id] = Fault(Code.NO_GOOD_COPY, f"{why}. Restore it from a backup, and audit")
     if damaged:
         with ctx.catalog.transaction() as db:
+            twins = under_new_keys(db, running, [id for id in damaged if stored[id].key])
             volumes.record_damage(db, replica.source, replica.campaign, replica.site, damaged)
+            others = [(twin, damaged[id]) for id, twin in twins.items()]
+            copies_alike.record_damage(db, replica.source, replica.site, others)
         outdate_backups(ctx, replica.site, [replica.source])
     reasons = dict.fromkeys(files.keys() - stored.keys(), "it is no longer verified") | damaged
     bad = {

@@ -1,5 +1,6 @@
 """publish: checks every file against the manifest, makes it durable in the store, records it."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -7,13 +8,22 @@ from shotrelay import text
 from shotrelay.agent.operation import Blake3
 from shotrelay.agent.store import Ordered, Publish, Retire
 from shotrelay.agent.values import Store, faults
-from shotrelay.catalog.delivery import displaced_folders, replicas, shots, volumes
+from shotrelay.catalog.delivery import (
+    copies_alike,
+    displaced_folders,
+    drafts,
+    replicas,
+    shots,
+    volumes,
+)
 from shotrelay.catalog.models import State, Step
 from shotrelay.codes import Code, Fault
+from shotrelay.errors import DamagedError
 from shotrelay.steps.context import Context, log
+from shotrelay.steps.deliver import bases
 from shotrelay.steps.deliver.lease import RunningStep, replica_step
 from shotrelay.steps.deliver.reveal import escaped_paths, reveal
-from shotrelay.steps.sites.check_ownership import record_sequence
+from shotrelay.steps.sites.check_ownership import outdate_backups, record_sequence
 from shotrelay.steps.sites.store_lock import store_locked
 
 _LATE = Fault(
@@ -51,6 +61,8 @@ def _publish(running: RunningStep) -> None:
     layout = ctx.config.source(replica.source).keys
     with ctx.catalog.transaction() as db:
         order = volumes.order(db, replica.volume_id)
+        named = [(file.id, file.key) for file in order if replica.reused]
+        held_here = bases.at(db, ctx.config, replica.source, replica.site, named)
     hidden = [file.id for file in order if layout.folder(file.key)] if layout.has_folders else []
     record_sequence(ctx, running.node, replica.source, max(file.sequence for file in order))
     store = ctx.store(replica.site, running.node, source=replica.source)
@@ -62,19 +74,25 @@ def _publish(running: RunningStep) -> None:
         files = [
             Ordered(f.id, f.key, f.sequence, f.kind, f.size, Blake3(f.blake3), f.md5) for f in order
         ]
-        result = replace(running, ctx=held).timed(
-            Publish(
-                running.slot,
-                replica.manifest_hash,
-                store,
-                replica.source,
-                replica.campaign,
-                files,
-                hidden,
-                replica.layout_hash,
-            )
+        work = Publish(
+            running.slot,
+            replica.manifest_hash,
+            store,
+            replica.source,
+            replica.campaign,
+            files,
+            hidden,
+            replica.layout_hash,
+            held_here.of({file.id: file.blake3 for file in order}),
         )
-    why = dict.fromkeys(result.late, _LATE) | faults(result.failed)
+        try:
+            result = replace(running, ctx=held).timed(work)
+        except DamagedError:
+            _give_up_reuse(running, held_here, order, {})
+            raise
+    if wrong := faults(result.failed):
+        _give_up_reuse(running, held_here, [file for file in order if file.id in wrong], wrong)
+    why = dict.fromkeys(result.late, _LATE) | wrong
     # A file is verified only if the agent says that it has stored it.
     stored = set(result.stored)
     failed = {file.id: why.get(file.id, _UNANSWERED) for file in order if file.id not in stored}
@@ -87,6 +105,31 @@ def _publish(running: RunningStep) -> None:
         f"Verified {replica.volume} at {replica.site}: "
         f"{text.count(replica.files, 'file')}, {text.size(replica.size)}{but}"
     )
+
+
+def _give_up_reuse(
+    running: RunningStep,
+    held: bases.SiteBases,
+    files: Sequence[volumes.Ordered],
+    why: Mapping[int, Fault],
+) -> None:
+    """The next plan sends these files whole. A copy that could not be borrowed is damaged."""
+    ctx, replica = running.ctx, running.replica
+    if not (files := [file for file in files if file.id in held]):
+        return
+    damaged = [
+        (twin, why[file.id].reason)
+        for file in files
+        if file.id in why and why[file.id].code in (Code.CHECKSUM, Code.GONE)
+        # Another key's newer revision may just have taken the twin's path.
+        if (twin := held.twin(file.id, file.blake3)) and (twin.current or twin.file.key == file.key)
+    ]
+    with ctx.catalog.transaction() as db:
+        copies_alike.give_up(db, [file.id for file in files])
+        drafts.forget(db, replica.source, replica.site, [file.key for file in files])
+        copies_alike.record_damage(db, replica.source, replica.site, damaged)
+    if damaged:
+        outdate_backups(ctx, replica.site, [replica.source])
 
 
 def _make_way(running: RunningStep, store: Store) -> None:

@@ -14,8 +14,9 @@ from shotrelay.codes import Fault
 from shotrelay.sources.interface import CHANGED, GONE, BadResponseError, ObjectError
 from shotrelay.steps.context import log
 from shotrelay.steps.deliver.handling import handling
-from shotrelay.steps.deliver.lay_out import lay_out
+from shotrelay.steps.deliver.lay_out import Reuse, lay_out
 from shotrelay.steps.deliver.lease import RunningStep, replica_step
+from shotrelay.steps.deliver.reuse import Reusing
 from shotrelay.text import count
 
 _PIECE = 4 * 2**20
@@ -30,9 +31,10 @@ def stage(running: RunningStep) -> None:
     ctx, replica = running.ctx, running.replica
     with ctx.catalog.transaction() as db:
         revisions = volumes.files(db, replica.volume_id)
-    if revisions and (how := handling(running)).keep == "nothing":
+    how = handling(running)
+    if revisions and how.keep == "nothing" and not Reusing(how, revisions).candidates:
         # The engine sends each object as soon as it is whole, in the order of the keys.
-        lay_out(how, revisions, before_staging=True)
+        lay_out(how, revisions, Reuse(), before_staging=True)
         how.pass_on()
     files = sorted((file for file in revisions if file.kind == Kind.FILE), key=lambda f: f.key)
     staging = _Staging(running)

@@ -13,9 +13,9 @@ from shotrelay.catalog.totals import timings
 from shotrelay.codes import Code
 from shotrelay.config import Link
 from shotrelay.engines import Sent, TransferRequest, open_engine
-from shotrelay.engines.interface import LinkStatus
+from shotrelay.engines.interface import LinkStatus, OnProgress
 from shotrelay.errors import DamagedError, ShotrelayError
-from shotrelay.steps.context import log
+from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver import upstream
 from shotrelay.steps.deliver.handling import handling
 from shotrelay.steps.deliver.lease import RunningStep, replica_step
@@ -56,7 +56,8 @@ def transfer(running: RunningStep) -> None:
     seconds = time.monotonic() - start
     with ctx.catalog.transaction() as db:
         replicas.record_spooled(db, running.lease, replica, earlier + sent.size)
-        timings.record(db, Step.TRANSFER, link.name, sent.size, seconds, rate)
+        if not replica.reused:
+            timings.record(db, Step.TRANSFER, link.name, sent.size, seconds, rate)
     held_back = f", held back by the {sent.bottleneck}" if sent.bottleneck else ""
     log.info(
         f"Sent {text.size(sent.size)} of {replica.volume} over {link.name} in {seconds:.1f} s "
@@ -76,7 +77,6 @@ def _send(running: RunningStep, link: Link, rate: int) -> Sent:
 
     def progress(done: int, status: LinkStatus) -> None:
         total = replica.image_size if status.total is None else status.total
-        meter.progress(done, status.bottleneck)
         running.report(done, total, str(status))
         if done < total and link.rate_at(_now()) != rate:
             cancel.set(_RateChangedError(done))
@@ -92,15 +92,32 @@ def _send(running: RunningStep, link: Link, rate: int) -> Sent:
         on_arrival=how.pass_on,
     )
     pair = (replica.upstream_node, replica.node)
+    return carry(replace(ctx, cancel=cancel), link, rate, pair, request, progress)
+
+
+def carry(
+    ctx: Context,
+    link: Link,
+    rate: int,
+    pair: tuple[str, str],
+    request: TransferRequest,
+    progress: OnProgress = lambda *_: None,
+) -> Sent:
+    """Runs the link's engine between these two nodes, at their share of the rate."""
     if ctx.config.has_several_pairs(link):
         alone = link.engine != "native"
-        sharer = replica.volume if alone else " > ".join(pair)
-        claim = Transfer(link.name, replica.volume, sharer, replica.priority, alone)
+        sharer = request.volume if alone else " > ".join(pair)
+        claim = Transfer(link.name, request.volume, sharer, request.priority, alone)
         request = replace(request, share=CatalogShare(ctx.catalog, claim, rate))
     at_rate = link.model_copy(update={"rate": rate})
-    engine = open_engine(ctx.config, ctx.sites, at_rate, cancel, pair)
-    with metering(ctx.catalog, (str(replica.upstream), replica.site), rate) as meter:
-        sent = engine.transfer(request, progress, cancel)
+    engine = open_engine(ctx.config, ctx.sites, at_rate, ctx.cancel, pair)
+    with metering(ctx.catalog, (link.sender, link.receiver), rate) as meter:
+
+        def report(done: int, status: LinkStatus) -> None:
+            meter.progress(done, status.bottleneck)
+            progress(done, status)
+
+        sent = engine.transfer(request, report, ctx.cancel)
         meter.finish(sent.size, sent.bottleneck)
     return sent
 

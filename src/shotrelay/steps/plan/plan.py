@@ -135,7 +135,7 @@ def _add_volumes(ctx: Context, db: Connection, plan: Plan) -> str | None:
     def within_the_limit(allowed: int) -> Iterator[Proposed]:
         nonlocal files, size
         for volume in proposal.volumes(plan_rules):
-            files, size = files + volume.cut.files, size + volume.cut.size
+            files, size = files + volume.cut.files, size + volume.cut.size - volume.cut.twins
             if most is None or size - allowed <= most:
                 yield volume
 

@@ -1,12 +1,12 @@
 """Works out the volumes for what is missing. A plan records them, and a forecast counts them."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, product
 
 from shotrelay import text
 from shotrelay.catalog import Connection
-from shotrelay.catalog.delivery import shots
+from shotrelay.catalog.delivery import drafts, shots
 from shotrelay.catalog.models import Step, Work
 from shotrelay.catalog.plan import backfills, missing_files, rules
 from shotrelay.catalog.plan.missing_files import Need
@@ -40,7 +40,10 @@ class Proposal:
         only = missing_files.scope_of(self.db, self.plan, settings.keys.has_folders)
         campaigns, expected = self._where_to_look(plan_rules, only)
         smallest = _SMALLEST_LIVE_VOLUME if work and work.is_urgent else self.ctx.smallest_volume
-        size = min(max(expected // _FEWEST_VOLUMES, smallest), settings.volume_size)
+        # If little is left to send, more volumes would only cost more tasks.
+        ahead = bool(work and work.is_urgent) and self._has_gone_ahead(only, expected)
+        fewest = len(self.ctx.config.sites[settings.origin].nodes) if ahead else _FEWEST_VOLUMES
+        size = min(max(expected // fewest, smallest), settings.volume_size)
         if work == Work.REPAIR:
             plan_rules = ()
         stores = self.ctx.config.stores
@@ -63,12 +66,16 @@ class Proposal:
                 files = self._fitting(
                     (file for _, file in group), None if any_size else room, tightest
                 )
-                for cut in volume_cuts.cut(
-                    files, Limits(size, min(map(self.router.portion, choices)))
-                ):
+                portion = min(self.router.portion(route, alone=ahead) for route in choices)
+                for cut in volume_cuts.cut(files, Limits(size, portion)):
                     self.ctx.cancel.check()
                     for route in choices:
-                        yield Proposed(campaign, cut, route, cut.image_size > room)
+                        is_bare = route.destinations[0] in need.bare
+                        its = replace(cut, reusable=0, twins=0) if is_bare else cut
+                        yield Proposed(campaign, its, route, cut.image_size > room)
+
+    def _has_gone_ahead(self, only: missing_files.Scope | None, size: int) -> bool:
+        return only is not None and 2 * drafts.size_of(self.db, self.source, only) > size
 
     def problems(self) -> list[Problem]:
         """The problems that `volumes` has found so far."""

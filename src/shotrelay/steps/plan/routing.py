@@ -54,6 +54,10 @@ class Router:
 
     def find(self, need: Need) -> list[VolumeRoute]:
         """The routes to the sites that lack a file: one for each copy that is nearest to a site."""
+        if need.bare:
+            others = tuple(site for site in need.lacking if site not in need.bare)
+            groups = (need._replace(lacking=sites, bare=()) for sites in (others, need.bare))
+            return [route for group in groups for route in self.find(group)]
         while True:
             choices = self._best(need)
             unasked = {site for route in choices for site in route.tree} - self.sites.keys()
@@ -82,13 +86,15 @@ class Router:
             and all(config.sites[s].lands_in_store and not self.sites[s].fault for s in landing)
         )
 
-    def portion(self, route: VolumeRoute) -> int:
+    def portion(self, route: VolumeRoute, *, alone: bool) -> int:
         """The largest image size at which several volumes fit into each spool at once.
 
-        For live work they must also fit into the space that is kept for it.
+        For live work they must also fit into the space that is kept for it. A volume that is
+        `alone` may take it all.
         """
-        portion = self.room(route)[0] // _VOLUMES_IN_A_SPOOL
-        own = (kept // copies // 2 for _, _, kept, copies in self._spools(route) if kept)
+        portion = self.room(route)[0] // (1 if alone else _VOLUMES_IN_A_SPOOL)
+        live = (kept // copies for _, _, kept, copies in self._spools(route) if kept)
+        own = (size // (1 if alone else 2) for size in live)
         return min([portion, *own]) if self._live else portion
 
     def _spools(self, route: VolumeRoute) -> Iterator[tuple[str, int, int, int]]:

@@ -11,10 +11,17 @@ from shotrelay.catalog import Connection
 from shotrelay.catalog.models import Kind, Step
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.problems.problems import Problem
-from shotrelay.catalog.scan import accidents, answers, incomplete_shots, listing, listing_pages
+from shotrelay.catalog.scan import (
+    accidents,
+    answers,
+    incomplete_shots,
+    likenesses,
+    listing,
+    listing_pages,
+)
 from shotrelay.catalog.scan.answers import Answer, Losses
 from shotrelay.catalog.scan.incomplete_shots import Held
-from shotrelay.catalog.scan.listing import LONGEST_KEY, Scope
+from shotrelay.catalog.scan.listing import LONGEST_KEY, Changes, Scope
 from shotrelay.catalog.scan.listing_pages import Range
 from shotrelay.codes import Code
 from shotrelay.config import Source
@@ -208,12 +215,18 @@ class Ingest:
         listing.finish(db, scope)
         if settings.keys.has_folders:
             incomplete_shots.shape_listing(db, scope, settings, unlisted)
-        if not settings.in_s3:
-            self._hash_the_touched(only_acknowledged=answer.everything)
+        has_read = likenesses.are_possible(db, scope.source)
+        if has_read and not settings.in_s3:
+            self._hash_the_alike()
         sequence = listing.compare(db, scope, unlisted)
         listing.narrow(db, scope.source, self.closed)
+        if has_read:
+            if settings.in_s3:
+                likenesses.collect(db, scope, settings, bool(self.inserted))
+            likenesses.pair(db, scope, settings.in_s3)
         if settings.keys.has_folders:
             incomplete_shots.shape_changes(db, scope, settings)
+            likenesses.keep_shots_whole(db, scope)
         accidents.find(db, scope, settings, self._wanted())
         self.losses = answers.losses(db)
         if answer:
@@ -224,26 +237,37 @@ class Ingest:
             db, scope, sequence, settings, since, unlisted, self._dangling, bool(answer)
         )
 
-    def _hash_the_touched(self, only_acknowledged: bool) -> None:
-        """Hashes files whose ctime alone changed, to tell a chmod from damage.
+    def record(self, sequence: int) -> Changes:
+        db, scope = self.db, self.scope
+        likenesses.outdate_receipts(db, scope)
+        changes = listing.record(db, scope, sequence, self.inserted, self.inserted_into)
+        likenesses.record(db, scope, sequence, self.settings.in_s3)
+        return changes
 
-        This can take long, so it runs before any lock is taken.
+    def _hash_the_alike(self) -> None:
+        """Hashes the files that look like known ones, to tell a chmod or a move from damage.
+
+        This can take long, so it holds no lock.
         """
-        ctx, db, source, after = self.ctx, self.db, self.scope.source, 0
-        accidents.find_touched(db, self.scope, only_acknowledged)
-        while known := accidents.next_to_rehash(db, after):
+        ctx, db, scope, source, after = self.ctx, self.db, self.scope, self.scope.source, 0
+        with listing.preview(db, scope, self.unlisted):
+            likenesses.collect(db, scope, self.settings, inserted=False)
+        if scope.folders is not None and (keys := likenesses.unwatched_twins(db, scope)):
+            batches = ctx.sources.open(source).listing(keys, ctx.cancel)
+            there = {one[0] for batch in batches for one in (*batch.files, *batch.unreadable)}
+            likenesses.note_absent(db, set(keys) - there)
+        while files := likenesses.next_to_hash(db, after):
             db.commit()
             origin = ctx.sites.open(self.settings.origin)
-            files, rate = [entry(file) for file in known], ctx.read_rate(source, origin)
-            found = Hash(self.settings.url, files, self.settings.follows, rate).call(
+            entries, rate = [entry(file) for file in files], ctx.read_rate(source, origin)
+            found = Hash(self.settings.url, entries, self.settings.follows, rate).call(
                 origin.agent,
                 ctx.cancel,
                 lambda at: ctx.progress(Progress(f"hash {source}", at.done, at.total)),
             )
-            hashes = dict(found.hashes)
-            intact = [file.id for file, digest in known.items() if hashes.get(file.id) == digest]
-            accidents.record_rehash(db, intact, [file.id for file in found.left_out])
-            after = max(file.id for file in known)
+            likenesses.record_hashes(db, scope, dict(found.hashes))
+            db.commit()
+            after = files[-1].id
 
     def remarks(self) -> Iterator[Problem]:
         source, settings, campaigns = self.scope.source, self.settings, self.scope.campaigns

@@ -235,7 +235,7 @@ def _scan(ctx: Context, source: str, reach: _Reach, answer: Answer) -> _Pass:
                 listing.keep_only_modes(db, ingest.scope, ingest.closed)
             raise MassLossError(tally.describe(settings.url), ingest.losses)
         accidents.withhold(db, ingest.scope, settings, ingest.unlisted)
-        changes = listing.record(db, ingest.scope, sequence, ingest.inserted, ingest.inserted_into)
+        changes = ingest.record(sequence)
         if not ingest.keys and (changes.gone or not (ingest.found or tops)):
             ingest.found.append(_refuse_empty(ctx, source, changes.gone))
         problems.clear_scan(db, source, campaigns, but=[Code.HELD] if whole else ACCEPTABLE)
@@ -288,7 +288,7 @@ def scan_folders(
         sequence, held = ingest.compare(since, Answer())
         accidents.withhold(db, ingest.scope, settings, ingest.unlisted)
         listing.ignore_losses(db)
-        listing.record(db, ingest.scope, sequence)
+        ingest.record(sequence)
         _report_live(db, ingest)
         db.commit()
     return held

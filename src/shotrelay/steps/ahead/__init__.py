@@ -1,0 +1,1 @@
+"""Sends the files of live shots ahead, as drafts, while they are still being written."""
