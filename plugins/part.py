@@ -8,7 +8,7 @@ from shotrelay import stores
 from shotrelay.catalog.database import now
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.reports import coverage_grid, progress
-from shotrelay.catalog.reports.file_locations import Copy, FileLocation
+from shotrelay.catalog.reports.file_locations import Copy
 from shotrelay.catalog.reports.progress import SourceState
 from shotrelay.catalog.sites import settings, space
 from shotrelay.config import Site
@@ -54,12 +54,12 @@ class Part:
         layout = LAYOUTS.get(self.sources[source].layout)
         return not (layout and layout.splits_shots_by_diagnostic)
 
-    def path(self, source: str, file: FileLocation, copy: Copy) -> str | None:
+    def path(self, source: str, copy: Copy) -> str | None:
         state = self.sites.get(copy.site)
         if state is None or state.store is None:
             return None
         site = Site.model_construct(store=state.store, store_format=state.store_format)  # type: ignore[call-arg,arg-type]
-        return stores.location(site, source, file.campaign, copy.volume, copy.path)
+        return stores.location(site, source, *copy.image, copy.path)
 
     def render(self, template: str, /, **values: object) -> HTMLResponse:
         if not self.sources:

@@ -22,7 +22,7 @@ from shotrelay.embedded import airflow
 
 _RATE_BPS = 1e9
 _SHAPE = Shape(rtt_ms=200, rate_bps=2 * _RATE_BPS)
-_PULSES = 5
+_PULSES = 3
 _INTERVAL = 60
 _FILES_IN_A_PULSE = 16
 _PULSE_SIZE = 2_000_000_000
@@ -99,12 +99,11 @@ def _write_backfill(root: Path, size: float) -> None:
 
 
 def _write_pulses(root: Path, pulses: int) -> None:
-    """Ahead of time and as links, so that writing them takes none of the two cores."""
-    deploy.write_files(root / "files", _FILES_IN_A_PULSE, _PULSE_SIZE // _FILES_IN_A_PULSE)
+    """Ahead of time, so that writing them takes none of the two cores."""
     for number in range(1, pulses + 1):
-        (root / f"{number}/1").mkdir(parents=True)
-        for index, file in enumerate((root / "files").iterdir()):
-            os.link(file, root / f"{number}/1/ids{index}.h5")
+        deploy.write_files(
+            root / f"{number}/1", _FILES_IN_A_PULSE, _PULSE_SIZE // _FILES_IN_A_PULSE
+        )
 
 
 def _await_all(site: deploy.Deployment, pulses: int) -> list[dict[str, Any]]:

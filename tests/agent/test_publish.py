@@ -124,10 +124,10 @@ def test_an_unmounted_store_is_not_written(site):
 @pytest.mark.slow
 def test_a_full_store_is_a_passing_error_that_leaves_nothing(agent, small_disk):
     site = Site(agent, small_disk)
-    with (site.root / "a").open("wb") as sparse:
-        sparse.truncate(2 << 20)
+    (site.root / "a").write_bytes(b"a" * 1_200_000)
+    packed = site.pack()
     with pytest.raises(Refused, match=r"^passing: .*free some space"):
-        site.publish(site.pack())
+        site.publish(packed)
     assert (contents(site.shown), site.litter()) == ({}, set())
 
 

@@ -1,7 +1,8 @@
 """Random, seeded moves through the command line, against real stores, PostgreSQL and MinIO.
 
-Moves change or damage the source, the stores and their landing areas, run and interrupt commands,
-lose the catalog, add a second one, or set the clock wrong. Each world has one source and two
+Moves change or damage the source, the stores and their landing areas, touch, link and patch files,
+write live shots, run and interrupt commands, lose the catalog, add a second one, or set the clock
+wrong. Each world has one source and two
 stores, in directories or S3, with either store format and the layout `lhd` or `imas`. After every
 move, an oracle that shares no code with shotrelay checks these properties:
 

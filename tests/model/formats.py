@@ -19,15 +19,27 @@ def is_image(data):
     return data.startswith(b"shotrelay volume")
 
 
-@functools.lru_cache(1024)
-def unpacked(image):
-    """Each key and its bytes. An image whose manifest can't be read has none."""
+def _entries(image):
+    """An image whose manifest can't be read has none."""
     try:
         start, length = struct.unpack_from("<QQ", image, 24)
         files = json.loads(image[start : start + length])["files"]
-        return [(f["key"], image[f["offset"] : f["offset"] + f["size"]]) for f in files]
+        return [(f["key"], image[f["offset"] : f["offset"] + f["size"]], f) for f in files]
     except (ValueError, KeyError, TypeError, struct.error):
         return []
+
+
+@functools.lru_cache(1024)
+def unpacked(image):
+    """Each key and its bytes."""
+    return [(key, data) for key, data, entry in _entries(image) if "lies_in" not in entry]
+
+
+@functools.lru_cache(1024)
+def borrowed(image):
+    """Each key whose bytes are in another image, with their hash and that image's name."""
+    entries = _entries(image)
+    return [(k, f.get("blake3"), f"{v}.erofs") for k, _, f in entries for v in f.get("lies_in", ())]
 
 
 @functools.lru_cache(1024)

@@ -131,7 +131,14 @@ class Oracle:
         self.lately_allowed[site] |= {key: item.rights for key, item in tree.items.items()}
 
     def allowed(self, site, version):
-        return self.ever_allowed[version] & self.lately_allowed[site][version.key]
+        """Whoever may read the bytes under one name may read them under another."""
+        each = {version, *self.twins(version.data)}
+        rights = (self.ever_allowed[v] & self.lately_allowed[site][v.key] for v in each)
+        return frozenset().union(*rights)
+
+    def twins(self, data):
+        """The versions with these bytes, which come from moves and links."""
+        return {v for v in self.by_data.get(data, ()) if data and v.data == data}
 
     def may_list(self, site, key):
         """A folder that the source has opened shows all its names, those of older files too."""
@@ -151,9 +158,17 @@ class Oracle:
     def copies(self, tree):
         """The path and version of each sound copy in a store."""
         found = set()
+        images = (item.data for item in tree.items.values() if formats.is_image(item.data))
+        borrowed = {entry for image in images for entry in formats.borrowed(image)}
         for path, item in tree.items.items():
             if formats.is_image(item.data):
-                held = (Version(*entry) for entry in formats.unpacked(item.data))
+                held = [Version(*entry) for entry in formats.unpacked(item.data)]
+                held += [
+                    twin
+                    for _, data in held
+                    for twin in self.twins(data)
+                    if (twin.key, formats.blake3(data), path.rpartition("/")[2]) in borrowed
+                ]
             else:
                 known = self.by_data.get(item.data, ())
                 held = (v for v in known if v.data == item.data and formats.stands_for(path, v.key))

@@ -198,7 +198,8 @@ def open_files_stay_open(model):
             if (path, Version(key, dict(held).get(key))) in model.copies[site] and all(
                 oracle.was_always_open(other)
                 and not oracle.closes_with_its_folder(other, model.source)
-                for other, _ in held
+                for own, data in held
+                for other in {own, *(twin.key for twin in oracle.twins(data))}
             ):
                 model.count("open copies")
                 if ("another user", "read") not in item.rights:

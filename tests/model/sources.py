@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import time
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -46,6 +47,10 @@ class Directory(Source):
             path.unlink()
         elif path.is_dir():
             shutil.rmtree(path)
+        elif path.exists() and path.stat().st_nlink > 1:
+            shutil.copy2(path, own := self.top.with_name("unlinked"))
+            os.chown(own, -1, path.stat().st_gid)
+            own.rename(path)
         if file.is_link:
             path.symlink_to(os.fsdecode(file.data))
         else:
@@ -67,6 +72,16 @@ class Directory(Source):
         (self.top / old).rename(target)
         for key in self.below(old) or [old]:
             self.files[new + key.removeprefix(old)] = self.files.pop(key)
+
+    def link(self, old, new):
+        (self.top / new).parent.mkdir(parents=True, exist_ok=True)
+        os.link(self.top / old, self.top / new)
+        self.files[new] = self.files[old]
+
+    def move_to_new_disk(self):
+        old = self.top.rename(self.top.with_name("old-disk"))
+        subprocess.run(["cp", "-a", old, self.top], check=True)
+        shutil.rmtree(old)
 
     def tree(self):
         return read_tree(self.top)
@@ -94,12 +109,15 @@ class Bucket(Source):
 
     def put(self, key, file):
         # A third of the objects get an ETag that is no MD5.
-        if file.data and len(file.data) % 3 == 0:
-            s3_proxy.put_in_parts(self._s3, key, file.data)
-        else:
-            self._s3.client.put_object(Bucket=self._s3.bucket, Key=key, Body=file.data)
+        self._upload(key, file.data, in_parts=file.data and len(file.data) % 3 == 0)
         self.rotten.discard(key)
         self.files[key] = file
+
+    def _upload(self, key, data, in_parts):
+        if in_parts:
+            s3_proxy.put_in_parts(self._s3, key, data)
+        else:
+            self._s3.client.put_object(Bucket=self._s3.bucket, Key=key, Body=data)
 
     def remove(self, key):
         self._s3.client.delete_object(Bucket=self._s3.bucket, Key=key)
@@ -109,6 +127,15 @@ class Bucket(Source):
     def rename(self, old, new):
         self.put(new, self.files[old])
         self.remove(old)
+
+    def link(self, old, new):
+        self.put(new, self.files[old])
+
+    def move_to_new_disk(self):
+        """Each object gets another ETag."""
+        for key in set(self.regular()) - self.rotten:
+            etag = self._s3.client.head_object(Bucket=self._s3.bucket, Key=key)["ETag"]
+            self._upload(key, self.files[key].data, in_parts="-" not in etag)
 
     def tree(self):
         return Tree({key: Item(file.data, self._rights) for key, file in self.files.items()}, {})

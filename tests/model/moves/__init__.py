@@ -4,7 +4,26 @@ It takes the model, draws only from `model.chance`, and tells the oracle what it
 True if it had an effect, False if it ran for nothing, and None if it can't be made now.
 """
 
-from tests.model.moves import catalog, commands, permissions, recovery, source, store, transit
+from tests.model.moves import (
+    catalog,
+    commands,
+    permissions,
+    recovery,
+    reuse,
+    source,
+    store,
+    transit,
+)
 from tests.model.moves.registry import MOVES
 
-__all__ = ["MOVES", "catalog", "commands", "permissions", "recovery", "source", "store", "transit"]
+__all__ = [
+    "MOVES",
+    "catalog",
+    "commands",
+    "permissions",
+    "recovery",
+    "reuse",
+    "source",
+    "store",
+    "transit",
+]

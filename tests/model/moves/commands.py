@@ -9,18 +9,19 @@ from tests.model.oracle import Backfill, Version
 from tests.model.sources import NAME, flipped
 
 
-def run_sync(model, *flags):
+def run_sync(model, *flags, complete=True):
+    """Unless the source is `complete`, a sync may succeed and leave a shot waiting."""
     oracle = model.oracle
     if "--yes" in flags:
         oracle.accept_accidents()
     answer = model.run("sync", *flags)
-    oracle.scanned = True
+    oracle.scanned = complete
     oracle.unnoticed_away.clear()
     for site, store in model.stores.items():
         if not (store.away or store.relocated or site in oracle.unrebuilt):
             oracle.note_closing(site, model.source_tree())
     model.look()
-    if not answer.status:
+    if complete and not answer.status:
         properties.all_is_verified(model, "sync", oracle.wants)
         oracle.rewritten = {
             folder

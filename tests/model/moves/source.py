@@ -12,17 +12,17 @@ def put(model, key, file):
     for other in [other for other in model.source.files if collide(other, key)]:
         remove(model, other)
     model.source.put(key, file)
-    _changed(model, key)
+    changed(model, key)
     model.say(f"{key} {f'links to {file.data.decode()}' if file.is_link else 'is written'}")
     return True
 
 
 def remove(model, key):
     model.source.remove(key)
-    _changed(model, key)
+    changed(model, key)
 
 
-def _changed(model, key):
+def changed(model, key):
     if key in model.acknowledged:
         # Or a later problem of the new file would fail no run.
         model.run("problems", "withdraw", "--all")
@@ -41,7 +41,7 @@ def _befall(model, key, file, what):
     return True
 
 
-def _free_keys(model, shots=(*WANTED_SHOTS, *OLD_SHOTS)):
+def free_keys(model, shots=(*WANTED_SHOTS, *OLD_SHOTS)):
     taken = model.source.files
     keys = (key for shot in shots for key in model.layout.keys(shot))
     return [key for key in keys if key not in taken and not any(collide(key, k) for k in taken)]
@@ -54,7 +54,7 @@ def _folder(model):
 
 
 def write_shot(model, shot, fewest=1):
-    free = _free_keys(model, [shot])
+    free = free_keys(model, [shot])
     for key in model.chance.sample(free, min(len(free), model.chance.randint(fewest, fewest + 2))):
         put(model, key, model.new_file())
     return bool(free) or None
@@ -87,12 +87,12 @@ def append(model):
 def rename(model):
     """To a new name, or over another file."""
     old = model.pick(model.source.regular())
-    new = model.pick({*_free_keys(model), model.pick(model.source.regular())} - {old, None})
+    new = model.pick({*free_keys(model), model.pick(model.source.regular())} - {old, None})
     if not (old and new):
         return None
     model.source.rename(old, new)
-    _changed(model, old)
-    _changed(model, new)
+    changed(model, old)
+    changed(model, new)
     model.say(f"{old} becomes {new}")
     return True
 
@@ -188,7 +188,7 @@ def link_takes_a_folders_place(model):
     new, keys = f"{old}{next(model.serial)}", model.source.below(old)
     model.source.rename(old, new)
     for key in (*keys, *model.source.below(new)):
-        _changed(model, key)
+        changed(model, key)
     model.say(f"{old} becomes {new}")
     return put(model, old, model.new_file(posixpath.basename(new).encode(), True))
 

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.support.pulses import MARKER, mark, pulse
+from tests.support.pulses import MARKER, folder, mark, pulse
 from tests.support.world import assert_same_tree, eventually, write
+from tests.system.airflow.browser import Server
 
 pytestmark = pytest.mark.slow
 
@@ -38,3 +39,24 @@ def test_a_marker_starts_a_run_in_its_own_pool_and_a_missed_deadline_fails_it(de
     assert sum(pool["slots"] for pool in pools) <= int(
         deployment.airflow.env["AIRFLOW__CORE__PARALLELISM"]
     )
+
+
+def test_a_pulse_goes_ahead_in_one_run_and_the_page_shows_it(deployment):
+    world, source = deployment.world, deployment.world.root / "iter-source"
+    for size in (500_000, 1_000_000, 1_500_000):
+        write(source, pulse(8, size))
+        there = "SELECT 1 FROM draft_copy HAVING sum(size) = :size"
+        eventually(lambda: world.sql(there, size=3 * size), every=0.5)  # noqa: B023
+
+    with Server(deployment.airflow.url, deployment.airflow.password).client("admin") as client:
+        page = client.get("parts/transfers").text
+    assert "Under way" in page
+    assert "4.5 MB of 4.5 MB sent ahead, not verified" in page
+    assert not (world.store("rec", "iter") / folder(8)).exists()
+
+    mark(source, 8)
+    eventually((world.store("rec", "iter") / folder(8)).exists, every=0.5)
+
+    assert_same_tree(source, world.store("rec", "iter"))
+    assert world.sql("SELECT max(reused_bytes) FROM volume WHERE source = 'iter'") == [(4_500_000,)]
+    assert len(deployment.runs("iter_drafts")) == 1

@@ -287,9 +287,10 @@ class Inventory:
         damaged = expected_copies(self.site, Replica.id).where(Exception_.damaged).correlate(None)
         lost = self._last_found(Flaw.SUPERSEDED, Finding.replica_id)
         # An image may only have bytes that later volumes borrow.
-        unlisted = here.with_only_columns(Volume.name).where(holdings.VERIFIED, ~alike)
+        names = here.with_only_columns(Volume.name).where(holdings.VERIFIED).correlate(None)
+        doubted = sa.union(names.where(~alike), names.where(Replica.id.in_(damaged)))
         lent = holdings.lenders().add_columns(Member.volume_id).subquery().c
-        borrowers = sa.select(lent.volume_id).where(lent.name.in_(unlisted.correlate(None)))
+        borrowers = sa.select(lent.volume_id).where(lent.name.in_(doubted))
         return _either(
             here.where(~alike),
             here.where(Volume.id.in_(borrowers)),

@@ -39,6 +39,8 @@ class Copy:
     """How it was matched, if it was adopted."""
     proof: Evidence
     """What ties its hash to the source. BLAKE3 means that the origin hashed what it read."""
+    image: tuple[str, str]
+    """In a store of volumes, the campaign and the name of the volume that has its bytes."""
 
     @property
     def why_trusted(self) -> str:
@@ -95,12 +97,15 @@ def among(
         sa.select(EscapedPath).where(EscapedPath.source == source, EscapedPath.key == keys)
     )
     escaped = {(row.key, row.site): row.path for row in paths}
-    for row in db.execute(
-        _copies().where(Member.revision_id == any_of(files), Replica.site.in_(sites))
-    ):
+    theirs = _copies().where(Member.revision_id == any_of(files), Replica.site.in_(sites))
+    copies = db.execute(theirs).all()
+    lenders = _lenders(db, {name for row in copies for name in row.lies_in or ()})
+    for row in copies:
         file, hashed = files[row.revision_id], known.get(row.revision_id)
         proof = (hashed and hashed.proof) or Evidence.BLAKE3
-        _note(file, row, escaped.get((file.key, row.site), file.key), proof)
+        lent = (lenders.get((row.site, name)) for name in row.lies_in or ())
+        image = max(filter(None, lent), default=(None, file.campaign, row.name))[1:]
+        _note(file, row, escaped.get((file.key, row.site), file.key), proof, image)
     excepted = sa.select(Exception_.revision_id, Replica.site, Exception_.reason).join(Replica)
     excepted = excepted.where(Exception_.revision_id == any_of(files))
     for revision, site, reason in db.execute(excepted.order_by(Replica.id.desc())):
@@ -112,7 +117,7 @@ def among(
 def _copies() -> sa.Select[*tuple[Any, ...]]:
     return (
         holdings.copies(
-            *(Member.revision_id, Member.evidence, Volume.name),
+            *(Member.revision_id, Member.evidence, Member.lies_in, Volume.name),
             *(Replica.site, Replica.state, Replica.reason, Replica.finished_at),
             unproven_too=True,
         )
@@ -121,12 +126,27 @@ def _copies() -> sa.Select[*tuple[Any, ...]]:
     )
 
 
-def _note(file: FileLocation, row: sa.Row[*tuple[Any, ...]], path: bytes, proof: Evidence) -> None:
+def _lenders(db: sa.Connection, names: set[str]) -> dict[tuple[str, str], tuple[Any, str, str]]:
+    """By site and name, when each of these volumes arrived, with its campaign and name."""
+    query = sa.select(Replica.site, Replica.finished_at, Volume.campaign, Volume.name).join(Volume)
+    rows = db.execute(query.where(Volume.name.in_(names), holdings.VERIFIED)) if names else ()
+    return {(site, name): (at, campaign, name) for site, at, campaign, name in rows}
+
+
+def _note(
+    file: FileLocation,
+    row: sa.Row[*tuple[Any, ...]],
+    path: bytes,
+    proof: Evidence,
+    image: tuple[str, str],
+) -> None:
     if row.evidence == Evidence.SIZE:
         file.unproven.add(row.site)
         return
     if row.state == State.VERIFIED:
-        file.copies[row.site] = Copy(row.site, path, row.name, row.finished_at, row.evidence, proof)
+        file.copies[row.site] = Copy(
+            row.site, path, row.name, row.finished_at, row.evidence, proof, image
+        )
     elif row.finished_at:
         file.absent[row.site] = f"volume {row.name} {row.state}: {row.reason}"
     else:

@@ -34,12 +34,12 @@ def locate(
             files = list({file.key: file for some in found.values() for file in some}.values())
             doubts = accidents.problems_about(db, source, [file.key for file in files])
 
-    def path(file: FileLocation, copy: Copy) -> str:
-        return location(config.sites[copy.site], source, file.campaign, copy.volume, copy.path)
+    def path(copy: Copy) -> str:
+        return location(config.sites[copy.site], source, *copy.image, copy.path)
 
     if as_json:
         output.show_json(
-            {"files": [_json(f, {s: path(f, c) for s, c in f.copies.items()}) for f in files]}
+            {"files": [_json(f, {s: path(c) for s, c in f.copies.items()}) for f in files]}
         )
     for file in () if as_json else files:
         gone = ", gone from the source" if file.gone else ""
@@ -49,7 +49,7 @@ def locate(
         for site, copy in file.copies.items():
             since = f"{copy.verified_at.astimezone():%Y-%m-%d %H:%M}"
             how = f" ({'adopted, ' if copy.evidence else ''}{copy.why_trusted})"
-            output.show(f"  {site}: verified {since}{how}, {path(file, copy)}")
+            output.show(f"  {site}: verified {since}{how}, {path(copy)}")
         for site, why in file.absent.items():
             output.show(f"  {site}: not verified: {why}")
     unknown = [what for what, some in found.items() if not some]

@@ -9,17 +9,15 @@ from alembic.migration import MigrationContext
 
 from shotrelay.catalog.models import SCHEMA, Base
 from tests import CHECKOUT
-from tests.fixtures.make import ITER, LHD, REVISED, STORES, configure
+from tests.fixtures.make import ITER, LHD, MOVED, REVISED, STORES, configure
 from tests.support.world import read
 
 pytestmark = pytest.mark.empty_catalog
 
-FIRST = CHECKOUT / "tests/fixtures/format-1"
 
-
-@pytest.fixture(autouse=True)
-def stores(world, s3):
-    shutil.copytree(FIRST, world.root, dirs_exist_ok=True)
+@pytest.fixture(autouse=True, params=["format-1", "format-2"])
+def stores(request, world, s3):
+    shutil.copytree(CHECKOUT / "tests/fixtures" / request.param, world.root, dirs_exist_ok=True)
     configure(world, s3)
 
 
@@ -31,13 +29,14 @@ def assert_all_is_in_place(world):
         **{("lhd", "26", site): 3 for site in STORES},
         ("lhd", "7", "volumes"): 1,
     }
-    (file,) = world.json("locate", "lhd", "--key", REVISED)["files"]
-    assert Path(file["paths"]["files"]).read_bytes() == LHD[REVISED]
-    assert LHD[REVISED] in Path(file["paths"]["volumes"]).read_bytes()
+    for key in (REVISED, MOVED):
+        (file,) = world.json("locate", "lhd", "--key", key)["files"]
+        assert Path(file["paths"]["files"]).read_bytes() == LHD[key]
+        assert LHD[key] in Path(file["paths"]["volumes"]).read_bytes()
 
 
-def test_the_first_backup_is_restored_and_agrees_with_its_stores(world, s3):
-    world.run("catalog", "restore", FIRST / "catalog.dump")
+def test_an_old_backup_is_restored_and_agrees_with_its_stores(world, s3):
+    world.run("catalog", "restore", world.root / "catalog.dump")
 
     with world.context() as ctx, ctx.catalog.transaction() as db:
         options = {"include_schemas": True, "version_table_schema": SCHEMA}
@@ -51,14 +50,14 @@ def test_the_first_backup_is_restored_and_agrees_with_its_stores(world, s3):
     assert read(world.store("files", "iter")) == ITER | {min(ITER): b"revised"}
 
 
-def test_a_catalog_is_rebuilt_from_the_first_stores(world):
+def test_a_catalog_is_rebuilt_from_old_stores(world):
     assert [rule["state"] for rule in world.json("catalog", "rebuild")["rules"]] == ["filled"]
 
     assert_all_is_in_place(world)
 
 
 @pytest.mark.parametrize("site", STORES)
-def test_get_reads_the_first_stores(world, site):
+def test_get_reads_old_stores(world, site):
     for source, shot in (("lhd", 948601), ("iter", 105027)):
         world.run("get", source, "--shot", shot, "--site", site, "--into", world.root / "got")
 
