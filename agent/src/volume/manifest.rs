@@ -234,7 +234,7 @@ pub mod tests {
 
     #[test]
     fn a_later_format_asks_for_an_upgrade() {
-        let error = Manifest::parse(br#"{"format": 2, "files": "otherwise"}"#).unwrap_err();
+        let error = Manifest::parse(br#"{"format": 3, "files": "otherwise"}"#).unwrap_err();
         assert!(error.kind == Kind::OtherFormat && error.message.contains("upgrade"));
     }
 
