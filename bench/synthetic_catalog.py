@@ -28,7 +28,7 @@ RARE_DIAGNOSTIC = "Visitor"
 """The largest campaign has it in its first and its last shot only."""
 _VOLUME_BYTES = 64 * 2**30
 _LIVE_SHOTS = 400
-_CONFIG = {
+CONFIG = {
     "sources": {
         "lhd": {
             "url": "s3://synthetic-lhd",
@@ -64,7 +64,7 @@ _CONFIG = {
 def fill(catalog: Catalog, scale: float = 1.0) -> None:
     """The catalog must be empty. `scale` multiplies the number of shots."""
     with catalog.transaction() as db:
-        registry.register(db, Config.model_validate(_CONFIG))
+        registry.register(db, Config.model_validate(CONFIG))
         _sql(db, "SET LOCAL maintenance_work_mem = '1GB'")
         nightly = _plan(db, "lhd", "sync", None, hours_ago=9)
         older = _plan(db, "lhd", "backfill", _rule(db, "rec", range(1, 24), filled=True), 9000)
@@ -86,7 +86,7 @@ def fill(catalog: Catalog, scale: float = 1.0) -> None:
     sample_links(catalog)
     with catalog.connection() as db:
         db.execution_options(isolation_level="AUTOCOMMIT").execute(sa.text("VACUUM ANALYZE"))
-    for source in _CONFIG["sources"]:
+    for source in CONFIG["sources"]:
         coverage.refresh(catalog, source)
     with catalog.transaction() as db:
         _sql(db, "ANALYZE diagnostic_total, shot_total")

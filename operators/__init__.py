@@ -21,11 +21,20 @@ from shotrelay.operators.drafts import SendAheadOperator
 from shotrelay.operators.live import DeadlineOperator, LivePlanOperator
 from shotrelay.operators.monitoring import SummaryOperator, SurveyOperator
 from shotrelay.operators.planning import DeliverOperator, PlanOperator, ReportOperator, ScanOperator
+from shotrelay.operators.upkeep import (
+    ApproveUpkeepOperator,
+    EvictOperator,
+    FinishMoveOperator,
+    MovePlanOperator,
+    PruneOperator,
+    RestorePlanOperator,
+)
 
 __all__ = [
     "TASK_DEFAULTS",
     "ApproveAuditOperator",
     "ApprovePlanOperator",
+    "ApproveUpkeepOperator",
     "AuditOperator",
     "BackfillPlanOperator",
     "BackfillScanOperator",
@@ -33,13 +42,18 @@ __all__ = [
     "ConcludeAuditOperator",
     "DeadlineOperator",
     "DeliverOperator",
+    "EvictOperator",
+    "FinishMoveOperator",
     "LivePlanOperator",
+    "MovePlanOperator",
     "PackVolumeOperator",
     "PlanOperator",
+    "PruneOperator",
     "PublishOperator",
     "ReleaseOperator",
     "RepairOperator",
     "ReportOperator",
+    "RestorePlanOperator",
     "S5cmdStageOperator",
     "ScanOperator",
     "SendAheadOperator",

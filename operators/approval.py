@@ -1,6 +1,7 @@
 """Asks a person in the Airflow UI to approve a plan above `confirm_above`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from airflow.providers.standard.operators.hitl import HITLOperator
@@ -9,9 +10,15 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
 from shotrelay.catalog.plan import backfills, plans
 from shotrelay.operators.base import OpensContext, claiming_rule
+from shotrelay.steps.context import Context
 from shotrelay.steps.plan.plan import approve, reject
 
 APPROVE, REJECT = "Approve", "Reject"
+
+
+def as_responder(ctx: Context, event: dict[str, Any]) -> Context:
+    """For the history, the person is whoever answered the question."""
+    return replace(ctx, person=(event.get("responded_by_user") or {}).get("name") or ctx.person)
 
 
 class ApprovePlanOperator(OpensContext, HITLOperator):
@@ -43,7 +50,8 @@ class ApprovePlanOperator(OpensContext, HITLOperator):
         if "error" in event:
             raise AirflowFailException("nobody approved the plan in time: the next run asks again")
         approved = super().execute_complete(context, event)["chosen_options"] == [APPROVE]
-        with self.opened(context) as ctx:
+        with self.opened(context) as opened:
+            ctx = as_responder(opened, event)
             with ctx.catalog.transaction() as db:
                 rule_id = plans.get(db, int(self.plan)).rule_id
             with claiming_rule(ctx, rule_id):

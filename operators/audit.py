@@ -9,12 +9,14 @@ from airflow.sdk import TriggerRule
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
 from shotrelay import text
+from shotrelay.catalog import history
 from shotrelay.catalog.audit import audits, findings
 from shotrelay.catalog.audit.audits import Audit
+from shotrelay.catalog.history import Action
 from shotrelay.catalog.problems import problems
 from shotrelay.errors import ShotrelayError
 from shotrelay.operators import runs
-from shotrelay.operators.approval import APPROVE, REJECT
+from shotrelay.operators.approval import APPROVE, REJECT, as_responder
 from shotrelay.operators.base import OpensContext, StepOperator
 from shotrelay.steps.audit import audit as step
 from shotrelay.steps.audit.read_store import SkippedError
@@ -95,9 +97,18 @@ class ApproveAuditOperator(OpensContext, HITLOperator):
     def execute_complete(self, context: TaskContext, event: dict[str, Any]) -> None:
         if "error" in event:
             raise AirflowFailException("nobody answered in time: the next audit asks again")
-        if super().execute_complete(context, event)["chosen_options"] != [APPROVE]:
-            raise AirflowFailException("the loss was rejected, and nothing was recorded or moved")
+        approved = super().execute_complete(context, event)["chosen_options"] == [APPROVE]
         with self.opened(context) as ctx:
+            person, answer = (
+                as_responder(ctx, event).person,
+                Action.APPROVE if approved else Action.REJECT,
+            )
+            with ctx.catalog.transaction() as db:
+                history.record(db, person, answer, None, f"the loss of many files at {self.site}")
+            if not approved:
+                raise AirflowFailException(
+                    "the loss was rejected, and nothing was recorded or moved"
+                )
             _audit(ctx, self.site, self._unfinished(ctx).full, approved=True)
 
     def _unfinished(self, ctx: Context) -> Audit:

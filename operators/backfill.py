@@ -1,6 +1,8 @@
 """The first two tasks of `<source>_backfill`, and its form."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
+from typing import Any
 
 from airflow.sdk import Asset, AssetWatcher, Param
 from airflow.sdk import Context as TaskContext
@@ -11,6 +13,8 @@ from shotrelay.admin.forecast import forecast
 from shotrelay.catalog.plan import backfills, rules
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.config import Config
+from shotrelay.config.units import parse_selection
+from shotrelay.domain.selection import Selection
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.operators.base import claiming_rule
 from shotrelay.operators.planning import PlanOperator, ScanOperator
@@ -19,19 +23,27 @@ from shotrelay.steps.context import Context, log
 from shotrelay.steps.scan.scan import scan
 
 
-def form(config: Config, source: str) -> dict[str, Param]:
-    settings = config.sources[source]
-    stores = [site for site in config.reachable(settings.origin) if config.sites[site].store]
-
-    def optional(title: str, description: str, *more_types: str) -> Param:
-        return Param(
-            None, type=["null", "string", *more_types], title=title, description=description
-        )
+def selection_form() -> dict[str, Param]:
+    def optional(title: str, description: str) -> Param:
+        return Param(None, type=["null", "string"], title=title, description=description)
 
     return {
         "campaigns": optional("Campaigns", "Like 7, 19-21. Empty: all."),
-        "shots": optional("Shots", "Like 90000-90999. Empty: all."),
+        "shots": optional("Shots", "Like 41000-41050, 41077. Empty: all."),
         "diagnostics": optional("Diagnostics", "Names or globs, like Bolometer, FIR*. Empty: all."),
+        "keys": optional("Keys", "Globs, like */FIR1/*. Empty: all."),
+    }
+
+
+def selection_in(params: Mapping[str, Any]) -> Selection:
+    """A site's own DAG may have only some of the form's fields."""
+    return parse_selection(*(params.get(name) or None for name in selection_form()))
+
+
+def form(config: Config, source: str) -> dict[str, Param]:
+    settings = config.sources[source]
+    stores = [site for site in config.reachable(settings.origin) if config.sites[site].store]
+    return selection_form() | {
         "to": Param([], type="array", items={"type": "string"}, examples=stores, title="To"),
         "priority": Param(
             rules.USUAL_PRIORITY,
@@ -60,12 +72,10 @@ def _requested(ctx: Context, source: str, task: TaskContext) -> Rule:
     """The rule that the run was started for, or else the one in its form."""
     waiting = [int(payload["rule"]) for payload in payloads(task) if "rule" in payload]
     if not waiting:
-        # A site's own DAG may have only some of the form's fields.
         typed = task["params"]
-        parts = {name: typed.get(name) or None for name in ("campaigns", "shots", "diagnostics")}
         to, priority = typed.get("to") or [], typed.get("priority", rules.USUAL_PRIORITY)
         sites = [to] if isinstance(to, str) else to
-        return backfill.make_rule(ctx.config, source, sites, **parts, priority=priority)
+        return backfill.make_rule(ctx.config, source, sites, selection_in(typed), priority)
     # Airflow may give one run several events. The other rules get a new event later.
     rule_id = min(waiting)
     with ctx.catalog.transaction() as db:

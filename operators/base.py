@@ -49,7 +49,8 @@ class OpensContext(BaseOperator):
                 progress=ProgressLog(),
                 cancel=self._cancel,
             ) as ctx:
-                yield replace(ctx, smallest_volume=_SMALLEST_VOLUME)
+                person = task["dag_run"].triggering_user_name or "airflow"
+                yield replace(ctx, smallest_volume=_SMALLEST_VOLUME, person=person)
         except VersionError as error:
             # The package and the catalog are never upgraded at the same moment, so wait for the
             # other one. Rescheduling uses up no retry.

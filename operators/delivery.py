@@ -130,7 +130,7 @@ class PublishOperator(_ReplicaStepOperator):
             shots = volumes.shots(db, replica.id)
             shown = volumes.shows_any(db, replica.id)
         if replica.state != State.VERIFIED:
-            return False
+            return replica.state == State.RESTORED
         if not shown:
             # All its files are still hidden. The publish that completes their shot emits the event.
             return True

@@ -18,7 +18,7 @@ from shotrelay.operators.triggers import PlanTrigger
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.finish_plan import advance_plan, recover_nodes
 from shotrelay.steps.plan.copy_rules import keep_rules_current
-from shotrelay.steps.plan.plan import plan
+from shotrelay.steps.plan.plan import follow_configuration, plan
 from shotrelay.steps.scan.scan import scan
 
 _MOST_PROBLEMS_LOGGED = 100
@@ -94,6 +94,9 @@ class DeliverOperator(OfPlanOperator):
         with ctx.catalog.transaction() as db:
             awaited = plans.get(db, plan_id)
         with claiming_rule(ctx, awaited.rule_id):
+            if not awaited.work.is_urgent:
+                # A plan may run for weeks, and must heed a new embargo.
+                follow_configuration(ctx)
             runs.restart_abandoned(ctx, task)
             recover_nodes(ctx, check_lost=not awaited.work.is_urgent)
             if advance_plan(ctx, plan_id):

@@ -90,8 +90,7 @@ def _set_paused(who: Someone, site: str, paused: bool) -> None:
         known = [state.name for state in space.sites(here.db)]
         if site not in known:
             raise UsageError(f"site: no site has that name; {text.suggestion(site, known)}")
-        pauses.set_paused(here.db, site, paused)
-    log.info("%s %s %s", text.printable(who.name), "paused" if paused else "resumed", site)
+        pauses.set_paused(here.db, site, paused, who.name)
 
 
 @router.post("/retry")
@@ -139,7 +138,7 @@ def accept(who: Someone, choice: ProblemChoice) -> Done:
 @router.post("/withdraw")
 def withdraw(who: Someone, choice: Withdrawal) -> Done:
     with visit(who, acting=True) as here:
-        acknowledgements.withdraw(here.db, [choice.handle], here.editable)
+        acknowledgements.withdraw(here.db, [choice.handle], here.editable, who.name)
     return Done("Withdrew the acknowledgement.")
 
 

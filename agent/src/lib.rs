@@ -9,6 +9,8 @@ mod os;
 mod pack;
 mod protocol;
 mod rebuild;
+mod remove;
+mod restore;
 mod s3;
 mod site;
 mod source;

@@ -8,7 +8,7 @@ use crate::error::{Code, Error, Result};
 use crate::protocol::Call;
 use crate::site::{self, shared_mounts};
 use crate::store::read::get;
-use crate::{audit, engine, pack, rebuild, source, spool, store};
+use crate::{audit, engine, pack, rebuild, remove, restore, source, spool, store};
 
 pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
     let request = Request { op, args, call };
@@ -32,6 +32,11 @@ pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
         "adopt" => request.to(store::adopt::adopt),
         "find" => request.to(store::read::find::find),
         "read" => request.to(store::read::read),
+        "verify" => request.to(store::read::verify::verify),
+        "remove_copies" => request.to(remove::copies::remove),
+        "remove_superseded" => request.to(remove::superseded::remove),
+        "look" => request.to(restore::look),
+        "restore" => request.to(restore::restore),
         "scratch" => request.to(get::scratch),
         "keep" => request.to(get::keep),
         "expect" => request.to(spool::command_engine::expect),

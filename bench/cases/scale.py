@@ -31,9 +31,11 @@ from shotrelay.admin import backfill
 from shotrelay.cancel import Cancel
 from shotrelay.catalog import Catalog
 from shotrelay.catalog.plan import outcomes, plans
+from shotrelay.cli.asked import Asked
 from shotrelay.cli.commands.locate import locate
 from shotrelay.cli.commands.status import status
 from shotrelay.config import load
+from shotrelay.config.units import parse_selection
 from shotrelay.embedded.postgres import Postgres
 from shotrelay.sources import parallel_listing
 from shotrelay.sources.interface import Batch
@@ -97,7 +99,7 @@ def _scan(pages: Any, ctx: Context) -> int:
 
 
 def _plan(ctx: Context) -> int:
-    rule = backfill.make_rule(ctx.config, "lhd", ["nii"], LARGEST)
+    rule = backfill.make_rule(ctx.config, "lhd", ["nii"], parse_selection(LARGEST))
     backfill.check_matches(ctx, rule)
     plan_id = plan(ctx, "lhd", backfill.add(ctx, rule, attended=True), approved=True)
     with ctx.catalog.transaction() as db:
@@ -175,9 +177,13 @@ def _commands(path: Path, keys: Keys, size: str) -> Iterator[Figure]:
     config, start = load(path), bisect.bisect(keys, "2021-23rd/")
     chosen = [keys[start + 97 * n] for n in range(6)]
     shots = [config.sources["lhd"].keys.place(key.encode()).shot for key in chosen]
+
+    def look_up(shot: list[Any], key: list[str]) -> bool:
+        return locate(config, "lhd", Asked.of(None, None, None, None, shot, key), False, True)
+
     for name, command, field, most in (
-        ("locate --shot", lambda n: locate(config, "lhd", [shots[n]], [], True), "files", 50),
-        ("locate --key", lambda n: locate(config, "lhd", [], [chosen[n + 3]], True), "files", 50),
+        ("locate --shot", lambda n: look_up([shots[n]], []), "files", 50),
+        ("locate --key", lambda n: look_up([], [chosen[n + 3]]), "files", 50),
         ("status", lambda n: status(config, None, True), "coverage", 1000),
     ):
         times = []

@@ -58,6 +58,10 @@ class Code(enum.StrEnum):
     NO_ROUTE = enum.auto()
     NO_GOOD_COPY = enum.auto()
     RULE_DROPPED = enum.auto()
+    EMBARGO = enum.auto()
+    WITHHELD = enum.auto()
+    EGRESS_BUDGET = enum.auto()
+    SPOOL_LEFT = enum.auto()
 
     # A spool or a link
     SPOOL_DAMAGED = enum.auto()

@@ -59,7 +59,9 @@ def show(site, *versions):
 
 
 def find(site, shot=7):
-    return site.agent.call("find", store=site.identity, source="src", shot=shot)["files"]
+    return site.agent.call(
+        "find", store=site.identity, source="src", selection={"shots": [[shot, shot]]}
+    )["files"]
 
 
 def read(site, held):

@@ -8,6 +8,7 @@ import pytest
 
 from shotrelay.admin import get as step
 from shotrelay.cancel import Cancel
+from shotrelay.domain.selection import Selection
 from tests.agent.driver import ENV, contents, flip_bit, revision, write
 from tests.agent.shots import FOLDER, bring, hide, show, version
 
@@ -34,7 +35,10 @@ def get(tmp_path, monkeypatch):
 
             node = SimpleNamespace(site=store.node.site, agent=SimpleNamespace(call=call))
             watched = step.OpenStore(node, store.described, store.here)
-            return step.get(watched, "src", 7, tmp_path / "got", lambda *_: None, Cancel())
+            order = step.Order(
+                "src", Selection(shots=((7, 7),)), tmp_path / "got", None, lambda *_: None
+            )
+            return dict(step.get(watched, order, Cancel())).get(7, step.Got())
 
     return run
 

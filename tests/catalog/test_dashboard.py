@@ -27,7 +27,7 @@ from shotrelay.catalog.reports.coverage_grid import Fill
 from shotrelay.catalog.reports.last_sync import Verdict
 from shotrelay.catalog.sites import space
 from shotrelay.config.units import parse_globs
-from shotrelay.domain.selection import Selection
+from shotrelay.domain.selection import regex
 from shotrelay.errors import TemporaryError
 from shotrelay.plugins import rendering, spreadsheets
 from shotrelay.plugins.search import search
@@ -270,8 +270,7 @@ def test_a_share_is_never_rounded_to_all_or_nothing(there, missing):
 
 @given(st.text(min_size=1))
 def test_the_glob_for_a_diagnostic_selects_it(name):
-    selection = Selection(diagnostics=parse_globs(rendering.glob(name)))
-    assert re.fullmatch(selection.diagnostics_regex, name, re.DOTALL)
+    assert re.fullmatch(regex(parse_globs(rendering.glob(name))), name, re.DOTALL)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from shotrelay.admin import backfill
 from shotrelay.catalog.plan import plans
 from shotrelay.catalog.reports import progress
 from shotrelay.catalog.totals import coverage, subtotals
+from shotrelay.config.units import parse_selection
 from shotrelay.domain.selection import Selection
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
@@ -24,7 +25,9 @@ def test_running_subtotals_equal_a_fresh_count(world, monkeypatch, shots_at_once
     tables = ("coverage", "diagnostic_total", "shot_total", "rule_coverage", "backlog")
     with world.context() as ctx:
         scan(ctx, "lhd")
-        wish = backfill.make_rule(ctx.config, "lhd", ["here"], shots="100-102", diagnostics="FIR*")
+        wish = backfill.make_rule(
+            ctx.config, "lhd", ["here"], parse_selection(shots="100-102", diagnostics="FIR*")
+        )
         backfill.add(ctx, wish, approved=True)
         plan(ctx, "lhd")
         for replica in admitted(ctx)[:2]:
@@ -102,7 +105,9 @@ def test_a_backfill_shows_its_progress_and_finish_time_and_is_no_lag(world):
     world.site("here")
     world.directory("here", [], shots(range(100, 106)), volume_size="5kB")
     with world.context() as ctx:
-        rule = backfill.add(ctx, backfill.make_rule(ctx.config, "lhd", ["here"], shots="100-103"))
+        rule = backfill.add(
+            ctx, backfill.make_rule(ctx.config, "lhd", ["here"], parse_selection(shots="100-103"))
+        )
         scan(ctx, "lhd", rule.selection)
         plan(ctx, "lhd", rule)
         (fresh,) = ask(world, progress.backfills)

@@ -4,6 +4,7 @@ import os
 
 from shotrelay.admin import backfill
 from shotrelay.catalog.delivery import volumes
+from shotrelay.config.units import parse_selection
 from tests.support.world import shots
 
 ODD = os.fsdecode("2025-26th/FIR1/温度 {{ 7*7 }} <b>\\".encode() + b"\xff\r")
@@ -20,7 +21,9 @@ def fill(world):
     outcome = world.json("sync", status=1)
     with world.context() as ctx:
         backfill.add(
-            ctx, backfill.make_rule(ctx.config, "lhd", ["rec"], shots="101"), approved=True
+            ctx,
+            backfill.make_rule(ctx.config, "lhd", ["rec"], parse_selection(shots="101")),
+            approved=True,
         )
         ((damaged,),) = world.sql(
             "SELECT id FROM revision WHERE shot = 100 AND diagnostic = 'FIR1'"

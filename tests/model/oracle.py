@@ -73,6 +73,8 @@ class Oracle:
         """The folders that once had only closed files. What has left them closes with those."""
         self.foreign = {site: set() for site in sites}
         """Versions that the test has put into a store, until they are verified there."""
+        self.evicted = {site: set() for site in sites}
+        """The keys that a person has removed, and has not asked for again."""
 
     def wants(self, site, key):
         return self.layout.campaign(key) == self.layout.wanted or any(

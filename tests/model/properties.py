@@ -13,6 +13,7 @@ COUNTED = (
     "wanted files after exit status 0",
     "kept versions",
     "kept versions that were replaced",
+    "evicted files",
     "copies after an accident",
     "closed copies",
     "closed files in records",
@@ -117,6 +118,14 @@ def nothing_is_lost(model):
         model.count("kept versions that were replaced", bool(now and now.data != data))
 
 
+def evicted_files_stay_gone(model):
+    for site, keys in model.oracle.evicted.items():
+        model.count("evicted files", len(keys))
+        back = keys & {version.key for _, version in model.copies[site]}
+        if back and not model.oracle.spoiled_records:
+            model.fault("an evicted file is back", site, back)
+
+
 def accidents_stay_at_the_source(model):
     for key, (good, places) in model.oracle.accidents.items():
         claim = model.claims.files.get(key)
@@ -213,6 +222,7 @@ ALL = (
     counts_agree,
     green_is_true,
     nothing_is_lost,
+    evicted_files_stay_gone,
     accidents_stay_at_the_source,
     copies_are_private,
     open_files_stay_open,

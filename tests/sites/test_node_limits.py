@@ -11,11 +11,11 @@ import pytest
 from shotrelay.admin import get
 from shotrelay.agent import client
 from shotrelay.agent.client import PROTOCOL, Agent, Pipes
-from shotrelay.agent.get import Find
 from shotrelay.agent.node import Run
 from shotrelay.agent.source import Hash, List
 from shotrelay.cancel import Cancel
 from shotrelay.config import Link, Site
+from shotrelay.domain.selection import Selection
 from shotrelay.engines import TransferRequest
 from shotrelay.engines.command import CommandEngine
 from shotrelay.engines.interface import Ends
@@ -116,7 +116,8 @@ def get_from_mock(world):
 
     def run(chunk=None, size=2000):
         with get.at_path(str(world.root / "rec/store")) as real:
-            args = Find(real.described, "lhd", 948600)._arguments()
+            order = get.Order("lhd", Selection(), world.root / "into", None, lambda *_: None)
+            args = order.find(real, [948600])._arguments()
             found = real.here.call("find", Cancel(), **args)
             (file := found["files"][0]["file"])["size"] = size
             event = {"id": file["id"], "start": 0, "data": "AAAA"} | (chunk or {})
@@ -130,7 +131,7 @@ def get_from_mock(world):
             node = SimpleNamespace(agent=mock_agent(answer), site=site, title="rec")
             store = get.OpenStore(node, real.described, real.here)
             try:
-                get.get(store, "lhd", 948600, world.root / "into", lambda *_: None, Cancel())
+                list(get.get(store, order, Cancel()))
             finally:
                 node.agent.close()
 

@@ -78,7 +78,9 @@ def found_by(agent, top, shot):
     argv = [*agent.process.args[:-1], "check", top]
     checked = subprocess.run(argv, capture_output=True, text=True, cwd="/")
     assert (checked.returncode, checked.stdout) == (0, ""), checked.stderr
-    files = agent.call("find", store=store, source="lhd", shot=shot)["files"]
+    files = agent.call("find", store=store, source="lhd", selection={"shots": [[shot, shot]]})[
+        "files"
+    ]
     assert agent.call("read", store=store, source="lhd", files=files, into=None)["left_out"] == []
     return [held["file"]["key"] for held in files]
 

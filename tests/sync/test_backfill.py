@@ -10,7 +10,8 @@ from shotrelay.admin import backfill
 from shotrelay.catalog.delivery import admission
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.totals import timings
-from shotrelay.domain.selection import Selection
+from shotrelay.config.units import parse_selection
+from shotrelay.domain import selection
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
 from tests.support.world import assert_same_tree, eventually, read, shots, write
@@ -75,10 +76,7 @@ def test_shots_and_diagnostics_narrow_it(world, source):
     ],
 )
 def test_a_glob_means_the_same_to_postgresql(world, glob, matching):
-    regex, names = (
-        Selection(diagnostics=(glob,)).diagnostics_regex,
-        ["FIR1", "FIR(2", "abc", "分光"],
-    )
+    regex, names = selection.regex([glob]), ["FIR1", "FIR(2", "abc", "分光"]
 
     found = world.sql(
         "SELECT n FROM unnest(CAST(:names AS text[])) n WHERE n ~ :r", names=names, r=regex
@@ -235,7 +233,9 @@ def test_a_backfill_leaves_the_spool_to_waiting_nightly_work(world):
     world.directory("here", ["here"], files, campaigns=26)
     with world.context() as ctx:
         rule = backfill.add(
-            ctx, backfill.make_rule(ctx.config, "lhd", ["here"], "7"), approved=True
+            ctx,
+            backfill.make_rule(ctx.config, "lhd", ["here"], parse_selection("7")),
+            approved=True,
         )
         scan(ctx, "lhd")
         slow, _ = plan(ctx, "lhd", rule), plan(ctx, "lhd")

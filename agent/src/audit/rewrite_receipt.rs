@@ -113,7 +113,7 @@ fn renumber(fates: &mut Fates, from: &Manifest, to: &Manifest) {
     let new: HashMap<_, _> = pairs
         .filter_map(|file| Some((file.id, *new.get(&file.key)?)))
         .collect();
-    for ids in [&mut fates.failed, &mut fates.hidden] {
+    for ids in [&mut fates.failed, &mut fates.evicted, &mut fates.hidden] {
         *ids = ids.iter().filter_map(|id| new.get(id).copied()).collect();
         ids.sort_unstable();
     }

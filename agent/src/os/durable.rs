@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{AsFd, IntoRawFd};
 use std::sync::LazyLock;
 
-use rustix::fs::{Mode, OFlags, fstatfs, fsync, openat};
+use rustix::fs::{AtFlags, Mode, OFlags, RenameFlags, fstatfs, fsync, linkat, openat, renameat_with, unlinkat};
 use rustix::io::Errno;
 
 /// ext4, XFS, Btrfs, F2FS and tmpfs.
@@ -65,4 +65,22 @@ pub fn rename(
 ) -> rustix::io::Result<()> {
     rustix::fs::renameat(from, name, &to, new_name)?;
     named(to)
+}
+
+/// As `rename`, but fails if the new name is taken.
+pub fn rename_new(
+    parent: impl AsFd,
+    name: &str,
+    new_parent: impl AsFd,
+    new_name: &[u8],
+) -> rustix::io::Result<()> {
+    match renameat_with(&parent, name, &new_parent, new_name, RenameFlags::NOREPLACE) {
+        // NFS has no such rename. A link replaces nothing either.
+        Err(Errno::INVAL) => {
+            linkat(&parent, name, &new_parent, new_name, AtFlags::empty())?;
+            unlinkat(&parent, name, AtFlags::empty())?;
+        }
+        outcome => outcome?,
+    }
+    named(new_parent)
 }

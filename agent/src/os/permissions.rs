@@ -37,6 +37,8 @@ pub struct Access {
     /// The source needs credentials, whatever its revisions' modes say.
     private: bool,
     source: u32,
+    /// The bits that an embargo takes away until it ends.
+    withheld: Option<u32>,
 }
 
 impl Access {
@@ -45,8 +47,15 @@ impl Access {
             group: group.map(|name| own_group(name, call)).transpose()?,
             mode: mode.map(|mode| mode & 0o777 | 0o400),
             private,
-            source: 0,
+            ..Self::default()
         })
+    }
+
+    /// Under an embargo, nothing is more open than `mode`.
+    pub fn at_most(self, mode: Option<u32>) -> Self {
+        // Whoever may read a file may run it, and enter its folder.
+        let withheld = mode.map(|mode| 0o077 & !(mode | (mode & 0o044) >> 2));
+        Self { withheld, ..self }
     }
 
     /// For a copy of what has this mode at the source.
@@ -70,14 +79,16 @@ impl Access {
         let everybody = source & source >> 3 & 0o005;
         // Without store_group the copy's group has nothing to do with the source's.
         let group = self.group.map_or(everybody << 3, |_| source & 0o070);
-        (self.mode).unwrap_or(source & 0o700 | 0o400 | group | everybody)
+        let mode = (self.mode).unwrap_or(source & 0o700 | 0o400 | group | everybody);
+        mode & !self.withheld.unwrap_or(0)
     }
 
     /// Whoever may read may enter, and only `store_mode` lets anybody but the owner write.
     pub fn folder_mode(self) -> u32 {
         let readers = self.file_mode() & 0o044;
-        let mode = self.mode.unwrap_or(0) | 0o700 | readers | readers >> 2;
-        let provisional = self.mode.is_none() && mode != 0o755;
+        let configured = self.mode.map_or(0, |_| self.file_mode());
+        let mode = configured | 0o700 | readers | readers >> 2;
+        let provisional = (self.mode.is_none() || self.withheld.is_some()) && mode != 0o755;
         mode | if provisional { MARK } else { 0 }
     }
 
@@ -174,6 +185,10 @@ impl Access {
         let lacks = |stat: &Stat| is_marked(stat) && (wanted ^ MARK) & !(stat.st_mode ^ MARK) != 0;
         let found = fstat(&folder)?;
         if !(lacks(&found) || is_marked(&found) && !self.has_group(&found)) {
+            return Ok(());
+        }
+        // Other campaigns may share the folder, and their group must keep it.
+        if self.withheld.is_some() && !self.has_group(&found) && found.st_mode & 0o070 != 0 {
             return Ok(());
         }
         let _alone = OPENING.lock();

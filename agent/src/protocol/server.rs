@@ -17,7 +17,7 @@ use super::ask;
 use super::call::{Call, send};
 use crate::error::{Code, Context, Error, Result};
 
-const PROTOCOL: u32 = 4;
+const PROTOCOL: u32 = 5;
 /// It has room for the largest shot.
 const MAX_LINE: u64 = 512 << 20;
 const SILENCE: Duration = Duration::from_secs(30);

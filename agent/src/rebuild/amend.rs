@@ -13,8 +13,10 @@ use crate::store::damage::Flaw;
 use crate::store::layout::receipts_directory;
 use crate::store::receipts::Receipts;
 use crate::store::receipts::excerpts::closed_since;
+use crate::store::receipts::receipt::Fates;
 use crate::store::settings::Store;
 use crate::volume::key::Key;
+use crate::volume::manifest::Manifest;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -36,11 +38,30 @@ pub struct Amended {
 pub fn amend(args: Args, call: &Call) -> Result<Amended> {
     let (store, check) = (&args.store, &|| call.check());
     let receipts = Receipts::lock(store, &args.source, check, call)?;
+    let new_keys = HashMap::<_, _>::from_iter(args.moved);
+    let change = |fates: &mut Fates, manifest: &Manifest| {
+        fates.adopted = evidence_for(manifest, &args.files);
+        let files = manifest.files.iter();
+        let moved = files.filter_map(|f| Some((f.id, new_keys.get(&f.key)?.clone())));
+        fates.moved = moved.collect();
+    };
+    let complete = revise(store, &receipts, (&args.source, &args.volume), change, call)?;
+    Ok(Amended { complete })
+}
+
+/// Changes what a volume's receipts say of its files. False if one could not be read this time.
+pub fn revise(
+    store: &Store,
+    locked: &Receipts,
+    (source, volume): (&str, &str),
+    change: impl Fn(&mut Fates, &Manifest),
+    call: &Call,
+) -> Result<bool> {
     let (access, reader) = (store.access(call)?, Reader::new(store, None, call)?);
-    let (mut complete, new_keys) = (true, HashMap::<_, _>::from_iter(args.moved));
-    let own = receipts.names().filter(|name| name.volume == *args.volume);
+    let mut complete = true;
+    let own = locked.names().filter(|name| name.volume == volume);
     let own = Vec::from_iter(own.map(|name| name.text.as_str()));
-    for (name, found) in own.iter().zip(receipt::read(&reader, &args.source, &own)?) {
+    for (name, found) in own.iter().zip(receipt::read(&reader, source, &own)?) {
         let (mut summary, sealed) = match found {
             Ok(Intact { summary, sealed }) => (summary, sealed),
             // The audit reports a damaged one, and its repair writes it from the catalog.
@@ -49,22 +70,19 @@ pub fn amend(args: Args, call: &Call) -> Result<Amended> {
                 continue;
             }
         };
-        let adopted = evidence_for(&sealed.manifest, &args.files);
-        let files = sealed.manifest.files.iter();
-        let moved =
-            Vec::from_iter(files.filter_map(|f| Some((f.id, new_keys.get(&f.key)?.clone()))));
-        if (&adopted, &moved) == (&summary.fates.adopted, &summary.fates.moved) {
+        let before = summary.fates.clone();
+        change(&mut summary.fates, &sealed.manifest);
+        if summary.fates == before {
             continue;
         }
-        (summary.fates.adopted, summary.fates.moved) = (adopted, moved);
         let mut modes = Vec::from_iter(sealed.manifest.files.iter().map(|file| file.mode));
         if let Some(top) = store.directory() {
-            let path = receipts_directory(&args.source) + name;
+            let path = receipts_directory(source) + name;
             let closed = closed_since(top, &path, &sealed.manifest, access)?;
             (modes.iter_mut().zip(closed)).for_each(|(mode, closed)| *mode &= !closed);
         }
         let sealed = (&sealed.manifest, &sealed.text[..]);
-        receipts.put(name, &summary, sealed, modes, access)?;
+        locked.put(name, &summary, sealed, modes, access)?;
     }
-    Ok(Amended { complete })
+    Ok(complete)
 }

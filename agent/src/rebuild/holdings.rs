@@ -1,6 +1,6 @@
 //! `records_holdings`: what a store's receipts list, and which of that is really there.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use rustix::fs::{Mode, fchmod};
@@ -15,7 +15,7 @@ use crate::os::disk;
 use crate::protocol::Call;
 use crate::protocol::paths::Name;
 use crate::store::damage::Flaw;
-use crate::store::layout::{receipts_directory, shots_directory};
+use crate::store::layout::{evicted_directory, receipts_directory, shots_directory};
 use crate::store::receipts::excerpts::{self, closed_since};
 use crate::store::released::Released;
 use crate::store::settings::{Format, Store};
@@ -55,6 +55,8 @@ enum Event<'a> {
         receipt: String,
         reason: String,
     },
+    /// The volumes that were removed whole.
+    Evicted(&'a BTreeSet<String>),
 }
 
 #[derive(Serialize)]
@@ -68,6 +70,9 @@ struct Listed<'a> {
     absent: Option<String>,
     /// Whether the store once held it.
     lost: bool,
+    /// Whether it was never shown, and only kept.
+    late: bool,
+    evicted: bool,
     /// The bits of its mode that the source has taken away since it was packed.
     closed: u32,
     moved_to: Option<&'a Key>,
@@ -76,9 +81,12 @@ struct Listed<'a> {
 pub fn list(args: Args, call: &Call) -> Result<()> {
     let format = args.store.existing(call)?.store_format;
     let reader = Reader::new(&args.store, None, call)?;
+    let marks = args.store.names(&evicted_directory(&args.source), call)?;
+    let evicted = BTreeSet::from_iter(marks.iter().map(|m| String::from_utf8_lossy(m).into()));
+    call.event(&Event::Evicted(&evicted));
     let mut volumes = BTreeMap::<_, Vec<_>>::new();
     for name in receipt::names(&reader, &args.source)? {
-        if !args.known.contains(&name.volume) {
+        if !args.known.contains(&name.volume) && !evicted.contains(&name.volume) {
             volumes.entry(name.volume).or_default().push(name.text);
         }
     }
@@ -143,11 +151,12 @@ fn report(
 ) -> Result<()> {
     let Intact { summary, sealed } = intact;
     let (manifest, fates) = (&sealed.manifest, &summary.fates);
-    let [failed, late, hidden] =
-        [&fates.failed, &fates.late, &fates.hidden].map(HashSet::<&u64>::from_iter);
+    let [failed, evicted, late, hidden] =
+        [&fates.failed, &fates.evicted, &fates.late, &fates.hidden].map(HashSet::<&u64>::from_iter);
     let revealed = revealed(reader, &args.source, &manifest.files, &hidden)?;
     let never_held = |file: &Revision| match &file.id {
         id if failed.contains(id) => Some("the store did not get it"),
+        id if late.contains(id) && format == Format::Volumes => Some("it came as superseded"),
         id if hidden.contains(id) && !revealed.contains_key(id) => Some("no shot record names it"),
         _ => None,
     };
@@ -192,6 +201,8 @@ fn report(
                 evidence: evidence.get(&file.id).copied(),
                 path,
                 lost: damage.is_some() && !late.contains(&file.id),
+                late: late.contains(&file.id) && !failed.contains(&file.id),
+                evicted: evicted.contains(&file.id),
                 closed: closed.next().unwrap_or(0),
                 moved_to: moved.get(&file.id).copied(),
                 absent: reason.map(Into::into).or(damage),

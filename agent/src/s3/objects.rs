@@ -160,6 +160,17 @@ impl Client<'_> {
         Ok(())
     }
 
+    pub fn remove(self, path: &str) -> Result<()> {
+        // No object has a longer key.
+        if !self.bucket.fits(path) {
+            return Ok(());
+        }
+        match outcome(self.send(Request::new(Method::DELETE, Some(path)), |_| Ok(())))? {
+            Err(error) if error.code == Code::Missing => Ok(()),
+            removed => removed,
+        }
+    }
+
     /// Shows that objects can be put and replaced, and that the server obeys conditions.
     pub fn try_writing(self, path: &str) -> Result<()> {
         let text = || {
@@ -178,7 +189,7 @@ impl Client<'_> {
             false => Ok(()),
         };
         // Publishing removes nothing, so that need not be allowed.
-        let _ = self.send(Request::new(Method::DELETE, Some(path)), |_| Ok(()));
+        let _ = self.remove(path);
         fenced?;
         if heeds {
             return Ok(());

@@ -20,6 +20,11 @@ pub fn shots_directory(source: &str) -> String {
     format!("{OWN}/shots/{source}/")
 }
 
+/// It has an empty file for each volume that was removed whole. Below the store, with a slash.
+pub fn evicted_directory(source: &str) -> String {
+    format!("{OWN}/evicted/{source}/")
+}
+
 const LONGEST_CAMPAIGN: usize = 200;
 
 /// Below `<store>/<source>/`. `stores.location` in the core gives the same path.

@@ -23,12 +23,17 @@ pub struct Args {
     /// What to raise its sequences to.
     #[serde(default)]
     sequences: Sequences,
+    /// The site's new name.
+    site: Option<String>,
 }
 
 /// `claim`: gives the store to a catalog, and returns its sequences.
 pub fn claim(args: Args, call: &Call) -> Result<Sequences> {
     let identity = args.store.amend(call, |identity| {
         identity.catalog = Some(args.catalog.clone());
+        if let Some(site) = &args.site {
+            identity.site.clone_from(site);
+        }
         for (source, &sequence) in &args.sequences {
             raise(&mut identity.sequences, source, sequence);
         }

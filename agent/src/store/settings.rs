@@ -58,6 +58,8 @@ struct OfSource {
     mode: Option<u32>,
     /// It needs credentials.
     private: bool,
+    /// The mode of an embargo.
+    at_most: Option<u32>,
 }
 
 #[derive(Deserialize)]
@@ -107,9 +109,10 @@ impl Store {
             group,
             mode,
             private,
+            at_most,
         } = &self.source;
         let group = group.as_deref().or(self.group.as_deref());
-        Access::new(group, mode.or(self.mode), *private, call)
+        Ok(Access::new(group, mode.or(self.mode), *private, call)?.at_most(*at_most))
     }
 
     /// For the files that all sources share.

@@ -184,7 +184,7 @@ class _Adopter:
         if self.plan:
             record_sequence(ctx, node, self.source, max(files[id].sequence for id in ids))
         result = Adopt(
-            store=ctx.store(self.site, source=self.source),
+            store=ctx.store(self.site, source=self.source, campaign=campaign),
             source=self.source,
             source_url=ctx.config.sources[self.source].url,
             campaign=campaign,

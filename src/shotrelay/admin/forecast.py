@@ -7,12 +7,15 @@ from datetime import UTC, datetime
 
 from shotrelay import text
 from shotrelay.catalog import Connection
-from shotrelay.catalog.models import Step
+from shotrelay.catalog.models import Step, Work
+from shotrelay.catalog.plan import rules
 from shotrelay.catalog.plan.plans import VolumeRoute
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.catalog.sites import pauses
 from shotrelay.catalog.totals import timings
+from shotrelay.catalog.totals.egress import left as egress_left
+from shotrelay.domain.embargo import Embargo
 from shotrelay.steps.context import Context
 from shotrelay.steps.plan.proposal import Proposal
 from shotrelay.steps.plan.routing import Router
@@ -62,6 +65,9 @@ class Forecast:
     problems: list[Problem]
     reusable: int
     """The most that the sites may have already."""
+    egress_left: int | None
+    """What the budget still allows a backfill in this month."""
+    withheld: list[Embargo]
 
     @property
     def limit(self) -> StepTime | None:
@@ -99,6 +105,9 @@ class Forecast:
             if self.egress_cost is not None:
                 cost = f"{self.egress_cost:,.2f} {self.currency}".rstrip()
             yield f"Egress from S3: {text.size(self.egress_bytes)}, {cost}"
+        if self.egress_left is not None and self.egress_bytes > self.egress_left:
+            yield f"egress_budget allows {text.size(self.egress_left)} this month: the rest waits"
+        yield from (f"Some of it is left out, because {embargo}" for embargo in self.withheld)
         if self.needs_approval:
             yield "It is above confirm_above, so it would wait for approval"
         yield from (f"Problem: {problem}" for problem in self.problems[:20])
@@ -110,9 +119,12 @@ def forecast(ctx: Context, rule: Rule) -> Forecast:
     loads = Counter[tuple[Step, str]]()
     files = size = volumes = egress = reusable = twins = 0
     with ctx.catalog.transaction() as db:
-        router = Router(ctx, rule.source, pauses.paused(db), create_stores=False)
+        embargoes = rules.embargoes(db, rule.source)
+        router = Router(
+            ctx, rule.source, pauses.paused(db), create_stores=False, embargoes=embargoes
+        )
         proposal = Proposal(ctx, db, rule.source, router, None)
-        for _, cut, route, _ in proposal.volumes([rule]):
+        for _, cut, route, *_ in proposal.volumes(rules.under_embargoes(db, rule.source, [rule])):
             files, size, volumes = files + cut.files, size + cut.size, volumes + 1
             egress += cut.size if route.downloaded and not route.from_store else 0
             reusable, twins = reusable + cut.reusable, twins + cut.twins
@@ -120,6 +132,7 @@ def forecast(ctx: Context, rule: Rule) -> Forecast:
                 load = cut.likely_image_size if step == Step.TRANSFER else cut.size
                 loads[step, place] += load - cut.twins
         steps = [_time(ctx, db, rule.source, *where, load) for where, load in loads.items()]
+        allowed = egress_left(db, rule.source, Work.BACKFILL)
     times = [step.seconds or 0 for step in steps]
     slowest = max(times, default=0)
     price = source.egress_price
@@ -142,6 +155,12 @@ def forecast(ctx: Context, rule: Rule) -> Forecast:
         needs_approval=source.confirm_above is not None and size - twins > source.confirm_above,
         problems=proposal.problems(),
         reusable=reusable,
+        egress_left=allowed,
+        withheld=[
+            one
+            for one in embargoes
+            if set(rule.sites) - one.sites and one.selection.meets(rule.selection)
+        ],
     )
 
 

@@ -1,22 +1,26 @@
-"""get: copies a shot out of a store to this machine. It needs no catalog."""
+"""get: copies a selection out of a store to this machine. It needs no catalog."""
 
+import functools
 import os
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 
 from shotrelay import stores, text
 from shotrelay.agent.client import Agent
-from shotrelay.agent.get import Find, Held, Keep, Read, Reading, Scratch
+from shotrelay.agent.get import Find, Found, Held, Keep, Read, Reading, Scratch, Wanted
 from shotrelay.agent.values import Store, faults
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
 from shotrelay.config import Config, Site
 from shotrelay.config.model import S3_SCHEME
+from shotrelay.domain.layouts import folders_above
+from shotrelay.domain.selection import Selection, merged, regex
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.sites import Node, Sites
 from shotrelay.sites.credentials import NoConnections
@@ -27,6 +31,7 @@ _HERE = "this machine"
 _ROUND_BYTES = 4 * 2**30
 # How many times to try a shot that is replaced while it is read.
 _TRIES = 3
+_FILES_AT_ONCE = 100_000
 _INCOMPLETE = (
     "this folder was not written, because some of its files failed: "
     "if the store is receiving a new version of it, try again"
@@ -85,29 +90,83 @@ def at_path(path: str) -> Iterator[OpenStore]:
         yield OpenStore(node, replace(described, site=None, format=None), node.agent)
 
 
+@dataclass(frozen=True)
+class Order:
+    source: str
+    selection: Selection
+    into: Path
+    as_of: datetime | None
+    progress: Callable[[int | None, int, int], None]
+    """It receives a shot, the bytes of it that are done, and its total."""
+
+    def find(self, store: OpenStore, shots: Collection[int | None] | None) -> Find:
+        """For these of its shots, or all. None, for the files without a shot, must come alone."""
+        selection, globs = self.selection, self.selection.key_globs
+        wanted = Wanted(selection.sorted_campaigns, selection.shots, shotless=None in (shots or ()))
+        if numbers := [(shot, shot) for shot in shots or () if shot is not None]:
+            wanted.shots = merged(numbers)
+        if selection.diagnostics:
+            wanted.diagnostics = regex(selection.diagnostics)
+        if selection.keys:
+            wanted.keys = (selection.exact_keys, regex(globs) if globs else None)
+        moment = round(self.as_of.timestamp() * 1e6) if self.as_of else None
+        return Find(store.described, self.source, wanted, moment)
+
+
 def get(
-    store: OpenStore,
-    source: str,
-    shot: int,
-    into: Path,
-    progress: Callable[[int, int], None],
-    cancel: Cancel,
+    store: OpenStore, order: Order, cancel: Cancel, shots: Collection[int | None] | None = None
+) -> Iterator[tuple[int | None, Got]]:
+    """Copies one shot after the other. `shots` narrows the order."""
+    order = replace(order, into=_absolute(order.into, "--into"))
+    numbered = [shot for shot in shots or () if shot is not None]
+    parts = [None] if shots is None else [numbered] * bool(numbered) + [[None]] * (None in shots)
+    for part in parts:
+        for found in _in_portions(store, order, part, cancel):
+            for shot, its in _by_shot(found).items():
+                yield shot, _get_shot(store, order, shot, its, cancel)
+
+
+def _in_portions(
+    store: OpenStore, order: Order, shots: Collection[int | None] | None, cancel: Cancel
+) -> Iterator[Found]:
+    find = order.find(store, shots)
+    find.most = _FILES_AT_ONCE
+    yield (found := find.call(store.node.agent, cancel))
+    portions, count = defaultdict[int | None, list[int | None]](list), 0
+    for shot, files in found.shots:
+        count += files
+        portions[None if shot is None else count // _FILES_AT_ONCE].append(shot)
+    for some in portions.values():
+        yield order.find(store, some).call(store.node.agent, cancel)
+
+
+def _by_shot(found: Found) -> dict[int | None, Found]:
+    shots = defaultdict[int | None, Found](lambda: Found([], [], [], []))
+    folders, by_size = set(found.folders), set(found.by_size)
+    for held in found.files:
+        its, key = shots[held.file.shot], held.file.key
+        its.files.append(held)
+        its.by_size += by_size.intersection([key])
+        its.folders += folders.intersection(folders_above(key)).difference(its.folders[-1:])
+    return dict(sorted(shots.items(), key=lambda pair: (pair[0] is None, pair[0])))
+
+
+def _get_shot(
+    store: OpenStore, order: Order, shot: int | None, found: Found, cancel: Cancel
 ) -> Got:
-    """Copy a shot into a directory. `progress` receives the bytes done and the total."""
-    into = _absolute(into, "--into")
-    find = Find(store.described, source, shot)
-    found = find.call(store.node.agent, cancel)
+    def contents(one: Found) -> list[tuple[bytes, bytes]]:
+        return [(held.file.key, held.file.blake3) for held in one.files]
+
     for _ in range(_TRIES):
         got = Got(by_size=set(found.by_size))
         if held := {entry.file.id: entry for entry in found.files}:
-            with closing(Scratch(str(into)).stream(store.here, cancel)) as holding:
-                download = _Download(store, source, held, into, next(holding).path, cancel, got)
-                download.fetch_all(found.folders, progress)
-        tried = found
-        if (
-            not (got.problems and tried.folders)
-            or (found := find.call(store.node.agent, cancel)) == tried
-        ):
+            with closing(Scratch(str(order.into)).stream(store.here, cancel)) as holding:
+                download = _Download(store, order, held, next(holding).path, cancel, got)
+                download.fetch_all(found.folders, functools.partial(order.progress, shot))
+        if not (got.problems and found.folders):
+            break
+        tried, found = found, order.find(store, [shot]).call(store.node.agent, cancel)
+        if contents(found) == contents(tried):
             break
     got.copies.sort(key=lambda copy: copy.key)
     return got
@@ -116,9 +175,8 @@ def get(
 @dataclass(frozen=True)
 class _Download:
     store: OpenStore
-    source: str
+    order: Order
     held: dict[int, Held]
-    into: Path
     scratch: str
     cancel: Cancel
     got: Got
@@ -139,7 +197,7 @@ class _Download:
 
         if total > (free := shutil.disk_usage(self.scratch).free):
             raise ShotrelayError(
-                f"{text.size(total)} don't fit into {self.into}, which has {text.size(free)} "
+                f"{text.size(total)} don't fit into {self.order.into}, which has {text.size(free)} "
                 "free: free space, or change --into",
                 Code.DISK_FULL,
             )
@@ -174,7 +232,10 @@ class _Download:
             received = event.done if local else received + self._write(event, sizes)
             progress(min(received, size))
 
-        read = Read(self.store.described, self.source, entries, self.scratch if local else None)
+        read = Read(
+            self.store.described, self.order.source, entries, self.scratch if local else None
+        )
+        read.superseded = self.order.as_of is not None
         result = read.call(self.store.node.agent, self.cancel, hear)
         left_out = {id: fault for id, fault in faults(result.left_out).items() if id in sizes}
         for id, (_, reason) in left_out.items():
@@ -183,13 +244,13 @@ class _Download:
 
     def keep(self, ids: Iterable[int], folder: bytes | None) -> list[int]:
         """Checks the files and gives them their names. Returns those that are yet to be fetched."""
-        keep = Keep(self.scratch, str(self.into), list(self.held.values()), list(ids), folder)
+        keep = Keep(self.scratch, str(self.order.into), list(self.held.values()), list(ids), folder)
         result = keep.call(self.store.here, self.cancel)
         if folder is not None and result.refused:
             self.got.problems[folder] = result.refused
         for id, path in result.kept:
             if (file := self.held[id].file).kind != "directory":
-                place = self.into / text.decode(path)
+                place = self.order.into / text.decode(path)
                 copy = Copy(file.key, place, file.size, file.blake3.hex())
                 self.got.copies.append(copy)
         for failure in result.failed:
@@ -220,7 +281,8 @@ class _Download:
                 return file.write(data)
         except OSError as error:
             raise ShotrelayError(
-                f"can't write into {self.into}: {error.strerror}: free space, or change --into"
+                f"can't write into {self.order.into}: {error.strerror}: "
+                "free space, or change --into"
             ) from None
 
 

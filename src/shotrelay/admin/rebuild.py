@@ -18,6 +18,7 @@ from shotrelay.catalog.models import Evidence
 from shotrelay.catalog.recovery import missing_receipts, rebuilds, rules_copy
 from shotrelay.catalog.recovery.rebuilds import Listed, Receipt
 from shotrelay.catalog.recovery.rules_copy import Copy, Entry
+from shotrelay.catalog.remove import removals
 from shotrelay.catalog.sites import ownership, pauses, registry
 from shotrelay.catalog.totals import coverage
 from shotrelay.domain.layouts import NO_CAMPAIGN
@@ -193,7 +194,10 @@ def _receipts(
     with closing(events):
         for event in events:
             files += map(_listed, event.files)
-            if unreadable := event.unreadable:
+            if event.evicted:
+                with ctx.catalog.transaction() as db:
+                    rebuilds.take_in_evictions(db, source, store.site, event.evicted)
+            elif unreadable := event.unreadable:
                 store.unusable[unreadable.receipt] = unreadable.reason
             elif volume := event.volume:
                 yield Receipt(
@@ -221,11 +225,13 @@ def _listed(file: Holding) -> Listed:
         *(file.shot, file.diagnostic, file.blake3, file.evidence),
         proof=None if matched in (Evidence.BLAKE3, Evidence.SIZE) else matched,
         path=file.path,
-        absent=file.absent and text.printable(file.absent),
+        absent=removals.REMOVED if file.evicted else file.absent and text.printable(file.absent),
         lost=file.lost,
         closed=file.closed,
         lies_in=list(file.lies_in) or None,
         moved_to=file.moved_to,
+        late=file.late,
+        evicted=file.evicted,
     )
 
 

@@ -145,6 +145,7 @@ class FileOutcomes(Record):
     hidden: Sequence[int]
     adopted: Sequence[tuple[int, str]]
     moved: Sequence[tuple[int, Key]] = ()
+    evicted: Sequence[int] = ()
 
 
 class AuditReceipt(Operation[Done, Progress]):

@@ -18,7 +18,7 @@ from shotrelay.cancel import POLL_SECONDS, Cancel
 from shotrelay.codes import Code
 from shotrelay.text import printable
 
-PROTOCOL = 4
+PROTOCOL = 5
 Message = dict[str, Any]
 
 

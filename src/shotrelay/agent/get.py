@@ -17,18 +17,33 @@ class Found(Record):
     files: list[Held]
     folders: list[Key]
     by_size: list[Key]
+    shots: list[tuple[int | None, int]]
+    """Only if too many files match: each shot, with about how many it has."""
+
+
+class Wanted(Record):
+    campaigns: Sequence[str] | None = None
+    shots: Sequence[tuple[int, int]] | None = None
+    shotless: bool = False
+    diagnostics: str | None = None
+    """A regular expression."""
+    keys: tuple[Sequence[Key], str | None] | None = None
+    """A key must be one of these, or match the regular expression."""
 
 
 class Find(Operation[Found, None]):
-    """Gives each of a shot's folders exactly as its newest record has it.
+    """Gives each selected shot's folders as their newest records have them.
 
     Outside those folders it gives each key's newest revision that is not hidden, by the receipts.
+    With `as_of`, in microseconds, it gives the records and revisions of that time instead.
     The ids are new, from 1, and each mode is narrowed to that of the copy.
     """
 
     store: Store
     source: str
-    shot: int
+    selection: Wanted
+    as_of: int | None = None
+    most: int | None = None
 
 
 class Reading(Record):
@@ -52,6 +67,8 @@ class Read(Operation[Unread, Reading]):
     source: str
     files: Sequence[Held]
     into: str | None
+    superseded: bool = False
+    """Some of them may have left their paths."""
 
 
 class Scratch(Operation[Done, HeldPath]):

@@ -27,6 +27,8 @@ class Holding(Manifested, kw_only=True):
     path: Key | None
     absent: str | None
     lost: bool
+    late: bool
+    evicted: bool
     closed: int
     moved_to: Key | None
 
@@ -45,11 +47,15 @@ class Unreadable(Record):
 
 
 class Holdings(Record):
-    """An event: `files`, then their `volume`, or an `unreadable` receipt, or only progress."""
+    """An event: `files`, then their `volume`, or an `unreadable` receipt, or only progress.
+
+    The first has the names of the volumes that were `evicted` whole.
+    """
 
     files: list[Holding] = field(default_factory=list)
     volume: Volume | None = None
     unreadable: Unreadable | None = None
+    evicted: list[str] = field(default_factory=list)
     done: int = field(default=0, name="bytes")
     total: int = 0
 

@@ -25,6 +25,8 @@ class Claim(Operation[dict[str, int], None]):
     store: Store
     catalog: str
     sequences: Mapping[str, int] = {}
+    site: str | None = None
+    """The site's new name."""
 
 
 class Escaped(Record):
@@ -83,6 +85,8 @@ class Publish(Operation[Published, Progress]):
     and `files`.
     """
     bases: Bases = field(default_factory=Bases)
+    superseded: bool = False
+    """All its files are `late`: the store only keeps them."""
 
 
 class Fingerprinted(Record):

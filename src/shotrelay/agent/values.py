@@ -101,6 +101,8 @@ class Access:
     group: str | None = None
     mode: int | None = None
     private: bool = False
+    at_most: int | None = None
+    """The mode of an embargo."""
 
 
 @dataclass(frozen=True)

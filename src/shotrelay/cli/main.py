@@ -10,15 +10,21 @@ from typing import Annotated
 import typer
 
 from shotrelay.cli import last_resort
-from shotrelay.cli.flags import audit, catalog, problems
+from shotrelay.cli.flags import audit, catalog, problems, see, upkeep
 from shotrelay.cli.flags.common import (
     AnySource,
     Campaigns,
     Commands,
+    Diagnostics,
     DryRun,
     Json,
+    Key,
+    Keys,
+    Shot,
+    Shots,
     Source,
     Yes,
+    asked,
     config_path,
     finish,
     joined,
@@ -139,10 +145,11 @@ def backfill(
     source: Source,
     to: Annotated[list[str], typer.Option(help="The site to copy to. For several, write rec,nii.")],
     campaigns: Campaigns = None,
-    shots: Annotated[str | None, typer.Option(help="Only these shots, like 90000-90999.")] = None,
-    diagnostics: Annotated[
-        list[str] | None, typer.Option(help="Only these diagnostics, like 'Bolometer,FIR*'.")
-    ] = None,
+    shots: Shots = None,
+    diagnostics: Diagnostics = None,
+    keys: Keys = None,
+    shot: Shot = None,
+    key: Key = None,
     priority: Annotated[int, typer.Option(help="From 0 to 99. A higher priority goes first.")] = 50,
     dry_run: DryRun = False,
     detach: Annotated[bool, typer.Option("--detach", help="Leave the work to Airflow.")] = False,
@@ -154,7 +161,8 @@ def backfill(
     from shotrelay.cli.commands import backfill
 
     settings = load_config(cli)
-    rule = make_rule(settings, source, to, joined(campaigns), shots, joined(diagnostics), priority)
+    chosen = asked(campaigns, shots, diagnostics, keys, shot, key, url=settings.source(source).url)
+    rule = make_rule(settings, source, to, chosen.selection, priority)
     if dry_run:
         finish(backfill.dry_run(settings, rule, as_json=json))
     finish(
@@ -229,51 +237,6 @@ def status(cli: typer.Context, source: AnySource = None, json: Json = False) -> 
 
 
 @app.command()
-def locate(
-    cli: typer.Context,
-    source: Source,
-    shot: Annotated[
-        list[int] | None,
-        typer.Option(min=0, max=2**62, help="A shot's number. You can repeat this option."),
-    ] = None,
-    key: Annotated[
-        list[str] | None,
-        typer.Option(help="A file's path below the source's url. You can repeat this option."),
-    ] = None,
-    json: Json = False,
-) -> None:
-    """Show which sites have a verified copy of a shot or file, and why others don't."""
-    if (shot is None) == (key is None):
-        raise UsageError("give either --shot or --key")
-    settings = start_catalog(cli)
-    from shotrelay.cli.commands.locate import locate
-
-    finish(locate(settings, source, shot or (), key or (), json))
-
-
-@app.command()
-def get(
-    cli: typer.Context,
-    source: Source,
-    shot: Annotated[
-        list[int],
-        typer.Option(min=0, max=2**62, help="A shot's number. You can repeat this option."),
-    ],
-    into: Annotated[Path, typer.Option(help="The directory on this machine to copy into.")],
-    site: Annotated[str | None, typer.Option(help="Read from this site's store.")] = None,
-    store: Annotated[
-        str | None,
-        typer.Option(help="Read from this directory or s3:// url. It needs no configuration."),
-    ] = None,
-    json: Json = False,
-) -> None:
-    """Copy a shot from a store to this machine, and check it."""
-    from shotrelay.cli.commands.get import get
-
-    finish(get(config_path(cli), source, shot, site, store, into, json))
-
-
-@app.command()
 def probe(
     cli: typer.Context,
     sender: Annotated[str, typer.Argument(metavar="FROM")],
@@ -294,7 +257,7 @@ def probe(
     probe(load_config(cli), sender, receiver, size, count, rate, disk, json)
 
 
-for more in (audit, catalog, problems):
+for more in (see, upkeep, audit, catalog, problems):
     app.add_typer(more.app)
 
 

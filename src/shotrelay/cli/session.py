@@ -1,10 +1,12 @@
 """A context for work in the foreground."""
 
+import getpass
 import os
 import secrets
 import socket
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from shotrelay.cancel import Cancel
@@ -34,6 +36,14 @@ def foreground(config: Config, soon_needed: Collection[str] = ()) -> Iterator["C
         idle_engines_stopped(sites),
     ):
         try:
-            yield ctx
+            yield replace(ctx, person=person())
         finally:
             warming.set()
+
+
+def person() -> str:
+    try:
+        account = os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):
+        account = f"uid {os.getuid()}"
+    return f"{account}@{socket.gethostname()}"

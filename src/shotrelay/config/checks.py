@@ -7,6 +7,7 @@ from itertools import combinations
 from pathlib import PurePosixPath
 
 from shotrelay.config.model import S3_SCHEME, Config, Link, Site, Source
+from shotrelay.domain.selection import Selection
 from shotrelay.text import suggestion
 
 PLACEHOLDER = re.compile(r"\{([a-z_]+)\}")
@@ -29,6 +30,11 @@ def references(config: Config) -> None:
         named += [(f"sources.{name}.replicate_to", site) for site in source.replicate_to]
     for index, link in enumerate(config.links):
         named += [(f"links[{index}].from", link.sender), (f"links[{index}].to", link.receiver)]
+    for index, embargo in enumerate(config.embargoes):
+        named += [(f"embargoes[{index}].sites", site) for site in embargo.sites]
+        if (name := embargo.source) not in config.sources:
+            hint = suggestion(name, config.sources)
+            raise InvalidKey(f"embargoes[{index}].source", f"there is no source {name}; {hint}")
     for key, site in named:
         if site not in config.sites:
             raise InvalidKey(key, f"there is no site {site}; {suggestion(site, config.sites)}")
@@ -49,7 +55,31 @@ def workable(config: Config) -> None:
         _link(f"links[{index}]", link, config)
     for name, source in config.sources.items():
         _source(f"sources.{name}", source, config)
+    _embargoes(config)
     _apart(config)
+
+
+def _embargoes(config: Config) -> None:
+    for index, embargo in enumerate(config.embargoes):
+        key = f"embargoes[{index}]"
+        _campaigns(key, embargo.campaigns, config.sources[embargo.source])
+        for other in config.embargoes[:index]:
+            overlap = Selection(embargo.campaigns).meets(Selection(other.campaigns))
+            groups = {embargo.group, other.group} - {None}
+            if other.source == embargo.source and overlap and len(groups) > 1:
+                raise InvalidKey(
+                    f"{key}.group",
+                    f"another embargo gives these files the group {other.group}; keep one group",
+                )
+
+
+def _campaigns(key: str, campaigns: frozenset[str] | None, source: Source) -> None:
+    if campaigns and not source.keys.has_campaigns:
+        raise InvalidKey(
+            f"{key}.campaigns", f"the layout {source.layout} has no campaigns; set layout"
+        )
+    if source.layout == "lhd" and not all(map(str.isdigit, campaigns or ())):
+        raise InvalidKey(f"{key}.campaigns", 'LHD\'s campaigns are cycle numbers, like "7, 19-21"')
 
 
 def _site(key: str, site: Site) -> None:
@@ -148,6 +178,7 @@ def _source(key: str, source: Source, config: Config) -> None:
             "aws_conn_id",
             "check_etag",
             "egress_price",
+            "egress_budget",
         )
         _absent(key, source, s3_keys, "it needs an s3:// url")
     else:
@@ -157,12 +188,7 @@ def _source(key: str, source: Source, config: Config) -> None:
         raise InvalidKey(f"{key}.aws_conn_id", "anonymous is set too; keep one of them")
     _layout(key, source)
     _live(key, source, config)
-    if source.campaigns and not source.keys.has_campaigns:
-        raise InvalidKey(
-            f"{key}.campaigns", f"the layout {source.layout} has no campaigns; set layout"
-        )
-    if source.layout == "lhd" and not all(map(str.isdigit, source.campaigns or ())):
-        raise InvalidKey(f"{key}.campaigns", 'LHD\'s campaigns are cycle numbers, like "7, 19-21"')
+    _campaigns(key, source.campaigns, source)
     reachable = config.reachable(source.origin)
     for site in source.replicate_to:
         if not config.sites[site].store:

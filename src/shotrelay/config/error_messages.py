@@ -10,6 +10,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from shotrelay.config.embargo import Embargo
 from shotrelay.config.fields import Table
 from shotrelay.config.model import Config, Link, Site, Source
 from shotrelay.text import printable, suggestion
@@ -19,6 +20,7 @@ _WHERE_KEYS_GO: dict[type[Table], str] = {
     Source: "under [sources.NAME]",
     Site: "under [sites.NAME]",
     Link: "under [[links]]",
+    Embargo: "under [[embargoes]]",
 }
 _BY_TYPE = {
     "missing": "this key is required; add it",
@@ -84,6 +86,8 @@ def _fix(fault: ErrorDetails, location: Sequence[str | int], key: str) -> str:
             return _unknown(str(location[-1]), _table_at(location[:-1]), fault["input"])
         case "list_type" if location == ["links"]:
             return "start each link with [[links]], in double brackets"
+        case "list_type" if location == ["embargoes"]:
+            return "start each embargo with [[embargoes]], in double brackets"
         case "model_type" | "dict_type" if location[0] in ("sources", "sites"):
             return f"give each table a name, in single brackets, like [{location[0]}.name]"
         case "model_type" if len(location) == 1:

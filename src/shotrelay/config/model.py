@@ -21,6 +21,7 @@ from pydantic import (
 from shotrelay.config import nodes
 from shotrelay.config.audit import Audit
 from shotrelay.config.backup import Backup
+from shotrelay.config.embargo import Embargo
 from shotrelay.config.fields import (
     Duration,
     Endpoint,
@@ -44,7 +45,7 @@ from shotrelay.config.units import (
     parse_mode,
     parse_price,
 )
-from shotrelay.domain import exclude, routes
+from shotrelay.domain import embargo, exclude, routes
 from shotrelay.domain.layouts import LAYOUTS, Layout, Pattern
 from shotrelay.errors import UsageError
 from shotrelay.text import suggestion
@@ -53,6 +54,7 @@ S3_SCHEME = "s3://"
 LIVE_POOL = "shotrelay_live"
 """The Airflow pool of live work."""
 USUAL_SETTLE = timedelta(seconds=60)
+_BEING_RESTORED = b".shotrelay-restoring/"
 _LIVE_SHARE = 0.25
 _MOST_LIVE_SHARE = 0.9
 
@@ -108,6 +110,7 @@ class Source(Table):
     confirm_above: Size | None = None
     read_rate: Rate | None = None
     egress_price: Annotated[Price, BeforeValidator(parse_price)] | None = None
+    egress_budget: Size | None = None
     region: Text | None = None
     endpoint_url: Endpoint | None = None
     anonymous: bool = False
@@ -148,8 +151,8 @@ class Source(Table):
 
     @property
     def sends_ahead(self) -> bool:
-        """Objects that go ahead are downloaded twice, so none do if that has a price."""
-        return self.live and not self.egress_price
+        """Objects that go ahead are downloaded twice, so none do if that costs anything."""
+        return self.live and not (self.egress_price or self.egress_budget)
 
     def shot_name(self, key: bytes, number: int | None) -> bytes | None:
         """Its shot's folder or, where the layout has none, its number."""
@@ -164,7 +167,7 @@ class Source(Table):
     def excludes(self, key: bytes) -> bool:
         """A marker is never excluded, because no shot would be complete without it."""
         is_marker = self.marker and key.endswith(f"/{self.marker}".encode())
-        return self._excluded(key) and not is_marker
+        return (self._excluded(key) and not is_marker) or _BEING_RESTORED in key
 
     def md5_in(self, etag: str) -> str | None:
         """The MD5 that an ETag may be. The ETag of an upload in parts is not an MD5."""
@@ -327,6 +330,7 @@ class Config(Table):
     sources: dict[Name, Source] = {}
     sites: dict[Name, Site] = {}
     links: list[Link] = []
+    embargoes: list[Embargo] = []
     audit: Audit = Audit()
     backup: Backup = Backup()
     notify: Notify = Notify()
@@ -342,6 +346,11 @@ class Config(Table):
             return list(self.sources)
         self.source(name)
         return [name]
+
+    def embargoes_at(self, source: str, moment: datetime) -> list[embargo.Embargo]:
+        zone = self.source(source).timezone
+        its = (one.in_zone(zone) for one in self.embargoes if one.source == source)
+        return [one for one in its if not one.until or one.until > moment]
 
     def site(self, name: str) -> Site:
         if name not in self.sites:

@@ -3,10 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Callable
-from datetime import timedelta
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from typing import NamedTuple, TypeVar
 
+from shotrelay.domain.selection import Range, Selection, merged
 from shotrelay.errors import UsageError
 
 T = TypeVar("T")
@@ -149,23 +150,63 @@ def parse_campaigns(value: object) -> frozenset[str]:
     return frozenset(campaigns)
 
 
-def parse_shots(value: object) -> tuple[int, int]:
-    """`"90000-90999"`, or one shot."""
-    typed = as_typed(value)
-    span = _RANGE.fullmatch(f"{typed}-{typed}" if typed.isdigit() else typed)
-    if not span or int(span[2]) >= 2**62:
-        raise ValueError(f'{value!r} is not a range of shots: write it like "90000-90999"')
-    first, last = int(span[1]), int(span[2])
-    if first > last:
-        raise ValueError(f'the range {value!r} runs backwards: write "{last}-{first}"')
-    return first, last
+def parse_shots(value: object) -> tuple[Range, ...]:
+    """`"41000-41050, 41077"`."""
+    ranges: list[Range] = []
+    for part in filter(None, map(str.strip, re.split(r"[,;\u3001]", as_typed(value)))):
+        span = _RANGE.fullmatch(f"{part}-{part}" if part.isdigit() else part)
+        if not span or len(part) > 50 or int(span[2]) >= 2**62:
+            raise ValueError(f'{part!r} is not a range of shots: write it like "90000-90999"')
+        if re.fullmatch(r"0\d\d", span[1]) and ranges:
+            raise ValueError(f"the comma before {span[1]} could mark thousands: leave it out")
+        first, last = int(span[1]), int(span[2])
+        if first > last:
+            raise ValueError(f'the range {part!r} runs backwards: write "{last}-{first}"')
+        ranges.append((first, last))
+    if not ranges:
+        raise ValueError('it names no shot: write it like "90000-90999", or leave it out')
+    return merged(ranges)
 
 
 def parse_globs(value: object) -> tuple[str, ...]:
     globs = sorted({glob.strip() for glob in str(value).split(",")} - {""})
     if not globs or not all(map(str.isprintable, globs)):
-        raise ValueError(f'{value!r} names no diagnostics: write it like "Bolometer, FIR*"')
+        raise ValueError(f'{value!r} names nothing: write it like "Bolometer, FIR*"')
     return tuple(globs)
+
+
+def parse_selection(
+    campaigns: object = None, shots: object = None, diagnostics: object = None, keys: object = None
+) -> Selection:
+    return Selection(
+        parsed("campaigns", parse_campaigns, campaigns),
+        parsed("shots", parse_shots, shots),
+        parsed("diagnostics", parse_globs, diagnostics),
+        parsed("keys", parse_globs, keys),
+    )
+
+
+def parse_age(value: object) -> timedelta:
+    """A duration, which may be in years of 365 days or in months of 30."""
+    if long := re.fullmatch(_NUMBER + r"(y|yrs?|years?|mo|months?)", _quantity(value).lower()):
+        value = f"{float(long[1]) * (365 if long[2][0] == 'y' else 30):f} days"
+    return parse_duration(value)
+
+
+def parse_moment(value: object, zone: tzinfo | None = None, *, end: bool) -> datetime:
+    """A time, or the start or the `end` of a date. It is in `zone`, or else in the local one."""
+    typed = as_typed(value)
+    try:
+        try:
+            day = date.fromisoformat(typed)
+            moment = datetime.combine(day, time(23, 59, 59) if end else time())
+        except ValueError:
+            moment = datetime.fromisoformat(typed)
+        return (moment if moment.tzinfo else moment.replace(tzinfo=zone)).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise ValueError(
+            f"{typed!r} is not a date: write it like 2031-03-31 or 2031-03-31T09:00"
+        ) from None
 
 
 class Price(NamedTuple):

@@ -5,7 +5,7 @@ Every key has a place: one that fits no pattern has no shot, and perhaps no camp
 
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from shotrelay import text
@@ -215,3 +215,10 @@ def campaign_order(campaign: str) -> tuple[bool, int, str]:
     """A sort key: numbers by value, then names."""
     numeric = campaign.isascii() and campaign.isdigit()
     return (not numeric, int(campaign) if numeric else 0, campaign)
+
+
+def folders_above(key: bytes) -> Iterator[bytes]:
+    """From the top down, each ending in `/`. A directory's own key is the last."""
+    end = 0
+    while end := key.find(b"/", end) + 1:
+        yield key[:end]

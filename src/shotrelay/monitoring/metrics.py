@@ -11,7 +11,7 @@ from shotrelay.catalog.problems import acknowledged_gaps, problems
 from shotrelay.catalog.problems.problems import Status
 from shotrelay.catalog.reports import last_audit, progress, shot_delays
 from shotrelay.catalog.sites import space
-from shotrelay.catalog.totals import coverage, traffic
+from shotrelay.catalog.totals import coverage, egress, traffic
 
 HELP = {
     "catalog_up": "Whether the catalog answered",
@@ -45,6 +45,9 @@ HELP = {
     "spool_free_bytes": "Free space on the spool's file system",
     "store_used_bytes": "Bytes that were verified in the store",
     "store_free_bytes": "Free space on the store's file system",
+    "store_full_timestamp_seconds": "When the store will be full, at the last 30 days' growth",
+    "egress_bytes": "What was downloaded from the source in this month, by UTC",
+    "egress_budget_bytes": "The most that may be downloaded from the source in a month",
     "live_deadline_seconds": "The delay that the source allows a shot",
     "live_last_delay_seconds": "From complete to verified, for the last shot within 24 hours",
     "live_worst_delay_seconds": "The longest delay of a shot in the last 24 hours",
@@ -116,6 +119,8 @@ def _add_source(found: Metrics, db: Connection, source: progress.SourceState) ->
     name = {"source": source.name}
     found.add(name, last_scan_timestamp_seconds=source.scanned_at, sync_overdue=source.overdue)
     found.add(name, scan_overdue=source.scan_overdue)
+    found.add(name, egress_bytes=egress.used(db, source.name))
+    found.add(name, egress_budget_bytes=egress.budget(db, source.name))
     for lag in source.lags:
         found.add(name | {"site": lag.site}, lag_seconds=lag.seconds, waiting_files=lag.files)
     if not source.live:
@@ -169,6 +174,7 @@ def _add_sites(found: Metrics, sites: Sequence[space.SiteState]) -> None:
             spool_free_bytes=site.spool_free,
             store_used_bytes=site.store_bytes if site.store else None,
             store_free_bytes=site.store_free,
+            store_full_timestamp_seconds=site.full_at,
         )
 
 

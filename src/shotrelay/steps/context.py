@@ -12,8 +12,10 @@ from shotrelay import stores
 from shotrelay.agent.values import Access, ReadRate, Store
 from shotrelay.cancel import Cancel
 from shotrelay.catalog import Catalog
+from shotrelay.catalog.plan import rules
 from shotrelay.catalog.sites import nodes, ownership, registry
 from shotrelay.config import Config
+from shotrelay.domain import embargo
 from shotrelay.embedded.catalog import open_catalog
 from shotrelay.errors import TemporaryError, VersionError
 from shotrelay.sites import Node, Sites
@@ -49,20 +51,33 @@ class Context:
     """
     admit: Callable[[], object] = lambda: None
     """Starts the replicas that may start now. A step calls it when the next site can begin."""
+    person: str = "shotrelay"
+    """Who asked for the work, for the history."""
 
-    def store(self, site: str, node: Node | None = None, *, source: str | None = None) -> Store:
+    def store(
+        self,
+        site: str,
+        node: Node | None = None,
+        *,
+        source: str | None = None,
+        campaign: str | None = None,
+    ) -> Store:
         """Describes the site's store for the agent of `node`, or of any node of the site.
 
         To write a source's files or receipts, pass `source`: its settings say who may read them.
+        So do the embargoes on the `campaign`.
         """
         with self.catalog.transaction() as db:
             known, catalog = registry.store_id(db, site), ownership.catalog_id(db)
+            embargoes = rules.embargoes(db, source) if source and campaign is not None else ()
         node = node or self.sites.open(site)
         store = replace(stores.describe(node, known, self.connections), catalog=catalog)
         if source is not None and not node.site.store_in_s3:
             settings = self.config.source(source)
             private = settings.in_s3 and not settings.anonymous
-            return replace(store, source=Access(settings.store_group, settings.store_mode, private))
+            group, mode = embargo.readers(embargoes, campaign or "")
+            access = Access(group or settings.store_group, settings.store_mode, private, mode)
+            return replace(store, source=access)
         return store
 
     def read_rate(self, source: str, node: Node) -> ReadRate | None:

@@ -13,6 +13,7 @@ from tests.model.moves import (
     source,
     store,
     transit,
+    upkeep,
 )
 from tests.model.moves.registry import MOVES
 
@@ -26,4 +27,5 @@ __all__ = [
     "source",
     "store",
     "transit",
+    "upkeep",
 ]

@@ -49,6 +49,7 @@ def backfill(model):
     oracle, layout = model.oracle, model.layout
     rule = Backfill(model.pick(model.stores), model.chance.choice((None, *OLD_SHOTS, *OLD_SHOTS)))
     shots = ("--shots", f"{rule.shot}-{rule.shot}") if rule.shot else ()
+    oracle.evicted[rule.site].clear()
     answer = model.run("backfill", NAME, "--to", rule.site, "--campaigns", layout.old, *shots)
     if "rule" in answer.json:
         oracle.backfills.add(rule)
@@ -95,6 +96,7 @@ def _copy_by_hand(model, site, key):
     path.write_bytes(version.data if is_sound else flipped(version.data, 0))
     os.chmod(path, 0o644 if is_open else 0o600)
     model.oracle.foreign[site].add(version)
+    model.oracle.evicted[site].discard(key)
     model.say(f"{site}: {key} is copied by hand{'' if is_sound else ', with a flipped bit'}")
 
 

@@ -185,13 +185,15 @@ impl<'a> Source<'a> {
                     images.insert(path);
                 }
                 let among = |ids: &[u64], file: &Revision| ids.binary_search(&file.id).is_ok();
+                let late = HashSet::<_>::from_iter(fates.late);
                 for file in manifest.files {
                     if let Some(path) = self.reader.store.backend.hashed_path(self.name, &file.key)
                     {
                         self.hashed.insert(path, file.key.clone());
                     }
                     if !among(&fates.failed, &file) {
-                        let counts = !among(&fates.hidden, &file) && !is_within(folders, &file.key);
+                        let counts = !among(&fates.hidden, &file)
+ && !late.contains(&file.id) && !is_within(folders, &file.key);
                         let damage = verdict.as_ref().map(|verdict| verdict.on(&file.key));
                         let read = damage.map(|damage| damage.cloned().map_or(Ok(()), Err));
                         notes.add(&file.key.clone(), &Recorded::note(file, counts, read))?;

@@ -1,5 +1,7 @@
 //! A store in a directory.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, BufRead, ErrorKind, Write};
@@ -8,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{
-    AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat, fstat, openat, readlinkat, statat, syncfs,
+    AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat, fstat, openat, readlinkat, statat, syncfs, unlinkat,
 };
 use rustix::io::Errno;
 use rustix::process::geteuid;
@@ -275,6 +277,22 @@ impl Backend for Directory {
         };
         let path = self.top.join(path);
         disk::write_with_access(&path.with_extension("part"), &path, &[&text], access)
+    }
+
+    fn remove(&self, paths: &[Vec<u8>], check: Check) -> Result<()> {
+        let top = disk::open(&self.top)?;
+        let remove = |root: &mut Beneath, path: &Vec<u8>| {
+            check()?;
+            let removed = root.parent(path).and_then(|(parent, name)| {
+                unlinkat(parent, name, AtFlags::empty()).and_then(|()| durable::named(parent))
+            });
+            match removed {
+                Err(Errno::NOENT | Errno::NOTDIR | Errno::ISDIR | Errno::NAMETOOLONG) => Ok(()),
+                removed => removed.at("remove", &self.top.join(OsStr::from_bytes(path))),
+            }
+        };
+        parallel::map_runs(paths, || Beneath::new(&top), remove)?;
+        syncfs(&top).at("sync", &self.top)
     }
 
     fn set_aside(&self, path: &str, kept: &str, access: Access, _: Check) -> Result<bool> {

@@ -22,7 +22,7 @@ use crate::volume::key::Key;
 ///
 /// - Paths are below the store's top. The path of a directory ends in `/`, or is empty.
 /// - A write is all or nothing. When it returns, it survives a power cut and listings show it.
-/// - Nothing is deleted. Only `update` and a write to the same path replace a file.
+/// - Only `remove` deletes, and only `update` and a write to the same path replace a file.
 /// - An error of the whole call says nothing about any file, so it is never taken for damage.
 /// - Long work calls `check`, and stops with its error.
 ///
@@ -106,6 +106,9 @@ pub trait Backend: Display + Send + Sync {
 
     /// Keeps a damaged own file at the path `kept`. Tells whether it has also left `path`.
     fn set_aside(&self, path: &str, kept: &str, access: Access, check: Check) -> Result<bool>;
+
+    /// Deletes those of these files that are there, durably. A directory stays.
+    fn remove(&self, paths: &[Vec<u8>], check: Check) -> Result<()>;
 }
 
 pub enum Storage<'a> {

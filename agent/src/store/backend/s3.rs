@@ -159,6 +159,11 @@ impl Backend for Bucket {
         let text = self.read_small(path, check)?.unwrap_or_default();
         self.client(check).write_small(kept, &text).map(|()| false)
     }
+
+    fn remove(&self, paths: &[Vec<u8>], check: Check) -> Result<()> {
+        let remove = |path: &Vec<u8>| self.client(check).remove(&String::from_utf8_lossy(path));
+        parallel::map_on(REQUESTS_AT_ONCE, paths, remove).map(drop)
+    }
 }
 
 /// Seconds since 1970 of a time like `2031-03-31T09:00:00Z`.

@@ -15,6 +15,7 @@ use crate::store::receipts::receipt::Fates;
 use crate::store::settings::{Format, Store};
 use crate::volume::key::Key;
 use crate::volume::manifest::Manifest;
+use crate::volume::revision::Revision;
 
 /// What every kind of store needs to take a volume.
 pub struct Publishing<'a> {
@@ -25,6 +26,8 @@ pub struct Publishing<'a> {
     /// For each of the manifest's revisions.
     pub hidden: &'a [bool],
     pub bases: &'a Bases,
+    /// Its files are only to be kept, and never shown.
+    pub superseded: bool,
     pub access: Access,
     pub check: Check<'a>,
     pub call: &'a Call,
@@ -33,6 +36,14 @@ pub struct Publishing<'a> {
 impl Publishing<'_> {
     pub fn lock(&self) -> Result<Receipts<'_>> {
         Receipts::lock(self.store, &self.manifest.source, self.check, self.call)
+    }
+
+    /// For each of `files`, whether it must not be shown.
+    pub fn late(&self, receipts: &Receipts, files: &[&Revision]) -> Result<Vec<bool>> {
+        match self.superseded {
+            true => Ok(vec![true; files.len()]),
+            false => receipts.late(files),
+        }
     }
 
     /// Writes the receipt of a volume that is kept whole.
@@ -48,15 +59,18 @@ impl Publishing<'_> {
         let failed = lacking_borrowed(self.store, manifest, pay, self.check)?;
         let lost = Vec::from_iter(failed.iter().map(|failed| failed.id));
         let ids = manifest.files.iter().map(|file| file.id);
-        let stored = ids.filter(|id| lost.binary_search(id).is_err()).collect();
+        let kept = ids.filter(|id| lost.binary_search(id).is_err());
+        let (late, stored): (Vec<_>, _) = kept.partition(|_| self.superseded);
         let fates = Fates {
             failed: lost,
+            late: late.clone(),
             ..self.fates()
         };
         self.lock()?
             .write((manifest, text), Format::Volumes, fates, self.access)?;
         Ok(Published {
             stored,
+            late,
             failed,
             ..Published::default()
         })

@@ -57,7 +57,7 @@ pub fn publish(publishing: &Publishing, path: &Path) -> Result<Published> {
     syncfs(store).at("sync", path)?;
 
     let receipts = publishing.lock()?;
-    let overtaken = receipts.late(&files)?;
+    let overtaken = publishing.late(&receipts, &files)?;
     let readers = access.of_any(manifest.files.iter().map(|file| file.mode));
     let shown = beneath::enter(store, manifest.source.as_bytes(), Some(readers));
     let shown = shown.at("open the directory", &path.join(&manifest.source))?;

@@ -27,7 +27,7 @@ pub fn publish_files(publishing: &Publishing, bucket: &Bucket) -> Result<Publish
     let receipts = publishing.lock()?;
     let turn = Turn::take(bucket.client(check), &image.manifest.source)?;
     let revisions = Vec::from_iter(files);
-    let mut late = receipts.late(&revisions)?;
+    let mut late = publishing.late(&receipts, &revisions)?;
     // An empty directory is only in the receipt.
     let sent = |&index: &usize| right[index] && files[index].kind != FileKind::Directory;
     let indexes: Vec<_> = (0..files.len()).filter(sent).collect();

@@ -1,10 +1,13 @@
 //! Which revisions a store holds and where, by its receipts and shot records. `find` asks that
-//! for a shot.
+//! for a selection.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde::{Deserialize, Serialize};
 
+use super::as_of;
+use super::selection::Selection;
 use crate::error::{Error, Result};
 use crate::os::beneath::{self, Beneath};
 use crate::os::disk;
@@ -13,6 +16,7 @@ use crate::protocol::paths::Name;
 use crate::protocol::{Call, Check};
 use crate::store::layout::image_path;
 use crate::store::receipts::Receipts;
+use crate::store::receipts::receipt::Receipt;
 use crate::store::settings::{Format, Store};
 use crate::store::shots::record::Record;
 use crate::store::shots::records::Records;
@@ -27,88 +31,109 @@ use crate::volume::revision::Revision;
 pub struct Args {
     store: Store,
     source: Name,
-    shot: i64,
+    selection: Selection,
+    /// In microseconds since 1970.
+    as_of: Option<i64>,
+    /// If more files than this match, only their `shots` are returned.
+    most: Option<usize>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Found {
     files: Vec<Held>,
     /// Those whose files are an exact set.
     folders: Vec<Key>,
     /// Those of which only the size is known to be the source's.
     by_size: BTreeSet<Key>,
+    /// Each with about how many files it has.
+    shots: Vec<(Option<i64>, usize)>,
 }
 
+/// What one receipt has of the selection.
+#[derive(Default)]
+struct Listed {
+    /// Of two copies of one revision, the later was sent to fix the earlier.
+    order: (u64, String),
+    image: Key,
+    /// Those that count without a shot record.
+    files: Vec<Revision>,
+    by_size: Vec<(Identity, bool)>,
+    moved: Vec<(Identity, Key)>,
+    shots: BTreeMap<Option<i64>, usize>,
+}
+
+type Identity = (Key, u64, blake3::Hash);
+
 pub fn find(args: Args, call: &Call) -> Result<Found> {
-    let (format, check) = (args.store.existing(call)?.store_format, || call.check());
-    let records = Records::of_shots(&args.store, &args.source, [Some(args.shot)], &check)?;
-    let records = records.newest().readable().read(|_| true, Ok)?;
-    let records = records.into_iter().collect::<Result<Vec<_>>>()?;
-    let mut folders = Vec::from_iter(records.iter().map(|record| record.folder.clone()));
-    folders.sort();
-    // After the records, so that it has the receipts of all that they name.
-    let receipts = Receipts::list(&args.store, &args.source, &check)?;
-    let of_shot = receipts.read(
-        |name| name.may_have(args.shot),
-        |_, mut receipt| {
-            let hidden = std::mem::take(&mut receipt.summary.fates.hidden);
-            let adopted = receipt.summary.fates.adopted.iter();
-            let by_size = adopted.filter(|(_, evidence)| *evidence == Evidence::Size);
-            let by_size = HashSet::<_>::from_iter(by_size.map(|&(id, _)| id));
-            let moved =
-                HashMap::<_, _>::from_iter(std::mem::take(&mut receipt.summary.fates.moved));
-            let (published_at, mut manifest) = (receipt.summary.published_at, receipt.held()?);
-            manifest.files.retain(|file| file.shot == Some(args.shot));
-            let files = manifest.files.iter();
-            let moves = Vec::from_iter(
-                files.filter_map(|f| Some((identity(f), moved.get(&f.id)?.clone()))),
-            );
-            let evidence = manifest.files.iter();
-            let evidence = evidence.map(|file| (identity(file), by_size.contains(&file.id)));
-            let evidence = Vec::from_iter(evidence);
-            manifest.files.retain(|file| {
-                hidden.binary_search(&file.id).is_err()
-                    && !folders.iter().any(|folder| file.key.starts_with(folder))
-            });
-            manifest.files.shrink_to_fit();
-            Ok((published_at, manifest, evidence, moves))
-        },
+    let (format, check) = (args.store.existing(call)?.store_format, &|| call.check());
+    // Before the receipts, so that those have all that the records name.
+    let records = match args.selection.few_shots() {
+        Some(shots) => Records::of_shots(&args.store, &args.source, shots.into_iter().map(Some), check),
+        None => Records::list(&args.store, &args.source, check),
+    }?;
+    let receipts = Receipts::list(&args.store, &args.source, check)?;
+    let count = AtomicUsize::new(0);
+    let listed = receipts.read(
+        |name| args.selection.has_shot(None) || args.selection.meets(name.shots().0, name.shots().1),
+        |_, receipt| list(&args, receipt, &count),
     )?;
-    let mut manifests = of_shot.into_iter().collect::<Result<Vec<_>>>()?;
-    // Of two copies of one revision, the later was sent to fix the earlier.
-    manifests.sort_by(|a, b| (a.0, &a.1.volume).cmp(&(b.0, &b.1.volume)));
-    let mut newest = BTreeMap::<Key, Held>::new();
+    let mut listed = listed.into_iter().collect::<Result<Vec<_>>>()?;
+    let mut shots = BTreeMap::<_, usize>::new();
+    for (&shot, files) in listed.iter().flat_map(|one| &one.shots) {
+        *shots.entry(shot).or_default() += files;
+    }
+    if args.most.is_some_and(|most| count.into_inner() > most) {
+        let shots = shots.into_iter().collect();
+        return Ok(Found { shots, ..Found::default() });
+    }
+
+    listed.sort_by(|a, b| a.order.cmp(&b.order));
     let (mut unproven, mut moved) = (HashMap::new(), HashMap::new());
-    for (_, manifest, evidence, moves) in manifests {
-        unproven.extend(evidence);
-        moved.extend(moves);
-        let image = image_path(manifest.campaign.as_ref(), &manifest.volume);
-        let path = (format == Format::Volumes).then(|| Key(image.into()));
-        for file in manifest.files {
-            let other = newest.get(&file.key);
-            if other.is_none_or(|other| other.file.sequence <= file.sequence) {
-                let path = path.clone();
-                newest.insert(file.key.clone(), Held { file, path });
-            }
+    let mut versions = BTreeMap::<Key, Vec<Held>>::new();
+    for one in listed {
+        unproven.extend(one.by_size);
+        moved.extend(one.moved);
+        for file in one.files {
+            let path = (format == Format::Volumes).then(|| one.image.clone());
+            versions.entry(file.key.clone()).or_default().push(Held { file, path });
         }
     }
+    let (mut records, governed) = choose_records(&args, records, &shots)?;
+    let mut folders = Vec::new();
+    for record in &mut records {
+        let whole = record.files.len();
+        // The receipts tell the campaign.
+        (record.files).retain(|m| args.selection.has(&m.file));
+        let is_listed = record.files.iter().any(|m| unproven.contains_key(&identity(&m.file)));
+        record.files.retain(|_| is_listed || args.selection.has_campaign(None));
+        folders.extend((record.files.len() == whole).then(|| record.folder.clone()));
+    }
+    versions.retain(|key, _| !key.folders().any(|folder| governed.contains(folder)));
+    let new_names = HashSet::<_>::from_iter(moved.values());
+    let mut loose = Vec::from_iter(versions.into_iter().filter_map(|(key, mut versions)| {
+        versions.sort_by_key(|held| held.file.sequence);
+        let Some(moment) = args.as_of else {
+            return versions.pop();
+        };
+        // A file keeps its mtime when it moves.
+        let mtime = |file: &Revision| if new_names.contains(&key) { i64::MAX } else { file.mtime_ns };
+        as_of::choose(versions.into_iter().map(|h| (h.file.sequence, mtime(&h.file), h)), moment)
+    }));
     let mut files = recorded(&receipts, format, records)?;
     if format == Format::Volumes {
-        receipts.find_lenders(newest.values_mut())?;
+        receipts.find_lenders(loose.iter_mut())?;
     }
-    files.extend(newest.into_values());
+    files.extend(loose);
     // A file that has moved within its shot is given once, under its new key.
-    let sequences = files
-        .iter()
-        .map(|Held { file, .. }| (file.key.clone(), file.sequence));
-    let sequences = HashMap::<_, _>::from_iter(sequences);
+    let successors = files.iter().map(|Held { file, .. }| (file.key.clone(), (file.sequence, file.shot)));
+    let successors = HashMap::<_, _>::from_iter(successors);
     files.retain(|Held { file, .. }| {
-        let successor = moved
-            .get(&identity(file))
-            .and_then(|key| sequences.get(key));
-        successor.is_none_or(|&sequence| sequence <= file.sequence)
+        let successor = moved.get(&identity(file)).and_then(|key| successors.get(key));
+        successor.is_none_or(|&(sequence, shot)| sequence <= file.sequence || shot != file.shot)
     });
-    folders.retain(|folder| files.iter().any(|held| held.file.key.starts_with(folder)));
+    let with_files = HashSet::<_>::from_iter(files.iter().flat_map(|held| held.file.key.folders()));
+    folders.retain(|folder| with_files.contains(&folder[..]));
+    folders.sort();
     files.sort_by(|a, b| a.file.key.cmp(&b.file.key));
     let revisions = files.iter().map(|held| &held.file);
     let by_size = revisions.filter(|file| unproven.get(&identity(file)) == Some(&true));
@@ -122,10 +147,68 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
         files,
         folders,
         by_size,
+        shots: Vec::new(),
     })
 }
 
-fn identity(file: &Revision) -> (Key, u64, blake3::Hash) {
+/// Once `count` is above `most`, only the shots are listed.
+fn list(args: &Args, receipt: Receipt, count: &AtomicUsize) -> Result<Listed> {
+    let (fates, published_at) = (receipt.summary.fates.clone(), receipt.summary.published_at);
+    let mut manifest = receipt.held()?;
+    let in_campaign = args.selection.has_campaign(manifest.campaign.as_ref());
+    (manifest.files).retain(|file| in_campaign && args.selection.has(file));
+    let mut listed = Listed {
+        order: (published_at, manifest.volume.to_string()),
+        image: Key(image_path(manifest.campaign.as_ref(), &manifest.volume).into()),
+        ..Listed::default()
+    };
+    for file in &manifest.files {
+        *listed.shots.entry(file.shot).or_default() += 1;
+    }
+    let so_far = count.fetch_add(manifest.files.len(), Ordering::Relaxed) + manifest.files.len();
+    if args.most.is_some_and(|most| so_far > most) {
+        return Ok(listed);
+    }
+    let by_size = fates.adopted.iter().filter(|(_, how)| *how == Evidence::Size);
+    let by_size = HashSet::<_>::from_iter(by_size.map(|&(id, _)| id));
+    let (late, moved) = (HashSet::<_>::from_iter(fates.late), HashMap::<_, _>::from_iter(fates.moved));
+    for file in manifest.files {
+        listed.by_size.push((identity(&file), by_size.contains(&file.id)));
+        (listed.moved).extend(moved.get(&file.id).map(|key| (identity(&file), key.clone())));
+        let is_hidden = fates.hidden.binary_search(&file.id).is_ok();
+        if !is_hidden && (args.as_of.is_some() || !late.contains(&file.id)) {
+            listed.files.push(file);
+        }
+    }
+    Ok(listed)
+}
+
+/// One record for each folder of the selected shots, and all the folders that have any.
+fn choose_records(
+    args: &Args,
+    records: Records,
+    listed: &BTreeMap<Option<i64>, usize>,
+) -> Result<(Vec<Record>, HashSet<Vec<u8>>)> {
+    let records = match args.as_of {
+        Some(_) => records.readable(),
+        None => records.newest().readable(),
+    };
+    // A shot that is asked for by its number may have lost its receipts.
+    let is_asked = |shot| !args.selection.has_shot(None) && args.selection.has_shot(shot);
+    let read = records.read(|name| listed.contains_key(&name.shot) || is_asked(name.shot), Ok)?;
+    let mut by_folder = HashMap::<_, Vec<_>>::new();
+    for record in read {
+        let record = record?;
+        let mtime = record.files.iter().map(|m| m.file.mtime_ns).max();
+        let version = (record.sequence, mtime.unwrap_or(i64::MAX), record);
+        by_folder.entry(version.2.folder.to_vec()).or_default().push(version);
+    }
+    let governed = by_folder.keys().cloned().collect();
+    let chosen = by_folder.into_values().filter_map(|versions| as_of::choose(versions, args.as_of.unwrap_or(i64::MAX)));
+    Ok((chosen.collect(), governed))
+}
+
+fn identity(file: &Revision) -> Identity {
     (file.key.clone(), file.sequence, file.blake3)
 }
 

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 
 use rustix::fs::{
-    AtFlags, OFlags, RenameFlags, linkat, renameat_with, symlinkat, syncfs, utimensat,
+    AtFlags, OFlags, symlinkat, syncfs, utimensat,
 };
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ use crate::os::beneath::{self, Beneath, list};
 use crate::os::permissions::Access;
 use crate::os::scratch::Scratch;
 use crate::os::stat::FileKind;
-use crate::os::{disk, parallel};
+use crate::os::{disk, durable, parallel};
 use crate::protocol::paths::Absolute;
 use crate::protocol::{Call, Done, Failed};
 use crate::store::damage::DAMAGED;
@@ -216,10 +216,6 @@ fn keep_one(
     }
     utimensat(scratch, &name, &timestamps(file), AtFlags::SYMLINK_NOFOLLOW)?;
     let (parent, new_name) = into.make_parent(path)?;
-    match renameat_with(scratch, &name, parent, new_name, RenameFlags::NOREPLACE) {
-        // NFS has no such rename. A link replaces nothing either.
-        Err(Errno::INVAL) => linkat(scratch, &name, parent, new_name, AtFlags::empty())?,
-        outcome => outcome?,
-    }
+    durable::rename_new(scratch, &name, parent, new_name)?;
     Ok(Fate::Kept)
 }

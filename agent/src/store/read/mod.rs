@@ -1,8 +1,10 @@
 //! Takes revisions out of any kind of store, for `pack` and for `read`. Neither changes the store.
 
+pub mod as_of;
 pub mod find;
 pub mod from_s3;
 pub mod get;
+pub mod selection;
 pub mod sink;
 pub mod verify;
 
@@ -19,17 +21,18 @@ use super::backend::Storage;
 use super::identity;
 use super::settings::{Format, Store};
 use super::shots::assembly;
-use super::stored::{Held, stored_path};
+use super::stored::{Held, alike, stored_path};
 use super::superseded::Search;
 use crate::error::{Context, Result};
 use crate::os::beneath::{self, Beneath};
-use crate::os::stat::FileKind;
+use crate::os::stat::{FileKind, mtime_ns};
 use crate::os::{disk, parallel};
 use crate::protocol::paths::{Absolute, Name};
 use crate::protocol::{Call, Check, Failed};
 use crate::transit::layout::Whereabouts;
 use crate::volume::entry::Entry;
 use crate::volume::input::{Input, Location, ReadFrom};
+use crate::volume::key::Key;
 use crate::volume::names;
 use crate::volume::revision::Revision;
 
@@ -40,6 +43,9 @@ pub struct Args {
     source: Name,
     files: Vec<Held>,
     into: Option<Absolute>,
+    /// Some of them may have left their paths.
+    #[serde(default)]
+    superseded: bool,
 }
 
 #[derive(Serialize)]
@@ -69,7 +75,7 @@ pub fn read(args: Args, call: &Call) -> Result<Read> {
         Some(write) => write,
         None => &send,
     };
-    let left_out = store.give(&args.source, format, &args.files, sink, check)?;
+    let left_out = store.give(&args.source, format, (&args.files, args.superseded), sink, check)?;
     Ok(Read { left_out })
 }
 
@@ -79,7 +85,7 @@ impl Store {
         &self,
         source: &str,
         format: Format,
-        held: &[Held],
+        (held, older): (&[Held], bool),
         sink: Sink,
         check: Check,
     ) -> Result<Vec<Failed>> {
@@ -89,7 +95,21 @@ impl Store {
                 return from_s3::fetch((self, bucket), source, format, held, sink, check);
             }
         };
-        let (store, locations) = in_place(top, source, format, held)?;
+        let (store, mut locations) = in_place(top, source, format, held)?;
+        if format == Format::Files && older {
+            let mut root = Beneath::new(&store);
+            let mut is_shown = |file: &Revision| {
+                let place = locations.get(&file.id).and_then(|place| place.as_ref().ok());
+                let found = place.and_then(|place| root.stat(&place.path).ok()?);
+                found.is_some_and(|stat| alike(&stat, file) && mtime_ns(&stat) == file.mtime_ns)
+            };
+            let files = held.iter().filter(|held| !is_shown(&held.file));
+            let files = Vec::from_iter(files.map(|held| (held.file.clone(), None)));
+            if !files.is_empty() {
+                let search = Search::new(&store, top, source)?;
+                locations.extend(superseded(search, files.into_iter(), check));
+            }
+        }
         let from = ReadFrom::Store(store, locations);
         let start = || (Input::new(&from), vec![0; PORTION]);
         let outcomes = parallel::map(held, start, |(input, buffer), held| {
@@ -158,23 +178,27 @@ pub fn find_in(
 ) -> Result<(File, Locations)> {
     let (store, mut locations) = in_place(top, source, format, held)?;
     if format == Format::Files && entries.iter().any(|entry| entry.superseded) {
-        locations.extend(superseded(
-            Search::new(&store, top, source)?,
-            entries,
-            check,
-        ));
+        let older = entries.iter().filter(|entry| entry.superseded);
+        let files = older.filter_map(|entry| {
+            let (file, blake3) = (entry.file.clone(), entry.blake3?);
+            Some((Revision { blake3, ..file }, entry.path.as_ref()))
+        });
+        locations.extend(superseded(Search::new(&store, top, source)?, files, check));
         check()?;
     }
     Ok((store, locations))
 }
 
-fn superseded(mut search: Search, entries: &[Entry], check: Check) -> Locations {
-    let locations = entries.iter().filter(|e| e.superseded).filter_map(|entry| {
-        let mut file = entry.file.clone();
-        file.blake3 = entry.blake3?;
-        let had = entry.path.as_ref().map(|path| path.to_vec());
+/// Each file comes with the path that it had, if that isn't its key's.
+fn superseded<'a>(
+    mut search: Search,
+    files: impl Iterator<Item = (Revision, Option<&'a Key>)>,
+    check: Check,
+) -> Locations {
+    let locations = files.filter_map(|(file, had)| {
+        let paths = [had.map(|path| path.to_vec()), Some(names::path(&file.key))];
         let location = Location {
-            path: search.find(&file, &had.unwrap_or_else(|| names::path(&file.key)), check)?,
+            path: (paths.iter().flatten()).find_map(|path| search.find(&file, path, check))?,
             offset: None,
             hidden: None,
         };

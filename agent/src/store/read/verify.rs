@@ -1,29 +1,97 @@
 //! Reads revisions where a store has them, only to see that they are right.
 
+use std::collections::HashSet;
 use std::io::{BufRead, Read};
+use std::path::Path;
 
 use blake3::Hasher;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
+use serde::Deserialize;
 
-use super::from_s3;
+use super::find::locate;
+use super::{Read as Unread, find_in, from_s3};
 use crate::error::{Code, Result};
 use crate::os::beneath::Beneath;
 use crate::os::direct_io::{BATCH, Buffer};
 use crate::os::uncached::Uncached;
 use crate::os::{disk, parallel};
-use crate::protocol::{Check, Failed};
+use crate::os::stat::FileKind;
+use crate::protocol::paths::Name;
+use crate::protocol::{Call, Check, Failed};
 use crate::store::backend::Storage;
 use crate::store::damage::DAMAGED;
 use crate::store::receipts::Receipts;
 use crate::store::settings::{Format, Store};
-use crate::store::stored::Held;
+use crate::store::stored::{Held, alike, hash_at};
+use crate::volume::entry::Entry;
 use crate::volume::input::not_stored;
 use crate::volume::manifest::Manifest;
 use crate::volume::revision::Revision;
 
 /// Is told of the bytes that were read, and may wait or stop the work.
 pub type Pay<'a> = &'a (dyn Fn(u64) -> Result<()> + Sync);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Args {
+    store: Store,
+    source: Name,
+    files: Vec<Entry>,
+}
+
+/// `verify`: returns those that the store lacks.
+pub fn verify(mut args: Args, call: &Call) -> Result<Unread> {
+    let (store, source, check) = (&args.store, &*args.source, &|| call.check());
+    let format = store.known(call)?.store_format;
+    args.files.retain(|entry| entry.file.kind != FileKind::Directory);
+    for entry in &mut args.files {
+        entry.file.blake3 = entry.blake3.unwrap_or(entry.file.blake3);
+    }
+    let held = locate(store, format, source, &args.files, check)?;
+    let advance = call.meter(held.iter().map(|held| held.file.size).sum());
+    let pay = &|bytes| {
+        advance(bytes);
+        Ok(())
+    };
+    let mut left_out = match (store.directory(), format) {
+        (Some(top), Format::Files) => lacking_files(top, source, (&args.files, &held), pay, check)?,
+        _ => lacking(store, source, format, &held, pay, check)?,
+    };
+    let found = HashSet::<_>::from_iter(held.iter().map(|held| held.file.id));
+    let nowhere = args.files.iter().filter(|e| !found.contains(&e.file.id));
+    left_out.extend(nowhere.map(|entry| not_stored(&entry.file)));
+    store.known(call).map(|_| Unread { left_out })
+}
+
+fn lacking_files(
+    top: &Path,
+    source: &str,
+    (entries, held): (&[Entry], &[Held]),
+    pay: Pay,
+    check: Check,
+) -> Result<Vec<Failed>> {
+    let (store, locations) = find_in(top, source, Format::Files, (entries, held), check)?;
+    let judge = |root: &mut Beneath, Held { file, .. }: &Held| {
+        let Some(Ok(location)) = locations.get(&file.id) else {
+            return Ok(Some(not_stored(file)));
+        };
+        let read = root.stat(&location.path).map_err(Into::into).and_then(|stat| {
+            let stat = stat.filter(|stat| alike(stat, file));
+            let hash = stat.map(|stat| hash_at(root, &location.path, &stat, check));
+            hash.transpose()
+        });
+        check().and_then(|()| pay(file.size))?;
+        Ok(match read {
+            Ok(Some(hash)) if hash == Some(file.blake3) => None,
+            Ok(Some(_)) => Some(Failed::new(file.id, Code::Checksum, DAMAGED)),
+            Ok(None) => Some(not_stored(file)),
+            Err(error) => Some(Failed::new(file.id, Code::Unreadable, error.to_string())),
+        })
+    };
+    let found = parallel::map(held, || Beneath::new(&store), judge)?;
+    Ok(found.into_iter().flatten().collect())
+}
 
 /// Those whose bytes the store lacks. In a directory, this is only for images.
 pub fn lacking(

@@ -278,7 +278,9 @@ impl<'a> Receipts<'a> {
                 published_at = published_at.max(earlier.published_at + 1);
             }
         }
+        fates.failed.extend(&fates.evicted);
         fates.failed.sort_unstable();
+        fates.failed.dedup();
         let key = |file: Option<&Revision>| file.map(|file| file.key.clone()).unwrap_or_default();
         let summary = Summary {
             format: manifest.format,

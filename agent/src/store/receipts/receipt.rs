@@ -35,11 +35,14 @@ pub struct Summary {
 }
 
 /// What became of a volume's revisions, by id.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Fates {
     /// Those that the store did not get, in rising order.
     pub failed: Vec<u64>,
-    /// Those that came after a newer revision of their key.
+    /// Those of `failed` that a person has removed, in rising order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub evicted: Vec<u64>,
+    /// Those that came after a newer revision of their key, or were sent as superseded.
     pub late: Vec<u64>,
     /// Those that count only once a shot record names them, in rising order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -91,6 +94,11 @@ impl ReceiptName {
             volume: rest.rsplit_once('.')?.0.into(),
             shots,
         })
+    }
+
+    /// The first and the last shot that it may have.
+    pub fn shots(&self) -> (i64, i64) {
+        (*self.shots.start(), *self.shots.end())
     }
 
     pub fn may_have(&self, shot: i64) -> bool {

@@ -26,8 +26,12 @@ pub fn directory(source: &str) -> String {
 
 /// Below the store. No directory has a clash path, so revisions can come in any order.
 pub fn path(source: &str, file: &Revision) -> Vec<u8> {
-    let start = format!("{}/{}/", directory(source), file.sequence);
-    [start.as_bytes(), &names::clash_path(&file.key)].concat()
+    path_of(source, &file.key, file.sequence)
+}
+
+pub fn path_of(source: &str, key: &[u8], sequence: u64) -> Vec<u8> {
+    let start = format!("{}/{sequence}/", directory(source));
+    [start.as_bytes(), &names::clash_path(key)].concat()
 }
 
 /// Takes out of the assembly what revealed shots have made needless.

@@ -18,6 +18,7 @@ from shotrelay.catalog.audit import audits
 from shotrelay.catalog.audit.audits import Audit
 from shotrelay.catalog.database import any_of, copy_rows, records
 from shotrelay.catalog.delivery import hashes, holdings
+from shotrelay.catalog.delivery.holdings import GOOD, members
 from shotrelay.catalog.delivery.volumes import FILE_COLUMNS, File
 from shotrelay.catalog.models import (
     SCHEMA,
@@ -30,9 +31,11 @@ from shotrelay.catalog.models import (
     Shot,
     ShotCopy,
     Source,
+    State,
     Volume,
 )
 from shotrelay.catalog.models.audit import Finding, Flaw, Reading
+from shotrelay.catalog.models.upkeep import Removal
 from shotrelay.catalog.prefixes import is_folder
 
 UNKNOWN = (
@@ -85,12 +88,10 @@ _covered = _table(
 )
 _queue = _table("queue", _id("place"), sa.Column("replica_id", sa.BigInteger))
 
-_EXCEPTION = sa.and_(
-    Exception_.replica_id == Replica.id, Exception_.revision_id == Member.revision_id
-)
 _ITS_MEMBER = sa.and_(Member.volume_id == Replica.volume_id, Member.revision_id == Revision.id)
-GOOD = Exception_.replica_id.is_(None)
-SENT = sa.and_(Replica.publishes, holdings.VERIFIED | Replica.admitted_at.is_not(None))
+_BEING_REMOVED = Replica.id.in_(sa.select(Removal.replica_id))
+_BEGUN = Replica.admitted_at.is_not(None) & Replica.state.not_in([State.EVICTED, State.RESTORED])
+SENT = sa.and_(Replica.publishes, holdings.VERIFIED | _BEGUN | _BEING_REMOVED)
 """Whether a replica may have put files into the store, even if it failed later."""
 
 
@@ -130,18 +131,6 @@ class Held:
     files: int
     size: int
     receipts: list[str] | None
-
-
-def members(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
-    """A query over each revision in each of the site's replicas, with its exception if any."""
-    return (
-        sa.select(*columns)
-        .select_from(Member)
-        .join(Replica, Replica.volume_id == Member.volume_id)
-        .join(Revision, Revision.id == Member.revision_id)
-        .outerjoin(Exception_, _EXCEPTION)
-        .where(Replica.site == site)
-    )
 
 
 def expected_copies(
@@ -258,7 +247,8 @@ class Inventory:
         self.db.execute(sa.text("ANALYZE listed, receipts"))
         mine = Revision.source == source
         self._find_hashed_keys(mine)
-        sent = members(self.site, Member.revision_id).where(SENT, mine)
+        there = Exception_.evicted.is_not(True) | _BEING_REMOVED
+        sent = members(self.site, Member.revision_id).where(SENT, mine, there)
         self._record_unknown(source, sent.where(Revision.key == _listed.c.key).exists())
         kind = sa.cast(Revision.kind, sa.Text)
         alike = sa.exists().where(

@@ -10,10 +10,10 @@ from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.orm import aliased
 
 from shotrelay.catalog.audit.audits import Audit
-from shotrelay.catalog.audit.inventory import GOOD, SENT, Copy, expected_copies, members
+from shotrelay.catalog.audit.inventory import SENT, Copy, expected_copies
 from shotrelay.catalog.database import any_of
 from shotrelay.catalog.delivery import hashes, volumes
-from shotrelay.catalog.delivery.holdings import UNPROVEN, lenders
+from shotrelay.catalog.delivery.holdings import GOOD, UNPROVEN, lenders, members
 from shotrelay.catalog.models import (
     Exception_,
     Kind,
@@ -110,6 +110,14 @@ def restore(db: sa.Connection, source: str, copies: Collection[Copy]) -> None:
 def any_about_copies(db: sa.Connection, audit: Audit) -> bool:
     query = sa.select(Finding.id).where(Finding.audit_id == audit.id, _DAMAGED)
     return db.scalar(query.limit(1)) is not None
+
+
+def dismiss_removed(db: sa.Connection, audit: Audit) -> None:
+    """Dismiss the findings about what a person has removed during the audit."""
+    whole = sa.exists().where(Replica.id == Finding.replica_id, Replica.state == State.EVICTED)
+    its = (Exception_.replica_id == Finding.replica_id) & Exception_.evicted
+    single = sa.exists().where(its, Exception_.revision_id == Finding.revision_id)
+    db.execute(sa.delete(Finding).where(Finding.audit_id == audit.id, whole | single))
 
 
 def dismiss_work_in_flight(db: sa.Connection, audit: Audit, *, in_place: bool) -> None:

@@ -3,18 +3,21 @@
 A replaced revision is never more open than it was, or than its key is now.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
-from shotrelay.catalog.audit.inventory import GOOD, SENT, members
+from shotrelay.catalog.audit.inventory import SENT
 from shotrelay.catalog.database import any_of, byte_array, lock, records
 from shotrelay.catalog.delivery import holdings
+from shotrelay.catalog.delivery.holdings import GOOD, members
 from shotrelay.catalog.models import Exception_, Kind, Member, ModeChange, Replica, Revision, Volume
+from shotrelay.catalog.plan.rules import matches
 from shotrelay.catalog.prefixes import below
 from shotrelay.catalog.scan.listing import note_modes
+from shotrelay.domain.selection import Selection
 
 _FILES_AT_ONCE = 50_000
 _EVERYBODY, _GROUP, _OWNER = 0o644, 0o640, 0o600
@@ -106,10 +109,10 @@ def closed_in(db: sa.Connection, plan_id: int) -> Keys | None:
     return keys if db.scalar(sa.select(keys.exists())) else None
 
 
-def unusual(source: str) -> Keys:
+def unusual(source: str, embargoed: Iterable[Selection]) -> Keys:
     """The keys that not everybody may read, or that more than their owner may write."""
     bits = sa.case((Revision.kind == Kind.FILE, 0o066), else_=0o044)
-    odd = Revision.mode.bitwise_and(bits) != 0o044
+    odd = sa.or_(Revision.mode.bitwise_and(bits) != 0o044, *map(matches, embargoed))
     return sa.select(Revision.key).where(Revision.source == source, odd).correlate(None)
 
 
@@ -185,6 +188,17 @@ def of_folders(db: sa.Connection, source: str, folders: Collection[bytes]) -> di
     if b"" in folders:
         found[b""] = db.execute(sa.select(mode(sa.true()))).scalar_one()
     return found
+
+
+def with_any_of(
+    db: sa.Connection, source: str, folders: Collection[bytes], campaigns: Collection[str]
+) -> set[bytes]:
+    """Those of the folders that have a file of one of these campaigns."""
+    theirs = sa.exists().where(Revision.source == source, Revision.current)
+    theirs = theirs.where(Revision.campaign.in_(campaigns))
+    each = _each([folder for folder in folders if folder])
+    query = sa.select(each.c.folder).where(theirs.where(below(Revision.key, each.c.folder)))
+    return {b"", *db.scalars(query)} if campaigns else set()
 
 
 def _each(folders: Collection[bytes]) -> sa.TableValuedAlias:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from shotrelay.catalog.audit import inventory
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.delivery.volumes import FILE_COLUMNS, File
 from shotrelay.catalog.models import Evidence, Exception_, Member, Replica, Revision, Volume
@@ -21,27 +20,29 @@ class Line(NamedTuple):
     hidden: bool
     failed: bool
     lies_in: list[str] | None
+    evicted: bool
 
 
 def lines(db: sa.Connection, site: str, replica_id: int) -> list[Line]:
     hidden = sa.func.coalesce(Exception_.hidden, False)
     # A damaged copy that was replaced must not look newer than its replacement.
     failed = sa.case(
-        (inventory.GOOD | hidden, False),
+        (holdings.GOOD | hidden, False),
         (Exception_.damaged, holdings.verified_at(site)),
         else_=True,
     )
-    its = (Member.blake3, Member.evidence, Member.proof, hidden, failed, Member.lies_in)
-    query = inventory.members(site, *FILE_COLUMNS, *its)
+    evicted = Exception_.evicted.is_(True)
+    its = (Member.blake3, Member.evidence, Member.proof, hidden, failed, Member.lies_in, evicted)
+    query = holdings.members(site, *FILE_COLUMNS, *its)
     rows = db.execute(query.where(Replica.id == replica_id).order_by(Revision.id))
     return [Line(File(*row[: -len(its)]), *row[-len(its) :]) for row in rows]
 
 
-def behind(db: sa.Connection, source: str) -> list[tuple[int, str, str]]:
-    """The id, site and volume of each replica whose receipt lacks new evidence or moves."""
-    query = sa.select(Replica.id, Replica.site, Volume.name).join(Volume)
+def behind(db: sa.Connection, source: str) -> list[tuple[int, str, str, str]]:
+    """The id, site, volume and campaign of each replica whose receipt lacks evidence or moves."""
+    query = sa.select(Replica.id, Replica.site, Volume.name, Volume.campaign).join(Volume)
     query = query.where(Volume.source == source, Replica.receipt_behind, holdings.VERIFIED)
-    return [(id, site, volume) for id, site, volume in db.execute(query.order_by(Replica.id))]
+    return [row._tuple() for row in db.execute(query.order_by(Replica.id))]
 
 
 class Amendment(NamedTuple):
@@ -52,7 +53,7 @@ class Amendment(NamedTuple):
 
 
 def amendment(db: sa.Connection, site: str, replica_id: int) -> Amendment:
-    query = inventory.members(site, Revision.key, Member.blake3, Member.evidence, Revision.moved_to)
+    query = holdings.members(site, Revision.key, Member.blake3, Member.evidence, Revision.moved_to)
     rows = db.execute(query.where(Replica.id == replica_id).order_by(Revision.key)).all()
     return Amendment(
         [(key, blake3.hex(), how and str(how)) for key, blake3, how, _ in rows],

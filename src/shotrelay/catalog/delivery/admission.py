@@ -4,10 +4,14 @@ A volume reserves spool space along its whole route before it is made. So a volu
 can always finish: full spools make work wait, but never deadlock it. Data that lands in a store
 reserves it too, since the spool takes over if the store fails. At a site with several nodes,
 the reservation is on one node, and the limits grow with the number of nodes.
+
+A volume also reserves room in its stores, and its part of an egress budget. If either has run out,
+its plan is made again, and then leaves out what doesn't fit.
 """
 
+import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -15,7 +19,8 @@ import sqlalchemy as sa
 from shotrelay.catalog.database import lock, records
 from shotrelay.catalog.delivery import drafts
 from shotrelay.catalog.models import Plan, Replica, Site, State, Volume, Work
-from shotrelay.catalog.sites import nodes
+from shotrelay.catalog.sites import nodes, space
+from shotrelay.catalog.totals import egress
 from shotrelay.config import Config
 
 MAKING = 3
@@ -62,6 +67,10 @@ class QueuedReplica:
     work: Work
     node: str
     reused: int
+    plan_id: int
+    takes: int
+    """The room that it needs in the site's store."""
+    egress: int
 
 
 def keep_for_live(db: sa.Connection, config: Config) -> None:
@@ -94,8 +103,10 @@ def admit(
     admitted = list(capacity.forward())
     widest = max((len(site.sizes) for site in spools.values()), default=1)
     for route in _waiting_volumes(db, starting, MAKING * widest):
-        if capacity.start(route):
-            admitted.append(route[0])
+        if capacity.start(route, functools.partial(_can_afford, db, route)):
+            admitted.append(first := route[0])
+            if first.egress:
+                egress.add(db, first.source, first.work, first.egress)
             for replica in route:
                 reserve = sa.update(Replica).values(
                     reserved_bytes=replica.reserved, node=replica.node
@@ -111,6 +122,21 @@ def admit(
             .values(state=State.ADMITTED, in_spool=True, admitted_at=now, lease_until=now)
         )
     return admitted
+
+
+def _can_afford(db: sa.Connection, route: list[QueuedReplica]) -> bool:
+    first = route[0]
+    rooms = ((one, space.room(db, one.site)) for one in route if one.takes)
+    full = [room for one, room in rooms if room and one.takes > room.free]
+    left = egress.left(db, first.source, first.work) if first.egress else None
+    is_over = left is not None and first.egress > left
+    if is_over or any(room.is_exact for room in full):
+        # A plan that is being made takes the room into account itself.
+        idle = sa.select(Plan.id).where(Plan.source == first.source, ~Plan.finished, ~Plan.outdated)
+        heirs = idle.where(Plan.id >= first.plan_id, Plan.work == first.work)
+        heirs = heirs.with_for_update(skip_locked=True, key_share=True)
+        db.execute(sa.update(Plan).where(Plan.id.in_(heirs)).values(outdated=True))
+    return not (full or is_over)
 
 
 def move(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
@@ -202,7 +228,7 @@ class _Capacity:
         admitted = (other for other in self._started if other.state == State.ADMITTED)
         return sum(not self._has_input(other) for other in admitted) < EARLY
 
-    def start(self, route: list[QueuedReplica]) -> bool:
+    def start(self, route: list[QueuedReplica], can_afford: Callable[[], bool]) -> bool:
         """Reserve a volume's route and admit its first replica, if there is room."""
         first = route[0]
         if not first.mine:
@@ -221,7 +247,7 @@ class _Capacity:
         # Space that an earlier volume waits for isn't given to a later, smaller one.
         chosen = {replica.site: self.choose_node(replica) for replica in route}
         self._full |= {site for site, node in chosen.items() if node is None}
-        if any(replica.site in self._full for replica in route):
+        if any(replica.site in self._full for replica in route) or not can_afford():
             return False
         for replica in route:
             replica.reserved, replica.node = replica.needs, chosen[replica.site] or ""
@@ -306,7 +332,9 @@ def _load(db: sa.Connection, mine: Scope, *which: sa.ColumnElement[bool]) -> lis
             ),
             Replica.spooled_at.is_not(None) | Replica.passes_on,
             *(Replica.finished_at.is_not(None), mine),
-            *(Plan.work, Replica.node, Volume.reused_bytes),
+            *(Plan.work, Replica.node, Volume.reused_bytes, Plan.id),
+            sa.case((Replica.publishes & (Plan.work != Work.RESTORE), space.TAKES), else_=0),
+            sa.case((twice & ~Volume.from_store, Volume.size), else_=0),
         )
         .join_from(Replica, Volume)
         .join(Plan)

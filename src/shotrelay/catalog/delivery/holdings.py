@@ -8,6 +8,7 @@ from shotrelay.catalog.models import (
     EscapedPath,
     Evidence,
     Exception_,
+    Kind,
     Member,
     Replica,
     Revision,
@@ -26,6 +27,35 @@ PROVEN = Member.evidence.is_distinct_from(Evidence.SIZE)
 # As a literal, so that PostgreSQL can use the partial index.
 UNPROVEN = Member.evidence == sa.literal_column("'size'")
 ON_ITS_WAY = sa.and_(Replica.publishes, Replica.finished_at.is_(None))
+LOST = sa.and_(
+    *(Revision.current, Revision.gone_at.is_not(None), Revision.moved_to.is_(None)),
+    Revision.kind != Kind.DIRECTORY,
+)
+"""A file that the source no longer has under any name."""
+EXCEPTION = sa.and_(
+    Exception_.replica_id == Replica.id, Exception_.revision_id == Member.revision_id
+)
+GOOD = Exception_.replica_id.is_(None)
+SOUND = GOOD | Exception_.kept
+"""The store has the right bytes of one of the `members`, at its path or in `superseded/`."""
+HELD = SOUND | Exception_.hidden | Exception_.damaged
+
+
+def members(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
+    """A query over each revision in each of the site's replicas, with its exception if any."""
+    return (
+        sa.select(*columns)
+        .select_from(Member)
+        .join(Replica, Replica.volume_id == Member.volume_id)
+        .join(Revision, Revision.id == Member.revision_id)
+        .outerjoin(Exception_, EXCEPTION)
+        .where(Replica.site == site)
+    )
+
+
+def held(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:
+    """A query over all that takes room in the site's store, even if it is hidden or damaged."""
+    return members(site, *columns).where(VERIFIED, HELD)
 
 
 def copies(
@@ -48,6 +78,12 @@ def copies(
         .join(Volume, Volume.id == Member.volume_id)
         .where(~excepted, sa.true() if unproven_too else PROVEN)
     )
+
+
+def sites_of_revision() -> sa.Select[*tuple[Any, ...]]:
+    """One row, whose `sites` are those at which a `revision` row is verified, or null."""
+    found = copies(sa.func.array_agg(Replica.site.distinct()).label("sites"))
+    return found.where(Member.revision_id == Revision.id, VERIFIED).correlate(Revision)
 
 
 def last_resort(site: str, *columns: sa.SQLColumnExpression[Any]) -> sa.Select[*tuple[Any, ...]]:

@@ -11,7 +11,7 @@ from sqlalchemy.orm import aliased
 
 from shotrelay.catalog import models
 from shotrelay.catalog.audit import findings
-from shotrelay.catalog.database import any_of, records
+from shotrelay.catalog.database import any_of, number_array, records
 from shotrelay.catalog.delivery import admission, holdings, leases
 from shotrelay.catalog.delivery.leases import Lease
 from shotrelay.catalog.models import (
@@ -31,11 +31,13 @@ from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.catalog.totals import coverage
 from shotrelay.codes import Code, Fault
+from shotrelay.config import Config
 from shotrelay.errors import ShotrelayError
 from shotrelay.text import printable
 
 _TABLE = models.Replica
 _HIDDEN = "it has arrived, and waits for the rest of its shot"
+_KEPT = "it was moved here as a superseded file"
 _NOW = sa.func.clock_timestamp()
 _UNFINISHED = _TABLE.finished_at.is_(None)
 
@@ -70,6 +72,7 @@ class Replica:
     node: str
     upstream_node: str
     reused: int
+    superseded: bool
 
     @property
     def staged(self) -> bool:
@@ -134,7 +137,12 @@ def _by_id() -> sa.Executable:
             *(Volume.campaign, Volume.files, Volume.size, Volume.image_size, Volume.from_store),
             *(Volume.downloaded, Volume.oversized, Volume.layout_hash, Volume.manifest_hash),
             *(Plan.id, Plan.priority, Plan.work),
-            *(_TABLE.node, sa.func.coalesce(sender.node, ""), Volume.reused_bytes),
+            *(
+                _TABLE.node,
+                sa.func.coalesce(sender.node, ""),
+                Volume.reused_bytes,
+                Volume.superseded,
+            ),
         )
         .join_from(_TABLE, Volume)
         .join(Plan)
@@ -217,10 +225,12 @@ def record_verified(
     failed: Mapping[int, Fault],
     escaped: Mapping[bytes, bytes],
     hidden: Collection[int] = (),
+    kept: Collection[int] = (),
 ) -> None:
     """Records that the site has hashed and durably stored all but the `failed` revisions.
 
-    The `hidden` ones do not count as verified until their shots are revealed.
+    The `hidden` ones do not count as verified until their shots are revealed. The `kept` ones
+    came as superseded.
     """
     # Lock the replica before the campaign, as dropping a rule does, to avoid a deadlock.
     leases.renew(db, lease)
@@ -238,17 +248,18 @@ def record_verified(
     if absent:
         db.execute(insert(Exception_).values(replica_id=replica.id), absent)
     problems.record(db, found)
-    if hidden:
-        waiting = sa.func.unnest(sa.literal(list(hidden), sa.ARRAY(sa.BigInteger))).column_valued()
-        rows = sa.select(sa.literal(replica.id), waiting, sa.literal(_HIDDEN), sa.true())
-        new = insert(Exception_).from_select(
-            ["replica_id", "revision_id", "reason", "hidden"], rows
-        )
-        db.execute(new.on_conflict_do_nothing())
+    for ids, flag, reason in ((hidden, "hidden", _HIDDEN), (kept, "kept", _KEPT)):
+        if ids:
+            each = sa.func.unnest(number_array(ids)).column_valued()
+            rows = sa.select(sa.literal(replica.id), each, sa.literal(reason), sa.true())
+            new = insert(Exception_).from_select(
+                ["replica_id", "revision_id", "reason", flag], rows
+            )
+            db.execute(new.on_conflict_do_nothing())
     placed = holdings.copies(Revision.key).join(Revision, Revision.id == Member.revision_id)
     record_escaped(db, replica.source, replica.site, escaped, placed.where(_TABLE.id == replica.id))
     files, size = replica.files, replica.size
-    if failed or hidden:
+    if failed or hidden or kept:
         files, size = db.execute(
             holdings.copies(sa.func.count(), sa.func.coalesce(sa.func.sum(Revision.size), 0))
             .join(Revision, Revision.id == Member.revision_id)
@@ -341,6 +352,19 @@ def cancel_volumes(db: sa.Connection, reason: str, which: sa.ColumnElement[bool]
 def cancel_other_sources(db: sa.Connection, configured: Collection[str]) -> None:
     unknown = Volume.source.not_in(list(configured))
     cancel_volumes(db, "its source is no longer configured", unknown)
+
+
+def cancel_other_routes(db: sa.Connection, config: Config) -> None:
+    """Cancels the work at sites and on links that the configuration no longer has."""
+    hops = sa.select(_TABLE.upstream, _TABLE.site).where(_UNFINISHED).distinct()
+    for sender, site in db.execute(hops).all():
+        has_link = sender is None or config.link_either_way(sender, site)
+        if not (site in config.sites and has_link):
+            theirs = sa.select(_TABLE.id).where(_UNFINISHED, _TABLE.site == site)
+            theirs = theirs.where(_TABLE.upstream.is_not_distinct_from(sender))
+            if site in config.sites:
+                theirs = theirs.where(_TABLE.spooled_at.is_(None))
+            cancel(db, "its route is no longer configured", db.scalars(theirs).all())
 
 
 def cancel_site(db: sa.Connection, site: str, reason: str) -> None:

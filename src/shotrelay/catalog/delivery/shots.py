@@ -258,6 +258,7 @@ def _record_left_behind(
     db.execute(
         sa.update(Exception_)
         .where(Exception_.revision_id == any_of(row.id for row in others), _at(site))
+        .where(~Exception_.evicted)
         .values(hidden=False, damaged=False, reason=DROPPED)
     )
     keys = {file.key for file in kept.values()}

@@ -52,16 +52,19 @@ def abandoned(db: sa.Connection, site: str, volumes: Collection[str]) -> list[st
     return sorted(set(volumes) - set(db.scalars(used))) if volumes else []
 
 
-def unfinished_repair(db: sa.Connection, source: str) -> int | None:
-    """A repair plan with replicas left. If its run has died, they still hold spool space."""
-    plan_id: int | None = db.scalar(
-        sa.select(sa.func.max(Plan.id))
-        .select_from(Replica)
-        .join(Volume)
-        .join(Plan)
-        .where(Replica.finished_at.is_(None), Plan.source == source, Plan.work == Work.REPAIR)
-    )
-    return plan_id
+def left_behind(db: sa.Connection, source: str, sites: Collection[str]) -> dict[str, list[str]]:
+    """For each site but these, the source's volumes that its spool may still have."""
+    query = sa.select(Replica.site, sa.func.array_agg(Volume.name)).join(Volume)
+    query = query.where(Volume.source == source, Replica.in_spool, Replica.site.not_in(list(sites)))
+    return {site: sorted(names) for site, names in db.execute(query.group_by(Replica.site))}
+
+
+def unfinished_plans(db: sa.Connection, source: str) -> list[int]:
+    """The repairs, moves and restores with replicas left. If their runs died, those hold space."""
+    query = sa.select(sa.func.max(Plan.id)).select_from(Replica).join(Volume).join(Plan)
+    query = query.where(Replica.finished_at.is_(None), Plan.source == source)
+    query = query.where(Plan.work.in_([Work.REPAIR, Work.MOVE, Work.RESTORE]))
+    return list(db.scalars(query.group_by(Plan.work, Plan.request)))
 
 
 def is_awaited(db: sa.Connection, replica_id: int) -> bool:

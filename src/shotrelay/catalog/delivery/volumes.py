@@ -59,16 +59,17 @@ def files(db: sa.Connection, volume_id: int) -> list[File]:
     """
     sites = db.scalars(
         sa.select(Replica.site).where(Replica.volume_id == volume_id, holdings.ON_ITS_WAY)
-    )
+    ).all()
     mine = sa.select(Member.revision_id).where(Member.volume_id == volume_id)
-    from_store = sa.select(Volume.from_store).where(Volume.id == volume_id).scalar_subquery()
-    query = (
-        sa.select(*FILE_COLUMNS)
-        .where(Revision.id.in_(mine), Revision.current, Revision.gone_at.is_(None) | from_store)
-        .where(sa.or_(sa.false(), *(~holdings.arrived_at(site) for site in sites)))
-        .order_by(Revision.shot, Revision.key)
-    )
-    return records(db, File, query)
+    kind = sa.select(Volume.from_store, Volume.superseded).where(Volume.id == volume_id)
+    from_store, superseded = db.execute(kind).one()
+    query = sa.select(*FILE_COLUMNS).where(Revision.id.in_(mine))
+    if not superseded:
+        query = query.where(
+            Revision.current, sa.true() if from_store else Revision.gone_at.is_(None)
+        )
+        query = query.where(sa.or_(sa.false(), *(~holdings.arrived_at(site) for site in sites)))
+    return records(db, File, query.order_by(Revision.shot, Revision.key))
 
 
 class Ordered(NamedTuple):

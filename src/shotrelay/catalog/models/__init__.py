@@ -1,6 +1,6 @@
 """The catalog's tables. sql/migrations must build exactly these."""
 
-from shotrelay.catalog.models import audit, monitoring, nodes, stores
+from shotrelay.catalog.models import audit, monitoring, nodes, stores, upkeep
 from shotrelay.catalog.models.base import SCHEMA, Base, Evidence, Kind, State, Step, Work
 from shotrelay.catalog.models.core import (
     Campaign,
@@ -53,4 +53,5 @@ __all__ = [
     "monitoring",
     "nodes",
     "stores",
+    "upkeep",
 ]

@@ -20,6 +20,10 @@ class State(enum.StrEnum):
     VERIFIED = enum.auto()
     FAILED = enum.auto()
     CANCELLED = enum.auto()
+    EVICTED = enum.auto()
+    """It was verified, and a person has removed all its files."""
+    RESTORED = enum.auto()
+    """Its files went back into the source."""
 
 
 class Kind(enum.StrEnum):
@@ -47,6 +51,8 @@ class Work(enum.StrEnum):
     ADOPTION = enum.auto()
     LIVE = enum.auto()
     REPAIR = enum.auto()
+    MOVE = enum.auto()
+    RESTORE = enum.auto()
 
     @property
     def is_urgent(self) -> bool:
@@ -60,8 +66,13 @@ class Work(enum.StrEnum):
 
     @property
     def is_partial(self) -> bool:
-        """It is about a few files, and not about all that the rules want."""
-        return self in (Work.LIVE, Work.REPAIR)
+        """It is about certain files, and not about all that the rules want."""
+        return self in (Work.LIVE, Work.REPAIR, Work.MOVE, Work.RESTORE)
+
+    @property
+    def can_wait(self) -> bool:
+        """It leaves the end of an egress budget to other work."""
+        return self in (Work.BACKFILL, Work.MOVE)
 
     @property
     def repairs(self) -> bool:

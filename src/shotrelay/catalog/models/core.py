@@ -57,6 +57,8 @@ class Rule(Base):
     first_shot: Mapped[int | None]
     last_shot: Mapped[int | None]
     diagnostics: Mapped[list[str] | None]
+    details: Mapped[str | None]
+    """The whole selection as JSON, where the columns above only enclose it."""
     priority: Mapped[int]
     configured: Mapped[bool]
     approved: Mapped[bool]
@@ -149,6 +151,8 @@ class Plan(Base):
     work: Mapped[Work]
     rule_id: Mapped[int | None]
     """For a backfill, its rule. The rule may have been dropped since."""
+    request: Mapped[str | None]
+    """For a move or a restore, what was asked for, as JSON."""
     priority: Mapped[int]
     approved: Mapped[Off]
     awaits: Mapped[str | None]
@@ -183,6 +187,8 @@ class Volume(Base):
     """It is downloaded from S3, so it reserves twice its size in the first spool."""
     oversized: Mapped[Off]
     """It is one file that a spool has no room for, so it goes only from store to store."""
+    superseded: Mapped[Off]
+    """It takes its revisions even if they were replaced. A store only keeps them."""
     layout_hash: Mapped[str | None]
     """Set if it travels before it is sealed. Otherwise it travels as a finished image."""
     manifest_hash: Mapped[str | None]
@@ -262,6 +268,9 @@ class Exception_(Base):
     """It was verified there once, so it is repaired whatever the rules and the source say."""
     kept: Mapped[Off]
     """It was good when it was moved to `superseded/`, and is audited there."""
+    evicted: Mapped[Off]
+    """A person has removed it."""
+    at: Mapped[Now]
 
 
 class EscapedPath(Base):

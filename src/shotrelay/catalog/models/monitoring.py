@@ -29,6 +29,7 @@ class SourceSetting(Base):
     timezone: Mapped[str]
     live: Mapped[bool]
     deadline: Mapped[timedelta | None]
+    egress_budget: Mapped[int | None]
     scheduled_at: Mapped[Now]
     """When it got its schedule. No run was due before that."""
 
@@ -133,6 +134,18 @@ class ShotTotal(_Subtotal):
 
     shot: Mapped[int] = mapped_column(primary_key=True)
     """-1 for the files that have none."""
+
+
+class CopyTotal(_OfCampaign):
+    """The files that exactly these stores have. `site` lists them in order, with commas."""
+
+    __tablename__ = "copy_total"
+
+    files: Mapped[int]
+    bytes: Mapped[int]
+    gone_files: Mapped[int]
+    """Those that the source has lost. The two sums above leave them out."""
+    gone_bytes: Mapped[int]
 
 
 class RuleCoverage(_Sums):

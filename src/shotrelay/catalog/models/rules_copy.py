@@ -21,6 +21,7 @@ class DroppedRule(Base):
     first_shot: Mapped[int | None]
     last_shot: Mapped[int | None]
     diagnostics: Mapped[list[str] | None]
+    details: Mapped[str | None]
     priority: Mapped[int]
     dropped_at: Mapped[datetime]
 

@@ -91,8 +91,42 @@ def drop(db: sa.Connection, rule: Rule) -> None:
     coverage.outdate(db, rule.source, rule.selection)
 
 
-def conclude(db: sa.Connection, rule_id: int, *, filled: bool) -> None:
-    retry_at = None if filled else sa.func.now() + RETRY_AFTER
+def narrow(db: sa.Connection, source: str, site: str, selection: Selection) -> None:
+    """Takes the selection out of what the source's backfills want at the site."""
+    lock(db, "register")
+    for rule in rules.of_source(db, source):
+        if rule.configured or site not in rule.sites or not rule.selection.meets(selection):
+            continue
+        left = rule.selection.minus(selection)
+        others = tuple(other for other in rule.sites if other != site)
+        parts = [replace(rule, sites=others)] * bool(others)
+        parts += [replace(rule, sites=(site,), selection=left)] if left else []
+        replace_by(db, rule, parts)
+
+
+def replace_by(db: sa.Connection, rule: Rule, parts: list[Rule]) -> None:
+    """The first part keeps the rule's id, and its work."""
+    kept = False
+    for part in parts:
+        if same := find(db, part):
+            approved = same.approved or rule.approved
+            rules.update(db, same.id, approved=approved, created_at=rules.next_moment(db))
+        elif kept:
+            state = {"filled": rule.filled, "proposed": rule.proposed}
+            rules.update(db, rules.insert(db, part), **state, created_at=rules.next_moment(db))
+        else:
+            rules.redefine(db, rule, part)
+            kept = True
+    if not kept:
+        drop(db, rule)
+    plans.mark_outdated(db, Plan.source == rule.source)
+    coverage.outdate(db, rule.source, rule.selection)
+
+
+def conclude(
+    db: sa.Connection, rule_id: int, *, filled: bool, wait: timedelta = RETRY_AFTER
+) -> None:
+    retry_at = None if filled else sa.func.now() + wait
     rules.update(db, rule_id, filled=filled, retry_at=retry_at, attended_until=None)
 
 

@@ -16,12 +16,14 @@ from shotrelay.catalog.models import (
     Revision,
     Shot,
     Volume,
+    Work,
 )
 from shotrelay.catalog.models.audit import Finding
-from shotrelay.catalog.plan import live, rules
+from shotrelay.catalog.plan import carried_files, live, restores, rules
 from shotrelay.catalog.plan.plans import Plan
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.prefixes import below
+from shotrelay.domain import embargo
 from shotrelay.domain.volume_cuts import Missing
 
 Scope = sa.ColumnElement[bool]
@@ -34,7 +36,7 @@ class Need(NamedTuple):
     lacking: tuple[str, ...]
     holders: tuple[str, ...]
     repair: bool = False
-    """One of the sites had a copy, which is now damaged."""
+    """It is for a repair, a move or a restore, which may use links backwards."""
     gone: bool = False
     """The source no longer has the file, so it must come from a store."""
     readers: tuple[bool, bool] = (True, True)
@@ -45,6 +47,8 @@ class Need(NamedTuple):
     """
     bare: tuple[str, ...] = ()
     """The lacking sites that have nothing to reuse, if others have. They get their own volumes."""
+    age: int = 0
+    """Above 0, it travels even if it was replaced. A key's revisions get different numbers."""
 
 
 def missing(
@@ -57,11 +61,21 @@ def missing(
     only: Scope | None = None,
 ) -> Iterator[tuple[Need, Missing]]:
     """Yields the campaign's missing files, ordered by need and shot. `only` narrows the search."""
+    if plan and plan.request:
+        yield from _old_or_restored(db, campaign, plan)
+        if plan.work == Work.RESTORE:
+            return
     repairs = plan is not None and plan.work.repairs
-    to_repair = {site: _repairs(site, campaign) if repairs else sa.false() for site in stores}
-    sites = [site for site in stores if repairs or site in rules.sites_of(plan_rules, campaign)]
+    moving = plan.requested if plan and plan.work == Work.MOVE else None
+    besides = {site: _repairs(site, campaign) for site in stores if repairs}
+    if moving:
+        besides = {moving.receiver: carried_files.shown(moving)}
+    barred = embargo.barred(embargo.on(rules.embargoes(db, source), campaign), stores)
+    wanting = {*besides, *rules.sites_of(plan_rules, campaign)} - barred
+    sites = [site for site in stores if site in wanting]
+    to_repair = {site: besides.get(site, sa.false()) for site in sites}
     state = sa.or_(holdings.VERIFIED, _on_its_way(plan))
-    if only is not None:
+    if only is not None and not moving:
         state &= Member.revision_id.in_(sa.select(Revision.id).where(only).correlate(None))
     shown = ~sa.exists().where(
         Exception_.replica_id == Replica.id, Exception_.revision_id == Member.revision_id
@@ -119,6 +133,28 @@ def missing(
             yield need, Missing(*file)
 
 
+def _old_or_restored(
+    db: sa.Connection, campaign: str, plan: Plan
+) -> Iterator[tuple[Need, Missing]]:
+    """What a move or a restore takes from its store even if the source has replaced it."""
+    _, sender, receiver = plan.requested
+    ids = carried_files.superseded(plan) if plan.work == Work.MOVE else restores.waiting(plan)
+    coming = holdings.copies(Member.revision_id).where(_on_its_way(plan)).correlate(None)
+    age = sa.func.row_number().over(partition_by=Revision.key, order_by=Revision.sequence)
+    readers = [Revision.mode.bitwise_and(bits) == bits for bits in (0o040, 0o044)]
+    query = (
+        sa.select(age, *readers, Revision.id, Revision.key, Revision.size, Revision.shot)
+        .add_columns(Revision.kind != Kind.DIRECTORY)
+        .where(Revision.id.in_(ids.where(Revision.campaign == campaign).correlate(None)))
+        .where(~coming.where(Member.revision_id == Revision.id).correlate(Revision).exists())
+        .order_by(age, *readers, Revision.shot, Revision.key)
+    )
+    with db.execute(query.execution_options(yield_per=20_000)) as rows:
+        for number, group, everybody, *file in chain.from_iterable(rows.partitions()):
+            need = Need((receiver,), (sender,), True, True, (group, everybody), age=number)
+            yield need, Missing(*file)
+
+
 def _on_its_way(plan: Plan | None) -> sa.ColumnElement[bool]:
     """Selects the plan's own unfinished replicas. Other work may be less urgent, or be dropped."""
     return holdings.ON_ITS_WAY & plan.volumes() if plan else sa.false()
@@ -162,12 +198,12 @@ def _companions(*where: sa.ColumnElement[bool]) -> sa.Select[int]:
 
 
 def scope_of(db: sa.Connection, plan: Plan | None, has_folders: bool) -> Scope | None:
-    """The few files that a live plan or a repair is about. None for all other work."""
+    """The files that a live plan, a repair, a move or a restore is about. None for all other work."""
     if not (plan and plan.work.is_partial):
         return None
     if plan.work.is_by_shot:
         return live.files_of(db, plan.source, plan.id, has_folders)
-    return damaged()
+    return rules.matches(plan.requested.selection) if plan.request else damaged()
 
 
 def damaged() -> sa.ColumnElement[bool]:

@@ -117,6 +117,9 @@ def _concerning(db: sa.Connection, plan: Plan) -> Iterator[sa.ColumnElement[bool
     yield table.source == plan.source
     its_own = table.plan_id.in_(plan.same_work())
     yield its_own if plan.work.is_partial else its_own | table.plan_id.is_(None)
+    if plan.rule_id:
+        # A backfill may be what lets the copies that break an embargo go.
+        yield table.code != Code.EMBARGO
     # The nightly sync repairs what audits found, unless the site is paused.
     paused = sa.exists().where(models.Site.name == table.site, models.Site.paused)
     yield sa.or_(table.step != Step.AUDIT, sa.false() if plan.rule_id else ~paused)
@@ -138,7 +141,7 @@ def outcome(db: sa.Connection, plan: Plan, holder: str | None = None) -> Outcome
     mine = Replica.holder == holder if holder else sa.true()
     most = (sa.func.max(Replica.verified_files), sa.func.max(Replica.verified_bytes))
     arrived = _replicas(plan, *most, Volume.reused_bytes).where(
-        mine, Replica.state == State.VERIFIED
+        mine, Replica.state.in_([State.VERIFIED, State.RESTORED])
     )
     files, size, reused = arrived.group_by(Volume.id).subquery().c
     sums = (sa.func.sum(files), sa.func.sum(size), sa.func.count(), sa.func.sum(reused))

@@ -1,5 +1,6 @@
 """Plans, and the volumes and replicas with which they deliver what is missing."""
 
+import json
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
@@ -24,6 +25,7 @@ from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.problems import problems
 from shotrelay.codes import Code
 from shotrelay.domain.routes import Route
+from shotrelay.domain.selection import Selection
 from shotrelay.domain.volume_cuts import Cut
 from shotrelay.errors import ShotrelayError
 
@@ -31,6 +33,17 @@ LIVE_PRIORITY = 2 * rules.NIGHTLY_PRIORITY
 AVOID_BROKEN_FOR = timedelta(hours=1)
 """A running plan avoids a broken link for this long, and then tries it again."""
 _FILES_AT_ONCE = 20_000
+
+
+class Request(NamedTuple):
+    """What a move or a restore takes from one store, and to which site."""
+
+    selection: Selection
+    sender: str
+    receiver: str
+
+    def text(self) -> str:
+        return json.dumps([self.selection.as_json(), self.sender, self.receiver])
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,12 @@ class Plan:
     """Something has changed that calls for another round of planning."""
     created_at: datetime
     planned_at: datetime
+    request: str | None
+
+    @property
+    def requested(self) -> Request:
+        selection, sender, receiver = json.loads(self.request or "")
+        return Request(Selection.from_json(selection), sender, receiver)
 
     def same_work(self) -> sa.Select[int]:
         """The ids of all plans for the same work. Each takes over what the earlier ones left."""
@@ -56,12 +75,19 @@ class Plan:
             return sa.select(table.id).where(table.id == self.id)
         same_rule = table.rule_id.is_not_distinct_from(self.rule_id)
         return sa.select(table.id).where(
-            table.source == self.source, table.work == self.work, same_rule
+            table.source == self.source,
+            table.work == self.work,
+            same_rule,
+            table.request.is_not_distinct_from(self.request),
         )
 
-    def rules(self, db: sa.Connection) -> list[Rule]:
-        every = rules.of_source(db, self.source)
+    def asked(self, db: sa.Connection) -> list[Rule]:
+        """Its rules as they were made."""
+        every = [] if self.request else rules.of_source(db, self.source)
         return [r for r in every if (r.id == self.rule_id if self.rule_id else r.nightly)]
+
+    def rules(self, db: sa.Connection) -> list[Rule]:
+        return rules.under_embargoes(db, self.source, self.asked(db))
 
     def volumes(self) -> sa.ColumnElement[bool]:
         return Volume.plan_id.in_(self.same_work())
@@ -74,12 +100,21 @@ class Plan:
 _FIELDS = [getattr(models.Plan, field.name) for field in fields(Plan)]
 
 
-def create(db: sa.Connection, source: str, work: Work, rule: Rule | None = None) -> Plan:
+def create(
+    db: sa.Connection,
+    source: str,
+    work: Work,
+    rule: Rule | None = None,
+    request: Request | None = None,
+) -> Plan:
     priority = rule.priority if rule else rules.NIGHTLY_PRIORITY
+    if work == Work.MOVE:
+        priority = rules.USUAL_PRIORITY
     if work.is_urgent:
         priority = LIVE_PRIORITY
     new = sa.insert(models.Plan).values(source=source, work=work, priority=priority)
-    return records(db, Plan, new.values(rule_id=rule and rule.id).returning(*_FIELDS))[0]
+    new = new.values(rule_id=rule and rule.id, request=request and request.text())
+    return records(db, Plan, new.returning(*_FIELDS))[0]
 
 
 def get(db: sa.Connection, plan_id: int) -> Plan:
@@ -112,7 +147,11 @@ def begin_round(db: sa.Connection, plan: Plan) -> None:
     lock_planning(db, plan.source)
     db.execute(sa.text("SET LOCAL work_mem = '64MB'"))
     update(db, plan.id, outdated=False, finished=False, awaits=None, planned_at=sa.func.now())
-    problems.clear(db, models.Problem.plan_id.in_(plan.same_work()))
+    retried: sa.ColumnElement[bool] = models.Problem.plan_id.in_(plan.same_work())
+    if plan.work == Work.RESTORE:
+        # It looks only once for what its store lacks.
+        retried &= (models.Problem.plan_id != plan.id) | (models.Problem.code != Code.NO_GOOD_COPY)
+    problems.clear(db, retried)
     if plan.work == Work.SYNC:
         # The sync takes over what finished backfills, repairs and live plans left undone.
         table = models.Plan
@@ -188,6 +227,7 @@ class Proposed(NamedTuple):
     cut: Cut
     route: VolumeRoute
     oversized: bool
+    superseded: bool = False
 
 
 def add_volumes(db: sa.Connection, plan: Plan, proposed: Iterable[Proposed]) -> None:
@@ -222,8 +262,8 @@ def _insert(db: sa.Connection, plan: Plan, batch: Sequence[Proposed]) -> None:
             {"id": number, "name": name, "campaign": campaign, "sites": list(route.tree)}
             | {"files": cut.files, "size": cut.size, "image_size": cut.image_size}
             | {"from_store": route.from_store, "downloaded": route.downloaded}
-            | {"oversized": oversized, "reused_bytes": cut.reusable}
-            for (number, name), (campaign, cut, route, oversized) in named
+            | {"oversized": oversized, "superseded": superseded, "reused_bytes": cut.reusable}
+            for (number, name), (campaign, cut, route, oversized, superseded) in named
         ],
     )
     db.execute(

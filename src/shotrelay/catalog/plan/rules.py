@@ -4,17 +4,21 @@ The configuration gives each source one rule. A backfill adds another, and deliv
 finished (`filled`). From then on the nightly sync keeps it up to date.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
 
 from shotrelay.catalog import models
+from shotrelay.catalog.database import any_key
 from shotrelay.catalog.models import Revision
 from shotrelay.catalog.models.rules_copy import DroppedRule
-from shotrelay.domain.selection import Selection
+from shotrelay.domain.embargo import Embargo
+from shotrelay.domain.selection import Selection, regex, start
+from shotrelay.text import encode
 
 NIGHTLY_PRIORITY = 100
 USUAL_PRIORITY = 50
@@ -36,6 +40,9 @@ class Rule:
     def nightly(self) -> bool:
         return self.configured or self.filled
 
+    def __str__(self) -> str:
+        return f"rule {self.id}: {self.selection} of {self.source}, at {', '.join(self.sites)}"
+
     @property
     def state(self) -> str:
         if self.nightly:
@@ -43,16 +50,17 @@ class Rule:
         return "filling" if self.approved else "waiting for approval"
 
 
+def selection_in(row: sa.Row[*tuple[Any, ...]]) -> Selection:
+    span = None if row.first_shot is None else (row.first_shot, row.last_shot)
+    return Selection.stored(row.campaigns, span, row.diagnostics, row.details)
+
+
 def read(db: sa.Connection, *which: sa.ColumnExpressionArgument[bool]) -> list[Rule]:
     return [
         Rule(
             row.source,
             tuple(row.sites),
-            Selection(
-                frozenset(row.campaigns) if row.campaigns else None,
-                None if row.first_shot is None else (row.first_shot, row.last_shot),
-                tuple(row.diagnostics) if row.diagnostics else None,
-            ),
+            selection_in(row),
             *(row.priority, row.id, row.configured, row.approved, row.filled, row.proposed),
         )
         for row in db.execute(sa.select(models.Rule).where(*which).order_by(models.Rule.id))
@@ -72,11 +80,39 @@ def nightly(db: sa.Connection, source: str) -> list[Rule]:
 
 
 def in_force(db: sa.Connection, source: str) -> list[Rule]:
-    return [rule for rule in of_source(db, source) if rule.approved]
+    return under_embargoes(db, source, [rule for rule in of_source(db, source) if rule.approved])
+
+
+def embargoes(db: sa.Connection, source: str) -> list[Embargo]:
+    table = models.upkeep.Embargo
+    rows = db.execute(sa.select(table).where(table.source == source).order_by(table.id))
+    return [
+        Embargo(
+            *(source, frozenset(row.campaigns or ()) or None, frozenset(row.sites)),
+            *(row.group, row.mode, row.until),
+        )
+        for row in rows
+    ]
+
+
+def under_embargoes(db: sa.Connection, source: str, rules: Sequence[Rule]) -> list[Rule]:
+    """What the rules may ask for. A rule is split if its sites may have different parts of it."""
+    standing, allowed = embargoes(db, source), []
+    for rule in rules:
+        parts = defaultdict[Selection, list[str]](list)
+        for site in rule.sites:
+            left: Selection | None = rule.selection
+            for embargo in (one for one in standing if site not in one.sites):
+                left = left and left.minus(embargo.selection)
+            if left:
+                parts[left].append(site)
+        split = [replace(rule, sites=tuple(at), selection=part) for part, at in parts.items()]
+        allowed += split or [replace(rule, sites=())]
+    return allowed
 
 
 def _columns(rule: Rule) -> dict[str, Any]:
-    first, last = rule.selection.shots or (None, None)
+    first, last = rule.selection.span or (None, None)
     return {
         "source": rule.source,
         "sites": list(rule.sites),
@@ -84,6 +120,7 @@ def _columns(rule: Rule) -> dict[str, Any]:
         "first_shot": first,
         "last_shot": last,
         "diagnostics": rule.selection.diagnostics and list(rule.selection.diagnostics),
+        "details": rule.selection.details,
         "priority": rule.priority,
     }
 
@@ -92,6 +129,12 @@ def insert(db: sa.Connection, rule: Rule) -> int:
     new = sa.insert(models.Rule).values(_columns(rule))
     new = new.values(configured=rule.configured, approved=rule.approved)
     return db.execute(new.returning(models.Rule.id)).scalar_one()
+
+
+def redefine(db: sa.Connection, old: Rule, new: Rule) -> None:
+    """Gives a rule other sites or another selection. The stores see a drop and a new rule."""
+    record_dropped(db, old, next_moment(db))
+    update(db, old.id, **_columns(new), created_at=next_moment(db))
 
 
 def record_dropped(db: sa.Connection, rule: Rule, when: datetime) -> None:
@@ -130,15 +173,34 @@ def campaigns_of(rules: Sequence[Rule]) -> frozenset[str] | None:
 
 def selected(selection: Selection) -> sa.ColumnElement[bool]:
     """Whether a `revision` row is in the selection, and still in the source."""
-    tests = [sa.and_(Revision.current, Revision.gone_at.is_(None))]
+    return sa.and_(Revision.current, Revision.gone_at.is_(None), matches(selection))
+
+
+def matches(selection: Selection, file: type[Revision] = Revision) -> sa.ColumnElement[bool]:
+    """Whether a `revision` row is in the selection. It is never null."""
+    tests = [~matches(part, file) for part in selection.without]
     if selection.campaigns:
-        tests.append(Revision.campaign.in_(selection.campaigns))
+        tests.append(file.campaign.in_(selection.campaigns))
     if selection.shots:
-        tests += [Revision.shot.is_not(None), Revision.shot.between(*selection.shots)]
+        single = [first for first, last in selection.shots if first == last]
+        ranges = (file.shot.between(*ends) for ends in selection.shots if ends[0] != ends[1])
+        tests += [file.shot.is_not(None), sa.or_(*[file.shot.in_(single)] * bool(single), *ranges)]
     if selection.diagnostics:
-        matches = Revision.diagnostic.regexp_match(selection.diagnostics_regex)
-        tests += [Revision.diagnostic.is_not(None), matches]
-    return sa.and_(*tests)
+        named = file.diagnostic.regexp_match(regex(selection.diagnostics))
+        tests += [file.diagnostic.is_not(None), named]
+    if selection.keys:
+        globs = (_matches_key(file, glob) for glob in selection.key_globs)
+        exact = [file.key == any_key(selection.exact_keys)] * bool(selection.exact_keys)
+        tests.append(sa.or_(*exact, *globs))
+    return sa.and_(sa.true(), *tests)
+
+
+def _matches_key(file: type[Revision], glob: str) -> sa.ColumnElement[bool]:
+    found = getattr(sa.func, models.SCHEMA).key_text(file.key, type_=sa.Text)
+    first = encode(start(glob))
+    # The range lets the index find them. No character ends in the byte 0xFF.
+    within = (file.key >= first, file.key < first[:-1] + bytes([first[-1] + 1])) if first else ()
+    return sa.and_(*within, found.regexp_match(regex([glob])))
 
 
 def wanted(rules: Sequence[Rule], site: str) -> sa.ColumnElement[bool]:

@@ -4,16 +4,18 @@ import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import distinct_on, insert
 
-from shotrelay.catalog import models
+from shotrelay.catalog import history, models
+from shotrelay.catalog.history import Action
 from shotrelay.catalog.models.problems import Acknowledgement
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import AcknowledgementNote, Problem
 from shotrelay.codes import QUESTIONS
+from shotrelay.config.units import parse_moment
 from shotrelay.errors import UsageError
 from shotrelay.text import printable
 
@@ -36,11 +38,7 @@ def parse_end(typed: str, zone: tzinfo | None = None) -> datetime:
     with suppress(ValueError, OverflowError):
         if span := re.fullmatch(r"(\d+) ?(h|hours?|d|days?|w|weeks?)", typed):
             return datetime.now(UTC) + timedelta(**{_UNITS[span[2][0]]: int(span[1])})
-        try:
-            end = datetime.combine(date.fromisoformat(typed), time(23, 59, 59))
-        except ValueError:
-            end = datetime.fromisoformat(typed)
-        return (end if end.tzinfo else end.replace(tzinfo=zone)).astimezone(UTC)
+        return parse_moment(typed, zone, end=True)
     raise UsageError(
         f"until: '{printable(typed)}' is not a date; write it like 2031-03-31, "
         f"2031-03-31T09:00 or 14d"
@@ -74,7 +72,20 @@ def acknowledge(
     )
     new = insert(Acknowledgement).from_select([*what, "problem", *said], chosen)
     again = new.on_conflict_do_update("acknowledgement_pk", set_=said | {"made_at": sa.func.now()})
-    return db.execute(again.execution_options(preserve_rowcount=True)).rowcount
+    done = again.returning(Acknowledgement.source, Acknowledgement.handle)
+    note = f" until {until.astimezone():%Y-%m-%d %H:%M %Z}: {reason}"
+    return _record(db, done.cte(), person, Action.ACKNOWLEDGE, note)
+
+
+def _record(db: sa.Connection, done: sa.CTE, person: str, action: Action, note: str = "") -> int:
+    """Runs the change, and adds it to each source's history. Returns the number of handles."""
+    source, handle = done.c
+    each = sa.select(source, sa.func.count(), sa.func.min(handle)).group_by(source)
+    rows = db.execute(each).all()
+    for name, number, first in rows:
+        what = f"problem {first}" if number == 1 else f"{number:,} problems"
+        history.record(db, person, action, name, f"{what} of {name}{note}")
+    return sum(number for _, number, _ in rows)
 
 
 def _refuse_questions(db: sa.Connection, which: sa.ColumnElement[bool]) -> None:
@@ -86,7 +97,9 @@ def _refuse_questions(db: sa.Connection, which: sa.ColumnElement[bool]) -> None:
         )
 
 
-def withdraw(db: sa.Connection, handles: Collection[str], sources: Iterable[str]) -> int:
+def withdraw(
+    db: sa.Connection, handles: Collection[str], sources: Iterable[str], person: str
+) -> int:
     """Withdraw these acknowledgements. If one of them isn't in the sources, withdraw none."""
     chosen = (Acknowledgement.handle == problems.any_handle(handles), _of(sources))
     known = set(db.scalars(sa.select(Acknowledgement.handle).where(*chosen)))
@@ -95,11 +108,17 @@ def withdraw(db: sa.Connection, handles: Collection[str], sources: Iterable[str]
             f"{printable(handle)} isn't acknowledged: "
             "`shotrelay problems acknowledgements` lists those that are"
         )
-    return db.execute(sa.delete(Acknowledgement).where(*chosen)).rowcount
+    return _withdraw(db, sa.and_(*chosen), person)
 
 
-def withdraw_all(db: sa.Connection, sources: Iterable[str]) -> int:
-    return db.execute(sa.delete(Acknowledgement).where(_of(sources))).rowcount
+def withdraw_all(db: sa.Connection, sources: Iterable[str], person: str) -> int:
+    return _withdraw(db, _of(sources), person)
+
+
+def _withdraw(db: sa.Connection, which: sa.ColumnElement[bool], person: str) -> int:
+    gone = sa.delete(Acknowledgement).where(which)
+    done = gone.returning(Acknowledgement.source, Acknowledgement.handle)
+    return _record(db, done.cte(), person, Action.WITHDRAW)
 
 
 def covers(db: sa.Connection, problem: Problem) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
 
-from shotrelay.catalog.audit import findings, inventory
+from shotrelay.catalog.audit import findings
 from shotrelay.catalog.database import any_of, records
 from shotrelay.catalog.delivery import hashes, holdings, replicas
 from shotrelay.catalog.delivery.hashes import Hashed
@@ -37,9 +37,9 @@ def candidates(
 
 def doubtful_keys(db: sa.Connection, source: str, campaign: str, site: str) -> set[bytes]:
     """The keys for which the site is known to have had an older revision or a bad copy."""
-    query = inventory.members(site, Revision.key).join(Volume, Volume.id == Replica.volume_id)
+    query = holdings.members(site, Revision.key).join(Volume, Volume.id == Replica.volume_id)
     there = (Volume.source == source, Volume.campaign == campaign, holdings.VERIFIED)
-    return set(db.scalars(query.where(*there, ~Revision.current | ~inventory.GOOD)))
+    return set(db.scalars(query.where(*there, ~Revision.current | ~holdings.GOOD)))
 
 
 def verified_among(db: sa.Connection, site: str, files: Sequence[File]) -> set[int]:

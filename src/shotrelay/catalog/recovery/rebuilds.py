@@ -32,6 +32,7 @@ from shotrelay.catalog.models import (
 )
 from shotrelay.catalog.plan import plans
 from shotrelay.catalog.prefixes import below, is_folder
+from shotrelay.catalog.remove import removals
 from shotrelay.catalog.scan import listing
 from shotrelay.catalog.sites import ownership
 from shotrelay.catalog.totals import coverage
@@ -61,6 +62,8 @@ class Listed(NamedTuple):
     """The bits of `mode` that the source has taken away since."""
     lies_in: list[str] | None
     moved_to: bytes | None
+    late: bool
+    evicted: bool
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,8 @@ _TYPES = _OF_REVISION | {
     "closed": "int2",
     "lies_in": "text[]",
     "moved_to": "bytea",
+    "late": "bool",
+    "evicted": "bool",
 }
 _listed = sa.Table(
     "listed",
@@ -154,6 +159,8 @@ def take_in(db: sa.Connection, receipt: Receipt) -> Tally | None:
     same = volume is not None and volume.manifest_hash == receipt.manifest_hash
     had = None
     if volume is not None:
+        if removals.is_due(db, volume.id, receipt.site):
+            return None
         rivals = sa.select(Replica.id).where(Replica.volume_id == volume.id, _SETTLED)
         here = rivals.where(Replica.site == receipt.site)
         had = db.scalar(here.where(holdings.VERIFIED)) if same else None
@@ -176,7 +183,7 @@ def take_in(db: sa.Connection, receipt: Receipt) -> Tally | None:
     _close(db)
     _record_moves(db)
     if had:
-        _add_absences(db, had, _listed.c.current)
+        _add_absences(db, had, _listed.c.current | _listed.c.evicted)
         return None
     return _add_replica(db, receipt, volume_id)
 
@@ -323,10 +330,22 @@ def _add_absences(db: sa.Connection, replica_id: int, *which: sa.ColumnElement[b
         file.revision_id,
         file.absent,
         file.lost & file.current,
-        file.lost & ~file.current,
+        (file.lost & ~file.current) | file.late,
+        file.evicted,
     ).where(file.absent.is_not(None), file.revision_id.is_not(None), *which)
-    columns = ["replica_id", "revision_id", "reason", "damaged", "kept"]
-    db.execute(insert(Exception_).from_select(columns, absent).on_conflict_do_nothing())
+    columns = ["replica_id", "revision_id", "reason", "damaged", "kept", "evicted"]
+    new = insert(Exception_).from_select(columns, absent)
+    db.execute(
+        new.on_conflict_do_update("exception_pk", set_=removals.EVICTED, where=new.excluded.evicted)
+    )
+
+
+def take_in_evictions(db: sa.Connection, source: str, site: str, volumes: Collection[str]) -> None:
+    """A catalog from a backup may still count on these volumes."""
+    named = Volume.name == sa.any_(sa.literal(list(volumes), sa.ARRAY(sa.Text)))
+    theirs = sa.select(Volume.id).where(Volume.source == source, named)
+    which = (Replica.site == site, Replica.volume_id.in_(theirs), Replica.finished_at.is_not(None))
+    removals.record_whole(db, source, removals.REMOVED, *which)
 
 
 def _tally(files: Sequence[Listed]) -> Tally:

@@ -25,7 +25,8 @@ from shotrelay.catalog.totals import coverage
 from shotrelay.domain.selection import Selection
 from shotrelay.errors import ShotrelayError
 
-FORMAT = 1
+FORMAT = 2
+"""A copy has the format 1 unless one of its rules has `details`."""
 _RETRY_AFTER = timedelta(minutes=10)
 _RENEW_AFTER = timedelta(days=7)
 _STATES = ("waiting", "filling", "filled", "dropped", "configured")
@@ -38,6 +39,7 @@ class Entry(BaseModel):
     campaigns: tuple[str, ...] | None
     shots: tuple[int, int] | None
     diagnostics: tuple[str, ...] | None
+    details: str | None = None
     priority: int
     state: Literal["waiting", "filling", "filled", "dropped", "configured"]
     changed_at: AwareDatetime
@@ -45,8 +47,8 @@ class Entry(BaseModel):
 
     @property
     def identity(self) -> RuleIdentity:
-        campaigns = frozenset(self.campaigns) if self.campaigns else None
-        return self.source, self.sites, Selection(campaigns, self.shots, self.diagnostics)
+        selection = Selection.stored(self.campaigns, self.shots, self.diagnostics, self.details)
+        return self.source, self.sites, selection
 
     @property
     def rank(self) -> tuple[datetime, int]:
@@ -76,7 +78,8 @@ class Copy(BaseModel):
         return _digest(self.model_dump(mode="json"))
 
     def text(self) -> str:
-        whole = {"format": FORMAT, "sha256": self.digest(), "content": self.model_dump(mode="json")}
+        number = FORMAT if any(entry.details for entry in self.backfills) else 1
+        whole = {"format": number, "sha256": self.digest(), "content": self.model_dump(mode="json")}
         return json.dumps(whole, indent=1) + "\n"
 
     @classmethod
@@ -110,6 +113,7 @@ def _entry(row: Any, state: Any, changed_at: datetime) -> Entry:
         campaigns=row.campaigns,
         shots=None if row.first_shot is None else (row.first_shot, row.last_shot),
         diagnostics=row.diagnostics,
+        details=row.details,
         priority=row.priority,
         state=state,
         changed_at=changed_at.astimezone(UTC),
@@ -160,6 +164,12 @@ def due(db: sa.Connection, sites: Collection[str]) -> dict[str, Copy]:
         if again or digest != copy.digest():
             found[site] = copy
     return found
+
+
+def lock_copy(db: sa.Connection, site: str) -> Copy:
+    """Become the only writer of the site's copy, and return the content to write."""
+    lock(db, f"rules copy {site}")
+    return _shared(db).model_copy(update={"suspects": _suspects(db).get(site, [])})
 
 
 def lock_if_due(db: sa.Connection, site: str) -> Copy | None:

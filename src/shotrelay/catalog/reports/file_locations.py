@@ -26,6 +26,7 @@ from shotrelay.catalog.models import (
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.problems import problems, unproven
 from shotrelay.catalog.sites import ownership
+from shotrelay.domain.selection import Selection
 
 
 @dataclass(frozen=True)
@@ -67,11 +68,13 @@ class FileLocation:
 
 
 def find(
-    db: sa.Connection, source: str, sites: list[str], *, shot: int | None, key: bytes | None
+    db: sa.Connection, source: str, sites: list[str], selection: Selection
 ) -> list[FileLocation]:
-    if key is not None:
-        return among(db, source, sites, Revision.key == key)
-    return among(db, source, sites, Revision.shot == shot, Revision.kind != Kind.DIRECTORY)
+    """A directory is found only by its exact key."""
+    named = Revision.key == any_key(selection.exact_keys)
+    return among(
+        db, source, sites, rules.matches(selection), (Revision.kind != Kind.DIRECTORY) | named
+    )
 
 
 def among(
@@ -121,7 +124,7 @@ def _copies() -> sa.Select[*tuple[Any, ...]]:
             *(Replica.site, Replica.state, Replica.reason, Replica.finished_at),
             unproven_too=True,
         )
-        .where(Replica.publishes)
+        .where(Replica.publishes, Replica.state != State.RESTORED)
         .order_by(Replica.id)
     )
 

@@ -83,7 +83,7 @@ def read(
     nightly = rules.nightly(db, source)
     moment, paused, delays = now(db), pauses.paused(db), []
     for shot in found:
-        wanting = [rule for rule in nightly if rule.selection.has_shot(shot.number)]
+        wanting = [rule for rule in nightly if rule.selection.has_shot(shot.campaign, shot.number)]
         for site in rules.sites_of(wanting, shot.campaign):
             verified_at = verified.get((shot.id, shot.sequence, site))
             end = verified_at or moment

@@ -9,7 +9,7 @@ from shotrelay.catalog.database import lock
 from shotrelay.catalog.models import Site, Source
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.plan.rules import Rule
-from shotrelay.catalog.sites import nodes, settings
+from shotrelay.catalog.sites import embargoes, nodes, settings
 from shotrelay.catalog.totals import coverage
 from shotrelay.config import Config
 from shotrelay.domain.selection import Selection
@@ -25,6 +25,7 @@ def register(db: sa.Connection, config: Config) -> None:
         _register_rule(db, name, tuple(sorted(source.replicate_to)), Selection(source.campaigns))
     settings.record(db, config)
     nodes.register(db, config)
+    embargoes.register(db, config)
 
 
 def _register_source(db: sa.Connection, name: str, layout: str) -> None:

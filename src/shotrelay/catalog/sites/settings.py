@@ -14,7 +14,7 @@ from shotrelay.config import Config, Link
 from shotrelay.config.model import Period
 
 _Row = dict[str, Any]
-_OF_SOURCES = {"url", "origin", "schedule", "timezone", "live", "deadline"}
+_OF_SOURCES = {"url", "origin", "schedule", "timezone", "live", "deadline", "egress_budget"}
 
 
 def record(db: sa.Connection, config: Config) -> None:

@@ -1,18 +1,26 @@
 """How full each site's spool and store are."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from shotrelay.catalog.database import records
 from shotrelay.catalog.delivery import holdings
-from shotrelay.catalog.models import Replica, Site
+from shotrelay.catalog.models import Plan, Replica, Site, Volume, Work
 from shotrelay.catalog.models.monitoring import SiteSetting, SiteSpace
 from shotrelay.catalog.models.nodes import Node
 from shotrelay.catalog.sites.nodes import UP
 from shotrelay.text import printable
+
+GROWTH_OVER = timedelta(days=30)
+_FURTHEST_FORECAST = timedelta(days=36_500)
+# For the store's own records.
+_KEPT_FREE = 256 * 2**10
+TAKES = sa.func.greatest(0, Volume.size - Volume.reused_bytes) + 2048 * Volume.files
+"""About how much room a volume takes in a store."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,17 @@ class SiteState:
     """As last measured, less what has arrived since. None for a store in S3."""
     nodes: int
     nodes_down: int
+    growth: int
+    """What the store has gained during `GROWTH_OVER`."""
+
+    @property
+    def full_at(self) -> datetime | None:
+        """When the store will be full if it goes on growing like that."""
+        if self.store_free is None or not self.growth:
+            return None
+        periods = self.store_free / self.growth
+        is_near = periods < _FURTHEST_FORECAST / GROWTH_OVER
+        return datetime.now(UTC) + periods * GROWTH_OVER if is_near else None
 
     @property
     def spool_fill(self) -> float | None:
@@ -61,21 +80,47 @@ def record(
     db.execute(new.on_conflict_do_update("site_space_pk", set_=found))
 
 
+class Room(NamedTuple):
+    free: int
+    """What is left for new volumes."""
+    is_exact: bool
+    """Nothing is on its way there. What is may count twice, in the measurement and as reserved."""
+
+
+def room(db: sa.Connection, site: str) -> Room | None:
+    """None if the store has no limit, or was never measured."""
+    measured = sa.select(SiteSpace.store_free, SiteSpace.measured_at).filter_by(site=site)
+    free, since = db.execute(measured).one_or_none() or (None, None)
+    if free is None:
+        return None
+    taken = sa.select(sa.func.coalesce(sa.func.sum(TAKES), 0)).join_from(Replica, Volume).join(Plan)
+    taken = taken.where(Replica.site == site, Plan.work.not_in([Work.ADOPTION, Work.RESTORE]))
+    arrived = taken.where(holdings.VERIFIED, Replica.finished_at > since)
+    reserved = taken.where(holdings.ON_ITS_WAY, Replica.reserved_bytes > 0)
+    gone, coming = db.execute(sa.select(arrived.label(None), reserved.label(None))).one()
+    return Room(max(0, int(free - gone - coming) - _KEPT_FREE), not coming)
+
+
 def sites(db: sa.Connection) -> list[SiteState]:
     """The state of each configured site."""
     verified = sa.func.sum(Replica.verified_bytes)
     since = Replica.finished_at > SiteSpace.measured_at
+    new = sa.func.greatest(0, Replica.verified_bytes - Volume.reused_bytes)
+    adopted = sa.select(Plan.id).where(Plan.work == Work.ADOPTION)
+    lately = (Replica.finished_at > sa.func.now() - GROWTH_OVER) & Volume.plan_id.not_in(adopted)
     held = (
         sa.select(Replica.site, sa.func.sum(Replica.reserved_bytes).label("reserved"))
         .add_columns(verified.filter(holdings.VERIFIED).label("stored"))
-        .add_columns(verified.filter(holdings.VERIFIED, since).label("arrived"))
+        .add_columns(sa.func.sum(new).filter(holdings.VERIFIED, since).label("arrived"))
+        .add_columns(sa.func.sum(new).filter(holdings.VERIFIED, lately).label("growth"))
+        .join(Volume)
         .outerjoin(SiteSpace, SiteSpace.site == Replica.site)
         .group_by(Replica.site)
         .subquery()
     )
-    reserved, stored, arrived = (
+    reserved, stored, arrived, growth = (
         sa.cast(sa.func.coalesce(total, 0), sa.BigInteger)
-        for total in (held.c.reserved, held.c.stored, held.c.arrived)
+        for total in (held.c.reserved, held.c.stored, held.c.arrived, held.c.growth)
     )
     store_free = SiteSpace.store_free - sa.func.least(arrived, SiteSpace.store_free)
     of_nodes = (
@@ -90,7 +135,7 @@ def sites(db: sa.Connection) -> list[SiteState]:
             *(Site.name, SiteSetting.spool, SiteSetting.store, SiteSetting.store_format),
             *(Site.paused, Site.ready_at, SiteSpace.fault, SiteSpace.measured_at),
             *(size, reserved, SiteSpace.spool_free, stored, store_free),
-            *(sa.func.coalesce(of_nodes.c.all, 1), sa.func.coalesce(of_nodes.c.down, 0)),
+            *(sa.func.coalesce(of_nodes.c.all, 1), sa.func.coalesce(of_nodes.c.down, 0), growth),
         )
         .join_from(SiteSetting, Site, Site.name == SiteSetting.name)
         .outerjoin(SiteSpace, SiteSpace.site == Site.name)

@@ -13,7 +13,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from shotrelay.catalog.database import Catalog, records
 from shotrelay.catalog.delivery import holdings
-from shotrelay.catalog.models import Campaign, Coverage, Member, Replica, Volume
+from shotrelay.catalog.models import Campaign, Coverage, Member, Replica, Revision, Volume
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.sites import ownership
 from shotrelay.catalog.totals import subtotals
@@ -121,6 +121,9 @@ def add_revisions(
     db: sa.Connection, source: str, campaign: str, site: str, brought: sa.Select[int]
 ) -> None:
     if lock_campaign(db, source, campaign):
+        return
+    if db.scalar(sa.select(sa.exists().where(Revision.id.in_(brought), holdings.LOST))):
+        outdate_campaigns(db, source, [campaign])
         return
     gained = subtotals.add(db, source, campaign, site, brought)
     db.execute(

@@ -13,8 +13,14 @@ from sqlalchemy.dialects.postgresql import insert
 
 from shotrelay.catalog.database import copy_rows, number_array
 from shotrelay.catalog.delivery import holdings
-from shotrelay.catalog.models import Base, Kind, Member, Replica, Revision, Site, Volume
-from shotrelay.catalog.models.monitoring import Backlog, DiagnosticTotal, RuleCoverage, ShotTotal
+from shotrelay.catalog.models import Base, Kind, Replica, Revision, Site, Volume
+from shotrelay.catalog.models.monitoring import (
+    Backlog,
+    CopyTotal,
+    DiagnosticTotal,
+    RuleCoverage,
+    ShotTotal,
+)
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.plan.rules import Rule
 
@@ -38,6 +44,7 @@ _SPLITS: dict[type[Base], tuple[tuple[str, ...], tuple[str, ...]]] = {
     ShotTotal: (("shot", "site"), COUNTS),
     RuleCoverage: (("rule_id", "site"), COUNTS[:4]),
     Backlog: (("rule_id", "sequence", "site"), ("files",)),
+    CopyTotal: (("site",), ("files", "bytes", "gone_files", "gone_bytes")),
 }
 """Each table's key within a campaign, and what it sums."""
 
@@ -72,6 +79,12 @@ class _Tally:
             counts[f"{what}_directories" if is_directory else f"{what}_files"] += number
             counts[f"{what}_bytes"] += int(size)
 
+    def count_copies(self, group: _Group, sites: Iterable[str], sign: int = 1) -> None:
+        if group.sequence is not None and not group.is_directory:
+            counts = self.splits[CopyTotal][(",".join(sorted(sites)),)]
+            counts["files"] += sign * group.number
+            counts["bytes"] += sign * int(group.size)
+
 
 def recount(
     db: sa.Connection, source: str, campaign: str, standing: Sequence[Rule]
@@ -93,6 +106,8 @@ def recount(
         if len(tally.splits[ShotTotal]) >= _SHOTS_AT_ONCE:
             _move_to_table(db, tally, ShotTotal, source, campaign)
         _count(tally, groups, sites, here)
+    for at, number, size in db.execute(_lost_files(source, campaign)):
+        tally.splits[CopyTotal][(",".join(sorted(at)),)].update(gone_files=number, gone_bytes=size)
     for table in _SPLITS:
         _move_to_table(db, tally, table, source, campaign)
     return {
@@ -100,6 +115,14 @@ def recount(
         for site, counts in tally.sites.items()
         if site != AT_SOURCE and (counts["wanted_files"] or counts["wanted_directories"])
     }
+
+
+def _lost_files(source: str, campaign: str) -> sa.Select[*tuple[Any, ...]]:
+    found = holdings.sites_of_revision().lateral()
+    size = sa.cast(sa.func.sum(Revision.size), sa.BigInteger)
+    query = sa.select(found.c.sites, sa.func.count(), size).join_from(Revision, found, sa.true())
+    query = query.where(Revision.source == source, Revision.campaign == campaign, holdings.LOST)
+    return query.where(found.c.sites.is_not(None)).group_by(found.c.sites)
 
 
 def _shot_by_shot(
@@ -132,11 +155,20 @@ def add(
 ) -> Counts:
     """Count what is about to be verified. Returns what the campaign gains at the site."""
     here = [rule for rule in rules.in_force(db, source) if site in rule.sites]
-    files = _files([], here).where(Revision.id.in_(brought), ~holdings.verified_at(site))
+    sites = db.scalars(sa.select(Site.name).where(Site.store_id.is_not(None))).all()
+    others, found = (
+        [other for other in sites if other != site],
+        holdings.sites_of_revision().lateral(),
+    )
+    files = _files([holdings.among(found.c.sites, other) for other in others], here)
+    files = files.join_from(Revision, found, sa.true())
+    files = files.where(Revision.id.in_(brought), ~holdings.among(found.c.sites, site))
     tally = _Tally()
     for group in db.execute(_groups(files)).all():
-        wanted_by = _wanted_by(group, here)
+        wanted_by, at = _wanted_by(group, here), _present_at(group, others, here)
         tally.count(group, site, "verified" if wanted_by else "kept", wanted_by)
+        tally.count_copies(group, at, -1)
+        tally.count_copies(group, [*at, site])
     for table, (key, sums) in _SPLITS.items():
         if rows := _rows(tally, table, source, campaign):
             names, arrays = ["source", "campaign", *key, *sums], []
@@ -160,8 +192,7 @@ def by_shot(db: sa.Connection, source: str, *which: sa.ColumnElement[bool]) -> _
     """Count a small set of files now, for each shot and site."""
     standing = rules.in_force(db, source)
     sites = db.scalars(sa.select(Site.name)).all()
-    held = holdings.copies(sa.func.array_agg(Replica.site).label("sites")).correlate(Revision)
-    found = held.where(Member.revision_id == Revision.id, holdings.VERIFIED).lateral()
+    found = holdings.sites_of_revision().lateral()
     files = _files([holdings.among(found.c.sites, site) for site in sites], standing)
     files = files.join_from(Revision, found, sa.true()).where(Revision.source == source, *which)
     tally = _Tally()
@@ -182,7 +213,8 @@ def _count(
         wanting = {site for rule in wanted_by for site in rule.sites}
         for site in (AT_SOURCE, *wanting):
             tally.count(group, site, "wanted", wanted_by)
-        for site in compress(sites, group[len(group) - len(here) - len(sites) :]):
+        tally.count_copies(group, present := _present_at(group, sites, here))
+        for site in present:
             tally.count(group, site, "verified" if site in wanting else "kept", wanted_by)
         if group.diagnostic is not None and group.first_shot is not None:
             tally.ends[group.diagnostic] += (group.first_shot, group.last_shot)
@@ -209,7 +241,7 @@ def _files(
         *(Revision.sequence, Revision.size),
         (Revision.kind == Kind.DIRECTORY).label("is_directory"),
         *(at_site.label(f"site_{number}") for number, at_site in enumerate(present)),
-        *(rules.selected(rule.selection).label(f"rule_{rule.id}") for rule in here),
+        *(rules.selected(rule.selection).label(f"rule_{at}") for at, rule in enumerate(here)),
     ).where(Revision.current, Revision.gone_at.is_(None))
 
 
@@ -228,3 +260,7 @@ def _groups(files: sa.Select[*tuple[Any, ...]]) -> sa.Select[*tuple[Any, ...]]:
 
 def _wanted_by(group: _Group, here: Sequence[Rule]) -> list[Rule]:
     return list(compress(here, group[len(group) - len(here) :]))
+
+
+def _present_at(group: _Group, sites: Sequence[str], here: Sequence[Rule]) -> list[str]:
+    return list(compress(sites, group[len(group) - len(here) - len(sites) :]))

@@ -81,6 +81,7 @@ def _json(expected: Forecast) -> dict[str, object]:
             for room in expected.rooms
         ],
         "egress_bytes": expected.egress_bytes,
+        "egress_left_bytes": expected.egress_left,
         "egress_cost": expected.egress_cost,
         "currency": expected.currency or None,
         "needs_approval": expected.needs_approval,

@@ -2,16 +2,21 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from shotrelay import config, text
 from shotrelay.admin import get as step
+from shotrelay.admin.get_nearest import get_nearest
 from shotrelay.cancel import Cancel
 from shotrelay.cli import output
+from shotrelay.cli.asked import Asked
+from shotrelay.config.units import parse_moment, parsed
+from shotrelay.embedded.catalog import open_catalog
 from shotrelay.errors import UsageError
 from shotrelay.steps.context import Progress
 
+_MOST_NAMED = 10
 _BY_SIZE = (
     "this copy is not verified: only its size is known to be that of the source's file. "
     "`shotrelay locate` shows whether another site has a verified copy"
@@ -21,61 +26,73 @@ _BY_SIZE = (
 def get(
     config_path: Path,
     source: str,
-    shots: Sequence[int],
+    asked: Asked,
+    as_of: str | None,
     site: str | None,
     store: str | None,
     into: Path,
     as_json: bool,
 ) -> bool:
-    if site and not store:
-        settings = config.load(config_path)
-        settings.source(source)
-        opened = step.at_site(settings, site)
-    elif store and not site:
-        if not re.fullmatch(r"\w[\w-]*", source, re.ASCII):
-            raise UsageError(
-                f"{source} is not a valid source name: give the name of its folder in the store"
-            )
-        opened = step.at_path(store)
-    else:
+    if site and store:
         raise UsageError("give either --site or --store")
+    moment = parsed("as-of", functools.partial(parse_moment, end=True), as_of)
+    got, brought, seen = step.Got(), list[int | None](), set[int | None]()
+    with output.progress_bars() as bars:
 
-    got = step.Got()
-    brought: list[int] = []
-    absent: list[int] = []
-    with opened as held, output.progress_bars() as bars:
+        def progress(shot: int | None, done: int, total: int) -> None:
+            bars(Progress("get" if shot is None else f"get shot {shot}", done, total))
 
-        def progress(shot: int, done: int, total: int) -> None:
-            bars(Progress(f"get shot {shot}", done, total))
-
-        for shot in dict.fromkeys(shots):
-            one = step.get(held, source, shot, into, functools.partial(progress, shot), Cancel())
+        order = step.Order(source, asked.selection, into, moment, progress)
+        for shot, one in _shots(config_path, order, site, store):
             got.copies += one.copies
             got.problems |= one.problems
             got.by_size |= one.by_size
-            if one.copies:
-                brought.append(shot)
-            elif not one.problems:
-                absent.append(shot)
+            seen.add(shot)
+            brought += [shot] if one.copies and shot not in brought[-1:] else []
 
     unproven = [copy.key for copy in got.copies if copy.key in got.by_size]
     if as_json:
         output.show_json(_json(got))
     elif got.copies:
         files, size = text.count(len(got.copies), "file"), sum(copy.size for copy in got.copies)
-        which = f"shot{'s' * (len(brought) > 1)} {', '.join(map(str, brought))}"
-        done = f"Copied {files} of {which} to" if unproven else f"Checked {files} of {which} in"
+        shots = [str(shot) for shot in brought if shot is not None]
+        which = f" of shot{'s' * (len(shots) > 1)} {', '.join(shots)}"
+        if len(shots) > _MOST_NAMED or not shots:
+            which = f" of {text.count(len(shots), 'shot')}" if shots else ""
+        done = f"Copied {files}{which} to" if unproven else f"Checked {files}{which} in"
         output.show(f"{done} {into}, {text.size(size)}.")
     for key in unproven:
         output.say(f"{text.decode(key)}: {_BY_SIZE}", style="yellow")
     for key, reason in got.problems.items():
         output.say(f"{text.decode(key)}: {reason}", style="red")
-    for shot in absent:
-        output.say(
-            f"The store {held.described.path} has no shot {shot} of {source}. "
-            f"`shotrelay locate {source} --shot {shot}` shows where it is."
-        )
+    keys = {*(copy.key for copy in got.copies), *got.problems}
+    for what in (absent := asked.unmatched(seen, keys)):
+        where = f"The store {store or f'at {site}'} has no" if store or site else "No store has"
+        when = f" as of {as_of}" if as_of else ""
+        output.say(f"{where} {what} of {source}{when}. `shotrelay locate` shows where a file is.")
     return not (absent or got.problems or unproven)
+
+
+def _shots(
+    config_path: Path, order: step.Order, site: str | None, store: str | None
+) -> Iterator[tuple[int | None, step.Got]]:
+    if store:
+        if not re.fullmatch(r"\w[\w-]*", order.source, re.ASCII):
+            raise UsageError(
+                f"{order.source} is not a valid source name: give the name of its folder in the "
+                "store"
+            )
+        opened = step.at_path(store)
+    else:
+        settings = config.load(config_path)
+        settings.source(order.source)
+        if not site:
+            with open_catalog(settings) as catalog:
+                yield from get_nearest(settings, catalog, order)
+            return
+        opened = step.at_site(settings, site)
+    with opened as held:
+        yield from step.get(held, order, Cancel())
 
 
 def _json(got: step.Got) -> dict[str, object]:

@@ -1,9 +1,6 @@
 """`shotrelay problems`."""
 
 import enum
-import getpass
-import os
-import socket
 from dataclasses import asdict, dataclass, replace
 from typing import TypeVar
 
@@ -110,7 +107,7 @@ def _mention_pages(total: int, limit: int, page: int) -> None:
 
 def acknowledge(choice: Choice, every: bool, reason: str, until: str, as_json: bool) -> None:
     choice.require_handles_or_all(every)
-    end, person = acknowledgements.parse_end(until), _person()
+    end, person = acknowledgements.parse_end(until), session.person()
     # --all doesn't replace the acknowledgements that exist.
     which = replace(choice, status=Status.OPEN if every else None).which()
     with open_catalog(choice.config) as catalog, catalog.transaction() as db:
@@ -123,21 +120,13 @@ def acknowledge(choice: Choice, every: bool, reason: str, until: str, as_json: b
         output.show(f"Acknowledged {text.count(count, 'problem')} until {until}.")
 
 
-def _person() -> str:
-    try:
-        account = os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):
-        account = f"uid {os.getuid()}"
-    return f"{account}@{socket.gethostname()}"
-
-
 def withdraw(choice: Choice, every: bool, as_json: bool) -> None:
     choice.require_handles_or_all(every)
     with open_catalog(choice.config) as catalog, catalog.transaction() as db:
         if every:
-            count = acknowledgements.withdraw_all(db, choice.sources)
+            count = acknowledgements.withdraw_all(db, choice.sources, session.person())
         else:
-            count = acknowledgements.withdraw(db, choice.handles, choice.sources)
+            count = acknowledgements.withdraw(db, choice.handles, choice.sources, session.person())
     if as_json:
         output.show_json({"withdrawn": count})
     else:

@@ -44,8 +44,9 @@ def _json(rule: Rule) -> dict[str, object]:
         "source": rule.source,
         "sites": rule.sites,
         "campaigns": rule.selection.sorted_campaigns,
-        "shots": rule.selection.shots,
+        "shots": rule.selection.span,
         "diagnostics": rule.selection.diagnostics,
+        "selection": rule.selection.as_json(),
         "priority": rule.priority,
         "state": rule.state,
     }
@@ -57,7 +58,7 @@ def set_paused(config: Config, site: str, pause: bool, as_json: bool) -> None:
         with ctx.catalog.transaction() as db:
             registry.register(db, config)
         with ctx.catalog.transaction() as db:
-            pauses.set_paused(db, site, pause)
+            pauses.set_paused(db, site, pause, ctx.person)
         release_unneeded(ctx)
     if as_json:
         output.show_json({"site": site, "paused": pause})

@@ -11,8 +11,9 @@ from shotrelay.catalog.problems import acknowledged_gaps, problems
 from shotrelay.catalog.problems.problems import Problem, Status
 from shotrelay.catalog.reports import shot_delays
 from shotrelay.catalog.reports.shot_delays import Delay, Waiting
-from shotrelay.catalog.sites import ownership, pauses, registry
-from shotrelay.catalog.totals import coverage
+from shotrelay.catalog.sites import ownership, pauses, registry, space
+from shotrelay.catalog.sites.space import SiteState
+from shotrelay.catalog.totals import coverage, egress
 from shotrelay.catalog.totals.coverage import Totals
 from shotrelay.cli import output
 from shotrelay.config import Config
@@ -45,6 +46,8 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
             waiting = shot_delays.waiting(db, sources, _MOST_WAITING)
             away = {name: ownership.away(db, name) for name in sources}
             scans = registry.last_scans(db, sources)
+            stores = [site for site in space.sites(db) if site.store]
+            used = {name: egress.used(db, name) for name in sources}
     if as_json:
         output.show_json(
             {
@@ -56,8 +59,11 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
                 "paused": paused,
                 "sources": [
                     {"source": name, "scanned_at": time and time.isoformat()}
+                    | {"egress_bytes": used[name]}
+                    | {"egress_budget_bytes": config.sources[name].egress_budget}
                     for name, time in scans.items()
                 ],
+                "stores": [_store_json(site) for site in stores],
             }
         )
     else:
@@ -69,6 +75,10 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
             if not time and config.sources[name].live:
                 when = "watched for new shots, but never scanned in full"
             output.show(f"{name}: {when}")
+            if budget := config.sources[name].egress_budget:
+                spent = f"{text.size(used[name])} of {text.size(budget)}"
+                output.show(f"{name}: {spent} of this month's egress budget is used")
+        _show_stores(stores)
         _show_shots([d for d in shots if d.due_at or config.sources[d.source].live], waiting)
         for name, site in sorted({(row.source, row.site) for row in totals}):
             if why := away[name].get(site):
@@ -78,6 +88,20 @@ def status(config: Config, source: str | None, as_json: bool) -> bool:
         show_problems(found, counts.total)
     scanned = all(scans[name] or config.sources[name].live for name in wanted)
     return scanned and all(row.complete or row in explained for row in totals) and not counts.open
+
+
+def _store_json(site: SiteState) -> dict[str, object]:
+    sizes = {"used_bytes": site.store_bytes, "free_bytes": site.store_free}
+    return {"site": site.name, **sizes, "full_at": site.full_at and site.full_at.isoformat()}
+
+
+def _show_stores(stores: Sequence[SiteState]) -> None:
+    for site in (site for site in stores if site.store_free is not None):
+        free = text.size(site.store_free or 0)
+        line = f"{site.name}: {text.size(site.store_bytes)} stored, {free} free"
+        if site.full_at:
+            line += f", full on {site.full_at.astimezone():%Y-%m-%d} at the last 30 days' growth"
+        output.show(line)
 
 
 def _coverage_json(row: Totals, explained: bool) -> dict[str, object]:

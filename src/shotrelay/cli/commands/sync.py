@@ -43,8 +43,7 @@ def sync(ctx: Context, sources: Sequence[str], *, yes: bool, as_json: bool) -> b
             plan_ids.append(make_plan(ctx, name, None, yes=yes))
             with ctx.catalog.transaction() as db:
                 left = backfills.unclaimed(db, name, models.Rule.approved)
-                if repair := spools.unfinished_repair(db, name):
-                    plan_ids.append(repair)
+                plan_ids += spools.unfinished_plans(db, name)
             for rule in left:
                 attendance.enter_context(backfills.claiming(ctx.catalog, rule.id))
                 plan_ids.append(make_plan(ctx, name, rule, yes=yes))

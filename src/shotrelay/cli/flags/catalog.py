@@ -9,7 +9,7 @@ from shotrelay.cli.flags.common import Json, finish, load_config
 
 app = typer.Typer()
 catalog_app = typer.Typer(
-    no_args_is_help=True, help="Back up, restore, upgrade or rebuild the catalog."
+    no_args_is_help=True, help="Back up, restore, upgrade, rebuild or query the catalog."
 )
 app.add_typer(catalog_app, name="catalog")
 
@@ -65,3 +65,17 @@ def rebuild(
     from shotrelay.cli.commands.rebuild import rebuild
 
     finish(rebuild(load_config(cli), site or [], full, json))
+
+
+@catalog_app.command()
+def sql(
+    cli: typer.Context,
+    query: Annotated[
+        str | None, typer.Argument(help="One SELECT, or - to read it. Default: list the views.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Query the catalog's views. Nothing can be changed."""
+    from shotrelay.cli.commands.account import sql
+
+    sql(load_config(cli), query, json)

@@ -9,6 +9,7 @@ from typer.core import TyperGroup, TyperOption
 from shotrelay.errors import UsageError
 
 if TYPE_CHECKING:
+    from shotrelay.cli.asked import Asked
     from shotrelay.config import Config
 
 Yes = Annotated[
@@ -21,6 +22,13 @@ Yes = Annotated[
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show what would happen.")]
 Campaigns = Annotated[list[str] | None, typer.Option(help="Only these campaigns, like 7,19-21.")]
+Shots = Annotated[list[str] | None, typer.Option(help="Only these shots, like 41000-41050,41077.")]
+Diagnostics = Annotated[
+    list[str] | None, typer.Option(help="Only these diagnostics, like 'Bolometer,FIR*'.")
+]
+Keys = Annotated[list[str] | None, typer.Option(help="Only the keys that match, like '*/FIR1/*'.")]
+Shot = Annotated[list[int] | None, typer.Option(min=0, max=2**62 - 1, help="One shot's number.")]
+Key = Annotated[list[str] | None, typer.Option(help="One file's path below the source's url.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
 AnySource = Annotated[str | None, typer.Argument(help="The source's name. Default: all sources.")]
 Source = Annotated[str, typer.Argument(help="The source's name in the configuration.")]
@@ -46,6 +54,13 @@ def start_catalog(cli: typer.Context) -> "Config":
     config = load_config(cli)
     cli.with_resource(starting_meanwhile(config))
     return config
+
+
+def asked(*flags: Any, url: str | None = None) -> "Asked":
+    """`flags` are those of a selection, in the order of their types above."""
+    from shotrelay.cli.asked import Asked
+
+    return Asked.of(*flags, url=url)  # type: ignore[misc]
 
 
 def finish(ok: bool) -> None:

@@ -20,7 +20,7 @@ from shotrelay.catalog import Connection
 from shotrelay.catalog.delivery import drafts
 from shotrelay.catalog.delivery.drafts import Due
 from shotrelay.catalog.plan import live
-from shotrelay.catalog.sites import nodes, pauses
+from shotrelay.catalog.sites import nodes
 from shotrelay.config import Config
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.ahead import way
@@ -43,7 +43,7 @@ _LONGEST_RUN = timedelta(hours=1)
 
 def _behind(db: Connection, config: Config, source: str) -> int:
     """The bytes that rounds could send now, if every site were up."""
-    tree = way.sites_that_could(config, source, pauses.paused(db))
+    tree = way.sites_that_could(db, config, source)
     sites = way.destinations(config, source, tree)
     return sum(file.size - file.sent for file in drafts.due(db, source, sites, _LONGEST_RUN))
 
@@ -59,7 +59,7 @@ def send_ahead(ctx: Context, source: str, *, follow: bool) -> dict[tuple[str, st
     With `follow`, it goes on with what the watcher sees, until the source has come to rest.
     """
     with ctx.catalog.connection() as lock:
-        tree = way.sites_that_could(ctx.config, source, pauses.paused(lock))
+        tree = way.sites_that_could(lock, ctx.config, source)
         sites = way.destinations(ctx.config, source, tree)
         has_work = follow or drafts.due(lock, source, sites, drafts.ABANDONED_AFTER)
         mine = sites and has_work and drafts.try_rounds_lock(lock, source, keep=True)

@@ -12,14 +12,15 @@ def amend_receipts(ctx: Context, source: str, most: int | None = None) -> None:
     """A site that is paused or fails is left to the next sync or audit, as are over `most`."""
     with ctx.catalog.transaction() as db:
         behind, sites = receipts.behind(db, source), set(ctx.config.stores) - pauses.paused(db)
-    for replica_id, site, volume in behind[:most]:
+    for replica_id, site, volume, campaign in behind[:most]:
         if site not in sites:
             continue
         with ctx.catalog.transaction() as db:
             news = receipts.amendment(db, site, replica_id)
         try:
             with store_locked(ctx, site, source) as held:
-                amend = RecordsAmend(ctx.store(site, source=source), source, volume, *news)
+                store = ctx.store(site, source=source, campaign=campaign)
+                amend = RecordsAmend(store, source, volume, *news)
                 amended = amend.call(ctx.sites.open(site).agent, held.cancel)
         except CancelledError:
             raise

@@ -142,6 +142,7 @@ def _audit(ctx: Context, db: Connection, audit: Audit, approved: bool) -> list[s
         reader.compare(source)
 
     def must_ask() -> bool:
+        pending_findings.dismiss_removed(db, audit)
         if pending_findings.any_about_copies(db, audit):
             inventory.catch_up()
             pending_findings.dismiss_work_in_flight(db, audit, in_place=reader.in_place)

@@ -9,8 +9,13 @@ from shotrelay.agent.audit import AuditModes, FileMode
 from shotrelay.catalog import Connection
 from shotrelay.catalog.audit import findings, permissions
 from shotrelay.catalog.audit.permissions import Keys, Known, Sent
+from shotrelay.catalog.plan import rules
 from shotrelay.catalog.sites import pauses
+from shotrelay.catalog.totals import coverage
 from shotrelay.codes import Code, Fault
+from shotrelay.domain import embargo
+from shotrelay.domain.layouts import folders_above
+from shotrelay.domain.selection import Selection
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.sites.check_ownership import check_now, outdate_backups
@@ -76,7 +81,9 @@ def look(
     settings = ctx.config.sources[source]
     needs_login = settings.in_s3 and not settings.anonymous
     every = full or needs_login or settings.store_mode or ctx.config.sites[site].store_mode
-    return _survey(ctx, db, source, site, None if every else permissions.unusual(source), "look")
+    limited = [one.selection for one in rules.embargoes(db, source) if one.mode is not None]
+    keys = None if every else permissions.unusual(source, limited)
+    return _survey(ctx, db, source, site, keys, "look")
 
 
 def _sites(ctx: Context) -> list[str]:
@@ -143,12 +150,17 @@ def _survey(
         return
     layout, folders = ctx.config.sources[source].keys, dict[bytes, int]()
     in_place = ctx.config.sites[site].store_format == "files"
-    for volumes in permissions.volumes(db, source, site, keys):
+    for volumes, others in _by_readers(db, source, permissions.volumes(db, source, site, keys)):
         # Only changed files follow the source, so a person's chmod of another copy stays.
         chosen = keys if action == "follow" else None
         files = permissions.files(db, site, [volume.id for volume in volumes], chosen)
         shots = {folder: f.shot for f in files if (folder := layout.folder(f.key))}
-        above = {b""} | ({one for f in files for one in _folders(f.key)} if in_place else set())
+        above = {b""} | (
+            {one for f in files for one in folders_above(f.key)} if in_place else set()
+        )
+        if others is not None:
+            # A folder that also has other campaigns is not the embargo's to close.
+            above -= permissions.with_any_of(db, source, above - folders.keys(), others)
         if len(folders) > _FOLDERS_KEPT:
             folders.clear()
         if action == "glance":
@@ -166,7 +178,7 @@ def _survey(
         db.commit()
         node = ctx.sites.open(site)
         found = AuditModes(
-            ctx.store(site, node, source=source),
+            ctx.store(site, node, source=source, campaign=volumes[0].campaign),
             source,
             "look" if action == "glance" else "follow" if action == "open" else action,
             volumes=list(_with_modes(volumes, files)),
@@ -180,19 +192,27 @@ def _survey(
         ]
 
 
+def _by_readers(
+    db: Connection, source: str, batches: Iterator[list[Sent]]
+) -> Iterator[tuple[list[Sent], list[str] | None]]:
+    """Splits off the volumes whose readers an embargo limits, with the campaigns that differ."""
+    readers = partial(embargo.readers, rules.embargoes(db, source))
+    for batch in batches:
+        for limit in dict.fromkeys(readers(volume.campaign) for volume in batch):
+            others = None
+            if limit[1] is not None:
+                every = coverage.campaigns(db, source, Selection())
+                others = [name for name in every if readers(name) != limit]
+            yield [volume for volume in batch if readers(volume.campaign) == limit], others
+
+
 def _at_least(files: Sequence[Known], folders: Collection[bytes]) -> dict[bytes, int]:
     """The mode that each folder needs for these files alone."""
     found = dict.fromkeys(folders, 0o600)
     for file in files:
-        for folder in found.keys() & {b"", *_folders(file.key)}:
+        for folder in found.keys() & {b"", *folders_above(file.key)}:
             found[folder] |= file.mode & 0o044
     return found
-
-
-def _folders(key: bytes) -> Iterator[bytes]:
-    end = 0
-    while end := key.find(b"/", end) + 1:
-        yield key[:end]
 
 
 def _with_modes(volumes: Sequence[Sent], files: Sequence[Known]) -> Iterator[tuple[str, str, int]]:

@@ -58,7 +58,9 @@ def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> str:
         files[-1].lies_in = line.lies_in or ()
     with store_locked(ctx, audit.site, replica.source) as held:
         AuditReceipt(
-            store=ctx.store(audit.site, source=replica.source if source else None),
+            store=ctx.store(
+                audit.site, source=replica.source if source else None, campaign=replica.campaign
+            ),
             source=replica.source,
             source_url=source.url if source else "",
             campaign=replica.campaign,
@@ -67,6 +69,7 @@ def _write_receipt(ctx: Context, audit: Audit, replica_id: int) -> str:
             files=files,
             fates=FileOutcomes(
                 failed=[line.file.id for line in lines if line.failed],
+                evicted=[line.file.id for line in lines if line.evicted],
                 late=[],
                 hidden=[line.file.id for line in lines if line.hidden],
                 adopted=[(line.file.id, line.evidence) for line in lines if line.evidence],

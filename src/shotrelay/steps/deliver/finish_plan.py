@@ -2,17 +2,17 @@
 
 import functools
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from shotrelay.catalog.delivery import copies_alike, hashes
 from shotrelay.catalog.models import Step, Work
-from shotrelay.catalog.plan import backfills, live, outcomes, plans
+from shotrelay.catalog.plan import backfills, live, outcomes, plans, restores
 from shotrelay.catalog.plan.plans import Plan
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.catalog.sites import nodes, pauses
 from shotrelay.catalog.totals import coverage
-from shotrelay.codes import Fault
+from shotrelay.codes import Code, Fault
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.ahead.drop_drafts import drop_drafts
 from shotrelay.steps.audit.amend_receipts import amend_receipts
@@ -107,7 +107,7 @@ def _reveal_remaining_shots(ctx: Context, plan: Plan) -> None:
 
     A shot that only lost files needs no volume, and a publish may die before it reveals.
     """
-    if not ctx.config.source(plan.source).tracks_shots:
+    if plan.work == Work.RESTORE or not ctx.config.source(plan.source).tracks_shots:
         return
     with ctx.catalog.transaction() as db:
         wanting = {site for rule in plan.rules(db) for site in rule.sites}
@@ -171,5 +171,9 @@ def _record_end(ctx: Context, plan: Plan, blocking: list[Problem]) -> None:
         if plan.rule_id and not plan.awaits:
             # Single files that failed are left to the nightly sync.
             site_failed = any(problem.is_general for problem in blocking)
-            backfills.conclude(db, plan.rule_id, filled=not site_failed)
+            over_budget = any(problem.code == Code.EGRESS_BUDGET for problem in blocking)
+            wait = timedelta(days=1) if over_budget else backfills.RETRY_AFTER
+            backfills.conclude(db, plan.rule_id, filled=not site_failed, wait=wait)
+        if plan.work == Work.RESTORE:
+            restores.forget_earlier(db, plan)
     coverage.refresh(ctx.catalog, plan.source, _QUICK_COUNT if plan.work.is_urgent else None)

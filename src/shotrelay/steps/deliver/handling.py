@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from shotrelay.agent.spool import Keep
 from shotrelay.agent.values import Landing
 from shotrelay.catalog.delivery import leases, replicas
+from shotrelay.catalog.models import Work
 from shotrelay.catalog.sites import registry
 from shotrelay.steps.deliver.lease import RunningStep
 
@@ -44,6 +45,6 @@ def handling(running: RunningStep) -> Handling:
 
     landing = None
     wanted = direct and site.lands_in_store and (replica.publishes or replica.oversized)
-    if wanted and site.store and store_id:
+    if wanted and site.store and store_id and replica.work != Work.RESTORE:
         landing = Landing(site.store, store_id, fits_spool=not replica.oversized)
     return Handling(running, keep, landing, direct and bool(onward))

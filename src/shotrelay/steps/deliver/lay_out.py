@@ -10,6 +10,7 @@ from shotrelay.catalog import Connection
 from shotrelay.catalog.delivery import copies_alike, hashes, replicas, volumes
 from shotrelay.catalog.delivery.copies_alike import Copy
 from shotrelay.catalog.delivery.volumes import File, Stored
+from shotrelay.catalog.models import Work
 from shotrelay.steps.deliver.checksums import entry
 from shotrelay.steps.deliver.handling import Handling
 from shotrelay.steps.deliver.lease import RunningStep
@@ -67,6 +68,8 @@ def stored_copies(running: RunningStep, files: Collection[File]) -> dict[int, St
     site, ids = running.replica.site, {file.id for file in files}
     with running.ctx.catalog.transaction() as db:
         copies = volumes.stored(db, site, ids)
+        if running.replica.superseded and running.replica.work == Work.MOVE:
+            copies = {id: copy._replace(superseded=True) for id, copy in copies.items()}
         moved = under_new_keys(db, running, ids - copies.keys())
         copies |= {id: copy.stored._replace(key=copy.file.key) for id, copy in moved.items()}
         return copies | volumes.superseded(db, site, ids - copies.keys())

@@ -5,8 +5,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from shotrelay import text
-from shotrelay.agent.operation import Blake3
-from shotrelay.agent.store import Ordered, Publish, Retire
+from shotrelay.agent.store import Publish, Retire
 from shotrelay.agent.values import Store, faults
 from shotrelay.catalog.delivery import (
     copies_alike,
@@ -16,13 +15,16 @@ from shotrelay.catalog.delivery import (
     shots,
     volumes,
 )
-from shotrelay.catalog.models import State, Step
+from shotrelay.catalog.models import State, Step, Work
+from shotrelay.catalog.remove import removals
 from shotrelay.codes import Code, Fault
 from shotrelay.errors import DamagedError
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver import bases
 from shotrelay.steps.deliver.lease import RunningStep, replica_step
+from shotrelay.steps.deliver.put_back import ordered, put_back
 from shotrelay.steps.deliver.reveal import escaped_paths, reveal
+from shotrelay.steps.remove.delete import finish_removals
 from shotrelay.steps.sites.check_ownership import outdate_backups, record_sequence
 from shotrelay.steps.sites.store_lock import store_locked
 
@@ -58,32 +60,38 @@ def publish(ctx: Context, replica_id: int) -> bool:
 @replica_step(Step.PUBLISH)
 def _publish(running: RunningStep) -> None:
     ctx, replica = running.ctx, running.replica
+    if replica.work == Work.RESTORE:
+        put_back(running)
+        return
     layout = ctx.config.source(replica.source).keys
+    with ctx.catalog.transaction() as db:
+        in_the_way = removals.may_affect(db, replica, whole_shots=layout.has_folders)
+    if in_the_way:
+        finish_removals(ctx, replica.source, replica.site)
     with ctx.catalog.transaction() as db:
         order = volumes.order(db, replica.volume_id)
         named = [(file.id, file.key) for file in order if replica.reused]
         held_here = bases.at(db, ctx.config, replica.source, replica.site, named)
-    hidden = [file.id for file in order if layout.folder(file.key)] if layout.has_folders else []
+    in_shots = layout.has_folders and not replica.superseded
+    hidden = [file.id for file in order if layout.folder(file.key)] if in_shots else []
     record_sequence(ctx, running.node, replica.source, max(file.sequence for file in order))
-    store = ctx.store(replica.site, running.node, source=replica.source)
+    store = ctx.store(replica.site, running.node, source=replica.source, campaign=replica.campaign)
     # Two volumes may write the same path in a store of files, but never in one of images.
     alone = store.format == "files"
     with store_locked(ctx, replica.site, replica.source) if alone else nullcontext(ctx) as held:
-        if alone and not running.node.site.store_in_s3:
+        if alone and not (running.node.site.store_in_s3 or replica.superseded):
             _make_way(replace(running, ctx=held), store)
-        files = [
-            Ordered(f.id, f.key, f.sequence, f.kind, f.size, Blake3(f.blake3), f.md5) for f in order
-        ]
         work = Publish(
             running.slot,
             replica.manifest_hash,
             store,
             replica.source,
             replica.campaign,
-            files,
+            ordered(order),
             hidden,
             replica.layout_hash,
             held_here.of({file.id: file.blake3 for file in order}),
+            replica.superseded,
         )
         try:
             result = replace(running, ctx=held).timed(work)
@@ -94,11 +102,12 @@ def _publish(running: RunningStep) -> None:
         _give_up_reuse(running, held_here, [file for file in order if file.id in wrong], wrong)
     why = dict.fromkeys(result.late, _LATE) | wrong
     # A file is verified only if the agent says that it has stored it.
-    stored = set(result.stored)
+    kept = result.late if replica.superseded else []
+    stored = {*result.stored, *kept}
     failed = {file.id: why.get(file.id, _UNANSWERED) for file in order if file.id not in stored}
     with ctx.catalog.transaction() as db:
         replicas.record_verified(
-            db, running.lease, replica, failed, escaped_paths(result.escaped), hidden
+            db, running.lease, replica, failed, escaped_paths(result.escaped), hidden, kept
         )
     but = f", except for {text.count(len(failed), 'file')}" if failed else ""
     log.info(

@@ -41,7 +41,7 @@ class Reusing:
         self._left_to_compare = _MOST_COMPARED
         named = [(file.id, file.key) for file in files]
         with ctx.catalog.transaction() as db:
-            self._nodes = replicas.destinations(db, replica.volume_id)
+            self._nodes = {} if replica.superseded else replicas.destinations(db, replica.volume_id)
             self._bases = {
                 site: bases.at(db, ctx.config, replica.source, site, named) for site in self._nodes
             }

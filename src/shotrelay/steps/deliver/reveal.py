@@ -1,6 +1,7 @@
 """The end of publish: a shot whose last file has arrived appears in the store, all at once."""
 
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,10 +13,12 @@ from shotrelay.catalog.delivery import gone_shots, replicas, shots, volumes
 from shotrelay.catalog.delivery.shots import Version
 from shotrelay.catalog.delivery.volumes import File
 from shotrelay.catalog.models import Step
+from shotrelay.catalog.plan import rules
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.catalog.reports import shot_delays
 from shotrelay.codes import Code, Fault
+from shotrelay.domain import embargo
 from shotrelay.domain.layouts import Layout
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.lay_out import stored_entry
@@ -74,8 +77,13 @@ def _reveal_due(
     for ids in _batches(counts):
         with ctx.catalog.snapshot() as db:
             batch = list(_complete_shots(db, source, site, layout, ids))
-        if batch:
-            _show(ctx, source, site, batch, plan_id)
+            embargoes = rules.embargoes(db, source)
+        # Each call has one set of readers.
+        alike = defaultdict(list)
+        for shot in batch:
+            alike[embargo.readers(embargoes, shot.version.campaign)].append(shot)
+        for some in alike.values():
+            _show(ctx, source, site, some, plan_id)
 
 
 def _batches(file_counts: Mapping[int, int]) -> Iterator[list[int]]:
@@ -113,7 +121,7 @@ def _show(
     requests = [shot.request for shot in batch]
     node = ctx.sites.open(site)
     record_sequence(ctx, node, source, max(shot.version.sequence for shot in batch))
-    store = ctx.store(site, node, source=source)
+    store = ctx.store(site, node, source=source, campaign=batch[0].version.campaign)
     with ctx.catalog.transaction() as db:
         waited = shots.waited(db, site, (f.id for shot in batch for f in shot.files), plan_id)
     with store_locked(ctx, site, source) as held:

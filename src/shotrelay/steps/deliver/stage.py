@@ -10,6 +10,7 @@ from shotrelay.catalog.delivery import leases, volumes
 from shotrelay.catalog.delivery.volumes import File
 from shotrelay.catalog.models import Kind, Step
 from shotrelay.catalog.problems import problems
+from shotrelay.catalog.totals import egress
 from shotrelay.codes import Fault
 from shotrelay.sources.interface import CHANGED, GONE, BadResponseError, ObjectError
 from shotrelay.steps.context import log
@@ -110,6 +111,10 @@ class _Staging:
     def _try(self, files: Sequence[File], *, afresh: bool) -> dict[int, Fault]:
         """Downloads the files once. Returns the faults of those that are worth another try."""
         running, work = self._running, self._stage(files, afresh=afresh)
+        if afresh:
+            with running.ctx.catalog.transaction() as db:
+                size = sum(file.size for file in files)
+                egress.add(db, running.replica.source, running.replica.work, size)
         # Repeated downloads are few, so they are left out of the step's recorded speed.
         result = (
             work.call(running.node.agent, self._cancel)

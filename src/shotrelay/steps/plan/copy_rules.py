@@ -20,16 +20,27 @@ def keep_rules_current(ctx: Context, sites: Collection[str] | None = None) -> No
         together(ctx.cancel, *(functools.partial(_write, ctx, site) for site in outdated))
 
 
+def write_rules(ctx: Context, site: str) -> None:
+    """Writes the rules to the store now, or raises."""
+    with ctx.catalog.transaction() as db:
+        ours = rules_copy.lock_copy(db, site)
+        _merge(ctx, site, ours, ctx.cancel)
+        rules_copy.record_try(db, site, ours, written=True)
+
+
+def _merge(ctx: Context, site: str, ours: Copy, cancel: Cancel) -> None:
+    agent, store = ctx.sites.open(site).agent, ctx.store(site)
+    text = RecordsRules(store).call(agent, cancel).text
+    if (merged := ours.over(Copy.parse(text or "", site) or Copy()).text()) != text:
+        RecordsWriteRules(store, merged).call(agent, cancel)
+
+
 def _write(ctx: Context, site: str, cancel: Cancel) -> None:
     with ctx.catalog.transaction() as db:
         if (ours := rules_copy.lock_if_due(db, site)) is None:
             return
         try:
-            agent, store = ctx.sites.open(site).agent, ctx.store(site)
-            text = RecordsRules(store).call(agent, cancel).text
-            merged = ours.over(Copy.parse(text or "", site) or Copy()).text()
-            if merged != text:
-                RecordsWriteRules(store, merged).call(agent, cancel)
+            _merge(ctx, site, ours, cancel)
         except CancelledError:
             raise
         except UsageError:

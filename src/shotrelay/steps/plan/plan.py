@@ -1,24 +1,27 @@
 """plan: cuts what is missing into volumes, and makes a replica for each site on their route."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from shotrelay import text
-from shotrelay.catalog import Connection
-from shotrelay.catalog.delivery import admission, replicas
+from shotrelay.catalog import Connection, history
+from shotrelay.catalog.delivery import admission, replicas, spools
+from shotrelay.catalog.history import Action
 from shotrelay.catalog.models import Step, Work
 from shotrelay.catalog.plan import backfills, live, outcomes, plans, rules
-from shotrelay.catalog.plan.plans import Plan, Proposed
+from shotrelay.catalog.plan.plans import Plan, Proposed, Request
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.problems import problems, unproven
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.catalog.sites import pauses, registry
 from shotrelay.catalog.totals import coverage
 from shotrelay.codes import Code
+from shotrelay.domain.embargo import Embargo
 from shotrelay.steps.audit.close_copies import follow_source
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.release import release_unneeded
 from shotrelay.steps.plan.proposal import Proposal
 from shotrelay.steps.plan.routing import Router
+from shotrelay.steps.remove.delete import finish_removals_everywhere
 
 
 def plan(ctx: Context, source: str, rule: Rule | None = None, *, approved: bool = False) -> int:
@@ -41,27 +44,45 @@ def plan_live(ctx: Context, source: str) -> int:
         registry.register(db, ctx.config)
     with ctx.catalog.transaction() as db:
         plan_id = live.plan_of(db, source, ctx.holder)
-        plan_id = plan_id or _create(ctx, db, source, Work.LIVE, None, approved=True)
+        plan_id = plan_id or create(ctx, db, source, Work.LIVE, None, approved=True)
         live.claim(db, source, plan_id)
     plan_round(ctx, plan_id)
     return plan_id
 
 
 def _start(ctx: Context, source: str, work: Work, rule: Rule | None, approved: bool) -> int:
-    ctx.config.source(source)
+    most = ctx.config.source(source).confirm_above
+    follow_configuration(ctx)
+    with ctx.catalog.transaction() as db:
+        plan_id = create(ctx, db, source, work, rule, approved)
+    plan_round(ctx, plan_id)
+    if approved and most is not None and work != Work.REPAIR:
+        with ctx.catalog.transaction() as db:
+            if (size := outcomes.count_volumes(db, plans.get(db, plan_id)).size) > most:
+                what = f"{source} would move {text.size(size)}, which is above confirm_above"
+                history.record(db, ctx.person, Action.APPROVE, source, what)
+    return plan_id
+
+
+def follow_configuration(ctx: Context) -> None:
+    """Cancels the work that the configuration no longer allows."""
     with ctx.catalog.transaction() as db:
         registry.register(db, ctx.config)
     with ctx.catalog.transaction() as db:
         replicas.cancel_other_sources(db, ctx.config.sources)
-        plan_id = _create(ctx, db, source, work, rule, approved)
-    plan_round(ctx, plan_id)
-    return plan_id
+        replicas.cancel_other_routes(db, ctx.config)
 
 
-def _create(
-    ctx: Context, db: Connection, source: str, work: Work, rule: Rule | None, approved: bool
+def create(
+    ctx: Context,
+    db: Connection,
+    source: str,
+    work: Work,
+    rule: Rule | None,
+    approved: bool,
+    request: Request | None = None,
 ) -> int:
-    new = plans.create(db, source, work, rule)
+    new = plans.create(db, source, work, rule, request)
     plans.update(db, new.id, approved=approved)
     plans.record_run(db, new.id, ctx.holder)
     return new.id
@@ -69,13 +90,20 @@ def _create(
 
 def approve(ctx: Context, plan_id: int) -> None:
     with ctx.catalog.transaction() as db:
+        _record_answer(ctx, db, plan_id, Action.APPROVE)
         plans.update(db, plan_id, approved=True)
     plan_round(ctx, plan_id)
+
+
+def _record_answer(ctx: Context, db: Connection, plan_id: int, answer: Action) -> None:
+    plan = plans.get(db, plan_id)
+    history.record(db, ctx.person, answer, plan.source, plan.awaits or f"a plan of {plan.source}")
 
 
 def reject(ctx: Context, plan_id: int) -> None:
     """Ends the plan. Its backfill is dropped, unless somebody else has approved it meanwhile."""
     with ctx.catalog.transaction() as db:
+        _record_answer(ctx, db, plan_id, Action.REJECT)
         rule = rules.get(db, plans.get(db, plan_id).rule_id or 0)
         if rule and not rule.approved:
             backfills.drop(db, rule)
@@ -90,6 +118,7 @@ def plan_round(ctx: Context, plan_id: int) -> None:
         # Close folders before new files arrive in them. `advance_plan` reports any errors.
         follow_source(ctx, plan.source)
         release_unneeded(ctx, leftovers=True)
+        finish_removals_everywhere(ctx, plan.source)
         coverage.refresh(ctx.catalog, plan.source)
     with ctx.catalog.transaction() as db:
         plans.begin_round(db, plan)
@@ -125,7 +154,13 @@ def _add_volumes(ctx: Context, db: Connection, plan: Plan) -> str | None:
     if plan.approved or (plan.rule_id and all(_is_allowed(db, rule, most) for rule in plan_rules)):
         most = None
     ready = live.ready_spools(db) if plan.work.is_urgent else None
-    router = Router(ctx, plan.source, pauses.paused(db), plans.broken_links(db, plan), live=ready)
+    embargoes = rules.embargoes(db, plan.source)
+    router = Router(
+        *(ctx, plan.source, pauses.paused(db), plans.broken_links(db, plan)),
+        live=ready,
+        embargoes=embargoes,
+        restoring=plan.work == Work.RESTORE,
+    )
     if not plan.work.is_partial:
         wanting = {site for rule in plan_rules for site in rule.sites}
         router.confirm(wanting.intersection(ctx.config.stores))
@@ -152,12 +187,40 @@ def _add_volumes(ctx: Context, db: Connection, plan: Plan) -> str | None:
     problems.record(db, proposal.problems())
     if not plan.work.is_partial:
         problems.record(db, list(unproven.problems(db, plan.source, plan_rules, plan.id)))
+        problems.record(db, list(_remarks(ctx, db, plan, embargoes)))
     # Files without a route were not counted, so a later round must check the limit again.
     if most is None or not router.unserved:
         plans.update(db, plan.id, approved=True)
         for rule in plan_rules:
             backfills.approve(db, rule)
     return None
+
+
+def _remarks(
+    ctx: Context, db: Connection, plan: Plan, embargoes: Sequence[Embargo]
+) -> Iterator[Problem]:
+    def note(code: Code, reason: str, site: str) -> Problem:
+        return Problem(plan.source, Step.PLAN, code, reason, site, plan_id=plan.id, blocking=False)
+
+    asked = plan.asked(db)
+    withheld = {
+        site: embargo
+        for embargo in embargoes
+        for rule in asked
+        if rule.selection.meets(embargo.selection)
+        for site in set(rule.sites) - embargo.sites
+    }
+    for site, embargo in sorted(withheld.items()):
+        yield note(
+            Code.WITHHELD, f"{site} doesn't get all that a rule wants, since {embargo}", site
+        )
+    for site, names in spools.left_behind(db, plan.source, ctx.config.sites).items():
+        reason = (
+            f"{site} is no longer configured, but its spool may still have "
+            f"{text.count(len(names), 'volume')}, such as {names[0]}: remove its spool by hand, "
+            f"and run `shotrelay site retire {site}`"
+        )
+        yield from [note(Code.SPOOL_LEFT, reason, site)] * (plan.work == Work.SYNC)
 
 
 def _is_allowed(db: Connection, rule: Rule, most: int | None) -> bool:

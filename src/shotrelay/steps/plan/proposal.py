@@ -1,5 +1,6 @@
 """Works out the volumes for what is missing. A plan records them, and a forecast counts them."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, product
@@ -10,7 +11,7 @@ from shotrelay.catalog.delivery import drafts, shots
 from shotrelay.catalog.models import Step, Work
 from shotrelay.catalog.plan import backfills, missing_files, rules
 from shotrelay.catalog.plan.missing_files import Need
-from shotrelay.catalog.plan.plans import Plan, Proposed
+from shotrelay.catalog.plan.plans import Plan, Proposed, VolumeRoute
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.catalog.totals import coverage
@@ -18,6 +19,7 @@ from shotrelay.codes import Code
 from shotrelay.domain import volume_cuts
 from shotrelay.domain.volume_cuts import Limits, Missing
 from shotrelay.steps.context import Context
+from shotrelay.steps.plan.allowance import Allowance
 from shotrelay.steps.plan.routing import Router
 
 # Even a small plan is cut into this many volumes, so that its steps overlap.
@@ -34,6 +36,7 @@ class Proposal:
     router: Router
     plan: Plan | None
     _found: list[Problem] = field(default_factory=list)
+    _allowance: Allowance | None = None
 
     def volumes(self, plan_rules: Sequence[Rule]) -> Iterator[Proposed]:
         settings, work = self.ctx.config.sources[self.source], self.plan and self.plan.work
@@ -50,36 +53,72 @@ class Proposal:
         wanting = {site: rule for rule in reversed(plan_rules) for site in rule.sites}
         for site in sorted(wanting.keys() - set(stores)):
             self._note(Code.CONFIGURATION, self._no_store(wanting[site], site), site, None)
+        if self.plan:
+            self._allowance = Allowance(self.ctx, self.db, self.plan, self.router)
         for campaign in campaigns:
+            self.router.enter(campaign)
             missing = missing_files.missing(
                 self.db, self.source, campaign, plan_rules, stores, self.plan, only
             )
             for need, group in groupby(self._complete(missing), key=lambda pair: pair[0]):
+                files = (file for _, file in group)
                 if need.gone and not need.holders:
-                    for (_, file), site in product(group, need.lacking):
+                    for file, site in product(files, need.lacking):
                         self._note(Code.NO_GOOD_COPY, _LOST, site, file.key)
-                    continue
-                if not (choices := self.router.find(need)):
-                    continue
-                room, tightest = min(map(self.router.room, choices))
-                any_size = all(map(self.router.takes_any_size, choices))
-                files = self._fitting(
-                    (file for _, file in group), None if any_size else room, tightest
-                )
-                portion = min(self.router.portion(route, alone=ahead) for route in choices)
-                for cut in volume_cuts.cut(files, Limits(size, portion)):
-                    self.ctx.cancel.check()
-                    for route in choices:
-                        is_bare = route.destinations[0] in need.bare
-                        its = replace(cut, reusable=0, twins=0) if is_bare else cut
-                        yield Proposed(campaign, its, route, cut.image_size > room)
+                else:
+                    yield from self._cut(campaign, need, files, size, alone=ahead)
+
+    def _cut(
+        self, campaign: str, need: Need, missing: Iterator[Missing], size: int, *, alone: bool
+    ) -> Iterator[Proposed]:
+        if not (choices := self.router.find(need)):
+            return
+        room, tightest = min(map(self.router.room, choices))
+        any_size = all(map(self.router.takes_any_size, choices))
+        files = self._fitting(missing, None if any_size else room, tightest)
+        limits = Limits(size, min(self.router.portion(route, alone=alone) for route in choices))
+        while True:
+            for_fewer = defaultdict[tuple[str, ...], list[Missing]](list)
+            for cut in volume_cuts.cut(self._allowed(files, need, choices, for_fewer), limits):
+                self.ctx.cancel.check()
+                for route in choices:
+                    is_bare = route.destinations[0] in need.bare
+                    its = replace(cut, reusable=0, twins=0) if is_bare else cut
+                    yield Proposed(campaign, its, route, cut.image_size > room, need.age > 0)
+            if not for_fewer:
+                return
+            for sites, some in for_fewer.items():
+                fewer = need._replace(lacking=sites, bare=tuple(s for s in need.bare if s in sites))
+                yield from self._cut(campaign, fewer, iter(some), size, alone=alone)
+
+    def _allowed(
+        self,
+        files: Iterator[Missing],
+        need: Need,
+        choices: Sequence[VolumeRoute],
+        for_fewer: dict[tuple[str, ...], list[Missing]],
+    ) -> Iterator[Missing]:
+        """Puts aside those that only some of the sites can have, and stops when they are many."""
+        every = sum(len(route.destinations) for route in choices)
+        for file in files:
+            if not self._allowance:
+                yield file
+                continue
+            file, sites = self._allowance.take(file, need, choices)
+            if len(sites) == every:
+                yield file
+            elif sites:
+                for_fewer[sites].append(file)
+                if len(for_fewer[sites]) == volume_cuts.MOST_ENTRIES:
+                    return
 
     def _has_gone_ahead(self, only: missing_files.Scope | None, size: int) -> bool:
         return only is not None and 2 * drafts.size_of(self.db, self.source, only) > size
 
     def problems(self) -> list[Problem]:
         """The problems that `volumes` has found so far."""
-        return [*self.router.problems(self.source, self.plan), *self._found]
+        limits = self._allowance.problems() if self._allowance else ()
+        return [*self.router.problems(self.source, self.plan), *self._found, *limits]
 
     def _no_store(self, rule: Rule, site: str) -> str:
         """The configuration's own rule is checked when it is loaded, so this is a backfill."""
@@ -122,9 +161,10 @@ class Proposal:
             ).items():
                 lacking.setdefault(campaign, size)
             return list(lacking), sum(lacking.values())
-        (rule,) = plan_rules
-        campaigns = coverage.campaigns(self.db, self.source, rule.selection)
-        return campaigns, backfills.size_of(self.db, self.source, rule.selection) or 0
+        selections = [rule.selection for rule in plan_rules]
+        names = (n for one in selections for n in coverage.campaigns(self.db, self.source, one))
+        size = max(backfills.size_of(self.db, self.source, one) or 0 for one in selections)
+        return list(dict.fromkeys(names)), size
 
     def _fitting(self, files: Iterable[Missing], room: int | None, site: str) -> Iterator[Missing]:
         """Yields the files that fit into a volume and a spool. Each other file gets a problem."""

@@ -8,7 +8,8 @@ from shotrelay.catalog.plan.missing_files import Need
 from shotrelay.catalog.plan.plans import BrokenLink, Plan, VolumeRoute
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.codes import Code
-from shotrelay.domain import routes
+from shotrelay.domain import embargo, routes
+from shotrelay.domain.embargo import Embargo
 from shotrelay.domain.routes import Route
 from shotrelay.errors import TemporaryError
 from shotrelay.steps.context import Context
@@ -29,9 +30,15 @@ class Router:
         *,
         create_stores: bool = True,
         live: Mapping[str, int] | None = None,
+        embargoes: Sequence[Embargo] = (),
+        restoring: bool = False,
     ) -> None:
         """For a live plan, `live` has the spool size of each site that needs no new check."""
         self._live = live is not None
+        self._embargoes, self._restoring = embargoes, restoring
+        self._in_force: list[Embargo] = []
+        self._barred = frozenset[str]()
+        self._cut_off: dict[str, Embargo] = {}
         self._ctx = ctx
         self._name = source
         self._source = ctx.config.sources[source]
@@ -52,6 +59,18 @@ class Router:
         found = prepare(self._ctx, sites, create_stores=self._create_stores)
         self.sites |= {site: ready.for_source(self._name) for site, ready in found.items()}
 
+    def measure_again(self, site: str) -> bool:
+        """Returns whether it did, which is only needed for a live plan."""
+        if self._live:
+            self._ask([site])
+        return self._live
+
+    def enter(self, campaign: str) -> None:
+        """The next routes are for this campaign. No embargo keeps the origin from its source."""
+        self._in_force = embargo.on(self._embargoes, campaign)
+        others = self._ctx.config.sites.keys() - {self._source.origin}
+        self._barred = embargo.barred(self._in_force, others)
+
     def find(self, need: Need) -> list[VolumeRoute]:
         """The routes to the sites that lack a file: one for each copy that is nearest to a site."""
         if need.bare:
@@ -59,12 +78,15 @@ class Router:
             groups = (need._replace(lacking=sites, bare=()) for sites in (others, need.bare))
             return [route for group in groups for route in self.find(group)]
         while True:
-            choices = self._best(need)
+            choices = self._best(need, self._barred)
             unasked = {site for route in choices for site in route.tree} - self.sites.keys()
             if not unasked:
-                self.unserved |= set(need.lacking) - {
-                    s for route in choices for s in route.destinations
-                }
+                unserved = set(need.lacking) - _served(choices)
+                if unserved and self._barred:
+                    cut_off = unserved & _served(self._best(need, frozenset()))
+                    self._cut_off |= dict.fromkeys(cut_off, self._in_force[0])
+                    unserved -= cut_off
+                self.unserved |= unserved
                 return choices
             self._ask(unasked)
 
@@ -80,7 +102,7 @@ class Router:
         config, hops = self._ctx.config, [(up, site) for site, up in route.tree.items() if up]
         landing = {site for _, site in hops}.union(route.destinations)
         return (
-            not route.downloaded
+            not (route.downloaded or self._restoring)
             and config.sites[route.start].direct
             and config.are_native(hops)
             and all(config.sites[s].lands_in_store and not self.sites[s].fault for s in landing)
@@ -103,21 +125,25 @@ class Router:
             copies = 2 if route.downloaded and not upstream else 1
             yield site, size, self._ctx.config.kept_for_live(site, size), copies
 
-    def _best(self, need: Need) -> list[VolumeRoute]:
+    def _best(self, need: Need, barred: frozenset[str]) -> list[VolumeRoute]:
         down = {name for name, site in self.sites.items() if not site.spool_bytes}
         faulty = {name for name, site in self.sites.items() if site.fault}
         avoid, links = down | self._paused, self._links(without_broken=True)
         trees = {}
         # Any copy is better than reading the source again.
-        for site in (site for site in need.holders if site not in faulty):
+        holders = [site for site in need.holders if site not in faulty]
+        # A copy that breaks an embargo serves only if nothing else can.
+        allowed = [site for site in holders if site not in barred]
+        for site in allowed or (holders if need.gone or need.repair else ()):
             either_way = links + self._backwards() if need.repair else links
-            trees[site, True] = routes.reachable(either_way, site, avoid)
+            trees[site, True] = routes.reachable(either_way, site, avoid | (barred - {site}))
         if not need.gone:
-            trees[self._source.origin, False] = routes.reachable(links, self._source.origin, avoid)
+            origin = self._source.origin
+            trees[origin, False] = routes.reachable(links, origin, avoid | barred)
         served: dict[tuple[str, bool], list[str]] = defaultdict(list)
         for site in need.lacking:
-            reaching = [start for start in trees if site in trees[start] and site not in faulty]
-            if reaching:
+            reaching = [start for start in trees if site in trees[start]]
+            if reaching and (self._restoring or site not in faulty):
                 served[min(reaching, key=lambda s: (not s[1], _hops(trees[s], site)))].append(site)
         return [
             VolumeRoute(
@@ -142,7 +168,7 @@ class Router:
     def problems(self, source: str, plan: Plan | None) -> Iterator[Problem]:
         """The faults of sites and links. They fail the run only where no other route was found.
 
-        A paused site fails only a backfill.
+        A paused site fails only a backfill, a move or a restore.
         """
         plan_id = plan.id if plan else None
         unpaused = routes.reachable(
@@ -185,12 +211,18 @@ class Router:
                     "sync again"
                 )
                 yield Problem(source, Step.PLAN, Code.NO_ROUTE, reason, name, plan_id=plan_id)
+        for name, cause in sorted(self._cut_off.items()):
+            reason = (
+                f"{name}: there is no route to it, because {cause}. Add a link that goes round "
+                "the other sites, or add a relay to the embargo's sites"
+            )
+            yield Problem(source, Step.PLAN, Code.NO_ROUTE, reason, name, plan_id=plan_id)
         for name in sorted(waiting):
             state = (
                 "is paused" if name in self._paused else "can only be reached through a paused site"
             )
             reason = f"{name} {state}: it gets its files after `shotrelay resume`"
-            backfill = bool(plan and plan.rule_id)
+            backfill = bool(plan and (plan.rule_id or plan.request))
             yield Problem(
                 source, Step.PLAN, Code.PAUSED, reason, name, plan_id=plan_id, blocking=backfill
             )
@@ -198,3 +230,7 @@ class Router:
 
 def _hops(tree: Route, site: str) -> int:
     return len(routes.leading_to(tree, [site]))
+
+
+def _served(choices: Sequence[VolumeRoute]) -> set[str]:
+    return {site for route in choices for site in route.destinations}

@@ -6,7 +6,8 @@ from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
-from shotrelay.catalog import Connection
+from shotrelay.catalog import Connection, history
+from shotrelay.catalog.history import Action
 from shotrelay.catalog.models import Step
 from shotrelay.catalog.plan import live, rules
 from shotrelay.catalog.plan.rules import Rule
@@ -236,6 +237,9 @@ def _scan(ctx: Context, source: str, reach: _Reach, answer: Answer) -> _Pass:
             raise MassLossError(tally.describe(settings.url), ingest.losses)
         accidents.withhold(db, ingest.scope, settings, ingest.unlisted)
         changes = ingest.record(sequence)
+        if answer and (changes.gone or changes.revised):
+            what = f"{source}: {changes.gone:,} gone and {changes.revised:,} revised"
+            history.record(db, ctx.person, Action.ACCEPT, source, what)
         if not ingest.keys and (changes.gone or not (ingest.found or tops)):
             ingest.found.append(_refuse_empty(ctx, source, changes.gone))
         problems.clear_scan(db, source, campaigns, but=[Code.HELD] if whole else ACCEPTABLE)

@@ -50,6 +50,14 @@ def record_sequence(ctx: Context, node: Node, source: str, sequence: int) -> Non
         ownership.raise_sequences(db, node.name, {source: sequence})
 
 
+def advance_store(ctx: Context, site: str, source: str) -> None:
+    node = ctx.sites.open(site)
+    with ctx.catalog.transaction() as db:
+        reached, catalog = ownership.advance(db, source), ownership.catalog_id(db)
+    record_sequence(ctx, node, source, reached)
+    Claim(ctx.store(site, node), catalog, {source: reached}).call(node.agent, ctx.cancel)
+
+
 def outdate_backups(ctx: Context, site: str, sources: Iterable[str]) -> None:
     """Raises the sequence in the catalog and the store, so the store refuses older catalog backups.
 
@@ -57,12 +65,7 @@ def outdate_backups(ctx: Context, site: str, sources: Iterable[str]) -> None:
     """
     try:
         for source in sources:
-            node = ctx.sites.open(site)
-            with ctx.catalog.transaction() as db:
-                reached, catalog = ownership.advance(db, source), ownership.catalog_id(db)
-            record_sequence(ctx, node, source, reached)
-            store = ctx.store(site, node)
-            Claim(store, catalog, {source: reached}).call(node.agent, ctx.cancel)
+            advance_store(ctx, site, source)
     except ShotrelayError as error:
         ctx.cancel.check()
         log.warning(

@@ -1,0 +1,1 @@
+"""Chooses the copies that a person wants removed, and records their removal."""

@@ -1,0 +1,1 @@
+"""Removes copies from a store, when a person asks for it."""
