@@ -52,17 +52,25 @@ pub fn look(args: LookArgs, call: &Call) -> Result<Looked> {
         make_folder(CWD, args.root.as_os_str().as_bytes(), mode).at("make", &args.root)?;
     }
     if !args.root.exists() {
-        return Ok(Looked { holes: vec![None; args.keys.len()] });
+        return Ok(Looked {
+            holes: vec![None; args.keys.len()],
+        });
     }
     let root = open_root(&args.root)?;
-    let holes = parallel::map_runs(&args.keys, || (), |(), key| {
-        call.check()?;
-        match statat(&root, &key[..], AtFlags::SYMLINK_NOFOLLOW) {
-            Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
-            Err(error) => Err(error).context(|| format!("look for {key:?}")),
-            Ok(stat) => Ok(Some((stat.st_size as u64).saturating_sub(512 * stat.st_blocks as u64))),
-        }
-    })?;
+    let holes = parallel::map_runs(
+        &args.keys,
+        || (),
+        |(), key| {
+            call.check()?;
+            match statat(&root, &key[..], AtFlags::SYMLINK_NOFOLLOW) {
+                Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
+                Err(error) => Err(error).context(|| format!("look for {key:?}")),
+                Ok(stat) => Ok(Some(
+                    (stat.st_size as u64).saturating_sub(512 * stat.st_blocks as u64),
+                )),
+            }
+        },
+    )?;
     Ok(Looked { holes })
 }
 
@@ -104,7 +112,9 @@ pub fn restore(args: Args, call: &Call) -> Result<Restored> {
     let (mut into, mut common) = (Beneath::new(&root), &b""[..]);
     for (folder, mode) in &args.folders {
         let path = folder.strip_suffix(b"/").unwrap_or(folder);
-        let made = into.parent(path).and_then(|(parent, name)| make_folder(parent, name, *mode));
+        let made = into
+            .parent(path)
+            .and_then(|(parent, name)| make_folder(parent, name, *mode));
         let is_folder = into.stat(path).ok().flatten().as_ref().and_then(kind_of);
         let is_inside = |file: &Revision| file.key.starts_with(folder) && file.key != *folder;
         if made.is_ok() && is_folder == Some(FileKind::Directory) && files.iter().all(is_inside) {
@@ -117,10 +127,13 @@ pub fn restore(args: Args, call: &Call) -> Result<Restored> {
         let work = Scratch::new(&waiting, call)?;
         let data = arrived.bring((work.path(), work.path()), false, check, call)?;
         let from = &disk::open(work.path())?;
-        let prepared = files.iter().zip(data.files).map(|(file, index)| match index {
-            Ok(index) => for_one(file, prepare(from, numbered(index), file)).map(flatten),
-            Err(error) => Ok(Err(error)),
-        });
+        let prepared = files
+            .iter()
+            .zip(data.files)
+            .map(|(file, index)| match index {
+                Ok(index) => for_one(file, prepare(from, numbered(index), file)).map(flatten),
+                Err(error) => Ok(Err(error)),
+            });
         let prepared = prepared.collect::<Result<Vec<_>>>()?;
         syncfs(from).at("sync", &waiting)?;
         let mut restored = Restored::default();
@@ -181,15 +194,29 @@ fn prepare(folder: &File, data: String, file: &Revision) -> io::Result<Outcome<S
 }
 
 /// Returns the file's token, or None if another file has its name.
-fn place(from: &File, name: &str, into: &mut Beneath, file: &Revision) -> io::Result<Option<String>> {
+fn place(
+    from: &File,
+    name: &str,
+    into: &mut Beneath,
+    file: &Revision,
+) -> io::Result<Option<String>> {
     let (parent, new_name) = into.parent(file.key.strip_suffix(b"/").unwrap_or(&file.key))?;
     if file.kind == FileKind::Directory {
-        utimensat(parent, new_name, &timestamps(file), AtFlags::SYMLINK_NOFOLLOW)?;
+        utimensat(
+            parent,
+            new_name,
+            &timestamps(file),
+            AtFlags::SYMLINK_NOFOLLOW,
+        )?;
     } else {
         match durable::rename_new(from, name, parent, new_name) {
             Err(Errno::EXIST) => return Ok(None),
             renamed => renamed?,
         }
     }
-    Ok(Some(token(&statat(parent, new_name, AtFlags::SYMLINK_NOFOLLOW)?)))
+    Ok(Some(token(&statat(
+        parent,
+        new_name,
+        AtFlags::SYMLINK_NOFOLLOW,
+    )?)))
 }

@@ -87,7 +87,8 @@ def storm(rig, stores, shots, enough):
             assert all(data in there and data not in left for data in versions())
             rig.assert_audits_clean()
             if enough(kills):
-                return kills
+                break
+    return kills
 
 
 def test_a_few_kills(rig):
@@ -97,9 +98,10 @@ def test_a_few_kills(rig):
 @pytest.mark.long
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("shots", [False, True])
-def test_random_kills_of_removals(rig, shots, pytestconfig, capsys):
+def test_random_kills_of_removals(new_rig, shots, pytestconfig, capsys):
     wanted = pytestconfig.getoption("kills") // 2
-    kills = storm(rig, ["rec", ("nii", "volumes")], shots, lambda kills: kills >= wanted)
+    with new_rig(f"removals {shots}") as rig:
+        kills = storm(rig, ["rec", ("nii", "volumes")], shots, lambda kills: kills >= wanted)
     with capsys.disabled():
         print(f"\nkills: {kills}")
     assert kills >= wanted

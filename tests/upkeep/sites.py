@@ -1,4 +1,4 @@
-"""A source at tokyo, whose campaign 26 the nightly sync keeps, and whose campaign 7 is backfilled."""
+"""A source at tokyo. The nightly sync keeps its campaign 26, and campaign 7 is backfilled."""
 
 from tests.support import stores
 from tests.support.world import read, shots

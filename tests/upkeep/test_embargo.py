@@ -85,7 +85,8 @@ def test_copies_that_break_it_are_a_problem_whose_evict_ends_it(world, request, 
     world.run("audit", "rec", "--full", "--repair", status=1)
     lose_catalog(world, postgres)
     world.run("catalog", "rebuild", status=None)
-    world.run("sync", status=1)
+    world.run("sync")
+    world.run("status", status=1)
 
     assert holders(world, KEY) == ["ipp", "nii"]
     (problem,) = problems(world, "embargo")

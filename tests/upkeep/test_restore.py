@@ -22,7 +22,7 @@ def looks(root):
     return {
         os.path.relpath(path, root): (
             path.lstat().st_mode,
-            path.is_dir() and any(path.iterdir()) or path.lstat().st_mtime_ns,
+            (path.is_dir() and any(path.iterdir())) or path.lstat().st_mtime_ns,
         )
         for path in (root, *root.rglob("*"))
     }

@@ -62,7 +62,7 @@ def test_get_and_locate_take_the_same_selections(world, request, monkeypatch, ki
 
 
 def test_get_takes_each_file_from_the_nearest_site_that_has_it(world, request, no_waits):
-    store, source = star(world, request, "s3 files", others=["nii"], backfill=False)
+    _, source = star(world, request, "s3 files", others=["nii"], backfill=False)
     world.run("backfill", "lhd", "--to", "rec", "--campaigns", 7)
     rule = world.json("backfill", "lhd", "--to", "nii", "--campaigns", 7)["rule"]
     world.run("rules", "drop", rule)

@@ -9,7 +9,9 @@ use std::io;
 use std::os::fd::{AsFd, IntoRawFd};
 use std::sync::LazyLock;
 
-use rustix::fs::{AtFlags, Mode, OFlags, RenameFlags, fstatfs, fsync, linkat, openat, renameat_with, unlinkat};
+use rustix::fs::{
+    AtFlags, Mode, OFlags, RenameFlags, fstatfs, fsync, linkat, openat, renameat_with, unlinkat,
+};
 use rustix::io::Errno;
 
 /// ext4, XFS, Btrfs, F2FS and tmpfs.

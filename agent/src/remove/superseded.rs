@@ -25,6 +25,7 @@ pub struct Args {
     files: Vec<(Key, Option<HashSet<String>>)>,
     /// In seconds since 1970. A file stays if anything about it has changed since then.
     before: Option<i64>,
+    #[serde(default)]
     dry_run: bool,
 }
 
@@ -37,7 +38,9 @@ pub struct Removed {
 pub fn remove(args: Args, call: &Call) -> Result<Removed> {
     let (store, check, top) = (&args.store, &|| call.check(), directory(&args.source));
     if let Some((path, _)) = args.files.iter().find(|(path, _)| has_dots(path)) {
-        return Err(Error::bad_request(format!("{path:?} is no path in superseded/")));
+        return Err(Error::bad_request(format!(
+            "{path:?} is no path in superseded/"
+        )));
     }
     store.known(call)?;
     let paths = |indexes: &[usize]| {
@@ -51,13 +54,17 @@ pub fn remove(args: Args, call: &Call) -> Result<Removed> {
     }
     let doubtful = Vec::from_iter(removed.extract_if(.., |at| args.files[*at].1.is_some()));
     let hashes = collect(doubtful.len(), |keep| {
-        store.backend.read(&paths(&doubtful), check, &|index, _, bytes| {
-            hash_of(bytes, check).map(|hash| keep(index, hash.to_string()))
-        })
+        store
+            .backend
+            .read(&paths(&doubtful), check, &|index, _, bytes| {
+                hash_of(bytes, check).map(|hash| keep(index, hash.to_string()))
+            })
     })?;
     let matching = doubtful.into_iter().zip(hashes).filter(|(at, hash)| {
         let wanted = args.files[*at].1.iter().flatten();
-        wanted.into_iter().any(|wanted| hash.as_ref().ok() == Some(wanted))
+        wanted
+            .into_iter()
+            .any(|wanted| hash.as_ref().ok() == Some(wanted))
     });
     removed.extend(matching.map(|(at, _)| at));
     if !args.dry_run {

@@ -80,7 +80,9 @@ pub fn read_copies(
     }
     let format = store.existing(call)?.store_format;
     let held = locate(store, format, source, copies, check)?;
-    store.give(source, format, (&held, false), sink, check).map(drop)
+    store
+        .give(source, format, (&held, false), sink, check)
+        .map(drop)
 }
 
 /// For each piece of a file. It is zero where the base lacks the piece.

@@ -193,7 +193,8 @@ impl<'a> Source<'a> {
                     }
                     if !among(&fates.failed, &file) {
                         let counts = !among(&fates.hidden, &file)
- && !late.contains(&file.id) && !is_within(folders, &file.key);
+                            && !late.contains(&file.id)
+                            && !is_within(folders, &file.key);
                         let damage = verdict.as_ref().map(|verdict| verdict.on(&file.key));
                         let read = damage.map(|damage| damage.cloned().map_or(Ok(()), Err));
                         notes.add(&file.key.clone(), &Recorded::note(file, counts, read))?;

@@ -1,16 +1,17 @@
 //! A store in a directory.
 
 use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, BufRead, ErrorKind, Write};
 use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{
-    AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat, fstat, openat, readlinkat, statat, syncfs, unlinkat,
+    AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat, fstat, openat, readlinkat, statat, syncfs,
+    unlinkat,
 };
 use rustix::io::Errno;
 use rustix::process::geteuid;

@@ -68,13 +68,20 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
     let (format, check) = (args.store.existing(call)?.store_format, &|| call.check());
     // Before the receipts, so that those have all that the records name.
     let records = match args.selection.few_shots() {
-        Some(shots) => Records::of_shots(&args.store, &args.source, shots.into_iter().map(Some), check),
+        Some(shots) => Records::of_shots(
+            &args.store,
+            &args.source,
+            shots.into_iter().map(Some),
+            check,
+        ),
         None => Records::list(&args.store, &args.source, check),
     }?;
     let receipts = Receipts::list(&args.store, &args.source, check)?;
     let count = AtomicUsize::new(0);
     let listed = receipts.read(
-        |name| args.selection.has_shot(None) || args.selection.meets(name.shots().0, name.shots().1),
+        |name| {
+            args.selection.has_shot(None) || args.selection.meets(name.shots().0, name.shots().1)
+        },
         |_, receipt| list(&args, receipt, &count),
     )?;
     let mut listed = listed.into_iter().collect::<Result<Vec<_>>>()?;
@@ -84,7 +91,10 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
     }
     if args.most.is_some_and(|most| count.into_inner() > most) {
         let shots = shots.into_iter().collect();
-        return Ok(Found { shots, ..Found::default() });
+        return Ok(Found {
+            shots,
+            ..Found::default()
+        });
     }
 
     listed.sort_by(|a, b| a.order.cmp(&b.order));
@@ -95,7 +105,10 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
         moved.extend(one.moved);
         for file in one.files {
             let path = (format == Format::Volumes).then(|| one.image.clone());
-            versions.entry(file.key.clone()).or_default().push(Held { file, path });
+            versions
+                .entry(file.key.clone())
+                .or_default()
+                .push(Held { file, path });
         }
     }
     let (mut records, governed) = choose_records(&args, records, &shots)?;
@@ -104,8 +117,13 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
         let whole = record.files.len();
         // The receipts tell the campaign.
         (record.files).retain(|m| args.selection.has(&m.file));
-        let is_listed = record.files.iter().any(|m| unproven.contains_key(&identity(&m.file)));
-        record.files.retain(|_| is_listed || args.selection.has_campaign(None));
+        let is_listed = record
+            .files
+            .iter()
+            .any(|m| unproven.contains_key(&identity(&m.file)));
+        record
+            .files
+            .retain(|_| is_listed || args.selection.has_campaign(None));
         folders.extend((record.files.len() == whole).then(|| record.folder.clone()));
     }
     versions.retain(|key, _| !key.folders().any(|folder| governed.contains(folder)));
@@ -116,8 +134,19 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
             return versions.pop();
         };
         // A file keeps its mtime when it moves.
-        let mtime = |file: &Revision| if new_names.contains(&key) { i64::MAX } else { file.mtime_ns };
-        as_of::choose(versions.into_iter().map(|h| (h.file.sequence, mtime(&h.file), h)), moment)
+        let mtime = |file: &Revision| {
+            if new_names.contains(&key) {
+                i64::MAX
+            } else {
+                file.mtime_ns
+            }
+        };
+        as_of::choose(
+            versions
+                .into_iter()
+                .map(|h| (h.file.sequence, mtime(&h.file), h)),
+            moment,
+        )
     }));
     let mut files = recorded(&receipts, format, records)?;
     if format == Format::Volumes {
@@ -125,10 +154,14 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
     }
     files.extend(loose);
     // A file that has moved within its shot is given once, under its new key.
-    let successors = files.iter().map(|Held { file, .. }| (file.key.clone(), (file.sequence, file.shot)));
+    let successors = files
+        .iter()
+        .map(|Held { file, .. }| (file.key.clone(), (file.sequence, file.shot)));
     let successors = HashMap::<_, _>::from_iter(successors);
     files.retain(|Held { file, .. }| {
-        let successor = moved.get(&identity(file)).and_then(|key| successors.get(key));
+        let successor = moved
+            .get(&identity(file))
+            .and_then(|key| successors.get(key));
         successor.is_none_or(|&(sequence, shot)| sequence <= file.sequence || shot != file.shot)
     });
     let with_files = HashSet::<_>::from_iter(files.iter().flat_map(|held| held.file.key.folders()));
@@ -169,12 +202,24 @@ fn list(args: &Args, receipt: Receipt, count: &AtomicUsize) -> Result<Listed> {
     if args.most.is_some_and(|most| so_far > most) {
         return Ok(listed);
     }
-    let by_size = fates.adopted.iter().filter(|(_, how)| *how == Evidence::Size);
+    let by_size = fates
+        .adopted
+        .iter()
+        .filter(|(_, how)| *how == Evidence::Size);
     let by_size = HashSet::<_>::from_iter(by_size.map(|&(id, _)| id));
-    let (late, moved) = (HashSet::<_>::from_iter(fates.late), HashMap::<_, _>::from_iter(fates.moved));
+    let (late, moved) = (
+        HashSet::<_>::from_iter(fates.late),
+        HashMap::<_, _>::from_iter(fates.moved),
+    );
     for file in manifest.files {
-        listed.by_size.push((identity(&file), by_size.contains(&file.id)));
-        (listed.moved).extend(moved.get(&file.id).map(|key| (identity(&file), key.clone())));
+        listed
+            .by_size
+            .push((identity(&file), by_size.contains(&file.id)));
+        (listed.moved).extend(
+            moved
+                .get(&file.id)
+                .map(|key| (identity(&file), key.clone())),
+        );
         let is_hidden = fates.hidden.binary_search(&file.id).is_ok();
         if !is_hidden && (args.as_of.is_some() || !late.contains(&file.id)) {
             listed.files.push(file);
@@ -195,16 +240,24 @@ fn choose_records(
     };
     // A shot that is asked for by its number may have lost its receipts.
     let is_asked = |shot| !args.selection.has_shot(None) && args.selection.has_shot(shot);
-    let read = records.read(|name| listed.contains_key(&name.shot) || is_asked(name.shot), Ok)?;
+    let read = records.read(
+        |name| listed.contains_key(&name.shot) || is_asked(name.shot),
+        Ok,
+    )?;
     let mut by_folder = HashMap::<_, Vec<_>>::new();
     for record in read {
         let record = record?;
         let mtime = record.files.iter().map(|m| m.file.mtime_ns).max();
         let version = (record.sequence, mtime.unwrap_or(i64::MAX), record);
-        by_folder.entry(version.2.folder.to_vec()).or_default().push(version);
+        by_folder
+            .entry(version.2.folder.to_vec())
+            .or_default()
+            .push(version);
     }
     let governed = by_folder.keys().cloned().collect();
-    let chosen = by_folder.into_values().filter_map(|versions| as_of::choose(versions, args.as_of.unwrap_or(i64::MAX)));
+    let chosen = by_folder
+        .into_values()
+        .filter_map(|versions| as_of::choose(versions, args.as_of.unwrap_or(i64::MAX)));
     Ok((chosen.collect(), governed))
 }
 

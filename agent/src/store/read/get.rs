@@ -4,9 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Read};
 
-use rustix::fs::{
-    AtFlags, OFlags, symlinkat, syncfs, utimensat,
-};
+use rustix::fs::{AtFlags, OFlags, symlinkat, syncfs, utimensat};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 

@@ -75,7 +75,13 @@ pub fn read(args: Args, call: &Call) -> Result<Read> {
         Some(write) => write,
         None => &send,
     };
-    let left_out = store.give(&args.source, format, (&args.files, args.superseded), sink, check)?;
+    let left_out = store.give(
+        &args.source,
+        format,
+        (&args.files, args.superseded),
+        sink,
+        check,
+    )?;
     Ok(Read { left_out })
 }
 
@@ -99,7 +105,9 @@ impl Store {
         if format == Format::Files && older {
             let mut root = Beneath::new(&store);
             let mut is_shown = |file: &Revision| {
-                let place = locations.get(&file.id).and_then(|place| place.as_ref().ok());
+                let place = locations
+                    .get(&file.id)
+                    .and_then(|place| place.as_ref().ok());
                 let found = place.and_then(|place| root.stat(&place.path).ok()?);
                 found.is_some_and(|stat| alike(&stat, file) && mtime_ns(&stat) == file.mtime_ns)
             };

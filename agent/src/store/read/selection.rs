@@ -65,11 +65,15 @@ impl Selection {
 
     pub fn has(&self, file: &Revision) -> bool {
         let matches = |pattern: &Option<Pattern>, text: Option<&Key>| {
-            pattern.as_ref().zip(text).is_some_and(|(p, text)| p.matches(text))
+            pattern
+                .as_ref()
+                .zip(text)
+                .is_some_and(|(p, text)| p.matches(text))
         };
         self.has_shot(file.shot)
             && (self.diagnostics.is_none() || matches(&self.diagnostics, file.diagnostic.as_ref()))
-            && (self.keys.as_ref())
-                .is_none_or(|(keys, glob)| keys.contains(&file.key) || matches(glob, Some(&file.key)))
+            && (self.keys.as_ref()).is_none_or(|(keys, glob)| {
+                keys.contains(&file.key) || matches(glob, Some(&file.key))
+            })
     }
 }

@@ -14,9 +14,9 @@ use super::{Read as Unread, find_in, from_s3};
 use crate::error::{Code, Result};
 use crate::os::beneath::Beneath;
 use crate::os::direct_io::{BATCH, Buffer};
+use crate::os::stat::FileKind;
 use crate::os::uncached::Uncached;
 use crate::os::{disk, parallel};
-use crate::os::stat::FileKind;
 use crate::protocol::paths::Name;
 use crate::protocol::{Call, Check, Failed};
 use crate::store::backend::Storage;
@@ -44,7 +44,8 @@ pub struct Args {
 pub fn verify(mut args: Args, call: &Call) -> Result<Unread> {
     let (store, source, check) = (&args.store, &*args.source, &|| call.check());
     let format = store.known(call)?.store_format;
-    args.files.retain(|entry| entry.file.kind != FileKind::Directory);
+    args.files
+        .retain(|entry| entry.file.kind != FileKind::Directory);
     for entry in &mut args.files {
         entry.file.blake3 = entry.blake3.unwrap_or(entry.file.blake3);
     }
@@ -76,11 +77,14 @@ fn lacking_files(
         let Some(Ok(location)) = locations.get(&file.id) else {
             return Ok(Some(not_stored(file)));
         };
-        let read = root.stat(&location.path).map_err(Into::into).and_then(|stat| {
-            let stat = stat.filter(|stat| alike(stat, file));
-            let hash = stat.map(|stat| hash_at(root, &location.path, &stat, check));
-            hash.transpose()
-        });
+        let read = root
+            .stat(&location.path)
+            .map_err(Into::into)
+            .and_then(|stat| {
+                let stat = stat.filter(|stat| alike(stat, file));
+                let hash = stat.map(|stat| hash_at(root, &location.path, &stat, check));
+                hash.transpose()
+            });
         check().and_then(|()| pay(file.size))?;
         Ok(match read {
             Ok(Some(hash)) if hash == Some(file.blake3) => None,

@@ -198,7 +198,7 @@ def _companions(*where: sa.ColumnElement[bool]) -> sa.Select[int]:
 
 
 def scope_of(db: sa.Connection, plan: Plan | None, has_folders: bool) -> Scope | None:
-    """The files that a live plan, a repair, a move or a restore is about. None for all other work."""
+    """The files of a live plan, a repair, a move or a restore. None for all other work."""
     if not (plan and plan.work.is_partial):
         return None
     if plan.work.is_by_shot:

@@ -39,9 +39,9 @@ def candidates(db: sa.Connection, source: str, request: Request) -> Iterator[lis
     older = older.where(old.source == Revision.source, old.key == Revision.key, ~old.current)
     older = older.where(ReplicaTable.site == site, holdings.VERIFIED, Revision.gone_at.is_(None))
     # If the store has had the newest, the older ones are no longer at their paths.
-    had = sa.exists().where(Exception_.revision_id == Revision.id, Exception_.damaged)
-    had = had.where(ReplicaTable.id == Exception_.replica_id, ReplicaTable.site == site)
-    last = older.where(~had.correlate(Revision)).order_by(old.sequence.desc()).limit(1)
+    had = sa.select(Exception_.revision_id).join(ReplicaTable).where(ReplicaTable.site == site)
+    had = had.where(Exception_.revision_id == Revision.id, Exception_.damaged).correlate(Revision)
+    last = older.where(~had.exists()).order_by(old.sequence.desc()).limit(1)
     earlier = last.correlate(Revision).lateral()
     found = holdings.sites_of_revision().lateral()
     here = holdings.among(found.c.sites, site)

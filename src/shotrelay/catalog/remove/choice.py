@@ -170,7 +170,7 @@ class Choice:
         versions = holdings.members(self.site, Replica.id).where(VERIFIED, shown)
         versions = versions.where(Revision.source == old.source, Revision.key == old.key)
         # A repair replaces a damaged copy by the same revision.
-        later = sa.tuple_(Revision.sequence, Replica.finished_at) > (
+        later = sa.tuple_(Revision.sequence, Replica.finished_at) > sa.tuple_(
             old.sequence,
             brought.finished_at,
         )
@@ -222,9 +222,11 @@ class Choice:
         return list(self.db.scalars(query.where(rules.wanted([rule], self.site)).distinct()))
 
     def refuse_short(self, reasons: Sequence[str], *, confirmed: bool) -> None:
-        """Refuses what has too few witnesses. `reasons` has a text for each such number."""
+        """Refuses what has too few witnesses. `reasons` has a text for each such number.
+
+        What was refused before keeps its reason, since its witnesses were not read.
+        """
         if not reasons:
-            self._fill(_refused)
             return
         witness = _witness.c
         sites = sa.select(
@@ -241,7 +243,8 @@ class Choice:
             )
         rows = sa.select(GOING.replica_id, GOING.revision_id, GOING.key, reason)
         rows = rows.outerjoin_from(_going, counted, counted.c.revision_id == GOING.revision_id)
-        self._fill(_refused, rows.where(GOING.needs, number < len(reasons)))
+        short = rows.where(GOING.needs, number < len(reasons), ~_IS_REFUSED)
+        self._fill(_refused, short, more=True)
 
     def _refuse(self, reason: Any, *which: sa.ColumnElement[bool]) -> int:
         rows = sa.select(GOING.replica_id, GOING.revision_id, GOING.key, reason).distinct()
