@@ -10,7 +10,7 @@ import msgspec
 import pytest
 from msgspec import inspect
 
-from shotrelay.agent import audit, engine, get, node, records, source, spool, store
+from shotrelay.agent import audit, engine, get, node, records, remove, restore, source, spool, store
 from shotrelay.agent.operation import Blake3, Operation, signature
 from shotrelay.agent.values import Bases, Drafts, Entry, Slot, Store
 from shotrelay.cancel import Cancel, together
@@ -149,7 +149,10 @@ def test_the_results_and_events_have_the_same_fields(agent, tmp_path):
     call(store.KeepDrafts(Drafts(here, None, "src"), []))
     call(store.Retire(ours, "src", "v", []))
 
-    held, into = call(get.Find(ours, "src", 7)).files, str(tmp_path / "into")
+    seventh = get.Wanted(shots=[(7, 7)])
+    held, into = call(get.Find(ours, "src", seventh)).files, str(tmp_path / "into")
+    call(get.Find(ours, "src", seventh, most=0))
+    call(remove.Verify(ours, "src", [shown]))
     call(get.Read(ours, "src", held, None))
     with holding(get.Scratch(into)) as scratch:
         call(get.Read(ours, "src", held, scratch))
@@ -175,6 +178,12 @@ def test_the_results_and_events_have_the_same_fields(agent, tmp_path):
         receipt.unlink()
         receipt.write_bytes(b"rot!")
     call(records.RecordsHoldings(ours, "src", [], [], True))
+
+    call(remove.RemoveCopies(ours, "src", None, [("v", None)], [], [], []))
+    call(records.RecordsHoldings(ours, "src", [], [], True))
+    call(remove.RemoveSuperseded(ours, "src", [(b"none", None)]))
+    call(restore.Look(str(root), [b"7/a"]))
+    call(restore.Restore(slot, manifest, None, str(root), "src", None, order, []))
 
     there = str(tmp_path / "there")
     call(node.Prepare(there))

@@ -108,8 +108,8 @@ def test_the_bundle_has_no_example_and_inherits_no_default_that_would_stop_it(ho
 
     assert (found["errors"], found["inherited"]) == ([], [])
     assert found["dags"] == [
-        *("lhd_backfill", "lhd_deliver", "lhd_sync"),
-        *("shotrelay_audit", "shotrelay_backup", "shotrelay_monitor"),
+        *("lhd_backfill", "lhd_deliver", "lhd_evict", "lhd_move", "lhd_prune", "lhd_restore"),
+        *("lhd_sync", "shotrelay_audit", "shotrelay_backup", "shotrelay_monitor"),
     ]
 
 

@@ -44,7 +44,13 @@ def wrapper(world, code):
 
 
 def test_a_restored_catalog_goes_on_where_its_backup_was_made(world, source, postgres):
-    before = (world.sql(EVERYTHING), world.json("status"))
+    def state():
+        status = world.json("status")
+        for store in status["stores"]:
+            del store["full_at"]
+        return world.sql(EVERYTHING), status
+
+    before = state()
     backup = back_up(world)
     assert [stat.S_IMODE(path.stat().st_mode) for path in (backup, backup.parent)] == [0o600, 0o700]
     lose_catalog(world, postgres)
@@ -52,7 +58,7 @@ def test_a_restored_catalog_goes_on_where_its_backup_was_made(world, source, pos
 
     world.run("catalog", "restore", backup)
 
-    assert (world.sql(EVERYTHING), world.json("status")) == before
+    assert state() == before
     write(source, shots([3]))
     assert world.json("sync")["files"] == 2
 

@@ -274,8 +274,8 @@ def test_overlapping_rules_deliver_a_file_once(world, source):
 
 def _one_at_a_time(capacity):
     class OneAtATime(capacity):
-        def start(self, route):
-            return all(work.finished for work in self._started) and super().start(route)
+        def start(self, *args):
+            return all(work.finished for work in self._started) and super().start(*args)
 
     return OneAtATime
 

@@ -38,7 +38,7 @@ def test_init_writes_a_configuration_that_pulls_nothing(world, monkeypatch):
     ("args", "hint"),
     [
         (["sync", "ldh"], "did you mean lhd"),
-        (["locate", "lhd"], "--shot or --key"),
+        (["locate", "lhd"], "choose files with --shots"),
         (["probe", "rec", "tokyo"], "tokyo>rec"),
         (["probe", "tokyo", "rec", "--rate", "8"], "--rate"),
     ],
@@ -189,7 +189,7 @@ def test_a_repeated_option_adds_up(world):
 @pytest.mark.parametrize(
     ("command", "option"),
     [
-        ("backfill lhd --to a --shots 1 --shots=2", "--shots"),
+        ("evict lhd --site a --min-copies 1 --min-copies=2", "--min-copies"),
         ("--config a status", "--config"),
         ("problems --site a --site b", "--site"),
         ("problems --json acknowledge --all --reason a --until 1d --until 2d", "--until"),

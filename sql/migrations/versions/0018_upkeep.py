@@ -47,6 +47,8 @@ def upgrade() -> None:
         ("dropped_rule", sa.Column("details", _TEXT)),
         ("plan", sa.Column("request", _TEXT)),
         ("volume", _required("superseded", sa.Boolean(), default=sa.false())),
+        ("replica", _required("removed_files", _NUMBER, default="0")),
+        ("replica", _required("removed_bytes", _NUMBER, default="0")),
         ("exception", _required("evicted", sa.Boolean(), default=sa.false())),
         ("exception", _required("at", _TIME, default=sa.func.now())),
         ("source_setting", sa.Column("egress_budget", _NUMBER)),

@@ -8,6 +8,7 @@ from shotrelay import text
 from shotrelay.admin.backfill import check_whole_shots
 from shotrelay.catalog.history import Action
 from shotrelay.catalog.plan import backfills, rules
+from shotrelay.catalog.remove import recording
 from shotrelay.catalog.remove.choice import SOURCE, Choice
 from shotrelay.catalog.sites import ownership, pauses, registry
 from shotrelay.codes import Code
@@ -72,7 +73,7 @@ class Eviction:
         def narrow(choice: Choice) -> None:
             before(choice)
             backfills.narrow(choice.db, self.source, self.site, self.selection)
-            choice.stop_deliveries(self.selection)
+            recording.stop_deliveries(choice, self.selection)
 
         removed = removal.run(action, subject, most_files, narrow)
         release_unneeded(self.ctx)

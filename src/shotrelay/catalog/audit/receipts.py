@@ -42,7 +42,7 @@ def behind(db: sa.Connection, source: str) -> list[tuple[int, str, str, str]]:
     """The id, site, volume and campaign of each replica whose receipt lacks evidence or moves."""
     query = sa.select(Replica.id, Replica.site, Volume.name, Volume.campaign).join(Volume)
     query = query.where(Volume.source == source, Replica.receipt_behind, holdings.VERIFIED)
-    return [row._tuple() for row in db.execute(query.order_by(Replica.id))]
+    return [(*row,) for row in db.execute(query.order_by(Replica.id))]
 
 
 class Amendment(NamedTuple):

@@ -249,6 +249,9 @@ class Replica(Base):
     sent_bytes: Mapped[Count]
     verified_files: Mapped[Count]
     verified_bytes: Mapped[Count]
+    removed_files: Mapped[Count]
+    """Those that have left `verified_files` since, while others stay."""
+    removed_bytes: Mapped[Count]
     admitted_at: Mapped[datetime | None]
     spooled_at: Mapped[datetime | None]
     finished_at: Mapped[datetime | None]

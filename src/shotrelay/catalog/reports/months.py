@@ -66,9 +66,11 @@ def _sum(column: Any) -> sa.ColumnElement[int]:
 def arrivals(db: sa.Connection, since: datetime, until: datetime) -> list[Arrival]:
     """What was verified on each day, including what has been removed since."""
     day = sa.cast(sa.func.timezone("UTC", Replica.finished_at), sa.Date).label("day")
-    reused = sa.func.least(Volume.reused_bytes, Replica.verified_bytes)
+    files = Replica.verified_files + Replica.removed_files
+    size = Replica.verified_bytes + Replica.removed_bytes
+    reused = sa.func.least(Volume.reused_bytes, size)
     query = sa.select(day, Volume.source, Replica.site).select_from(Replica).join(Volume).join(Plan)
-    query = query.add_columns(*map(_sum, (Replica.verified_files, Replica.verified_bytes, reused)))
+    query = query.add_columns(*map(_sum, (files, size, reused)))
     query = query.where(
         Replica.state.in_([State.VERIFIED, State.EVICTED]), Plan.work != Work.ADOPTION
     )

@@ -45,6 +45,7 @@ class SourceState:
     timezone: str
     live: bool
     deadline: timedelta | None
+    egress_budget: int | None
     scanned_at: datetime | None
     synced_at: datetime | None
     """When a sync last got as far as its plan."""

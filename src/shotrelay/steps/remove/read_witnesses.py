@@ -10,7 +10,8 @@ from shotrelay.agent.source import Hash
 from shotrelay.agent.values import faults
 from shotrelay.catalog.delivery import volumes
 from shotrelay.catalog.models import Kind
-from shotrelay.catalog.remove.choice import SOURCE, Choice, Witness
+from shotrelay.catalog.remove.choice import SOURCE, Choice
+from shotrelay.catalog.remove.witnesses import Witness, begin_reading, confirm, to_read
 from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.context import Context, Progress, log
@@ -24,11 +25,11 @@ _DAMAGE = (Code.GONE, Code.CHECKSUM)
 def read_witnesses(ctx: Context, choice: Choice, sites: Iterable[str], least: int) -> None:
     """Reads at one site after the other, until each file has enough. A site that fails has none."""
     for site in sites:
-        total, done = choice.begin_reading(site, least), 0
+        total, done = begin_reading(choice.db, site, least), 0
         try:
-            for batch in choice.to_read():
+            for batch in to_read(choice.db):
                 read = functools.partial(_lacking, ctx, choice.source, site, batch.witnesses)
-                choice.confirm(batch, ctx.retrying(read, tries=3))
+                confirm(choice.db, batch, ctx.retrying(read, tries=3))
                 done += sum(one.file.size for one in batch.witnesses)
                 ctx.progress(Progress(f"read again at {site or 'the source'}", done, total))
         except CancelledError:

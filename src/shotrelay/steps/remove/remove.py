@@ -8,7 +8,7 @@ from shotrelay import text
 from shotrelay.catalog import history
 from shotrelay.catalog.history import Action
 from shotrelay.catalog.plan import plans
-from shotrelay.catalog.remove import removals
+from shotrelay.catalog.remove import recording, removals
 from shotrelay.catalog.remove.choice import Choice
 from shotrelay.catalog.sites import embargoes
 from shotrelay.catalog.totals import coverage
@@ -103,7 +103,7 @@ class Removal:
             if choice.has_any() or not removed.refused:
                 also(choice)
             if choice.has_any():
-                choice.record()
+                recording.record(choice)
                 history.record(db, ctx.person, action, source, f"{subject}: {removed}")
                 embargoes.note_breaches(db, source, ctx.config.stores)
             db.commit()
