@@ -77,6 +77,13 @@ groups:
         annotations:
           summary: "The store at {{ $labels.site }} has {{ $value | humanize }}B free."
 
+      - alert: ShotrelayStoreFullSoon
+        expr: shotrelay_store_full_timestamp_seconds - time() < 60 * 86400
+        for: 1d
+        labels: {severity: warning}
+        annotations:
+          summary: "The store at {{ $labels.site }} will be full in {{ $value | humanizeDuration }}."
+
       - alert: ShotrelayDamage
         expr: shotrelay_audit_damaged_files > 0
         for: 6h

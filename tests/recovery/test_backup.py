@@ -46,8 +46,7 @@ def wrapper(world, code):
 def test_a_restored_catalog_goes_on_where_its_backup_was_made(world, source, postgres):
     def state():
         status = world.json("status")
-        for store in status["stores"]:
-            del store["full_at"]
+        del status["stores"]  # They have the disk's free space.
         return world.sql(EVERYTHING), status
 
     before = state()
