@@ -32,6 +32,7 @@ from shotrelay.steps.remove.remove import Removed
 Kind = Literal["evict", "move", "prune", "restore"]
 Params = Mapping[str, Any]
 _MOST_SHOWN = 20
+_OWN_PARAMS = ("site", "from", "to", "min_copies", "older_than", "dry_run", "yes")
 
 
 def form(config: Config, kind: Kind) -> dict[str, Param]:
@@ -53,6 +54,13 @@ def form(config: Config, kind: Kind) -> dict[str, Param]:
         "dry_run": flag("Dry run", "Only show what would happen, in the log of approve."),
         "yes": flag("Don't ask", "Go on without waiting for approval."),
     }
+
+
+def _refuse_typos(task: TaskContext) -> None:
+    """A selection with a wrong name would be left out, and so select everything."""
+    known = {*task["dag"].params, *selection_form(), *_OWN_PARAMS}
+    for name in sorted(set(task["dag_run"].conf or ()) - known):
+        raise UsageError(f"the run has no param {name!r}; {text.suggestion(name, sorted(known))}")
 
 
 def _site(params: Params, name: str) -> str:
@@ -102,6 +110,7 @@ class ApproveUpkeepOperator(OpensContext, HITLOperator):
         self.source, self.kind, self.config = source, kind, config
 
     def _preview(self, ctx: Context, task: TaskContext) -> tuple[int, list[str]]:
+        _refuse_typos(task)
         params = task["params"]
         if self.kind == "restore":
             lacking = (restore := _restore(ctx, self.source, params)).preview()
@@ -167,6 +176,7 @@ class _UpkeepOperator(SourceOperator):
     def step(self, ctx: Context, task: TaskContext) -> Any:
         if task["params"].get("dry_run"):
             raise AirflowSkipException("it was a dry run")
+        _refuse_typos(task)
         agreed = self.approval or {}
         done = self.perform(
             replace(ctx, person=agreed.get("by", ctx.person)), task, agreed.get("files")

@@ -11,7 +11,7 @@ from tests.support import pulses
 from tests.support.calls import around
 from tests.support.loss import lose_catalog
 from tests.support.needs import need_root
-from tests.support.world import flip, read
+from tests.support.world import flip, read, write
 from tests.upkeep.sites import NEW, OLD, holders, star
 
 KEY = min(OLD)
@@ -121,6 +121,40 @@ def test_no_draft_goes_to_a_site_that_may_not_see_it(world):
     world.run("sync", "iter")
 
     assert world.sql("SELECT DISTINCT site FROM draft_copy") == [("rec",)]
+    assert read(world.root / "rec/store/.shotrelay/drafts")
+    world.settings["embargoes"] = [{"source": "iter", "sites": ["tokyo"]}]
+    world.run("sync", "iter")
+    assert not read(world.root / "rec/store/.shotrelay/drafts")
+
+
+def test_a_move_leaves_it_out_even_at_the_origin(world):
+    world.site("tokyo")
+    world.site("rec")
+    world.link("tokyo", "rec")
+    source = world.directory("tokyo", [], NEW | OLD)
+    embargo(world, ["rec"])
+    world.run("backfill", "lhd", "--to", "rec")
+    write(source, {KEY: b"revised" * 400})
+    world.run("sync")
+    move = ("move", "lhd", "--from", "rec", "--to", "tokyo")
+
+    expected = world.json(*move, "--dry-run", status=1)
+
+    assert world.json(*move, "--yes", status=1) == expected
+    assert (expected["files"], expected["refused_files"]) == (2, 6)
+    assert not any("2003_7th" in path for path in read(world.root / "tokyo/store"))
+
+
+def test_it_knows_campaigns_that_look_like_ranges(world):
+    world.pair()
+    files = {f"{name}/E1": b"data" for name in ("2024-2025", "C9", "C10", "C11")}
+    world.directory("tokyo", ["rec"], files, layout="pattern", pattern="(?P<campaign>[^/]+)/E")
+    world.settings["sources"]["lhd"]["timezone"] = "America/Chicago"
+    embargo(world, ["tokyo"], campaigns="2024-2025, C9-C10", until="9999-12-31")
+
+    world.run("sync")
+
+    assert list(read(world.store("rec"))) == ["C11/E1"]
 
 
 @pytest.mark.parametrize("store_format", ["files", "volumes"])
@@ -176,6 +210,7 @@ def test_a_restore_does_not_pass_a_site_that_may_not_see_it(world):
         ({"source": "ldh"}, "embargoes[0].source: there is no source ldh; did you mean lhd?"),
         ({"sites": ["rek"]}, "embargoes[0].sites: there is no site rek"),
         ({"until": "next year"}, "embargoes[0].until: 'next year' is not a date"),
+        ({"campaigns": "2*"}, "embargoes[0].campaigns: '2*' has a wildcard"),
         ({"campaigns": "seven"}, "embargoes[0].campaigns: LHD's campaigns are cycle numbers"),
     ],
 )

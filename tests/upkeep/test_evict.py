@@ -226,3 +226,47 @@ def test_a_whole_shot_goes_at_once_or_not_at_all(world, request, kind):
     assert fetch(world, "--site", "rec", "--shots", "1-2", source="iter") == pulses.pulse(2)
     world.run("backfill", "iter", "--to", "rec", "--shot", 1)
     assert fetch(world, "--site", "rec", "--shots", "1-2", source="iter") == files
+
+
+@pytest.mark.parametrize("linked", ["2003_7th", ""])
+def test_a_source_that_leads_into_the_store_is_no_second_copy(world, linked):
+    world.site("rec")
+    source = world.directory("rec", [], OLD, symlinks="follow")
+    world.run("backfill", "lhd", "--to", "rec")
+    shutil.rmtree(source / linked)
+    (source / linked).symlink_to(world.store("rec") / linked)
+
+    done = world.json(*EVICT, "--min-copies", 0, "--yes", status=1)
+
+    assert (refused(done).keys(), read(world.store("rec"))) == (OLD.keys(), OLD)
+
+
+@pytest.mark.parametrize("kind", ["files", "volumes"])
+def test_a_folder_that_was_once_empty_keeps_nothing_back(world, request, kind):
+    _, source = star(world, request, kind, backfill=False)
+    (source / "2003_7th/ECE").mkdir()
+    world.run("backfill", "lhd", "--to", "rec", "--campaigns", 7)
+    write(source, {"2003_7th/ECE/new": b"new"})
+    world.run("sync")
+    world.run("backfill", "lhd", "--to", "nii,ipp", "--campaigns", 7)
+
+    assert world.json(*EVICT, "--campaigns", 7, "--yes")["files"] == 7
+
+
+def test_what_may_be_a_slip_is_refused_and_changes_nothing(world, request):
+    star(world, request)
+    world.directory("tokyo", ["ipp"], pulses.pulse(1), name="iter", layout="imas")
+    world.run("sync")
+    rules = world.json("rules")
+
+    for command, said in {
+        (*EVICT, "--diagnostics", "bolometer"): "the diagnostics Bolometer",
+        ("move", "lhd", "--from", "rec", "--to", "nii", "--campaigns", 8): "campaigns 7, 26",
+        ("restore", "lhd", "--from", "rec", "--campaigns", 70): "campaigns 7, 26",
+        ("evict", "iter", "--site", "ipp", "--key", "iter/3/1/1/"): "may select part",
+        ("prune", "rec", "--older-than", "6m"): "months or minutes",
+    }.items():
+        assert said in world.run(*command, "--yes", status=2).err
+    assert world.json("rules") == rules
+    del world.settings["sources"]["iter"]
+    assert "copies of iter" in world.run("site", "retire", "ipp", "--yes", status=2).err

@@ -109,3 +109,15 @@ def test_a_source_in_s3_is_never_written(world, s3):
     world.bucket(s3, "rec", ["rec"], NEW)
 
     assert "never writes" in world.run("restore", "lhd", "--from", "rec", status=2).err
+
+
+def test_a_lost_file_that_only_another_store_can_give_back_is_named(world, request):
+    _, source = star(world, request)
+    (source / min(OLD)).unlink()
+    world.run("sync")
+    flip(world.store("rec") / min(OLD), 0)
+    world.run("audit", "rec", "--full", status=1)
+
+    (problem,) = world.json("restore", "lhd", "--from", "rec", "--yes", status=1)["problems"]
+
+    assert (problem["key"], "restore it from" in problem["reason"]) == (min(OLD), True)

@@ -119,3 +119,21 @@ def test_the_history_has_each_revision_and_when_it_was_last_read(world, request)
     assert [one["size"] for one in file["history"]] == [2000, 2800]
     assert all(one["copies"]["rec"]["read_at"] > before_audit for one in file["history"])
     assert "rec: superseded, last read" in world.run("locate", "lhd", "--key", KEY, "--history").out
+
+
+def test_an_older_revision_is_never_given_for_the_one_of_that_time(world, request):
+    _, source = star(world, request, others=["nii"])
+    other, moments = min(of_shot(7001)), {}
+    for site, key in ("rec", KEY), ("nii", other):
+        world.run("pause", site)
+        write(source, {key: b"second" * 400})
+        world.run("sync")
+        moments[key] = moment()
+        write(source, {key: b"third" * 500})
+        world.run("resume", site)
+        world.run("sync")
+
+    for key, then in moments.items():
+        assert fetch(world, "--campaigns", 7, "--as-of", then)[key] == b"second" * 400
+    world.run("pause", "nii")
+    assert fetch(world, "--key", KEY, "--as-of", moments[KEY], status=1) == {}

@@ -71,7 +71,8 @@ def check_whole_shots(config: Config, source: str, selection: Selection) -> None
         first = encode(start(glob))
         is_prefix = has_wildcard(glob) and glob.endswith("*") and not has_wildcard(glob[:-1])
         folder = layout.folder(first + b"x" * has_wildcard(glob))
-        if (has_wildcard(glob) and not is_prefix) or folder not in (None, first):
+        is_whole = folder is None or (is_prefix and folder == first)
+        if (has_wildcard(glob) and not is_prefix) or not is_whole:
             raise UsageError(
                 f"keys: each shot of {source} is one folder, and {printable(glob)} may select part "
                 "of one: name whole folders, like 'folder/*', or use --shots"
@@ -80,22 +81,34 @@ def check_whole_shots(config: Config, source: str, selection: Selection) -> None
 
 def check_matches(ctx: Context, rule: Rule) -> None:
     """Refuse a selection that matches nothing, and say what the source has. Scan first."""
-    selection = rule.selection
     with ctx.catalog.transaction() as db:
-        if backfills.size_of(db, rule.source, selection) is not None:
+        if backfills.size_of(db, rule.source, rule.selection) is not None:
             return
-        there = backfills.contents(db, rule.source, selection.campaigns)
-        scanned = coverage.campaigns(db, rule.source, Selection())
     layout = ctx.config.sources[rule.source].keys
     folders = ctx.sources.open(rule.source).folders(ctx.cancel)
-    campaigns = sorted({*scanned, *map(layout.campaign_of, folders)} - {""}, key=campaign_order)
+    raise _no_match(ctx, rule.source, rule.selection, map(layout.campaign_of, folders))
+
+
+def check_known(ctx: Context, source: str, selection: Selection) -> None:
+    """The same for files that the source may have lost. It asks only the catalog."""
+    with ctx.catalog.transaction() as db:
+        if selection == Selection() or backfills.has_known(db, source, selection):
+            return
+    raise _no_match(ctx, source, selection, ())
+
+
+def _no_match(ctx: Context, source: str, selection: Selection, more: Iterable[str]) -> UsageError:
+    with ctx.catalog.transaction() as db:
+        there = backfills.contents(db, source, selection.campaigns)
+        scanned = coverage.campaigns(db, source, Selection())
+    campaigns = sorted({*scanned, *more} - {""}, key=campaign_order)
     hints = [f"it has the campaigns {', '.join(campaigns)}" if campaigns else "it has no campaigns"]
     where = "the chosen campaigns have" if selection.campaigns else "it has"
     if there.first_shot is not None:
         hints.append(f"{where} shots {there.first_shot}-{there.last_shot}")
     if there.diagnostics:
         hints.append(f"{where} the diagnostics {', '.join(there.diagnostics)}")
-    raise UsageError(f"nothing in {rule.source} matches ({selection}): {'; '.join(hints)}")
+    return UsageError(f"nothing in {source} matches ({selection}): {'; '.join(hints)}")
 
 
 def add(ctx: Context, rule: Rule, *, approved: bool = False, attended: bool = False) -> Rule:

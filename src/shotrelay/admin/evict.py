@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from shotrelay import text
-from shotrelay.admin.backfill import check_whole_shots
+from shotrelay.admin.backfill import check_known, check_whole_shots
 from shotrelay.catalog.history import Action
 from shotrelay.catalog.plan import backfills, rules
 from shotrelay.catalog.remove import recording
@@ -13,6 +13,7 @@ from shotrelay.catalog.remove.choice import SOURCE, Choice
 from shotrelay.catalog.sites import ownership, pauses, registry
 from shotrelay.codes import Code
 from shotrelay.config import Config
+from shotrelay.domain.embargo import Embargo
 from shotrelay.domain.layouts import campaign_order
 from shotrelay.domain.selection import Selection
 from shotrelay.errors import ShotrelayError, UsageError
@@ -34,6 +35,7 @@ class Eviction:
         self.ctx.config.site_with_store(self.site)
         check_whole_shots(self.ctx.config, self.source, self.selection)
         require_usable(self.ctx, self.site)
+        check_known(self.ctx, self.source, self.selection)
 
     def __str__(self) -> str:
         return f"{self.selection} of {self.source} at {self.site}"
@@ -51,9 +53,15 @@ class Eviction:
         last = "this is its last good copy, since neither another store nor the source has it"
         return self.removal([*sites, SOURCE], [f"{last}: move it, or prune an older revision"])
 
-    def removal(self, witnesses: Sequence[str], reasons: Sequence[str]) -> Removal:
+    def removal(
+        self, witnesses: Sequence[str], reasons: Sequence[str], keeping: Sequence[Embargo] = ()
+    ) -> Removal:
+        """What the embargoes in `keeping` are about stays."""
+
         def choose(choice: Choice) -> None:
             choice.choose_keys(self.selection, witnesses)
+            for embargo in keeping:
+                choice.refuse_selected(embargo.selection, str(embargo))
             if SOURCE in witnesses:
                 choice.count_the_source()
             for rule in (r for r in rules.in_force(choice.db, self.source) if r.configured):
@@ -113,7 +121,7 @@ def still_wanted(config: Config, source: str, site: str, campaigns: Sequence[str
     settings = config.sources[source]
     others = json.dumps([name for name in settings.replicate_to if name != site])
     fix = f"write replicate_to = {others}"
-    if left := (settings.campaigns or frozenset()).difference(campaigns):
+    if campaigns and (left := (settings.campaigns or frozenset()).difference(campaigns)):
         names = json.dumps(", ".join(sorted(left, key=campaign_order)))
         fix += f", or campaigns = {names} for all its sites"
     elif campaigns and settings.keys.has_campaigns and not settings.campaigns:

@@ -32,6 +32,7 @@ _ROUND_BYTES = 4 * 2**30
 # How many times to try a shot that is replaced while it is read.
 _TRIES = 3
 _FILES_AT_ONCE = 100_000
+_OUTDATED = "this store lacks the revision of that time: it was pruned, or never came"
 _INCOMPLETE = (
     "this folder was not written, because some of its files failed: "
     "if the store is receiving a new version of it, try again"
@@ -98,6 +99,8 @@ class Order:
     as_of: datetime | None
     progress: Callable[[int | None, int, int], None]
     """It receives a shot, the bytes of it that are done, and its total."""
+    outdated: Callable[[Found], Collection[bytes]] = lambda _: ()
+    """The keys of which the source had a later revision at `as_of`. Only a catalog knows."""
 
     def find(self, store: OpenStore, shots: Collection[int | None] | None) -> Find:
         """For these of its shots, or all. None, for the files without a shot, must come alone."""
@@ -158,8 +161,12 @@ def _get_shot(
         return [(held.file.key, held.file.blake3) for held in one.files]
 
     for _ in range(_TRIES):
-        got = Got(by_size=set(found.by_size))
-        if held := {entry.file.id: entry for entry in found.files}:
+        got = Got(
+            problems=dict.fromkeys(order.outdated(found), _OUTDATED), by_size=set(found.by_size)
+        )
+        if got.problems and found.folders:
+            break
+        if held := {one.file.id: one for one in found.files if one.file.key not in got.problems}:
             with closing(Scratch(str(order.into)).stream(store.here, cancel)) as holding:
                 download = _Download(store, order, held, next(holding).path, cancel, got)
                 download.fetch_all(found.folders, functools.partial(order.progress, shot))

@@ -1,15 +1,18 @@
 """get without a site: the catalog says which is the nearest that has each shot."""
 
+import functools
 import glob
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from datetime import UTC, datetime
 
 from shotrelay import text
 from shotrelay.admin.get import Got, Order, at_site, get
+from shotrelay.agent.get import Found
 from shotrelay.cancel import Cancel
 from shotrelay.catalog import Catalog
-from shotrelay.catalog.reports import contents
+from shotrelay.catalog.reports import contents, file_history
 from shotrelay.catalog.sites import ownership, pauses, registry
 from shotrelay.config import Config
 from shotrelay.domain import routes
@@ -37,6 +40,8 @@ def get_nearest(config: Config, catalog: Catalog, order: Order) -> Shots:
     source, selection = order.source, order.selection
     with catalog.transaction() as db:
         registry.register(db, config)
+    if order.as_of:
+        order = replace(order, outdated=functools.partial(_outdated, catalog, source, order.as_of))
     with catalog.snapshot() as db:
         out = {*pauses.paused(db), *ownership.away(db, source)}
         sites = [site for site in by_distance(config) if site not in out]
@@ -64,6 +69,24 @@ def get_nearest(config: Config, catalog: Catalog, order: Order) -> Shots:
             exact = replace(selection, keys=tuple(glob.escape(text.decode(key)) for key in some))
             part = replace(order, selection=exact)
             yield from _from_first_that_works(config, part, {shot: list(at_sites)})
+
+
+def _outdated(catalog: Catalog, source: str, moment: datetime, found: Found) -> list[bytes]:
+    files = {held.file.key: held.file for held in found.files}
+    with catalog.snapshot() as db:
+        versions = file_history.of_keys(db, source, files.keys(), ())
+    # A whole shot counts from the scan that found it.
+    then = {
+        k: file_history.at_moment(v, moment, by_mtime=not found.folders)
+        for k, v in versions.items()
+    }
+    return [
+        key
+        for key, one in then.items()
+        if one
+        and one.found_at > datetime.fromtimestamp(files[key].sequence / 1e6, UTC)
+        and one.blake3 != files[key].blake3.hex()
+    ]
 
 
 def _from_first_that_works(

@@ -13,7 +13,7 @@ from shotrelay.catalog.remove.choice import Choice
 from shotrelay.errors import UsageError
 from shotrelay.steps.context import Context
 from shotrelay.steps.plan.plan import create, follow_configuration, plan_round
-from shotrelay.steps.remove.remove import Removed
+from shotrelay.steps.remove.remove import Removal, Removed
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,13 @@ class Move:
     def _eviction(self) -> Eviction:
         return Eviction(self.ctx, self.source, self.request.sender, self.request.selection)
 
+    def _removal(self, witnesses: list[str], reasons: list[str]) -> Removal:
+        barred = barring(self.ctx.config, self.source, self.request.receiver)
+        return self._eviction.removal(witnesses, reasons, barred)
+
     def preview(self) -> Removed:
         """What would leave the sender if all of it arrives."""
-        return self._eviction.removal([], []).preview()
+        return self._removal([], []).preview()
 
     def plan(self) -> int:
         """Returns the id of the plan that fills the receiver."""
@@ -49,14 +53,11 @@ class Move:
         return plan_id
 
     def finish(self, most_files: int | None = None) -> Removed:
-        selection, _, receiver = self.request
+        receiver = self.request.receiver
         reason = f"{receiver} has no good copy of it: see `shotrelay problems`, and move again"
-        for embargo in barring(self.ctx.config, self.source, receiver):
-            if embargo.selection.meets(selection):
-                reason = f"{receiver} has no good copy of it, and {embargo}"
 
         def hand_over(choice: Choice) -> None:
             carried_files.hand_over_rules(choice.db, self.source, self.request)
 
-        removal = self._eviction.removal([receiver], [reason])
+        removal = self._removal([receiver], [reason])
         return self._eviction.finish(removal, Action.MOVE, str(self), most_files, hand_over)

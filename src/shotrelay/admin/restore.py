@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from shotrelay import text
+from shotrelay.admin.backfill import check_known
 from shotrelay.admin.evict import require_usable
 from shotrelay.agent.restore import Look
 from shotrelay.catalog import Connection, history
@@ -50,6 +51,7 @@ class Restore:
             )
         self.ctx.config.site_with_store(self.site)
         require_usable(self.ctx, self.site)
+        check_known(self.ctx, self.source, self.selection)
 
     def __str__(self) -> str:
         url = self.ctx.config.sources[self.source].url

@@ -7,6 +7,7 @@ from shotrelay import text
 from shotrelay.admin.evict import other_stores, still_wanted, too_few
 from shotrelay.agent.store import Claim
 from shotrelay.catalog import Connection, history
+from shotrelay.catalog.audit import audits
 from shotrelay.catalog.history import Action
 from shotrelay.catalog.remove.choice import Choice
 from shotrelay.catalog.sites import lifecycle, ownership, registry
@@ -57,6 +58,13 @@ def _settle(ctx: Context) -> None:
 
 
 def _removals(ctx: Context, site: str, min_copies: int) -> Iterator[Removal]:
+    with ctx.catalog.transaction() as db:
+        unchecked = set(audits.sources_at(db, site)) - ctx.config.sources.keys()
+    if unchecked and min_copies:
+        raise UsageError(
+            f"{site} has copies of {', '.join(sorted(unchecked))}, which is no longer configured, "
+            "so they may be the last: configure it again, or add --min-copies 0"
+        )
     for source, settings in ctx.config.sources.items():
         if site in settings.replicate_to:
             raise still_wanted(ctx.config, source, site, ())

@@ -1,5 +1,6 @@
 """The table `[[embargoes]]`."""
 
+from datetime import UTC
 from typing import Annotated
 from zoneinfo import ZoneInfo
 
@@ -13,7 +14,7 @@ _ONLY_THE_GROUP = 0o640
 
 
 def _moment(value: object) -> str:
-    parse_moment(value, end=True)
+    parse_moment(value, UTC, end=True)
     return str(value)
 
 
@@ -27,8 +28,10 @@ class Embargo(Table):
 
     def in_zone(self, zone: str) -> embargo.Embargo:
         """`zone` is its source's, and applies if `until` names none."""
+        # People write the last year for "for ever", and not every zone can express its end.
+        until = None if (self.until or "").startswith("9999") else self.until
         return embargo.Embargo(
             *(self.source, self.campaigns, frozenset(self.sites), self.group),
             self.mode or (_ONLY_THE_GROUP if self.group else None),
-            parse_moment(self.until, ZoneInfo(zone), end=True) if self.until else None,
+            parse_moment(until, ZoneInfo(zone), end=True) if until else None,
         )

@@ -143,6 +143,13 @@ def parse_campaigns(value: object) -> frozenset[str]:
             if last - first > _MOST_CAMPAIGNS:
                 raise ValueError(f"the range {part!r} is too long: leave it out to get everything")
             campaigns.update(map(str, range(first, last + 1)))
+            # Two years may also be one campaign's name.
+            campaigns.update([part] * (first >= 1000))
+        elif "*" in part or "?" in part:
+            raise ValueError(f"{part!r} has a wildcard: name each campaign, with commas between")
+        elif named := re.fullmatch(r"(\D+)(\d{1,3})-\1(\d{1,3})", part):
+            numbers = range(int(named[2]), int(named[3]) + 1)
+            campaigns.update([part], (f"{named[1]}{n:0{len(named[2])}}" for n in numbers))
         elif part:
             campaigns.add(str(int(part)) if re.fullmatch("[0-9]+", part) else part)
     if not campaigns:
@@ -188,6 +195,8 @@ def parse_selection(
 
 def parse_age(value: object) -> timedelta:
     """A duration, which may be in years of 365 days or in months of 30."""
+    if re.fullmatch(_NUMBER + "m", _quantity(value)):
+        raise ValueError(f'{value!r} may be months or minutes: write it like "6mo" or "6min"')
     if long := re.fullmatch(_NUMBER + r"(y|yrs?|years?|mo|months?)", _quantity(value).lower()):
         value = f"{float(long[1]) * (365 if long[2][0] == 'y' else 30):f} days"
     return parse_duration(value)

@@ -10,7 +10,7 @@ from shotrelay.domain.layouts import campaign_order
 from shotrelay.text import encode, printable
 
 Range = tuple[int, int]
-_TOKEN = re.compile(r"\[([*?[])\]|\[(!?)((?:\w(?:-\w)?)+)\]|.", re.DOTALL)
+_TOKEN = re.compile(r"\[([*?[])\]|\[([!^]?)(-?(?:[\w.](?:-\w)?)+-?)\]|.", re.DOTALL)
 
 
 @dataclass(frozen=True)

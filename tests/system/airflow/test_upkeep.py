@@ -39,6 +39,7 @@ def test_each_shows_what_it_would_do_and_is_recorded_under_the_users_name(deploy
     assert run("restore", yes=True, **{"from": "rec"})[0] == "success"
     assert read(source) == OLD | revised
     assert run("prune", site="rec", older_than="0", yes=True)[0] == "success"
+    assert run("evict", site="rec", min_copies=0, shot="7001", yes=True)[0] == "failed"
     assert run("evict", "Reject", site="rec", min_copies=0)[0] == "failed"
     assert read(world.store("rec", "kept")) == OLD | revised
     assert run("evict", site="rec", min_copies=0, yes=True)[0] == "success"

@@ -11,6 +11,8 @@ from sqlalchemy.dialects.postgresql import insert
 from shotrelay.catalog.database import any_key, records, try_lock
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Draft, DraftCopy, Replica, Revision, Shot
+from shotrelay.catalog.models.monitoring import SourceSetting
+from shotrelay.catalog.models.upkeep import Embargo
 
 ABANDONED_AFTER = timedelta(hours=24)
 _RESTS_AFTER = timedelta(seconds=3)
@@ -140,7 +142,10 @@ def _is_needed(table: type[Draft] | type[DraftCopy], site: str) -> sa.ColumnElem
     its = (Revision.source == table.source, Revision.key == table.key, Revision.current)
     awaited = sa.exists().where(*its, Revision.gone_at.is_(None), ~holdings.arrived_at(site))
     either = Shot.waiting.is_not(None) | awaited.correlate(table)
-    return sa.exists().where(_shot_of(table), _is_alive(ABANDONED_AFTER), either).correlate(table)
+    alive = sa.exists().where(_shot_of(table), _is_alive(ABANDONED_AFTER), either)
+    origin = sa.exists().where(SourceSetting.name == table.source, SourceSetting.origin == site)
+    barred = sa.exists().where(Embargo.source == table.source, sa.all_(Embargo.sites) != site)
+    return alive.correlate(table) & (origin.correlate(table) | ~barred.correlate(table))
 
 
 def sites_with_any(db: sa.Connection, source: str) -> set[str]:

@@ -38,6 +38,11 @@ def size_of(db: sa.Connection, source: str, selection: Selection) -> int | None:
     return None if size is None else int(size)
 
 
+def has_known(db: sa.Connection, source: str, selection: Selection) -> bool:
+    its = (Revision.source == source, Revision.current, rules.matches(selection))
+    return bool(db.scalar(sa.select(sa.exists().where(*its))))
+
+
 def contents(db: sa.Connection, source: str, campaigns: frozenset[str] | None) -> Contents:
     there = (Revision.source == source, rules.selected(Selection(campaigns)))
     ends = sa.select(sa.func.min(Revision.shot), sa.func.max(Revision.shot)).where(*there)

@@ -61,6 +61,9 @@ def missing(
     only: Scope | None = None,
 ) -> Iterator[tuple[Need, Missing]]:
     """Yields the campaign's missing files, ordered by need and shot. `only` narrows the search."""
+    barred = embargo.barred(embargo.on(rules.embargoes(db, source), campaign), stores)
+    if plan and plan.work == Work.MOVE and plan.requested.receiver in barred:
+        return
     if plan and plan.request:
         yield from _old_or_restored(db, campaign, plan)
         if plan.work == Work.RESTORE:
@@ -70,7 +73,6 @@ def missing(
     besides = {site: _repairs(site, campaign) for site in stores if repairs}
     if moving:
         besides = {moving.receiver: carried_files.shown(moving)}
-    barred = embargo.barred(embargo.on(rules.embargoes(db, source), campaign), stores)
     wanting = {*besides, *rules.sites_of(plan_rules, campaign)} - barred
     sites = [site for site in stores if site in wanting]
     to_repair = {site: besides.get(site, sa.false()) for site in sites}

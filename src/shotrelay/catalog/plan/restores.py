@@ -45,6 +45,8 @@ def candidates(db: sa.Connection, source: str, request: Request) -> Iterator[lis
     earlier = last.correlate(Revision).lateral()
     found = holdings.sites_of_revision().lateral()
     here = holdings.among(found.c.sites, site)
+    anywhere = sa.func.cardinality(found.c.sites) > 0
+    expected = (Revision.gone_at.is_(None), anywhere, had.exists())
     query = (
         sa.select(Revision.key, Revision.kind != Kind.DIRECTORY)
         .add_columns(sa.case((here, Revision.id), else_=earlier.c.id))
@@ -53,7 +55,7 @@ def candidates(db: sa.Connection, source: str, request: Request) -> Iterator[lis
         .join_from(Revision, found, sa.true())
         .outerjoin(earlier, ~here)
         .where(Revision.source == source, Revision.current, Revision.moved_to.is_(None))
-        .where(rules.matches(request.selection), here | Revision.gone_at.is_(None))
+        .where(rules.matches(request.selection), sa.or_(*expected))
     )
     with db.execute(query.execution_options(yield_per=_AT_ONCE)) as rows:
         for some in rows.partitions():

@@ -63,7 +63,7 @@ class Choice:
         # The store may have a file that a lost catalog had begun to remove.
         rows = self._rows(
             sa.case(
-                (Revision.kind == Kind.DIRECTORY, Revision.current & GOOD),
+                (Revision.kind == Kind.DIRECTORY, rules.selected(Selection()) & GOOD),
                 else_=HELD | Revision.current,
             )
         )
@@ -187,6 +187,9 @@ class Choice:
     def _refuse(self, reason: Any, *which: sa.ColumnElement[bool]) -> int:
         rows = sa.select(GOING.replica_id, GOING.revision_id, GOING.key, reason).distinct()
         return tables.fill(self.db, tables.refusals, rows.where(*which, ~IS_REFUSED), more=True)
+
+    def refuse_selected(self, selection: Selection, reason: str) -> None:
+        self._refuse(sa.literal(reason), Revision.id == GOING.revision_id, rules.matches(selection))
 
     def refuse_other_revisions(self) -> int:
         """A key goes with all its revisions, or an older one would seem to be the newest."""

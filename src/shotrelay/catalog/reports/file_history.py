@@ -60,6 +60,16 @@ def of_keys(
     return found
 
 
+def at_moment(versions: list[Version], moment: datetime, *, by_mtime: bool) -> Version | None:
+    """The revision that the source had then, by the rule of the agent's `read/as_of.rs`."""
+    chosen, seen_at = None, datetime.min.replace(tzinfo=UTC)
+    for one in versions:
+        if one.found_at <= moment or (by_mtime and seen_at < one.modified_at <= moment):
+            chosen = one
+        seen_at = one.found_at
+    return chosen
+
+
 def _time(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 

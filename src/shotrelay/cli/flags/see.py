@@ -17,6 +17,7 @@ from shotrelay.cli.flags.common import (
     asked,
     config_path,
     finish,
+    load_config,
     start_catalog,
 )
 
@@ -95,7 +96,8 @@ def get(
     """Copy files from a store to this machine, and check them."""
     from shotrelay.cli.commands.get import get
 
-    chosen = asked(campaigns, shots, diagnostics, keys, shot, key).required()
+    url = None if store else load_config(cli).source(source).url
+    chosen = asked(campaigns, shots, diagnostics, keys, shot, key, url=url).required()
     finish(get(config_path(cli), source, chosen, as_of, site, store, into, json))
 
 

@@ -117,10 +117,10 @@ class Allowance:
             what = f"{text.count(files, 'file')} ({text.size(self._sizes[where])})"
             if where is None:
                 budget = text.size(self._settings.egress_budget or 0)
-                share = ", or kept for the nightly sync" if self._plan.work.can_wait else ""
+                share = " beside the nightly sync" if self._plan.work.can_wait else ""
                 reason = (
-                    f"{what} must wait for the next month, because the budget of {budget} is "
-                    f"used up{share}: wait, or raise sources.{source}.egress_budget"
+                    f"{what} must wait for the next month, because the budget of {budget} has "
+                    f"no room left for them{share}: wait, or raise sources.{source}.egress_budget"
                 )
                 yield Problem(source, Step.PLAN, Code.EGRESS_BUDGET, reason, plan_id=self._plan.id)
             elif files > _MOST_NAMED:

@@ -16,6 +16,7 @@ from shotrelay.catalog.sites import pauses, registry
 from shotrelay.catalog.totals import coverage
 from shotrelay.codes import Code
 from shotrelay.domain.embargo import Embargo
+from shotrelay.domain.selection import Selection
 from shotrelay.steps.audit.close_copies import follow_source
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.release import release_unneeded
@@ -210,10 +211,12 @@ def _remarks(
         if rule.selection.meets(embargo.selection)
         for site in set(rule.sites) - embargo.sites
     }
+    scanned = coverage.campaigns(db, plan.source, Selection())
     for site, embargo in sorted(withheld.items()):
-        yield note(
-            Code.WITHHELD, f"{site} doesn't get all that a rule wants, since {embargo}", site
-        )
+        reason = f"{embargo}, so {site} gets none of that"
+        if embargo.campaigns and embargo.campaigns.isdisjoint(scanned):
+            reason += ". No scanned campaign has such a name: check it if the data exists already"
+        yield note(Code.WITHHELD, reason, site)
     for site, names in spools.left_behind(db, plan.source, ctx.config.sites).items():
         reason = (
             f"{site} is no longer configured, but its spool may still have "

@@ -3,8 +3,10 @@
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from contextlib import closing
 
 from shotrelay import text
+from shotrelay.agent.node import Mark, Sees
 from shotrelay.agent.remove import Verify
 from shotrelay.agent.source import Hash
 from shotrelay.agent.values import faults
@@ -27,6 +29,8 @@ def read_witnesses(ctx: Context, choice: Choice, sites: Iterable[str], least: in
     for site in sites:
         total, done = begin_reading(choice.db, site, least), 0
         try:
+            if site == SOURCE and total:
+                _refuse_alias(ctx, choice.source, choice.site)
             for batch in to_read(choice.db):
                 read = functools.partial(_lacking, ctx, choice.source, site, batch.witnesses)
                 confirm(choice.db, batch, ctx.retrying(read, tries=3))
@@ -60,6 +64,18 @@ def _lacking(ctx: Context, source: str, site: str, witnesses: Collection[Witness
     return set(bad)
 
 
+def _refuse_alias(ctx: Context, source: str, site: str) -> None:
+    """Raises if the source's directory is the store's own, through a link or a mount."""
+    settings, place = ctx.config.source(source), ctx.config.sites[site]
+    if settings.in_s3 or place.store_in_s3:
+        return
+    mark = Mark(f"{place.store}/{source}").stream(ctx.sites.open(site).agent, ctx.cancel)
+    with closing(mark):
+        look = Sees([], f"{settings.url}/{next(mark).path.rpartition('/')[2]}")
+        if look.call(ctx.sites.open(settings.origin).agent, ctx.cancel).lock != "absent":
+            raise ShotrelayError(f"{settings.url} is the same directory as the store's at {site}")
+
+
 def _not_in_source(ctx: Context, source: str, witnesses: Collection[Witness]) -> set[int]:
     """An object is only asked for its ETag, since a download would cost egress."""
     settings = ctx.config.source(source)
@@ -69,6 +85,7 @@ def _not_in_source(ctx: Context, source: str, witnesses: Collection[Witness]) ->
         return {one.file.id for one, head in pairs if not (head and head.has(one.file.token))}
     origin = ctx.sites.open(settings.origin)
     entries = [entry(one.file._replace(token="")) for one in witnesses]
-    work = Hash(settings.url, entries, settings.follows, ctx.read_rate(source, origin))
+    # A link may lead to the very copy that is to go.
+    work = Hash(settings.url, entries, False, ctx.read_rate(source, origin))
     found = dict(work.call(origin.agent, ctx.cancel).hashes)
     return {one.file.id for one in witnesses if found.get(one.file.id) != one.stored.blake3}

@@ -102,9 +102,11 @@ class Removal:
                 )
             if choice.has_any() or not removed.refused:
                 also(choice)
+            # An eviction narrows the rules even if no copy goes.
+            if choice.has_any() or (choice.takes_whole_keys and not removed.refused):
+                history.record(db, ctx.person, action, source, f"{subject}: {removed}")
             if choice.has_any():
                 recording.record(choice)
-                history.record(db, ctx.person, action, source, f"{subject}: {removed}")
                 embargoes.note_breaches(db, source, ctx.config.stores)
             db.commit()
         keep_rules_current(ctx)
