@@ -127,7 +127,7 @@ def test_a_file_in_the_page_cache_is_still_read_from_the_disk(world):
         return 512 * (resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock - before)
 
     top = world.site("rec")["store"]
-    world.directory("rec", ["rec"], {"large": bytes(size)})
+    world.directory("rec", ["rec"], {"large": b"x" * size})
     world.run("sync")
     copy = world.store("rec") / "large"
     kind = subprocess.check_output(["stat", "-fc", "%T", top], text=True).strip()

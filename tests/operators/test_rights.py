@@ -34,9 +34,9 @@ from shotrelay.steps.context import open_context
 
 found, task = [], {"dag_run": SimpleNamespace(conf={"replica": 1})}
 with open_context(config, "test") as ctx:
-    for operator in deliver_dag("lhd").tasks:
+    for operator in deliver_dag("lhd", config.sources["lhd"]).tasks:
         operator.refuse_other_sources(ctx, task)
-    for operator in deliver_dag("other").tasks:
+    for operator in deliver_dag("other", config.sources["lhd"]).tasks:
         try:
             operator.step(ctx, task)
         except ShotrelayError as error:

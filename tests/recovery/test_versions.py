@@ -54,8 +54,8 @@ def assert_converges(world, files):
 @pytest.mark.parametrize(
     ("edits", "line"),
     [
-        ({"answers": 's/^{"protocol":3/{"protocol":2/'}, "speaks protocol 2, not 3"),
-        ({"answers": 's/^{"protocol":3/{"protocol":4/'}, "speaks protocol 4, not 3"),
+        ({"answers": 's/^{"protocol":5/{"protocol":4/'}, "speaks protocol 4, not 5"),
+        ({"answers": 's/^{"protocol":5/{"protocol":6/'}, "speaks protocol 6, not 5"),
         ({"requests": 's/"op":"publish"/"op":"later"/'}, 'has no operation "later"'),
         ({"requests": 's/"hidden":/"later":/'}, "unknown field `later`"),
     ],
@@ -170,7 +170,7 @@ def test_an_image_of_a_later_format_is_refused_and_packed_again(world, files):
     (image,) = world.spool("tokyo").glob("*/image.erofs")
     data = bytearray(image.read_bytes())
     offset, length = struct.unpack_from("<QQ", data, 24)
-    data[offset : offset + 11], data[16] = b'{"format":2', 2
+    data[offset : offset + 11], data[16] = b'{"format":3', 3
     image.write_bytes(data)
     hasher = Site(Agent(programs.agent()), world.root)
     write(hasher.root, {"manifest": data[offset : offset + length]})
@@ -180,7 +180,7 @@ def test_an_image_of_a_later_format_is_refused_and_packed_again(world, files):
 
     (problem,) = world.json("sync", status=1)["problems"]
 
-    assert "the manifest has format 2, and this agent reads format 1" in problem["reason"]
+    assert "the manifest has format 3, and this agent reads format 2" in problem["reason"]
     assert read(world.store("rec")) == {}
     assert_converges(world, files)
 
@@ -229,7 +229,7 @@ def test_a_flipped_bit_in_a_receipts_format_is_damage(world, own):
 
 
 def test_a_copy_of_the_rules_of_a_later_format_is_left_alone(world, own):
-    (own / "rules.json").write_text(later := '{"format": 2, "all": "otherwise"}')
+    (own / "rules.json").write_text(later := '{"format": 3, "all": "otherwise"}')
 
     world.run("backfill", "iter", "--to", "rec", "--shots", "1-2")
     refused = world.run("catalog", "rebuild", status=1)

@@ -4,14 +4,8 @@ from typing import Any
 
 _NAME = "shotrelay"
 _OPERATORS = (
-    "approval",
-    "audit",
-    "backfill",
-    "backup",
-    "delivery",
-    "live",
-    "monitoring",
-    "planning",
+    *("approval", "audit", "backfill", "backup", "delivery"),
+    *("drafts", "live", "monitoring", "planning", "upkeep"),
 )
 
 
@@ -26,7 +20,7 @@ def get_provider_info() -> dict[str, Any]:
         "description": "Verified copies of fusion experiment archives at distant sites",
         "integrations": [{"integration-name": _NAME, "tags": ["software"]}],
         "operators": modules("operators", *_OPERATORS),
-        "triggers": modules("operators", "live", "triggers"),
+        "triggers": modules("operators", "drafts", "live", "triggers"),
         "bundles": modules("provider", "bundle"),
         "asset-uris": [
             {

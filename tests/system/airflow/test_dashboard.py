@@ -237,7 +237,7 @@ def test_a_viewer_drills_down_to_a_hostile_key_and_downloads_csv(filled, browser
         file = frame.locator("details.file")
         expect(file.locator("summary .key")).to_have_text(ODD_KEY_SHOWN)
         [(blake3,)] = filled.world.sql(
-            "SELECT blake3 FROM member JOIN revision ON id = revision_id WHERE size = 3"
+            "SELECT member.blake3 FROM member JOIN revision ON id = revision_id WHERE size = 3"
         )
         expect(file).to_contain_text(blake3.hex())
         expect(file).to_contain_text(f"{filled.world.store('rec', 'shared')}/2025-26th/")

@@ -44,7 +44,7 @@ def test_a_marker_starts_a_run_in_its_own_pool_and_a_missed_deadline_fails_it(de
 def test_a_pulse_goes_ahead_in_one_run_and_the_page_shows_it(deployment):
     world, source = deployment.world, deployment.world.root / "iter-source"
     for size in (500_000, 1_000_000, 1_500_000):
-        write(source, pulse(8, size))
+        write(source, {key: data[:size] for key, data in pulse(8, 1_500_000).items()})
         there = "SELECT 1 FROM draft_copy HAVING sum(size) = :size"
         eventually(lambda: world.sql(there, size=3 * size), every=0.5)  # noqa: B023
 
