@@ -58,6 +58,18 @@ def form(config: Config) -> dict[str, Param]:
         ),
         "full": Param(False, type="boolean", title="Read everything"),
         "repair": Param(config.audit.repair, type="boolean", title="Repair"),
+        "accept_loss": Param(
+            False,
+            type="boolean",
+            title="Accept a large loss",
+            description="At the named sites, don't ask if many files are gone.",
+        ),
+        "accept_new_store": Param(
+            False,
+            type="boolean",
+            title="Accept a new store",
+            description="At the named sites, use what is at the store's path, even if empty.",
+        ),
     }
 
 

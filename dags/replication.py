@@ -61,10 +61,11 @@ links to any delivery that failed. To try again, trigger a new run. It moves onl
 """
 BACKFILL_DOC = """
 Adds a standing rule, such as "cycles 7 and 19-21 belong at rec", and delivers what it asks for.
-Trigger it with **Dry run** first: the log of `plan` then forecasts size, time and cost.
+**The Replication page is the easiest way to start one**: it lists the campaigns, checks your choice
+and forecasts size, time and cost.
 
 The nightly sync goes first. A backfill starts again by itself until it is finished. To stop it,
-drop the rule with `shotrelay rules drop`.
+mark its run as failed, or press Stop on that page.
 """
 LIVE_DOC = """
 Starts by itself when shots are complete, and delivers them ahead of all other work.

@@ -9,6 +9,7 @@ from airflow.sdk import Context as TaskContext
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
 from shotrelay.catalog.plan import backfills, plans
+from shotrelay.errors import ShotrelayError
 from shotrelay.operators.base import OpensContext, claiming_rule
 from shotrelay.steps.context import Context
 from shotrelay.steps.plan.plan import approve, reject
@@ -39,6 +40,8 @@ class ApprovePlanOperator(OpensContext, HITLOperator):
     def execute(self, context: TaskContext) -> Any:
         with self.opened(context) as ctx, ctx.catalog.transaction() as db:
             plan = plans.get(db, int(self.plan))
+            if plan.awaits and plan.finished:
+                raise ShotrelayError("the plan was rejected before this task could ask")
             if plan.awaits and plan.rule_id:
                 backfills.postpone(db, plan.rule_id, backfills.INDEFINITELY)
         if not plan.awaits:
@@ -55,6 +58,6 @@ class ApprovePlanOperator(OpensContext, HITLOperator):
             with ctx.catalog.transaction() as db:
                 rule_id = plans.get(db, int(self.plan)).rule_id
             with claiming_rule(ctx, rule_id):
-                (approve if approved else reject)(ctx, int(self.plan))
-        if not approved:
-            raise AirflowFailException("the plan was rejected, and nothing was moved")
+                if not approved:
+                    raise ShotrelayError(reject(ctx, int(self.plan)))
+                approve(ctx, int(self.plan))

@@ -24,6 +24,7 @@ from shotrelay.steps.audit.repair import repair
 from shotrelay.steps.context import Context, log
 
 _MOST_LOGGED = 100
+_ANSWERS = ("accept_new_store", "accept_loss")
 _COUNTS = ("read_files", "read_bytes", "missing", "corrupt", "unknown", "receipts")
 
 
@@ -53,7 +54,16 @@ class AuditOperator(_OfSite):
 
     def step(self, ctx: Context, task: TaskContext) -> dict[str, int]:
         full = bool(task["params"].get("full")) if self.full is None else self.full
-        found = _audit(ctx, self.site, full, approved=False)
+        # An answer is about one store, so it never applies to a site that wasn't named.
+        named = self.site in (task["params"].get("sites") or ())
+        is_new, is_lost = (named and bool(task["params"].get(name)) for name in _ANSWERS)
+        if is_new or is_lost:
+            what = "a new store" if is_new else "the loss of many files"
+            with ctx.catalog.transaction() as db:
+                history.record(db, ctx.person, Action.APPROVE, None, f"{what} at {self.site}")
+        if is_new:
+            step.accept_new_store(ctx, self.site)
+        found = _audit(ctx, self.site, full or is_new, approved=is_new or is_lost)
         following = self.get_flat_relatives(upstream=False)
         approvals = [t.task_id for t in following if isinstance(t, ApproveAuditOperator)]
         repairs = [t.task_id for t in following if isinstance(t, RepairOperator)]
@@ -174,6 +184,6 @@ def _open_problems(ctx: Context, site: str) -> int:
 def _fail_if_damaged(ctx: Context, site: str) -> None:
     if count := _open_problems(ctx, site):
         raise ShotrelayError(
-            f"{site} has {text.count(count, 'open problem')}: `shotrelay problems` lists them, "
-            f"and `shotrelay audit {site} --repair` repairs what it can"
+            f"{site} has {text.count(count, 'open problem')} (`shotrelay problems`), "
+            f"and an audit repairs what it can (`shotrelay audit {site} --repair`)"
         )

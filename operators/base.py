@@ -1,7 +1,7 @@
 """What every operator does around its step: the context, the log, and retries."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -14,7 +14,8 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleExcept
 
 from shotrelay import text
 from shotrelay.cancel import Cancel
-from shotrelay.catalog.plan import backfills
+from shotrelay.catalog.plan import backfills, runs
+from shotrelay.codes import Code
 from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError, VersionError
 from shotrelay.operators.hooks import AirflowConnections
 from shotrelay.provider.configuration import celery_redelivers, load
@@ -50,7 +51,8 @@ class OpensContext(BaseOperator):
                 cancel=self._cancel,
             ) as ctx:
                 person = task["dag_run"].triggering_user_name or "airflow"
-                yield replace(ctx, smallest_volume=_SMALLEST_VOLUME, person=person)
+                with _errors_noted(ctx):
+                    yield replace(ctx, smallest_volume=_SMALLEST_VOLUME, person=person)
         except VersionError as error:
             # The package and the catalog are never upgraded at the same moment, so wait for the
             # other one. Rescheduling uses up no retry.
@@ -83,6 +85,25 @@ class StepOperator(OpensContext):
     def execute(self, context: TaskContext) -> Any:
         with self.opened(context) as ctx:
             return self.step(ctx, context)
+
+
+@contextmanager
+def _errors_noted(ctx: Context) -> Iterator[None]:
+    try:
+        yield
+    except ShotrelayError as error:
+        if not (error.code == Code.CATALOG or isinstance(error, CancelledError | VersionError)):
+            with suppress(ShotrelayError), ctx.catalog.transaction() as db:
+                runs.tell_error(db, ctx.holder, str(error))
+        raise
+
+
+def tell(ctx: Context, lines: Iterable[str], files: int | None = None) -> None:
+    """Logs the run's result, and keeps it for the Replication page."""
+    for line in (lines := list(lines)):
+        log.info("%s", line)
+    with ctx.catalog.transaction() as db:
+        runs.tell(db, ctx.holder, lines, files)
 
 
 @contextmanager

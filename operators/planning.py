@@ -13,7 +13,7 @@ from shotrelay.catalog.plan.rules import Rule
 from shotrelay.errors import ShotrelayError
 from shotrelay.operators import runs
 from shotrelay.operators.approval import ApprovePlanOperator
-from shotrelay.operators.base import StepOperator, claiming_rule
+from shotrelay.operators.base import StepOperator, claiming_rule, tell
 from shotrelay.operators.triggers import PlanTrigger
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.finish_plan import advance_plan, recover_nodes
@@ -124,8 +124,7 @@ class ReportOperator(OfPlanOperator):
         with ctx.catalog.snapshot() as db:
             plan = plans.get(db, int(self.plan))
             outcome = outcomes.outcome(db, plan)
-        for line in outcome.summary():
-            log.info("%s", line)
+        tell(ctx, outcome.summary())
         for problem in outcome.problems[:_MOST_PROBLEMS_LOGGED]:
             link = ""
             if problem.volume and problem.site:
@@ -133,5 +132,5 @@ class ReportOperator(OfPlanOperator):
                 link = f" ({runs.run_url(*where, live=plan.work.is_urgent)})"
             (log.error if problem.is_open else log.warning)("%s%s", problem, link)
         if not outcome.ok:
-            raise ShotrelayError(f"{outcome.shortfall()}; `shotrelay problems` lists them all")
+            raise ShotrelayError(f"{outcome.shortfall()}. See all problems (`shotrelay problems`)")
         return {"files": outcome.files, "bytes": outcome.size, "volumes": outcome.volumes}

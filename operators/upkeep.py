@@ -24,9 +24,9 @@ from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.operators import runs
 from shotrelay.operators.approval import APPROVE, REJECT, as_responder
 from shotrelay.operators.backfill import selection_form, selection_in
-from shotrelay.operators.base import OpensContext
+from shotrelay.operators.base import OpensContext, tell
 from shotrelay.operators.planning import SourceOperator
-from shotrelay.steps.context import Context, log
+from shotrelay.steps.context import Context
 from shotrelay.steps.remove.remove import Removed
 
 Kind = Literal["evict", "move", "prune", "restore"]
@@ -51,8 +51,14 @@ def form(config: Config, kind: Kind) -> dict[str, Param]:
         "restore": {"from": site("From"), **selection_form()},
     }
     return own[kind] | {
-        "dry_run": flag("Dry run", "Only show what would happen, in the log of approve."),
+        "dry_run": flag("Dry run", "Only show what would happen, on the Replication page."),
         "yes": flag("Don't ask", "Go on without waiting for approval."),
+        "most_files": Param(
+            None,
+            type=["null", "integer"],
+            title="At most this many files",
+            description="With Don't ask: delete nothing if more files would go.",
+        ),
     }
 
 
@@ -70,12 +76,14 @@ def _site(params: Params, name: str) -> str:
 
 
 def _eviction(ctx: Context, source: str, params: Params) -> Eviction:
-    return Eviction(ctx, source, _site(params, "site"), selection_in(params))
+    return Eviction(ctx, source, _site(params, "site"), selection_in(ctx, source, params))
 
 
 def _move(ctx: Context, source: str, params: Params) -> Move:
     return Move(
-        ctx, source, Request(selection_in(params), _site(params, "from"), _site(params, "to"))
+        ctx,
+        source,
+        Request(selection_in(ctx, source, params), _site(params, "from"), _site(params, "to")),
     )
 
 
@@ -87,12 +95,14 @@ def _pruning(ctx: Context, source: str, task: TaskContext) -> Pruning:
 
 
 def _restore(ctx: Context, source: str, params: Params) -> Restore:
-    return Restore(ctx, source, _site(params, "from"), selection_in(params))
+    return Restore(ctx, source, _site(params, "from"), selection_in(ctx, source, params))
 
 
 def _refusals(removed: Removed) -> list[str]:
     named = [f"{text.printable(key)}: {why}" for key, why in removed.reasons.items()]
-    return [f"{text.count(removed.refused, 'file')} must stay:", *named[:_MOST_SHOWN]] * bool(named)
+    more = [f"and {removed.refused - _MOST_SHOWN:,} more"] * (removed.refused > _MOST_SHOWN)
+    heading = f"{text.count(removed.refused, 'file')} must stay:"
+    return [heading, *named[:_MOST_SHOWN], *more] * bool(named)
 
 
 class ApproveUpkeepOperator(OpensContext, HITLOperator):
@@ -132,12 +142,11 @@ class ApproveUpkeepOperator(OpensContext, HITLOperator):
     def execute(self, context: TaskContext) -> Any:
         with self.opened(context) as ctx:
             files, lines = self._preview(ctx, context)
-        for line in lines:
-            log.info("%s", line)
+            tell(ctx, lines, files)
         if context["params"].get("dry_run"):
             raise AirflowSkipException("it was a dry run")
         if context["params"].get("yes"):
-            return {"by": ctx.person, "files": None}
+            return {"by": ctx.person, "files": context["params"].get("most_files")}
         context["ti"].xcom_push("shown", {"files": files, "line": lines[0]})
         # Indented, so that Markdown shows the keys as text.
         self.body = "\n".join(f"    {line}" for line in lines)
@@ -155,7 +164,8 @@ class ApproveUpkeepOperator(OpensContext, HITLOperator):
             )
             history.record(db, person, answer, self.source, shown["line"])
         if not approved:
-            raise AirflowFailException("it was rejected, and nothing was changed")
+            with self.opened(context):
+                raise ShotrelayError(f"{person} has rejected it, and nothing was changed")
         return {"by": person, "files": shown["files"]}
 
 
@@ -165,6 +175,7 @@ class _UpkeepOperator(SourceOperator):
     """
 
     template_fields: Sequence[str] = ("source", "approval")
+    did = "Deleted"
 
     def __init__(self, *, approval: Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -184,11 +195,9 @@ class _UpkeepOperator(SourceOperator):
         if not isinstance(done, Removed):
             runs.start_admitted(ctx)
             return done
-        log.info("Deleted %s", done)
-        for line in _refusals(done):
-            log.error("%s", line)
+        tell(ctx, [f"{self.did} {done}", *_refusals(done)])
         if done.refused:
-            raise ShotrelayError(f"{text.count(done.refused, 'file')} had to stay: see the log")
+            raise ShotrelayError(f"{text.count(done.refused, 'file')} had to stay")
         return {"files": done.files, "bytes": done.size}
 
 
@@ -209,6 +218,8 @@ class MovePlanOperator(_UpkeepOperator):
 
 class FinishMoveOperator(_UpkeepOperator):
     """Deletes at `from` what `to` has, after reading it there again."""
+
+    did = "Moved"
 
     def perform(self, ctx: Context, task: TaskContext, most_files: int | None) -> Removed:
         return _move(ctx, self.source, task["params"]).finish(most_files)

@@ -16,6 +16,7 @@ from fastapi import Depends, HTTPException, Request
 from shotrelay.catalog import Connection, database
 from shotrelay.catalog.sites import settings
 from shotrelay.plugins import connection
+from shotrelay.plugins.airflow_state import AUDIT, UPKEEP, AirflowState, Run
 
 OWN_HEADER = "X-Shotrelay"
 _QUERY_SECONDS = 15
@@ -62,6 +63,7 @@ class Visit:
     editable: list[str]
     may_pause: bool
     """A pause stops every source, so it needs permission to edit them all."""
+    airflow: AirflowState
 
     def source(self, name: str) -> str:
         if name not in self.sources:
@@ -71,8 +73,31 @@ class Visit:
     def chosen(self, source: str | None) -> list[str]:
         return [self.source(source)] if source else self.sources
 
-    def may_backfill(self, source: str) -> bool:
-        return self.visitor.may("PUT", f"{source}_backfill")
+    def may(self, source: str, kind: str) -> bool:
+        """Whether the visitor may do this kind of work, which is the end of its DAG's name."""
+        needs_sync = kind != "backfill" and source not in self.editable
+        return not needs_sync and self.visitor.may("PUT", f"{source}_{kind}")
+
+    def require(self, source: str, kind: str) -> None:
+        if not self.may(self.source(source), kind):
+            dags = sorted(
+                {f"{source}_{kind}", f"{source}_{kind if kind == 'backfill' else 'sync'}"}
+            )
+            raise HTTPException(403, f"you need permission to edit {' and '.join(dags)}")
+
+    @property
+    def may_audit(self) -> bool:
+        return self.visitor.may("PUT", AUDIT)
+
+    def require_audit(self) -> None:
+        if not self.may_audit:
+            raise HTTPException(403, f"you need permission to edit {AUDIT}")
+
+    def run(self, dag_id: str, run_id: str) -> Run:
+        found = self.airflow.run(dag_id, run_id)
+        if not (found and found.kind in ("backfill", *UPKEEP) and self.visitor.may("GET", dag_id)):
+            raise HTTPException(404, "Airflow has no such run that you may read")
+        return found
 
 
 @contextmanager
@@ -89,9 +114,9 @@ def visit(who: Visitor, *, acting: bool = False) -> Iterator[Visit]:
             raise HTTPException(
                 403, "you don't have permission to read any source's sync DAG: ask an administrator"
             )
-        if acting and not editable:
-            raise HTTPException(403, "you need permission to edit a source's sync DAG")
-        yield Visit(db, who, readable, editable, may_pause=bool(every) and editable == every)
+        yield Visit(
+            db, who, readable, editable, bool(every) and editable == every, AirflowState(readable)
+        )
 
 
 def refuse_other_sites(request: Request) -> None:

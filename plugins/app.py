@@ -8,8 +8,9 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 
+from shotrelay import text
 from shotrelay.errors import ShotrelayError, UsageError
-from shotrelay.plugins import access, actions, downloads, metrics, pages
+from shotrelay.plugins import access, actions, downloads, metrics, pages, work_pages
 
 _STATIC = StaticFiles(directory=Path(__file__).with_name("static"))
 _HEADERS = {
@@ -31,7 +32,7 @@ async def static(path: str, request: Request) -> Response:
     return await _STATIC.get_response(path, request.scope)
 
 
-for _module in (actions, downloads, metrics, pages):
+for _module in (actions, downloads, metrics, pages, work_pages):
     _behind_login.include_router(_module.router)
 app.include_router(_behind_login)
 
@@ -39,13 +40,16 @@ app.include_router(_behind_login)
 @app.middleware("http")
 async def _protect(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
     response = await answer(request)
-    response.headers.update(_HEADERS)
+    for name, value in _HEADERS.items():
+        response.headers.setdefault(name, value)
     return response
 
 
 @app.exception_handler(ShotrelayError)
 def _explain(_: Request, error: ShotrelayError) -> Response:
-    return JSONResponse({"detail": str(error)}, 400 if isinstance(error, UsageError) else 503)
+    return JSONResponse(
+        {"detail": text.without_commands(str(error))}, 400 if isinstance(error, UsageError) else 503
+    )
 
 
 @app.exception_handler(RequestValidationError)

@@ -5,7 +5,9 @@ import os
 import threading
 from contextlib import ExitStack
 
+from shotrelay.cancel import in_background
 from shotrelay.catalog import Catalog
+from shotrelay.catalog.totals import coverage
 from shotrelay.config import load
 from shotrelay.embedded.catalog import open_catalog
 from shotrelay.errors import ShotrelayError, UsageError
@@ -27,6 +29,11 @@ def catalog() -> Catalog:
                     _opened = new
                     atexit.register(stack.pop_all().close)
     return _opened
+
+
+def recount(source: str) -> None:
+    """After a change of rules. It can take minutes, so no request waits for it."""
+    in_background(lambda: coverage.refresh(catalog(), source))
 
 
 def _open(stack: ExitStack) -> Catalog:

@@ -1,4 +1,4 @@
-"""Coverage and problems as CSV."""
+"""Coverage and problems as CSV, and the monthly report."""
 
 import re
 from collections.abc import Sequence
@@ -6,42 +6,56 @@ from datetime import UTC, datetime
 from typing import Annotated
 
 from fastapi import APIRouter, Query
-from fastapi.responses import StreamingResponse
+from fastapi.responses import HTMLResponse, StreamingResponse
 
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.catalog.reports import coverage_grid
-from shotrelay.catalog.totals import coverage
+from shotrelay.catalog.reports.coverage_grid import Fill
+from shotrelay.catalog.reports.months import Month
+from shotrelay.monitoring import report
 from shotrelay.plugins import connection
 from shotrelay.plugins.access import Someone, visit
 from shotrelay.plugins.inputs import ProblemChoice, Text
+from shotrelay.plugins.part import Part
 from shotrelay.plugins.spreadsheets import as_text, download
 
 router = APIRouter()
 
 
+@router.get("/report")
+def monthly_report(who: Someone, month: Text | None = None) -> HTMLResponse:
+    chosen = Month.parse(month)
+    with visit(who) as here:
+        figures = report.figures(here.db, here.sources, chosen)
+    policy = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'self'"
+    return HTMLResponse(report.page(figures, chosen), headers={"Content-Security-Policy": policy})
+
+
 @router.get("/coverage.csv")
 def coverage_csv(who: Someone, source: Text | None = None) -> StreamingResponse:
+    """A row for each cell of the grid."""
+    rows = []
     with visit(who) as here:
-        sources = here.chosen(source)
-        totals = coverage.read(here.db, sources)
-        stale = {name: coverage_grid.stale_campaigns(here.db, name) for name in sources}
+        part = Part(here)
+        for name in here.chosen(source):
+            campaigns = coverage_grid.campaigns(here.db, name)
+            sites = part.columns(name, coverage_grid.total(campaigns))
+            rows += [_coverage_row(name, row, site) for row in campaigns for site in sites]
     counts = ("wanted_files", "verified_files", "wanted_bytes", "verified_bytes")
-    rows = (
-        (
-            as_text(row.source),
-            row.campaign
-            if re.fullmatch(r"[1-9][0-9]{0,8}", row.campaign)
-            else as_text(row.campaign),
-            as_text(row.site),
-            *(getattr(row, name) for name in counts),
-            str(row.complete).lower(),
-            str(row.campaign not in stale[row.source]).lower(),
-        )
-        for row in totals
-    )
-    return download(
-        "coverage", ("source", "campaign", "site", *counts, "complete", "counted"), rows
+    more = ("state", "source_files", "source_bytes", "kept_files", "kept_bytes")
+    headings = ("source", "campaign", "site", *counts, "complete", "counted", *more)
+    return download("coverage", headings, rows)
+
+
+def _coverage_row(source: str, row: coverage_grid.Row[str], site: str) -> Sequence[object]:
+    cell = row.at(site)
+    campaign = row.name if re.fullmatch(r"[1-9][0-9]{0,8}", row.name) else as_text(row.name)
+    return (
+        *(as_text(source), campaign, as_text(site)),
+        *(cell.wanted_files, cell.verified_files, cell.wanted_bytes, cell.verified_bytes),
+        *(str(cell.fill == Fill.COMPLETE).lower(), str(not row.stale).lower(), str(cell.fill)),
+        *(cell.files, cell.size, cell.kept_files, cell.kept_bytes),
     )
 
 

@@ -2,6 +2,7 @@
 
 import enum
 from collections import Counter
+from dataclasses import replace
 from datetime import timedelta
 from typing import Annotated, Any
 
@@ -10,24 +11,28 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from pydantic import Field
 
 from shotrelay import text
-from shotrelay.catalog.problems import problems
+from shotrelay.catalog.problems import acknowledgements, problems
 from shotrelay.catalog.problems.problems import Status
 from shotrelay.catalog.reports import (
     coverage_grid,
     file_search,
     last_audit,
     last_sync,
-    progress,
     shot_delays,
 )
-from shotrelay.catalog.reports.last_sync import Verdict
-from shotrelay.catalog.totals import traffic
+from shotrelay.catalog.reports.last_sync import LastSync, Verdict
+from shotrelay.catalog.reports.progress import SourceState
+from shotrelay.catalog.totals import egress, traffic
 from shotrelay.catalog.totals.subtotals import NO_SHOT
-from shotrelay.plugins.access import Someone, visit
+from shotrelay.codes import Code
+from shotrelay.plugins import problem_rows
+from shotrelay.plugins.access import Someone, Visit, visit
+from shotrelay.plugins.airflow_state import AUDIT
 from shotrelay.plugins.inputs import Hex, Number, ProblemChoice, Text
 from shotrelay.plugins.part import Part
 from shotrelay.plugins.rendering import render
 from shotrelay.plugins.search import search
+from shotrelay.plugins.work_pages import followed, upkeep_under_way
 
 router = APIRouter(default_response_class=HTMLResponse)
 
@@ -60,6 +65,10 @@ def start() -> RedirectResponse:
 @router.get("/transfers")
 @router.get("/problems")
 @router.get("/search")
+@router.get("/rules")
+@router.get("/history")
+@router.get("/order")
+@router.get("/run")
 def frame() -> HTMLResponse:
     return render("frame")
 
@@ -68,11 +77,14 @@ def frame() -> HTMLResponse:
 def overview(who: Someone) -> HTMLResponse:
     with visit(who) as here:
         part, db = Part(here), here.db
-        last_syncs = [last_sync.last(db, source) for source in part.sources.values()]
+        last_syncs = [_last_sync(here, source) for source in part.sources.values()]
         campaigns = {name: coverage_grid.campaigns(db, name) for name in part.sources}
         totals = {name: coverage_grid.total(rows) for name, rows in campaigns.items()}
         is_open = problems.matching(here.sources, status=Status.OPEN)
-        first = problems.read(db, is_open, most=_PROBLEMS_AT_A_GLANCE)
+        # A sync's question is shown beside its source.
+        nightly = problems.matching(code=Code.APPROVAL) & ~problems.of_rule()
+        asked = problem_rows.rows(here, problems.read(db, is_open, nightly))
+        first = problems.read(db, is_open, ~nightly, most=_PROBLEMS_AT_A_GLANCE)
         everything = coverage_grid.total(totals.values())
         verdicts = Counter(sync.verdict for sync in last_syncs)
         return part.render(
@@ -83,11 +95,21 @@ def overview(who: Someone) -> HTMLResponse:
             totals=totals,
             cells=[everything.at(site) for site in everything.counts if site],
             counts=problems.count(db, problems.matching(here.sources)),
-            problems=first,
-            holders=last_sync.holders(db, first),
+            contents=[one for name in part.sources for one in part.contents(name).values()],
+            asked={name: [r for r in asked if r.problem.source == name] for name in part.sources},
+            backfills=followed(here),
+            upkeep=upkeep_under_way(here),
+            problems=problem_rows.rows(here, first),
             audits=last_audit.of_sites(db, [site.name for site in part.stores]),
             **_moving(part, Span.HOUR, _LIVE_SHOTS_AT_A_GLANCE),
         )
+
+
+def _last_sync(here: Visit, source: SourceState) -> LastSync:
+    sync, airflow = last_sync.last(here.db, source), here.airflow
+    # An audit's run delivers its repairs.
+    dags = [f"{source.name}_sync", f"{source.name}_live", *[AUDIT] * sync.unfinished]
+    return replace(sync, running=sync.running or airflow.is_working(*dags))
 
 
 @router.get("/parts/transfers")
@@ -108,6 +130,8 @@ def transfers(
             span=span,
             spans=list(Span),
             turned=source,
+            backfills=followed(here),
+            egress={name: egress.used(here.db, name) for name in part.sources},
             page_length=_LIVE_SHOTS_A_PAGE,
             waiting={
                 name: shot_delays.waiting(here.db, [name], _LIVE_SHOTS_A_PAGE)
@@ -124,7 +148,6 @@ def _moving(part: Part, span: Span, shots: int) -> dict[str, Any]:
     return {
         "links": links,
         "history": {ends: traffic.history(db, *ends, span.length) for ends in links},
-        "backfills": [one for one in progress.backfills(db) if one.rule.source in part.sources],
         "live": {name: shot_delays.newest_shots(db, name, shots) for name in live},
     }
 
@@ -148,7 +171,14 @@ def coverage(
         campaigns = {name: coverage_grid.campaigns(db, name) for name in here.chosen(source)}
         if not source or campaign is None:
             totals = {name: coverage_grid.total(rows) for name, rows in campaigns.items()}
-            return part.render("coverage", campaigns=campaigns, totals=totals, source=source)
+            return part.render(
+                "coverage",
+                campaigns=campaigns,
+                totals=totals,
+                source=source,
+                no_counts=Counter(),
+                contents={name: part.contents(name) for name in campaigns},
+            )
         whole = next((row for row in campaigns[source] if row.name == campaign), None)
         if whole is None:
             raise HTTPException(404, f"{source} has no campaign {text.printable(campaign)}")
@@ -201,8 +231,8 @@ def found(
     with visit(who) as here:
         part, after = Part(here), None if after_key is None else bytes.fromhex(after_key)
         sources = here.chosen(source)
-        tried = (search(here.db, part.sources[name], part.stores, q, after) for name in sources)
-        hits, listed = list(filter(None, tried)), []
+        states = [part.sources[name] for name in sources]
+        (hits, is_complete), listed = search(here.db, states, part.stores, q, after), []
         if q and not hits:
             # What a scan couldn't list is known only as a problem.
             mentioning = problems.matching(sources, containing=q)
@@ -212,8 +242,8 @@ def found(
             q=q,
             hits=hits,
             turned=after is not None,
-            problems=listed,
-            holders=last_sync.holders(here.db, listed),
+            is_complete=is_complete,
+            problems=problem_rows.rows(here, listed),
         )
 
 
@@ -244,9 +274,11 @@ def attention(who: Someone, choice: Annotated[_ProblemPage, Query()]) -> HTMLRes
             counts=counts,
             page=page,
             pages=pages,
-            problems=listed,
+            problems=problem_rows.rows(here, listed),
+            idle=acknowledgements.read(db, sources, most=_PROBLEMS_A_PAGE, idle=True),
             may_edit_all=set(sources) <= set(here.editable),
-            holders=last_sync.holders(db, listed),
+            repairs={a.site: last_audit.repairs(db, a.site, sources) for a in audits},
+            auditing={a.site for a in audits if a.unfinished and last_audit.is_running(db, a.site)},
             audits=audits,
             most_findings=last_audit.MOST_FINDINGS,
             findings={

@@ -1,19 +1,23 @@
 """What the content of every page starts from: the sources, the sites and the ways between."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from fastapi.responses import HTMLResponse
 
-from shotrelay import stores
+from shotrelay import stores, text
 from shotrelay.catalog.database import now
 from shotrelay.catalog.plan import rules
-from shotrelay.catalog.reports import coverage_grid, progress
-from shotrelay.catalog.reports.file_locations import Copy
+from shotrelay.catalog.reports import contents, coverage_grid, file_history, progress
+from shotrelay.catalog.reports.contents import Contents
+from shotrelay.catalog.reports.file_history import Version
+from shotrelay.catalog.reports.file_locations import Copy, FileLocation
 from shotrelay.catalog.reports.progress import SourceState
 from shotrelay.catalog.sites import settings, space
 from shotrelay.config import Site
 from shotrelay.domain import routes
 from shotrelay.domain.layouts import LAYOUTS
+from shotrelay.domain.selection import Selection
 from shotrelay.plugins.access import Visit
 from shotrelay.plugins.rendering import render
 
@@ -61,7 +65,40 @@ class Part:
         site = Site.model_construct(store=state.store, store_format=state.store_format)  # type: ignore[call-arg,arg-type]
         return stores.location(site, source, *copy.image, copy.path)
 
+    def kept_path(self, source: str, copy: Copy) -> str | None:
+        """Where a superseded copy is. Only a directory of files moves it."""
+        state = self.sites.get(copy.site)
+        if state and state.store and state.store_format == "files" and "://" not in state.store:
+            folder = f"{state.store}/.shotrelay/superseded/{source}/*/replaced"
+            return f"{folder}/{text.decode(copy.path)}"
+        return self.path(source, copy)
+
+    def versions(self, source: str, files: Iterable[FileLocation]) -> dict[bytes, list[Version]]:
+        stores = [site.name for site in self.stores]
+        return file_history.of_keys(self.here.db, source, [file.key for file in files], stores)
+
+    def contents(self, source: str) -> dict[str, Contents]:
+        stores = [site.name for site in self.stores]
+        found = contents.of_campaigns(self.here.db, source, Selection(), stores)
+        return {one.campaign: one for one in found}
+
+    def offers(self, source: str, kind: str) -> bool:
+        """Whether the page has a button for this kind of work."""
+        fits = {
+            "backfill": self.destinations(source),
+            "move": len(self.stores) > 1,
+            "restore": not self.sources[source].in_s3,
+        }
+        return bool(self.stores and fits.get(kind, True) and self.here.may(source, kind))
+
     def render(self, template: str, /, **values: object) -> HTMLResponse:
         if not self.sources:
             return render("empty")
-        return render(template, part=self, here=self.here, now=now(self.here.db), **values)
+        return render(
+            "part",
+            template=f"{template}.html",
+            part=self,
+            here=self.here,
+            now=now(self.here.db),
+            **values,
+        )

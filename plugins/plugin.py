@@ -5,6 +5,8 @@ from urllib.parse import quote
 
 from airflow.plugins_manager import AirflowPlugin
 
+from shotrelay.plugins import listener
+
 _MOUNT = "shotrelay"
 _ICON = (
     '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24" fill="{}" stroke="{}" '
@@ -29,6 +31,7 @@ def _icon(fill: str, line: str) -> str:
 
 class ReplicationPlugin(AirflowPlugin):
     name = "shotrelay"
+    listeners: ClassVar[list[Any]] = [listener]  # type: ignore[misc]
     fastapi_apps: ClassVar[list[Any]] = [  # type: ignore[misc]
         {"name": "shotrelay", "app": _Dashboard(), "url_prefix": f"/{_MOUNT}"}
     ]

@@ -14,7 +14,7 @@ from markupsafe import Markup, escape
 
 from shotrelay import text
 from shotrelay.catalog.totals.traffic import Point
-from shotrelay.codes import ACCEPTABLE, QUESTIONS
+from shotrelay.codes import ACCEPTABLE, NEW_STORE, QUESTIONS
 
 
 def render(template: str, /, **values: object) -> HTMLResponse:
@@ -35,6 +35,13 @@ def key(value: str | bytes) -> Markup:
     marked = Markup('<span class="spelt">{}</span>')
     spelt = ((char, text.printable(char)) for char in plain)
     return Markup().join(char if char == shown else marked.format(shown) for char, shown in spelt)
+
+
+def message(words: str) -> Markup:
+    """Commands that no button stands for are shown as code."""
+    pieces = re.split(r"`([^`]+)`", text.without_commands(text.printable(words)))
+    code = Markup("<code>{}</code>")
+    return Markup().join(code.format(one) if at % 2 else one for at, one in enumerate(pieces))
 
 
 def percent(part: float, whole: float = 1) -> str:
@@ -67,7 +74,7 @@ def url(page: str, /, **query: object) -> str:
         for name, value in query.items()
         if value is not None and value is not False
     }
-    return f"{page}?{urlencode(given)}" if given else page
+    return f"{page}?{urlencode(given, doseq=True)}" if given else page
 
 
 def run_url(holder: str | None, dag_id: str, task: str | None = None) -> str | None:
@@ -108,7 +115,19 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters |= {
     function.__name__: function
-    for function in (key, percent, span, ago, glob, series, text.size, text.rate, text.count)
+    for function in (
+        key,
+        message,
+        percent,
+        span,
+        ago,
+        glob,
+        series,
+        text.size,
+        text.rate,
+        text.count,
+    )
 } | {"number": "{:,}".format, "json": json.dumps, "typed": text.printable}
+_TEMPLATES.filters |= {"plain": text.without_commands}
 _TEMPLATES.globals |= {"url": url, "run_url": run_url, "delivery_url": delivery_url}
-_TEMPLATES.globals |= {"acceptable": ACCEPTABLE, "questions": QUESTIONS}
+_TEMPLATES.globals |= {"acceptable": ACCEPTABLE, "questions": QUESTIONS, "new_store": NEW_STORE}

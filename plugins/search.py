@@ -1,4 +1,4 @@
-"""Finds files from whatever a person pastes: a shot, a key, its start, a name, a URL or a path."""
+"""Finds files from whatever a person pastes: a shot, a key, a name, a part, a URL or a path."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,6 @@ from shotrelay.catalog.reports import coverage_grid, file_search
 from shotrelay.catalog.reports.file_search import Browser, Files
 from shotrelay.catalog.reports.progress import SourceState
 from shotrelay.catalog.sites.space import SiteState
-from shotrelay.domain.layouts import Lhd
 
 _SHOT = re.compile(r"(?:shot|pulse)?\s*#?(\d{1,18})", re.IGNORECASE)
 _SPELT = re.compile(r"\\(?:[rnt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
@@ -26,6 +25,25 @@ class Hits:
 
 def search(
     db: Connection,
+    sources: Sequence[SourceState],
+    stores: Sequence[SiteState],
+    typed: str,
+    after: bytes | None,
+) -> tuple[list[Hits], bool]:
+    """Also returns whether it could look at every key. It tries that if no index has a match."""
+    hits = list(filter(None, (_indexed(db, source, stores, typed, after) for source in sources)))
+    if hits or not typed.strip():
+        return hits, True
+    for source in sources:
+        browser = Browser(db, source.name, [site.name for site in stores], after)
+        if (found := browser.containing(text.encode(typed.strip()))) is None:
+            return hits, False
+        hits += [Hits(source.name, found)] * bool(found.files)
+    return hits, True
+
+
+def _indexed(
+    db: Connection,
     source: SourceState,
     stores: Sequence[SiteState],
     typed: str,
@@ -40,9 +58,8 @@ def search(
     roots = [source.url, *(f"{site.store}/{source.name}" for site in stores)]
     for key in dict.fromkeys(filter(None, _readings(typed, roots))):
         found = browser.beginning_with(key)
-        shot = Lhd().place(key).shot
-        if not found.files and shot is not None:
-            found = browser.named(key, shot)
+        if not found.files:
+            found = browser.named(key)
         if found.files:
             return Hits(source.name, found)
     return None

@@ -28,3 +28,21 @@ export function show(url) {
 export function shareAddress() {
   window.frameElement?.dispatchEvent(new Event("load"));
 }
+
+/** The new entry is Airflow's own, because a frame's entries die with the frame. */
+export function addToHistory(url) {
+  if (!window.frameElement) return history.pushState(null, "", url);
+  parent.history.pushState(parent.history.state, "", parent.location.href);
+  history.replaceState(null, "", url);
+}
+
+/** Our own pages have a second address, which shows them inside Airflow. */
+export function framed(url) {
+  const { pathname, search, hash } = new URL(url);
+  return window.frameElement ? new URL(`plugin/replication${pathname}${search}${hash}`, base) : url;
+}
+
+/** The frame itself may not open a tab. */
+export function openTab(href) {
+  Object.assign(parent.document.createElement("a"), { href, target: "_blank" }).click();
+}

@@ -1,5 +1,5 @@
 // Fetches the content that the address names, and keeps it fresh.
-import { press } from "./actions.js";
+import { press, submit } from "./actions.js";
 import * as airflow from "./airflow.js";
 import { drawAll } from "./plots.js";
 import { request } from "./request.js";
@@ -27,6 +27,11 @@ function decorate() {
     time.title = `${airflow.formatTime(moment, "medium")} ${airflow.timezone()}`;
     if ("exact" in time.dataset) time.textContent = airflow.formatTime(moment);
   }
+  // On a narrow screen a row becomes a block, and each cell shows its column's heading.
+  for (const table of content.querySelectorAll("table.stack")) {
+    const headings = [...table.tHead.rows[0].cells].map((cell) => cell.textContent.trim());
+    for (const cell of table.querySelectorAll("tr:not(.below) > td")) cell.dataset.label = headings[cell.cellIndex];
+  }
   drawAll();
 }
 
@@ -35,14 +40,15 @@ function replace(html, keeping) {
   const all = (selector) => [...content.querySelectorAll(selector)];
   const unfolded = new Map(all("details").map((one) => [one.id, one.open]));
   const scrolled = all(".scroll").map((one) => one.scrollLeft);
-  const focused = document.activeElement.outerHTML;
+  const identity = (one) => [one.tagName, one.href, one.dataset.action, one.dataset.values, one.closest("details")?.id].join();
+  const [focused, hadFocus] = [identity(document.activeElement), content.contains(document.activeElement)];
   // The server has escaped it.
   content.innerHTML = html;
   decorate();
   if (!keeping) return;
   for (const one of all("details")) one.open = unfolded.get(one.id) ?? one.open;
   all(".scroll").forEach((one, index) => (one.scrollLeft = scrolled[index] ?? 0));
-  all("a, button, summary").find((one) => one.outerHTML === focused)?.focus({ preventScroll: true });
+  if (hadFocus) (all("a, button, summary").find((one) => identity(one) === focused) ?? content).focus({ preventScroll: true });
 }
 
 function report(error, temporary) {
@@ -93,7 +99,8 @@ async function load() {
   replace(html, same);
   shownAt = new Date();
   updated.textContent = `Updated ${airflow.formatTime(shownAt, "medium").slice(11)}`;
-  refreshIn(content.querySelector("[data-refresh]")?.dataset.refresh ?? USUAL_REFRESH_SECONDS);
+  const seconds = content.querySelector("[data-refresh]")?.dataset.refresh ?? USUAL_REFRESH_SECONDS;
+  if (seconds !== "never") refreshIn(seconds);
 }
 
 async function arrive(stay) {
@@ -105,34 +112,55 @@ async function arrive(stay) {
   airflow.shareAddress();
   await load();
   const target = document.getElementById(location.hash.slice(1));
-  if (target) target.scrollIntoView();
+  if (target?.matches("details")) target.open = true;
+  if (target) target.scrollIntoView({ block: "nearest" });
   else if (!stay) scrollTo(0, 0);
 }
 
-function go(url, stay) {
-  if (url !== location.href) history.pushState(null, "", url);
+function go(address, stay) {
+  const { href } = new URL(address, location.href);
+  if (href !== location.href) airflow.addToHistory(href);
+  if (content.contains(document.activeElement)) content.focus({ preventScroll: true });
   arrive(stay);
 }
 
+function followLink(event) {
+  const link = event.target.closest("a[href]:not([download])");
+  if (!link || event.button > 1) return;
+  event.preventDefault();
+  const isOurs = link.href.startsWith(home.href) && !link.target;
+  if (link.target || event.button || event.ctrlKey || event.metaKey || event.shiftKey) airflow.openTab(isOurs ? airflow.framed(link.href) : link.href);
+  else if (isOurs) go(link.href, "stay" in link.dataset);
+  else airflow.show(link.href);
+}
+
+/** The address names the file that was unfolded last. */
+function noteUnfolded(file) {
+  if (file.open && location.hash !== `#${file.id}`) return;
+  history.replaceState(null, "", file.open ? location.pathname + location.search : `#${file.id}`);
+  airflow.shareAddress();
+}
+
+document.addEventListener("auxclick", followLink);
 document.addEventListener("click", (event) => {
   const button = event.target.closest("button[data-action]");
-  if (button) return press(button);
-  const link = event.target.closest("a[href]:not([download])");
-  if (!link || (!window.frameElement && (event.ctrlKey || event.metaKey || event.shiftKey))) return;
-  event.preventDefault();
-  if (link.href.startsWith(home.href)) go(link.href, "stay" in link.dataset);
-  else airflow.show(link.href);
+  const summary = event.target.closest(".file > summary");
+  if (button) press(button);
+  else if (summary) noteUnfolded(summary.parentElement);
+  else followLink(event);
 });
 
 document.addEventListener("submit", (event) => {
-  if (event.target.closest("dialog")) return;
+  const form = event.target;
+  if (form.closest("dialog")) return;
+  if (form.dataset.action) return submit(event, form.dataset.action, JSON.parse(form.dataset.values));
   event.preventDefault();
-  const given = [...new FormData(event.target)].filter(([, value]) => value);
-  go(`${event.target.action}?${new URLSearchParams(given)}`);
+  const given = [...new FormData(form)].filter(([, value]) => value);
+  go(`${form.action}?${new URLSearchParams(given)}`);
 });
 
 content.addEventListener("change", (event) => event.target.matches("select") && event.target.form.requestSubmit());
 addEventListener("popstate", () => arrive(true));
-addEventListener("acted", load);
+addEventListener("acted", ({ detail }) => (detail ? go(detail) : load()));
 addEventListener("themechange", decorate);
 arrive();

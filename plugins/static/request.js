@@ -14,7 +14,7 @@ export async function request(url, options) {
   throw Object.assign(new Error(message), { status: response.status });
 }
 
-export async function post(url, body) {
+export async function send(method, url, body) {
   const headers = { "Content-Type": "application/json", "X-Shotrelay": "1" };
-  return (await request(url, { method: "POST", headers, body: JSON.stringify(body) })).json();
+  return (await request(url, { method, headers, body: JSON.stringify(body) })).json();
 }

@@ -98,6 +98,8 @@ QUESTIONS = frozenset({Code.APPROVAL, Code.SOURCE_LOSS, Code.STORE_LOSS})
 """Problems that ask a question. They must be answered, and can't be acknowledged."""
 ACCEPTABLE = frozenset({Code.HELD, Code.SOURCE_LOSS})
 """Accidents at a source, which a sync holds back until a person accepts them."""
+NEW_STORE = frozenset({Code.STORE_MISSING, Code.STORE_REPLACED})
+"""A store is not as it was. A person may say that what is there now is the store."""
 
 
 class Fault(NamedTuple):

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Sequence
 
 
@@ -28,6 +29,11 @@ def decode(key: bytes) -> str:
 
 def encode(key: str | os.PathLike[str]) -> bytes:
     return os.fspath(key).encode(errors="surrogateescape")
+
+
+def without_commands(message: str) -> str:
+    """A message puts a command in brackets if the Replication page has a button that does it."""
+    return re.sub(r" \(`shotrelay [^`]*`\)", "", message)
 
 
 def size(count: float) -> str:

@@ -90,7 +90,7 @@ def test_copies_that_break_it_are_a_problem_whose_evict_ends_it(world, request, 
 
     assert holders(world, KEY) == ["ipp", "nii"]
     (problem,) = problems(world, "embargo")
-    command = problem["reason"].partition("with: shotrelay ")[2]
+    command = problem["reason"].split("`")[1].removeprefix("shotrelay ")
     assert command == "evict lhd --site rec --campaigns 7"
     world.run(*command.split(), "--yes")
     world.run("status")

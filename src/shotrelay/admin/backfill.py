@@ -1,6 +1,7 @@
 """Adds and drops backfills: rules whose work has a lower priority than the nightly sync."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from shotrelay.catalog import history
@@ -115,7 +116,7 @@ def add(ctx: Context, rule: Rule, *, approved: bool = False, attended: bool = Fa
     """Add the rule. Airflow starts a run for it, unless the caller runs it (`attended`)."""
     with ctx.catalog.transaction() as db:
         registry.register(db, ctx.config)
-        added = backfills.add(db, rule)
+        added = backfills.add(db, replace(rule, made_by=printable(ctx.person)))
         history.record(db, ctx.person, Action.BACKFILL, rule.source, str(added))
         if attended:
             backfills.extend_claim(db, added.id)
@@ -131,16 +132,7 @@ def add(ctx: Context, rule: Rule, *, approved: bool = False, attended: bool = Fa
 
 def drop(ctx: Context, rule_id: int) -> Rule:
     with ctx.catalog.transaction() as db:
-        rule = rules.get(db, rule_id)
-        if rule is None:
-            raise UsageError(f"there is no rule {rule_id}: `shotrelay rules` lists them")
-        if rule.configured:
-            raise UsageError(
-                f"rule {rule_id} comes from the configuration: "
-                f"change sources.{rule.source}.replicate_to instead"
-            )
-        backfills.drop(db, rule)
-        history.record(db, ctx.person, Action.DROP, rule.source, str(rule))
+        backfills.stop(db, rule := backfills.named(db, rule_id), ctx.person)
     keep_rules_current(ctx)
     release_unneeded(ctx)
     return rule

@@ -92,7 +92,9 @@ def require_usable(ctx: Context, site: str) -> None:
     with ctx.catalog.transaction() as db:
         registry.register(db, ctx.config)
         if site in pauses.paused(db):
-            raise ShotrelayError(f"{site} is paused: run `shotrelay resume {site}`", Code.PAUSED)
+            raise ShotrelayError(
+                f"{site} is paused: resume it (`shotrelay resume {site}`)", Code.PAUSED
+            )
         if not registry.store_id(db, site):
             raise ShotrelayError(
                 f"the catalog knows no store at {site}: if it has one, run `shotrelay catalog "

@@ -54,7 +54,7 @@ class Move:
 
     def finish(self, most_files: int | None = None) -> Removed:
         receiver = self.request.receiver
-        reason = f"{receiver} has no good copy of it: see `shotrelay problems`, and move again"
+        reason = f"{receiver} has no good copy of it: solve its problem, and move again"
 
         def hand_over(choice: Choice) -> None:
             carried_files.hand_over_rules(choice.db, self.source, self.request)

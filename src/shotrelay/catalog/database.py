@@ -12,6 +12,7 @@ import psycopg
 import sqlalchemy as sa
 from psycopg import sql
 from psycopg.errors import DeadlockDetected, InvalidSchemaName, QueryCanceled, UndefinedTable
+from psycopg.sql import Literal
 from sqlalchemy.exc import DBAPIError
 
 from shotrelay.cancel import Cancel
@@ -37,10 +38,17 @@ _LOCK_TRIES = 40
 
 class Catalog:
     def __init__(
-        self, url: str, revive: Callable[[], None] | None = None, place: str = "its server"
+        self,
+        url: str,
+        revive: Callable[[], None] | None = None,
+        place: str = "its server",
+        holder: str = "",
     ) -> None:
-        """`revive` restarts a server that doesn't answer. `place` names its disk in messages."""
-        self._place = place
+        """`revive` restarts a server that doesn't answer. `place` names its disk in messages.
+
+        The problems that are recorded through it name `holder` as the run that found them.
+        """
+        self._place, self._holder = place, holder
         self._dsn = re.sub(r"^postgres(ql)?\+\w+", "postgresql", url)
         self._revive = revive
         self._engine = sa.create_engine(
@@ -73,6 +81,7 @@ class Catalog:
         settings = ["plan_cache_mode = force_custom_plan", "jit = off"]
         # Otherwise our schema would be the default one whenever the role has the same name.
         settings += ["search_path = public", *(f"tcp_{k} = {n}" for k, n in _KEEPALIVES.items())]
+        settings.append(f"shotrelay.holder = {Literal(self._holder).as_string(connection)}")
         connection.execute("; ".join(f"SET {setting}" for setting in settings))
         connection.commit()
         return connection
@@ -259,6 +268,24 @@ def try_lock(db: sa.Connection, name: str, *, past_commits: bool = False) -> boo
     """Try a named lock. It lasts for the transaction or, with `past_commits`, the connection."""
     take = sa.func.pg_try_advisory_lock if past_commits else sa.func.pg_try_advisory_xact_lock
     return bool(db.scalar(sa.select(take(lock_number(name)))))
+
+
+@contextmanager
+def holding(catalog: Catalog, *names: str) -> Iterator[None]:
+    """Shares these locks, until the block ends or the process dies."""
+    with catalog.connection() as db:
+        db.execute(sa.select(*(sa.func.pg_advisory_lock_shared(lock_number(n)) for n in names)))
+        db.commit()
+        yield
+
+
+def is_held(db: sa.Connection, name: str) -> bool:
+    """It only looks, so it keeps nobody from taking the lock."""
+    query = """SELECT EXISTS (
+        SELECT FROM pg_locks JOIN pg_database ON pg_database.oid = database
+        WHERE locktype = 'advisory' AND granted AND datname = current_database()
+            AND (classid::bigint << 32 | objid::bigint) = :number)"""
+    return bool(db.scalar(sa.text(query), {"number": lock_number(name)}))
 
 
 class _Numbers(sa.types.UserDefinedType[str]):

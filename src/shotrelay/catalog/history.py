@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from shotrelay.catalog.database import records
 from shotrelay.catalog.models import upkeep
 from shotrelay.text import printable
 
@@ -17,7 +18,9 @@ class Action(enum.StrEnum):
     BACKFILL = enum.auto()
     APPROVE = enum.auto()
     REJECT = enum.auto()
+    PRIORITIZE = enum.auto()
     DROP = enum.auto()
+    STOP = enum.auto()
     ACCEPT = enum.auto()
     ACKNOWLEDGE = enum.auto()
     WITHDRAW = enum.auto()
@@ -64,3 +67,10 @@ def read(
     if sources is not None:
         query = query.where(table.source.is_(None) | table.source.in_(list(sources)))
     return [Event(*row) for row in db.execute(query.order_by(table.id))]
+
+
+def newest(db: sa.Connection, sources: Collection[str], most: int, skip: int) -> list[Event]:
+    table = upkeep.Event
+    query = sa.select(table.at, table.person, table.action, table.source, table.subject)
+    query = query.where(table.source.is_(None) | table.source.in_(list(sources)))
+    return records(db, Event, query.order_by(table.id.desc()).limit(most).offset(skip))

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from shotrelay.config import Source
 from shotrelay.config.units import parse_selection
 from shotrelay.domain.selection import Selection
 from shotrelay.errors import UsageError
@@ -28,13 +29,19 @@ class Asked:
         keys: Texts,
         shot: Sequence[int] | None,
         key: Texts,
-        url: str | None = None,
+        source: Source | None = None,
     ) -> "Asked":
         """A `key` may start with the source's `url`."""
         shots = [*(shots or ()), *map(str, shot or ())]
         lists = (",".join(part) if part else None for part in (campaigns, shots, diagnostics, keys))
         selection = parse_selection(*lists)
-        exact = {glob.escape(one.removeprefix(f"{url}/")) for one in key or ()}
+        if source:
+            selection = replace(
+                selection, campaigns=source.keys.campaigns_named(selection.campaigns)
+            )
+        exact = {
+            glob.escape(one.removeprefix(f"{source.url}/" if source else "")) for one in key or ()
+        }
         if "" in exact:
             raise UsageError("key: it is empty; write a file's path below the source's url")
         every = tuple(sorted(exact.union(selection.keys or ()))) or None

@@ -161,7 +161,7 @@ def backfill(
     from shotrelay.cli.commands import backfill
 
     settings = load_config(cli)
-    chosen = asked(campaigns, shots, diagnostics, keys, shot, key, url=settings.source(source).url)
+    chosen = asked(campaigns, shots, diagnostics, keys, shot, key, source=settings.source(source))
     rule = make_rule(settings, source, to, chosen.selection, priority)
     if dry_run:
         finish(backfill.dry_run(settings, rule, as_json=json))

@@ -7,6 +7,7 @@ from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from typing import NamedTuple, TypeVar
 
+from shotrelay.domain.layouts import Layout
 from shotrelay.domain.selection import Range, Selection, merged
 from shotrelay.errors import UsageError
 
@@ -183,10 +184,14 @@ def parse_globs(value: object) -> tuple[str, ...]:
 
 
 def parse_selection(
-    campaigns: object = None, shots: object = None, diagnostics: object = None, keys: object = None
+    campaigns: object = None,
+    shots: object = None,
+    diagnostics: object = None,
+    keys: object = None,
+    layout: Layout | None = None,
 ) -> Selection:
     return Selection(
-        parsed("campaigns", parse_campaigns, campaigns),
+        (layout or Layout()).campaigns_named(parsed("campaigns", parse_campaigns, campaigns)),
         parsed("shots", parse_shots, shots),
         parsed("diagnostics", parse_globs, diagnostics),
         parsed("keys", parse_globs, keys),

@@ -49,6 +49,12 @@ class Layout:
         """The campaign of every key below this top-level folder, if its name shows one."""
         return NO_CAMPAIGN
 
+    def campaigns_named(self, names: frozenset[str] | None) -> frozenset[str] | None:
+        """People also name a campaign by its folder, like `2009-13th`."""
+        return names and frozenset(
+            self.campaign_of(text.encode(name.rstrip("/"))) or name for name in names
+        )
+
     def may_hold(self, folder: bytes, campaigns: Collection[str]) -> bool:
         """Whether keys of these campaigns can lie below this top-level folder."""
         return self.has_campaigns

@@ -9,13 +9,15 @@ from shotrelay.embedded.postgres import Postgres
 
 
 @contextmanager
-def open_catalog(config: Config, *, any_version: bool = False) -> Iterator[Catalog]:
+def open_catalog(
+    config: Config, *, any_version: bool = False, holder: str = ""
+) -> Iterator[Catalog]:
     with ExitStack() as stack:
         if config.catalog:
-            catalog = Catalog(config.catalog.get_secret_value())
+            catalog = Catalog(config.catalog.get_secret_value(), holder=holder)
         else:
             server = stack.enter_context(Postgres(config.state_dir))
-            catalog = Catalog(server.url(), server.revive, f"state_dir {config.state_dir}")
+            catalog = Catalog(server.url(), server.revive, f"state_dir {config.state_dir}", holder)
         stack.callback(catalog.close)
         if not any_version:
             catalog.prepare()

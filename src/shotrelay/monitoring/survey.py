@@ -4,6 +4,8 @@ from shotrelay import text
 from shotrelay.catalog.sites import pauses, registry
 from shotrelay.catalog.totals import coverage, traffic
 from shotrelay.steps.context import Context, log
+from shotrelay.steps.deliver.release import release_unneeded
+from shotrelay.steps.plan.copy_rules import keep_rules_current
 from shotrelay.steps.sites.check_site import prepare
 
 
@@ -16,6 +18,9 @@ def survey(ctx: Context) -> None:
         paused = pauses.paused(db)
     for source in ctx.config.sources:
         coverage.refresh(ctx.catalog, source)
+    # The Replication page changes rules, but can't reach the sites.
+    keep_rules_current(ctx)
+    release_unneeded(ctx)
     sites = [site for site in ctx.config.sites if site not in paused]
     for site, found in prepare(ctx, sites, create_stores=False).items():
         if found.fault:

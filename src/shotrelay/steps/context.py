@@ -117,7 +117,10 @@ def open_context(
     sites: Sites | None = None,
 ) -> Iterator[Context]:
     connections = connections or NoConnections()
-    with open_catalog(config) as catalog, closing(sites or Sites(config, connections)) as sites:
+    with (
+        open_catalog(config, holder=holder) as catalog,
+        closing(sites or Sites(config, connections)) as sites,
+    ):
 
         def known_down(site: str) -> set[str]:
             with catalog.transaction() as db:

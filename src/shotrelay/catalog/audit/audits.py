@@ -80,13 +80,15 @@ def update(db: sa.Connection, audit_id: int, **values: Any) -> None:
     db.execute(sa.update(_TABLE).where(_TABLE.id == audit_id).values(values))
 
 
-def record_read(db: sa.Connection, audit_id: int, replicas: Collection[int]) -> None:
+def record_read(db: sa.Connection, audit_id: int, replicas: Collection[int], files: int) -> None:
+    """`files` counts those that the store should hold, without replaced or repaired copies."""
     chosen = Replica.id == any_of(replicas)
     rows = sa.select(Replica.id, sa.func.clock_timestamp()).where(chosen)
     new = insert(Reading).from_select(["replica_id", "read_at"], rows)
     db.execute(new.on_conflict_do_update("reading_pk", set_={"read_at": new.excluded.read_at}))
-    files, size = totals(db, chosen)
-    update(db, audit_id, read_files=_TABLE.read_files + files, read_bytes=_TABLE.read_bytes + size)
+    # A store of volumes may have a file in two images.
+    every = sa.func.least(_TABLE.read_files + files, _TABLE.held_files)
+    update(db, audit_id, read_files=every, read_bytes=_TABLE.read_bytes + totals(db, chosen)[1])
 
 
 def totals(db: sa.Connection, replicas: sa.ColumnElement[bool]) -> tuple[int, int]:

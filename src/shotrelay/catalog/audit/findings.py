@@ -1,6 +1,7 @@
 """What audits have found. Each finding is a problem until it is fixed."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from datetime import timedelta
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -13,7 +14,8 @@ from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Exception_, Member, Revision, Step
 from shotrelay.catalog.models import audit as tables
 from shotrelay.catalog.models.audit import DAMAGE, Finding, Flaw
-from shotrelay.catalog.problems import problems
+from shotrelay.catalog.models.problems import Acknowledgement
+from shotrelay.catalog.problems import acknowledgements, problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.codes import Code, Fault
 
@@ -26,7 +28,9 @@ MOST_DAMAGED = 10_000
 MOST_OTHERS = 1000
 """The same limit for each other kind of finding. Receipts have no limit."""
 
-_MORE = "the audit found more than is listed here: `shotrelay audit --json` lists everything"
+_MORE = "the audit found more than is listed here (`shotrelay audit --json`)"
+REPAIRS_LISTED_FOR = timedelta(days=90)
+
 _PAGE = 10_000
 _COUNTS = {"receipts" if flaw == Flaw.RECEIPT else flaw.value: flaw for flaw in Flaw}
 """The audit's column that counts each flaw."""
@@ -52,7 +56,8 @@ class Found(NamedTuple):
         blocking = self.flaw != Flaw.UNKNOWN
         reason = f"{self.flaw} at {site}: {self.reason}" if self.flaw in DAMAGE else self.reason
         if self.flaw == Flaw.TOO_OPEN:
-            reason = f"too open at {site}: {reason}. `shotrelay audit {site} --repair` closes it"
+            fix = f"A repair closes it (`shotrelay audit {site} --repair`)"
+            reason = f"too open at {site}: {reason}. {fix}"
         return Problem(
             self.source or "",
             Step.AUDIT,
@@ -90,6 +95,11 @@ def stop(db: sa.Connection, audit: Audit, sources: list[str], why: str, fix: str
     count(db, audit)
     audits.update(db, audit.id, awaits=why)
     record_faults(db, audit.site, dict.fromkeys(sources, Fault(Code.STORE_LOSS, f"{why}: {fix}")))
+    lost = sa.select(Finding.name).where(Finding.audit_id == audit.id, Finding.flaw.in_(DAMAGE))
+    for source in sources:
+        first = lost.where(Finding.source == source).order_by(Finding.name)
+        question = problems.matching([source], site=audit.site, code=Code.STORE_LOSS)
+        problems.explain(db, question, keys=db.scalars(first.limit(problems.MOST_KEYS_SHOWN)))
 
 
 def record_faults(db: sa.Connection, site: str, faults: Mapping[str, Fault]) -> None:
@@ -111,14 +121,22 @@ def finish(db: sa.Connection, audit: Audit) -> None:
     """Finish the audit. Its findings replace those of the previous audit."""
     _lock_findings(db, audit.site)
     earlier = sa.select(tables.Audit.id).where(tables.Audit.site == audit.site)
+    recent = earlier.where(tables.Audit.finished_at > sa.func.now() - REPAIRS_LISTED_FOR)
+    kept = sa.and_(Finding.repaired, Finding.flaw.in_(DAMAGE), Finding.audit_id.in_(recent))
     db.execute(
-        sa.delete(Finding).where(Finding.audit_id.in_(earlier), Finding.audit_id != audit.id)
+        sa.delete(Finding).where(Finding.audit_id.in_(earlier), Finding.audit_id != audit.id, ~kept)
     )
     count(db, audit)
     audits.update(db, audit.id, finished_at=sa.func.clock_timestamp())
     # A store of volumes may already have a second, good copy.
     _mark_fixed(db, audit, _is_fixed(audit.site))
     _record_problems(db, audit)
+    _end_acknowledgements(db, audit)
+
+
+def _end_acknowledgements(db: sa.Connection, audit: Audit) -> None:
+    its = Acknowledgement
+    acknowledgements.end(db, its.step == Step.AUDIT, its.site == audit.site, its.key.is_not(None))
 
 
 def _record_problems(db: sa.Connection, audit: Audit) -> None:
@@ -260,5 +278,6 @@ def _mark_fixed(db: sa.Connection, audit: Audit, *which: sa.ColumnElement[bool])
     while fixed := [Found(*row) for row in db.execute(change)]:
         handles = (found.problem(audit.site).handle for found in fixed)
         problems.clear(db, problems.matching(handles=handles))
+        _end_acknowledgements(db, audit)
         repaired = sum(found.flaw in DAMAGE for found in fixed)
         audits.update(db, audit.id, repaired=table.repaired + repaired)

@@ -40,7 +40,7 @@ from shotrelay.catalog.prefixes import is_folder
 
 UNKNOWN = (
     "the catalog doesn't know this file: remove it or, if it is a "
-    "copy of a source's file, run `shotrelay adopt`"
+    "copy of a source's file, adopt it with `shotrelay adopt`"
 )
 
 _HASHED = b"%shotrelay%key-"
@@ -430,13 +430,18 @@ class Inventory:
 
     def note_examined(self, replicas: Collection[int], sound: Collection[int]) -> None:
         """Mark replicas as examined. Only the `sound` ones count as read before the audit ends."""
-        audits.record_read(self.db, self.audit.id, sound)
+        self.record_read(sound)
         chosen = _covered.c.replica_id == any_of(replicas)
         self.db.execute(sa.update(_covered).where(chosen).values(examined=True))
         self.db.execute(
             sa.update(_covered).where(_covered.c.replica_id == any_of(sound)).values(read_at=None)
         )
         self.db.commit()
+
+    def record_read(self, replicas: Collection[int]) -> None:
+        files = expected_copies(self.site, sa.func.count()).where(Revision.kind != Kind.DIRECTORY)
+        number = self.db.execute(files.where(Replica.id == any_of(replicas))).scalar_one()
+        audits.record_read(self.db, self.audit.id, replicas, number)
 
     def with_findings(self) -> list[int]:
         """The replicas that were read and have findings, except the unreadable ones."""

@@ -11,10 +11,12 @@ from shotrelay.errors import FencedError
 TERM = timedelta(seconds=10)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lease:
     replica_id: int
     number: int
+    arrived: int = 0
+    """The bytes that its transfer has brought. Each renewal records them."""
 
 
 def take(db: sa.Connection, replica_id: int, holder: str) -> Lease | None:
@@ -33,7 +35,8 @@ def take(db: sa.Connection, replica_id: int, holder: str) -> Lease | None:
 
 
 def renew(db: sa.Connection, lease: Lease) -> None:
-    update(db, lease, lease_until=sa.func.clock_timestamp() + TERM)
+    arrived = sa.func.greatest(Replica.arrived_bytes, lease.arrived)
+    update(db, lease, lease_until=sa.func.clock_timestamp() + TERM, arrived_bytes=arrived)
 
 
 def give_back(db: sa.Connection, lease: Lease) -> None:

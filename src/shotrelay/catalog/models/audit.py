@@ -60,13 +60,14 @@ class Audit(Base):
 
 
 class Finding(Base):
-    """One thing that an audit found. A finished audit's findings replace the earlier ones."""
+    """One thing that an audit found. The next audit keeps it only if it is repaired damage."""
 
     __tablename__ = "finding"
     __table_args__ = (
         sa.UniqueConstraint("audit_id", "revision_id", "replica_id"),
         # A path may be too long for a B-tree.
         sa.Index(None, "name", postgresql_using="hash"),
+        sa.Index("finding_repaired_ix", "audit_id", "id", postgresql_where="mended"),
     )
 
     id: Mapped[Id]

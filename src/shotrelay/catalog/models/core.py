@@ -65,6 +65,7 @@ class Rule(Base):
     filled: Mapped[Off]
     proposed: Mapped[Off]
     """The rule came from a store in a rebuild, so a person must approve it whatever its size."""
+    made_by: Mapped[str | None]
     attended_until: Mapped[datetime | None]
     retry_at: Mapped[datetime | None]
     created_at: Mapped[Now]
@@ -157,6 +158,8 @@ class Plan(Base):
     approved: Mapped[Off]
     awaits: Mapped[str | None]
     """Why it needs approval, while it does."""
+    asked_size: Mapped[int | None]
+    """The bytes that it asked approval for, until a plan for the same work has planned them."""
     planned_again: Mapped[Off] = mapped_column("mended")
     """It has used its one extra round, for problems that a new volume may fix."""
     outdated: Mapped[Off]
@@ -247,6 +250,8 @@ class Replica(Base):
     lease_until: Mapped[datetime | None]
     holder: Mapped[str | None]
     sent_bytes: Mapped[Count]
+    arrived_bytes: Mapped[Count]
+    """How far its transfer has got."""
     verified_files: Mapped[Count]
     verified_bytes: Mapped[Count]
     removed_files: Mapped[Count]

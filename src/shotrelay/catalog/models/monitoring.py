@@ -16,6 +16,14 @@ sa.Index(
     postgresql_where="current AND shot IS NULL",
 )
 
+_NAME = "split_part(encode(key, 'escape'), '/', -1)"
+NAME_LENGTH = 100
+NAME = f'left({_NAME}, {NAME_LENGTH}) COLLATE "C"'
+"""The start of a revision's file name, with other bytes than ASCII escaped."""
+FOUND_BY_NAME = f"current AND (shot IS NULL OR strpos({_NAME}, shot::text) = 0)"
+"""A name that has its shot's number is found by that number, which spares LHD's files an index."""
+sa.Index("revision_name_ix", Revision.source, sa.text(NAME), postgresql_where=FOUND_BY_NAME)
+
 
 class SourceSetting(Base):
     """The three `_setting` tables are a copy of the current configuration."""
@@ -91,6 +99,19 @@ class PlanRun(Base):
     )
     holder: Mapped[str]
     """Who made the plan. In Airflow, `<DAG id>/<run id>`."""
+
+
+class RunNote(Base):
+    """What a run in Airflow has to say, so that nobody needs to read its log."""
+
+    __tablename__ = "run_note"
+
+    holder: Mapped[str] = mapped_column(primary_key=True)
+    at: Mapped[Now]
+    lines: Mapped[list[str] | None]
+    files: Mapped[int | None]
+    """How many files a preview has shown."""
+    error: Mapped[str | None]
 
 
 class _OfCampaign(Base):

@@ -38,6 +38,12 @@ class Problem(Base):
     """When a person asked for another try, which hasn't happened yet."""
     losses: Mapped[dict[str, str] | None] = mapped_column(JSONB)
     """For `source_loss`: the campaigns that it is about, each with a digest of its accidents."""
+    holder: Mapped[str | None] = mapped_column(
+        server_default=sa.text("nullif(current_setting('shotrelay.holder', true), '')")
+    )
+    """The run that found it. Each connection names its run."""
+    about: Mapped[dict[str, list[str]] | None] = mapped_column(JSONB)
+    """For a question: `lines` that explain it, and its first `keys` in hex."""
 
 
 class Acknowledgement(Base):

@@ -1,21 +1,22 @@
 """A backfill's rule, from the request until it is finished or dropped."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import sqlalchemy as sa
 
-from shotrelay.catalog import models
-from shotrelay.catalog.database import Catalog, lock, lock_number, try_lock
+from shotrelay.catalog import history, models
+from shotrelay.catalog.database import Catalog, holding, is_held, lock, try_lock
 from shotrelay.catalog.delivery import replicas
+from shotrelay.catalog.history import Action
 from shotrelay.catalog.models import Plan, Revision, Volume
 from shotrelay.catalog.plan import plans, rules
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.totals import coverage
 from shotrelay.domain.selection import Selection
+from shotrelay.errors import UsageError
 
 BETWEEN_TASKS = timedelta(minutes=2)
 """How long a run in Airflow keeps its claim on a rule after its last task."""
@@ -96,6 +97,31 @@ def drop(db: sa.Connection, rule: Rule) -> None:
     coverage.outdate(db, rule.source, rule.selection)
 
 
+def named(db: sa.Connection, rule_id: int) -> Rule:
+    """The backfill that a person has named."""
+    if not (rule := rules.get(db, rule_id)):
+        raise UsageError(f"there is no rule {rule_id}: look at the list again (`shotrelay rules`)")
+    if rule.configured:
+        raise UsageError(
+            f"rule {rule_id} comes from the configuration: "
+            f"change sources.{rule.source}.replicate_to instead"
+        )
+    return rule
+
+
+def stop(db: sa.Connection, rule: Rule, person: str) -> None:
+    drop(db, rule)
+    history.record(db, person, Action.DROP, rule.source, str(rule))
+
+
+def prioritize(db: sa.Connection, rule: Rule, priority: int, person: str) -> None:
+    """It applies to the volumes that have not started yet."""
+    lock(db, "register")
+    rules.update(db, rule.id, priority=priority, created_at=rules.next_moment(db))
+    db.execute(sa.update(Plan).where(Plan.rule_id == rule.id).values(priority=priority))
+    history.record(db, person, Action.PRIORITIZE, rule.source, f"{rule}: {priority}")
+
+
 def narrow(db: sa.Connection, source: str, site: str, selection: Selection) -> None:
     """Takes the selection out of what the source's backfills want at the site."""
     lock(db, "register")
@@ -150,13 +176,13 @@ def extend_claim(db: sa.Connection, rule_id: int) -> None:
     rules.update(db, rule_id, attended_until=sa.func.now() + BETWEEN_TASKS)
 
 
-@contextmanager
-def claiming(catalog: Catalog, rule_id: int) -> Iterator[None]:
+def claiming(catalog: Catalog, rule_id: int) -> AbstractContextManager[None]:
     """Keeps other runs from claiming the rule, until the block ends or the process dies."""
-    with catalog.connection() as db:
-        db.execute(sa.select(sa.func.pg_advisory_lock_shared(lock_number(f"rule {rule_id}"))))
-        db.commit()
-        yield
+    return holding(catalog, f"rule {rule_id}")
+
+
+def is_claimed(db: sa.Connection, rule_id: int) -> bool:
+    return is_held(db, f"rule {rule_id}")
 
 
 def unclaimed(

@@ -103,7 +103,9 @@ def open_problems(db: sa.Connection, plan: Plan, most: int = 100) -> list[Proble
         ]
     concerning = list(_concerning(db, plan))
     if not plan.rule_id:
-        return problems.read(db, *concerning, most=most)
+        # A rejected plan needs nobody any more, but it has failed.
+        found = problems.read(db, *concerning, most=most)
+        return [replace(p, blocking=True) if p.code == Code.APPROVAL else p for p in found]
     # If a whole site or link failed, a backfill is unfinished even if that is acknowledged.
     whole = problems.GENERAL & problems.BLOCKING
     faults = [

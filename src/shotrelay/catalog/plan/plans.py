@@ -62,6 +62,7 @@ class Plan:
     created_at: datetime
     planned_at: datetime
     request: str | None
+    finished: bool
 
     @property
     def requested(self) -> Request:
@@ -245,6 +246,17 @@ def add_volumes(db: sa.Connection, plan: Plan, proposed: Iterable[Proposed]) -> 
 
 def record_run(db: sa.Connection, plan_id: int, holder: str) -> None:
     db.execute(sa.insert(PlanRun).values(plan_id=plan_id, holder=holder))
+
+
+def of_run(db: sa.Connection, holder: str) -> list[Plan]:
+    query = sa.select(*_FIELDS).join(PlanRun).where(PlanRun.holder == holder)
+    return records(db, Plan, query.order_by(models.Plan.id))
+
+
+def holders(db: sa.Connection, *which: sa.ColumnElement[bool]) -> list[str]:
+    """The runs that made these plans, the latest first."""
+    query = sa.select(PlanRun.holder).join(models.Plan).where(*which)
+    return list(db.scalars(query.order_by(models.Plan.id.desc()).limit(20)))
 
 
 def update_statistics(db: sa.Connection, plan: Plan) -> None:

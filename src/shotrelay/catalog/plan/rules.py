@@ -35,6 +35,7 @@ class Rule:
     approved: bool = False
     filled: bool = False
     proposed: bool = False
+    made_by: str | None = None
 
     @property
     def nightly(self) -> bool:
@@ -62,6 +63,7 @@ def read(db: sa.Connection, *which: sa.ColumnExpressionArgument[bool]) -> list[R
             tuple(row.sites),
             selection_in(row),
             *(row.priority, row.id, row.configured, row.approved, row.filled, row.proposed),
+            row.made_by,
         )
         for row in db.execute(sa.select(models.Rule).where(*which).order_by(models.Rule.id))
     ]
@@ -127,7 +129,7 @@ def _columns(rule: Rule) -> dict[str, Any]:
 
 def insert(db: sa.Connection, rule: Rule) -> int:
     new = sa.insert(models.Rule).values(_columns(rule))
-    new = new.values(configured=rule.configured, approved=rule.approved)
+    new = new.values(configured=rule.configured, approved=rule.approved, made_by=rule.made_by)
     return db.execute(new.returning(models.Rule.id)).scalar_one()
 
 

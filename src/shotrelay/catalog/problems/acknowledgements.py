@@ -37,6 +37,8 @@ def parse_end(typed: str, zone: tzinfo | None = None) -> datetime:
     typed = typed.strip()
     with suppress(ValueError, OverflowError):
         if span := re.fullmatch(r"(\d+) ?(h|hours?|d|days?|w|weeks?)", typed):
+            if not int(span[1]):
+                raise UsageError(f"until: {typed} would end at once; give a later time, like 14d")
             return datetime.now(UTC) + timedelta(**{_UNITS[span[2][0]]: int(span[1])})
         return parse_moment(typed, zone, end=True)
     raise UsageError(
@@ -54,7 +56,7 @@ def acknowledge(
         raise UsageError(
             f"reason: say why the problem can wait, in at most {LONGEST_REASON:,} characters"
         )
-    if until <= db.execute(sa.select(sa.func.now())).scalar_one():
+    if until <= db.execute(sa.select(sa.func.clock_timestamp())).scalar_one():
         raise UsageError(
             f"until: {until.astimezone():%Y-%m-%d %H:%M %Z} is in the past; give a later date"
         )
@@ -106,7 +108,7 @@ def withdraw(
     for handle in sorted(set(handles) - known):
         raise UsageError(
             f"{printable(handle)} isn't acknowledged: "
-            "`shotrelay problems acknowledgements` lists those that are"
+            "look at the list again (`shotrelay problems acknowledgements`)"
         )
     return _withdraw(db, sa.and_(*chosen), person)
 
@@ -121,6 +123,12 @@ def _withdraw(db: sa.Connection, which: sa.ColumnElement[bool], person: str) -> 
     return _record(db, done.cte(), person, Action.WITHDRAW)
 
 
+def end(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
+    """Ends those whose problem was fixed, or they would hide the next damage to the same file."""
+    standing = sa.exists().where(models.Problem.handle == Acknowledgement.handle)
+    db.execute(sa.delete(Acknowledgement).where(*which, ~standing))
+
+
 def covers(db: sa.Connection, problem: Problem) -> bool:
     query = sa.select(Acknowledgement.handle).where(Acknowledgement.handle == problem.handle)
     return db.scalar(query.where(_IN_FORCE)) is not None
@@ -130,14 +138,16 @@ def count(db: sa.Connection, sources: Iterable[str]) -> int:
     return db.execute(sa.select(sa.func.count()).where(_of(sources))).scalar_one()
 
 
-def read(db: sa.Connection, sources: Iterable[str], *, most: int, skip: int = 0) -> list[Entry]:
-    """The current acknowledgements. The one that ends first comes first."""
+def read(
+    db: sa.Connection, sources: Iterable[str], *, most: int, skip: int = 0, idle: bool = False
+) -> list[Entry]:
+    """The current ones, or only the `idle` ones, which have no problem. The first ends first."""
     table = Acknowledgement
     standing = sa.exists().where(models.Problem.handle == table.handle)
     query = (
         sa.select(standing, table.source, table.step, table.code, table.problem, table.site)
         .add_columns(table.key, *problems.NOTE_COLUMNS)
-        .where(_of(sources))
+        .where(_of(sources), ~standing if idle else sa.true())
         .order_by(table.ends_at, table.source, table.key.nulls_first(), table.handle)
         .limit(most)
         .offset(skip)

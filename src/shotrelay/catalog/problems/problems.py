@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import JSONB
 
 from shotrelay.catalog import models
 from shotrelay.catalog.database import Catalog, any_of, copy_rows
@@ -19,6 +20,9 @@ from shotrelay.text import decode, encode, printable
 
 MOST_REPORTED = 10_000
 """A run's report and `status` list no more. `shotrelay problems` pages through all."""
+
+MOST_KEYS_SHOWN = 50
+"""A question keeps this many of the keys that it is about."""
 
 _TABLE = models.Problem
 IN_FORCE = sa.and_(Acknowledgement.handle == _TABLE.handle, Acknowledgement.ends_at > sa.func.now())
@@ -88,7 +92,17 @@ class Problem:
     campaign: str | None = None
     found_at: datetime | None = field(default=None, compare=False)
     retried_at: datetime | None = field(default=None, compare=False)
+    holder: str | None = field(default=None, compare=False)
+    about: dict[str, list[str]] | None = field(default=None, compare=False)
     acknowledged: AcknowledgementNote | None = field(default=None, compare=False)
+
+    @property
+    def explanation(self) -> list[str]:
+        return (self.about or {}).get("lines", [])
+
+    @property
+    def first_keys(self) -> list[bytes]:
+        return [bytes.fromhex(key) for key in (self.about or {}).get("keys", [])]
 
     @property
     def handle(self) -> str:
@@ -155,6 +169,20 @@ def record(db: sa.Connection, found: Iterable[Problem]) -> None:
         copy_rows(db, _TABLE.__table__, _COLUMNS | {"handle": "text"}, chain([first], rows))
 
 
+def explain(
+    db: sa.Connection,
+    which: sa.ColumnElement[bool],
+    lines: Iterable[str] = (),
+    keys: Iterable[bytes] = (),
+) -> None:
+    """Adds to a question what a person needs to answer it. What is left out stays as it is."""
+    parts = {"lines": list(map(printable, lines)), "keys": [key.hex() for key in keys]}
+    new = sa.literal({name: part for name, part in parts.items() if part}, JSONB)
+    db.execute(
+        sa.update(_TABLE).where(which).values(about=sa.func.coalesce(_TABLE.about, new).concat(new))
+    )
+
+
 def clear(db: sa.Connection, *which: sa.ColumnElement[bool]) -> None:
     db.execute(sa.delete(_TABLE).where(*which))
 
@@ -203,6 +231,13 @@ def matching(
     return sa.and_(sa.true(), *tests)
 
 
+def of_rule(rule_id: int | None = None) -> sa.ColumnElement[bool]:
+    """The problems of this backfill, or of any."""
+    rule = models.Plan.rule_id
+    its = sa.select(models.Plan.id).where(rule == rule_id if rule_id else rule.is_not(None))
+    return _TABLE.plan_id.is_not(None) & _TABLE.plan_id.in_(its)
+
+
 def any_handle(handles: Iterable[str]) -> sa.ColumnElement[Any]:
     return sa.any_(sa.literal([printable(handle) for handle in handles], sa.ARRAY(sa.Text)))
 
@@ -219,7 +254,7 @@ def read(
     order = (acknowledged | ~_TABLE.blocking, ~acknowledged, _TABLE.key.is_not(None))
     query = (
         sa.select(*(getattr(_TABLE, name) for name in _COLUMNS))
-        .add_columns(_TABLE.found_at, _TABLE.retried_at, *NOTE_COLUMNS)
+        .add_columns(_TABLE.found_at, _TABLE.retried_at, _TABLE.holder, _TABLE.about, *NOTE_COLUMNS)
         .outerjoin_from(_TABLE, Acknowledgement, IN_FORCE)
         .where(*which)
         .order_by(*order, ~_TABLE.mendable, _TABLE.source, _TABLE.key, _TABLE.id)

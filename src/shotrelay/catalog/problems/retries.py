@@ -26,7 +26,7 @@ def require(db: sa.Connection, handles: Collection[str], *which: sa.ColumnElemen
     for handle in sorted(set(handles) - set(db.scalars(query.distinct()))):
         raise UsageError(
             f"there is no problem {printable(handle)}, or a run is trying it again just now: "
-            "`shotrelay problems` lists them"
+            "look at the list again (`shotrelay problems`)"
         )
 
 

@@ -26,6 +26,8 @@ class Contents:
     gone_files: int = 0
     single_copy_files: int = 0
     """Exactly one store has them."""
+    only_at: Counter[str] = field(default_factory=Counter)
+    """The same files, by that store."""
     uncopied_files: int = 0
     site_files: Counter[str] = field(default_factory=Counter)
     site_bytes: Counter[str] = field(default_factory=Counter)
@@ -37,6 +39,7 @@ class Contents:
         self.size += size
         self.gone_files += files * gone
         self.single_copy_files += files * (len(sites) == 1)
+        self.only_at += Counter(dict.fromkeys(sites, files * (len(sites) == 1)))
         self.uncopied_files += files * (not sites)
         self.site_files.update(dict.fromkeys(sites, files))
         self.site_bytes.update(dict.fromkeys(sites, size))

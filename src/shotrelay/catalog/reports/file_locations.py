@@ -63,6 +63,8 @@ class FileLocation:
     copies: dict[str, Copy] = field(default_factory=dict)
     unproven: set[str] = field(default_factory=set)
     """The sites whose copy was adopted by its size alone."""
+    kept: dict[str, Copy] = field(default_factory=dict)
+    """The good copies that a store has set aside, as when a shot was rewritten without them."""
     absent: dict[str, str] = field(default_factory=dict)
     """For each other site, why it isn't verified there."""
 
@@ -101,7 +103,7 @@ def among(
     )
     escaped = {(row.key, row.site): row.path for row in paths}
     theirs = _copies().where(Member.revision_id == any_of(files), Replica.site.in_(sites))
-    copies = db.execute(theirs).all()
+    copies = [*db.execute(theirs), *db.execute(_kept(files, sites))]
     lenders = _lenders(db, {name for row in copies for name in row.lies_in or ()})
     for row in copies:
         file, hashed = files[row.revision_id], known.get(row.revision_id)
@@ -122,11 +124,19 @@ def _copies() -> sa.Select[*tuple[Any, ...]]:
         holdings.copies(
             *(Member.revision_id, Member.evidence, Member.lies_in, Volume.name),
             *(Replica.site, Replica.state, Replica.reason, Replica.finished_at),
+            sa.false().label("kept"),
             unproven_too=True,
         )
         .where(Replica.publishes, Replica.state != State.RESTORED)
         .order_by(Replica.id)
     )
+
+
+def _kept(revisions: Iterable[int], sites: list[str]) -> sa.Select[*tuple[Any, ...]]:
+    query = sa.select(*_copies().selected_columns[:-1], Exception_.kept).select_from(Member)
+    query = query.join(Volume, Volume.id == Member.volume_id).join(Replica)
+    query = query.join(Exception_, holdings.EXCEPTION).where(Exception_.kept, holdings.VERIFIED)
+    return query.where(Member.revision_id == any_of(revisions), Replica.site.in_(sites))
 
 
 def _lenders(db: sa.Connection, names: set[str]) -> dict[tuple[str, str], tuple[Any, str, str]]:
@@ -147,7 +157,7 @@ def _note(
         file.unproven.add(row.site)
         return
     if row.state == State.VERIFIED:
-        file.copies[row.site] = Copy(
+        (file.kept if row.kept else file.copies)[row.site] = Copy(
             row.site, path, row.name, row.finished_at, row.evidence, proof, image
         )
     elif row.finished_at:
@@ -179,6 +189,10 @@ def _explain(
         for site in (site for site in sites if site not in file.copies | file.absent):
             if site in file.unproven:
                 file.absent[site] = unproven.REASON
+            elif file.gone and site in file.kept:
+                file.absent[site] = (
+                    f"gone from the source, and kept as superseded: {replicas[site]}"
+                )
             elif file.gone:
                 gone = "gone from the source, or excluded"
                 file.absent[site] = f"{gone}; {own[site]}" if site in own else gone

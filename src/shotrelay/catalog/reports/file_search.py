@@ -1,28 +1,37 @@
-"""Files, a page at a time: those of a shot, or those with a given key prefix."""
+"""Files, a page at a time: those of a shot, or those with a given key, name or part of one."""
 
-from dataclasses import dataclass
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import combinations
 
 import sqlalchemy as sa
 
-from shotrelay.catalog.database import any_of
+from shotrelay.catalog.database import any_of, time_limit
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Kind, Revision, Shot
+from shotrelay.catalog.models.monitoring import FOUND_BY_NAME, NAME, NAME_LENGTH
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.reports import coverage_grid, file_locations
 from shotrelay.catalog.reports.file_locations import FileLocation
 from shotrelay.catalog.totals import subtotals
 from shotrelay.catalog.totals.subtotals import NO_SHOT
+from shotrelay.errors import TemporaryError
 
 FILES_A_PAGE = 50
 MOST_FILES_SIFTED = 20_000
 """In a shot with more files than this, filtering for incomplete ones would take too long."""
+MOST_MATCHES = 5000
 _MOST_FILES_SORTED = 200_000
+_SCAN_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
 class Files:
     files: list[FileLocation]
     more_after: bytes | None
+    is_cut: bool = False
+    """So many match that the pages have only some of them."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +69,32 @@ class Browser:
             which.append(sa.or_(sa.false(), *lacks))
         return self._page(*which, by_key_index=files > _MOST_FILES_SORTED)
 
-    def named(self, name: bytes, shot: int) -> Files:
-        """The files of the shot that have this name, in whatever folder."""
-        ending = b"/" + name
-        start = sa.func.length(Revision.key) - len(ending) + 1
-        same = sa.func.substr(Revision.key, start) == sa.literal(ending, sa.LargeBinary)
-        return self._page(Revision.shot == shot, same, by_key_index=False)
+    def named(self, part: bytes) -> Files:
+        """The files whose name begins with it, or whose key has it and a number of their shot."""
+        name, indexed = sa.literal_column(NAME, sa.Text), sa.text(FOUND_BY_NAME)
+        last = sa.literal(part.rpartition(b"/")[2], sa.LargeBinary)
+        start = sa.func.left(sa.func.encode(last, "escape"), NAME_LENGTH)
+        ids = sa.select(Revision.id).where(Revision.source == self.source, _has(part))
+        ways = [ids.where(Revision.current, Revision.shot == any_of(_numbers_in(part)))]
+        if not part.endswith(b"/"):
+            ways.append(ids.where(indexed, name >= start, name < start.op("||")(sa.func.chr(128))))
+        return self._among(*ways)
+
+    def containing(self, part: bytes) -> Files | None:
+        """No index can help here, so it gives up after a moment, and then returns None."""
+        ids = sa.select(Revision.id).where(Revision.source == self.source, Revision.current)
+        with suppress(TemporaryError), self.db.begin_nested() as trial:
+            with time_limit(self.db, _SCAN_SECONDS):
+                found = self._among(ids.where(_has(part)))
+            # This also ends the time limit.
+            trial.rollback()
+            return found
+        return None
+
+    def _among(self, *ways: sa.Select[int]) -> Files:
+        ids = {id for way in ways for id in self.db.scalars(way.limit(MOST_MATCHES))}
+        page = self._page(Revision.id == any_of(ids), by_key_index=False)
+        return replace(page, is_cut=len(ids) >= MOST_MATCHES)
 
     def beginning_with(self, prefix: bytes) -> Files:
         stem = prefix.rstrip(b"\xff")
@@ -86,6 +115,19 @@ class Browser:
         shown = Revision.id == any_of(ids[:FILES_A_PAGE])
         files = file_locations.among(self.db, self.source, self.sites, shown)
         return Files(files, files[-1].key if len(ids) > FILES_A_PAGE else None)
+
+
+def _has(part: bytes) -> sa.ColumnElement[bool]:
+    return sa.func.pg_catalog.position(Revision.key, sa.literal(part, sa.LargeBinary)) > 0
+
+
+def _numbers_in(part: bytes) -> set[int]:
+    """In `FIR1007012`, nothing shows where the shot's number begins."""
+    return {
+        int(digits[start:end])
+        for digits in re.findall(rb"\d{1,18}", part)[:8]
+        for start, end in combinations(range(len(digits) + 1), 2)
+    }
 
 
 def why_waiting(db: sa.Connection, source: str, number: int) -> list[str]:

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from shotrelay.catalog.audit import audits
 from shotrelay.catalog.audit.audits import Audit
 from shotrelay.catalog.audit.findings import Found
-from shotrelay.catalog.database import records
+from shotrelay.catalog.database import is_held, records
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Problem, Replica, Step
-from shotrelay.catalog.models.audit import Finding, Reading
+from shotrelay.catalog.models import audit as tables
+from shotrelay.catalog.models.audit import DAMAGE, Finding, Flaw, Reading
 from shotrelay.codes import Code
 
 MOST_FINDINGS = 50
@@ -41,12 +43,18 @@ def of_sites(db: sa.Connection, sites: Sequence[str]) -> list[Audited]:
     return found
 
 
+_NEEDS_AUDIT = (Problem.step == Step.AUDIT) & Problem.code.not_in([Code.MISSING, Code.CORRUPT])
+
+
 def to_repeat(db: sa.Connection, which: sa.ColumnElement[bool]) -> list[str]:
     """The sites where only another audit can clear one of these problems. A sync repairs files."""
-    query = sa.select(Problem.site).distinct().where(which, Problem.step == Step.AUDIT)
-    return sorted(
-        filter(None, db.scalars(query.where(Problem.code.not_in([Code.MISSING, Code.CORRUPT]))))
-    )
+    query = sa.select(Problem.site).distinct().where(which, _NEEDS_AUDIT)
+    return sorted(filter(None, db.scalars(query)))
+
+
+def left_to_syncs(db: sa.Connection, which: sa.ColumnElement[bool]) -> list[str]:
+    """The sources of the other problems."""
+    return sorted(db.scalars(sa.select(Problem.source).distinct().where(which, ~_NEEDS_AUDIT)))
 
 
 def findings(db: sa.Connection, audit_id: int, sources: Sequence[str]) -> list[Found]:
@@ -58,3 +66,26 @@ def findings(db: sa.Connection, audit_id: int, sources: Sequence[str]) -> list[F
         .order_by(Finding.revision_id.nulls_last())
     )
     return records(db, Found, query.limit(MOST_FINDINGS))
+
+
+class Repaired(NamedTuple):
+    name: bytes
+    flaw: Flaw
+    found_at: datetime
+
+
+def repairs(db: sa.Connection, site: str, sources: Sequence[str]) -> list[Repaired]:
+    """The latest files that were found damaged, and are good again."""
+    table = tables.Audit
+    its = sa.select(Finding.name, Finding.flaw).where(
+        Finding.audit_id == table.id, Finding.repaired
+    )
+    its = its.where(Finding.flaw.in_(DAMAGE), Finding.source.in_(sources))
+    first = its.order_by(Finding.id).limit(MOST_FINDINGS).lateral()
+    query = sa.select(*first.c, table.finished_at).join_from(table, first, sa.true())
+    query = query.where(table.site == site, table.repaired > 0).order_by(table.id.desc())
+    return records(db, Repaired, query.limit(MOST_FINDINGS))
+
+
+def is_running(db: sa.Connection, site: str) -> bool:
+    return is_held(db, f"audit {site}")

@@ -12,11 +12,12 @@ from shotrelay.catalog.database import now, records
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Plan, Replica, State, Step, Volume, Work
 from shotrelay.catalog.models.monitoring import PlanRun
-from shotrelay.catalog.plan import outcomes, plans
+from shotrelay.catalog.plan import outcomes, plans, runs
 from shotrelay.catalog.plan.outcomes import VolumeCounts
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
 from shotrelay.catalog.reports.progress import SourceState
+from shotrelay.codes import Code
 
 LATELY = timedelta(hours=24)
 MOST_FAILURES = 100
@@ -30,6 +31,8 @@ class Verdict(enum.StrEnum):
     FAILED = enum.auto()
     OVERDUE = enum.auto()
     APPROVAL = enum.auto()
+    STOPPED = enum.auto()
+    """Work is unfinished, and nothing is running."""
     UNSCANNED = enum.auto()
     """Its syncs run, but don't scan because of a pause or an acknowledged problem."""
     BEHIND = enum.auto()
@@ -65,7 +68,9 @@ class LastSync:
     """Who ran the last sync."""
     awaits: str | None
     standing: VolumeCounts | None
-    moving: bool
+    unfinished: bool
+    running: bool
+    """A command or a step is at work. Only Airflow knows of its runs between their steps."""
     open_problems: int
     """Without the problems of backfills, which don't fail the nightly sync."""
     acknowledged_problems: int
@@ -84,7 +89,8 @@ class LastSync:
             Verdict.FAILED: self.open_problems,
             Verdict.OVERDUE: self.source.overdue,
             Verdict.UNSCANNED: self.source.scan_overdue,
-            Verdict.RUNNING: self.moving,
+            Verdict.RUNNING: self.running,
+            Verdict.STOPPED: self.unfinished,
             Verdict.COUNTING: self.source.counting,
             Verdict.BEHIND: self.late_files,
             Verdict.ACKNOWLEDGED: self.acknowledged_problems,
@@ -100,18 +106,24 @@ def last(db: sa.Connection, source: SourceState) -> LastSync:
     since = now(db) - LATELY
     automatic = sa.select(Plan.id).where(Plan.source == source.name, Plan.work.in_(_AUTOMATIC))
     # A count, since with a LIMIT the planner hopes for an early hit, and reads every volume.
-    unfinished = sa.select(sa.func.count()).join_from(Replica, Volume)
+    leased = sa.func.count().filter(Replica.lease_until > sa.func.now())
+    unfinished = sa.select(sa.func.count(), leased).join_from(Replica, Volume)
     unfinished = unfinished.where(Replica.finished_at.is_(None), Volume.plan_id.in_(automatic))
     table = models.Problem
     nightly = table.plan_id.is_(None) | table.plan_id.in_(automatic)
     counts = problems.count(db, problems.matching([source.name]), problems.BLOCKING, nightly)
+    asks = sa.exists().where(
+        table.code == Code.APPROVAL, table.blocking, table.plan_id.in_(automatic)
+    )
     failed = _failures(source.name, min(since, newest.created_at) if newest else since)
+    left, at_work = db.execute(unfinished).one()
     return LastSync(
         source,
         holder=newest.holder if newest else None,
-        awaits=newest.awaits if newest and not newest.finished else None,
+        awaits=newest.awaits if newest and db.scalar(sa.select(asks)) else None,
         standing=outcomes.count_volumes(db, plans.get(db, newest.id)) if newest else None,
-        moving=bool(db.scalar(unfinished)),
+        unfinished=bool(left or (newest and not (newest.finished or newest.awaits))),
+        running=bool(at_work or runs.is_syncing(db, source.name)),
         open_problems=counts.open,
         acknowledged_problems=counts.acknowledged,
         arrivals=_arrivals(db, automatic, since),

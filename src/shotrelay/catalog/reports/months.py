@@ -1,5 +1,6 @@
 """The sums of the monthly report."""
 
+import re
 from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
 
@@ -9,12 +10,26 @@ from shotrelay.catalog.database import records
 from shotrelay.catalog.models import Kind, Plan, Replica, Revision, State, Volume, Work
 from shotrelay.catalog.models.audit import Audit
 from shotrelay.catalog.models.upkeep import Egress
+from shotrelay.config.units import as_typed
+from shotrelay.errors import UsageError
 
 
 class Month(NamedTuple):
     """By UTC."""
 
     first: date
+
+    @classmethod
+    def of(cls, moment: datetime) -> "Month":
+        return cls(moment.astimezone(UTC).date().replace(day=1))
+
+    @classmethod
+    def parse(cls, typed: str | None) -> "Month":
+        if typed is None:
+            return cls.of(datetime.now(UTC))
+        if not (parts := re.fullmatch(r"([12]\d{3})[-/.](0?[1-9]|1[0-2])", as_typed(typed))):
+            raise UsageError(f"month: {typed!r} is not a month: write it like 2031-03")
+        return cls(date(int(parts[1]), int(parts[2]), 1))
 
     @property
     def start(self) -> datetime:

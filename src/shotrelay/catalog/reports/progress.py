@@ -58,6 +58,10 @@ class SourceState:
     scan_overdue: bool = False
     """Also set if syncs run but skip the scan, for an acknowledged problem or a paused origin."""
 
+    @property
+    def in_s3(self) -> bool:
+        return self.url.startswith("s3://")
+
 
 @dataclass(frozen=True)
 class Backfill:
@@ -69,8 +73,10 @@ class Backfill:
     wanted_bytes: int
     verified_files: int
     verified_bytes: int
+    coming_bytes: int
+    """What has reached its sites, and is not verified yet."""
     rate_bps: float | None
-    """The rate at which its last volumes were verified, summed over its sites."""
+    """The rate at which its last volumes arrived, summed over its sites."""
     finish_at: datetime | None
     """None if it can't be estimated, because a site that lacks files is paused or receives none."""
 
@@ -172,10 +178,13 @@ def _backfill(db: sa.Connection, rule: Rule, created_at: datetime) -> Backfill:
     sites = records(db, _AtSite, query.where(table.rule_id == rule.id).group_by(table.site))
     moment, paused = now(db), pauses.paused(db)
     lacking = [at for at in sites if at.verified_files < at.wanted_files]
-    rates = [0 if at.site in paused else _recent_bps(db, rule, at.site, moment) for at in lacking]
+    recent = [_recent(db, rule, at.site, moment) for at in lacking]
+    rates = [0 if at.site in paused else bps for at, (_, bps) in zip(lacking, recent, strict=True)]
+    to_go = [at.wanted_bytes - at.verified_bytes for at in lacking]
+    coming = [min(size, left) for (size, _), left in zip(recent, to_go, strict=True)]
     finish_at = None
     if lacking and all(rates):
-        left = (8 * (at.wanted_bytes - at.verified_bytes) for at in lacking)
+        left = (8 * (size - there) for size, there in zip(to_go, coming, strict=True))
         seconds = max(bits / rate for bits, rate in zip(left, rates, strict=True))
         if seconds < _FORESEEABLE.total_seconds():
             finish_at = moment + timedelta(seconds=seconds)
@@ -186,27 +195,31 @@ def _backfill(db: sa.Connection, rule: Rule, created_at: datetime) -> Backfill:
         wanted_bytes=sum(at.wanted_bytes for at in sites),
         verified_files=sum(at.verified_files for at in sites),
         verified_bytes=sum(at.verified_bytes for at in sites),
+        coming_bytes=sum(coming),
         rate_bps=sum(rates) or None,
         finish_at=finish_at,
     )
 
 
-def _recent_bps(db: sa.Connection, rule: Rule, site: str, moment: datetime) -> float:
-    """The recent rate at the site. It is measured up to now, so it falls while nothing arrives."""
+def _recent(db: sa.Connection, rule: Rule, site: str, moment: datetime) -> tuple[int, float]:
+    """The bytes in flight to the site, and the rate up to now, which falls while nothing comes."""
     its_own = (
         sa.select(Replica.verified_bytes, Replica.admitted_at, Replica.finished_at)
         .join_from(Replica, Volume)
         .join(Plan)
         .where(Plan.rule_id == rule.id, Replica.site == site)
     )
+    there = sa.case((Replica.spooled_at.is_not(None), Volume.size), else_=Replica.arrived_bytes)
+    sums = (sa.func.sum(sa.func.least(there, Volume.size)), sa.func.min(Replica.admitted_at))
+    coming, began = db.execute(its_own.with_only_columns(*sums).where(holdings.ON_ITS_WAY)).one()
     newest = its_own.where(holdings.VERIFIED).order_by(Replica.finished_at.desc())
     recent = db.execute(newest.limit(_RECENT_VOLUMES + 1)).all()
-    if not recent or not db.scalar(sa.select(its_own.where(holdings.ON_ITS_WAY).exists())):
-        return 0
+    if coming is None or not (recent or began):
+        return 0, 0
     if len(recent) > _RECENT_VOLUMES:
         start = recent[-1].finished_at
     else:
-        start = min(row.admitted_at for row in recent)
-    size: int = sum(row.verified_bytes for row in recent[:_RECENT_VOLUMES])
+        start = min(filter(None, (began, *(row.admitted_at for row in recent))))
+    size: int = int(coming) + sum(row.verified_bytes for row in recent[:_RECENT_VOLUMES])
     seconds: float = (moment - start).total_seconds()
-    return 8 * size / max(seconds, 0.001)
+    return int(coming), 8 * size / max(seconds, 0.001)

@@ -33,7 +33,7 @@ from shotrelay.config import Source
 from shotrelay.domain.selection import Selection
 
 S3_TIME_STEP = timedelta(seconds=1)
-HOW_TO_ACCEPT = "run `shotrelay sync --yes`, or the sync DAG with accept_gone"
+HOW_TO_ACCEPT = "accept that (`shotrelay sync --yes`)"
 _MANY_SHARE = 0.1
 _FEWEST_OF_MANY = 5
 # Reprocessing makes about half of the files a little smaller. Truncation shrinks all of them.
@@ -345,6 +345,12 @@ def tally(
     earlier = sa.select(sa.func.count()).where(selected, *_earlier(scope))
     seen = {Accident(accident): (files, key) for accident, files, key, _ in rows}
     return Tally(seen, db.scalar(earlier) or 0 if seen else 0, any(row[3] for row in rows))
+
+
+def first_keys(db: sa.Connection) -> list[bytes]:
+    """Some of the keys that a question is about."""
+    query = sa.select(CHANGED_KEY).where(CHANGES.c.accident.is_not(None), ~CHANGES.c.kept)
+    return list(db.scalars(query.order_by(CHANGED_KEY).limit(problems.MOST_KEYS_SHOWN)))
 
 
 def withhold(db: sa.Connection, scope: Scope, source: Source, unlisted: Sequence[bytes]) -> None:

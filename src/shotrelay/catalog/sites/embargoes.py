@@ -72,8 +72,8 @@ def note_breaches(db: sa.Connection, source: str, stores: list[str]) -> None:
     for site, names in campaigns.items():
         part = "" if "" in names else f" --campaigns {','.join(sorted(names, key=campaign_order))}"
         reason = (
-            f"{site} has copies although {why[site]}. Remove them with: "
-            f"shotrelay evict {source} --site {site}{part}"
+            f"{site} has copies although {why[site]}. Evict them "
+            f"(`shotrelay evict {source} --site {site}{part}`)"
         )
         found.add(Problem(source, Step.PLAN, Code.EMBARGO, reason, site))
     ours = problems.matching([source], code=Code.EMBARGO) & models.Problem.plan_id.is_(None)

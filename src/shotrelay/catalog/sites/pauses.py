@@ -5,8 +5,10 @@ import sqlalchemy as sa
 from shotrelay.catalog import history
 from shotrelay.catalog.delivery import replicas, shots
 from shotrelay.catalog.history import Action
-from shotrelay.catalog.models import Site, Source
+from shotrelay.catalog.models import Problem, Site, Source
 from shotrelay.catalog.plan import backfills, plans
+from shotrelay.catalog.problems import problems
+from shotrelay.codes import Code
 
 
 def paused(db: sa.Connection) -> frozenset[str]:
@@ -25,3 +27,6 @@ def set_paused(db: sa.Connection, site: str, pause: bool, person: str) -> None:
         replicas.cancel_site(db, site, f"{site} was paused")
     else:
         backfills.retry_now(db)
+        # The next plans find out which sites still wait for another one.
+        its = Problem.site.is_(None) | Problem.site.not_in(paused(db))
+        problems.clear(db, Problem.code == Code.PAUSED, its)

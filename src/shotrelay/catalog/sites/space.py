@@ -58,6 +58,10 @@ class SiteState:
         return datetime.now(UTC) + periods * GROWTH_OVER if is_near else None
 
     @property
+    def is_full_soon(self) -> bool:
+        return bool(self.full_at and self.full_at < datetime.now(UTC) + timedelta(days=60))
+
+    @property
     def spool_fill(self) -> float | None:
         return self.spool_reserved / self.spool_bytes if self.spool_bytes else None
 

@@ -2,9 +2,8 @@
 
 import functools
 import json
-import re
 import sys
-from datetime import UTC, date, datetime
+from datetime import date
 from decimal import Decimal
 from pathlib import Path
 
@@ -16,9 +15,9 @@ from shotrelay.catalog.sites import registry
 from shotrelay.catalog.totals import coverage
 from shotrelay.cli import output
 from shotrelay.config import Config
-from shotrelay.config.units import as_typed, parse_moment, parsed
+from shotrelay.config.units import parse_moment, parsed
 from shotrelay.embedded.catalog import open_catalog
-from shotrelay.errors import ShotrelayError, UsageError
+from shotrelay.errors import ShotrelayError
 from shotrelay.monitoring import report as monthly
 
 
@@ -35,16 +34,8 @@ def history(config: Config, since: str | None, as_json: bool) -> None:
         output.show("Nothing is recorded for that time." if since else "Nothing is recorded yet.")
 
 
-def _month(typed: str | None) -> Month:
-    if typed is None:
-        return Month(datetime.now(UTC).date().replace(day=1))
-    if not (parts := re.fullmatch(r"([12]\d{3})[-/.](0?[1-9]|1[0-2])", as_typed(typed))):
-        raise UsageError(f"month: {typed!r} is not a month: write it like 2031-03")
-    return Month(date(int(parts[1]), int(parts[2]), 1))
-
-
 def report(config: Config, typed: str | None, to: Path | None, as_json: bool) -> None:
-    month, sources = _month(typed), list(config.sources)
+    month, sources = Month.parse(typed), list(config.sources)
     with open_catalog(config) as catalog:
         with catalog.transaction() as db:
             registry.register(db, config)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from shotrelay import text
 from shotrelay.catalog.audit import audits, findings
 from shotrelay.catalog.audit.audits import Audit
+from shotrelay.catalog.plan import runs
 from shotrelay.catalog.plan.outcomes import Outcome
 from shotrelay.catalog.problems import problems
 from shotrelay.cli import findings as printing
@@ -32,7 +33,8 @@ def audit(
             return True
         repairs = []
         if repair and not found.awaits:
-            repairs = foreground.deliver(ctx, ctx.retrying(lambda: begin_repair(ctx, site)))
+            with runs.syncing(ctx.catalog, config.sources):
+                repairs = foreground.deliver(ctx, ctx.retrying(lambda: begin_repair(ctx, site)))
         with ctx.catalog.snapshot() as db:
             found = audits.get(db, found.id)
             open_problems = problems.count(db, findings.of_site(site)).open

@@ -9,7 +9,7 @@ from dataclasses import replace
 from shotrelay.catalog import models
 from shotrelay.catalog.delivery import spools
 from shotrelay.catalog.models import Step
-from shotrelay.catalog.plan import backfills, plans, rules
+from shotrelay.catalog.plan import backfills, plans, rules, runs
 from shotrelay.catalog.plan.outcomes import Outcome
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.problems.problems import Problem
@@ -35,6 +35,7 @@ def sync(ctx: Context, sources: Sequence[str], *, yes: bool, as_json: bool) -> b
             }
         for name in sources:
             foreground.check_runnable(config, name, wanted[name])
+        attendance.enter_context(runs.syncing(ctx.catalog, sources))
         plan_ids, results = [], []
         for name in sources:
             if failure := _scan(ctx, name, yes):
@@ -61,8 +62,10 @@ def make_plan(ctx: Context, source: str, rule: Rule | None, *, yes: bool) -> int
     with ctx.catalog.transaction() as db:
         question = plans.get(db, plan_id).awaits
     if question and output.can_ask():
-        answer = approve if output.agrees(f"{question}. Continue?") else reject
-        ctx.retrying(functools.partial(answer, ctx, plan_id))
+        if output.agrees(f"{question}. Continue?"):
+            ctx.retrying(functools.partial(approve, ctx, plan_id))
+        else:
+            ctx.retrying(functools.partial(reject, ctx, plan_id))
     return plan_id
 
 

@@ -11,6 +11,7 @@ from shotrelay.errors import UsageError
 if TYPE_CHECKING:
     from shotrelay.cli.asked import Asked
     from shotrelay.config import Config
+    from shotrelay.config import Source as Settings
 
 Yes = Annotated[
     bool,
@@ -56,11 +57,11 @@ def start_catalog(cli: typer.Context) -> "Config":
     return config
 
 
-def asked(*flags: Any, url: str | None = None) -> "Asked":
+def asked(*flags: Any, source: "Settings | None" = None) -> "Asked":
     """`flags` are those of a selection, in the order of their types above."""
     from shotrelay.cli.asked import Asked
 
-    return Asked.of(*flags, url=url)  # type: ignore[misc]
+    return Asked.of(*flags, source=source)  # type: ignore[misc]
 
 
 def finish(ok: bool) -> None:

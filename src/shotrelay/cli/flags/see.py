@@ -41,7 +41,7 @@ def ls(
     settings = start_catalog(cli)
     from shotrelay.cli.commands.ls import ls, scan_first
 
-    chosen = asked(campaigns, shots, diagnostics, keys, shot, key, url=settings.source(source).url)
+    chosen = asked(campaigns, shots, diagnostics, keys, shot, key, source=settings.source(source))
     if scan:
         scan_first(settings, source, chosen.selection)
     finish(ls(settings, source, chosen.selection, scan, json))
@@ -66,7 +66,7 @@ def locate(
     settings = start_catalog(cli)
     from shotrelay.cli.commands.locate import locate
 
-    chosen = asked(campaigns, shots, diagnostics, keys, shot, key, url=settings.source(source).url)
+    chosen = asked(campaigns, shots, diagnostics, keys, shot, key, source=settings.source(source))
     finish(locate(settings, source, chosen.required(), history, json))
 
 

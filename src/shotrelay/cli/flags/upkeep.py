@@ -49,7 +49,7 @@ def evict(
     from shotrelay.cli.commands.remove import Manner, evict
 
     settings = load_config(cli)
-    chosen = asked(campaigns, shots, diagnostics, keys, shot, key, url=settings.source(source).url)
+    chosen = asked(campaigns, shots, diagnostics, keys, shot, key, source=settings.source(source))
     finish(evict(settings, source, site, chosen.selection, min_copies, Manner(dry_run, yes, json)))
 
 
@@ -74,7 +74,7 @@ def move(
     from shotrelay.cli.commands.remove import Manner, move
 
     settings = load_config(cli)
-    chosen = asked(campaigns, shots, diagnostics, keys, shot, key, url=settings.source(source).url)
+    chosen = asked(campaigns, shots, diagnostics, keys, shot, key, source=settings.source(source))
     request = Request(chosen.selection, sender, receiver)
     finish(move(settings, source, request, Manner(dry_run, yes, json)))
 
@@ -117,7 +117,7 @@ def restore(
     from shotrelay.cli.commands.restore import restore
 
     settings = load_config(cli)
-    chosen = asked(campaigns, shots, diagnostics, keys, shot, key, url=settings.source(source).url)
+    chosen = asked(campaigns, shots, diagnostics, keys, shot, key, source=settings.source(source))
     finish(restore(settings, source, site, chosen.selection, Manner(dry_run, yes, json)))
 
 

@@ -151,8 +151,8 @@ def _audit(ctx: Context, db: Connection, audit: Audit, approved: bool) -> list[s
             audit.site, lost, {name: totals[0] for name, totals in held.items()}
         ):
             advice = (
-                "check its disks and mounts. If they are really lost, approve the audit in the "
-                f"Airflow UI, or run `shotrelay audit {audit.site} --repair --yes`"
+                "check its disks and mounts. If they are really lost, have them repaired "
+                f"(`shotrelay audit {audit.site} --repair --yes`)"
             )
             findings.stop(db, audit, sorted(lost), why, advice)
         db.commit()
@@ -163,7 +163,7 @@ def _audit(ctx: Context, db: Connection, audit: Audit, approved: bool) -> list[s
         reader.read_queue(_choose_slice(ctx, inventory))
         if not must_ask():
             pending_findings.record_damage(db, audit, in_place=reader.in_place)
-            audits.record_read(db, audit.id, inventory.with_findings())
+            inventory.record_read(inventory.with_findings())
             findings.finish(db, audit)
             findings.record_faults(db, audit.site, reader.faults)
             db.commit()
@@ -208,7 +208,8 @@ def _explained(site: str, error: ShotrelayError) -> ShotrelayError:
     if error.code not in (Code.STORE_MISSING, Code.STORE_REPLACED):
         return error
     return ShotrelayError(
-        f"{error}. No file was marked as lost. If the store was replaced on purpose, run "
-        f"`shotrelay audit {site} --accept-new-store --repair` to copy its files again",
+        f"{error}. No file was marked as lost. If the store was replaced on purpose, accept the "
+        "new one, which copies its files again "
+        f"(`shotrelay audit {site} --accept-new-store --repair`)",
         error.code,
     )

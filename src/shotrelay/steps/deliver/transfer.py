@@ -78,6 +78,7 @@ def _send(running: RunningStep, link: Link, rate: int) -> Sent:
     def progress(done: int, status: LinkStatus) -> None:
         total = replica.image_size if status.total is None else status.total
         running.report(done, total, str(status))
+        running.lease.arrived = done
         if done < total and link.rate_at(_now()) != rate:
             cancel.set(_RateChangedError(done))
 

@@ -103,7 +103,7 @@ class Allowance:
             reason = (
                 f"the store at {site} has no room for {what}, with "
                 f"{text.size(room.free - self._taken[site])} left after this plan: free some "
-                "space, or use `shotrelay prune`, `evict` or `move`"
+                "space, or prune, evict or move some copies"
             )
             about = (site, key, None, self._plan.id)
             return Problem(

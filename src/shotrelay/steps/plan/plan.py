@@ -7,7 +7,7 @@ from shotrelay.catalog import Connection, history
 from shotrelay.catalog.delivery import admission, replicas, spools
 from shotrelay.catalog.history import Action
 from shotrelay.catalog.models import Step, Work
-from shotrelay.catalog.plan import backfills, live, outcomes, plans, rules
+from shotrelay.catalog.plan import approvals, backfills, live, outcomes, plans, rules
 from shotrelay.catalog.plan.plans import Plan, Proposed, Request
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.problems import problems, unproven
@@ -20,6 +20,7 @@ from shotrelay.domain.selection import Selection
 from shotrelay.steps.audit.close_copies import follow_source
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.deliver.release import release_unneeded
+from shotrelay.steps.plan.load import Load
 from shotrelay.steps.plan.proposal import Proposal
 from shotrelay.steps.plan.routing import Router
 from shotrelay.steps.remove.delete import finish_removals_everywhere
@@ -91,24 +92,14 @@ def create(
 
 def approve(ctx: Context, plan_id: int) -> None:
     with ctx.catalog.transaction() as db:
-        _record_answer(ctx, db, plan_id, Action.APPROVE)
-        plans.update(db, plan_id, approved=True)
+        approvals.approve(db, plan_id, ctx.person)
     plan_round(ctx, plan_id)
 
 
-def _record_answer(ctx: Context, db: Connection, plan_id: int, answer: Action) -> None:
-    plan = plans.get(db, plan_id)
-    history.record(db, ctx.person, answer, plan.source, plan.awaits or f"a plan of {plan.source}")
-
-
-def reject(ctx: Context, plan_id: int) -> None:
-    """Ends the plan. Its backfill is dropped, unless somebody else has approved it meanwhile."""
+def reject(ctx: Context, plan_id: int) -> str:
+    """Returns what became of the plan's work."""
     with ctx.catalog.transaction() as db:
-        _record_answer(ctx, db, plan_id, Action.REJECT)
-        rule = rules.get(db, plans.get(db, plan_id).rule_id or 0)
-        if rule and not rule.approved:
-            backfills.drop(db, rule)
-        plans.update(db, plan_id, finished=True)
+        return approvals.reject(db, plan_id, ctx.person)
 
 
 def plan_round(ctx: Context, plan_id: int) -> None:
@@ -123,12 +114,7 @@ def plan_round(ctx: Context, plan_id: int) -> None:
         coverage.refresh(ctx.catalog, plan.source)
     with ctx.catalog.transaction() as db:
         plans.begin_round(db, plan)
-        if awaits := _add_volumes(ctx, db, plan):
-            plans.update(db, plan.id, awaits=awaits)
-            reason = f"{awaits}: approve it in the Airflow UI, or run the command with --yes"
-            problems.record(
-                db, [Problem(plan.source, Step.PLAN, Code.APPROVAL, reason, plan_id=plan.id)]
-            )
+        awaits = _add_volumes(ctx, db, plan)
         admission.keep_for_live(db, ctx.config)
         left = outcomes.count_volumes(db, plan)
     if not plan.work.is_urgent:
@@ -144,13 +130,15 @@ def plan_round(ctx: Context, plan_id: int) -> None:
 
 
 def _add_volumes(ctx: Context, db: Connection, plan: Plan) -> str | None:
-    """Adds the plan's volumes. If the plan needs approval, adds none and returns the reason."""
+    """Adds the plan's volumes. If the plan needs approval, adds none, asks and returns why."""
     plan_rules = plan.rules(db)
     for rule in (rule for rule in plan_rules if rule.proposed and not plan.approved):
-        return (
+        why = (
             f"backfill {rule.id} wants {plan.source} at {', '.join(rule.sites)}, and was restored "
             "from a copy of the rules that not all stores agree with"
         )
+        approvals.ask(db, plan, why)
+        return why
     most = ctx.config.sources[plan.source].confirm_above
     if plan.approved or (plan.rule_id and all(_is_allowed(db, rule, most) for rule in plan_rules)):
         most = None
@@ -166,25 +154,27 @@ def _add_volumes(ctx: Context, db: Connection, plan: Plan) -> str | None:
         wanting = {site for rule in plan_rules for site in rule.sites}
         router.confirm(wanting.intersection(ctx.config.stores))
     proposal = Proposal(ctx, db, plan.source, router, plan)
-    files = size = 0
+    load = Load()
 
     def within_the_limit(allowed: int) -> Iterator[Proposed]:
-        nonlocal files, size
         for volume in proposal.volumes(plan_rules):
-            files, size = files + volume.cut.files, size + volume.cut.size - volume.cut.twins
-            if most is None or size - allowed <= most:
+            load.add(volume)
+            if most is None or load.size - allowed <= most:
                 yield volume
 
     with db.begin_nested() as draft:
         # Bytes that were approved for an earlier plan need no second approval.
-        allowed = plans.delete_unstarted_volumes(db, plan)
+        allowed = plans.delete_unstarted_volumes(db, plan) + approvals.take_allowance(db, plan)
         plans.add_volumes(db, plan, within_the_limit(allowed))
-        if most is not None and size - allowed > most:
+        if is_large := most is not None and load.size - allowed > most:
             draft.rollback()
-            return (
-                f"{plan.source} would move {text.count(files, 'file')} ({text.size(size)}), "
-                f"which is above confirm_above ({text.size(most)})"
-            )
+    if is_large:
+        who = plan.source
+        for rule in plan.asked(db) if plan.rule_id else ():
+            who = f"backfill {rule.id} ({rule.selection} of {who}, at {', '.join(rule.sites)})"
+        why = f"{who} would move {load}, which is above confirm_above ({text.size(most or 0)})"
+        approvals.ask(db, plan, why, load.size, load.lines(), load.first_revisions)
+        return why
     problems.record(db, proposal.problems())
     if not plan.work.is_partial:
         problems.record(db, list(unproven.problems(db, plan.source, plan_rules, plan.id)))

@@ -127,7 +127,7 @@ class Proposal:
             lack, fix = "has no store", f"Set sites.{site}.store"
         return (
             f"backfill {rule.id} wants {self.source} at {site}, which {lack}. "
-            f"{fix}, or run: shotrelay rules drop {rule.id}"
+            f"{fix}, or drop the rule (`shotrelay rules drop {rule.id}`)"
         )
 
     def _complete(self, missing: Iterator[tuple[Need, Missing]]) -> Iterator[tuple[Need, Missing]]:

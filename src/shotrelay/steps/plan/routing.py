@@ -221,7 +221,9 @@ class Router:
             state = (
                 "is paused" if name in self._paused else "can only be reached through a paused site"
             )
-            reason = f"{name} {state}: it gets its files after `shotrelay resume`"
+            reason = (
+                f"{name} {state}: it gets its files after that site is resumed (`shotrelay resume`)"
+            )
             backfill = bool(plan and (plan.rule_id or plan.request))
             yield Problem(
                 source, Step.PLAN, Code.PAUSED, reason, name, plan_id=plan_id, blocking=backfill

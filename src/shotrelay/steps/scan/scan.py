@@ -41,8 +41,8 @@ class MassLossError(ShotrelayError):
 
     code = Code.SOURCE_LOSS
 
-    def __init__(self, question: str, losses: Losses) -> None:
-        self.question, self.losses = question, losses
+    def __init__(self, question: str, losses: Losses, keys: Sequence[bytes]) -> None:
+        self.question, self.losses, self.keys = question, losses, keys
         super().__init__(
             f"{question}, so nothing was changed. Check that the source is mounted and intact. "
             f"If the changes are intended, {accidents.HOW_TO_ACCEPT}"
@@ -114,6 +114,7 @@ def scan(
             problems.record(db, [problem])
             if isinstance(error, MassLossError):
                 answers.ask(db, source, error.losses, asked - (reach.campaigns or asked))
+                problems.explain(db, problems.matching([source], code=error.code), keys=error.keys)
             elif isinstance(error, ClosedError):
                 listing.narrow(db, source, {b"": error.mode})
             # A backfill needs its listing, so it fails even if the problem is acknowledged.
@@ -232,9 +233,10 @@ def _scan(ctx: Context, source: str, reach: _Reach, answer: Answer) -> _Pass:
         tally = ingest.tally(answer)
         purged = tally.files and ingest.keys == ingest.directories
         if ingest.keys and (tally.many or purged):
+            keys = accidents.first_keys(db)
             if not settings.in_s3:
                 listing.keep_only_modes(db, ingest.scope, ingest.closed)
-            raise MassLossError(tally.describe(settings.url), ingest.losses)
+            raise MassLossError(tally.describe(settings.url), ingest.losses, keys)
         accidents.withhold(db, ingest.scope, settings, ingest.unlisted)
         changes = ingest.record(sequence)
         if answer and (changes.gone or changes.revised):

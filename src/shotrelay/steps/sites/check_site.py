@@ -76,7 +76,8 @@ def _if_ahead(ctx: Context, name: str, found: Prepared) -> ShotrelayError | None
 def _emptied(name: str, store: str | None, source: str) -> ShotrelayError:
     return ShotrelayError(
         f"{name}: {store}/{source} is missing or empty, but had verified files: mount it, or move "
-        f"it back. If they are lost, run `shotrelay audit {name} --repair --yes`",
+        "it back. If they are lost, have them copied again "
+        f"(`shotrelay audit {name} --repair --yes`)",
         Code.STORE_MISSING,
     )
 
