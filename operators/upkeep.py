@@ -32,7 +32,7 @@ from shotrelay.steps.remove.remove import Removed
 Kind = Literal["evict", "move", "prune", "restore"]
 Params = Mapping[str, Any]
 _MOST_SHOWN = 20
-_OWN_PARAMS = ("site", "from", "to", "min_copies", "older_than", "dry_run", "yes")
+_OWN_PARAMS = ("site", "from", "to", "min_copies", "older_than", "dry_run", "yes", "most_files")
 
 
 def form(config: Config, kind: Kind) -> dict[str, Param]:

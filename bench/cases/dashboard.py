@@ -59,6 +59,9 @@ def measure(catalog: Catalog, client: httpx.Client) -> Iterator[Figure]:
         )
     yield Figure("the slowest answer", slowest, "s", at_most=1)
     start = time.perf_counter()
+    client.get("report").raise_for_status()
+    yield Figure("the monthly report", time.perf_counter() - start, "s")
+    start = time.perf_counter()
     rows = client.get("problems.csv").raise_for_status().text.count("\n") - 1
     yield Figure("all problems as CSV", time.perf_counter() - start, "s", note=f"{rows:,} rows")
 
@@ -97,14 +100,21 @@ def _requests(catalog: Catalog) -> Iterator[tuple[str, str, dict[str, str | int]
         ("a shot", str(shot), "BLAKE3"),
         ("a key", key, "BLAKE3"),
         ("a file name", name, key),
+        ("the start of a name", name[:-6], key),
+        ("a name that most shots have", "equilibrium.h5", "BLAKE3"),
+        ("a pulse and its run", "104049/1", "BLAKE3"),
+        ("a name without a shot", "README.txt", "BLAKE3"),
         ("the start of a key", "2021-23rd/", "BLAKE3"),
         ("the start of most keys", "2", "BLAKE3"),
-        ("a key that isn't there", "2021-23rd/none", "no file like"),
+        ("a key that isn't there", "2021-23rd/none", "file"),
     ):
         yield f"search for {what}", "parts/search", {"q": typed}, expected
     yield "problems", "parts/problems", {}, "AccessDenied"
     yield "the last page of problems", "parts/problems", {"page": 10**6}, "AccessDenied"
     yield "problems, filtered", "parts/problems", {"containing": "timed out"}, "timed out:"
+    yield "rules", "parts/rules", {}, "the configuration"
+    yield "history", "parts/history", {}, "Who did what"
+    yield "a backfill's form", "parts/order", {"source": "lhd"}, "See the forecast"
     yield "coverage as CSV", "coverage.csv", {}, "ITER"
     yield "a scrape of the metrics", "metrics", {}, "shotrelay_lag_seconds"
 

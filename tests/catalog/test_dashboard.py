@@ -147,13 +147,15 @@ def test_the_files_of_a_shot_come_in_pages(db):
         ("shot #1", 17),
         ("1998-1st", 34),
         (r"2021-23rd/Bolometer/README.txt\r", 1),
-        *((nothing, 0) for nothing in ("", "%", "_998", "9" * 30, r"\xff", r"\udc80", "ECE-1-1")),
+        ("ECE-1-1", 1),
+        ("000-099/ECE-1-", 1),
+        *((nothing, 0) for nothing in ("", "%", "_998", "9" * 30, r"\xff", r"\udc80")),
     ],
 )
 def test_search_takes_whatever_names_a_file(db, typed, files):
     stores = [site for site in space.sites(db) if site.store]
-    hits = search(db, source(db, "lhd"), stores, typed, None)
-    assert (len(hits.found.files) if hits else 0) == files
+    hits, _ = search(db, [source(db, "lhd")], stores, typed, None)
+    assert sum(len(hit.found.files) for hit in hits) == files
 
 
 def test_a_night_is_verified_only_when_nothing_speaks_against_it(db):
@@ -170,12 +172,15 @@ def test_a_night_is_verified_only_when_nothing_speaks_against_it(db):
     assert verdict(mended) == Verdict.BEHIND
     assert verdict(mended, whole) == Verdict.VERIFIED
     for change, expected in {
-        "UPDATE plan SET finished = false, awaits = 'large'": Verdict.APPROVAL,
-        "UPDATE replica SET finished_at = NULL WHERE state = 'failed'": Verdict.RUNNING,
+        "UPDATE replica SET finished_at = NULL WHERE state = 'failed'": Verdict.STOPPED,
+        "UPDATE replica SET finished_at = NULL, lease_until = 'infinity'": Verdict.RUNNING,
         "UPDATE campaign SET stale = true": Verdict.COUNTING,
         "UPDATE source SET scanned_at = NULL": Verdict.NEVER,
     }.items():
         assert verdict(mended, whole, change) == expected
+    asks = "UPDATE problem SET code = 'approval', plan_id = (SELECT max(id) FROM plan WHERE "
+    asks += "source = 'lhd' AND work = 'sync')"
+    assert verdict("UPDATE plan SET awaits = 'large'", asks) == Verdict.APPROVAL
     long_ago = (
         "UPDATE plan SET created_at = now() - interval '2 days'",
         "UPDATE source_setting SET scheduled_at = now() - interval '9 days'",
@@ -241,7 +246,7 @@ def test_a_real_sync_shows_as_it_went(world, monkeypatch):
         [row] = coverage_grid.campaigns(db, "lhd")
         assert (row.files, row.at("rec").fill) == (5, Fill.COMPLETE)
         stores = [site for site in space.sites(db) if site.store]
-        [file] = search(db, night.source, stores, r"2025-26th/odd/\xff\r", None).found.files
+        [file] = search(db, [night.source], stores, r"2025-26th/odd/\xff\r", None)[0][0].found.files
         assert list(file.copies) == ["rec"]
         every = list(problems.every(ctx.catalog, problems.matching()))
         assert len(every) == len({problem.key for problem in every}) == 5

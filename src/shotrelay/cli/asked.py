@@ -33,12 +33,12 @@ class Asked:
     ) -> "Asked":
         """A `key` may start with the source's `url`."""
         shots = [*(shots or ()), *map(str, shot or ())]
-        lists = (",".join(part) if part else None for part in (campaigns, shots, diagnostics, keys))
-        selection = parse_selection(*lists)
-        if source:
-            selection = replace(
-                selection, campaigns=source.keys.campaigns_named(selection.campaigns)
-            )
+        campaign_list, *lists = (
+            ",".join(part) if part else None for part in (campaigns, shots, diagnostics, keys)
+        )
+        selection = parse_selection(
+            campaign_list, lists[0], lists[1], lists[2], source.keys if source else None
+        )
         exact = {
             glob.escape(one.removeprefix(f"{source.url}/" if source else "")) for one in key or ()
         }

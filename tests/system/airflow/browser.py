@@ -1,6 +1,7 @@
 """Headless Chromium, and a second API server whose users and catalog a test can choose."""
 
 import json
+import os
 import sys
 from contextlib import contextmanager
 
@@ -25,6 +26,24 @@ def chromium():
     with sync_playwright() as playwright:
         program = need_program("chromium")
         yield playwright.chromium.launch(executable_path=program, args=_OFF_THE_NETWORK)
+
+
+def look(page, name):
+    """Nothing may scroll sideways. With $SCREENSHOTS, it also saves pictures in that directory."""
+    sideways = """() => [...document.querySelectorAll("html, .scroll, .card, dialog")]
+        .filter((one) => one.scrollWidth > one.clientWidth + 1)
+        .map((one) => one.outerHTML.slice(0, 200))"""
+    for width, scheme in (420, "dark"), (800, "light"), (1400, "dark"), (1400, "light"):
+        page.set_viewport_size({"width": width, "height": 900 if width > 1000 else 1400})
+        page.emulate_media(color_scheme=scheme)
+        frame = page.frames[1]
+        expect(frame.locator("html")).to_have_css("color-scheme", scheme)
+        frame.evaluate(
+            "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
+        )
+        if folder := os.environ.get("SCREENSHOTS"):
+            page.screenshot(path=f"{folder}/{name}-{width}-{scheme}.png")
+        assert frame.evaluate(sideways) == [], (name, width)
 
 
 class Server:

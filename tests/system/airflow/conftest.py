@@ -15,6 +15,13 @@ from shotrelay.embedded import airflow as embedded
 from shotrelay.embedded.process import free_port
 from tests.support.deployment import Deployment
 from tests.support.world import World
+from tests.system.airflow.browser import chromium
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="package")

@@ -20,8 +20,9 @@ from playwright.sync_api import expect
 from bench import synthetic_catalog
 from shotrelay.catalog import Catalog
 from shotrelay.embedded.process import LOOPBACK
+from tests import CHECKOUT
 from tests.support.world import World, shots, write
-from tests.system.airflow.browser import Server, api_server, chromium
+from tests.system.airflow.browser import Server, api_server, look
 
 pytestmark = pytest.mark.slow
 
@@ -29,22 +30,15 @@ SCRIPT = "<img src=x onerror=parent.document.title='run'>\"'"
 ODD_KEY = os.fsdecode(f"2025-26th/{SCRIPT}/Odd\r\u202e".encode() + b"\xff-7-1.zip")
 ODD_KEY_SHOWN = f"2025-26th/{SCRIPT}/Odd\\r\\u202e\\xff-7-1.zip"
 FORMULA = '=HYPERLINK(1);@x,"y"'
-PAGES = ("overview", "coverage", "transfers", "problems", "search")
+PAGES = ("overview", "coverage", "transfers", "problems", "search", "rules", "history")
+ACTION = r'data-action|href="order'
 OURS = {"X-Shotrelay": "1"}
 
 
 def configure(world, s3):
     world.site("unreached")
-    world.site("spare")
-    world.link("tokyo", "spare")
     world.link("tokyo", "unreached", engine="command", command=["/none", "{source}", "{target}"])
     world.directory("tokyo", ["unreached"], shots([7]), name="board", schedule="manual")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -121,8 +115,10 @@ def test_it_says_when_the_catalog_is_down_empty_or_slow(own, postgres, browser):
 
 def test_every_route_needs_a_login(filled):
     gets = ["", *PAGES, *(f"parts/{page}" for page in PAGES), "static/page.js"]
-    gets += ["coverage.csv", "problems.csv", "metrics"]
-    posts = ("pause", "resume", "retry", "acknowledge", "withdraw", "backfill")
+    gets += ["coverage.csv", "problems.csv", "metrics", "report", "order", "run"]
+    code = "".join(file.read_text() for file in (CHECKOUT / "plugins/actions").glob("*.py"))
+    posts = re.findall(r'router.post\("/(\w+)', code)
+    assert {"pause", "confirm"} < set(posts)
     with filled.server.client() as nobody, filled.server.client("viewer") as viewer:
         assert {nobody.get(path).status_code for path in gets} == {401}
         tried = (nobody.post(f"actions/{action}", json={}, headers=OURS) for action in posts)
@@ -141,8 +137,17 @@ def test_only_those_who_may_edit_a_source_act_on_it(filled):
         "acknowledge": excuse,
         "withdraw": {"handle": handle},
         "backfill": {"source": "secret", "to": ["nii"]},
+        "preview": {"source": "secret", "kind": "evict", "site": "rec"},
+        "list": {"source": "secret"},
+        "sync": {"source": "secret"},
+        "accept": {"source": "secret", "handle": handle},
+        "accept_loss": {"source": "secret", "handle": handle},
+        "audit": {"sites": ["rec"]},
+        "drop": {"rule": 2},
+        "prioritize": {"rule": 2, "priority": 1},
     }
-    for user, expected in ("viewer", [403] * 6), ("guest", [403, 403, 400, 400, 400, 404]):
+    of_guest = [403, 403, 400, 400, 400, *[404] * 6, 403, 404, 404]
+    for user, expected in ("viewer", [403] * len(tries)), ("guest", of_guest):
         with filled.server.client(user) as client:
             answers = (client.post(f"actions/{a}", json=b, headers=OURS) for a, b in tries.items())
             assert [answer.status_code for answer in answers] == expected
@@ -151,7 +156,7 @@ def test_only_those_who_may_edit_a_source_act_on_it(filled):
     for user, buttons in ("viewer", False), ("admin", True):
         with filled.server.client(user) as client:
             for page in PAGES[:4]:
-                assert ("data-action" in client.get(f"parts/{page}").text) == buttons
+                assert bool(re.search(ACTION, client.get(f"parts/{page}").text)) == buttons
 
 
 def test_a_source_shows_only_to_those_who_may_read_its_dag(filled):
@@ -159,7 +164,11 @@ def test_a_source_shows_only_to_those_who_may_read_its_dag(filled):
     with filled.server.client("guest") as guest, filled.server.client("stranger") as stranger:
         seen = "".join(guest.get(path).raise_for_status().text for path in paths)
         assert "shared" in seen and "secret" not in seen
-        asked = (guest.get(path, params={"source": "secret"}) for path in paths[1:])
+        asked = (
+            guest.get(path, params={"source": "secret"})
+            for path in paths[1:]
+            if path[6:] not in PAGES[5:]
+        )
         assert {answer.status_code for answer in asked} == {404}
         assert {stranger.get(path).status_code for path in paths} == {403}
 
@@ -211,6 +220,9 @@ def test_bad_input_gets_one_line(filled):
             "parts/coverage?source=shared&campaign=26&diagnostic=none": 404,
             "parts/transfers?span=1y": 400,
             "parts/problems?page=0": 400,
+            "parts/order?source=shared&kind=burn": 400,
+            "parts/run?dag=shared_evict&run=none": 404,
+            "report?month=May": 400,
             "static/%2e%2e/app.py": 404,
         }.items():
             answer = admin.get(path)
@@ -223,6 +235,17 @@ def test_bad_input_gets_one_line(filled):
             ("acknowledge", {"handle": "", "reason": "x", "until": "soon"}, "is not a date"),
             ("backfill", {"source": "shared"}, "at least one site"),
             ("backfill", {"source": "shared", "to": ["nii"], "shots": "9-1"}, "runs backwards"),
+            ("backfill", {"source": "shared", "to": ["nii"], "campaigns": "13th"}, "no cycle's"),
+            ("preview", {"source": "shared", "kind": "evict"}, "choose the store"),
+            (
+                "preview",
+                {"source": "shared", "kind": "move", "site": "rec", "to": ["rec"]},
+                "other",
+            ),
+            ("sync", {"source": "shared"}, "Airflow has no DAG shared_sync"),
+            ("audit", {}, "choose at least one"),
+            ("drop", {"rule": 99}, "there is no rule 99"),
+            ("answer_plan", {"source": "shared", "plan": 1, "approve": True}, "look again"),
         ):
             answer = admin.post(f"actions/{action}", json=body, headers=OURS)
             assert answer.status_code == 400 and words in answer.json()["detail"], answer.text
@@ -244,16 +267,14 @@ def test_a_viewer_drills_down_to_a_hostile_key_and_downloads_csv(filled, browser
         expect(file).to_contain_text(re.compile(r"Verified\s+since \d{4}-\d\d-\d\d \d\d:\d\d"))
         expect(file).to_contain_text("Not there: no rule asks for it there")
 
-        page.go_back()
-        expect(frame.get_by_role("columnheader", name="Shot")).to_be_visible()
-        page.reload()
-        expect(frame.get_by_role("navigation", name="Place")).to_contain_text(SCRIPT)
+        expect(file).to_contain_text(re.compile(r"Revision 1[\s\S]*rec: verified, last read"))
+        look(page, "file")
 
-        for typed, found in (ODD_KEY_SHOWN, 1), ("7", 3), (SCRIPT, 0):
-            frame.get_by_label("Find a shot or key").fill(typed)
-            frame.get_by_label("Find a shot or key").press("Enter")
+        for typed, found in (ODD_KEY_SHOWN, 1), ("7", 3), (FORMULA, 0):
+            frame.get_by_label("Find a shot or file").fill(typed)
+            frame.get_by_label("Find a shot or file").press("Enter")
             expect(file).to_have_count(found)
-        expect(frame.locator(".problem .key")).to_have_text(SCRIPT)
+        expect(frame.locator(".problem .key")).to_have_text(FORMULA)
         assert frame.locator("img").count() == 0 and page.title() != "run"
 
         def download(tab):
@@ -264,18 +285,47 @@ def test_a_viewer_drills_down_to_a_hostile_key_and_downloads_csv(filled, browser
 
         keys = {row["key"]: row["key_hex"] for row in download("Problems") if row["key"]}
         assert keys == {f"'{FORMULA}": FORMULA.encode().hex(), SCRIPT: SCRIPT.encode().hex()}
-        [row] = download("Coverage")
-        assert list(row.values()) == [
-            "shared",
-            "26",
-            "rec",
-            "5",
-            "5",
-            "8003",
-            "8003",
-            "true",
-            "true",
+        assert [",".join(row.values()) for row in download("Coverage")] == [
+            "shared,26,rec,5,5,8003,8003,true,true,complete,5,8003,0,0",
+            "shared,26,nii,0,0,0,0,false,true,unwanted,5,8003,0,0",
         ]
+
+        frame.get_by_role("link", name="History").click()
+        with page.context.expect_page() as opened:
+            frame.locator("#reports a").first.click()
+        expect(opened.value.locator("svg").first).to_be_visible()
+        assert "secret" in opened.value.content()
+
+
+def test_back_goes_one_level_up_and_the_address_has_the_unfolded_file(filled, browser):
+    with filled.server.visit(browser, "viewer") as (page, frame):
+        place = frame.get_by_role("navigation", name="Place").get_by_role("link").last
+        for name in ("Coverage", "26", "FIR1", "7"):
+            link = frame.get_by_role("link", name=name, exact=True).first
+            link.focus()
+            page.keyboard.press("Enter")
+        expect(place).to_have_text("Shot 7")
+        page.reload()
+        expect(place).to_have_text("Shot 7")
+        page.get_by_role("link", name="Dags").first.click()
+        expect(page).to_have_url(re.compile("/dags"))
+        for level in ("Shot 7", "FIR1", "Campaign 26"):
+            page.go_back()
+            expect(place).to_have_text(level)
+        page.go_forward()
+        expect(place).to_have_text("FIR1")
+
+        with page.context.expect_page() as opened:
+            frame.get_by_role("link", name="8", exact=True).click(modifiers=["Control"])
+        expect(opened.value.frame_locator("iframe").locator(".crumbs")).to_contain_text("Shot 8")
+        expect(place).to_have_text("FIR1")
+
+        frame.get_by_label("Find a shot or file").fill("2025-26th")
+        frame.get_by_label("Find a shot or file").press("Enter")
+        frame.locator("summary", has_text="FIR1-8").press("Enter")
+        expect(page).to_have_url(re.compile("#file-"))
+        page.reload()
+        expect(frame.locator("details[open] summary")).to_contain_text("FIR1-8")
 
 
 def test_an_editor_pauses_and_acknowledges_in_either_theme(filled, browser):
@@ -318,7 +368,7 @@ def test_an_editor_pauses_and_acknowledges_in_either_theme(filled, browser):
         expect(frame.get_by_role("link", name="Open 1")).to_be_visible()
 
 
-def test_every_kind_of_link_leads_to_a_page_in_every_state(filled, postgres):
+def test_every_kind_of_link_leads_to_a_page_in_every_state(filled, postgres, browser):
     """It replaces the catalog, so it is the last to use this server."""
     world = filled.world
     world.sql("DROP SCHEMA shotrelay CASCADE")
@@ -326,6 +376,15 @@ def test_every_kind_of_link_leads_to_a_page_in_every_state(filled, postgres):
         catalog.prepare()
         synthetic_catalog.fill(catalog, scale=0.001)
         synthetic_catalog.add_problems(catalog, 120)
+    with filled.server.visit(browser, "admin") as (page, frame):
+        for name in ("Overview", "Transfers", "Problems", "Rules", "History", "Coverage"):
+            with page.expect_response(f"**/parts/{name.lower()}"):
+                frame.get_by_role("navigation", name="Pages").get_by_text(name).click()
+            expect(frame.locator("main .card").first).to_be_visible()
+            look(page, name.lower())
+        frame.get_by_role("link", name="Backfill", exact=True).last.click()
+        expect(frame.get_by_role("button", name="See the forecast")).to_be_visible()
+        look(page, "order")
     with filled.server.client("admin") as admin:
         waiting, kinds = list(PAGES), set()
         while waiting:
@@ -333,12 +392,15 @@ def test_every_kind_of_link_leads_to_a_page_in_every_state(filled, postgres):
             if (kind := (page, *sorted(parse_qs(query, keep_blank_values=True)))) not in kinds:
                 kinds.add(kind)
                 content = admin.get(f"parts/{page}?{query}").raise_for_status().text
-                links = re.findall(rf'href="((?:{"|".join(PAGES)})\?[^"#]*)', content)
+                links = re.findall(rf'href="((?:order|{"|".join(PAGES)})\?[^"#]*)', content)
                 waiting += map(html.unescape, reversed(links))
         assert {("problems", "page", "status"), ("transfers", "before", "source", "span")} < kinds
 
         world.sql("""
             UPDATE plan SET finished = false, awaits = 'too large' WHERE source = 'iter';
+            INSERT INTO problem (source, plan_id, step, code, reason, blocking, mendable, handle)
+            SELECT source, max(id), 'plan', 'approval', 'too large', true, false, 'h' FROM plan
+            WHERE source = 'iter' GROUP BY source;
             UPDATE plan SET created_at = now() - interval '3 days';
             UPDATE source_setting SET scheduled_at = now() - interval '9 days';
             UPDATE site SET paused = true WHERE name = 'nii';
@@ -359,7 +421,12 @@ def test_every_kind_of_link_leads_to_a_page_in_every_state(filled, postgres):
                 "an error at rec",
                 "nii paused",
             ),
-            "transfers": ("Held back by the network", "unmounted", "Not approved", "no marker"),
+            "transfers": (
+                "Held back by the network",
+                "unmounted",
+                "Waits for its next run",
+                "no marker",
+            ),
             "problems": ("2 damaged files", "Audit failed", "no login", "notes.txt"),
             "coverage": ("All scanned", "Paused", "at the last count"),
             "coverage?source=lhd&campaign=23": ("out of date",),
@@ -370,12 +437,10 @@ def test_every_kind_of_link_leads_to_a_page_in_every_state(filled, postgres):
             assert [phrase for phrase in phrases if phrase not in content] == [], path
 
 
-def test_a_red_night_leads_to_its_log_a_retry_and_a_backfill(deployment, browser):
+def test_a_red_night_leads_to_its_log_and_a_retry_runs_or_says_why_not(deployment, browser):
     airflow = deployment.airflow
     assert deployment.sync("board")[1] == "failed"
-    # So that the runs which the buttons start only wait.
-    for dag in ("board_sync", "board_backfill"):
-        airflow.api("PATCH", f"/dags/{dag}", json={"is_paused": True})
+    airflow.api("PATCH", "/dags/board_sync", json={"is_paused": True})
     with Server(airflow.url, airflow.password).visit(browser, "admin") as (page, frame):
         night = frame.locator("tbody[data-source=board]")
         expect(night).to_contain_text("Failed")
@@ -388,22 +453,13 @@ def test_a_red_night_leads_to_its_log_a_retry_and_a_backfill(deployment, browser
         frame.get_by_role("link", name="What needs me?").click()
         problem = frame.locator(".problem", has_text="board · transfer").first
         problem.get_by_role("button", name="Retry").click()
-        expect(frame.locator("#toast")).to_contain_text("Started board_sync")
-        expect(problem).to_contain_text("retry asked")
-        assert sorted(deployment.runs("board_sync").values()) == ["failed", "queued"]
+        expect(frame.locator("#toast")).to_contain_text("board_sync is paused in Airflow")
+        expect(problem).not_to_contain_text("retry asked")
+        assert list(deployment.runs("board_sync").values()) == ["failed"]
 
-        frame.get_by_role("navigation", name="Pages").get_by_text("Coverage").click()
-        frame.locator("[data-source=board]").get_by_role("link", name="26").click()
-        frame.get_by_role("row", name="FIR1").locator("[data-site=spare] button").click()
-        frame.get_by_label("Dry run").check()
-        frame.get_by_role("button", name="Trigger").click()
-        expect(page).to_have_url(re.compile("/dags/board_backfill/runs/"))
-    [run] = airflow.api("GET", "/dags/board_backfill/dagRuns")["dag_runs"]
-    assert run["conf"] == {
-        "campaigns": "26",
-        "diagnostics": "FIR1",
-        "shots": None,
-        "to": ["spare"],
-        "priority": 50,
-        "dry_run": True,
-    }
+        banner = frame.locator(".banner", has_text="board_sync")
+        banner.get_by_role("button", name="Unpause").click()
+        expect(banner).to_be_hidden()
+        problem.get_by_role("button", name="Retry").click()
+        expect(frame.locator("#toast")).to_contain_text("Started board_sync")
+    assert deployment.finish("board", list(deployment.runs("board_sync"))[1]) == "failed"

@@ -96,8 +96,8 @@ def get(
     """Copy files from a store to this machine, and check them."""
     from shotrelay.cli.commands.get import get
 
-    url = None if store else load_config(cli).source(source).url
-    chosen = asked(campaigns, shots, diagnostics, keys, shot, key, url=url).required()
+    its = None if store else load_config(cli).source(source)
+    chosen = asked(campaigns, shots, diagnostics, keys, shot, key, source=its).required()
     finish(get(config_path(cli), source, chosen, as_of, site, store, into, json))
 
 
