@@ -150,9 +150,8 @@ def _forecast_if_it_asks(ctx: Context, plan_id: int, rule: Rule) -> None:
         plan = plans.get(db, plan_id)
         asked = problems.read(db, approvals.question(plan), most=1)
     for question in asked:
-        lines = [
-            *question.explanation,
-            *replace(forecast(ctx, rule), needs_approval=False).summary(),
-        ]
+        # The question itself says how much would move.
+        _, *expected = replace(forecast(ctx, rule), needs_approval=False).summary()
+        lines = [*question.explanation, *expected]
         with ctx.catalog.transaction() as db:
             problems.explain(db, approvals.question(plan), lines)

@@ -132,5 +132,5 @@ class ReportOperator(OfPlanOperator):
                 link = f" ({runs.run_url(*where, live=plan.work.is_urgent)})"
             (log.error if problem.is_open else log.warning)("%s%s", problem, link)
         if not outcome.ok:
-            raise ShotrelayError(f"{outcome.shortfall()}. See all problems (`shotrelay problems`)")
+            raise ShotrelayError(f"{outcome.shortfall()} (`shotrelay problems`)")
         return {"files": outcome.files, "bytes": outcome.size, "volumes": outcome.volumes}

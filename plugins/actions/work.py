@@ -4,7 +4,7 @@ from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel
 
 from shotrelay.catalog import models
-from shotrelay.catalog.plan import backfills, plans, runs
+from shotrelay.catalog.plan import backfills, plans, rules, runs
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.errors import UsageError
 from shotrelay.plugins import connection
@@ -99,9 +99,9 @@ def stop(who: Someone, choice: RunChoice) -> Done:
 def _rule(here: Visit, choice: RuleChoice) -> Rule:
     if not any(here.may(source, "backfill") for source in here.sources):
         raise HTTPException(403, "you need permission to edit a source's backfill DAG")
+    if (found := rules.get(here.db, choice.rule)) and found.source not in here.sources:
+        raise HTTPException(404, f"there is no rule {found.id} that you may read")
     rule = backfills.named(here.db, choice.rule)
-    if rule.source not in here.sources:
-        raise HTTPException(404, f"there is no rule {rule.id} that you may read")
     here.require(rule.source, "backfill")
     return rule
 

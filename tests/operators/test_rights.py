@@ -16,6 +16,8 @@ from shotrelay.plugins import access, app, connection
 
 with connection.catalog().transaction() as db:
     handles = {problem.code: problem.handle for problem in problems.read(db)}
+airflow = {"going": [], "questions": [], "services_down": [], "obstacle": lambda _: None}
+access.AirflowState = lambda _: SimpleNamespace(is_paused={"lhd_sync": False}, **airflow)
 found = {}
 for user, methods in {"editor": ("GET", "PUT"), "reader": ("GET",)}.items():
     visitor = SimpleNamespace(name=user, may=lambda method, _: method in methods)
@@ -24,7 +26,7 @@ for user, methods in {"editor": ("GET", "PUT"), "reader": ("GET",)}.items():
     found[user] = {"buttons": client.get("/parts/problems").text.count('data-action="accept"')}
     for code, handle in handles.items():
         answer = client.post("/actions/accept", json={"source": "lhd", "handle": handle})
-        found[user][code] = answer.json().get("runs", answer.status_code)
+        found[user][code] = answer.json().get("calls", answer.status_code)
 """
 _DELIVER = """
 from types import SimpleNamespace
@@ -54,8 +56,9 @@ def test_only_an_editor_can_accept_and_only_what_is_held(world):
 
     found = found_by(_PAGE, world.root)
 
-    run = {"dag_id": "lhd_sync", "conf": {"accept_held": True}}
-    assert found["editor"] == {"buttons": 1, "held": [run], "link_outside": 400}
+    (call,) = found["editor"].pop("held")
+    assert (call["path"], call["body"]["conf"]) == ("lhd_sync/dagRuns", {"accept_held": True})
+    assert found["editor"] == {"buttons": 1, "link_outside": 400}
     assert found["reader"] == {"buttons": 0, "held": 403, "link_outside": 403}
 
 
@@ -72,9 +75,9 @@ def test_the_button_accepts_the_losses_that_it_stands_beside_and_no_later_ones(w
     (source / last).write_bytes(b"")
     with world.context() as ctx:
         with pytest.raises(MassLossError, match="6 of 6"):
-            scan(ctx, "lhd", **run["conf"])
+            scan(ctx, "lhd", **run["body"]["conf"])
         (source / last).write_bytes(files[last])
-        assert scan(ctx, "lhd", **run["conf"]).revised == 6
+        assert scan(ctx, "lhd", **run["body"]["conf"]).revised == 6
 
 
 def test_a_deliver_dag_refuses_the_replica_of_another_source(world):

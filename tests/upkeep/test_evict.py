@@ -105,7 +105,7 @@ def test_the_other_copies_are_read_and_a_rotten_one_keeps_the_file(world, reques
 
     done = world.json("evict", "lhd", "--site", "nii", "--campaigns", 7, "--yes", status=1)
 
-    assert refused(done) == {KEY: "1 other store would have a good copy, and --min-copies is 2"}
+    assert refused(done) == {KEY: "1 other store would have a good copy, but 2 must remain"}
     assert read(world.store("nii")) == {KEY: OLD[KEY]}
     assert holders(world, KEY) == ["ipp", "nii"]
     world.run("sync")

@@ -114,7 +114,7 @@ def other_stores(ctx: Context, source: str, site: str) -> list[str]:
 def too_few(least: int) -> list[str]:
     return [
         f"{text.count(have, 'other store') if have else 'no other store'} would have a good copy, "
-        f"and --min-copies is {least}"
+        f"but {least} must remain"
         for have in range(least)
     ]
 

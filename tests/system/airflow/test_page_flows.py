@@ -24,8 +24,14 @@ def configure(world, s3):
     own = SimpleNamespace(endpoint=s3.endpoint, client=s3.client, bucket=f"{s3.bucket}-page")
     s3.client.create_bucket(Bucket=own.bucket)
     keys = {"schedule": "manual"}
-    limits = {"confirm_above": "5kB", "egress_budget": "1MB"}
+    limits = {
+        "confirm_above": "5kB",
+        "egress_budget": "1MB",
+        "anonymous": False,
+        "aws_conn_id": "s3",
+    }
     world.bucket(own, "tokyo", [], OLD | NEW | THIRTEENTH, name="cloud", **keys, **limits)
+    del world.settings["sources"]["cloud"]["endpoint_url"]
     for site, rate in ("crawl", "1Mbps"), ("shelf", "1Gbps"), ("fragile", "1Gbps"):
         world.site(site)
         world.link("tokyo", site, rate=rate)

@@ -42,6 +42,8 @@ class Verdict(enum.StrEnum):
     COUNTING = enum.auto()
     NEVER = enum.auto()
     VERIFIED = enum.auto()
+    UNWANTED = enum.auto()
+    """No rule gives the nightly sync anything to keep."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ class LastSync:
             Verdict.COUNTING: self.source.counting,
             Verdict.BEHIND: self.late_files,
             Verdict.ACKNOWLEDGED: self.acknowledged_problems,
+            Verdict.UNWANTED: not self.source.lags,
             Verdict.NEVER: not self.source.scanned_at,
         }
         return next((verdict for verdict, it in holds.items() if it), Verdict.VERIFIED)
