@@ -44,6 +44,12 @@ ACCEPTING = {
         title="Accept the held files",
         description="Accept only the files that have an open problem with the code held.",
     ),
+    "held_digest": Param(
+        None,
+        type=["null", "string"],
+        title="Only if these files are held",
+        description="The page's Accept button fills this in.",
+    ),
     "accept_losses": Param(
         None,
         type=["null", "object"],

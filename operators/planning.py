@@ -10,6 +10,8 @@ from airflow.sdk import TriggerRule
 from shotrelay import text
 from shotrelay.catalog.plan import outcomes, plans
 from shotrelay.catalog.plan.rules import Rule
+from shotrelay.catalog.scan import answers
+from shotrelay.codes import Code
 from shotrelay.errors import ShotrelayError
 from shotrelay.operators import runs
 from shotrelay.operators.approval import ApprovePlanOperator
@@ -47,6 +49,10 @@ class ScanOperator(SourceOperator):
 
     def step(self, ctx: Context, task: TaskContext) -> dict[str, int]:
         accepted = {name: task["params"][name] for name in _ACCEPTING if name in task["params"]}
+        if shown := task["params"].get("held_digest"):
+            with ctx.catalog.transaction() as db:
+                # A run that was ahead of this one may have held back more.
+                accepted["accept_held"] = shown == answers.digest(db, self.source, Code.HELD)
         return asdict(scan(ctx, self.source, **accepted))
 
 

@@ -57,7 +57,7 @@ def form(config: Config, kind: Kind) -> dict[str, Param]:
             None,
             type=["null", "integer"],
             title="At most this many files",
-            description="With Don't ask: delete nothing if more files would go.",
+            description="Change nothing if it would be about more files.",
         ),
     }
 
@@ -143,6 +143,11 @@ class ApproveUpkeepOperator(OpensContext, HITLOperator):
         with self.opened(context) as ctx:
             files, lines = self._preview(ctx, context)
             tell(ctx, lines, files)
+            if (most := context["params"].get("most_files")) is not None and files > most:
+                raise ShotrelayError(
+                    f"these are more than the {text.count(most, 'file')} that you agreed to: "
+                    "nothing was changed, so start again"
+                )
         if context["params"].get("dry_run"):
             raise AirflowSkipException("it was a dry run")
         if context["params"].get("yes"):

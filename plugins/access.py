@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from airflow.api_fastapi.app import get_auth_manager
-from airflow.api_fastapi.auth.managers.models.resource_details import DagDetails
+from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity, DagDetails
 from airflow.api_fastapi.core_api.security import get_user
 from airflow.configuration import conf
 from airflow.models.dag import DagModel
@@ -42,7 +42,11 @@ class Visitor:
         if dag_id and conf.getboolean("core", "multi_team"):
             team = DagModel.get_team_name(dag_id)
         details = DagDetails(id=dag_id, team_name=team)
-        return get_auth_manager().is_authorized_dag(method=method, details=details, user=self.user)
+        # The page creates only runs.
+        entity = DagAccessEntity.RUN if method == "POST" else None
+        return get_auth_manager().is_authorized_dag(
+            method=method, access_entity=entity, details=details, user=self.user
+        )
 
 
 def visitor(user: Annotated[Any, Depends(get_user)]) -> Visitor:
@@ -73,25 +77,30 @@ class Visit:
     def chosen(self, source: str | None) -> list[str]:
         return [self.source(source)] if source else self.sources
 
+    def may_run(self, dag_id: str) -> bool:
+        return self.visitor.may("PUT", dag_id) and self.visitor.may("POST", dag_id)
+
     def may(self, source: str, kind: str) -> bool:
         """Whether the visitor may do this kind of work, which is the end of its DAG's name."""
         needs_sync = kind != "backfill" and source not in self.editable
-        return not needs_sync and self.visitor.may("PUT", f"{source}_{kind}")
+        return not needs_sync and self.may_run(f"{source}_{kind}")
 
     def require(self, source: str, kind: str) -> None:
         if not self.may(self.source(source), kind):
             dags = sorted(
                 {f"{source}_{kind}", f"{source}_{kind if kind == 'backfill' else 'sync'}"}
             )
-            raise HTTPException(403, f"you need permission to edit {' and '.join(dags)}")
+            raise HTTPException(
+                403, f"you need permission to edit and trigger {' and '.join(dags)}"
+            )
 
     @property
     def may_audit(self) -> bool:
-        return self.visitor.may("PUT", AUDIT)
+        return self.may_run(AUDIT)
 
     def require_audit(self) -> None:
         if not self.may_audit:
-            raise HTTPException(403, f"you need permission to edit {AUDIT}")
+            raise HTTPException(403, f"you need permission to edit and trigger {AUDIT}")
 
     def run(self, dag_id: str, run_id: str) -> Run:
         found = self.airflow.run(dag_id, run_id)

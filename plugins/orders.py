@@ -55,6 +55,11 @@ class Order(BaseModel):
         campaigns = ", ".join(filter(None, [*self.campaign, self.campaigns.strip()]))
         return [one.strip() or None for one in (campaigns, self.shots, self.diagnostics, self.keys)]
 
+    def __str__(self) -> str:
+        """Its selection as it was typed, which may be wrong."""
+        parts = zip(_SELECTING, self._typed(), strict=True)
+        return "; ".join(f"{name} {typed}" for name, typed in parts if typed) or "everything"
+
     def selection(self, part: Part) -> Selection:
         campaigns, shots, diagnostics, keys = self._typed()
         layout = LAYOUTS.get(part.sources[self.source].layout)

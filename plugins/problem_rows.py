@@ -8,7 +8,8 @@ from shotrelay.catalog.plan.plans import Plan
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem, Status
 from shotrelay.catalog.reports import last_sync
-from shotrelay.codes import Code
+from shotrelay.catalog.scan import answers
+from shotrelay.codes import ACCEPTABLE, Code
 from shotrelay.plugins.access import Visit
 from shotrelay.plugins.rendering import delivery_url, run_url
 
@@ -22,6 +23,8 @@ class Row(NamedTuple):
     files: int
     """For a held file, how many files one answer accepts."""
     keys: list[bytes]
+    shown: str | None
+    """For changes at a source, a digest of those that an answer accepts."""
     campaigns: list[str]
     """For a breach of an embargo, those to evict. Empty for all."""
 
@@ -35,12 +38,23 @@ def rows(here: Visit, found: Sequence[Problem]) -> list[Row]:
         first = problems.read(db, which, most=_MOST_HELD_NAMED)
         held[source] = (problems.count(db, which).open, [one.key or b"" for one in first])
 
+    acceptable = {(one.source, one.code) for one in found if one.code in ACCEPTABLE}
+    digests = {pair: answers.digest(db, *pair) for pair in acceptable}
+
     def row(one: Problem) -> Row:
         delivery = deliveries.get((one.volume or "", one.site or ""))
         log = delivery_url(delivery, one.source, one.step) or _finder_url(one)
         files, keys = held[one.source] if one.code == Code.HELD else (0, one.first_keys)
         barred = _barred(here, one) if one.code == Code.EMBARGO else []
-        return Row(one, log, its_plan.get(one.plan_id or 0), files, keys, barred)
+        return Row(
+            one,
+            log,
+            its_plan.get(one.plan_id or 0),
+            files,
+            keys,
+            digests.get((one.source, one.code)),
+            barred,
+        )
 
     return list(map(row, found))
 

@@ -11,13 +11,13 @@ from pydantic import Field
 from shotrelay.catalog import history, models
 from shotrelay.catalog.database import now
 from shotrelay.catalog.plan import backfills, outcomes, plans, rules, runs
+from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.reports import progress
 from shotrelay.catalog.reports.months import Month
 from shotrelay.catalog.reports.progress import Backfill
 from shotrelay.codes import Code
 from shotrelay.config.units import parse_campaigns
-from shotrelay.domain.selection import Selection
 from shotrelay.errors import UsageError
 from shotrelay.plugins import problem_rows
 from shotrelay.plugins.access import Someone, Visit, visit
@@ -99,13 +99,17 @@ def order_form(who: Someone, order: Annotated[Order, Query()]) -> HTMLResponse:
         part = Part(here)
         found = reversed(part.contents(order.source).items())
         listed = {name: one for name, one in found if _can_be_named(name)}
-        named = _selection(part, order).campaigns or frozenset()
+        ticked, typed = frozenset[str](), order.campaigns
+        with suppress(UsageError):
+            only = Order(source=order.source, campaigns=order.campaigns)
+            ticked = only.selection(part).campaigns or ticked
+            typed = ", ".join(sorted(ticked - listed.keys()))
         return part.render(
             "order",
             order=order,
             campaigns=listed.values(),
-            ticked=named,
-            typed=", ".join(sorted(named - listed.keys())),
+            ticked=ticked,
+            typed=typed,
         )
 
 
@@ -116,11 +120,10 @@ def _can_be_named(campaign: str) -> bool:
     return False
 
 
-def _selection(part: Part, order: Order) -> Selection:
-    try:
-        return order.selection(part)
-    except UsageError:
-        return Selection()
+def _described(part: Part, order: Order, rule: Rule | None) -> str:
+    with suppress(UsageError):
+        return str(rule.selection if rule else order.selection(part))
+    return str(order)
 
 
 @router.get("/parts/run")
@@ -137,7 +140,7 @@ def one_run(who: Someone, dag: Text, run: Text) -> HTMLResponse:
             "run",
             run=its,
             order=order,
-            selection=rule.selection if rule else _selection(part, order),
+            selection=_described(part, order, rule),
             rule=rule,
             was_dropped=bool(rule_id and not rule),
             note=runs.note(db, its.holder),

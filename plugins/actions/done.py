@@ -63,8 +63,8 @@ def start(
 ) -> Done:
     """Raises if the run would do nothing. Call it in the transaction of the action's changes."""
     airflow = here.airflow
-    if not here.visitor.may("PUT", dag_id):
-        raise HTTPException(403, f"you need permission to edit {dag_id}")
+    if not here.may_run(dag_id):
+        raise HTTPException(403, f"you need permission to edit and trigger {dag_id}")
     if dag_id not in airflow.is_paused:
         raise UsageError(f"Airflow has no DAG {dag_id}: look for import errors among its DAGs")
     if airflow.is_paused[dag_id]:

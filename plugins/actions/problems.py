@@ -88,8 +88,8 @@ def require_editor(here: Visit) -> None:
 
 def chosen(here: Visit, choice: SeenProblems) -> Filter:
     require_editor(here)
-    if choice.source:
-        here.require(choice.source, "sync")
+    if choice.source and here.source(choice.source) not in here.editable:
+        raise HTTPException(403, f"you need permission to edit {choice.source}_sync")
     if choice.handle is None and choice.seen_at is None:
         raise UsageError("handle: name a problem, or give seen_at for all that match")
     which = choice.among([choice.source] if choice.source else here.editable)

@@ -67,14 +67,20 @@ def _named(here: Visit, choice: ProblemChoice, codes: frozenset[Code], others: s
     raise UsageError(others)
 
 
+class Acceptance(ProblemChoice):
+    shown: Text | None = None
+
+
 @router.post("/accept")
-def accept(who: Someone, choice: ProblemChoice) -> Done:
+def accept(who: Someone, choice: Acceptance) -> Done:
     """The sync lists the source again, and accepts no more than the page has shown."""
     with visit(who, acting=True) as here:
         found = _named(here, choice, ACCEPTABLE, "only loss or damage at a source can be accepted")
         if found.acknowledged:
             raise UsageError("it is acknowledged, which keeps it held: withdraw that first")
-        conf: dict[str, Any] = {"accept_held": True}
+        if choice.shown not in (None, digest := answers.digest(here.db, found.source, found.code)):
+            raise UsageError("a scan has found other changes since they were shown: look again")
+        conf: dict[str, Any] = {"accept_held": True, "held_digest": digest}
         if found.code == Code.SOURCE_LOSS:
             conf = {"accept_losses": answers.asked(here.db, found.source)}
         return start(here, f"{found.source}_sync", conf) + Done("It accepts the changes.")

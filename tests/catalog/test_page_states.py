@@ -107,6 +107,23 @@ def test_an_approval_needs_no_run_and_covers_only_what_was_shown(world):
     world.run("sync", status=1)
 
 
+def test_an_approval_does_not_cover_a_larger_plan_that_was_asked_about_before(world):
+    world.pair()
+    source = world.directory("tokyo", ["rec"], FILES, confirm_above="10kB")
+    world.run("sync", status=1)
+    for key in sorted(FILES)[6:]:
+        (source / key).unlink()
+    world.sql(
+        "UPDATE revision SET gone_at = now() WHERE key > :last", last=sorted(FILES)[5].encode()
+    )
+    world.run("sync", status=1)
+    ask(world, lambda db: approvals.approve(db, 2, "aiko"))
+
+    write(source, shots(range(20, 26)))
+
+    assert world.json("sync", status=1)["files"] == 0
+
+
 def test_rejecting_one_of_two_equal_backfills_says_that_the_other_goes_on(world):
     world.pair()
     world.directory("tokyo", [], shots([9], folder="2009-13th"), confirm_above="1kB")

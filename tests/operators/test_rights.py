@@ -19,7 +19,7 @@ with connection.catalog().transaction() as db:
 airflow = {"going": [], "questions": [], "services_down": [], "obstacle": lambda _: None}
 access.AirflowState = lambda _: SimpleNamespace(is_paused={"lhd_sync": False}, **airflow)
 found = {}
-for user, methods in {"editor": ("GET", "PUT"), "reader": ("GET",)}.items():
+for user, methods in {"editor": ("GET", "PUT", "POST"), "reader": ("GET",)}.items():
     visitor = SimpleNamespace(name=user, may=lambda method, _: method in methods)
     app.app.dependency_overrides[access.visitor] = lambda: visitor
     client = TestClient(app.app, headers={access.OWN_HEADER: "1"})
@@ -27,6 +27,9 @@ for user, methods in {"editor": ("GET", "PUT"), "reader": ("GET",)}.items():
     for code, handle in handles.items():
         answer = client.post("/actions/accept", json={"source": "lhd", "handle": handle})
         found[user][code] = answer.json().get("calls", answer.status_code)
+    if "held" in handles:
+        earlier = {"source": "lhd", "handle": handles["held"], "shown": "0"}
+        found[user]["outdated"] = client.post("/actions/accept", json=earlier).json()
 """
 _DELIVER = """
 from types import SimpleNamespace
@@ -57,7 +60,9 @@ def test_only_an_editor_can_accept_and_only_what_is_held(world):
     found = found_by(_PAGE, world.root)
 
     (call,) = found["editor"].pop("held")
-    assert (call["path"], call["body"]["conf"]) == ("lhd_sync/dagRuns", {"accept_held": True})
+    assert (call["path"], call["body"]["conf"]["accept_held"]) == ("lhd_sync/dagRuns", True)
+    assert "look again" in found["editor"].pop("outdated")["detail"]
+    del found["reader"]["outdated"]
     assert found["editor"] == {"buttons": 1, "link_outside": 400}
     assert found["reader"] == {"buttons": 0, "held": 403, "link_outside": 403}
 

@@ -265,7 +265,9 @@ fn own_group(name: &str, call: &Call) -> Result<Gid> {
     else {
         return Err(Error::permanent(
             Code::WrongGroup,
-            format!("this node has no group {name}; correct store_group or the embargo's group, or give its number"),
+            format!(
+                "this node has no group {name}; correct store_group or the embargo's group, or give its number"
+            ),
         ));
     };
     let groups = getgroups().context(|| "list the agent's groups")?;

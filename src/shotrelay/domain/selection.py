@@ -138,7 +138,9 @@ class Selection:
         shots = (span,) if span else None
         return cls(frozenset(campaigns or ()) or None, shots, tuple(diagnostics or ()) or None)
 
-    def __str__(self) -> str:
+    @property
+    def typed(self) -> dict[str, str]:
+        """Its parts as a person would type them, but for `without`."""
         shots = (f"{a}-{b}" if a != b else str(a) for a, b in self.shots or ())
         named = {
             "campaigns": self.sorted_campaigns,
@@ -146,7 +148,10 @@ class Selection:
             "diagnostics": self.diagnostics,
             "keys": self.keys,
         }
-        parts = [f"{name} {', '.join(values)}" for name, values in named.items() if values]
+        return {name: ", ".join(values) for name, values in named.items() if values}
+
+    def __str__(self) -> str:
+        parts = [f"{name} {values}" for name, values in self.typed.items()]
         less = "".join(f", without ({part})" for part in self.without)
         return printable(("; ".join(parts) or "everything") + less)
 

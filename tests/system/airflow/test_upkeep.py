@@ -36,6 +36,7 @@ def test_each_shows_what_it_would_do_and_is_recorded_under_the_users_name(deploy
     )
 
     shutil.rmtree(source)
+    assert run("restore", yes=True, most_files=5, **{"from": "rec"})[0] == "failed"
     assert run("restore", yes=True, **{"from": "rec"})[0] == "success"
     assert read(source) == OLD | revised
     assert run("prune", site="rec", older_than="0", yes=True)[0] == "success"

@@ -35,6 +35,12 @@ def ask(
     lines: Iterable[str] = (),
     revisions: Collection[int] = (),
 ) -> None:
+    # An answer is about the latest question, and an earlier one may have been larger.
+    db.execute(
+        sa.update(_TABLE)
+        .where(_TABLE.id.in_(plan.same_work()), ~_TABLE.approved)
+        .values(asked_size=None)
+    )
     plans.update(db, plan.id, awaits=why, asked_size=size)
     command = "backfill" if plan.rule_id else "sync"
     reason = f"{why}, so it needs your approval (`shotrelay {command} --yes`)"

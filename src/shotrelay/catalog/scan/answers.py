@@ -57,6 +57,13 @@ def ask(db: sa.Connection, source: str, found: Losses, unseen: Collection[str]) 
     db.execute(sa.update(models.Problem).where(_question(source)).values(losses=about))
 
 
+def digest(db: sa.Connection, source: str, code: Code) -> str:
+    """It changes if an answer to the source's `held` or `source_loss` would accept other files."""
+    each = sa.func.hashtext(sa.func.concat(models.Problem.handle, models.Problem.losses))
+    which = problems.matching([source], code=code, status=problems.Status.OPEN)
+    return str(db.scalar(sa.select(sa.func.sum(each)).where(which)))
+
+
 def held_campaigns(db: sa.Connection, source: str) -> set[str]:
     query = sa.select(models.Problem.campaign).where(problems.matching([source], code=Code.HELD))
     return {name for name in db.scalars(query.distinct()) if name is not None}
