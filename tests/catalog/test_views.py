@@ -151,6 +151,7 @@ def test_every_metric_that_an_alert_names_exists_and_the_manual_has_all(seen):
     named = set(re.findall(r"\bshotrelay_(\w+)", (DOCS / "alerts.yml").read_text()))
     # A link's samples count only once no transfer can add to them.
     seen.sql("UPDATE link_sample SET started_at = started_at - interval '10 min'")
+    seen.sql("UPDATE site_space SET store_free = 1000000")
 
     assert len(named) > 10
     assert named <= {name for name, *_ in scrape(seen.world)}

@@ -9,7 +9,7 @@ down_revision = "0018"
 
 _SCHEMA = "shotrelay"
 _TEXT = sa.Text(collation="C")
-_NAME = "split_part(encode(key, 'escape'), '/', -1)"
+_NAME = """split_part(encode(key, 'escape') COLLATE "C", '/', -1)"""
 
 
 def upgrade() -> None:
@@ -33,7 +33,7 @@ def upgrade() -> None:
     )
     op.execute(
         f"""CREATE INDEX revision_name_ix ON {_SCHEMA}.revision
-        (source, (left({_NAME}, 100)) COLLATE "C")
+        (source, left({_NAME}, 100))
         WHERE current AND (shot IS NULL OR strpos({_NAME}, shot::text) = 0)"""
     )
     op.create_index(

@@ -16,9 +16,9 @@ sa.Index(
     postgresql_where="current AND shot IS NULL",
 )
 
-_NAME = "split_part(encode(key, 'escape'), '/', -1)"
+_NAME = """split_part(encode(key, 'escape') COLLATE "C", '/', -1)"""
 NAME_LENGTH = 100
-NAME = f'left({_NAME}, {NAME_LENGTH}) COLLATE "C"'
+NAME = f"left({_NAME}, {NAME_LENGTH})"
 """The start of a revision's file name, with other bytes than ASCII escaped."""
 FOUND_BY_NAME = f"current AND (shot IS NULL OR strpos({_NAME}, shot::text) = 0)"
 """A name that has its shot's number is found by that number, which spares LHD's files an index."""
