@@ -48,10 +48,10 @@ CONFIG = {
         },
     },
     "sites": {
-        "tokyo": {"spool": "/nvme/spool"},
-        "cadarache": {"spool": "/nvme/spool"},
-        "rec": {"spool": "/nvme/spool", "store": "/archive"},
-        "nii": {"spool": "/nvme/spool", "store": "/lustre/fusion", "store_format": "volumes"},
+        "tokyo": {"spool": "/nvme/tokyo"},
+        "cadarache": {"spool": "/nvme/cadarache"},
+        "rec": {"spool": "/nvme/rec", "store": "/archive"},
+        "nii": {"spool": "/nvme/nii", "store": "/lustre/fusion", "store_format": "volumes"},
     },
     "links": [
         {"from": "tokyo", "to": "rec", "rate": "8Gbps"},

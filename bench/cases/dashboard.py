@@ -78,7 +78,7 @@ def _requests(catalog: Catalog) -> Iterator[tuple[str, str, dict[str, str | int]
     yield "the frame", "overview", {}, "Replication"
     yield "overview", "parts/overview", {}, "Did last night work?"
     for span in ("15m", "1h", "24h", "7d", "30d"):
-        yield f"transfers over {span}", "parts/transfers", {"span": span}, "finishes in"
+        yield f"transfers over {span}", "parts/transfers", {"span": span}, "Rule 4"
     yield "older live shots", "parts/transfers", {"source": "iter", "before": 50}, "104049"
     yield "campaigns", "parts/coverage", {}, "ITER"
     for what, query, expected in (

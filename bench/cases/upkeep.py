@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +34,15 @@ def _command(config: Path, *args: str) -> tuple[float, float, Any]:
         "--json",
     ]
     start, peak = time.monotonic(), 0
-    with (config.parent / "out").open("w+") as out, subprocess.Popen(argv, stdout=out) as child:
-        while True:
-            try:
-                peak = usage.peak_resident_bytes(child.pid) or peak
-                child.wait(0.02)
-                break
-            except subprocess.TimeoutExpired:
-                continue
+    with (
+        (config.parent / "out").open("w+") as out,
+        subprocess.Popen(argv, stdout=out, stderr=subprocess.DEVNULL) as child,
+    ):
+        while child.poll() is None:
+            # A process that has just ended has no such figure.
+            with suppress(IndexError):
+                peak = usage.peak_resident_bytes(child.pid)
+            time.sleep(0.02)
         seconds = time.monotonic() - start
         out.seek(0)
         return seconds, peak / 1e6, json.load(out)
@@ -51,8 +52,9 @@ def _command(config: Path, *args: str) -> tuple[float, float, Any]:
 def upkeep(run: Run) -> Iterator[Figure]:
     """Whole commands on 22 million synthetic files, with a PostgreSQL that is running.
 
-    The eviction is a dry run of the largest campaign, once from a store of files with too few
-    other copies, and once from a store of volumes with enough.
+    The evictions are dry runs. The largest campaign is refused at a store of files, and then goes
+    because the source counts. The largest one that no configured rule wants at the store of volumes
+    goes there.
     """
     with Postgres(run.disk) as postgres, closing(Catalog(postgres.url())) as catalog:
         catalog.prepare()
@@ -68,13 +70,21 @@ def upkeep(run: Run) -> Iterator[Figure]:
         server = psutil.Process(
             int((run.disk / "postgres/data/postmaster.pid").read_text().split()[0])
         )
-        for site, copies in (("rec", "2"), ("rec", "1"), ("nii", "1")):
-            flags = ("--campaigns", str(LARGEST), "--min-copies", copies, "--dry-run")
+        at_both = (one for one in listed[0]["campaigns"] if one["sites"]["nii"] == one["files"])
+        shared = max(
+            (one for one in at_both if int(one["campaign"]) < 24), key=lambda one: one["files"]
+        )
+        for site, campaign, copies in (
+            ("rec", LARGEST, "2"),
+            ("rec", LARGEST, "0"),
+            ("nii", shared["campaign"], "1"),
+        ):
+            flags = ("--campaigns", str(campaign), "--min-copies", copies, "--dry-run")
             with usage.largest_child(server) as peak:
                 seconds, ours, found = _command(config, "evict", "lhd", "--site", site, *flags)
             name = f"evict at {site} with --min-copies {copies}"
             note = f"{found['files']:,} would go, {found['refused_files']:,} stay"
             yield Figure(name, seconds, "s", None, 60, note)
             yield Figure(f"{name}: shotrelay", ours, "MB", None, 500)
-            yield Figure(f"{name}: PostgreSQL", peak[0] / 1e6, "MB", None, 500)
+            yield Figure(f"{name}: PostgreSQL", peak[0] / 1e6, "MB", note="with its shared buffers")
         yield Figure("report", _command(config, "report")[0], "s")

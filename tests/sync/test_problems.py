@@ -255,7 +255,9 @@ def test_a_plan_that_waits_for_approval_cannot_be_acknowledged(world):
     world.directory("here", ["here"], {"a": bytes(2000)}, layout="plain", confirm_above="1kB")
     world.run("sync", status=1)
 
-    assert "needs your approval" in world.run("problems", "acknowledge", "--all", *KNOWN, status=2).err
+    assert (
+        "needs your approval" in world.run("problems", "acknowledge", "--all", *KNOWN, status=2).err
+    )
 
 
 def test_an_end_date_includes_its_day():
