@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import boto3
 import botocore.config
@@ -31,6 +32,7 @@ from shotrelay.admin import backfill
 from shotrelay.cancel import Cancel
 from shotrelay.catalog import Catalog
 from shotrelay.catalog.plan import outcomes, plans
+from shotrelay.catalog.sites import space
 from shotrelay.cli.asked import Asked
 from shotrelay.cli.commands.locate import locate
 from shotrelay.cli.commands.status import status
@@ -101,7 +103,9 @@ def _scan(pages: Any, ctx: Context) -> int:
 def _plan(ctx: Context) -> int:
     rule = backfill.make_rule(ctx.config, "lhd", ["nii"], parse_selection(LARGEST))
     backfill.check_matches(ctx, rule)
-    plan_id = plan(ctx, "lhd", backfill.add(ctx, rule, attended=True), approved=True)
+    # A plan leaves out what has no room on this machine's disk.
+    with mock.patch.object(space, "room", lambda *_: space.Room(2**60, True)):
+        plan_id = plan(ctx, "lhd", backfill.add(ctx, rule, attended=True), approved=True)
     with ctx.catalog.transaction() as db:
         return outcomes.count_volumes(db, plans.get(db, plan_id)).volumes
 
@@ -140,7 +144,7 @@ def scale(run: Run) -> Iterator[Figure]:
 
     The scan is handed a finished listing in pages of 1,000 keys. The catalog is the embedded one,
     on disk. A first scan is one transaction, so one PostgreSQL process limits it: that writes each
-    row and its four indexes. PostgreSQL's memory includes its part of the shared buffers.
+    row and its indexes. PostgreSQL's memory includes its part of the shared buffers.
     """
     rates = []
     for share in (0.1 * run.scale, run.scale):
