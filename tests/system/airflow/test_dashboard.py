@@ -110,6 +110,8 @@ def test_it_says_when_the_catalog_is_down_empty_or_slow(own, postgres, browser):
             tab.get_by_text("Overview").click()
             expect(fault).to_contain_text("What is shown is from")
             expect(frame.locator("main")).to_have_class("outdated")
+            frame.get_by_role("button", name="Sync now").first.click()
+            expect(frame.locator("#toast")).to_contain_text("catalog: ")
         expect(fault).to_be_hidden()
 
 
@@ -435,6 +437,10 @@ def test_every_kind_of_link_leads_to_a_page_in_every_state(filled, postgres, bro
         }.items():
             content = admin.get(f"parts/{path}").raise_for_status().text
             assert [phrase for phrase in phrases if phrase not in content] == [], path
+
+        every = {"seen_at": "2999-01-01T00:00Z", "reason": "known", "until": "1d"}
+        said = admin.post("actions/acknowledge", json=every, headers=OURS).json()["message"]
+        assert said.endswith("1 question must still be answered.")
 
 
 def test_a_red_night_leads_to_its_log_and_a_retry_runs_or_says_why_not(deployment, browser):

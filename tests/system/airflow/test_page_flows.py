@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
+from shotrelay.embedded.postgres import Postgres
 from shotrelay.embedded.process import stop_all
 from tests.support.world import eventually, read, shots, write
-from tests.system.airflow.browser import Server, look
+from tests.system.airflow.browser import Server, api_server, look
 from tests.upkeep.sites import NEW, OLD
 
 pytestmark = pytest.mark.slow
@@ -70,12 +71,38 @@ def admin(deployment, browser):
         yield Visitor(deployment, page, frame)
 
 
+@pytest.fixture(scope="module")
+def for_viewers(deployment, tmp_path_factory):
+    """A second API server for the same Airflow and catalog."""
+    with (
+        Postgres(deployment.world.root / "state") as postgres,
+        api_server(deployment.airflow, postgres.url(), tmp_path_factory.mktemp("api")) as server,
+    ):
+        yield server
+
+
+@pytest.fixture
+def viewer_sees(for_viewers, browser, admin):
+    """Checks that a viewer has what the admin is looking at, without a way to change anything."""
+
+    def check(words):
+        address = admin.page.frames[1].url.rpartition("/shotrelay/")[2]
+        with for_viewers.visit(browser, "viewer") as (page, frame):
+            page.goto(f"{for_viewers.url}/plugin/replication/behind/proxy/shotrelay/{address}")
+            expect(frame.locator("main")).to_contain_text(words)
+            expect(frame.locator("main [data-action], main [href^=order]")).to_have_count(0)
+
+    return check
+
+
 def history(deployment, source):
     query = f"SELECT action, \"by\" FROM v_history WHERE source = '{source}' ORDER BY at"
     return [action for action, by in deployment.world.sql(query) if by == "admin"]
 
 
-def test_a_backfill_from_s3_goes_from_its_forecast_to_a_site_over_ssh(deployment, admin):
+def test_a_backfill_from_s3_goes_from_its_forecast_to_a_site_over_ssh(
+    deployment, admin, viewer_sees
+):
     deployment.world.run("status", status=None)
     admin.open("order?source=cloud")
     admin.press("List them all")
@@ -98,6 +125,13 @@ def test_a_backfill_from_s3_goes_from_its_forecast_to_a_site_over_ssh(deployment
     admin.main.get_by_text("The files", exact=True).click()
     expect(admin.main.get_by_text(min(OLD))).to_be_visible()
     look(admin.page, "approval")
+    viewer_sees("needs your approval")
+    admin.press("Reject")
+    admin.sees("was rejected and dropped", admin.toast)
+    admin.ends("Stopped")
+    admin.page.go_back()
+    admin.press("Start the backfill")
+    admin.sees("needs your approval")
     admin.press("Approve")
     admin.sees("verified 8 files")
     assert read(deployment.world.store("rec", "cloud")) == OLD | THIRTEENTH
@@ -113,10 +147,12 @@ def test_a_backfill_from_s3_goes_from_its_forecast_to_a_site_over_ssh(deployment
     admin.sees("campaigns 7, 13 of cloud, at rec", admin.dialog)
     admin.press("Drop the rule", admin.dialog)
     expect(rule).to_be_hidden()
-    assert history(deployment, "cloud") == ["backfill", "approve", "drop"]
+    assert history(deployment, "cloud") == ["backfill", "reject", "backfill", "approve", "drop"]
 
 
-def test_a_backfill_outlasts_a_restart_and_stops_when_a_person_says_so(deployment, admin):
+def test_a_backfill_outlasts_a_restart_and_stops_when_a_person_says_so(
+    deployment, admin, viewer_sees
+):
     world, airflow = deployment.world, deployment.airflow
     world.run("status", status=None)
 
@@ -134,6 +170,7 @@ def test_a_backfill_outlasts_a_restart_and_stops_when_a_person_says_so(deploymen
     start()
     admin.sees("finishes in")
     look(admin.page, "following")
+    viewer_sees("has arrived")
     admin.press("Priority")
     admin.dialog.get_by_label("Priority").fill("70")
     admin.press("Change", admin.dialog)
@@ -186,7 +223,7 @@ def test_an_interrupted_sync_has_stopped_and_a_resumed_site_fills(deployment, ad
     admin.sees("All verified", row)
 
 
-def test_each_question_is_answered_where_it_is_shown(deployment, admin):
+def test_each_question_is_answered_where_it_is_shown(deployment, admin, viewer_sees):
     world, source = deployment.world, deployment.world.root / "asks-source"
     world.run("status", status=None)
     row = admin.main.locator("#syncs [data-source=asks]")
@@ -224,13 +261,23 @@ def test_each_question_is_answered_where_it_is_shown(deployment, admin):
     admin.open("problems?source=asks")
     expect(problem.get_by_role("link", name="Log")).to_have_attribute("href", re.compile("/scan$"))
     expect(problem).not_to_contain_text("shotrelay")
+    viewer_sees("seem gone")
     admin.press("Accept", problem)
     admin.sees(lost[-1], admin.dialog)
     admin.press("Accept", admin.dialog)
     admin.sees("Started asks_sync", admin.toast)
     assert finished() == "success"
 
-    write(source, {key: MANY[key] for key in lost})
+    write(source, {max(MANY): b""})
+    world.run("sync", "asks", status=1)
+    admin.open("problems?source=asks")
+    admin.press("Accept", problem)
+    admin.sees(f"1 held file of asks: {max(MANY)}", admin.dialog)
+    admin.press("Accept", admin.dialog)
+    admin.sees("Started asks_sync", admin.toast)
+    assert (finished(), read(world.store("fragile", "asks"))[max(MANY)]) == ("success", b"")
+
+    write(source, {key: MANY[key] for key in (*lost, max(MANY))})
     world.run("sync", "asks")
     for key in lost:
         (world.store("fragile", "asks") / key).unlink()
@@ -241,6 +288,10 @@ def test_each_question_is_answered_where_it_is_shown(deployment, admin):
     admin.press("Start the audit", admin.dialog)
     admin.sees("6 of the 20 files", problem)
     asking = "/dags/shotrelay_audit/dagRuns/~/hitlDetails?response_received=false"
+    eventually(lambda: deployment.airflow.api("GET", asking)["total_entries"], every=1)
+    admin.press("Look again", problem)
+    admin.sees("Queued shotrelay_audit", admin.toast)
+    eventually(lambda: list(deployment.runs("shotrelay_audit").values())[-2] == "failed", every=1)
     eventually(lambda: deployment.airflow.api("GET", asking)["total_entries"], every=1)
     admin.press("They are lost", problem)
     admin.sees(lost[-1], admin.dialog)
@@ -259,7 +310,9 @@ def test_each_question_is_answered_where_it_is_shown(deployment, admin):
     assert (audited(), read(world.store("fragile", "asks"))) == ("success", MANY)
 
 
-def test_each_removal_shows_what_goes_and_is_recorded_under_the_users_name(deployment, admin):
+def test_each_removal_shows_what_goes_and_is_recorded_under_the_users_name(
+    deployment, admin, viewer_sees
+):
     world, source = deployment.world, deployment.world.root / "tidy-source"
     world.run("backfill", "tidy", "--to", "shelf")
     write(source, revised := {min(OLD): b"revised" * 400})
@@ -279,6 +332,8 @@ def test_each_removal_shows_what_goes_and_is_recorded_under_the_users_name(deplo
         admin.press("See what would happen")
 
     def confirm(button, named):
+        admin.sees(named)
+        viewer_sees(named)
         admin.press(button)
         admin.sees(named, admin.dialog)
         admin.press("Yes, go ahead", admin.dialog)
