@@ -255,7 +255,10 @@ def test_a_rule_for_a_site_without_a_store_says_how_to_fix_or_drop_it(world, sou
     def reasons():
         return [problem["reason"] for problem in world.json("sync", status=1)["problems"]]
 
-    wants, drop = f"backfill {rule} wants lhd at rec", f"(`shotrelay rules drop {rule}`)"
+    wants, drop = (
+        f"backfill {rule} wants lhd at rec",
+        f"or drop the rule (`shotrelay rules drop {rule}`)",
+    )
     del world.settings["sites"]["rec"]["store"]
     assert reasons() == [f"{wants}, which has no store. Set sites.rec.store, {drop}"]
     del world.settings["sites"]["rec"], world.settings["links"]

@@ -1,9 +1,12 @@
 """A source at tokyo. The nightly sync keeps its campaign 26, and campaign 7 is backfilled."""
 
+import pytest
+
 from tests.support import stores
 from tests.support.world import read, shots
 
-KINDS = ["files", "volumes", "s3 files", "s3 volumes"]
+_IN_S3 = (pytest.param(kind, marks=pytest.mark.slow) for kind in ("s3 files", "s3 volumes"))
+KINDS = ["files", "volumes", *_IN_S3]
 NEW = shots([948600])
 OLD = shots([7000, 7001, 7002], folder="2003_7th")
 

@@ -268,16 +268,7 @@ def test_each_question_is_answered_where_it_is_shown(deployment, admin, viewer_s
     admin.sees("Started asks_sync", admin.toast)
     assert finished() == "success"
 
-    write(source, {max(MANY): b""})
-    world.run("sync", "asks", status=1)
-    admin.open("problems?source=asks")
-    admin.press("Accept", problem)
-    admin.sees(f"1 held file of asks: {max(MANY)}", admin.dialog)
-    admin.press("Accept", admin.dialog)
-    admin.sees("Started asks_sync", admin.toast)
-    assert (finished(), read(world.store("fragile", "asks"))[max(MANY)]) == ("success", b"")
-
-    write(source, {key: MANY[key] for key in (*lost, max(MANY))})
+    write(source, {key: MANY[key] for key in lost})
     world.run("sync", "asks")
     for key in lost:
         (world.store("fragile", "asks") / key).unlink()
@@ -308,6 +299,15 @@ def test_each_question_is_answered_where_it_is_shown(deployment, admin, viewer_s
     admin.press("Copy them again", admin.dialog)
     admin.sees("Started shotrelay_audit", admin.toast)
     assert (audited(), read(world.store("fragile", "asks"))) == ("success", MANY)
+
+    write(source, {max(MANY): b""})
+    world.run("sync", "asks", status=1)
+    admin.open("problems?source=asks")
+    admin.press("Accept", problem)
+    admin.sees(f"1 held file of asks: {max(MANY)}", admin.dialog)
+    admin.press("Accept", admin.dialog)
+    admin.sees("Started asks_sync", admin.toast)
+    assert (finished(), read(world.store("fragile", "asks"))[max(MANY)]) == ("success", b"")
 
 
 def test_each_removal_shows_what_goes_and_is_recorded_under_the_users_name(
