@@ -14,6 +14,7 @@ from shotrelay.operators import (
 )
 from shotrelay.operators.defaults import DAG_DEFAULTS, TASK_DEFAULTS
 from shotrelay.operators.upkeep import Kind, form
+from shotrelay.provider.assets import delivered
 from shotrelay.provider.configuration import load
 
 DOCS: dict[Kind, str] = {
@@ -40,7 +41,10 @@ def upkeep_dag(source: str, kind: Kind) -> DAG:
     ) as dag:
         approval = ApproveUpkeepOperator(task_id="approve", source=source, kind=kind).output
         if kind == "evict":
-            EvictOperator(task_id="evict", source=source, approval=approval)
+            # Naming the assets also creates them. Otherwise the first publishes would each create
+            # theirs, and Airflow fails all but one of those that do so at the same moment.
+            copies = [delivered(site=site, source=source) for site in config.stores]
+            EvictOperator(task_id="evict", source=source, approval=approval, inlets=copies)
         elif kind == "prune":
             PruneOperator(task_id="prune", source=source, approval=approval)
         elif kind == "move":

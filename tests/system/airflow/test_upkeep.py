@@ -24,6 +24,8 @@ def test_each_shows_what_it_would_do_and_is_recorded_under_the_users_name(deploy
         question = answer and deployment.answer(f"kept_{kind}", started, "approve", answer)
         return deployment.finish("kept", started, kind), question
 
+    assets = deployment.airflow.api("GET", "/assets", params={"uri_pattern": "annex/kept"})
+    assert [asset["uri"] for asset in assets["assets"]] == ["shotrelay://annex/kept"]
     world.run("backfill", "kept", "--to", "annex")
     write(source, revised := {min(OLD): b"revised" * 400})
     world.run("sync", "kept")
