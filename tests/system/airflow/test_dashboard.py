@@ -296,7 +296,7 @@ def test_a_viewer_drills_down_to_a_hostile_key_and_downloads_csv(filled, browser
         with page.context.expect_page() as opened:
             frame.locator("#reports a").first.click()
         expect(opened.value.locator("svg").first).to_be_visible()
-        assert "secret" in opened.value.content()
+        expect(opened.value.locator("body")).to_contain_text("shared")
 
 
 def test_back_goes_one_level_up_and_the_address_has_the_unfolded_file(filled, browser):

@@ -191,7 +191,8 @@ impl<'a> Mover<'a> {
         let mut fates = HashMap::from([(&[][..], Directory::Shared)]);
         for path in &self.placing.tree.directories {
             let fate = match fates[names::split(path).0] {
-                Directory::Shared => {
+                // With only late files it would be empty, and might look like a shot.
+                Directory::Shared if modes.contains_key(&path[..]) => {
                     (self.placing.check)()?;
                     let below = modes.remove(&path[..]).unwrap_or_default();
                     self.shown.for_mode(readers_of_any(below));
