@@ -56,6 +56,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def amount(files: int, total: float) -> str:
+    return f"{count(files, 'file')} ({size(total)})"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     choices = list(known)
     if nearest := difflib.get_close_matches(word.lower(), choices, n=1):

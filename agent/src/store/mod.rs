@@ -26,7 +26,8 @@
 //! - `publish-<source>.lock` and `.scratch-*` exist during a write. For S3, locks are in the spool.
 //! - `identity.json` has `sequences`, each source's highest sequence in the store. Until a catalog
 //!   has claimed the store, the receipts' names give them.
-//! - `rules.json` has `format` (1), `content` and the content's `sha256`. `content` has `backfills`
+//! - `rules.json` has `format`, `content` and the content's `sha256`. The format is 2 if a rule has
+//!   `details`, which is its whole selection as JSON, and otherwise 1. `content` has `backfills`
 //!   (each with `state` and `changed_at`), `configured` (rules that are not restored), `stores`
 //!   (each site's store id) and `suspects` (volumes that had damage).
 //! - In `assembly/`, each file's name has the prefix `%shotrelay%file-`.

@@ -33,7 +33,7 @@ class Lacking:
     """For the first files that this store can't give back."""
 
     def __str__(self) -> str:
-        return f"{text.count(self.files, 'file')} ({text.size(self.size)})"
+        return text.amount(self.files, self.size)
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def adopt(
             }
         )
         return not differing
-    files = f"{text.count(found.files, 'file')} ({text.size(found.size)})"
+    files = text.amount(found.files, found.size)
     output.show(f"{'Would adopt' if dry_run else 'Adopted'} {files} at {site}")
     for evidence, count in found.evidence.items():
         what = _EVIDENCE.get(evidence) or f"the object's {evidence.upper()} checksum"

@@ -52,7 +52,7 @@ def check(
         else:
             findings.show(top, found)
             flaws = ", ".join(f"{count:,} {flaw}" for flaw, count in counts.items())
-            files = f"{text.count(totals.files, 'file')} ({text.size(totals.size)})"
+            files = text.amount(totals.files, totals.size)
             output.show(f"{top}: read {files}: {flaws or 'nothing is wrong'}")
 
     unknown = counts.pop(Flaw.UNKNOWN, 0)

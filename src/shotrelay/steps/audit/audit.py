@@ -78,7 +78,7 @@ def accept_new_store(ctx: Context, site: str) -> None:
 
 
 def summary(found: Audit) -> Iterator[str]:
-    held = f"{text.count(found.held_files, 'file')} ({text.size(found.held_bytes)})"
+    held = text.amount(found.held_files, found.held_bytes)
     yield f"{found.site}: looked for {held}, and read {text.size(found.read_bytes)} again"
     counts = {
         "missing": found.missing,

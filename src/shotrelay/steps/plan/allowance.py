@@ -114,7 +114,7 @@ class Allowance:
             if self._files[site] <= _MOST_NAMED:
                 yield full(site, f"this file of {text.size(file.size)}", file.key)
         for where, files in self._files.items():
-            what = f"{text.count(files, 'file')} ({text.size(self._sizes[where])})"
+            what = text.amount(files, self._sizes[where])
             if where is None:
                 budget = text.size(self._settings.egress_budget or 0)
                 share = " beside the nightly sync" if self._plan.work.can_wait else ""

@@ -24,13 +24,9 @@ class Load:
         self.first_revisions += islice(cut.revisions, MOST_KEYS_SHOWN - len(self.first_revisions))
 
     def __str__(self) -> str:
-        return _amount(self._files.total(), self.size)
+        return text.amount(self._files.total(), self.size)
 
     def lines(self) -> Iterator[str]:
         for part in sorted(self._files, key=lambda part: campaign_order(part[0])):
             of = f" of campaign {part[0]}" if part[0] else ""
-            yield f"{_amount(self._files[part], self._sizes[part])}{of} to {part[1]}"
-
-
-def _amount(files: int, size: int) -> str:
-    return f"{text.count(files, 'file')} ({text.size(size)})"
+            yield f"{text.amount(self._files[part], self._sizes[part])}{of} to {part[1]}"

@@ -37,7 +37,7 @@ class Removed:
         return Removed(*sums, {**self.reasons, **more.reasons})
 
     def __str__(self) -> str:
-        return f"{text.count(self.files, 'file')} ({text.size(self.size)})"
+        return text.amount(self.files, self.size)
 
     def as_json(self) -> dict[str, object]:
         refused = [{"key": text.decode(key), "reason": why} for key, why in self.reasons.items()]
