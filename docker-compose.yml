@@ -8,19 +8,23 @@ x-service: &service
   # This driver rotates its files.
   logging: { driver: local }
 
+x-build: &build
+  context: .
+  dockerfile: docker/Dockerfile
+  # Without a value, the Dockerfile's own holds.
+  args: [DEBIAN_IMAGE, PYTHON_IMAGE, RUST_IMAGE]
+  secrets: [build_cas]
+
+# `init` builds this image for all of them, so that `cli` can't stay at an old version.
 x-ours: &ours
   <<: *service
-  build: { context: ., dockerfile: docker/Dockerfile, target: airflow }
+  image: ${COMPOSE_PROJECT_NAME:-shotrelay}-airflow
+  pull_policy: never
   user: ${SHOTRELAY_USER:?run docker/configure}
   init: true
   # So a store that is on no volume fails at once, and doesn't vanish with its container.
   read_only: true
   tmpfs: [/tmp]
-
-# `up --build` leaves cli out, so an image of its own would stay at the old version.
-x-same-image: &same-image
-  image: ${COMPOSE_PROJECT_NAME:-shotrelay}-init
-  pull_policy: never
 
 x-health: &health
   interval: 15s
@@ -92,7 +96,7 @@ x-working: &working
 x-site: &site
   <<: *ours
   profiles: [demo]
-  build: { context: ., dockerfile: docker/Dockerfile, target: site }
+  image: ${COMPOSE_PROJECT_NAME:-shotrelay}-site
   healthcheck:
     <<: *health
     test: [CMD-SHELL, "ssh-keyscan -t ed25519 -p 2222 127.0.0.1 | grep -q ssh-ed25519"]
@@ -107,7 +111,7 @@ services:
   postgres:
     <<: *service
     # No newer than the pg_dump that comes with shotrelay.
-    image: postgres:18-bookworm
+    image: ${POSTGRES_IMAGE:-postgres:18-bookworm}
     user: postgres
     command: >-
       postgres -c max_connections=300 -c shared_buffers=256MB -c maintenance_work_mem=128MB
@@ -124,7 +128,8 @@ services:
       test: [CMD, pg_isready, --host, 127.0.0.1]
 
   init:
-    <<: [*ours, *same-image]
+    <<: *ours
+    build: { <<: *build, target: airflow }
     restart: "no"
     command: python /opt/docker/init.py
     env_file: *tuning
@@ -173,9 +178,14 @@ services:
       <<: *health
       test: [CMD, python, /opt/docker/health.py, triggerer]
 
+  # Removes the runs and logs that are older than keep_runs.
+  housekeeping:
+    <<: *airflow
+    command: python -m shotrelay.embedded.housekeeping
+
   # docker compose run --rm cli shotrelay status
   cli:
-    <<: [*working, *same-image]
+    <<: *working
     profiles: [cli]
     restart: "no"
     environment: *catalog
@@ -185,7 +195,7 @@ services:
   redis:
     <<: *service
     profiles: [celery]
-    image: redis:7.4-bookworm
+    image: ${REDIS_IMAGE:-redis:7.4-bookworm}
     user: redis
     # Through stdin, since anybody on the host can read a command line.
     command:
@@ -229,6 +239,7 @@ services:
 
   tokyo:
     <<: *site
+    build: { <<: *build, target: site }
     volumes: ["tokyo:/data", { <<: *site-keys, source: ./deployment/demo/sites/tokyo }]
 
   rec:
@@ -261,6 +272,10 @@ services:
       tokyo: { condition: service_healthy }
       rec: { condition: service_healthy }
       nii: { condition: service_healthy }
+
+secrets:
+  build_cas:
+    file: ${SHOTRELAY_BUILD_CAS:-/dev/null}
 
 volumes:
   postgres:

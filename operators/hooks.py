@@ -43,7 +43,8 @@ class AirflowConnections:
             _get(conn_id)
             hook = AwsBaseHook(aws_conn_id=conn_id, client_type="s3")
             session = hook.get_session(region_name=hook.region_name)
-            return AwsLogin(session, hook.conn_config.get_service_endpoint_url("s3"))
+            endpoint = hook.conn_config.get_service_endpoint_url("s3")
+            return AwsLogin(session, endpoint, hook.verify, getattr(hook.config, "proxies", None))
 
 
 def _get(conn_id: str) -> Connection:

@@ -11,6 +11,7 @@ from hypothesis import settings
 from shotrelay import programs
 from shotrelay.cancel import Cancel
 from shotrelay.embedded import s3 as local_s3
+from tests.support import file_systems
 from tests.support import minio as real_s3
 from tests.support import sshd as ssh_server
 from tests.support.postgres import SharedPostgres
@@ -33,7 +34,20 @@ os.environ |= {
 
 
 # They follow those that share an Airflow. If one began last, the other workers would be idle.
-_LONG = ("model/test_model", "chaos", "system/compose/test_stack", "system/test_install")
+_LONG = ("model/test_model", "chaos", "system/test_install")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--docker", action="store_true", help="also run the compose file in Docker")
+    parser.addoption(
+        "--file-system", choices=file_systems.KINDS, help="put the tests' files on one of these"
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (
+        collection_path.name == "test_in_docker.py" and not config.getoption("--docker")
+    ) or None
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -59,9 +73,20 @@ def shared_start_up():
         yield
 
 
+@pytest.fixture(scope="session")
+def other_file_system(request, tmp_path_factory):
+    if kind := request.config.getoption("--file-system"):
+        with file_systems.KINDS[kind](tmp_path_factory.mktemp(kind)) as mounted:
+            yield mounted
+    else:
+        yield None
+
+
 @pytest.fixture
-def tmp_path(tmp_path):
+def tmp_path(tmp_path, other_file_system):
     """pytest's folders are private, and so would all the copies of a source in them be."""
+    if other_file_system:
+        (tmp_path := other_file_system / tmp_path.name).mkdir()
     for folder in (tmp_path, *tmp_path.parents):
         if folder.is_relative_to(tempfile.gettempdir()) and not folder.stat().st_mode & 0o001:
             folder.chmod(0o755)

@@ -23,6 +23,7 @@ mod volume;
 pub use self::audit::{Flags, check};
 pub use self::engine::run as run_engine;
 pub use self::os::child::guard;
+pub use crate::os::names::load_no_modules;
 
 /// Answers calls on stdin and stdout until the caller is gone.
 pub fn serve() -> error::Result<()> {

@@ -15,6 +15,7 @@ pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
     match op {
         "prepare" => request.to(site::prepare::prepare),
         "inspect" => request.to(site::prepare::inspect),
+        "trial" => request.to(site::trial::trial),
         "mark" => request.to(shared_mounts::mark),
         "sees" => request.to(shared_mounts::sees),
         "list" => request.to(source::list),

@@ -3,7 +3,6 @@
 from urllib.parse import quote
 
 from shotrelay import text
-from shotrelay.agent.client import Credentials, Renewable
 from shotrelay.agent.values import S3, Store
 from shotrelay.codes import Code
 from shotrelay.config import Site
@@ -34,19 +33,9 @@ def describe(node: Node, store_id: str | None, connections: Connections) -> Stor
 
 def _s3(node: Node, connections: Connections) -> S3:
     # Imported late, because boto3 is slow to load and most stores need none.
-    from shotrelay.sources.s3 import store_access
+    from shotrelay.sources.s3_login import for_store
 
-    site = node.site
-
-    def log_in() -> tuple[str, str, Credentials]:
-        # A new session each time, since an old one never reads its files or its connection again.
-        login = connections.aws(site.store_conn_id) if site.store_conn_id else None
-        return store_access(site, login)
-
-    endpoint, region, credentials = log_in()
-    renewable = Renewable(credentials, lambda: log_in()[2])
-    shared = bool(site.node_name) and site.store_format == "files"
-    return S3(endpoint, region, renewable, site.spool, shared)
+    return for_store(node.name, node.site, connections)
 
 
 def location(site: Site, source: str, campaign: str | None, volume: str, path: bytes) -> str:

@@ -9,7 +9,7 @@ from tests.agent.driver import Refused, eventually
 
 def test_the_greeting_names_the_protocol_and_the_version(agent, agent_binary):
     version = subprocess.check_output([agent_binary, "--version"], text=True).split()[1]
-    assert agent.greeting == {"protocol": 5, "version": version}
+    assert agent.greeting == {"protocol": 6, "version": version}
 
 
 @pytest.mark.parametrize(

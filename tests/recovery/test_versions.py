@@ -54,8 +54,8 @@ def assert_converges(world, files):
 @pytest.mark.parametrize(
     ("edits", "line"),
     [
-        ({"answers": 's/^{"protocol":5/{"protocol":4/'}, "speaks protocol 4, not 5"),
-        ({"answers": 's/^{"protocol":5/{"protocol":6/'}, "speaks protocol 6, not 5"),
+        ({"answers": 's/^{"protocol":6/{"protocol":5/'}, "speaks protocol 5, not 6"),
+        ({"answers": 's/^{"protocol":6/{"protocol":7/'}, "speaks protocol 7, not 6"),
         ({"requests": 's/"op":"publish"/"op":"later"/'}, 'has no operation "later"'),
         ({"requests": 's/"hidden":/"later":/'}, "unknown field `later`"),
     ],

@@ -153,7 +153,7 @@ def test_a_broken_connection_is_opened_again(world, sshd):
     world.site("rec", sshd=sshd)
     with world.context() as ctx:
         first = ctx.sites.open("rec")
-        first._session.transport.sock.shutdown(SHUT_RDWR)
+        first._shell.transport.sock.shutdown(SHUT_RDWR)
         eventually(lambda: not first.agent.alive)
         with pytest.raises(TemporaryError):
             first.agent.call("inspect", Cancel(), paths=[], programs=[])

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from shotrelay.errors import ShotrelayError
-from shotrelay.sources.s3 import Bucket
+from shotrelay.sources.s3_client import Client
 from shotrelay.steps.scan.scan import scan
 from tests.support import s3_proxy
 from tests.support.s3_proxy import error, put_in_parts
@@ -36,13 +36,13 @@ def proxy(world, s3, no_waits, monkeypatch):
 @pytest.fixture
 def impatient(monkeypatch):
     """s5cmd's own retries take seconds."""
-    access = Bucket.s5cmd_access
+    access = Client.access
 
     def without_retries(self):
-        flags, env = access(self)
-        return [*flags, "--retry-count", "0"], env
+        found = access(self)
+        return found._replace(flags=[*found.flags, "--retry-count", "0"])
 
-    monkeypatch.setattr(Bucket, "s5cmd_access", without_retries)
+    monkeypatch.setattr(Client, "access", without_retries)
 
 
 def assert_holds(world, files):

@@ -1,20 +1,11 @@
 """How a node reaches a store on MinIO: credentials, certificates and a proxy."""
 
-import select
-import socket
-import socketserver
 import ssl
 import subprocess
 import threading
-from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
-from ipaddress import ip_address
 
 import boto3
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from shotrelay import programs, stores
 from shotrelay.agent.node import Prepare
@@ -22,10 +13,11 @@ from shotrelay.cancel import Cancel
 from shotrelay.config import Site
 from shotrelay.errors import TemporaryError
 from shotrelay.sites.credentials import NoConnections
-from shotrelay.sources.s3 import store_access
+from shotrelay.sources.s3_login import for_store
 from tests.support import s3_proxy
 from tests.support.minio import KEY, SECRET
 from tests.support.s3_proxy import error
+from tests.support.tls import certificate, secured, tunnel_to
 from tests.support.world import shots
 
 pytestmark = pytest.mark.slow
@@ -123,8 +115,8 @@ def test_the_server_of_a_store_at_aws(monkeypatch, region, expected):
     """Nothing is sent."""
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-    found = store_access(Site(spool="/s", store="s3://copies", store_region=region), None)
-    assert found[:2] == expected
+    found = for_store("rec", Site(spool="/s", store="s3://copies", store_region=region), None)
+    assert (found.endpoint, found.region) == expected
 
 
 def check(bucket, *flags, **env):
@@ -150,38 +142,6 @@ def test_the_agent_alone_takes_a_profile_and_guesses_no_server(minio, tmp_path):
     assert REACHED in check(minio.bucket, HOME=tmp_path, AWS_PROFILE="Lab")
     assert "no AWS credentials" in check(minio.bucket, "--endpoint-url", minio.endpoint)
     assert "no S3 server is named" in check(minio.bucket, **KEYS)
-
-
-def certificate(path, host="127.0.0.1", issuer=None, is_ca=True, days=1):
-    """Writes it with its key, and returns both."""
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
-    name = x509.Name.from_rfc4514_string(f"CN={path.name}")
-    made = x509.CertificateBuilder(
-        issuer[0].subject if issuer else name,
-        name,
-        key.public_key(),
-        x509.random_serial_number(),
-        now - timedelta(days=2),
-        now + timedelta(days=days),
-    )
-    made = made.add_extension(x509.BasicConstraints(is_ca, None), True)
-    made = made.add_extension(
-        x509.SubjectAlternativeName([x509.IPAddress(ip_address(host))]), False
-    )
-    made = made.sign(issuer[1] if issuer else key, hashes.SHA256())
-    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
-    path.write_bytes(made.public_bytes(pem) + secret)
-    return made, key
-
-
-@contextmanager
-def secured(upstream, path, newest=ssl.TLSVersion.TLSv1_3):
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(path)
-    tls.maximum_version = newest
-    with s3_proxy.serve(upstream, tls) as proxy:
-        yield proxy
 
 
 @pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "AWS_CA_BUNDLE"])
@@ -214,36 +174,20 @@ def test_a_self_signed_certificate_counts_only_if_trusted(minio, tmp_path, own, 
         assert expected in check(minio.bucket, "--endpoint-url", proxy.endpoint, **env)
 
 
-class Tunnel(socketserver.StreamRequestHandler):
-    """An HTTP proxy that takes every CONNECT to the same port on loopback."""
-
-    def handle(self):
-        head = b"".join(iter(self.rfile.readline, b"\r\n"))
-        self.server.heads.append(head)
-        with socket.create_connection(("127.0.0.1", self.server.target)) as far:
-            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
-            other = {self.connection: far, far: self.connection}
-            while data := (ready := select.select(list(other), [], [])[0][0]).recv(2**16):
-                other[ready].sendall(data)
-
-
 def test_https_proxy_is_used_for_https_only(minio, tmp_path):
     certificate(tmp_path / "own", host="127.0.0.2")
     with (
         secured(minio.endpoint, tmp_path / "own") as proxy,
-        socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as tunnel,
+        tunnel_to(proxy.server_port) as tunnel,
     ):
-        tunnel.heads, tunnel.target, tunnel.daemon_threads = [], proxy.server_port, True
-        threading.Thread(target=tunnel.serve_forever, args=[0.01], daemon=True).start()
         env = KEYS | {"SSL_CERT_FILE": tmp_path / "own"}
-        env["HTTPS_PROXY"] = f"http://me:word@127.0.0.1:{tunnel.server_address[1]}"
+        env["HTTPS_PROXY"] = tunnel.url
         # Nothing listens at this address.
         far = f"https://127.0.0.2:{proxy.server_port}"
 
         assert REACHED in check(minio.bucket, "--endpoint-url", minio.endpoint, **env)
         assert tunnel.heads == []
         assert REACHED in check(minio.bucket, "--endpoint-url", far, **env)
-        tunnel.shutdown()
 
     assert tunnel.heads[0].startswith(b"CONNECT 127.0.0.2:")
     assert b"Basic bWU6d29yZA==" in tunnel.heads[0]

@@ -46,7 +46,8 @@ class Sshd:
 
 
 @contextmanager
-def serve(home, *settings, wrapper=()):
+def serve(home, *settings, wrapper=(), certify=None):
+    """`certify` is the key of a CA that signs the host key."""
     program = need_program("sshd", "openssh-server")
     if os.geteuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)
@@ -55,6 +56,9 @@ def serve(home, *settings, wrapper=()):
     keygen(home / "host_ecdsa", "ecdsa")
     keygen(home / "id")
     (home / "known_hosts").write_text(f"[127.0.0.1]:{port} {host_key}\n")
+    if certify:
+        subprocess.run(["ssh-keygen", "-qhs", certify, "-I", "host", home / "host"], check=True)
+        settings = (*settings, f"HostCertificate {home / 'host-cert.pub'}")
     lines = [
         *settings,
         f"ListenAddress 127.0.0.1:{port}",

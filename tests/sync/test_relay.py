@@ -60,9 +60,7 @@ def test_a_site_added_later_is_filled_from_the_nearest_store(world, s3, store_fo
     world.bucket(s3, "tokyo", ["rec"], files)
     world.run("sync")
     want(world, "rec", "nii")
-    monkeypatch.setattr(
-        "shotrelay.sources.s3.Bucket.s5cmd_access", lambda _: pytest.fail("fetched")
-    )
+    monkeypatch.setattr("shotrelay.sources.s3.Bucket.staging", lambda *_: pytest.fail("fetched"))
 
     report = world.json("sync")
 

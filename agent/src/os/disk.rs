@@ -4,6 +4,7 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
@@ -12,6 +13,8 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use super::durable;
 use super::permissions::{Access, OWNER};
 use crate::error::{Context, Result};
+
+const LINGERING: Duration = Duration::from_secs(3);
 
 /// Makes a directory that only the agent's user can enter, and ordinary parents for it.
 pub fn make_private(path: &Path) -> Result<()> {
@@ -48,9 +51,30 @@ pub fn remove_file(path: &Path) -> Result<()> {
 }
 
 pub fn remove_tree(path: &Path) -> Result<()> {
-    if_found(fs::remove_dir_all(path))
-        .map(drop)
-        .at("remove", path)
+    remove_patiently(path, || fs::remove_dir_all(path))
+}
+
+pub fn remove_empty(path: &Path) -> Result<()> {
+    remove_patiently(path, || fs::remove_dir(path))
+}
+
+/// NFS and FUSE keep a removed file under a hidden name, until a moment after it was closed.
+fn remove_patiently(path: &Path, remove: impl Fn() -> io::Result<()>) -> Result<()> {
+    let deadline = Instant::now() + LINGERING;
+    let is_in_use = |kind| {
+        matches!(
+            kind,
+            io::ErrorKind::DirectoryNotEmpty | io::ErrorKind::ResourceBusy
+        )
+    };
+    loop {
+        match if_found(remove()) {
+            Err(error) if is_in_use(error.kind()) && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            outcome => return outcome.map(drop).at("remove", path),
+        }
+    }
 }
 
 /// Writes `parts` at `draft`, and renames that to `path` durably.

@@ -8,6 +8,7 @@ pub mod durable;
 pub mod holes;
 pub mod lock;
 pub mod memory;
+pub mod names;
 pub mod parallel;
 pub mod permissions;
 pub mod scratch;

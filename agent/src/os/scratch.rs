@@ -26,6 +26,11 @@ pub fn new_path(parent: &Path) -> Result<PathBuf> {
 impl Scratch {
     pub fn new(parent: &Path, call: &Call) -> Result<Self> {
         sweep(parent)?;
+        Self::without_sweeping(parent, call)
+    }
+
+    /// For a directory that may not be ours.
+    pub fn without_sweeping(parent: &Path, call: &Call) -> Result<Self> {
         let path = new_path(parent)?;
         let lock = Transient::wait(&path.with_extension("lock"), call)?;
         disk::make_private(&path)?;

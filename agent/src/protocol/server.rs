@@ -17,7 +17,7 @@ use super::ask;
 use super::call::{Call, send};
 use crate::error::{Code, Context, Error, Result};
 
-const PROTOCOL: u32 = 5;
+const PROTOCOL: u32 = 6;
 /// It has room for the largest shot.
 const MAX_LINE: u64 = 512 << 20;
 const SILENCE: Duration = Duration::from_secs(30);
@@ -33,6 +33,7 @@ struct Line {
     cancel: Option<u64>,
     answer: Option<u64>,
     result: Option<Box<RawValue>>,
+    environment: Option<HashMap<String, String>>,
 }
 
 /// What the thread that reads stdin tells the main one.
@@ -77,7 +78,7 @@ fn return_large_buffers() {
 }
 
 fn answer(inputs: &mpsc::Receiver<Input>, calls: &Calls, dispatch: Dispatch) -> Result<()> {
-    let mut timeout = Duration::MAX;
+    let (mut timeout, mut is_first) = (Duration::MAX, true);
     loop {
         let line = match inputs.recv_timeout(timeout) {
             Ok(Input::Bytes) => continue,
@@ -92,6 +93,17 @@ fn answer(inputs: &mpsc::Receiver<Input>, calls: &Calls, dispatch: Dispatch) -> 
                 ));
             }
         };
+        let was_first = std::mem::take(&mut is_first);
+        if let Some(variables) = line.environment {
+            if !was_first {
+                return Err(Error::bad_request("the environment must be the first line"));
+            }
+            for (name, value) in variables {
+                // SAFETY: no call has started, and the only other thread just reads stdin.
+                unsafe { std::env::set_var(name, value) };
+            }
+            continue;
+        }
         if let (Some(number), Some(result)) = (line.answer, line.result) {
             ask::answer(number, result);
             continue;

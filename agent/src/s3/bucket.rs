@@ -5,6 +5,7 @@ use std::fmt;
 use parking_lot::Mutex;
 
 use super::login::{Keys, Login};
+use super::tls::Trust;
 use crate::error::Result;
 use crate::protocol::Check;
 use crate::protocol::paths::Absolute;
@@ -19,6 +20,7 @@ pub struct Bucket {
     /// The server may correct it.
     pub region: Mutex<String>,
     pub keys: Box<Keys>,
+    pub trust: Trust,
     pub spool: Absolute,
     pub shared: bool,
 }
@@ -40,6 +42,7 @@ impl Bucket {
             endpoint: login.endpoint.trim_end_matches('/').into(),
             region: login.region.into(),
             keys: Keys::new(login.credentials).into(),
+            trust: login.trust,
             spool: login.spool,
             shared: login.shared,
         })

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::tls::Trust;
 use crate::error::{Code, Error, Result};
 use crate::protocol::paths::{Absolute, expand_home};
 use crate::protocol::{self, Check};
@@ -18,6 +19,8 @@ pub struct Login {
     pub endpoint: String,
     pub region: String,
     pub credentials: Renewable,
+    #[serde(default)]
+    pub trust: Trust,
     /// For locks.
     pub spool: Absolute,
     /// Other nodes replace files in the store too.
@@ -25,7 +28,7 @@ pub struct Login {
     pub shared: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Renewable {
     value: Credentials,
@@ -79,7 +82,7 @@ impl Keys {
                 Renewed::Value(renewed) => *current = renewed,
                 Renewed::Refusal(why) => {
                     let message = format!(
-                        "cannot renew the store's credentials: {why}; check where they come from"
+                        "cannot renew the S3 credentials: {why}; check where they come from"
                     );
                     return Err(Error::temporary(Code::S3Denied, message));
                 }

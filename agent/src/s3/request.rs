@@ -251,7 +251,7 @@ impl Client<'_> {
         if !request.query.is_empty() {
             url = format!("{url}?{}", request.query.join("&"));
         }
-        let agent = transport::agent(&url).map_err(Fault::Stopped)?;
+        let agent = transport::agent(&url, &self.bucket.trust).map_err(Fault::Stopped)?;
         let invalid = || {
             let fix = "check store_endpoint_url, store_region and the credentials";
             let message = format!("{}: no valid request can be made; {fix}", self.bucket);

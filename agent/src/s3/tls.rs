@@ -1,4 +1,4 @@
-//! TLS for the store's server, with this node's certificates.
+//! TLS for the store's server, with this node's certificates and the caller's.
 //!
 //! ureq's own refuses a server's self-signed certificate even when it is trusted, if it is marked
 //! as a CA. That is how `openssl req -x509` makes them, and other S3 tools accept them.
@@ -6,25 +6,37 @@
 use std::env;
 use std::io::{Read, Write};
 use std::path::Path;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, OnceLock};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
+use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{
     CertificateError, ClientConfig, ClientConnection, DigitallySignedStruct, Error, RootCertStore,
     SignatureScheme, StreamOwned,
 };
 use rustls_native_certs::{load_certs_from_paths, load_native_certs};
+use serde::Deserialize;
 use ureq::unversioned::transport::{
     Buffers, ConnectionDetails, Connector, Either, LazyBuffers, NextTimeout, Transport,
     TransportAdapter,
 };
 
-static CONFIG: LazyLock<Result<Arc<ClientConfig>, Error>> = LazyLock::new(|| {
+/// What the caller accepts from a server, besides what this node does.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Trust {
+    /// In PEM.
+    pub certificates: String,
+    pub any_certificate: bool,
+}
+
+fn config(trust: &Trust) -> Result<Arc<ClientConfig>, Error> {
     #[allow(deprecated, reason = "it only lacks post-quantum key exchange")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let (trusted, mut roots) = (trusted(), RootCertStore::empty());
+    let (mut trusted, mut roots) = (trusted(), RootCertStore::empty());
+    trusted.extend(CertificateDer::pem_slice_iter(trust.certificates.as_bytes()).flatten());
     roots.add_parsable_certificates(trusted.iter().cloned());
     let usual = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build();
     // It fails only if the node has no certificates at all.
@@ -32,9 +44,13 @@ static CONFIG: LazyLock<Result<Arc<ClientConfig>, Error>> = LazyLock::new(|| {
     let config = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Verifier { usual, trusted }));
+        .with_custom_certificate_verifier(Arc::new(Verifier {
+            usual,
+            trusted,
+            any: trust.any_certificate,
+        }));
     Ok(config.with_no_client_auth().into())
-});
+}
 
 /// The system's, and those that `SSL_CERT_FILE`, `SSL_CERT_DIR` and `AWS_CA_BUNDLE` name.
 fn trusted() -> Vec<CertificateDer<'static>> {
@@ -49,6 +65,7 @@ fn trusted() -> Vec<CertificateDer<'static>> {
 struct Verifier {
     usual: Arc<WebPkiServerVerifier>,
     trusted: Vec<CertificateDer<'static>>,
+    any: bool,
 }
 
 impl ServerCertVerifier for Verifier {
@@ -61,6 +78,7 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         match self.usual.verify_server_cert(own, chain, name, ocsp, now) {
+            Err(_) if self.any => Ok(ServerCertVerified::assertion()),
             // Its dates are checked first, and have errors of their own.
             Err(Error::InvalidCertificate(CertificateError::Other(_)))
                 if self.trusted.iter().any(|trusted| trusted == own) =>
@@ -95,7 +113,17 @@ impl ServerCertVerifier for Verifier {
 }
 
 #[derive(Debug)]
-pub struct Tls;
+pub struct Tls {
+    trust: Trust,
+    config: OnceLock<Result<Arc<ClientConfig>, Error>>,
+}
+
+impl Tls {
+    pub fn new(trust: Trust) -> Self {
+        let config = OnceLock::new();
+        Self { trust, config }
+    }
+}
 
 impl<In: Transport> Connector<In> for Tls {
     type Out = Either<In, Secured>;
@@ -112,7 +140,8 @@ impl<In: Transport> Connector<In> for Tls {
         let host = details.uri.host().unwrap_or_default();
         let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned());
         let name = name.map_err(|_| ureq::Error::HostNotFound)?;
-        let session = CONFIG.clone().and_then(|c| ClientConnection::new(c, name));
+        let session = self.config.get_or_init(|| config(&self.trust)).clone();
+        let session = session.and_then(|c| ClientConnection::new(c, name));
         let mut session = session.map_err(std::io::Error::other)?;
         let mut socket = TransportAdapter::new(plain.boxed(), details.current_time.clone());
         socket.set_timeout(details.timeout);

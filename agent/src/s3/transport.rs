@@ -1,47 +1,90 @@
 //! HTTP connections, through this node's proxy. All calls share them.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::net::IpAddr;
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use parking_lot::Mutex;
+use ureq::config::Config;
 use ureq::http::Uri;
-use ureq::unversioned::resolver::DefaultResolver;
-use ureq::unversioned::transport::{ConnectProxyConnector, Connector, TcpConnector};
+use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
+use ureq::unversioned::transport::{ConnectProxyConnector, Connector, NextTimeout, TcpConnector};
 use ureq::{Agent, Proxy};
 
-use super::tls::Tls;
+use super::tls::{Tls, Trust};
 use crate::error::{Code, Error, Result};
+use crate::os::names;
 
 /// A connection that is quiet for this long is given up.
 pub const STALL: Duration = Duration::from_secs(60);
 const CONNECT: Duration = Duration::from_secs(15);
 const IDLE_CONNECTIONS: usize = 64;
 
-pub fn agent(url: &str) -> Result<Agent> {
-    static SECURE: LazyLock<Result<Agent>> = LazyLock::new(|| build(proxy("HTTPS_PROXY")?));
-    static PLAIN: LazyLock<Result<Agent>> = LazyLock::new(|| build(proxy("HTTP_PROXY")?));
-    static DIRECT: LazyLock<Result<Agent>> = LazyLock::new(|| build(None));
-    match url.starts_with("https:") {
-        _ if in_a_range(url, &variable("NO_PROXY").unwrap_or_default()) => DIRECT.clone(),
-        true => SECURE.clone(),
-        false => PLAIN.clone(),
+/// The variable that names the proxy, and the certificates to accept.
+type Way = (Option<&'static str>, Trust);
+
+pub fn agent(url: &str, trust: &Trust) -> Result<Agent> {
+    static AGENTS: Mutex<BTreeMap<Way, Result<Agent>>> = Mutex::new(BTreeMap::new());
+    let through = match url.starts_with("https:") {
+        _ if in_a_range(url, &variable("NO_PROXY").unwrap_or_default()) => None,
+        true => Some("HTTPS_PROXY"),
+        false => Some("HTTP_PROXY"),
+    };
+    let make = || Ok(build(through.map_or(Ok(None), proxy)?, trust));
+    let mut agents = AGENTS.lock();
+    agents
+        .entry((through, trust.clone()))
+        .or_insert_with(make)
+        .clone()
+}
+
+#[derive(Debug)]
+struct Names;
+
+impl Resolver for Names {
+    fn resolve(
+        &self,
+        uri: &Uri,
+        _: &Config,
+        _: NextTimeout,
+    ) -> Result<ResolvedSocketAddrs, ureq::Error> {
+        const MOST: usize = 16;
+        let usual = if uri.scheme_str() == Some("https") {
+            443
+        } else {
+            80
+        };
+        let found = names::resolve(host_of(uri), uri.port_u16().unwrap_or(usual));
+        let mut addresses = self.empty();
+        for address in found
+            .map_err(|_| ureq::Error::HostNotFound)?
+            .into_iter()
+            .take(MOST)
+        {
+            addresses.push(address);
+        }
+        Ok(addresses)
     }
+}
+
+fn host_of(uri: &Uri) -> &str {
+    uri.host().unwrap_or_default().trim_matches(['[', ']'])
 }
 
 /// ureq takes each entry of NO_PROXY for a name, also one like `10.0.0.0/8`.
 fn in_a_range(url: &str, entries: &str) -> bool {
     let uri = url.parse::<Uri>().unwrap_or_default();
-    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
     let mut ranges = entries
         .split(',')
         .flat_map(|entry| entry.trim().parse::<IpNet>());
-    host.parse::<IpAddr>()
+    host_of(&uri)
+        .parse::<IpAddr>()
         .is_ok_and(|address| ranges.any(|range| range.contains(&address)))
 }
 
-fn build(proxy: Option<Proxy>) -> Result<Agent> {
+fn build(proxy: Option<Proxy>, trust: &Trust) -> Agent {
     let config = Agent::config_builder()
         .proxy(proxy)
         .http_status_as_error(false)
@@ -54,12 +97,12 @@ fn build(proxy: Option<Proxy>) -> Result<Agent> {
         .timeout_per_read(Some(STALL))
         .timeout_per_write(Some(STALL));
     let connector = ().chain(ConnectProxyConnector::default());
-    let connector = connector.chain(TcpConnector::default()).chain(Tls);
-    Ok(Agent::with_parts(
+    let connector = connector.chain(TcpConnector::default());
+    Agent::with_parts(
         config.build(),
-        connector,
-        DefaultResolver::default(),
-    ))
+        connector.chain(Tls::new(trust.clone())),
+        Names,
+    )
 }
 
 /// By the rules of s5cmd, which stages on the same node. ureq's own ignore the scheme.

@@ -3,3 +3,4 @@
 pub mod prepare;
 pub mod release;
 pub mod shared_mounts;
+pub mod trial;

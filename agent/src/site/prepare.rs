@@ -19,6 +19,7 @@ use crate::store::backend::Storage;
 use crate::store::identity::Identity;
 use crate::store::landing;
 use crate::store::layout::OWN;
+use crate::store::one_disk;
 use crate::store::owner::Sequences;
 use crate::store::settings::Store;
 use crate::volume::key::Key;
@@ -28,7 +29,10 @@ use crate::volume::key::Key;
 pub struct PrepareArgs {
     spool: Absolute,
     store: Option<Store>,
-    /// Whether to put a test object into a store in S3.
+    /// Those whose folders in the store are to be checked.
+    #[serde(default)]
+    sources: Vec<Name>,
+    /// Whether a check may put a test file into the store.
     #[serde(default)]
     try_writing: bool,
 }
@@ -47,11 +51,14 @@ pub struct Prepared {
     store_free: Option<u64>,
     /// The volumes that have a landing area in the store.
     store_landings: Vec<Name>,
+    /// The sources whose folder is not on the store's own file system.
+    store_apart: Vec<Name>,
 }
 
 pub fn prepare(args: PrepareArgs, call: &Call) -> Result<Prepared> {
     let (mut identity, mut store_path, mut store_free) = (None, None, None);
     let (mut store_sequences, mut store_folders, mut store_landings) = Default::default();
+    let mut store_apart = Vec::new();
     // The store comes first: if its disk is unmounted, the spool's may be too.
     if let Some(store) = &args.store {
         store.access(call)?;
@@ -68,6 +75,8 @@ pub fn prepare(args: PrepareArgs, call: &Call) -> Result<Prepared> {
                 store_path = Some(resolve(path));
                 store_free = Some(disk::free_space(path)?);
                 store_landings = landing::volumes(path).unwrap_or_default();
+                store_apart = args.sources;
+                store_apart.retain(|source| one_disk::is_apart(path, source, args.try_writing));
             }
             Storage::S3(bucket) => {
                 store_path = Some(bucket.to_string().into());
@@ -92,6 +101,7 @@ pub fn prepare(args: PrepareArgs, call: &Call) -> Result<Prepared> {
         store_id: identity.map(|identity| identity.id),
         store_free,
         store_landings,
+        store_apart,
     })
 }
 

@@ -54,5 +54,16 @@ fn remove(directory: &Path, call: &Call) -> Result<()> {
         disk::remove_file(&directory.join(LEASE))?;
         Ok(lock::attempt(&lock, &path)?.then_some(()))
     })?;
-    disk::remove_tree(directory)
+    let mut names = disk::names_in(directory)?;
+    names.sort_by_key(|name| name == LOCK);
+    for path in names.iter().map(|name| directory.join(name)) {
+        match path.is_dir() {
+            true => disk::remove_tree(&path)?,
+            // If it stays, the directory does too, and that is reported.
+            false => _ = disk::remove_file(&path),
+        }
+    }
+    // On a network file system, a directory can't go while its lock is open.
+    drop(lock);
+    disk::remove_empty(directory)
 }

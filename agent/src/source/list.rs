@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use parking_lot::Mutex;
-use rustix::fs::{AtFlags, Dir, statat};
+use rustix::fs::{AtFlags, Dir, FileType, statat};
 use rustix::io::Errno;
 use serde::Serialize;
 
@@ -27,7 +27,7 @@ pub struct Listed {
 
 pub fn list(args: Args, call: &Call) -> Result<Listed> {
     let root = open_root(&args.root).inspect_err(|_| report_closed(&args.root, call))?;
-    let (batch, follow) = (&Mutex::default(), args.follow);
+    let (batch, follow, shallow) = (&Mutex::default(), args.follow, args.shallow);
     let directories = Walkers::run(
         |walkers| {
             list_top(
@@ -38,6 +38,7 @@ pub fn list(args: Args, call: &Call) -> Result<Listed> {
                     walkers,
                     batch,
                     follow,
+                    shallow,
                 },
             )
         },
@@ -47,6 +48,7 @@ pub fn list(args: Args, call: &Call) -> Result<Listed> {
                 walkers,
                 batch,
                 follow,
+                shallow,
             }
             .descend(Some(level))
         },
@@ -72,6 +74,10 @@ fn list_top(args: &Args, root: BorrowedFd, walk: &Walk) -> Result<Vec<Key>> {
     let trail = Trail::at_root(&args.root).at("examine", &args.root)?;
     let trail = trail.avoiding(&args.own);
     let mut visit = |name: &[u8]| {
+        if args.shallow && args.prefixes.is_none() {
+            walk.visit(root, &trail, b"", name, FileType::Unknown);
+            return walk.descend(None);
+        }
         if !args.top_only {
             return walk.tree(root, &trail, name);
         }

@@ -24,6 +24,9 @@ pub struct Args {
     pub prefixes: Option<Vec<Key>>,
     #[serde(default)]
     pub top_only: bool,
+    /// Only the files directly in the root, or in each prefix.
+    #[serde(default)]
+    pub shallow: bool,
     #[serde(default)]
     pub follow: bool,
     /// The site's store and spools, to which no link is followed.

@@ -6,6 +6,7 @@ pub mod list;
 pub mod lookup;
 pub mod readers;
 pub mod s5cmd;
+pub mod s5cmd_login;
 pub mod stage;
 pub mod staged;
 pub mod walk;

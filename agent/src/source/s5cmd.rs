@@ -181,7 +181,7 @@ pub fn failure(line: &str) -> Option<Failure> {
         .map(|(_, advice)| *advice);
     let advice = advice.or(error
         .contains(" x509: ")
-        .then_some("check the endpoint's certificate"));
+        .then_some("check the endpoint's certificate, and name its CA in AWS_CA_BUNDLE or the profile's ca_bundle"));
     if let Some(advice) = advice {
         let code = match status(reason) {
             Some(401 | 403) => Code::S3Denied,
@@ -199,7 +199,9 @@ pub fn failure(line: &str) -> Option<Failure> {
     if !refused || TEMPORARY.contains(&code) {
         return Some(Failure::General(Error::temporary(
             Code::S3Unavailable,
-            format!("s5cmd: {reason}; if this lasts, check the network and the source's server"),
+            format!(
+                "s5cmd: {reason}; if this lasts, check the network and the source's server, and set HTTPS_PROXY in the site's environment if the node needs a proxy"
+            ),
         )));
     }
     let archived = code == "InvalidObjectState";

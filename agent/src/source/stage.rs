@@ -13,11 +13,13 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::s5cmd::{self, Failure};
+use super::s5cmd_login::Login;
 use super::staged::{Piece, make_staged};
 use crate::error::{Code, Context, Error, Kind, Result};
 use crate::os::child::{Child, Environment};
 use crate::os::{disk, parallel};
 use crate::protocol::{Call, Failed};
+use crate::s3::login::Renewable;
 use crate::spool::read_rate::{ReadRate, Throttle};
 use crate::spool::{Claim, Slot};
 use crate::volume::key::Key;
@@ -47,6 +49,11 @@ pub struct Args {
     bucket: String,
     objects: Vec<Object>,
     read_rate: Option<ReadRate>,
+    /// In PEM.
+    #[serde(default)]
+    certificates: String,
+    /// Credentials that expire. Others are in `env`.
+    credentials: Option<Renewable>,
 }
 
 #[derive(Deserialize)]
@@ -79,6 +86,7 @@ pub fn stage(args: Args, call: &Call) -> Result<Staged> {
         call,
         downloads: claim.staged().join("downloads"),
         claim,
+        login: Login::new(&args.env, &args.certificates, args.credentials.as_ref())?,
         wanted: HashMap::new(),
         staged: Staged::default(),
         denied: 0,
@@ -118,6 +126,7 @@ struct Staging<'a> {
     args: &'a Args,
     call: &'a Call,
     claim: Claim,
+    login: Login,
     /// s5cmd's working directory. Whole files of the right size move up from it.
     downloads: PathBuf,
     /// The sizes of the objects that are neither staged nor failed.
@@ -225,7 +234,8 @@ impl Staging<'_> {
         ids: &[u64],
         given: &AtomicUsize,
     ) -> Result<()> {
-        let mut command = Child::command(&self.args.s5cmd, &self.args.env)?;
+        self.login.refresh(&|| self.claim.check())?;
+        let mut command = Child::command(&self.args.s5cmd, &self.login.env)?;
         // Of two equal flags, s5cmd takes the later.
         command.args(s5cmd::FLAGS);
         command.args(["--numworkers", &WORKERS.to_string()]);
@@ -237,6 +247,7 @@ impl Staging<'_> {
         let (mut trouble, mut moved) = (None, (0, Instant::now()));
         let status = loop {
             self.claim.check()?;
+            self.login.refresh(&|| self.claim.check())?;
             let (lines, status) = child.watch(LOOK_EVERY)?;
             let bytes = self.collect()?;
             self.call.progress(bytes.min(self.total), self.total);

@@ -60,6 +60,7 @@ pub struct Walk<'a> {
     pub walkers: &'a Walkers<Level>,
     pub batch: &'a Mutex<Batch>,
     pub follow: bool,
+    pub shallow: bool,
 }
 
 impl Walk<'_> {
@@ -101,10 +102,11 @@ impl Walk<'_> {
                     let (trail, hint) = (&level.trail, entry.file_type());
                     let below = self.visit(parent, trail, &level.key, name, hint);
                     levels.push(level);
+                    let below = below.filter(|_| !self.shallow);
                     levels.extend(below.and_then(|level| self.walkers.offer(level)));
                 }
                 Some(Err(error)) => self.unreadable(level.key, error, level.trail.reach),
-                None if level.empty => {
+                None if level.empty && !self.shallow => {
                     self.found(level.key, FileKind::Directory, &level.stat, level.mode)
                 }
                 None => {}

@@ -42,6 +42,7 @@ pub mod drafts;
 pub mod identity;
 pub mod landing;
 pub mod layout;
+pub mod one_disk;
 pub mod owner;
 pub mod publish;
 pub mod read;

@@ -1,28 +1,35 @@
-"""Checks everything that the configuration names, without creating a store or copying data."""
+"""Checks everything that the configuration names, without creating a store or leaving a copy."""
 
 import contextlib
 import functools
 import subprocess
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from itertools import product
 from pathlib import Path
 from typing import Literal
 
 from shotrelay import programs, stores, text
+from shotrelay.admin import samples
+from shotrelay.admin.rehearsal import Rehearsal
 from shotrelay.agent.node import Inspect, Prepare, Run
 from shotrelay.cancel import Cancel
+from shotrelay.catalog.plan import rules
 from shotrelay.catalog.sites import registry
 from shotrelay.config import Config, Link, Site
-from shotrelay.config.fields import split_ssh
+from shotrelay.domain import embargo, routes
 from shotrelay.embedded.catalog import open_catalog
 from shotrelay.engines.native import idle_engines_stopped
 from shotrelay.errors import ShotrelayError, UsageError, fix_for_limit
-from shotrelay.sites import Node, Sites
-from shotrelay.sites.credentials import NoConnections
+from shotrelay.sites import Node, Sites, ssh_config
+from shotrelay.sites.credentials import NoConnections, SshLogin
 from shotrelay.sources import Sources
-from shotrelay.steps.sites import check_mounts
+from shotrelay.sources.interface import Listed
+from shotrelay.steps.sites import check_mounts, check_site
 from shotrelay.steps.sites.probe import try_link
+
+_LARGEST_SAMPLE = 2**30
 
 
 @dataclass(frozen=True)
@@ -45,10 +52,8 @@ class Port:
 def examine(config: Config) -> Iterator[CheckResult]:
     yield _check("agent", lambda: _version(programs.agent(), "--version"))
     yield _check("s5cmd", lambda: _version(programs.s5cmd(), "version"))
-    store_ids: dict[str, str | None] = {}
-    yield _check("catalog", lambda: _catalog(config, store_ids))
     with contextlib.closing(Sites(config, NoConnections())) as sites, idle_engines_stopped(sites):
-        yield from _Doctor(config, sites, store_ids).examine()
+        yield from _Doctor(config, sites, Sources(config, sites, NoConnections())).examine()
 
 
 def _check(subject: str, look: Callable[[], str]) -> CheckResult:
@@ -70,20 +75,21 @@ def _version(program: Path, flag: str) -> str:
         raise ShotrelayError(f"{error}: {fix}") from None
 
 
-def _catalog(config: Config, store_ids: dict[str, str | None]) -> str:
-    with open_catalog(config) as catalog, catalog.transaction() as db:
-        store_ids |= {site: registry.store_id(db, site) for site in config.sites}
-        version = ".".join(map(str, db.dialect.server_version_info or ()))
-    return f"PostgreSQL {version}" + ("" if config.catalog else f", embedded in {config.state_dir}")
-
-
 @dataclass(frozen=True)
 class _Doctor:
     config: Config
     sites: Sites
-    store_ids: dict[str, str | None]
+    sources: Sources
+    store_ids: dict[str, str | None] = field(default_factory=dict)
+    backfilled: dict[str, set[str]] = field(default_factory=dict)
+    """For each source, the sites that the catalog's rules want it at."""
+    files: dict[str, list[Listed]] = field(default_factory=dict)
+    """Samples of each source that can be listed."""
+    broken: set[str] = field(default_factory=set)
+    """The sites whose store can't be used, and the links that carry nothing."""
 
     def examine(self) -> Iterator[CheckResult]:
+        yield _check("catalog", self._catalog)
         usable: dict[str, list[Node]] = {name: [] for name in self.config.sites}
         for name, site in self.config.sites.items():
             for settings in site.each_node:
@@ -95,9 +101,8 @@ class _Doctor:
             blocked = sorted(name for name in names if not usable[name])
             return [CheckResult(subject, "skipped", f"it needs the site {n}") for n in blocked[:1]]
 
-        sources = Sources(self.config, self.sites, NoConnections())
         for name, source in self.config.sources.items():
-            subject, look = f"source {name}", functools.partial(self._source, sources, name)
+            subject, look = f"source {name}", functools.partial(self._source, name)
             listed_at = [] if source.in_s3 else [source.origin]
             yield from lacking(subject, *listed_at) or [_check(subject, look)]
         for origin in sorted({s.origin for s in self.config.sources.values() if s.in_s3}):
@@ -108,7 +113,69 @@ class _Doctor:
             yield from lacking(f"link {link.name}", link.sender, link.receiver)
             for sender, receiver in product(usable[link.sender], usable[link.receiver]):
                 look = functools.partial(self._link, link, sender, receiver)
-                yield _check(f"link {sender.title}>{receiver.title}", look)
+                yield self._needed(link.name, _check(f"link {sender.title}>{receiver.title}", look))
+        for name, source in self.config.sources.items():
+            # As many rounds as it takes to use every node.
+            for turn in range(max(map(len, usable.values()))):
+                if self.files.get(name) and usable[source.origin]:
+                    nodes = {site: its[turn % len(its)] for site, its in usable.items() if its}
+                    results = self._rehearse(name, nodes)
+                    yield from (one for site, one in results if turn < max(1, len(usable[site])))
+
+    def _needed(self, name: str, result: CheckResult) -> CheckResult:
+        if result.status != "ok":
+            self.broken.add(name)
+        return result
+
+    def _catalog(self) -> str:
+        config = self.config
+        with open_catalog(config) as catalog, catalog.transaction() as db:
+            self.store_ids.update({site: registry.store_id(db, site) for site in config.sites})
+            for source in config.sources:
+                in_force = (rule for rule in rules.in_force(db, source) if not rule.configured)
+                self.backfilled[source] = {site for rule in in_force for site in rule.sites}
+            version = ".".join(map(str, db.dialect.server_version_info or ()))
+        where = "" if config.catalog else f", embedded in {config.state_dir}"
+        return f"PostgreSQL {version}{where}"
+
+    def _rehearse(self, name: str, nodes: dict[str, Node]) -> Iterator[tuple[str, CheckResult]]:
+        config, source = self.config, self.config.sources[name]
+        in_force = config.embargoes_at(name, datetime.now(UTC))
+
+        def barred(file: Listed) -> frozenset[str]:
+            its = embargo.on(in_force, source.keys.place(file[0]).campaign)
+            return embargo.barred(its, config.sites) - {source.origin}
+
+        file = min(self.files[name], key=lambda one: (len(barred(one)), one[2]))
+        wanted = {*source.replicate_to, *self.backfilled.get(name, ())}.intersection(config.stores)
+        links = [(one.sender, one.receiver) for one in config.links if one.name not in self.broken]
+        reached = routes.reachable(
+            links, source.origin, barred(file) | (config.sites.keys() - nodes)
+        )
+        route = routes.leading_to(reached, [source.origin, *wanted])
+        if file[2] > _LARGEST_SAMPLE:
+            why = f"the smallest of its first files has {text.size(file[2])}"
+            yield source.origin, CheckResult(f"sample of {name}", "skipped", why)
+            return
+        arrived: set[str | None] = {None}
+        with contextlib.ExitStack() as cleanup:
+            rehearsal = Rehearsal(
+                config, self.sites, self.sources, name, file, route, nodes, cleanup
+            )
+            for site, upstream in route.items():
+                if upstream in arrived:
+                    publish = site in wanted and site not in self.broken
+                    bring = functools.partial(rehearsal.bring, site, publish=publish)
+                    yield (
+                        site,
+                        (result := _check(f"sample of {name} at {nodes[site].title}", bring)),
+                    )
+                    arrived |= {site} if result.status == "ok" else set()
+                    wanted.discard(site)
+        for site in sorted(wanted):
+            why = "no route that works leads there"
+            why = "an embargo keeps its first files from there" if site in barred(file) else why
+            yield site, CheckResult(f"sample of {name} at {site}", "skipped", why)
 
     def _node(self, name: str, settings: Site, usable: list[Node]) -> Iterator[CheckResult]:
         def check(part: str, look: Callable[[Node], str]) -> CheckResult:
@@ -121,7 +188,7 @@ class _Doctor:
                 return
         usable.append(opened())
         if settings.store:
-            yield check("store at", self._store)
+            yield self._needed(name, check("store at", self._store))
 
     def _site(self, node: Node) -> str:
         way = f"SSH as {node.ssh.user}" if node.ssh else "this machine"
@@ -159,15 +226,21 @@ class _Doctor:
                     f"{path} is not a directory that this account can write to: "
                     f"mount or create it, or change sites.{name}.store"
                 )
-        found = Prepare(site.spool, store, try_writing=True).call(node.agent, Cancel())
+        found = Prepare(site.spool, store, True, list(self.config.sources)).call(
+            node.agent, Cancel()
+        )
+        for source in found.store_apart:
+            raise check_site.apart(name, path, source)
         room = (
             "can be written" if found.store_free is None else f"{text.size(found.store_free)} free"
         )
         new = "" if found.store_id else ", created on first use"
         return f"{path}, {site.store_format}, {room}{new}"
 
-    def _source(self, sources: Sources, name: str) -> str:
-        return sources.open(name).check(Cancel())
+    def _source(self, name: str) -> str:
+        source = self.config.sources[name]
+        self.files[name] = samples.take(self.sources.open(name), source, Cancel())
+        return samples.describe(source, self.files[name])
 
     def _s5cmd(self, node: Node) -> str:
         argv = [node.s5cmd(), "version"]
@@ -210,14 +283,13 @@ def ports(config: Config) -> list[Port]:
 
 
 def _ssh_ports(name: str, site: Site, dialler: str, use: str) -> list[Port]:
-    return [Port(name, _ssh_port(node), dialler, use, node.node_name) for node in site.each_node]
+    return [
+        Port(name, _ssh_port(name, node), dialler, use, node.node_name) for node in site.each_node
+    ]
 
 
-def _ssh_port(site: Site) -> int:
-    from shotrelay.sites.ssh_config import read_config
-
-    _, host, port = split_ssh(site.ssh or "localhost")
-    with contextlib.suppress(OSError, ValueError):
-        options = read_config(Path(site.ssh_config or "~/.ssh/config").expanduser()).lookup(host)
-        port = port or int(options.get("port", 22))
-    return port or 22
+def _ssh_port(name: str, site: Site) -> int:
+    login = SshLogin.to(site.ssh or "localhost")
+    with contextlib.suppress(ShotrelayError):
+        return ssh_config.look_up(name, site, login).port
+    return login.port or 22

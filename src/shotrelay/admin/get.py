@@ -19,7 +19,7 @@ from shotrelay.cancel import Cancel
 from shotrelay.codes import Code
 from shotrelay.config import Config, Site
 from shotrelay.config.model import S3_SCHEME
-from shotrelay.domain.layouts import folders_above
+from shotrelay.domain.layouts import Layout, folders_above
 from shotrelay.domain.selection import Selection, merged, regex
 from shotrelay.errors import ShotrelayError, UsageError
 from shotrelay.sites import Node, Sites
@@ -101,6 +101,8 @@ class Order:
     """It receives a shot, the bytes of it that are done, and its total."""
     outdated: Callable[[Found], Collection[bytes]] = lambda _: ()
     """The keys of which the source had a later revision at `as_of`. Only a catalog knows."""
+    layout: Layout | None = None
+    """It finds the shots of the files that were packed without one."""
 
     def find(self, store: OpenStore, shots: Collection[int | None] | None) -> Find:
         """For these of its shots, or all. None, for the files without a shot, must come alone."""
@@ -112,6 +114,11 @@ class Order:
             wanted.diagnostics = regex(selection.diagnostics)
         if selection.keys:
             wanted.keys = (selection.exact_keys, regex(globs) if globs else None)
+        if self.layout:
+            wanted.numbering = [
+                f"^(?:{form.pattern.decode()})$" for form in self.layout.named_shots
+            ]
+            wanted.mixed = self.layout.has_folders
         moment = round(self.as_of.timestamp() * 1e6) if self.as_of else None
         return Find(store.described, self.source, wanted, moment)
 

@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from shotrelay.cancel import POLL_SECONDS, Cancel
 from shotrelay.codes import Code
 from shotrelay.text import printable
 
-PROTOCOL = 5
+PROTOCOL = 6
 Message = dict[str, Any]
 
 
@@ -74,11 +74,17 @@ class NoGreetingError(errors.ShotrelayError):
 
     code = Code.AGENT_UNUSABLE
 
+    def __init__(self, title: str, said: str) -> None:
+        super().__init__(f"{title}: the agent didn't start" + (f" ({said})" if said else ""))
+        self.said = said
+
 
 class Agent:
     """One agent process. Any number of threads may call it at once, each through an Operation."""
 
-    def __init__(self, site: str, pipes: Pipes, title: str | None = None) -> None:
+    def __init__(
+        self, site: str, pipes: Pipes, title: str | None = None, environment: Mapping[str, str] = {}
+    ) -> None:
         self._site = site
         self._title = title or site
         self._pipes = pipes
@@ -92,6 +98,9 @@ class Agent:
         self._stderr = _spawn(self._read_stderr)
         _spawn(self._read_stdout)
         self.version = self._await_greeting()
+        if environment:
+            # Not on the command line, since a proxy's address may have a password.
+            self._send({"environment": dict(environment)})
         _spawn(self._beat)
         _spawn(self._watch)
 
@@ -185,7 +194,7 @@ class Agent:
             ) from None
         if greeting is None:
             self.close()
-            raise NoGreetingError(f"{self._title}: the agent didn't start{self._why()}")
+            raise NoGreetingError(self._title, self._said())
         if greeting["protocol"] != PROTOCOL:
             self.close()
             raise errors.ShotrelayError(
@@ -236,15 +245,16 @@ class Agent:
                 f"check the node and its network connection",
                 Code.AGENT_LOST,
             )
+        why = f" ({said})" if (said := self._said()) else ""
         return errors.TemporaryError(
-            f"{self._title}: lost the connection to the agent{self._why()}: if this repeats, "
+            f"{self._title}: lost the connection to the agent{why}: if this repeats, "
             f"check the node and its network connection",
             Code.AGENT_LOST,
         )
 
-    def _why(self) -> str:
+    def _said(self) -> str:
         self._stderr.join(POLL_SECONDS)
-        return f" ({'; '.join(self._last_errors)})" if self._last_errors else ""
+        return "; ".join(self._last_errors)
 
     def _read_stdout(self) -> None:
         lines = _lines(self._pipes.stdout, _LONGEST_LINE)

@@ -29,6 +29,10 @@ class Wanted(Record):
     """A regular expression."""
     keys: tuple[Sequence[Key], str | None] | None = None
     """A key must be one of these, or match the regular expression."""
+    numbering: Sequence[str] = ()
+    """Regular expressions whose groups give the shot and diagnostic of a file that has no shot."""
+    mixed: bool = False
+    """Such a file may share its volume with files that have a shot."""
 
 
 class Find(Operation[Found, None]):

@@ -21,6 +21,8 @@ class Prepared(Record):
     store_free: int | None
     store_landings: list[str]
     """The volumes that have a landing area in the store."""
+    store_apart: list[str]
+    """Those of `sources` whose folder is not on the store's own file system."""
 
 
 class Prepare(Operation[Prepared, None]):
@@ -35,7 +37,14 @@ class Prepare(Operation[Prepared, None]):
     spool: str
     store: Store | None = None
     try_writing: bool = False
-    """Puts a test object into a store in S3, reads it back and removes it."""
+    """Puts a test file into a store in S3, or into each source's folder, and removes it."""
+    sources: Sequence[str] = ()
+
+
+class Trial(Operation[Done, HeldPath]):
+    """Holds a private directory on the store's file system until it is stopped, and removes it."""
+
+    store: str
 
 
 class PathReport(Record):

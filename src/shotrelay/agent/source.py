@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import field
 
+from shotrelay.agent.client import Renewable
 from shotrelay.agent.operation import Digest, Key, Operation, Record
 from shotrelay.agent.values import Entry, Failed, FileKind, Progress, ReadRate, Slot
 
@@ -42,6 +43,8 @@ class List(Operation[Top, Listing]):
     top_only: bool = False
     follow: bool = False
     own: Sequence[str] = ()
+    shallow: bool = False
+    """Only the files directly in the root, or in each prefix."""
 
 
 class Folders(Record):
@@ -107,3 +110,7 @@ class Stage(Operation[Staged, Progress]):
     bucket: str
     objects: Sequence[Object]
     read_rate: ReadRate | None = None
+    certificates: str = ""
+    """In PEM. s5cmd accepts these besides the node's."""
+    credentials: Renewable | None = None
+    """Those that expire. The agent asks for the newest every few seconds."""

@@ -79,6 +79,14 @@ class ReadRate(Record):
     bps: int
 
 
+class Trust(Record):
+    """What the worker accepts from an S3 server, besides the public CAs."""
+
+    certificates: str = ""
+    """In PEM."""
+    any_certificate: bool = False
+
+
 class S3(Record):
     """`{region}` in the endpoint stands for the region, which the server may correct."""
 
@@ -89,6 +97,7 @@ class S3(Record):
     """Holds the store's locks."""
     shared: bool = False
     """Other nodes replace files in the store too."""
+    trust: Trust = field(default_factory=Trust)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,10 @@ _DISK_FULL = re.compile("No space left|quota exceeded")
 _KEEPALIVES = {"keepalives_idle": 20, "keepalives_interval": 5, "keepalives_count": 6}
 _OPTIONS: dict[str, Any] = {"connect_timeout": 15} | _KEEPALIVES
 _LOCK_TRIES = 40
+# A scan keeps its session, its transaction and its locks for as long as the source takes.
+_NO_TIMEOUTS = """SELECT set_config(name, '0', false) FROM unnest(ARRAY[
+    'idle_in_transaction_session_timeout', 'idle_session_timeout', 'lock_timeout',
+    'statement_timeout', 'transaction_timeout']) AS name WHERE current_setting(name, true) <> '0'"""
 
 
 class Catalog:
@@ -51,6 +55,7 @@ class Catalog:
         self._place, self._holder = place, holder
         self._dsn = re.sub(r"^postgres(ql)?\+\w+", "postgresql", url)
         self._revive = revive
+        self._has_sessions = False
         self._engine = sa.create_engine(
             "postgresql+psycopg://",
             creator=self._connect,
@@ -77,6 +82,10 @@ class Catalog:
                 raise
             self._revive()
             connection = psycopg.connect(dsn)
+        if not self._has_sessions:
+            _refuse_shared_sessions(connection, dsn)
+            self._has_sessions = True
+        connection.execute(_NO_TIMEOUTS)
         # A generic plan can't see that one campaign holds ten files and another a million.
         settings = ["plan_cache_mode = force_custom_plan", "jit = off"]
         # Otherwise our schema would be the default one whenever the role has the same name.
@@ -128,6 +137,29 @@ class Catalog:
 
     def close(self) -> None:
         self._engine.dispose()
+
+
+def _refuse_shared_sessions(connection: psycopg.Connection[Any], dsn: str) -> None:
+    """Locks and temporary tables last for a session, which a pooler may hand to other clients."""
+
+    def server_of(client: psycopg.Connection[Any]) -> int:
+        (pid,) = client.execute("SELECT pg_backend_pid()").fetchone() or (0,)
+        client.commit()
+        return int(pid)
+
+    # A pooler makes up the number that it greets with.
+    if (mine := server_of(connection)) == connection.info.backend_pid:
+        return
+    with psycopg.connect(dsn) as other:
+        theirs = {server_of(other), server_of(other)}
+    if len(theirs) > 1 or mine in theirs or server_of(connection) != mine:
+        connection.close()
+        raise ShotrelayError(
+            "catalog: its URL leads to a pooler in transaction mode, such as PgBouncer, but "
+            "shotrelay needs whole sessions: connect to PostgreSQL itself, or set "
+            "pool_mode = session for this database",
+            Code.CATALOG,
+        )
 
 
 @contextmanager

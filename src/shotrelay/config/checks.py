@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from datetime import timedelta
 from itertools import combinations
 from pathlib import PurePosixPath
 
@@ -16,6 +17,7 @@ PLACEHOLDERS = (
     *("rate_bps", "rate_mbps", "rate_kib"),
 )
 _SMALLEST_SPOOL = 2**20
+_FEWEST_RUNS = timedelta(days=2)
 _FOLDERS = "a layout with a folder for each shot: imas, zarr, or a pattern that ends in /"
 
 
@@ -47,6 +49,8 @@ def workable(config: Config) -> None:
         raise InvalidKey(
             "catalog", 'write a PostgreSQL URL, like "postgresql://user@host/database"'
         )
+    if config.keep_runs < _FEWEST_RUNS:
+        raise InvalidKey("keep_runs", 'it must be "2 days" or more')
     for name, site in config.sites.items():
         for node in site.each_node:
             _site(f"sites.{name}", node)
@@ -87,6 +91,10 @@ def _site(key: str, site: Site) -> None:
         raise InvalidKey(f"{key}.ssh_conn_id", "ssh is set too; keep one of them")
     if site.is_local:
         _absent(key, site, ("identity_file", "known_hosts", "ssh_config"), "it needs the key ssh")
+    if not site.ssh:
+        _absent(key, site, ("ssh_command",), "it needs the key ssh")
+    if site.store_conn_id and site.store_profile:
+        raise InvalidKey(f"{key}.store_profile", "store_conn_id is set too; keep one of them")
     if site.spool_size and site.spool_size < _SMALLEST_SPOOL:
         raise InvalidKey(
             f"{key}.spool_size", "it is too small for any volume: make it 1MiB or more"
@@ -120,7 +128,7 @@ def _store(key: str, site: Site) -> None:
     if site.store is None:
         _absent(key, site, access, "it needs the key store")
     if site.store is None or not site.store_in_s3:
-        s3_keys = ("store_endpoint_url", "store_region", "store_conn_id")
+        s3_keys = ("store_endpoint_url", "store_region", "store_conn_id", "store_profile")
         _absent(key, site, s3_keys, "it needs an s3:// store")
         return
     _absent(key, site, access, "in S3 the bucket's policy says who may read")
@@ -176,6 +184,7 @@ def _source(key: str, source: Source, config: Config) -> None:
             "endpoint_url",
             "anonymous",
             "aws_conn_id",
+            "aws_profile",
             "check_etag",
             "egress_price",
             "egress_budget",
@@ -184,8 +193,9 @@ def _source(key: str, source: Source, config: Config) -> None:
     else:
         _bucket(f"{key}.url", source.url)
         _absent(key, source, ("symlinks",), "S3 has no symlinks")
-    if source.anonymous and source.aws_conn_id:
-        raise InvalidKey(f"{key}.aws_conn_id", "anonymous is set too; keep one of them")
+    logins = [name for name in ("anonymous", "aws_conn_id", "aws_profile") if getattr(source, name)]
+    if len(logins) > 1:
+        raise InvalidKey(f"{key}.{logins[1]}", f"{logins[0]} is set too; keep one of them")
     _layout(key, source)
     _live(key, source, config)
     _campaigns(key, source.campaigns, source)
@@ -218,7 +228,7 @@ def _live(key: str, source: Source, config: Config) -> None:
             _absent(key, source, ("deadline",), f"it needs live, settle or {_FOLDERS}")
         return
     if not source.keys.can_be_watched:
-        raise InvalidKey(f"{key}.live", f"it needs the layout lhd, or {_FOLDERS}")
+        raise InvalidKey(f"{key}.live", f"it needs the layout lhd or mdsplus, or {_FOLDERS}")
     if not source.replicate_to:
         raise InvalidKey(
             f"{key}.replicate_to", "a live source needs this key: list the sites to copy to"
@@ -263,16 +273,15 @@ def _places(config: Config) -> Iterator[tuple[str | None, str, PurePosixPath]]:
 
     for name, source in config.sources.items():
         if source.in_s3:
-            yield in_s3(
-                source.endpoint_url or source.aws_conn_id, f"sources.{name}.url", source.url
-            )
+            server = source.endpoint_url or source.aws_conn_id or source.aws_profile
+            yield in_s3(server, f"sources.{name}.url", source.url)
         else:
             for node in config.sites[source.origin].each_node:
                 yield place(node, f"sources.{name}.url", source.url)
     for name, site in config.sites.items():
         yield from (place(node, f"sites.{name}.spool", node.spool) for node in site.each_node)
         if site.store and site.store_in_s3:
-            server = site.store_endpoint_url or site.store_conn_id
+            server = site.store_endpoint_url or site.store_conn_id or site.store_profile
             yield in_s3(server, f"sites.{name}.store", site.store)
         elif site.store:
             yield from (place(node, f"sites.{name}.store", site.store) for node in site.each_node)

@@ -27,6 +27,7 @@ _BY_TYPE = {
     "string_type": "write one value, in quotes",
     "path_type": "write one path, in quotes",
     "string_too_short": "it is empty; fill it in, or remove the key",
+    "too_short": "the list is empty; fill it in, or remove the key",
     "bool_type": "write true or false",
     "bool_parsing": "write true or false",
     "int_type": "write a whole number",

@@ -2,11 +2,20 @@
 
 import functools
 import re
+import shlex
 from datetime import timedelta
-from typing import Annotated
+from typing import Annotated, Any, Literal, get_args, get_origin
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
 
 from shotrelay.config.units import as_typed, parse_duration, parse_rate, parse_size
 
@@ -96,6 +105,25 @@ def _group(value: object) -> str:
     return group
 
 
+def _variables(table: dict[str, str]) -> dict[str, str]:
+    for name, value in table.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError(f'{name!r} is not a variable: write it like {{ HTTPS_PROXY = "..." }}')
+        if "\0" in value:
+            raise ValueError(f"{name} has a NUL character: remove it")
+    return table
+
+
+def _argv(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _choices(annotation: Any) -> list[Any]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
+
+
 def words(value: object) -> object:
     """A list may be typed as one string."""
     return value.replace(",", " ").split() if isinstance(value, str) else value
@@ -113,7 +141,21 @@ Group = Annotated[str, BeforeValidator(_group)]
 Names = Annotated[list[Name], BeforeValidator(words)]
 Text = Annotated[str, Field(min_length=1)]
 Endpoint = Annotated[str, AfterValidator(_endpoint)]
+Variables = Annotated[dict[str, str], AfterValidator(_variables)]
+Argv = Annotated[list[Text], BeforeValidator(_argv), Field(min_length=1)]
 
 
 class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: object, info: ValidationInfo) -> object:
+        """A choice may be typed in any letter case."""
+        choices = _choices(cls.model_fields[info.field_name or ""].annotation)
+
+        def chosen(typed: object) -> object:
+            plain = typed.strip().lower() if isinstance(typed, str) else None
+            return plain if plain in choices else typed
+
+        return list(map(chosen, value)) if isinstance(value, list) else chosen(value)

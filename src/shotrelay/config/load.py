@@ -103,6 +103,8 @@ def _resolve(config: Config, base: Path) -> None:
         for key in ("identity_file", "known_hosts", "ssh_config"):
             if path := getattr(site, key):
                 setattr(site, key, here(f"sites.{name}.{key}", path))
+        if site.ssh_command and "/" in site.ssh_command[0]:
+            site.ssh_command[0] = here(f"sites.{name}.ssh_command", site.ssh_command[0])
     for name, source in config.sources.items():
         if source.url.lower().startswith(S3_SCHEME):
             source.url = _s3_url(source.url)

@@ -23,6 +23,7 @@ from shotrelay.config.audit import Audit
 from shotrelay.config.backup import Backup
 from shotrelay.config.embargo import Embargo
 from shotrelay.config.fields import (
+    Argv,
     Duration,
     Endpoint,
     Group,
@@ -35,6 +36,7 @@ from shotrelay.config.fields import (
     Size,
     Table,
     Text,
+    Variables,
     Zone,
 )
 from shotrelay.config.notify import Notify
@@ -60,9 +62,9 @@ _MOST_LIVE_SHARE = 0.9
 
 
 def _layout(name: str) -> str:
-    if name not in (*LAYOUTS, "pattern"):
+    if name.lower() not in (*LAYOUTS, "pattern"):
         raise ValueError(f"{name!r} is not a layout: choose one of {', '.join(LAYOUTS)}, pattern")
-    return name
+    return name.lower()
 
 
 def _pattern(regex: str) -> str:
@@ -115,6 +117,7 @@ class Source(Table):
     endpoint_url: Endpoint | None = None
     anonymous: bool = False
     aws_conn_id: Text | None = None
+    aws_profile: Text | None = None
     check_etag: bool = True
     store_group: Group | None = None
     store_mode: Annotated[int, BeforeValidator(parse_mode)] | None = None
@@ -124,7 +127,7 @@ class Source(Table):
         if self.pattern and "layout" not in self.model_fields_set:
             self.layout = "pattern"
         # The layout "pattern" without a pattern is refused later.
-        whole_shots = (self.pattern or self.layout in LAYOUTS) and self.keys.has_folders
+        whole_shots = (self.pattern or self.layout in LAYOUTS) and self.keys.has_whole_shots
         if (self.live or whole_shots) and self.settle is None and not self.marker:
             self.settle = USUAL_SETTLE
         return self
@@ -188,17 +191,20 @@ class Site(Table):
     store_endpoint_url: Endpoint | None = None
     store_region: Text | None = None
     store_conn_id: Text | None = None
+    store_profile: Text | None = None
     ssh: Login | None = None
     ssh_conn_id: Text | None = None
+    ssh_command: Argv | None = None
     ssh_config: Text | None = None
     identity_file: Text | None = None
     known_hosts: Text | None = None
     address: Host | None = None
     bind: Host | None = None
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    tools_dir: Text = "~/.cache/shotrelay"
+    tools_dir: Text | None = None
     agent_path: Text | None = None
     s5cmd_path: Text | None = None
+    environment: Variables = Field(default={}, repr=False)
     _all: list["Site"] = PrivateAttr(default_factory=list)
     _name: str = PrivateAttr(default="")
 
@@ -235,6 +241,12 @@ class Site(Table):
     def title(self, site: str) -> str:
         """How messages name this node of the site."""
         return f"{site} ({self._name})" if self._name else site
+
+    @property
+    def tools_dirs(self) -> list[str]:
+        """Where programs may be uploaded. A home can be read-only, full or mounted noexec."""
+        usual = ["~/.cache/shotrelay", f"{self.spool}/.tools"]
+        return [self.tools_dir] if self.tools_dir else usual
 
     @property
     def is_local(self) -> bool:
@@ -327,6 +339,7 @@ class Link(Table):
 class Config(Table):
     state_dir: Annotated[Path, BeforeValidator(_not_empty)] = Path("state")
     catalog: Annotated[SecretStr, BeforeValidator(_not_empty)] | None = None
+    keep_runs: Duration = timedelta(days=90)
     sources: dict[Name, Source] = {}
     sites: dict[Name, Site] = {}
     links: list[Link] = []

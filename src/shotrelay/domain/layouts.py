@@ -12,6 +12,7 @@ from shotrelay import text
 
 NO_CAMPAIGN = ""
 GROUPS = ("campaign", "shot", "diagnostic")
+TREE_FILES = (b".characteristics", b".datafile", b".tree")
 
 
 class Place(NamedTuple):
@@ -27,11 +28,23 @@ class Layout:
     has_folders = False
     """Each shot is the exact set of files below one folder."""
     can_be_watched = False
+    has_shots_anywhere = False
+    """Any folder may have files of shots, beside further folders."""
+    named_shots: tuple[re.Pattern[bytes], ...] = ()
+    """The keys whose file name gives the shot, and which may have been scanned without one."""
     splits_shots_by_diagnostic = False
     """Some diagnostics are only part of a shot's folder."""
 
+    @property
+    def has_whole_shots(self) -> bool:
+        return self.has_folders or self.has_shots_anywhere
+
     def place(self, key: bytes) -> Place:
         return Place()
+
+    def tree(self, key: bytes) -> bytes | None:
+        """For one of the three files of an MDSplus tree, their keys without the extension."""
+        return None
 
     def folder(self, key: bytes) -> bytes | None:
         """The folder of the key's shot, ending in `/`. Shot folders never nest."""
@@ -104,7 +117,8 @@ class Imas(Layout):
     """`iter/3/134173/106/equilibrium.h5`: database, version, pulse, run and IDS.
 
     With MDSplus, `iter/3/134173/106/ids_001.tree` is a link to `iter/3/0/ids_1341730106.tree`,
-    whose folder is the run's number divided by 10,000.
+    whose folder is the run's number divided by 10,000. Older databases have only those files, and
+    the netCDF back end writes one file for each entry, like `101154_0.nc`.
     """
 
     has_campaigns = has_folders = can_be_watched = splits_shots_by_diagnostic = True
@@ -113,16 +127,15 @@ class Imas(Layout):
     _ABOVE_RUN = re.compile(_PULSE)
     _RUN = re.compile(_PULSE + rb"\d+/")
     _LINK = re.compile(_PULSE + rb"(\d{1,5})/ids_001(\.\w+)")
-    _TARGET = re.compile(_PULSE + rb"ids_(\d{1,14})(\d{4})\.\w+")
+    _TARGET = re.compile(_PULSE + rb"ids_(?P<shot>\d{1,14})(\d{4})\.\w+")
+    named_shots = (_TARGET, re.compile(rb"(?:[^/]*/)*(?P<shot>\d{1,18})_\d+\.nc"))
 
     def place(self, key: bytes) -> Place:
         if not (run := self._RUN.match(key)):
-            if not (pulse := self._ABOVE_RUN.match(key)):
-                return Place()
-            target = self._TARGET.fullmatch(key)
-            return Place(
-                self._database(pulse[0].split(b"/")[:-3]), int(target[2]) if target else None
-            )
+            pulse = self._ABOVE_RUN.match(key)
+            named = next(filter(None, (form.fullmatch(key) for form in self.named_shots)), None)
+            database = self._database(pulse[0].split(b"/")[:-3]) if pulse else NO_CAMPAIGN
+            return Place(database, int(named["shot"]) if named else None)
         name = key[run.end() :]
         is_ids = name.endswith(b".h5") and name != b"master.h5"
         database = self._database(run[0].split(b"/")[:-4])
@@ -134,6 +147,10 @@ class Imas(Layout):
     def folder(self, key: bytes) -> bytes | None:
         run = self._RUN.match(key)
         return run[0] if run else None
+
+    def tree(self, key: bytes) -> bytes | None:
+        is_flat = key.endswith(TREE_FILES) and self._TARGET.fullmatch(key)
+        return key.rpartition(b".")[0] if is_flat else None
 
     def target(self, link: bytes) -> bytes | None:
         if not (found := self._LINK.fullmatch(link)):
@@ -149,6 +166,27 @@ class Imas(Layout):
 
     def is_leaf(self, folder: bytes) -> bool:
         return self._ABOVE_RUN.match(folder) is not None
+
+
+class Mdsplus(Layout):
+    """`archives/10/80/32/cmod/cmod_1080326005.tree`. The tree is the diagnostic."""
+
+    can_be_watched = has_shots_anywhere = True
+
+    _ANY = re.compile(
+        rb"(?:[^/]*/)*(?P<diagnostic>[\w$-]+)_(?:(?P<shot>\d{1,18})|model)"
+        rb"\.(?:tree|datafile|characteristics)"
+    )
+    named_shots = (_ANY,)
+
+    def place(self, key: bytes) -> Place:
+        if not (found := self._ANY.fullmatch(key)):
+            return Place()
+        shot = found["shot"]
+        return Place(NO_CAMPAIGN, int(shot) if shot else None, _label(found["diagnostic"]))
+
+    def tree(self, key: bytes) -> bytes | None:
+        return key.rpartition(b".")[0] if self._ANY.fullmatch(key) else None
 
 
 class Zarr(Layout):
@@ -214,7 +252,13 @@ def _label(name: bytes) -> str:
     return name.decode(errors="replace").replace("\0", "\ufffd")
 
 
-LAYOUTS: dict[str, Layout] = {"lhd": Lhd(), "imas": Imas(), "zarr": Zarr(), "plain": Layout()}
+LAYOUTS: dict[str, Layout] = {
+    "lhd": Lhd(),
+    "imas": Imas(),
+    "mdsplus": Mdsplus(),
+    "zarr": Zarr(),
+    "plain": Layout(),
+}
 
 
 def campaign_order(campaign: str) -> tuple[bool, int, str]:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from shotrelay import text
 
+LIVE_FOR = timedelta(hours=24)
+"""A shot that has been complete for longer has no deadline, and is left to the nightly sync."""
 MOST_FILES = 500_000
 TOO_MANY = f"it has over {MOST_FILES:,} files, too many for one shot: use fewer, larger files"
 HELD = "it looks damaged at the source, so it isn't copied until you accept the change"
@@ -33,6 +35,8 @@ class SeenShot(NamedTuple):
     """A new object was uploaded in parts, so its time only shows when the upload began."""
     dangling: bool = False
     """A link to its data points to nothing."""
+    lacks_a_file: bool = False
+    """One of its MDSplus trees doesn't have all three files."""
     looks_damaged: bool = False
     """One of its changes looks like loss or damage."""
     lost_a_file: bool = False
@@ -88,6 +92,9 @@ class Completion:
             return Verdict(changed_at, TOO_MANY, oversized=True)
         if seen.dangling:
             return Verdict(changed_at, "a file that it links to isn't there yet")
+        # In the end, what is there is copied.
+        if seen.lacks_a_file and self.listed_at < (end := changed_at + LIVE_FOR):
+            return Verdict(changed_at, "one of its trees lacks a file", again_at=end)
         if self.marker:
             if seen.marked_at is None:
                 return Verdict(changed_at, f"it has no {self.marker} yet")

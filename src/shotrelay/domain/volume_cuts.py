@@ -1,6 +1,6 @@
 """Cuts missing files into volumes, keeping whole shots together where they fit."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
@@ -73,6 +73,11 @@ class Cut:
 class Limits:
     size: int
     image_size: int
+    room: int = MOST_DATA
+    """The largest image that the route can take at all."""
+
+    def stretch(self, cut: Cut, entries: int, image_size: int) -> bool:
+        return cut.entries + entries <= MOST_ENTRIES and cut.image_size + image_size <= self.room
 
     def allow(self, cut: Cut, entries: int, size: int, image_size: int) -> bool:
         """An empty volume takes anything, so a file above the limits travels alone."""
@@ -84,19 +89,29 @@ class Limits:
         )
 
 
-def cut(files: Iterable[Missing], limits: Limits) -> Iterator[Cut]:
-    """`files` come in shot order. At most two volumes' ids are in memory."""
-    volume = Cut()
+def cut(
+    files: Iterable[Missing], limits: Limits, tree: Callable[[bytes], bytes | None] = lambda _: None
+) -> Iterator[Cut]:
+    """`files` come in shot order. At most two volumes' ids are in memory.
+
+    The files of one `tree` stay together, unless a spool has no room for them.
+    """
+    volume, last = Cut(), b""
     for _, members in groupby(files, key=lambda file: file.shot):
         shot = Cut()
         for file in members:
             entries, image_size = weight(file), footprint(file)
-            if not limits.allow(shot, entries, file.size, image_size):
+            if not limits.allow(shot, entries, file.size, image_size) and not (
+                (its := tree(file.key))
+                and its == tree(last)
+                and limits.stretch(shot, entries, image_size)
+            ):
                 if volume.revisions:
                     yield volume
                 yield shot
                 volume, shot = Cut(), Cut()
             shot.add(file, entries, image_size)
+            last = file.key
         if not limits.allow(volume, shot.entries, shot.size, shot.image_size - EMPTY_IMAGE):
             yield volume
             volume = Cut()

@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,7 +19,9 @@ from urllib.parse import urlsplit
 
 import httpx
 
+from shotrelay.cancel import in_background
 from shotrelay.config import load
+from shotrelay.embedded import housekeeping
 from shotrelay.embedded.postgres import Postgres
 from shotrelay.embedded.process import LOOPBACK, Service, free_port, stop_all
 from shotrelay.errors import ShotrelayError
@@ -178,6 +181,9 @@ def run(config_path: Path, port: int | None = None) -> Iterator[Airflow]:
             )
         }
         airflow.services["dag-processor"].wait_until(lambda: airflow.knows(dag_ids), 300)
+        stack.callback((stop := threading.Event()).set)
+        logs = [postgres.log, *(service.log for service in airflow.services.values())]
+        in_background(lambda: housekeeping.keep_house(env, stop, *logs))
         yield airflow
 
 

@@ -54,7 +54,7 @@ class Postgres:
         self._home = Path(os.path.realpath(state_dir / "postgres"))
         self._data = self._home / "data"
         self._pid_file = self._data / "postmaster.pid"
-        self._log = self._home / "log"
+        self.log = self._home / "log"
         self._sockets = self._home
         if len(os.fsencode(self._home)) > _LONGEST_SOCKET_DIRECTORY or "," in str(self._home):
             name = hashlib.sha256(os.fsencode(self._home)).hexdigest()[:16]
@@ -144,19 +144,25 @@ class Postgres:
             return
         if not self._data.exists():
             self._create()
+        if (made_by := (self._data / "PG_VERSION").read_text().strip()) != programs.POSTGRES:
+            raise ShotrelayError(
+                f"the embedded catalog in {self._home} was made by PostgreSQL {made_by}, and this "
+                f"shotrelay has {programs.POSTGRES}: run `shotrelay catalog backup` with the "
+                "shotrelay that made it, and restore that backup with a new state_dir"
+            )
         settings = _SETTINGS | {"unix_socket_directories": f'"{self._sockets}"'}
         lines = ("{} = '{}'\n".format(k, v.replace("'", "''")) for k, v in settings.items())
         (self._data / "shotrelay.conf").write_text("".join(lines))
         deadline = time.monotonic() + _START_SECONDS
         while not self._answers():
             self._forget_dead_server()
-            logged = self._log.stat().st_size if self._log.exists() else 0
+            logged = self.log.stat().st_size if self.log.exists() else 0
             result = self._run("pg_ctl", "start", "--pgdata", self._data, "--log", "log")
             if self._answers():
                 return
             output = self._log_from(logged) + result.stderr
             if time.monotonic() > deadline or _FULL.search(output) or not _BUSY.search(output):
-                raise self._failure("start", output, f"see {self._log}")
+                raise self._failure("start", output, f"see {self.log}")
             time.sleep(0.5)
 
     def _forget_dead_server(self) -> None:
@@ -180,7 +186,7 @@ class Postgres:
         return abs(int(self._pid_file.read_text().split()[0]))
 
     def _log_from(self, offset: int) -> str:
-        with contextlib.suppress(FileNotFoundError), self._log.open("rb") as log:
+        with contextlib.suppress(FileNotFoundError), self.log.open("rb") as log:
             log.seek(offset)
             return text.decode(log.read())
         return ""

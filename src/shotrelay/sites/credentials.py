@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
+from shotrelay.config.fields import split_ssh
 from shotrelay.errors import UsageError
 
 if TYPE_CHECKING:
@@ -21,11 +22,20 @@ class SshLogin:
     private_key: str | None = field(default=None, repr=False)
     passphrase: str | None = field(default=None, repr=False)
 
+    @classmethod
+    def to(cls, target: str) -> "SshLogin":
+        """For `[user@]host[:port]`."""
+        user, host, port = split_ssh(target)
+        return cls(host, user, port)
+
 
 @dataclass(frozen=True)
 class AwsLogin:
     session: "boto3.Session"
     endpoint_url: str | None = None
+    verify: str | bool | None = None
+    """As boto3 takes it: a file of CAs, or whether to check the server's certificate at all."""
+    proxies: dict[str, str] | None = field(default=None, repr=False)
 
 
 class Connections(Protocol):
@@ -41,7 +51,7 @@ class NoConnections:
         raise _unseen(conn_id, "ssh")
 
     def aws(self, conn_id: str) -> AwsLogin:
-        raise _unseen(conn_id, "the standard AWS credentials (AWS_* variables or ~/.aws)")
+        raise _unseen(conn_id, "aws_profile or store_profile")
 
 
 def _unseen(conn_id: str, instead: str) -> UsageError:

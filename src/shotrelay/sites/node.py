@@ -18,7 +18,8 @@ class SshAccess:
     alias: str
     user: str
     port: int
-    host_key: str
+    host_keys: tuple[str, ...]
+    """Empty if only a CA or Kerberos vouches for the host."""
     identity_files: tuple[str, ...]
     config_file: str | None
 

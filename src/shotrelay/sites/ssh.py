@@ -1,67 +1,70 @@
-"""Logs in over SSH, through jump hosts if need be. Host keys are always checked."""
+"""Logs in with paramiko, through jump hosts if need be. Host keys are always checked."""
 
 import contextlib
-import getpass
 import io
 import logging
 import os
+import shlex
 import socket
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import paramiko
 
+from shotrelay.agent.client import Pipes
 from shotrelay.codes import Code
 from shotrelay.config import Site
-from shotrelay.config.fields import split_ssh
 from shotrelay.errors import ShotrelayError, TemporaryError
+from shotrelay.sites import ssh_config
 from shotrelay.sites.credentials import SshLogin
+from shotrelay.sites.known_hosts import known_keys, parse_key
 from shotrelay.sites.node import SshAccess
-from shotrelay.sites.ssh_config import known_keys, parse_key, read_config
+from shotrelay.sites.shell import KEEPALIVE_SECONDS, TIMEOUT
+from shotrelay.sites.ssh_config import Host
 
-TIMEOUT = 30
-_KEEPALIVE_SECONDS = 10
 _DEAD_PEER_MS = 45_000
 _MOST_JUMPS = 8
+# Large enough that the window doesn't slow down a listing on a long link.
+_WINDOW = 32 * 2**20
 
 # paramiko logs a traceback for each error that it also raises.
 logging.getLogger("paramiko").setLevel(logging.CRITICAL)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Session:
+    title: str
     transport: paramiko.Transport
     hostname: str
     access: SshAccess
     _clients: contextlib.ExitStack
 
+    def run(self, command: str) -> Pipes:
+        try:
+            channel = self.transport.open_session(window_size=_WINDOW, timeout=TIMEOUT)
+            channel.exec_command(command)
+        except (paramiko.SSHException, OSError, EOFError) as error:
+            raise self._broken(f" ({error})") from None
+        return Pipes(channel.sendall, channel.recv, channel.recv_stderr, channel.close)
+
+    def fault(self, said: str) -> ShotrelayError | None:
+        return None if self.transport.is_active() else self._broken("")
+
     def close(self) -> None:
         self._clients.close()
 
+    def _broken(self, why: str) -> TemporaryError:
+        return TemporaryError(
+            f"{self.title}: the SSH connection broke{why}: if this repeats, check the node and "
+            "its network connection",
+            Code.SSH_UNREACHABLE,
+        )
 
-def connect(name: str, site: Site, login: SshLogin | None) -> Session:
-    config_file = Path(site.ssh_config or "~/.ssh/config").expanduser()
-    try:
-        if site.ssh_config and not config_file.exists():
-            raise ShotrelayError(
-                f"{name}: {config_file} doesn't exist: check ssh_config", Code.CONFIGURATION
-            )
-        dialler = _Dialler(name, site, config_file, read_config(config_file))
-    except (OSError, ValueError, paramiko.SSHException) as error:
-        raise ShotrelayError(
-            f"{name}: can't read {config_file}: {error}: fix it, "
-            f"or set sites.{name}.ssh_config to another file",
-            Code.CONFIGURATION,
-        ) from None
+
+def connect(name: str, site: Site, login: SshLogin) -> Session:
     with contextlib.ExitStack() as clients:
-        hop = dialler.reach(login or _login(str(site.ssh)), clients)
-        return Session(hop.transport, hop.hostname, hop.access, clients.pop_all())
-
-
-def _login(target: str) -> SshLogin:
-    user, host, port = split_ssh(target)
-    return SshLogin(host, user, port)
+        hop = _Dialler(name, site).reach(login, clients)
+        return Session(site.title(name), hop.transport, hop.hostname, hop.access, clients.pop_all())
 
 
 @dataclass(frozen=True)
@@ -89,8 +92,6 @@ class _OnlyThese(paramiko.MissingHostKeyPolicy):
 class _Dialler:
     name: str
     site: Site
-    config_file: Path
-    config: paramiko.SSHConfig
 
     def reach(
         self,
@@ -99,21 +100,17 @@ class _Dialler:
         jumps: list[str] | None = None,
         depth: int = 0,
     ) -> _Hop:
-        options: dict[str, Any] = self.config.lookup(login.host)
-        hostname, port = options["hostname"], login.port or int(options.get("port", 22))
-        user = login.user or options.get("user") or getpass.getuser()
-        if not jumps and options.get("proxyjump", "none").lower() != "none":
-            jumps = options["proxyjump"].split(",")
+        host = ssh_config.look_up(self.name, self.site, login)
+        hostname, port, user = host.hostname, host.port, host.user
+        config_file, jumps = ssh_config.file_of(self.site), jumps or host.jumps
         if depth > _MOST_JUMPS:
             raise ShotrelayError(
-                f"{self.name}: ProxyJump forms a loop: fix {self.config_file}",
-                Code.CONFIGURATION,
+                f"{self.name}: ProxyJump forms a loop: fix {config_file}", Code.CONFIGURATION
             )
-        via = self.reach(_login(jumps[-1]), clients, jumps[:-1], depth + 1) if jumps else None
+        via = self.reach(SshLogin.to(jumps[-1]), clients, jumps[:-1], depth + 1) if jumps else None
 
-        where = f"{user}@{hostname}:{port}"
-        key_files = self._key_files(login, options)
-        trusted, refusal = self._trust(login, options, hostname, port)
+        key_files = (*self._named_keys(login), *host.identity_files)
+        trusted, refusal = self._trust(login, host)
         client = clients.enter_context(paramiko.SSHClient())
         client.set_missing_host_key_policy(_OnlyThese(trusted, refusal))
         try:
@@ -127,7 +124,7 @@ class _Dialler:
                 passphrase=login.passphrase,
                 look_for_keys=not (key_files or login.private_key or login.password),
                 allow_agent=True,
-                sock=_socket(via, options.get("proxycommand"), hostname, port),
+                sock=_socket(via, host.proxy_command, hostname, port),
                 compress=True,
                 timeout=TIMEOUT,
                 banner_timeout=TIMEOUT,
@@ -135,14 +132,13 @@ class _Dialler:
                 transport_factory=lambda sock, **more: _transport(sock, trusted, more),
             )
         except (paramiko.SSHException, OSError, EOFError, ValueError) as error:
-            raise self._explained(error, client.get_transport(), where) from None
+            raise self._explained(error, client.get_transport(), str(host)) from None
         transport = client.get_transport()
         assert transport
-        transport.set_keepalive(_KEEPALIVE_SECONDS)
+        transport.set_keepalive(KEEPALIVE_SECONDS)
         key = transport.get_remote_server_key()
-        config_file = str(self.config_file) if self.config_file.exists() else None
         host_key = f"{key.get_name()} {key.get_base64()}"
-        access = SshAccess(login.host, user, port, host_key, key_files, config_file)
+        access = SshAccess(login.host, user, port, (host_key,), key_files, config_file)
         return _Hop(transport, hostname, access)
 
     def _explained(
@@ -156,7 +152,8 @@ class _Dialler:
             return ShotrelayError(
                 f"{self.name}: {where} refused the login: add the public key to authorized_keys "
                 f"there, and name the private one in sites.{self.name}.identity_file "
-                "(or load it into ssh-agent, if it has a passphrase)",
+                "(or load it into ssh-agent, if it has a passphrase). For Kerberos or one-time "
+                f'passwords, set sites.{self.name}.ssh_command = ["ssh"]',
                 Code.SSH_REFUSED,
             )
         return TemporaryError(
@@ -165,7 +162,7 @@ class _Dialler:
             Code.SSH_UNREACHABLE,
         )
 
-    def _key_files(self, login: SshLogin, options: dict[str, Any]) -> tuple[str, ...]:
+    def _named_keys(self, login: SshLogin) -> list[str]:
         named = [os.path.expanduser(f) for f in (login.key_file, self.site.identity_file) if f]
         for file in named:
             if not os.access(file, os.R_OK):
@@ -174,8 +171,7 @@ class _Dialler:
                     f"check sites.{self.name}.identity_file",
                     Code.CONFIGURATION,
                 )
-        usual = map(os.path.expanduser, options.get("identityfile", []))
-        return (*named, *filter(os.path.exists, usual))
+        return named
 
     def _private_key(self, login: SshLogin) -> paramiko.PKey | None:
         if not login.private_key:
@@ -189,11 +185,9 @@ class _Dialler:
             Code.CONFIGURATION,
         )
 
-    def _trust(
-        self, login: SshLogin, options: dict[str, Any], hostname: str, port: int
-    ) -> tuple[list[paramiko.PKey], str]:
+    def _trust(self, login: SshLogin, host: Host) -> tuple[list[paramiko.PKey], str]:
         """The host keys to accept, and the message for any other key."""
-        shown = f"{self.name}: the host key of {hostname} ({{fingerprint}})"
+        shown = f"{self.name}: the host key of {host.hostname} ({{fingerprint}})"
         if login.host_key:
             typed = login.host_key if " " in login.host_key else f"ssh-rsa {login.host_key}"
             return (
@@ -201,17 +195,16 @@ class _Dialler:
                 f"{shown} isn't the connection's host_key: ask the site why, "
                 f"before you change the Airflow connection",
             )
-        files = options.get("userknownhostsfile", "~/.ssh/known_hosts").split()
-        files = [self.site.known_hosts] if self.site.known_hosts else files
-        entry = options.get("hostkeyalias") or (hostname if port == 22 else f"[{hostname}]:{port}")
-        if keys := known_keys(entry, [*files, "/etc/ssh/ssh_known_hosts"]):
+        files = host.known_hosts
+        if keys := known_keys(host.known_as, files):
             return keys, (
                 f"{shown} differs from the one in {files[0]}: "
                 "ask the site why, before you replace that line"
             )
         return [], (
             f"{shown} is unknown: check it with the site, "
-            f"then run `ssh-keyscan -p {port} {hostname} >> {files[0]}`"
+            f"then run `ssh-keyscan -p {host.port} {host.hostname} >> {files[0]}`. If a CA signs "
+            f'its host keys, set sites.{self.name}.ssh_command = ["ssh"] instead'
         )
 
 
@@ -221,7 +214,7 @@ def _socket(via: _Hop | None, proxy_command: str | None, hostname: str, port: in
             "direct-tcpip", (hostname, port), ("", 0), timeout=TIMEOUT
         )
     if proxy_command:
-        return paramiko.ProxyCommand(proxy_command)
+        return paramiko.ProxyCommand(shlex.join(["sh", "-c", f"exec {proxy_command}"]))
     sock = socket.create_connection((hostname, port), TIMEOUT)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # With the keepalives, this notices a cut that sends no reset.

@@ -39,7 +39,5 @@ class Sources:
 
         with self._opening:
             if name not in self._buckets:
-                source = self._config.source(name)
-                login = self._connections.aws(source.aws_conn_id) if source.aws_conn_id else None
-                self._buckets[name] = Bucket(name, source, login)
+                self._buckets[name] = Bucket(name, self._config.source(name), self._connections)
             return self._buckets[name]

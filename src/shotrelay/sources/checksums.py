@@ -33,18 +33,23 @@ class Checksum:
     guessed: bool = False
 
 
-def find(ask: Ask, etag: str, size: int, *, by_etag: bool, thorough: bool) -> Checksum | None:
-    """Find the object's checksum. Unless `thorough`, it guesses, so a mismatch may be false."""
+def find(
+    ask: Ask, etag: str, size: int, *, by_etag: bool, thorough: bool, encrypted: bool
+) -> Checksum | None:
+    """Find the object's checksum. Unless `thorough`, it guesses, so a mismatch may be false.
+
+    With `encrypted`, it doesn't guess that the ETag is an MD5.
+    """
     digest, parts = match.groups() if (match := _ETAG.fullmatch(etag)) else (None, None)
-    if by_etag and digest and not parts and not thorough:
+    if by_etag and digest and not (parts or thorough or encrypted):
         return Checksum("md5", digest.lower())
     if by_etag and digest and parts and not thorough:
         with suppress(NoPartsError):
             first = _part(ask, 1, int(parts), size)
-            if not _is_opaque(first) and _count(size, first["ContentLength"]) == int(parts):
+            if not is_opaque(first) and _count(size, first["ContentLength"]) == int(parts):
                 return Checksum("etag", digest.lower(), ((first["ContentLength"],),))
     whole, found = ask(ChecksumMode="ENABLED"), []
-    if by_etag and digest and not _is_opaque(whole):
+    if by_etag and digest and not is_opaque(whole):
         found.append(("etag" if parts else "md5", digest.lower(), int(parts or 0)))
     for name in (name for name in _ADDITIONAL if whole.get(f"Checksum{name}")):
         value, _, count = whole[f"Checksum{name}"].partition("-")
@@ -63,7 +68,7 @@ def find(ask: Ask, etag: str, size: int, *, by_etag: bool, thorough: bool) -> Ch
         return Checksum(kind, value, guesses, guessed=True)
 
 
-def _is_opaque(headers: Headers) -> bool:
+def is_opaque(headers: Headers) -> bool:
     """Encryption with KMS or a customer's key gives an ETag that only looks like an MD5."""
     kms = headers.get("ServerSideEncryption", "").startswith("aws:kms")
     return kms or "SSECustomerAlgorithm" in headers

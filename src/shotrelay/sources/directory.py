@@ -1,6 +1,6 @@
 """A directory at the origin, listed by the agent there."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 
 from shotrelay.agent.source import Children, List, Listing
@@ -8,7 +8,6 @@ from shotrelay.cancel import Cancel
 from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError
 from shotrelay.sites import Node
 from shotrelay.sources.interface import Batch, ClosedError
-from shotrelay.text import count
 
 
 class Directory:
@@ -30,8 +29,19 @@ class Directory:
             Children(self._root, folder, self._follow).call(self._agent, cancel).directories
         )
 
-    def listing(self, folders: Sequence[bytes] | None, cancel: Cancel) -> Iterator[Batch]:
-        listing = List(self._root, folders, follow=self._follow, own=self._own)
+    def listing(self, folders: Sequence[bytes] | None, cancel: Cancel) -> Generator[Batch]:
+        return self._list(folders, cancel, shallow=False)
+
+    def files_in(self, folders: Sequence[bytes], cancel: Cancel) -> Iterator[Batch]:
+        if b"" in folders:
+            yield from self._list(None, cancel, shallow=True)
+        if below := [folder[:-1] for folder in folders if folder]:
+            yield from self._list(below, cancel, shallow=True)
+
+    def _list(
+        self, folders: Sequence[bytes] | None, cancel: Cancel, *, shallow: bool
+    ) -> Generator[Batch]:
+        listing = List(self._root, folders, follow=self._follow, own=self._own, shallow=shallow)
         with _noting_a_closed_root() as note:
             for found in listing.stream(self._agent, cancel):
                 note(found)
@@ -43,9 +53,6 @@ class Directory:
                     found.dangling,
                     found.closed,
                 )
-
-    def check(self, cancel: Cancel) -> str:
-        return f"{self._root} can be read and has {count(len(self.folders(cancel)), 'folder')}"
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What a scan needs from a source, and the errors of reading one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -46,14 +46,14 @@ class SourceReader(Protocol):
     def children(self, folder: bytes, cancel: Cancel) -> list[tuple[bytes, int | None]]:
         """The subfolders of `folder` (empty, or ending in `/`), with their times of change."""
 
-    def listing(self, folders: Sequence[bytes] | None, cancel: Cancel) -> Iterator[Batch]:
+    def listing(self, folders: Sequence[bytes] | None, cancel: Cancel) -> Generator[Batch]:
         """List everything, or everything below these folders, in any order.
 
         If it can't finish, it raises an error.
         """
 
-    def check(self, cancel: Cancel) -> str:
-        """Look at the source briefly, and say what was found."""
+    def files_in(self, folders: Sequence[bytes], cancel: Cancel) -> Iterator[Batch]:
+        """List only what is directly in these folders. Each is empty, or ends in `/`."""
 
 
 class ObjectError(ShotrelayError):

@@ -4,7 +4,7 @@ import contextlib
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 
 from shotrelay.cancel import POLL_SECONDS, Cancel
 from shotrelay.errors import ShotrelayError
@@ -18,7 +18,7 @@ HandOver = Callable[[str], bool]
 Walk = Callable[[str, HandOver, Cancel], Iterator[Batch]]
 
 
-def fan_out(walk: Walk, folders: Iterable[str], cancel: Cancel) -> Iterator[Batch]:
+def fan_out(walk: Walk, folders: Iterable[str], cancel: Cancel) -> Generator[Batch]:
     """The batches of every walk, in no order. The first walk that fails stops the others."""
     waiting, running, shared = deque(folders), 0, Cancel(cancel)
     results: queue.Queue[Batch | Exception | None] = queue.Queue(AT_ONCE)

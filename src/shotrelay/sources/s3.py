@@ -1,50 +1,43 @@
-"""An S3 prefix, listed with boto3 from here, and what a site needs to reach S3."""
+"""An S3 prefix, listed with boto3 from here and downloaded by s5cmd at the origin."""
 
 import functools
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-import boto3
-import botocore.config
 import botocore.exceptions as boto_errors
-import botocore.parsers
 import tenacity
 
-from shotrelay.agent.client import Credentials
+from shotrelay.agent import source as agent
+from shotrelay.agent.values import ReadRate, Slot
 from shotrelay.cancel import Cancel
 from shotrelay.codes import Code, Fault
-from shotrelay.config import Site, Source
+from shotrelay.config import Source
 from shotrelay.config.model import S3_SCHEME
-from shotrelay.errors import ShotrelayError, TemporaryError, UsageError
-from shotrelay.sites.credentials import AwsLogin
+from shotrelay.errors import TemporaryError
+from shotrelay.sites import Node
+from shotrelay.sites.credentials import Connections
 from shotrelay.sources import checksums, parallel_listing
 from shotrelay.sources.checksums import Checksum
 from shotrelay.sources.interface import CHANGED, GONE, BadResponseError, Batch, Listed, ObjectError
-from shotrelay.sources.s3_pages import Object, nanoseconds, take_objects, token
+from shotrelay.sources.s3_client import Client, code, is_temporary, status
+from shotrelay.sources.s3_pages import Object, nanoseconds, token
 from shotrelay.text import printable
 
 _MODE = 0o644
 _DIRECTORY_MODE = 0o755
-_AWS = "https://s3.{region}.amazonaws.com"
 _HEADS_AT_ONCE = 16
 _PAGE_TRIES = 6
 _FEW_FOLDERS = 4
-_TEMPORARY_CODES = {"SlowDown", "RequestTimeout", "Throttling", "ExpiredToken"}
+_SAMPLES = 8
 _CUT_SHORT = "S3's answer was cut short or damaged"
 _BROKEN_BODY = (
     boto_errors.IncompleteReadError,
     boto_errors.ResponseStreamingError,
     boto_errors.FlexibleChecksumError,
-)
-_BROKEN_CONNECTION = (
-    boto_errors.ConnectionError,
-    boto_errors.HTTPClientError,
-    boto_errors.IncompleteReadError,
-    botocore.parsers.ResponseParserError,
 )
 
 
@@ -59,26 +52,13 @@ class Head:
 
 
 class Bucket:
-    def __init__(self, name: str, source: Source, login: AwsLogin | None) -> None:
+    def __init__(self, name: str, source: Source, connections: Connections) -> None:
         self._key = f"sources.{name}"
         self._source = source
         self.name, _, prefix = source.url.removeprefix(S3_SCHEME).partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
-        with self._explained(), self._refusing_settings():
-            self._session = login.session if login else boto3.Session()
-            self._client = self._session.client(
-                "s3",
-                region_name=source.region,
-                endpoint_url=source.endpoint_url or (login.endpoint_url if login else None),
-                config=botocore.config.Config(
-                    signature_version=botocore.UNSIGNED if source.anonymous else None,
-                    retries={"mode": "standard", "max_attempts": 3},
-                    connect_timeout=15,
-                    max_pool_connections=max(_HEADS_AT_ONCE, parallel_listing.AT_ONCE),
-                ),
-            )
-        # The * puts it before botocore's search for an error, which would parse the whole page too.
-        self._client.meta.events.register("before-parse.*.ListObjectsV2", take_objects)
+        at_once = max(_HEADS_AT_ONCE, parallel_listing.AT_ONCE)
+        self._client = Client(name, source, connections, at_once)
 
     def folders(self, cancel: Cancel) -> list[bytes]:
         return [name for name, _ in self.children(b"", cancel)]
@@ -92,7 +72,7 @@ class Bucket:
             for child in page.get("CommonPrefixes", ())
         ]
 
-    def listing(self, folders: Sequence[bytes] | None, cancel: Cancel) -> Iterator[Batch]:
+    def listing(self, folders: Sequence[bytes] | None, cancel: Cancel) -> Generator[Batch]:
         below = [""] if folders is None else [f"{folder.decode()}/" for folder in folders]
         walk = functools.partial(self._walk, threading.Event())
         return parallel_listing.fan_out(walk, (self._prefix + folder for folder in below), cancel)
@@ -125,14 +105,12 @@ class Bucket:
                 if not hand_over(folder):
                     yield from self._walk(answered, folder, hand_over, cancel)
 
-    def check(self, cancel: Cancel) -> str:
-        first = next(self._pages(self._prefix, cancel, MaxKeys=20))
-        files = [found for found in first["Objects"] if found.size]
-        if not files:
-            return f"{self._source.url} can be listed, but its first keys include no file to read"
-        with self._explained():
-            self._client.head_object(Bucket=self.name, Key=files[0].key)
-        return f"{self._source.url} can be listed and read"
+    def files_in(self, folders: Sequence[bytes], cancel: Cancel) -> Iterator[Batch]:
+        def own(prefix: str, _: parallel_listing.HandOver, cancel: Cancel) -> Iterator[Batch]:
+            for page in self._pages(prefix, cancel, Delimiter="/"):
+                yield self._batch([one for one in page["Objects"] if one.key != prefix])
+
+        return parallel_listing.fan_out(own, map(self.whole_key, folders), cancel)
 
     def ping(self, cancel: Cancel) -> None:
         """Raises unless the server is up."""
@@ -147,14 +125,14 @@ class Bucket:
         def head(key: bytes) -> Head | None:
             cancel.check()
             try:
-                found = self._client.head_object(Bucket=self.name, Key=self.whole_key(key))
+                found = self._client.call("head_object", Bucket=self.name, Key=self.whole_key(key))
             except boto_errors.ClientError as error:
-                if _status(error) == 404:
+                if status(error) == 404:
                     return None
                 raise
             return _head(found)
 
-        with self._explained(), ThreadPoolExecutor(_HEADS_AT_ONCE) as pool:
+        with self._client.explained(), ThreadPoolExecutor(_HEADS_AT_ONCE) as pool:
             return list(pool.map(head, keys))
 
     def checksums(
@@ -167,23 +145,37 @@ class Bucket:
             ask = functools.partial(self._head_as_listed, key, its_token, cancel)
             by_etag = self._source.check_etag
             try:
-                return checksums.find(ask, its_token, size, by_etag=by_etag, thorough=thorough)
+                return checksums.find(
+                    ask, its_token, size, by_etag=by_etag, thorough=thorough, encrypted=encrypted
+                )
             except ObjectError as error:
                 return error.fault
 
-        with self._explained(), ThreadPoolExecutor(_HEADS_AT_ONCE) as pool:
+        def is_encrypted(listed: tuple[bytes, str, int]) -> bool:
+            with suppress(ObjectError):
+                return checksums.is_opaque(self._head_as_listed(*listed[:2], cancel))
+            return False
+
+        # A listing doesn't say which ETags only look like MD5s, so a few objects stand for all.
+        # Nobody can read those without credentials.
+        alike = [one for one in objects if self._source.md5_in(one[1])]
+        samples = [] if self._source.anonymous or thorough else alike[:: len(alike) // _SAMPLES + 1]
+        with self._client.explained(), ThreadPoolExecutor(_HEADS_AT_ONCE) as pool:
+            encrypted = any(pool.map(is_encrypted, samples))
             return list(pool.map(find, objects))
 
     def _head_as_listed(self, key: bytes, listed: str, cancel: Cancel, **options: Any) -> Any:
         cancel.check()
         try:
-            found = self._client.head_object(Bucket=self.name, Key=self.whole_key(key), **options)
+            found = self._client.call(
+                "head_object", Bucket=self.name, Key=self.whole_key(key), **options
+            )
         except boto_errors.ClientError as error:
-            if _status(error) == 404:
+            if status(error) == 404:
                 raise ObjectError(GONE.reason, GONE.code) from None
-            if "PartNumber" in options and _status(error) in (400, 405, 416, 501):
+            if "PartNumber" in options and status(error) in (400, 405, 416, 501):
                 raise checksums.NoPartsError from None
-            if _status(error) == 403:
+            if status(error) == 403:
                 reason = "S3 answers 403: check that the source's credentials may read it"
                 raise ObjectError(reason, Code.S3_DENIED) from None
             raise
@@ -194,8 +186,8 @@ class Bucket:
 
     def read(self, key: bytes, token: str, size: int, piece: int) -> Generator[bytes, None, None]:
         """Yield an object's bytes in pieces. They come from one response, so from one version."""
-        with self._explained(), _as_object_errors():
-            found = self._client.get_object(Bucket=self.name, Key=self.whole_key(key))
+        with self._client.explained(), _as_object_errors():
+            found = self._client.call("get_object", Bucket=self.name, Key=self.whole_key(key))
             with closing(found["Body"]) as body:
                 if not _head(found).has(token) or found.get("ContentLength", size) != size:
                     raise ObjectError(CHANGED.reason, CHANGED.code)
@@ -207,23 +199,14 @@ class Bucket:
                 if left:
                     raise BadResponseError(_CUT_SHORT)
 
-    def s5cmd_access(self) -> tuple[list[str], dict[str, str]]:
-        """The flags and environment with which s5cmd sees what the scan saw."""
-        meta, region = self._client.meta, self._source.region
-        flags, env = [], {"AWS_EC2_METADATA_DISABLED": "true"}
-        if self._source.endpoint_url or not meta.endpoint_url.endswith(".amazonaws.com"):
-            flags, region = ["--endpoint-url", meta.endpoint_url], _region(meta)
-        if region:
-            env["AWS_REGION"] = region
-        if self._source.anonymous:
-            return [*flags, "--no-sign-request"], env
-        with self._explained():
-            keys = _credentials(self._session)
-        return flags, env | {
-            "AWS_ACCESS_KEY_ID": keys.key or "",
-            "AWS_SECRET_ACCESS_KEY": keys.secret or "",
-            "AWS_SESSION_TOKEN": keys.token or "",
-        }
+    def staging(
+        self, node: Node, slot: Slot, objects: Sequence[agent.Object], rate: ReadRate | None
+    ) -> agent.Stage:
+        """The call that downloads the objects. It has only this bucket's credentials."""
+        flags, env, certificates, credentials = self._client.access()
+        return agent.Stage(
+            slot, node.s5cmd(), flags, env, self.name, objects, rate, certificates, credentials
+        )
 
     def _pages(
         self, prefix: str, cancel: Cancel, answered: threading.Event | None = None, **options: Any
@@ -249,8 +232,8 @@ class Bucket:
             options["ContinuationToken"] = page["NextContinuationToken"]
 
     def _page(self, prefix: str, options: dict[str, Any]) -> Any:
-        with self._explained():
-            page = self._client.list_objects_v2(Bucket=self.name, Prefix=prefix, **options)
+        with self._client.explained():
+            page = self._client.call("list_objects_v2", Bucket=self.name, Prefix=prefix, **options)
         following = page.get("NextContinuationToken")
         leads_on = following and following != options.get("ContinuationToken")
         if not {"Objects", "IsTruncated"} <= page.keys() or (page["IsTruncated"] and not leads_on):
@@ -276,96 +259,6 @@ class Bucket:
                 files.append((key, "directory", 0, mtime_ns, _DIRECTORY_MODE, its_token))
         return Batch(files)
 
-    @contextmanager
-    def _refusing_settings(self) -> Iterator[None]:
-        try:
-            yield
-        except boto_errors.InvalidRegionError:
-            raise UsageError(f'{self._key}.region: write it like "ap-northeast-1"') from None
-        except ValueError:
-            raise UsageError(
-                f"{self._key}.endpoint_url: a host name may contain only letters, digits, - and ."
-            ) from None
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        url, key = self._source.url, self._key
-        try:
-            yield
-        except boto_errors.ClientError as error:
-            status, code = _status(error), _code(error)
-            answer = f"{url}: S3 answers {status} {printable(code)}"
-            if _is_temporary(error):
-                raise TemporaryError(f"{answer}: try again later", Code.S3_UNAVAILABLE) from None
-            if status == 404:
-                fix = f"check the bucket's name in {key}.url"
-            elif status not in (401, 403):
-                fix = f"check {key}.region and endpoint_url"
-            elif self._source.anonymous:
-                fix = f"the bucket isn't public; remove {key}.anonymous and give credentials"
-            else:
-                fix = "check the credentials, and that they may list and get objects"
-            refusal = Code.S3_DENIED if status in (401, 403) else Code.S3_REFUSED
-            raise ShotrelayError(f"{answer}: {fix}", refusal) from None
-        except boto_errors.NoCredentialsError:
-            raise ShotrelayError(
-                f"{url}: there are no AWS credentials: set the AWS_* variables, ~/.aws/credentials "
-                f"or {key}.aws_conn_id, or set {key}.anonymous = true for a public bucket",
-                Code.S3_DENIED,
-            ) from None
-        except _BROKEN_CONNECTION as error:
-            raise TemporaryError(
-                f"{url}: {printable(str(error))[:300]}: check the network and {key}.endpoint_url",
-                Code.S3_UNAVAILABLE,
-            ) from None
-        except boto_errors.BotoCoreError as error:
-            raise ShotrelayError(
-                f"{url}: {printable(str(error))}: check the AWS settings and {key}", Code.S3_REFUSED
-            ) from None
-
-
-def store_access(site: Site, login: AwsLogin | None) -> tuple[str, str, Credentials]:
-    """The endpoint and region of the site's store, and its credentials, as the agent takes them."""
-    endpoint = site.store_endpoint_url or (login.endpoint_url if login else None)
-    try:
-        session = login.session if login else boto3.Session()
-        # It sends nothing. It only resolves the endpoint and the region, as any AWS tool would.
-        found = session.client("s3", region_name=site.store_region, endpoint_url=endpoint).meta
-        url, region = found.endpoint_url, _region(found)
-        if url in ("https://s3.amazonaws.com", _AWS.format(region=region)):
-            # The agent fills it in, once AWS has told it where the bucket is.
-            url = _AWS
-        return url, region, _credentials(session)
-    except boto_errors.NoCredentialsError:
-        raise ShotrelayError(
-            f"{site.store}: there are no AWS credentials: set the AWS_* variables, "
-            f"~/.aws/credentials or the site's store_conn_id",
-            Code.S3_DENIED,
-        ) from None
-    except _BROKEN_CONNECTION as error:
-        raise TemporaryError(
-            f"{site.store}: {printable(str(error))[:300]}: "
-            f"check the network and the site's store_endpoint_url",
-            Code.S3_UNAVAILABLE,
-        ) from None
-    except (boto_errors.BotoCoreError, boto_errors.ClientError, ValueError) as error:
-        raise ShotrelayError(
-            f"{site.store}: {printable(str(error))}: check the AWS settings, "
-            f"and the site's store_region and store_endpoint_url",
-            Code.S3_REFUSED,
-        ) from None
-
-
-def _region(meta: Any) -> str:
-    return str(meta.region_name).replace("aws-global", "us-east-1")
-
-
-def _credentials(session: boto3.Session) -> Credentials:
-    if (credentials := session.get_credentials()) is None:
-        raise boto_errors.NoCredentialsError
-    keys = credentials.get_frozen_credentials()
-    return Credentials(keys.access_key, keys.secret_key, keys.token)
-
 
 def _has_large_folders(first: Any, prefix: str) -> bool:
     """Whether the first page shows a few large subfolders, which are worth listing separately."""
@@ -389,30 +282,17 @@ def _as_object_errors() -> Iterator[None]:
     except _BROKEN_BODY:
         raise BadResponseError(_CUT_SHORT) from None
     except boto_errors.ClientError as error:
-        status, code = _status(error), _code(error)
-        answer = f"S3 answers {status} {printable(code)}"
-        if status >= 500:
+        answer = f"S3 answers {status(error)} {printable(code(error))}"
+        if status(error) >= 500:
             raise BadResponseError(answer) from None
-        if code == "NoSuchKey":
+        if code(error) == "NoSuchKey":
             raise ObjectError(GONE.reason, GONE.code) from None
-        if code == "InvalidObjectState":
+        if code(error) == "InvalidObjectState":
             raise ObjectError(
                 f"{answer}; it is archived, so restore it at the source", Code.ARCHIVED
             ) from None
-        if _is_temporary(error):
+        if is_temporary(error):
             raise
         raise ObjectError(
             f"{answer}: check that the source's credentials may read it", Code.S3_DENIED
         ) from None
-
-
-def _is_temporary(error: boto_errors.ClientError) -> bool:
-    return _status(error) >= 500 or _status(error) in (408, 429) or _code(error) in _TEMPORARY_CODES
-
-
-def _code(error: boto_errors.ClientError) -> str:
-    return error.response.get("Error", {}).get("Code", "")
-
-
-def _status(error: boto_errors.ClientError) -> int:
-    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)

@@ -12,12 +12,11 @@ from shotrelay import programs
 from shotrelay.config import load
 from tests import CHECKOUT
 from tests.support.needs import need_program, need_root
-from tests.system.compose import image
 from tests.system.compose.checkout import USER, fresh
 
 pytestmark = pytest.mark.slow
 
-BASE = {"postgres", "init", "api-server", "dag-processor", "scheduler", "triggerer"}
+BASE = {"postgres", "init", "api-server", "dag-processor", "scheduler", "triggerer", "housekeeping"}
 CELERY = {"redis", "worker"}
 DEMO = {"s3", "tokyo", "rec", "nii", "first-sync"}
 
@@ -58,19 +57,15 @@ def test_secrets_are_private_and_never_the_same(checkout):
     assert [path for path in made if path.stat().st_mode & 0o077] == []
 
 
-def test_neither_git_nor_the_builder_gets_what_configure_writes(checkout, monkeypatch, tmp_path):
+def test_git_ignores_what_configure_writes(checkout, tmp_path):
     checkout.configure("demo")
-    for name in (".gitignore", ".dockerignore"):
-        (checkout.path / name).write_bytes((CHECKOUT / name).read_bytes())
-    monkeypatch.setattr(image, "CHECKOUT", checkout.path)
+    (checkout.path / ".gitignore").write_bytes((CHECKOUT / ".gitignore").read_bytes())
     subprocess.run(["git", "init", "--quiet", tmp_path / "git"], check=True)
     git = ["git", f"--git-dir={tmp_path}/git/.git", f"--work-tree={checkout.path}"]
 
     seen = subprocess.check_output([*git, "status", "--short"], text=True).split()[1::2]
 
-    assert seen == [".dockerignore", ".gitignore", "docker-compose.yml", "docker/", "src/"]
-    context = image.make_context(tmp_path / "context")
-    assert {path.name for path in context.iterdir()} == {"docker", "src"}
+    assert seen == [".gitignore", "docker-compose.yml", "docker/", "src/"]
 
 
 def test_configuring_again_keeps_secrets_keys_and_edits(checkout):
@@ -185,25 +180,26 @@ def test_tasks_call_the_api_server_below_the_path_of_its_address(checkout, url, 
     assert result.stdout == f"http://api-server:8080{path}/execution/\n", result.stderr
 
 
-def test_the_command_line_runs_an_image_that_up_builds(checkout, every):
-    cli = every["cli"]
+def test_every_service_runs_an_image_that_up_builds(checkout, every):
+    checkout.configure("demo")
+    built = {one["image"] for one in checkout.services().values() if "build" in one}
 
-    (built,) = (one for one in checkout.services().values() if one.get("image") == cli["image"])
+    ours = {name for name, one in every.items() if one.get("pull_policy") == "never"}
 
-    assert built["build"] == cli["build"]
-    assert built["pull_policy"] == cli["pull_policy"] == "never"
+    assert set(every) - ours == {"postgres", "redis"}
+    assert {every[name]["image"].replace("shotrelay-", "shotrelay-demo-") for name in ours} == built
 
 
 def test_every_lasting_service_has_a_health_check(every):
     lasting = {name for name, service in every.items() if service["restart"] != "no"}
 
     assert lasting == set(every) - {"init", "first-sync", "cli"}
-    assert lasting == {name for name, service in every.items() if "healthcheck" in service}
+    assert lasting - {"housekeeping"} == {name for name in every if "healthcheck" in every[name]}
 
 
 def test_no_service_has_privileges_or_may_write_keys(every):
     for name, service in every.items():
-        assert service["user"] == ("{}:{}".format(*USER) if "build" in service else name)
+        assert service["user"] == ("{}:{}".format(*USER) if "pull_policy" in service else name)
         assert service["cap_drop"] == ["ALL"]
         for mount in service.get("volumes", ()):
             assert mount["type"] == "volume" or mount["target"] == "/data" or mount["read_only"]

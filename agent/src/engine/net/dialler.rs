@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use tokio::net::{TcpSocket, lookup_host};
+use tokio::net::TcpSocket;
 use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
 use super::identity::Identity;
@@ -18,6 +18,7 @@ use crate::engine::args::Path;
 use crate::engine::frame::{Frame, Hello};
 use crate::engine::send::pool_size;
 use crate::engine::session::{End, Session};
+use crate::os::names;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -226,7 +227,7 @@ impl Dialler {
 async fn pair(path: &Path) -> io::Result<Vec<Ends>> {
     let mut locals = Vec::new();
     if let Some(local) = &path.local {
-        locals.extend(lookup_host((local.as_str(), 0)).await?);
+        locals.extend(resolve(local, 0).await?);
     }
     let with_local = |remote: SocketAddr| {
         let local = locals
@@ -235,8 +236,16 @@ async fn pair(path: &Path) -> io::Result<Vec<Ends>> {
             .find(|l| l.is_ipv4() == remote.is_ipv4());
         (local.is_some() || path.local.is_none()).then_some(Ends { local, remote })
     };
-    let remotes = lookup_host((path.remote.as_str(), path.port)).await?;
-    Ok(remotes.filter_map(with_local).collect())
+    let remotes = resolve(&path.remote, path.port).await?;
+    Ok(remotes.into_iter().filter_map(with_local).collect())
+}
+
+async fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+    if let Ok(address) = host.parse() {
+        return Ok(vec![SocketAddr::new(address, port)]);
+    }
+    let host = host.to_owned();
+    spawn_blocking(move || names::resolve(&host, port)).await?
 }
 
 async fn connect(ends: Ends) -> io::Result<tokio::net::TcpStream> {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,6 +20,7 @@ use crate::engine::args::Listen;
 use crate::engine::frame::{Frame, Hello, violation};
 use crate::engine::session::{SessionKey, Sessions};
 use crate::error::{Code, Error, Result};
+use crate::os::names;
 
 const BACKLOG: i32 = 4096;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -72,7 +73,7 @@ impl Listeners {
             listen.port
         };
         for host in &listen.bind {
-            let addresses = (host.as_str(), 0).to_socket_addrs().map_err(|error| {
+            let addresses = places(host).map_err(|error| {
                 Error::permanent(
                     Code::CannotListen,
                     format!("cannot resolve {host:?}: {error}; correct the site's `bind`"),
@@ -118,6 +119,20 @@ impl Listeners {
             .insert(address, tokio::spawn(self.door.clone().accept(listener)));
         Ok(address.port())
     }
+}
+
+/// Where to listen, so that a peer that dials `host` gets through.
+fn places(host: &str) -> io::Result<Vec<SocketAddr>> {
+    let found = names::resolve(host, 0)?;
+    let means_loopback = host.parse::<IpAddr>().is_ok() || host.contains("localhost");
+    if means_loopback || !found.iter().any(|address| address.ip().is_loopback()) {
+        return Ok(found);
+    }
+    // Debian gives a node's own name the address 127.0.1.1. Only the peers know the real one.
+    Ok(vec![
+        (Ipv4Addr::UNSPECIFIED, 0).into(),
+        (Ipv6Addr::UNSPECIFIED, 0).into(),
+    ])
 }
 
 fn covers(wide: SocketAddr, narrow: SocketAddr) -> bool {

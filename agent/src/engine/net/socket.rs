@@ -128,9 +128,14 @@ pub async fn drained(stream: &TcpStream) -> io::Result<()> {
 /// Leaves the agent's session and process tree, and closes what it let us inherit.
 /// Call it before any thread is started.
 pub fn detach() -> io::Result<()> {
+    // `close_range` needs Linux 5.9.
+    let names = std::fs::read_dir("/proc/self/fd")?.flatten();
+    let open = Vec::from_iter(names.filter_map(|fd| fd.file_name().to_str()?.parse().ok()));
     // SAFETY: the process has one thread, and nothing in it owns a descriptor above stderr.
     let status = unsafe {
-        libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0);
+        for fd in open.into_iter().filter(|&fd| fd > 2) {
+            libc::close(fd);
+        }
         libc::daemon(0, 1)
     };
     match status {

@@ -78,9 +78,19 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
     }?;
     let receipts = Receipts::list(&args.store, &args.source, check)?;
     let count = AtomicUsize::new(0);
+    let selection = &args.selection;
+    let all_are_folders = selection.few_shots().is_some_and(|shots| {
+        let recorded = HashSet::<_>::from_iter(records.names().filter_map(|name| name.shot));
+        shots.iter().all(|shot| recorded.contains(shot))
+    });
     let listed = receipts.read(
         |name| {
-            args.selection.has_shot(None) || args.selection.meets(name.shots().0, name.shots().1)
+            let (first, last) = name.shots();
+            // A receipt's name has only the shots that its files were packed with.
+            let may_gain = selection.has_numbering() && (first > last || selection.mixed);
+            selection.has_shot(None)
+                || selection.meets(first, last)
+                || (may_gain && !all_are_folders)
         },
         |_, receipt| list(&args, receipt, &count),
     )?;
@@ -189,6 +199,7 @@ fn list(args: &Args, receipt: Receipt, count: &AtomicUsize) -> Result<Listed> {
     let (fates, published_at) = (receipt.summary.fates.clone(), receipt.summary.published_at);
     let mut manifest = receipt.held()?;
     let in_campaign = args.selection.has_campaign(manifest.campaign.as_ref());
+    (manifest.files.iter_mut()).for_each(|file| args.selection.number(file));
     (manifest.files).retain(|file| in_campaign && args.selection.has(file));
     let mut listed = Listed {
         order: (published_at, manifest.volume.to_string()),

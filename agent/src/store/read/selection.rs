@@ -20,6 +20,10 @@ pub struct Selection {
     diagnostics: Option<Pattern>,
     /// A key must be one of these, or match the pattern.
     keys: Option<(HashSet<Key>, Option<Pattern>)>,
+    /// Their groups give the shot and diagnostic of a file that was packed without a shot.
+    numbering: Vec<Pattern>,
+    /// Such a file may share its volume with files that have a shot.
+    pub mixed: bool,
 }
 
 struct Pattern(Regex);
@@ -39,6 +43,24 @@ impl Pattern {
 }
 
 impl Selection {
+    pub fn has_numbering(&self) -> bool {
+        !self.numbering.is_empty()
+    }
+
+    /// Its source may have been scanned with a layout that found no shot in its key.
+    pub fn number(&self, file: &mut Revision) {
+        let key = String::from_utf8_lossy(&file.key);
+        let mut patterns = self.numbering.iter().filter(|_| file.shot.is_none());
+        if let Some(found) = patterns.find_map(|pattern| pattern.0.captures(&key)) {
+            file.shot = found
+                .name("shot")
+                .and_then(|shot| shot.as_str().parse().ok());
+            file.diagnostic = found
+                .name("diagnostic")
+                .map(|name| Key(name.as_str().into()));
+        }
+    }
+
     pub fn has_campaign(&self, campaign: Option<&Key>) -> bool {
         (self.campaigns.as_ref()).is_none_or(|all| campaign.is_some_and(|one| all.contains(one)))
     }

@@ -204,6 +204,14 @@ def changed_files(replica: Replica) -> sa.ColumnElement[bool]:
     return sa.and_(*of_volume, table.code.in_([Code.CHANGED, Code.GONE]))
 
 
+def left_out(replica: Replica, step: Step) -> sa.ColumnElement[bool]:
+    """Selects the problems that this step had with the volume's files."""
+    table = models.Problem
+    return sa.and_(
+        table.source == replica.source, table.volume == replica.volume, table.step == step
+    )
+
+
 def record_spooled(db: sa.Connection, lease: Lease, replica: Replica, sent_bytes: int = 0) -> None:
     leases.update(
         db,

@@ -31,6 +31,8 @@ class Source(Base):
     sequence: Mapped[Count]
     """The sequence number of the last scan."""
     scanned_at: Mapped[datetime | None]
+    renumber: Mapped[Off]
+    """Some revisions may lack a shot that the layout finds in their keys."""
 
 
 class Site(Base):

@@ -10,8 +10,8 @@ from shotrelay.catalog.models.monitoring import PlanRun
 from shotrelay.catalog.prefixes import below, below_any
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.scan import listing
-from shotrelay.catalog.scan.incomplete_shots import LIVE_FOR
 from shotrelay.codes import Code
+from shotrelay.domain.shot_completion import LIVE_FOR
 
 FIRST_RETRY = timedelta(minutes=2)
 """The wait after a plan failed to deliver a shot. The total wait doubles with each further try."""

@@ -252,7 +252,11 @@ def _match_revisions(db: sa.Connection, receipt: Receipt) -> None:
     )
     db.execute(sa.update(_listed).where(new.key == added.c.key).values(revision_id=added.c.id))
     highest = sa.func.greatest(Source.sequence, sa.select(sa.func.max(new.sequence)).label(None))
-    db.execute(sa.update(Source).where(Source.name == receipt.source).values(sequence=highest))
+    db.execute(
+        sa.update(Source)
+        .where(Source.name == receipt.source)
+        .values(sequence=highest, renumber=True)
+    )
 
 
 def _add_volume(db: sa.Connection, receipt: Receipt) -> int:

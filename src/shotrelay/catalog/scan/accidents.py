@@ -273,7 +273,7 @@ def _find_displaced(db: sa.Connection, scope: Scope, source: Source) -> None:
 def _spread(db: sa.Connection, source: Source, flag: str, among: sa.ColumnElement[bool]) -> None:
     """Copy the flag to the rows that can only change together with a flagged row."""
     other = CHANGES.alias().c
-    if source.keys.has_folders:
+    if source.keys.has_whole_shots:
         shots = sa.select(other.shot_name).where(other[flag])
         _set(db, among, ~CHANGES.c[flag], CHANGES.c.shot_name.in_(shots), **{flag: True})
     _spread_by_name(db, flag, outwards=among)
@@ -370,7 +370,7 @@ def withhold(db: sa.Connection, scope: Scope, source: Source, unlisted: Sequence
     query = sa.select(CHANGED_KEY, row.campaign, row.accident, tied).where(*held).distinct()
     for rows in db.execute(query.execution_options(yield_per=_AT_ONCE)).partitions():
         problems.record(db, [_problem(scope.source, *one) for one in rows])
-    if source.keys.has_folders:
+    if source.keys.has_whole_shots:
         shots = sa.select(CHANGES.c.shot_name).where(CHANGES.c.held)
         db.execute(sa.delete(CHANGES).where(CHANGES.c.shot_name.in_(shots)))
     db.execute(sa.delete(CHANGES).where(CHANGES.c.held))

@@ -22,10 +22,9 @@ from shotrelay.catalog.scan.listing import CHANGES, LISTING, Scope, time_of
 from shotrelay.codes import Code
 from shotrelay.config import Source
 from shotrelay.config.model import USUAL_SETTLE
-from shotrelay.domain.shot_completion import TOO_MANY, Completion, SeenShot, Verdict
+from shotrelay.domain.layouts import TREE_FILES
+from shotrelay.domain.shot_completion import LIVE_FOR, TOO_MANY, Completion, SeenShot, Verdict
 
-LIVE_FOR = timedelta(hours=24)
-"""A shot that has been complete for longer has no deadline, and is left to the nightly sync."""
 _AT_ONCE = 5000
 # An object whose upload began longer ago is taken as it is, so an old bucket needn't settle.
 _LONGEST_UPLOAD = timedelta(hours=24)
@@ -154,8 +153,12 @@ def hold_back(
         if not (watched or source.in_s3):
             logs = written_files.logs(db, scope, completion.quiet, name.is_(None) & recent)
             young = young.where(CHANGES.c.key.not_in(logs))
+        trees = set()
         for key, at in db.execute(young.returning(CHANGES.c.key, written)):
             held.until(now + completion.quiet if watched else at + completion.quiet, now, [key])
+            trees.add(source.keys.tree(key))
+        others = [tree + extension for tree in trees if tree for extension in TREE_FILES]
+        db.execute(sa.delete(CHANGES).where(CHANGES.c.key == any_key(others), ~CHANGES.c.held))
     return held
 
 
@@ -280,11 +283,12 @@ def _seen_shots(
 
     exact, new = source.keys.has_folders, CHANGES.c
     lately = time_of(new.mtime_ns) > scope.began_at - _LONGEST_UPLOAD
-    # A shot with no folder needn't arrive as a unit, so only the damaged file is held.
-    harmed = new.held if exact else sa.false()
+    # Other shots needn't arrive as a unit, so only the damaged file is held.
+    harmed = new.held if source.keys.has_whole_shots else sa.false()
     signs = {
         "in_parts": new.token.contains("-") & lately if source.in_s3 else sa.false(),
         "dangling": new.shot_name == any_key(dangling),
+        "lacks_a_file": _lacks_a_file(source),
         "looks_damaged": harmed,
         "lost_a_file": harmed & (new.accident == Accident.GONE),
         "already_held": harmed & new.standing,
@@ -326,3 +330,23 @@ def _seen_shots(
         .outerjoin(Shot, sa.and_(Shot.source == scope.source, Shot.name == name))
         .where(sa.or_(changed.c.shot_name.is_not(None), unknown))
     )
+
+
+def _lacks_a_file(source: Source) -> sa.ColumnElement[bool]:
+    """For a change to one file of an MDSplus tree: whether the listing lacks one of the others."""
+    if not source.keys.has_shots_anywhere:
+        return sa.false()
+    keys = LISTING.c.key
+    trees = (
+        sa.select(_tree_of(keys))
+        .where(LISTING.c.shot_name.in_(sa.select(CHANGES.c.shot_name).correlate(None)))
+        .group_by(_tree_of(keys))
+        .having(sa.func.count() < len(TREE_FILES))
+    )
+    return _tree_of(CHANGES.c.key).in_(trees)
+
+
+def _tree_of(key: Key) -> sa.ColumnElement[str]:
+    # Without parameters, so that PostgreSQL sees the same expression in GROUP BY.
+    as_text = sa.func.encode(key, sa.text("'escape'"))
+    return sa.func.regexp_replace(as_text, sa.text("'[.][a-z]+$'"), sa.text("''"))

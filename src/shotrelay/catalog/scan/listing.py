@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import distinct_on, insert
 
-from shotrelay.catalog.database import analyze_if_grown, copy_rows, lock, records, try_lock
+from shotrelay.catalog.database import analyze_if_grown, any_key, copy_rows, lock, records, try_lock
 from shotrelay.catalog.models import ModeChange, Revision, Source
 from shotrelay.catalog.prefixes import Key, below_any, starts_with_any
 from shotrelay.catalog.totals import coverage
@@ -103,7 +103,7 @@ class Scope:
     sequence: int
     began_at: datetime
     """What another scan has found since then is newer than this listing."""
-    keys: Sequence[bytes] = ()
+    keys: frozenset[bytes] = frozenset()
     """Single files beside the `folders`."""
 
     @property
@@ -119,7 +119,7 @@ class Scope:
         return tests
 
     def watched(self, key: Key) -> sa.ColumnElement[bool]:
-        return below_any(key, self.folders or ()) | key.in_(self.keys)
+        return below_any(key, self.folders or ()) | (key == any_key(self.keys))
 
     def covers(self, key: bytes) -> bool:
         return self.folders is None or key.startswith(tuple(self.folders)) or key in self.keys

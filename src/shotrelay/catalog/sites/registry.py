@@ -9,11 +9,11 @@ from shotrelay.catalog.database import lock
 from shotrelay.catalog.models import Site, Source
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.plan.rules import Rule
+from shotrelay.catalog.scan import shot_numbers
 from shotrelay.catalog.sites import embargoes, nodes, settings
 from shotrelay.catalog.totals import coverage
 from shotrelay.config import Config
 from shotrelay.domain.selection import Selection
-from shotrelay.errors import UsageError
 
 
 def register(db: sa.Connection, config: Config) -> None:
@@ -34,11 +34,9 @@ def _register_source(db: sa.Connection, name: str, layout: str) -> None:
         db.execute(insert(Source).values(name=name, layout=layout))
     elif known.layout != layout:
         if known.scanned_at:
-            raise UsageError(
-                f"sources.{name}.layout: the catalog has this source's files with the layout "
-                f"{known.layout}; change it back, or give the source a new name"
-            )
-        db.execute(sa.update(Source).where(Source.name == name).values(layout=layout))
+            shot_numbers.change_layout(db, name, known.layout, layout)
+        else:
+            db.execute(sa.update(Source).where(Source.name == name).values(layout=layout))
 
 
 def _register_rule(

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from shotrelay import config, text
@@ -85,7 +86,7 @@ def _shots(
         opened = step.at_path(store)
     else:
         settings = config.load(config_path)
-        settings.source(order.source)
+        order = replace(order, layout=settings.source(order.source).keys)
         if not site:
             with open_catalog(settings) as catalog:
                 yield from get_nearest(settings, catalog, order)

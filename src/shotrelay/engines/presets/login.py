@@ -71,11 +71,13 @@ def login(copy: ImageCopy, *, reads_config: bool = True) -> Login:
             options += ["-F", "ssh_config"]
 
     if peer:
+        options += ["-p", str(port)]
+    if peer and peer.host_keys:
         # The host key that our own connection checked is the only one that it trusts.
         known_hosts = "known_hosts"
         alias = "shotrelay-peer" if reads_config else f"[{host}]:{port}"
-        files[known_hosts] = f"{alias} {peer.host_key}\n"
-        options += ["-p", str(port), f"-oHostKeyAlias={alias}"]
+        files[known_hosts] = "".join(f"{alias} {key}\n" for key in peer.host_keys)
+        options += [f"-oHostKeyAlias={alias}"]
         options += [f"-oUserKnownHostsFile={known_hosts}", "-oGlobalKnownHostsFile=/dev/null"]
     script = "".join(f"ln -s -- {shlex.quote(path)} {name}\n" for name, path in links.items())
     return Login(host, port, options, user, keys, known_hosts, files, script, _known_errors(copy))

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
-from shotrelay.agent.source import Object, Stage
+from shotrelay.agent.source import Object
 from shotrelay.agent.spool import LaidOut, LayOut, Present
 from shotrelay.agent.values import DraftsOf, Entry
 from shotrelay.cancel import POLL_SECONDS, Cancel, together
@@ -79,9 +79,7 @@ class Round:
         if settings.in_s3:
             bucket = ctx.sources.bucket(self.source)
             objects = [Object(e.id, bucket.whole_key(e.key), e.size, afresh=True) for e in entries]
-            flags, env = bucket.s5cmd_access()
-            stage = Stage(place, origin.s5cmd(), flags, env, bucket.name, objects, rate)
-            stage.call(origin.agent, ctx.cancel)
+            bucket.staging(origin, place, objects, rate).call(origin.agent, ctx.cancel)
         else:
             work.root, work.follow, work.read_rate = settings.url, settings.follows, rate
             work.present = Present(sent=[(id, f.sent) for id, (f, _) in enumerate(self.files)])

@@ -35,6 +35,7 @@ from shotrelay.steps.deliver.reuse import Reusing
 from shotrelay.steps.deliver.stage import stage_again
 from shotrelay.steps.sites import check_nodes
 from shotrelay.steps.sites.check_ownership import outdate_backups
+from shotrelay.text import printable
 
 # With these codes S3 refused to send a copy or the node failed to read it, so it may still be good.
 _NO_DAMAGE = (
@@ -107,6 +108,9 @@ def _seal(
         image, found = _from_store(running, read, files)
     else:
         image, found = _from_source(running, read, files, expected)
+        if withheld := _of_broken_trees(running, [files[id] for id, _ in image.hashes], found):
+            image = read(expected.entries([id for id, _ in image.hashes if id not in withheld]))
+            found += [*withheld.values(), *_problems(running, files, image.left_out, {})]
 
     hashed = expected.hashed(dict(image.hashes), dict(image.proofs))
     packed = [files[id] for id in hashed]
@@ -166,6 +170,30 @@ def _from_source(
             if file.code == Code.SOURCE_DAMAGED and file.id not in expected.known:
                 file.code, file.reason = Code.CHECKSUM, "two downloads of it differ"
     return image, list(_problems(running, files, image.left_out, expected.faults))
+
+
+def _of_broken_trees(
+    running: RunningStep, packed: Sequence[File], found: Sequence[Problem]
+) -> dict[int, Problem]:
+    """The files that must wait for another of their MDSplus tree, whose old bytes wouldn't fit."""
+    ctx, replica = running.ctx, running.replica
+    tree = ctx.config.source(replica.source).keys.tree
+    if not any(tree(file.key) for file in packed):
+        return {}
+    with ctx.catalog.transaction() as db:
+        unstaged = problems.read(db, replicas.left_out(replica, Step.STAGE))
+    causes = {tree(one.key): one for one in (*unstaged, *found) if one.key}
+    read = {file.key for file in packed}
+    return {
+        file.id: replica.problem(
+            Step.PACK,
+            Fault(cause.code, f"it waits for {printable(cause.key or b'')}: {cause.reason}"),
+            file.key,
+            cause.retryable,
+        )
+        for file in packed
+        if (its := tree(file.key)) and (cause := causes.get(its)) and cause.key not in read
+    }
 
 
 def _from_store(

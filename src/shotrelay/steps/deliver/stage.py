@@ -145,7 +145,6 @@ class _Staging:
         self, files: Sequence[File], *, afresh: bool = False, piece: Piece | None = None
     ) -> Stage:
         bucket, running = self._bucket, self._running
-        flags, env = bucket.s5cmd_access()
         objects = [Object(f.id, bucket.whole_key(f.key), f.size, afresh, piece) for f in files]
         rate = running.ctx.read_rate(running.replica.source, running.node)
-        return Stage(running.slot, running.node.s5cmd(), flags, env, bucket.name, objects, rate)
+        return bucket.staging(running.node, running.slot, objects, rate)

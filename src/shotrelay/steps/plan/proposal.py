@@ -76,10 +76,13 @@ class Proposal:
         room, tightest = min(map(self.router.room, choices))
         any_size = all(map(self.router.takes_any_size, choices))
         files = self._fitting(missing, None if any_size else room, tightest)
-        limits = Limits(size, min(self.router.portion(route, alone=alone) for route in choices))
+        portion = min(self.router.portion(route, alone=alone) for route in choices)
+        limits = Limits(size, portion, volume_cuts.MOST_DATA if any_size else room)
+        tree = self.ctx.config.sources[self.source].keys.tree
         while True:
             for_fewer = defaultdict[tuple[str, ...], list[Missing]](list)
-            for cut in volume_cuts.cut(self._allowed(files, need, choices, for_fewer), limits):
+            allowed = self._allowed(files, need, choices, for_fewer)
+            for cut in volume_cuts.cut(allowed, limits, tree):
                 self.ctx.cancel.check()
                 for route in choices:
                     is_bare = route.destinations[0] in need.bare

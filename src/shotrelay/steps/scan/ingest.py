@@ -190,7 +190,7 @@ class Ingest:
     def widen_to_targets(self) -> list[bytes]:
         """Adds the files that the listed shots link to. Returns those that must still be listed."""
         targets = sorted(key for key in self._targets if not self.scope.covers(key))
-        self.scope = replace(self.scope, keys=targets)
+        self.scope = replace(self.scope, keys=frozenset({*self.scope.keys, *targets}))
         return targets
 
     @property
@@ -275,7 +275,7 @@ class Ingest:
             chosen = Selection(frozenset(campaigns))
             reason = f"{settings.url} has nothing in {chosen}: check the campaign numbers"
             yield Problem(source, Step.SCAN, Code.SOURCE_EMPTY, reason, blocking=False)
-        if self.keys and not self._in_shots and (settings.keys.has_folders or settings.pattern):
+        if self.keys and not self._in_shots and (settings.keys.has_whole_shots or settings.pattern):
             reason = (
                 f"no key below {settings.url} fits the layout {settings.layout}, so its files are "
                 f"copied one by one and not as shots: check sources.{source}.url and the layout"

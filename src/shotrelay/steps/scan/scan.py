@@ -1,6 +1,6 @@
 """scan: lists a source, and records in the catalog what is new, revised or gone."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -13,7 +13,7 @@ from shotrelay.catalog.plan import live, rules
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.problems import acknowledgements, problems
 from shotrelay.catalog.problems.problems import Problem
-from shotrelay.catalog.scan import accidents, answers, incomplete_shots, listing
+from shotrelay.catalog.scan import accidents, answers, incomplete_shots, listing, shot_numbers
 from shotrelay.catalog.scan.answers import Answer, Losses
 from shotrelay.catalog.scan.incomplete_shots import Held
 from shotrelay.catalog.scan.listing import Changes
@@ -23,7 +23,7 @@ from shotrelay.codes import ACCEPTABLE, Code
 from shotrelay.domain.layouts import NO_CAMPAIGN
 from shotrelay.domain.selection import Selection
 from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError
-from shotrelay.sources.interface import ClosedError
+from shotrelay.sources.interface import Batch, ClosedError
 from shotrelay.steps.audit.close_copies import follow_source
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.scan.ingest import Ingest
@@ -83,6 +83,8 @@ def scan(
     settings = ctx.config.source(source)
     with ctx.catalog.transaction() as db:
         registry.register(db, ctx.config)
+    renumber(ctx, source)
+    with ctx.catalog.transaction() as db:
         in_force = rules.in_force(db, source)
         # A campaign with an open question is scanned even if no rule wants it, so that the question
         # can be answered.
@@ -129,6 +131,15 @@ def scan(
         return Changes(0, 0, 0)
     coverage.refresh(ctx.catalog, source)
     return changes
+
+
+def renumber(ctx: Context, source: str) -> None:
+    """Gives the known files the shots that a new layout or a new version finds in their keys."""
+    with ctx.catalog.transaction() as db:
+        changed = shot_numbers.fill_in(db, source, ctx.config.source(source).keys)
+    if changed:
+        log.info(f"Read the shot and diagnostic of {count(changed, 'known file')} of {source}")
+        coverage.refresh(ctx.catalog, source)
 
 
 def _reach(
@@ -277,6 +288,13 @@ def _refuse_empty(ctx: Context, source: str, had: int) -> Problem:
     return Problem(source, Step.SCAN, Code.SOURCE_EMPTY, reason, blocking=False)
 
 
+def list_leaves(ctx: Context, source: str, folders: Sequence[bytes]) -> Iterable[Batch]:
+    archive = ctx.sources.open(source)
+    if ctx.config.sources[source].keys.has_shots_anywhere:
+        return archive.files_in(folders, ctx.cancel)
+    return archive.listing([folder[:-1] for folder in folders], ctx.cancel)
+
+
 def scan_folders(
     ctx: Context, source: str, folders: Sequence[bytes], since: datetime | None
 ) -> Held:
@@ -288,7 +306,13 @@ def scan_folders(
     settings, archive = ctx.config.sources[source], ctx.sources.open(source)
     with ctx.catalog.connection() as db:
         ingest = Ingest(ctx, db, settings, listing.begin(db, source, settings.campaigns, folders))
-        ingest.add(archive.listing([folder[:-1] for folder in folders], ctx.cancel))
+        batches = list_leaves(ctx, source, folders)
+        if settings.keys.has_shots_anywhere:
+            # What is further down was not listed, so the scan covers only the files that it saw.
+            batches = list(batches)
+            keys = frozenset(file[0] for batch in batches for file in batch.files)
+            ingest.scope = replace(ingest.scope, folders=(), keys=keys)
+        ingest.add(batches)
         if targets := ingest.widen_to_targets():
             ingest.add(archive.listing(targets, ctx.cancel))
         sequence, held = ingest.compare(since, Answer())

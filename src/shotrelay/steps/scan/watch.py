@@ -3,11 +3,15 @@
 A leaf is a folder that holds a few shots at most, and a branch is a folder above the leaves. The
 watcher reads only the names in the branches. It lists a leaf when it is new or has changed, and
 then less and less often. The nightly scan finds all other changes.
+
+Where shots can be in any folder, each folder is a branch, and its own files are a leaf.
 """
 
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -17,12 +21,13 @@ from shotrelay.catalog.models import Step
 from shotrelay.catalog.plan import live
 from shotrelay.catalog.problems import problems
 from shotrelay.catalog.problems.problems import Problem
-from shotrelay.catalog.scan.incomplete_shots import LIVE_FOR, Held
+from shotrelay.catalog.scan.incomplete_shots import Held
 from shotrelay.catalog.sites import pauses, registry
 from shotrelay.codes import Code
+from shotrelay.domain.shot_completion import LIVE_FOR
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.scan.scan import scan_folders
+from shotrelay.steps.scan.scan import list_leaves, scan_folders
 
 Announce = Callable[[dict[str, Any]], object]
 
@@ -39,6 +44,9 @@ _IDLE_SHARE = 0.05
 _LONGEST_PULSE_SECONDS = 3600
 _NEWEST_AT_START = 20
 _LEAVES_AT_ONCE = 200
+_BRANCHES_AT_ONCE = 16
+# Among folders that are named only by numbers, new shots go into the highest.
+_HIGHEST_NUMBERS = 2
 
 
 def watch(ctx: Context, source: str, announce: Announce, until: Callable[[], bool]) -> None:
@@ -106,6 +114,7 @@ class Watcher:
         self._ctx = ctx
         self._name = source
         self._source = ctx.config.source(source)
+        self._anywhere = self._source.keys.has_shots_anywhere
         self._top = _Branch()
         self._leaves: dict[bytes, _Leaf] = {}
         self._newest: set[bytes] = set()
@@ -125,11 +134,13 @@ class Watcher:
             if above := self._leaf_above(name):
                 self._leaves.setdefault(above, _Leaf(time.monotonic(), None))
         self._read_branches()
-        digests = self._read_leaves({self._leaf_above(name) for name in pending})
+        writing = self._held.keys if self._anywhere else pending
+        digests = self._read_leaves(set(map(self._leaf_above, writing)))
         changed = {name for name, digest in digests.items() if digest != self._leaves[name].digest}
         if changed or (self._held.again_at and self._held.again_at <= began_at):
             # A shot without a folder has files in many leaves, and all of them must be quiet.
-            unsettled = filter(None, map(self._leaf_above, self._held.keys))
+            waiting = map(self._leaf_above, self._held.keys)
+            unsettled = (name for name in waiting if name is not None)
             times = [self._leaves[name].listed_at for name in changed]
             since = min(filter(None, times), default=self._looked_at) if all(times) else None
             self._held = scan_folders(self._ctx, self._name, sorted({*changed, *unsettled}), since)
@@ -142,38 +153,57 @@ class Watcher:
         self._looked_at = began_at
 
     def _leaf_above(self, folder: bytes) -> bytes | None:
+        if self._anywhere:
+            return folder[: folder.rfind(b"/") + 1]
         above = (folder[: slash.end()] for slash in re.finditer(b"/", folder))
         return next(filter(self._source.keys.is_leaf, above), None)
 
     def _read_branches(self) -> None:
-        queue, self._newest = [(b"", self._top)], set()
-        while queue:
-            folder, branch = queue.pop()
-            if (start := time.monotonic()) >= branch.due:
-                self._read_branch(folder, branch)
-                branch.due = start + (time.monotonic() - start) / _DUTY
-            queue += branch.branches.items()
-            self._newest.update(filter(None, [branch.newest]))
+        """Level by level, so that a wide archive costs few round trips."""
+        level, self._newest = [(b"", self._top)], set()
+        archive = self._ctx.sources.open(self._name)
+        with ThreadPoolExecutor(_BRANCHES_AT_ONCE) as pool:
+            while level:
+                start = time.monotonic()
+                due = [(folder, branch) for folder, branch in level if branch.due <= start]
+                found = list(pool.map(lambda one: archive.children(one[0], self._ctx.cancel), due))
+                again = start + (time.monotonic() - start) / _DUTY
+                for (folder, branch), listed in zip(due, found, strict=True):
+                    self._take_branch(folder, branch, listed)
+                    branch.due = again
+                for folder, branch in level:
+                    self._newest.update(filter(None, [branch.newest]))
+                    # Nothing shows that these have changed, except listing them.
+                    if self._anywhere and (self._source.in_s3 or not folder):
+                        self._newest.add(folder)
+                        self._leaves.setdefault(folder, self._new_leaf())
+                level = [pair for _, branch in level for pair in branch.branches.items()]
 
-    def _read_branch(self, folder: bytes, branch: _Branch) -> None:
-        listed = self._ctx.sources.open(self._name).children(folder, self._ctx.cancel)
+    def _new_leaf(self) -> _Leaf:
+        # Most folders have no files of their own, and need no scan.
+        return _Leaf(0, self._looked_at, 0 if self._anywhere else None)
+
+    def _take_branch(
+        self, folder: bytes, branch: _Branch, listed: list[tuple[bytes, int | None]]
+    ) -> None:
         before, branch.children = branch.children, {folder + n + b"/": t for n, t in listed}
-        for gone in branch.branches.keys() - branch.children.keys():
+        followed = _growing(branch.children) if self._anywhere else branch.children
+        for gone in branch.branches.keys() - followed.keys():
             del branch.branches[gone]
         leaves = {}
-        for child, changed_ns in branch.children.items():
+        for child, changed_ns in followed.items():
             if (before and before.get(child, -1) == changed_ns) or not self._wanted(child):
                 continue
-            if self._source.keys.is_leaf(child):
+            if self._anywhere or self._source.keys.is_leaf(child):
                 leaves[child] = changed_ns
-            else:
+            if not self._source.keys.is_leaf(child):
                 # Its time has changed, so it has a new name in it.
                 branch.branches.setdefault(child, _Branch()).due = 0
         if self._source.in_s3 and leaves:
             branch.newest = max(leaves, key=lambda name: (len(name), name))
         at_start = before is None and self._looked_at is None
         for child in self._latest(leaves) if at_start else leaves:
-            leaf = self._leaves.setdefault(child, _Leaf(0, self._looked_at))
+            leaf = self._leaves.setdefault(child, self._new_leaf())
             leaf.active_at, leaf.due = time.monotonic(), 0
 
     def _wanted(self, folder: bytes) -> bool:
@@ -204,8 +234,7 @@ class Watcher:
         digests = {name: 0 for name, leaf in queue[:_LEAVES_AT_ONCE] if leaf.due <= start}
         if not digests:
             return {}
-        archive = self._ctx.sources.open(self._name)
-        for batch in archive.listing([name[:-1] for name in digests], self._ctx.cancel):
+        for batch in list_leaves(self._ctx, self._name, list(digests)):
             # A link's target may come later, and into another folder.
             seen: list[tuple[Any, ...]] = [*batch.files, *zip(batch.dangling)]
             for file in seen:
@@ -219,3 +248,16 @@ class Watcher:
                 pause = 0 if idle < _LONGEST_PULSE_SECONDS else _RETRY_SECONDS
             self._leaves[name].due = start + max((now - start) / _DUTY, pause)
         return digests
+
+
+def _growing(children: dict[bytes, int | None]) -> dict[bytes, int | None]:
+    """The folders that may get new shots: in each numbered series, the highest and the latest."""
+    oldest_ns = time.time_ns() - LIVE_FOR.total_seconds() * 1e9
+    series, chosen = defaultdict(list), set[bytes]()
+    for name in sorted(children, key=lambda name: (len(name), name), reverse=True):
+        series[re.sub(rb"\d+", b"", name.rsplit(b"/", 2)[-2])].append(name)
+    for letters, names in series.items():
+        chosen.update(names[: _NEWEST_AT_START if letters else _HIGHEST_NUMBERS])
+        latest, *others = sorted(names, key=lambda name: -(children[name] or 0))[:_NEWEST_AT_START]
+        chosen.update([latest], (name for name in others if (children[name] or 0) > oldest_ns))
+    return {name: children[name] for name in chosen}

@@ -145,7 +145,9 @@ def _look(ctx: Context, site: str, name: str, tries: int) -> _Look:
 
 def _prepare(ctx: Context, node: Node, create: bool = False) -> Prepared:
     store = replace(ctx.store(node.name, node), create=create) if node.site.store else None
-    return Prepare(node.site.spool, store).call(node.agent, ctx.cancel)
+    return Prepare(node.site.spool, store, sources=list(ctx.config.sources)).call(
+        node.agent, ctx.cancel
+    )
 
 
 def _check_shared_store(ctx: Context, site: str, results: _Results, create: bool) -> _Look:

@@ -32,11 +32,11 @@ class Readiness:
     fault: ShotrelayError | None = None
     """If `spool_bytes` is above 0, only the store is at fault, and the site can still relay."""
     store_free: int | None = None
-    emptied: Mapping[str, ShotrelayError] = field(default_factory=dict)
-    """The sources whose folder is missing or empty in a store that works otherwise."""
+    of_sources: Mapping[str, ShotrelayError] = field(default_factory=dict)
+    """The sources whose folder can't be used, in a store that works otherwise."""
 
     def for_source(self, source: str) -> "Readiness":
-        return replace(self, fault=self.fault or self.emptied.get(source))
+        return replace(self, fault=self.fault or self.of_sources.get(source))
 
 
 def prepare(ctx: Context, sites: Collection[str], *, create_stores: bool) -> dict[str, Readiness]:
@@ -82,6 +82,15 @@ def _emptied(name: str, store: str | None, source: str) -> ShotrelayError:
     )
 
 
+def apart(name: str, store: str | None, source: str) -> ShotrelayError:
+    return ShotrelayError(
+        f"{name}: {store}/{source} is a file system or quota project of its own, so no file can be "
+        f"moved there from {store}/.shotrelay: make it part of the store's, or add a site whose "
+        "store is on that file system",
+        Code.CONFIGURATION,
+    )
+
+
 def _clear_landings(ctx: Context, name: str, found: Collection[str]) -> None:
     """Removes what a lost node, a lost catalog or a store's outage has left in the store."""
     with ctx.catalog.transaction() as db:
@@ -121,9 +130,10 @@ def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness
         counted - set(map(text.decode, found.store_folders)) if ready and site.store else set()
     )
     emptied = {source: _emptied(name, site.store, source) for source in lacking}
+    unusable = {source: apart(name, site.store, source) for source in found.store_apart} | emptied
     with ctx.catalog.transaction() as db:
         store_id = None if fault else found.store_id
-        registry.record_site(db, name, room, store_id, ready=ready and not emptied)
+        registry.record_site(db, name, room, store_id, ready=ready and not unusable)
         if site.store and (ready or (fault and fault.code in _AWAY)):
             away = dict.fromkeys(ctx.config.sources, fault) if fault else emptied
             reasons = {source: str(error) for source, error in away.items()}
@@ -132,4 +142,4 @@ def _prepare(ctx: Context, name: str, create: bool, cancel: Cancel) -> Readiness
             findings.clear_faults(db, name, ctx.config.sources.keys() - emptied, _UNREADY)
         if not isinstance(fault, UsageError):
             space.record(db, name, str(fault) if fault else None, free)
-    return Readiness(room, fault, found.store_free, emptied)
+    return Readiness(room, fault, found.store_free, unusable)
