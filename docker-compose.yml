@@ -45,6 +45,13 @@ x-mounts:
     target: /home/shotrelay/.ssh
     read_only: true
     bind: { create_host_path: false }
+  - &aws
+    type: bind
+    source: ${SHOTRELAY_FOLDER:-./deployment}/aws
+    target: /home/shotrelay/.aws
+    read_only: true
+    # A deployment from before this folder existed must still start.
+    bind: { create_host_path: true }
   - &data
     type: bind
     source: ${SHOTRELAY_DATA:-${SHOTRELAY_FOLDER:-./deployment}/data}
@@ -89,7 +96,7 @@ x-airflow: &airflow
 # These run tasks or triggers, and so reach the sites.
 x-working: &working
   <<: *airflow
-  volumes: [*config, *keys, *data, "logs:/logs", "backups:/backups"]
+  volumes: [*config, *keys, *aws, *data, "logs:/logs", "backups:/backups"]
   depends_on:
     api-server: { condition: service_healthy }
 

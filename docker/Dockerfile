@@ -68,7 +68,7 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends libnss-wrapper openssh-client rsync \
     && rm -rf /var/lib/apt/lists/*
 # A new volume takes its mode from here, and must suit whichever uid runs the container.
-RUN install -d -m 1777 /backups /logs && install -d /data /etc/shotrelay /home/shotrelay/.ssh
+RUN install -d -m 1777 /backups /logs && install -d /data /etc/shotrelay /home/shotrelay/.ssh /home/shotrelay/.aws
 COPY --from=packages /opt/shotrelay /opt/shotrelay
 COPY --from=wheel /opt/shotrelay /opt/shotrelay
 COPY --chmod=755 docker/entrypoint docker/health.py docker/init.py docker/demo/s3.py /opt/docker/

@@ -94,7 +94,7 @@ def tmp_path(tmp_path, other_file_system):
 
 
 @pytest.fixture(scope="session")
-def agent_binary():
+def agent_binary(other_file_system):
     return programs.agent()
 
 

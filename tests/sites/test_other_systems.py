@@ -92,3 +92,10 @@ def test_a_node_whose_own_name_is_127_0_1_1_is_reachable(world, tmp_path):
     world.link("tokyo", "rec")
 
     world.run("doctor")
+
+
+def test_a_login_that_ignores_children_does_no_harm(world, s3, tmp_path):
+    world.site("rec", agent_path=agent_behind(tmp_path / "agent", "env", "--ignore-signal=CHLD"))
+    world.bucket(s3, "rec", ["rec"], {"a": b"a"})
+
+    assert world.json("sync")["files"] == 1

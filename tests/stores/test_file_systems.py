@@ -8,7 +8,6 @@ from contextlib import contextmanager
 import pytest
 
 from tests import CHECKOUT
-from tests.support import file_systems
 from tests.support.needs import need_program, need_root
 from tests.support.world import read, shots
 
@@ -21,7 +20,7 @@ CONFORMANCE = [
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("kind", file_systems.KINDS)
+@pytest.mark.parametrize("kind", ["glusterfs", "bindfs"])
 def test_stores_conform(kind, tmp_path):
     argv = [
         sys.executable,

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from shotrelay.embedded.process import Service
 from tests.support.needs import need_program, need_root
+from tests.support.nfs import nfs
 
 # Two bricks, so that a file's new name may belong to another brick than its data. The address is in
 # a network namespace of the server's own.
@@ -58,4 +59,4 @@ def bindfs(home):
     return _mounted("bindfs", [*argv, home / "behind", home / "mount"], home / "mount")
 
 
-KINDS = {"glusterfs": glusterfs, "bindfs": bindfs}
+KINDS = {"glusterfs": glusterfs, "bindfs": bindfs, "nfs": nfs}

@@ -50,6 +50,8 @@ pub fn serve(dispatch: Dispatch) -> Result<()> {
     send(&serde_json::json!({"protocol": PROTOCOL, "version": env!("CARGO_PKG_VERSION")}));
     raise_file_limit();
     return_large_buffers();
+    // SAFETY: no other thread runs yet. If a login has left this ignored, no child can be awaited.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
     let (sender, inputs) = mpsc::channel();
     let reading = thread::Builder::new().spawn(move || read_lines(&sender));
     reading.context(|| "start a thread")?;

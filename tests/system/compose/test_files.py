@@ -215,6 +215,7 @@ def test_secrets_reach_no_command_line_and_only_who_needs_them(checkout, every):
     assert not any(secret in commands for secret in secrets.values())
     assert holders(secrets["SHOTRELAY_POSTGRES_PASSWORD"]) == {"postgres", "init"}
     assert holders(secrets["SHOTRELAY_ADMIN_PASSWORD"]) == {"api-server"}
+    assert holders("/home/shotrelay/.aws") == holders("/home/shotrelay/.ssh")
     assert holders("/home/shotrelay/.ssh") == {"scheduler", "triggerer", "worker", "cli"}
     assert not any(holders(secret) & {"s3", "tokyo", "rec", "nii"} for secret in secrets.values())
 
