@@ -122,6 +122,8 @@ def test_the_results_and_events_have_the_same_fields(agent, tmp_path):
     call(store.Claim(ours, "c", {"src": 1}))
     call(node.Inspect([here], ["sh"]))
     call(node.Run(here, ["true"]))
+    with holding(node.Trial(here, "trial", here)):
+        pass
     with holding(node.Mark(here)) as lock:
         call(node.Sees([here], lock))
 

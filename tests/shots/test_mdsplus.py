@@ -128,10 +128,36 @@ def test_an_object_that_cannot_be_downloaded_keeps_its_tree_back(world, s3):
     assert stored(world) == tree("efit_1") | tree("mag_2")
 
 
-def test_an_emptied_datafile_holds_its_shot_back(world):
+def test_a_datafile_that_outgrows_a_spool_keeps_its_tree_back(world):
     source = trees(world, old := tree("efit_1"))
+    world.settings["sites"]["rec"] |= {"direct": False, "spool_size": "2MiB"}
     world.run("sync")
-    write(source, tree("efit_1", 3000) | {"efit_1.datafile": b""})
+    write(source, tree("efit_1", 3000) | {"efit_1.datafile": os.urandom(5_000_000)})
+
+    world.run("sync", status=1)
+
+    assert stored(world) == old
+
+
+def test_an_eviction_leaves_a_tree_whole(world):
+    trees(world, files := tree("efit_1"))
+    world.site("nii")
+    world.link("rec", "nii")
+    world.settings["sources"]["d3d"]["replicate_to"] = ["rec", "nii"]
+    world.run("sync")
+    (world.store("nii", "d3d") / "efit_1.datafile").unlink()
+    world.settings["sources"]["d3d"]["replicate_to"] = ["nii"]
+
+    world.run("evict", "d3d", "--site", "rec", "--shots", 1, "--min-copies", 1, "--yes", status=1)
+
+    assert stored(world) == files
+
+
+@pytest.mark.parametrize(("layout", "stem"), [("mdsplus", "efit_1"), ("imas", "jet/3/0/ids_10001")])
+def test_an_emptied_datafile_holds_its_tree_back(world, layout, stem):
+    source = trees(world, old := tree(stem), layout=layout)
+    world.run("sync")
+    write(source, tree(stem, 3000) | {f"{stem}.datafile": b""})
 
     world.run("sync", status=1)
 
@@ -183,7 +209,7 @@ def test_live_shots_are_found_in_any_folder(world, s3, in_s3, folders):
     assert world.sql("SELECT key FROM revision WHERE gone_at IS NOT NULL") == []
 
 
-def test_the_watcher_leaves_old_folders_alone(world, monkeypatch):
+def test_the_watcher_follows_the_latest_shots_and_leaves_old_folders_alone(world, monkeypatch):
     old = {
         k: v for n in range(100) for k, v in tree(f"efit/{n // 10}/{n % 10}/efit_{n}", 1).items()
     }
@@ -191,17 +217,43 @@ def test_the_watcher_leaves_old_folders_alone(world, monkeypatch):
     age(source, 10 * 86_400)
     # The folders' ctimes can't be set back.
     monkeypatch.setattr(watch, "LIVE_FOR", timedelta())
+    monkeypatch.setattr(watch, "_LATEST_SHOTS", 1)
+    write(source, tree("efit/3/3/efit_1033"))
+    (source / "efit/9/10").mkdir()
+    (source / "efit/3/8/new").mkdir()
     read_folders, children = set(), Directory.children
     monkeypatch.setattr(Directory, "children", lambda *a: read_folders.add(a[1]) or children(*a))
 
     with world.context() as ctx:
         scan(ctx, "d3d")
-        (watcher := watch.Watcher(ctx, "d3d")).look()
-        write(source, tree("efit/10/0/efit_100"))
+        watcher = watch.Watcher(ctx, "d3d")
+        assert deliver_next(ctx, watcher) == 3
+        watcher.look()
+        write(source, tree("efit/3/3/efit_1034"))
 
         assert deliver_next(ctx, watcher) == 3
 
     assert len(read_folders) < 25
+
+
+def test_the_watcher_does_not_take_an_old_archive_for_live_shots(world):
+    source = trees(world, tree("efit_1"), live=True)
+    age(source, 400 * 86_400)
+    write(source, tree("efit_2"))
+
+    with world.context() as ctx:
+        assert deliver_next(ctx, watch.Watcher(ctx, "d3d")) == 3
+
+
+def test_the_watcher_holds_a_damaged_shot_when_another_of_its_trees_changes(world):
+    source = trees(world, tree("a/efit_1") | tree("b/mag_1"), live=True)
+    with world.context() as ctx:
+        deliver_next(ctx, watcher := watch.Watcher(ctx, "d3d"))
+        write(source, {"a/efit_1.datafile": b""})
+        eventually(lambda: watcher.look() or world.sql("SELECT 1 FROM problem"))
+        write(source, tree("b/mag_1", 3000) | tree("b/mag_2"))
+
+        assert deliver_next(ctx, watcher) == 3
 
 
 def assert_numbered_without_sending(world, shot, files):
@@ -229,10 +281,26 @@ def test_a_scanned_source_can_change_to_mdsplus(world, postgres, store_format):
     write(source, revised := {"a/efit_2.datafile": os.urandom(3000)})
     world.run("sync")
     with postgres.dropping(postgres.new_catalog()) as world.settings["catalog"]:
-        world.run("catalog", "rebuild", "--yes")
+        world.run("catalog", "rebuild")
+        assert len(located(world, "--shot", 2)) == 3
         (world.root / "got0").rename(world.root / "old0")
         (world.root / "got1").rename(world.root / "old1")
         assert_numbered_without_sending(world, 2, tree("a/efit_2") | revised)
+
+
+def test_a_pattern_that_found_the_same_shots_gains_the_diagnostics(world, tmp_path):
+    trees(world, tree("efit_1") | tree("mag_1"), layout="pattern", pattern=r"_(?P<shot>\d+)\.")
+    world.run("sync")
+    before = dict(source := world.settings["sources"]["d3d"])
+    del source["pattern"]
+    source["layout"] = "mdsplus"
+    world.run("status")
+    assert world.sql("SELECT layout FROM source") == [(f"pattern {before['pattern']}",)]
+    world.run("sync")
+
+    world.run("get", "d3d", "--shot", 1, "--diagnostics", "efit", "--into", tmp_path / "got")
+
+    assert read(tmp_path / "got") == tree("efit_1")
 
 
 @pytest.mark.parametrize(

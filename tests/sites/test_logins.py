@@ -93,14 +93,17 @@ def test_a_configuration_that_openssh_refuses_gets_its_message(world, config):
 @pytest.mark.parametrize("ssh_command", [{}, {"ssh_command": ["ssh"]}])
 @pytest.mark.parametrize("shell", ["bash", pytest.param("tcsh", marks=pytest.mark.slow)])
 def test_any_login_shell_may_print(world, s3, tmp_path, shell, ssh_command):
-    with logging_in_to(tmp_path / "sshd", f"env BASH_ENV=.cshrc {need_program(shell)}") as sshd:
-        (sshd.home / ".cshrc").write_text('echo Welcome; echo -n "no newline"; ls /none\n')
+    with logging_in_to(tmp_path / "sshd", need_program(shell)) as sshd:
+        chatter = 'echo Welcome; echo -n "no newline"; ls /none; touch greeted\n'
+        (sshd.home / ".cshrc").write_text(chatter)
+        (sshd.home / ".bashrc").write_text(f"{chatter}read -t 0.1 choice\n")
         tools = tmp_path / "it's a!b $x `y` {z} 核"
         world.site("rec", sshd=sshd, tools_dir=str(tools), **ssh_command)
         world.bucket(s3, "rec", ["rec"], FILES)
 
         assert copies(world)
 
+    assert (sshd.home / "greeted").exists()
     assert sorted(path.name for path in tools.glob("*/*")) == ["s5cmd", "shotrelay-agent"]
 
 
@@ -236,6 +239,16 @@ def test_ssh_command_logs_in_with_kerberos(world, tmp_path, monkeypatch):
 
         assert copies(world)
         assert "Accepted gssapi" in Path(sshd.home, "log").read_text()
+
+
+def test_ssh_command_tries_no_password(world, tmp_path):
+    settings = ("PasswordAuthentication yes", "PubkeyAuthentication no", "LogLevel VERBOSE")
+    with ssh_server.serve(tmp_path / "sshd", *settings) as sshd:
+        far_site(world, sshd=sshd, ssh_command=["ssh"])
+
+        assert failure(world).code == Code.SSH_REFUSED
+
+    assert "Failed password" not in (sshd.home / "log").read_text()
 
 
 def test_ssh_command_tells_its_failures_apart(world, sshd, config):

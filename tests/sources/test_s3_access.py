@@ -13,6 +13,7 @@ from shotrelay.agent.client import Agent
 from shotrelay.agent.spool import Pack
 from shotrelay.cli import foreground
 from shotrelay.config import load
+from shotrelay.errors import UsageError
 from shotrelay.sites.credentials import AwsLogin
 from shotrelay.steps.plan.plan import plan
 from shotrelay.steps.scan.scan import scan
@@ -233,3 +234,11 @@ def test_objects_that_kms_has_encrypted_are_packed_once(world, s3, profiles, mon
 
     assert read(world.store("rec")) == FILES
     assert len(packs) == 1
+
+
+def test_profiles_do_not_hide_that_a_store_is_inside_its_source(world):
+    world.site("rec", store="s3://raw/copies", store_profile="writer")
+    world.settings["sources"]["raw"] = {"url": "s3://raw", "origin": "rec", "aws_profile": "reader"}
+
+    with pytest.raises(UsageError, match="is inside"):
+        load(world.save())

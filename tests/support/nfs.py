@@ -17,7 +17,8 @@ _MODULES = ("virtio_pci", "virtio_net", "nfsv4")
 _SERVER = """
 NFS_CORE_PARAM {{ Bind_addr = 127.0.0.1; NFS_Port = {port}; Protocols = 4;
     Enable_NLM = false; Enable_RQUOTA = false; Enable_UDP = false; }}
-NFSV4 {{ Graceless = true; Only_Numeric_Owners = true; Delegations = false; RecoveryRoot = "{home}"; }}
+NFSV4 {{ Graceless = true; Only_Numeric_Owners = true; Delegations = false;
+    RecoveryRoot = "{home}"; }}
 MDCACHE {{ Dir_Chunk = 0; }}
 EXPORT {{ Export_Id = 1; Path = "{point}"; Pseudo = /test; Access_Type = RW; Squash = none;
     Attr_Expiration_Time = 0; FSAL {{ Name = VFS; }} }}
@@ -28,8 +29,8 @@ set -e; /bin/busybox --install -s /bin; mkdir -p /proc /dev {point}
 mount -t proc proc /proc; mount -t devtmpfs dev /dev
 for module in {modules}; do modprobe $module; done
 ip link set lo up; ip link set eth0 up; ip address add 10.0.2.15/24 dev eth0
-mount -t nfs4 -o vers=4.1,addr=10.0.2.2,clientaddr=10.0.2.15,port={port},actimeo=0,lookupcache=none \\
-    10.0.2.2:/test {point}
+options=vers=4.1,addr=10.0.2.2,clientaddr=10.0.2.15,port={port},actimeo=0,lookupcache=none
+mount -t nfs4 -o $options 10.0.2.2:/test {point}
 echo mounted; exec nc -ll -p 7000 -e /bin/shotrelay-agent serve
 """
 
@@ -48,7 +49,8 @@ def _boot_files(home, init):
     (home / "root/init").write_text(init)
     run(
         "mkdir root/lib; mv kernel/lib/modules root/lib; chmod +x root/init; cd root;"
-        f"busybox depmod -b . $(ls lib/modules); find . | {need_program('cpio')} --quiet -oH newc >../initrd"
+        f"busybox depmod -b . $(ls lib/modules);"
+        f"find . | {need_program('cpio')} --quiet -oH newc >../initrd"
     )
     return next(home.glob("kernel/boot/vmlinuz-*")), home / "initrd"
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support.world import read, shots, write
+from tests.support.world import eventually, read, shots, write
 
 
 def checks(world, status=0):
@@ -91,3 +91,28 @@ def test_a_layout_that_misreads_the_keys_shows(world):
     said = checks(world)["source lhd"]["detail"]
 
     assert "shot 0" in said and "The layout mdsplus may fit better" in said
+
+
+def test_an_archived_object_is_passed_over_and_a_paused_site_is_spared(world, s3):
+    chain(world)
+    world.bucket(s3, "tokyo", ["rec", "nii"], shots([150]))
+    s3.client.put_object(Bucket=s3.bucket, Key="README", Body=b"x", StorageClass="GLACIER")
+    world.run("pause", "nii")
+
+    found = checks(world)
+
+    assert "was verified" in found["sample of lhd at rec"]["detail"]
+    assert found["sample of lhd at nii"]["detail"] == "it is paused"
+
+
+@pytest.mark.slow
+def test_a_doctor_that_is_killed_leaves_nothing(world):
+    world.pair(rate="20Mbps")
+    world.directory("tokyo", ["rec"], {"large": os.urandom(20 * 10**6)})
+    doctor = world.start("doctor")
+    eventually(lambda: len(world.spooled()) == 2 and list(world.root.glob("rec/.scratch-*/store")))
+
+    doctor.kill()
+
+    doctor.wait()
+    eventually(lambda: not world.spooled() and os.listdir(world.root / "rec") == ["spool"], 30)

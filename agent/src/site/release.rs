@@ -44,7 +44,7 @@ pub fn release(args: Args, call: &Call) -> Result<Done> {
     Ok(Done {})
 }
 
-fn remove(directory: &Path, call: &Call) -> Result<()> {
+pub fn remove(directory: &Path, call: &Call) -> Result<()> {
     let path = directory.join(LOCK);
     let Some(lock) = disk::if_found(lock::open(&path)).at("open", &path)? else {
         return Ok(());

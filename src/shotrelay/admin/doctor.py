@@ -12,11 +12,11 @@ from typing import Literal
 
 from shotrelay import programs, stores, text
 from shotrelay.admin import samples
-from shotrelay.admin.rehearsal import Rehearsal
+from shotrelay.admin.rehearsal import BadSampleError, Rehearsal
 from shotrelay.agent.node import Inspect, Prepare, Run
 from shotrelay.cancel import Cancel
 from shotrelay.catalog.plan import rules
-from shotrelay.catalog.sites import registry
+from shotrelay.catalog.sites import pauses, registry
 from shotrelay.config import Config, Link, Site
 from shotrelay.domain import embargo, routes
 from shotrelay.embedded.catalog import open_catalog
@@ -30,6 +30,7 @@ from shotrelay.steps.sites import check_mounts, check_site
 from shotrelay.steps.sites.probe import try_link
 
 _LARGEST_SAMPLE = 2**30
+_SAMPLES_TRIED = 3
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,14 @@ def examine(config: Config) -> Iterator[CheckResult]:
 def _check(subject: str, look: Callable[[], str]) -> CheckResult:
     try:
         return CheckResult(subject, "ok", look())
-    except UsageError as error:
-        return CheckResult(subject, "skipped", str(error))
     except ShotrelayError as error:
-        return CheckResult(subject, "failed", str(error))
+        return _failure(subject, error)
+
+
+def _failure(subject: str, error: ShotrelayError) -> CheckResult:
+    return CheckResult(
+        subject, "skipped" if isinstance(error, UsageError) else "failed", str(error)
+    )
 
 
 def _version(program: Path, flag: str) -> str:
@@ -85,6 +90,7 @@ class _Doctor:
     """For each source, the sites that the catalog's rules want it at."""
     files: dict[str, list[Listed]] = field(default_factory=dict)
     """Samples of each source that can be listed."""
+    paused: set[str] = field(default_factory=set)
     broken: set[str] = field(default_factory=set)
     """The sites whose store can't be used, and the links that carry nothing."""
 
@@ -116,10 +122,11 @@ class _Doctor:
                 yield self._needed(link.name, _check(f"link {sender.title}>{receiver.title}", look))
         for name, source in self.config.sources.items():
             # As many rounds as it takes to use every node.
-            for turn in range(max(map(len, usable.values()))):
-                if self.files.get(name) and usable[source.origin]:
-                    nodes = {site: its[turn % len(its)] for site, its in usable.items() if its}
-                    results = self._rehearse(name, nodes)
+            awake = {site: its for site, its in usable.items() if its and site not in self.paused}
+            for turn in range(max(map(len, awake.values()), default=0)):
+                if self.files.get(name) and source.origin in awake:
+                    nodes = {site: its[turn % len(its)] for site, its in awake.items()}
+                    results = self._try_samples(name, nodes).items()
                     yield from (one for site, one in results if turn < max(1, len(usable[site])))
 
     def _needed(self, name: str, result: CheckResult) -> CheckResult:
@@ -131,6 +138,7 @@ class _Doctor:
         config = self.config
         with open_catalog(config) as catalog, catalog.transaction() as db:
             self.store_ids.update({site: registry.store_id(db, site) for site in config.sites})
+            self.paused.update(pauses.paused(db))
             for source in config.sources:
                 in_force = (rule for rule in rules.in_force(db, source) if not rule.configured)
                 self.backfilled[source] = {site for rule in in_force for site in rule.sites}
@@ -138,43 +146,59 @@ class _Doctor:
         where = "" if config.catalog else f", embedded in {config.state_dir}"
         return f"PostgreSQL {version}{where}"
 
-    def _rehearse(self, name: str, nodes: dict[str, Node]) -> Iterator[tuple[str, CheckResult]]:
-        config, source = self.config, self.config.sources[name]
-        in_force = config.embargoes_at(name, datetime.now(UTC))
+    def _barred(self, name: str, file: Listed) -> frozenset[str]:
+        source, in_force = (
+            self.config.sources[name],
+            self.config.embargoes_at(name, datetime.now(UTC)),
+        )
+        its = embargo.on(in_force, source.keys.place(file[0]).campaign)
+        return embargo.barred(its, self.config.sites) - {source.origin}
 
-        def barred(file: Listed) -> frozenset[str]:
-            its = embargo.on(in_force, source.keys.place(file[0]).campaign)
-            return embargo.barred(its, config.sites) - {source.origin}
+    def _try_samples(self, name: str, nodes: dict[str, Node]) -> dict[str, CheckResult]:
+        """The result at each site. One file may be archived, or be changing."""
+        origin, files = self.config.sources[name].origin, self.files[name]
+        small = [file for file in files if file[2] <= _LARGEST_SAMPLE]
+        result = CheckResult(f"sample of {name}", "skipped", "its first files are all over 1 GiB")
+        for file in sorted(small, key=lambda f: (len(self._barred(name, f)), f[2]))[
+            :_SAMPLES_TRIED
+        ]:
+            try:
+                return dict(self._rehearse(name, file, nodes))
+            except ShotrelayError as error:
+                result = _failure(f"sample of {name} at {nodes[origin].title}", error)
+                if not isinstance(error, BadSampleError):
+                    break
+        return {origin: result}
 
-        file = min(self.files[name], key=lambda one: (len(barred(one)), one[2]))
+    def _rehearse(
+        self, name: str, file: Listed, nodes: dict[str, Node]
+    ) -> Iterator[tuple[str, CheckResult]]:
+        """Raises if the origin can't read the file."""
+        config, source, barred = self.config, self.config.sources[name], self._barred(name, file)
         wanted = {*source.replicate_to, *self.backfilled.get(name, ())}.intersection(config.stores)
         links = [(one.sender, one.receiver) for one in config.links if one.name not in self.broken]
-        reached = routes.reachable(
-            links, source.origin, barred(file) | (config.sites.keys() - nodes)
+        reached = routes.reachable(links, source.origin, barred | (config.sites.keys() - nodes))
+        route, arrived = (
+            routes.leading_to(reached, [source.origin, *wanted]),
+            set[str | None]([None]),
         )
-        route = routes.leading_to(reached, [source.origin, *wanted])
-        if file[2] > _LARGEST_SAMPLE:
-            why = f"the smallest of its first files has {text.size(file[2])}"
-            yield source.origin, CheckResult(f"sample of {name}", "skipped", why)
-            return
-        arrived: set[str | None] = {None}
         with contextlib.ExitStack() as cleanup:
             rehearsal = Rehearsal(
                 config, self.sites, self.sources, name, file, route, nodes, cleanup
             )
-            for site, upstream in route.items():
-                if upstream in arrived:
-                    publish = site in wanted and site not in self.broken
-                    bring = functools.partial(rehearsal.bring, site, publish=publish)
-                    yield (
-                        site,
-                        (result := _check(f"sample of {name} at {nodes[site].title}", bring)),
-                    )
-                    arrived |= {site} if result.status == "ok" else set()
-                    wanted.discard(site)
+            for site in (site for site, upstream in route.items() if upstream in arrived):
+                subject = f"sample of {name} at {nodes[site].title}"
+                publish = site in wanted and site not in self.broken
+                bring = functools.partial(rehearsal.bring, site, publish=publish)
+                result = (
+                    _check(subject, bring) if route[site] else CheckResult(subject, "ok", bring())
+                )
+                arrived |= {site} if result.status == "ok" else set()
+                wanted.discard(site)
+                yield site, result
         for site in sorted(wanted):
-            why = "no route that works leads there"
-            why = "an embargo keeps its first files from there" if site in barred(file) else why
+            why = "it is paused" if site in self.paused else "the sample didn't get that far"
+            why = "an embargo keeps its first files from there" if site in barred else why
             yield site, CheckResult(f"sample of {name} at {site}", "skipped", why)
 
     def _node(self, name: str, settings: Site, usable: list[Node]) -> Iterator[CheckResult]:

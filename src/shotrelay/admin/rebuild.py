@@ -26,6 +26,7 @@ from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.audit.amend_receipts import amend_receipts
 from shotrelay.steps.context import Context, Progress, log
 from shotrelay.steps.plan.copy_rules import keep_rules_current
+from shotrelay.steps.scan.scan import renumber
 from shotrelay.steps.sites.check_ownership import outdate_backups
 
 _FEWEST_FILES_ANALYZED = 10_000
@@ -84,6 +85,7 @@ def rebuild(ctx: Context, sites: Collection[str] = (), *, full: bool = False) ->
     for source in config.sources:
         with ctx.catalog.transaction() as db:
             hashes.reconcile(db, source)
+        renumber(ctx, source)
         coverage.refresh(ctx.catalog, source)
         amend_receipts(ctx, source)
     keep_rules_current(ctx, [store.site for store in readable if not store.fault])

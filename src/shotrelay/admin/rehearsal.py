@@ -5,22 +5,21 @@ Each store gets it in a temporary store on its own file system, so that no catal
 
 import secrets
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 
 from shotrelay import stores, text
 from shotrelay.agent.node import Prepare, Trial
 from shotrelay.agent.operation import Blake3
 from shotrelay.agent.source import Object
-from shotrelay.agent.spool import LayOut, Pack, Packed, Release
+from shotrelay.agent.spool import LayOut, Pack, Packed
 from shotrelay.agent.store import Ordered, Publish
 from shotrelay.agent.values import Access, Entry, Failed, Landing, Store
 from shotrelay.cancel import Cancel
-from shotrelay.codes import Code
 from shotrelay.config import Config
 from shotrelay.domain.routes import Route
 from shotrelay.engines import TransferRequest, open_engine
-from shotrelay.errors import ShotrelayError, UsageError
+from shotrelay.errors import ShotrelayError
 from shotrelay.sites import Node, Sites
 from shotrelay.sites.credentials import NoConnections
 from shotrelay.sites.node import slot
@@ -29,6 +28,10 @@ from shotrelay.sources.interface import Listed
 
 _ID = 1
 _STALL_SECONDS = 8
+
+
+class BadSampleError(ShotrelayError):
+    """This file failed, and another one may not."""
 
 
 @dataclass
@@ -51,9 +54,10 @@ class Rehearsal:
     def bring(self, site: str, *, publish: bool) -> str:
         """Brings the file to the site. The site before it on the route must have it."""
         node, upstream, (key, kind, size, *_) = self.nodes[site], self.route[site], self.file
-        Prepare(node.site.spool).call(node.agent, self._cancel)
-        store = self._trial_store(node) if publish and not node.site.store_in_s3 else None
-        self.cleanup.callback(self._release, node)
+        real = node.site.store if publish and not node.site.store_in_s3 else None
+        holding = Trial(node.site.spool, self._volume, real).stream(node.agent, self._cancel)
+        held = next(self.cleanup.enter_context(closing(holding)))
+        store = self._trial_store(node, f"{held.path}/store") if real else None
         hops = [(up, to) for to, up in self.route.items() if up and (up == site or not upstream)]
         direct = node.site.direct and self.config.are_native(hops)
         landing = Landing(store.path, str(store.id), False) if store and direct else None
@@ -70,10 +74,9 @@ class Rehearsal:
         self._check(node, work.call(node.agent, self._cancel).failed)
         return f"{what} was verified on the store's file system, and removed again"
 
-    def _trial_store(self, node: Node) -> Store:
-        real, source = stores.describe(node, None, NoConnections()), self.config.source(self.source)
-        holding = closing(Trial(real.path).stream(node.agent, self._cancel))
-        store = replace(real, path=f"{next(self.cleanup.enter_context(holding)).path}/store")
+    def _trial_store(self, node: Node, path: str) -> Store:
+        store = replace(stores.describe(node, None, NoConnections()), path=path)
+        source = self.config.source(self.source)
         made = Prepare(node.site.spool, replace(store, create=True)).call(node.agent, self._cancel)
         return replace(
             store, id=made.store_id, source=Access(source.store_group, source.store_mode)
@@ -117,10 +120,4 @@ class Rehearsal:
     def _check(self, node: Node, failures: Sequence[Failed]) -> None:
         for failure in failures:
             said = f"{node.title}: {text.printable(self.file[0])}: {text.printable(failure.reason)}"
-            if failure.code in (Code.CHANGED, Code.GONE):
-                raise UsageError(f"{said}: run doctor again")
-            raise ShotrelayError(said, failure.code)
-
-    def _release(self, node: Node) -> None:
-        with suppress(ShotrelayError):
-            Release(node.site.spool, [self._volume]).call(node.agent, self._cancel)
+            raise BadSampleError(said, failure.code)

@@ -42,9 +42,14 @@ class Prepare(Operation[Prepared, None]):
 
 
 class Trial(Operation[Done, HeldPath]):
-    """Holds a private directory on the store's file system until it is stopped, and removes it."""
+    """Holds a private directory on the store's file system, or else in the spool.
 
-    store: str
+    When it is stopped, or its caller dies, it removes that directory and the volume.
+    """
+
+    spool: str
+    volume: str
+    store: str | None = None
 
 
 class PathReport(Record):

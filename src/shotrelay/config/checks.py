@@ -273,7 +273,7 @@ def _places(config: Config) -> Iterator[tuple[str | None, str, PurePosixPath]]:
 
     for name, source in config.sources.items():
         if source.in_s3:
-            server = source.endpoint_url or source.aws_conn_id or source.aws_profile
+            server = source.endpoint_url or source.aws_conn_id
             yield in_s3(server, f"sources.{name}.url", source.url)
         else:
             for node in config.sites[source.origin].each_node:
@@ -281,7 +281,7 @@ def _places(config: Config) -> Iterator[tuple[str | None, str, PurePosixPath]]:
     for name, site in config.sites.items():
         yield from (place(node, f"sites.{name}.spool", node.spool) for node in site.each_node)
         if site.store and site.store_in_s3:
-            server = site.store_endpoint_url or site.store_conn_id or site.store_profile
+            server = site.store_endpoint_url or site.store_conn_id
             yield in_s3(server, f"sites.{name}.store", site.store)
         elif site.store:
             yield from (place(node, f"sites.{name}.store", site.store) for node in site.each_node)

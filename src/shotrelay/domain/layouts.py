@@ -5,7 +5,7 @@ Every key has a place: one that fits no pattern has no shot, and perhaps no camp
 
 import functools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from shotrelay import text
@@ -45,6 +45,11 @@ class Layout:
     def tree(self, key: bytes) -> bytes | None:
         """For one of the three files of an MDSplus tree, their keys without the extension."""
         return None
+
+    def trees(self, keys: Iterable[bytes]) -> list[bytes]:
+        """The keys of all files of the trees that these keys belong to."""
+        stems = set(filter(None, map(self.tree, keys)))
+        return [stem + extension for stem in stems for extension in TREE_FILES]
 
     def folder(self, key: bytes) -> bytes | None:
         """The folder of the key's shot, ending in `/`. Shot folders never nest."""

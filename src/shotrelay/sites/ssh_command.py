@@ -15,6 +15,8 @@ from shotrelay.sites.node import SshAccess
 # The first value of an option wins, so `ssh_command` overrides these, and they override the files.
 _OPTIONS = (
     *("-T", "-a", "-x"),
+    # Otherwise it would try empty passwords, which can lock the account.
+    "-oBatchMode=yes",
     "-oStrictHostKeyChecking=yes",
     "-oClearAllForwardings=yes",
     "-oRemoteCommand=none",

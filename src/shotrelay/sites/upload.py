@@ -3,23 +3,24 @@
 import contextlib
 import functools
 import hashlib
-import os
 import platform
 import re
 import secrets
 from collections.abc import Callable
+from concurrent.futures import wait
 from pathlib import Path
 
-from shotrelay.cancel import in_background
+from shotrelay.cancel import POLL_SECONDS, in_background
 from shotrelay.codes import Code
 from shotrelay.config import Site
-from shotrelay.errors import ShotrelayError
+from shotrelay.errors import ShotrelayError, TemporaryError
 from shotrelay.sites import shell
 from shotrelay.sites.shell import Shell
 from shotrelay.text import printable
 
 _PIECE = 2**20
 _KEPT_OUTPUT = 2**12
+_ANSWER_SECONDS = 120
 _ANSWER = re.compile(rb"shotrelay:([^\n]*)\n")
 # It takes a file's name, a size and directories. It names the system, and the first directory that
 # has room for the file and lets it run. A missing spool gets ordinary parents.
@@ -37,13 +38,14 @@ _CHOOSE = """
 # A node that shares this directory may be running the same program, and would crash if NFS
 # replaced it. So only a file that differs is replaced.
 _RECEIVE = """
-    umask 077; part=$1 size=$2 path=$3;
-    mkdir -p "${path%/*}" && head -c "$size" >"$part" && [ "$(wc -c <"$part")" -eq "$size" ] &&
-        chmod 700 "$part" &&
+    umask 077; part=$1 size=$2 path=$3 answer=;
+    mkdir -p "${path%/*}" && echo shotrelay:ready && head -c "$size" >"$part" &&
+        [ "$(wc -c <"$part")" -eq "$size" ] && chmod 700 "$part" &&
         { ln "$part" "$path" 2>/dev/null || cmp -s "$part" "$path" || mv -f "$part" "$path"; } &&
-        chmod 700 "$path" && echo shotrelay:done;
+        chmod 700 "$path" && answer=done;
     rm -f "$part";
-    find "${path%/*}" -name "*.part" -mmin +60 -exec rm -f {} +
+    find "${path%/*}" -name "*.part" -mmin +60 -exec rm -f {} +;
+    if [ -n "$answer" ]; then echo "shotrelay:$answer"; fi
 """
 
 
@@ -67,7 +69,7 @@ def upload(node: Shell, name: str, site: Site, program: Path, key: str) -> str:
     title, part = site.title(name), f"{secrets.token_hex(8)}.part"
     folders, size = list(map(from_home, site.tools_dirs)), str(program.stat().st_size)
     install = f"install {program.name} there, and set sites.{name}.{key}"
-    answer, said = _ask(node, script(_CHOOSE, part, size, *folders))
+    answer, said = _ask(node, title, script(_CHOOSE, part, size, *folders))
     system, _, found = (answer or b"").partition(b":")
     if (theirs := printable(system).split()) != ["Linux", platform.machine()]:
         raise ShotrelayError(
@@ -78,7 +80,7 @@ def upload(node: Shell, name: str, site: Site, program: Path, key: str) -> str:
     if (folder := found.decode(errors="replace")) in folders:
         path = places(site, program)[folders.index(folder)]
         receive = script(_RECEIVE, f"{from_home(path)}.{part}", size, from_home(path))
-        answer, said = _ask(node, receive, program)
+        answer, said = _ask(node, title, receive, program)
         if answer:
             return path
     raise ShotrelayError(
@@ -89,29 +91,47 @@ def upload(node: Shell, name: str, site: Site, program: Path, key: str) -> str:
     )
 
 
-def _ask(node: Shell, command: str, sent: Path | None = None) -> tuple[bytes | None, str]:
-    """The script's answer among whatever the login prints, and its last errors."""
+def _ask(
+    node: Shell, title: str, command: str, sent: Path | None = None
+) -> tuple[bytes | None, str]:
+    """The script's answer among whatever the login prints, or else its last errors."""
     pipes = node.run(command)
-    outputs = [in_background(functools.partial(_tail, r)) for r in (pipes.stdout, pipes.stderr)]
-    with contextlib.suppress(OSError, EOFError), open(sent or os.devnull, "rb") as file:
-        while piece := file.read(_PIECE):
-            pipes.write(piece)
-    printed, errors = (output.result() for output in outputs)
-    with contextlib.suppress(OSError, EOFError):
-        pipes.close()
-    said = printable(b"; ".join(errors.strip().splitlines()[-2:]))
-    if answers := _ANSWER.findall(printed):
-        return answers[-1], said
-    if fault := node.fault(said):
+    errors = in_background(functools.partial(_read, pipes.stderr))
+
+    def next_answer() -> bytes | None:
+        printed = in_background(functools.partial(_read, pipes.stdout, _ANSWER))
+        found = _ANSWER.search(printed.result(_ANSWER_SECONDS))
+        return found and found[1]
+
+    try:
+        # Only after its first answer, since the login may read its input too.
+        if (answer := next_answer()) and sent:
+            with contextlib.suppress(OSError, EOFError), sent.open("rb") as file:
+                while piece := file.read(_PIECE):
+                    pipes.write(piece)
+            answer = next_answer()
+    except TimeoutError:
+        raise TemporaryError(
+            f"{title}: the login doesn't answer: check that the node isn't overloaded, and that "
+            "its login doesn't wait for input",
+            Code.AGENT_LOST,
+        ) from None
+    finally:
+        wait([errors], POLL_SECONDS)
+        with contextlib.suppress(OSError, EOFError):
+            pipes.close()
+    said = printable(b"; ".join(errors.result().strip().splitlines()[-2:])) if errors.done() else ""
+    if not answer and (fault := node.fault(said)):
         raise fault
-    return None, said
+    return answer, said
 
 
-def _tail(read: Callable[[int], bytes]) -> bytes:
+def _read(read: Callable[[int], bytes], until: re.Pattern[bytes] | None = None) -> bytes:
+    """The end of the output."""
     kept = b""
     with contextlib.suppress(OSError, EOFError):
-        while data := read(_PIECE):
-            kept = (kept + data)[-_KEPT_OUTPUT:]
+        while not (until and until.search(kept)) and (data := read(_PIECE)):
+            kept = kept[-_KEPT_OUTPUT:] + data
     return kept
 
 

@@ -30,8 +30,8 @@ def test_only_old_runs_that_have_ended_go(deployment):
     with psycopg.connect(url) as db:
         for dag, run in (old, lasting):
             for table in ("dag_run", "task_instance"):
-                query = f"UPDATE {table} SET start_date = start_date - %s WHERE (dag_id, run_id) = (%s, %s)"
-                db.execute(query, [YEAR, dag, run])
+                query = f"UPDATE {table} SET start_date = start_date - %s"
+                db.execute(f"{query} WHERE (dag_id, run_id) = (%s, %s)", [YEAR, dag, run])
             for path in (logs / f"dag_id={dag}/run_id={run}").rglob("*"):
                 os.utime(path, (time.time() - YEAR.total_seconds(),) * 2)
         # Without a last task that has ended, the scheduler leaves it running.

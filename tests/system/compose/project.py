@@ -5,6 +5,7 @@ import secrets
 import shutil
 import ssl
 import subprocess
+from contextlib import contextmanager
 
 import httpx
 
@@ -57,14 +58,16 @@ class Project:
     def containers(self):
         return json.loads(self.docker("inspect", *self("ps", "-aq").stdout.split()).stdout)
 
+    @contextmanager
     def client(self, password=None):
         """Logged in to the UI through the published port."""
         password = password or self.checkout.secrets()["SHOTRELAY_ADMIN_PASSWORD"]
-        client = httpx.Client(base_url=f"http://127.0.0.1:{self.port}", trust_env=False, timeout=60)
-        login = client.post("/auth/token", json={"username": "admin", "password": password})
-        token = login.raise_for_status().json()["access_token"]
-        client.headers.update({"Authorization": f"Bearer {token}", "Connection": "close"})
-        return client
+        url = f"http://127.0.0.1:{self.port}"
+        with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
+            login = client.post("/auth/token", json={"username": "admin", "password": password})
+            token = login.raise_for_status().json()["access_token"]
+            client.headers.update({"Authorization": f"Bearer {token}", "Connection": "close"})
+            yield client
 
     def api(self, path):
         with self.client() as client:
@@ -83,7 +86,7 @@ class Project:
             found = set(self.sql(f"SELECT state FROM dag_run WHERE dag_id = '{dag}'", "airflow"))
             return found <= {"success", "failed"} and found
 
-        assert eventually(states, seconds=1200, every=3) == {"success"}, self.task_errors()
+        assert eventually(states, seconds=600, every=3) == {"success"}, self.task_errors()
         return self.api(f"/dags/{dag}/dagRuns/~/taskInstances")["task_instances"]
 
     def task_errors(self):

@@ -90,8 +90,8 @@ def test_doctor_takes_a_file_to_the_last_site(project):
 
 
 def test_the_ui_and_the_databases_let_in_only_their_own(project):
-    with pytest.raises(httpx.HTTPStatusError, match="401"):
-        project.client("admin")
+    with pytest.raises(httpx.HTTPStatusError, match="401"), project.client("admin"):
+        pass
     with project.client() as client:
         assert 'site="nii"' in client.get("/shotrelay/metrics").raise_for_status().text
     script = (

@@ -47,10 +47,13 @@ impl Selection {
         !self.numbering.is_empty()
     }
 
-    /// Its source may have been scanned with a layout that found no shot in its key.
+    /// Its source may have been scanned with a layout that found no shot or diagnostic in its key.
     pub fn number(&self, file: &mut Revision) {
         let key = String::from_utf8_lossy(&file.key);
-        let mut patterns = self.numbering.iter().filter(|_| file.shot.is_none());
+        let mut patterns = self
+            .numbering
+            .iter()
+            .filter(|_| file.shot.is_none() || !self.mixed);
         if let Some(found) = patterns.find_map(|pattern| pattern.0.captures(&key)) {
             file.shot = found
                 .name("shot")

@@ -96,6 +96,14 @@ def unfinished(db: sa.Connection, source: str) -> list[bytes]:
     return list(db.scalars(query.order_by(Shot.changed_at.desc()).limit(1000)))
 
 
+def latest_keys(db: sa.Connection, source: str, count: int) -> list[bytes]:
+    """The files of the shots that were completed last, in a layout without shot folders."""
+    done = sa.select(Shot.number).where(Shot.source == source, Shot.completed_at.is_not(None))
+    numbers = db.scalars(done.order_by(Shot.completed_at.desc()).limit(count)).all()
+    its = (Revision.source == source, Revision.current, Revision.shot.in_(numbers))
+    return list(db.scalars(sa.select(Revision.key).where(*its)))
+
+
 def knows(db: sa.Connection, source: str, folder: bytes) -> bool:
     """Whether a scan has found anything in the folder."""
     here = (Revision.source == source, Revision.current, below_any(Revision.key, [folder]))

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import distinct_on
 from sqlalchemy.orm import aliased
 
-from shotrelay.catalog.database import byte_array
+from shotrelay.catalog.database import any_key, byte_array
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.delivery.holdings import GOOD, HELD, PROVEN, SOUND, VERIFIED
 from shotrelay.catalog.models import (
@@ -211,6 +211,10 @@ class Choice:
         inside = inside.where(Revision.source == self.source, Revision.current)
         reason = sa.literal("another file of its shot has to stay, and a whole shot goes at once")
         return self._refuse(reason, GOING.key.in_(inside))
+
+    def refuse_trees(self, keys: Collection[bytes]) -> int:
+        reason = sa.literal("another file of its tree has to stay, and a tree goes at once")
+        return self._refuse(reason, GOING.key == any_key(keys))
 
     def refuse_parts_of_images(self) -> int:
         """An image stays if it has a file that stays, or has the bytes of one."""

@@ -368,12 +368,14 @@ def withhold(db: sa.Connection, scope: Scope, source: Source, unlisted: Sequence
     row = CHANGES.c
     tied = row.kept & CHANGED_KEY.not_in(answers.acknowledged_keys(scope.source))
     query = sa.select(CHANGED_KEY, row.campaign, row.accident, tied).where(*held).distinct()
+    in_trees: list[bytes] = []
     for rows in db.execute(query.execution_options(yield_per=_AT_ONCE)).partitions():
         problems.record(db, [_problem(scope.source, *one) for one in rows])
+        in_trees += source.keys.trees(key for key, *_ in rows)
     if source.keys.has_whole_shots:
         shots = sa.select(CHANGES.c.shot_name).where(CHANGES.c.held)
         db.execute(sa.delete(CHANGES).where(CHANGES.c.shot_name.in_(shots)))
-    db.execute(sa.delete(CHANGES).where(CHANGES.c.held))
+    db.execute(sa.delete(CHANGES).where(CHANGES.c.held | (CHANGES.c.key == any_key(in_trees))))
 
 
 def _problem(source: str, key: bytes, campaign: str, accident: Accident, tied: bool) -> Problem:

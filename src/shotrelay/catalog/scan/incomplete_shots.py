@@ -36,7 +36,7 @@ class Held:
 
     shots: int = 0
     keys: set[bytes] = field(default_factory=set)
-    """For a watcher: the files or folders that only wait for time to pass."""
+    """For a watcher: the files or folders that must be looked at again with the next change."""
     again_at: datetime | None = None
     """When the first of those will have waited long enough."""
     settles_in: float | None = None
@@ -124,6 +124,8 @@ def hold_back(
             waiting.append(_waiting(seen, verdict))
             if verdict.held:
                 harmed.append(seen.name)
+                # So that a change in another of its folders is judged together with these.
+                held.keys.update(_keys(db, seen.name, exact) if watched and not exact else ())
             elif verdict.again_at:
                 held.until(verdict.again_at, now, _keys(db, seen.name, exact) if watched else ())
             elif accept:
@@ -153,11 +155,10 @@ def hold_back(
         if not (watched or source.in_s3):
             logs = written_files.logs(db, scope, completion.quiet, name.is_(None) & recent)
             young = young.where(CHANGES.c.key.not_in(logs))
-        trees = set()
-        for key, at in db.execute(young.returning(CHANGES.c.key, written)):
+        unsettled = db.execute(young.returning(CHANGES.c.key, written)).all()
+        for key, at in unsettled:
             held.until(now + completion.quiet if watched else at + completion.quiet, now, [key])
-            trees.add(source.keys.tree(key))
-        others = [tree + extension for tree in trees if tree for extension in TREE_FILES]
+        others = source.keys.trees(key for key, _ in unsettled)
         db.execute(sa.delete(CHANGES).where(CHANGES.c.key == any_key(others), ~CHANGES.c.held))
     return held
 
@@ -203,11 +204,12 @@ def _completed(
     completed_at = verdict.completed_at or now
     wanted = source.campaigns is None or seen.campaign in source.campaigns
     recent = wanted and now - completed_at < LIVE_FOR
+    # A watcher of single files may have come upon a folder with a whole archive in it.
     return _waiting(seen, verdict) | {
         "sequence": sequence,
         "completed_at": completed_at,
         "due_at": completed_at + source.deadline if recent and source.deadline else None,
-        "live": source.live and (recent or scope.folders is not None),
+        "live": source.live and (recent or bool(scope.folders)),
         "plan_id": None,
     }
 

@@ -24,35 +24,42 @@ _numbers = sa.Table(
 )
 
 
-def change_layout(db: sa.Connection, source: str, old: str, new: str) -> None:
-    """Refuses a layout that would read the scanned keys differently, except for added shots."""
-    layout, its = LAYOUTS.get(new), Revision.source == source
-    refusal = f"sources.{source}.layout: the catalog has this source's files with the layout {old}"
-    advice = "change it back, or give the source a new name and adopt its copies"
+def check_change(db: sa.Connection, source: str, old: str, new: str) -> None:
+    """Refuses a new layout for a scanned source, unless `fill_in` may be able to change to it."""
+    if not (new in LAYOUTS and LAYOUTS[new].has_shots_anywhere):
+        raise _refusal(source, old)
     in_folders = sa.exists().where(Shot.source == source, is_folder(Shot.name))
-    in_campaigns = sa.exists().where(its, Revision.current, Revision.campaign != NO_CAMPAIGN)
-    if not (layout and layout.has_shots_anywhere):
-        raise UsageError(f"{refusal}; {advice}")
-    if db.scalar(sa.select(in_folders | in_campaigns)):
-        raise UsageError(f"{refusal}, which found campaigns or shot folders in it; {advice}")
-    if db.scalar(sa.select(sa.exists().where(its, Revision.current, Revision.shot.is_not(None)))):
-        # `get` finds added numbers only in the volumes that had none.
-        files = sa.select(Revision.key, Revision.shot).where(its, Revision.current)
+    its = (Revision.source == source, Revision.current)
+    if db.scalar(sa.select(in_folders | sa.exists().where(*its, Revision.campaign != NO_CAMPAIGN))):
+        raise _refusal(source, f"{old}, which found campaigns or shot folders in it")
+
+
+def _refusal(source: str, old: str) -> UsageError:
+    return UsageError(
+        f"sources.{source}.layout: the catalog has this source's files with the layout {old}; "
+        "change it back, or give the source a new name. A directory of files can then be adopted"
+    )
+
+
+def _check_numbers(db: sa.Connection, source: str, old: str, layout: Layout) -> None:
+    """`get` finds added numbers only in the volumes that had none."""
+    its = (Revision.source == source, Revision.current)
+    if db.scalar(sa.select(sa.exists().where(*its, Revision.shot.is_not(None)))):
+        files = sa.select(Revision.key, Revision.shot).where(*its)
         for key, shot in db.execute(files.execution_options(yield_per=_AT_ONCE)):
             if layout.place(key).shot != shot:
-                raise UsageError(
-                    f"{refusal}, which reads {text.printable(key)} differently; {advice}"
-                )
-    db.execute(sa.update(Source).where(Source.name == source).values(layout=new, renumber=True))
+                raise _refusal(source, f"{old}, which reads {text.printable(key)} differently")
 
 
-def fill_in(db: sa.Connection, source: str, layout: Layout) -> int:
-    """Returns how many revisions got a shot or a diagnostic."""
-    due = (Source.name == source, Source.renumber)
-    if not db.scalar(sa.select(sa.exists().where(*due))):
+def fill_in(db: sa.Connection, source: str, layout_id: str, layout: Layout) -> int:
+    """Changes to the layout for good. Returns how many revisions got a shot or a diagnostic."""
+    due = (Source.name == source, Source.renumber | (Source.layout != layout_id))
+    if (old := db.scalar(sa.select(Source.layout).where(*due))) is None:
         return 0
     lock(db, f"changes {source}")
-    db.execute(sa.update(Source).where(*due).values(renumber=False))
+    if old != layout_id:
+        _check_numbers(db, source, old, layout)
+    db.execute(sa.update(Source).where(*due).values(layout=layout_id, renumber=False))
     if not layout.named_shots:
         return 0
     _numbers.create(db, checkfirst=False)

@@ -75,14 +75,15 @@ class Proposal:
             return
         room, tightest = min(map(self.router.room, choices))
         any_size = all(map(self.router.takes_any_size, choices))
-        files = self._fitting(missing, None if any_size else room, tightest)
+        layout = self.ctx.config.sources[self.source].keys
+        fitting = self._fitting_trees if layout.named_shots else self._fitting
+        files = fitting(missing, None if any_size else room, tightest)
         portion = min(self.router.portion(route, alone=alone) for route in choices)
         limits = Limits(size, portion, volume_cuts.MOST_DATA if any_size else room)
-        tree = self.ctx.config.sources[self.source].keys.tree
         while True:
             for_fewer = defaultdict[tuple[str, ...], list[Missing]](list)
             allowed = self._allowed(files, need, choices, for_fewer)
-            for cut in volume_cuts.cut(allowed, limits, tree):
+            for cut in volume_cuts.cut(allowed, limits, layout.tree):
                 self.ctx.cancel.check()
                 for route in choices:
                     is_bare = route.destinations[0] in need.bare
@@ -168,6 +169,20 @@ class Proposal:
         names = (n for one in selections for n in coverage.campaigns(self.db, self.source, one))
         size = max(backfills.size_of(self.db, self.source, one) or 0 for one in selections)
         return list(dict.fromkeys(names)), size
+
+    def _fitting_trees(
+        self, files: Iterable[Missing], room: int | None, site: str
+    ) -> Iterator[Missing]:
+        """As `_fitting`, but an MDSplus tree goes with all its files or with none."""
+        tree = self.ctx.config.sources[self.source].keys.tree
+        for _, members in groupby(files, key=lambda file: tree(file.key) or file.revision):
+            fitting = list(self._fitting(its := list(members), room, site))
+            if len(fitting) == len(its):
+                yield from its
+                continue
+            for file in fitting:
+                reason = "it waits for another file of its tree, which is too large"
+                self._note(Code.TOO_LARGE, reason, site, file.key)
 
     def _fitting(self, files: Iterable[Missing], room: int | None, site: str) -> Iterator[Missing]:
         """Yields the files that fit into a volume and a spool. Each other file gets a problem."""

@@ -124,6 +124,8 @@ class Removal:
             if layout.has_folders and choice.takes_whole_keys:
                 folders = set(filter(None, map(layout.folder, choice.refused_keys())))
                 more += choice.refuse_shots(folders)
+            if layout.named_shots and choice.takes_whole_keys:
+                more += choice.refuse_trees(layout.trees(choice.refused_keys()))
             if not (in_images and more + choice.refuse_parts_of_images()):
                 return
 

@@ -135,8 +135,9 @@ def scan(
 
 def renumber(ctx: Context, source: str) -> None:
     """Gives the known files the shots that a new layout or a new version finds in their keys."""
+    settings = ctx.config.source(source)
     with ctx.catalog.transaction() as db:
-        changed = shot_numbers.fill_in(db, source, ctx.config.source(source).keys)
+        changed = shot_numbers.fill_in(db, source, settings.layout_id, settings.keys)
     if changed:
         log.info(f"Read the shot and diagnostic of {count(changed, 'known file')} of {source}")
         coverage.refresh(ctx.catalog, source)

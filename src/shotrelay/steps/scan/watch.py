@@ -24,10 +24,11 @@ from shotrelay.catalog.problems.problems import Problem
 from shotrelay.catalog.scan.incomplete_shots import Held
 from shotrelay.catalog.sites import pauses, registry
 from shotrelay.codes import Code
+from shotrelay.domain.layouts import folders_above
 from shotrelay.domain.shot_completion import LIVE_FOR
 from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.context import Context, log
-from shotrelay.steps.scan.scan import list_leaves, scan_folders
+from shotrelay.steps.scan.scan import list_leaves, renumber, scan_folders
 
 Announce = Callable[[dict[str, Any]], object]
 
@@ -47,6 +48,8 @@ _LEAVES_AT_ONCE = 200
 _BRANCHES_AT_ONCE = 16
 # Among folders that are named only by numbers, new shots go into the highest.
 _HIGHEST_NUMBERS = 2
+_LATEST_SHOTS = 200
+_IN_USE_SECONDS = 600
 
 
 def watch(ctx: Context, source: str, announce: Announce, until: Callable[[], bool]) -> None:
@@ -118,10 +121,14 @@ class Watcher:
         self._top = _Branch()
         self._leaves: dict[bytes, _Leaf] = {}
         self._newest: set[bytes] = set()
+        self._in_use: set[bytes] = set()
+        """The folders of the latest shots, and those that have just appeared."""
+        self._in_use_until = 0.0
         self._held = Held()
         self._looked_at: datetime | None = None
         with ctx.catalog.transaction() as db:
             registry.register(db, ctx.config)
+        renumber(ctx, source)
 
     def look(self) -> None:
         """Looks at the source once, and records the shots that have become complete."""
@@ -130,6 +137,10 @@ class Watcher:
             if not self._source.in_s3 and self._source.origin in pauses.paused(db):
                 return
             pending = live.unfinished(db, self._name)
+            if self._anywhere and time.monotonic() > self._in_use_until:
+                keys = {*live.latest_keys(db, self._name, _LATEST_SHOTS), *self._held.keys}
+                self._in_use = {folder for key in keys for folder in folders_above(key)}
+                self._in_use_until = time.monotonic() + _IN_USE_SECONDS
         for name in pending:
             if above := self._leaf_above(name):
                 self._leaves.setdefault(above, _Leaf(time.monotonic(), None))
@@ -187,12 +198,19 @@ class Watcher:
         self, folder: bytes, branch: _Branch, listed: list[tuple[bytes, int | None]]
     ) -> None:
         before, branch.children = branch.children, {folder + n + b"/": t for n, t in listed}
-        followed = _growing(branch.children) if self._anywhere else branch.children
+        followed = branch.children
+        if self._anywhere:
+            self._in_use.update(followed.keys() - (followed if before is None else before))
+            chosen = _growing(followed) | self._in_use.intersection(followed)
+            followed = {child: followed[child] for child in chosen}
         for gone in branch.branches.keys() - followed.keys():
             del branch.branches[gone]
         leaves = {}
         for child, changed_ns in followed.items():
-            if (before and before.get(child, -1) == changed_ns) or not self._wanted(child):
+            is_known = not self._anywhere or child in branch.branches
+            if (is_known and before and before.get(child, -1) == changed_ns) or not self._wanted(
+                child
+            ):
                 continue
             if self._anywhere or self._source.keys.is_leaf(child):
                 leaves[child] = changed_ns
@@ -250,7 +268,7 @@ class Watcher:
         return digests
 
 
-def _growing(children: dict[bytes, int | None]) -> dict[bytes, int | None]:
+def _growing(children: dict[bytes, int | None]) -> set[bytes]:
     """The folders that may get new shots: in each numbered series, the highest and the latest."""
     oldest_ns = time.time_ns() - LIVE_FOR.total_seconds() * 1e9
     series, chosen = defaultdict(list), set[bytes]()
@@ -260,4 +278,4 @@ def _growing(children: dict[bytes, int | None]) -> dict[bytes, int | None]:
         chosen.update(names[: _NEWEST_AT_START if letters else _HIGHEST_NUMBERS])
         latest, *others = sorted(names, key=lambda name: -(children[name] or 0))[:_NEWEST_AT_START]
         chosen.update([latest], (name for name in others if (children[name] or 0) > oldest_ns))
-    return {name: children[name] for name in chosen}
+    return chosen
