@@ -65,7 +65,9 @@ def vary(site, largest=9 << 20):
     names = (" a b ", "-rf", "!", "q'\"*?#", "new\nline", "cr\r", "核融合", "\udcff", "n" * 255)
     write(site.root, {f"names/{name}/{name}": os.fsencode(name) for name in names})
     write(site.root, {".shotrelay/identity.json": b"data", "old": b"", "private": b"p"})
-    os.utime(site.root / "old", ns=(0, -1_500_000_001))
+    # GlusterFS gives a time before 1970 as 0 in some of its answers.
+    old = 1 if "/glusterfs" in str(site.root) else -1_500_000_001
+    os.utime(site.root / "old", ns=(0, old))
     (site.root / "private").chmod(0o500)
     (site.root / "empty/nested").mkdir(parents=True, mode=0o750)
     (site.root / "to-directory").symlink_to("sizes")

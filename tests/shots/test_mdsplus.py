@@ -2,7 +2,8 @@
 
 import os
 import random
-from datetime import timedelta
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -215,8 +216,9 @@ def test_the_watcher_follows_the_latest_shots_and_leaves_old_folders_alone(world
     }
     source = trees(world, old, live=True)
     age(source, 10 * 86_400)
-    # The folders' ctimes can't be set back.
-    monkeypatch.setattr(watch, "LIVE_FOR", timedelta())
+    # The folders' ctimes can't be set back, so the watcher's clock is days ahead.
+    clock = SimpleNamespace(monotonic=time.monotonic, time_ns=lambda: time.time_ns() + 10**15)
+    monkeypatch.setattr(watch, "time", clock)
     monkeypatch.setattr(watch, "_LATEST_SHOTS", 1)
     write(source, tree("efit/3/3/efit_1033"))
     (source / "efit/9/10").mkdir()
