@@ -80,6 +80,11 @@ x-settings: &settings
   AIRFLOW__CELERY__WORKER_CONCURRENCY: "32"
   # A message that Celery delivered again would fail the try that is still running.
   AIRFLOW__CELERY__TASK_ACKS_LATE: "False"
+  # So a worker that stops can lose a task that it has just taken. Airflow then sends it again,
+  # by default after ten minutes, and only twice.
+  AIRFLOW__SCHEDULER__TASK_QUEUED_TIMEOUT: "120"
+  AIRFLOW__SCHEDULER__TASK_QUEUED_TIMEOUT_CHECK_INTERVAL: "20"
+  AIRFLOW__SCHEDULER__NUM_STUCK_IN_QUEUED_RETRIES: "15"
   AIRFLOW__CELERY__EXTRA_CELERY_CONFIG: '{"worker_disable_prefetch": true}'
   AIRFLOW__LOGGING__BASE_LOG_FOLDER: /logs
   # Airflow's home is in memory, and these grow with every parse.

@@ -38,6 +38,11 @@ class Project:
     def __call__(self, *words, check=True):
         return self.docker("compose", *words, check=check, cwd=self.path)
 
+    def up(self, *flags):
+        """Returns when the demo's sync has been triggered."""
+        self("up", "-d", *flags)
+        assert self.docker("wait", f"{self.name}-first-sync-1").stdout == "0\n"
+
     def remove(self):
         self("--profile", "*", "down", "--volumes", "--remove-orphans", "--timeout=1")
         self.docker("rmi", f"{self.name}-airflow", f"{self.name}-site", check=False)
@@ -52,8 +57,8 @@ class Project:
         return self("exec", "-T", "postgres", "psql", "-Atc", query, database).stdout.split()
 
     def hashes(self, site, folder):
-        lines = self.shell(site, f"cd {folder}; find . -type f -exec sha256sum {{}} +").splitlines()
-        return {line[68:]: line[:64] for line in lines}
+        script = rf"cd {folder}; find . -type f -exec sha256sum -z {{}} + | tr '\r\0' '?\n'"
+        return {line[68:]: line[:64] for line in self.shell(site, script).splitlines()}
 
     def containers(self):
         return json.loads(self.docker("inspect", *self("ps", "-aq").stdout.split()).stdout)

@@ -17,7 +17,10 @@ from tests.system.compose.project import Project, copy_checkout
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
-ARCHIVE = {key: hashlib.sha256(content).hexdigest() for key, content in synthetic.archive()}
+ARCHIVE = {
+    key.replace("\r", "?"): hashlib.sha256(content).hexdigest()
+    for key, content in synthetic.archive()
+}
 # At the demo's 100 Mbps, a file takes 24 s.
 LARGE = 300 * 10**6
 LARGE_SOURCE = """
@@ -39,7 +42,7 @@ def project(tmp_path_factory):
         with (path / "deployment/demo/config/shotrelay.toml").open("a") as config:
             config.write(LARGE_SOURCE)
         try:
-            project("up", "-d", "--build")
+            project.up("--build")
             project.shell("tokyo", "mkdir /data/large; echo first > /data/large/first")
             yield project
         finally:
@@ -171,7 +174,7 @@ def test_a_restart_loses_nothing_and_celery_takes_over(project):
     project.configure("demo", "celery")
     project("up", "-d", "--no-build", "postgres", "--wait")
     assert [project.sql(*query) for query in facts] == before
-    project("up", "-d")
+    project.up()
 
     worker = project.shell("worker", "uname -n").strip()
     assert worker in {task["hostname"] for task in project.finish("lhd_sync")}
@@ -187,7 +190,7 @@ def test_an_upgrade_in_mid_transfer_migrates_and_goes_on(project):
     project("build")
     start_large_transfer(project, "upgraded")
 
-    project("up", "-d", "--build")
+    project.up("--build")
 
     assert project.sql("SELECT * FROM shotrelay.alembic_version") == [release.VERSION]
     assert "before-upgrade" in project.shell("worker", "ls /backups")
