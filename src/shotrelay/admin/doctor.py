@@ -5,39 +5,27 @@ import functools
 import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from itertools import product
 from pathlib import Path
-from typing import Literal
 
 from shotrelay import programs, stores, text
 from shotrelay.admin import samples
-from shotrelay.admin.rehearsal import BadSampleError, Rehearsal
+from shotrelay.admin.check_result import CheckResult, check
+from shotrelay.admin.sample_route import SampleRoute
 from shotrelay.agent.node import Inspect, Prepare, Run
 from shotrelay.cancel import Cancel
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.sites import pauses, registry
 from shotrelay.config import Config, Link, Site
-from shotrelay.domain import embargo, routes
 from shotrelay.embedded.catalog import open_catalog
 from shotrelay.engines.native import idle_engines_stopped
-from shotrelay.errors import ShotrelayError, UsageError, fix_for_limit
+from shotrelay.errors import ShotrelayError, fix_for_limit
 from shotrelay.sites import Node, Sites, ssh_config
 from shotrelay.sites.credentials import NoConnections, SshLogin
 from shotrelay.sources import Sources
 from shotrelay.sources.interface import Listed
 from shotrelay.steps.sites import check_mounts, check_site
 from shotrelay.steps.sites.probe import try_link
-
-_LARGEST_SAMPLE = 2**30
-_SAMPLES_TRIED = 3
-
-
-@dataclass(frozen=True)
-class CheckResult:
-    subject: str
-    status: Literal["ok", "failed", "skipped"]
-    detail: str
 
 
 @dataclass(frozen=True)
@@ -51,23 +39,10 @@ class Port:
 
 
 def examine(config: Config) -> Iterator[CheckResult]:
-    yield _check("agent", lambda: _version(programs.agent(), "--version"))
-    yield _check("s5cmd", lambda: _version(programs.s5cmd(), "version"))
+    yield check("agent", lambda: _version(programs.agent(), "--version"))
+    yield check("s5cmd", lambda: _version(programs.s5cmd(), "version"))
     with contextlib.closing(Sites(config, NoConnections())) as sites, idle_engines_stopped(sites):
         yield from _Doctor(config, sites, Sources(config, sites, NoConnections())).examine()
-
-
-def _check(subject: str, look: Callable[[], str]) -> CheckResult:
-    try:
-        return CheckResult(subject, "ok", look())
-    except ShotrelayError as error:
-        return _failure(subject, error)
-
-
-def _failure(subject: str, error: ShotrelayError) -> CheckResult:
-    return CheckResult(
-        subject, "skipped" if isinstance(error, UsageError) else "failed", str(error)
-    )
 
 
 def _version(program: Path, flag: str) -> str:
@@ -95,13 +70,13 @@ class _Doctor:
     """The sites whose store can't be used, and the links that carry nothing."""
 
     def examine(self) -> Iterator[CheckResult]:
-        yield _check("catalog", self._catalog)
+        yield check("catalog", self._catalog)
         usable: dict[str, list[Node]] = {name: [] for name in self.config.sites}
         for name, site in self.config.sites.items():
             for settings in site.each_node:
                 yield from self._node(name, settings, usable[name])
             if len(usable[name]) > 1:
-                yield _check(f"nodes of {name}", functools.partial(self._sharing, usable[name]))
+                yield check(f"nodes of {name}", functools.partial(self._sharing, usable[name]))
 
         def lacking(subject: str, *names: str) -> list[CheckResult]:
             blocked = sorted(name for name in names if not usable[name])
@@ -110,24 +85,23 @@ class _Doctor:
         for name, source in self.config.sources.items():
             subject, look = f"source {name}", functools.partial(self._source, name)
             listed_at = [] if source.in_s3 else [source.origin]
-            yield from lacking(subject, *listed_at) or [_check(subject, look)]
+            yield from lacking(subject, *listed_at) or [check(subject, look)]
         for origin in sorted({s.origin for s in self.config.sources.values() if s.in_s3}):
             yield from lacking(f"s5cmd at {origin}", origin)
             for node in usable[origin]:
-                yield _check(f"s5cmd at {node.title}", functools.partial(self._s5cmd, node))
+                yield check(f"s5cmd at {node.title}", functools.partial(self._s5cmd, node))
         for link in self.config.links:
             yield from lacking(f"link {link.name}", link.sender, link.receiver)
             for sender, receiver in product(usable[link.sender], usable[link.receiver]):
                 look = functools.partial(self._link, link, sender, receiver)
-                yield self._needed(link.name, _check(f"link {sender.title}>{receiver.title}", look))
-        for name, source in self.config.sources.items():
-            # As many rounds as it takes to use every node.
-            awake = {site: its for site, its in usable.items() if its and site not in self.paused}
-            for turn in range(max(map(len, awake.values()), default=0)):
-                if self.files.get(name) and source.origin in awake:
-                    nodes = {site: its[turn % len(its)] for site, its in awake.items()}
-                    results = self._try_samples(name, nodes).items()
-                    yield from (one for site, one in results if turn < max(1, len(usable[site])))
+                yield self._needed(link.name, check(f"link {sender.title}>{receiver.title}", look))
+        for name, files in self.files.items():
+            wanted = {*self.config.sources[name].replicate_to, *self.backfilled.get(name, ())}
+            wanted.intersection_update(self.config.stores)
+            route = SampleRoute(
+                self.config, self.sites, self.sources, name, wanted, self.paused, self.broken
+            )
+            yield from route.results(files, usable) if files else ()
 
     def _needed(self, name: str, result: CheckResult) -> CheckResult:
         if result.status != "ok":
@@ -146,73 +120,18 @@ class _Doctor:
         where = "" if config.catalog else f", embedded in {config.state_dir}"
         return f"PostgreSQL {version}{where}"
 
-    def _barred(self, name: str, file: Listed) -> frozenset[str]:
-        source, in_force = (
-            self.config.sources[name],
-            self.config.embargoes_at(name, datetime.now(UTC)),
-        )
-        its = embargo.on(in_force, source.keys.place(file[0]).campaign)
-        return embargo.barred(its, self.config.sites) - {source.origin}
-
-    def _try_samples(self, name: str, nodes: dict[str, Node]) -> dict[str, CheckResult]:
-        """The result at each site. One file may be archived, or be changing."""
-        origin, files = self.config.sources[name].origin, self.files[name]
-        small = [file for file in files if file[2] <= _LARGEST_SAMPLE]
-        result = CheckResult(f"sample of {name}", "skipped", "its first files are all over 1 GiB")
-        for file in sorted(small, key=lambda f: (len(self._barred(name, f)), f[2]))[
-            :_SAMPLES_TRIED
-        ]:
-            try:
-                return dict(self._rehearse(name, file, nodes))
-            except ShotrelayError as error:
-                result = _failure(f"sample of {name} at {nodes[origin].title}", error)
-                if not isinstance(error, BadSampleError):
-                    break
-        return {origin: result}
-
-    def _rehearse(
-        self, name: str, file: Listed, nodes: dict[str, Node]
-    ) -> Iterator[tuple[str, CheckResult]]:
-        """Raises if the origin can't read the file."""
-        config, source, barred = self.config, self.config.sources[name], self._barred(name, file)
-        wanted = {*source.replicate_to, *self.backfilled.get(name, ())}.intersection(config.stores)
-        links = [(one.sender, one.receiver) for one in config.links if one.name not in self.broken]
-        reached = routes.reachable(links, source.origin, barred | (config.sites.keys() - nodes))
-        route, arrived = (
-            routes.leading_to(reached, [source.origin, *wanted]),
-            set[str | None]([None]),
-        )
-        with contextlib.ExitStack() as cleanup:
-            rehearsal = Rehearsal(
-                config, self.sites, self.sources, name, file, route, nodes, cleanup
-            )
-            for site in (site for site, upstream in route.items() if upstream in arrived):
-                subject = f"sample of {name} at {nodes[site].title}"
-                publish = site in wanted and site not in self.broken
-                bring = functools.partial(rehearsal.bring, site, publish=publish)
-                result = (
-                    _check(subject, bring) if route[site] else CheckResult(subject, "ok", bring())
-                )
-                arrived |= {site} if result.status == "ok" else set()
-                wanted.discard(site)
-                yield site, result
-        for site in sorted(wanted):
-            why = "it is paused" if site in self.paused else "the sample didn't get that far"
-            why = "an embargo keeps its first files from there" if site in barred else why
-            yield site, CheckResult(f"sample of {name} at {site}", "skipped", why)
-
     def _node(self, name: str, settings: Site, usable: list[Node]) -> Iterator[CheckResult]:
-        def check(part: str, look: Callable[[Node], str]) -> CheckResult:
-            return _check(f"{part} {settings.title(name)}", lambda: look(opened()))
+        def of_node(part: str, look: Callable[[Node], str]) -> CheckResult:
+            return check(f"{part} {settings.title(name)}", lambda: look(opened()))
 
         opened = functools.partial(self.sites.open_node, name, settings.node_name)
         for part, look in (("site", self._site), ("spool at", self._spool)):
-            yield (result := check(part, look))
+            yield (result := of_node(part, look))
             if result.status != "ok":
                 return
         usable.append(opened())
         if settings.store:
-            yield self._needed(name, check("store at", self._store))
+            yield self._needed(name, of_node("store at", self._store))
 
     def _site(self, node: Node) -> str:
         way = f"SSH as {node.ssh.user}" if node.ssh else "this machine"

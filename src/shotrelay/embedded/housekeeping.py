@@ -59,8 +59,9 @@ def clean(env: Mapping[str, str], cutoff: datetime) -> None:
         return
     argv = [sys.executable, "-m", "airflow", "db", "clean", "--yes", "--skip-archive"]
     argv += ["--clean-before-timestamp", cutoff.isoformat(), "--tables", _TABLES]
-    argv += ["--batch-size", "1000", "--error-on-cleanup-failure"]
-    argv += ["--exclude-dag-ids", ",".join(busy)] if busy else []
+    argv += ["--batch-size", "1000"]
+    # With an exclusion, Airflow 3.3 fails on two small tables. They are cleaned once it has ended.
+    argv += ["--exclude-dag-ids", ",".join(busy)] if busy else ["--error-on-cleanup-failure"]
     done = subprocess.run(argv, env=env, capture_output=True, text=True, errors="replace")
     if done.returncode:
         said = (done.stderr or done.stdout).strip().rpartition("\n")[2]

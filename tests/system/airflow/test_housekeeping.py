@@ -44,3 +44,7 @@ def test_only_old_runs_that_have_ended_go(deployment):
     assert deployment.runs("lasting_sync") == {lasting[1]: "running"}
     assert os.listdir(logs / "dag_id=aged_sync") == [f"run_id={new[1]}"]
     assert deployment.log(*lasting, "scan")
+    with psycopg.connect(url) as db:
+        db.execute("UPDATE dag_run SET state = 'failed' WHERE dag_id = 'lasting_sync'")
+    housekeeping.clean(env, datetime.now(UTC) - timedelta(days=90))
+    assert deployment.runs("lasting_sync") == {}

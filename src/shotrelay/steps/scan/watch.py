@@ -208,9 +208,8 @@ class Watcher:
         leaves = {}
         for child, changed_ns in followed.items():
             is_known = not self._anywhere or child in branch.branches
-            if (is_known and before and before.get(child, -1) == changed_ns) or not self._wanted(
-                child
-            ):
+            unchanged = is_known and before and before.get(child, -1) == changed_ns
+            if unchanged or not self._wanted(child):
                 continue
             if self._anywhere or self._source.keys.is_leaf(child):
                 leaves[child] = changed_ns
