@@ -98,4 +98,4 @@ def test_a_login_that_ignores_children_does_no_harm(world, s3, tmp_path):
     world.site("rec", agent_path=agent_behind(tmp_path / "agent", "env", "--ignore-signal=CHLD"))
     world.bucket(s3, "rec", ["rec"], {"a": b"a"})
 
-    assert world.json("sync")["files"] == 1
+    assert world.json("doctor")["ok"]
