@@ -301,7 +301,7 @@ def test_a_refused_login_or_a_wrong_host_key_lasts_and_names_its_mend(bench, ssh
 
     bench.relink(identity_file=str(sshd.key))
     rec = bench.sites.open("rec")
-    rec.ssh = replace(rec.ssh, host_key=stranger)
+    rec.ssh = replace(rec.ssh, host_keys=(stranger,))
     assert lasting_fault(bench, "Host key verification failed.*sites.rec.address")
     assert not bench.part.exists()
 

@@ -55,7 +55,8 @@ def glusterfs(home):
 def bindfs(home):
     """A stand-in for NFS: it hides a removed file while it is open, and has only a plain rename."""
     (home / "behind").mkdir()
-    argv = [need_program("bindfs"), "-f", "--multithreaded", "-o", "nodev"]
+    # Each name of a file has its own cached attributes there, which hard links would make stale.
+    argv = [need_program("bindfs"), "-f", "--multithreaded", "-o", "attr_timeout=0"]
     return _mounted("bindfs", [*argv, home / "behind", home / "mount"], home / "mount")
 
 

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use blake3::Hash;
-use rustix::fs::{Timespec, Timestamps, UTIME_OMIT};
+use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
 use serde::{Deserialize, Serialize};
 
 use super::hex_hash;
@@ -115,9 +115,10 @@ pub fn check_distinct<'a>(files: impl IntoIterator<Item = &'a Revision>) -> Resu
 pub fn timestamps(file: &Revision) -> Timestamps {
     let (tv_sec, tv_nsec) = file.mtime();
     Timestamps {
+        // File systems on libfuse 2 ignore a call that sets only one of the times.
         last_access: Timespec {
             tv_sec: 0,
-            tv_nsec: UTIME_OMIT,
+            tv_nsec: UTIME_NOW,
         },
         last_modification: Timespec { tv_sec, tv_nsec },
     }
