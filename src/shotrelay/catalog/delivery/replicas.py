@@ -197,19 +197,18 @@ def record_layout(
         db.execute(sa.update(_TABLE).where(*theirs).values(passes_on=False))
 
 
+def _problems_of(replica: Replica) -> sa.ColumnElement[bool]:
+    return (models.Problem.source == replica.source) & (models.Problem.volume == replica.volume)
+
+
 def changed_files(replica: Replica) -> sa.ColumnElement[bool]:
     """Selects the problems of the files that changed or vanished while the volume was made."""
-    table = models.Problem
-    of_volume = (table.source == replica.source, table.volume == replica.volume)
-    return sa.and_(*of_volume, table.code.in_([Code.CHANGED, Code.GONE]))
+    return _problems_of(replica) & models.Problem.code.in_([Code.CHANGED, Code.GONE])
 
 
 def left_out(replica: Replica, step: Step) -> sa.ColumnElement[bool]:
     """Selects the problems that this step had with the volume's files."""
-    table = models.Problem
-    return sa.and_(
-        table.source == replica.source, table.volume == replica.volume, table.step == step
-    )
+    return _problems_of(replica) & (models.Problem.step == step)
 
 
 def record_spooled(db: sa.Connection, lease: Lease, replica: Replica, sent_bytes: int = 0) -> None:
