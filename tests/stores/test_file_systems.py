@@ -3,11 +3,15 @@
 import re
 import subprocess
 import sys
-from contextlib import contextmanager
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from tests import CHECKOUT
+from tests.agent.driver import Agent, Site
+from tests.support import file_systems
 from tests.support.needs import need_program, need_root
 from tests.support.world import read, shots
 
@@ -22,16 +26,34 @@ CONFORMANCE = [
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("kind", ["glusterfs", "bindfs"])
 def test_stores_conform(kind, tmp_path):
-    # bindfs drops the sticky bit that marks a new folder, so its folders stay private.
-    chosen = "not s3 and not minio" + " and not group_and_mode" * (kind == "bindfs")
-    argv = [sys.executable, "-m", "pytest", "-q", f"--file-system={kind}", "-k", chosen]
-    argv += [f"--basetemp={tmp_path}/t", *CONFORMANCE]
+    argv = [sys.executable, "-m", "pytest", "-q", f"--file-system={kind}"]
+    argv += ["-k", "not s3 and not minio", f"--basetemp={tmp_path}/t", *CONFORMANCE]
 
     done = subprocess.run(argv, cwd=CHECKOUT, capture_output=True, text=True)
 
     assert done.returncode == 0, done.stdout[-8000:]
     if not re.search(r"\d+ passed", done.stdout):
         pytest.skip(done.stdout[-300:])
+
+
+def test_a_store_is_found_while_its_identity_is_replaced(agent_binary, tmp_path):
+    def replace_until(done, path):
+        text = path.read_bytes()
+        while not done.wait(0.002):
+            path.with_suffix(".part").write_bytes(text)
+            path.with_suffix(".part").rename(path)
+
+    with file_systems.bindfs(tmp_path) as top, ThreadPoolExecutor() as pool, ExitStack() as stack:
+        site, done = Site(Agent(agent_binary), top), threading.Event()
+        stack.callback(site.agent.kill)
+        stack.callback(done.set)
+        replacing = pool.submit(replace_until, done, site.own / "identity.json")
+
+        for _ in range(3000):
+            found = site.agent.call("find", store=site.identity, source="src", selection={})
+            assert found["files"] == []
+
+        assert replacing.running()
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 //! `audit_modes`: finds what is more open than its source, and closes it. No data moves.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -244,7 +244,7 @@ impl Checker<'_> {
     /// An excerpt is too open if it names a file that has been closed since.
     fn renew(&self, excerpt: excerpts::Excerpt) -> Result<Option<TooOpen>> {
         let path = self.top.join(&excerpt.path);
-        let text = disk::if_found(fs::read(&path)).at("read", &path)?;
+        let text = disk::read(&path)?;
         let mode = path.metadata().map(|found| found.mode()).unwrap_or(0);
         if text == excerpt.text && mode & 0o077 & !excerpt.access.file_mode() == 0 {
             return Ok(None);

@@ -15,6 +15,7 @@ use super::permissions::{Access, OWNER};
 use crate::error::{Context, Result};
 
 const LINGERING: Duration = Duration::from_secs(3);
+const TRIES_TO_READ: usize = 4;
 
 /// Makes a directory that only the agent's user can enter, and ordinary parents for it.
 pub fn make_private(path: &Path) -> Result<()> {
@@ -29,7 +30,25 @@ pub fn make_private(path: &Path) -> Result<()> {
 }
 
 pub fn open(path: &Path) -> Result<File> {
-    File::open(path).at("open", path)
+    despite_renames(path, || File::open(path)).at("open", path)
+}
+
+/// None if there is no such file.
+pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+    if_found(despite_renames(path, || fs::read(path))).at("read", path)
+}
+
+/// On NFS and FUSE, a file that a rename replaces during the call seems to be missing or stale.
+fn despite_renames<T>(path: &Path, read: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    for _ in 1..TRIES_TO_READ {
+        match read() {
+            Err(e) if matches!(Errno::from_io_error(&e), Some(Errno::NOENT | Errno::STALE)) => {}
+            outcome => return outcome,
+        }
+        // The kernel looks up an unknown name only when no rename is under way in its folder.
+        let _ = path.with_file_name(".unknown").symlink_metadata();
+    }
+    read()
 }
 
 pub fn sync(path: &Path) -> Result<()> {

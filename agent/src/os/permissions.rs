@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::fs::{
-    AtFlags, Gid, Mode, OFlags, Stat, chownat, fchmod, fchown, fstat, mkdirat, openat,
+    AtFlags, CWD, Gid, Mode, OFlags, Stat, chownat, fchmod, fchown, fstat, mkdirat, openat, statat,
 };
 use rustix::io::Errno;
 use rustix::process::{getegid, geteuid, getgroups};
@@ -159,10 +159,19 @@ impl Access {
 
     /// Makes a folder, unless it is there. With the mark, a kill before `admit` does no harm.
     pub fn make_folder(parent: impl AsFd, name: &[u8]) -> Result<(), Errno> {
-        match mkdirat(parent, name, Mode::from_raw_mode(MARK | 0o700)) {
-            Err(Errno::EXIST) => Ok(()),
-            outcome => outcome,
+        match mkdirat(&parent, name, Mode::from_raw_mode(MARK | 0o700)) {
+            Err(Errno::EXIST) => return Ok(()),
+            outcome => outcome?,
         }
+        // Some FUSE file systems keep the sticky bit only after a chmod.
+        let mode = statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode;
+        if mode & 0o1777 == 0o700 {
+            let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let made = openat(&parent, name, flags, Mode::empty())?;
+            // If that is refused too, the folder stays private.
+            let _ = fchmod(made, Mode::from_raw_mode(mode | MARK));
+        }
+        Ok(())
     }
 
     /// Lets the readers into a folder that has the mark. Any other stays as it is.
@@ -206,22 +215,14 @@ impl Access {
 
     /// For the store's top and its own folder. Without `store_mode`, the umask decides.
     pub fn make_top(self, path: &std::path::Path) -> Result<(), Errno> {
-        let first = if self.mode.is_some() {
-            MARK | 0o700
-        } else {
-            0o775
-        };
-        match mkdirat(rustix::fs::CWD, path, Mode::from_raw_mode(first)) {
-            Err(Errno::EXIST) if self.mode.is_none() => return Ok(()),
-            Ok(()) | Err(Errno::EXIST) => {}
-            outcome => return outcome,
+        let open = || rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+        if self.mode.is_some() {
+            Self::make_folder(CWD, path.as_os_str().as_encoded_bytes())?;
+            return self.admit(open()?);
         }
-        let opened = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
-        match self.mode {
-            Some(_) => self.admit(opened),
-            None => self
-                .group
-                .map_or(Ok(()), |group| fchown(opened, None, Some(group))),
+        match (mkdirat(CWD, path, Mode::from_raw_mode(0o775)), self.group) {
+            (Err(Errno::EXIST), _) | (Ok(()), None) => Ok(()),
+            (made, group) => made.and_then(|()| fchown(open()?, None, group)),
         }
     }
 }

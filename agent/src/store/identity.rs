@@ -1,7 +1,6 @@
 //! The identity file, which tells a store from the empty mount point of its disk.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -31,8 +30,7 @@ pub struct Identity {
 
 impl Identity {
     pub fn read(store: &Path) -> Result<Option<Self>> {
-        let path = store.join(PATH);
-        let text = disk::if_found(fs::read(&path)).at("read", &path)?;
+        let text = disk::read(&store.join(PATH))?;
         text.map(|text| Self::parse(&text, store.display()))
             .transpose()
     }

@@ -26,7 +26,7 @@ pub struct Released {
 
 impl Released {
     pub fn of(store: &Path, volume: &str) -> Option<Self> {
-        let text = fs::read(store.join(OWN).join(FOLDER).join(volume)).ok()?;
+        let text = disk::read(&store.join(OWN).join(FOLDER).join(volume)).ok()??;
         serde_json::from_slice(&text).ok()
     }
 

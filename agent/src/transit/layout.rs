@@ -5,7 +5,6 @@
 //! and where this site's draft is.
 
 use std::collections::HashMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -93,8 +92,7 @@ impl Layout {
 
 /// None unless the slot has the layout with this hash.
 pub fn read(slot: &Path, hash: &str) -> Result<Option<Layout>> {
-    let path = slot.join(LAYOUT);
-    let text = disk::if_found(fs::read(&path)).at("read", &path)?;
+    let text = disk::read(&slot.join(LAYOUT))?;
     let text = text.filter(|text| blake3::hash(text).to_hex().as_str() == hash);
     text.map(|text| Layout::parse(&text)).transpose()
 }
@@ -130,7 +128,7 @@ pub trait Note: Serialize + DeserializeOwned {
 
     fn load(slot: &Path) -> Result<Option<Self>> {
         let path = slot.join(Self::NAME);
-        let bytes = disk::if_found(fs::read(&path)).at("read", &path)?;
+        let bytes = disk::read(&path)?;
         let note = bytes.map(|bytes| postcard::from_bytes(&bytes));
         note.transpose().map_err(|_| lost(&path, "is damaged"))
     }

@@ -217,8 +217,7 @@ impl Backend for Directory {
     }
 
     fn read_small(&self, path: &str, _: Check) -> Result<Option<Vec<u8>>> {
-        let path = self.top.join(path);
-        disk::if_found(fs::read(&path)).at("read", &path)
+        disk::read(&self.top.join(path))
     }
 
     fn write_own(&self, file: &OwnFile, access: Access, _: Check) -> Result<()> {

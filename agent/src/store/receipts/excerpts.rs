@@ -3,7 +3,6 @@
 //! An excerpt has a receipt's format, and is read in its place by whoever may not read that.
 
 use std::collections::{HashMap, HashSet};
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -125,7 +124,7 @@ pub fn closed_since(
     let mut readers = HashMap::<u64, u32>::new();
     for (audience, mode) in AUDIENCES {
         let path = top.join(path(&manifest.source, audience, name));
-        let text = disk::if_found(fs::read(&path)).at("read", &path)?;
+        let text = disk::read(&path)?;
         let listed = text
             .as_ref()
             .and_then(|text| text.splitn(2, |&byte| byte == b'\n').nth(1));
