@@ -19,12 +19,6 @@ from shotrelay.sources.s3_pages import take_objects
 from shotrelay.text import printable
 
 _TEMPORARY_CODES = {"SlowDown", "RequestTimeout", "Throttling", "ExpiredToken"}
-_BROKEN_CONNECTION = (
-    boto_errors.ConnectionError,
-    boto_errors.HTTPClientError,
-    boto_errors.IncompleteReadError,
-    botocore.parsers.ResponseParserError,
-)
 # s5cmd must not fall back on an identity that the node happens to have.
 _NO_OTHER_IDENTITY: dict[str, str | None] = {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -122,32 +116,12 @@ class Client:
 
     @contextmanager
     def explained(self) -> Iterator[None]:
-        url, key = self._source.url, self._key
         try:
             yield
         except boto_errors.ClientError as error:
             raise self._refusal(error) from None
-        except boto_errors.NoCredentialsError:
-            raise ShotrelayError(
-                f"{url}: there are no AWS credentials: set the AWS_* variables, "
-                f"~/.aws/credentials, {key}.aws_profile or aws_conn_id, or set "
-                f"{key}.anonymous = true for a public bucket",
-                Code.S3_DENIED,
-            ) from None
-        except boto_errors.ProfileNotFound as error:
-            fix = f"add it to ~/.aws/credentials, or correct {key}.aws_profile"
-            raise ShotrelayError(f"{url}: {error}: {fix}", Code.CONFIGURATION) from None
-        except _BROKEN_CONNECTION as error:
-            said = f"{url}: {printable(str(error))[:300]}"
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                fix = "name its CA in AWS_CA_BUNDLE, a profile's ca_bundle or a connection's verify"
-                raise ShotrelayError(f"{said}: {fix}", Code.S3_REFUSED) from None
-            fix = f"check the network and {key}.endpoint_url"
-            raise TemporaryError(f"{said}: {fix}", Code.S3_UNAVAILABLE) from None
-        except boto_errors.BotoCoreError as error:
-            raise ShotrelayError(
-                f"{url}: {printable(str(error))}: check the AWS settings and {key}", Code.S3_REFUSED
-            ) from None
+        except (boto_errors.BotoCoreError, botocore.parsers.ResponseParserError) as error:
+            raise s3_login.explain(error, self._source.url, f"{self._key}.") from None
 
     def _refusal(self, error: boto_errors.ClientError) -> ShotrelayError:
         key, denied = self._key, status(error) in (401, 403)

@@ -9,6 +9,7 @@ from typing import Any
 
 import boto3
 import botocore.exceptions as boto_errors
+import botocore.parsers
 import certifi
 from botocore.credentials import RefreshableCredentials
 
@@ -21,6 +22,12 @@ from shotrelay.sites.credentials import AwsLogin, Connections
 from shotrelay.text import printable
 
 _AWS = "https://s3.{region}.amazonaws.com"
+_BROKEN_CONNECTION = (
+    boto_errors.ConnectionError,
+    boto_errors.HTTPClientError,
+    boto_errors.IncompleteReadError,
+    botocore.parsers.ResponseParserError,
+)
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----([^-]+)-----END CERTIFICATE-----")
 
 
@@ -88,7 +95,7 @@ def for_store(name: str, site: Site, connections: Connections) -> S3:
             url, region = meta.endpoint_url, region_of(meta)
             return url, region, credentials(login), trust(login, url)
         except (boto_errors.BotoCoreError, boto_errors.ClientError, ValueError) as error:
-            raise _store_error(name, site, error) from None
+            raise explain(error, str(site.store), f"sites.{name}.store_") from None
 
     url, region, keys, trusted = resolve()
     if url in ("https://s3.amazonaws.com", _AWS.format(region=region)):
@@ -98,20 +105,26 @@ def for_store(name: str, site: Site, connections: Connections) -> S3:
     return S3(url, region, Renewable(keys, lambda: resolve()[2]), site.spool, shared, trusted)
 
 
-def _store_error(name: str, site: Site, error: Exception) -> ShotrelayError:
-    said = f"{site.store}: {printable(str(error))[:300]}"
+def explain(error: Exception, url: str, prefix: str) -> ShotrelayError:
+    """The keys to correct begin with `prefix`, like `sources.lhd.` or `sites.rec.store_`."""
+    said, is_source = f"{url}: {printable(str(error))[:300]}", prefix.startswith("sources.")
+    login = f"{prefix}aws_" if is_source else prefix
     match error:
         case boto_errors.NoCredentialsError():
+            public = f", or set {prefix}anonymous = true for a public bucket" if is_source else ""
             return ShotrelayError(
-                f"{site.store}: there are no AWS credentials: set the AWS_* variables, "
-                f"~/.aws/credentials, or the site's store_profile or store_conn_id",
+                f"{url}: there are no AWS credentials: set the AWS_* variables, "
+                f"~/.aws/credentials, {login}profile or {login}conn_id{public}",
                 Code.S3_DENIED,
             )
         case boto_errors.ProfileNotFound():
-            fix = f"add it to ~/.aws/credentials, or correct sites.{name}.store_profile"
+            fix = f"add it to ~/.aws/credentials, or correct {login}profile"
             return ShotrelayError(f"{said}: {fix}", Code.CONFIGURATION)
-        case boto_errors.ConnectionError() | boto_errors.HTTPClientError():
-            fix = "check the network and the site's store_endpoint_url"
+        case _ if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            fix = "name its CA in AWS_CA_BUNDLE, a profile's ca_bundle or a connection's verify"
+        case _ if isinstance(error, _BROKEN_CONNECTION):
+            fix = f"check the network and {prefix}endpoint_url"
             return TemporaryError(f"{said}: {fix}", Code.S3_UNAVAILABLE)
-    fix = "check the AWS settings, and the site's store_region and store_endpoint_url"
+        case _:
+            fix = f"check the AWS settings, {prefix}region and {prefix}endpoint_url"
     return ShotrelayError(f"{said}: {fix}", Code.S3_REFUSED)

@@ -134,17 +134,15 @@ class _Staging:
 
     def _bring(self, file: File) -> None:
         """Downloads an object that s5cmd cannot name, and hands it to the agent piece by piece."""
-        start = 0
+        start, work = 0, self._stage([file])
         with closing(self._bucket.read(file.key, file.token, file.size, _PIECE)) as pieces:
             for data in pieces:
-                piece = Piece(start, base64.b64encode(data).decode())
-                self._stage([file], piece=piece).call(self._running.node.agent, self._cancel)
+                work.objects[0].piece = Piece(start, base64.b64encode(data).decode())
+                work.call(self._running.node.agent, self._cancel)
                 start += len(data)
 
-    def _stage(
-        self, files: Sequence[File], *, afresh: bool = False, piece: Piece | None = None
-    ) -> Stage:
+    def _stage(self, files: Sequence[File], *, afresh: bool = False) -> Stage:
         bucket, running = self._bucket, self._running
-        objects = [Object(f.id, bucket.whole_key(f.key), f.size, afresh, piece) for f in files]
+        objects = [Object(f.id, bucket.whole_key(f.key), f.size, afresh) for f in files]
         rate = running.ctx.read_rate(running.replica.source, running.node)
         return bucket.staging(running.node, running.slot, objects, rate)
