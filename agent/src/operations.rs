@@ -60,6 +60,7 @@ pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
         "records_rules" => request.to(rebuild::rules_copy::read),
         "records_write_rules" => request.to(rebuild::rules_copy::write),
         "records_amend" => request.to(rebuild::amend::amend),
+        "records_renumber" => request.to(rebuild::renumber::renumber),
         "records_holdings" => request.to(rebuild::holdings::list),
         _ => Err(Error::permanent(
             Code::NotUnderstood,

@@ -1,7 +1,6 @@
 """MDSplus trees, and IMAS's flat and netCDF entries. The trees' bytes are synthetic."""
 
 import os
-import random
 import time
 from types import SimpleNamespace
 
@@ -10,35 +9,17 @@ import pytest
 from shotrelay.agent.spool import LayOut
 from shotrelay.catalog.plan import live
 from shotrelay.cli import foreground
-from shotrelay.domain.layouts import LAYOUTS, Imas, Place
+from shotrelay.domain.layouts import LAYOUTS
 from shotrelay.sources.directory import Directory
 from shotrelay.steps.plan.plan import plan_live
-from shotrelay.steps.scan import watch
+from shotrelay.steps.scan import leaves, watch
 from shotrelay.steps.scan.scan import scan
+from tests.reuse.chain import PIECE, most_sent
+from tests.reuse.test_changed_bytes import append
 from tests.support import s3_proxy
-from tests.support.pulses import age, pulse
-from tests.support.world import assert_same_tree, eventually, read, write
-
-PARTS = ("characteristics", "datafile", "tree")
-
-
-def tree(stem, size=2000, seed=0):
-    chance = random.Random(f"{stem} {seed}")
-    return {f"{stem}.{part}": chance.randbytes(size) for part in PARTS}
-
-
-def trees(world, files, **keys):
-    world.pair()
-    keys = {"name": "d3d", "layout": "mdsplus", "settle": "0s"} | keys
-    return world.directory("tokyo", ["rec"], files, **keys)
-
-
-def stored(world):
-    return read(world.store("rec", "d3d"))
-
-
-def located(world, *selection):
-    return [file["key"] for file in world.json("locate", "d3d", *selection)["files"]]
+from tests.support.pulses import age
+from tests.support.trees import located, stored, tree, trees
+from tests.support.world import assert_same_tree, eventually, write
 
 
 @pytest.mark.parametrize(
@@ -167,6 +148,31 @@ def test_an_emptied_datafile_holds_its_tree_back(world, layout, stem):
     assert_same_tree(source, world.store("rec", "d3d"))
 
 
+def test_a_backfill_selects_shots_and_trees(world):
+    trees(world, tree("a/efit_1") | tree("a/efit_2") | tree("b/mag_2") | tree("b/mag_3"))
+    world.settings["sources"]["d3d"]["replicate_to"] = []
+
+    world.run("backfill", "d3d", "--to", "rec", "--shots", "2-3", "--diagnostics", "mag", "--yes")
+
+    assert stored(world) == tree("b/mag_2") | tree("b/mag_3")
+
+
+def test_a_growing_datafile_goes_ahead_and_its_shot_meets_a_deadline(world):
+    files = tree("a/efit_7") | {"a/efit_7.datafile": os.urandom(8 * PIECE)}
+    source = trees(world, files, live=True, settle="10min", deadline="1h")
+
+    assert most_sent(world.json("sync")) >= 8 * PIECE
+
+    (waiting,) = world.json("status")["waiting_shots"]
+    assert (waiting["shot"], stored(world)) == (7, {})
+    append(source / "a/efit_7.datafile", b"more")
+    age(source, 700)
+    assert most_sent(world.json("sync")) < 2 * PIECE
+    assert_same_tree(source, world.store("rec", "d3d"))
+    (shot,) = world.json("status")["shots"]
+    assert (shot["shot"], shot["site"], bool(shot["verified_at"])) == (7, "rec", True)
+
+
 def deliver_next(ctx, watcher):
     def found():
         watcher.look()
@@ -218,8 +224,8 @@ def test_the_watcher_follows_the_latest_shots_and_leaves_old_folders_alone(world
     age(source, 10 * 86_400)
     # The folders' ctimes can't be set back, so the watcher's clock is days ahead.
     clock = SimpleNamespace(monotonic=time.monotonic, time_ns=lambda: time.time_ns() + 10**15)
-    monkeypatch.setattr(watch, "time", clock)
-    monkeypatch.setattr(watch, "_LATEST_SHOTS", 1)
+    monkeypatch.setattr(leaves, "time", clock)
+    monkeypatch.setattr(leaves, "_LATEST_SHOTS", 1)
     write(source, tree("efit/3/3/efit_1033"))
     (source / "efit/9/10").mkdir()
     (source / "efit/3/8/new").mkdir()
@@ -256,89 +262,6 @@ def test_the_watcher_holds_a_damaged_shot_when_another_of_its_trees_changes(worl
         write(source, tree("b/mag_1", 3000) | tree("b/mag_2"))
 
         assert deliver_next(ctx, watcher) == 3
-
-
-def assert_numbered_without_sending(world, shot, files):
-    volumes = world.sql("SELECT id FROM volume")
-
-    assert world.json("sync")["files"] == 0
-
-    assert world.sql("SELECT id FROM volume") == volumes
-    assert located(world, "--shot", shot) == sorted(files)
-    for number, site in enumerate([(), ("--site", "rec")]):
-        world.run("get", "d3d", "--shot", shot, *site, "--into", world.root / f"got{number}")
-        assert read(world.root / f"got{number}") == files
-    world.run("audit", "rec")
-
-
-@pytest.mark.parametrize("store_format", ["files", "volumes"])
-def test_a_scanned_source_can_change_to_mdsplus(world, postgres, store_format):
-    source = trees(world, tree("a/efit_1") | tree("a/efit_2"), layout="plain")
-    world.settings["sites"]["rec"]["store_format"] = store_format
-    world.run("sync")
-    world.settings["sources"]["d3d"]["layout"] = "MDSplus"
-
-    assert_numbered_without_sending(world, 2, tree("a/efit_2"))
-
-    write(source, revised := {"a/efit_2.datafile": os.urandom(3000)})
-    world.run("sync")
-    with postgres.dropping(postgres.new_catalog()) as world.settings["catalog"]:
-        world.run("catalog", "rebuild")
-        assert len(located(world, "--shot", 2)) == 3
-        (world.root / "got0").rename(world.root / "old0")
-        (world.root / "got1").rename(world.root / "old1")
-        assert_numbered_without_sending(world, 2, tree("a/efit_2") | revised)
-
-
-def test_a_pattern_that_found_the_same_shots_gains_the_diagnostics(world, tmp_path):
-    trees(world, tree("efit_1") | tree("mag_1"), layout="pattern", pattern=r"_(?P<shot>\d+)\.")
-    world.run("sync")
-    before = dict(source := world.settings["sources"]["d3d"])
-    del source["pattern"]
-    source["layout"] = "mdsplus"
-    world.run("status")
-    assert world.sql("SELECT layout FROM source") == [(f"pattern {before['pattern']}",)]
-    world.run("sync")
-
-    world.run("get", "d3d", "--shot", 1, "--diagnostics", "efit", "--into", tmp_path / "got")
-
-    assert read(tmp_path / "got") == tree("efit_1")
-
-
-@pytest.mark.parametrize(
-    ("before", "why"),
-    [
-        ({"layout": "imas"}, "campaigns or shot folders"),
-        ({"layout": "pattern", "pattern": r"efit(?P<shot>\d+)"}, "differently"),
-    ],
-)
-def test_a_change_that_would_move_files_to_other_shots_is_refused(world, before, why):
-    trees(world, tree("efit01/00/18/57/efit01_185704"), **before)
-    world.run("sync")
-    source = world.settings["sources"]["d3d"]
-    source.pop("pattern", None)
-    source["layout"] = "mdsplus"
-
-    assert why in " ".join(world.run("sync", status=2).err.split())
-
-    source |= before
-    world.run("sync")
-
-
-def test_flat_and_netcdf_entries_that_were_scanned_without_a_shot_get_one(world, monkeypatch):
-    flat, netcdf = tree("iter/3/0/ids_948750001"), {"jt-60sa/101154_0.nc": b"entry"}
-    trees(world, flat | netcdf | pulse(7), layout="imas")
-    place = Imas.place
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            Imas, "place", lambda s, k: place(s, k) if s.folder(k) else Place(place(s, k)[0])
-        )
-        world.run("sync")
-    world.sql("UPDATE source SET renumber = true")
-
-    assert_numbered_without_sending(world, 94875, flat)
-
-    assert located(world, "--shot", 101154) == list(netcdf)
 
 
 def test_the_files_of_a_flat_entry_settle_together(world):

@@ -3,4 +3,5 @@
 pub mod amend;
 pub mod holdings;
 pub mod presence;
+pub mod renumber;
 pub mod rules_copy;

@@ -23,7 +23,7 @@ use crate::store::receipts::receipt::Fates;
 use crate::store::receipts::{Receipts, excerpts};
 use crate::store::settings::{Format, Store};
 use crate::store::shots::assembly;
-use crate::store::shots::record::folder_hash;
+use crate::store::shots::record::{RecordName, folder_hash};
 use crate::store::shots::records::Records;
 use crate::store::superseded::Superseded;
 use crate::volume::key::Key;
@@ -50,7 +50,7 @@ pub fn remove(args: Args, call: &Call) -> Result<Done> {
     let (store, check) = (&args.store, &|| call.check());
     let format = store.known(call)?.store_format;
     let receipts = Receipts::lock(store, &args.source, check, call)?;
-    remove_records(&args, check)?;
+    remove_shots(&args, check)?;
     update_receipts(&args, &receipts, call)?;
     let paths = match format {
         Format::Files => {
@@ -76,15 +76,25 @@ fn whole_volumes(args: &Args) -> impl Iterator<Item = &str> {
     whole.map(|(volume, _)| &**volume)
 }
 
-fn remove_records(args: &Args, check: Check) -> Result<()> {
+fn remove_shots(args: &Args, check: Check) -> Result<()> {
     let numbers = args.shots.iter().map(|shot| shot.1);
     let records = Records::of_shots(&args.store, &args.source, numbers, check)?;
     let hashes = HashSet::<_>::from_iter(args.shots.iter().map(|shot| folder_hash(&shot.0)));
-    let theirs = records.names().filter(|n| hashes.contains(&n.folder_hash));
-    let paths = Vec::from_iter(theirs.map(|name| records.path(name).into_bytes()));
-    args.store.backend.remove(&paths, check)?;
-    let top = shots_directory(&args.source);
-    remove_empty(&args.store, &top, &paths, &HashSet::new())
+    let theirs = |name: &RecordName| hashes.contains(&name.folder_hash);
+    remove_records(&args.store, &args.source, &records, theirs, check)
+}
+
+pub fn remove_records(
+    store: &Store,
+    source: &str,
+    records: &Records,
+    going: impl Fn(&RecordName) -> bool,
+    check: Check,
+) -> Result<()> {
+    let names = records.names().filter(|name| going(name));
+    let paths = Vec::from_iter(names.map(|name| records.path(name).into_bytes()));
+    store.backend.remove(&paths, check)?;
+    remove_empty(store, &shots_directory(source), &paths, &HashSet::new())
 }
 
 fn update_receipts(args: &Args, receipts: &Receipts, call: &Call) -> Result<()> {

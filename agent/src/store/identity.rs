@@ -26,6 +26,9 @@ pub struct Identity {
     /// For each source, the highest sequence that a catalog has brought here.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub sequences: BTreeMap<String, u64>,
+    /// For each source whose layout has changed, the last sequence that has the old shot numbers.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub renumbered: BTreeMap<String, u64>,
 }
 
 impl Identity {
@@ -135,6 +138,7 @@ impl Store {
             store_format: self.format.unwrap_or_default(),
             catalog: self.catalog.clone(),
             sequences: BTreeMap::new(),
+            renumbered: BTreeMap::new(),
         };
         self.backend.create(access)?;
         self.update_identity(call, |found| Ok(found.unwrap_or(identity.clone())))

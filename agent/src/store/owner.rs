@@ -73,7 +73,7 @@ impl Store {
         Ok(())
     }
 
-    fn amend(&self, call: &Call, change: impl Fn(&mut Identity)) -> Result<Identity> {
+    pub fn amend(&self, call: &Call, change: impl Fn(&mut Identity)) -> Result<Identity> {
         let known = self.known(call)?;
         self.update_identity(call, |found| {
             let mut identity = found.unwrap_or(known.clone());

@@ -26,7 +26,7 @@ from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.audit.amend_receipts import amend_receipts
 from shotrelay.steps.context import Context, Progress, log
 from shotrelay.steps.plan.copy_rules import keep_rules_current
-from shotrelay.steps.scan.scan import renumber
+from shotrelay.steps.scan.renumber import renumber
 from shotrelay.steps.sites.check_ownership import outdate_backups
 
 _FEWEST_FILES_ANALYZED = 10_000

@@ -19,10 +19,8 @@ _SHOWN = 3
 
 def take(archive: SourceReader, source: Source, cancel: Cancel) -> list[Listed]:
     """The first files with data that a sync would copy."""
-    campaigns, folders, files = source.campaigns, None, list[Listed]()
-    if campaigns is not None and NO_CAMPAIGN not in campaigns:
-        folders = [top for top in archive.folders(cancel) if source.keys.may_hold(top, campaigns)]
-    unreadable = []
+    folders = source.keys.tops_of(source.campaigns, lambda: archive.folders(cancel))
+    files, unreadable = list[Listed](), []
     with closing(archive.listing(folders, cancel)) as batches:
         for batch in islice(batches, _BATCHES):
             unreadable += [one for one in batch.unreadable if not source.excludes(one[0])]

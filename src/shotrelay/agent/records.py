@@ -80,3 +80,10 @@ class RecordsAmend(Operation[Amended, Progress]):
     """The key, the hash and the evidence."""
     moved: Sequence[tuple[Key, Key]]
     """The keys that have moved, each with its new key."""
+
+
+class RecordsRenumber(Operation[Done, Progress]):
+    store: Store
+    source: str
+    volumes: Sequence[tuple[str, Sequence[Key]]]
+    """Each with the keys that the store doesn't show any more."""

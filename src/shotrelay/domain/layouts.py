@@ -5,7 +5,7 @@ Every key has a place: one that fits no pattern has no shot, and perhaps no camp
 
 import functools
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from shotrelay import text
@@ -76,6 +76,14 @@ class Layout:
     def may_hold(self, folder: bytes, campaigns: Collection[str]) -> bool:
         """Whether keys of these campaigns can lie below this top-level folder."""
         return self.has_campaigns
+
+    def tops_of(
+        self, campaigns: Collection[str] | None, tops: Callable[[], Iterable[bytes]]
+    ) -> list[bytes] | None:
+        """The top-level folders to list for these campaigns. None for the whole source."""
+        if campaigns is None or NO_CAMPAIGN in campaigns:
+            return None
+        return [top for top in tops() if self.may_hold(top, campaigns)]
 
     def is_leaf(self, folder: bytes) -> bool:
         """Whether it holds a few shots at most. A watcher passes through the folders above."""

@@ -93,6 +93,10 @@ class Selection:
         return (self.shots[0][0], self.shots[-1][1]) if self.shots else None
 
     @property
+    def names_shots(self) -> bool:
+        return bool(self.shots) or any(part.names_shots for part in self.without)
+
+    @property
     def is_by_campaign(self) -> bool:
         return self == Selection(self.campaigns)
 

@@ -65,7 +65,8 @@ struct Listed {
 type Identity = (Key, u64, blake3::Hash);
 
 pub fn find(args: Args, call: &Call) -> Result<Found> {
-    let (format, check) = (args.store.existing(call)?.store_format, &|| call.check());
+    let (known, check) = (args.store.existing(call)?, &|| call.check());
+    let (format, renumbered) = (known.store_format, known.renumbered.get(&*args.source));
     // Before the receipts, so that those have all that the records name.
     let records = match args.selection.few_shots() {
         Some(shots) => Records::of_shots(
@@ -87,7 +88,8 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
         |name| {
             let (first, last) = name.shots();
             // A receipt's name has only the shots that its files were packed with.
-            let may_gain = selection.has_numbering() && (first > last || selection.mixed);
+            let is_outdated = first > last || selection.mixed || renumbered >= Some(&name.highest);
+            let may_gain = selection.has_numbering() && is_outdated;
             selection.has_shot(None)
                 || selection.meets(first, last)
                 || (may_gain && !all_are_folders)

@@ -70,41 +70,44 @@ pub fn fetch(
 
     // A shot's newer version takes the paths before its record is written.
     let mut left_out = BTreeMap::from_iter(left_out.into_iter().map(|file| (file.id, file)));
-    let files = with_data().map(|held| &held.file);
-    let files = Vec::from_iter(files.filter(|file| left_out.contains_key(&file.id)));
-    let mut places = superseded(
-        client,
-        &Receipts::list(store, source, check)?,
-        source,
-        &files,
-    )?;
-    loop {
-        let open = files.iter().zip(&mut places);
-        let open = open.filter(|(file, _)| left_out.contains_key(&file.id));
-        let next = open.filter_map(|(&file, places)| Some((places.pop()?, vec![(0, file)])));
-        let next = Wanted::from_iter(next);
-        if next.is_empty() {
-            return Ok(left_out.into_values().collect());
+    let receipts = Receipts::list(store, source, check)?;
+    // The volume that replaced a file has its shot, unless that was numbered later.
+    for by_shot in [true, false] {
+        let files = with_data().map(|held| &held.file);
+        let files = Vec::from_iter(files.filter(|file| left_out.contains_key(&file.id)));
+        if files.is_empty() {
+            break;
         }
-        let mut found = BTreeSet::from_iter(next.values().map(|files| files[0].1.id));
-        for wrong in take(client, format, next, sink)? {
-            found.remove(&wrong.id);
+        let mut places = superseded(client, (&receipts, by_shot), source, &files)?;
+        loop {
+            let open = files.iter().zip(&mut places);
+            let open = open.filter(|(file, _)| left_out.contains_key(&file.id));
+            let next = open.filter_map(|(&file, places)| Some((places.pop()?, vec![(0, file)])));
+            let next = Wanted::from_iter(next);
+            if next.is_empty() {
+                break;
+            }
+            let mut found = BTreeSet::from_iter(next.values().map(|files| files[0].1.id));
+            for wrong in take(client, format, next, sink)? {
+                found.remove(&wrong.id);
+            }
+            left_out.retain(|id, _| !found.contains(id));
         }
-        left_out.retain(|id, _| !found.contains(id));
     }
+    Ok(left_out.into_values().collect())
 }
 
 /// For each file, the objects in `superseded/` that have had its path and have its size.
 fn superseded(
     client: Client,
-    receipts: &Receipts,
+    (receipts, by_shot): (&Receipts, bool),
     source: &str,
     files: &[&Revision],
 ) -> Result<Vec<Vec<String>>> {
     let top = format!("{OWN}/superseded/{source}/");
     // A volume whose publish was killed has no receipt, so receipts can only rule volumes out.
     let shots: Option<BTreeSet<_>> = files.iter().map(|file| file.shot).collect();
-    let unrelated = shots
+    let unrelated = (shots.filter(|_| by_shot))
         .map(|shots| receipts.without(&shots))
         .unwrap_or_default();
     let mut patterns = Vec::new();

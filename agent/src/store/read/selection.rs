@@ -20,9 +20,9 @@ pub struct Selection {
     diagnostics: Option<Pattern>,
     /// A key must be one of these, or match the pattern.
     keys: Option<(HashSet<Key>, Option<Pattern>)>,
-    /// Their groups give the shot and diagnostic of a file that was packed without a shot.
+    /// Their groups give a file's shot and diagnostic, whatever it was packed with.
     numbering: Vec<Pattern>,
-    /// Such a file may share its volume with files that have a shot.
+    /// They apply only to files without a shot, which may share a volume with others.
     pub mixed: bool,
 }
 
@@ -47,20 +47,17 @@ impl Selection {
         !self.numbering.is_empty()
     }
 
-    /// Its source may have been scanned with a layout that found no shot or diagnostic in its key.
+    /// Its source may have been scanned with a layout that read its key differently.
     pub fn number(&self, file: &mut Revision) {
+        if !self.has_numbering() || self.mixed && file.shot.is_some() {
+            return;
+        }
         let key = String::from_utf8_lossy(&file.key);
-        let mut patterns = self
-            .numbering
-            .iter()
-            .filter(|_| file.shot.is_none() || !self.mixed);
-        if let Some(found) = patterns.find_map(|pattern| pattern.0.captures(&key)) {
-            file.shot = found
-                .name("shot")
-                .and_then(|shot| shot.as_str().parse().ok());
-            file.diagnostic = found
-                .name("diagnostic")
-                .map(|name| Key(name.as_str().into()));
+        let found = self.numbering.iter().find_map(|one| one.0.captures(&key));
+        let group = |name| Some(found.as_ref()?.name(name)?.as_str());
+        if found.is_some() || !self.mixed {
+            file.shot = group("shot").and_then(|shot| shot.parse().ok());
+            file.diagnostic = group("diagnostic").map(|name| Key(name.into()));
         }
     }
 

@@ -36,6 +36,7 @@ from shotrelay.catalog.remove import removals
 from shotrelay.catalog.scan import listing
 from shotrelay.catalog.sites import ownership
 from shotrelay.catalog.totals import coverage
+from shotrelay.domain.layouts import NO_CAMPAIGN
 
 
 class Listed(NamedTuple):
@@ -224,6 +225,10 @@ def _match_revisions(db: sa.Connection, receipt: Receipt) -> None:
     db.execute(sa.update(_listed).values(revision_id=found))
     paired, newer = Revision.id == new.revision_id, new.sequence > Revision.sequence
     alike = sa.and_(Revision.token == new.token, Revision.size == new.size)
+    # A scan with a later layout doesn't know the campaign that the key has in the stores.
+    unsent = (paired, Revision.campaign != receipt.campaign, ~_WAS_READ.correlate(Revision))
+    if db.execute(sa.update(Revision).where(*unsent).values(campaign=receipt.campaign)).rowcount:
+        coverage.outdate_campaigns(db, receipt.source, [NO_CAMPAIGN])
     # A scan that didn't know this revision couldn't hold a suspicious change of it back.
     # The next one finds the change again.
     same_look = (Revision.size == new.size) & (Revision.mtime_ns == new.mtime_ns)

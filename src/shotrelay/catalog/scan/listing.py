@@ -358,7 +358,8 @@ def _differences(
     return (
         sa.select(
             *(new[name] for name in (*COLUMNS, "shot_name") if name != "campaign"),
-            sa.func.coalesce(new.campaign, old.campaign).label("campaign"),
+            # A key keeps its campaign when the layout changes.
+            sa.func.coalesce(old.campaign, new.campaign).label("campaign"),
             old.id.label("old_id"),
             sa.case((new.key.is_(None), old.key)).label("old_key"),
             same.label("same"),

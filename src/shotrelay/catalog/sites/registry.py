@@ -34,7 +34,7 @@ def _register_source(db: sa.Connection, name: str, layout: str) -> None:
         db.execute(insert(Source).values(name=name, layout=layout))
     elif known.layout != layout:
         if known.scanned_at:
-            shot_numbers.check_change(db, name, known.layout, layout)
+            shot_numbers.check_change(name, known.layout, layout)
         else:
             db.execute(sa.update(Source).where(Source.name == name).values(layout=layout))
 

@@ -13,20 +13,20 @@ from shotrelay.catalog.plan import live, rules
 from shotrelay.catalog.plan.rules import Rule
 from shotrelay.catalog.problems import acknowledgements, problems
 from shotrelay.catalog.problems.problems import Problem
-from shotrelay.catalog.scan import accidents, answers, incomplete_shots, listing, shot_numbers
+from shotrelay.catalog.scan import accidents, answers, incomplete_shots, listing
 from shotrelay.catalog.scan.answers import Answer, Losses
 from shotrelay.catalog.scan.incomplete_shots import Held
 from shotrelay.catalog.scan.listing import Changes
 from shotrelay.catalog.sites import pauses, registry
 from shotrelay.catalog.totals import coverage
 from shotrelay.codes import ACCEPTABLE, Code
-from shotrelay.domain.layouts import NO_CAMPAIGN
 from shotrelay.domain.selection import Selection
 from shotrelay.errors import CancelledError, ShotrelayError, TemporaryError
 from shotrelay.sources.interface import Batch, ClosedError
 from shotrelay.steps.audit.close_copies import follow_source
 from shotrelay.steps.context import Context, log
 from shotrelay.steps.scan.ingest import Ingest
+from shotrelay.steps.scan.renumber import renumber
 from shotrelay.steps.sites.check_site import prepare
 from shotrelay.text import count, duration
 
@@ -133,16 +133,6 @@ def scan(
     return changes
 
 
-def renumber(ctx: Context, source: str) -> None:
-    """Gives the known files the shots that a new layout or a new version finds in their keys."""
-    settings = ctx.config.source(source)
-    with ctx.catalog.transaction() as db:
-        changed = shot_numbers.fill_in(db, source, settings.layout_id, settings.keys)
-    if changed:
-        log.info(f"Read the shot and diagnostic of {count(changed, 'known file')} of {source}")
-        coverage.refresh(ctx.catalog, source)
-
-
 def _reach(
     wanted: frozenset[str] | None,
     selection: Selection | None,
@@ -205,7 +195,7 @@ def _follow_modes_beyond(ctx: Context, source: str, scanned: frozenset[str]) -> 
         if not (campaigns := coverage.campaigns_with_copies(db, source) - scanned):
             return
         _await_scan_lock(ctx, db, source)
-        ingest = Ingest(ctx, db, ctx.config.sources[source], listing.begin(db, source, campaigns))
+        ingest = _begin(ctx, db, source, campaigns)
         try:
             _list(ctx, ingest)
         except CancelledError:
@@ -221,17 +211,18 @@ def _follow_modes_beyond(ctx: Context, source: str, scanned: frozenset[str]) -> 
             listing.keep_only_modes(db, ingest.scope, ingest.closed)
 
 
+def _begin(ctx: Context, db: Connection, source: str, campaigns: Collection[str] | None) -> Ingest:
+    settings = ctx.config.sources[source]
+    # Keys may have campaigns from an earlier layout, which no listing could tell apart.
+    listed = campaigns if settings.keys.has_campaigns else None
+    return Ingest(ctx, db, settings, listing.begin(db, source, listed))
+
+
 def _list(ctx: Context, ingest: Ingest) -> Collection[bytes]:
     """Loads the listing. Returns the source's top folders if it has only some campaigns."""
-    archive, campaigns, folders = (
-        ctx.sources.open(ingest.scope.source),
-        ingest.scope.campaigns,
-        None,
-    )
+    archive, campaigns = ctx.sources.open(ingest.scope.source), ingest.scope.campaigns
     tops = () if campaigns is None else archive.folders(ctx.cancel)
-    if campaigns is not None and NO_CAMPAIGN not in campaigns:
-        folders = [top for top in tops if ingest.settings.keys.may_hold(top, campaigns)]
-    ingest.add(archive.listing(folders, ctx.cancel))
+    ingest.add(archive.listing(ingest.settings.keys.tops_of(campaigns, lambda: tops), ctx.cancel))
     return tops
 
 
@@ -239,7 +230,7 @@ def _scan(ctx: Context, source: str, reach: _Reach, answer: Answer) -> _Pass:
     settings, (campaigns, also_wanted, whole) = ctx.config.sources[source], reach
     with ctx.catalog.connection() as db:
         _await_scan_lock(ctx, db, source)
-        ingest = Ingest(ctx, db, settings, listing.begin(db, source, campaigns), also_wanted)
+        ingest = replace(_begin(ctx, db, source, campaigns), also_wanted=also_wanted)
         tops = _list(ctx, ingest)
         sequence, held = ingest.compare(since=None, answer=answer)
         tally = ingest.tally(answer)
@@ -256,7 +247,8 @@ def _scan(ctx: Context, source: str, reach: _Reach, answer: Answer) -> _Pass:
             history.record(db, ctx.person, Action.ACCEPT, source, what)
         if not ingest.keys and (changes.gone or not (ingest.found or tops)):
             ingest.found.append(_refuse_empty(ctx, source, changes.gone))
-        problems.clear_scan(db, source, campaigns, but=[Code.HELD] if whole else ACCEPTABLE)
+        but = [Code.HELD] if whole else ACCEPTABLE
+        problems.clear_scan(db, source, ingest.scope.campaigns, but=but)
         problems.record(
             db, [*ingest.found, *ingest.remarks(), *incomplete_shots.oversized(db, ingest.scope)]
         )
