@@ -39,19 +39,24 @@ def answer_plan(who: Someone, form: PlanAnswer) -> Done:
         here.require(source, "backfill" if plan.rule_id else "sync")
         asking = questions_of(here, plans.holders(db, models.Plan.id.in_(plan.same_work())))
         done = answer(asking, form.approve)
-        if not form.approve:
+        if form.approve:
+            approvals.approve(db, plan.id, who.name)
+            done += Done("Approved.") + _go_on(here, plan)
+        else:
             outcome = approvals.reject(db, plan.id, who.name)
-            return done + Done(f"{outcome[0].upper()}{outcome[1:]}.")
-        approvals.approve(db, plan.id, who.name)
-        done += Done("Approved.")
-        its_run = plans.holders(db, models.Plan.id == plan.id)
-        goes_on = any(run.holder in its_run and not plan.finished for run in here.airflow.going)
-        if not (plan.rule_id or goes_on):
-            done += start_if_possible(here, f"{source}_sync")
-        elif obstacle := here.airflow.obstacle(f"{source}_{plan.work}"):
-            done += Done(f"It has to wait, because {obstacle}.")
+            done += Done(f"{outcome[0].upper()}{outcome[1:]}.")
     connection.recount(source)
     return done
+
+
+def _go_on(here: Visit, plan: plans.Plan) -> Done:
+    """Starts a sync for an approved plan whose run has ended, or says why the plan must wait."""
+    its_run = plans.holders(here.db, models.Plan.id == plan.id)
+    goes_on = any(run.holder in its_run and not plan.finished for run in here.airflow.going)
+    if not (plan.rule_id or goes_on):
+        return start_if_possible(here, f"{plan.source}_sync")
+    obstacle = here.airflow.obstacle(f"{plan.source}_{plan.work}")
+    return Done(f"It has to wait, because {obstacle}." if obstacle else "")
 
 
 def questions_of(here: Visit, holders: list[str]) -> list[Question]:
