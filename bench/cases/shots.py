@@ -4,19 +4,27 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 from bench import usage
 from bench.registry import Run, case
 from bench.results import Figure
+from shotrelay.catalog.plan import live
+from shotrelay.config import load
+from shotrelay.domain.layouts import TREE_FILES
+from shotrelay.steps.context import Context, open_context
+from shotrelay.steps.scan.watch import Watcher
 
 _CONFIG = """
 sources.mast = {{ url = "source", origin = "here", {source} }}
 sites.here = {{ spool = "spool", store = "store" }}
 """
+_POLL_SECONDS = 0.5
 _ZARR = 'layout = "zarr", settle = "0s", replicate_to = ["here"]'
 
 
@@ -67,11 +75,76 @@ def large_directory(run: Run) -> Iterator[Figure]:
         yield Figure(f"{count:,} files, peak memory", cost.megabytes, "MB")
 
 
-def _deployment(home: Path, source: str, keys: Iterable[str], content: str = "synthetic") -> Path:
+@case("mdsplus", root=False)
+def mdsplus(run: Run) -> Iterator[Figure]:
+    """A change of layout, and the live watcher, on 10,000 synthetic shots of ten MDSplus trees.
+
+    The 300,000 files lie in folders of a hundred shots, as DIII-D's do, and are first synced as
+    `imas`. The watcher starts while all folders are still new, which is its worst case.
+    """
+    first = 180_000
+    last = first + int(10_000 * run.scale)
+    source = 'layout = "imas", settle = "0s", live = true, replicate_to = ["here"]'
+    home = _deployment(run.memory / "d3d", source, _trees(range(first, last)))
+    synced, unchanged, path = (
+        _measure(home, "sync"),
+        _measure(home, "sync"),
+        home / "shotrelay.toml",
+    )
+    path.write_text(path.read_text().replace("imas", "mdsplus"))
+    changed = _measure(home, "sync")
+    yield Figure("the first sync", synced.seconds, "s")
+    yield Figure("a sync with nothing new", unchanged.seconds, "s")
+    yield Figure("the sync that changes the layout", changed.seconds, "s")
+    yield Figure("that, over the first sync", changed.seconds / synced.seconds, "x")
+    yield Figure("its peak memory", changed.megabytes, "MB")
+    yield Figure("the next sync with nothing new", _measure(home, "sync").seconds, "s")
+    with open_context(load(path), "bench") as ctx:
+        watcher, delays, busy = Watcher(ctx, "mast"), [], 0.0
+        yield Figure("the watcher's first look", _timed(watcher.look), "s")
+        for shot in range(last, last + 5):
+            for _ in range(8):
+                time.sleep(_POLL_SECONDS)
+                busy += _timed(watcher.look)
+            _write(home, _trees([shot]), "synthetic")
+            delays.append(_timed(partial(_look_for, ctx, watcher, shot)))
+        note = ", ".join(f"{delay:.1f}" for delay in delays)
+        yield Figure("from a shot's last file until it is found", max(delays), "s", note=note)
+        share = busy / (busy + 5 * 8 * _POLL_SECONDS)
+        yield Figure("between shots, the share of time in which it looks", 100 * share, "%")
+
+
+def _trees(numbers: Iterable[int]) -> Iterator[str]:
+    for shot, tree, part in product(numbers, range(1, 11), TREE_FILES):
+        folder = f"00/00/{shot // 10_000}/{shot // 100 % 100:02}"
+        yield f"codes/efit{tree:02}/{folder}/efit{tree:02}_{shot}{part.decode()}"
+
+
+def _timed(work: Callable[[], object]) -> float:
+    start = time.monotonic()
+    work()
+    return time.monotonic() - start
+
+
+def _look_for(ctx: Context, watcher: Watcher, shot: int) -> None:
+    for _ in range(200):
+        time.sleep(_POLL_SECONDS)
+        watcher.look()
+        with ctx.catalog.transaction() as db:
+            if set(live.latest_keys(db, "mast", 1)) == set(map(str.encode, _trees([shot]))):
+                return
+    raise RuntimeError(f"the watcher did not find shot {shot}")
+
+
+def _write(home: Path, keys: Iterable[str], content: str) -> None:
     for key in keys:
         path = home / "source" / key
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(content)
+
+
+def _deployment(home: Path, source: str, keys: Iterable[str], content: str = "synthetic") -> Path:
+    _write(home, keys, content)
     (home / "shotrelay.toml").write_text(_CONFIG.format(source=source))
     _measure(home, "rules")  # It creates the catalog.
     return home
