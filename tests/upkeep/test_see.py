@@ -6,7 +6,7 @@ import pytest
 
 from shotrelay.admin import get
 from tests.support import pulses
-from tests.support.world import flip, shots, write
+from tests.support.world import flip, read, shots, write
 from tests.upkeep.sites import KINDS, NEW, OLD, fetch, of_shot, star
 from tests.upkeep.test_move import moment
 
@@ -99,6 +99,16 @@ def test_a_shot_is_given_as_it_was(world, request, kind):
         )
 
     assert (as_of(before, 1), as_of(between), as_of("2999-01-01")) == ({}, first, second)
+
+
+def test_a_campaign_that_no_store_has_is_named_beside_one_that_is_there(world, request):
+    star(world, request, others=())
+
+    for command in (("get", "--into", world.root / "got"), ("locate",)):
+        said = world.run(*command, "lhd", "--campaigns", "7,9", status=1).err
+        assert "campaign 9 " in said and "campaign 7" not in said
+
+    assert read(world.root / "got") == OLD == fetch(world, "--campaigns", "7-9")
 
 
 def test_the_history_has_each_revision_and_when_it_was_last_read(world, request):

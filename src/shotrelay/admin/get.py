@@ -61,6 +61,8 @@ class Got:
     problems: dict[bytes, str] = field(default_factory=dict)
     by_size: set[bytes] = field(default_factory=set)
     """The keys that the store adopted by their size alone, so that their hash proves nothing."""
+    campaigns: set[str] = field(default_factory=set)
+    """Those in which the store had anything of the order."""
 
 
 @contextmanager
@@ -132,8 +134,10 @@ def get(
     parts = [None] if shots is None else [numbered] * bool(numbered) + [[None]] * (None in shots)
     for part in parts:
         for found in _in_portions(store, order, part, cancel):
+            campaigns = set(map(text.decode, found.campaigns))
             for shot, its in _by_shot(found).items():
-                yield shot, _get_shot(store, order, shot, its, cancel)
+                got = _get_shot(store, order, shot, its, cancel)
+                yield shot, replace(got, campaigns=campaigns)
 
 
 def _in_portions(
@@ -151,7 +155,7 @@ def _in_portions(
 
 
 def _by_shot(found: Found) -> dict[int | None, Found]:
-    shots = defaultdict[int | None, Found](lambda: Found([], [], [], []))
+    shots = defaultdict[int | None, Found](lambda: Found([], [], [], [], []))
     folders, by_size = set(found.folders), set(found.by_size)
     for held in found.files:
         its, key = shots[held.file.shot], held.file.key

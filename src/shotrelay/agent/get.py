@@ -17,6 +17,7 @@ class Found(Record):
     files: list[Held]
     folders: list[Key]
     by_size: list[Key]
+    campaigns: list[Key]
     shots: list[tuple[int | None, int]]
     """Only if too many files match: each shot, with about how many it has."""
 

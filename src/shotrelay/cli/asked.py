@@ -19,6 +19,8 @@ class Asked:
     selection: Selection
     shots: tuple[int, ...]
     """Those that were named one by one."""
+    campaigns: tuple[str, ...] = ()
+    """The same for campaigns."""
 
     @classmethod
     def of(
@@ -46,15 +48,19 @@ class Asked:
             raise UsageError("key: it is empty; write a file's path below the source's url")
         every = tuple(sorted(exact.union(selection.keys or ()))) or None
         single = (int(one) for part in shots for one in part.split(",") if one.strip().isdecimal())
-        return cls(replace(selection, keys=every), tuple(dict.fromkeys(single)))
+        typed = [name.strip() for name in (campaign_list or "").split(",")]
+        named = tuple(name for name in selection.sorted_campaigns or () if name in typed)
+        return cls(replace(selection, keys=every), tuple(dict.fromkeys(single)), named)
 
     def required(self) -> "Asked":
         if self.selection == Selection():
             raise UsageError("choose files with --shots, --campaigns, --diagnostics or --keys")
         return self
 
-    def unmatched(self, shots: Collection[int | None], keys: Collection[bytes]) -> list[str]:
-        """What was asked for, and is not among the shots and keys that were found."""
+    def unmatched(
+        self, campaigns: Collection[str], shots: Collection[int | None], keys: Collection[bytes]
+    ) -> list[str]:
+        """What was asked for, and is not among what was found."""
         numbers = sorted(shot for shot in shots if shot is not None)
         lacking = [f"shot {shot}" for shot in self.shots if shot not in shots]
         for first, last in self.selection.shots or ():
@@ -62,4 +68,7 @@ class Asked:
             if is_empty and not all(shot in self.shots for shot in range(first, last + 1)):
                 lacking.append(f"shots {first}-{last}")
         lacking += [f"key {decode(key)}" for key in self.selection.exact_keys if key not in keys]
+        # With more conditions, a campaign may well have nothing that meets them.
+        if shots and self.selection.is_by_campaign:
+            lacking += [f"campaign {name}" for name in self.campaigns if name not in campaigns]
         return lacking or ([] if shots else [f"file in {self.selection}"])

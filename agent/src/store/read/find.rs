@@ -45,6 +45,8 @@ pub struct Found {
     folders: Vec<Key>,
     /// Those of which only the size is known to be the source's.
     by_size: BTreeSet<Key>,
+    /// Those in which any file matches.
+    campaigns: BTreeSet<Key>,
     /// Each with about how many files it has.
     shots: Vec<(Option<i64>, usize)>,
 }
@@ -55,6 +57,7 @@ struct Listed {
     /// Of two copies of one revision, the later was sent to fix the earlier.
     order: (u64, String),
     image: Key,
+    campaign: Option<Key>,
     /// Those that count without a shot record.
     files: Vec<Revision>,
     by_size: Vec<(Identity, bool)>,
@@ -109,6 +112,7 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
         });
     }
 
+    let campaigns = BTreeSet::from_iter(listed.iter().filter_map(|one| one.campaign.clone()));
     listed.sort_by(|a, b| a.order.cmp(&b.order));
     let (mut unproven, mut moved) = (HashMap::new(), HashMap::new());
     let mut versions = BTreeMap::<Key, Vec<Held>>::new();
@@ -192,6 +196,7 @@ pub fn find(args: Args, call: &Call) -> Result<Found> {
         files,
         folders,
         by_size,
+        campaigns,
         shots: Vec::new(),
     })
 }
@@ -206,6 +211,7 @@ fn list(args: &Args, receipt: Receipt, count: &AtomicUsize) -> Result<Listed> {
     let mut listed = Listed {
         order: (published_at, manifest.volume.to_string()),
         image: Key(image_path(manifest.campaign.as_ref(), &manifest.volume).into()),
+        campaign: (manifest.campaign.clone()).filter(|_| !manifest.files.is_empty()),
         ..Listed::default()
     };
     for file in &manifest.files {

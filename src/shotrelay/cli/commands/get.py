@@ -48,6 +48,7 @@ def get(
             got.copies += one.copies
             got.problems |= one.problems
             got.by_size |= one.by_size
+            got.campaigns |= one.campaigns
             seen.add(shot)
             brought += [shot] if one.copies and shot not in brought[-1:] else []
 
@@ -67,7 +68,7 @@ def get(
     for key, reason in got.problems.items():
         output.say(f"{text.decode(key)}: {reason}", style="red")
     keys = {*(copy.key for copy in got.copies), *got.problems}
-    for what in (absent := asked.unmatched(seen, keys)):
+    for what in (absent := asked.unmatched(got.campaigns, seen, keys)):
         where = f"The store {store or f'at {site}'} has no" if store or site else "No store has"
         when = f" as of {as_of}" if as_of else ""
         output.say(f"{where} {what} of {source}{when}. `shotrelay locate` shows where a file is.")

@@ -48,7 +48,9 @@ def locate(config: Config, source: str, asked: Asked, history: bool, as_json: bo
         for site, why in file.absent.items():
             output.show(f"  {site}: not verified: {why}")
         _show_history(versions.get(file.key, ()))
-    unknown = asked.unmatched({file.shot for file in files}, keys)
+    unknown = asked.unmatched(
+        {file.campaign for file in files}, {file.shot for file in files}, keys
+    )
     for what in unknown:
         output.say(
             f"The catalog has no {what} in {source}. It has only what the last scan listed, "
