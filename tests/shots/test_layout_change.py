@@ -110,13 +110,32 @@ def test_a_source_that_was_read_as_imas_changes_to_mdsplus(world, request, postg
 
 def test_an_old_campaign_is_not_taken_for_lost(world):
     _, settings = read_as_imas(world, tree(f"{EFIT}1"))
-    settings["replicate_to"] = []
-    world.run("backfill", "d3d", "--to", "rec", "--campaigns", "efit01", "--yes")
+    world.run("sync")
     settings["layout"] = "mdsplus"
 
-    assert world.json("sync")["problems"] == []
+    (campaign,) = world.json("ls", "d3d", "--campaigns", "efit01", "--scan")["campaigns"]
 
-    assert world.sql("SELECT key FROM revision WHERE gone_at IS NOT NULL") == []
+    assert (campaign["files"], world.json("status")["problems"]) == (3, [])
+    refused = world.run("backfill", "d3d", "--to", "rec", "--campaigns", "efit01", status=2)
+    assert "has none" in refused.err
+
+
+@pytest.mark.parametrize("store_format", ["files", "volumes"])
+@pytest.mark.parametrize("rebuilt_as", ["imas", "mdsplus"])
+def test_the_layout_changes_together_with_a_rebuild(world, postgres, store_format, rebuilt_as):
+    source, settings = read_as_imas(world, files := tree(f"{EFIT}185704"))
+    world.settings["sites"]["rec"]["store_format"] = store_format
+    world.run("sync")
+    with postgres.dropping(postgres.new_catalog()) as world.settings["catalog"]:
+        settings["layout"] = rebuilt_as
+        world.run("catalog", "rebuild")
+        settings["layout"] = "mdsplus"
+
+        assert_numbered_without_sending(world, 185704, files)
+
+        write(source, revised := {f"{EFIT}185704.datafile": os.urandom(3000)})
+        world.run("sync")
+        assert got(world, "--shot", 185704) == files | revised
 
 
 def test_renumbered_shots_are_evicted_by_their_new_numbers(world):
@@ -136,12 +155,19 @@ def test_renumbered_shots_are_evicted_by_their_new_numbers(world):
 
 def refusal(world, status):
     result = world.run("sync", status=status)
-    assert world.sql("SELECT layout FROM source") == [("imas",)]
-    return " ".join((result.out + result.err).split())
+    assert world.sql("SELECT layout FROM source") != [("mdsplus",)]
+    (problem,) = [
+        one for one in world.json("status", status=1)["problems"] if one["step"] == "scan"
+    ]
+    assert problem["reason"] in " ".join((result.out + result.err).split())
+    return problem["reason"]
 
 
 def test_a_change_waits_for_every_store(world):
     _, settings = read_as_imas(world, files := tree(f"{EFIT}1"))
+    world.site("nii")
+    world.link("tokyo", "nii")
+    settings["replicate_to"] = ["rec", "nii"]
     world.run("sync")
     settings["layout"] = "mdsplus"
     top = world.store("rec", "d3d").parent
@@ -151,6 +177,7 @@ def test_a_change_waits_for_every_store(world):
     world.run("resume", "rec")
     top.rename(world.root / "away")
     assert "mount it" in refusal(world, 1)
+    assert list(world.root.glob("nii/store/.shotrelay/shots/d3d/*/*"))
     (world.root / "away").rename(top)
 
     assert_numbered_without_sending(world, 1, files)
@@ -165,14 +192,20 @@ def test_a_change_waits_for_a_shot_that_has_partly_arrived(world):
     assert "still on their way to rec" in refusal(world, 2)
 
 
-def test_a_change_waits_until_no_rule_has_the_old_numbers(world):
-    _, settings = read_as_imas(world, files := tree(f"{EFIT}1"))
-    world.run("backfill", "d3d", "--to", "rec", "--shots", 0, "--yes")
+@pytest.mark.parametrize(
+    ("part", "value"), [("campaigns", "codes"), ("shots", 0), ("diagnostics", "efit")]
+)
+def test_a_change_waits_until_no_rule_would_select_other_files(world, part, value):
+    pattern = r"(?P<campaign>\w+)/(?P<diagnostic>[a-z]+)01/(?P<shot>\d+)"
+    trees(world, files := tree(f"{EFIT}1"), layout="pattern", pattern=pattern)
+    world.run("backfill", "d3d", "--to", "rec", f"--{part}", value, "--yes")
     ((rule,),) = world.sql("SELECT id FROM rule WHERE NOT configured")
+    del (settings := world.settings["sources"]["d3d"])["pattern"]
     settings["layout"] = "mdsplus"
 
-    assert f"shotrelay rules drop {rule}" in refusal(world, 2)
+    said = refusal(world, 2)
 
+    assert f"finds other {part}" in said and f"shotrelay rules drop {rule}" in said
     world.run("rules", "drop", rule)
     assert_numbered_without_sending(world, 1, files)
 

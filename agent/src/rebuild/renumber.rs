@@ -11,6 +11,7 @@ use crate::error::{Code, Error, Result};
 use crate::protocol::paths::Name;
 use crate::protocol::{Call, Done};
 use crate::remove::copies::remove_records;
+use crate::store::owner::raise;
 use crate::store::receipts::Receipts;
 use crate::store::receipts::receipt::Fates;
 use crate::store::settings::Store;
@@ -25,14 +26,20 @@ pub struct Args {
     source: Name,
     /// The volumes that count, each with the keys that the store doesn't show any more.
     volumes: Vec<(Name, HashSet<Key>)>,
+    /// The last sequence that may have the old numbers, or 0.
+    up_to: u64,
 }
 
 pub fn renumber(args: Args, call: &Call) -> Result<Done> {
     let (store, source, check) = (&args.store, &*args.source, &|| call.check());
     let receipts = Receipts::lock(store, source, check, call)?;
     let records = Records::list(store, source, check)?;
+    let has_records = records.names().next().is_some();
     for (volume, dropped) in &args.volumes {
         let change = |fates: &mut Fates, manifest: &Manifest| {
+            if !has_records && fates.hidden.is_empty() {
+                return;
+            }
             let dropped = manifest.files.iter().filter(|f| dropped.contains(&f.key));
             let held = dropped.filter(|file| fates.failed.binary_search(&file.id).is_err());
             fates.late.extend(held.map(|file| file.id));
@@ -47,9 +54,10 @@ pub fn renumber(args: Args, call: &Call) -> Result<Done> {
     }
     // Only now, so that a reader finds every file at every moment.
     remove_records(store, source, &records, |_| true, check)?;
-    let highest = receipts.highest();
-    store.amend(call, |identity| {
-        identity.renumbered.insert(source.into(), highest);
-    })?;
+    if args.up_to > 0 {
+        store.amend(call, |identity| {
+            raise(&mut identity.renumbered, source, args.up_to);
+        })?;
+    }
     Ok(Done {})
 }

@@ -84,7 +84,7 @@ impl Store {
     }
 }
 
-fn raise(sequences: &mut Sequences, source: &str, sequence: u64) {
+pub fn raise(sequences: &mut Sequences, source: &str, sequence: u64) {
     let highest = sequences.entry(source.into()).or_default();
     *highest = sequence.max(*highest);
 }

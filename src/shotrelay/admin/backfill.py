@@ -39,6 +39,8 @@ def make_rule(
         raise UsageError(
             f"priority: choose 0 to {rules.NIGHTLY_PRIORITY - 1}; a higher number goes first"
         )
+    if selection.campaigns and not config.source(source).keys.has_campaigns:
+        raise UsageError(f"campaigns: the layout of {source} has none; leave this option out")
     check_whole_shots(config, source, selection)
     return Rule(source, tuple(sites), selection, priority)
 

@@ -26,7 +26,7 @@ from shotrelay.errors import CancelledError, ShotrelayError
 from shotrelay.steps.audit.amend_receipts import amend_receipts
 from shotrelay.steps.context import Context, Progress, log
 from shotrelay.steps.plan.copy_rules import keep_rules_current
-from shotrelay.steps.scan.renumber import renumber
+from shotrelay.steps.scan.renumber import renumber, tell_store
 from shotrelay.steps.sites.check_ownership import outdate_backups
 
 _FEWEST_FILES_ANALYZED = 10_000
@@ -156,9 +156,12 @@ def _claim(ctx: Context, store: Store, cancel: Cancel) -> dict[str, int]:
 
 
 def _take_in(ctx: Context, store: Store, source: str, full: bool, cancel: Cancel) -> None:
-    analyzed, volumes = 0, set()
+    layout, analyzed, misnumbered, volumes = ctx.config.sources[source].keys, 0, 0, set()
     for receipt in _receipts(ctx, store, source, full, cancel):
         volumes.add(receipt.volume)
+        files = receipt.files if layout.has_shots_anywhere else ()
+        if any(layout.place(file.key).shot != file.shot for file in files):
+            misnumbered = max(misnumbered, *(file.sequence for file in files))
         with ctx.catalog.transaction() as db:
             held = rebuilds.take_in(db, receipt)
         if held is None:
@@ -171,6 +174,9 @@ def _take_in(ctx: Context, store: Store, source: str, full: bool, cancel: Cancel
             analyzed = store.files
             with ctx.catalog.transaction() as db:
                 database.analyze(db)
+    if volumes and layout.has_shots_anywhere:
+        # The catalog that was lost may have had another layout.
+        tell_store(replace(ctx, cancel=cancel), source, store.site, misnumbered)
     if source in store.ahead:
         site = ctx.config.sites[store.site]
         has_folders = site.store_format == "files" and not site.store_in_s3

@@ -87,3 +87,5 @@ class RecordsRenumber(Operation[Done, Progress]):
     source: str
     volumes: Sequence[tuple[str, Sequence[Key]]]
     """Each with the keys that the store doesn't show any more."""
+    up_to: int
+    """The last sequence that may have the old numbers, or 0."""

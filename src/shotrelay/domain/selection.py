@@ -93,8 +93,9 @@ class Selection:
         return (self.shots[0][0], self.shots[-1][1]) if self.shots else None
 
     @property
-    def names_shots(self) -> bool:
-        return bool(self.shots) or any(part.names_shots for part in self.without)
+    def named_parts(self) -> set[str]:
+        """Which of campaigns, shots, diagnostics and keys it goes by."""
+        return set(self.typed).union(*(part.named_parts for part in self.without))
 
     @property
     def is_by_campaign(self) -> bool:

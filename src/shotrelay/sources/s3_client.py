@@ -121,7 +121,9 @@ class Client:
         except boto_errors.ClientError as error:
             raise self._refusal(error) from None
         except (boto_errors.BotoCoreError, botocore.parsers.ResponseParserError) as error:
-            raise s3_login.explain(error, self._source.url, f"{self._key}.") from None
+            raise s3_login.explain(
+                error, self._source.url, f"{self._key}.", is_source=True
+            ) from None
 
     def _refusal(self, error: boto_errors.ClientError) -> ShotrelayError:
         key, denied = self._key, status(error) in (401, 403)

@@ -95,7 +95,7 @@ def for_store(name: str, site: Site, connections: Connections) -> S3:
             url, region = meta.endpoint_url, region_of(meta)
             return url, region, credentials(login), trust(login, url)
         except (boto_errors.BotoCoreError, boto_errors.ClientError, ValueError) as error:
-            raise explain(error, str(site.store), f"sites.{name}.store_") from None
+            raise explain(error, str(site.store), f"sites.{name}.store_", is_source=False) from None
 
     url, region, keys, trusted = resolve()
     if url in ("https://s3.amazonaws.com", _AWS.format(region=region)):
@@ -105,9 +105,9 @@ def for_store(name: str, site: Site, connections: Connections) -> S3:
     return S3(url, region, Renewable(keys, lambda: resolve()[2]), site.spool, shared, trusted)
 
 
-def explain(error: Exception, url: str, prefix: str) -> ShotrelayError:
+def explain(error: Exception, url: str, prefix: str, *, is_source: bool) -> ShotrelayError:
     """The keys to correct begin with `prefix`, like `sources.lhd.` or `sites.rec.store_`."""
-    said, is_source = f"{url}: {printable(str(error))[:300]}", prefix.startswith("sources.")
+    said = f"{url}: {printable(str(error))[:300]}"
     login = f"{prefix}aws_" if is_source else prefix
     match error:
         case boto_errors.NoCredentialsError():

@@ -7,13 +7,13 @@ from collections import defaultdict
 
 import sqlalchemy as sa
 
-from shotrelay import text
 from shotrelay.catalog.database import copy_rows, lock
 from shotrelay.catalog.delivery import holdings
 from shotrelay.catalog.models import Exception_, Replica, Revision, Shot, ShotCopy, Source, Volume
 from shotrelay.catalog.plan import rules
 from shotrelay.catalog.totals import coverage
 from shotrelay.domain.layouts import LAYOUTS, Layout
+from shotrelay.domain.selection import Selection
 from shotrelay.errors import UsageError
 
 _AT_ONCE = 50_000
@@ -27,14 +27,23 @@ _numbers = sa.Table(
 )
 
 
-def check_change(source: str, old: str, new: str) -> None:
-    """Refuses a new layout for a scanned source, unless a store can do without its old shots."""
-    if not (new in LAYOUTS and LAYOUTS[new].has_shots_anywhere):
+def register(db: sa.Connection, source: str, layout_id: str) -> None:
+    """Takes the configured layout, or refuses it, or leaves the change to `fill_in`."""
+    known = db.execute(sa.select(Source).where(Source.name == source)).one_or_none()
+    if known is None:
+        db.execute(sa.insert(Source).values(name=source, layout=layout_id))
+        return
+    can_change = layout_id in LAYOUTS and LAYOUTS[layout_id].has_shots_anywhere
+    # After a rebuild it has files, and so a sequence, before its first scan.
+    if known.layout == layout_id or (can_change and known.sequence):
+        return
+    if known.scanned_at:
         raise UsageError(
-            f"sources.{source}.layout: the catalog has this source's files with the layout {old}; "
-            "change it back, or give the source a new name. A directory of files can then be "
-            "adopted"
+            f"sources.{source}.layout: the catalog has this source's files with the layout "
+            f"{known.layout}; change it back, or give the source a new name. A directory of files "
+            "can then be adopted"
         )
+    db.execute(sa.update(Source).where(Source.name == source).values(layout=layout_id))
 
 
 def old_layout(db: sa.Connection, source: str, layout_id: str) -> str | None:
@@ -52,30 +61,49 @@ def check_ready(db: sa.Connection, source: str, old: str, layout: Layout) -> Non
             f"sources.{source}.layout: some files are still on their way to {site}. Change the "
             f"layout back to {old}, run `shotrelay sync {source}`, and then change it again"
         )
-    by_shots = [rule for rule in rules.of_source(db, source) if rule.selection.names_shots]
-    files = sa.select(Revision.key, Revision.shot).where(Revision.source == source)
-    for key, shot in db.execute(files.execution_options(yield_per=_AT_ONCE)) if by_shots else ():
-        if layout.place(key).shot != shot:
+    for rule in rules.of_source(db, source):
+        if part := _part_that_changes(db, source, rule.selection, layout):
             raise UsageError(
-                f"sources.{source}.layout: rule {by_shots[0].id} selects shots by their old "
-                f"numbers, and {text.printable(key)} gets another. Run `shotrelay rules drop "
-                f"{by_shots[0].id}`, and request it again after the next sync"
+                f"sources.{source}.layout: the new layout finds other {part}, so this would select "
+                f"other files: {rule}. Run `shotrelay rules drop {rule.id}`, sync, and request the "
+                "same files again by their new shots, diagnostics or keys"
             )
 
 
-def dropped_keys(db: sa.Connection, source: str) -> dict[str, dict[str, list[bytes]]]:
-    """For each site and each of its volumes, the keys that the store doesn't show any more."""
+def _part_that_changes(
+    db: sa.Connection, source: str, selection: Selection, layout: Layout
+) -> str | None:
+    if "campaigns" in (named := selection.named_parts):
+        return "campaigns"
+    files = sa.select(Revision.key, Revision.shot, Revision.diagnostic)
+    files = files.where(Revision.source == source).execution_options(yield_per=_AT_ONCE)
+    for key, shot, diagnostic in db.execute(files) if named - {"keys"} else ():
+        place = layout.place(key)
+        if "shots" in named and place.shot != shot:
+            return "shots"
+        if "diagnostics" in named and place.diagnostic != diagnostic:
+            return "diagnostics"
+    return None
+
+
+def sites_with_copies(db: sa.Connection, source: str) -> set[str]:
+    query = sa.select(Replica.site).join(Volume).where(Volume.source == source, holdings.VERIFIED)
+    return set(db.scalars(query.distinct()))
+
+
+def dropped_keys(db: sa.Connection, source: str, site: str) -> dict[str, list[bytes]]:
+    """For each of the site's volumes, the keys that the store doesn't show any more."""
     gone = (Exception_.replica_id == Replica.id) & ~Exception_.damaged
     query = (
-        sa.select(Replica.site, Volume.name, Revision.key)
+        sa.select(Volume.name, Revision.key)
         .join_from(Replica, Volume)
         .outerjoin(Exception_, gone)
         .outerjoin(Revision, Revision.id == Exception_.revision_id)
-        .where(Volume.source == source, holdings.VERIFIED)
+        .where(Volume.source == source, Replica.site == site, holdings.VERIFIED)
     )
-    found = defaultdict[str, dict[str, list[bytes]]](dict)
-    for site, volume, key in db.execute(query):
-        found[site].setdefault(volume, []).extend(filter(None, [key]))
+    found = defaultdict[str, list[bytes]](list)
+    for volume, key in db.execute(query):
+        found[volume].extend(filter(None, [key]))
     return found
 
 

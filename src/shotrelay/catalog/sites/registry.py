@@ -21,22 +21,11 @@ def register(db: sa.Connection, config: Config) -> None:
     for name in config.sites:
         db.execute(insert(Site).values(name=name).on_conflict_do_nothing())
     for name, source in config.sources.items():
-        _register_source(db, name, source.layout_id)
+        shot_numbers.register(db, name, source.layout_id)
         _register_rule(db, name, tuple(sorted(source.replicate_to)), Selection(source.campaigns))
     settings.record(db, config)
     nodes.register(db, config)
     embargoes.register(db, config)
-
-
-def _register_source(db: sa.Connection, name: str, layout: str) -> None:
-    known = db.execute(sa.select(Source).where(Source.name == name)).one_or_none()
-    if known is None:
-        db.execute(insert(Source).values(name=name, layout=layout))
-    elif known.layout != layout:
-        if known.scanned_at:
-            shot_numbers.check_change(name, known.layout, layout)
-        else:
-            db.execute(sa.update(Source).where(Source.name == name).values(layout=layout))
 
 
 def _register_rule(
