@@ -10,6 +10,7 @@ mod pack;
 mod protocol;
 mod rebuild;
 mod remove;
+mod renumber;
 mod restore;
 mod s3;
 mod site;

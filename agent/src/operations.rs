@@ -8,7 +8,7 @@ use crate::error::{Code, Error, Result};
 use crate::protocol::Call;
 use crate::site::{self, shared_mounts};
 use crate::store::read::get;
-use crate::{audit, engine, pack, rebuild, remove, restore, source, spool, store};
+use crate::{audit, engine, pack, rebuild, remove, renumber, restore, source, spool, store};
 
 pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
     let request = Request { op, args, call };
@@ -60,7 +60,7 @@ pub fn dispatch(op: &str, args: &str, call: &Call) -> Result<Box<RawValue>> {
         "records_rules" => request.to(rebuild::rules_copy::read),
         "records_write_rules" => request.to(rebuild::rules_copy::write),
         "records_amend" => request.to(rebuild::amend::amend),
-        "records_renumber" => request.to(rebuild::renumber::renumber),
+        "records_renumber" => request.to(renumber::renumber),
         "records_holdings" => request.to(rebuild::holdings::list),
         _ => Err(Error::permanent(
             Code::NotUnderstood,

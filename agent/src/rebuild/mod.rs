@@ -3,5 +3,4 @@
 pub mod amend;
 pub mod holdings;
 pub mod presence;
-pub mod renumber;
 pub mod rules_copy;

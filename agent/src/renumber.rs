@@ -6,10 +6,10 @@ use std::collections::HashSet;
 
 use serde::Deserialize;
 
-use super::amend::revise;
 use crate::error::{Code, Error, Result};
 use crate::protocol::paths::Name;
 use crate::protocol::{Call, Done};
+use crate::rebuild::amend::revise;
 use crate::remove::copies::remove_records;
 use crate::store::owner::raise;
 use crate::store::receipts::Receipts;
