@@ -176,6 +176,7 @@ def test_the_results_and_events_have_the_same_fields(agent, tmp_path):
     volume = audit.Volume("v", None, manifest, [], False)
     call(audit.AuditRead(ours, "src", [expected], [], [volume], None))
     call(audit.AuditAlone(ours, b3sum=False))
+    call(records.RecordsRenumber(ours, "src", [("v", [b"7/a"])], 1))
     for receipt in (top / ".shotrelay/receipts/src").iterdir():
         receipt.unlink()
         receipt.write_bytes(b"rot!")
