@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 
 import pytest
 
@@ -450,3 +451,15 @@ def test_a_shot_that_has_left_the_source_is_repaired_after_a_rebuild(world, lose
     assert sorted(verified(world)[f"{folder(1)}/master.h5"]) == ["far", "here"]
     world.run("sync")
     world.run("audit", "far", "--full")
+
+
+def test_a_slow_clock_does_not_change_when_the_copies_arrived(world, postgres, monkeypatch):
+    world.pair()
+    world.directory("tokyo", ["rec"], shots([1]))
+    world.run("sync")
+    monkeypatch.setattr(time, "time", lambda real=time.time: real() - 86_400)
+
+    with postgres.dropping(postgres.new_catalog()) as world.settings["catalog"]:
+        world.run("catalog", "rebuild")
+
+        assert world.sql("SELECT finished_at > now() - interval '1 hour' FROM replica") == [(True,)]

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -419,6 +420,11 @@ def test_a_site_borrows_from_its_repaired_copy(world, request):
 
     assert most_sent(world.json("sync")) == 0
     assert got(world, "nii", 0) == of_shot(FILES)
+    # After a rebuild, the times are those of a node's clock, which may have been set back.
+    world.sql("UPDATE replica SET finished_at = finished_at - volume_id * interval '1 day'")
+    (file,) = world.json("locate", "lhd", "--key", KEY)["files"]
+    image = file["paths"]["nii"].partition(".erofs")[0] + ".erofs"
+    assert FILES[KEY] in Path(image).read_bytes()
 
 
 def test_a_former_name_is_not_repaired_from_a_rotten_twin(world, request):

@@ -1,7 +1,6 @@
 """rebuild: adds the stores' rules and receipts to the catalog. It removes nothing."""
 
 import functools
-import time
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -190,6 +189,7 @@ def _receipts(
     """Yield the store's receipts. Known ones are skipped, unless the store is ahead."""
     with ctx.catalog.transaction() as db:
         known = [] if source in store.ahead else rebuilds.known(db, source, store.site)
+        latest = database.now(db).timestamp()
     files: list[Listed] = []
     events = RecordsHoldings(
         store=_with_any_owner(ctx, store, source),
@@ -214,16 +214,12 @@ def _receipts(
                     volume.name,
                     volume.campaign or NO_CAMPAIGN,
                     volume.manifest_hash,
-                    _moment(volume.published_at),
+                    # No hash protects this time, and a node's clock may be ahead.
+                    datetime.fromtimestamp(min(volume.published_at, latest), UTC),
                     volume.image_size,
                     files,
                 )
                 files = []
-
-
-def _moment(seconds: int) -> datetime:
-    # No hash protects this time, and a node's clock may be ahead.
-    return datetime.fromtimestamp(min(seconds, time.time()), UTC)
 
 
 def _listed(file: Holding) -> Listed:

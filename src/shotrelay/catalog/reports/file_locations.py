@@ -104,12 +104,12 @@ def among(
     escaped = {(row.key, row.site): row.path for row in paths}
     theirs = _copies().where(Member.revision_id == any_of(files), Replica.site.in_(sites))
     copies = [*db.execute(theirs), *db.execute(_kept(files, sites))]
-    lenders = _lenders(db, {name for row in copies for name in row.lies_in or ()})
+    lenders = _lenders(db, [row for row in copies if row.lies_in])
     for row in copies:
         file, hashed = files[row.revision_id], known.get(row.revision_id)
         proof = (hashed and hashed.proof) or Evidence.BLAKE3
-        lent = (lenders.get((row.site, name)) for name in row.lies_in or ())
-        image = max(filter(None, lent), default=(None, file.campaign, row.name))[1:]
+        lent = (lenders.get((row.site, name, row.blake3)) for name in row.lies_in or ())
+        image = max(filter(None, lent), default=(file.campaign, row.name))[-2:]
         _note(file, row, escaped.get((file.key, row.site), file.key), proof, image)
     excepted = sa.select(Exception_.revision_id, Replica.site, Exception_.reason).join(Replica)
     excepted = excepted.where(Exception_.revision_id == any_of(files))
@@ -122,7 +122,7 @@ def among(
 def _copies() -> sa.Select[*tuple[Any, ...]]:
     return (
         holdings.copies(
-            *(Member.revision_id, Member.evidence, Member.lies_in, Volume.name),
+            *(Member.revision_id, Member.evidence, Member.lies_in, Member.blake3, Volume.name),
             *(Replica.site, Replica.state, Replica.reason, Replica.finished_at),
             sa.false().label("kept"),
             unproven_too=True,
@@ -139,11 +139,24 @@ def _kept(revisions: Iterable[int], sites: list[str]) -> sa.Select[*tuple[Any, .
     return query.where(Member.revision_id == any_of(revisions), Replica.site.in_(sites))
 
 
-def _lenders(db: sa.Connection, names: set[str]) -> dict[tuple[str, str], tuple[Any, str, str]]:
-    """By site and name, when each of these volumes arrived, with its campaign and name."""
-    query = sa.select(Replica.site, Replica.finished_at, Volume.campaign, Volume.name).join(Volume)
-    rows = db.execute(query.where(Volume.name.in_(names), holdings.VERIFIED)) if names else ()
-    return {(site, name): (at, campaign, name) for site, at, campaign, name in rows}
+def _lenders(
+    db: sa.Connection, borrowed: list[sa.Row[*tuple[Any, ...]]]
+) -> dict[tuple[str, str, bytes], tuple[Any, ...]]:
+    """By site, name and hash: a rank that puts the best copy last, and the campaign and name."""
+    if not borrowed:
+        return {}
+    # Times alone would do, if no clock were ever set back.
+    rank = (holdings.GOOD, Exception_.damaged.is_not(True), Replica.finished_at)
+    query = (
+        sa.select(Replica.site, Member.blake3, *rank, Volume.campaign, Volume.name)
+        .join_from(Volume, Replica)
+        .join(Member, Member.volume_id == Volume.id)
+        .outerjoin(Exception_, holdings.EXCEPTION)
+        .where(Volume.name.in_({name for row in borrowed for name in row.lies_in}))
+        .where(Member.blake3 == any_key({row.blake3 for row in borrowed}), holdings.VERIFIED)
+    )
+    rows = db.execute(query.order_by(*rank))
+    return {(row.site, row.name, row.blake3): tuple(row[2:]) for row in rows}
 
 
 def _note(
