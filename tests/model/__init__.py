@@ -10,7 +10,8 @@ no code with shotrelay checks these properties:
   is excused, and so is an unmounted store until the next sync.
 - Exit status 0 means that every wanted file is verified.
 - Bytes that were once verified are at their path, in `superseded/` or in an image, unless a move
-  destroyed their last copy or pruned it. So no eviction takes a last copy.
+  destroyed their last copy or pruned it. So no eviction takes a last copy, except of a renamed
+  file under its former name.
 - What was evicted stays gone, and a restore replaces nothing.
 - Damage or loss at the source changes no copy before `sync --yes`.
 - Nobody can read a copy, receipt, record or spool who can't read its files at the source. A `chmod`

@@ -204,6 +204,10 @@ def open_files_stay_open(model):
             held = (
                 formats.unpacked(item.data) if formats.is_image(item.data) else [(key, item.data)]
             )
+            # An image also names the files that it borrows.
+            borrowed = formats.borrowed(item.data) if formats.is_image(item.data) else ()
+            if not all(oracle.was_always_open(other) for other, *_ in borrowed):
+                continue
             if (path, Version(key, dict(held).get(key))) in model.copies[site] and all(
                 oracle.was_always_open(other)
                 and not oracle.closes_with_its_folder(other, model.source)

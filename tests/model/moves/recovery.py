@@ -59,14 +59,17 @@ def _sync(model):
 def _acknowledge_losses(model, problems):
     """Nothing repairs what has left the source, once moves have damaged all of its copies."""
     damaged = {site: {version for _, version in lost} for site, lost in model.destroyed.items()}
-    sound = set()
+    sound, forgotten = set(), set()
     for site, copies in model.copies.items():
         for path, version in copies:
             if (site, path) in model.broken_images:
                 damaged[site].add(version)
             elif not model.oracle.spoiled_records or _is_claimed(model, site, version):
                 sound.add(version)
-    keys = {key for key, _ in set().union(*damaged.values()) - sound} - model.source.files.keys()
+            else:
+                forgotten.add(version)
+    lost = forgotten.union(*damaged.values()) - sound
+    keys = {key for key, _ in lost} - model.source.files.keys()
     replaced = {(site, key) for site, versions in damaged.items() for key, _ in versions}
     handles = [
         problem["handle"]

@@ -35,6 +35,11 @@ def _remove(model, site, *command):
     }:
         model.fault("a file outside the selection is removed", stray)
     _forget_places(model, site, gone)
+    # A former name may go if another store has its bytes under the new one.
+    others = (copies for name, copies in model.copies.items() if name != site)
+    elsewhere = {version.data for copies in others for _, version in copies}
+    former = gone - model.source.files.keys()
+    oracle.kept -= {v for v in oracle.kept if v.key in former and v.data in elsewhere}
     return bool(answer.json.get("files"))
 
 
