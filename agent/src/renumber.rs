@@ -6,7 +6,7 @@ use std::collections::HashSet;
 
 use serde::Deserialize;
 
-use crate::error::{Code, Error, Result};
+use crate::error::Result;
 use crate::protocol::paths::Name;
 use crate::protocol::{Call, Done};
 use crate::rebuild::amend::revise;
@@ -47,10 +47,7 @@ pub fn renumber(args: Args, call: &Call) -> Result<Done> {
             fates.late.dedup();
             fates.hidden.clear();
         };
-        if !revise(store, &receipts, (source, volume), change, call)? {
-            let message = format!("the receipt of {volume} can't be read; audit the site");
-            return Err(Error::permanent(Code::Receipt, message));
-        }
+        revise(store, &receipts, (source, volume), change, call)?;
     }
     // Only now, so that a reader finds every file at every moment.
     remove_records(store, source, &records, |_| true, check)?;

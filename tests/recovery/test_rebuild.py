@@ -459,7 +459,7 @@ def test_a_slow_clock_does_not_change_when_the_copies_arrived(world, postgres, m
     world.run("sync")
     monkeypatch.setattr(time, "time", lambda real=time.time: real() - 86_400)
 
-    with postgres.dropping(postgres.new_catalog()) as world.settings["catalog"]:
-        world.run("catalog", "rebuild")
+    lose_catalog(world, postgres)
+    world.run("catalog", "rebuild")
 
-        assert world.sql("SELECT finished_at > now() - interval '1 hour' FROM replica") == [(True,)]
+    assert world.sql("SELECT finished_at > now() - interval '1 hour' FROM replica") == [(True,)]

@@ -9,6 +9,7 @@ import pytest
 
 from shotrelay.domain.layouts import Imas, Place
 from tests.agent.kinds import KINDS
+from tests.support.loss import lose_catalog
 from tests.support.pulses import pulse
 from tests.support.stores import configure
 from tests.support.trees import located, stored, tree, trees
@@ -43,10 +44,10 @@ def test_a_scanned_source_can_change_to_mdsplus(world, postgres, store_format):
 
     write(source, revised := {"a/efit_2.datafile": os.urandom(3000)})
     world.run("sync")
-    with postgres.dropping(postgres.new_catalog()) as world.settings["catalog"]:
-        world.run("catalog", "rebuild")
-        assert len(located(world, "--shot", 2)) == 3
-        assert_numbered_without_sending(world, 2, tree("a/efit_2") | revised)
+    lose_catalog(world, postgres)
+    world.run("catalog", "rebuild")
+    assert len(located(world, "--shot", 2)) == 3
+    assert_numbered_without_sending(world, 2, tree("a/efit_2") | revised)
 
 
 def test_a_pattern_that_found_the_same_shots_gains_the_diagnostics(world, tmp_path):
@@ -100,12 +101,12 @@ def test_a_source_that_was_read_as_imas_changes_to_mdsplus(world, request, postg
     world.run("audit", "rec", "--full", "--repair", status=None)
     world.run("audit", "rec", "--full")
     assert got(world, "--store", store.top, "--keys", "*") == read(source)
-    with postgres.dropping(postgres.new_catalog()) as world.settings["catalog"]:
-        # It is refused, but its scan knows nothing of the old campaign.
-        world.run("sync", status=1)
-        world.run("catalog", "rebuild")
-        now = {key: data for key, data in read(source).items() if "185704" in key}
-        assert_numbered_without_sending(world, 185704, now)
+    lose_catalog(world, postgres)
+    # It is refused, but its scan knows nothing of the old campaign.
+    world.run("sync", status=1)
+    world.run("catalog", "rebuild")
+    now = {key: data for key, data in read(source).items() if "185704" in key}
+    assert_numbered_without_sending(world, 185704, now)
 
 
 def test_an_old_campaign_is_not_taken_for_lost(world):
@@ -126,16 +127,16 @@ def test_the_layout_changes_together_with_a_rebuild(world, postgres, store_forma
     source, settings = read_as_imas(world, files := tree(f"{EFIT}185704"))
     world.settings["sites"]["rec"]["store_format"] = store_format
     world.run("sync")
-    with postgres.dropping(postgres.new_catalog()) as world.settings["catalog"]:
-        settings["layout"] = rebuilt_as
-        world.run("catalog", "rebuild")
-        settings["layout"] = "mdsplus"
+    lose_catalog(world, postgres)
+    settings["layout"] = rebuilt_as
+    world.run("catalog", "rebuild")
+    settings["layout"] = "mdsplus"
 
-        assert_numbered_without_sending(world, 185704, files)
+    assert_numbered_without_sending(world, 185704, files)
 
-        write(source, revised := {f"{EFIT}185704.datafile": os.urandom(3000)})
-        world.run("sync")
-        assert got(world, "--shot", 185704) == files | revised
+    write(source, revised := {f"{EFIT}185704.datafile": os.urandom(3000)})
+    world.run("sync")
+    assert got(world, "--shot", 185704) == files | revised
 
 
 def test_renumbered_shots_are_evicted_by_their_new_numbers(world):

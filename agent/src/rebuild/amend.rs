@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::audit::reader::Reader;
 use crate::audit::receipt::{self, Claim, Intact, evidence_for};
-use crate::error::Result;
+use crate::error::{Code, Error, Result};
 use crate::protocol::Call;
 use crate::protocol::paths::Name;
 use crate::store::damage::Flaw;
@@ -45,12 +45,27 @@ pub fn amend(args: Args, call: &Call) -> Result<Amended> {
         let moved = files.filter_map(|f| Some((f.id, new_keys.get(&f.key)?.clone())));
         fates.moved = moved.collect();
     };
-    let complete = revise(store, &receipts, (&args.source, &args.volume), change, call)?;
+    let complete = revise_readable(store, &receipts, (&args.source, &args.volume), change, call)?;
     Ok(Amended { complete })
 }
 
-/// Changes what a volume's receipts say of its files. False if one could not be read this time.
+/// Changes what a volume's receipts say of its files, and fails if one can't be read.
 pub fn revise(
+    store: &Store,
+    locked: &Receipts,
+    (source, volume): (&str, &str),
+    change: impl Fn(&mut Fates, &Manifest),
+    call: &Call,
+) -> Result<()> {
+    if revise_readable(store, locked, (source, volume), change, call)? {
+        return Ok(());
+    }
+    let message = format!("the receipt of {volume} can't be read; audit the site");
+    Err(Error::permanent(Code::Receipt, message))
+}
+
+/// False if one could not be read this time.
+fn revise_readable(
     store: &Store,
     locked: &Receipts,
     (source, volume): (&str, &str),

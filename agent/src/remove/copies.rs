@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::folders::remove_empty;
 use crate::audit::files::below;
 use crate::audit::image;
-use crate::error::{Code, Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::os::beneath::Beneath;
 use crate::os::disk;
 use crate::os::permissions::OWNER;
@@ -109,10 +109,7 @@ fn update_receipts(args: &Args, receipts: &Receipts, call: &Call) -> Result<()> 
                 ids.dedup();
             }
         };
-        if !revise(store, receipts, (source, volume), change, call)? {
-            let message = format!("the receipt of {volume} can't be read; audit the site");
-            return Err(Error::permanent(Code::Receipt, message));
-        }
+        revise(store, receipts, (source, volume), change, call)?;
     }
     // Without its mark, a catalog from a backup would take the volume for lost, and repair it.
     let mut marks = whole_volumes(args).map(|volume| {

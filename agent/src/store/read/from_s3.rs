@@ -98,6 +98,7 @@ pub fn fetch(
 }
 
 /// For each file, the objects in `superseded/` that have had its path and have its size.
+/// `by_shot` chooses the volumes that may have the files' shots, and otherwise the rest.
 fn superseded(
     client: Client,
     (receipts, by_shot): (&Receipts, bool),
@@ -107,12 +108,14 @@ fn superseded(
     let top = format!("{OWN}/superseded/{source}/");
     // A volume whose publish was killed has no receipt, so receipts can only rule volumes out.
     let shots: Option<BTreeSet<_>> = files.iter().map(|file| file.shot).collect();
-    let unrelated = (shots.filter(|_| by_shot))
+    let unrelated = shots
         .map(|shots| receipts.without(&shots))
         .unwrap_or_default();
     let mut patterns = Vec::new();
     client.list_below(&top, &[String::new()], |name, _| {
-        let volume = name.strip_suffix('/').filter(|v| !unrelated.contains(v));
+        let volume = name
+            .strip_suffix('/')
+            .filter(|v| unrelated.contains(v) != by_shot);
         patterns.extend(volume.map(|volume| format!("{volume}/*")));
     })?;
 

@@ -1,5 +1,6 @@
 """Queries for what a site has: the files of its verified volumes, without their exceptions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -129,6 +130,12 @@ def damaged(*where: sa.ColumnElement[bool]) -> sa.Select[int]:
     """The revisions that were verified and later found damaged, including those repaired since."""
     query = sa.select(Exception_.revision_id).join(Replica).where(Exception_.damaged, *where)
     return query.correlate(None)
+
+
+def sites_with(db: sa.Connection, *volumes: sa.ColumnElement[bool]) -> Sequence[str]:
+    """The sites that have a verified replica of any of these volumes."""
+    query = sa.select(Replica.site).distinct().join(Volume)
+    return db.scalars(query.where(VERIFIED, *volumes)).all()
 
 
 def lenders() -> sa.Select[str]:

@@ -87,8 +87,7 @@ def _part_that_changes(
 
 
 def sites_with_copies(db: sa.Connection, source: str) -> set[str]:
-    query = sa.select(Replica.site).join(Volume).where(Volume.source == source, holdings.VERIFIED)
-    return set(db.scalars(query.distinct()))
+    return set(holdings.sites_with(db, Volume.source == source))
 
 
 def dropped_keys(db: sa.Connection, source: str, site: str) -> dict[str, list[bytes]]:

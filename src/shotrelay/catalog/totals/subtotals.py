@@ -13,7 +13,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from shotrelay.catalog.database import copy_rows, number_array
 from shotrelay.catalog.delivery import holdings
-from shotrelay.catalog.models import Base, Kind, Replica, Revision, Site, Volume
+from shotrelay.catalog.models import Base, Kind, Revision, Site, Volume
 from shotrelay.catalog.models.monitoring import (
     Backlog,
     CopyTotal,
@@ -92,7 +92,7 @@ def recount(
     """Count the campaign again. Returns its totals at each site that wants some of it."""
     here = [rule for rule in standing if rule.selection.touches(campaign)]
     held = holdings.by_revision(source, campaign, holdings.VERIFIED)
-    sites = _sites_with(db, Volume.source == source, Volume.campaign == campaign)
+    sites = holdings.sites_with(db, Volume.source == source, Volume.campaign == campaign)
     files = (
         _files([holdings.among(held.c.sites, site) for site in sites], here)
         .outerjoin_from(Revision, held, held.c.revision_id == Revision.id)
@@ -198,11 +198,6 @@ def by_shot(db: sa.Connection, source: str, *which: sa.ColumnElement[bool]) -> _
     tally = _Tally()
     _count(tally, db.execute(_groups(files)), sites, standing)
     return tally.splits[ShotTotal]
-
-
-def _sites_with(db: sa.Connection, *volumes: sa.ColumnElement[bool]) -> Sequence[str]:
-    query = sa.select(Replica.site).distinct().join(Volume)
-    return db.scalars(query.where(holdings.VERIFIED, *volumes)).all()
 
 
 def _count(
